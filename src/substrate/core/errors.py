@@ -1,0 +1,44 @@
+"""Every error that Substrate means to raise. The server sends them, and the SDK raises them again."""
+
+
+class SubstrateError(Exception):
+    """`status` and `code` are those of the HTTP API; `param` names the request's field that is at fault."""
+
+    status = 500
+    code = "internal_error"
+
+    def __init__(
+        self, message: str, *, status: int | None = None, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status or self.status
+        self.code = code or self.code
+        self.param = param
+
+
+class RequestError(SubstrateError):
+    """A mistake of the caller's, such as a wrong key, model or parameter. Sending it again will not help."""
+
+    status = 400
+    code = "invalid_request"
+
+
+class UnavailableError(SubstrateError):
+    """The service cannot be reached, or cannot take the request now."""
+
+    status = 503
+    code = "unavailable"
+
+
+class BudgetError(SubstrateError):
+    """No answer comes within the request's budget."""
+
+    status = 504
+    code = "budget_exceeded"
+
+
+class SetupError(SubstrateError):
+    """The operator must change something: a checkpoint, an option, or the machine."""
+
+    code = "setup_failed"

@@ -1,0 +1,1 @@
+"""Architectures, written in the graph language, and the reading of their checkpoints."""

@@ -1,0 +1,81 @@
+"""The frequencies of rotary position embeddings, and the ways of scaling them for a longer context."""
+
+import math
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.graph.ops import Tensor, angles
+from substrate.models.config import Positions, Positive
+
+
+class Rope(msgspec.Struct, frozen=True):
+    """A config's `rope_parameters`, or the `rope_scaling` of older ones."""
+
+    rope_type: str | None = None
+    type: str | None = None
+    rope_theta: Positive | None = None
+    partial_rotary_factor: float = 1.0
+    factor: Positive | None = None
+    original_max_position_embeddings: Positions | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: Positive | None = None
+    mscale_all_dim: Positive | None = None
+    truncate: bool = True
+
+
+def rope_angles(rope: Rope, default_theta: float, head_size: int, context: int) -> Tensor:
+    if head_size % 2 or not 2 <= head_size <= 512:
+        raise ValueError(f"heads have {head_size} values; RoPE needs an even number from 2 to 512")
+    if rope.partial_rotary_factor != 1:
+        raise ValueError("partial_rotary_factor is not supported")
+    theta = rope.rope_theta or default_theta
+    if theta <= 1:
+        raise ValueError(f"rope_theta is {theta}; it must be above 1")
+    frequencies = theta ** (-np.arange(0, head_size, 2) / head_size)
+    trained = rope.original_max_position_embeddings or context
+    factor, gain = rope.factor or context / trained, 1.0
+
+    # Each scaling slows the frequencies by `factor`, but for a share that it keeps as it was.
+    kept: float | NDArray[np.float64]
+    match rope.rope_type or rope.type or "default":
+        case "default" | "dynamic":  # dynamic scaling begins only past the context, which is never served
+            kept = 1.0
+        case "linear":
+            kept = 0.0
+        case "llama3":
+            turns = trained * frequencies / (2 * math.pi)
+            kept = _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
+        case "yarn":
+            kept, gain = _yarn_kept(rope, theta, head_size, trained), _yarn_gain(rope, factor)
+        case other:
+            raise ValueError(f"RoPE scaling {other!r} is not supported; linear, dynamic, llama3 and yarn are")
+    return angles((frequencies * (kept + (1 - kept) / factor)).tolist(), gain)
+
+
+def _ramp(x: NDArray[np.float64], start: float, end: float) -> NDArray[np.float64]:
+    return np.clip((x - start) / max(end - start, 1e-3), 0, 1)
+
+
+def _yarn_kept(rope: Rope, theta: float, head_size: int, trained: int) -> NDArray[np.float64]:
+    def pair_that_makes(turns: float) -> float:
+        return head_size / 2 * math.log(trained / (2 * math.pi * turns), theta)
+
+    fast, slow = pair_that_makes(rope.beta_fast or 32), pair_that_makes(rope.beta_slow or 1)
+    if rope.truncate:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    return 1 - _ramp(np.arange(head_size / 2, dtype=np.float64), max(fast, 0), min(slow, head_size - 1))
+
+
+def _yarn_gain(rope: Rope, factor: float) -> float:
+    def growth(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if rope.attention_factor:
+        return rope.attention_factor
+    return growth(rope.mscale) / growth(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else growth(1)

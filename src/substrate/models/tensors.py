@@ -1,0 +1,51 @@
+"""Reads a checkpoint's weights as float32, a few rows at a time if need be."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from substrate.core.errors import SetupError
+from substrate.graph.ops import Weight
+from substrate.models.checkpoint import Checkpoint
+
+# Far above any trained weight, and low enough that squares and their sums stay finite in float32.
+_LARGEST = 1e15
+
+
+class Tensors:
+    def __init__(self, checkpoint: Checkpoint, needed: Iterable[Weight]) -> None:
+        """Checks that every needed weight is there, in its shape and in a float type."""
+        self._checkpoint = checkpoint
+        self.files = checkpoint.weight_files()
+        self._homes: dict[str, Path] = {}
+        found = {}
+        for path in self.files:
+            try:
+                with safe_open(path, framework="np") as file:
+                    for name in file.keys():  # noqa: SIM118  (not a dict)
+                        tensor = file.get_slice(name)
+                        found[name] = tuple(tensor.get_shape()), tensor.get_dtype()
+                        self._homes[name] = path
+            except (SafetensorError, OSError) as error:
+                raise SetupError(f"{checkpoint}: {path.name} is damaged ({error}); fetch it again") from error
+        for weight in needed:
+            if weight.name not in found:
+                raise SetupError(f"{checkpoint}: tensor {weight.name} is missing")
+            shape, dtype = found[weight.name]
+            if shape != weight.shape:
+                raise SetupError(f"{checkpoint}: {weight.name} has shape {shape}; config.json implies {weight.shape}")
+            if dtype not in ("BF16", "F16", "F32"):
+                raise SetupError(f"{checkpoint}: {weight.name} is {dtype}; weights must be BF16, F16 or F32")
+
+    def read(self, weight: Weight, start: int = 0, rows: int | None = None) -> NDArray[np.float32]:
+        end = weight.shape[0] if rows is None else min(start + rows, weight.shape[0])
+        # Opened for each read, so that the pages already read do not stay mapped and count as our memory.
+        with safe_open(self._homes[weight.name], framework="np") as file:
+            values = np.asarray(file.get_slice(weight.name)[start:end], np.float32)
+        if not np.abs(values).max() < _LARGEST:
+            raise SetupError(f"{self._checkpoint}: {weight.name} is damaged: it holds NaN, infinite or huge values")
+        return values
