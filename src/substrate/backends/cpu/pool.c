@@ -1,0 +1,191 @@
+/* The thread pool. It runs one step at a time, phase by phase, and knows nothing of what a tile computes.
+ *
+ * A phase's tiles are dealt out as one range for each thread, so that each streams through neighbouring weights.
+ * A thread that runs out takes tiles from the far end of the others' ranges. Whoever settles the last tile opens
+ * the next phase. So threads wait for tiles, never for each other: one that is descheduled with empty hands delays
+ * nobody. A thread looks at the step only while it holds a tile, when the step cannot end. */
+#define _GNU_SOURCE
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define OWN_LINE _Alignas(128) /* processors fetch cache lines in pairs */
+
+enum {
+    MAX_THREADS = 256,
+    SPIN_NS = 200000,       /* longer than most tiles, since waking a sleeper costs tens of microseconds */
+    STACK_BYTES = 64 << 20, /* kernels keep whole rows on the stack; only what they touch is resident */
+    NICENESS = 5,
+};
+
+/* Tiles [next, end). */
+typedef struct {
+    _Alignas(8) int32_t next;
+    int32_t end;
+} Range;
+
+/* A step's progress. It belongs to the step, so others can run while it is paused. abi.py mirrors it. */
+typedef struct {
+    int (*count_tiles)(const void *step, int phase);
+    void (*run_tile)(const void *step, int phase, int tile);
+    const void *step;
+    int32_t phases, phase; /* starts at -1; the step has ended when it reaches `phases` */
+    int64_t busy_ns;
+    Range left[MAX_THREADS]; /* tiles of `phase` that a pause set aside */
+} Run;
+
+typedef struct Pool Pool;
+
+typedef struct {
+    OWN_LINE _Atomic Range range;
+    Pool *pool;
+    pthread_t id;
+} Thread;
+
+struct Pool {
+    int count, stopped_fd;
+    Run *run;
+    int64_t started_ns;
+    atomic_int pausing, closing, running;
+    OWN_LINE atomic_int unsettled;
+    OWN_LINE atomic_uint openings; /* the futex that idle threads sleep on */
+    atomic_int sleepers;
+    Thread threads[MAX_THREADS];
+};
+
+static int64_t now_ns(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * 1000000000ll + t.tv_nsec;
+}
+
+static void wake_threads(Pool *pool) {
+    pool->openings++;
+    if (pool->sleepers) syscall(SYS_futex, &pool->openings, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+/* Between steps the event loop needs a core, so threads spin only within one. */
+static void await_opening(Pool *pool, unsigned seen) {
+    const int64_t give_up_ns = now_ns() + SPIN_NS;
+    while (pool->running && now_ns() < give_up_ns)
+        for (int i = 0; i < 32; i++) {
+            if (pool->openings != seen) return;
+#ifdef __x86_64__
+            __builtin_ia32_pause();
+#endif
+        }
+    pool->sleepers++;
+    syscall(SYS_futex, &pool->openings, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+    pool->sleepers--;
+}
+
+/* Opens what a pause left, or else the next phase that has tiles; or reports that the step has stopped. */
+static void advance(Pool *pool, int me) {
+    Run *run = pool->run;
+    const int threads = pool->count;
+    int tiles = 0;
+    for (int t = 0; t < threads; t++) tiles += run->left[t].end - run->left[t].next;
+    while (!tiles && ++run->phase < run->phases) {
+        tiles = run->count_tiles(run->step, run->phase);
+        if (tiles == 1 && me >= 0 && !pool->pausing) { /* not worth telling the others */
+            run->run_tile(run->step, run->phase, 0);
+            tiles = 0;
+        }
+        for (int t = 0; t < threads; t++)
+            run->left[t] = (Range){(int64_t)tiles * t / threads, (int64_t)tiles * (t + 1) / threads};
+    }
+    if (!tiles || pool->pausing) {
+        run->busy_ns += now_ns() - pool->started_ns;
+        pool->running = 0;
+        eventfd_write(pool->stopped_fd, 1);
+        return;
+    }
+    /* Once the last tile is out, the phase may end at any moment: `run` is not touched again, nor an empty range. */
+    Range ranges[MAX_THREADS];
+    memcpy(ranges, run->left, threads * sizeof(Range));
+    memset(run->left, 0, threads * sizeof(Range));
+    pool->unsettled = tiles;
+    for (int t = 0; t < threads; t++)
+        if (ranges[t].next < ranges[t].end) pool->threads[t].range = ranges[t];
+    wake_threads(pool);
+}
+
+/* Runs a range's tiles until none is left, or sets them aside if a pause is asked for. Returns how many it took. */
+static int drain(Pool *pool, int owner, int from_front) {
+    _Atomic Range *shared = &pool->threads[owner].range;
+    int taken = 0;
+    for (Range range = *shared; range.next < range.end; range = *shared) {
+        const int pausing = pool->pausing;
+        Range rest = pausing ? (Range){0, 0} : (Range){range.next + from_front, range.end - !from_front};
+        if (!atomic_compare_exchange_weak(shared, &range, rest)) continue;
+        Run *run = pool->run;
+        if (pausing) run->left[owner] = range;
+        else run->run_tile(run->step, run->phase, from_front ? range.next : rest.end);
+        taken += pausing ? range.end - range.next : 1;
+    }
+    return taken;
+}
+
+static void *work(void *argument) {
+    Thread *thread = argument;
+    Pool *pool = thread->pool;
+    const int me = thread - pool->threads;
+    pthread_setname_np(pthread_self(), "substrate-pool");
+    setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + NICENESS); /* on Linux, for this thread alone */
+    for (unsigned seen = pool->openings; !pool->closing; seen = pool->openings) {
+        int taken = 0;
+        for (int i = 0; i < pool->count; i++) taken += drain(pool, (me + i) % pool->count, i == 0);
+        if (taken && atomic_fetch_sub(&pool->unsettled, taken) == taken) advance(pool, me);
+        else await_opening(pool, seen);
+    }
+    return NULL;
+}
+
+static void close_pool(Pool *pool, int started) {
+    pool->pausing = pool->closing = 1;
+    wake_threads(pool);
+    for (int t = 0; t < started; t++) pthread_join(pool->threads[t].id, NULL);
+    free(pool);
+}
+
+/* `stopped_fd` is an eventfd, written each time a step ends or pauses. Returns NULL if the threads cannot start. */
+EXPORT Pool *pool_open(int count, int stopped_fd) {
+    Pool *pool = count >= 1 && count <= MAX_THREADS ? aligned_alloc(_Alignof(Pool), sizeof(Pool)) : NULL;
+    if (!pool) return NULL;
+    memset(pool, 0, sizeof *pool);
+    pool->count = count, pool->stopped_fd = stopped_fd;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    int started = 0;
+    for (; started < count; started++) {
+        pool->threads[started].pool = pool;
+        if (pthread_create(&pool->threads[started].id, &attributes, work, pool->threads + started)) break;
+    }
+    pthread_attr_destroy(&attributes);
+    if (started == count) return pool;
+    close_pool(pool, started);
+    return NULL;
+}
+
+/* Starts or resumes a step, and returns at once. The one before must have stopped. */
+EXPORT void pool_submit(Pool *pool, Run *run) {
+    pool->run = run, pool->started_ns = now_ns();
+    pool->pausing = 0, pool->running = 1;
+    advance(pool, -1);
+}
+
+EXPORT void pool_pause(Pool *pool) { pool->pausing = 1; }
+
+EXPORT void pool_close(Pool *pool) { close_pool(pool, pool->count); }

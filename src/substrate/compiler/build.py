@@ -1,0 +1,60 @@
+"""Builds C into a shared library for this processor, with the `ziglang` wheel or with `CC`."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from substrate.compiler.cache import cached
+from substrate.core.errors import SetupError
+from substrate.core.folders import cache_folder
+from substrate.core.progress import Progress, silent
+
+_KERNELS = Path(__file__).with_name("kernels")
+
+# Best first: each header in kernels/, and what it needs as /proc/cpuinfo and the C compiler both name it.
+INSTRUCTION_SETS = {"avx2": ("avx2", "fma", "f16c"), "portable": ()}
+
+# No contraction and no fast-math: the order of every sum is the one written, so results repeat bit for bit.
+_FLAGS = ["-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+
+
+def best_instruction_set() -> str:
+    features = set(Path("/proc/cpuinfo").read_text().split())
+    return next(name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed))
+
+
+def build_library(source: str, instruction_set: str = "portable", progress: Progress = silent) -> Path:
+    compiler, identity = _compiler()
+    flags = [*_FLAGS, *(f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set])]
+
+    def build(library: Path) -> None:
+        progress("compiling", 0)
+        # Built aside: a compiler that outlives a killed server must not write into the next one's entry.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "program.c").write_text(source)
+            command = [*compiler, *flags, f"-I{_KERNELS}", "program.c", "-o", "program.so", "-lm", "-lpthread"]
+            zig_caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_folder().absolute() / "zig"), "ZIG_LOCAL_CACHE_DIR": folder}
+            result = subprocess.run(command, cwd=folder, env=os.environ | zig_caches, capture_output=True, text=True)
+            if result.returncode:
+                reason = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip())
+                raise SetupError(f"the C compiler failed with status {result.returncode}: {reason}")
+            shutil.copyfile(Path(folder, "program.so"), library)
+        progress("compiling", 1)
+
+    headers = (header.read_text() for header in sorted(_KERNELS.glob("*.h")))
+    return cached("programs", [source, *headers, *flags, identity, os.uname().machine], build)
+
+
+def _compiler() -> tuple[list[str], str]:
+    """The command, and what tells it from other compilers and versions."""
+    if command := shlex.split(os.environ.get("CC", "")):
+        if not (program := shutil.which(command[0])):
+            raise SetupError(f"CC names {command[0]}, which is not a program; unset CC to use the bundled compiler")
+        return [str(Path(program).absolute()), *command[1:]], f"{command} {Path(program).stat().st_mtime_ns}"
+    # Left alone, zig would use every feature of this processor, and the cache could not be shared with another.
+    return [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-s"], f"zig {version('ziglang')}"

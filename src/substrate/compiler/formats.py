@@ -1,0 +1,30 @@
+"""The sizes that the compiler and the kernels agree on. kernels/formats.h and kernels/step.h have the other half."""
+
+from typing import Literal
+
+WeightFormat = Literal["int8", "int4", "bf16"]
+BITS: dict[WeightFormat, int] = {"int8": 8, "int4": 4, "bf16": 16}
+
+PANEL = 16  # outputs in a block of weights
+GROUP = 32  # inputs that share a scale
+GROUP_BYTES = 40  # of quantised activations
+BLOCK_BYTES = {4: 288, 8: 544, 16: 1024}
+PAGE_ROWS = 16  # positions in a page of the cache
+MAX_ALTERNATIVES = 20
+
+# Products are as fast at 64 rows as they get; more rows only spread the cost of a step's Python.
+MAX_ROWS = 256
+MAX_DRAWS = 64
+
+
+def round_up(n: int, unit: int) -> int:
+    return -(-n // unit) * unit
+
+
+def groups_of(width: int) -> int:
+    return round_up(width, GROUP) // GROUP
+
+
+def cache_bytes(kv_heads: int, head_size: int) -> int:
+    """One layer's part of a page: keys and values, in float16."""
+    return kv_heads * 2 * PAGE_ROWS * round_up(head_size, 16) * 2

@@ -1,0 +1,99 @@
+"""Groups operations into kernels, and kernels into phases.
+
+A kernel computes its output tile by tile. It may begin with products or with attention, and it ends with operations
+that go row by row while the tile is still in the first-level cache. One rule does all the fusing: an operation joins
+the kernels that made its newest inputs, if a tile can be wide enough to hold what it must see at once. That gives
+norm + quantise, product + RoPE + cache write, gate × up + quantise, and product + residual.
+"""
+
+import math
+from dataclasses import dataclass
+
+from substrate.compiler import lower
+from substrate.compiler.formats import GROUP, round_up
+from substrate.graph import ops
+from substrate.graph.ops import Tensor
+
+# A tile of a product this large is about a millisecond of the widest models' work, which bounds the time to pause.
+_PRODUCT_ROWS = 64
+_MAX_PRODUCT_COLUMNS = 256
+_QUERIES = 6  # as in kernels/attention.h
+
+
+@dataclass(eq=False)
+class Kernel:
+    tensors: list[Tensor]
+    phase: int
+    over_draws: bool
+
+    @property
+    def width(self) -> int:
+        return self.tensors[0].width
+
+    @property
+    def attention(self) -> lower.Attend | None:
+        return op if isinstance(op := self.tensors[0].op, lower.Attend) else None
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """Rows and columns."""
+        if attend := self.attention:
+            return math.lcm(_QUERIES, attend.sharing) // attend.sharing, attend.sharing * attend.layer.head_size
+        if any(map(is_tile_wide, self.tensors)):
+            return _PRODUCT_ROWS, _columns_for(self.tensors)
+        return 1, round_up(self.width, GROUP)
+
+
+def is_tile_wide(tensor: Tensor) -> bool:
+    """Whether it is computed for all of a tile's rows at once, and not row by row."""
+    return isinstance(tensor.op, lower.Matmul | lower.Attend)
+
+
+def fuse(tensors: list[Tensor]) -> list[list[Kernel]]:
+    """The phases, in order. A kernel runs in the first phase at which its inputs are whole."""
+    home: dict[Tensor, Kernel] = {}
+    for tensor in tensors:
+        newest = max((home[x].phase for x in tensor.inputs), default=-1)
+        makers = list(dict.fromkeys(home[x] for x in tensor.inputs if home[x].phase == newest))
+        over_draws = isinstance(tensor.op, lower.Select) or any(home[x].over_draws for x in tensor.inputs)
+        if all(home[x].phase < newest for x in _read_whole(tensor)) and _can_join(tensor, makers):
+            kernel = Kernel([*(x for maker in makers for x in maker.tensors), tensor], newest, over_draws)
+        else:
+            kernel = Kernel([tensor], newest + 1, over_draws)
+        home.update(dict.fromkeys(kernel.tensors, kernel))
+    phases: list[list[Kernel]] = [[] for _ in range(home[tensors[-1]].phase + 1)]
+    for kernel in dict.fromkeys(home.values()):
+        phases[kernel.phase].append(kernel)
+    return phases
+
+
+def _read_whole(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The inputs of which it needs more than the same rows and columns."""
+    if is_tile_wide(tensor) or isinstance(tensor.op, lower.Select):
+        return tensor.inputs
+    return tensor.inputs[1:] if isinstance(tensor.op, ops.Rotate) else ()
+
+
+def _can_join(tensor: Tensor, makers: list[Kernel]) -> bool:
+    if not makers:
+        return False
+    if any(maker.attention for maker in makers):
+        return len(makers) == 1 and makers[0].tile[1] % _columns_for([tensor]) == 0
+    joined = [tensor, *(x for maker in makers for x in maker.tensors)]
+    return not any(map(is_tile_wide, joined)) or _columns_for(joined) <= _MAX_PRODUCT_COLUMNS
+
+
+def _columns_for(tensors: list[Tensor]) -> int:
+    return math.lcm(GROUP, *map(_grain, tensors))
+
+
+def _grain(tensor: Tensor) -> int:
+    """How many neighbouring columns it must see at once."""
+    match tensor.op:
+        case ops.Rotate():
+            return tensor.inputs[1].width
+        case lower.WriteCache(layer):
+            return layer.head_size
+        case lower.Matmul() | lower.Quantize() | lower.Pad() | ops.Bias() | ops.Silu() | ops.Add() | ops.Multiply():
+            return 1
+    return tensor.width

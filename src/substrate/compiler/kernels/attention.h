@@ -1,0 +1,149 @@
+/* Causal attention over the paged float16 cache.
+ *
+ * A page holds 16 positions of every layer. Within it, each KV head has its keys, transposed to [size][16], and
+ * then its values, [16][size], with the head's size padded to 16. Every key and value is read from the cache, in
+ * blocks that start at fixed positions, so a row's result does not depend on how its prompt was cut. */
+#pragma once
+#include "rows.h"
+
+enum {
+    QUERIES = 6,     /* with two vectors each, their sums fill twelve of AVX2's sixteen registers */
+    KEY_BLOCK = 128, /* positions between two corrections of the running softmax */
+    MAX_HEAD_SIZE = 512,
+};
+
+/* One layer's place in the cache. */
+typedef struct {
+    int64_t offset, page_bytes;
+    int head_size;
+} Layer;
+
+INLINE int head_halves(Layer layer) { return PAGE_ROWS * ROUND_UP(layer.head_size, 16); }
+
+INLINE half *keys_at(const Step *step, Layer layer, int table, int position, int head) {
+    uint8_t *page = step->cache + step->pages[table + position / PAGE_ROWS] * layer.page_bytes;
+    return (half *)(page + layer.offset) + 2 * head * head_halves(layer);
+}
+
+/* Stores the keys or the values of the heads that lie in columns [column, column + n) of one row. */
+INLINE void write_cache(const Step *step, Layer layer, int values, int row, const float *x, int column, int n) {
+    const int size = layer.head_size, padded = ROUND_UP(size, 16), slot = step->rows[row].position % PAGE_ROWS;
+    for (int first = 0; first < n; first += size) {
+        half *keys = keys_at(step, layer, step->rows[row].table, step->rows[row].position, (column + first) / size);
+        half rounded[MAX_HEAD_SIZE];
+        for (int i = 0; i < size; i += LANES)
+            store_halves(rounded + i, smaller(larger(load(x + first + i), splat(-65504)), splat(65504)));
+        if (values) memcpy(keys + head_halves(layer) + slot * padded, rounded, size * sizeof(half));
+        else for (int i = 0; i < size; i++) keys[i * PAGE_ROWS + slot] = rounded[i];
+    }
+}
+
+/* sums[q] += a[q · stride] × b[0..16). Both of attention's products are made of this. */
+INLINE void add_outer(vec sums[][2], const float *a, int stride, const half *b, int count) {
+    vec low = load_halves(b), high = load_halves(b + LANES);
+    UNROLL for (int q = 0; q < count; q++) {
+        sums[q][0] = multiply_add(splat(a[q * stride]), low, sums[q][0]);
+        sums[q][1] = multiply_add(splat(a[q * stride]), high, sums[q][1]);
+    }
+}
+
+/* A few queries of one sequence that share a KV head, in order of position, with their running softmax. */
+typedef struct {
+    int table, head, positions[QUERIES];
+    float query[QUERIES][MAX_HEAD_SIZE], mixed[QUERIES][MAX_HEAD_SIZE];
+    float scores[QUERIES][KEY_BLOCK], peak[QUERIES];
+    vec total[QUERIES];
+} Queries;
+
+INLINE void score_keys(const Step *step, Layer layer, Queries *s, int count, int first, int keys) {
+    for (int k = 0; k < keys; k += PAGE_ROWS) {
+        const half *page = keys_at(step, layer, s->table, first + k, s->head);
+        const half *next = keys_at(step, layer, s->table, MIN(first + k + PAGE_ROWS, s->positions[count - 1]), s->head);
+        vec sums[QUERIES][2] = {0};
+        for (int i = 0; i < layer.head_size; i++) {
+            __builtin_prefetch(next + 2 * i * PAGE_ROWS); /* pages are scattered: the processor cannot guess */
+            add_outer(sums, &s->query[0][i], MAX_HEAD_SIZE, page + i * PAGE_ROWS, count);
+        }
+        UNROLL for (int q = 0; q < count; q++)
+            UNROLL for (int j = 0; j < 2; j++) store(s->scores[q] + k + j * LANES, sums[q][j]);
+    }
+}
+
+/* Turns one query's scores into weights, and rescales what it has mixed so far to the new peak. */
+INLINE void soften(Queries *s, int q, int first, int keys, int padded) {
+    float *scores = s->scores[q];
+    const int visible = s->positions[q] + 1 - first;
+    for (int k = MAX(visible, 0); k < ROUND_UP(keys, LANES); k++) scores[k] = -INFINITY;
+    vec peaks = splat(s->peak[q]);
+    for (int k = 0; k < keys; k += LANES) peaks = larger(peaks, load(scores + k));
+    const float peak = largest_lane(peaks);
+    const vec fade = exponential(splat(s->peak[q] - peak));
+    vec total = s->total[q] * fade;
+    for (int k = 0; k < keys; k += LANES) {
+        vec weights = exponential(load(scores + k) - peak);
+        store(scores + k, weights);
+        total += weights;
+    }
+    for (int i = 0; i < padded; i += LANES) store(s->mixed[q] + i, load(s->mixed[q] + i) * fade);
+    s->peak[q] = peak, s->total[q] = total;
+}
+
+INLINE void mix_values(const Step *step, Layer layer, Queries *s, int count, int first, int keys) {
+    const int padded = ROUND_UP(layer.head_size, 16);
+    for (int i = 0; i < padded; i += 2 * LANES) {
+        vec sums[QUERIES][2];
+        UNROLL for (int q = 0; q < count; q++)
+            UNROLL for (int j = 0; j < 2; j++) sums[q][j] = load(s->mixed[q] + i + j * LANES);
+        for (int k = 0; k < keys; k += PAGE_ROWS) {
+            const half *values = keys_at(step, layer, s->table, first + k, s->head) + head_halves(layer) + i;
+            for (int slot = 0; slot < MIN(PAGE_ROWS, keys - k); slot++)
+                add_outer(sums, &s->scores[0][k + slot], KEY_BLOCK, values + slot * padded, count);
+        }
+        UNROLL for (int q = 0; q < count; q++)
+            UNROLL for (int j = 0; j < 2; j++) store(s->mixed[q] + i + j * LANES, sums[q][j]);
+    }
+}
+
+INLINE void attend_queries(const Step *step, Layer layer, Queries *s, int count) {
+    const int padded = ROUND_UP(layer.head_size, 16), length = s->positions[count - 1] + 1;
+    for (int q = 0; q < count; q++) {
+        s->peak[q] = -INFINITY, s->total[q] = splat(0);
+        memset(s->mixed[q], 0, padded * sizeof(float));
+    }
+    for (int first = 0; first < length; first += KEY_BLOCK) {
+        const int keys = MIN(KEY_BLOCK, length - first);
+        score_keys(step, layer, s, count, first, keys);
+        for (int q = 0; q < count; q++) soften(s, q, first, keys, padded);
+        mix_values(step, layer, s, count, first, keys);
+    }
+}
+
+/* A tile is a few rows, and the `sharing` query heads of one KV head. */
+INLINE void attend(float *out, int out_stride, const Step *step, Layer layer, const float *queries, int stride,
+                   int sharing, float scale, Tile t) {
+    const int size = layer.head_size;
+    Queries s;
+    s.head = t.column / (sharing * size);
+    for (int done = 0, count; done < t.rows * sharing; done += count) {
+        s.table = step->rows[t.row + done / sharing].table;
+        for (count = 0; count < QUERIES && done + count < t.rows * sharing; count++) {
+            const int row = t.row + (done + count) / sharing, column = t.column + (done + count) % sharing * size;
+            if (step->rows[row].table != s.table) break;
+            s.positions[count] = step->rows[row].position;
+            for (int i = 0; i < size; i++) s.query[count][i] = queries[row * stride + column + i] * scale;
+        }
+        switch (count) {
+        case 1: attend_queries(step, layer, &s, 1); break;
+        case 2: attend_queries(step, layer, &s, 2); break;
+        case 3: attend_queries(step, layer, &s, 3); break;
+        case 4: attend_queries(step, layer, &s, 4); break;
+        case 5: attend_queries(step, layer, &s, 5); break;
+        default: attend_queries(step, layer, &s, QUERIES);
+        }
+        for (int q = 0; q < count; q++) {
+            float *to = out + (done + q) / sharing * out_stride + (done + q) % sharing * size;
+            const float inverse = 1 / sum_lanes(s.total[q]);
+            for (int i = 0; i < size; i++) to[i] = s.mixed[q][i] * inverse;
+        }
+    }
+}

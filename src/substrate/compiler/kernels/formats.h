@@ -1,0 +1,33 @@
+/* How weights and activations lie in memory. compiler/quantize.py writes the weights and explains the bounds.
+ *
+ * A matrix is cut into panels of 16 outputs, and a panel into blocks of 32 inputs. */
+#pragma once
+#include "vector.h"
+
+enum { PANEL = 16, GROUP = 32, WEIGHT_ZERO = 128 };
+
+/* Before rounding, neither half of a group (inputs 0, 1, 4, 5... and 2, 3, 6, 7...) is longer than this. */
+#define HALF_NORM 179.0f
+
+typedef struct {
+    uint8_t codes[GROUP / 4][PANEL][4]; /* the value plus WEIGHT_ZERO */
+    uint32_t scales[LANES];             /* bfloat16 */
+} Int8Block;
+
+typedef struct {
+    uint8_t codes[GROUP / 4][PANEL / 2][4]; /* places in INT4_LEVELS: output j low, output j + 8 high */
+    uint32_t scales[LANES];
+} Int4Block;
+
+typedef struct {
+    uint32_t values[GROUP][LANES];
+} Bf16Block;
+
+/* 32 activations of one row, rotated and rounded. */
+typedef struct {
+    int8_t codes[GROUP];
+    float scale;
+    uint16_t start[2]; /* for each half, -WEIGHT_ZERO times its sum, modulo 2^16 */
+} Group;
+
+static const uint8_t INT4_LEVELS[16] = {41, 62, 76, 88, 98, 107, 116, 124, 132, 140, 149, 158, 168, 180, 194, 215};

@@ -1,0 +1,121 @@
+/* Operations on one row, or on the slice of it that a tile holds. Each may touch a row's padding. */
+#pragma once
+#include "matmul.h"
+
+INLINE float largest_lane(vec v) {
+    v = larger(v, SWAP_4(v));
+    v = larger(v, SWAP_2(v));
+    return larger(v, SWAP_1(v))[0];
+}
+
+/* e^x to about 2e-7, as 2^n · e^r with |r| <= ln 2 / 2. It is exactly 1 at 0, and exactly 0 below -88. */
+INLINE vec exponential(vec x) {
+    const vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
+    x = smaller(splat(88.0f), larger(splat(-88.0f), x));
+    vec shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+    vec series = splat(1.0f / 720);
+    const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    UNROLL for (int i = 0; i < 6; i++) series = multiply_add(series, r, splat(terms[i]));
+    return series * (vec)(((uvec)shifted + 127) << 23);
+}
+
+INLINE void add(float *out, const float *a, const float *b, int n) {
+    for (int i = 0; i < n; i += LANES) store(out + i, load(a + i) + load(b + i));
+}
+
+INLINE void multiply(float *out, const float *a, const float *b, int n) {
+    for (int i = 0; i < n; i += LANES) store(out + i, load(a + i) * load(b + i));
+}
+
+INLINE void silu(float *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES) store(out + i, load(x + i) / (1 + exponential(-load(x + i))));
+}
+
+INLINE void rms_norm(float *out, const float *x, const float *weight, float epsilon, int n) {
+    vec squares = {0};
+    for (int i = 0; i < n; i += LANES) {
+        vec v = load_first(x + i, n - i, 0);
+        squares = multiply_add(v, v, squares);
+    }
+    float scale = 1 / sqrtf(sum_lanes(squares) / n + epsilon);
+    for (int i = 0; i < n; i += LANES) store(out + i, load(x + i) * scale * load(weight + i));
+}
+
+/* The cosines, then the sines, of a position's rotary angles. */
+INLINE void angles(float *out, const float *frequencies, float gain, int position, int n) {
+    for (int i = 0; i < n / 2; i++) {
+        out[i] = gain * cosf(position * frequencies[i]);
+        out[n / 2 + i] = gain * sinf(position * frequencies[i]);
+    }
+}
+
+INLINE void rotate(float *restrict out, const float *x, const float *turn, int head_size, int n) {
+    const int h = head_size / 2;
+    for (int head = 0; head < n; head += head_size)
+        for (int i = 0; i < h; i++) {
+            float a = x[head + i], b = x[head + h + i];
+            out[head + i] = a * turn[i] - b * turn[h + i];
+            out[head + h + i] = b * turn[i] + a * turn[h + i];
+        }
+}
+
+/* Multiplies a group by the 32 × 32 Hadamard matrix, which spreads an outlier over all 32 values. */
+INLINE void hadamard(vec v[4]) {
+    vec a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
+    v[0] = a + c, v[1] = b + d, v[2] = a - c, v[3] = b - d;
+    UNROLL for (int i = 0; i < 4; i++) {
+        v[i] = multiply_add(v[i], (vec){1, -1, 1, -1, 1, -1, 1, -1}, SWAP_1(v[i]));
+        v[i] = multiply_add(v[i], (vec){1, 1, -1, -1, 1, 1, -1, -1}, SWAP_2(v[i]));
+        v[i] = multiply_add(v[i], (vec){1, 1, 1, 1, -1, -1, -1, -1}, SWAP_4(v[i]));
+    }
+}
+
+/* Takes the finest scale under which no 16-bit sum in `dot_block` can go wrong: each half's norm is within
+ * HALF_NORM, and each value and each sum of neighbours within 127. */
+INLINE void quantize(Group *out, const float *x, int n) {
+    for (int first = 0; first < n; first += GROUP) {
+        vec v[4], squares = {0}, peak = {0};
+        UNROLL for (int i = 0; i < 4; i++)
+            v[i] = load_first(x + first + i * LANES, n % GROUP ? n - first - i * LANES : LANES, 0);
+        hadamard(v);
+        UNROLL for (int i = 0; i < 4; i++) {
+            squares = multiply_add(v[i], v[i], squares);
+            peak = larger(peak, larger(absolute(v[i]), absolute(v[i] + SWAP_1(v[i]))));
+        }
+        squares += SWAP_4(squares);
+        squares += SWAP_1(squares);
+        vec bound = larger(peak * peak * (1.0f / (127 * 127)), squares * (1 / (HALF_NORM * HALF_NORM)));
+        float scale = sqrtf(largest_lane(bound) + 1e-36f), inverse = 1 / scale;
+        UNROLL for (int i = 0; i < 4; i++) v[i] *= inverse;
+        out[first / GROUP].scale = scale;
+        round_group(out + first / GROUP, v);
+    }
+}
+
+/* A bfloat16 product takes its rows as they are, filled to a whole group with zeros. */
+INLINE void pad(float *out, const float *x, int n) {
+    for (int i = 0; i < ROUND_UP(n, GROUP); i += LANES) store(out + i, load_first(x + i, n - i, 0));
+}
+
+/* Reads a token's row back out of a packed matrix, so that a tied embedding is stored once. */
+INLINE void embed(float *out, const uint8_t *matrix, int bits, int token, int n) {
+    const int groups = ROUND_UP(n, GROUP) / GROUP, j = token % PANEL;
+    for (int g = 0; g < groups; g++, out += GROUP) {
+        const void *block = matrix + ((int64_t)(token / PANEL) * groups + g) * block_bytes(bits);
+        vec v[4], wide[2];
+        if (bits == 16) {
+            for (int k = 0; k < GROUP; k++) {
+                widen_bf16(wide, ((const Bf16Block *)block)->values[k]);
+                out[k] = wide[j / LANES][j % LANES];
+            }
+        } else {
+            const Int8Block *packed = block;
+            widen_bf16(wide, packed->scales);
+            for (int k = 0; k < GROUP; k++) out[k] = packed->codes[k / 4][j][k % 4] - WEIGHT_ZERO;
+            for (int i = 0; i < 4; i++) v[i] = load(out + i * LANES) * wide[j / LANES][j % LANES];
+            hadamard(v);
+            memcpy(out, v, sizeof v);
+        }
+    }
+}

@@ -1,0 +1,116 @@
+/* Chooses a token from one row of logits, without sorting them. */
+#pragma once
+#include <float.h>
+
+#include "rows.h"
+
+static float peak_of(const float *x, int n) {
+    vec peaks = splat(-INFINITY), poison = {0};
+    for (int i = 0; i < n; i += LANES) {
+        vec v = load_first(x + i, n - i, -FLT_MAX);
+        peaks = larger(peaks, v);
+        poison = (vec)((ivec)poison | (ivec)(v - v)); /* zero, unless a value is infinite or NaN */
+    }
+    return sum_lanes(poison) == 0 ? largest_lane(peaks) : NAN;
+}
+
+static int find(const float *x, int n, float value) {
+    int i = 0;
+    while (i < n - 1 && x[i] != value) i++;
+    return i;
+}
+
+/* Writes e^((x - peak) / temperature), with zeros in the padding, and returns the sum. */
+static float weigh(float *out, const float *x, int n, float peak, float temperature) {
+    vec total = {0};
+    for (int i = 0; i < n; i += LANES) {
+        vec weights = exponential((load_first(x + i, n - i, -INFINITY) - peak) / temperature);
+        store(out + i, weights);
+        total += weights;
+    }
+    return sum_lanes(total);
+}
+
+/* The sum, or the number, of the weights that reach `floor`. */
+INLINE float measure(const float *weights, int n, float floor, int counting) {
+    vec total = {0};
+    for (int i = 0; i < n; i += LANES) {
+        vec v = load(weights + i);
+        total += choose(v >= floor, counting ? splat(1) : v, splat(0));
+    }
+    return sum_lanes(total);
+}
+
+/* The highest floor that keeps `wanted` of the weights. Positive floats are ordered as their bits are. */
+INLINE float highest_floor(const float *weights, int n, float wanted, int counting) {
+    union { uint32_t bits; float value; } low = {.value = 0}, high = {.value = 1}, middle;
+    while (low.bits < high.bits) {
+        middle.bits = (low.bits + high.bits + 1) / 2;
+        if (measure(weights, n, middle.value, counting) >= wanted) low = middle;
+        else high.bits = middle.bits - 1;
+    }
+    return low.value;
+}
+
+/* Applies top-k, top-p and min-p in that order, each as a floor on the weights, and draws from what is left. */
+static int draw_weighted(const float *weights, int n, const Draw *draw) {
+    float floor = FLT_MIN;
+    if (draw->top_k > 0 && draw->top_k < n) floor = fmaxf(floor, highest_floor(weights, n, draw->top_k, 1));
+    if (draw->top_p < 1)
+        floor = fmaxf(floor, highest_floor(weights, n, draw->top_p * measure(weights, n, floor, 0), 0));
+    floor = fmaxf(floor, draw->min_p);
+
+    double total = 0;
+    for (int i = 0; i < n; i += LANES) total += measure(weights + i, LANES, floor, 0);
+    double left = draw->uniform * total;
+    int first = 0;
+    for (; first + LANES < n; first += LANES) {
+        float part = measure(weights + first, LANES, floor, 0);
+        if (left < part) break;
+        left -= part;
+    }
+    for (int i = first; i < MIN(first + LANES, n); i++)
+        if (weights[i] >= floor && (left -= weights[i]) < 0) return i;
+    return find(weights, n, 1); /* rounding carried the draw past the end */
+}
+
+static int choose_token(float *work, const float *logits, int n, float peak, const Draw *draw, const Nudge *nudges) {
+    if (draw->nudge_count) {
+        memcpy(work, logits, n * sizeof(float));
+        for (const Nudge *nudge = nudges + draw->first_nudge, *end = nudge + draw->nudge_count; nudge < end; nudge++) {
+            float x = work[nudge->token];
+            if (nudge->repeated) x = x > 0 ? x / draw->repetition_penalty : x * draw->repetition_penalty;
+            work[nudge->token] = fmaxf(fminf(x + nudge->bias, FLT_MAX), -FLT_MAX);
+        }
+        logits = work, peak = peak_of(work, n);
+    }
+    if (draw->temperature == 0) return find(logits, n, peak);
+    weigh(work, logits, n, peak, draw->temperature);
+    return draw_weighted(work, n, draw);
+}
+
+static void list_likeliest(Pick *pick, const float *logits, int n, int wanted, float log_total) {
+    int listed = 0;
+    for (int token = 0; token < n && wanted; token++) {
+        if (listed == wanted && logits[token] <= logits[pick->top_tokens[wanted - 1]]) continue;
+        int place = listed < wanted ? listed++ : wanted - 1;
+        for (; place && logits[pick->top_tokens[place - 1]] < logits[token]; place--)
+            pick->top_tokens[place] = pick->top_tokens[place - 1];
+        pick->top_tokens[place] = token;
+    }
+    for (int i = 0; i < listed; i++) pick->top_logprobs[i] = logits[pick->top_tokens[i]] - log_total;
+}
+
+/* Log-probabilities are the model's own: they see no penalty, bias or temperature. */
+static void sample(float *work, const Step *step, int index, const float *logits, int n) {
+    const Draw *draw = step->draws + index;
+    Pick *pick = step->picks + index;
+    const float peak = peak_of(logits, n);
+    pick->token = -1;
+    if (isnan(peak)) return;
+    pick->token = draw->given >= 0 ? draw->given : choose_token(work, logits, n, peak, draw, step->nudges);
+    if (draw->alternatives < 0) return;
+    const float log_total = peak + logf(weigh(work, logits, n, peak, 1));
+    pick->logprob = logits[pick->token] - log_total;
+    list_likeliest(pick, logits, n, draw->alternatives, log_total);
+}

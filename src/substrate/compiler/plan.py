@@ -1,0 +1,94 @@
+"""Gives every weight its place in the packed file, and every value that outlives its kernel a place in the scratch."""
+
+from dataclasses import dataclass
+
+from substrate.compiler import lower
+from substrate.compiler.formats import (
+    BLOCK_BYTES,
+    GROUP,
+    GROUP_BYTES,
+    MAX_DRAWS,
+    MAX_ROWS,
+    PANEL,
+    groups_of,
+    round_up,
+)
+from substrate.compiler.fuse import Kernel, fuse
+from substrate.compiler.lower import Matrix
+from substrate.graph.ops import Graph, Tensor, Weight
+
+_ALIGNMENT = 64  # a cache line
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is decided about a program, before any weight is read or any C is written."""
+
+    phases: list[list[Kernel]]
+    logits: Tensor
+    weights: dict[Matrix | Weight, int]  # offsets, in the order of use; a bare Weight is a float32 vector
+    weights_bytes: int
+    scratch: dict[Tensor, int]
+    scratch_bytes: int
+    page_bytes: int
+
+
+def plan_program(graph: Graph, bits: int) -> Plan:
+    lowered = lower.lower(graph, bits)
+    phases = fuse(lowered.tensors)
+    weights, weights_bytes = _place_weights(phases)
+    scratch, scratch_bytes = _place_scratch(phases, lowered.logits)
+    return Plan(phases, lowered.logits, weights, weights_bytes, scratch, scratch_bytes, lowered.page_bytes)
+
+
+def packed_bytes(item: Matrix | Weight) -> int:
+    if isinstance(item, Weight):
+        return round_up(item.shape[0], GROUP) * 4
+    outputs, inputs = item.weight.shape
+    return round_up(outputs, GROUP) // PANEL * groups_of(inputs) * BLOCK_BYTES[item.bits]
+
+
+def row_bytes(tensor: Tensor) -> int:
+    return groups_of(tensor.width) * (GROUP_BYTES if isinstance(tensor.op, lower.Quantize) else GROUP * 4)
+
+
+def _place_weights(phases: list[list[Kernel]]) -> tuple[dict[Matrix | Weight, int], int]:
+    offsets: dict[Matrix | Weight, int] = {}
+    end = 0
+    for tensor in (x for phase in phases for kernel in phase for x in kernel.tensors):
+        for item in vars(tensor.op).values():
+            if isinstance(item, Matrix | Weight) and item not in offsets:
+                offsets[item] = end
+                end += round_up(packed_bytes(item), _ALIGNMENT)
+    return offsets, end
+
+
+def _place_scratch(phases: list[list[Kernel]], logits: Tensor) -> tuple[dict[Tensor, int], int]:
+    """First fit. A place is free again in the phase after its last reader, so every layer reuses the same few."""
+    kernels = [kernel for phase in phases for kernel in phase]
+    last_read = {
+        x: kernel.phase
+        for kernel in kernels
+        for tensor in kernel.tensors
+        for x in tensor.inputs
+        if x not in kernel.tensors and not isinstance(x.op, lower.WriteCache)
+    }
+    sample = kernels[-1].tensors[-1]  # its "value" is the sampler's working space
+    last_read |= dict.fromkeys([logits, sample], len(phases))
+
+    offsets: dict[Tensor, int] = {}
+    live: list[tuple[int, int, int]] = []  # start, end, last phase
+    size = 0
+    for kernel in kernels:
+        live = [place for place in live if place[2] >= kernel.phase]
+        for tensor in filter(last_read.__contains__, kernel.tensors):
+            needed = round_up(row_bytes(tensor) * (MAX_DRAWS if kernel.over_draws else MAX_ROWS), _ALIGNMENT)
+            offset = 0
+            for start, end, _ in sorted(live):
+                if offset + needed <= start:
+                    break
+                offset = end
+            offsets[tensor] = offset
+            live.append((offset, offset + needed, last_read[tensor]))
+            size = max(size, offset + needed)
+    return offsets, size
