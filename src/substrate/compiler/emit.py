@@ -32,7 +32,9 @@ def emit(plan: Plan, instruction_set: str) -> str:
             rows, columns = kernel.tile
             entries.append(f"KERNEL({name}, {over}, {order}, {rows}, {columns}, {kernel.width}, {offsets})")
         table.append("    PHASE(" + ",\n          ".join(entries) + "),")
-    functions = (f"static void {name}(const Step *step, const int64_t *at, Tile t) {{\n{b}\n}}" for b, name in names.items())
+    functions = (
+        f"static void {name}(const Step *step, const int64_t *at, Tile t) {{\n{b}\n}}" for b, name in names.items()
+    )
     return Template((files(__package__) / "kernels" / "program.c.in").read_text()).substitute(
         instruction_set=instruction_set,
         kernels="\n\n".join(functions),
@@ -102,8 +104,8 @@ class _KernelWriter:
                 return f"{type(tensor.op).__name__.lower()}({out}, {', '.join(map(self._slice, inputs))}, {n});"
             case ops.Bias(vector):
                 return f"add({out}, {x}, {self._weights(vector, 'float')} + t.column, {n});"
-            case ops.RmsNorm(gain, epsilon):
-                return f"rms_norm({out}, {x}, {self._weights(gain, 'float')}, {_float(epsilon)}, {n});"
+            case ops.RmsNorm(vector, epsilon):
+                return f"rms_norm({out}, {x}, {self._weights(vector, 'float')}, {_float(epsilon)}, {n});"
             case ops.Rotate():
                 return f"rotate({out}, {x}, {self._row(inputs[1])}, {inputs[1].width}, {n});"
             case lower.WriteCache(layer, values):

@@ -27,7 +27,7 @@ _NEAREST_LEVEL = np.abs(np.arange(-256, 256)[:, None] / 2 + 0.25 - INT4_LEVELS).
 # The lengths tried for a group's longer half. The first can never round to more than MAX_HALF_NORM.
 _INT4_HALF_NORMS = (120, 128, 136, 144, 152, 161)
 
-HADAMARD = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 5)
+_HADAMARD: Floats = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 5)
 _HALVES = np.array([[k // 2 % 2 == half for half in (0, 1)] for k in range(GROUP)], np.float32)
 
 
@@ -38,11 +38,11 @@ def pack_matrix(rows: Floats, bits: int) -> Bytes:
     if bits == 16:
         return _bf16_words(rows.reshape(panels, PANEL, groups, GROUP).transpose(0, 2, 3, 1)).reshape(panels, groups, -1)
 
-    rotated = rows.reshape(-1, GROUP) @ (HADAMARD / GROUP)
+    rotated = rows.reshape(-1, GROUP) @ (_HADAMARD / np.float32(GROUP))
     codes, scales = round_to_int8(rotated) if bits == 8 else round_to_int4(rotated)
     codes = codes.reshape(panels, PANEL, groups, GROUP // 4, 4).transpose(0, 2, 3, 1, 4)
     if bits == 4:
-        codes = codes[..., : PANEL // 2, :] | codes[..., PANEL // 2 :, :] << 4
+        codes = codes[..., : PANEL // 2, :] | codes[..., PANEL // 2 :, :] << np.uint8(4)
     scale_words = _bf16_words(scales.reshape(panels, PANEL, groups).transpose(0, 2, 1))
     return np.concatenate([codes.reshape(panels, groups, -1), scale_words], axis=2)
 
@@ -65,7 +65,11 @@ def round_to_int4(groups: Floats) -> tuple[Bytes, Floats]:
         overlap = np.einsum("ij,ij->i", groups, levels)
         scales = overlap / np.einsum("ij,ij->i", levels, levels)  # least squares
         better = (overlap * scales > best_gain) & (_half_norm(levels) <= MAX_HALF_NORM)
-        best_codes[better], best_scales[better], best_gain[better] = codes[better], scales[better], (overlap * scales)[better]
+        best_codes[better], best_scales[better], best_gain[better] = (
+            codes[better],
+            scales[better],
+            (overlap * scales)[better],
+        )
     return best_codes, best_scales
 
 

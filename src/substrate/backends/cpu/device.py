@@ -21,8 +21,8 @@ def build_pool(progress: Progress = silent) -> Path:
 
 
 class CpuDevice:
-    def __init__(self, threads: int) -> None:
-        self._library = open_library(build_pool())
+    def __init__(self, threads: int, progress: Progress = silent) -> None:
+        self._library = open_library(build_pool(progress))
         self._library.pool_open.restype = ctypes.c_void_p
         self._stopped_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._pool = ctypes.c_void_p(self._library.pool_open(threads, self._stopped_fd))

@@ -48,7 +48,8 @@ class CpuProgram:
     def prepare(self, spans: Sequence[Span]) -> "CpuStep":
         rows, pages = array("i"), array("i")
         draws: list[Draw] = []
-        packed_draws, nudges = [], []
+        packed_draws: list[bytes] = []
+        nudges: list[bytes] = []
         for span in spans:
             first_row, table = len(rows) // 3, len(pages)
             for position, token in enumerate(span.tokens, span.position):
@@ -127,7 +128,7 @@ def _pack_draw(draw: Draw, first_row: int, first_nudge: int) -> bytes:
 def open_library(path: Path) -> ctypes.CDLL:
     """Its functions all return at once, so they keep the GIL: taking it back could cost milliseconds."""
     try:
-        return ctypes.PyDLL(path)
+        return ctypes.PyDLL(str(path))
     except OSError as error:
         raise SetupError(f"cannot load a compiled program: {error}") from error
 

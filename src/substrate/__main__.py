@@ -1,0 +1,21 @@
+"""The `substrate` command. It is installed with the SDK alone too, and must then say what is missing."""
+
+import os
+import sys
+
+
+def main() -> None:
+    if sys.platform != "linux":
+        sys.exit("error: the substrate command runs on Linux only; the SDK runs anywhere")
+    # Each of these would start a pool of its own, to compete with the one that runs the models.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        from substrate.cli import run
+    except ModuleNotFoundError as error:
+        sys.exit(f'error: the substrate command needs {error.name}; install the project with `pip install ".[server]"`')
+    run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""What every HTTP request goes through: its id, its key, its timing, and the one shape of its errors."""
+
+import hmac
+import re
+import secrets
+import time
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from substrate.core.errors import RequestError, SubstrateError, UnavailableError
+from substrate.core.faults import log_fault
+from substrate.node.answer import Answer
+from substrate.node.node import Node
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 16 * 2**20
+OPEN_PATHS = frozenset({"/healthz", "/readyz"})
+_REQUEST_ID = re.compile(r"[ -~]{1,200}")
+
+
+@dataclass(slots=True)
+class Exchange:
+    id: str
+    arrived: float
+    answer: Answer | None = None
+
+
+NODE = web.AppKey("node", Node)
+ADMIN_KEY = web.AppKey("admin key", str)
+EXCHANGE = web.RequestKey("exchange", Exchange)
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    given_id = request.headers.get("x-request-id", "")
+    usable = _REQUEST_ID.fullmatch(given_id)
+    request[EXCHANGE] = Exchange(given_id if usable else f"req_{secrets.token_hex(16)}", time.monotonic())
+    try:
+        if request.path not in OPEN_PATHS:
+            _check_key(request)
+        if given_id and not usable:
+            raise RequestError("x-request-id must be at most 200 printable ASCII characters", param="x-request-id")
+        return await handler(request)
+    except web.HTTPException as refusal:
+        message = f"{request.method} {request.path}: {refusal.reason}"
+        error: SubstrateError = RequestError(message, status=refusal.status, code="unknown_route")
+    except Exception as fault:
+        error = as_error(fault)
+    response = json_response(error_body(error), error.status)
+    if isinstance(error, UnavailableError):
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["Substrate-Node"] = request.app[NODE].name
+    if exchange := request.get(EXCHANGE):
+        answer, total_ms = exchange.answer, (time.monotonic() - exchange.arrived) * 1000
+        queue_ms, compute_ms = (answer.queue_ms, answer.compute_ms) if answer else (0, 0)
+        timing = f"queue;dur={queue_ms:.2f}, compute;dur={compute_ms:.2f}, total;dur={total_ms:.2f}"
+        response.headers.update({"x-request-id": exchange.id, "Server-Timing": timing})
+
+
+def as_error(fault: Exception) -> SubstrateError:
+    if isinstance(fault, SubstrateError):
+        return fault
+    log_fault("a request failed", fault)
+    return SubstrateError("the server failed on this request; its log says where")
+
+
+def error_body(error: SubstrateError) -> object:
+    kind = "invalid_request_error" if isinstance(error, RequestError) else "server_error"
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+async def read_json(request: web.Request, shape: type[T]) -> T:
+    try:
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES)
+        return msgspec.json.decode((await request.read()).removeprefix(b"\xef\xbb\xbf"), type=shape)
+    except web.HTTPRequestEntityTooLarge:
+        message = f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB"
+        raise RequestError(message, status=413, code="request_too_large") from None
+    except msgspec.ValidationError as error:
+        field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
+        raise RequestError(str(error).replace("`$.", "`"), param=field[1] if field else None) from None
+    except RecursionError:
+        raise RequestError("the body's JSON is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeError, web.RequestPayloadError) as error:
+        raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
+
+
+def _check_key(request: web.Request) -> None:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not key.strip():
+        raise RequestError("send a key, as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
+    if not hmac.compare_digest(key.strip().encode(errors="surrogateescape"), request.app[ADMIN_KEY].encode()):
+        raise RequestError("the key is wrong", status=401, code="invalid_api_key")

@@ -1,0 +1,18 @@
+"""For a supervisor: should this process be restarted? For a load balancer: should it get requests?"""
+
+from aiohttp import web
+
+from substrate.api.exchange import NODE, json_response
+from substrate.core.errors import UnavailableError
+
+
+async def alive(request: web.Request) -> web.Response:
+    if fault := request.app[NODE].fault:
+        raise UnavailableError(fault)
+    return json_response({"status": "alive"})
+
+
+async def ready(request: web.Request) -> web.Response:
+    if reason := request.app[NODE].unready:
+        raise UnavailableError(reason)
+    return json_response({"status": "ready"})

@@ -1,0 +1,88 @@
+"""/v1/completions"""
+
+import codecs
+from collections import Counter, defaultdict
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta
+
+from substrate.api.exchange import read_json
+from substrate.api.openai.parameters import Alternatives, Parameters
+from substrate.api.openai.replies import finite, reply, token_text
+from substrate.core.errors import RequestError
+from substrate.core.generation import Delta, Prompt, TokenScore
+
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route alone
+
+
+class CompletionParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
+    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    logprobs: Alternatives | None = None
+    echo: bool | None = None
+
+
+async def create(http: web.Request) -> web.StreamResponse:
+    body = await read_json(http, CompletionParameters)
+    if body.max_tokens == 0 and not body.echo:
+        raise RequestError("max_tokens must be at least 1, unless echo is set", param="max_tokens")
+    max_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
+    request = body.to_request(_prompts(body.prompt), max_tokens, body.logprobs, bool(body.echo))
+    return await reply(http, body, request, _CompletionShape(body.logprobs is not None))
+
+
+def _prompts(prompt: str | list[str | int | list[int]]) -> tuple[Prompt, ...]:
+    """A text, a list of token ids, or a list of either."""
+    if isinstance(prompt, str):
+        return (prompt,)
+    tokens = tuple(item for item in prompt if isinstance(item, int))
+    if len(tokens) == len(prompt):
+        return (tokens,)
+    if tokens:
+        raise RequestError("prompt mixes token ids with texts or lists", param="prompt")
+    return tuple(item if isinstance(item, str) else tuple(item) for item in prompt if not isinstance(item, int))
+
+
+class _CompletionShape:
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, with_logprobs: bool) -> None:
+        self._with_logprobs = with_logprobs
+        self._characters: Counter[int] = Counter()
+        self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
+            lambda: codecs.getincrementaldecoder("utf-8")("replace")
+        )
+
+    def whole(self, choice: Delta) -> object:
+        logprobs = self._logprobs(choice) if self._with_logprobs else None
+        return {
+            "index": choice.choice,
+            "text": choice.text,
+            "logprobs": logprobs,
+            "finish_reason": choice.finish_reason,
+        }
+
+    def chunks(self, delta: Delta) -> list[object]:
+        return [self.whole(delta)] if delta.text or delta.scores or delta.finish_reason else []
+
+    def _logprobs(self, delta: Delta) -> object:
+        offsets = []
+        for score in delta.scores:
+            offsets.append(self._characters[delta.choice])
+            self._characters[delta.choice] += len(self._decoders[delta.choice].decode(score.token))
+        return {
+            "tokens": [token_text(score.token) for score in delta.scores],
+            "token_logprobs": [None if score.logprob is None else finite(score.logprob) for score in delta.scores],
+            "top_logprobs": [_likeliest(score) for score in delta.scores],
+            "text_offset": offsets,
+        }
+
+
+def _likeliest(score: TokenScore) -> dict[str, float] | None:
+    """On this route the chosen token is always among them."""
+    if score.logprob is None:
+        return None
+    return {
+        token_text(token): finite(logprob) for token, logprob in (*score.alternatives, (score.token, score.logprob))
+    }

@@ -1,0 +1,24 @@
+"""/v1/models"""
+
+from aiohttp import web
+
+from substrate.api.exchange import NODE, json_response
+from substrate.node.node import Resident
+
+
+async def list_models(request: web.Request) -> web.Response:
+    return json_response({"object": "list", "data": [_card(each) for each in request.app[NODE].residents.values()]})
+
+
+async def get_model(request: web.Request) -> web.Response:
+    return json_response(_card(request.app[NODE].find(request.match_info["name"])))
+
+
+def _card(resident: Resident) -> object:
+    return {
+        "id": resident.name,
+        "object": "model",
+        "created": int(resident.since),
+        "owned_by": "substrate",
+        "max_model_len": resident.model.context,
+    }

@@ -1,0 +1,102 @@
+"""The fields that chat and completions share. Any of them may be null, which means its default."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from substrate.core.errors import RequestError
+from substrate.core.generation import GenerateRequest, Prompt, Sampling
+
+MAX_CHOICES = 128
+
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stop = Annotated[str, Meta(max_length=1000)]
+
+# Fields of OpenAI's, vLLM's and llama.cpp's that would change the answer, with the values at which they would not.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "store": (False,),
+    "suffix": ("",),
+    "min_tokens": (0,),
+    "stop_token_ids": ([],),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "use_beam_search": (False,),
+    "truncate_prompt_tokens": (),
+    "prompt_logprobs": (),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "structured_outputs": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "grammar": ("",),
+    "json_schema": (),
+    "typical_p": (1,),
+    "mirostat": (0,),
+    "repeat_penalty": (1,),
+}
+Unsupported = msgspec.defstruct("Unsupported", [(name, Any, None) for name in _UNSUPPORTED], kw_only=True)
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, call-arg]
+    model: Annotated[str, Meta(max_length=4096)]
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    best_of: int | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] | None = None
+    ignore_eos: bool | None = None
+    seed: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=4096)] | None = None
+
+    def to_request(
+        self, prompts: tuple[Prompt, ...], max_tokens: int | None, alternatives: int | None, echo: bool = False
+    ) -> GenerateRequest:
+        n = self.n or 1
+        for name, harmless in (*_UNSUPPORTED.items(), ("best_of", (n,))):
+            if (value := getattr(self, name)) is not None and value not in harmless:
+                raise RequestError(f"{name} is not supported; leave it out", code="unsupported_parameter", param=name)
+        if len(prompts) * n > MAX_CHOICES:
+            raise RequestError(f"this asks for {len(prompts) * n} choices; the limit is {MAX_CHOICES}", param="prompt")
+        given = {name: value for name in Sampling.__slots__ if (value := getattr(self, name)) is not None}
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return GenerateRequest(
+            self.model,
+            prompts,
+            Sampling(**given),
+            max_tokens=max_tokens,
+            n=n,
+            stop=tuple(filter(None, stops)),
+            ignore_eos=bool(self.ignore_eos),
+            alternatives=alternatives,
+            echo=echo,
+        )

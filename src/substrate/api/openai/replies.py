@@ -1,0 +1,102 @@
+"""Sends a generation as one JSON body or as server-sent events. Chat and completions differ only in their Shape."""
+
+import secrets
+import time
+from collections import defaultdict
+from typing import Protocol
+
+import msgspec
+from aiohttp import web
+
+from substrate.api.exchange import EXCHANGE, NODE, as_error, error_body, json_response
+from substrate.api.openai.parameters import Parameters
+from substrate.core.generation import Delta, GenerateRequest, Usage
+from substrate.node.answer import Answer
+
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Shape(Protocol):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def whole(self, choice: Delta) -> object: ...
+
+    def chunks(self, delta: Delta) -> list[object]: ...
+
+
+async def reply(
+    http: web.Request, parameters: Parameters, request: GenerateRequest, shape: Shape
+) -> web.StreamResponse:
+    head = {
+        "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
+        "object": shape.chunk_object if parameters.stream else shape.whole_object,
+        "created": int(time.time()),
+        "model": request.model,
+    }
+    async with http.app[NODE].infer(request) as answer:
+        http[EXCHANGE].answer = answer
+        if parameters.stream:
+            with_usage = bool(parameters.stream_options and parameters.stream_options.include_usage)
+            return await _stream(http, answer, head, shape, with_usage)
+        pieces = defaultdict(list)
+        async for deltas in answer:
+            for delta in deltas:
+                pieces[delta.choice].append(delta)
+        choices = [shape.whole(_join(pieces[index])) for index in sorted(pieces)]
+        return json_response(head | {"choices": choices, "usage": _usage(answer.usage)})
+
+
+async def _stream(
+    http: web.Request, answer: Answer, head: dict[str, object], shape: Shape, with_usage: bool
+) -> web.StreamResponse:
+    if with_usage:
+        head = head | {"usage": None}
+    deltas: list[Delta] | None = await anext(answer)  # until then, an error can still be a status
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    try:
+        await response.prepare(http)
+        try:
+            while deltas:
+                if chunks := [chunk for delta in deltas for chunk in shape.chunks(delta)]:
+                    await response.write(b"".join(_event(head | {"choices": [chunk]}) for chunk in chunks))
+                deltas = await anext(answer, None)
+            usage = _event(head | {"choices": [], "usage": _usage(answer.usage)}) if with_usage else b""
+            ending = usage + b"data: [DONE]\n\n"
+        except ConnectionError:
+            raise
+        except Exception as fault:
+            ending = _event(error_body(as_error(fault)))
+        await response.write_eof(ending)
+    except ConnectionError:
+        pass  # the caller has gone
+    return response
+
+
+def _event(body: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(body)
+
+
+def _join(deltas: list[Delta]) -> Delta:
+    scores = tuple(score for delta in deltas for score in delta.scores)
+    return Delta(deltas[0].choice, "".join(delta.text for delta in deltas), scores, deltas[-1].finish_reason)
+
+
+def _usage(usage: Usage) -> object:
+    return {
+        "prompt_tokens": usage.input_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def finite(logprob: float) -> float:
+    """JSON has no minus infinity; OpenAI sends this in its place."""
+    return max(logprob, -9999.0)
+
+
+def token_text(token: bytes) -> str:
+    """A token may be part of a character. OpenAI spells such bytes with backslashes."""
+    return token.decode(errors="backslashreplace")

@@ -1,0 +1,28 @@
+"""The figures that a load's samples add up to."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from substrate.cli.bench.load import Sample
+
+
+def summarise(samples: Sequence[Sample], elapsed_s: float) -> dict[str, float | None]:
+    paces = [(s.output_tokens - 1) / (s.total_s - s.first_token_s) for s in samples if s.output_tokens > 1]
+    return {
+        "requests": len(samples),
+        "input_tokens": sum(s.input_tokens for s in samples),
+        "output_tokens": sum(s.output_tokens for s in samples),
+        "requests_per_s": len(samples) / elapsed_s,
+        "output_tokens_per_s": sum(s.output_tokens for s in samples) / elapsed_s,
+        "stream_tokens_per_s": percentile(paces, 50),
+        "prompt_tokens_per_s": percentile([s.input_tokens / s.first_token_s for s in samples], 50),
+        "first_token_ms_p50": percentile([s.first_token_s * 1000 for s in samples], 50),
+        "first_token_ms_p99": percentile([s.first_token_s * 1000 for s in samples], 99),
+        "latency_ms_p50": percentile([s.total_s * 1000 for s in samples], 50),
+        "latency_ms_p99": percentile([s.total_s * 1000 for s in samples], 99),
+    }
+
+
+def percentile(values: Sequence[float], rank: float) -> float | None:
+    return float(np.percentile(values, rank)) if values else None

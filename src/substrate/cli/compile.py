@@ -1,0 +1,41 @@
+"""substrate compile"""
+
+import json as json_module
+
+from substrate.backends.cpu.device import build_pool
+from substrate.cli.progress import ProgressDisplay, configure_logging
+from substrate.compiler.build import best_instruction_set
+from substrate.compiler.emit import emit
+from substrate.compiler.formats import WeightFormat
+from substrate.node.loading import Blueprint
+
+
+def compile_model(source: str, /, *, weights: WeightFormat = "int8", show_c: bool = False, json: bool = False) -> None:
+    """Compile a model into the cache, so that serving it starts at once.
+
+    Parameters
+    ----------
+    source
+        A Hugging Face id or a folder.
+    weights
+        The number format of the weights.
+    show_c
+        Print the generated C, and build nothing.
+    json
+        Print the result as JSON.
+    """
+    configure_logging()
+    blueprint, instruction_set = Blueprint.read(source, weights), best_instruction_set()
+    if show_c:
+        print(emit(blueprint.plan, instruction_set), end="")
+        return
+    compiled = blueprint.compile(ProgressDisplay(source))
+    build_pool(ProgressDisplay("thread pool"))
+    facts = {
+        "program": str(compiled.library),
+        "instruction_set": instruction_set,
+        "phases": len(compiled.plan.phases),
+        "weights": str(compiled.weights),
+        "weights_bytes": compiled.plan.weights_bytes,
+    }
+    print(json_module.dumps(facts) if json else "\n".join(f"{name}: {value}" for name, value in facts.items()))

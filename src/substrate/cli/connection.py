@@ -1,0 +1,51 @@
+"""How a command finds its server and its key."""
+
+import os
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import httpx
+from cyclopts import Parameter
+
+from substrate.client import wire
+from substrate.core.admin_key import find_local_key
+from substrate.core.errors import RequestError
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Connection:
+    base_url: Annotated[str | None, Parameter(help="By default, SUBSTRATE_BASE_URL, or else this machine.")] = None
+    api_key: Annotated[str | None, Parameter(help="By default, SUBSTRATE_API_KEY, or the local server's.")] = None
+
+    @property
+    def url(self) -> str:
+        return wire.addresses(self.base_url)[0]
+
+    @property
+    def key(self) -> str | None:
+        if key := self.api_key or os.environ.get("SUBSTRATE_API_KEY"):
+            return key
+        url = httpx.URL(self.url)
+        return find_local_key(url.port or 80) if url.host in ("127.0.0.1", "localhost", "::1", "0.0.0.0") else None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Another make of server may need no key."""
+        return wire.key_headers(key) if (key := self.key) else {}
+
+    def get(self, path: str, **query: str | int | float | None) -> Any:
+        given = {name: value for name, value in query.items() if value is not None}
+        with wire.reaching(self.url):
+            response = httpx.get(self.url + path, params=given, headers=self.headers, timeout=wire.TIMEOUT)
+        if not response.is_success:
+            raise wire.error_of(response)
+        with wire.expecting_substrate():
+            return response.json()
+
+    def first_model(self) -> str:
+        with wire.expecting_substrate():
+            names = [str(model["id"]) for model in self.get("/v1/models")["data"]]
+        if not names:
+            raise RequestError(f"{self.url} has no model ready")
+        return names[0]

@@ -1,0 +1,92 @@
+"""substrate serve"""
+
+import json
+import shlex
+import socket
+import sys
+from pathlib import Path
+from typing import Literal
+
+import uvloop
+
+from substrate.cli.progress import ProgressDisplay, configure_logging
+from substrate.compiler.formats import WeightFormat
+from substrate.core.folders import data_folder
+from substrate.node.machine import usable_memory, usable_threads
+from substrate.server import serve as server
+from substrate.server.settings import Settings, parse_models, parse_size
+
+
+def serve(
+    *models: str,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    data_dir: Path | None = None,
+    threads: int | None = None,
+    weights: WeightFormat = "int8",
+    device: Literal["auto", "cpu"] = "auto",
+    memory: str | None = None,
+    node: str | None = None,
+    show_key: bool = False,
+) -> None:
+    """Serve models.
+
+    Parameters
+    ----------
+    models
+        Each is NAME=SOURCE or SOURCE, where SOURCE is a Hugging Face id or a folder.
+    host
+        The address to listen on; 0.0.0.0 for all.
+    port
+        The port to listen on; 0 for any free one.
+    data_dir
+        Where the server keeps what it stores. By default, ~/.local/share/substrate.
+    threads
+        Threads that run the models. By default, one for each core that this process may use.
+    weights
+        The number format of the weights.
+    device
+        What runs the models.
+    memory
+        The most memory to use, like 8GiB. By default, nine tenths of what is available.
+    node
+        This server's name in responses. By default, the host's name.
+    show_key
+        Print the admin key, which is otherwise printed only when it is made.
+    """
+    settings = Settings(
+        models=parse_models(models),
+        host=host,
+        port=port,
+        data_dir=(data_dir or data_folder()).expanduser(),
+        threads=usable_threads() if threads is None else threads,
+        weights=weights,
+        memory=usable_memory() * 9 // 10 if memory is None else parse_size(memory),
+        node=node or socket.gethostname(),
+    )
+    configure_logging()
+    uvloop.run(server.serve(settings, _Terminal(settings, show_key)))
+
+
+class _Terminal:
+    progress = ProgressDisplay
+
+    def __init__(self, settings: Settings, show_key: bool) -> None:
+        self._settings, self._show_key = settings, show_key
+        self._url, self._key = "", "$SUBSTRATE_API_KEY"
+
+    def listening(self, url: str, admin_key: str, key_is_new: bool) -> None:
+        self._url = url
+        print(f"Listening on {url}", flush=True)
+        if key_is_new or self._show_key:
+            self._key = admin_key
+            print(f"Admin key: {admin_key}", flush=True)
+
+    def ready(self) -> None:
+        names = list(self._settings.models)
+        print(f"Ready at {self._url}/v1 with {', '.join(names) or 'no models'}, on {self._settings.threads} threads")
+        if names:
+            body = json.dumps({"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]})
+            header = f'"Authorization: Bearer {self._key}"'
+            print(f"Try:\n  curl {self._url}/v1/chat/completions -H {header} -d {shlex.quote(body)}")
+        sys.stdout.flush()

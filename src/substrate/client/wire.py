@@ -1,0 +1,130 @@
+"""What the SDK sends and how it reads the replies. There is no I/O here, so both clients share all of it."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict
+
+import httpx
+
+from substrate.core.errors import BudgetError, RequestError, SubstrateError, UnavailableError
+
+DEFAULT_BASE_URL = "http://127.0.0.1:8000"
+CHAT_PATH = "/v1/chat/completions"
+
+# An answer without a budget may wait long in a queue. A connection that takes long is a server that is not there.
+TIMEOUT = httpx.Timeout(600, connect=5)
+LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=60)
+
+Input = str | Sequence[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    ignore_eos: bool | None
+
+
+def addresses(base_url: str | Sequence[str] | None) -> list[str]:
+    given = base_url or os.environ.get("SUBSTRATE_BASE_URL") or DEFAULT_BASE_URL
+    urls = [url.strip() for url in (given.split(",") if isinstance(given, str) else given)]
+    for url in urls:
+        with contextlib.suppress(httpx.InvalidURL):
+            if (parsed := httpx.URL(url)).scheme in ("http", "https") and parsed.host:
+                continue
+        raise RequestError(f"{url!r} is not an address like {DEFAULT_BASE_URL}", param="base_url")
+    return [url.rstrip("/").removesuffix("/v1") for url in urls]
+
+
+def key_headers(api_key: str | None) -> dict[str, str]:
+    key = (api_key or os.environ.get("SUBSTRATE_API_KEY", "")).strip()
+    if not key or not (key.isascii() and key.isprintable()):
+        message = "no usable key: pass api_key, or set SUBSTRATE_API_KEY"
+        raise RequestError(message, status=401, code="invalid_api_key", param="api_key")
+    return {"Authorization": f"Bearer {key}"}
+
+
+def chat_body(model: str, input: Input, options: Options, *, stream: bool) -> dict[str, Any]:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    messages = [{"role": "user", "content": input}] if isinstance(input, str) else list(input)
+    return {"model": model, "messages": messages, "stream": stream, **options}
+
+
+def text_of(response: httpx.Response) -> str:
+    with expecting_substrate():
+        return str(response.json()["choices"][0]["message"]["content"])
+
+
+def error_of(response: httpx.Response) -> SubstrateError:
+    try:
+        return _error(response.json()["error"], response.status_code)
+    except (ValueError, LookupError, TypeError):  # a proxy's page, perhaps
+        return _error({"message": f"{response.url} answered {response.status_code}"}, response.status_code)
+
+
+class StreamReader:
+    """Reads server-sent events from bytes. Only a newline ends a line: text may hold U+2028 and its like."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+        self._done = False
+
+    def feed(self, data: bytes) -> Iterator[str]:
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        for line in lines:
+            field, _, value = line.partition(b":")
+            if field != b"data":
+                continue
+            if value.strip() == b"[DONE]":
+                self._done = True
+                continue
+            with expecting_substrate():
+                event = json.loads(value)
+                if "error" in event:
+                    raise _error(event["error"], 503 if event["error"].get("code") == "unavailable" else 500)
+                text = "".join(choice["delta"].get("content") or "" for choice in event["choices"])
+            if text:
+                yield text
+
+    def finish(self) -> None:
+        if not self._done:
+            raise UnavailableError("the stream broke off before its end")
+
+
+@contextlib.contextmanager
+def reaching(url: str) -> Iterator[None]:
+    try:
+        yield
+    except httpx.RequestError as error:
+        raise UnavailableError(f"cannot reach {url}: {str(error) or type(error).__name__}") from error
+
+
+@contextlib.contextmanager
+def expecting_substrate() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UnavailableError("the reply is not in the form of Substrate's API") from error
+
+
+def _error(body: Mapping[str, Any], status: int) -> SubstrateError:
+    message, code = body["message"], body.get("code")
+    kind = SubstrateError
+    if code in ("budget_unmeetable", "budget_exceeded"):
+        kind = BudgetError
+    elif status in (502, 503, 504):
+        kind = UnavailableError
+    elif status < 500:
+        kind = RequestError
+    return kind(message, status=status, code=code, param=body.get("param"))

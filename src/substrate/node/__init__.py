@@ -1,0 +1,1 @@
+"""One machine: its resident models, and the worker that feeds its device."""

@@ -1,0 +1,60 @@
+"""What `substrate serve` is told, checked once."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from substrate.compiler.formats import WeightFormat
+from substrate.core.errors import SetupError
+
+_UNITS = {
+    "": 1,
+    "k": 1000,
+    "m": 1000**2,
+    "g": 1000**3,
+    "t": 1000**4,
+    "ki": 2**10,
+    "mi": 2**20,
+    "gi": 2**30,
+    "ti": 2**40,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: dict[str, str]  # each name's source
+    host: str
+    port: int
+    data_dir: Path
+    threads: int
+    weights: WeightFormat
+    memory: int
+    node: str
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise SetupError(f"--port is {self.port}; it takes 1 to 65535, or 0 for any free one")
+        if not re.fullmatch(r"[\w.-]{1,253}", self.node, re.ASCII):
+            raise SetupError(f"--node is {self.node!r}; it takes letters, digits, '.', '-' and '_'")
+
+
+def parse_models(arguments: Sequence[str]) -> dict[str, str]:
+    """Each argument is `[NAME=]SOURCE`."""
+    models: dict[str, str] = {}
+    for argument in arguments:
+        name, equals, source = argument.partition("=")
+        if not equals or Path(argument).exists():
+            name = source = argument
+        if not name or not source:
+            raise SetupError(f"{argument!r} is not of the form NAME=SOURCE or SOURCE")
+        if name in models:
+            raise SetupError(f"two models are named {name!r}; give each its own, as NAME=SOURCE")
+        models[name] = source
+    return models
+
+
+def parse_size(text: str) -> int:
+    if not (size := re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *((?:[kmgt]i?)?)b?", text.strip().lower())):
+        raise SetupError(f"{text!r} is not a size; write it like 8GiB or 500MB")
+    return int(float(size[1]) * _UNITS[size[2]])

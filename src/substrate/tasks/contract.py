@@ -1,0 +1,49 @@
+"""What a kind of work offers the node. The node and the scheduler know nothing else about it."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from substrate.backends.contract import Step
+from substrate.core.errors import SubstrateError
+from substrate.core.generation import Delta, GenerateRequest, Usage
+from substrate.scheduler.jobs import Demand, Lane
+
+# The unions of every kind's requests, and of the pieces of their answers.
+Request = GenerateRequest
+Event = Delta
+Emit = Callable[[Event], None]
+
+
+class Job(Protocol):
+    """The part of a request that goes through the device as one sequence of rows."""
+
+    def demand(self) -> Demand | None:
+        """None once it has ended."""
+
+    def release(self) -> None:
+        """Gives back its pages. If it runs again, it starts from its first row."""
+
+
+class Batch(Protocol):
+    @property
+    def step(self) -> Step: ...
+
+    def commit(self) -> dict[Job, SubstrateError]:
+        """Takes the ended step's results into its jobs, which have not moved on till now. Returns those that failed."""
+
+
+class Model(Protocol):
+    @property
+    def lane(self) -> Lane: ...
+
+    @property
+    def context(self) -> int: ...
+
+    async def open(self, request: Request, emit: Emit, usage: Usage) -> Sequence[Job]:
+        """Checks a request and makes its jobs, which will call `emit` and count into `usage`."""
+
+    def batch(self, turns: Sequence[tuple[Job, int]]) -> Batch:
+        """One step, with at most so many rows of each job."""
+
+    def warm_up(self) -> Request:
+        """A request that touches all of the weights and the code."""

@@ -1,0 +1,103 @@
+"""One choice of one prompt: the job that goes through its prompt, and then makes a token at each step."""
+
+from collections.abc import Sequence as Items
+
+from substrate.backends.contract import Draw, Pick, Span
+from substrate.core.errors import SubstrateError
+from substrate.core.generation import Conversation, Delta, FinishReason, GenerateRequest, TokenScore, Usage
+from substrate.scheduler.jobs import Demand
+from substrate.tasks.contract import Emit
+from substrate.tasks.generate.sampler import Sampler
+from substrate.tasks.generate.sequence import Sequence
+from substrate.tasks.generate.transcript import Transcript
+from substrate.tasks.generate.vocabulary import Vocabulary
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        request: GenerateRequest,
+        sequence: Sequence,
+        context: int,
+        vocabulary: Vocabulary,
+        emit: Emit,
+        usage: Usage,
+    ) -> None:
+        self._index, self._request, self._sequence = index, request, sequence
+        self._vocabulary, self._emit, self._usage = vocabulary, emit, usage
+        self._prompt = request.prompts[index // request.n]
+        self._prompt_length = len(sequence.tokens)
+        self._final_length = context if request.max_tokens is None else self._prompt_length + request.max_tokens
+        self._sampler = Sampler(request.sampling, index % request.n, sequence.tokens, request.alternatives)
+        self._transcript = Transcript(request.stop)
+        self._ended = False
+        # To echo a prompt with its log-probabilities, each of its rows scores the token that follows.
+        self._scoring = request.echo and request.alternatives is not None
+        self._prompt_scores = [TokenScore(vocabulary.spell(sequence.tokens[0]), None)] if self._scoring else []
+        self._counts_cached = index % request.n == 0
+
+    def demand(self) -> Demand | None:
+        length = len(self._sequence.tokens)
+        return None if self._ended else Demand(length - self._sequence.computed, length, dense=self._scoring)
+
+    def release(self) -> None:
+        self._sequence.release()
+        self._counts_cached = False  # finding its own pages again is no saving
+
+    def span(self, rows: int) -> Span:
+        sequence, length = self._sequence, len(self._sequence.tokens)
+        first_needed = len(self._prompt_scores) - 1 if self._scoring else length - 1  # the first row to draw from
+        if sequence.computed < first_needed:
+            skipped = sequence.skip_cached(first_needed)
+            self._usage.cached_tokens += skipped if self._counts_cached else 0
+        start, end = sequence.computed, min(sequence.computed + rows, length)
+        sequence.make_room(end - start)
+        draws = [self._draw(position - start, position + 1) for position in range(max(start, first_needed), end)]
+        return Span(sequence.tokens[start:end], start, sequence.pages, draws)
+
+    def commit(self, span: Span, picks: Items[Pick]) -> None:
+        self._sequence.advance(len(span.tokens))
+        for draw, pick in zip(span.draws, picks, strict=True):
+            if pick.token is None:
+                raise SubstrateError("the model's logits are not finite; its weights may be damaged")
+            if draw.given is not None:
+                self._prompt_scores.append(self._score(pick.token, pick))
+                continue
+            if self._request.echo and len(self._sequence.tokens) == self._prompt_length:
+                self._echo()
+            if not self._ended:
+                self._append(pick.token, pick)
+
+    def _draw(self, row: int, position: int) -> Draw:
+        if position == len(self._sequence.tokens):
+            return self._sampler.draw(row, position)
+        request = self._request
+        return Draw(row, request.sampling, given=self._sequence.tokens[position], alternatives=request.alternatives)
+
+    def _echo(self) -> None:
+        text = self._prompt if isinstance(self._prompt, str) else self._vocabulary.decode(self._sequence.tokens)
+        self._scoring, self._ended = False, self._request.max_tokens == 0
+        self._emit(Delta(self._index, text, tuple(self._prompt_scores), "length" if self._ended else None))
+
+    def _append(self, token: int, pick: Pick) -> None:
+        tokens = self._sequence.tokens
+        opens_message = len(tokens) == self._prompt_length and isinstance(self._prompt, Conversation)
+        tokens.append(token)
+        self._sampler.note(token)
+        self._usage.output_tokens += 1
+
+        finish: FinishReason | None = "length" if len(tokens) == self._final_length else None
+        if token in self._vocabulary.ends and not self._request.ignore_eos:
+            finish, piece, score = "stop", b"", None
+        else:
+            piece = self._vocabulary.output(token, first=opens_message)
+            score = None if self._request.alternatives is None else self._score(token, pick)
+        text, scores = self._transcript.add(piece, score, last=finish is not None)
+        finish = "stop" if self._transcript.stopped else finish
+        self._ended = finish is not None
+        self._emit(Delta(self._index, text, scores, finish))
+
+    def _score(self, token: int, pick: Pick) -> TokenScore:
+        spell = self._vocabulary.spell
+        return TokenScore(spell(token), pick.logprob, tuple((spell(other), p) for other, p in pick.alternatives))

@@ -1,0 +1,66 @@
+"""A checkpoint's chat template, rendered as transformers renders it, in an engine that cannot reach Python."""
+
+import json
+import re
+import time
+from typing import Any, NoReturn
+
+import minijinja
+
+from substrate.core.errors import RequestError, SetupError
+from substrate.core.generation import Conversation
+from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.generate.vocabulary import Vocabulary
+
+# Instructions for one rendering: thousands of messages fit, and a template that never ends is stopped in a second.
+_FUEL = 10_000_000
+
+
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+        self._environment = minijinja.Environment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            debug=False,  # or an error would quote the messages
+            fuel=_FUEL,
+            filters={"tojson": _to_json},
+            globals={"raise_exception": _refuse, "strftime_now": time.strftime, **vocabulary.special_tokens},
+        )
+        source = _find_source(checkpoint, vocabulary.settings)
+        self._exists = source is not None
+        try:
+            # transformers adds a `generation` block, which marks the answers for training and renders as it is.
+            plain = re.sub(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})", r"\1\2with\3", source or "")
+            self._environment.add_template("chat", plain)
+        except minijinja.TemplateError as error:
+            raise SetupError(f"{checkpoint}: its chat template is damaged: {error.message}") from error
+
+    def render(self, conversation: Conversation) -> str:
+        if not self._exists:
+            raise RequestError("this model has no chat template; send its prompt to /v1/completions", param="model")
+        messages = [
+            {"role": message.role, "content": message.content} | ({"name": message.name} if message.name else {})
+            for message in conversation.messages
+        ]
+        try:
+            return self._environment.render_template("chat", messages=messages, add_generation_prompt=True, tools=None)
+        except minijinja.TemplateError as error:
+            _refuse(error.message)
+
+
+def _find_source(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
+    if checkpoint.has("chat_template.jinja"):
+        return checkpoint.read_text("chat_template.jinja")
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+        source = next((entry.get("template") for entry in named), None)
+    return source if isinstance(source, str) else None
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise RequestError(f"the model's chat template refuses these messages: {reason}", param="messages")
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -1,0 +1,80 @@
+"""A checkpoint's tokenizer: text to tokens, and each token to its bytes."""
+
+import functools
+import re
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from substrate.core.errors import SetupError
+from substrate.models.checkpoint import Checkpoint
+
+# Byte-level tokenizers spell a printable byte as itself, and each of the others as a character from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        description = checkpoint.read_text("tokenizer.json")
+        try:
+            self._tokenizer = Tokenizer.from_str(description)
+        except Exception as error:  # the library raises nothing narrower
+            raise SetupError(f"{checkpoint}: tokenizer.json is damaged: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        self._letter = self.encode("a", framed=False)[-1:]
+        size = self._tokenizer.get_vocab_size()
+        self.longest_token = max(len(self._tokenizer.id_to_token(token) or "") for token in range(size))
+        self.spell = functools.cache(self._spell)
+
+        self.settings = checkpoint.read_json("tokenizer_config.json", optional=True)
+        named = checkpoint.read_json("special_tokens_map.json", optional=True) | self.settings
+        self.special_tokens = {
+            name: text for name, value in named.items() if name.endswith("_token") and (text := _text_of(value))
+        }
+        self._start = self._tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
+        self.ends = {self._tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))} - {None}
+        for name in ("config.json", "generation_config.json"):
+            listed = checkpoint.read_json(name, optional=True).get("eos_token_id")
+            self.ends |= {end for end in (listed if isinstance(listed, list) else [listed]) if isinstance(end, int)}
+
+    def encode(self, text: str, *, framed: bool) -> list[int]:
+        """`framed` adds what the tokenizer puts around a text, such as BOS, unless the text has its own."""
+        # Of the library's calls, only those for a batch let go of the GIL.
+        tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids
+        if framed and tokens[:2] == [self._start] * 2 and self.encode(text, framed=False)[:2] != tokens[:2]:
+            return tokens[1:]
+        return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens))
+
+    def output(self, token: int, *, first: bool) -> bytes:
+        """What a token adds to an answer. SentencePiece puts a space before a text's `first` word; that is not text."""
+        if token in self._added and self._added[token].special:
+            return b""
+        piece = self.spell(token)
+        if first and piece.startswith(b" ") and not self.decode([token]).startswith(" "):
+            return piece[1:]
+        return piece
+
+    def _spell(self, token: int) -> bytes:
+        name: str = self._tokenizer.id_to_token(token) or ""  # a model may have more rows than its tokenizer has tokens
+        if token in self._added and not _FALLBACK_BYTE.fullmatch(name):
+            return name.encode()
+        if self._byte_level and _BYTE_OF.keys() >= set(name):
+            return bytes(_BYTE_OF[character] for character in name)
+        if byte := _FALLBACK_BYTE.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        return self.decode([*self._letter, token]).removeprefix(self.decode(self._letter)).encode()
+
+
+def _text_of(value: Any) -> str | None:
+    text = value.get("content") if isinstance(value, dict) else value
+    return text if isinstance(text, str) else None
