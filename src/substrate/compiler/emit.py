@@ -80,8 +80,7 @@ class _KernelWriter:
         out, x = f"{self._name(tensor)}[0], {self._stride}", tensor.inputs[0]
         match tensor.op:
             case lower.Matmul(matrix):
-                weights = self._weights(matrix, "uint8_t")
-                return f"matmul({out}, {weights}, {matrix.bits}, {self._buffer(x)}, {groups_of(x.width)}, t);"
+                return f"matmul({out}, {self._matrix(matrix)}, {self._buffer(x)}, t);"
             case lower.Attend(layer, sharing, scale):
                 queries = f"{self._buffer(x)}, {round_up(x.width, GROUP)}"
                 return f"attend({out}, step, {self._layer(layer)}, {queries}, {sharing}, {_float(scale)}, t);"
@@ -92,7 +91,7 @@ class _KernelWriter:
         out = self._stored(tensor) if isinstance(tensor.op, _WRITTEN_IN_PLACE) else self._name(tensor)
         match tensor.op:
             case lower.Lookup(table):
-                return f"embed({out}, {self._weights(table, 'uint8_t')}, {table.bits}, step->rows[row].token, {n});"
+                return f"embed({out}, {self._matrix(table)}, step->rows[row].token);"
             case ops.Angles(frequencies, gain):
                 listed = f"(const float[]){{{', '.join(map(_float, frequencies))}}}"
                 return f"angles({out}, {listed}, {_float(gain)}, step->rows[row].position, {n});"
@@ -138,6 +137,9 @@ class _KernelWriter:
 
     def _weights(self, item: lower.Matrix | ops.Weight, element: str) -> str:
         return f"WEIGHTS({element}, {self._slot(item, self._plan.weights[item])})"
+
+    def _matrix(self, matrix: lower.Matrix) -> str:
+        return f"(Matrix){{{self._weights(matrix, 'uint8_t')}, {matrix.bits}, {matrix.panels}, {matrix.groups}}}"
 
     def _layer(self, layer: lower.CacheLayer) -> str:
         return f"(Layer){{at[{self._slot(layer, layer.offset)}], {self._plan.page_bytes}, {layer.head_size}}}"

@@ -7,6 +7,7 @@ BITS: dict[WeightFormat, int] = {"int8": 8, "int4": 4, "bf16": 16}
 
 PANEL = 16  # outputs in a block of weights
 GROUP = 32  # inputs that share a scale
+STRIPES = 4  # streams that a matrix is read in
 GROUP_BYTES = 40  # of quantised activations
 BLOCK_BYTES = {4: 288, 8: 544, 16: 1024}
 PAGE_ROWS = 16  # positions in a page of the cache

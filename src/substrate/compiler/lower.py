@@ -6,7 +6,7 @@ last attention is computed only for the rows that are drawn from.
 
 from dataclasses import dataclass
 
-from substrate.compiler.formats import cache_bytes
+from substrate.compiler.formats import GROUP, PANEL, cache_bytes, groups_of, round_up
 from substrate.graph import ops
 from substrate.graph.ops import Op, Tensor, Weight
 
@@ -17,6 +17,14 @@ class Matrix:
 
     weight: Weight
     bits: int
+
+    @property
+    def panels(self) -> int:
+        return round_up(self.weight.shape[0], GROUP) // PANEL
+
+    @property
+    def groups(self) -> int:
+        return groups_of(self.weight.shape[1])
 
 
 @dataclass(frozen=True)

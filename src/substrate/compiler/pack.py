@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from substrate.compiler.formats import GROUP
-from substrate.compiler.plan import Plan
+from substrate.compiler.formats import BLOCK_BYTES, GROUP, PANEL, STRIPES
+from substrate.compiler.lower import Matrix
+from substrate.compiler.plan import Plan, packed_bytes
 from substrate.compiler.quantize import pack_matrix
 from substrate.core.progress import Progress
 from substrate.graph.ops import Weight
@@ -23,13 +25,18 @@ def pack_weights(plan: Plan, tensors: Tensors, path: Path, progress: Progress) -
     with path.open("wb", buffering=2**23) as file:
         for item, offset in plan.weights.items():
             file.write(bytes(offset - file.tell()))
-            if isinstance(item, Weight):
-                file.write(np.ascontiguousarray(tensors.read(item)).data)
-                continue
-            outputs, inputs = item.weight.shape
-            rows = max(_SLAB // inputs // GROUP, 1) * GROUP
-            for start in range(0, outputs, rows):
-                file.write(pack_matrix(tensors.read(item.weight, start, rows), item.bits).tobytes())
-                progress("packing weights", file.tell() / plan.weights_bytes)
+            file.write((tensors.read(item) if isinstance(item, Weight) else _striped(item, tensors)).data)
+            progress("packing weights", offset / plan.weights_bytes)
         file.write(bytes(plan.weights_bytes - file.tell()))
     progress("packing weights", 1)
+
+
+def _striped(matrix: Matrix, tensors: Tensors) -> NDArray[np.uint8]:
+    stripes = np.zeros(packed_bytes(matrix), np.uint8).reshape(STRIPES, -1, BLOCK_BYTES[matrix.bits])
+    outputs, inputs = matrix.weight.shape
+    rows = max(_SLAB // inputs // GROUP, 1) * GROUP
+    for start in range(0, outputs, rows):
+        blocks = pack_matrix(tensors.read(matrix.weight, start, rows), matrix.bits).reshape(-1, stripes.shape[2])
+        index = start // PANEL * matrix.groups + np.arange(len(blocks))
+        stripes[index % STRIPES, index // STRIPES] = blocks
+    return stripes

@@ -9,7 +9,7 @@ from substrate.compiler.formats import (
     GROUP_BYTES,
     MAX_DRAWS,
     MAX_ROWS,
-    PANEL,
+    STRIPES,
     groups_of,
     round_up,
 )
@@ -44,8 +44,7 @@ def plan_program(graph: Graph, bits: int) -> Plan:
 def packed_bytes(item: Matrix | Weight) -> int:
     if isinstance(item, Weight):
         return round_up(item.shape[0], GROUP) * 4
-    outputs, inputs = item.weight.shape
-    return round_up(outputs, GROUP) // PANEL * groups_of(inputs) * BLOCK_BYTES[item.bits]
+    return round_up(item.panels * item.groups, STRIPES) * BLOCK_BYTES[item.bits]
 
 
 def row_bytes(tensor: Tensor) -> int:

@@ -4,7 +4,7 @@
 #pragma once
 #include "vector.h"
 
-enum { PANEL = 16, GROUP = 32, WEIGHT_ZERO = 128 };
+enum { PANEL = 16, GROUP = 32, STRIPES = 4, WEIGHT_ZERO = 128 };
 
 /* Before rounding, neither half of a group (inputs 0, 1, 4, 5... and 2, 3, 6, 7...) is longer than this. */
 #define HALF_NORM 179.0f
@@ -22,6 +22,23 @@ typedef struct {
 typedef struct {
     uint32_t values[GROUP][LANES];
 } Bf16Block;
+
+/* Blocks are used panel by panel, and are dealt in that order to four stripes. One thread thus reads four distant
+ * streams at once, which keeps more loads in flight than one stream does, with or without prefetch instructions. */
+typedef struct {
+    const uint8_t *blocks;
+    int bits, panels, groups;
+} Matrix;
+
+INLINE int block_bytes(int bits) {
+    return bits == 4 ? sizeof(Int4Block) : bits == 8 ? sizeof(Int8Block) : sizeof(Bf16Block);
+}
+
+INLINE uint64_t block_offset(Matrix m, int panel, int group) {
+    const uint64_t index = (uint64_t)panel * m.groups + group;
+    const uint64_t stripe = ((uint64_t)m.panels * m.groups + STRIPES - 1) / STRIPES;
+    return (index % STRIPES * stripe + index / STRIPES) * block_bytes(m.bits);
+}
 
 /* 32 activations of one row, rotated and rounded. */
 typedef struct {

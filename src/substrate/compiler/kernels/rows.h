@@ -99,12 +99,12 @@ INLINE void pad(float *out, const float *x, int n) {
 }
 
 /* Reads a token's row back out of a packed matrix, so that a tied embedding is stored once. */
-INLINE void embed(float *out, const uint8_t *matrix, int bits, int token, int n) {
-    const int groups = ROUND_UP(n, GROUP) / GROUP, j = token % PANEL;
-    for (int g = 0; g < groups; g++, out += GROUP) {
-        const void *block = matrix + ((int64_t)(token / PANEL) * groups + g) * block_bytes(bits);
+INLINE void embed(float *out, Matrix m, int token) {
+    const int j = token % PANEL;
+    for (int g = 0; g < m.groups; g++, out += GROUP) {
+        const void *block = m.blocks + block_offset(m, token / PANEL, g);
         vec v[4], wide[2];
-        if (bits == 16) {
+        if (m.bits == 16) {
             for (int k = 0; k < GROUP; k++) {
                 widen_bf16(wide, ((const Bf16Block *)block)->values[k]);
                 out[k] = wide[j / LANES][j % LANES];
