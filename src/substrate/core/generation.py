@@ -55,6 +55,7 @@ class TokenScore:
     token: bytes
     logprob: float | None  # nothing predicts a prompt's first token
     alternatives: tuple[tuple[bytes, float], ...] = ()
+    in_text: bool = True  # a control token, such as BOS, adds nothing to the text
 
 
 @dataclass(frozen=True, slots=True)

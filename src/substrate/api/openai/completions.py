@@ -70,7 +70,8 @@ class _CompletionShape:
         offsets = []
         for score in delta.scores:
             offsets.append(self._characters[delta.choice])
-            self._characters[delta.choice] += len(self._decoders[delta.choice].decode(score.token))
+            if score.in_text:
+                self._characters[delta.choice] += len(self._decoders[delta.choice].decode(score.token))
         return {
             "tokens": [token_text(score.token) for score in delta.scores],
             "token_logprobs": [None if score.logprob is None else finite(score.logprob) for score in delta.scores],

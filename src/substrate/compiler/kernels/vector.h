@@ -5,7 +5,10 @@
 #include <stdint.h>
 #include <string.h>
 
+/* Inlining is what turns a model's dimensions into constants inside the kernels. A debugging build may forgo it. */
+#ifndef INLINE
 #define INLINE static inline __attribute__((always_inline))
+#endif
 #define UNROLL _Pragma("GCC unroll 32")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))

@@ -34,7 +34,7 @@ class Choice:
         self._ended = False
         # To echo a prompt with its log-probabilities, each of its rows scores the token that follows.
         self._scoring = request.echo and request.alternatives is not None
-        self._prompt_scores = [TokenScore(vocabulary.spell(sequence.tokens[0]), None)] if self._scoring else []
+        self._prompt_scores = [self._score(sequence.tokens[0], None)] if self._scoring else []
         self._counts_cached = index % request.n == 0
 
     def demand(self) -> Demand | None:
@@ -98,6 +98,8 @@ class Choice:
         self._ended = finish is not None
         self._emit(Delta(self._index, text, scores, finish))
 
-    def _score(self, token: int, pick: Pick) -> TokenScore:
+    def _score(self, token: int, pick: Pick | None) -> TokenScore:
         spell = self._vocabulary.spell
-        return TokenScore(spell(token), pick.logprob, tuple((spell(other), p) for other, p in pick.alternatives))
+        alternatives = tuple((spell(other), logprob) for other, logprob in pick.alternatives) if pick else ()
+        in_text = not self._vocabulary.is_control(token)
+        return TokenScore(spell(token), pick.logprob if pick else None, alternatives, in_text)

@@ -46,6 +46,8 @@ class ChatTemplate:
             return self._environment.render_template("chat", messages=messages, add_generation_prompt=True, tools=None)
         except minijinja.TemplateError as error:
             _refuse(error.message)
+        except (TypeError, ValueError) as error:  # it misused one of the functions above
+            _refuse(str(error))
 
 
 def _find_source(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:

@@ -21,7 +21,8 @@ class Transcript:
         start = self._sent + len(self._held)
         text = self._held + self._decoder.decode(piece)
         if score:
-            self._scores.append((start, self._sent + len(text), score))
+            unfinished = bool(self._decoder.getstate()[0])  # the piece ends inside a character
+            self._scores.append((start, self._sent + len(text) + unfinished, score))
         if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
             self.stopped, cut = True, min(found)
         else:
@@ -29,7 +30,10 @@ class Transcript:
         self._held, self._sent = text[cut:], self._sent + cut
 
         scores = []
-        while self._scores and (self._scores[0][0] < self._sent if self.stopped else self._scores[0][1] <= self._sent):
+        while self._scores:
+            start, end, _ = self._scores[0]
+            if not (start < self._sent if self.stopped else last or end <= self._sent):
+                break
             scores.append(self._scores.popleft()[2])
         return text[:cut], tuple(scores)
 

@@ -55,9 +55,12 @@ class Vocabulary:
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens))
 
+    def is_control(self, token: int) -> bool:
+        return token in self._added and bool(self._added[token].special)
+
     def output(self, token: int, *, first: bool) -> bytes:
         """What a token adds to an answer. SentencePiece puts a space before a text's `first` word; that is not text."""
-        if token in self._added and self._added[token].special:
+        if self.is_control(token):
             return b""
         piece = self.spell(token)
         if first and piece.startswith(b" ") and not self.decode([token]).startswith(" "):

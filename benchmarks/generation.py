@@ -1,0 +1,65 @@
+"""Text generation beside llama-server, both through the API, with one client.
+
+    python -m benchmarks.generation [--rounds 5] [--weights int8] [MODEL ...]
+
+The two sides take turns, and each ratio is the median over the rounds, because a shared machine's speed drifts.
+"""
+
+import argparse
+import time
+from statistics import median
+
+import uvloop
+
+from benchmarks import servers
+from substrate.cli.bench.load import closed_loop
+from substrate.cli.bench.summary import summarise
+
+# name: streams, requests, prompt tokens, answer tokens, and the figure that counts
+SCENARIOS = {
+    "decode, 1 stream": (1, 2, 16, 128, "stream_tokens_per_s"),
+    "512-token prompt": (1, 3, 512, 1, "prompt_tokens_per_s"),
+    "decode, 16 streams": (16, 16, 16, 128, "output_tokens_per_s"),
+}
+PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
+
+
+def measure(server, streams, requests, prompt_tokens, max_tokens, figure):
+    time.sleep(0.2)  # the other side's threads may still be spinning
+    samples, elapsed_s = uvloop.run(closed_loop(server.workload(prompt_tokens, max_tokens), streams, requests))
+    assert all(sample.output_tokens == max_tokens for sample in samples)
+    return summarise(samples, elapsed_s)[figure]
+
+
+def compare(model, weights, rounds):
+    with servers.substrate(model, weights) as ours:
+        for name, scenario in SCENARIOS.items():
+            # llama-server gets just the slots that the scenario needs, which is its fastest setting.
+            with servers.llama_server(model, PEER_FORMATS[weights], slots=scenario[0]) as peer:
+                measure(peer, scenario[0], scenario[0], 16, 8, "requests")
+                rates = {ours: [], peer: []}
+                for turn in range(rounds):
+                    for server in (ours, peer) if turn % 2 else (peer, ours):
+                        rates[server].append(measure(server, *scenario))
+            ratios = [a / b for a, b in zip(rates[ours], rates[peer], strict=True)]
+            print(
+                f"| {model.split('/')[-1]} | {name} | {median(rates[ours]):.0f} | {median(rates[peer]):.0f} "
+                f"| {median(ratios):.2f}× | {min(ratios):.2f} to {max(ratios):.2f} |",
+                flush=True,
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", default=[servers.SMALL, servers.MEDIUM])
+    parser.add_argument("--weights", choices=PEER_FORMATS, default="int8")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    print(f"{servers.hardware()}; {options.weights} against {PEER_FORMATS[options.weights]}; tokens a second\n")
+    print("| model | work | Substrate | llama-server | ratio | range |\n|---|---|---|---|---|---|")
+    for model in options.models:
+        compare(model, options.weights, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

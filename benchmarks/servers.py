@@ -1,0 +1,88 @@
+"""Starts Substrate and its peers for a benchmark, on the same weights and the same number of threads."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from substrate.cli.bench.load import Workload
+from substrate.core.folders import cache_folder
+from substrate.node.machine import usable_threads
+
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+KEY = "sk-benchmark"
+THREADS = usable_threads()
+_SCRIPTS = Path(__file__).with_name("peers")
+_PEERS = cache_folder().with_name("peers")
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+
+    def workload(self, prompt_tokens, max_tokens):
+        return Workload(self.url, {"Authorization": f"Bearer {KEY}"}, "chat", prompt_tokens, max_tokens)
+
+
+def hardware():
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{name[1] if name else os.uname().machine}, {THREADS} threads"
+
+
+@contextlib.contextmanager
+def substrate(model, weights="int8"):
+    with tempfile.TemporaryDirectory() as data:
+        command = [sys.executable, "-m", "substrate", "serve", f"chat={model}", "--weights", weights]
+        with running([*command, "--threads", THREADS, "--data-dir", data], "/readyz") as server:
+            yield server
+
+
+def llama_server(model, quantisation="Q8_0", slots=16):
+    """Built for this processor. Its cache of old prompts in RAM is off: no prompt repeats, and it costs time."""
+    subprocess.run([_SCRIPTS / "build_llama_cpp.sh", _PEERS / "llama"], check=True)
+    programs, weights = _PEERS / "llama" / "bin", _PEERS / f"{model.replace('/', '--')}-{quantisation}.gguf"
+    if not weights.exists():
+        with tempfile.TemporaryDirectory(dir=_PEERS) as folder:
+            wide, narrow = Path(folder, "wide.gguf"), Path(folder, "narrow.gguf")
+            subprocess.run([sys.executable, _SCRIPTS / "to_gguf.py", model, wide], check=True)
+            subprocess.run([programs / "llama-quantize", wide, narrow, quantisation], check=True, capture_output=True)
+            narrow.rename(weights)
+    options = ["-t", THREADS, "-np", slots, "-c", 1024 * slots, "-fa", "on", "--cache-ram", 0]
+    return running([programs / "llama-server", "-m", weights, *options], "/health")
+
+
+@contextlib.contextmanager
+def running(command, ready_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, environment = f"http://127.0.0.1:{port}", os.environ | {"SUBSTRATE_ADMIN_KEY": KEY}
+    arguments = [*map(str, command), "--port", str(port)]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(arguments, env=environment, stdout=log, stderr=log) as process,
+    ):
+        try:
+            while not _answers(url + ready_path):
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(f"{command[0]} did not start:\n{log.read()}")
+                time.sleep(0.2)
+            yield Server(url, process.pid)
+        finally:
+            process.kill()
+
+
+def _answers(url):
+    try:
+        return httpx.get(url).is_success
+    except httpx.TransportError:
+        return False

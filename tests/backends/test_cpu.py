@@ -1,0 +1,77 @@
+import asyncio
+import contextlib
+
+import numpy as np
+import pytest
+
+from substrate.backends.contract import Draw, Span
+from substrate.backends.cpu.device import CpuDevice
+from tests.support.programs import GREEDY, load_program, logits_of, random_tokens, scored_span
+
+TOKENS = random_tokens(280)
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", "bf16"])
+async def test_logits_are_the_same_bits_for_any_chunks_pages_and_threads(tiny, device, weights):
+    program = load_program(tiny, weights)
+    expected = await logits_of(device, program, TOKENS)
+    for chunk, threads in [(1, 1), (2, 2), (7, 3), (33, 7)]:
+        with contextlib.closing(CpuDevice(threads)) as other:
+            pages = np.random.default_rng(chunk).permutation(128).tolist()
+            np.testing.assert_array_equal(await logits_of(other, program, TOKENS, chunk, pages), expected)
+
+
+async def test_logits_are_the_same_bits_among_other_sequences(tiny, device):
+    program = load_program(tiny)
+    expected = await logits_of(device, program, TOKENS[:40])
+    for start in range(0, 40, 5):
+        spans = [Span(random_tokens(1 + i, seed=i), start, range(8 * i, 8 * i + 8)) for i in range(15)]
+        spans.insert(start // 3, scored_span(TOKENS[start : start + 5], start, range(120, 128)))
+        step = program.prepare(spans)
+        await device.run(step)
+        np.testing.assert_array_equal(step.logits(), expected[start : start + 5])
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+async def test_a_step_paused_again_and_again_for_others_gives_the_same_bits(tiny, threads):
+    program, random = load_program(tiny), np.random.default_rng(0)
+    with contextlib.closing(CpuDevice(threads)) as device:
+        expected = await logits_of(device, program, TOKENS[:256])
+        paused_in = set()
+        while len(paused_in) < 4:
+            step = program.prepare([Span(TOKENS[:256], 0, range(64, 80), [Draw(255, GREEDY)])])
+            while True:
+                running = asyncio.create_task(device.run(step))
+                await asyncio.sleep(0)
+                sum(range(random.integers(20_000)))
+                device.pause()
+                if await running:
+                    break
+                paused_in.add(step.run.phase)
+                np.testing.assert_array_equal(await logits_of(device, program, TOKENS[:3]), expected[:3])
+            np.testing.assert_array_equal(step.logits(), expected[255:])
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [],
+        [Span([264], 0, [0])],
+        [Span([-1], 0, [0])],
+        [Span([0], -1, [0])],
+        [Span([0], 16, [0])],
+        [Span([0], 0, [128])],
+        [Span([0], 0, [-1])],
+        [Span([0], 0, [])],
+        [Span([0], 20, []), Span([0], 0, [0, 1])],
+        [Span([0] * 257, 0, range(17))],
+        [Span([0], 0, [0], [Draw(0, GREEDY)] * 65)],
+        [Span([0], 0, [0], [Draw(1, GREEDY)])],
+        [Span([0], 0, [0], [Draw(0, GREEDY, given=264)])],
+        [Span([0], 0, [0], [Draw(0, GREEDY, alternatives=21)])],
+        [Span([0], 0, [0], [Draw(0, GREEDY, nudges=[(264, False, 1)])])],
+    ],
+)
+def test_the_program_itself_refuses_any_index_out_of_range(tiny, spans):
+    with pytest.raises(ValueError, match="out of range"):
+        load_program(tiny).prepare(spans)

@@ -1,0 +1,71 @@
+"""The native sampler against transformers' own processors."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from substrate.backends.contract import Draw, Span
+from substrate.core.generation import Sampling
+from tests.support.checkpoints import make_checkpoint
+from tests.support.programs import GREEDY, load_program, log_softmax
+
+
+async def draw(device, program, draws):
+    step = program.prepare([Span([65], 0, [0], draws)])
+    await device.run(step)
+    return step.picks(), step.logits()[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.3},
+        {"top_k": 1},
+        {"top_k": 7},
+        {"top_p": 0.0},
+        {"top_p": 0.6},
+        {"min_p": 0.3},
+        {"temperature": 1.7, "top_k": 40, "top_p": 0.8, "min_p": 0.2, "repetition_penalty": 1.8},
+    ],
+)
+async def test_draws_follow_the_distribution(tiny, device, options):
+    program, sampling, count = load_program(tiny), Sampling(**options), 64 * 50
+    repeated, drawn = range(0, 264, 2), []
+    nudges = [(token, True, 0.0) for token in repeated]
+    for first in range(0, count, 64):  # evenly spread numbers give each token its share, to within one draw
+        draws = [Draw(0, sampling, (i + 0.5) / count, nudges) for i in range(first, first + 64)]
+        picks, logits = await draw(device, program, draws)
+        drawn += [pick.token for pick in picks]
+
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty),
+            transformers.TemperatureLogitsWarper(sampling.temperature),
+            transformers.TopKLogitsWarper(sampling.top_k or 264),
+            transformers.TopPLogitsWarper(sampling.top_p),
+            transformers.MinPLogitsWarper(sampling.min_p),
+        ]
+    )
+    expected = processors(torch.tensor([list(repeated)]), torch.tensor(logits[None])).softmax(-1)[0].numpy()
+    np.testing.assert_allclose(np.bincount(drawn, minlength=264), expected * count, atol=1.01)
+    assert expected[drawn].all()
+
+
+async def test_log_probabilities_are_the_models_own(tiny, device):
+    biased = Draw(0, Sampling(temperature=0.2), 0.5, [(9, False, 100.0)], alternatives=20)
+    picks, logits = await draw(device, load_program(tiny), [biased, Draw(0, GREEDY, given=3, alternatives=0)])
+    expected = log_softmax(logits)
+    assert [(pick.token, pick.logprob) for pick in picks] == [(t, pytest.approx(expected[t], abs=1e-5)) for t in (9, 3)]
+    assert picks[0].alternatives == [(t, pytest.approx(expected[t], abs=1e-5)) for t in np.argsort(-logits)[:20]]
+
+
+async def test_logits_that_overflow_give_no_token(tmp_path, device):
+    def inflate(tensors):
+        for name in tensors:
+            tensors[name] *= 1e13
+
+    picks, logits = await draw(device, load_program(make_checkpoint(tmp_path, edit=inflate)), [Draw(0, GREEDY)])
+    assert not np.isfinite(logits).all()
+    assert picks[0].token is None

@@ -1,0 +1,58 @@
+"""Drives one program hard. test_sanitizers.py runs this in a process that has the sanitizers' runtime."""
+
+import asyncio
+import random
+import sys
+
+import numpy as np
+
+from substrate.backends.contract import Draw, Span
+from substrate.backends.cpu import program as cpu
+from substrate.backends.cpu.device import CpuDevice
+from substrate.core.generation import Sampling
+from tests.support.programs import load_program, logits_of, random_tokens, reference_logits, relative_error
+
+PAGES = 80
+
+
+def any_draw(row, vocabulary):
+    pick = random.choice
+    sampling = Sampling(
+        temperature=pick([0, 1e-45, 0.7, 2]),
+        top_k=pick([0, 1, 5, vocabulary, 2**31 - 1]),
+        top_p=pick([0, 0.5, 1]),
+        min_p=pick([0, 0.1, 1]),
+        repetition_penalty=pick([0.01, 1, 100]),
+    )
+    nudges = [(token, pick([True, False]), pick([-100, 100])) for token in pick([[], [0, vocabulary - 1]])]
+    return Draw(row, sampling, pick([0, 0.5, 1 - 2**-24]), nudges, pick([None, vocabulary - 1]), pick([None, 0, 20]))
+
+
+async def main(folder, weights, instruction_set, fault=None):
+    random.seed(0)
+    cpu.map_weights = lambda path: np.fromfile(path, np.uint8)  # on the heap, where the sanitizer guards its ends
+    program, device = load_program(folder, weights, instruction_set, PAGES), CpuDevice(3)
+    last = program.vocabulary - 1
+    if fault:  # to show that the sanitizer is awake: claim pages that do not exist
+        program.cache_pages += 1
+        await device.run(program.prepare([Span([0] * 16, 0, [PAGES])]))
+
+    tokens = random_tokens(140)
+    logits = await logits_of(device, program, tokens, chunk=47, pages=range(PAGES)[::-1])
+    assert relative_error(logits, reference_logits(folder, tokens)) < 0.5
+    for lengths in ([1], [256], [255, 1], [4] * 64, [1] * 64, [3, 17, 1, 2, 33]):
+        pages, spans = iter(random.sample(range(PAGES), PAGES)), []
+        for length in lengths:
+            table = [next(pages) for _ in range(0, length, 16)]
+            spans.append(Span([last] * length, -length % 16, table, [any_draw(length - 1, last + 1)]))
+        step = program.prepare(spans)
+        running = asyncio.create_task(device.run(step))
+        await asyncio.sleep(0)
+        device.pause()
+        assert await running or await device.run(step)
+        assert all(0 <= pick.token <= last for pick in step.picks())
+    device.close()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -1,0 +1,59 @@
+"""Compiled programs against the graph's NumPy evaluation."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from substrate.backends.cpu.program import CpuProgram
+from substrate.compiler.build import best_instruction_set
+from substrate.compiler.pipeline import compile_program
+from substrate.compiler.plan import plan_program
+from substrate.graph import ops
+from substrate.models.checkpoint import Checkpoint
+from substrate.models.tensors import Tensors
+from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
+from tests.support.programs import load_program, logits_of, random_tokens, reference_logits, relative_error
+
+TOLERANCE = {"bf16": 0.015, "int8": 0.05, "int4": 0.35}
+INSTRUCTION_SETS = sorted({best_instruction_set(), "portable"})
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize("weights", TOLERANCE)
+async def test_each_format_gives_the_reference_logits(tiny, device, weights, instruction_set):
+    tokens = random_tokens(300)
+    logits = await logits_of(device, load_program(tiny, weights, instruction_set), tokens, chunk=61)
+    assert relative_error(logits, reference_logits(tiny, tokens)) < TOLERANCE[weights]
+
+
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+@pytest.mark.parametrize("shape", ODD_SHAPES)
+async def test_odd_shapes_give_the_reference_logits(tmp_path, device, shape, weights):
+    folder, tokens = make_checkpoint(tmp_path, **ODD_SHAPES[shape]), random_tokens(150)
+    logits = await logits_of(device, load_program(folder, weights), tokens, chunk=37)
+    assert relative_error(logits, reference_logits(folder, tokens)) < TOLERANCE[weights]
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize("bits", [8, 4])
+async def test_products_at_the_bounds_of_their_16_bit_sums_are_right(tmp_path, device, bits, instruction_set):
+    """A row times itself meets Cauchy-Schwarz exactly. These rows, once rotated, are flat, or one or two spikes."""
+    hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)], np.float32)
+    random = np.random.default_rng(0)
+    rotated = [hadamard, np.eye(32), np.eye(32) + np.roll(np.eye(32), 1, 1), random.standard_normal((32, 32))]
+    rows = np.vstack([sign * each @ hadamard for each in rotated for sign in (1, -1)]).astype(np.float32)
+    rows *= 10 ** (random.uniform(-6, 6, (len(rows), 1)) if bits == 8 else 0) / np.linalg.norm(
+        rows, axis=1, keepdims=True
+    )
+    identity = np.eye(len(rows), dtype=np.float32)
+    save_file({"in.weight": rows, "self.weight": rows, "out.weight": identity}, tmp_path / "model.safetensors")
+    products = ops.linear(ops.embed("in", *rows.shape), "self", len(rows))
+    # A program's last product is never 4 bits wide.
+    graph = ops.Graph(ops.linear(products, "out", len(rows)) if bits == 4 else products, context=512)
+    tensors = Tensors(Checkpoint.open(str(tmp_path)), ops.weights_of(graph))
+    program = CpuProgram(compile_program(plan_program(graph, bits), tensors, instruction_set), 32)
+
+    actual = await logits_of(device, program, list(range(len(rows))))
+    lengths = np.linalg.norm(rows, axis=1)
+    scale = np.outer(lengths, lengths)
+    assert np.abs((actual - rows @ rows.T) / scale).max() < (0.04 if bits == 8 else 0.3)  # a wrap gives 2

@@ -1,0 +1,42 @@
+"""The generated code, the kernels and the pool under AddressSanitizer and UBSan. zig has no ASan, so gcc builds."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from substrate.compiler.build import best_instruction_set
+from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
+
+BEST = best_instruction_set()
+
+
+def run_sanitized(*arguments):
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    variables = {
+        "CC": "gcc -fsanitize=address,undefined -fno-sanitize-recover=all -DINLINE='static __attribute__((noipa))'",
+        "LD_PRELOAD": runtime,
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python itself leaks
+    }
+    command = [sys.executable, "-m", "tests.compiler.sanitized_run", *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "instruction_set"),
+    [
+        ("ragged", "int8", BEST),
+        ("wide heads", "bf16", BEST),
+        ("four share", "int4", BEST),
+        ("ragged", "int4", "portable"),
+    ],
+)
+def test_generated_code_is_clean(tmp_path, shape, weights, instruction_set):
+    result = run_sanitized(make_checkpoint(tmp_path, **ODD_SHAPES[shape]), weights, instruction_set)
+    assert result.returncode == 0, result.stderr[-4000:]
+
+
+def test_the_sanitizer_sees_a_planted_fault(tmp_path):
+    result = run_sanitized(make_checkpoint(tmp_path, **ODD_SHAPES["ragged"]), "int8", BEST, "fault")
+    assert "AddressSanitizer: heap-buffer-overflow" in result.stderr

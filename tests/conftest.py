@@ -1,0 +1,35 @@
+import asyncio
+import os
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+# Downloads stay where the user has them; all that Substrate writes goes to a folder of this run's own.
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
+_HOME = tempfile.TemporaryDirectory(prefix="substrate-tests-")
+for _kind in ("CACHE", "DATA", "STATE"):
+    os.environ[f"XDG_{_kind}_HOME"] = f"{_HOME.name}/{_kind.lower()}"
+for _name in [name for name in os.environ if name.startswith(("SUBSTRATE_", "OTEL_"))]:
+    del os.environ[_name]
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+pytest_plugins = ["tests.support.fixtures"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs each `async def` test in an event loop of its own."""
+    if not asyncio.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    asyncio.run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}))
+    return True
+
+
+def pytest_sessionfinish(session):
+    """A skipped test proves nothing, so it fails the run."""
+    if session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -1,0 +1,91 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from substrate.core.errors import SetupError
+from substrate.node.loading import Blueprint
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def load(folder):
+    return Blueprint.read(str(folder), "int8").load(8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported; these are: llama"),
+        ({"model_type": "..checkpoint"}, "is not supported"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "RoPE scaling 'longrope' is not supported"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_size": "96); abort("}, "hidden_size"),
+        ({"rms_norm_eps": float("inf")}, "rms_norm_eps"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_key_value_heads": 2}, "cannot share"),
+        ({"head_dim": 7}, "even number"),
+        ({"num_hidden_layers": 3}, "model.layers.2.* is missing"),
+        ({"intermediate_size": 128}, r"has shape \(160, 96\); config.json implies \(128, 96\)"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, change, message):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(SetupError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
+@pytest.mark.parametrize("kept", [0, 0.6])
+def test_a_file_cut_short_is_named(folder, name, kept):
+    content = (folder / name).read_bytes()
+    (folder / name).write_bytes(content[: int(len(content) * kept)])
+    with pytest.raises(SetupError, match=f"{name} is (damaged|not valid JSON)"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"), [(lambda x: x * np.nan, "NaN"), (lambda x: x.astype(np.int8), "is I8; weights must be")]
+)
+def test_unusable_weights_are_named(folder, spoil, message):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {UP: spoil(tensors[UP])}, folder / "model.safetensors")
+    with pytest.raises(SetupError, match=f"{UP}.*{message}"):
+        load(folder)
+
+
+def test_pickled_weights_are_not_read(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(SetupError, match="safetensors files only"):
+        load(folder)
+
+
+def test_an_index_cannot_point_outside_its_folder(folder):
+    (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {UP: "../outside.safetensors"}}))
+    with pytest.raises(SetupError, match="same folder"):
+        load(folder)
+
+
+def test_files_saved_on_windows_are_read(folder):
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert load(folder).lane.pages == 8
+
+
+def test_a_source_that_is_no_folder_says_so(folder):
+    with pytest.raises(SetupError, match="neither a folder nor a model"):
+        load(folder / "no" / "such")
+    with pytest.raises(SetupError, match="is a file"):
+        load(folder / "config.json")

@@ -1,0 +1,89 @@
+"""Real weights, end to end."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import transformers
+
+from substrate import Client
+from substrate.node.loading import Blueprint
+from tests.support.programs import load_program, log_softmax, logits_of
+from tests.support.servers import KEY, serving
+
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+PROSE = (Path(__file__).parents[1] / "data" / "prose.txt").read_text()
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    with serving(f"chat={SMALL}") as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("model", "weights", "limit"),
+    [
+        (SMALL, "int8", 0.005),
+        pytest.param(SMALL, "int4", 0.25, marks=pytest.mark.full),
+        pytest.param(SMALL, "bf16", 1e-5, marks=pytest.mark.full),
+        pytest.param(MEDIUM, "int8", 0.005, marks=pytest.mark.full),
+        pytest.param(MEDIUM, "int4", 0.2, marks=pytest.mark.full),
+        pytest.param(MEDIUM, "bf16", 1e-5, marks=pytest.mark.full),
+    ],
+)
+async def test_divergence_from_transformers_over_2000_tokens(device, model, weights, limit):
+    tokens = transformers.AutoTokenizer.from_pretrained(model)(PROSE).input_ids[:2000]
+    assert len(tokens) == 2000
+    with torch.no_grad():
+        reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        expected = log_softmax(reference(torch.tensor([tokens])).logits[0].numpy())
+    actual = log_softmax(await logits_of(device, load_program(model, weights), tokens))
+    divergence = (np.exp(expected) * (expected - actual)).sum(axis=1).mean()
+    print(f"\n{model} {weights}: mean KL divergence {divergence:.2g}")
+    assert divergence <= limit
+
+
+def test_the_stock_client_and_the_sdk_stream_an_answer(smollm):
+    options = {"model": "chat", "temperature": 0, "max_tokens": 20}
+    *chunks, last = smollm.openai().chat.completions.create(
+        messages=QUESTION, stream=True, stream_options={"include_usage": True}, **options
+    )
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert "Paris" in text
+    assert "".join(Client(api_key=KEY, base_url=smollm.url).stream(input=QUESTION[0]["content"], **options)) == text
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)
+    assert last.usage.prompt_tokens == len(
+        tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True).input_ids
+    )
+
+
+def test_greedy_output_is_identical_alone_among_15_others_and_from_the_prefix_cache(smollm):
+    def complete(stock, start):
+        prompt = PROSE[start : start + 300 + start // 10]
+        answer = stock.completions.create(model="chat", prompt=prompt, max_tokens=32, temperature=0, logprobs=1)
+        return answer.choices, answer.usage.prompt_tokens_details.cached_tokens
+
+    stock, starts = smollm.openai(), range(0, 1600, 100)
+    with ThreadPoolExecutor(16) as threads:
+        crowded = list(threads.map(lambda start: complete(stock, start), starts))
+    with serving(f"chat={SMALL}") as fresh:
+        for start, (expected, _) in list(zip(starts, crowded, strict=True))[::5]:
+            assert complete(fresh.openai(), start) == (expected, 0)
+            again, cached = complete(stock, start)
+            assert (again, cached > 0) == (expected, True)
+
+
+def test_resident_memory_is_the_weights_and_the_cache_in_use_and_little_more():
+    plan = Blueprint.read(SMALL, "int8").plan
+    with serving(f"chat={SMALL}") as server:
+        prompts = [PROSE[start : start + 500] for start in range(0, 1600, 100)]
+        usage = server.openai().completions.create(model="chat", prompt=prompts, max_tokens=32).usage
+        resident = psutil.Process(server.process.pid).memory_info().rss
+    beyond = resident - plan.weights_bytes - usage.total_tokens // 16 * plan.page_bytes
+    print(f"\nresident beyond weights and cache: {beyond / 1e6:.0f} MB")
+    assert beyond < 250e6

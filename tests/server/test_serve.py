@@ -1,0 +1,109 @@
+"""`substrate serve` as an operator meets it."""
+
+import json
+import shutil
+import signal
+import socket
+import stat
+import time
+
+import httpx
+import psutil
+import pytest
+
+from substrate.core.errors import SetupError
+from substrate.server.settings import parse_models, parse_size
+from tests.support.checkpoints import RECITAL, make_checkpoint
+from tests.support.servers import run_command, serving
+
+LONG = {"model": "tiny", "prompt": "a", "max_tokens": 2000, "n": 16, "ignore_eos": True, "stream": True}
+
+
+def test_sigterm_lets_running_requests_finish_and_refuses_new_ones(tiny):
+    with serving(f"tiny={tiny}") as server, server.http() as http:
+        with http.stream("POST", "/v1/completions", json=LONG | {"logprobs": 20}) as running:  # too much to buffer
+            server.process.send_signal(signal.SIGTERM)
+            server.wait_for("stopping")
+            assert (http.get("/readyz").status_code, http.get("/healthz").status_code) == (503, 200)
+            assert http.post("/v1/completions", json=LONG).status_code == 503
+            body = running.read()
+        assert body.count(b'"finish_reason":"length"') == 16
+        assert body.endswith(b"[DONE]\n\n")
+        assert server.process.wait() == 0
+
+
+def test_a_second_signal_ends_streams_with_an_error(tiny):
+    with serving(f"tiny={tiny}") as server, server.http() as http:
+        with http.stream("POST", "/v1/completions", json=LONG | {"logprobs": 20}) as running:
+            server.process.send_signal(signal.SIGINT)
+            server.wait_for("stopping")
+            server.process.send_signal(signal.SIGINT)
+            assert "error" in json.loads(running.read().rpartition(b"data: ")[2])
+        assert server.process.wait() == 0
+
+
+def test_while_it_compiles_it_is_alive_but_not_ready_and_a_signal_ends_it(tiny, tmp_path):
+    stuck = tmp_path / "cc"
+    stuck.write_text("#!/bin/sh\nwhile kill -0 $PPID; do sleep 0.1; done\n")
+    stuck.chmod(0o755)
+    with serving(f"tiny={tiny}", until="compiling", CC=str(stuck)) as server, server.http() as http:
+        assert (http.get("/healthz").status_code, http.get("/readyz").status_code) == (200, 503)
+        assert http.post("/v1/completions", json=LONG).json()["error"]["code"] == "model_loading"
+        server.process.terminate()
+        assert server.process.wait() == 0
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_first_start_shows_progress_and_its_key_and_a_restart_does_neither(tmp_path):
+    arguments = f"m={make_checkpoint(tmp_path / 'm', seed=77, intermediate_size=64)}", "--data-dir", tmp_path / "data"
+    with serving(*arguments, SUBSTRATE_ADMIN_KEY="") as server:
+        key = server.wait_for(r"Admin key: (\S+)")[1]
+        assert "m: compiling" in server.log.read_text()
+        assert "m: packing weights 100%" in server.log.read_text()
+    assert stat.S_IMODE((tmp_path / "data" / "admin-key.json").stat().st_mode) == 0o600
+    with serving(*arguments, SUBSTRATE_ADMIN_KEY="") as server:
+        assert httpx.get(f"{server.url}/v1/models", headers={"Authorization": f"Bearer {key}"}).is_success
+        assert not any(word in server.log.read_text() for word in (key, "compiling", "packing"))
+
+
+def test_an_idle_server_wakes_no_thread(server, http):
+    def switches():
+        return sum(sum(psutil.Process(thread.id).num_ctx_switches()) for thread in process.threads())
+
+    process = psutil.Process(server.process.pid)
+    answer = http.post("/v1/completions", json={"model": "reciter", "prompt": ">", "max_tokens": 50, "temperature": 0})
+    assert answer.json()["choices"][0]["text"] == RECITAL
+    time.sleep(1)
+    before, used = switches(), sum(process.cpu_times()[:2])
+    time.sleep(1)
+    assert switches() - before <= 3  # a timer of a connection that is kept alive
+    assert sum(process.cpu_times()[:2]) - used < 0.015
+
+
+def test_what_stops_a_start_is_said_in_one_line(tiny, tmp_path):
+    unknown, damaged = shutil.copytree(tiny, tmp_path / "unknown"), shutil.copytree(tiny, tmp_path / "damaged")
+    (unknown / "config.json").write_text('{"model_type": "mamba"}')
+    (damaged / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    (damaged / "admin-key.json").write_text("{")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for arguments, message in [
+            ([unknown], "architecture 'mamba' is not supported"),
+            ([damaged], "model.safetensors is damaged"),
+            ([tiny, "--memory", "100MiB"], "GiB of memory, and there is 0.10 GiB"),
+            ([tiny, "--threads", 0], "--threads takes 1 to 256"),
+            ([tiny, "--data-dir", damaged], "admin-key.json is damaged"),
+            ([tiny, "--port", taken.getsockname()[1]], "Address already in use"),
+        ]:
+            result = run_command("serve", *arguments, *([] if "--port" in arguments else ["--port", 0]))
+            (line,) = [line for line in result.stderr.splitlines() if not line.endswith("%")]
+            assert (result.returncode, line.startswith("error: "), message in line) == (1, True, True), line
+
+
+def test_names_and_sizes_are_read_as_people_type_them():
+    assert parse_models(["chat=org/model", "org/other"]) == {"chat": "org/model", "org/other": "org/other"}
+    assert [parse_size(text) for text in ("8GiB", " 1.5 gb", "512Mi", "100")] == [8 << 30, 15 * 10**8, 512 << 20, 100]
+    for wrong in (["a=x", "a=y"], ["=x"], ["a="]):
+        with pytest.raises(SetupError, match="NAME=SOURCE"):
+            parse_models(wrong)
+    with pytest.raises(SetupError, match="like 8GiB"):
+        parse_size("1,5GB")

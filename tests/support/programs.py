@@ -1,0 +1,54 @@
+"""Runs compiled programs and graphs directly, with no scheduler."""
+
+import numpy as np
+
+from substrate.backends.contract import Draw, Span
+from substrate.backends.cpu.program import CpuProgram
+from substrate.compiler.pipeline import compile_program
+from substrate.core.generation import Sampling
+from substrate.graph.evaluate import evaluate
+from substrate.graph.ops import weights_of
+from substrate.models.tensors import Tensors
+from substrate.node.loading import Blueprint
+
+GREEDY = Sampling(temperature=0)
+
+
+def load_program(source, weights="int8", instruction_set=None, pages=128):
+    blueprint = Blueprint.read(str(source), weights)
+    tensors = Tensors(blueprint.checkpoint, weights_of(blueprint.graph))
+    return CpuProgram(compile_program(blueprint.plan, tensors, instruction_set), pages)
+
+
+def reference_logits(source, tokens):
+    blueprint = Blueprint.read(str(source), "bf16")
+    return evaluate(blueprint.graph, Tensors(blueprint.checkpoint, weights_of(blueprint.graph)).read, tokens)
+
+
+def scored_span(tokens, position, pages):
+    return Span(tokens, position, pages, [Draw(row, GREEDY) for row in range(len(tokens))])
+
+
+async def logits_of(device, program, tokens, chunk=64, pages=None):
+    """Every row's logits, computed `chunk` rows at a time."""
+    pages = range(program.cache_pages) if pages is None else pages
+    parts = []
+    for start in range(0, len(tokens), chunk):
+        step = program.prepare([scored_span(tokens[start : start + chunk], start, pages)])
+        assert await device.run(step)
+        parts.append(step.logits())
+        step.free()
+    return np.vstack(parts)
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(256, size=count).tolist()
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def log_softmax(logits):
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
