@@ -60,6 +60,10 @@ def llama_server(model, quantisation="Q8_0", slots=16):
     return running([programs / "llama-server", "-m", weights, *options], "/health")
 
 
+def bare_handler():
+    return running([sys.executable, _SCRIPTS / "bare_handler.py"], "/")
+
+
 @contextlib.contextmanager
 def running(command, ready_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -2,14 +2,17 @@
 
 from aiohttp import web
 
-from substrate.api import exchange, health
+from substrate.api import exchange, health, traces
+from substrate.api.inference import inference
 from substrate.api.openai import chat, completions, models
+from substrate.evaluation.evaluation import Evaluation
 from substrate.node.node import Node
 
 
-def make_app(node: Node, admin_key: str) -> web.Application:
+def make_app(node: Node, evaluation: Evaluation, admin_key: str) -> web.Application:
     app = web.Application(middlewares=[exchange.guard], client_max_size=exchange.MAX_BODY_BYTES)
     app[exchange.NODE], app[exchange.ADMIN_KEY] = node, admin_key
+    app[traces.EVALUATION] = evaluation
     app.on_response_prepare.append(exchange.add_headers)
     app.add_routes(
         [
@@ -17,8 +20,13 @@ def make_app(node: Node, admin_key: str) -> web.Application:
             web.get("/readyz", health.ready),
             web.get("/v1/models", models.list_models),
             web.get("/v1/models/{name:.+}", models.get_model),
-            web.post("/v1/chat/completions", chat.create),
-            web.post("/v1/completions", completions.create),
+            web.post("/v1/chat/completions", inference("generate", chat.create)),
+            web.post("/v1/completions", inference("generate", completions.create)),
+            web.get("/v1/traces", traces.list_traces),
+            web.post("/v1/traces/fallbacks", traces.report_fallbacks),
+            web.get("/v1/traces/{id:.+}", traces.get_trace),
+            web.get("/v1/report", traces.report),
+            web.get("/metrics", traces.metrics),
         ]
     )
     return app

@@ -3,7 +3,6 @@
 import hmac
 import re
 import secrets
-import time
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,8 +10,10 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from substrate.core.errors import RequestError, SubstrateError, UnavailableError
+from substrate.core.clock import now_ms
+from substrate.core.errors import BudgetError, RequestError, SubstrateError, UnavailableError
 from substrate.core.faults import log_fault
+from substrate.core.traces import ADMIN_TENANT, MAX_NAME_LENGTH
 from substrate.node.answer import Answer
 from substrate.node.node import Node
 
@@ -20,13 +21,14 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 * 2**20
 OPEN_PATHS = frozenset({"/healthz", "/readyz"})
-_REQUEST_ID = re.compile(r"[ -~]{1,200}")
+_REQUEST_ID = re.compile(f"[ -~]{{1,{MAX_NAME_LENGTH}}}")
 
 
 @dataclass(slots=True)
 class Exchange:
     id: str
-    arrived: float
+    arrived_ms: float
+    tenant: str = ""  # once its key has been checked
     answer: Answer | None = None
 
 
@@ -39,10 +41,10 @@ EXCHANGE = web.RequestKey("exchange", Exchange)
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     given_id = request.headers.get("x-request-id", "")
     usable = _REQUEST_ID.fullmatch(given_id)
-    request[EXCHANGE] = Exchange(given_id if usable else f"req_{secrets.token_hex(16)}", time.monotonic())
+    request[EXCHANGE] = Exchange(given_id if usable else f"req_{secrets.token_hex(16)}", now_ms())
     try:
         if request.path not in OPEN_PATHS:
-            _check_key(request)
+            request[EXCHANGE].tenant = _tenant_of(request)
         if given_id and not usable:
             raise RequestError("x-request-id must be at most 200 printable ASCII characters", param="x-request-id")
         return await handler(request)
@@ -54,15 +56,18 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     response = json_response(error_body(error), error.status)
     if isinstance(error, UnavailableError):
         response.headers["Retry-After"] = "1"
+    if isinstance(error, BudgetError):  # or stock clients would try again, long after the deadline
+        response.headers["x-should-retry"] = "false"
     return response
 
 
 async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers["Substrate-Node"] = request.app[NODE].name
     if exchange := request.get(EXCHANGE):
-        answer, total_ms = exchange.answer, (time.monotonic() - exchange.arrived) * 1000
-        queue_ms, compute_ms = (answer.queue_ms, answer.compute_ms) if answer else (0, 0)
-        timing = f"queue;dur={queue_ms:.2f}, compute;dur={compute_ms:.2f}, total;dur={total_ms:.2f}"
+        answer = exchange.answer
+        queue, compute, device = (answer.queue_ms, answer.compute_ms, answer.device_ms) if answer else (0, 0, 0)
+        total = now_ms() - exchange.arrived_ms
+        timing = f"queue;dur={queue:.2f}, compute;dur={compute:.2f}, device;dur={device:.2f}, total;dur={total:.2f}"
         response.headers.update({"x-request-id": exchange.id, "Server-Timing": timing})
 
 
@@ -75,7 +80,10 @@ def as_error(fault: Exception) -> SubstrateError:
 
 def error_body(error: SubstrateError) -> object:
     kind = "invalid_request_error" if isinstance(error, RequestError) else "server_error"
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    body: dict[str, object] = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    if isinstance(error, BudgetError) and error.predicted_ms is not None:
+        body["predicted_ms"] = error.predicted_ms
+    return {"error": body}
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
@@ -99,9 +107,10 @@ async def read_json(request: web.Request, shape: type[T]) -> T:
         raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
 
 
-def _check_key(request: web.Request) -> None:
+def _tenant_of(request: web.Request) -> str:
     scheme, _, key = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not key.strip():
         raise RequestError("send a key, as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
     if not hmac.compare_digest(key.strip().encode(errors="surrogateescape"), request.app[ADMIN_KEY].encode()):
         raise RequestError("the key is wrong", status=401, code="invalid_api_key")
+    return ADMIN_TENANT

@@ -9,6 +9,7 @@ from substrate.cli.bench import bench
 from substrate.cli.chat import chat
 from substrate.cli.compile import compile_model
 from substrate.cli.serve import serve
+from substrate.cli.traces import report, traces
 from substrate.core.errors import SubstrateError
 
 
@@ -23,6 +24,8 @@ def run() -> None:
     app.command(chat)
     app.command(compile_model, name="compile")
     app.command(bench)
+    app.command(traces)
+    app.command(report)
     try:
         app()
     except SubstrateError as error:

@@ -14,7 +14,7 @@ from substrate.compiler.formats import WeightFormat
 from substrate.core.folders import data_folder
 from substrate.node.machine import usable_memory, usable_threads
 from substrate.server import serve as server
-from substrate.server.settings import Settings, parse_models, parse_size
+from substrate.server.settings import Settings, parse_models, parse_retention, parse_size
 
 
 def serve(
@@ -27,6 +27,8 @@ def serve(
     device: Literal["auto", "cpu"] = "auto",
     memory: str | None = None,
     node: str | None = None,
+    trace_age: str = "30d",
+    trace_size: str = "1GiB",
     show_key: bool = False,
 ) -> None:
     """Serve models.
@@ -51,6 +53,10 @@ def serve(
         The most memory to use, like 8GiB. By default, nine tenths of what is available.
     node
         This server's name in responses. By default, the host's name.
+    trace_age
+        Traces older than this are deleted.
+    trace_size
+        The oldest traces are deleted when they take more than this.
     show_key
         Print the admin key, which is otherwise printed only when it is made.
     """
@@ -63,6 +69,7 @@ def serve(
         weights=weights,
         memory=usable_memory() * 9 // 10 if memory is None else parse_size(memory),
         node=node or socket.gethostname(),
+        retention=parse_retention(trace_age, trace_size),
     )
     configure_logging()
     uvloop.run(server.serve(settings, _Terminal(settings, show_key)))

@@ -1,39 +1,73 @@
 """The client for asyncio code."""
 
-from collections.abc import AsyncIterator, Sequence
+import asyncio
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import httpx
 
 from substrate.client import wire
-from substrate.core.errors import UnavailableError
+from substrate.client.attempt import Attempt, as_pieces
+from substrate.client.service import Service
+from substrate.core.budget import Budget
+from substrate.core.errors import SubstrateError
+
+T = TypeVar("T")
 
 
 class AsyncClient:
-    """`base_url` is one address or several, tried in turn while they are unavailable."""
+    """As `Client`, and a fallback may be an `async` function."""
 
     def __init__(self, *, api_key: str | None = None, base_url: str | Sequence[str] | None = None) -> None:
-        self._urls = wire.addresses(base_url)
-        self._http = httpx.AsyncClient(headers=wire.key_headers(api_key), timeout=wire.TIMEOUT, limits=wire.LIMITS)
+        self._service = Service(api_key, base_url)
 
-    async def generate(self, model: str, input: wire.Input, **options: Unpack[wire.Options]) -> str:
-        """The whole answer to `input`, which is a user's text or a list of chat messages."""
-        return wire.text_of(await self._post(wire.chat_body(model, input, options, stream=False)))
+    async def generate(
+        self,
+        model: str,
+        input: wire.Input,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        **options: Unpack[wire.Options],
+    ) -> str | T:
+        attempt = Attempt(wire.chat_body(model, input, options, stream=False), Budget(budget_ms), fallback)
+        try:
+            return wire.text_of(await self._post(attempt))
+        except (SubstrateError, TimeoutError) as error:
+            value: T = await self._give_up(attempt, error)
+            return value
 
-    async def stream(self, model: str, input: wire.Input, **options: Unpack[wire.Options]) -> AsyncIterator[str]:
-        """The answer, piece by piece. Closing the iterator stops the work."""
-        response = await self._post(wire.chat_body(model, input, options, stream=True))
-        reader = wire.StreamReader()
-        async with aclosing(response):
-            with wire.reaching(str(response.url)):
-                async for data in response.aiter_bytes():
-                    for text in reader.feed(data):
-                        yield text
-        reader.finish()
+    async def stream(
+        self,
+        model: str,
+        input: wire.Input,
+        *,
+        budget_ms: float | None = None,
+        token_budget_ms: float | None = None,
+        fallback: Callable[[], object] | None = None,
+        **options: Unpack[wire.Options],
+    ) -> AsyncIterator[str]:
+        budget = Budget(budget_ms, token_budget_ms, streamed=True)
+        attempt = Attempt(wire.chat_body(model, input, options, stream=True), budget, fallback)
+        try:
+            response = await self._post(attempt)
+        except (SubstrateError, TimeoutError) as error:
+            if isinstance(value := await self._give_up(attempt, error), AsyncIterable):
+                async for piece in value:
+                    yield piece
+            else:
+                for piece in as_pieces(value):
+                    yield piece
+            return
+        async with aclosing(self._service.pieces(response)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._service.close()
+        await asyncio.to_thread(self._service.reporter.flush)
 
     async def __aenter__(self) -> Self:
         return self
@@ -41,20 +75,14 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _post(self, body: dict[str, Any]) -> httpx.Response:
-        *others, last = self._urls
-        for url in others:
-            try:
-                return await self._post_to(url, body)
-            except UnavailableError:
-                self._urls = sorted(self._urls, key=url.__eq__)  # the next call tries it last
-        return await self._post_to(last, body)
+    async def _post(self, attempt: Attempt[Any]) -> httpx.Response:
+        try:
+            async with asyncio.timeout(attempt.left_s):
+                return await self._service.post(attempt)
+        except TimeoutError:
+            self._service.demote(attempt.url)
+            raise
 
-    async def _post_to(self, url: str, body: dict[str, Any]) -> httpx.Response:
-        with wire.reaching(url):
-            request = self._http.build_request("POST", url + wire.CHAT_PATH, json=body)
-            response = await self._http.send(request, stream=body["stream"])
-            if not response.is_success:
-                await response.aread()
-                raise wire.error_of(response)
-        return response
+    async def _give_up(self, attempt: Attempt[Any], error: SubstrateError | TimeoutError) -> Any:
+        value = attempt.give_up(error, self._service.reporter.report)
+        return await value if inspect.isawaitable(value) else value

@@ -1,37 +1,78 @@
-"""The client for ordinary code. One can be shared by many threads."""
+"""The client for ordinary code.
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from typing import Any, Self, Unpack
+Its I/O runs on an event loop in a thread of its own. The caller's thread only waits, so it can stop waiting at the
+deadline whatever the request is stuck in: a name lookup, a connection, or a reply that trickles.
+"""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
+from typing import Any, Self, TypeVar, Unpack
 
 import httpx
 
 from substrate.client import wire
-from substrate.core.errors import UnavailableError
+from substrate.client.attempt import Attempt, as_pieces
+from substrate.client.service import Service
+from substrate.core.budget import Budget
+from substrate.core.errors import SubstrateError
+
+T = TypeVar("T")
 
 
 class Client:
-    """`base_url` is one address or several, tried in turn while they are unavailable."""
+    """`base_url` is one address or several, tried in turn while they are unavailable. Threads can share a client."""
 
     def __init__(self, *, api_key: str | None = None, base_url: str | Sequence[str] | None = None) -> None:
-        self._urls = wire.addresses(base_url)
-        self._http = httpx.Client(headers=wire.key_headers(api_key), timeout=wire.TIMEOUT, limits=wire.LIMITS)
+        self._settings = api_key, base_url
+        self._connect()
 
-    def generate(self, model: str, input: wire.Input, **options: Unpack[wire.Options]) -> str:
-        """The whole answer to `input`, which is a user's text or a list of chat messages."""
-        return wire.text_of(self._post(wire.chat_body(model, input, options, stream=False)))
+    def generate(
+        self,
+        model: str,
+        input: wire.Input,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        **options: Unpack[wire.Options],
+    ) -> str | T:
+        """The whole answer to `input`, which is a user's text or a list of chat messages; or else `fallback()`."""
+        attempt = Attempt(wire.chat_body(model, input, options, stream=False), Budget(budget_ms), fallback)
+        try:
+            return wire.text_of(self._post(attempt))
+        except (SubstrateError, TimeoutError) as error:
+            return attempt.give_up(error, self._service.reporter.report)
 
-    def stream(self, model: str, input: wire.Input, **options: Unpack[wire.Options]) -> Iterator[str]:
-        """The answer, piece by piece. Closing the iterator stops the work."""
-        response = self._post(wire.chat_body(model, input, options, stream=True))
-        reader = wire.StreamReader()
-        with closing(response), wire.reaching(str(response.url)):
-            for data in response.iter_bytes():
-                yield from reader.feed(data)
-        reader.finish()
+    def stream(
+        self,
+        model: str,
+        input: wire.Input,
+        *,
+        budget_ms: float | None = None,
+        token_budget_ms: float | None = None,
+        fallback: Callable[[], object] | None = None,
+        **options: Unpack[wire.Options],
+    ) -> Iterator[str]:
+        """The answer, piece by piece. The budget is for its first token. Closing the iterator stops the work."""
+        budget = Budget(budget_ms, token_budget_ms, streamed=True)
+        attempt = Attempt(wire.chat_body(model, input, options, stream=True), budget, fallback)
+        try:
+            pieces = self._service.pieces(self._post(attempt))
+        except (SubstrateError, TimeoutError) as error:
+            yield from as_pieces(attempt.give_up(error, self._service.reporter.report))
+            return
+        try:
+            while (piece := self._wait(_next(pieces))) is not None:
+                yield piece
+        except GeneratorExit:
+            asyncio.run_coroutine_threadsafe(pieces.aclose(), self._loop)
+            raise
 
     def close(self) -> None:
-        self._http.close()
+        self._wait(self._service.close())
+        self._service.reporter.flush()
 
     def __enter__(self) -> Self:
         return self
@@ -39,20 +80,33 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _post(self, body: dict[str, Any]) -> httpx.Response:
-        *others, last = self._urls
-        for url in others:
-            try:
-                return self._post_to(url, body)
-            except UnavailableError:
-                self._urls = sorted(self._urls, key=url.__eq__)  # the next call tries it last
-        return self._post_to(last, body)
+    def _connect(self) -> None:
+        self._process = os.getpid()
+        self._service, self._loop = Service(*self._settings), _loop_of(self._process)
 
-    def _post_to(self, url: str, body: dict[str, Any]) -> httpx.Response:
-        with wire.reaching(url):
-            request = self._http.build_request("POST", url + wire.CHAT_PATH, json=body)
-            response = self._http.send(request, stream=body["stream"])
-            if not response.is_success:
-                response.read()
-                raise wire.error_of(response)
-        return response
+    def _post(self, attempt: Attempt[Any]) -> httpx.Response:
+        if self._process != os.getpid():  # a fork has the parent's sockets, and none of its threads
+            self._connect()
+        try:
+            return self._wait(self._service.post(attempt), attempt.left_s)
+        except TimeoutError:
+            self._service.demote(attempt.url)
+            raise
+
+    def _wait(self, work: Coroutine[Any, Any, T], timeout_s: float | None = None) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result(timeout_s)
+        finally:
+            future.cancel()
+
+
+async def _next(pieces: AsyncGenerator[str]) -> str | None:
+    return await anext(pieces, None)
+
+
+@functools.cache
+def _loop_of(process: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="substrate-client", daemon=True).start()
+    return loop

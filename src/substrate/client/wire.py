@@ -107,7 +107,9 @@ def reaching(url: str) -> Iterator[None]:
     try:
         yield
     except httpx.RequestError as error:
-        raise UnavailableError(f"cannot reach {url}: {str(error) or type(error).__name__}") from error
+        raise UnavailableError(
+            f"cannot reach {url}: {str(error) or type(error).__name__}", code="unreachable"
+        ) from error
 
 
 @contextlib.contextmanager
@@ -127,4 +129,7 @@ def _error(body: Mapping[str, Any], status: int) -> SubstrateError:
         kind = UnavailableError
     elif status < 500:
         kind = RequestError
-    return kind(message, status=status, code=code, param=body.get("param"))
+    error = kind(message, status=status, code=code, param=body.get("param"))
+    if isinstance(error, BudgetError):
+        error.predicted_ms = body.get("predicted_ms")
+    return error

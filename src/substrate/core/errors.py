@@ -36,6 +36,7 @@ class BudgetError(SubstrateError):
 
     status = 504
     code = "budget_exceeded"
+    predicted_ms: float | None = None  # of a refusal: about the budget that would have been accepted
 
 
 class SetupError(SubstrateError):

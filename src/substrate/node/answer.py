@@ -1,9 +1,11 @@
-"""The answer to one request, from the worker that makes it to the protocol that sends it."""
+"""The answer to one request, from the worker that makes it to the protocol that sends it, and how timely it was."""
 
 import asyncio
-import time
+from collections import Counter
 from collections.abc import Callable
 
+from substrate.core.budget import Budget
+from substrate.core.clock import now_ms
 from substrate.core.errors import SubstrateError
 from substrate.core.generation import Usage
 from substrate.tasks.contract import Event
@@ -14,34 +16,55 @@ MAX_BACKLOG = 512
 
 class Answer:
     def __init__(self) -> None:
+        self.arrived_ms = now_ms()
+        self.budget = Budget()
         self.usage = Usage()
+        self.error: SubstrateError | None = None
+        self.delivered = False
         self.on_caught_up: Callable[[], None] | None = None
+
+        self.predicted_ms: float | None = None
+        self.first_token_ms: float | None = None
+        self.fell_behind = False
+        self.queue_ms = 0.0  # accepted, and waiting while the device did other work
+        self.compute_ms = 0.0  # in steps, whoever shared them, from planning each to committing it
+        self.device_ms = 0.0  # the device's own part of that
+
+        self._waiting_since_ms = self.arrived_ms
+        self._emitted: Counter[int] = Counter()
         self._events: list[Event] = []
         self._ended = False
-        self._error: SubstrateError | None = None
         self._changed = asyncio.Event()
-        self._arrived = time.monotonic()
-        self.queue_ms = 0.0  # until its first step began
-        self.compute_ms = 0.0  # the steps that it was in, whoever shared them
 
     @property
     def backlogged(self) -> bool:
         return len(self._events) >= MAX_BACKLOG
 
+    def note_accepted(self, at_ms: float) -> None:
+        self._waiting_since_ms = at_ms
+
+    def note_run(self, started_ms: float, stopped_ms: float, device_ms: float) -> None:
+        self.queue_ms += max(started_ms - self._waiting_since_ms, 0)
+        self.compute_ms += stopped_ms - started_ms
+        self.device_ms += device_ms
+        self._waiting_since_ms = stopped_ms
+
     def emit(self, event: Event) -> None:
-        if not self._ended:
-            self._events.append(event)
-            self._changed.set()
+        if self._ended:
+            return
+        elapsed_ms = now_ms() - self.arrived_ms
+        self.first_token_ms = self.first_token_ms or elapsed_ms
+        if pace_ms := self.budget.token_budget_ms:
+            due_ms = (self.budget.budget_ms or self.first_token_ms) + pace_ms * self._emitted[event.choice]
+            self.fell_behind |= elapsed_ms > due_ms and self._emitted[event.choice] > 0
+            self._emitted[event.choice] += 1
+        self._events.append(event)
+        self._changed.set()
 
     def end(self, error: SubstrateError | None = None) -> None:
         if not self._ended:
-            self._ended, self._error = True, error
+            self._ended, self.error = True, error
             self._changed.set()
-
-    def note_step(self, started: float, busy_ms: float) -> None:
-        if not self.compute_ms:
-            self.queue_ms = (started - self._arrived) * 1000
-        self.compute_ms += busy_ms
 
     def __aiter__(self) -> "Answer":
         return self
@@ -50,10 +73,12 @@ class Answer:
         """All that has come since the last call. An error is raised after the events that came before it."""
         while not self._events:
             if self._ended:
-                raise self._error or StopAsyncIteration
+                self.delivered = True
+                raise self.error or StopAsyncIteration
             self._changed.clear()
             await self._changed.wait()
         events, self._events = self._events, []
+        self.delivered = self._ended
         if caught_up := self.on_caught_up:
             self.on_caught_up = None
             caught_up()

@@ -40,8 +40,8 @@ class Blueprint:
         return compile_program(self.plan, Tensors(self.checkpoint, weights_of(self.graph)), progress=progress)
 
     def load(self, cache_pages: int, progress: Progress = silent) -> LanguageModel:
-        reader = PromptReader(self.checkpoint)
-        return LanguageModel(CpuProgram(self.compile(progress), cache_pages), reader, self.graph.context)
+        reader, compiled = PromptReader(self.checkpoint), self.compile(progress)
+        return LanguageModel(CpuProgram(compiled, cache_pages), reader, self.graph.context, compiled.version)
 
 
 def share_memory(blueprints: Sequence[Blueprint], memory: int) -> list[int]:

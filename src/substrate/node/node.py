@@ -3,14 +3,23 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from substrate.backends.contract import Device
+from substrate.core.budget import Budget
+from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, UnavailableError
+from substrate.core.traces import Trace
+from substrate.node import promises
 from substrate.node.answer import Answer
+from substrate.node.call import Call
 from substrate.node.worker import Worker
+from substrate.scheduler.jobs import Verdict
 from substrate.tasks.contract import Model, Request
+
+# Takes a trace, and the `traceparent` of its request. It must return at once.
+Record = Callable[[Trace, str | None], None]
 
 
 @dataclass(frozen=True)
@@ -23,8 +32,9 @@ class Resident:
 class Node:
     """It answers from the moment the server listens: until a model is warm, by saying that it is loading."""
 
-    def __init__(self, name: str, expected: Iterable[str]) -> None:
+    def __init__(self, name: str, expected: Iterable[str], record: Record) -> None:
         self.name = name
+        self._record = record
         self.residents: dict[str, Resident] = {}
         self._loading = set(expected)
         self._worker: Worker | None = None
@@ -35,6 +45,10 @@ class Node:
     @property
     def fault(self) -> str | None:
         return self._worker.fault if self._worker else None
+
+    @property
+    def job_count(self) -> int:
+        return self._worker.job_count if self._worker else 0
 
     @property
     def unready(self) -> str | None:
@@ -56,9 +70,8 @@ class Node:
 
     async def add(self, name: str, model: Model) -> None:
         """Callers see a model only once it is warm."""
-        async with self._answer(model, model.warm_up()) as answer:
-            async for _ in answer:
-                pass
+        assert self._worker
+        await self._worker.calibrate(model)
         self.residents[name] = Resident(name, model, time.time())
         self._loading.discard(name)
 
@@ -71,11 +84,41 @@ class Node:
         message = f"there is no model {name!r}; this server has: {known}"
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
-    def infer(self, request: Request) -> contextlib.AbstractAsyncContextManager[Answer]:
-        """Leaving the context, however early, stops the work and frees its pages."""
+    @contextlib.contextmanager
+    def attend(self, call: Call) -> Iterator[None]:
+        """Encloses all that is done for a call, its parsing too. Leaving stops the work, and records it."""
+        self._in_flight += 1
+        raised = None
+        try:
+            yield
+        except BaseException as error:
+            raised = error
+            raise
+        finally:
+            trace = call.trace(self.name, raised)
+            if self._worker:
+                self._worker.cancel(call.answer)
+            asyncio.get_running_loop().call_soon(self._record, trace, call.traceparent)  # after the reply has left
+            self._in_flight -= 1
+            self._idle.set()
+
+    async def infer(self, call: Call, request: Request, budget: Budget) -> Answer:
+        """Accepts the request, or raises why not."""
+        answer = call.answer
+        call.model, answer.budget = request.model, budget
+        model = self.find(request.model).model
+        call.version = model.version
         if self._draining:
-            raise UnavailableError("the server is shutting down")
-        return self._answer(self.find(request.model).model, request)
+            raise UnavailableError("the server is shutting down", code="shutting_down")
+        assert self._worker
+        due_ms = promises.last_moment_ms(answer)
+        try:
+            async with asyncio.timeout(due_ms and (due_ms - now_ms()) / 1000):
+                jobs = await model.open(request, answer.emit, answer.usage)
+        except TimeoutError:  # reading the input alone takes longer
+            raise promises.refusal(Verdict("time", 2 * (now_ms() - answer.arrived_ms)), budget) from None
+        self._worker.submit(model, jobs, answer)
+        return answer
 
     async def drain(self) -> None:
         """Refuses new requests, and waits for those that are running."""
@@ -83,16 +126,3 @@ class Node:
         while self._in_flight:
             self._idle.clear()
             await self._idle.wait()
-
-    @contextlib.asynccontextmanager
-    async def _answer(self, model: Model, request: Request) -> AsyncIterator[Answer]:
-        assert self._worker
-        answer = Answer()
-        self._in_flight += 1
-        try:
-            self._worker.submit(model, await model.open(request, answer.emit, answer.usage), answer)
-            yield answer
-        finally:
-            self._worker.cancel(answer)
-            self._in_flight -= 1
-            self._idle.set()

@@ -6,50 +6,87 @@ happens while the device works.
 
 import asyncio
 import functools
-import time
 from collections.abc import Sequence
 
 from substrate.backends.contract import Device
+from substrate.core.clock import now_ms
 from substrate.core.errors import SubstrateError, UnavailableError
 from substrate.core.faults import log_fault
+from substrate.node import promises
 from substrate.node.answer import Answer
-from substrate.scheduler.jobs import Lane
-from substrate.scheduler.scheduler import Plan, Scheduler
-from substrate.tasks.contract import Job, Model
+from substrate.scheduler.jobs import Lane, Plan
+from substrate.scheduler.scheduler import Scheduler
+from substrate.tasks.contract import Batch, Job, Model
 
 # No step of a model that fits a machine takes this long, unless the device hangs.
 STALL_S = 120.0
+_STALLED = "the device has stopped answering"
+_CALIBRATION_ROUNDS = 3  # the first touches cold memory, and the median leaves it out
 
 
 class Worker:
     def __init__(self, device: Device) -> None:
+        self.fault: str | None = None
         self._device = device
         self._scheduler: Scheduler[Job] = Scheduler()
         self._models: dict[Lane, Model] = {}
         self._answers: dict[Job, Answer] = {}
         self._jobs: dict[Answer, set[Job]] = {}
-        self._in_step: set[Job] = set()
+        self._deadlines: dict[Answer, asyncio.TimerHandle] = {}
+        self._batches: dict[Plan[Job], Batch] = {}  # running or paused
+        self._alarm: asyncio.TimerHandle | None = None
         self._wake = asyncio.Event()
-        self.fault: str | None = None
+
+    @property
+    def job_count(self) -> int:
+        return len(self._answers)
+
+    async def calibrate(self, model: Model) -> None:
+        """Warms a model and measures its costs, in best-effort steps."""
+        for probe in (probe for _ in range(_CALIBRATION_ROUNDS) for probe in model.probes()):
+            self.submit(model, [probe], answer := Answer())
+            await anext(answer, None)
+        self._scheduler.calibrate(model.lane)
 
     def submit(self, model: Model, jobs: Sequence[Job], answer: Answer) -> None:
+        """Accepts a request's jobs, or raises why not."""
         if self.fault:
             raise UnavailableError(self.fault)
-        if not self._scheduler.admit(model.lane, {job: demand for job in jobs if (demand := job.demand())}):
-            message = f"the queue is full at {self._scheduler.max_jobs} jobs; try again shortly"
-            raise UnavailableError(message, code="overloaded")
+        due_ms, asked = promises.last_moment_ms(answer, jobs), {}
+        for job in jobs:
+            if answer.budget.promised:
+                job.use_cache()
+            if demand := job.demand():
+                asked[job] = demand, promises.promise_for(answer, job, demand, due_ms)
+        verdict = self._scheduler.admit(now := now_ms(), model.lane, asked)
+        answer.predicted_ms = verdict.predicted_ms
+        if verdict.refusal:
+            for job in jobs:
+                job.release()
+            if self._scheduler.needs_probe(now):
+                self.submit(model, [model.probe()], Answer())
+            raise promises.refusal(verdict, answer.budget)
+
+        answer.note_accepted(now)
         self._models[model.lane] = model
         self._answers |= dict.fromkeys(jobs, answer)
         self._jobs[answer] = set(jobs)
+        if due_ms is not None:
+            self._deadlines[answer] = asyncio.get_running_loop().call_later((due_ms - now) / 1000, self._expire, answer)
         self._wake.set()
+        self._tick()
 
     def cancel(self, answer: Answer, error: SubstrateError | None = None) -> None:
         answer.end(error)
-        for job in self._jobs.pop(answer, ()):
-            del self._answers[job]
-            self._scheduler.cancel(job)
-            if job not in self._in_step:  # or else the device may be writing to its pages
-                job.release()
+        if deadline := self._deadlines.pop(answer, None):
+            deadline.cancel()
+        if jobs := self._jobs.pop(answer, None):
+            for job in jobs:
+                del self._answers[job]
+                self._scheduler.cancel(job)
+            self._free()
+            self._tick()
+            self._wake.set()
 
     def fail_all(self, reason: str) -> None:
         self.fault = reason
@@ -58,59 +95,91 @@ class Worker:
 
     async def run(self) -> None:
         try:
+            stopped_ms = now_ms()
             while True:
-                if plan := self._scheduler.next_step():
-                    await self._run_step(plan)
+                plan = self._scheduler.next_step(stopped_ms)
+                self._free()
+                if plan:
+                    stopped_ms = await self._run_step(plan, stopped_ms)
                 else:
                     self._wake.clear()
                     await self._wake.wait()
+                    stopped_ms = now_ms()
         except Exception as error:
             log_fault("the worker died", error)
             self.fail_all("the worker has died; restart the server")
 
-    async def _run_step(self, plan: Plan[Job]) -> None:
-        for job in plan.evicted:
-            job.release()
-        batch = self._models[plan.lane].batch(plan.turns)
-        self._in_step = {job for job, _ in plan.turns}
-        started = time.monotonic()
-        watchdog = asyncio.get_running_loop().call_later(STALL_S, self._declare_stall)
+    async def _run_step(self, plan: Plan[Job], started_ms: float) -> float:
+        """Returns when it stopped. One run's end is the next one's start, so the costs learned leave out no gap."""
+        if plan not in self._batches:
+            self._batches[plan] = self._models[plan.lane].batch(list(plan.turns.items()))
+        batch = self._batches[plan]
+        busy_before_ms = batch.step.busy_ms
+        watchdog = asyncio.get_running_loop().call_later(STALL_S, self.fail_all, _STALLED)
+        self._set_alarm()
         try:
-            while not await self._device.run(batch.step):
-                pass
+            ended = await self._device.run(batch.step)
         finally:
             watchdog.cancel()
         if self.fault == _STALLED:
             self.fault = None
 
-        for job, error in batch.commit().items():
+        for job, error in batch.commit().items() if ended else ():
             if job in self._answers:
                 self.cancel(self._answers[job], error)
-        batch.step.free()
-        stepped, self._in_step = self._in_step, set()
-        demands = {job: job.demand() for job in stepped if job in self._answers}
-        self._scheduler.finished(plan, demands)
-        answers = {self._answers[job] for job in demands}
-        for job in stepped:
-            if not demands.get(job):
-                job.release()
-                if answer := self._answers.pop(job, None):
-                    self._jobs[answer].remove(job)
+        stopped_ms = now_ms()
+        answers = {self._answers[job] for job in plan.turns if job in self._answers}
         for answer in answers:
-            answer.note_step(started, batch.step.busy_ms)
+            answer.note_run(started_ms, stopped_ms, batch.step.busy_ms - busy_before_ms)
+        if ended:
+            self._finish(plan, stopped_ms, answers)
+        else:
+            self._scheduler.paused(stopped_ms)
+        return stopped_ms
+
+    def _finish(self, plan: Plan[Job], at_ms: float, answers: set[Answer]) -> None:
+        batch = self._batches.pop(plan)
+        batch.step.free()
+        demands = {job: job.demand() for job in plan.turns if job in self._answers}
+        self._scheduler.finished(at_ms, demands, as_planned=batch.rows == sum(plan.turns.values()))
+        for job, demand in demands.items():
+            if not demand:
+                self._jobs[self._answers.pop(job)].remove(job)
+        for answer in answers:
             if not self._jobs[answer]:
                 self.cancel(answer)
             elif answer.backlogged:
                 self._hold(answer, True)
                 answer.on_caught_up = functools.partial(self._hold, answer, False)
 
+    def _expire(self, answer: Answer) -> None:
+        """A stream that has begun is never dropped."""
+        if answer.budget.streamed and answer.first_token_ms:
+            return
+        acceptable = all(job.cut_short() for job in self._jobs[answer])
+        self.cancel(answer, None if acceptable else promises.missed(answer.budget))
+
     def _hold(self, answer: Answer, held: bool) -> None:
         for job in self._jobs.get(answer, ()):
             self._scheduler.hold(job, held)
         self._wake.set()
+        self._tick()
 
-    def _declare_stall(self) -> None:
-        self.fail_all(_STALLED)
+    def _free(self) -> None:
+        jobs, abandoned = self._scheduler.take_freed()
+        for plan in abandoned:
+            self._batches.pop(plan).step.free()
+        for job in jobs:
+            job.release()
 
+    def _tick(self) -> None:
+        if self._scheduler.tick(now_ms()):
+            self._device.pause()
+        else:
+            self._set_alarm()
 
-_STALLED = "the device has stopped answering"
+    def _set_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        if (wait_s := (self._scheduler.pause_at_ms - now_ms()) / 1000) < STALL_S:
+            self._alarm = asyncio.get_running_loop().call_later(max(wait_s, 0), self._tick)

@@ -1,6 +1,9 @@
-"""All that the scheduler knows of the work: rows to compute, and pages to hold."""
+"""All that the scheduler knows of the work: rows to compute, pages to hold, and times to keep."""
 
 from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+Job = TypeVar("Job")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,3 +26,59 @@ class Demand:
     rows: int
     length: int  # of its sequence once these rows are done, which is what its pages must hold
     dense: bool = False  # every row gives an output
+
+
+@dataclass(frozen=True, slots=True)
+class Promise:
+    """What a job asks to be sure of. Times are milliseconds on the clock that the scheduler is told."""
+
+    arrived_ms: float
+    due_ms: float | None  # for the first `outputs` outputs; with none, those are best effort
+    outputs: int
+    final_length: int  # the longest that its sequence gets while the promise lasts
+    pace_ms: float | None = None  # each later output is due this long after the one before
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    refusal: Literal["queue", "time", "pace", "pages"] | None = None
+    predicted_ms: float | None = None  # from arrival, margins included: about the least budget that would be taken
+
+
+@dataclass(eq=False, slots=True)
+class Plan(Generic[Job]):
+    """One step, from when it is planned until it ends. A paused one is handed out again."""
+
+    lane: Lane
+    turns: dict[Job, int]  # each job's number of rows
+    work: tuple[float, ...]  # see costs.work_of
+    spent_ms: float = 0.0  # before its present run
+
+
+@dataclass(eq=False, slots=True)
+class Entry(Generic[Job]):
+    """A job's state inside the scheduler."""
+
+    job: Job
+    lane: Lane
+    demand: Demand
+    rank: int  # the rows served at its arrival, plus its own: short jobs overtake long ones, but not for ever
+    promise: Promise | None = None
+    due_ms: float | None = None  # by when its sequence must have grown to `due_length`
+    due_length: int = 0
+    pacing: bool = False  # what is due is the next output of a stream that has begun
+    pages: int = 0
+    held: bool = False
+    plan: Plan[Job] | None = None  # the running or paused step that it is in
+    cancelled: bool = False  # but kept, since that step still writes to its pages
+
+    def after_output(self, now_ms: float) -> None:
+        """Once what was due is done, a pace sets the next deadline, and any other job goes on as best effort."""
+        if not self.promise or self.demand.length < self.due_length:
+            return
+        if self.promise.pace_ms:
+            self.due_ms = (now_ms if self.due_ms is None else self.due_ms) + self.promise.pace_ms
+            self.due_length += 1
+            self.pacing = True
+        else:
+            self.promise = self.due_ms = None

@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ from substrate.core.admin_key import announce, ensure_admin_key
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.core.progress import Progress
+from substrate.evaluation.evaluation import Evaluation
 from substrate.node.loading import Blueprint, share_memory
 from substrate.node.node import Node
 from substrate.server.settings import Settings
@@ -43,16 +45,24 @@ class Watcher(Protocol):
 
 async def serve(settings: Settings, watcher: Watcher) -> None:
     """Returns after SIGTERM or SIGINT, once the running requests have finished."""
+    sys.setswitchinterval(0.0005)  # the longest that a thread with the GIL keeps the event loop waiting
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    node = Node(settings.node, settings.models)
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port))
         admin_key, key_is_new = ensure_admin_key(settings.data_dir)
+        evaluation = Evaluation(settings.data_dir, settings.retention, settings.node)
+        stack.push_async_callback(evaluation.close)
+        node = Node(settings.node, settings.models, evaluation.record)
+        evaluation.metrics.jobs.set_function(lambda: node.job_count)
         runner = web.AppRunner(
-            make_app(node, admin_key), handler_cancellation=True, access_log=None, logger=_quiet(), shutdown_timeout=2
+            make_app(node, evaluation, admin_key),
+            handler_cancellation=True,
+            access_log=None,
+            logger=_quiet(),
+            shutdown_timeout=2,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

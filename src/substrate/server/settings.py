@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from substrate.compiler.formats import WeightFormat
+from substrate.core.clock import parse_duration
 from substrate.core.errors import SetupError
+from substrate.evaluation.traces import Retention
 
 _UNITS = {
     "": 1,
@@ -31,6 +33,7 @@ class Settings:
     weights: WeightFormat
     memory: int
     node: str
+    retention: Retention
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -58,3 +61,10 @@ def parse_size(text: str) -> int:
     if not (size := re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *((?:[kmgt]i?)?)b?", text.strip().lower())):
         raise SetupError(f"{text!r} is not a size; write it like 8GiB or 500MB")
     return int(float(size[1]) * _UNITS[size[2]])
+
+
+def parse_retention(age: str, size: str) -> Retention:
+    try:
+        return Retention(parse_duration(age), parse_size(size))
+    except ValueError as error:
+        raise SetupError(f"--trace-age: {error}") from error

@@ -20,6 +20,16 @@ class Job(Protocol):
     def demand(self) -> Demand | None:
         """None once it has ended."""
 
+    @property
+    def outputs(self) -> tuple[int, int]:
+        """How many outputs make an acceptable answer, and how many it may give at most."""
+
+    def use_cache(self) -> None:
+        """Takes hold of what a cache has for it already, so that admission does not count on computing that."""
+
+    def cut_short(self) -> bool:
+        """Ends the answer where it stands, if that is acceptable."""
+
     def release(self) -> None:
         """Gives back its pages. If it runs again, it starts from its first row."""
 
@@ -28,11 +38,19 @@ class Batch(Protocol):
     @property
     def step(self) -> Step: ...
 
+    @property
+    def rows(self) -> int:
+        """Fewer than were planned, if some were found in a cache."""
+
     def commit(self) -> dict[Job, SubstrateError]:
         """Takes the ended step's results into its jobs, which have not moved on till now. Returns those that failed."""
 
 
 class Model(Protocol):
+    @property
+    def version(self) -> str:
+        """Changes whenever the weights do."""
+
     @property
     def lane(self) -> Lane: ...
 
@@ -45,5 +63,8 @@ class Model(Protocol):
     def batch(self, turns: Sequence[tuple[Job, int]]) -> Batch:
         """One step, with at most so many rows of each job."""
 
-    def warm_up(self) -> Request:
-        """A request that touches all of the weights and the code."""
+    def probes(self) -> Sequence[Job]:
+        """Jobs that answer nobody. Each is one step, and their shapes differ enough to tell what each part costs."""
+
+    def probe(self) -> Job:
+        """A short one, to see how fast the device is just now."""

@@ -11,6 +11,7 @@ from substrate.api.openai.parameters import Alternatives, Parameters
 from substrate.api.openai.replies import finite, reply, token_text
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, Delta, Message
+from substrate.node.call import Call
 
 
 class Part(msgspec.Struct):
@@ -33,8 +34,9 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     top_logprobs: Alternatives | None = None
 
 
-async def create(http: web.Request) -> web.StreamResponse:
+async def create(http: web.Request, call: Call) -> web.StreamResponse:
     body = await read_json(http, ChatParameters)
+    call.model = body.model
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs `logprobs: true`", param="top_logprobs")
     request = body.to_request(
@@ -42,7 +44,7 @@ async def create(http: web.Request) -> web.StreamResponse:
         max_tokens=body.max_completion_tokens or body.max_tokens,
         alternatives=(body.top_logprobs or 0) if body.logprobs else None,
     )
-    return await reply(http, body, request, _ChatShape(bool(body.logprobs)))
+    return await reply(http, call, body, request, _ChatShape(bool(body.logprobs)))
 
 
 def _message(message: ChatMessage) -> Message:

@@ -12,6 +12,7 @@ from substrate.api.openai.parameters import Alternatives, Parameters
 from substrate.api.openai.replies import finite, reply, token_text
 from substrate.core.errors import RequestError
 from substrate.core.generation import Delta, Prompt, TokenScore
+from substrate.node.call import Call
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route alone
 
@@ -23,13 +24,14 @@ class CompletionParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     echo: bool | None = None
 
 
-async def create(http: web.Request) -> web.StreamResponse:
+async def create(http: web.Request, call: Call) -> web.StreamResponse:
     body = await read_json(http, CompletionParameters)
+    call.model = body.model
     if body.max_tokens == 0 and not body.echo:
         raise RequestError("max_tokens must be at least 1, unless echo is set", param="max_tokens")
     max_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
     request = body.to_request(_prompts(body.prompt), max_tokens, body.logprobs, bool(body.echo))
-    return await reply(http, body, request, _CompletionShape(body.logprobs is not None))
+    return await reply(http, call, body, request, _CompletionShape(body.logprobs is not None))
 
 
 def _prompts(prompt: str | list[str | int | list[int]]) -> tuple[Prompt, ...]:

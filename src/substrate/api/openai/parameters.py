@@ -62,6 +62,8 @@ class StreamOptions(msgspec.Struct):
 
 class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, call-arg]
     model: Annotated[str, Meta(max_length=4096)]
+    budget_ms: float | None = None
+    token_budget_ms: float | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None

@@ -8,10 +8,12 @@ from typing import Protocol
 import msgspec
 from aiohttp import web
 
-from substrate.api.exchange import EXCHANGE, NODE, as_error, error_body, json_response
+from substrate.api.exchange import NODE, as_error, error_body, json_response
+from substrate.api.inference import read_budget
 from substrate.api.openai.parameters import Parameters
 from substrate.core.generation import Delta, GenerateRequest, Usage
 from substrate.node.answer import Answer
+from substrate.node.call import Call
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -27,7 +29,7 @@ class Shape(Protocol):
 
 
 async def reply(
-    http: web.Request, parameters: Parameters, request: GenerateRequest, shape: Shape
+    http: web.Request, call: Call, parameters: Parameters, request: GenerateRequest, shape: Shape
 ) -> web.StreamResponse:
     head = {
         "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
@@ -35,17 +37,17 @@ async def reply(
         "created": int(time.time()),
         "model": request.model,
     }
-    async with http.app[NODE].infer(request) as answer:
-        http[EXCHANGE].answer = answer
-        if parameters.stream:
-            with_usage = bool(parameters.stream_options and parameters.stream_options.include_usage)
-            return await _stream(http, answer, head, shape, with_usage)
-        pieces = defaultdict(list)
-        async for deltas in answer:
-            for delta in deltas:
-                pieces[delta.choice].append(delta)
-        choices = [shape.whole(_join(pieces[index])) for index in sorted(pieces)]
-        return json_response(head | {"choices": choices, "usage": _usage(answer.usage)})
+    budget = read_budget(http, parameters.budget_ms, parameters.token_budget_ms, bool(parameters.stream))
+    answer = await http.app[NODE].infer(call, request, budget)
+    if parameters.stream:
+        with_usage = bool(parameters.stream_options and parameters.stream_options.include_usage)
+        return await _stream(http, answer, head, shape, with_usage)
+    pieces = defaultdict(list)
+    async for deltas in answer:
+        for delta in deltas:
+            pieces[delta.choice].append(delta)
+    choices = [shape.whole(_join(pieces[index])) for index in sorted(pieces)]
+    return json_response(head | {"choices": choices, "usage": _usage(answer.usage)})
 
 
 async def _stream(
@@ -67,7 +69,8 @@ async def _stream(
         except ConnectionError:
             raise
         except Exception as fault:
-            ending = _event(error_body(as_error(fault)))
+            answer.error = as_error(fault)
+            ending = _event(error_body(answer.error))
         await response.write_eof(ending)
     except ConnectionError:
         pass  # the caller has gone

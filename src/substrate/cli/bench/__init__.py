@@ -1,13 +1,21 @@
 """substrate bench"""
 
 import json as json_module
+from typing import Annotated
 
 import uvloop
+from cyclopts import Parameter, validators
 from cyclopts.types import PositiveInt
 
+from substrate.cli.bench.curve import draw_curve
 from substrate.cli.bench.load import Workload, closed_loop
-from substrate.cli.bench.summary import summarise
+from substrate.cli.bench.poisson import open_loop
+from substrate.cli.bench.summary import score, summarise
 from substrate.cli.connection import Connection
+from substrate.cli.tables import print_table
+from substrate.core.errors import RequestError
+
+_Positive = Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1e8))]
 
 
 def bench(
@@ -17,6 +25,9 @@ def bench(
     requests: PositiveInt | None = None,
     prompt_tokens: PositiveInt = 32,
     max_tokens: PositiveInt = 128,
+    rate: Annotated[list[_Positive] | None, Parameter(consume_multiple=True)] = None,
+    budget_ms: _Positive | None = None,
+    duration: _Positive = 10,
     json: bool = False,
     connection: Connection = Connection(),
 ) -> None:
@@ -34,15 +45,33 @@ def bench(
         The length of each prompt. Every prompt is different.
     max_tokens
         The length of each answer.
+    rate
+        Requests a second, sent at random times whatever the server does. Several rates give a curve.
+    budget_ms
+        With --rate, each request's budget. Its caller hangs up at the deadline.
+    duration
+        Seconds at each rate.
     json
         Print the figures as JSON.
     """
+    if bool(rate) != bool(budget_ms):
+        raise RequestError("--rate and --budget-ms go together")
     workload = Workload(
         connection.url, connection.headers, model or connection.first_model(), prompt_tokens, max_tokens
     )
+    if rate and budget_ms:
+        uvloop.run(closed_loop(workload, 1, 1))  # a server that is down or refuses the request is an error, not a score
+        points = [
+            score(uvloop.run(open_loop([(workload, budget_ms)], each, duration)), each, duration) for each in rate
+        ]
+        if json:
+            print(json_module.dumps({"data": points}))
+        else:
+            print_table(points)
+            print(f"\n{draw_curve(points)}")
+        return
     figures = summarise(*uvloop.run(closed_loop(workload, streams, requests or 4 * streams)))
     if json:
         print(json_module.dumps(figures))
-        return
-    for name, value in figures.items():
-        print(f"{name:<22}{'-' if value is None else round(value, 1):>10}")
+    else:
+        print_table([{"figure": name, "value": value} for name, value in figures.items()])

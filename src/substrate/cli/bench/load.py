@@ -28,6 +28,17 @@ class Workload:
     prompt_tokens: int
     max_tokens: int
 
+    def body(self) -> dict[str, object]:
+        """The prompt is different every time, so that no cache answers it."""
+        prompt = " ".join(random.choices(_WORDS, k=self.prompt_tokens))
+        return {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": self.max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -47,11 +58,6 @@ class _Usage(msgspec.Struct):
 class _Chunk(msgspec.Struct):
     usage: _Usage | None = None
     error: object = None
-
-
-def random_prompt(tokens: int) -> str:
-    """Different every time, so that no cache answers it."""
-    return " ".join(random.choices(_WORDS, k=tokens))
 
 
 def open_session(workload: Workload) -> aiohttp.ClientSession:
@@ -74,15 +80,7 @@ async def closed_loop(workload: Workload, streams: int, requests: int) -> tuple[
 
 
 async def _stream_one(session: aiohttp.ClientSession, workload: Workload) -> Sample:
-    body = {
-        "model": workload.model,
-        "prompt": random_prompt(workload.prompt_tokens),
-        "max_tokens": workload.max_tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+    body = workload.body() | {"stream": True, "stream_options": {"include_usage": True}}
     started, first_token_s, usage = time.perf_counter(), 0.0, None
     try:
         async with session.post(f"{workload.url}/v1/completions", json=body) as response:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from substrate.cli.bench.load import Sample
+from substrate.cli.bench.poisson import Offer
 
 
 def summarise(samples: Sequence[Sample], elapsed_s: float) -> dict[str, float | None]:
@@ -21,6 +22,24 @@ def summarise(samples: Sequence[Sample], elapsed_s: float) -> dict[str, float | 
         "first_token_ms_p99": percentile([s.first_token_s * 1000 for s in samples], 99),
         "latency_ms_p50": percentile([s.total_s * 1000 for s in samples], 50),
         "latency_ms_p99": percentile([s.total_s * 1000 for s in samples], 99),
+    }
+
+
+def score(offers: Sequence[Offer], rate: float, duration_s: float) -> dict[str, float | None]:
+    on_time, refused = ([o.latency_ms for o in offers if o.outcome == outcome] for outcome in ("on time", "refused"))
+    accepted = len(offers) - len(refused)
+    return {
+        "rate": rate,
+        "offered": len(offers),
+        "on_time": len(on_time),
+        "refused": len(refused),
+        "missed": accepted - len(on_time),
+        "on_time_per_s": len(on_time) / duration_s,
+        "on_time_percent": 100 * len(on_time) / len(offers) if offers else None,
+        "kept_percent": 100 * len(on_time) / accepted if accepted else None,
+        "latency_ms_p50": percentile(on_time, 50),
+        "latency_ms_p99": percentile(on_time, 99),
+        "refusal_ms_p99": percentile(refused, 99),
     }
 
 

@@ -12,6 +12,9 @@ from substrate.tasks.generate.sequence import Sequence
 from substrate.tasks.generate.transcript import Transcript
 from substrate.tasks.generate.vocabulary import Vocabulary
 
+# What a budget must cover when the request sets no `max_tokens`.
+SHORTEST_OPEN_ANSWER = 16
+
 
 class Choice:
     def __init__(
@@ -41,19 +44,33 @@ class Choice:
         length = len(self._sequence.tokens)
         return None if self._ended else Demand(length - self._sequence.computed, length, dense=self._scoring)
 
+    @property
+    def outputs(self) -> tuple[int, int]:
+        most = max(self._final_length - self._prompt_length, 1)
+        return (min(most, SHORTEST_OPEN_ANSWER) if self._request.max_tokens is None else most), most
+
+    def use_cache(self) -> None:
+        if self._sequence.computed < self._first_drawn:
+            skipped = self._sequence.skip_cached(self._first_drawn)
+            self._usage.cached_tokens += skipped if self._counts_cached else 0
+
+    def cut_short(self) -> bool:
+        if not self._ended and len(self._sequence.tokens) - self._prompt_length >= self.outputs[0]:
+            self._ended = True
+            self._emit(Delta(self._index, *self._transcript.add(b"", None, last=True), "length"))
+        return self._ended
+
     def release(self) -> None:
         self._sequence.release()
         self._counts_cached = False  # finding its own pages again is no saving
 
     def span(self, rows: int) -> Span:
-        sequence, length = self._sequence, len(self._sequence.tokens)
-        first_needed = len(self._prompt_scores) - 1 if self._scoring else length - 1  # the first row to draw from
-        if sequence.computed < first_needed:
-            skipped = sequence.skip_cached(first_needed)
-            self._usage.cached_tokens += skipped if self._counts_cached else 0
-        start, end = sequence.computed, min(sequence.computed + rows, length)
+        self.use_cache()
+        sequence = self._sequence
+        start, end = sequence.computed, min(sequence.computed + rows, len(sequence.tokens))
         sequence.make_room(end - start)
-        draws = [self._draw(position - start, position + 1) for position in range(max(start, first_needed), end)]
+        drawn = range(max(start, self._first_drawn), end)
+        draws = [self._draw(position - start, position + 1) for position in drawn]
         return Span(sequence.tokens[start:end], start, sequence.pages, draws)
 
     def commit(self, span: Span, picks: Items[Pick]) -> None:
@@ -68,6 +85,11 @@ class Choice:
                 self._echo()
             if not self._ended:
                 self._append(pick.token, pick)
+
+    @property
+    def _first_drawn(self) -> int:
+        """The first row whose logits are still needed."""
+        return len(self._prompt_scores if self._scoring else self._sequence.tokens) - 1
 
     def _draw(self, row: int, position: int) -> Draw:
         if position == len(self._sequence.tokens):

@@ -9,10 +9,11 @@ from itertools import islice
 from substrate.backends.contract import Program, Span, Step
 from substrate.core.errors import SubstrateError
 from substrate.core.generation import GenerateRequest, Usage
-from substrate.scheduler.jobs import Lane
+from substrate.scheduler.jobs import Demand, Lane
 from substrate.tasks.contract import Emit, Job
 from substrate.tasks.generate.choice import Choice
 from substrate.tasks.generate.pages import Pages
+from substrate.tasks.generate.probe import Probe
 from substrate.tasks.generate.prompts import PromptReader, is_short
 from substrate.tasks.generate.sequence import Sequence
 
@@ -20,7 +21,11 @@ from substrate.tasks.generate.sequence import Sequence
 @dataclass(frozen=True, slots=True)
 class ChoiceBatch:
     step: Step
-    spans: dict[Choice, Span]
+    spans: dict[Choice | Probe, Span]
+
+    @property
+    def rows(self) -> int:
+        return sum(len(span.tokens) for span in self.spans.values())
 
     def commit(self) -> dict[Job, SubstrateError]:
         picks = iter(self.step.picks())
@@ -34,7 +39,8 @@ class ChoiceBatch:
 
 
 class LanguageModel:
-    def __init__(self, program: Program, reader: PromptReader, context: int) -> None:
+    def __init__(self, program: Program, reader: PromptReader, context: int, version: str) -> None:
+        self.version = version
         self.lane = Lane(program.max_rows, program.max_draws, program.page_rows, program.cache_pages)
         self.context = min(context, program.cache_pages * program.page_rows)
         self.pages = Pages(program.cache_pages)
@@ -45,12 +51,20 @@ class LanguageModel:
         return make() if is_short(request) else await asyncio.to_thread(make)
 
     def batch(self, turns: Items[tuple[Job, int]]) -> "ChoiceBatch":
-        spans = {job: job.span(rows) for job, rows in turns if isinstance(job, Choice)}
+        spans = {job: job.span(rows) for job, rows in turns if isinstance(job, Choice | Probe)}
         return ChoiceBatch(self._program.prepare(list(spans.values())), spans)
 
-    def warm_up(self) -> GenerateRequest:
-        length = min(self.lane.max_outputs, self.context - 1)
-        return GenerateRequest("", ((0,) * length,), max_tokens=1, alternatives=1, echo=True)
+    def probes(self) -> list[Probe]:
+        far = min(self.context, 2048)
+        shapes = [(1, 1, False), (8, 8, True), (32, 32, False), (32, 32, True), (1, far, False), (24, far, False)]
+        return [self._probe(*shape) for shape in shapes]
+
+    def probe(self) -> Probe:
+        return self._probe(8, 8, dense=False)
+
+    def _probe(self, rows: int, length: int, dense: bool) -> Probe:
+        demand = Demand(min(rows, self.context), min(length, self.context), dense)
+        return Probe(demand, Sequence((), self.pages, self.lane.page_rows))
 
     def _make_choices(self, request: GenerateRequest, emit: Emit, usage: Usage) -> list[Choice]:
         prompts = self._reader.read(request, self._program.vocabulary, self.context)

@@ -1,0 +1,70 @@
+"""One call of the SDK: its id, its deadline, and what becomes of it when no answer comes."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from substrate.core.budget import Budget
+from substrate.core.errors import BudgetError, RequestError, SubstrateError
+from substrate.core.traces import MAX_NAME_LENGTH, Fallback, FallbackReason
+
+T = TypeVar("T")
+
+_EARLY_S = 0.001  # timers wake late
+
+
+class Attempt(Generic[T]):
+    def __init__(self, body: dict[str, Any], budget: Budget, fallback: Callable[[], T] | None) -> None:
+        if fallback is not None and not callable(fallback):
+            raise TypeError("fallback must be a function of no arguments")
+        self.body, self.budget = body, budget
+        self.url: str | None = None  # the address last tried
+        self._fallback = fallback
+        self._id = f"req_{secrets.token_hex(16)}"
+        self._time, self._started = time.time(), time.monotonic()
+
+    @property
+    def left_s(self) -> float | None:
+        if self.budget.budget_ms is None:
+            return None
+        return max(self._started + self.budget.budget_ms / 1000 - _EARLY_S - time.monotonic(), 0)
+
+    def headers_for(self, url: str) -> dict[str, str]:
+        """A second address gets only the time that the first one left."""
+        budget_ms = self.budget.budget_ms
+        if self.url and self.left_s is not None:
+            budget_ms = max(self.left_s * 1000, 0.001)
+        self.url = url
+        budgets = {"Substrate-Budget-Ms": budget_ms, "Substrate-Token-Budget-Ms": self.budget.token_budget_ms}
+        return {"x-request-id": self._id} | {name: str(float(ms)) for name, ms in budgets.items() if ms}
+
+    def give_up(self, cause: SubstrateError | TimeoutError, report: Callable[[Fallback], None]) -> T:
+        """The fallback's value; or, with none or for a mistake of the caller's, an error."""
+        error = (
+            cause if isinstance(cause, SubstrateError) else BudgetError(f"no answer came in {self.budget.budget_ms} ms")
+        )
+        if isinstance(error, RequestError):
+            raise error
+        if self._fallback is None:
+            if self.budget.budget_ms and not isinstance(error, BudgetError):
+                raise BudgetError(error.message, status=error.status, code=error.code) from error
+            raise error
+        model = str(self.body["model"])[:MAX_NAME_LENGTH]
+        report(
+            Fallback(
+                self._id, self._time, model, self.budget.budget_ms and float(self.budget.budget_ms), _reason(error)
+            )
+        )
+        return self._fallback()
+
+
+def as_pieces(value: object) -> Iterator[Any]:
+    """What a stream's fallback returned: a text, or the pieces of one."""
+    return iter(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | dict) else iter([value])
+
+
+def _reason(error: SubstrateError) -> FallbackReason:
+    if error.code in ("budget_exceeded", "unreachable"):
+        return "late" if error.code == "budget_exceeded" else "unreachable"
+    return "refused" if error.status == 503 else "failed"

@@ -1,0 +1,63 @@
+"""The SDK's connection to its servers. Both clients send through it; it has no timer and no fallback of its own."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import anyio._backends._asyncio  # noqa: F401  (or httpx would import it within the first call's budget)
+import httpx
+
+from substrate.client import wire
+from substrate.client.attempt import Attempt
+from substrate.client.reporter import Reporter
+from substrate.core.errors import BudgetError, UnavailableError
+
+
+class Service:
+    def __init__(self, api_key: str | None, base_url: str | Sequence[str] | None) -> None:
+        self._urls = wire.addresses(base_url)
+        headers, context = wire.key_headers(api_key), httpx.create_ssl_context()
+        self._http = httpx.AsyncClient(headers=headers, timeout=wire.TIMEOUT, limits=wire.LIMITS, verify=context)
+        self.reporter = Reporter(lambda: self._urls, httpx.Client(headers=headers, verify=context))
+
+    async def post(self, attempt: Attempt[Any]) -> httpx.Response:
+        """Returns at a stream's first token. Tries each address in turn, while they refuse or are unavailable."""
+        *others, last = self._urls
+        for url in others:
+            try:
+                return await self._post_to(url, attempt)
+            except (UnavailableError, BudgetError) as error:
+                if error.code == "budget_exceeded":
+                    raise
+        return await self._post_to(last, attempt)
+
+    async def pieces(self, response: httpx.Response) -> AsyncGenerator[str]:
+        reader = wire.StreamReader()
+        async with aclosing(response):
+            with wire.reaching(str(response.url)):
+                async for data in response.aiter_bytes():
+                    for text in reader.feed(data):
+                        yield text
+        reader.finish()
+
+    def demote(self, url: str | None) -> None:
+        """Later calls try it last."""
+        self._urls = sorted(self._urls, key=lambda each: each == url)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def _post_to(self, url: str, attempt: Attempt[Any]) -> httpx.Response:
+        request = self._http.build_request(
+            "POST", url + wire.CHAT_PATH, json=attempt.body, headers=attempt.headers_for(url)
+        )
+        try:
+            with wire.reaching(url):
+                response = await self._http.send(request, stream=attempt.budget.streamed)
+                if not response.is_success:
+                    await response.aread()
+                    raise wire.error_of(response)
+        except UnavailableError:
+            self.demote(url)
+            raise
+        return response

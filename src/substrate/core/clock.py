@@ -1,0 +1,46 @@
+"""The clock that budgets run on, and times as people write them."""
+
+import re
+import time
+from datetime import UTC, datetime
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_NAMED = {"minute": "1m", "hour": "1h", "day": "1d", "week": "1w"}
+_YEAR_3000 = 32_503_680_000
+
+
+def now_ms() -> float:
+    return time.monotonic() * 1000
+
+
+def parse_duration(text: str) -> float:
+    """Seconds."""
+    plain = text.strip().lower()
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) *([smhdw])", _NAMED.get(plain, plain))) or not float(
+        found[1]
+    ):
+        raise ValueError(f"{text[:40]!r} is not a length of time like 90s, 15m, 12h or 30d")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def parse_time(value: str | float) -> float:
+    """Seconds since 1970, from that number, from ISO 8601 (UTC unless it says otherwise), or from a duration ago."""
+    for parse in (_from_number, _from_iso, lambda text: time.time() - parse_duration(text)):
+        try:
+            return max(parse(str(value).strip()), 0)
+        except ValueError:
+            continue
+    raise ValueError(
+        f"{str(value)[:40]!r} is not a time; give seconds since 1970, 2026-01-31T08:00:00Z, or 15m for ago"
+    )
+
+
+def _from_number(text: str) -> float:
+    if not 0 <= float(text) < _YEAR_3000:  # NaN, or milliseconds
+        raise ValueError
+    return float(text)
+
+
+def _from_iso(text: str) -> float:
+    moment = datetime.fromisoformat(re.sub(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$", r"\1+\2", text))  # a URL's + is a space
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

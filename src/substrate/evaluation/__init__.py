@@ -1,0 +1,1 @@
+"""What became of every request: traces, reports on them, metrics and spans."""

@@ -1,0 +1,58 @@
+"""Prometheus metrics, counted from the traces as they pass."""
+
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+from substrate.core.traces import Trace
+
+_BUCKETS_S = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"substrate_{name}", meaning, labels, registry=registry)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(f"substrate_{name}_seconds", meaning, ["model"], buckets=_BUCKETS_S, registry=registry)
+
+        self._requests = counter("requests", "Inference requests, by how they ended.", "model", "outcome")
+        self._budgets = counter("budgets", "Requests with a budget, by whether it was kept.", "model", "on_time")
+        self._tokens = counter("tokens", "Tokens of answered requests.", "model", "direction")
+        self._latency = seconds("latency", "From arrival to the end of an answer.")
+        self._first_token = seconds("first_token", "From arrival to an answer's first token.")
+        self._queue = seconds("queue", "What an answered request waited for other work.")
+        self.fallback_reports = counter("fallback_reports", "Callers' reports that they fell back, repeats included.")
+        self.store_failures = counter("trace_write_failures", "Attempts to store traces that failed.")
+        self.traces_dropped = counter("traces_dropped", "Traces lost because too many were waiting for the disk.")
+        self.traces_waiting = Gauge("substrate_traces_waiting", "Traces not yet stored.", registry=registry)
+        self.jobs = Gauge("substrate_jobs", "Jobs that are queued or running.", registry=registry)
+
+    def count(self, trace: Trace) -> None:
+        model = trace.model if trace.version else ""  # or callers' typing errors would each make a series
+        self._requests.labels(model, trace.outcome).inc()
+        if trace.on_time is not None:
+            self._budgets.labels(model, str(trace.on_time).lower()).inc()
+        if trace.outcome == "answered":
+            self._tokens.labels(model, "input").inc(trace.input_tokens)
+            self._tokens.labels(model, "output").inc(trace.output_tokens)
+            times = {
+                self._latency: trace.latency_ms,
+                self._first_token: trace.first_token_ms,
+                self._queue: trace.queue_ms,
+            }
+            for histogram, ms in times.items():
+                histogram.labels(model).observe((ms or 0) / 1000)
+
+    def render(self) -> tuple[bytes, str]:
+        return generate_latest(self._registry), CONTENT_TYPE_LATEST

@@ -1,0 +1,121 @@
+"""The table of traces: adding to it, merging callers' reports into it, reading it and pruning it."""
+
+import dataclasses
+import sqlite3
+from dataclasses import dataclass
+from importlib.resources import files
+
+from substrate.core.errors import RequestError
+from substrate.core.traces import Fallback, Trace
+
+_COLUMNS = [field.name for field in dataclasses.fields(Trace)]
+_SELECT = f"SELECT {', '.join(_COLUMNS)} FROM traces"
+_REPLACE = f"INSERT OR REPLACE INTO traces (record, {', '.join(_COLUMNS)}) VALUES (?{', ?' * len(_COLUMNS)})"
+_FLAGS = ("streamed", "on_time", "fell_back")
+
+
+def read_sql(name: str) -> str:
+    return (files(__package__) / "sql" / f"{name}.sql").read_text()
+
+
+MIGRATIONS = [read_sql("format_1")]
+
+
+@dataclass(frozen=True)
+class Retention:
+    age_s: float
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    id: str | None = None
+    tenant: str | None = None
+    model: str | None = None
+    node: str | None = None
+    outcome: str | None = None
+    since: float | None = None
+    until: float | None = None
+
+    def to_sql(self) -> tuple[str, dict[str, object]]:
+        values = {name: value for name, value in vars(self).items() if value is not None}
+        tests = {"since": "time >= :since", "until": "time < :until"}
+        return " AND ".join(["TRUE", *(tests.get(name, f"{name} = :{name}") for name in values)]), values
+
+
+def add_trace(database: sqlite3.Connection, record: bytes, trace: Trace) -> None:
+    """It takes the place of a report that came first. An id that a request has had already gets a suffix."""
+    match _find(database, trace.tenant, trace.id):
+        case (known, _) if known == record:
+            return
+        case (_, earlier) if earlier.outcome == "unreachable":
+            trace = _fallen_back(trace, earlier.fallback_reason)
+        case (_, _):
+            trace = dataclasses.replace(trace, id=f"{trace.id}~{record.hex()[:12]}")
+    _put(database, record, trace)
+
+
+def add_fallback(database: sqlite3.Connection, record: bytes, tenant: str, report: Fallback) -> None:
+    """Without a request of that id, the report stands in for it, as one that never arrived."""
+    record, trace = _find(database, tenant, report.id) or (
+        record,
+        Trace(
+            id=report.id,
+            time=report.time,
+            tenant=tenant,
+            model=report.model,
+            budget_ms=report.budget_ms,
+            outcome="unreachable",
+        ),
+    )
+    if not trace.fell_back:
+        _put(database, record, _fallen_back(trace, report.reason))
+
+
+def read_traces(database: sqlite3.Connection, selection: Selection, after: str | None, limit: int) -> list[Trace]:
+    """Newest first."""
+    condition, values = selection.to_sql()
+    if after is not None:
+        if not (last := database.execute("SELECT time FROM traces WHERE id = ?", (after,)).fetchone()):
+            raise RequestError("`after` names no trace; it may have been deleted since", param="after")
+        condition += " AND time <= :last_time AND (time, id) < (:last_time, :after)"
+        values |= {"last_time": last[0], "after": after}
+    query = f"{_SELECT} WHERE {condition} ORDER BY time DESC, id DESC LIMIT :limit"
+    return [_to_trace(tuple(row)) for row in database.execute(query, values | {"limit": limit})]
+
+
+def prune(database: sqlite3.Connection, retention: Retention, now: float) -> bool:
+    """Deletes a few of the traces that are too old or too many, so that no write waits long. True if more remain."""
+    pages, free, size = (
+        database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
+    )
+    before = float("inf") if (pages - free) * size > retention.size_bytes else now - retention.age_s
+    oldest = "SELECT rowid FROM traces WHERE time < ? ORDER BY time LIMIT 200"
+    return database.execute(f"DELETE FROM traces WHERE rowid IN ({oldest})", (before,)).rowcount == 200
+
+
+def _fallen_back(trace: Trace, reason: str | None) -> Trace:
+    """The caller knows best: it had no answer in time, though a server that was frozen never saw the time pass."""
+    hung_up = trace.outcome == "cancelled" and trace.budget_ms is not None
+    return dataclasses.replace(
+        trace,
+        outcome="missed" if hung_up else trace.outcome,
+        on_time=False if trace.budget_ms or trace.token_budget_ms else None,
+        fell_back=True,
+        fallback_reason=reason,
+    )
+
+
+def _find(database: sqlite3.Connection, tenant: str, id: str) -> tuple[bytes, Trace] | None:
+    query = _SELECT.replace("SELECT", "SELECT record,") + " WHERE id = ? AND tenant = ?"
+    row = database.execute(query, (id, tenant)).fetchone()
+    return (row[0], _to_trace(row[1:])) if row else None
+
+
+def _put(database: sqlite3.Connection, record: bytes, trace: Trace) -> None:
+    database.execute(_REPLACE, (record, *(getattr(trace, name) for name in _COLUMNS)))
+
+
+def _to_trace(row: tuple[object, ...]) -> Trace:
+    values = dict(zip(_COLUMNS, row, strict=True))
+    return Trace(**values | {name: bool(values[name]) for name in _FLAGS if values[name] is not None})  # type: ignore[arg-type]

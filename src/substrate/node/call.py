@@ -1,0 +1,75 @@
+"""One caller's request from its first byte to its trace, whatever its protocol and however it ends."""
+
+import time
+from dataclasses import dataclass, field
+
+from substrate.core.clock import now_ms
+from substrate.core.errors import BudgetError, RequestError, SubstrateError
+from substrate.core.traces import MAX_NAME_LENGTH, Outcome, Trace
+from substrate.node.answer import Answer
+
+_REFUSALS = {"budget_unmeetable", "overloaded", "model_loading", "shutting_down"}
+
+
+@dataclass(slots=True)
+class Call:
+    id: str
+    tenant: str
+    kind: str
+    traceparent: str | None = None
+    model: str | None = None
+    version: str | None = None
+    time: float = field(default_factory=time.time)
+    answer: Answer = field(default_factory=Answer)
+
+    def trace(self, node: str, raised: BaseException | None) -> Trace:
+        answer, budget = self.answer, self.answer.budget
+        latency_ms = now_ms() - answer.arrived_ms
+        error = answer.error or (raised if isinstance(raised, Exception) else None)
+        outcome = self._outcome(error, latency_ms)
+        on_time = None
+        if budget.promised:
+            waited_ms = answer.first_token_ms if budget.streamed else latency_ms
+            served = outcome == "answered" or (outcome == "cancelled" and budget.streamed)
+            on_time = served and waited_ms is not None and waited_ms <= (budget.budget_ms or waited_ms)
+            on_time = on_time and not answer.fell_behind
+        return Trace(
+            id=self.id,
+            time=self.time,
+            tenant=self.tenant,
+            model=self.model and self.model[:MAX_NAME_LENGTH],
+            version=self.version,
+            kind=self.kind,
+            node=node,
+            budget_ms=budget.budget_ms,
+            token_budget_ms=budget.token_budget_ms,
+            streamed=budget.streamed,
+            predicted_ms=_rounded(answer.predicted_ms),
+            queue_ms=_rounded(answer.queue_ms),
+            compute_ms=_rounded(answer.compute_ms),
+            first_token_ms=_rounded(answer.first_token_ms),
+            latency_ms=_rounded(latency_ms),
+            input_tokens=answer.usage.input_tokens,
+            output_tokens=answer.usage.output_tokens,
+            outcome=outcome,
+            error=getattr(error, "code", SubstrateError.code) if error else None,
+            on_time=on_time,
+        )
+
+    def _outcome(self, error: Exception | None, latency_ms: float) -> Outcome:
+        answer, budget_ms = self.answer, self.answer.budget.budget_ms
+        if isinstance(error, RequestError):
+            return "invalid"
+        if isinstance(error, SubstrateError) and error.code in _REFUSALS:
+            return "refused"
+        if error and not isinstance(error, ConnectionError):
+            return "missed" if isinstance(error, BudgetError) else "failed"
+        if answer.delivered:
+            return "answered"
+        # The caller's clock started before ours, so one that waited out its budget hangs up a little early.
+        waited_out = budget_ms and latency_ms >= budget_ms - min(max(budget_ms / 20, 10), budget_ms / 4)
+        return "missed" if waited_out and not (answer.budget.streamed and answer.first_token_ms) else "cancelled"
+
+
+def _rounded(ms: float | None) -> float | None:
+    return ms and round(ms, 2)

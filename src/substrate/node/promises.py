@@ -1,0 +1,50 @@
+"""Between a request's budget and the scheduler's promises: what is asked for, and how a refusal is worded."""
+
+from collections.abc import Sequence
+
+from substrate.core.budget import Budget
+from substrate.core.errors import BudgetError, SubstrateError, UnavailableError
+from substrate.node.answer import Answer
+from substrate.scheduler.jobs import Demand, Promise, Verdict
+from substrate.scheduler.scheduler import MAX_BEST_EFFORT
+from substrate.tasks.contract import Job
+
+
+def last_moment_ms(answer: Answer, jobs: Sequence[Job] = ()) -> float | None:
+    """When the answer, or word that there is none, must leave for the caller to have it by its deadline.
+
+    An answer that runs until it is cut short always takes all of its time, so it gets more room for the way back.
+    """
+    if (budget_ms := answer.budget.budget_ms) is None:
+        return None
+    open_ended = not answer.budget.streamed and any(job.outputs[0] < job.outputs[1] for job in jobs)
+    lead_ms = min(max(budget_ms / 25, 8), 50) if open_ended else min(max(budget_ms / 100, 3), 20)
+    return answer.arrived_ms + budget_ms - min(lead_ms, budget_ms / 5)
+
+
+def promise_for(answer: Answer, job: Job, demand: Demand, due_ms: float | None) -> Promise | None:
+    budget, (needed, most) = answer.budget, job.outputs
+    if not budget.promised:
+        return None
+    outputs = 1 if budget.streamed else needed
+    final_length = demand.length + (most if budget.token_budget_ms else outputs) - 1
+    return Promise(answer.arrived_ms, due_ms, outputs, final_length, budget.token_budget_ms)
+
+
+def refusal(verdict: Verdict, budget: Budget) -> SubstrateError:
+    if verdict.refusal == "queue":
+        return UnavailableError(f"the queue is full at {MAX_BEST_EFFORT} jobs; try again shortly", code="overloaded")
+    predicted_ms = verdict.predicted_ms or 0.0
+    if verdict.refusal == "pages":
+        message = "there is no room beside the requests already accepted; a lower max_tokens needs less"
+    elif verdict.refusal == "pace" or not budget.budget_ms:
+        message = f"a token every {budget.token_budget_ms:g} ms cannot be kept beside the work already accepted"
+    else:
+        message = f"this needs a budget of about {predicted_ms:.0f} ms just now, and has {budget.budget_ms:g} ms"
+    error = BudgetError(message, status=503, code="budget_unmeetable")
+    error.predicted_ms = round(predicted_ms, 1)
+    return error
+
+
+def missed(budget: Budget) -> BudgetError:
+    return BudgetError(f"the request was accepted, but could not be answered within {budget.budget_ms:g} ms")

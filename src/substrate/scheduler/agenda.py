@@ -1,0 +1,199 @@
+"""Lays out the steps that would keep every deadline. Admission asks if one exists; the next step is its first.
+
+Jobs are placed earliest deadline first. Each rides in the steps already laid out, as far as that makes no job placed
+before it late, and gets new steps at the end for the rest. Riding is what batching is: it saves reading the weights
+again. Identical steps are kept as one stretch, so a long answer costs no more to place than a short one.
+
+A paced stream is placed by its next output alone. Its later outputs are a rate, taken off the time of all that is due
+after them.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Generic
+
+from substrate.scheduler.costs import Rates
+from substrate.scheduler.jobs import Entry, Job, Lane, Plan
+
+BEST_EFFORT_SHARE = 0.05  # of the device's time, which promises never book
+
+# A stream's cost grows with its length. Its pace is booked at the length that it has this many outputs on.
+_PACE_HORIZON = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Caution:
+    """How gloomy a view of the device an agenda takes."""
+
+    slowdown: float
+    stall_ms: float = 0.0  # kept clear before each deadline,
+    margin: float = 0.0  # with this share of its budget
+    ride_rows: int = 2**31  # a long job rides only in steps of up to so many rows
+    keeps_paces: bool = True
+
+
+@dataclass(slots=True)
+class Stretch(Generic[Job]):
+    """`count` steps alike; or the rest of `plan`, which nobody can join. Times are at a slowdown of 1."""
+
+    lane: Lane
+    count: int
+    step_ms: float
+    plan: Plan[Job] | None = None
+    turns: dict[Job, int] = field(default_factory=dict)
+    rows: int = 0
+    outputs: int = 0
+    limit_ms: float = math.inf  # by when it must end, for the jobs that end with it
+
+
+class Pacing(Generic[Job]):
+    """The device time that paced streams need, beyond each one's next output. A lane's streams share their steps."""
+
+    def __init__(self, rates: Mapping[Lane, Rates]) -> None:
+        self.share = 0.0
+        self._rates = rates
+        self._offset_ms = 0.0
+        self._lanes: dict[Lane, tuple[int, float]] = {}  # streams, and steps a millisecond
+
+    def add(self, entry: Entry[Job], since_ms: float) -> None:
+        if not entry.promise or not (pace_ms := entry.promise.pace_ms):
+            return
+        rates, (streams, before) = self._rates[entry.lane], self._lanes.get(entry.lane, (0, 0.0))
+        steps = before + 1 / pace_ms if streams % entry.lane.max_outputs == 0 else max(before, 1 / pace_ms)
+        self._lanes[entry.lane] = streams + 1, steps
+        length = min(entry.demand.length + _PACE_HORIZON, entry.promise.final_length)
+        share = rates.turn_ms(1, length, 1) / pace_ms + rates.step_ms * (steps - before)
+        self.share += share
+        self._offset_ms += share * since_ms
+
+    def until(self, time_ms: float) -> float:
+        return self.share * time_ms - self._offset_ms
+
+
+class Agenda(Generic[Job]):
+    def __init__(
+        self, now_ms: float, rates: Mapping[Lane, Rates], caution: Caution, spent_ms: Mapping[Plan[Job], float]
+    ) -> None:
+        self.stretches: list[Stretch[Job]] = []
+        self.slack_ms: dict[Entry[Job], float] = {}  # each job's when it was placed; negative if it is late
+        self.pacing: Pacing[Job] = Pacing(rates)
+        self.caution = caution
+        self.now_ms, self._rates, self._spent_ms = now_ms, rates, spent_ms
+
+    def lay_out(self, jobs: Iterable[tuple[float, Entry[Job]]], unbegun: Iterable[Entry[Job]]) -> "Agenda[Job]":
+        """`jobs` come with their deadlines, earliest first. `unbegun` streams have a pace, and could start any time."""
+        caution = self.caution
+        for entry in unbegun:
+            self.pacing.add(entry, 0)
+        for due_ms, entry in jobs:
+            left_ms = due_ms - self.now_ms
+            usable_ms = (left_ms - self._guard_ms(entry)) * (1 - BEST_EFFORT_SHARE) / caution.slowdown
+            limit_ms = usable_ms - self.pacing.until(left_ms)
+            last = self._place(entry)
+            if caution.keeps_paces or not entry.pacing:
+                self.stretches[last].limit_ms = min(self.stretches[last].limit_ms, limit_ms)
+            end_ms = sum(stretch.count * stretch.step_ms for stretch in self.stretches[: last + 1])
+            self.slack_ms[entry] = self._real(limit_ms - end_ms)
+            self.pacing.add(entry, left_ms)
+        return self
+
+    @property
+    def late(self) -> list[Entry[Job]]:
+        return [entry for entry, slack_ms in self.slack_ms.items() if slack_ms < 0]
+
+    @property
+    def spare_ms(self) -> float:
+        """How long the device could do something else first."""
+        return self._real(self._room()[0]) if self.stretches else math.inf
+
+    @property
+    def length_ms(self) -> float:
+        return self._real(sum(stretch.count * stretch.step_ms for stretch in self.stretches))
+
+    def add_rest_of(self, plan: Plan[Job]) -> int:
+        """Puts what is left of a step that has begun at the end, unless it has its place already."""
+        for index, stretch in enumerate(self.stretches):
+            if stretch.plan is plan:
+                return index
+        whole_ms = self._rates[plan.lane].of(plan.work)
+        rest_ms = max(whole_ms - self._spent_ms[plan] / self.caution.slowdown, whole_ms / 10)
+        self.stretches.append(Stretch(plan.lane, 1, rest_ms, plan))
+        return len(self.stretches) - 1
+
+    def _real(self, planned_ms: float) -> float:
+        return planned_ms * self.caution.slowdown / (1 - BEST_EFFORT_SHARE)
+
+    def _guard_ms(self, entry: Entry[Job]) -> float:
+        """At most a quarter of the budget: under a stall that long, refusing every short budget would help nobody."""
+        promise = entry.promise
+        assert promise
+        budget_ms = promise.pace_ms if entry.pacing or promise.due_ms is None else promise.due_ms - promise.arrived_ms
+        return min(self.caution.stall_ms + self.caution.margin * (budget_ms or 0), (budget_ms or 0) / 4)
+
+    def _room(self) -> list[float]:
+        """For each stretch, how much longer it could be before some job is late."""
+        ends = accumulate(stretch.count * stretch.step_ms for stretch in self.stretches)
+        slack = [stretch.limit_ms - end for stretch, end in zip(self.stretches, ends, strict=True)]
+        return list(accumulate(reversed(slack), min))[::-1]
+
+    def _place(self, entry: Entry[Job]) -> int:
+        """Returns the index of the stretch that it ends with."""
+        lane, stretches, rates = entry.lane, self.stretches, self._rates[entry.lane]
+        position, index = entry.demand.length - entry.demand.rows, 0
+        if entry.plan:
+            position, index = position + entry.plan.turns[entry.job], self.add_rest_of(entry.plan) + 1
+        room, used_ms = self._room(), 0.0
+        while position < entry.due_length - 1:
+            if index == len(stretches):
+                stretches.append(Stretch(lane, 2**31, rates.step_ms))
+                room.append(math.inf)
+            stretch = stretches[index]
+            if stretch.lane is lane and not stretch.plan:
+                count, rows, outputs, added_ms = self._fit(entry, position, stretch, room[index] - used_ms)
+                if count:
+                    self._shorten(index, count, room)
+                    stretch.turns[entry.job] = rows
+                    stretch.rows, stretch.outputs = stretch.rows + rows, stretch.outputs + outputs
+                    stretch.step_ms += added_ms
+                    position, used_ms = position + count * rows, used_ms + count * added_ms
+            index += 1
+        return index - 1
+
+    def _fit(
+        self, entry: Entry[Job], position: int, stretch: Stretch[Job], room_ms: float
+    ) -> tuple[int, int, int, float]:
+        """How a job can ride in a stretch: in how many steps, and the rows, outputs and time that it adds to each."""
+        lane, rates, demand = entry.lane, self._rates[entry.lane], entry.demand
+        free_outputs = lane.max_outputs - stretch.outputs
+        if not free_outputs or stretch.rows == lane.max_rows or room_ms <= 0:
+            return 0, 0, 0, 0
+        if position >= demand.length - 1:  # one row a step from here on
+            count = min(stretch.count, entry.due_length - 1 - position)
+            added_ms = rates.turn_ms(1, position + (count + 1) / 2, 1)
+            return int(min(count, room_ms / added_ms)), 1, 1, added_ms
+        most_rows = min(lane.max_rows, self.caution.ride_rows) if stretch.rows else lane.max_rows
+        rows = min(demand.length - position, most_rows - stretch.rows, free_outputs if demand.dense else most_rows)
+        return (1, *fitted) if (fitted := fit_rows(rates, entry, position, rows, room_ms))[0] else (0, 0, 0, 0)
+
+    def _shorten(self, index: int, count: int, room: list[float]) -> None:
+        """Splits a stretch after `count` steps. What nobody is in is dropped."""
+        stretch = self.stretches[index]
+        if count < stretch.count and stretch.turns:
+            rest = Stretch(stretch.lane, stretch.count - count, stretch.step_ms, None, dict(stretch.turns))
+            rest.rows, rest.outputs, rest.limit_ms = stretch.rows, stretch.outputs, stretch.limit_ms
+            self.stretches.insert(index + 1, rest)
+            room.insert(index + 1, room[index])
+            stretch.limit_ms = math.inf
+        stretch.count = count
+
+
+def fit_rows(rates: Rates, entry: Entry[Job], position: int, rows: int, room_ms: float) -> tuple[int, int, float]:
+    """Up to `rows` of a job's rows from `position` on, cut to fit `room_ms`: the rows, their outputs and their time."""
+    while rows > 0:
+        outputs = rows if entry.demand.dense else int(position + rows == entry.demand.length)
+        if (added_ms := rates.turn_ms(rows, position + rows, outputs)) <= room_ms:
+            return rows, outputs, added_ms
+        rows = min(rows - 1, int(rows * room_ms / added_ms))
+    return 0, 0, 0.0

@@ -1,0 +1,93 @@
+"""The two questions that agendas answer: can this be promised, and how cautious can the next step afford to be?"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic
+
+from substrate.scheduler.agenda import BEST_EFFORT_SHARE, Agenda, Caution
+from substrate.scheduler.best_effort import CHUNK_BESIDE_STREAMS
+from substrate.scheduler.costs import Outlook, Rates
+from substrate.scheduler.jobs import Entry, Job, Lane, Plan, Verdict
+
+_MARGIN = 0.04  # of a budget, for the caller's side of the connection
+_LUCK = 0.85  # a job that would be late even with the device this much faster than likely is given up
+_RIDE_ROWS = 2 * CHUNK_BESIDE_STREAMS
+
+
+@dataclass(frozen=True, slots=True)
+class Planner(Generic[Job]):
+    """The device as it is at one moment."""
+
+    now_ms: float
+    rates: Mapping[Lane, Rates]
+    outlook: Outlook
+    spent_ms: Mapping[Plan[Job], float]  # on each step that has begun
+
+    def weigh(
+        self, promised: list[Entry[Job]], newcomers: list[Entry[Job]], wait_ms: float, first: Plan[Job] | None
+    ) -> tuple[Verdict, Agenda[Job]]:
+        """Whether the newcomers fit, if nothing starts for `wait_ms`, and the step `first` ends before any other."""
+        promise = newcomers[0].promise
+        assert promise
+        caution = Caution(self.outlook.high, self.outlook.stall_ms, _MARGIN)
+        agenda = self._lay_out(promised + newcomers, caution, wait_ms, first)
+        predicted_ms = None
+        if promise.due_ms is not None:
+            predicted_ms = promise.due_ms - promise.arrived_ms - min(agenda.slack_ms[entry] for entry in newcomers)
+        if promise.pace_ms and agenda.pacing.share * caution.slowdown > 1 - BEST_EFFORT_SHARE:
+            return Verdict("pace", predicted_ms), agenda
+        # A job that is due before the newcomers is never delayed by them, so it may be at risk already.
+        since_ms = -math.inf if promise.due_ms is None else promise.due_ms
+        if harm_ms := [-agenda.slack_ms[entry] for entry in agenda.late if self._deadline(entry) >= since_ms]:
+            needed_ms = max(since_ms - promise.arrived_ms, 0) + max(harm_ms)
+            return Verdict("time", needed_ms), agenda
+        return Verdict(None, predicted_ms), agenda
+
+    def choose(self, promised: list[Entry[Job]]) -> tuple[Agenda[Job], list[Entry[Job]]]:
+        """The most cautious agenda that keeps every deadline; or one that keeps what it can, and the jobs left out."""
+        likely, high, stall_ms = self.outlook.likely, self.outlook.high, self.outlook.stall_ms
+        agenda = self._lay_out(promised, Caution(high * 1.5, stall_ms * 2, _MARGIN * 2, _RIDE_ROWS))
+        if not agenda.late:
+            return agenda, []
+        for caution in (
+            Caution(high, stall_ms, _MARGIN),
+            Caution((high + likely) / 2, stall_ms / 2, _MARGIN / 2),
+            Caution(likely),
+        ):
+            agenda = self._lay_out(promised, caution)
+            if not agenda.late or self._only_the_first_is_at_risk(agenda):
+                return agenda, []
+
+        # Streams that cannot keep their pace are never dropped, and do best in one batch.
+        last_hope = Caution(likely * _LUCK, ride_rows=_RIDE_ROWS, keeps_paces=not any(e.pacing for e in agenda.late))
+        lost: list[Entry[Job]] = []
+        while True:
+            agenda = self._lay_out([entry for entry in promised if entry not in lost], last_hope)
+            if not (late := [entry for entry in agenda.late if not entry.pacing]):
+                return agenda, lost
+            lost += late[: 1 + len(lost) // 2]  # ever more at a time, so that a collapse costs few agendas
+
+    def _only_the_first_is_at_risk(self, agenda: Agenda[Job]) -> bool:
+        """Nobody rides with a late job, which is the best that can be done for it, if it has a fair chance at all."""
+        first, slack_ms = next(iter(agenda.slack_ms.items()))
+        left_ms = self._deadline(first) - self.now_ms
+        likely_ms = (left_ms - slack_ms) * self.outlook.likely / agenda.caution.slowdown
+        return agenda.late == [first] and likely_ms * _LUCK < left_ms
+
+    def _lay_out(
+        self, promised: list[Entry[Job]], caution: Caution, wait_ms: float = 0, first: Plan[Job] | None = None
+    ) -> Agenda[Job]:
+        agenda = Agenda(self.now_ms + wait_ms, self.rates, caution, self.spent_ms)
+        if first:
+            agenda.add_rest_of(first)
+        due = [(self._deadline(entry), entry) for entry in promised if entry.due_ms is not None and not entry.held]
+        due.sort(key=lambda pair: pair[0])
+        return agenda.lay_out(due, (entry for entry in promised if entry.due_ms is None or entry.held))
+
+    def _deadline(self, entry: Entry[Job]) -> float:
+        """A stream that has fallen behind goes on at least at its pace, but pushes nobody aside to catch up."""
+        assert entry.promise and entry.due_ms is not None
+        if entry.pacing and entry.promise.pace_ms and entry.due_ms < self.now_ms:
+            return self.now_ms + entry.promise.pace_ms
+        return entry.due_ms
