@@ -12,9 +12,14 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         from substrate.cli import run
+
+        run()
     except ModuleNotFoundError as error:
         sys.exit(f'error: the substrate command needs {error.name}; install the project with `pip install ".[server]"`')
-    run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as in `substrate traces | head`
+        os._exit(141)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What every HTTP request goes through: its id, its key, its timing, and the one shape of its errors."""
 
+import codecs
 import hmac
 import re
 import secrets
@@ -20,6 +21,7 @@ from substrate.node.node import Node
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 * 2**20
+_MAX_VALUES = 500_000  # decoding cannot leave the event loop, and this many take tens of milliseconds
 OPEN_PATHS = frozenset({"/healthz", "/readyz"})
 _REQUEST_ID = re.compile(f"[ -~]{{1,{MAX_NAME_LENGTH}}}")
 
@@ -50,7 +52,9 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await handler(request)
     except web.HTTPException as refusal:
         message = f"{request.method} {request.path}: {refusal.reason}"
-        error: SubstrateError = RequestError(message, status=refusal.status, code="unknown_route")
+        body = error_body(RequestError(message, code="unknown_route"))
+        allowed = {"Allow": refusal.headers["Allow"]} if "Allow" in refusal.headers else None
+        return json_response(body, refusal.status, allowed)
     except Exception as fault:
         error = as_error(fault)
     response = json_response(error_body(error), error.status)
@@ -72,9 +76,12 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
 
 
 def as_error(fault: Exception) -> SubstrateError:
+    if not isinstance(fault, SubstrateError):
+        log_fault("a request failed", fault)
+    # Its frames hold the prompt, in a cycle that an idle server would never collect.
+    fault.__traceback__ = fault.__context__ = fault.__cause__ = None
     if isinstance(fault, SubstrateError):
         return fault
-    log_fault("a request failed", fault)
     return SubstrateError("the server failed on this request; its log says where")
 
 
@@ -86,15 +93,19 @@ def error_body(error: SubstrateError) -> object:
     return {"error": body}
 
 
-def json_response(body: object, status: int = 200) -> web.Response:
-    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
 
 
 async def read_json(request: web.Request, shape: type[T]) -> T:
     try:
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES)
-        return msgspec.json.decode((await request.read()).removeprefix(b"\xef\xbb\xbf"), type=shape)
+        body = (await request.read()).removeprefix(codecs.BOM_UTF8)
+        if len(body) > _MAX_VALUES / 4 and body.count(b",") + 4 * (body.count(b"[") + body.count(b"{")) > _MAX_VALUES:
+            message = f"the body has over {_MAX_VALUES} values, with each list or object counted as four"
+            raise RequestError(message, status=413, code="request_too_large")
+        return msgspec.json.decode(body, type=shape)
     except web.HTTPRequestEntityTooLarge:
         message = f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB"
         raise RequestError(message, status=413, code="request_too_large") from None

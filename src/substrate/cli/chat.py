@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from substrate.cli.connection import Connection
 from substrate.client.synchronous import Client
+from substrate.core.errors import RequestError
 
 
 def chat(
@@ -38,19 +39,24 @@ def chat(
     messages = [{"role": "system", "content": system}] if system else []
     with Client(api_key=connection.key, base_url=connection.base_url) as client:
         for question in _questions(prompt):
-            messages.append({"role": "user", "content": question})
-            answer = ""
-            for piece in client.stream(model, messages, max_tokens=max_tokens, temperature=temperature):
-                answer += piece
-                if not json:
-                    print(piece, end="", flush=True)
-            print(json_module.dumps({"model": model, "text": answer}) if json else "")
-            messages.append({"role": "assistant", "content": answer})
+            asked, answer = [*messages, {"role": "user", "content": question}], ""
+            try:
+                for piece in client.stream(model, asked, max_tokens=max_tokens, temperature=temperature):
+                    answer += piece
+                    if not json:
+                        print(piece, end="", flush=True)
+            except KeyboardInterrupt:  # in a conversation, it ends only this answer
+                if prompt or not sys.stdin.isatty():
+                    raise
+            print(json_module.dumps({"model": model, "text": answer}) if json else "", flush=True)
+            messages = [*asked, {"role": "assistant", "content": answer}]
 
 
 def _questions(prompt: tuple[str, ...]) -> Iterator[str]:
     if prompt or not sys.stdin.isatty():
-        yield " ".join(prompt) or sys.stdin.read()
+        if not (question := " ".join(prompt) or sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")).strip():
+            raise RequestError("there is no question: give one as an argument, or on standard input")
+        yield question
         return
     import readline  # noqa: F401  (gives `input` editing and history)
 

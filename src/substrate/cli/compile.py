@@ -25,7 +25,7 @@ def compile_model(source: str, /, *, weights: WeightFormat = "int8", show_c: boo
         Print the result as JSON.
     """
     configure_logging()
-    blueprint, instruction_set = Blueprint.read(source, weights), best_instruction_set()
+    blueprint, instruction_set = Blueprint.read(source, weights, ProgressDisplay(source)), best_instruction_set()
     if show_c:
         print(emit(blueprint.plan, instruction_set), end="")
         return

@@ -1,6 +1,7 @@
 """substrate serve"""
 
 import json
+import os
 import shlex
 import socket
 import sys
@@ -80,7 +81,7 @@ class _Terminal:
 
     def __init__(self, settings: Settings, show_key: bool) -> None:
         self._settings, self._show_key = settings, show_key
-        self._url, self._key = "", "$SUBSTRATE_API_KEY"
+        self._url, self._key = "", "$SUBSTRATE_ADMIN_KEY"
 
     def listening(self, url: str, admin_key: str, key_is_new: bool) -> None:
         self._url = url
@@ -88,12 +89,16 @@ class _Terminal:
         if key_is_new or self._show_key:
             self._key = admin_key
             print(f"Admin key: {admin_key}", flush=True)
+        elif not os.environ.get("SUBSTRATE_ADMIN_KEY"):
+            self._key = "KEY"
+            print("The admin KEY is as before; --show-key prints it.", flush=True)
 
     def ready(self) -> None:
         names = list(self._settings.models)
         print(f"Ready at {self._url}/v1 with {', '.join(names) or 'no models'}, on {self._settings.threads} threads")
         if names:
-            body = json.dumps({"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]})
+            messages = [{"role": "user", "content": "What is a forklift for?"}]
+            body = json.dumps({"model": names[0], "messages": messages, "temperature": 0, "max_tokens": 60})
             header = f'"Authorization: Bearer {self._key}"'
             print(f"Try:\n  curl {self._url}/v1/chat/completions -H {header} -d {shlex.quote(body)}")
         sys.stdout.flush()

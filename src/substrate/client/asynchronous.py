@@ -32,7 +32,7 @@ class AsyncClient:
         fallback: Callable[[], T | Awaitable[T]] | None = None,
         **options: Unpack[wire.Options],
     ) -> str | T:
-        attempt = Attempt(wire.chat_body(model, input, options, stream=False), Budget(budget_ms), fallback)
+        attempt = Attempt(model, wire.chat_body(model, input, options, stream=False), Budget(budget_ms), fallback)
         try:
             return wire.text_of(await self._post(attempt))
         except (SubstrateError, TimeoutError) as error:
@@ -50,7 +50,7 @@ class AsyncClient:
         **options: Unpack[wire.Options],
     ) -> AsyncIterator[str]:
         budget = Budget(budget_ms, token_budget_ms, streamed=True)
-        attempt = Attempt(wire.chat_body(model, input, options, stream=True), budget, fallback)
+        attempt = Attempt(model, wire.chat_body(model, input, options, stream=True), budget, fallback)
         try:
             response = await self._post(attempt)
         except (SubstrateError, TimeoutError) as error:

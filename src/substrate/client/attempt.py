@@ -15,12 +15,12 @@ _EARLY_S = 0.001  # timers wake late
 
 
 class Attempt(Generic[T]):
-    def __init__(self, body: dict[str, Any], budget: Budget, fallback: Callable[[], T] | None) -> None:
+    def __init__(self, model: str, body: bytes, budget: Budget, fallback: Callable[[], T] | None) -> None:
         if fallback is not None and not callable(fallback):
             raise TypeError("fallback must be a function of no arguments")
         self.body, self.budget = body, budget
         self.url: str | None = None  # the address last tried
-        self._fallback = fallback
+        self._model, self._fallback = str(model)[:MAX_NAME_LENGTH], fallback
         self._id = f"req_{secrets.token_hex(16)}"
         self._time, self._started = time.time(), time.monotonic()
 
@@ -37,7 +37,9 @@ class Attempt(Generic[T]):
             budget_ms = max(self.left_s * 1000, 0.001)
         self.url = url
         budgets = {"Substrate-Budget-Ms": budget_ms, "Substrate-Token-Budget-Ms": self.budget.token_budget_ms}
-        return {"x-request-id": self._id} | {name: str(float(ms)) for name, ms in budgets.items() if ms}
+        return {"Content-Type": "application/json", "x-request-id": self._id} | {
+            name: str(float(ms)) for name, ms in budgets.items() if ms
+        }
 
     def give_up(self, cause: SubstrateError | TimeoutError, report: Callable[[Fallback], None]) -> T:
         """The fallback's value; or, with none or for a mistake of the caller's, an error."""
@@ -50,10 +52,13 @@ class Attempt(Generic[T]):
             if self.budget.budget_ms and not isinstance(error, BudgetError):
                 raise BudgetError(error.message, status=error.status, code=error.code) from error
             raise error
-        model = str(self.body["model"])[:MAX_NAME_LENGTH]
         report(
             Fallback(
-                self._id, self._time, model, self.budget.budget_ms and float(self.budget.budget_ms), _reason(error)
+                self._id,
+                self._time,
+                self._model,
+                self.budget.budget_ms and float(self.budget.budget_ms),
+                _reason(error),
             )
         )
         return self._fallback()

@@ -49,7 +49,7 @@ class Service:
 
     async def _post_to(self, url: str, attempt: Attempt[Any]) -> httpx.Response:
         request = self._http.build_request(
-            "POST", url + wire.CHAT_PATH, json=attempt.body, headers=attempt.headers_for(url)
+            "POST", url + wire.CHAT_PATH, content=attempt.body, headers=attempt.headers_for(url)
         )
         try:
             with wire.reaching(url):

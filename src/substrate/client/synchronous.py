@@ -39,7 +39,7 @@ class Client:
         **options: Unpack[wire.Options],
     ) -> str | T:
         """The whole answer to `input`, which is a user's text or a list of chat messages; or else `fallback()`."""
-        attempt = Attempt(wire.chat_body(model, input, options, stream=False), Budget(budget_ms), fallback)
+        attempt = Attempt(model, wire.chat_body(model, input, options, stream=False), Budget(budget_ms), fallback)
         try:
             return wire.text_of(self._post(attempt))
         except (SubstrateError, TimeoutError) as error:
@@ -57,7 +57,7 @@ class Client:
     ) -> Iterator[str]:
         """The answer, piece by piece. The budget is for its first token. Closing the iterator stops the work."""
         budget = Budget(budget_ms, token_budget_ms, streamed=True)
-        attempt = Attempt(wire.chat_body(model, input, options, stream=True), budget, fallback)
+        attempt = Attempt(model, wire.chat_body(model, input, options, stream=True), budget, fallback)
         try:
             pieces = self._service.pieces(self._post(attempt))
         except (SubstrateError, TimeoutError) as error:

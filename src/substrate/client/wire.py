@@ -54,11 +54,17 @@ def key_headers(api_key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"}
 
 
-def chat_body(model: str, input: Input, options: Options, *, stream: bool) -> dict[str, Any]:
+def chat_body(model: str, input: Input, options: Options, *, stream: bool) -> bytes:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     messages = [{"role": "user", "content": input}] if isinstance(input, str) else list(input)
-    return {"model": model, "messages": messages, "stream": stream, **options}
+    body = {"model": model, "messages": messages, "stream": stream, **options}
+    try:
+        return json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
+    except UnicodeError:
+        raise RequestError("the input is not UTF-8 text", param="input") from None
+    except ValueError as error:
+        raise RequestError(f"the request cannot be sent as JSON: {error}") from None
 
 
 def text_of(response: httpx.Response) -> str:

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from substrate.core.errors import SetupError
@@ -16,7 +17,7 @@ _FILE = "admin-key.json"
 
 def ensure_admin_key(data_dir: Path) -> tuple[str, bool]:
     """The key, and whether it was made just now."""
-    if key := os.environ.get("SUBSTRATE_ADMIN_KEY", "").strip():
+    if key := _key_in_environment():
         if not (key.isascii() and key.isprintable()):
             raise SetupError("SUBSTRATE_ADMIN_KEY must be printable ASCII, since it travels in a header")
         return key, False
@@ -35,21 +36,32 @@ def ensure_admin_key(data_dir: Path) -> tuple[str, bool]:
         raise SetupError(f"cannot keep the admin key in {data_dir}: {error.strerror}; see --data-dir") from error
 
 
-def announce(port: int, data_dir: Path) -> None:
-    """Lets this user's commands find the key of the server on `port`. Serving does not depend on it."""
+@contextlib.contextmanager
+def announced(port: int, data_dir: Path) -> Iterator[None]:
+    """Lets this user's commands find the stored key of the server on `port`. Serving does not depend on it."""
     with contextlib.suppress(OSError):
-        _link(port).parent.mkdir(parents=True, exist_ok=True)
         _link(port).unlink(missing_ok=True)
-        _link(port).symlink_to(data_dir.absolute() / _FILE)
+        if not _key_in_environment():
+            _link(port).parent.mkdir(parents=True, exist_ok=True)
+            _link(port).symlink_to(data_dir.absolute() / _FILE)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            _link(port).unlink()
 
 
 def find_local_key(port: int) -> str | None:
-    if key := os.environ.get("SUBSTRATE_ADMIN_KEY", "").strip():
+    if key := _key_in_environment():
         return key
     try:
         return _read(_link(port))
     except OSError:
         return None
+
+
+def _key_in_environment() -> str:
+    return os.environ.get("SUBSTRATE_ADMIN_KEY", "").strip()
 
 
 def _link(port: int) -> Path:

@@ -16,7 +16,7 @@ from substrate.store.database import open_database
 
 Change = Callable[[sqlite3.Connection], None]
 
-_GATHER_S = 0.02  # changes that come within this share a commit; it is also what a killed process can lose
+_GATHER_S = 0.05  # changes that come within this share a commit; it is also what a killed process can lose
 _RETRY_S = 1.0
 _IDLE_S = 3600.0  # traces grow old on an idle server too
 _MAX_WAITING = 50_000  # about 30 MB

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-
 from substrate.core.errors import SetupError
+from substrate.core.progress import Progress, silent
+from substrate.models import hub
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
@@ -29,13 +28,15 @@ class Checkpoint:
     revision: str | None = None  # the commit on Hugging Face
 
     @staticmethod
-    def open(source: str) -> "Checkpoint":
+    def open(source: str, progress: Progress = silent) -> "Checkpoint":
         """Fetches the small files only, so that a model which cannot be served is refused before its weights come."""
+        if not source:
+            raise SetupError("name a model: a Hugging Face id, or a folder")
         if (folder := Path(source).expanduser()).is_dir():
             return Checkpoint(source, folder)
         if folder.exists():
             raise SetupError(f"{source} is a file; name the folder that holds config.json and the weights")
-        folder = _download(source, None, _SMALL_FILES)
+        folder = hub.fetch_snapshot(source, _SMALL_FILES, progress)
         return Checkpoint(source, folder, revision=folder.name)
 
     def __str__(self) -> str:
@@ -63,12 +64,12 @@ class Checkpoint:
             raise SetupError(f"{self}: {name} must hold a JSON object")
         return content
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, progress: Progress) -> list[Path]:
         """Downloads them if it has to."""
         names = self._shards() if self.has(_INDEX) and not self.has("model.safetensors") else ["model.safetensors"]
-        if self.revision and not all(map(self.has, names)):
-            _download(self.source, self.revision, names)
         for name in names:
+            if self.revision and not self.has(name):
+                hub.fetch_file(self.source, self.revision, name, progress)
             if not self.has(name):
                 raise SetupError(f"{self}: {name} is missing; weights are read from safetensors files only")
         return [self.folder / name for name in names]
@@ -78,15 +79,3 @@ class Checkpoint:
         if not isinstance(shards, dict) or not all(isinstance(n, str) and n == Path(n).name for n in shards.values()):
             raise SetupError(f"{self}: the weight_map of {_INDEX} must name files in the same folder")
         return sorted(set(shards.values()))
-
-
-def _download(source: str, revision: str | None, names: list[str]) -> Path:
-    try:
-        return Path(huggingface_hub.snapshot_download(source, revision=revision, allow_patterns=names))
-    except GatedRepoError as error:
-        raise SetupError(f"{source} is gated: accept its terms on huggingface.co and set HF_TOKEN") from error
-    except (HFValidationError, RepositoryNotFoundError) as error:
-        raise SetupError(f"{source} is neither a folder nor a model on huggingface.co") from error
-    except Exception as error:  # the hub's, its HTTP client's or the disk's
-        reason = str(error).strip().partition("\n")[0]
-        raise SetupError(f"{source} is not a folder, and could not be downloaded: {reason}") from error

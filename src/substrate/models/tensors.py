@@ -1,6 +1,7 @@
 """Reads a checkpoint's weights as float32, a few rows at a time if need be."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from substrate.core.errors import SetupError
+from substrate.core.progress import Progress, silent
 from substrate.graph.ops import Weight
 from substrate.models.checkpoint import Checkpoint
 
@@ -17,10 +19,10 @@ _LARGEST = 1e15
 
 
 class Tensors:
-    def __init__(self, checkpoint: Checkpoint, needed: Iterable[Weight]) -> None:
+    def __init__(self, checkpoint: Checkpoint, needed: Sequence[Weight], progress: Progress = silent) -> None:
         """Checks that every needed weight is there, in its shape and in a float type."""
         self._checkpoint = checkpoint
-        self.files = checkpoint.weight_files()
+        self.files = checkpoint.weight_files(progress)
         self._homes: dict[str, Path] = {}
         found = {}
         for path in self.files:
@@ -40,6 +42,11 @@ class Tensors:
                 raise SetupError(f"{checkpoint}: {weight.name} has shape {shape}; config.json implies {weight.shape}")
             if dtype not in ("BF16", "F16", "F32"):
                 raise SetupError(f"{checkpoint}: {weight.name} is {dtype}; weights must be BF16, F16 or F32")
+        # Spare tensors are common and harmless, but one that differs from a needed one by its number is a layer.
+        used = {weight.name for weight in needed}
+        kinds = {re.sub(r"\d+", "N", name) for name in used}
+        if spare := next((name for name in found if name not in used and re.sub(r"\d+", "N", name) in kinds), None):
+            raise SetupError(f"{checkpoint}: it holds {spare}, but config.json has fewer layers")
 
     def read(self, weight: Weight, start: int = 0, rows: int | None = None) -> NDArray[np.float32]:
         end = weight.shape[0] if rows is None else min(start + rows, weight.shape[0])

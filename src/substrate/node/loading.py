@@ -31,13 +31,13 @@ class Blueprint:
     plan: Plan
 
     @staticmethod
-    def read(source: str, weights: WeightFormat) -> "Blueprint":
-        checkpoint = Checkpoint.open(source)
+    def read(source: str, weights: WeightFormat, progress: Progress = silent) -> "Blueprint":
+        checkpoint = Checkpoint.open(source, progress)
         graph = build_graph(checkpoint)
         return Blueprint(checkpoint, graph, plan_program(graph, BITS[weights]))
 
     def compile(self, progress: Progress = silent) -> Compiled:
-        return compile_program(self.plan, Tensors(self.checkpoint, weights_of(self.graph)), progress=progress)
+        return compile_program(self.plan, Tensors(self.checkpoint, weights_of(self.graph), progress), progress=progress)
 
     def load(self, cache_pages: int, progress: Progress = silent) -> LanguageModel:
         reader, compiled = PromptReader(self.checkpoint), self.compile(progress)

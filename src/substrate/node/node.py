@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -88,14 +89,10 @@ class Node:
     def attend(self, call: Call) -> Iterator[None]:
         """Encloses all that is done for a call, its parsing too. Leaving stops the work, and records it."""
         self._in_flight += 1
-        raised = None
         try:
             yield
-        except BaseException as error:
-            raised = error
-            raise
         finally:
-            trace = call.trace(self.name, raised)
+            trace = call.trace(self.name, sys.exception())
             if self._worker:
                 self._worker.cancel(call.answer)
             asyncio.get_running_loop().call_soon(self._record, trace, call.traceparent)  # after the reply has left

@@ -18,7 +18,7 @@ from aiohttp import web
 
 from substrate.api.app import make_app
 from substrate.backends.cpu.device import CpuDevice
-from substrate.core.admin_key import announce, ensure_admin_key
+from substrate.core.admin_key import announced, ensure_admin_key
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.core.progress import Progress
@@ -68,7 +68,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         stack.push_async_callback(runner.cleanup)
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
         host, port = listener.getsockname()[:2]
-        announce(port, settings.data_dir)
+        stack.enter_context(announced(port, settings.data_dir))
         watcher.listening(f"http://{f'[{host}]' if ':' in host else host}:{port}", admin_key, key_is_new)
 
         loading = asyncio.create_task(_load(node, settings, watcher, stack))
@@ -81,8 +81,10 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
 
 
 async def _load(node: Node, settings: Settings, watcher: Watcher, stack: contextlib.AsyncExitStack) -> None:
-    sources = settings.models.values()
-    blueprints = await _in_thread(lambda: [Blueprint.read(source, settings.weights) for source in sources])
+    blueprints = [
+        await _in_thread(Blueprint.read, source, settings.weights, watcher.progress(name))
+        for name, source in settings.models.items()
+    ]
     cache_pages = share_memory(blueprints, settings.memory)
     device = await _in_thread(CpuDevice, settings.threads, watcher.progress("thread pool"))
     await stack.enter_async_context(node.running_on(device))

@@ -38,6 +38,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise SetupError(f"--port is {self.port}; it takes 1 to 65535, or 0 for any free one")
+        if self.memory < 2**20:
+            raise SetupError(f"--memory is {self.memory} bytes; give it a unit, like 8GiB")
         if not re.fullmatch(r"[\w.-]{1,253}", self.node, re.ASCII):
             raise SetupError(f"--node is {self.node!r}; it takes letters, digits, '.', '-' and '_'")
 

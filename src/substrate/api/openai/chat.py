@@ -24,12 +24,14 @@ class ChatMessage(msgspec.Struct):
     content: str | list[Part] | None = None
     name: str | None = None
     tool_calls: list[Any] | None = None
+    function_call: Any = None
 
 
 class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=10_000)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    echo: bool | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
 
@@ -37,6 +39,8 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
 async def create(http: web.Request, call: Call) -> web.StreamResponse:
     body = await read_json(http, ChatParameters)
     call.model = body.model
+    if body.echo:
+        raise RequestError("echo is for /v1/completions only", code="unsupported_parameter", param="echo")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs `logprobs: true`", param="top_logprobs")
     request = body.to_request(
@@ -48,7 +52,7 @@ async def create(http: web.Request, call: Call) -> web.StreamResponse:
 
 
 def _message(message: ChatMessage) -> Message:
-    if message.tool_calls or message.role == "tool":
+    if message.tool_calls or message.function_call or message.role == "tool":
         raise RequestError("tool calls are not supported", code="unsupported_parameter", param="messages")
     content = message.content
     if content is None and message.role != "assistant":

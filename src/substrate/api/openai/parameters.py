@@ -52,6 +52,11 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "typical_p": (1,),
     "mirostat": (0,),
     "repeat_penalty": (1,),
+    "length_penalty": (1,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "n_predict": (-1,),
+    "add_special_tokens": (),
 }
 Unsupported = msgspec.defstruct("Unsupported", [(name, Any, None) for name in _UNSUPPORTED], kw_only=True)
 

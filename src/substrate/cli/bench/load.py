@@ -62,7 +62,8 @@ class _Chunk(msgspec.Struct):
 
 def open_session(workload: Workload) -> aiohttp.ClientSession:
     timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=600)
-    return aiohttp.ClientSession(headers=workload.headers, timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
+    connector, cookies = aiohttp.TCPConnector(limit=0), aiohttp.DummyCookieJar()
+    return aiohttp.ClientSession(headers=workload.headers, timeout=timeout, connector=connector, cookie_jar=cookies)
 
 
 async def closed_loop(workload: Workload, streams: int, requests: int) -> tuple[list[Sample], float]:

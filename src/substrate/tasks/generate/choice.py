@@ -1,5 +1,6 @@
 """One choice of one prompt: the job that goes through its prompt, and then makes a token at each step."""
 
+import dataclasses
 from collections.abc import Sequence as Items
 
 from substrate.backends.contract import Draw, Pick, Span
@@ -100,6 +101,12 @@ class Choice:
     def _echo(self) -> None:
         text = self._prompt if isinstance(self._prompt, str) else self._vocabulary.decode(self._sequence.tokens)
         self._scoring, self._ended = False, self._request.max_tokens == 0
+        # A control token is part of the echo where the caller spelled it, and not where the tokenizer added it.
+        rest = memoryview(text.encode())
+        for index, score in enumerate(self._prompt_scores):
+            if not score.in_text and rest[: len(score.token)] == score.token:
+                score = self._prompt_scores[index] = dataclasses.replace(score, in_text=True)
+            rest = rest[len(score.token) * score.in_text :]
         self._emit(Delta(self._index, text, tuple(self._prompt_scores), "length" if self._ended else None))
 
     def _append(self, token: int, pick: Pick) -> None:

@@ -29,8 +29,9 @@ class Vocabulary:
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
         self._letter = self.encode("a", framed=False)[-1:]
-        size = self._tokenizer.get_vocab_size()
-        self.longest_token = max(len(self._tokenizer.id_to_token(token) or "") for token in range(size))
+        if not (size := self._tokenizer.get_vocab_size()):
+            raise SetupError(f"{checkpoint}: tokenizer.json has no tokens")
+        self.longest_token = max(len(self._tokenizer.id_to_token(token) or "") for token in range(size)) or 1
         self.spell = functools.cache(self._spell)
 
         self.settings = checkpoint.read_json("tokenizer_config.json", optional=True)

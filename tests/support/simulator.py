@@ -1,0 +1,190 @@
+"""The real scheduler, on a virtual clock and a device with noisy costs. A seed replays a run exactly.
+
+The simulator plays the worker's part, and checks every step against the lane's limits as it goes.
+"""
+
+import heapq
+import itertools
+import math
+import random
+from dataclasses import dataclass, field
+
+from substrate.scheduler.costs import work_of
+from substrate.scheduler.jobs import Demand, Lane, Promise
+from substrate.scheduler.scheduler import Scheduler
+
+PAUSE_MS = 0.3
+PROBES = [Demand(1, 1), Demand(8, 8, True), Demand(32, 32), Demand(32, 32, True), Demand(1, 2048), Demand(24, 2048)]
+
+
+def true_ms(work):
+    """About SmolLM2-135M on two cores. Reading weights overlaps with arithmetic, which the scheduler does not know."""
+    _, rows, outputs, pairs, positions = work
+    return math.hypot(6.5, 3 + 0.7 * rows + 0.25 * outputs) + 3e-4 * pairs + 2e-3 * positions
+
+
+@dataclass(eq=False)
+class Request:
+    at_ms: float
+    prompt: int = 24
+    outputs: int = 8
+    budget_ms: float | None = None  # for the whole answer; with a pace, for the first output
+    pace_ms: float | None = None
+    lane: int = 0
+    dense: bool = False
+    hang_up_ms: float | None = None
+    # What became of it:
+    computed: int = 0
+    output_times: list = field(default_factory=list)
+    ends: list = field(default_factory=list)
+    ended_ms: float = math.inf
+
+    @property
+    def outcome(self):
+        (outcome,) = self.ends
+        return outcome
+
+    @property
+    def late_outputs(self):
+        first = self.output_times[0] if self.budget_ms is None else self.at_ms + self.budget_ms
+        return sum(at > first + n * self.pace_ms for n, at in enumerate(self.output_times))
+
+    def demand(self):
+        length = self.prompt + len(self.output_times)
+        return Demand(length - self.computed, length, self.dense) if len(self.output_times) < self.outputs else None
+
+    def promise(self):
+        if self.budget_ms or self.pace_ms:
+            due_ms, final_length = self.budget_ms and self.at_ms + self.budget_ms, self.prompt + self.outputs - 1
+            return Promise(self.at_ms, due_ms, 1 if self.pace_ms else self.outputs, final_length, self.pace_ms)
+        return None
+
+
+class Simulator:
+    def __init__(self, seed=0, noise=0.12, pages=4096, slowdown=lambda now_ms: 1):
+        self.lanes = [Lane(256, 64, 16, pages), Lane(256, 64, 16, pages)]
+        self.scheduler, self.now_ms, self.pauses, self.best_effort_ms = Scheduler(), -10_000.0, 0, 0.0
+        self._random, self._noise, self._slowdown = random.Random(seed), noise, slowdown
+        self._events, self._order, self._live, self._left_ms = [], itertools.count(), set(), {}
+        for lane, probe in itertools.product(self.lanes, PROBES * 3):
+            if lane.pages_for(probe.length) > pages:
+                probe = Demand(probe.rows, pages * 16, probe.dense)
+            self.scheduler.admit(self.now_ms, lane, {"probe": (probe, None)})
+            self.now_ms += self._cost_ms(self.scheduler.next_step(self.now_ms))
+            self.scheduler.finished(self.now_ms, {"probe": None})
+        for lane in self.lanes:
+            self.scheduler.calibrate(lane)
+        self.scheduler.take_freed()
+
+    def run(self, requests):
+        for request in requests:
+            self._at(request.at_ms, self._arrive, request)
+        while True:
+            plan = self.scheduler.next_step(self.now_ms)
+            self._free()
+            if plan:
+                self._run_step(plan)
+            elif self._events:
+                assert not self._live, "the device is idle while jobs wait"
+                self._next_event()
+            else:
+                assert not self._live
+                assert not self._left_ms
+                return requests
+
+    def _run_step(self, plan):
+        if plan not in self._left_ms:
+            self._check(plan)
+            self._left_ms[plan] = self._cost_ms(plan)
+        started_ms, end_ms = self.now_ms, self.now_ms + self._left_ms[plan]
+        while True:
+            stop_ms = min(end_ms, max(self.scheduler.pause_at_ms, self.now_ms) + PAUSE_MS)
+            if not self._events or self._events[0][0] > stop_ms:
+                break
+            self._next_event()
+        self.now_ms = stop_ms
+        share = sum(rows for job, rows in plan.turns.items() if not job.promise()) / sum(plan.turns.values())
+        self.best_effort_ms += (stop_ms - started_ms) * share
+        if stop_ms < end_ms:
+            assert self.scheduler.tick(stop_ms)
+            self.pauses, self._left_ms[plan] = self.pauses + 1, end_ms - stop_ms
+            self.scheduler.paused(stop_ms)
+            return
+        del self._left_ms[plan]
+        live = [job for job in plan.turns if job in self._live]
+        for job in live:
+            job.computed += plan.turns[job]
+            if job.computed == job.prompt + len(job.output_times):
+                job.output_times.append(stop_ms)
+        self.scheduler.finished(stop_ms, {job: job.demand() for job in live})
+        for job in live:
+            if not job.demand():
+                self._end(job, "answered")
+
+    def _check(self, plan):
+        lane, demands = plan.lane, [(job.demand(), rows) for job, rows in plan.turns.items()]
+        assert all(0 < rows <= demand.rows for demand, rows in demands)
+        assert not any(job in other.turns for other in self._left_ms for job in plan.turns)
+        assert plan.work == work_of(demands)
+        assert 0 < plan.work[1] <= lane.max_rows
+        assert plan.work[2] <= lane.max_outputs
+        in_steps = {job: rows for step in (plan, *self._left_ms) for job, rows in step.turns.items()}
+        holders = [job for job in self._live | in_steps.keys() if self.lanes[job.lane] is lane]
+        assert sum(lane.pages_for(job.computed + in_steps.get(job, 0)) for job in holders) <= lane.pages
+
+    def _cost_ms(self, plan):
+        return true_ms(plan.work) * self._slowdown(self.now_ms) * self._random.lognormvariate(0, self._noise)
+
+    def _arrive(self, request):
+        jobs = {request: (request.demand(), request.promise())}
+        if self.scheduler.admit(self.now_ms, self.lanes[request.lane], jobs).refusal:
+            request.ends.append("refused")
+            if self.scheduler.needs_probe(self.now_ms):
+                self._arrive(Request(self.now_ms, 8, 1, lane=request.lane))
+            return
+        self._live.add(request)
+        if request.budget_ms:
+            self._at(request.at_ms + request.budget_ms, self._expire, request)
+        if request.hang_up_ms is not None:
+            self._at(request.at_ms + request.hang_up_ms, self._drop, request, "cancelled")
+
+    def _expire(self, request):
+        if not (request.pace_ms and request.output_times):
+            self._drop(request, "missed")
+
+    def _drop(self, request, outcome):
+        if request in self._live:
+            self.scheduler.cancel(request)
+            self._end(request, outcome)
+
+    def _end(self, request, outcome):
+        self._live.remove(request)
+        request.ends.append(outcome)
+        request.ended_ms = self.now_ms
+
+    def _free(self):
+        jobs, abandoned = self.scheduler.take_freed()
+        for plan in abandoned:
+            del self._left_ms[plan]
+        for job in jobs:
+            assert not any(job in plan.turns for plan in self._left_ms), "pages freed under a step"
+            job.computed = 0
+
+    def _at(self, time_ms, action, *arguments):
+        heapq.heappush(self._events, (time_ms, next(self._order), action, arguments))
+
+    def _next_event(self):
+        time_ms, _, action, arguments = heapq.heappop(self._events)
+        self.now_ms = max(self.now_ms, time_ms)
+        action(*arguments)
+
+
+def poisson(rate, seconds, seed=0, **request):
+    draw, at_ms, requests = random.Random(seed), 0.0, []
+    while (at_ms := at_ms + draw.expovariate(rate / 1000)) < seconds * 1000:
+        requests.append(Request(at_ms, **request))
+    return requests
+
+
+def alone_ms(**request):
+    return Simulator(noise=0).run([Request(0, **request)])[0].ended_ms
