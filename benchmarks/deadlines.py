@@ -10,15 +10,20 @@ because a shared machine's speed drifts.
 import argparse
 import asyncio
 import gc
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import replace
 from statistics import mean, median
 
+import httpx
 import uvloop
 
 from benchmarks import servers
+from substrate import Client
 from substrate.cli.bench.load import closed_loop, open_session
 from substrate.cli.bench.poisson import open_loop
 from substrate.cli.bench.summary import percentile, score
@@ -161,19 +166,53 @@ async def rival(server, seconds):
         print_table(rows)
 
 
+async def fallback(_, seconds):
+    """How long after its deadline the SDK returns, and whether each such call is later in the traces exactly once."""
+
+    def calls(server):
+        client, lateness = Client(api_key=servers.KEY, base_url=server.url), []
+        for _ in range(100):
+            started = time.perf_counter()
+            assert client.generate("chat", "Hello", max_tokens=1000, budget_ms=100, fallback=bool) is False
+            lateness.append((time.perf_counter() - started) * 1000 - 100)
+        return lateness
+
+    def traces(server):
+        time.sleep(5)
+        url, headers = f"{server.url}/v1/traces?limit=1000", server.workload(1, 1).headers
+        return httpx.get(url, headers=headers).json()["data"]
+
+    with tempfile.TemporaryDirectory() as data:
+        with servers.substrate(servers.SMALL, data=data) as server:
+            lateness = {"refusing": calls(server)}
+            os.kill(server.pid, signal.SIGSTOP)
+            lateness["frozen"] = calls(server)
+            os.kill(server.pid, signal.SIGCONT)
+            traces(server)
+        lateness["killed"] = calls(server)
+        with servers.substrate(servers.SMALL, data=data, port=httpx.URL(server.url).port) as server:
+            stored = traces(server)
+    print_table(
+        [{"server": name, "ms_after_deadline_p50": median(ms), "max": max(ms)} for name, ms in lateness.items()]
+    )
+    print(f"300 calls; {len(stored)} traces, of which {sum(trace['fell_back'] for trace in stored)} fell back")
+
+
 def _hog(own_session):
     spin = "import time\nend = time.time() + 15\nwhile time.time() < end: pass"
     return subprocess.Popen([sys.executable, "-Sc", spin], start_new_session=own_session)
 
 
-SCENARIOS = {each.__name__: each for each in (load, budgets, mixed, peer, pace, overhead, rival)}
+SCENARIOS = {each.__name__: each for each in (load, budgets, mixed, peer, pace, overhead, rival, fallback)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scenarios", nargs="*", default=list(SCENARIOS), help=", ".join(SCENARIOS))
     parser.add_argument("--seconds", type=float, default=20, help="for each row")
+    parser.add_argument("--threads", type=int, default=servers.THREADS, help="of the servers")
     options = parser.parse_args()
+    servers.THREADS = options.threads
     print(servers.hardware())
     gc.freeze()
     with servers.substrate(servers.SMALL) as server:

@@ -39,10 +39,10 @@ def hardware():
 
 
 @contextlib.contextmanager
-def substrate(model, weights="int8"):
-    with tempfile.TemporaryDirectory() as data:
+def substrate(model, weights="int8", data=None, port=0):
+    with tempfile.TemporaryDirectory() as fresh:
         command = [sys.executable, "-m", "substrate", "serve", f"chat={model}", "--weights", weights]
-        with running([*command, "--threads", THREADS, "--data-dir", data], "/readyz") as server:
+        with running([*command, "--threads", THREADS, "--data-dir", data or fresh], "/readyz", port) as server:
             yield server
 
 
@@ -65,8 +65,8 @@ def bare_handler():
 
 
 @contextlib.contextmanager
-def running(command, ready_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+def running(command, ready_path, port=0):
+    with socket.create_server(("127.0.0.1", port)) as probe:
         port = probe.getsockname()[1]
     url, environment = f"http://127.0.0.1:{port}", os.environ | {"SUBSTRATE_ADMIN_KEY": KEY}
     arguments = [*map(str, command), "--port", str(port)]

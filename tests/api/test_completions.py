@@ -33,6 +33,8 @@ def test_echo_repeats_the_prompt_with_offsets(stock):
     assert choice.text == "é>Hi"
     assert choice.logprobs.tokens == ["<s>", r"\xc3", r"\xa9", ">", "H", "i"]
     assert choice.logprobs.text_offset == [0, 0, 0, 1, 2, 3]
+    spelled = complete(stock, "<eot>a>", echo=True, max_tokens=1, logprobs=0).choices[0]
+    assert (spelled.text, spelled.logprobs.text_offset) == ("<eot>a>H", [0, 0, 5, 6, 7])
 
 
 def test_echo_scores_every_prompt_token_even_when_the_prefix_is_cached(stock, tiny):

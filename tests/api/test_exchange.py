@@ -18,7 +18,7 @@ CHAT = {"model": "reciter", "messages": [{"role": "user", "content": "Hello"}]}
 @pytest.mark.parametrize("authorization", [b"", b"Bearer", b"Bearer wrong", b"Basic " + KEY.encode(), b"Bearer \xff"])
 def test_every_route_but_health_needs_the_key(server, authorization):
     with httpx.Client(base_url=server.url, headers={b"Authorization": authorization}) as stranger:
-        for route in make_app(Node("n", []), KEY).router.routes():
+        for route in make_app(Node("n", [], print), None, KEY).router.routes():
             path = route.resource.canonical
             assert stranger.request(route.method, path).status_code == (200 if path in ("/healthz", "/readyz") else 401)
 
@@ -35,7 +35,7 @@ def test_models_are_listed_and_a_wrong_name_is_a_404(stock):
 def test_every_response_names_its_request_its_node_and_its_timing(http, body):
     headers = http.post("/v1/chat/completions", json=body, headers={"x-request-id": "mine-1"}).headers
     assert (headers["x-request-id"], headers["Substrate-Node"]) == ("mine-1", "test-node")
-    timing = re.fullmatch(r"queue;dur=(.+), compute;dur=(.+), total;dur=(.+)", headers["Server-Timing"])
+    timing = re.fullmatch(r"queue;dur=(.+), compute;dur=(.+), device;dur=.+, total;dur=(.+)", headers["Server-Timing"])
     queue, compute, total = map(float, timing.groups())
     assert queue + compute <= total + 0.02
     assert (compute > 0) == bool(body)
@@ -75,6 +75,8 @@ def test_a_stream_tells_proxies_not_to_buffer(http):
         {"store": True},
         {"best_of": 3},
         {"min_tokens": 5},
+        {"echo": True},
+        {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]},
         {"model": None},
     ],
 )
@@ -104,10 +106,11 @@ def test_extreme_but_meaningful_values_are_served(http, change):
         (b'{"model": "tiny", "prompt": "\\ud800"}', 400),
         (b'{"model": "tiny", "prompt": "a", "temperature": NaN}', 400),
         (b'{"model": "tiny", "prompt": "a", "x": ' + b"[" * 100_000, 400),
+        (b'{"model": "tiny", "prompt": [' + b"[]," * 200_000 + b"[]]}", 413),
         (b" " * (MAX_BODY_BYTES + 1), 413),
         (b'\xef\xbb\xbf{"model": "tiny",\r\n"prompt": "a"}\r\n', 200),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bodies_as_they_really_arrive(http, body, status):
     response = http.post("/v1/completions", content=body)

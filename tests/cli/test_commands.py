@@ -43,3 +43,42 @@ def test_bench_counts_what_the_server_served(server):
     assert (figures["requests"], figures["output_tokens"]) == (7, 63)
     assert 0 < figures["first_token_ms_p50"] <= figures["latency_ms_p99"]
     assert "401" in run_command("bench", *options, SUBSTRATE_API_KEY="wrong").stderr
+
+
+def test_awkward_input_and_output_give_no_traceback(server):
+    command = [*COMMAND, "chat", "--base-url", server.url, "--api-key", KEY]
+    for question, options, message in [
+        (b"caf\xe9", [], b"not UTF-8"),
+        (b"", [], b"no question"),
+        (b"a", ["--temperature", "nan"], b"cannot be sent"),
+    ]:
+        (line,) = subprocess.run([*command, *options], input=question, capture_output=True).stderr.splitlines()
+        assert message in line
+    with subprocess.Popen([*command, "a"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_bench_scores_open_loop_load_and_traces_and_report_show_it(tiny):
+    with serving(f"tiny={tiny}") as server:
+
+        def run(*arguments):
+            return run_command(*arguments, SUBSTRATE_BASE_URL=server.url, SUBSTRATE_API_KEY=KEY).stdout
+
+        load = "bench", "--rate", 30, 60, "--duration", 1, "--max-tokens"
+        points = json.loads(run(*load, 4, "--budget-ms", 60_000, "--json"))["data"]
+        assert [(point["rate"], point["on_time_percent"]) for point in points] == [(30, 100), (60, 100)]
+        offered = sum(point["offered"] for point in points)
+        newest = server.traces(offered + 1)[0]
+        (row,) = json.loads(run("report", "--json"))["data"]
+        assert (row["model"], row["budgeted"], row["on_time"]) == ("tiny", offered, offered)
+        assert run("report", "--by", "node,model", "--period", "1h").split()[:4] == [
+            "period",
+            "model",
+            "node",
+            "offered",
+        ]
+        assert newest["id"] in run("traces", "--limit", 1, "--since", "5m")
+        assert json.loads(run("traces", newest["id"])) == newest
+        curve = run(*load, 1500, "--budget-ms", 15)
+    assert curve.count(" 0.0/s on time") == 2

@@ -36,6 +36,7 @@ def load(folder):
         ({"num_key_value_heads": 2}, "cannot share"),
         ({"head_dim": 7}, "even number"),
         ({"num_hidden_layers": 3}, "model.layers.2.* is missing"),
+        ({"num_hidden_layers": 1}, "fewer layers"),
         ({"intermediate_size": 128}, r"has shape \(160, 96\); config.json implies \(128, 96\)"),
     ],
 )

@@ -1,15 +1,18 @@
 """The worker with real programs, driven through the node and, where the caller's view matters, through HTTP."""
 
 import asyncio
+import contextlib
 import json
 import logging
 
 import openai
 import pytest
 
+from substrate.core.budget import Budget
 from substrate.core.generation import GenerateRequest, Sampling
 from substrate.node import answer as answers
 from substrate.node import worker
+from substrate.node.call import Call
 from tests.support.programs import random_tokens
 from tests.support.servers import KEY, eventually, serving_here
 
@@ -23,8 +26,14 @@ def request(seed, prompt_length=40, max_tokens=40, **sampling):
     )
 
 
+@contextlib.asynccontextmanager
+async def answering(node, request):
+    with node.attend(call := Call("id", "tenant", "generate")):
+        yield await node.infer(call, request, Budget())
+
+
 async def scores(node, request):
-    async with node.infer(request) as answer:
+    async with answering(node, request) as answer:
         return [score async for deltas in answer for delta in deltas for score in delta.scores]
 
 
@@ -59,11 +68,14 @@ async def test_a_caller_that_disconnects_stops_its_work_and_frees_its_pages(tiny
         await eventually(lambda: not inside.pages_held())
         await asyncio.sleep(0.05)
         assert inside.device.steps == steps + 1
+        while len(traces := (await inside.http.get("/v1/traces")).json()["data"]) < len(calls):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        assert [trace["outcome"] for trace in traces] == ["cancelled"] * len(calls)
 
 
 async def test_a_slow_reader_is_held_without_holding_up_others_and_loses_nothing(tiny):
     slow = request(0, max_tokens=3 * answers.MAX_BACKLOG)
-    async with serving_here(tiny=tiny) as inside, inside.node.infer(slow) as answer:
+    async with serving_here(tiny=tiny) as inside, answering(inside.node, slow) as answer:
         expected = await scores(inside.node, slow)
         assert answer.usage.output_tokens == answers.MAX_BACKLOG
         assert [score async for deltas in answer for delta in deltas for score in delta.scores] == expected
@@ -111,7 +123,7 @@ async def test_a_full_queue_answers_overloaded(tiny):
 
 async def test_a_fault_in_a_handler_is_a_500_that_leaks_nothing(tiny, caplog, monkeypatch):
     async with serving_here(tiny=tiny) as inside:
-        monkeypatch.setattr(inside.node, "infer", lambda request: {}[request.prompts[0]])
+        monkeypatch.setattr(inside.node, "infer", lambda call, request, budget: {}[request.prompts[0]])
         with caplog.at_level(logging.DEBUG, "substrate"):
             response = await inside.http.post("/v1/completions", json=ENDLESS | {"prompt": "secret".upper()})
     assert response.status_code == 500

@@ -107,3 +107,12 @@ def test_names_and_sizes_are_read_as_people_type_them():
             parse_models(wrong)
     with pytest.raises(SetupError, match="like 8GiB"):
         parse_size("1,5GB")
+
+
+def test_refused_prompts_do_not_stay_in_memory(server, http):
+    def resident_after(requests):
+        for _ in range(requests):
+            assert http.post("/v1/completions", json={"model": "tiny", "prompt": [1000] * 400_000}).status_code == 400
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    assert -resident_after(2) + resident_after(8) < 40e6  # each would keep 20 MB

@@ -17,11 +17,14 @@ from aiohttp import web
 
 from substrate.api.app import make_app
 from substrate.backends.cpu.device import CpuDevice
+from substrate.evaluation.evaluation import Evaluation
+from substrate.evaluation.traces import Retention
 from substrate.node.loading import Blueprint
 from substrate.node.node import Node
 
 KEY = "sk-test"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
+ROOMY = Retention(age_s=10**9, size_bytes=10**9)
 COMMAND = [sys.executable, "-m", "substrate"]
 
 
@@ -39,6 +42,16 @@ class Server:
 
     def openai(self):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+
+    def traces(self, count, **query):
+        """Waits until there are at least `count`."""
+        with self.http() as http:
+
+            def enough():
+                traces = http.get("/v1/traces", params={"limit": 1000} | query).json()["data"]
+                return traces if len(traces) >= count else None
+
+            return until(enough)
 
     def http(self):
         return httpx.Client(base_url=self.url, headers=AUTHORIZED, timeout=120)
@@ -67,14 +80,29 @@ def run_command(*arguments, stdin="", **variables):
 
 
 class GatedDevice(CpuDevice):
-    """The real device, behind a gate that a test can shut, and with a fault that a test can plant."""
+    """The real device, behind a gate that a test can shut, and with faults that a test can plant."""
 
     def __init__(self):
         super().__init__(2)
-        self.gate, self.fault, self.steps, self.waiting = asyncio.Event(), None, 0, False
+        self.gate, self.fault, self.steps, self.waiting, self.endless = asyncio.Event(), None, 0, False, False
+        self._shuts_at, self._paused = None, asyncio.Event()
         self.gate.set()
 
+    def shut_after(self, steps):
+        self._shuts_at = self.steps + steps
+
+    def pause(self):
+        self._paused.set()
+        super().pause()
+
     async def run(self, step):
+        if self.endless:
+            self.endless = False
+            self._paused.clear()
+            await self._paused.wait()
+            return False
+        if self.steps == self._shuts_at:
+            self.gate.clear()
         self.waiting = True
         await self.gate.wait()
         self.waiting = False
@@ -93,22 +121,38 @@ class Inside:
     def pages_held(self, name="tiny"):
         return self.node.residents[name].model.pages.held
 
+    async def trace(self, id):
+        async with asyncio.timeout(60):
+            while not (response := await self.http.get(f"/v1/traces/{id}")).is_success:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+        return response.json()
+
 
 @contextlib.asynccontextmanager
 async def serving_here(pages=512, **sources):
-    node, device = Node("test", sources), GatedDevice()
-    runner = web.AppRunner(make_app(node, KEY), handler_cancellation=True, shutdown_timeout=0.1)
-    async with node.running_on(device):
+    async with contextlib.AsyncExitStack() as stack:
+        evaluation = Evaluation(Path(stack.enter_context(tempfile.TemporaryDirectory())), ROOMY, "test")
+        stack.push_async_callback(evaluation.close)
+        node, device = Node("test", sources, evaluation.record), GatedDevice()
+        await stack.enter_async_context(node.running_on(device))
         for name, source in sources.items():
             await node.add(name, Blueprint.read(str(source), "int8").load(pages))
+        runner = web.AppRunner(make_app(node, evaluation, KEY), handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
+        stack.push_async_callback(runner.cleanup)
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-        try:
-            async with httpx.AsyncClient(base_url=url, headers=AUTHORIZED, timeout=120) as http:
-                yield Inside(node, device, http)
-        finally:
-            await runner.cleanup()
+        http = await stack.enter_async_context(httpx.AsyncClient(base_url=url, headers=AUTHORIZED, timeout=120))
+        yield Inside(node, device, http)
+
+
+def until(find):
+    """What `find` returns, once that is true."""
+    for _ in range(3000):
+        if found := find():
+            return found
+        time.sleep(0.02)
+    raise TimeoutError
 
 
 async def eventually(condition):

@@ -20,7 +20,7 @@ _USUAL_MS = 5000  # of the slowdown that is assumed when there are no recent ste
 _USUAL_WEIGHT_MS = 15  # which counts as this much recent work, so that one short step is not the whole story
 _PEAK_MS = 1500  # of the worst slowdown and the worst stall
 _QUANTILE = 0.9  # of one step's error. Errors of several steps partly cancel, so a job's quantile is higher.
-_SPREAD_LIMITS = 1.15, 1.6
+_SPREAD_LIMITS = 1.3, 1.7  # the least allows for a burst of requests, which itself slows the device
 
 
 def work_of(turns: Iterable[tuple[Demand, int]]) -> Work:
@@ -97,7 +97,7 @@ class Slowdown:
         self.measured_ms = -math.inf
         self._real_ms = self._predicted_ms = self._stall_ms = 0.0
         self._usual = self._peak = 1.0
-        self._spread = 1.3
+        self._spread = 1.4
 
     def outlook(self, now_ms: float, running_ms: float = 0, predicted_ms: float = 0) -> Outlook:
         """A running step that is overdue counts at once, as if it had ended now."""

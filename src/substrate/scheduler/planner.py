@@ -11,7 +11,7 @@ from substrate.scheduler.costs import Outlook, Rates
 from substrate.scheduler.jobs import Entry, Job, Lane, Plan, Verdict
 
 _MARGIN = 0.04  # of a budget, for the caller's side of the connection
-_LUCK = 0.85  # a job that would be late even with the device this much faster than likely is given up
+_LUCK = 0.85  # a job has a fair chance if it would be on time with the device this much faster than likely
 _RIDE_ROWS = 2 * CHUNK_BESIDE_STREAMS
 
 
@@ -60,7 +60,7 @@ class Planner(Generic[Job]):
                 return agenda, []
 
         # Streams that cannot keep their pace are never dropped, and do best in one batch.
-        last_hope = Caution(likely * _LUCK, ride_rows=_RIDE_ROWS, keeps_paces=not any(e.pacing for e in agenda.late))
+        last_hope = Caution(likely, ride_rows=_RIDE_ROWS, keeps_paces=not any(e.pacing for e in agenda.late))
         lost: list[Entry[Job]] = []
         while True:
             agenda = self._lay_out([entry for entry in promised if entry not in lost], last_hope)

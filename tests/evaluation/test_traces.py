@@ -1,0 +1,111 @@
+"""The table and the report, without a server."""
+
+import math
+import sqlite3
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from substrate.core.errors import SetupError
+from substrate.core.traces import Fallback, Trace
+from substrate.evaluation.report import report
+from substrate.evaluation.traces import MIGRATIONS, Retention, Selection, add_fallback, add_trace, prune, read_traces
+from substrate.store.database import open_database
+
+
+def filled(traces=()):
+    database = sqlite3.connect(":memory:")
+    database.executescript("".join(MIGRATIONS))
+    database.row_factory = sqlite3.Row
+    for number, each in enumerate(traces):
+        add_trace(database, number.to_bytes(4), each)
+    return database
+
+
+def trace(id, outcome="answered", time=100, tenant="t", **fields):
+    return Trace(id=str(id), time=time, tenant=tenant, outcome=outcome, **fields)
+
+
+def everything(database):
+    return read_traces(database, Selection(), None, 10**6)
+
+
+@given(st.permutations(["trace", "trace", "report", "report"]), st.sampled_from(["refused", "cancelled", "answered"]))
+def test_a_request_and_its_report_merge_in_any_order_however_often_they_come(order, outcome):
+    database = filled()
+    for what in order:
+        if what == "trace":
+            add_trace(database, b"1", trace("a", outcome, budget_ms=50, node="n", on_time=outcome == "answered"))
+        else:
+            add_fallback(database, b"2", "t", Fallback("a", 99, "m", 50, "late"))
+    merged = "missed" if outcome == "cancelled" else outcome
+    expected = trace("a", merged, budget_ms=50, node="n", on_time=False, fell_back=True, fallback_reason="late")
+    assert everything(database) == [expected]
+
+
+def test_a_repeated_id_gets_a_suffix_but_another_tenants_does_not():
+    database = filled([trace("a", time=1), trace("a", time=2), trace("a", time=3, tenant="other")])
+    assert [each.id.partition("~")[:2] for each in everything(database)] == [("a", ""), ("a", "~"), ("a", "")]
+
+
+@given(st.lists(st.integers(0, 5), max_size=30), st.integers(1, 7))
+def test_pages_give_every_trace_once_even_with_equal_times(times, limit):
+    database, seen = filled(trace(number, time=time) for number, time in enumerate(times)), []
+    while page := read_traces(database, Selection(), seen[-1].id if seen else None, limit):
+        seen += page
+    assert [each.time for each in seen] == sorted(times, reverse=True)
+    assert len(set(seen)) == len(times)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 119), st.booleans(), st.integers(1, 999)), max_size=250)
+)
+def test_the_report_agrees_with_counting_by_hand(requests):
+    def percentile(values, share):
+        return sorted(values)[math.ceil(round(share * len(values), 6)) - 1] if values else None
+
+    traces = [
+        trace(number, "answered", time, model=model, budget_ms=500, latency_ms=ms, on_time=ms <= 500)
+        if answered
+        else trace(
+            number, "refused", time, model=model, budget_ms=500, latency_ms=1, predicted_ms=500 + ms, on_time=False
+        )
+        for number, (model, time, answered, ms) in enumerate(requests)
+    ]
+    rows = report(filled(traces), Selection(), ["model"], 60)
+    assert sum(row["offered"] for row in rows) == len(traces)
+    for row in rows:
+        mine = [each for each in traces if (each.model, each.time // 60 * 60) == (row["model"], row["period"])]
+        latencies = [each.latency_ms for each in mine if each.outcome == "answered"]
+        assert (row["on_time"], row["refused"]) == (sum(each.on_time for each in mine), len(mine) - len(latencies))
+        assert (row["latency_ms_p50"], row["latency_ms_p99"]) == (
+            percentile(latencies, 0.5),
+            percentile(latencies, 0.99),
+        )
+        assert row["budget_ms_for_99"] == percentile([each.predicted_ms or each.latency_ms for each in mine], 0.99)
+
+
+@pytest.mark.parametrize(
+    ("retention", "kept"), [(Retention(1000, 10**9), [1000]), (Retention(10**9, 150_000), range(500, 2500))]
+)
+def test_the_oldest_traces_go_by_age_or_by_size(retention, kept):
+    database = filled(trace(number, time=number) for number in range(5000))
+    while prune(database, retention, now=5000):
+        pass
+    times = [each.time for each in everything(database)]
+    assert len(times) in kept
+    assert times == list(range(4999, 4999 - len(times), -1))
+
+
+def test_a_store_is_migrated_whole_or_not_at_all_and_a_newer_or_damaged_one_is_refused(tmp_path):
+    path, first = tmp_path / "store", "CREATE TABLE t (a);\nINSERT INTO t VALUES (1);\n"
+    open_database(path, [first]).close()
+    with pytest.raises(sqlite3.OperationalError):
+        open_database(path, [first, "DELETE FROM t;\nnot SQL"])
+    assert open_database(path, [first, "ALTER TABLE t ADD b"]).execute("SELECT * FROM t").fetchall() == [(1, None)]
+    with pytest.raises(SetupError, match="format 2, from a newer Substrate"):
+        open_database(path, [first])
+    (tmp_path / "other").write_text("not a database, though long enough to have a header")
+    with pytest.raises(SetupError, match="damaged"):
+        open_database(tmp_path / "other", [first])
