@@ -52,7 +52,7 @@ def test_a_budget_that_is_no_positive_number_is_a_400(http, name, value):
 
 def test_a_pace_needs_a_stream_and_an_impossible_one_is_refused(http):
     assert http.post("/v1/completions", json=SHORT | {"token_budget_ms": 50}).status_code == 400
-    refused = http.post("/v1/completions", json=SHORT | {"token_budget_ms": 0.0001, "stream": True})
+    refused = http.post("/v1/completions", json=SHORT | {"token_budget_ms": 1e-320, "stream": True, "n": 3})
     assert (refused.status_code, refused.json()["error"]["code"]) == (503, "budget_unmeetable")
 
 

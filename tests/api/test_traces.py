@@ -62,7 +62,17 @@ def test_traces_are_paged_and_filtered(traced):
 
 @pytest.mark.parametrize(
     "query",
-    ["limit=0", "limit=1001", "limit=x", "outcome=lost", "since=soon", "since=nan", "since=1767225600000", "after=x"],
+    [
+        "limit=0",
+        "limit=1001",
+        "limit=x",
+        "limit=0000000015000",
+        "outcome=lost",
+        "since=soon",
+        "since=nan",
+        "since=1767225600000",
+        "after=x",
+    ],
 )
 def test_a_wrong_filter_is_named(traced, query):
     response = traced.get(f"/v1/traces?{query}")

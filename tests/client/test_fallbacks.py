@@ -97,3 +97,15 @@ list(client.stream("tiny", "a", token_budget_ms=1e-4, fallback=str))
     with serving(f"tiny={tiny}") as server:
         subprocess.run([sys.executable, "-c", script, KEY, server.url], check=True)
         assert [outcome for outcome, *_ in fallen_back(server, 1)] == ["refused", "answered", "answered"]
+
+
+def test_a_report_goes_to_the_server_that_had_the_request(tiny, server):
+    with serving(f"tiny={tiny}") as frozen, server.http() as other:
+        client = Client(api_key=KEY, base_url=[frozen.url, server.url])
+        frozen.process.send_signal(signal.SIGSTOP)
+        assert client.generate("tiny", "a", budget_ms=100, fallback=local) == "local"
+        assert client.generate("reciter", "a", temperature=0) == RECITAL
+        time.sleep(0.5)
+        frozen.process.send_signal(signal.SIGCONT)
+        assert len(fallen_back(frozen, 1)) == 1
+        assert other.get(f"/v1/traces/{frozen.traces(1)[0]['id']}").status_code == 404

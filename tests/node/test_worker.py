@@ -129,3 +129,26 @@ async def test_a_fault_in_a_handler_is_a_500_that_leaks_nothing(tiny, caplog, mo
     assert response.status_code == 500
     assert "KeyError" in caplog.text
     assert "SECRET" not in caplog.text + json.dumps(response.json())
+
+
+@pytest.mark.parametrize("budget_ms", [None, 600_000])
+async def test_a_chunk_that_the_cache_carries_to_its_end_finds_room_for_its_output(tiny, budget_ms):
+    async with serving_here(4096, tiny=tiny) as inside:
+        inside.device.shut_after(3)
+        streams = ENDLESS | {"n": 64, "max_tokens": 40, "budget_ms": budget_ms and 2 * budget_ms}
+        calls = [asyncio.create_task(inside.http.post("/v1/completions", json=streams))]
+        await eventually(lambda: not inside.device.gate.is_set())
+        siblings = ENDLESS | {"prompt": random_tokens(270), "n": 2, "max_tokens": 2, "budget_ms": budget_ms}
+        calls.append(asyncio.create_task(inside.http.post("/v1/completions", json=siblings)))
+        await eventually(lambda: inside.node.job_count == 66)
+        inside.device.gate.set()
+        assert [response.status_code for response in await asyncio.gather(*calls)] == [200, 200]
+
+
+async def test_a_step_that_cannot_be_made_fails_only_its_own_requests(tiny, monkeypatch):
+    async with serving_here(tiny=tiny) as inside:
+        with monkeypatch.context() as patch:
+            patch.setattr(inside.node.residents["tiny"].model._program, "prepare", lambda spans: 1 / 0)
+            assert (await inside.http.post("/v1/completions", json=ENDLESS)).status_code == 500
+        assert len(await scores(inside.node, request(0))) == 40
+        assert inside.pages_held() == 0

@@ -111,6 +111,12 @@ def test_paces_are_booked_as_a_batch_and_refused_past_what_it_can_carry():
     assert sum(stream.late_outputs for stream in accepted) <= len(accepted) * 200 / 1000
 
 
+@pytest.mark.parametrize("gap_ms", range(20, 60, 4))
+def test_a_pace_is_not_refused_because_another_streams_token_is_nearly_due(gap_ms):
+    streams = Simulator(noise=0).run([Request(at_ms, 8, 50, pace_ms=2 * TOKEN_MS) for at_ms in (0, gap_ms)])
+    assert [(stream.outcome, stream.late_outputs) for stream in streams] == [("answered", 0)] * 2
+
+
 def test_streams_that_fall_behind_all_go_on_together():
     simulator = Simulator(slowdown=lambda now_ms: 10 if now_ms > 300 else 1)
     streams = simulator.run([Request(0, 8, 100, 300, pace_ms=4 * TOKEN_MS) for _ in range(4)])

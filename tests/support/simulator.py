@@ -127,7 +127,7 @@ class Simulator:
         assert not any(job in other.turns for other in self._left_ms for job in plan.turns)
         assert plan.work == work_of(demands)
         assert 0 < plan.work[1] <= lane.max_rows
-        assert plan.work[2] <= lane.max_outputs
+        assert sum(rows if job.dense else 1 for job, rows in plan.turns.items()) <= lane.max_outputs  # if all skip
         in_steps = {job: rows for step in (plan, *self._left_ms) for job, rows in step.turns.items()}
         holders = [job for job in self._live | in_steps.keys() if self.lanes[job.lane] is lane]
         assert sum(lane.pages_for(job.computed + in_steps.get(job, 0)) for job in holders) <= lane.pages

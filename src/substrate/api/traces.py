@@ -93,7 +93,7 @@ def _query(http: web.Request, name: str, parse: Callable[[str], T]) -> T | None:
 
 
 def _page_size(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text[:9]) <= MAX_PAGE):
+    if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MAX_PAGE):
         raise ValueError(f"it takes a whole number from 1 to {MAX_PAGE}")
     return int(text)
 

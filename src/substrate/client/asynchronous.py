@@ -80,7 +80,7 @@ class AsyncClient:
             async with asyncio.timeout(attempt.left_s):
                 return await self._service.post(attempt)
         except TimeoutError:
-            self._service.demote(attempt.url)
+            await self._service.abandon(attempt)
             raise
 
     async def _give_up(self, attempt: Attempt[Any], error: SubstrateError | TimeoutError) -> Any:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
+import httpx
+
 from substrate.core.budget import Budget
 from substrate.core.errors import BudgetError, RequestError, SubstrateError
 from substrate.core.traces import MAX_NAME_LENGTH, Fallback, FallbackReason
@@ -20,6 +22,7 @@ class Attempt(Generic[T]):
             raise TypeError("fallback must be a function of no arguments")
         self.body, self.budget = body, budget
         self.url: str | None = None  # the address last tried
+        self.response: httpx.Response | None = None
         self._model, self._fallback = str(model)[:MAX_NAME_LENGTH], fallback
         self._id = f"req_{secrets.token_hex(16)}"
         self._time, self._started = time.time(), time.monotonic()
@@ -41,7 +44,7 @@ class Attempt(Generic[T]):
             name: str(float(ms)) for name, ms in budgets.items() if ms
         }
 
-    def give_up(self, cause: SubstrateError | TimeoutError, report: Callable[[Fallback], None]) -> T:
+    def give_up(self, cause: SubstrateError | TimeoutError, report: Callable[[Fallback, str | None], None]) -> T:
         """The fallback's value; or, with none or for a mistake of the caller's, an error."""
         error = (
             cause if isinstance(cause, SubstrateError) else BudgetError(f"no answer came in {self.budget.budget_ms} ms")
@@ -52,14 +55,10 @@ class Attempt(Generic[T]):
             if self.budget.budget_ms and not isinstance(error, BudgetError):
                 raise BudgetError(error.message, status=error.status, code=error.code) from error
             raise error
+        budget_ms, reason = self.budget.budget_ms and float(self.budget.budget_ms), _reason(error)
         report(
-            Fallback(
-                self._id,
-                self._time,
-                self._model,
-                self.budget.budget_ms and float(self.budget.budget_ms),
-                _reason(error),
-            )
+            Fallback(self._id, self._time, self._model, budget_ms, reason),
+            None if reason == "unreachable" else self.url,
         )
         return self._fallback()
 

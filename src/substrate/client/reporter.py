@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -14,6 +15,7 @@ from substrate.core.traces import Fallback
 
 RETRY_S = 2.0
 _GATHER_S = 0.1  # also keeps this work away from the deadline that has just passed
+_LOYALTY_S = 600  # a report must reach the server that has its request's trace, unless that one seems gone for good
 _MAX_WAITING = 100_000
 _MAX_BATCH = 1000
 
@@ -25,16 +27,16 @@ class Reporter:
 
     def __init__(self, urls: Callable[[], Sequence[str]], http: httpx.Client) -> None:
         self._urls, self._http = urls, http
-        self._waiting: deque[Fallback] = deque()
+        self._waiting: dict[str | None, deque[Fallback]] = {}  # by the address that may have the request
         self._lock = threading.Lock()
         self._hurry = threading.Event()
         self._tried = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def report(self, fallback: Fallback) -> None:
+    def report(self, fallback: Fallback, url: str | None) -> None:
         with self._lock:
-            if len(self._waiting) < _MAX_WAITING:
-                self._waiting.append(fallback)
+            if sum(map(len, self._waiting.values())) < _MAX_WAITING:
+                self._waiting.setdefault(url, deque()).append(fallback)
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._run, name="substrate-reports", daemon=True)
                 self._thread.start()
@@ -52,8 +54,9 @@ class Reporter:
         while True:
             self._hurry.wait(wait_s)
             self._hurry.clear()
-            while self._waiting and self._send_some():
-                pass
+            for origin in list(self._waiting):
+                while origin in self._waiting and self._send_some(origin):
+                    pass
             self._tried.set()
             with self._lock:
                 if not self._waiting:
@@ -62,11 +65,11 @@ class Reporter:
                     return
             wait_s = RETRY_S
 
-    def _send_some(self) -> bool:
+    def _send_some(self, origin: str | None) -> bool:
         with self._lock:
-            batch = list(itertools.islice(self._waiting, _MAX_BATCH))
+            batch = list(itertools.islice(self._waiting[origin], _MAX_BATCH))
         body = {"data": [dataclasses.asdict(fallback) for fallback in batch]}
-        for url in self._urls():
+        for url in [origin] if origin and time.time() - batch[0].time < _LOYALTY_S else self._urls():
             try:
                 response = self._http.post(f"{url}/v1/traces/fallbacks", json=body, timeout=RETRY_S)
             except httpx.RequestError:
@@ -76,6 +79,8 @@ class Reporter:
                     log.warning("%s refused %d fallback reports with status %d", url, len(batch), response.status_code)
                 with self._lock:
                     for _ in batch:
-                        self._waiting.popleft()
+                        self._waiting[origin].popleft()
+                    if not self._waiting[origin]:
+                        del self._waiting[origin]
                 return True
         return False

@@ -40,12 +40,18 @@ class Service:
                         yield text
         reader.finish()
 
-    def demote(self, url: str | None) -> None:
-        """Later calls try it last."""
-        self._urls = sorted(self._urls, key=lambda each: each == url)
+    async def abandon(self, attempt: Attempt[Any]) -> None:
+        """Its time has run out. A stream may have begun at that very moment."""
+        self._demote(attempt.url)
+        if attempt.response:
+            await attempt.response.aclose()
 
     async def close(self) -> None:
         await self._http.aclose()
+
+    def _demote(self, url: str | None) -> None:
+        """Later calls try it last."""
+        self._urls = sorted(self._urls, key=lambda each: each == url)
 
     async def _post_to(self, url: str, attempt: Attempt[Any]) -> httpx.Response:
         request = self._http.build_request(
@@ -53,11 +59,11 @@ class Service:
         )
         try:
             with wire.reaching(url):
-                response = await self._http.send(request, stream=attempt.budget.streamed)
+                response = attempt.response = await self._http.send(request, stream=attempt.budget.streamed)
                 if not response.is_success:
                     await response.aread()
                     raise wire.error_of(response)
         except UnavailableError:
-            self.demote(url)
+            self._demote(url)
             raise
         return response

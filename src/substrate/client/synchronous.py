@@ -90,7 +90,7 @@ class Client:
         try:
             return self._wait(self._service.post(attempt), attempt.left_s)
         except TimeoutError:
-            self._service.demote(attempt.url)
+            asyncio.run_coroutine_threadsafe(self._service.abandon(attempt), self._loop)
             raise
 
     def _wait(self, work: Coroutine[Any, Any, T], timeout_s: float | None = None) -> T:

@@ -54,10 +54,13 @@ class Answer:
             return
         elapsed_ms = now_ms() - self.arrived_ms
         self.first_token_ms = self.first_token_ms or elapsed_ms
-        if pace_ms := self.budget.token_budget_ms:
-            due_ms = (self.budget.budget_ms or self.first_token_ms) + pace_ms * self._emitted[event.choice]
-            self.fell_behind |= elapsed_ms > due_ms and self._emitted[event.choice] > 0
+        budget = self.budget
+        if budget.streamed and budget.promised:
+            index = self._emitted[event.choice]
             self._emitted[event.choice] += 1
+            if budget.token_budget_ms if index else budget.budget_ms:
+                due_ms = (budget.budget_ms or self.first_token_ms) + index * (budget.token_budget_ms or 0)
+                self.fell_behind |= elapsed_ms > due_ms
         self._events.append(event)
         self._changed.set()
 

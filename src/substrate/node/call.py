@@ -27,12 +27,6 @@ class Call:
         latency_ms = now_ms() - answer.arrived_ms
         error = answer.error or (raised if isinstance(raised, Exception) else None)
         outcome = self._outcome(error, latency_ms)
-        on_time = None
-        if budget.promised:
-            waited_ms = answer.first_token_ms if budget.streamed else latency_ms
-            served = outcome == "answered" or (outcome == "cancelled" and budget.streamed)
-            on_time = served and waited_ms is not None and waited_ms <= (budget.budget_ms or waited_ms)
-            on_time = on_time and not answer.fell_behind
         return Trace(
             id=self.id,
             time=self.time,
@@ -53,8 +47,17 @@ class Call:
             output_tokens=answer.usage.output_tokens,
             outcome=outcome,
             error=getattr(error, "code", SubstrateError.code) if error else None,
-            on_time=on_time,
+            on_time=self._on_time(outcome, latency_ms),
         )
+
+    def _on_time(self, outcome: Outcome, latency_ms: float) -> bool | None:
+        answer, budget = self.answer, self.answer.budget
+        begun = budget.streamed and answer.first_token_ms is not None
+        if not budget.promised or outcome == "invalid" or (outcome == "cancelled" and not begun):
+            return None
+        if outcome not in ("answered", "cancelled"):
+            return False
+        return not answer.fell_behind if budget.streamed else latency_ms <= (budget.budget_ms or 0)
 
     def _outcome(self, error: Exception | None, latency_ms: float) -> Outcome:
         answer, budget_ms = self.answer, self.answer.budget.budget_ms

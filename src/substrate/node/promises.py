@@ -28,7 +28,8 @@ def promise_for(answer: Answer, job: Job, demand: Demand, due_ms: float | None) 
         return None
     outputs = 1 if budget.streamed else needed
     final_length = demand.length + (most if budget.token_budget_ms else outputs) - 1
-    return Promise(answer.arrived_ms, due_ms, outputs, final_length, budget.token_budget_ms)
+    pace_ms = budget.token_budget_ms and max(budget.token_budget_ms, 1e-6)  # so that its rate stays finite
+    return Promise(answer.arrived_ms, due_ms, outputs, final_length, pace_ms)
 
 
 def refusal(verdict: Verdict, budget: Budget) -> SubstrateError:

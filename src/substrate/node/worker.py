@@ -112,7 +112,14 @@ class Worker:
     async def _run_step(self, plan: Plan[Job], started_ms: float) -> float:
         """Returns when it stopped. One run's end is the next one's start, so the costs learned leave out no gap."""
         if plan not in self._batches:
-            self._batches[plan] = self._models[plan.lane].batch(list(plan.turns.items()))
+            try:
+                self._batches[plan] = self._models[plan.lane].batch(list(plan.turns.items()))
+            except Exception as error:  # nothing has run, so only this step's requests are lost
+                log_fault("a step could not be made", error)
+                for answer in {self._answers[job] for job in plan.turns}:
+                    self.cancel(answer, SubstrateError("the server failed on this request; its log says where"))
+                self._scheduler.finished(started_ms, {}, as_planned=False)
+                return started_ms
         batch = self._batches[plan]
         busy_before_ms = batch.step.busy_ms
         watchdog = asyncio.get_running_loop().call_later(STALL_S, self.fail_all, _STALLED)

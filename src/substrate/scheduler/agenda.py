@@ -190,10 +190,13 @@ class Agenda(Generic[Job]):
 
 
 def fit_rows(rates: Rates, entry: Entry[Job], position: int, rows: int, room_ms: float) -> tuple[int, int, float]:
-    """Up to `rows` of a job's rows from `position` on, cut to fit `room_ms`: the rows, their outputs and their time."""
+    """Up to `rows` of a job's rows from `position` on, cut to fit `room_ms`: the rows, their outputs and their time.
+
+    Any chunk takes the place of an output, since a cache may yet carry it to the job's last row.
+    """
     while rows > 0:
         outputs = rows if entry.demand.dense else int(position + rows == entry.demand.length)
         if (added_ms := rates.turn_ms(rows, position + rows, outputs)) <= room_ms:
-            return rows, outputs, added_ms
+            return rows, max(outputs, 1), added_ms
         rows = min(rows - 1, int(rows * room_ms / added_ms))
     return 0, 0, 0.0

@@ -42,7 +42,7 @@ class Promise:
 @dataclass(frozen=True, slots=True)
 class Verdict:
     refusal: Literal["queue", "time", "pace", "pages"] | None = None
-    predicted_ms: float | None = None  # from arrival, margins included: about the least budget that would be taken
+    predicted_ms: float | None = None  # about the least budget that would be taken; for a refused pace, pace
 
 
 @dataclass(eq=False, slots=True)

@@ -1,6 +1,5 @@
 """The two questions that agendas answer: can this be promised, and how cautious can the next step afford to be?"""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic
@@ -35,13 +34,15 @@ class Planner(Generic[Job]):
         predicted_ms = None
         if promise.due_ms is not None:
             predicted_ms = promise.due_ms - promise.arrived_ms - min(agenda.slack_ms[entry] for entry in newcomers)
-        if promise.pace_ms and agenda.pacing.share * caution.slowdown > 1 - BEST_EFFORT_SHARE:
-            return Verdict("pace", predicted_ms), agenda
-        # A job that is due before the newcomers is never delayed by them, so it may be at risk already.
-        since_ms = -math.inf if promise.due_ms is None else promise.due_ms
-        if harm_ms := [-agenda.slack_ms[entry] for entry in agenda.late if self._deadline(entry) >= since_ms]:
-            needed_ms = max(since_ms - promise.arrived_ms, 0) + max(harm_ms)
-            return Verdict("time", needed_ms), agenda
+        if promise.pace_ms and (load := agenda.pacing.share * caution.slowdown / (1 - BEST_EFFORT_SHARE)) > 1:
+            return Verdict("pace", promise.pace_ms * load), agenda
+        if promise.due_ms is None:  # a pace alone: other streams are safe if the rates fit
+            budget_ms, harmed = 0.0, [entry for entry in agenda.late if not entry.pacing]
+        else:  # a job that is due before the newcomers is never delayed by them, so it may be at risk already
+            budget_ms = promise.due_ms - promise.arrived_ms
+            harmed = [entry for entry in agenda.late if self._deadline(entry) >= promise.due_ms]
+        if harmed:
+            return Verdict("time", budget_ms - min(agenda.slack_ms[entry] for entry in harmed)), agenda
         return Verdict(None, predicted_ms), agenda
 
     def choose(self, promised: list[Entry[Job]]) -> tuple[Agenda[Job], list[Entry[Job]]]:

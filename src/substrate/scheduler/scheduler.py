@@ -146,6 +146,10 @@ class Scheduler(Generic[Job]):
     def _weigh(self, now_ms: float, newcomers: list[Entry[Job]]) -> Verdict:
         promised, planner, running = self._promised(), self._planner(now_ms), self._running
         lane, due_ms = newcomers[0].lane, newcomers[0].due_ms
+        # Checked first, because these limits are also what keeps an agenda quick to lay out.
+        everyone = promised + newcomers
+        if len(everyone) > MAX_PROMISED or not memory.can_promise(lane, [e for e in everyone if e.lane is lane]):
+            return Verdict("pages", planner.weigh(promised, newcomers[:1], self._owed_ms, None)[0].predicted_ms)
         # The running step is paused if others are due before its jobs; failing that, all wait for it.
         first = running if len(self._paused) >= _MAX_PAUSED else None
         verdict, agenda = planner.weigh(promised, newcomers, self._owed_ms, first)
@@ -153,9 +157,6 @@ class Scheduler(Generic[Job]):
             verdict, agenda = planner.weigh(promised, newcomers, self._owed_ms, running)
         if verdict.refusal:
             return verdict
-        promised += newcomers
-        if len(promised) > MAX_PROMISED or not memory.can_promise(lane, [e for e in promised if e.lane is lane]):
-            return Verdict("pages", verdict.predicted_ms)
         if running and due_ms is not None and agenda.stretches[0].plan is not running:
             # A step that is nearly over may end, so that its jobs can ride in the next.
             grace_ms = min(agenda.spare_ms, (due_ms - now_ms) / 10)

@@ -44,12 +44,14 @@ class CpuDevice:
         return await stopped
 
     def pause(self) -> None:
-        self._library.pool_pause(self._pool)
+        if self._pool:
+            self._library.pool_pause(self._pool)
 
     def close(self) -> None:
         if self._loop and not self._loop.is_closed():
             self._loop.remove_reader(self._stopped_fd)
         self._library.pool_close(self._pool)
+        self._pool = ctypes.c_void_p()
         os.close(self._stopped_fd)
 
     def _on_stopped(self) -> None:
