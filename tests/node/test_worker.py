@@ -135,7 +135,7 @@ async def test_a_fault_in_a_handler_is_a_500_that_leaks_nothing(tiny, caplog, mo
 async def test_a_chunk_that_the_cache_carries_to_its_end_finds_room_for_its_output(tiny, budget_ms):
     async with serving_here(4096, tiny=tiny) as inside:
         inside.device.shut_after(3)
-        streams = ENDLESS | {"n": 64, "max_tokens": 40, "budget_ms": budget_ms and 2 * budget_ms}
+        streams = ENDLESS | {"prompt": [5], "n": 64, "max_tokens": 40, "budget_ms": budget_ms and 2 * budget_ms}
         calls = [asyncio.create_task(inside.http.post("/v1/completions", json=streams))]
         await eventually(lambda: not inside.device.gate.is_set())
         siblings = ENDLESS | {"prompt": random_tokens(270), "n": 2, "max_tokens": 2, "budget_ms": budget_ms}

@@ -114,8 +114,8 @@ class Worker:
         if plan not in self._batches:
             try:
                 self._batches[plan] = self._models[plan.lane].batch(list(plan.turns.items()))
-            except Exception as error:  # nothing has run, so only this step's requests are lost
-                log_fault("a step could not be made", error)
+            except Exception as fault:  # nothing has run, so only this step's requests are lost
+                log_fault("a step could not be made", fault)
                 for answer in {self._answers[job] for job in plan.turns}:
                     self.cancel(answer, SubstrateError("the server failed on this request; its log says where"))
                 self._scheduler.finished(started_ms, {}, as_planned=False)
