@@ -1,6 +1,6 @@
 """Text generation beside llama-server, both through the API, with one client.
 
-    python -m benchmarks.generation [--rounds 5] [--weights int8] [MODEL ...]
+    python -m benchmarks.generation [--rounds 3] [--weights int8] [MODEL ...]
 
 The two sides take turns, and each ratio is the median over the rounds, because a shared machine's speed drifts.
 """
@@ -53,7 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="*", default=[servers.SMALL, servers.MEDIUM])
     parser.add_argument("--weights", choices=PEER_FORMATS, default="int8")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(f"{servers.hardware()}; {options.weights} against {PEER_FORMATS[options.weights]}; tokens a second\n")
     print("| model | work | Substrate | llama-server | ratio | range |\n|---|---|---|---|---|---|")
