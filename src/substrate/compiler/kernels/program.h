@@ -35,12 +35,17 @@ typedef struct {
 INLINE int rows_of(const Kernel *k, const Step *step) {
     return k->over == OVER_ROWS ? step->row_count : step->draw_count;
 }
-INLINE int tiles_down(const Kernel *k, const Step *step) { return (rows_of(k, step) + k->tile_rows - 1) / k->tile_rows; }
+
+INLINE int tiles_down(const Kernel *k, const Step *step) {
+    return (rows_of(k, step) + k->tile_rows - 1) / k->tile_rows;
+}
+
 INLINE int tiles_across(const Kernel *k) { return (k->width + k->tile_columns - 1) / k->tile_columns; }
 
 INLINE int count_tiles(const Phase *phase, const Step *step) {
     int tiles = 0;
-    for (int i = 0; i < phase->count; i++) tiles += tiles_down(phase->kernels + i, step) * tiles_across(phase->kernels + i);
+    for (int i = 0; i < phase->count; i++)
+        tiles += tiles_down(phase->kernels + i, step) * tiles_across(phase->kernels + i);
     return tiles;
 }
 
@@ -69,7 +74,8 @@ static const char *check_step(const Step *step, Limits limits) {
     for (int i = 0; i < step->row_count; i++) {
         const Row *row = step->rows + i;
         if (!within(row->token, 0, limits.vocabulary)) return "a token";
-        if (row->position < 0 || !within(row->table, 0, step->page_count - row->position / PAGE_ROWS)) return "a position";
+        if (row->position < 0 || !within(row->table, 0, step->page_count - row->position / PAGE_ROWS))
+            return "a position";
         if (i && row->table == row[-1].table && row->position - 1 != row[-1].position) return "a position";
     }
     for (int i = 0; i < step->nudge_count; i++)
