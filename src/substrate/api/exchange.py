@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 
 from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, RequestError, SubstrateError, UnavailableError
-from substrate.core.faults import log_fault
+from substrate.core.faults import error_for_fault
 from substrate.core.traces import ADMIN_TENANT, MAX_NAME_LENGTH
 from substrate.node.answer import Answer
 from substrate.node.node import Node
@@ -76,13 +76,10 @@ async def add_headers(request: web.Request, response: web.StreamResponse) -> Non
 
 
 def as_error(fault: Exception) -> SubstrateError:
-    if not isinstance(fault, SubstrateError):
-        log_fault("a request failed", fault)
+    error = fault if isinstance(fault, SubstrateError) else error_for_fault("a request failed", fault)
     # Its frames hold the prompt, in a cycle that an idle server would never collect.
     fault.__traceback__ = fault.__context__ = fault.__cause__ = None
-    if isinstance(fault, SubstrateError):
-        return fault
-    return SubstrateError("the server failed on this request; its log says where")
+    return error
 
 
 def error_body(error: SubstrateError) -> object:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from substrate.backends.contract import Device
 from substrate.core.clock import now_ms
 from substrate.core.errors import SubstrateError, UnavailableError
-from substrate.core.faults import log_fault
+from substrate.core.faults import error_for_fault, log_fault
 from substrate.node import promises
 from substrate.node.answer import Answer
 from substrate.scheduler.jobs import Lane, Plan
@@ -115,9 +115,9 @@ class Worker:
             try:
                 self._batches[plan] = self._models[plan.lane].batch(list(plan.turns.items()))
             except Exception as fault:  # nothing has run, so only this step's requests are lost
-                log_fault("a step could not be made", fault)
+                failure = error_for_fault("a step could not be made", fault)
                 for answer in {self._answers[job] for job in plan.turns}:
-                    self.cancel(answer, SubstrateError("the server failed on this request; its log says where"))
+                    self.cancel(answer, failure)
                 self._scheduler.finished(started_ms, {}, as_planned=False)
                 return started_ms
         batch = self._batches[plan]
@@ -170,7 +170,6 @@ class Worker:
         for job in self._jobs.get(answer, ()):
             self._scheduler.hold(job, held)
         self._wake.set()
-        self._tick()
 
     def _free(self) -> None:
         jobs, abandoned = self._scheduler.take_freed()
