@@ -1,15 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SPEECH := /usr/share/pocketsphinx/test/data
 
 .PHONY: run test test-full lint benchmark
 
 run: .venv/.server
-	exec $(BIN)/substrate serve chat=HuggingFaceTB/SmolLM2-360M-Instruct --show-key $(ARGS)
+	exec $(BIN)/substrate serve chat=HuggingFaceTB/SmolLM2-360M-Instruct \
+		embed=sentence-transformers/all-MiniLM-L6-v2 --show-key $(ARGS)
 
-test: lint
+test: lint | $(SPEECH)
 	$(BIN)/pytest -m "not full" $(ARGS)
 
-test-full: lint
+test-full: lint | $(SPEECH)
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.test
@@ -18,8 +20,15 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-benchmark: .venv/.benchmark
-	PATH="$(CURDIR)/$(BIN):$$PATH" python -m benchmarks.generation $(ARGS)
+BENCHMARK ?= generation
+benchmark: .venv/.benchmark | $(SPEECH)
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m benchmarks.$(BENCHMARK) $(ARGS)
+
+# Recorded speech, from Debian.
+$(SPEECH): SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+$(SPEECH):
+	$(SUDO) apt-get update
+	$(SUDO) apt-get install --yes --no-install-recommends pocketsphinx-testdata
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

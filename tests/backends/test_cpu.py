@@ -29,7 +29,7 @@ async def test_logits_are_the_same_bits_among_other_sequences(tiny, device):
         spans.insert(start // 3, scored_span(TOKENS[start : start + 5], start, range(120, 128)))
         step = program.prepare(spans)
         await device.run(step)
-        np.testing.assert_array_equal(step.logits(), expected[start : start + 5])
+        np.testing.assert_array_equal(step.output(), expected[start : start + 5])
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -49,13 +49,14 @@ async def test_a_step_paused_again_and_again_for_others_gives_the_same_bits(tiny
                     break
                 paused_in.add(step.run.phase)
                 np.testing.assert_array_equal(await logits_of(device, program, TOKENS[:3]), expected[:3])
-            np.testing.assert_array_equal(step.logits(), expected[255:])
+            np.testing.assert_array_equal(step.output(), expected[255:])
 
 
 @pytest.mark.parametrize(
     "spans",
     [
-        [],
+        [Span([], 0, [0])],
+        [Span([0], 2048, [0] * 129)],
         [Span([264], 0, [0])],
         [Span([-1], 0, [0])],
         [Span([0], -1, [0])],
@@ -70,6 +71,9 @@ async def test_a_step_paused_again_and_again_for_others_gives_the_same_bits(tiny
         [Span([0], 0, [0], [Draw(0, GREEDY, given=264)])],
         [Span([0], 0, [0], [Draw(0, GREEDY, alternatives=21)])],
         [Span([0], 0, [0], [Draw(0, GREEDY, nudges=[(264, False, 1)])])],
+        [Span([0], 0, [0], [Draw(0, GREEDY, banned=[range(200, 265)])])],
+        [Span([0], 0, [0], [Draw(0, GREEDY, bloc=264)])],
+        [Span([0], 0, [0], features=np.zeros((1, 96), np.float32))],
     ],
 )
 def test_the_program_itself_refuses_any_index_out_of_range(tiny, spans):

@@ -14,7 +14,7 @@ from tests.support.programs import GREEDY, load_program, log_softmax
 async def draw(device, program, draws):
     step = program.prepare([Span([65], 0, [0], draws)])
     await device.run(step)
-    return step.picks(), step.logits()[0]
+    return step.picks(), step.output()[0]
 
 
 @pytest.mark.parametrize(
@@ -68,4 +68,4 @@ async def test_logits_that_overflow_give_no_token(tmp_path, device):
 
     picks, logits = await draw(device, load_program(make_checkpoint(tmp_path, edit=inflate)), [Draw(0, GREEDY)])
     assert not np.isfinite(logits).all()
-    assert picks[0].token is None
+    assert picks[0].token == -1

@@ -29,7 +29,7 @@ def test_chat_on_a_terminal_is_a_conversation(server):
 
 
 def test_compile_builds_or_shows_the_c(tiny):
-    facts = json.loads(run_command("compile", tiny, "--json").stdout)
+    (facts,) = json.loads(run_command("compile", tiny, "--json").stdout)["programs"]
     assert Path(facts["program"]).read_bytes().startswith(b"\x7fELF")
     assert Path(facts["weights"]).stat().st_size == facts["weights_bytes"]
     source = run_command("compile", tiny, "--show-c").stdout

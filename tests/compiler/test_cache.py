@@ -21,7 +21,7 @@ cached("test", ["killed"], lambda path: (path.write_text("half"), os.kill(os.get
 
 def compile_and_watch(folder):
     activities = set()
-    return Blueprint.read(str(folder), "int8").compile(lambda activity, _: activities.add(activity)), activities
+    return Blueprint.read(str(folder), "int8").compile(lambda activity, _: activities.add(activity))[0], activities
 
 
 def test_a_killed_build_leaves_nothing_that_is_trusted():

@@ -6,14 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from substrate.compiler.emit import emit
-from substrate.compiler.formats import MAX_DRAWS, MAX_ROWS
 from substrate.compiler.plan import plan_program, row_bytes
 from substrate.models.architectures import llama
 from tests.support.checkpoints import CONFIG
 
 
 def plan_of(bits=8, **changes):
-    return plan_program(llama.build(msgspec.json.decode(json.dumps(CONFIG | changes), type=llama.Config)), bits)
+    return plan_program(
+        llama.build(msgspec.json.decode(json.dumps(CONFIG | changes), type=llama.Config), None).graph, bits
+    )
 
 
 def real_sized(layers):
@@ -59,7 +60,7 @@ def test_values_are_made_before_they_are_read_and_never_overlap(bits, hidden, in
             last_read[x] = max(last_read.get(x, 0), kernel.phase)
 
     def end(x):
-        return plan.scratch[x] + row_bytes(x) * (MAX_DRAWS if home[x].over_draws else MAX_ROWS)
+        return plan.scratch[x] + row_bytes(x) * plan.limits.rows_of(x)
 
     assert max(map(end, plan.scratch)) <= plan.scratch_bytes
     for a, b in combinations(plan.scratch, 2):

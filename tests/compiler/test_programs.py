@@ -8,7 +8,7 @@ from substrate.backends.cpu.program import CpuProgram
 from substrate.compiler.build import best_instruction_set
 from substrate.compiler.pipeline import compile_program
 from substrate.compiler.plan import plan_program
-from substrate.graph import ops
+from substrate.graph import layers, ops
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.tensors import Tensors
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
@@ -47,9 +47,9 @@ async def test_products_at_the_bounds_of_their_16_bit_sums_are_right(tmp_path, d
     )
     identity = np.eye(len(rows), dtype=np.float32)
     save_file({"in.weight": rows, "self.weight": rows, "out.weight": identity}, tmp_path / "model.safetensors")
-    products = ops.linear(ops.embed("in", *rows.shape), "self", len(rows))
+    products = layers.linear(layers.embed("in", *rows.shape), "self", len(rows))
     # A program's last product is never 4 bits wide.
-    graph = ops.Graph(ops.linear(products, "out", len(rows)) if bits == 4 else products, context=512)
+    graph = layers.decoder(layers.linear(products, "out", len(rows)) if bits == 4 else products, context=512)
     tensors = Tensors(Checkpoint.open(str(tmp_path)), ops.weights_of(graph))
     program = CpuProgram(compile_program(plan_program(graph, bits), tensors, instruction_set), 32)
 

@@ -12,14 +12,14 @@ from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
 BEST = best_instruction_set()
 
 
-def run_sanitized(*arguments):
+def run_sanitized(*arguments, module="sanitized_run"):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     variables = {
         "CC": "gcc -fsanitize=address,undefined -fno-sanitize-recover=all -DINLINE='static __attribute__((noipa))'",
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",  # Python itself leaks
     }
-    command = [sys.executable, "-m", "tests.compiler.sanitized_run", *map(str, arguments)]
+    command = [sys.executable, "-m", f"tests.compiler.{module}", *map(str, arguments)]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
@@ -34,6 +34,12 @@ def run_sanitized(*arguments):
 )
 def test_generated_code_is_clean(tmp_path, shape, weights, instruction_set):
     result = run_sanitized(make_checkpoint(tmp_path, **ODD_SHAPES[shape]), weights, instruction_set)
+    assert result.returncode == 0, result.stderr[-4000:]
+
+
+@pytest.mark.parametrize(("name", "weights"), [("bert", "int8"), ("whisper", "int8"), ("idefics", "bf16")])
+def test_programs_with_encoders_are_clean(request, name, weights):
+    result = run_sanitized(name, request.getfixturevalue(name), weights, BEST, module="encoder_checks")
     assert result.returncode == 0, result.stderr[-4000:]
 
 

@@ -23,7 +23,7 @@ def load(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported; these are: llama"),
+        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported; these are: bert, idefics3, llama"),
         ({"model_type": "..checkpoint"}, "is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "RoPE scaling 'longrope' is not supported"),
@@ -82,7 +82,7 @@ def test_an_index_cannot_point_outside_its_folder(folder):
 def test_files_saved_on_windows_are_read(folder):
     for path in folder.glob("*.json"):
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert load(folder).lane.pages == 8
+    assert load(folder).engines[0].lane.pages == 8
 
 
 def test_a_source_that_is_no_folder_says_so(folder):

@@ -51,5 +51,5 @@ def test_memory_follows_the_tightest_limit(machine):
 def test_caches_fit_in_what_the_weights_leave(tiny):
     blueprint, memory = Blueprint.read(str(tiny), "int8"), 205 * 2**20
     tight, roomy = share_memory([blueprint] * 2, memory), share_memory([blueprint], 64 * GIB)
-    assert 0 < sum(tight) * blueprint.plan.page_bytes < 5 * 2**20
+    assert 0 < sum(tight) * blueprint.page_bytes < 5 * 2**20
     assert roomy == [4096]

@@ -79,7 +79,7 @@ def test_greedy_output_is_identical_alone_among_15_others_and_from_the_prefix_ca
 
 
 def test_resident_memory_is_the_weights_and_the_cache_in_use_and_little_more():
-    plan = Blueprint.read(SMALL, "int8").plan
+    plan = Blueprint.read(SMALL, "int8").plans[0]
     with serving(f"chat={SMALL}") as server:
         prompts = [PROSE[start : start + 500] for start in range(0, 1600, 100)]
         usage = server.openai().completions.create(model="chat", prompt=prompts, max_tokens=32).usage

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from substrate.graph.ops import weights_of
-from substrate.models.architectures import build_graph
+from substrate.models.architectures import build_network
 from substrate.models.checkpoint import Checkpoint
 
 BOS, EOS, END_OF_TURN = 256, 257, 258
@@ -61,7 +61,7 @@ def make_checkpoint(folder, seed=0, edit=None, **changes):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     random = np.random.default_rng(seed)
     tensors = {}
-    for weight in weights_of(build_graph(Checkpoint.open(str(folder)))):
+    for weight in weights_of(*build_network(Checkpoint.open(str(folder))).graphs):
         values = random.standard_normal(weight.shape) / (np.sqrt(weight.shape[1]) if len(weight.shape) == 2 else 5)
         tensors[weight.name] = (values + ("norm" in weight.name)).astype(np.float32)
     if edit:

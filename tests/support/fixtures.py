@@ -2,6 +2,7 @@ import pytest
 
 from substrate.backends.cpu.device import CpuDevice
 from tests.support.checkpoints import make_checkpoint, make_reciter
+from tests.support.encoders import make_bert, make_idefics, make_whisper
 from tests.support.servers import serving
 
 
@@ -13,6 +14,26 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reciter(tmp_path_factory):
     return make_reciter(tmp_path_factory.mktemp("reciter"))
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return make_bert(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    return make_bert(tmp_path_factory.mktemp("reranker"), "BertForSequenceClassification")
+
+
+@pytest.fixture(scope="session")
+def whisper(tmp_path_factory):
+    return make_whisper(tmp_path_factory.mktemp("whisper"))
+
+
+@pytest.fixture(scope="session")
+def idefics(tmp_path_factory):
+    return make_idefics(tmp_path_factory.mktemp("idefics"))
 
 
 @pytest.fixture
@@ -37,4 +58,19 @@ def stock(server):
 @pytest.fixture
 def http(server):
     with server.http() as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def floor(tiny, bert, reranker, whisper, idefics):
+    """A server with a tiny model of each kind."""
+    with serving(
+        f"chat={tiny}", f"embed={bert}", f"rerank={reranker}", f"speech={whisper}", f"see={idefics}"
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def floor_http(floor):
+    with floor.http() as client:
         yield client

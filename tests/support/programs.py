@@ -6,7 +6,7 @@ from substrate.backends.contract import Draw, Span
 from substrate.backends.cpu.program import CpuProgram
 from substrate.compiler.pipeline import compile_program
 from substrate.core.generation import Sampling
-from substrate.graph.evaluate import evaluate
+from substrate.graph.evaluate import Given, evaluate
 from substrate.graph.ops import weights_of
 from substrate.models.tensors import Tensors
 from substrate.node.loading import Blueprint
@@ -14,15 +14,30 @@ from substrate.node.loading import Blueprint
 GREEDY = Sampling(temperature=0)
 
 
-def load_program(source, weights="int8", instruction_set=None, pages=128):
+def load_program(source, weights="int8", instruction_set=None, pages=128, index=0):
     blueprint = Blueprint.read(str(source), weights)
-    tensors = Tensors(blueprint.checkpoint, weights_of(blueprint.graph))
-    return CpuProgram(compile_program(blueprint.plan, tensors, instruction_set), pages)
+    return CpuProgram(compile_program(blueprint.plans[index], tensors_of(blueprint), instruction_set), pages)
+
+
+def tensors_of(blueprint):
+    return Tensors(blueprint.checkpoint, weights_of(*blueprint.network.graphs))
+
+
+def reference(source, given, index=0):
+    blueprint = Blueprint.read(str(source), "bf16")
+    return evaluate(blueprint.network.graphs[index], tensors_of(blueprint).read, given)
 
 
 def reference_logits(source, tokens):
-    blueprint = Blueprint.read(str(source), "bf16")
-    return evaluate(blueprint.graph, Tensors(blueprint.checkpoint, weights_of(blueprint.graph)).read, tokens)
+    return reference(source, Given(tokens))
+
+
+async def output_of(device, program, spans):
+    step = program.prepare(spans)
+    assert await device.run(step)
+    output = step.output()
+    step.free()
+    return output
 
 
 def scored_span(tokens, position, pages):
@@ -32,13 +47,8 @@ def scored_span(tokens, position, pages):
 async def logits_of(device, program, tokens, chunk=64, pages=None):
     """Every row's logits, computed `chunk` rows at a time."""
     pages = range(program.cache_pages) if pages is None else pages
-    parts = []
-    for start in range(0, len(tokens), chunk):
-        step = program.prepare([scored_span(tokens[start : start + chunk], start, pages)])
-        assert await device.run(step)
-        parts.append(step.logits())
-        step.free()
-    return np.vstack(parts)
+    spans = (scored_span(tokens[start : start + chunk], start, pages) for start in range(0, len(tokens), chunk))
+    return np.vstack([await output_of(device, program, [span]) for span in spans])
 
 
 def random_tokens(count, seed=0):

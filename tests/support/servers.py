@@ -53,6 +53,12 @@ class Server:
 
             return until(enough)
 
+    def trace(self, response):
+        """Waits until it is written."""
+        with self.http() as http:
+            path = f"/v1/traces/{response.headers['x-request-id']}"
+            return until(lambda: (found := http.get(path)).is_success and found.json())
+
     def http(self):
         return httpx.Client(base_url=self.url, headers=AUTHORIZED, timeout=120)
 
@@ -119,7 +125,7 @@ class Inside:
     http: httpx.AsyncClient
 
     def pages_held(self, name="tiny"):
-        return self.node.residents[name].model.pages.held
+        return self.node.residents[name].model.engines[0].pages.held
 
     async def trace(self, id):
         async with asyncio.timeout(60):
@@ -129,7 +135,7 @@ class Inside:
 
 
 @contextlib.asynccontextmanager
-async def serving_here(pages=512, **sources):
+async def serving_here(pages=512, image_hosts=(), **sources):
     async with contextlib.AsyncExitStack() as stack:
         evaluation = Evaluation(Path(stack.enter_context(tempfile.TemporaryDirectory())), ROOMY, "test")
         stack.push_async_callback(evaluation.close)
@@ -137,7 +143,9 @@ async def serving_here(pages=512, **sources):
         await stack.enter_async_context(node.running_on(device))
         for name, source in sources.items():
             await node.add(name, Blueprint.read(str(source), "int8").load(pages))
-        runner = web.AppRunner(make_app(node, evaluation, KEY), handler_cancellation=True, shutdown_timeout=0.1)
+        runner = web.AppRunner(
+            make_app(node, evaluation, KEY, image_hosts), handler_cancellation=True, shutdown_timeout=0.1
+        )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.TCPSite(runner, "127.0.0.1", 0).start()

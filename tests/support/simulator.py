@@ -10,11 +10,12 @@ import random
 from dataclasses import dataclass, field
 
 from substrate.scheduler.costs import work_of
-from substrate.scheduler.jobs import Demand, Lane, Promise
+from substrate.scheduler.jobs import Demand, Errand, Lane, Promise
 from substrate.scheduler.scheduler import Scheduler
 
 PAUSE_MS = 0.3
 PROBES = [Demand(1, 1), Demand(8, 8, True), Demand(32, 32), Demand(32, 32, True), Demand(1, 2048), Demand(24, 2048)]
+ENCODERS = [Lane(512, 512), Lane(1024, 1)]  # of encoders: one for texts, and one for tiles
 
 
 def true_ms(work):
@@ -33,7 +34,11 @@ class Request:
     lane: int = 0
     dense: bool = False
     hang_up_ms: float | None = None
+    errands: int = 0  # that come before the prompt
+    errand_rows: int = 0
+    errand_lane: int = 2
     # What became of it:
+    errands_done: int = 0
     computed: int = 0
     output_times: list = field(default_factory=list)
     ends: list = field(default_factory=list)
@@ -51,22 +56,27 @@ class Request:
 
     def demand(self):
         length = self.prompt + len(self.output_times)
+        if left := self.errands - self.errands_done:
+            errand = Errand(ENCODERS[self.errand_lane - 2], self.errand_rows, self.errand_rows, left)
+            return Demand(length, length, self.dense, errand)
         return Demand(length - self.computed, length, self.dense) if len(self.output_times) < self.outputs else None
 
     def promise(self):
         if self.budget_ms or self.pace_ms:
-            due_ms, final_length = self.budget_ms and self.at_ms + self.budget_ms, self.prompt + self.outputs - 1
-            return Promise(self.at_ms, due_ms, 1 if self.pace_ms else self.outputs, final_length, self.pace_ms)
+            due_ms, outputs = self.budget_ms and self.at_ms + self.budget_ms, max(self.outputs, 1)
+            return Promise(self.at_ms, due_ms, 1 if self.pace_ms else outputs, self.prompt + outputs - 1, self.pace_ms)
         return None
 
 
 class Simulator:
-    def __init__(self, seed=0, noise=0.12, pages=4096, slowdown=lambda now_ms: 1):
-        self.lanes = [Lane(256, 64, 16, pages), Lane(256, 64, 16, pages)]
+    def __init__(self, seed=0, noise=0.12, pages=4096, slowdown=lambda now_ms: 1, encoders=False):
+        self.lanes = [Lane(256, 64, 16, pages), Lane(256, 64, 16, pages), *ENCODERS * encoders]
         self.scheduler, self.now_ms, self.pauses, self.best_effort_ms = Scheduler(), -10_000.0, 0, 0.0
         self._random, self._noise, self._slowdown = random.Random(seed), noise, slowdown
         self._events, self._order, self._live, self._left_ms = [], itertools.count(), set(), {}
-        for lane, probe in itertools.product(self.lanes, PROBES * 3):
+        errands = [(ENCODERS[0], 4), (ENCODERS[0], 64), (ENCODERS[0], 384), (ENCODERS[1], 1024)]
+        probes = [(lane, Demand(errand=Errand(lane, rows, rows))) for lane, rows in errands] if encoders else []
+        for lane, probe in [*probes, *itertools.product(self.lanes[:2], PROBES * 3)]:
             if lane.pages_for(probe.length) > pages:
                 probe = Demand(probe.rows, pages * 16, probe.dense)
             self.scheduler.admit(self.now_ms, lane, {"probe": (probe, None)})
@@ -113,6 +123,9 @@ class Simulator:
         del self._left_ms[plan]
         live = [job for job in plan.turns if job in self._live]
         for job in live:
+            if job.errands_done < job.errands:
+                job.errands_done += 1
+                continue
             job.computed += plan.turns[job]
             if job.computed == job.prompt + len(job.output_times):
                 job.output_times.append(stop_ms)
@@ -123,12 +136,17 @@ class Simulator:
 
     def _check(self, plan):
         lane, demands = plan.lane, [(job.demand(), rows) for job, rows in plan.turns.items()]
-        assert all(0 < rows <= demand.rows for demand, rows in demands)
+        for demand, rows in demands:
+            assert (
+                (rows, lane) == (demand.errand.rows, demand.errand.lane) if demand.errand else 0 < rows <= demand.rows
+            )
         assert not any(job in other.turns for other in self._left_ms for job in plan.turns)
         assert plan.work == work_of(demands)
         assert 0 < plan.work[1] <= lane.max_rows
         assert sum(rows if job.dense else 1 for job, rows in plan.turns.items()) <= lane.max_outputs  # if all skip
-        in_steps = {job: rows for step in (plan, *self._left_ms) for job, rows in step.turns.items()}
+        in_steps = {
+            job: rows for step in (plan, *self._left_ms) for job, rows in step.turns.items() if step.lane is lane
+        }
         holders = [job for job in self._live | in_steps.keys() if self.lanes[job.lane] is lane]
         assert sum(lane.pages_for(job.computed + in_steps.get(job, 0)) for job in holders) <= lane.pages
 
@@ -140,7 +158,7 @@ class Simulator:
         if self.scheduler.admit(self.now_ms, self.lanes[request.lane], jobs).refusal:
             request.ends.append("refused")
             if self.scheduler.needs_probe(self.now_ms):
-                self._arrive(Request(self.now_ms, 8, 1, lane=request.lane))
+                self._arrive(Request(self.now_ms, 8, 1, lane=min(request.lane, 1)))
             return
         self._live.add(request)
         if request.budget_ms:
@@ -187,4 +205,4 @@ def poisson(rate, seconds, seed=0, **request):
 
 
 def alone_ms(**request):
-    return Simulator(noise=0).run([Request(0, **request)])[0].ended_ms
+    return Simulator(noise=0, encoders="errands" in request).run([Request(0, **request)])[0].ended_ms

@@ -5,7 +5,7 @@ import hmac
 import re
 import secrets
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -20,7 +20,7 @@ from substrate.node.node import Node
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 64 * 2**20
 _MAX_VALUES = 500_000  # decoding cannot leave the event loop, and this many take tens of milliseconds
 OPEN_PATHS = frozenset({"/healthz", "/readyz"})
 _REQUEST_ID = re.compile(f"[ -~]{{1,{MAX_NAME_LENGTH}}}")
@@ -31,7 +31,7 @@ class Exchange:
     id: str
     arrived_ms: float
     tenant: str = ""  # once its key has been checked
-    answer: Answer | None = None
+    answer: Answer[Any] | None = None
 
 
 NODE = web.AppKey("node", Node)
@@ -107,12 +107,16 @@ async def read_json(request: web.Request, shape: type[T]) -> T:
         message = f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB"
         raise RequestError(message, status=413, code="request_too_large") from None
     except msgspec.ValidationError as error:
-        field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
-        raise RequestError(str(error).replace("`$.", "`"), param=field[1] if field else None) from None
+        raise invalid(error) from None
     except RecursionError:
         raise RequestError("the body's JSON is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeError, web.RequestPayloadError) as error:
         raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
+
+
+def invalid(error: msgspec.ValidationError) -> RequestError:
+    field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
+    return RequestError(str(error).replace("`$.", "`"), param=field[1] if field else None)
 
 
 def _tenant_of(request: web.Request) -> str:

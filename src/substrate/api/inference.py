@@ -8,10 +8,11 @@ from aiohttp.typedefs import Handler
 from substrate.api.exchange import EXCHANGE, NODE
 from substrate.core.budget import Budget
 from substrate.core.errors import RequestError
+from substrate.core.requests import Kind
 from substrate.node.call import Call
 
 
-def inference(kind: str, route: Callable[[web.Request, Call], Awaitable[web.StreamResponse]]) -> Handler:
+def inference(kind: Kind, route: Callable[[web.Request, Call], Awaitable[web.StreamResponse]]) -> Handler:
     async def handler(http: web.Request) -> web.StreamResponse:
         exchange = http[EXCHANGE]
         call = Call(exchange.id, exchange.tenant, kind, http.headers.get("traceparent"))
@@ -22,7 +23,9 @@ def inference(kind: str, route: Callable[[web.Request, Call], Awaitable[web.Stre
     return handler
 
 
-def read_budget(http: web.Request, budget_ms: float | None, token_budget_ms: float | None, streamed: bool) -> Budget:
+def read_budget(
+    http: web.Request, budget_ms: float | None, token_budget_ms: float | None = None, streamed: bool = False
+) -> Budget:
     """From the body's fields and the headers. Where both give one, the tighter holds."""
     in_body = Budget(budget_ms, token_budget_ms, streamed)
     in_headers = Budget(_header(http, "Substrate-Budget-Ms"), _header(http, "Substrate-Token-Budget-Ms"), streamed)

@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.compiler.limits import Limits
 from substrate.core.generation import Sampling
 
 
@@ -17,21 +21,29 @@ class Draw:
     nudges: Sequence[tuple[int, bool, float]] = ()  # token, whether it is a repetition, bias
     given: int | None = None  # score this token instead of choosing one
     alternatives: int | None = None
+    banned: Sequence[range] = ()
+    bloc: int = 0  # the tokens from this one on win if together they are likelier than any other
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Consecutive tokens of one sequence, from `position` on. `pages` must reach to the last of them."""
+    """Consecutive rows of one sequence, from `position` on. A decoder's `pages` must reach to the last of them.
+
+    An encoder takes whole sequences, and needs no pages.
+    """
 
     tokens: Sequence[int]
-    position: int
-    pages: Sequence[int]
+    position: int = 0
+    pages: Sequence[int] = ()
     draws: Sequence[Draw] = ()
+    features: NDArray[Any] | None = None  # one row for each token
+    memory: object = None  # from `Program.new_memory`
+    second_segment: int = 2**31 - 1  # the position at which the second text of a pair begins
 
 
 @dataclass(frozen=True, slots=True)
 class Pick:
-    token: int | None  # None if the logits were not finite
+    token: int  # -1 if the logits were not finite
     logprob: float = 0.0
     alternatives: Sequence[tuple[int, float]] = ()
 
@@ -46,17 +58,22 @@ class Step(Protocol):
     def picks(self) -> list[Pick]:
         """One for each draw, in order, once the step has ended."""
 
+    def output(self) -> NDArray[np.float32]:
+        """An encoder's result for all the spans, in order; or a decoder's logits for each draw."""
+
     def free(self) -> None: ...
 
 
 class Program(Protocol):
-    vocabulary: int
-    max_rows: int
-    max_draws: int
+    limits: Limits
+    width: int  # of its output
     page_rows: int
     cache_pages: int
 
     def prepare(self, spans: Sequence[Span]) -> Step: ...
+
+    def new_memory(self) -> object:
+        """Room for one sequence's cross-attention, which an encoder writes and its decoder reads."""
 
 
 class Device(Protocol):

@@ -27,15 +27,20 @@ def compile_model(source: str, /, *, weights: WeightFormat = "int8", show_c: boo
     configure_logging()
     blueprint, instruction_set = Blueprint.read(source, weights, ProgressDisplay(source)), best_instruction_set()
     if show_c:
-        print(emit(blueprint.plan, instruction_set), end="")
+        print("\n".join(emit(plan, instruction_set) for plan in blueprint.plans), end="")
         return
-    compiled = blueprint.compile(ProgressDisplay(source))
+    programs = [
+        {
+            "program": str(compiled.library),
+            "instruction_set": instruction_set,
+            "phases": len(compiled.plan.phases),
+            "weights": str(compiled.weights),
+            "weights_bytes": compiled.plan.weights_bytes,
+        }
+        for compiled in blueprint.compile(ProgressDisplay(source))
+    ]
     build_pool(ProgressDisplay("thread pool"))
-    facts = {
-        "program": str(compiled.library),
-        "instruction_set": instruction_set,
-        "phases": len(compiled.plan.phases),
-        "weights": str(compiled.weights),
-        "weights_bytes": compiled.plan.weights_bytes,
-    }
-    print(json_module.dumps(facts) if json else "\n".join(f"{name}: {value}" for name, value in facts.items()))
+    if json:
+        print(json_module.dumps({"kind": blueprint.network.kind, "programs": programs}))
+    else:
+        print("\n\n".join("\n".join(f"{name}: {value}" for name, value in facts.items()) for facts in programs))

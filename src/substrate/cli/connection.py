@@ -45,7 +45,11 @@ class Connection:
 
     def first_model(self) -> str:
         with wire.expecting_substrate():
-            names = [str(model["id"]) for model in self.get("/v1/models")["data"]]
+            names = [
+                str(model["id"])
+                for model in self.get("/v1/models")["data"]
+                if model.get("kind", "generate") == "generate"
+            ]
         if not names:
-            raise RequestError(f"{self.url} has no model ready")
+            raise RequestError(f"{self.url} has no language model ready")
         return names[0]

@@ -5,17 +5,27 @@ import os
 import shlex
 import socket
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import uvloop
+from cyclopts import Parameter
 
 from substrate.cli.progress import ProgressDisplay, configure_logging
 from substrate.compiler.formats import WeightFormat
 from substrate.core.folders import data_folder
+from substrate.core.requests import ROUTES, Kind
 from substrate.node.machine import usable_memory, usable_threads
 from substrate.server import serve as server
 from substrate.server.settings import Settings, parse_models, parse_retention, parse_size
+
+_QUESTION = "What is a forklift for?"
+_EXAMPLES: dict[Kind, dict[str, object]] = {
+    "generate": {"messages": [{"role": "user", "content": _QUESTION}], "temperature": 0, "max_tokens": 60},
+    "embed": {"input": _QUESTION},
+    "rerank": {"query": _QUESTION, "documents": ["It is nine o'clock.", "It lifts pallets."]},
+}
 
 
 def serve(
@@ -30,6 +40,7 @@ def serve(
     node: str | None = None,
     trace_age: str = "30d",
     trace_size: str = "1GiB",
+    image_host: Annotated[list[str] | None, Parameter(negative=())] = None,
     show_key: bool = False,
 ) -> None:
     """Serve models.
@@ -58,6 +69,8 @@ def serve(
         Traces older than this are deleted.
     trace_size
         The oldest traces are deleted when they take more than this.
+    image_host
+        A HOST or HOST:PORT that images may be fetched from, when a request gives their URL. Repeat it for several.
     show_key
         Print the admin key, which is otherwise printed only when it is made.
     """
@@ -71,6 +84,7 @@ def serve(
         memory=usable_memory() * 9 // 10 if memory is None else parse_size(memory),
         node=node or socket.gethostname(),
         retention=parse_retention(trace_age, trace_size),
+        image_hosts=tuple(image_host or ()),
     )
     configure_logging()
     uvloop.run(server.serve(settings, _Terminal(settings, show_key)))
@@ -93,12 +107,14 @@ class _Terminal:
             self._key = "KEY"
             print("The admin KEY is as before; --show-key prints it.", flush=True)
 
-    def ready(self) -> None:
-        names = list(self._settings.models)
-        print(f"Ready at {self._url}/v1 with {', '.join(names) or 'no models'}, on {self._settings.threads} threads")
-        if names:
-            messages = [{"role": "user", "content": "What is a forklift for?"}]
-            body = json.dumps({"model": names[0], "messages": messages, "temperature": 0, "max_tokens": 60})
-            header = f'"Authorization: Bearer {self._key}"'
-            print(f"Try:\n  curl {self._url}/v1/chat/completions -H {header} -d {shlex.quote(body)}")
+    def ready(self, kinds: Mapping[str, Kind]) -> None:
+        print(f"Ready at {self._url}/v1 with {', '.join(kinds) or 'no models'}, on {self._settings.threads} threads")
+        if kinds:
+            name, kind = next(iter(kinds.items()))
+            body = (
+                ["-d", json.dumps({"model": name} | _EXAMPLES[kind])]
+                if kind in _EXAMPLES
+                else ["--form-string", f"model={name}", "-F", "file=@speech.wav"]
+            )
+            print(f'Try:\n  curl {self._url}{ROUTES[kind]} -H "Authorization: Bearer {self._key}" {shlex.join(body)}')
         sys.stdout.flush()

@@ -2,18 +2,20 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, overload
 
 import httpx
 
-from substrate.client import wire
+from substrate.client import calls
 from substrate.client.attempt import Attempt, as_pieces
+from substrate.client.media import Media
 from substrate.client.service import Service
 from substrate.core.budget import Budget
 from substrate.core.errors import SubstrateError
 
+R = TypeVar("R")
 T = TypeVar("T")
 
 
@@ -26,31 +28,26 @@ class AsyncClient:
     async def generate(
         self,
         model: str,
-        input: wire.Input,
+        input: calls.Input,
         *,
         budget_ms: float | None = None,
         fallback: Callable[[], T | Awaitable[T]] | None = None,
-        **options: Unpack[wire.Options],
+        **options: Unpack[calls.Options],
     ) -> str | T:
-        attempt = Attempt(model, wire.chat_body(model, input, options, stream=False), Budget(budget_ms), fallback)
-        try:
-            return wire.text_of(await self._post(attempt))
-        except (SubstrateError, TimeoutError) as error:
-            value: T = await self._give_up(attempt, error)
-            return value
+        return await self._ask(lambda: calls.chat(model, input, options, stream=False), budget_ms, fallback)
 
     async def stream(
         self,
         model: str,
-        input: wire.Input,
+        input: calls.Input,
         *,
         budget_ms: float | None = None,
         token_budget_ms: float | None = None,
         fallback: Callable[[], object] | None = None,
-        **options: Unpack[wire.Options],
+        **options: Unpack[calls.Options],
     ) -> AsyncIterator[str]:
         budget = Budget(budget_ms, token_budget_ms, streamed=True)
-        attempt = Attempt(model, wire.chat_body(model, input, options, stream=True), budget, fallback)
+        attempt = Attempt(lambda: calls.chat(model, input, options, stream=True), budget, fallback)
         try:
             response = await self._post(attempt)
         except (SubstrateError, TimeoutError) as error:
@@ -65,6 +62,63 @@ class AsyncClient:
             async for piece in pieces:
                 yield piece
 
+    @overload
+    async def embed(
+        self,
+        model: str,
+        input: str,
+        *,
+        truncate: bool = False,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+    ) -> list[float] | T: ...
+
+    @overload
+    async def embed(
+        self,
+        model: str,
+        input: Iterable[str],
+        *,
+        truncate: bool = False,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+    ) -> list[list[float]] | T: ...
+
+    async def embed(
+        self,
+        model: str,
+        input: str | Iterable[str],
+        *,
+        truncate: bool = False,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+    ) -> Any:
+        return await self._ask(lambda: calls.embed(model, input, truncate), budget_ms, fallback)
+
+    async def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+    ) -> list[calls.Ranked] | T:
+        return await self._ask(lambda: calls.rerank(model, query, documents, top_n, truncate), budget_ms, fallback)
+
+    async def transcribe(
+        self,
+        model: str,
+        audio: Media,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        **options: Unpack[calls.SpeechOptions],
+    ) -> str | T:
+        return await self._ask(lambda: calls.transcribe(model, audio, options), budget_ms, fallback)
+
     async def close(self) -> None:
         await self._service.close()
         await asyncio.to_thread(self._service.reporter.flush)
@@ -75,7 +129,20 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _post(self, attempt: Attempt[Any]) -> httpx.Response:
+    async def _ask(
+        self,
+        make_call: Callable[[], calls.Call[R]],
+        budget_ms: float | None,
+        fallback: Callable[[], T | Awaitable[T]] | None,
+    ) -> R | T:
+        attempt = Attempt(make_call, Budget(budget_ms), fallback)
+        try:
+            return attempt.result(await self._post(attempt))
+        except (SubstrateError, TimeoutError) as error:
+            value: T = await self._give_up(attempt, error)
+            return value
+
+    async def _post(self, attempt: Attempt[Any, Any]) -> httpx.Response:
         try:
             async with asyncio.timeout(attempt.left_s):
                 return await self._service.post(attempt)
@@ -83,6 +150,6 @@ class AsyncClient:
             await self._service.abandon(attempt)
             raise
 
-    async def _give_up(self, attempt: Attempt[Any], error: SubstrateError | TimeoutError) -> Any:
+    async def _give_up(self, attempt: Attempt[Any, Any], error: SubstrateError | TimeoutError) -> Any:
         value = attempt.give_up(error, self._service.reporter.report)
         return await value if inspect.isawaitable(value) else value

@@ -7,25 +7,29 @@ from typing import Any, Generic, TypeVar
 
 import httpx
 
+from substrate.client import wire
+from substrate.client.calls import Call
 from substrate.core.budget import Budget
 from substrate.core.errors import BudgetError, RequestError, SubstrateError
 from substrate.core.traces import MAX_NAME_LENGTH, Fallback, FallbackReason
 
+R = TypeVar("R")
 T = TypeVar("T")
 
 _EARLY_S = 0.001  # timers wake late
+_QUICK_BYTES = 100_000  # a body that takes no time worth counting to make
 
 
-class Attempt(Generic[T]):
-    def __init__(self, model: str, body: bytes, budget: Budget, fallback: Callable[[], T] | None) -> None:
+class Attempt(Generic[R, T]):
+    def __init__(self, make_call: Callable[[], Call[R]], budget: Budget, fallback: Callable[[], T] | None) -> None:
         if fallback is not None and not callable(fallback):
             raise TypeError("fallback must be a function of no arguments")
-        self.body, self.budget = body, budget
+        self._time, self._started = time.time(), time.monotonic()  # reading a file spends the budget too
+        self.call, self.budget = make_call(), budget
         self.url: str | None = None  # the address last tried
         self.response: httpx.Response | None = None
-        self._model, self._fallback = str(model)[:MAX_NAME_LENGTH], fallback
+        self._model, self._fallback = str(self.call.model)[:MAX_NAME_LENGTH], fallback
         self._id = f"req_{secrets.token_hex(16)}"
-        self._time, self._started = time.time(), time.monotonic()
 
     @property
     def left_s(self) -> float | None:
@@ -34,15 +38,19 @@ class Attempt(Generic[T]):
         return max(self._started + self.budget.budget_ms / 1000 - _EARLY_S - time.monotonic(), 0)
 
     def headers_for(self, url: str) -> dict[str, str]:
-        """A second address gets only the time that the first one left."""
+        """The server gets only the time that is left, once media, or an earlier address, have taken their part."""
         budget_ms = self.budget.budget_ms
-        if self.url and self.left_s is not None:
+        if self.left_s is not None and (self.url or len(self.call.body) > _QUICK_BYTES):
             budget_ms = max(self.left_s * 1000, 0.001)
         self.url = url
         budgets = {"Substrate-Budget-Ms": budget_ms, "Substrate-Token-Budget-Ms": self.budget.token_budget_ms}
-        return {"Content-Type": "application/json", "x-request-id": self._id} | {
+        return {"Content-Type": self.call.content_type, "x-request-id": self._id} | {
             name: str(float(ms)) for name, ms in budgets.items() if ms
         }
+
+    def result(self, response: httpx.Response) -> R:
+        with wire.expecting_substrate():
+            return self.call.read(response.json())
 
     def give_up(self, cause: SubstrateError | TimeoutError, report: Callable[[Fallback, str | None], None]) -> T:
         """The fallback's value; or, with none or for a mistake of the caller's, an error."""

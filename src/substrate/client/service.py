@@ -20,7 +20,7 @@ class Service:
         self._http = httpx.AsyncClient(headers=headers, timeout=wire.TIMEOUT, limits=wire.LIMITS, verify=context)
         self.reporter = Reporter(lambda: self._urls, httpx.Client(headers=headers, verify=context))
 
-    async def post(self, attempt: Attempt[Any]) -> httpx.Response:
+    async def post(self, attempt: Attempt[Any, Any]) -> httpx.Response:
         """Returns at a stream's first token. Tries each address in turn, while they refuse or are unavailable."""
         *others, last = self._urls
         for url in others:
@@ -40,7 +40,7 @@ class Service:
                         yield text
         reader.finish()
 
-    async def abandon(self, attempt: Attempt[Any]) -> None:
+    async def abandon(self, attempt: Attempt[Any, Any]) -> None:
         """Its time has run out. A stream may have begun at that very moment."""
         self._demote(attempt.url)
         if attempt.response:
@@ -53,9 +53,9 @@ class Service:
         """Later calls try it last."""
         self._urls = sorted(self._urls, key=lambda each: each == url)
 
-    async def _post_to(self, url: str, attempt: Attempt[Any]) -> httpx.Response:
+    async def _post_to(self, url: str, attempt: Attempt[Any, Any]) -> httpx.Response:
         request = self._http.build_request(
-            "POST", url + wire.CHAT_PATH, content=attempt.body, headers=attempt.headers_for(url)
+            "POST", url + attempt.call.path, content=attempt.call.body, headers=attempt.headers_for(url)
         )
         try:
             with wire.reaching(url):

@@ -8,17 +8,19 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
-from typing import Any, Self, TypeVar, Unpack
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar, Unpack, overload
 
 import httpx
 
-from substrate.client import wire
+from substrate.client import calls
 from substrate.client.attempt import Attempt, as_pieces
+from substrate.client.media import Media
 from substrate.client.service import Service
 from substrate.core.budget import Budget
 from substrate.core.errors import SubstrateError
 
+R = TypeVar("R")
 T = TypeVar("T")
 
 
@@ -32,32 +34,28 @@ class Client:
     def generate(
         self,
         model: str,
-        input: wire.Input,
+        input: calls.Input,
         *,
         budget_ms: float | None = None,
         fallback: Callable[[], T] | None = None,
-        **options: Unpack[wire.Options],
+        **options: Unpack[calls.Options],
     ) -> str | T:
         """The whole answer to `input`, which is a user's text or a list of chat messages; or else `fallback()`."""
-        attempt = Attempt(model, wire.chat_body(model, input, options, stream=False), Budget(budget_ms), fallback)
-        try:
-            return wire.text_of(self._post(attempt))
-        except (SubstrateError, TimeoutError) as error:
-            return attempt.give_up(error, self._service.reporter.report)
+        return self._ask(lambda: calls.chat(model, input, options, stream=False), budget_ms, fallback)
 
     def stream(
         self,
         model: str,
-        input: wire.Input,
+        input: calls.Input,
         *,
         budget_ms: float | None = None,
         token_budget_ms: float | None = None,
         fallback: Callable[[], object] | None = None,
-        **options: Unpack[wire.Options],
+        **options: Unpack[calls.Options],
     ) -> Iterator[str]:
         """The answer, piece by piece. The budget is for its first token. Closing the iterator stops the work."""
         budget = Budget(budget_ms, token_budget_ms, streamed=True)
-        attempt = Attempt(model, wire.chat_body(model, input, options, stream=True), budget, fallback)
+        attempt = Attempt(lambda: calls.chat(model, input, options, stream=True), budget, fallback)
         try:
             pieces = self._service.pieces(self._post(attempt))
         except (SubstrateError, TimeoutError) as error:
@@ -69,6 +67,66 @@ class Client:
         except GeneratorExit:
             asyncio.run_coroutine_threadsafe(pieces.aclose(), self._loop)
             raise
+
+    @overload
+    def embed(
+        self,
+        model: str,
+        input: str,
+        *,
+        truncate: bool = False,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+    ) -> list[float] | T: ...
+
+    @overload
+    def embed(
+        self,
+        model: str,
+        input: Iterable[str],
+        *,
+        truncate: bool = False,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+    ) -> list[list[float]] | T: ...
+
+    def embed(
+        self,
+        model: str,
+        input: str | Iterable[str],
+        *,
+        truncate: bool = False,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+    ) -> Any:
+        """The vector of one text, or a list of vectors for a list of texts."""
+        return self._ask(lambda: calls.embed(model, input, truncate), budget_ms, fallback)
+
+    def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+    ) -> list[calls.Ranked] | T:
+        """The documents' indices and scores, the most relevant first."""
+        return self._ask(lambda: calls.rerank(model, query, documents, top_n, truncate), budget_ms, fallback)
+
+    def transcribe(
+        self,
+        model: str,
+        audio: Media,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        **options: Unpack[calls.SpeechOptions],
+    ) -> str | T:
+        """The words in `audio`, which is a path, the bytes of a file, or an array of samples."""
+        return self._ask(lambda: calls.transcribe(model, audio, options), budget_ms, fallback)
 
     def close(self) -> None:
         self._wait(self._service.close())
@@ -84,7 +142,16 @@ class Client:
         self._process = os.getpid()
         self._service, self._loop = Service(*self._settings), _loop_of(self._process)
 
-    def _post(self, attempt: Attempt[Any]) -> httpx.Response:
+    def _ask(
+        self, make_call: Callable[[], calls.Call[R]], budget_ms: float | None, fallback: Callable[[], T] | None
+    ) -> R | T:
+        attempt = Attempt(make_call, Budget(budget_ms), fallback)
+        try:
+            return attempt.result(self._post(attempt))
+        except (SubstrateError, TimeoutError) as error:
+            return attempt.give_up(error, self._service.reporter.report)
+
+    def _post(self, attempt: Attempt[Any, Any]) -> httpx.Response:
         if self._process != os.getpid():  # a fork has the parent's sockets, and none of its threads
             self._connect()
         try:

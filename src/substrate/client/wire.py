@@ -1,38 +1,20 @@
-"""What the SDK sends and how it reads the replies. There is no I/O here, so both clients share all of it."""
+"""What all of the SDK's calls have in common: addresses, the key, errors and streams. There is no I/O here."""
 
 import contextlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any
 
 import httpx
 
 from substrate.core.errors import BudgetError, RequestError, SubstrateError, UnavailableError
 
 DEFAULT_BASE_URL = "http://127.0.0.1:8000"
-CHAT_PATH = "/v1/chat/completions"
 
 # An answer without a budget may wait long in a queue. A connection that takes long is a server that is not there.
 TIMEOUT = httpx.Timeout(600, connect=5)
 LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=60)
-
-Input = str | Sequence[Mapping[str, Any]]
-
-
-class Options(TypedDict, total=False):
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    ignore_eos: bool | None
 
 
 def addresses(base_url: str | Sequence[str] | None) -> list[str]:
@@ -52,24 +34,6 @@ def key_headers(api_key: str | None) -> dict[str, str]:
         message = "no usable key: pass api_key, or set SUBSTRATE_API_KEY"
         raise RequestError(message, status=401, code="invalid_api_key", param="api_key")
     return {"Authorization": f"Bearer {key}"}
-
-
-def chat_body(model: str, input: Input, options: Options, *, stream: bool) -> bytes:
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    messages = [{"role": "user", "content": input}] if isinstance(input, str) else list(input)
-    body = {"model": model, "messages": messages, "stream": stream, **options}
-    try:
-        return json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
-    except UnicodeError:
-        raise RequestError("the input is not UTF-8 text", param="input") from None
-    except ValueError as error:
-        raise RequestError(f"the request cannot be sent as JSON: {error}") from None
-
-
-def text_of(response: httpx.Response) -> str:
-    with expecting_substrate():
-        return str(response.json()["choices"][0]["message"]["content"])
 
 
 def error_of(response: httpx.Response) -> SubstrateError:

@@ -7,7 +7,7 @@ from importlib.resources import files
 from string import Template
 
 from substrate.compiler import lower
-from substrate.compiler.formats import GROUP, MAX_DRAWS, MAX_ROWS, groups_of, round_up
+from substrate.compiler.formats import GROUP, cache_bytes, groups_of, round_up
 from substrate.compiler.fuse import Kernel, is_tile_wide
 from substrate.compiler.plan import Plan
 from substrate.graph import ops
@@ -25,12 +25,12 @@ def emit(plan: Plan, instruction_set: str) -> str:
         for kernel in phase:
             writer = _KernelWriter(plan, kernel)
             name = names.setdefault(writer.body(), f"{_describe(kernel)}_{len(names)}")
-            over = "OVER_DRAWS" if kernel.over_draws else "OVER_ROWS"
+            fold = {lower.PER_DRAW: "PER_DRAW", ops.PER_SEQUENCE: "PER_SEQUENCE"}.get(kernel.fold, kernel.fold)
             # Attention's neighbouring tiles share a head's keys; a product's, their rows.
             order = "COLUMN_MAJOR" if kernel.attention else "ROW_MAJOR"
             offsets = ", ".join(map(str, writer.offsets))
             rows, columns = kernel.tile
-            entries.append(f"KERNEL({name}, {over}, {order}, {rows}, {columns}, {kernel.width}, {offsets})")
+            entries.append(f"KERNEL({name}, {fold}, {order}, {rows}, {columns}, {kernel.width}, {offsets})")
         table.append("    PHASE(" + ",\n          ".join(entries) + "),")
     functions = (
         f"static void {name}(const Step *step, const int64_t *at, Tile t) {{\n{b}\n}}" for b, name in names.items()
@@ -39,8 +39,16 @@ def emit(plan: Plan, instruction_set: str) -> str:
         instruction_set=instruction_set,
         kernels="\n\n".join(functions),
         phases="\n".join(table),
-        limits=f"{MAX_ROWS}, {MAX_DRAWS}, {plan.logits.width}",
+        limits=_limits(plan),
     )
+
+
+def _limits(plan: Plan) -> str:
+    limits = plan.limits
+    names = "max_rows", "max_spans", "max_draws", "context", "tokens", "fold", "decodes", "needs_features"
+    values = {name: int(getattr(limits, name)) for name in names}
+    values |= {"logits": plan.output.width if plan.output else 0, "needs_memory": int(limits.memory_bytes > 0)}
+    return ", ".join(f".{name} = {value}" for name, value in values.items())
 
 
 def _describe(kernel: Kernel) -> str:
@@ -81,34 +89,63 @@ class _KernelWriter:
         match tensor.op:
             case lower.Matmul(matrix):
                 return f"matmul({out}, {self._matrix(matrix)}, {self._buffer(x)}, t);"
-            case lower.Attend(layer, sharing, scale):
-                queries = f"{self._buffer(x)}, {round_up(x.width, GROUP)}"
-                return f"attend({out}, step, {self._layer(layer)}, {queries}, {sharing}, {_float(scale)}, t);"
+            case lower.Attend(layer, sharing, scale, causal):
+                queries, how = f"{self._rows_of(x)}, {x.fold}", f"{sharing}, {_float(scale)}, {int(causal)}"
+                return f"attend({out}, step, {self._layer(layer)}, {queries}, {how}, t);"
         raise TypeError(f"no kernel for {tensor.op}")
 
     def _over_row(self, tensor: Tensor) -> str:
-        n, inputs = self._n, tensor.inputs
         out = self._stored(tensor) if isinstance(tensor.op, _WRITTEN_IN_PLACE) else self._name(tensor)
+        return self._gathering(tensor, out) or self._within_row(tensor, out)
+
+    def _gathering(self, tensor: Tensor, out: str) -> str | None:
+        """The operations whose input is not the same row of another tensor."""
+        n, place = self._n, _place(tensor)
+        match tensor.op, tensor.inputs:
+            case lower.Lookup(table, by, offset), []:
+                index = {
+                    "token": "step->tokens[row]",
+                    "position": f"{place}.position + {offset}",
+                    "segment": f"{place}.position >= {place}.span->second_segment",
+                }
+                return f"embed({out}, {self._matrix(table)}, {index[by]});"
+            case ops.Angles(frequencies, gain), []:
+                return f"angles({out}, {_floats(frequencies)}, {_float(gain)}, {place}.position, {n});"
+            case ops.Features(), []:
+                return f"features({out}, {place}, {n});"
+            case ops.Pixels(scales, shifts), []:
+                return f"pixels({out}, {place}, {_floats(scales)}, {_floats(shifts)}, {len(scales)}, {n});"
+            case lower.Select(), [x]:
+                return f"memcpy({out}, {self._row(x, 'step->draws[row].row')}, {n} * sizeof(float));"
+            case ops.Window(size, stride, before), [x]:
+                row = f"row * {stride}"
+                centre = f"{self._row(x, row)}, {round_up(x.width, GROUP)}, {_place(x, row)}"
+                return f"window({out}, {centre}, {size}, {before}, {x.width});"
+            case ops.Pool(mode), [x]:
+                return f"pool({out}, {self._rows_of(x)}, step->spans + row, {x.fold}, POOL_{mode.upper()}, {n});"
+        return None
+
+    def _within_row(self, tensor: Tensor, out: str) -> str:
+        n, inputs, x = self._n, tensor.inputs, self._slice(tensor.inputs[0])
         match tensor.op:
-            case lower.Lookup(table):
-                return f"embed({out}, {self._matrix(table)}, step->rows[row].token);"
-            case ops.Angles(frequencies, gain):
-                listed = f"(const float[]){{{', '.join(map(_float, frequencies))}}}"
-                return f"angles({out}, {listed}, {_float(gain)}, step->rows[row].position, {n});"
-            case lower.Select():
-                return f"memcpy({out}, {self._row(inputs[0], 'step->draws[row].row')}, {n} * sizeof(float));"
-        x = self._slice(inputs[0])
-        match tensor.op:
-            case ops.Add() | ops.Multiply() | ops.Silu() | lower.Quantize() | lower.Pad():
+            case ops.Add() | ops.Multiply() | ops.Silu() | ops.Normalize() | lower.Quantize() | lower.Pad():
                 return f"{type(tensor.op).__name__.lower()}({out}, {', '.join(map(self._slice, inputs))}, {n});"
+            case ops.Gelu(by_tanh):
+                return f"gelu({out}, {x}, {int(by_tanh)}, {n});"
+            case ops.Tanh():
+                return f"hyperbolic_tangent({out}, {x}, {n});"
             case ops.Bias(vector):
-                return f"add({out}, {x}, {self._weights(vector, 'float')} + t.column, {n});"
-            case ops.RmsNorm(vector, epsilon):
-                return f"rms_norm({out}, {x}, {self._weights(vector, 'float')}, {_float(epsilon)}, {n});"
+                return f"add({out}, {x}, {self._weights(vector)} + t.column, {n});"
+            case ops.RmsNorm(gain, epsilon):
+                return f"rms_norm({out}, {x}, {self._weights(gain)}, {_float(epsilon)}, {n});"
+            case ops.LayerNorm(gain, bias, epsilon):
+                return f"layer_norm({out}, {x}, {self._weights(gain)}, {self._weights(bias)}, {_float(epsilon)}, {n});"
             case ops.Rotate():
                 return f"rotate({out}, {x}, {self._row(inputs[1])}, {inputs[1].width}, {n});"
+            case ops.Overlay(token):
+                return f"overlay({out}, {x}, {_place(tensor)}, step->tokens[row] == {token}, {n});"
             case lower.WriteCache(layer, values):
-                return f"write_cache(step, {self._layer(layer)}, {int(values)}, row, {x}, t.column, {n});"
+                return f"write_cache(step, {self._layer(layer)}, {int(values)}, {_place(tensor)}, {x}, t.column, {n});"
             case lower.Sample():
                 return f"sample({out}, step, row, {x}, {n});"
         raise TypeError(f"no kernel for {tensor.op}")
@@ -131,24 +168,37 @@ class _KernelWriter:
         stride = groups_of(tensor.width) * (1 if isinstance(tensor.op, lower.Quantize) else GROUP)
         return f"{self._buffer(tensor)} + {row} * {stride}"
 
+    def _rows_of(self, tensor: Tensor) -> str:
+        return f"{self._buffer(tensor)}, {round_up(tensor.width, GROUP)}"
+
     def _buffer(self, tensor: Tensor) -> str:
         element = "Group" if isinstance(tensor.op, lower.Quantize) else "float"
         return f"SCRATCH({element}, {self._slot(tensor, self._plan.scratch[tensor])})"
 
-    def _weights(self, item: lower.Matrix | ops.Weight, element: str) -> str:
+    def _weights(self, item: lower.Matrix | ops.Weight, element: str = "float") -> str:
         return f"WEIGHTS({element}, {self._slot(item, self._plan.weights[item])})"
 
     def _matrix(self, matrix: lower.Matrix) -> str:
         return f"(Matrix){{{self._weights(matrix, 'uint8_t')}, {matrix.bits}, {matrix.panels}, {matrix.groups}}}"
 
     def _layer(self, layer: lower.CacheLayer) -> str:
-        return f"(Layer){{at[{self._slot(layer, layer.offset)}], {self._plan.page_bytes}, {layer.head_size}}}"
+        memory, offset = layer.memory, f"at[{self._slot(layer, layer.offset)}]"
+        page_bytes = cache_bytes(memory.width, memory.head_size) if memory else self._plan.page_bytes
+        return f"(Layer){{{offset}, {page_bytes}, {layer.head_size}, {memory.rows if memory else 0}}}"
 
     def _slot(self, thing: object, offset: int) -> int:
         if thing not in self._slots:
             self._slots[thing] = len(self.offsets)
             self.offsets.append(offset)
         return self._slots[thing]
+
+
+def _place(tensor: Tensor, row: str = "row") -> str:
+    return f"place_of(step, {row}, {tensor.fold})"
+
+
+def _floats(values: tuple[float, ...]) -> str:
+    return f"(const float[]){{{', '.join(map(_float, values))}}}"
 
 
 def _float(value: float) -> str:

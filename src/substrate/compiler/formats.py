@@ -16,6 +16,7 @@ MAX_ALTERNATIVES = 20
 # Products are as fast at 64 rows as they get; more rows only spread the cost of a step's Python.
 MAX_ROWS = 256
 MAX_DRAWS = 64
+ENCODER_ROWS = 512  # or one whole sequence, if that is more
 
 
 def round_up(n: int, unit: int) -> int:
@@ -26,6 +27,6 @@ def groups_of(width: int) -> int:
     return round_up(width, GROUP) // GROUP
 
 
-def cache_bytes(kv_heads: int, head_size: int) -> int:
+def cache_bytes(width: int, head_size: int) -> int:
     """One layer's part of a page: keys and values, in float16."""
-    return kv_heads * 2 * PAGE_ROWS * round_up(head_size, 16) * 2
+    return width // head_size * 2 * PAGE_ROWS * round_up(head_size, 16) * 2

@@ -18,17 +18,21 @@ from substrate.graph.ops import Tensor
 _PRODUCT_ROWS = 64
 _MAX_PRODUCT_COLUMNS = 256
 _QUERIES = 6  # as in kernels/attention.h
+_BY_COLUMN = (lower.Matmul, lower.Quantize, lower.Pad, ops.Bias, ops.Add, ops.Multiply, ops.Silu, ops.Gelu, ops.Tanh)
 
 
 @dataclass(eq=False)
 class Kernel:
     tensors: list[Tensor]
     phase: int
-    over_draws: bool
 
     @property
     def width(self) -> int:
         return self.tensors[0].width
+
+    @property
+    def fold(self) -> int:
+        return self.tensors[0].fold
 
     @property
     def attention(self) -> lower.Attend | None:
@@ -55,13 +59,12 @@ def fuse(tensors: list[Tensor]) -> list[list[Kernel]]:
     for tensor in tensors:
         newest = max((home[x].phase for x in tensor.inputs), default=-1)
         makers = list(dict.fromkeys(home[x] for x in tensor.inputs if home[x].phase == newest))
-        over_draws = isinstance(tensor.op, lower.Select) or any(home[x].over_draws for x in tensor.inputs)
         if all(home[x].phase < newest for x in _read_whole(tensor)) and _can_join(tensor, makers):
-            kernel = Kernel([*(x for maker in makers for x in maker.tensors), tensor], newest, over_draws)
+            kernel = Kernel([*(x for maker in makers for x in maker.tensors), tensor], newest)
         else:
-            kernel = Kernel([tensor], newest + 1, over_draws)
+            kernel = Kernel([tensor], newest + 1)
         home.update(dict.fromkeys(kernel.tensors, kernel))
-    phases: list[list[Kernel]] = [[] for _ in range(home[tensors[-1]].phase + 1)]
+    phases: list[list[Kernel]] = [[] for _ in range(max(kernel.phase for kernel in home.values()) + 1)]
     for kernel in dict.fromkeys(home.values()):
         phases[kernel.phase].append(kernel)
     return phases
@@ -69,7 +72,7 @@ def fuse(tensors: list[Tensor]) -> list[list[Kernel]]:
 
 def _read_whole(tensor: Tensor) -> tuple[Tensor, ...]:
     """The inputs of which it needs more than the same rows and columns."""
-    if is_tile_wide(tensor) or isinstance(tensor.op, lower.Select):
+    if is_tile_wide(tensor) or isinstance(tensor.op, lower.Select | ops.Window | ops.Pool):
         return tensor.inputs
     return tensor.inputs[1:] if isinstance(tensor.op, ops.Rotate) else ()
 
@@ -94,6 +97,4 @@ def _grain(tensor: Tensor) -> int:
             return tensor.inputs[1].width
         case lower.WriteCache(layer):
             return layer.head_size
-        case lower.Matmul() | lower.Quantize() | lower.Pad() | ops.Bias() | ops.Silu() | ops.Add() | ops.Multiply():
-            return 1
-    return tensor.width
+    return 1 if isinstance(tensor.op, _BY_COLUMN) else tensor.width

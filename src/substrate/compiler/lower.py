@@ -1,14 +1,18 @@
 """Rewrites a graph in the operations that the kernels really do.
 
-Products get their input quantised, attention goes through the cache, and logits are sampled. Whatever follows the
-last attention is computed only for the rows that are drawn from.
+Products get their input quantised, and attention goes through pages of keys and values. A decoder's logits are
+sampled, and whatever follows its last attention is computed only for the rows that are drawn from.
 """
 
+import dataclasses
 from dataclasses import dataclass
 
-from substrate.compiler.formats import GROUP, PANEL, cache_bytes, groups_of, round_up
+from substrate.compiler.formats import GROUP, PAGE_ROWS, PANEL, cache_bytes, groups_of, round_up
 from substrate.graph import ops
 from substrate.graph.ops import Op, Tensor, Weight
+
+# The `fold` of a tensor that has one row for each draw.
+PER_DRAW = -1
 
 
 @dataclass(frozen=True)
@@ -24,18 +28,23 @@ class Matrix:
 
     @property
     def groups(self) -> int:
-        return groups_of(self.weight.shape[1])
+        return groups_of(self.weight.inputs)
 
 
 @dataclass(frozen=True)
 class CacheLayer:
-    offset: int  # in bytes, within a page
+    """One layer's keys and values: a part of each page of the cache, or a run of pages in a sequence's memory."""
+
+    offset: int  # in bytes
     head_size: int
+    memory: ops.Memory | None = None
 
 
 @dataclass(frozen=True)
 class Lookup(Op):
     table: Matrix
+    by: str
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,7 @@ class Attend(Op):
     layer: CacheLayer
     sharing: int  # query heads for each KV head
     scale: float
+    causal: bool
 
 
 @dataclass(frozen=True)
@@ -79,53 +89,72 @@ class Sample(Op):
 @dataclass(frozen=True)
 class Lowered:
     tensors: list[Tensor]  # each after its inputs
-    logits: Tensor
+    output: Tensor | None  # what the caller may read
     page_bytes: int
 
 
 def lower(graph: ops.Graph, bits: int) -> Lowered:
-    tensors = ops.in_order(_select_early(graph.logits))
-    # An error in the embedding or the output layer reaches the logits undiluted, so they never go below 8 bits.
+    outputs = (_select_early(*graph.outputs),) if graph.decodes else graph.outputs
+    tensors = ops.in_order(outputs)
+    # An error in an embedding or the output layer arrives undiluted, so they never go below 8 bits.
     wide = {x.op.table for x in tensors if isinstance(x.op, ops.Embed)}
-    wide.add([x.op.matrix for x in tensors if isinstance(x.op, ops.Linear)][-1])
+    wide.update([x.op.matrix for x in tensors if isinstance(x.op, ops.Linear)][-1:])
 
-    def matrix(weight: Weight) -> Matrix:
-        return Matrix(weight, max(bits, 8) if weight in wide else bits)
+    def matrix(weight: Weight, precise: bool = False) -> Matrix:
+        return Matrix(weight, 16 if precise else max(bits, 8) if weight in wide else bits)
 
     lowered: dict[Tensor, Tensor] = {}
-    prepared: dict[Tensor, Tensor] = {}
+    prepared: dict[tuple[Tensor, Op], Tensor] = {}
     page_bytes = 0
     for tensor in tensors:
         op, inputs = tensor.op, tuple(lowered[x] for x in tensor.inputs)
         match op:
-            case ops.Embed(table):
-                op = Lookup(matrix(table))
-            case ops.Linear(weight):
-                (x,) = inputs
-                op = Matmul(matrix(weight))
-                inputs = (prepared.setdefault(x, Tensor(Pad() if bits == 16 else Quantize(), (x,), x.width)),)
-            case ops.Attention(head_size, scale):
+            case ops.Embed(table, by, offset):
+                op = Lookup(matrix(table), by, offset)
+            case ops.Linear(weight, precise):
+                (x,), op = inputs, Matmul(matrix(weight, precise))
+                prepare = Pad() if op.matrix.bits == 16 else Quantize()
+                inputs = (prepared.setdefault((x, prepare), x.then(prepare)),)
+            case ops.Attention(head_size, scale, causal):
                 queries, keys, values = inputs
-                layer = CacheLayer(page_bytes, head_size)
-                page_bytes += cache_bytes(keys.width // head_size, head_size)
-                op = Attend(layer, queries.width // keys.width, scale)
-                keys = Tensor(WriteCache(layer, values=False), (keys,), keys.width)
-                values = Tensor(WriteCache(layer, values=True), (values,), values.width)
-                inputs = (queries, keys, values)
-        lowered[tensor] = Tensor(op, inputs, tensor.width)
-    logits = lowered[tensors[-1]]
-    return Lowered(ops.in_order(Tensor(Sample(), (logits,), logits.width)), logits, page_bytes)
+                # An encoder is done with a layer's keys when the layer ends, so all layers use the same place.
+                layer = CacheLayer(page_bytes if graph.decodes else 0, head_size)
+                page_bytes = max(page_bytes, layer.offset + cache_bytes(keys.width, head_size))
+                op = Attend(layer, queries.width // keys.width, scale, causal)
+                inputs = (queries, *_write(layer, keys, values))
+            case ops.Recall(memory, scale):
+                op = Attend(_layer_of(memory), tensor.width // memory.width, scale, causal=False)
+            case ops.Memorize(memory):
+                inputs = _write(_layer_of(memory), *inputs)
+        lowered[tensor] = dataclasses.replace(tensor, op=op, inputs=inputs)
+
+    ends = [lowered[x] for x in outputs]
+    output = next((x for x in ends if not isinstance(x.op, ops.Memorize)), None)
+    ordered = ops.in_order([ends[0].then(Sample())] if graph.decodes else ends)
+    return Lowered([x for x in ordered if not isinstance(x.op, ops.Memorize)], output, page_bytes)
+
+
+def memory_bytes(memory: ops.Memory) -> int:
+    return round_up(memory.rows, PAGE_ROWS) // PAGE_ROWS * cache_bytes(memory.width, memory.head_size)
+
+
+def _layer_of(memory: ops.Memory) -> CacheLayer:
+    return CacheLayer(memory.layer * memory_bytes(memory), memory.head_size, memory)
+
+
+def _write(layer: CacheLayer, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    return keys.then(WriteCache(layer, values=False)), values.then(WriteCache(layer, values=True))
 
 
 def _select_early(logits: Tensor) -> Tensor:
     """Selects the drawn rows as soon as no attention needs the others."""
-    tensors = ops.in_order(logits)
-    for_all_rows = {x for x in tensors if not x.inputs or isinstance(x.op, ops.Attention)}
+    tensors = ops.in_order([logits])
+    for_all_rows = {x for x in tensors if not x.inputs or isinstance(x.op, ops.Attention | ops.Recall | ops.Overlay)}
     for tensor in reversed(tensors):
         if tensor in for_all_rows:
             for_all_rows.update(tensor.inputs)
-    drawn = {x: Tensor(Select(), (x,), x.width) for x in for_all_rows}
+    drawn = {x: Tensor(Select(), (x,), x.width, PER_DRAW) for x in for_all_rows}
     for tensor in tensors:
         if tensor not in for_all_rows:
-            drawn[tensor] = Tensor(tensor.op, tuple(drawn[x] for x in tensor.inputs), tensor.width)
+            drawn[tensor] = Tensor(tensor.op, tuple(drawn[x] for x in tensor.inputs), tensor.width, PER_DRAW)
     return drawn[logits]

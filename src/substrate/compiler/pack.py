@@ -33,7 +33,7 @@ def pack_weights(plan: Plan, tensors: Tensors, path: Path, progress: Progress) -
 
 def _striped(matrix: Matrix, tensors: Tensors) -> NDArray[np.uint8]:
     stripes = np.zeros(packed_bytes(matrix), np.uint8).reshape(STRIPES, -1, BLOCK_BYTES[matrix.bits])
-    outputs, inputs = matrix.weight.shape
+    outputs, inputs = matrix.weight.shape[0], matrix.weight.inputs
     rows = max(_SLAB // inputs // GROUP, 1) * GROUP
     for start in range(0, outputs, rows):
         blocks = pack_matrix(tensors.read(matrix.weight, start, rows), matrix.bits).reshape(-1, stripes.shape[2])

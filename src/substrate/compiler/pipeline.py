@@ -18,11 +18,6 @@ class Compiled:
     library: Path
     weights: Path
 
-    @property
-    def version(self) -> str:
-        """From the hash of the checkpoint's weights and the way they are packed."""
-        return self.weights.name[:12]
-
 
 def compile_program(
     plan: Plan, tensors: Tensors, instruction_set: str | None = None, progress: Progress = silent

@@ -3,17 +3,9 @@
 from dataclasses import dataclass
 
 from substrate.compiler import lower
-from substrate.compiler.formats import (
-    BLOCK_BYTES,
-    GROUP,
-    GROUP_BYTES,
-    MAX_DRAWS,
-    MAX_ROWS,
-    STRIPES,
-    groups_of,
-    round_up,
-)
+from substrate.compiler.formats import BLOCK_BYTES, GROUP, GROUP_BYTES, STRIPES, groups_of, round_up
 from substrate.compiler.fuse import Kernel, fuse
+from substrate.compiler.limits import Limits, limits_of
 from substrate.compiler.lower import Matrix
 from substrate.graph.ops import Graph, Tensor, Weight
 
@@ -25,7 +17,8 @@ class Plan:
     """All that is decided about a program, before any weight is read or any C is written."""
 
     phases: list[list[Kernel]]
-    logits: Tensor
+    output: Tensor | None
+    limits: Limits
     weights: dict[Matrix | Weight, int]  # offsets, in the order of use; a bare Weight is a float32 vector
     weights_bytes: int
     scratch: dict[Tensor, int]
@@ -34,11 +27,10 @@ class Plan:
 
 
 def plan_program(graph: Graph, bits: int) -> Plan:
-    lowered = lower.lower(graph, bits)
+    lowered, limits = lower.lower(graph, bits), limits_of(graph)
     phases = fuse(lowered.tensors)
-    weights, weights_bytes = _place_weights(phases)
-    scratch, scratch_bytes = _place_scratch(phases, lowered.logits)
-    return Plan(phases, lowered.logits, weights, weights_bytes, scratch, scratch_bytes, lowered.page_bytes)
+    weights, scratch = _place_weights(phases), _place_scratch(phases, lowered.output, limits)
+    return Plan(phases, lowered.output, limits, *weights, *scratch, lowered.page_bytes)
 
 
 def packed_bytes(item: Matrix | Weight) -> int:
@@ -62,7 +54,7 @@ def _place_weights(phases: list[list[Kernel]]) -> tuple[dict[Matrix | Weight, in
     return offsets, end
 
 
-def _place_scratch(phases: list[list[Kernel]], logits: Tensor) -> tuple[dict[Tensor, int], int]:
+def _place_scratch(phases: list[list[Kernel]], output: Tensor | None, limits: Limits) -> tuple[dict[Tensor, int], int]:
     """First fit. A place is free again in the phase after its last reader, so every layer reuses the same few."""
     kernels = [kernel for phase in phases for kernel in phase]
     last_read = {
@@ -72,8 +64,9 @@ def _place_scratch(phases: list[list[Kernel]], logits: Tensor) -> tuple[dict[Ten
         for x in tensor.inputs
         if x not in kernel.tensors and not isinstance(x.op, lower.WriteCache)
     }
-    sample = kernels[-1].tensors[-1]  # its "value" is the sampler's working space
-    last_read |= dict.fromkeys([logits, sample], len(phases))
+    # The "value" of a Sample is its working space.
+    kept = (x for kernel in kernels for x in kernel.tensors if x is output or isinstance(x.op, lower.Sample))
+    last_read |= dict.fromkeys(kept, len(phases))
 
     offsets: dict[Tensor, int] = {}
     live: list[tuple[int, int, int]] = []  # start, end, last phase
@@ -81,7 +74,7 @@ def _place_scratch(phases: list[list[Kernel]], logits: Tensor) -> tuple[dict[Ten
     for kernel in kernels:
         live = [place for place in live if place[2] >= kernel.phase]
         for tensor in filter(last_read.__contains__, kernel.tensors):
-            needed = round_up(row_bytes(tensor) * (MAX_DRAWS if kernel.over_draws else MAX_ROWS), _ALIGNMENT)
+            needed = round_up(row_bytes(tensor) * limits.rows_of(tensor), _ALIGNMENT)
             offset = 0
             for start, end, _ in sorted(live):
                 if offset + needed <= start:

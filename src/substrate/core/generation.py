@@ -1,22 +1,38 @@
 """A request for text and the pieces of its answer, as every protocol translates them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+from substrate.core.requests import Request
 
 FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    source: str | bytes  # a data: URL or base64; or the file itself
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: str
-    content: str
+    content: str | tuple[str | Image, ...]  # in parts only if one of them is an image
     name: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     messages: tuple[Message, ...]
+
+    def with_images(self, change: Callable[[Image], Image]) -> "Conversation":
+        def changed(message: Message) -> Message:
+            if isinstance(message.content, str):
+                return message
+            return replace(message, content=tuple(x if isinstance(x, str) else change(x) for x in message.content))
+
+        return Conversation(tuple(map(changed, self.messages)))
 
 
 Prompt = Conversation | str | tuple[int, ...]
@@ -33,21 +49,6 @@ class Sampling:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class GenerateRequest:
-    """Asks for `n` choices for each prompt. Choices are numbered prompt by prompt."""
-
-    model: str
-    prompts: tuple[Prompt, ...]
-    sampling: Sampling = field(default_factory=Sampling)
-    max_tokens: int | None = None
-    n: int = 1
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    alternatives: int | None = None  # report log-probabilities, and this many of the likeliest tokens
-    echo: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +69,32 @@ class Delta:
     finish_reason: FinishReason | None = None
 
 
-@dataclass(slots=True)
-class Usage:
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
+@dataclass(frozen=True)
+class GenerateRequest(Request[Delta]):
+    """Asks for `n` choices for each prompt. Choices are numbered prompt by prompt."""
+
+    kind = "generate"
+    prompts: tuple[Prompt, ...]
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    alternatives: int | None = None  # report log-probabilities, and this many of the likeliest tokens
+    echo: bool = False
+
+    @property
+    def images(self) -> list[Image]:
+        contents = (m.content for prompt in self.prompts if isinstance(prompt, Conversation) for m in prompt.messages)
+        return [part for parts in contents if isinstance(parts, tuple) for part in parts if isinstance(part, Image)]
+
+    def with_images(self, change: Callable[[Image], Image]) -> Self:
+        prompts = (
+            prompt.with_images(change) if isinstance(prompt, Conversation) else prompt for prompt in self.prompts
+        )
+        return replace(self, prompts=tuple(prompts))
+
+    def lighter(self) -> Self | None:
+        if all(image.detail != "auto" for image in self.images):
+            return None
+        return self.with_images(lambda image: replace(image, detail="low") if image.detail == "auto" else image)

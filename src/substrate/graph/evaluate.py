@@ -1,6 +1,9 @@
 """What a graph means, in NumPy and float32. Every back end is tested against this; nothing is served by it."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,51 +11,109 @@ from numpy.typing import NDArray
 from substrate.graph import ops
 
 Floats = NDArray[np.float32]
+Read = Callable[[ops.Weight], Floats]
 
 
-def evaluate(graph: ops.Graph, read: Callable[[ops.Weight], Floats], tokens: Sequence[int]) -> Floats:
-    """The logits, [tokens, vocabulary], of one whole sequence."""
+@dataclass(frozen=True)
+class Given:
+    """One whole sequence."""
+
+    tokens: Sequence[int]
+    features: NDArray[Any] | None = None
+    second_segment: int = 2**31
+    memories: dict[ops.Memory, tuple[Floats, Floats]] = field(default_factory=dict)  # an encoder fills it
+
+
+def evaluate(graph: ops.Graph, read: Read, given: Given) -> Floats:
+    """The graph's first output."""
     values: dict[ops.Tensor, Floats] = {}
-    for tensor in ops.in_order(graph.logits):
-        values[tensor] = _apply(tensor.op, [values[x] for x in tensor.inputs], read, tokens)
-    return values[graph.logits]
+    for tensor in ops.in_order(graph.outputs):
+        inputs = [values[x] for x in tensor.inputs]
+        y = _apply(tensor.op, inputs, read, given) if inputs else _begin(tensor, read, given)
+        values[tensor] = np.asarray(y, np.float32)
+    return values[graph.outputs[0]]
 
 
-def _apply(op: ops.Op, inputs: list[Floats], read: Callable[[ops.Weight], Floats], tokens: Sequence[int]) -> Floats:
+def _begin(tensor: ops.Tensor, read: Read, given: Given) -> Any:
+    positions = np.arange(len(given.tokens) // tensor.fold)
+    match tensor.op:
+        case ops.Embed(table, by, offset):
+            index = {"token": given.tokens, "position": positions, "segment": positions >= given.second_segment}[by]
+            return read(table)[np.asarray(index, int) + offset]
+        case ops.Features():
+            return given.features
+        case ops.Pixels(scales, shifts):
+            return (np.reshape(np.asarray(given.features), (-1, len(scales))) * scales + shifts).reshape(
+                -1, tensor.width
+            )
+        case ops.Angles(frequencies, gain):
+            turns = np.outer(positions.astype(np.float32), np.array(frequencies, np.float32))
+            return np.hstack([np.cos(turns), np.sin(turns)]) * gain
+    raise TypeError(f"{tensor.op} needs inputs")
+
+
+def _apply(op: ops.Op, inputs: list[Floats], read: Read, given: Given) -> Any:
     match op, inputs:
-        case ops.Embed(table), []:
-            y = read(table)[list(tokens)]
+        case ops.Overlay(token), [x]:
+            return x if given.features is None else np.where(np.equal(given.tokens, token)[:, None], given.features, x)
         case ops.Linear(matrix), [x]:
-            y = x @ read(matrix).T
+            return x @ read(matrix).T
         case ops.Bias(vector), [x]:
-            y = x + read(vector)
+            return x + read(vector)
         case ops.RmsNorm(gain, epsilon), [x]:
-            y = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + epsilon) * read(gain)
+            return x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + epsilon) * read(gain)
+        case ops.LayerNorm(gain, bias, epsilon), [x]:
+            centred = x - x.mean(axis=1, keepdims=True)
+            return centred / np.sqrt(x.var(axis=1, keepdims=True) + epsilon) * read(gain) + read(bias)
+        case ops.Normalize(), [x]:
+            return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-12)
         case ops.Silu(), [x]:
-            y = x * np.exp(-np.logaddexp(0, -x))
+            return x * np.exp(-np.logaddexp(0, -x))
+        case ops.Gelu(by_tanh=True), [x]:
+            return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        case ops.Gelu(), [x]:
+            return x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))
+        case ops.Tanh(), [x]:
+            return np.tanh(x)
         case ops.Add(), [a, b]:
-            y = a + b
+            return a + b
         case ops.Multiply(), [a, b]:
-            y = a * b
-        case ops.Angles(frequencies, gain), []:
-            turns = np.outer(np.arange(len(tokens), dtype=np.float32), np.array(frequencies, np.float32))
-            y = np.hstack([np.cos(turns), np.sin(turns)]) * gain
+            return a * b
         case ops.Rotate(), [x, by]:
             cos, sin = np.split(by[:, None, :], 2, axis=2)
             a, b = np.split(x.reshape(len(x), -1, by.shape[1]), 2, axis=2)
-            y = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(x.shape)
-        case ops.Attention(head_size, scale), [queries, keys, values]:
-            y = _attend(queries * scale, keys, values, head_size)
-        case _:
-            raise TypeError(f"{op} has no meaning for {len(inputs)} inputs")
-    return np.asarray(y, np.float32)
+            return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(x.shape)
+        case ops.Attention(head_size, scale, causal), [queries, keys, values]:
+            return _attend(queries * scale, keys, values, head_size, causal)
+        case ops.Memorize(memory), [keys, values]:
+            given.memories[memory] = keys, values
+            return keys
+        case ops.Recall(memory, scale), [queries]:
+            return _attend(queries * scale, *given.memories[memory], memory.head_size, causal=False)
+        case ops.Window(size, stride, before), [x]:
+            padded = np.pad(x, [(before, size), (0, 0)])
+            return np.hstack([padded[i : i + len(x) : stride] for i in range(size)])
+        case ops.Pool(mode), [x]:
+            return _pool(x, mode)[None]
+    raise TypeError(f"{op} has no meaning for {len(inputs)} inputs")
 
 
-def _attend(queries: Floats, keys: Floats, values: Floats, head_size: int) -> Floats:
-    rows, kv_heads = len(queries), keys.shape[1] // head_size
+def _attend(queries: Floats, keys: Floats, values: Floats, head_size: int, causal: bool) -> Floats:
+    kv_heads = keys.shape[1] // head_size
     # [KV heads, query heads that share one, rows, head size]
-    q, k, v = (x.reshape(rows, kv_heads, -1, head_size).transpose(1, 2, 0, 3) for x in (queries, keys, values))
-    scores = np.where(np.tri(rows, dtype=bool), q @ k.swapaxes(2, 3), -np.inf)
+    q, k, v = (x.reshape(len(x), kv_heads, -1, head_size).transpose(1, 2, 0, 3) for x in (queries, keys, values))
+    scores = np.where(np.tri(len(keys), dtype=bool) if causal else True, q @ k.swapaxes(2, 3), -np.inf)
     weights = np.exp(scores - scores.max(axis=3, keepdims=True))
     mixed: Floats = weights @ v / weights.sum(axis=3, keepdims=True)
     return mixed.transpose(2, 0, 1, 3).reshape(queries.shape)
+
+
+def _pool(x: Floats, mode: ops.Pooling) -> Any:
+    return {
+        "first": x[0],
+        "last": x[-1],
+        "mean": x.mean(axis=0),
+        "mean_sqrt": x.sum(axis=0) / math.sqrt(len(x)),
+        "weighted_mean": np.average(x, axis=0, weights=np.arange(len(x)) + 1),
+        "max": x.max(axis=0),
+    }[mode]

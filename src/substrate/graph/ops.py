@@ -1,33 +1,66 @@
-"""The graph language. A tensor is a matrix with one row for each token of a step, and a fixed width.
+"""What a graph is made of. A tensor is a matrix with one row for each token, patch or frame of a step.
 
-The rows of a step may come from many sequences. Only `attention` looks beyond its own row.
+The rows of a step may come from many sequences. Only attention, windows and pooling look beyond their own row.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
+
+# The `fold` of a tensor that has one row for each sequence.
+PER_SEQUENCE = 0
+
+Pooling = Literal["first", "last", "mean", "mean_sqrt", "weighted_mean", "max"]
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A tensor of the checkpoint, by its name there. Matrices are [outputs, inputs]."""
+    """A tensor of the checkpoint, by its name and shape there. Matrices are [outputs, inputs].
+
+    A convolution's [outputs, channels, *places] is read as a matrix whose inputs go place by place.
+    """
 
     name: str
     shape: tuple[int, ...]
 
+    @property
+    def inputs(self) -> int:
+        return math.prod(self.shape[1:])
+
 
 @dataclass(frozen=True)
 class Op:
-    """An operation and its constants. `graph.evaluate` gives each one's meaning."""
+    """An operation and its constants. `graph.layers` makes each one, and `graph.evaluate` gives its meaning."""
 
 
 @dataclass(frozen=True)
 class Embed(Op):
     table: Weight
+    by: Literal["token", "position", "segment"] = "token"
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Features(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Pixels(Op):
+    scales: tuple[float, ...]
+    shifts: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Overlay(Op):
+    token: int
 
 
 @dataclass(frozen=True)
 class Linear(Op):
     matrix: Weight
+    precise: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,7 +75,29 @@ class RmsNorm(Op):
 
 
 @dataclass(frozen=True)
+class LayerNorm(Op):
+    gain: Weight
+    bias: Weight
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    pass
+
+
+@dataclass(frozen=True)
 class Silu(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Gelu(Op):
+    by_tanh: bool
+
+
+@dataclass(frozen=True)
+class Tanh(Op):
     pass
 
 
@@ -71,6 +126,40 @@ class Rotate(Op):
 class Attention(Op):
     head_size: int
     scale: float
+    causal: bool
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Keys and values that an encoder leaves for one layer of a decoder to attend to."""
+
+    layer: int
+    rows: int
+    width: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Memorize(Op):
+    memory: Memory
+
+
+@dataclass(frozen=True)
+class Recall(Op):
+    memory: Memory
+    scale: float
+
+
+@dataclass(frozen=True)
+class Window(Op):
+    size: int
+    stride: int
+    before: int
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    mode: Pooling
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,69 +167,40 @@ class Tensor:
     op: Op
     inputs: tuple["Tensor", ...]
     width: int
+    fold: int = 1  # how many of the step's rows make one of its own
+
+    def then(self, op: Op, *others: "Tensor", width: int | None = None) -> "Tensor":
+        return Tensor(op, (self, *others), width or self.width, self.fold)
 
     def __add__(self, other: "Tensor") -> "Tensor":
-        return _elementwise(Add(), self, other)
+        return self._elementwise(Add(), other)
 
     def __mul__(self, other: "Tensor") -> "Tensor":
-        return _elementwise(Multiply(), self, other)
+        return self._elementwise(Multiply(), other)
+
+    def _elementwise(self, op: Op, other: "Tensor") -> "Tensor":
+        if (self.width, self.fold) != (other.width, other.fold):
+            raise ValueError(f"tensors of widths {self.width} and {other.width} differ in shape")
+        return self.then(op, other)
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A language model: the logits of each row's next token, for sequences of up to `context` tokens."""
+    """What one program computes, for sequences of up to `context` rows.
 
-    logits: Tensor
+    A decoder takes a sequence in any pieces, and its one output is the logits of each row's next token. An encoder
+    takes each sequence whole. Its outputs are a tensor for its caller, or memories for a decoder.
+    """
+
+    outputs: tuple[Tensor, ...]
     context: int
+    decodes: bool
 
 
-def _elementwise(op: Op, a: Tensor, b: Tensor) -> Tensor:
-    if a.width != b.width:
-        raise ValueError(f"widths {a.width} and {b.width} differ")
-    return Tensor(op, (a, b), a.width)
-
-
-def embed(name: str, vocabulary: int, width: int) -> Tensor:
-    """Each row's token, looked up in `name.weight`."""
-    return Tensor(Embed(Weight(f"{name}.weight", (vocabulary, width))), (), width)
-
-
-def linear(x: Tensor, name: str, width: int, bias: bool = False) -> Tensor:
-    y = Tensor(Linear(Weight(f"{name}.weight", (width, x.width))), (x,), width)
-    return Tensor(Bias(Weight(f"{name}.bias", (width,))), (y,), width) if bias else y
-
-
-def rms_norm(x: Tensor, name: str, epsilon: float) -> Tensor:
-    return Tensor(RmsNorm(Weight(f"{name}.weight", (x.width,)), epsilon), (x,), x.width)
-
-
-def silu(x: Tensor) -> Tensor:
-    return Tensor(Silu(), (x,), x.width)
-
-
-def angles(frequencies: Sequence[float], gain: float = 1.0) -> Tensor:
-    """The cosines, then the sines, of each row's position times each frequency."""
-    return Tensor(Angles(tuple(frequencies), gain), (), 2 * len(frequencies))
-
-
-def rotate(x: Tensor, by: Tensor) -> Tensor:
-    """RoPE. `x` holds heads as wide as `by`; value i of a head's first half turns with value i of its second."""
-    if x.width % by.width:
-        raise ValueError(f"width {x.width} is not a whole number of heads of {by.width}")
-    return Tensor(Rotate(), (x, by), x.width)
-
-
-def attention(queries: Tensor, keys: Tensor, values: Tensor, head_size: int) -> Tensor:
-    """Causal attention within each sequence. With fewer key heads, neighbouring query heads share one."""
-    if keys.width != values.width or keys.width % head_size or queries.width % keys.width:
-        raise ValueError(f"queries of width {queries.width} cannot share keys of width {keys.width}")
-    return Tensor(Attention(head_size, head_size**-0.5), (queries, keys, values), queries.width)
-
-
-def in_order(output: Tensor) -> list[Tensor]:
-    """Every tensor that `output` needs, each after its inputs. A deep model would overflow a recursive walk."""
+def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """Every tensor that the outputs need, each after its inputs. A deep model would overflow a recursive walk."""
     ordered: dict[Tensor, None] = {}
-    path = [output]
+    path = list(outputs)[::-1]
     while path:
         missing = next((x for x in path[-1].inputs if x not in ordered), None)
         if missing:
@@ -150,6 +210,6 @@ def in_order(output: Tensor) -> list[Tensor]:
     return list(ordered)
 
 
-def weights_of(graph: Graph) -> list[Weight]:
-    constants = (value for tensor in in_order(graph.logits) for value in vars(tensor.op).values())
+def weights_of(*graphs: Graph) -> list[Weight]:
+    constants = (value for graph in graphs for x in in_order(graph.outputs) for value in vars(x.op).values())
     return list(dict.fromkeys(value for value in constants if isinstance(value, Weight)))

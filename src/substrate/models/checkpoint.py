@@ -3,11 +3,15 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.models import hub
+
+T = TypeVar("T")
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
@@ -17,6 +21,13 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
     _INDEX,
 ]
 
@@ -56,13 +67,25 @@ class Checkpoint:
     def read_json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
         if optional and not self.has(name):
             return {}
-        try:
-            content = json.loads(self.read_text(name))
-        except (ValueError, RecursionError) as error:
-            raise SetupError(f"{self}: {name} is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
+        if not isinstance(content := self._parse(name), dict):
             raise SetupError(f"{self}: {name} must hold a JSON object")
         return content
+
+    def read_as(self, name: str, shape: type[T], *, optional: bool = False) -> T:
+        """A missing file that is `optional` reads as an empty object."""
+        try:
+            return msgspec.convert({} if optional and not self.has(name) else self._parse(name), shape)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"{self}: {name}: {error}") from error
+
+    def read_preprocessor(self, part: str, shape: type[T]) -> T:
+        """The settings for its images or audio. Newer checkpoints have them as a `part` of the processor's file."""
+        if not (settings := self.read_json("processor_config.json", optional=True).get(part)):
+            return self.read_as("preprocessor_config.json", shape)
+        try:
+            return msgspec.convert(settings, shape)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"{self}: processor_config.json: {error}") from error
 
     def weight_files(self, progress: Progress) -> list[Path]:
         """Downloads them if it has to."""
@@ -73,6 +96,12 @@ class Checkpoint:
             if not self.has(name):
                 raise SetupError(f"{self}: {name} is missing; weights are read from safetensors files only")
         return [self.folder / name for name in names]
+
+    def _parse(self, name: str) -> object:
+        try:
+            return json.loads(self.read_text(name))
+        except (ValueError, RecursionError) as error:
+            raise SetupError(f"{self}: {name} is not valid JSON: {error}") from error
 
     def _shards(self) -> list[str]:
         shards = self.read_json(_INDEX).get("weight_map")

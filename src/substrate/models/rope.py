@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.graph.ops import Tensor, angles
+from substrate.graph.layers import angles
+from substrate.graph.ops import Tensor
 from substrate.models.config import Positions, Positive
 
 

@@ -34,16 +34,18 @@ class Tensors:
                         self._homes[name] = path
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"{checkpoint}: {path.name} is damaged ({error}); fetch it again") from error
+        self._names: dict[Weight, str] = {}
         for weight in needed:
-            if weight.name not in found:
+            if not (stored := next((name for name in _spellings(weight.name) if name in found), None)):
                 raise SetupError(f"{checkpoint}: tensor {weight.name} is missing")
-            shape, dtype = found[weight.name]
+            self._names[weight] = stored
+            shape, dtype = found[stored]
             if shape != weight.shape:
                 raise SetupError(f"{checkpoint}: {weight.name} has shape {shape}; config.json implies {weight.shape}")
             if dtype not in ("BF16", "F16", "F32"):
                 raise SetupError(f"{checkpoint}: {weight.name} is {dtype}; weights must be BF16, F16 or F32")
         # Spare tensors are common and harmless, but one that differs from a needed one by its number is a layer.
-        used = {weight.name for weight in needed}
+        used = set(self._names.values())
         kinds = {re.sub(r"\d+", "N", name) for name in used}
         if spare := next((name for name in found if name not in used and re.sub(r"\d+", "N", name) in kinds), None):
             raise SetupError(f"{checkpoint}: it holds {spare}, but config.json has fewer layers")
@@ -51,8 +53,14 @@ class Tensors:
     def read(self, weight: Weight, start: int = 0, rows: int | None = None) -> NDArray[np.float32]:
         end = weight.shape[0] if rows is None else min(start + rows, weight.shape[0])
         # Opened for each read, so that the pages already read do not stay mapped and count as our memory.
-        with safe_open(self._homes[weight.name], framework="np") as file:
-            values = np.asarray(file.get_slice(weight.name)[start:end], np.float32)
+        with safe_open(self._homes[name := self._names[weight]], framework="np") as file:
+            values = np.asarray(file.get_slice(name)[start:end], np.float32)
         if not np.abs(values).max() < _LARGEST:
             raise SetupError(f"{self._checkpoint}: {weight.name} is damaged: it holds NaN, infinite or huge values")
-        return values
+        return np.moveaxis(values, 1, -1).reshape(len(values), -1) if values.ndim > 2 else values
+
+
+def _spellings(name: str) -> list[str]:
+    """A model saved without its head lacks the first part of each name, and early BERTs name a norm's two otherwise."""
+    early = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+    return [name, early, name.partition(".")[2], early.partition(".")[2]]

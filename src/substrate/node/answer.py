@@ -3,18 +3,18 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
+from typing import Generic, Self
 
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import SubstrateError
-from substrate.core.generation import Usage
-from substrate.tasks.contract import Event
+from substrate.core.requests import Event, Usage
 
 # A reader this many events behind gets no more rows until it catches up, which bounds its memory.
 MAX_BACKLOG = 512
 
 
-class Answer:
+class Answer(Generic[Event]):
     def __init__(self) -> None:
         self.arrived_ms = now_ms()
         self.budget = Budget()
@@ -56,8 +56,8 @@ class Answer:
         self.first_token_ms = self.first_token_ms or elapsed_ms
         budget = self.budget
         if budget.streamed and budget.promised:
-            index = self._emitted[event.choice]
-            self._emitted[event.choice] += 1
+            index = self._emitted[choice := getattr(event, "choice", 0)]
+            self._emitted[choice] += 1
             if budget.token_budget_ms if index else budget.budget_ms:
                 due_ms = (budget.budget_ms or self.first_token_ms) + index * (budget.token_budget_ms or 0)
                 self.fell_behind |= elapsed_ms > due_ms
@@ -69,7 +69,7 @@ class Answer:
             self._ended, self.error = True, error
             self._changed.set()
 
-    def __aiter__(self) -> "Answer":
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[Event]:

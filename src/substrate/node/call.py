@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, RequestError, SubstrateError
@@ -20,7 +21,7 @@ class Call:
     model: str | None = None
     version: str | None = None
     time: float = field(default_factory=time.time)
-    answer: Answer = field(default_factory=Answer)
+    answer: Answer[Any] = field(default_factory=Answer)
 
     def trace(self, node: str, raised: BaseException | None) -> Trace:
         answer, budget = self.answer, self.answer.budget

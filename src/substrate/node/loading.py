@@ -1,20 +1,29 @@
 """From a source to a model that can serve. All that is quick to check is checked before anything slow begins."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from substrate.backends.cpu.program import CpuProgram
-from substrate.compiler.formats import BITS, PAGE_ROWS, WeightFormat
+from substrate.compiler.formats import BITS, PAGE_ROWS, WeightFormat, round_up
 from substrate.compiler.pipeline import Compiled, compile_program
 from substrate.compiler.plan import Plan, plan_program
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
-from substrate.graph.ops import Graph, weights_of
-from substrate.models.architectures import build_graph
+from substrate.graph.ops import weights_of
+from substrate.models.architectures import build_network
 from substrate.models.checkpoint import Checkpoint
+from substrate.models.network import Network
 from substrate.models.tensors import Tensors
+from substrate.tasks.contract import Model
+from substrate.tasks.embed.model import EmbeddingModel, Reranker
+from substrate.tasks.embed.texts import TextReader
 from substrate.tasks.generate.model import LanguageModel
 from substrate.tasks.generate.prompts import PromptReader
+from substrate.tasks.see.model import SightReader, VisionLanguageModel
+from substrate.tasks.transcribe.grammar import Grammar
+from substrate.tasks.transcribe.model import SpeechModel
 
 _SERVER_BYTES = 200 * 2**20  # Python, its libraries and the tokenizers
 # A processor cannot keep more than this busy, so a larger cache would only collect old prefixes.
@@ -27,40 +36,70 @@ class Blueprint:
     """A model whose config has been read, and whose weights have not."""
 
     checkpoint: Checkpoint
-    graph: Graph
-    plan: Plan
+    network: Network
+    plans: list[Plan]  # one for each of the network's graphs
 
     @staticmethod
     def read(source: str, weights: WeightFormat, progress: Progress = silent) -> "Blueprint":
         checkpoint = Checkpoint.open(source, progress)
-        graph = build_graph(checkpoint)
-        return Blueprint(checkpoint, graph, plan_program(graph, BITS[weights]))
+        network = build_network(checkpoint)
+        return Blueprint(checkpoint, network, [plan_program(graph, BITS[weights]) for graph in network.graphs])
 
-    def compile(self, progress: Progress = silent) -> Compiled:
-        return compile_program(self.plan, Tensors(self.checkpoint, weights_of(self.graph), progress), progress=progress)
+    @property
+    def fixed_bytes(self) -> int:
+        return sum(plan.weights_bytes + plan.scratch_bytes for plan in self.plans)
 
-    def load(self, cache_pages: int, progress: Progress = silent) -> LanguageModel:
-        reader, compiled = PromptReader(self.checkpoint), self.compile(progress)
-        return LanguageModel(CpuProgram(compiled, cache_pages), reader, self.graph.context, compiled.version)
+    @property
+    def page_bytes(self) -> int:
+        """With its part of a sequence's cross-attention, which a job that has lost its pages keeps too."""
+        plan = self.plans[0]
+        return plan.page_bytes + 2 * plan.limits.memory_bytes * PAGE_ROWS // plan.limits.context
+
+    @property
+    def page_range(self) -> tuple[int, int]:
+        """The fewest pages of cache that it can serve with, and the most that it has a use for."""
+        limits = self.plans[0].limits
+        if not limits.decodes:
+            return 0, 0
+        whole = round_up(limits.context, PAGE_ROWS) // PAGE_ROWS
+        least = whole if limits.memory_bytes else min(whole + 1, _LEAST_CACHE_TOKENS // PAGE_ROWS)
+        return least, max(_USEFUL_CACHE_TOKENS // PAGE_ROWS, whole + 1)
+
+    def compile(self, progress: Progress = silent) -> list[Compiled]:
+        tensors = Tensors(self.checkpoint, weights_of(*self.network.graphs), progress)
+        return [compile_program(plan, tensors, progress=progress) for plan in self.plans]
+
+    def load(self, cache_pages: int, progress: Progress = silent) -> Model:
+        make_model, reader = self._task()
+        compiled = self.compile(progress)
+        # A weights file is named by the hash of the checkpoint's weights and of the way they are packed.
+        version = hashlib.sha256("".join(each.weights.name for each in compiled).encode()).hexdigest()[:12]
+        return make_model(reader, version, *(CpuProgram(each, cache_pages) for each in compiled))
+
+    def _task(self) -> tuple[Callable[..., Model], Any]:
+        """The class of the model, and what reads its requests."""
+        checkpoint, limits = self.checkpoint, self.plans[0].limits
+        match self.network.kind:
+            case "generate" if self.network.media_encoder:
+                return VisionLanguageModel, SightReader(checkpoint)
+            case "generate":
+                return LanguageModel, PromptReader(checkpoint)
+            case "embed":
+                return EmbeddingModel, TextReader(checkpoint, limits)
+            case "rerank":
+                return Reranker, TextReader(checkpoint, limits)
+            case "transcribe":
+                return SpeechModel, Grammar(checkpoint, limits.tokens)
 
 
 def share_memory(blueprints: Sequence[Blueprint], memory: int) -> list[int]:
     """Each model's pages of cache: equal parts of what the weights leave."""
-    least = [min(each.graph.context + PAGE_ROWS, _LEAST_CACHE_TOKENS) // PAGE_ROWS for each in blueprints]
-    needed = _SERVER_BYTES + sum(
-        each.plan.weights_bytes + each.plan.scratch_bytes + pages * each.plan.page_bytes
-        for each, pages in zip(blueprints, least, strict=True)
-    )
+    needed = _SERVER_BYTES + sum(each.fixed_bytes + each.page_range[0] * each.page_bytes for each in blueprints)
     if needed > memory:
         names = " with ".join(each.checkpoint.source for each in blueprints) or "the server"
         raise SetupError(
             f"{names} needs {needed / 2**30:.2f} GiB of memory, and there is {memory / 2**30:.2f} GiB; "
             "try --weights int4, a smaller model or a higher --memory"
         )
-    return [
-        min(
-            pages + (memory - needed) // len(blueprints) // each.plan.page_bytes,
-            max(_USEFUL_CACHE_TOKENS, each.graph.context + PAGE_ROWS) // PAGE_ROWS,
-        )
-        for each, pages in zip(blueprints, least, strict=True)
-    ]
+    share = (memory - needed) // max(sum(each.page_range[1] > 0 for each in blueprints), 1)
+    return [min(each.page_range[0] + share // each.page_bytes, each.page_range[1]) for each in blueprints]

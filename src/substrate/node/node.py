@@ -9,15 +9,14 @@ from dataclasses import dataclass
 
 from substrate.backends.contract import Device
 from substrate.core.budget import Budget
-from substrate.core.clock import now_ms
-from substrate.core.errors import RequestError, UnavailableError
+from substrate.core.errors import BudgetError, RequestError, UnavailableError
+from substrate.core.requests import ROUTES, Event, Request
 from substrate.core.traces import Trace
 from substrate.node import promises
 from substrate.node.answer import Answer
 from substrate.node.call import Call
 from substrate.node.worker import Worker
-from substrate.scheduler.jobs import Verdict
-from substrate.tasks.contract import Model, Request
+from substrate.tasks.contract import Caller, Model
 
 # Takes a trace, and the `traceparent` of its request. It must return at once.
 Record = Callable[[Trace, str | None], None]
@@ -72,7 +71,8 @@ class Node:
     async def add(self, name: str, model: Model) -> None:
         """Callers see a model only once it is warm."""
         assert self._worker
-        await self._worker.calibrate(model)
+        for engine in model.engines:
+            await self._worker.add(engine)
         self.residents[name] = Resident(name, model, time.time())
         self._loading.discard(name)
 
@@ -99,23 +99,34 @@ class Node:
             self._in_flight -= 1
             self._idle.set()
 
-    async def infer(self, call: Call, request: Request, budget: Budget) -> Answer:
-        """Accepts the request, or raises why not."""
-        answer = call.answer
-        call.model, answer.budget = request.model, budget
+    def model_for(self, call: Call, request: Request[Event], budget: Budget) -> Model:
+        """Notes what the call asks for, and checks that it is served here."""
+        call.model, call.answer.budget = request.model, budget
         model = self.find(request.model).model
         call.version = model.version
+        if model.kind != request.kind:
+            message = f"model {request.model!r} cannot {request.kind}; its route is {ROUTES[model.kind]}"
+            raise RequestError(message, code="wrong_kind_of_model", param="model")
         if self._draining:
             raise UnavailableError("the server is shutting down", code="shutting_down")
-        assert self._worker
-        due_ms = promises.last_moment_ms(answer)
-        try:
-            async with asyncio.timeout(due_ms and (due_ms - now_ms()) / 1000):
-                jobs = await model.open(request, answer.emit, answer.usage)
-        except TimeoutError:  # reading the input alone takes longer
-            raise promises.refusal(Verdict("time", 2 * (now_ms() - answer.arrived_ms)), budget) from None
-        self._worker.submit(model, jobs, answer)
-        return answer
+        return model
+
+    async def infer(self, call: Call, request: Request[Event], budget: Budget) -> Answer[Event]:
+        """Accepts the request or a lighter one, or raises why not."""
+        model, answer, worker = self.model_for(call, request, budget), call.answer, self._worker
+        assert worker
+        engine = model.engines[0]
+        caller = Caller(answer.emit, answer.usage, budget.streamed, lambda jobs: worker.foresee(engine, jobs, answer))
+        while True:
+            try:
+                async with promises.reading_in_time(answer):
+                    jobs = await model.open(request, caller)
+                worker.submit(engine, jobs, answer)
+                return answer
+            except BudgetError:
+                if not (lighter := request.lighter()):
+                    raise
+                request = lighter
 
     async def drain(self) -> None:
         """Refuses new requests, and waits for those that are running."""

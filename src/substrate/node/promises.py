@@ -1,8 +1,12 @@
 """Between a request's budget and the scheduler's promises: what is asked for, and how a refusal is worded."""
 
-from collections.abc import Sequence
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
 from substrate.core.budget import Budget
+from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, SubstrateError, UnavailableError
 from substrate.node.answer import Answer
 from substrate.scheduler.jobs import Demand, Promise, Verdict
@@ -10,7 +14,7 @@ from substrate.scheduler.scheduler import MAX_BEST_EFFORT
 from substrate.tasks.contract import Job
 
 
-def last_moment_ms(answer: Answer, jobs: Sequence[Job] = ()) -> float | None:
+def last_moment_ms(answer: Answer[Any], jobs: Sequence[Job] = ()) -> float | None:
     """When the answer, or word that there is none, must leave for the caller to have it by its deadline.
 
     An answer that runs until it is cut short always takes all of its time, so it gets more room for the way back.
@@ -22,7 +26,18 @@ def last_moment_ms(answer: Answer, jobs: Sequence[Job] = ()) -> float | None:
     return answer.arrived_ms + budget_ms - min(lead_ms, budget_ms / 5)
 
 
-def promise_for(answer: Answer, job: Job, demand: Demand, due_ms: float | None) -> Promise | None:
+@contextlib.asynccontextmanager
+async def reading_in_time(answer: Answer[Any]) -> AsyncIterator[None]:
+    """Refuses a request if reading its input alone takes its whole budget."""
+    due_ms = last_moment_ms(answer)
+    try:
+        async with asyncio.timeout(due_ms and (due_ms - now_ms()) / 1000):
+            yield
+    except TimeoutError:
+        raise refusal(Verdict("time", 2 * (now_ms() - answer.arrived_ms)), answer.budget) from None
+
+
+def promise_for(answer: Answer[Any], job: Job, demand: Demand, due_ms: float | None) -> Promise | None:
     budget, (needed, most) = answer.budget, job.outputs
     if not budget.promised:
         return None

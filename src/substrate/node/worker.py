@@ -7,6 +7,7 @@ happens while the device works.
 import asyncio
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from substrate.backends.contract import Device
 from substrate.core.clock import now_ms
@@ -14,9 +15,9 @@ from substrate.core.errors import SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault, log_fault
 from substrate.node import promises
 from substrate.node.answer import Answer
-from substrate.scheduler.jobs import Lane, Plan
-from substrate.scheduler.scheduler import Scheduler
-from substrate.tasks.contract import Batch, Job, Model
+from substrate.scheduler.jobs import Lane, Plan, Verdict
+from substrate.scheduler.scheduler import Asked, Scheduler
+from substrate.tasks.contract import Batch, Engine, Job
 
 # No step of a model that fits a machine takes this long, unless the device hangs.
 STALL_S = 120.0
@@ -29,10 +30,10 @@ class Worker:
         self.fault: str | None = None
         self._device = device
         self._scheduler: Scheduler[Job] = Scheduler()
-        self._models: dict[Lane, Model] = {}
-        self._answers: dict[Job, Answer] = {}
-        self._jobs: dict[Answer, set[Job]] = {}
-        self._deadlines: dict[Answer, asyncio.TimerHandle] = {}
+        self._engines: dict[Lane, Engine] = {}
+        self._answers: dict[Job, Answer[Any]] = {}
+        self._jobs: dict[Answer[Any], set[Job]] = {}
+        self._deadlines: dict[Answer[Any], asyncio.TimerHandle] = {}
         self._batches: dict[Plan[Job], Batch] = {}  # running or paused
         self._alarm: asyncio.TimerHandle | None = None
         self._wake = asyncio.Event()
@@ -41,42 +42,35 @@ class Worker:
     def job_count(self) -> int:
         return len(self._answers)
 
-    async def calibrate(self, model: Model) -> None:
-        """Warms a model and measures its costs, in best-effort steps."""
-        for probe in (probe for _ in range(_CALIBRATION_ROUNDS) for probe in model.probes()):
-            self.submit(model, [probe], answer := Answer())
+    async def add(self, engine: Engine) -> None:
+        """Warms its program and measures its costs, in best-effort steps."""
+        self._engines[engine.lane] = engine
+        for probe in (probe for _ in range(_CALIBRATION_ROUNDS) for probe in engine.probes()):
+            self.submit(engine, [probe], answer := Answer[None]())
             await anext(answer, None)
-        self._scheduler.calibrate(model.lane)
+        self._scheduler.calibrate(engine.lane)
 
-    def submit(self, model: Model, jobs: Sequence[Job], answer: Answer) -> None:
-        """Accepts a request's jobs, or raises why not."""
-        if self.fault:
-            raise UnavailableError(self.fault)
-        due_ms, asked = promises.last_moment_ms(answer, jobs), {}
+    def foresee(self, engine: Engine, jobs: Sequence[Job], answer: Answer[Any]) -> None:
+        """Raises the refusal that `submit` would."""
+        self._judge(self._scheduler.foresee(now_ms(), engine.lane, self._ask(jobs, answer)), engine, jobs, answer)
         for job in jobs:
-            if answer.budget.promised:
-                job.use_cache()
-            if demand := job.demand():
-                asked[job] = demand, promises.promise_for(answer, job, demand, due_ms)
-        verdict = self._scheduler.admit(now := now_ms(), model.lane, asked)
-        answer.predicted_ms = verdict.predicted_ms
-        if verdict.refusal:
-            for job in jobs:
-                job.release()
-            if self._scheduler.needs_probe(now):
-                self.submit(model, [model.probe()], Answer())
-            raise promises.refusal(verdict, answer.budget)
+            job.release()
 
+    def submit(self, engine: Engine, jobs: Sequence[Job], answer: Answer[Any]) -> None:
+        """Accepts a request's jobs, or raises why not."""
+        if not (asked := self._ask(jobs, answer)):
+            answer.end()
+            return
+        self._judge(self._scheduler.admit(now := now_ms(), engine.lane, asked), engine, jobs, answer)
         answer.note_accepted(now)
-        self._models[model.lane] = model
         self._answers |= dict.fromkeys(jobs, answer)
         self._jobs[answer] = set(jobs)
-        if due_ms is not None:
+        if (due_ms := promises.last_moment_ms(answer, jobs)) is not None:
             self._deadlines[answer] = asyncio.get_running_loop().call_later((due_ms - now) / 1000, self._expire, answer)
         self._wake.set()
         self._tick()
 
-    def cancel(self, answer: Answer, error: SubstrateError | None = None) -> None:
+    def cancel(self, answer: Answer[Any], error: SubstrateError | None = None) -> None:
         answer.end(error)
         if deadline := self._deadlines.pop(answer, None):
             deadline.cancel()
@@ -109,11 +103,31 @@ class Worker:
             log_fault("the worker died", error)
             self.fail_all("the worker has died; restart the server")
 
+    def _ask(self, jobs: Sequence[Job], answer: Answer[Any]) -> Asked[Job]:
+        if self.fault:
+            raise UnavailableError(self.fault)
+        due_ms, asked = promises.last_moment_ms(answer, jobs), {}
+        for job in jobs:
+            if answer.budget.promised:
+                job.use_cache()
+            if demand := job.demand():
+                asked[job] = demand, promises.promise_for(answer, job, demand, due_ms)
+        return asked
+
+    def _judge(self, verdict: Verdict, engine: Engine, jobs: Sequence[Job], answer: Answer[Any]) -> None:
+        answer.predicted_ms = verdict.predicted_ms
+        if verdict.refusal:
+            for job in jobs:
+                job.release()
+            if self._scheduler.needs_probe(now_ms()):
+                self.submit(engine, [engine.probe()], Answer())
+            raise promises.refusal(verdict, answer.budget)
+
     async def _run_step(self, plan: Plan[Job], started_ms: float) -> float:
         """Returns when it stopped. One run's end is the next one's start, so the costs learned leave out no gap."""
         if plan not in self._batches:
             try:
-                self._batches[plan] = self._models[plan.lane].batch(list(plan.turns.items()))
+                self._batches[plan] = self._engines[plan.lane].batch(list(plan.turns.items()))
             except Exception as fault:  # nothing has run, so only this step's requests are lost
                 failure = error_for_fault("a step could not be made", fault)
                 for answer in {self._answers[job] for job in plan.turns}:
@@ -144,7 +158,7 @@ class Worker:
             self._scheduler.paused(stopped_ms)
         return stopped_ms
 
-    def _finish(self, plan: Plan[Job], at_ms: float, answers: set[Answer]) -> None:
+    def _finish(self, plan: Plan[Job], at_ms: float, answers: set[Answer[Any]]) -> None:
         batch = self._batches.pop(plan)
         batch.step.free()
         demands = {job: job.demand() for job in plan.turns if job in self._answers}
@@ -159,14 +173,14 @@ class Worker:
                 self._hold(answer, True)
                 answer.on_caught_up = functools.partial(self._hold, answer, False)
 
-    def _expire(self, answer: Answer) -> None:
+    def _expire(self, answer: Answer[Any]) -> None:
         """A stream that has begun is never dropped."""
         if answer.budget.streamed and answer.first_token_ms:
             return
         acceptable = all(job.cut_short() for job in self._jobs[answer])
         self.cancel(answer, None if acceptable else promises.missed(answer.budget))
 
-    def _hold(self, answer: Answer, held: bool) -> None:
+    def _hold(self, answer: Answer[Any], held: bool) -> None:
         for job in self._jobs.get(answer, ()):
             self._scheduler.hold(job, held)
         self._wake.set()

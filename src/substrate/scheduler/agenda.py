@@ -4,6 +4,9 @@ Jobs are placed earliest deadline first. Each rides in the steps already laid ou
 before it late, and gets new steps at the end for the rest. Riding is what batching is: it saves reading the weights
 again. Identical steps are kept as one stretch, so a long answer costs no more to place than a short one.
 
+An errand's next turn rides in the same way. Its other turns, and what a job forecasts for later, are booked as steps
+of their own, so a long recording costs no more to place than a short one.
+
 A paced stream is placed by its next output alone. Its later outputs are a rate, taken off the time of all that is due
 after them.
 """
@@ -15,7 +18,7 @@ from itertools import accumulate
 from typing import Generic
 
 from substrate.scheduler.costs import Rates
-from substrate.scheduler.jobs import Entry, Job, Lane, Plan
+from substrate.scheduler.jobs import Entry, Errand, Job, Lane, Plan
 
 BEST_EFFORT_SHARE = 0.05  # of the device's time, which promises never book
 
@@ -46,6 +49,10 @@ class Stretch(Generic[Job]):
     rows: int = 0
     outputs: int = 0
     limit_ms: float = math.inf  # by when it must end, for the jobs that end with it
+
+    def add(self, job: Job, rows: int, outputs: int, added_ms: float) -> None:
+        self.turns[job] = rows
+        self.rows, self.outputs, self.step_ms = self.rows + rows, self.outputs + outputs, self.step_ms + added_ms
 
 
 class Pacing(Generic[Job]):
@@ -140,10 +147,38 @@ class Agenda(Generic[Job]):
 
     def _place(self, entry: Entry[Job]) -> int:
         """Returns the index of the stretch that it ends with."""
+        demand, index = entry.demand, self.add_rest_of(entry.plan) if entry.plan else -1
+        if errand := demand.errand:
+            index = index if entry.plan else self._place_turn(entry, errand)
+            index = self._book(errand, errand.count - 1, index)
+        done = entry.plan.turns[entry.job] if entry.plan and not errand else 0
+        index = self._place_rows(entry, demand.length - demand.rows + done, index + 1)
+        for errand in demand.later:
+            index = self._book(errand, errand.count, index)
+        return index
+
+    def _place_turn(self, entry: Entry[Job], errand: Errand) -> int:
+        lane, added_ms = errand.lane, self._rates[errand.lane].errand_ms(errand)
+        for index, (stretch, room_ms) in enumerate(zip(self.stretches, self._room(), strict=True)):
+            has_room = stretch.rows + errand.rows <= lane.max_rows and added_ms <= room_ms
+            if stretch.lane is lane and not stretch.plan and has_room:
+                stretch.add(entry.job, errand.rows, 1, added_ms)
+                return index
+        self.stretches.append(Stretch(lane, 1, self._rates[lane].step_ms))
+        self.stretches[-1].add(entry.job, errand.rows, 1, added_ms)
+        return len(self.stretches) - 1
+
+    def _book(self, errand: Errand, count: int, last: int) -> int:
+        """Adds steps at the end that count as full, so that nobody rides in them."""
+        if not count:
+            return last
+        lane, rates = errand.lane, self._rates[errand.lane]
+        self.stretches.append(Stretch(lane, count, rates.step_ms + rates.errand_ms(errand), rows=lane.max_rows))
+        return len(self.stretches) - 1
+
+    def _place_rows(self, entry: Entry[Job], position: int, index: int) -> int:
+        """In the stretches from `index` on."""
         lane, stretches, rates = entry.lane, self.stretches, self._rates[entry.lane]
-        position, index = entry.demand.length - entry.demand.rows, 0
-        if entry.plan:
-            position, index = position + entry.plan.turns[entry.job], self.add_rest_of(entry.plan) + 1
         room, used_ms = self._room(), 0.0
         while position < entry.due_length - 1:
             if index == len(stretches):
@@ -154,9 +189,7 @@ class Agenda(Generic[Job]):
                 count, rows, outputs, added_ms = self._fit(entry, position, stretch, room[index] - used_ms)
                 if count:
                     self._shorten(index, count, room)
-                    stretch.turns[entry.job] = rows
-                    stretch.rows, stretch.outputs = stretch.rows + rows, stretch.outputs + outputs
-                    stretch.step_ms += added_ms
+                    stretch.add(entry.job, rows, outputs, added_ms)
                     position, used_ms = position + count * rows, used_ms + count * added_ms
             index += 1
         return index - 1

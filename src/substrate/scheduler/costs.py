@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from substrate.scheduler.jobs import Demand
+from substrate.scheduler.jobs import Demand, Errand
 
 Work = tuple[float, ...]
 
@@ -27,8 +27,11 @@ def work_of(turns: Iterable[tuple[Demand, int]]) -> Work:
     """A step's shape: 1 for reading the weights, rows, outputs, pairs of a row and a key, and positions read."""
     rows = outputs = pairs = positions = 0.0
     for demand, taken in turns:
-        end = demand.length - demand.rows + taken
         rows += taken
+        if errand := demand.errand:
+            outputs, pairs, positions = outputs + 1, pairs + taken * errand.keys, positions + errand.keys
+            continue
+        end = demand.length - demand.rows + taken
         outputs += taken if demand.dense else taken == demand.rows
         pairs += taken * (end - taken / 2)
         positions += end
@@ -58,6 +61,11 @@ class Rates:
         """What a job adds to a step with `rows` rows that end at position `end`."""
         _, row, output, pair, position = self._rates
         return rows * (row + pair * (end - rows / 2)) + outputs * output + end * position
+
+    def errand_ms(self, errand: Errand) -> float:
+        """What one of its turns adds to a step."""
+        _, row, output, pair, position = self._rates
+        return errand.rows * (row + pair * errand.keys) + output + errand.keys * position
 
     def calibrate(self) -> None:
         """Fits the steps seen so far by least relative squares. Multiplicative updates keep every rate positive."""

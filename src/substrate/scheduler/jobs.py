@@ -12,20 +12,40 @@ class Lane:
 
     max_rows: int
     max_outputs: int
-    page_rows: int
-    pages: int
+    page_rows: int = 1
+    pages: int = 2**31  # as good as endless, for a program with no cache
 
     def pages_for(self, length: int) -> int:
         return -(-length // self.page_rows)
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
-    """What a job can do now. Its last row gives an output, after which it may demand more."""
+class Errand:
+    """`count` turns in a lane, one after another, each of `rows` rows that cannot be cut and need no pages."""
 
+    lane: Lane
     rows: int
-    length: int  # of its sequence once these rows are done, which is what its pages must hold
+    keys: float  # that a row attends to, on average
+    count: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What a job can do now: an errand, and then rows in its own lane, the last of which gives an output.
+
+    After any step it may demand something else.
+    """
+
+    rows: int = 0
+    length: int = 0  # of its sequence once these rows are done, which is what its pages must hold
     dense: bool = False  # every row gives an output
+    errand: Errand | None = None
+    later: tuple[Errand, ...] = ()  # stands for what it will demand after its outputs
+    expects: int | None = None  # the outputs still to be promised, for a job that learns their number as it goes
+
+    @property
+    def all_rows(self) -> int:
+        return self.rows + sum(errand.rows * errand.count for errand in (self.errand, *self.later) if errand)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +80,7 @@ class Entry(Generic[Job]):
     """A job's state inside the scheduler."""
 
     job: Job
-    lane: Lane
+    lane: Lane  # its own, where it holds pages
     demand: Demand
     rank: int  # the rows served at its arrival, plus its own: short jobs overtake long ones, but not for ever
     promise: Promise | None = None
@@ -72,8 +92,14 @@ class Entry(Generic[Job]):
     plan: Plan[Job] | None = None  # the running or paused step that it is in
     cancelled: bool = False  # but kept, since that step still writes to its pages
 
-    def after_output(self, now_ms: float) -> None:
+    @property
+    def next_lane(self) -> Lane:
+        return self.demand.errand.lane if self.demand.errand else self.lane
+
+    def after_step(self, now_ms: float) -> None:
         """Once what was due is done, a pace sets the next deadline, and any other job goes on as best effort."""
+        if self.demand.expects is not None:
+            self.due_length = self.demand.length + self.demand.expects
         if not self.promise or self.demand.length < self.due_length:
             return
         if self.promise.pace_ms:

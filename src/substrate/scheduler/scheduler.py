@@ -5,6 +5,7 @@ Each step is the first of an agenda laid out afresh. Jobs without a deadline rid
 device when nothing is due, and are owed a twentieth of it whatever is due.
 """
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -18,10 +19,12 @@ from substrate.scheduler.planner import Planner
 
 MAX_BEST_EFFORT = 1024
 MAX_PROMISED = 256  # an agenda of more would take milliseconds of every step
-_MAX_PAUSED = 8  # each holds its scratch
+_MAX_PAUSED = 8  # of one lane, since each holds its scratch
 
 _LEAST_SLICE_MS = 2.0  # best-effort work is not started for less
 _LEAD_MS = 60.0  # a paced stream gets this far ahead before it lets best-effort work lead
+
+Asked = Mapping[Job, tuple[Demand, Promise | None]]
 
 
 class Scheduler(Generic[Job]):
@@ -33,25 +36,23 @@ class Scheduler(Generic[Job]):
         self._running: Plan[Job] | None = None
         self._started_ms = 0.0
         self._paused: list[Plan[Job]] = []
-        self._turn: dict[Lane, float] = {}  # when best-effort work last had rows in each
+        self._turns = best_effort.Turns()
         self._rows_served = 0
         self._owed_ms = 0.0  # to best-effort work
         self._freed: tuple[list[Job], list[Plan[Job]]] = [], []
 
-    def admit(self, now_ms: float, lane: Lane, jobs: Mapping[Job, tuple[Demand, Promise | None]]) -> Verdict:
+    def admit(self, now_ms: float, lane: Lane, jobs: Asked[Job]) -> Verdict:
         """Takes all of a request's jobs, or none."""
-        entries = [Entry(job, lane, d, self._rows_served + d.rows, promise) for job, (d, promise) in jobs.items()]
-        for entry in entries:
-            if entry.promise:
-                entry.due_ms, entry.due_length = entry.promise.due_ms, entry.demand.length + entry.promise.outputs
-        if entries[0].promise:
-            verdict = self._weigh(now_ms, entries)
-        else:
-            waiting = sum(not entry.promise for entry in self._entries.values())
-            verdict = Verdict("queue" if waiting + len(entries) > MAX_BEST_EFFORT else None)
+        entries = self._entries_for(lane, jobs)
+        verdict, pause_at_ms = self._weigh(now_ms, entries)
         if not verdict.refusal:
             self._entries |= {entry.job: entry for entry in entries}
+            self.pause_at_ms = min(self.pause_at_ms, pause_at_ms)
         return verdict
+
+    def foresee(self, now_ms: float, lane: Lane, jobs: Asked[Job]) -> Verdict:
+        """What `admit` would say."""
+        return self._weigh(now_ms, self._entries_for(lane, jobs))[0]
 
     def cancel(self, job: Job) -> None:
         entry = self._entries[job]
@@ -69,38 +70,26 @@ class Scheduler(Generic[Job]):
         self._entries[job].held = held
 
     def next_step(self, now_ms: float) -> Plan[Job] | None:
-        lanes: dict[Lane, list[Entry[Job]]] = defaultdict(list)
-        for entry in self._entries.values():
-            lanes[entry.lane].append(entry)
-        ready = {lane: memory.give_pages(lane, entries, self._evict) for lane, entries in lanes.items()}
+        ready = self._give_pages()
         agenda, lost = self._planner(now_ms).choose(self._promised())
         for entry in lost:  # they may yet be lucky, in the slack
-            ready[entry.lane] += [] if entry.plan else [entry]
+            ready[entry.next_lane] += [] if entry.plan else [entry]
+        first = agenda.stretches[0] if agenda.stretches else None
 
-        # Best-effort work's turn goes to the lane that has waited longest: to its paused step, or to a new one.
+        # Best-effort work's turn goes to the lane that has had least: to its paused step, or to a new one.
         resumable = {p.lane: p for p in self._paused if not any(stretch.plan is p for stretch in agenda.stretches)}
-        waiting = (lane for lane in lanes if ready[lane] or lane in resumable)
-        lane = min(waiting, key=lambda lane: self._turn.get(lane, -math.inf), default=None)
+        waiting = [lane for lane in ready | resumable if ready[lane] or lane in resumable]
+        lane = self._turns.next(waiting)
         self._owed_ms = self._owed_ms if lane else 0.0
         slice_ms = self._slice_ms(now_ms, agenda)
-        first = agenda.stretches[0] if agenda.stretches else None
         can_ride = first and first.lane is lane and not first.plan and lane not in resumable
         if lane and slice_ms >= _LEAST_SLICE_MS and not (can_ride and self._owed_ms < _LEAST_SLICE_MS):
-            self._turn[lane] = now_ms
             turns = {} if lane in resumable else best_effort.fill(Stretch(lane, 1, 0), ready[lane], self._rates[lane])
+            slice_ms = min(slice_ms, best_effort.TURN_MS) if len(waiting) > 1 else slice_ms
             return self._start(now_ms, resumable.get(lane) or self._plan(lane, turns), slice_ms)
         if not first:
             return None
-        if first.plan:
-            return self._start(now_ms, first.plan)
-
-        # Slack that riders use is lost to the promises still to come, so they get little of it.
-        rates, slowdown = self._rates[first.lane], agenda.caution.slowdown
-        room_ms = max(min(agenda.spare_ms / 4 / slowdown, rates.step_ms), min(slice_ms, agenda.spare_ms) / slowdown)
-        turns = best_effort.fill(first, ready[first.lane], rates, room_ms)
-        if len(turns) > len(first.turns):
-            self._turn[first.lane] = now_ms
-        return self._start(now_ms, self._plan(first.lane, turns))
+        return self._start(now_ms, first.plan or self._with_riders(first, ready[first.lane], agenda, slice_ms))
 
     def tick(self, now_ms: float) -> bool:
         """Whether the running step should pause now."""
@@ -128,7 +117,7 @@ class Scheduler(Generic[Job]):
                 self._remove(entry)
             else:
                 entry.demand = demand
-                entry.after_output(now_ms)
+                entry.after_step(now_ms)
 
     def take_freed(self) -> tuple[list[Job], list[Plan[Job]]]:
         """Jobs whose pages must be freed before another step is made, and paused steps that will never resume."""
@@ -143,26 +132,65 @@ class Scheduler(Generic[Job]):
         """Whether it is judging by old measurements, with nothing running to renew them."""
         return not self._running and not self._entries and now_ms - self._slowdown.measured_ms > 100
 
-    def _weigh(self, now_ms: float, newcomers: list[Entry[Job]]) -> Verdict:
+    def _entries_for(self, lane: Lane, jobs: Asked[Job]) -> list[Entry[Job]]:
+        entries = [Entry(job, lane, d, self._rows_served + d.all_rows, promise) for job, (d, promise) in jobs.items()]
+        for entry in entries:
+            if promise := entry.promise:
+                entry.due_ms = promise.due_ms
+                entry.due_length = entry.demand.length + (entry.demand.expects or promise.outputs)
+        return entries
+
+    def _weigh(self, now_ms: float, newcomers: list[Entry[Job]]) -> tuple[Verdict, float]:
+        """The verdict, and when the running step should pause for them."""
+        if not newcomers[0].promise:
+            waiting = sum(not entry.promise for entry in self._entries.values())
+            verdict = Verdict("queue" if waiting + len(newcomers) > MAX_BEST_EFFORT else None)
+            return verdict, self._end_of_turn(newcomers[0].next_lane)
         promised, planner, running = self._promised(), self._planner(now_ms), self._running
         lane, due_ms = newcomers[0].lane, newcomers[0].due_ms
         # Checked first, because these limits are also what keeps an agenda quick to lay out.
         everyone = promised + newcomers
         if len(everyone) > MAX_PROMISED or not memory.can_promise(lane, [e for e in everyone if e.lane is lane]):
-            return Verdict("pages", planner.weigh(promised, newcomers[:1], self._owed_ms, None)[0].predicted_ms)
+            predicted_ms = planner.weigh(promised, newcomers[:1], self._owed_ms, None)[0].predicted_ms
+            return Verdict("pages", predicted_ms), math.inf
         # The running step is paused if others are due before its jobs; failing that, all wait for it.
-        first = running if len(self._paused) >= _MAX_PAUSED else None
+        first = running if running and sum(p.lane is running.lane for p in self._paused) >= _MAX_PAUSED else None
         verdict, agenda = planner.weigh(promised, newcomers, self._owed_ms, first)
         if verdict.refusal and running and any(stretch.plan is running for stretch in agenda.stretches[1:]):
             verdict, agenda = planner.weigh(promised, newcomers, self._owed_ms, running)
-        if verdict.refusal:
-            return verdict
-        if running and due_ms is not None and agenda.stretches[0].plan is not running:
-            # A step that is nearly over may end, so that its jobs can ride in the next.
-            grace_ms = min(agenda.spare_ms, (due_ms - now_ms) / 10)
-            rest_ms = self._rates[running.lane].of(running.work) * planner.outlook.high - planner.spent_ms[running]
-            self.pause_at_ms = min(self.pause_at_ms, now_ms + (grace_ms if rest_ms < grace_ms else 0))
-        return verdict
+        if due_ms is None:
+            return verdict, self._end_of_turn(newcomers[0].next_lane)
+        if not running or agenda.stretches[0].plan is running:
+            return verdict, math.inf
+        # A step that is nearly over may end, so that its jobs can ride in the next.
+        grace_ms = min(agenda.spare_ms, (due_ms - now_ms) / 10)
+        rest_ms = self._rates[running.lane].of(running.work) * planner.outlook.high - planner.spent_ms[running]
+        return verdict, now_ms + (grace_ms if rest_ms < grace_ms else 0)
+
+    def _end_of_turn(self, lane: Lane) -> float:
+        """When the running step should give way to best-effort work in `lane`."""
+        plan = self._running
+        yields = plan and plan.lane is not lane and all(entry.due_ms is None for entry in self._members(plan))
+        return self._started_ms + best_effort.TURN_MS if yields else math.inf
+
+    def _give_pages(self) -> dict[Lane, list[Entry[Job]]]:
+        """Returns the jobs without a deadline that can run, by the lane of their next step."""
+        holders: dict[Lane, list[Entry[Job]]] = defaultdict(list)
+        ready: dict[Lane, list[Entry[Job]]] = defaultdict(list)
+        for entry in self._entries.values():
+            holders[entry.lane].append(entry)
+        for lane, entries in holders.items():
+            for entry in memory.give_pages(lane, entries, self._evict):
+                ready[entry.next_lane].append(entry)
+        return ready
+
+    def _with_riders(
+        self, step: Stretch[Job], ready: list[Entry[Job]], agenda: Agenda[Job], slice_ms: float
+    ) -> Plan[Job]:
+        """Slack that riders use is lost to the promises still to come, so they get little of it."""
+        rates, slowdown = self._rates[step.lane], agenda.caution.slowdown
+        room_ms = max(min(agenda.spare_ms / 4 / slowdown, rates.step_ms), min(slice_ms, agenda.spare_ms) / slowdown)
+        return self._plan(step.lane, best_effort.fill(step, ready, rates, room_ms))
 
     def _slice_ms(self, now_ms: float, agenda: Agenda[Job]) -> float:
         """How long best-effort work may have the device to itself."""
@@ -204,7 +232,9 @@ class Scheduler(Generic[Job]):
         self._running, self.pause_at_ms = None, math.inf
         plan.spent_ms += ran_ms
         best_effort_rows = sum(plan.turns[entry.job] for entry in self._members(plan) if entry.due_ms is None)
-        self._owed_ms = max(self._owed_ms + ran_ms * (BEST_EFFORT_SHARE - best_effort_rows / plan.work[1]), 0)
+        best_effort_ms = ran_ms * best_effort_rows / plan.work[1]
+        self._turns.charge(plan.lane, min(best_effort_ms, 2 * best_effort.TURN_MS))  # more ran with nobody waiting
+        self._owed_ms = max(self._owed_ms + ran_ms * BEST_EFFORT_SHARE - best_effort_ms, 0)
         return plan
 
     def _members(self, plan: Plan[Job]) -> Iterable[Entry[Job]]:
@@ -224,7 +254,7 @@ class Scheduler(Generic[Job]):
     def _evict(self, entry: Entry[Job]) -> None:
         if entry.plan:
             self._abandon(entry.plan)
-        entry.pages, entry.demand = 0, Demand(entry.demand.length, entry.demand.length, entry.demand.dense)
+        entry.pages, entry.demand = 0, dataclasses.replace(entry.demand, rows=entry.demand.length)
         self._freed[0].append(entry.job)
 
     def _remove(self, entry: Entry[Job]) -> None:

@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Protocol, TypeVar
 
@@ -22,6 +22,7 @@ from substrate.core.admin_key import announced, ensure_admin_key
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.core.progress import Progress
+from substrate.core.requests import Kind
 from substrate.evaluation.evaluation import Evaluation
 from substrate.node.loading import Blueprint, share_memory
 from substrate.node.node import Node
@@ -40,7 +41,7 @@ class Watcher(Protocol):
 
     def progress(self, name: str) -> Progress: ...
 
-    def ready(self) -> None: ...
+    def ready(self, kinds: Mapping[str, Kind]) -> None: ...
 
 
 async def serve(settings: Settings, watcher: Watcher) -> None:
@@ -58,7 +59,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         node = Node(settings.node, settings.models, evaluation.record)
         evaluation.metrics.jobs.set_function(lambda: node.job_count)
         runner = web.AppRunner(
-            make_app(node, evaluation, admin_key),
+            make_app(node, evaluation, admin_key, settings.image_hosts),
             handler_cancellation=True,
             access_log=None,
             logger=_quiet(),
@@ -73,7 +74,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
 
         loading = asyncio.create_task(_load(node, settings, watcher, stack))
         if await _unless_stopped(loading, stop):
-            watcher.ready()
+            watcher.ready({name: resident.model.kind for name, resident in node.residents.items()})
             await stop.wait()
         stop.clear()
         log.info("stopping once the running requests have finished")
@@ -90,10 +91,8 @@ async def _load(node: Node, settings: Settings, watcher: Watcher, stack: context
     await stack.enter_async_context(node.running_on(device))
     for name, blueprint, pages in zip(settings.models, blueprints, cache_pages, strict=True):
         model = await _in_thread(blueprint.load, pages, watcher.progress(name))
-        if model.context < blueprint.graph.context:
-            log.warning(
-                "%s: memory allows a context of %d tokens, not %d", name, model.context, blueprint.graph.context
-            )
+        if model.context < (context := blueprint.network.graph.context):
+            log.warning("%s: memory allows a context of %d tokens, not %d", name, model.context, context)
         await node.add(name, model)
     gc.collect()
     gc.freeze()  # all of this lives for good, and walking it again would be a pause in some request

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from yarl import URL
+
 from substrate.compiler.formats import WeightFormat
 from substrate.core.clock import parse_duration
 from substrate.core.errors import SetupError
@@ -34,6 +36,7 @@ class Settings:
     memory: int
     node: str
     retention: Retention
+    image_hosts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -42,6 +45,16 @@ class Settings:
             raise SetupError(f"--memory is {self.memory} bytes; give it a unit, like 8GiB")
         if not re.fullmatch(r"[\w.-]{1,253}", self.node, re.ASCII):
             raise SetupError(f"--node is {self.node!r}; it takes letters, digits, '.', '-' and '_'")
+        for host in self.image_hosts:
+            if not _is_host(host):
+                raise SetupError(f"--image-host is {host!r}; it takes a host like cameras.example.com or 10.0.0.7:8080")
+
+
+def _is_host(text: str) -> bool:
+    try:
+        return bool(re.fullmatch(r"[\w.:\[\]-]+", text, re.ASCII) and URL(f"//{text}").host)
+    except ValueError:
+        return False
 
 
 def parse_models(arguments: Sequence[str]) -> dict[str, str]:

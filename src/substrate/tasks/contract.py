@@ -1,21 +1,17 @@
 """What a kind of work offers the node. The node and the scheduler know nothing else about it."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol
 
 from substrate.backends.contract import Step
 from substrate.core.errors import SubstrateError
-from substrate.core.generation import Delta, GenerateRequest, Usage
+from substrate.core.requests import Event, Kind, Usage
 from substrate.scheduler.jobs import Demand, Lane
-
-# The unions of every kind's requests, and of the pieces of their answers.
-Request = GenerateRequest
-Event = Delta
-Emit = Callable[[Event], None]
 
 
 class Job(Protocol):
-    """The part of a request that goes through the device as one sequence of rows."""
+    """The part of a request that goes through the device one step after another. By default it has no cache."""
 
     def demand(self) -> Demand | None:
         """None once it has ended."""
@@ -23,15 +19,19 @@ class Job(Protocol):
     @property
     def outputs(self) -> tuple[int, int]:
         """How many outputs make an acceptable answer, and how many it may give at most."""
+        return 1, 1
 
     def use_cache(self) -> None:
         """Takes hold of what a cache has for it already, so that admission does not count on computing that."""
+        return
 
     def cut_short(self) -> bool:
         """Ends the answer where it stands, if that is acceptable."""
+        return False
 
     def release(self) -> None:
         """Gives back its pages. If it runs again, it starts from its first row."""
+        return
 
 
 class Batch(Protocol):
@@ -46,25 +46,46 @@ class Batch(Protocol):
         """Takes the ended step's results into its jobs, which have not moved on till now. Returns those that failed."""
 
 
-class Model(Protocol):
-    @property
-    def version(self) -> str:
-        """Changes whenever the weights do."""
+class Engine(Protocol):
+    """One program of a model: it makes the steps of one lane."""
 
     @property
     def lane(self) -> Lane: ...
 
-    @property
-    def context(self) -> int: ...
-
-    async def open(self, request: Request, emit: Emit, usage: Usage) -> Sequence[Job]:
-        """Checks a request and makes its jobs, which will call `emit` and count into `usage`."""
-
-    def batch(self, turns: Sequence[tuple[Job, int]]) -> Batch:
-        """One step, with at most so many rows of each job."""
+    def batch(self, turns: Sequence[tuple[Any, int]]) -> Batch:
+        """One step, with at most so many rows of each of its own kind of job."""
 
     def probes(self) -> Sequence[Job]:
         """Jobs that answer nobody. Each is one step, and their shapes differ enough to tell what each part costs."""
 
     def probe(self) -> Job:
         """A short one, to see how fast the device is just now."""
+
+
+@dataclass(frozen=True, slots=True)
+class Caller(Generic[Event]):
+    """A request's way back."""
+
+    emit: Callable[[Event], None]
+    usage: Usage
+    streamed: bool
+    foresee: Callable[[Sequence[Job]], None]  # raises the refusal that these jobs would get, before work is spent
+
+
+class Model(Protocol):
+    @property
+    def kind(self) -> Kind: ...
+
+    @property
+    def version(self) -> str:
+        """Changes whenever the weights do."""
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def engines(self) -> Sequence[Engine]:
+        """Its jobs belong to the first, and run their errands on any."""
+
+    async def open(self, request: Any, caller: Caller[Any]) -> Sequence[Job]:
+        """Checks a request of its own kind, and makes its jobs. With none, the answer is already whole."""

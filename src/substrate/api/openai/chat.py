@@ -10,13 +10,21 @@ from substrate.api.exchange import read_json
 from substrate.api.openai.parameters import Alternatives, Parameters
 from substrate.api.openai.replies import finite, reply, token_text
 from substrate.core.errors import RequestError
-from substrate.core.generation import Conversation, Delta, Message
+from substrate.core.generation import Conversation, Delta, Image, Message
 from substrate.node.call import Call
+
+MAX_IMAGES = 64
+
+
+class ImageUrl(msgspec.Struct):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] | None = None
 
 
 class Part(msgspec.Struct):
     type: Annotated[str, Meta(max_length=100)]
     text: str | None = None
+    image_url: ImageUrl | str | None = None
 
 
 class ChatMessage(msgspec.Struct):
@@ -48,20 +56,32 @@ async def create(http: web.Request, call: Call) -> web.StreamResponse:
         max_tokens=body.max_completion_tokens or body.max_tokens,
         alternatives=(body.top_logprobs or 0) if body.logprobs else None,
     )
+    if len(request.images) > MAX_IMAGES:
+        raise RequestError(
+            f"the messages have {len(request.images)} images; the limit is {MAX_IMAGES}", param="messages"
+        )
     return await reply(http, call, body, request, _ChatShape(bool(body.logprobs)))
 
 
 def _message(message: ChatMessage) -> Message:
     if message.tool_calls or message.function_call or message.role == "tool":
         raise RequestError("tool calls are not supported", code="unsupported_parameter", param="messages")
-    content = message.content
-    if content is None and message.role != "assistant":
+    if message.content is None and message.role != "assistant":
         raise RequestError(f"a {message.role} message needs content", param="messages")
-    if isinstance(content, list):
-        if other := next((part for part in content if part.type != "text" or part.text is None), None):
-            raise RequestError(f"this model takes text only; a part of type {other.type!r} has none", param="messages")
-        content = "\n".join(part.text or "" for part in content)
-    return Message("system" if message.role == "developer" else message.role, content or "", message.name)
+    parts = tuple(map(_part, message.content)) if isinstance(message.content, list) else (message.content or "",)
+    texts = [part for part in parts if isinstance(part, str)]
+    content = "\n".join(texts) if len(texts) == len(parts) else parts
+    return Message("system" if message.role == "developer" else message.role, content, message.name)
+
+
+def _part(part: Part) -> str | Image:
+    if part.type == "text" and part.text is not None:
+        return part.text
+    if part.type == "image_url" and part.image_url is not None:
+        image = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
+        return Image(image.url, "high" if image.detail == "original" else image.detail or "auto")
+    message = f"a part of type {part.type!r} is not taken; send `text` or `image_url`, each with the field of that name"
+    raise RequestError(message, param="messages")
 
 
 class _ChatShape:

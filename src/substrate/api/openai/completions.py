@@ -8,17 +8,17 @@ from aiohttp import web
 from msgspec import Meta
 
 from substrate.api.exchange import read_json
-from substrate.api.openai.parameters import Alternatives, Parameters
+from substrate.api.openai.parameters import Alternatives, Parameters, TextsOrTokens, texts_or_tokens
 from substrate.api.openai.replies import finite, reply, token_text
 from substrate.core.errors import RequestError
-from substrate.core.generation import Delta, Prompt, TokenScore
+from substrate.core.generation import Delta, TokenScore
 from substrate.node.call import Call
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route alone
 
 
 class CompletionParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
-    prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    prompt: TextsOrTokens
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     logprobs: Alternatives | None = None
     echo: bool | None = None
@@ -30,20 +30,8 @@ async def create(http: web.Request, call: Call) -> web.StreamResponse:
     if body.max_tokens == 0 and not body.echo:
         raise RequestError("max_tokens must be at least 1, unless echo is set", param="max_tokens")
     max_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
-    request = body.to_request(_prompts(body.prompt), max_tokens, body.logprobs, bool(body.echo))
+    request = body.to_request(texts_or_tokens(body.prompt, "prompt"), max_tokens, body.logprobs, bool(body.echo))
     return await reply(http, call, body, request, _CompletionShape(body.logprobs is not None))
-
-
-def _prompts(prompt: str | list[str | int | list[int]]) -> tuple[Prompt, ...]:
-    """A text, a list of token ids, or a list of either."""
-    if isinstance(prompt, str):
-        return (prompt,)
-    tokens = tuple(item for item in prompt if isinstance(item, int))
-    if len(tokens) == len(prompt):
-        return (tokens,)
-    if tokens:
-        raise RequestError("prompt mixes token ids with texts or lists", param="prompt")
-    return tuple(item if isinstance(item, str) else tuple(item) for item in prompt if not isinstance(item, int))
 
 
 class _CompletionShape:

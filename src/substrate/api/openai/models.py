@@ -20,5 +20,6 @@ def _card(resident: Resident) -> object:
         "object": "model",
         "created": int(resident.since),
         "owned_by": "substrate",
+        "kind": resident.model.kind,
         "max_model_len": resident.model.context,
     }

@@ -14,6 +14,7 @@ Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=1000)]
+TextsOrTokens = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
 
 # Fields of OpenAI's, vLLM's and llama.cpp's that would change the answer, with the values at which they would not.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -107,3 +108,15 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
             alternatives=alternatives,
             echo=echo,
         )
+
+
+def texts_or_tokens(given: TextsOrTokens, param: str) -> tuple[str | tuple[int, ...], ...]:
+    """A text, a list of token ids, or a list of either."""
+    if isinstance(given, str):
+        return (given,)
+    tokens = tuple(item for item in given if isinstance(item, int))
+    if len(tokens) == len(given):
+        return (tokens,)
+    if tokens:
+        raise RequestError(f"{param} mixes token ids with texts or lists", param=param)
+    return tuple(item if isinstance(item, str) else tuple(item) for item in given if not isinstance(item, int))

@@ -5,17 +5,17 @@ import time
 from collections import defaultdict
 from typing import Protocol
 
-import msgspec
 from aiohttp import web
 
-from substrate.api.exchange import NODE, as_error, error_body, json_response
+from substrate.api.events import send_events
+from substrate.api.exchange import NODE, json_response
+from substrate.api.images import FETCHER
 from substrate.api.inference import read_budget
 from substrate.api.openai.parameters import Parameters
-from substrate.core.generation import Delta, GenerateRequest, Usage
+from substrate.core.generation import Delta, GenerateRequest
+from substrate.core.requests import Usage
 from substrate.node.answer import Answer
 from substrate.node.call import Call
-
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class Shape(Protocol):
@@ -38,6 +38,9 @@ async def reply(
         "model": request.model,
     }
     budget = read_budget(http, parameters.budget_ms, parameters.token_budget_ms, bool(parameters.stream))
+    if request.images:
+        http.app[NODE].model_for(call, request, budget)
+        request = await http.app[FETCHER].with_files(request, call.answer)
     answer = await http.app[NODE].infer(call, request, budget)
     if parameters.stream:
         with_usage = bool(parameters.stream_options and parameters.stream_options.include_usage)
@@ -51,34 +54,16 @@ async def reply(
 
 
 async def _stream(
-    http: web.Request, answer: Answer, head: dict[str, object], shape: Shape, with_usage: bool
+    http: web.Request, answer: Answer[Delta], head: dict[str, object], shape: Shape, with_usage: bool
 ) -> web.StreamResponse:
     if with_usage:
         head = head | {"usage": None}
-    deltas: list[Delta] | None = await anext(answer)  # until then, an error can still be a status
-    response = web.StreamResponse(headers=_STREAM_HEADERS)
-    try:
-        await response.prepare(http)
-        try:
-            while deltas:
-                if chunks := [chunk for delta in deltas for chunk in shape.chunks(delta)]:
-                    await response.write(b"".join(_event(head | {"choices": [chunk]}) for chunk in chunks))
-                deltas = await anext(answer, None)
-            usage = _event(head | {"choices": [], "usage": _usage(answer.usage)}) if with_usage else b""
-            ending = usage + b"data: [DONE]\n\n"
-        except ConnectionError:
-            raise
-        except Exception as fault:
-            answer.error = as_error(fault)
-            ending = _event(error_body(answer.error))
-        await response.write_eof(ending)
-    except ConnectionError:
-        pass  # the caller has gone
-    return response
-
-
-def _event(body: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body)
+    return await send_events(
+        http,
+        answer,
+        lambda delta: [head | {"choices": [chunk]} for chunk in shape.chunks(delta)],
+        lambda: [head | {"choices": [], "usage": _usage(answer.usage)}] if with_usage else [],
+    )
 
 
 def _join(deltas: list[Delta]) -> Delta:

@@ -7,17 +7,19 @@ from substrate.compiler.formats import MAX_ALTERNATIVES
 
 MAX_THREADS = 256
 
-DRAW = struct.Struct("6i5f")
-NUDGE = struct.Struct("2if")
+SPAN = struct.Struct("2P5i0P")
+DRAW = struct.Struct("7i5f")
+NUDGE = struct.Struct("3if")
 PICK = struct.Struct(f"if{MAX_ALTERNATIVES}i{MAX_ALTERNATIVES}f")
 
 
 class Step(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("weights", "scratch", "cache")),
-        *((name, ctypes.c_char_p) for name in ("rows", "pages", "draws", "nudges")),
+        *((name, ctypes.c_char_p) for name in ("spans", "tokens", "row_spans", "pages", "draws", "nudges")),
         ("picks", ctypes.c_void_p),
-        *((name, ctypes.c_int32) for name in ("row_count", "page_count", "draw_count", "nudge_count", "cache_pages")),
+        *((f"{name}_count", ctypes.c_int32) for name in ("span", "row", "page", "draw", "nudge")),
+        ("cache_pages", ctypes.c_int32),
     )
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import dataclasses
+import math
 import mmap
 from array import array
 from collections.abc import Sequence
@@ -12,10 +14,12 @@ from numpy.typing import NDArray
 
 from substrate.backends.contract import Draw, Pick, Span
 from substrate.backends.cpu import abi
-from substrate.compiler.formats import MAX_ALTERNATIVES, MAX_DRAWS, MAX_ROWS, PAGE_ROWS
+from substrate.compiler.formats import MAX_ALTERNATIVES, PAGE_ROWS
+from substrate.compiler.lower import PER_DRAW
 from substrate.compiler.pipeline import Compiled
 from substrate.compiler.plan import row_bytes
 from substrate.core.errors import SetupError
+from substrate.graph.ops import PER_SEQUENCE
 
 
 class _Memory:
@@ -27,13 +31,22 @@ class _Memory:
         self.address: int = self.bytes.ctypes.data
 
 
-class CpuProgram:
-    max_rows, max_draws, page_rows = MAX_ROWS, MAX_DRAWS, PAGE_ROWS
+@dataclasses.dataclass(frozen=True)
+class _Workspace:
+    """What a step has to itself. An encoder's keys and values last for one step, so its cache is part of this."""
 
-    def __init__(self, compiled: Compiled, cache_pages: int) -> None:
+    scratch: _Memory
+    cache: _Memory
+
+
+class CpuProgram:
+    page_rows = PAGE_ROWS
+
+    def __init__(self, compiled: Compiled, cache_pages: int = 0) -> None:
         self.plan = compiled.plan
-        self.vocabulary = self.plan.logits.width
-        self.cache_pages = cache_pages
+        self.limits = limits = self.plan.limits
+        self.width = self.plan.output.width if self.plan.output else 0
+        self.cache_pages = cache_pages if limits.decodes else limits.max_rows // PAGE_ROWS + limits.max_spans
         self._library = open_library(compiled.library)
         self._library.program_check.restype = ctypes.c_char_p
         self._entries = [
@@ -42,35 +55,56 @@ class CpuProgram:
         ]
         self._weights = map_weights(compiled.weights)
         self._weights_address = self._weights.ctypes.data
-        self._cache = _Memory(cache_pages * self.plan.page_bytes)
-        self._spare_scratch: list[_Memory] = []
+        self._cache = self._new_cache() if limits.decodes else None
+        self._spare: list[_Workspace] = []
+
+    def new_memory(self) -> object:
+        return _Memory(self.limits.memory_bytes)
 
     def prepare(self, spans: Sequence[Span]) -> "CpuStep":
-        rows, pages = array("i"), array("i")
-        draws: list[Draw] = []
-        packed_draws: list[bytes] = []
+        tokens, row_spans, pages = array("i"), array("i"), array("i")
+        packed_spans: list[bytes] = []
+        draws: list[bytes] = []
         nudges: list[bytes] = []
-        for span in spans:
-            first_row, table = len(rows) // 3, len(pages)
-            for position, token in enumerate(span.tokens, span.position):
-                rows.extend((token, position, table))
-            pages.extend(span.pages)
-            draws += span.draws
-            for draw in span.draws:
-                packed_draws.append(_pack_draw(draw, first_row, len(nudges)))
-                nudges += [abi.NUDGE.pack(*nudge) for nudge in draw.nudges]
+        for index, span in enumerate(spans):
+            first_row, rows, table = len(tokens), len(span.tokens), len(pages)
+            inputs = self._features_address(span), self._memory_address(span)
+            packed_spans.append(abi.SPAN.pack(*inputs, first_row, rows, span.position, table, span.second_segment))
+            tokens.extend(span.tokens)
+            row_spans += array("i", [index]) * rows
+            pages.extend(span.pages if self.limits.decodes else range(table, table - (-rows // PAGE_ROWS)))
+            draws += [_pack_draw(draw, first_row, nudges) for draw in span.draws]
 
-        scratch = self._spare_scratch.pop() if self._spare_scratch else _Memory(self.plan.scratch_bytes)
+        space = self._spare.pop() if self._spare else self._new_workspace()
         picks = ctypes.create_string_buffer(len(draws) * abi.PICK.size)
         step = abi.Step(
-            *(self._weights_address, scratch.address, self._cache.address),
-            *(rows.tobytes(), pages.tobytes(), b"".join(packed_draws), b"".join(nudges), ctypes.addressof(picks)),
-            *(len(rows) // 3, len(pages), len(draws), len(nudges), self.cache_pages),
+            *(self._weights_address, space.scratch.address, space.cache.address),
+            *(b"".join(packed_spans), tokens.tobytes(), row_spans.tobytes(), pages.tobytes()),
+            *(b"".join(draws), b"".join(nudges), ctypes.addressof(picks)),
+            *(len(spans), len(tokens), len(pages), len(draws), len(nudges), self.cache_pages),
         )
         if fault := self._library.program_check(ctypes.byref(step)):
             raise ValueError(f"{fault.decode()} is out of range")
         run = abi.Run(*self._entries, ctypes.addressof(step), len(self.plan.phases), -1)
-        return CpuStep(self, run, step, scratch, draws, picks)
+        return CpuStep(self, run, step, space, spans, picks)
+
+    def _new_cache(self) -> _Memory:
+        return _Memory(self.cache_pages * self.plan.page_bytes)
+
+    def _new_workspace(self) -> _Workspace:
+        return _Workspace(_Memory(self.plan.scratch_bytes), self._cache or self._new_cache())
+
+    def _features_address(self, span: Span) -> int:
+        if (rows := span.features) is None:
+            return 0
+        dtype, width = self.limits.features or ("V", 0)
+        if rows.dtype != dtype or rows.shape != (len(span.tokens), width) or not rows.flags.c_contiguous:
+            raise ValueError("the shape of a span's features is out of range")
+        return int(rows.ctypes.data)
+
+    def _memory_address(self, span: Span) -> int:
+        memory = span.memory
+        return memory.address if isinstance(memory, _Memory) and len(memory.bytes) == self.limits.memory_bytes else 0
 
 
 class CpuStep:
@@ -81,12 +115,12 @@ class CpuStep:
         program: CpuProgram,
         run: abi.Run,
         step: abi.Step,
-        scratch: _Memory,
-        draws: list[Draw],
+        space: _Workspace,
+        spans: Sequence[Span],
         picks: ctypes.Array[ctypes.c_char],
     ) -> None:
         self.run = run
-        self._program, self._step, self._scratch, self._draws, self._picks = program, step, scratch, draws, picks
+        self._program, self._step, self._space, self._spans, self._picks = program, step, space, spans, picks
 
     @property
     def ended(self) -> bool:
@@ -97,30 +131,36 @@ class CpuStep:
         return float(self.run.busy_ns / 1e6)
 
     def picks(self) -> list[Pick]:
-        picks = []
-        for draw, (token, logprob, *top) in zip(self._draws, abi.PICK.iter_unpack(self._picks), strict=True):
-            count = min(draw.alternatives or 0, self._program.vocabulary)
+        picks, draws = [], (draw for span in self._spans for draw in span.draws)
+        for draw, (token, logprob, *top) in zip(draws, abi.PICK.iter_unpack(self._picks), strict=True):
+            count = min(draw.alternatives or 0, self._program.width)
             alternatives = list(zip(top[:count], top[MAX_ALTERNATIVES:], strict=False)) if count else ()
-            picks.append(Pick(token if token >= 0 else None, logprob, alternatives))
+            picks.append(Pick(token, logprob, alternatives))
         return picks
 
-    def logits(self) -> NDArray[np.float32]:
-        """[draws, vocabulary], for checking a program against its reference."""
-        plan = self._program.plan
-        rows = self._scratch.bytes[plan.scratch[plan.logits] :][: len(self._draws) * row_bytes(plan.logits)]
-        return rows.view(np.float32).reshape(-1, row_bytes(plan.logits) // 4)[:, : plan.logits.width].copy()
+    def output(self) -> NDArray[np.float32]:
+        plan, step = self._program.plan, self._step
+        if not (tensor := plan.output):
+            return np.zeros((0, 0), np.float32)
+        counts = {PER_DRAW: step.draw_count, PER_SEQUENCE: step.span_count}
+        count = counts[tensor.fold] if tensor.fold in counts else step.row_count // tensor.fold
+        rows = self._space.scratch.bytes[plan.scratch[tensor] :][: count * row_bytes(tensor)]
+        return rows.view(np.float32).reshape(count, row_bytes(tensor) // 4)[:, : tensor.width].copy()
 
     def free(self) -> None:
-        self._program._spare_scratch.append(self._scratch)
+        self._program._spare.append(self._space)
 
 
-def _pack_draw(draw: Draw, first_row: int, first_nudge: int) -> bytes:
-    sampling = draw.sampling
+def _pack_draw(draw: Draw, first_row: int, nudges: list[bytes]) -> bytes:
+    """Adds the draw's own to `nudges`."""
+    sampling, first_nudge = draw.sampling, len(nudges)
+    nudges += [abi.NUDGE.pack(token, 1, repeated, bias) for token, repeated, bias in draw.nudges]
+    nudges += [abi.NUDGE.pack(tokens.start, len(tokens), False, -math.inf) for tokens in draw.banned]
     return abi.DRAW.pack(
         first_row + draw.row,
         -1 if draw.given is None else draw.given,
         -1 if draw.alternatives is None else draw.alternatives,
-        *(first_nudge, len(draw.nudges), sampling.top_k),
+        *(first_nudge, len(nudges) - first_nudge, draw.bloc, sampling.top_k),
         *(sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty, draw.uniform),
     )
 

@@ -1,8 +1,9 @@
-/* Causal attention over the paged float16 cache.
+/* Attention over pages of float16 keys and values.
  *
- * A page holds 16 positions of every layer. Within it, each KV head has its keys, transposed to [size][16], and
- * then its values, [16][size], with the head's size padded to 16. Every key and value is read from the cache, in
- * blocks that start at fixed positions, so a row's result does not depend on how its prompt was cut. */
+ * A page holds 16 positions. Within a layer's part of it, each KV head has its keys, transposed to [size][16], and
+ * then its values, [16][size], with the head's size padded to 16. Every key and value is read from the pages, in
+ * blocks that start at fixed positions, so a row's result depends neither on its neighbours nor on how its prompt
+ * was cut. */
 #pragma once
 #include "rows.h"
 
@@ -12,24 +13,26 @@ enum {
     MAX_HEAD_SIZE = 512,
 };
 
-/* One layer's place in the cache. */
+/* One layer's place: in the cache, or else in the `memory_rows` rows of a sequence's memory. */
 typedef struct {
     int64_t offset, page_bytes;
-    int head_size;
+    int head_size, memory_rows;
 } Layer;
 
 INLINE int head_halves(Layer layer) { return PAGE_ROWS * ROUND_UP(layer.head_size, 16); }
 
-INLINE half *keys_at(const Step *step, Layer layer, int table, int position, int head) {
-    uint8_t *page = step->cache + step->pages[table + position / PAGE_ROWS] * layer.page_bytes;
+INLINE half *keys_at(const Step *step, Layer layer, const Span *span, int position, int head) {
+    const int index = position / PAGE_ROWS;
+    uint8_t *page = layer.memory_rows ? span->memory + index * layer.page_bytes
+                                      : step->cache + step->pages[span->table + index] * layer.page_bytes;
     return (half *)(page + layer.offset) + 2 * head * head_halves(layer);
 }
 
 /* Stores the keys or the values of the heads that lie in columns [column, column + n) of one row. */
-INLINE void write_cache(const Step *step, Layer layer, int values, int row, const float *x, int column, int n) {
-    const int size = layer.head_size, padded = ROUND_UP(size, 16), slot = step->rows[row].position % PAGE_ROWS;
+INLINE void write_cache(const Step *step, Layer layer, int values, Place place, const float *x, int column, int n) {
+    const int size = layer.head_size, padded = ROUND_UP(size, 16), slot = place.position % PAGE_ROWS;
     for (int first = 0; first < n; first += size) {
-        half *keys = keys_at(step, layer, step->rows[row].table, step->rows[row].position, (column + first) / size);
+        half *keys = keys_at(step, layer, place.span, place.position, (column + first) / size);
         half rounded[MAX_HEAD_SIZE];
         for (int i = 0; i < size; i += LANES)
             store_halves(rounded + i, smaller(larger(load(x + first + i), splat(-65504)), splat(65504)));
@@ -49,7 +52,8 @@ INLINE void add_outer(vec sums[][2], const float *a, int stride, const half *b, 
 
 /* A few queries of one sequence that share a KV head, in order of position, with their running softmax. */
 typedef struct {
-    int table, head, positions[QUERIES];
+    const Span *span;
+    int head, seen[QUERIES]; /* how many positions each one attends to */
     float query[QUERIES][MAX_HEAD_SIZE], mixed[QUERIES][MAX_HEAD_SIZE];
     float scores[QUERIES][KEY_BLOCK], peak[QUERIES];
     vec total[QUERIES];
@@ -57,8 +61,8 @@ typedef struct {
 
 INLINE void score_keys(const Step *step, Layer layer, Queries *s, int count, int first, int keys) {
     for (int k = 0; k < keys; k += PAGE_ROWS) {
-        const half *page = keys_at(step, layer, s->table, first + k, s->head);
-        const half *next = keys_at(step, layer, s->table, MIN(first + k + PAGE_ROWS, s->positions[count - 1]), s->head);
+        const half *page = keys_at(step, layer, s->span, first + k, s->head);
+        const half *next = keys_at(step, layer, s->span, MIN(first + k + PAGE_ROWS, s->seen[count - 1] - 1), s->head);
         vec sums[QUERIES][2] = {0};
         for (int i = 0; i < layer.head_size; i++) {
             __builtin_prefetch(next + 2 * i * PAGE_ROWS); /* pages are scattered: the processor cannot guess */
@@ -72,7 +76,7 @@ INLINE void score_keys(const Step *step, Layer layer, Queries *s, int count, int
 /* Turns one query's scores into weights, and rescales what it has mixed so far to the new peak. */
 INLINE void soften(Queries *s, int q, int first, int keys, int padded) {
     float *scores = s->scores[q];
-    const int visible = s->positions[q] + 1 - first;
+    const int visible = s->seen[q] - first;
     for (int k = MAX(visible, 0); k < ROUND_UP(keys, LANES); k++) scores[k] = -INFINITY;
     vec peaks = splat(s->peak[q]);
     for (int k = 0; k < keys; k += LANES) peaks = larger(peaks, load(scores + k));
@@ -95,7 +99,7 @@ INLINE void mix_values(const Step *step, Layer layer, Queries *s, int count, int
         UNROLL for (int q = 0; q < count; q++)
             UNROLL for (int j = 0; j < 2; j++) sums[q][j] = load(s->mixed[q] + i + j * LANES);
         for (int k = 0; k < keys; k += PAGE_ROWS) {
-            const half *values = keys_at(step, layer, s->table, first + k, s->head) + head_halves(layer) + i;
+            const half *values = keys_at(step, layer, s->span, first + k, s->head) + head_halves(layer) + i;
             for (int slot = 0; slot < MIN(PAGE_ROWS, keys - k); slot++)
                 add_outer(sums, &s->scores[0][k + slot], KEY_BLOCK, values + slot * padded, count);
         }
@@ -105,7 +109,7 @@ INLINE void mix_values(const Step *step, Layer layer, Queries *s, int count, int
 }
 
 INLINE void attend_queries(const Step *step, Layer layer, Queries *s, int count) {
-    const int padded = ROUND_UP(layer.head_size, 16), length = s->positions[count - 1] + 1;
+    const int padded = ROUND_UP(layer.head_size, 16), length = s->seen[count - 1];
     for (int q = 0; q < count; q++) {
         s->peak[q] = -INFINITY, s->total[q] = splat(0);
         memset(s->mixed[q], 0, padded * sizeof(float));
@@ -120,16 +124,17 @@ INLINE void attend_queries(const Step *step, Layer layer, Queries *s, int count)
 
 /* A tile is a few rows, and the `sharing` query heads of one KV head. */
 INLINE void attend(float *out, int out_stride, const Step *step, Layer layer, const float *queries, int stride,
-                   int sharing, float scale, Tile t) {
+                   int fold, int sharing, float scale, int causal, Tile t) {
     const int size = layer.head_size;
     Queries s;
     s.head = t.column / (sharing * size);
     for (int done = 0, count; done < t.rows * sharing; done += count) {
-        s.table = step->rows[t.row + done / sharing].table;
+        s.span = place_of(step, t.row + done / sharing, fold).span;
         for (count = 0; count < QUERIES && done + count < t.rows * sharing; count++) {
             const int row = t.row + (done + count) / sharing, column = t.column + (done + count) % sharing * size;
-            if (step->rows[row].table != s.table) break;
-            s.positions[count] = step->rows[row].position;
+            const Place place = place_of(step, row, fold);
+            if (place.span != s.span) break;
+            s.seen[count] = layer.memory_rows ? layer.memory_rows : causal ? place.position + 1 : place.length;
             for (int i = 0; i < size; i++) s.query[count][i] = queries[row * stride + column + i] * scale;
         }
         switch (count) {

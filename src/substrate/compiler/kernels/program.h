@@ -1,7 +1,9 @@
-/* What turns a model's kernels into a program: the table of phases, and the check that guards every step. */
+/* What turns a model's kernels into a program: the table of phases, and the cutting of each into tiles. */
 #pragma once
 #include "attention.h"
+#include "check.h"
 #include "sample.h"
+#include "sequences.h"
 
 #define EXPORT __attribute__((visibility("default")))
 
@@ -9,12 +11,13 @@
 #define WEIGHTS(type, i) ((const type *)(step->weights + at[i]))
 #define SCRATCH(type, i) ((type *)(step->scratch + at[i]))
 
-enum { OVER_ROWS, OVER_DRAWS };
+/* A kernel has a row for each draw, for each sequence, or for every `fold` rows of the step. */
+enum { PER_DRAW = -1, PER_SEQUENCE = 0 };
 enum { ROW_MAJOR, COLUMN_MAJOR };
 
 typedef struct {
     void (*run)(const Step *step, const int64_t *at, Tile t);
-    int over, order, tile_rows, tile_columns, width;
+    int fold, order, tile_rows, tile_columns, width;
     const int64_t *at;
 } Kernel;
 
@@ -24,16 +27,14 @@ typedef struct {
     const Kernel *kernels;
 } Phase;
 
-#define KERNEL(run, over, order, rows, columns, width, ...) \
-    {run, over, order, rows, columns, width, (const int64_t[]){__VA_ARGS__}}
+#define KERNEL(run, fold, order, rows, columns, width, ...) \
+    {run, fold, order, rows, columns, width, (const int64_t[]){__VA_ARGS__}}
 #define PHASE(...) {sizeof((Kernel[]){__VA_ARGS__}) / sizeof(Kernel), (const Kernel[]){__VA_ARGS__}}
 
-typedef struct {
-    int max_rows, max_draws, vocabulary;
-} Limits;
-
 INLINE int rows_of(const Kernel *k, const Step *step) {
-    return k->over == OVER_ROWS ? step->row_count : step->draw_count;
+    return k->fold == PER_DRAW ? step->draw_count
+           : k->fold == PER_SEQUENCE ? step->span_count
+                                     : step->row_count / k->fold;
 }
 
 INLINE int tiles_down(const Kernel *k, const Step *step) {
@@ -61,32 +62,4 @@ INLINE void run_tile(const Phase *phase, const Step *step, int tile) {
         }
         tile -= down * across;
     }
-}
-
-INLINE int within(int64_t value, int64_t low, int64_t end) { return low <= value && value < end; }
-
-/* Every index that a kernel will follow is checked here, once. Returns what is out of range, or NULL. */
-static const char *check_step(const Step *step, Limits limits) {
-    if (!within(step->row_count, 1, limits.max_rows + 1)) return "the number of rows";
-    if (!within(step->draw_count, 0, limits.max_draws + 1)) return "the number of draws";
-    for (int i = 0; i < step->page_count; i++)
-        if (!within(step->pages[i], 0, step->cache_pages)) return "a page";
-    for (int i = 0; i < step->row_count; i++) {
-        const Row *row = step->rows + i;
-        if (!within(row->token, 0, limits.vocabulary)) return "a token";
-        if (row->position < 0 || !within(row->table, 0, step->page_count - row->position / PAGE_ROWS))
-            return "a position";
-        if (i && row->table == row[-1].table && row->position - 1 != row[-1].position) return "a position";
-    }
-    for (int i = 0; i < step->nudge_count; i++)
-        if (!within(step->nudges[i].token, 0, limits.vocabulary)) return "a biased token";
-    for (int i = 0; i < step->draw_count; i++) {
-        const Draw *draw = step->draws + i;
-        if (!within(draw->row, 0, step->row_count)) return "a draw's row";
-        if (!within(draw->given, -1, limits.vocabulary)) return "a scored token";
-        if (!within(draw->alternatives, -1, MAX_ALTERNATIVES + 1)) return "the number of alternatives";
-        if (draw->nudge_count < 0 || !within(draw->first_nudge, 0, (int64_t)step->nudge_count - draw->nudge_count + 1))
-            return "a draw's biases";
-    }
-    return NULL;
 }

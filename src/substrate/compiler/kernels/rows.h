@@ -32,14 +32,46 @@ INLINE void silu(float *out, const float *x, int n) {
     for (int i = 0; i < n; i += LANES) store(out + i, load(x + i) / (1 + exponential(-load(x + i))));
 }
 
-INLINE void rms_norm(float *out, const float *x, const float *weight, float epsilon, int n) {
+/* Both forms are x · sigmoid(x · p(x²)). For the one by tanh that is exact; for the other, p is fitted to 3e-5. */
+INLINE void gelu(float *out, const float *x, int by_tanh, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        const vec v = load(x + i), s = smaller(v * v, splat(36));
+        const vec p = by_tanh ? multiply_add(s, splat(0.0713548163f), splat(1.59576912f))
+                              : multiply_add(s, multiply_add(s, splat(-7.03033561e-4f), splat(0.0740112921f)),
+                                             splat(1.59501577f));
+        store(out + i, v / (1 + exponential(-v * p)));
+    }
+}
+
+INLINE void hyperbolic_tangent(float *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES) store(out + i, 1 - 2 / (1 + exponential(2 * load(x + i))));
+}
+
+INLINE float sum_squares(const float *x, float centre, int n) {
     vec squares = {0};
     for (int i = 0; i < n; i += LANES) {
-        vec v = load_first(x + i, n - i, 0);
+        vec v = load_first(x + i, n - i, centre) - centre;
         squares = multiply_add(v, v, squares);
     }
-    float scale = 1 / sqrtf(sum_lanes(squares) / n + epsilon);
+    return sum_lanes(squares);
+}
+
+INLINE void rms_norm(float *out, const float *x, const float *weight, float epsilon, int n) {
+    const float scale = 1 / sqrtf(sum_squares(x, 0, n) / n + epsilon);
     for (int i = 0; i < n; i += LANES) store(out + i, load(x + i) * scale * load(weight + i));
+}
+
+INLINE void layer_norm(float *out, const float *x, const float *weight, const float *bias, float epsilon, int n) {
+    vec sums = {0};
+    for (int i = 0; i < n; i += LANES) sums += load_first(x + i, n - i, 0);
+    const float mean = sum_lanes(sums) / n, scale = 1 / sqrtf(sum_squares(x, mean, n) / n + epsilon);
+    for (int i = 0; i < n; i += LANES)
+        store(out + i, multiply_add((load(x + i) - mean) * scale, load(weight + i), load(bias + i)));
+}
+
+INLINE void normalize(float *out, const float *x, int n) {
+    const float length = fmaxf(sqrtf(sum_squares(x, 0, n)), 1e-12f);
+    for (int i = 0; i < n; i += LANES) store(out + i, load(x + i) / length);
 }
 
 /* The cosines, then the sines, of a position's rotary angles. */

@@ -74,14 +74,30 @@ static int draw_weighted(const float *weights, int n, const Draw *draw) {
     return find(weights, n, 1); /* rounding carried the draw past the end */
 }
 
-static int choose_token(float *work, const float *logits, int n, float peak, const Draw *draw, const Nudge *nudges) {
-    if (draw->nudge_count) {
-        memcpy(work, logits, n * sizeof(float));
-        for (const Nudge *nudge = nudges + draw->first_nudge, *end = nudge + draw->nudge_count; nudge < end; nudge++) {
-            float x = work[nudge->token];
-            if (nudge->repeated) x = x > 0 ? x / draw->repetition_penalty : x * draw->repetition_penalty;
-            work[nudge->token] = fmaxf(fminf(x + nudge->bias, FLT_MAX), -FLT_MAX);
+static void nudge_logits(float *logits, const Draw *draw, const Nudge *nudges) {
+    for (const Nudge *nudge = nudges + draw->first_nudge, *end = nudge + draw->nudge_count; nudge < end; nudge++) {
+        const float penalty = nudge->repeated ? draw->repetition_penalty : 1, bias = nudge->bias;
+        for (float *x = logits + nudge->token, *last = x + nudge->count; x < last; x++) {
+            const float nudged = (*x > 0 ? *x / penalty : *x * penalty) + bias;
+            *x = MAX(MIN(nudged, FLT_MAX), -FLT_MAX);
         }
+    }
+}
+
+/* Whisper spreads one choice, that a timestamp comes next, over 1,501 tokens. Each alone would lose to a word. */
+static void favour_bloc(float *logits, int n, int bloc) {
+    const float rival = peak_of(logits, bloc);
+    float total = 0;
+    for (int i = bloc; i < n; i++) total += expf(logits[i] - rival);
+    if (total > 1)
+        for (int i = 0; i < bloc; i++) logits[i] = -FLT_MAX;
+}
+
+static int choose_token(float *work, const float *logits, int n, float peak, const Draw *draw, const Nudge *nudges) {
+    if (draw->nudge_count || draw->bloc) {
+        memcpy(work, logits, n * sizeof(float));
+        nudge_logits(work, draw, nudges);
+        if (draw->bloc) favour_bloc(work, n, draw->bloc);
         logits = work, peak = peak_of(work, n);
     }
     if (draw->temperature == 0) return find(logits, n, peak);

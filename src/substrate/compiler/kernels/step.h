@@ -1,17 +1,22 @@
 /* What one step is given, and what it gives back. backends/cpu/abi.py mirrors these structures. */
 #pragma once
-#include <stdint.h>
+#include "vector.h"
 
 enum { PAGE_ROWS = 16, MAX_ALTERNATIVES = 20 };
 
-/* One token of one sequence. The sequence's cache pages are listed from `pages[table]` on. */
+/* Consecutive rows of one sequence. For an encoder, all of its rows. */
 typedef struct {
-    int32_t token, position, table;
-} Row;
+    const void *features; /* [rows][width] floats or pixels, if the program takes any */
+    uint8_t *memory;      /* the keys and values of cross-attention, if it has that */
+    int32_t first_row, rows;
+    int32_t position;       /* of its first row */
+    int32_t table;          /* the sequence's cache pages are listed from `pages[table]` on */
+    int32_t second_segment; /* the position at which the second text of a pair begins */
+} Span;
 
-/* A change to one token's logit: the repetition penalty if `repeated`, and then the bias. */
+/* A change to the logits of `count` tokens: the repetition penalty if `repeated`, and then the bias. */
 typedef struct {
-    int32_t token, repeated;
+    int32_t token, count, repeated;
     float bias;
 } Nudge;
 
@@ -21,6 +26,7 @@ typedef struct {
     int32_t given;        /* score this token instead of choosing one; or -1 */
     int32_t alternatives; /* how many of the likeliest tokens to report; -1 for no log-probabilities at all */
     int32_t first_nudge, nudge_count;
+    int32_t bloc; /* the tokens from this one on win if together they are likelier than any other; or 0 */
     int32_t top_k;
     float temperature, top_p, min_p, repetition_penalty;
     float uniform; /* the random number, in [0, 1) */
@@ -37,15 +43,28 @@ typedef struct {
 typedef struct {
     const uint8_t *weights;
     uint8_t *scratch, *cache;
-    const Row *rows;
+    const Span *spans;
+    const int32_t *tokens, *row_spans; /* for each row: its token, and the index of its span */
     const int32_t *pages;
     const Draw *draws;
     const Nudge *nudges;
     Pick *picks;
-    int32_t row_count, page_count, draw_count, nudge_count, cache_pages;
+    int32_t span_count, row_count, page_count, draw_count, nudge_count, cache_pages;
 } Step;
 
 /* The part of a kernel's output that one thread computes at a time. */
 typedef struct {
     int row, rows, column, columns;
 } Tile;
+
+/* Where a row stands in its sequence. */
+typedef struct {
+    const Span *span;
+    int position, length;
+} Place;
+
+/* For a tensor with one row for every `fold` rows of the step. */
+INLINE Place place_of(const Step *step, int row, int fold) {
+    const Span *span = step->spans + step->row_spans[row * fold];
+    return (Place){span, (span->position - span->first_row + row * fold) / fold, (span->position + span->rows) / fold};
+}

@@ -1,6 +1,6 @@
 """One file for each architecture, named after its `model_type`, so this folder is the registry.
 
-Each file has a `Config`, which config.json is checked against, and `build(config)`, which gives the graph.
+Each has a `Config`, which config.json is checked against, and `build(config, checkpoint)`, which gives its network.
 """
 
 import importlib
@@ -9,20 +9,20 @@ import pkgutil
 import msgspec
 
 from substrate.core.errors import SetupError
-from substrate.graph.ops import Graph
 from substrate.models.checkpoint import Checkpoint
+from substrate.models.network import Network
 
 
-def build_graph(checkpoint: Checkpoint) -> Graph:
+def build_network(checkpoint: Checkpoint) -> Network:
     config = checkpoint.read_json("config.json")
-    known = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    known = sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__))
     if (model_type := config.get("model_type")) not in known:
         raise SetupError(f"{checkpoint}: architecture {model_type!r} is not supported; these are: {', '.join(known)}")
     if config.get("quantization_config"):
         raise SetupError(f"{checkpoint}: its weights are already quantised; name the bf16, f16 or f32 original")
-    architecture = importlib.import_module(f"{__name__}.{model_type}")
+    architecture = importlib.import_module(f"{__name__}.{model_type}".replace("-", "_"))
     try:
-        graph: Graph = architecture.build(msgspec.convert(config, architecture.Config))
+        network: Network = architecture.build(msgspec.convert(config, architecture.Config), checkpoint)
     except ValueError as error:
         raise SetupError(f"{checkpoint}: config.json: {error}") from error
-    return graph
+    return network

@@ -4,8 +4,11 @@ from typing import Literal
 
 import msgspec
 
-from substrate.graph.ops import Graph, Tensor, attention, embed, linear, rms_norm, rotate, silu
+from substrate.graph.layers import attention, decoder, embed, linear, rms_norm, rotate, silu
+from substrate.graph.ops import Tensor
+from substrate.models.checkpoint import Checkpoint
 from substrate.models.config import HeadSize, Layers, Positions, Positive, Size
+from substrate.models.network import Network
 from substrate.models.rope import Rope, rope_angles
 
 
@@ -33,19 +36,22 @@ class Config(msgspec.Struct, frozen=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
-def build(config: Config) -> Graph:
+def build(config: Config, _: Checkpoint) -> Network:
+    x = layers(config, "model", embed("model.embed_tokens", config.vocab_size, config.hidden_size))
+    logits = linear(x, "model.embed_tokens" if config.tie_word_embeddings else "lm_head", config.vocab_size)
+    return Network("generate", decoder(logits, config.max_position_embeddings))
+
+
+def layers(config: Config, name: str, x: Tensor) -> Tensor:
     rope = config.rope_scaling or config.rope_parameters or Rope()
     turn = rope_angles(rope, config.rope_theta, config.head_size, config.max_position_embeddings)
-    x = embed("model.embed_tokens", config.vocab_size, config.hidden_size)
     for index in range(config.num_hidden_layers):
-        layer = f"model.layers.{index}"
+        layer = f"{name}.layers.{index}"
         normed = rms_norm(x, f"{layer}.input_layernorm", config.rms_norm_eps)
         x = x + self_attention(config, f"{layer}.self_attn", normed, turn)
         normed = rms_norm(x, f"{layer}.post_attention_layernorm", config.rms_norm_eps)
         x = x + feed_forward(config, f"{layer}.mlp", normed)
-    x = rms_norm(x, "model.norm", config.rms_norm_eps)
-    logits = linear(x, "model.embed_tokens" if config.tie_word_embeddings else "lm_head", config.vocab_size)
-    return Graph(logits, context=config.max_position_embeddings)
+    return rms_norm(x, f"{name}.norm", config.rms_norm_eps)
 
 
 def self_attention(config: Config, name: str, x: Tensor, turn: Tensor) -> Tensor:
@@ -54,7 +60,7 @@ def self_attention(config: Config, name: str, x: Tensor, turn: Tensor) -> Tensor
     queries = rotate(linear(x, f"{name}.q_proj", heads * size, bias), turn)
     keys = rotate(linear(x, f"{name}.k_proj", kv_heads * size, bias), turn)
     values = linear(x, f"{name}.v_proj", kv_heads * size, bias)
-    return linear(attention(queries, keys, values, size), f"{name}.o_proj", config.hidden_size, bias)
+    return linear(attention(queries, keys, values, size, causal=True), f"{name}.o_proj", config.hidden_size, bias)
 
 
 def feed_forward(config: Config, name: str, x: Tensor) -> Tensor:

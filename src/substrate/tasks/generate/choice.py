@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Sequence as Items
 
 from substrate.backends.contract import Draw, Pick, Span
-from substrate.core.errors import SubstrateError
-from substrate.core.generation import Conversation, Delta, FinishReason, GenerateRequest, TokenScore, Usage
+from substrate.core.generation import Conversation, Delta, FinishReason, GenerateRequest, TokenScore
 from substrate.scheduler.jobs import Demand
-from substrate.tasks.contract import Emit
+from substrate.tasks.contract import Caller
 from substrate.tasks.generate.sampler import Sampler
 from substrate.tasks.generate.sequence import Sequence
 from substrate.tasks.generate.transcript import Transcript
@@ -25,11 +24,10 @@ class Choice:
         sequence: Sequence,
         context: int,
         vocabulary: Vocabulary,
-        emit: Emit,
-        usage: Usage,
+        caller: Caller[Delta],
     ) -> None:
         self._index, self._request, self._sequence = index, request, sequence
-        self._vocabulary, self._emit, self._usage = vocabulary, emit, usage
+        self._vocabulary, self._emit, self._usage = vocabulary, caller.emit, caller.usage
         self._prompt = request.prompts[index // request.n]
         self._prompt_length = len(sequence.tokens)
         self._final_length = context if request.max_tokens is None else self._prompt_length + request.max_tokens
@@ -77,8 +75,6 @@ class Choice:
     def commit(self, span: Span, picks: Items[Pick]) -> None:
         self._sequence.advance(len(span.tokens))
         for draw, pick in zip(span.draws, picks, strict=True):
-            if pick.token is None:
-                raise SubstrateError("the model's logits are not finite; its weights may be damaged")
             if draw.given is not None:
                 self._prompt_scores.append(self._score(pick.token, pick))
                 continue

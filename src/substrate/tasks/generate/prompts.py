@@ -1,6 +1,6 @@
 """Turns a request's prompts into tokens, and refuses those that the model cannot take."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest, Prompt
@@ -11,18 +11,22 @@ from substrate.tasks.generate.vocabulary import Vocabulary
 # A text up to this long is always tokenized, so that its refusal can give the exact count.
 _COUNTED_CHARACTERS = 500_000
 
+Render = Callable[[Conversation], str]
+
 
 class PromptReader:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, content_in_parts: bool = False) -> None:
         self.vocabulary = Vocabulary(checkpoint)
-        self._template = ChatTemplate(checkpoint, self.vocabulary)
+        self.template = ChatTemplate(checkpoint, self.vocabulary, content_in_parts)
 
-    def read(self, request: GenerateRequest, vocabulary_size: int, context: int) -> list[list[int]]:
+    def read(
+        self, request: GenerateRequest, vocabulary_size: int, context: int, render: Render | None = None
+    ) -> list[list[int]]:
         _check_ids(request.sampling.logit_bias, vocabulary_size, "logit_bias")
         prompts = []
         for prompt in request.prompts:
             param = "messages" if isinstance(prompt, Conversation) else "prompt"
-            tokens = self._tokenize(prompt, request.model, context, param)
+            tokens = self._tokenize(prompt, render or self.template.render, request.model, context, param)
             if not tokens:
                 raise RequestError("the prompt is empty", param=param)
             answer = 1 if request.max_tokens is None else request.max_tokens
@@ -33,10 +37,10 @@ class PromptReader:
             prompts.append(tokens)
         return prompts
 
-    def _tokenize(self, prompt: Prompt, model: str, context: int, param: str) -> list[int]:
+    def _tokenize(self, prompt: Prompt, render: Render, model: str, context: int, param: str) -> list[int]:
         if isinstance(prompt, tuple):
             return list(prompt)
-        text = prompt if isinstance(prompt, str) else self._template.render(prompt)
+        text = prompt if isinstance(prompt, str) else render(prompt)
         at_least = len(text) // self.vocabulary.longest_token
         if at_least > context and len(text) > _COUNTED_CHARACTERS:
             raise _too_long(f"at least {at_least} tokens", model, context, param)

@@ -1,16 +1,19 @@
 """A sequence of tokens, and the pages that hold the keys and values of those computed so far."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from substrate.tasks.generate.pages import Pages, page_key
 
+# What the rows depend on besides their tokens, such as an image, by the position from which they do.
+Marks = Mapping[int, bytes]
+
 
 class Sequence:
-    def __init__(self, tokens: Iterable[int], pool: Pages, page_rows: int) -> None:
+    def __init__(self, tokens: Iterable[int], pool: Pages, page_rows: int, marks: Marks | None = None) -> None:
         self.tokens = list(tokens)
         self.computed = 0
         self.pages: list[int] = []
-        self._pool, self._page_rows = pool, page_rows
+        self._pool, self._page_rows, self._marks = pool, page_rows, marks or {}
         self._keys = [b""]  # the key before the first page, and then each page's
 
     def skip_cached(self, limit: int) -> int:
@@ -28,8 +31,9 @@ class Sequence:
         while len(self.pages) * self._page_rows < self.computed + rows:
             self.pages.append(self._pool.take())
 
-    def advance(self, rows: int) -> None:
-        for index in range(self.computed // self._page_rows, (self.computed + rows) // self._page_rows):
+    def advance(self, rows: int, publish: bool = True) -> None:
+        filled = range(self.computed // self._page_rows, (self.computed + rows) // self._page_rows)
+        for index in filled if publish else ():
             self._pool.publish(self.pages[index], self._key(index))
         self.computed += rows
 
@@ -39,6 +43,7 @@ class Sequence:
 
     def _key(self, index: int) -> bytes:
         for page in range(len(self._keys) - 1, index + 1):
-            start = page * self._page_rows
-            self._keys.append(page_key(self._keys[-1], self.tokens[start : start + self._page_rows]))
+            start, end = page * self._page_rows, (page + 1) * self._page_rows
+            marks = (mark for position, mark in self._marks.items() if start <= position < end)
+            self._keys.append(page_key(b"".join([self._keys[-1], *marks]), self.tokens[start:end]))
         return self._keys[index + 1]

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import minijinja
 
 from substrate.core.errors import RequestError, SetupError
-from substrate.core.generation import Conversation
+from substrate.core.generation import Conversation, Message
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.vocabulary import Vocabulary
 
@@ -17,7 +17,8 @@ _FUEL = 10_000_000
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary) -> None:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, content_in_parts: bool = False) -> None:
+        self._in_parts = content_in_parts
         self._environment = minijinja.Environment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -39,7 +40,7 @@ class ChatTemplate:
         if not self._exists:
             raise RequestError("this model has no chat template; send its prompt to /v1/completions", param="model")
         messages = [
-            {"role": message.role, "content": message.content} | ({"name": message.name} if message.name else {})
+            {"role": message.role, "content": self._content(message)} | ({"name": message.name} if message.name else {})
             for message in conversation.messages
         ]
         try:
@@ -49,11 +50,17 @@ class ChatTemplate:
         except (TypeError, ValueError) as error:  # it misused one of the functions above
             _refuse(str(error))
 
+    def _content(self, message: Message) -> object:
+        if not self._in_parts:
+            return message.content
+        parts = [message.content] if isinstance(message.content, str) else message.content
+        return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
+
 
 def _find_source(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
     if checkpoint.has("chat_template.jinja"):
         return checkpoint.read_text("chat_template.jinja")
-    source = settings.get("chat_template")
+    source = (settings | checkpoint.read_json("chat_template.json", optional=True)).get("chat_template")
     if isinstance(source, list):
         named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
         source = next((entry.get("template") for entry in named), None)

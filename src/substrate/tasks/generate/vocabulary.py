@@ -4,10 +4,8 @@ import functools
 import re
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from substrate.core.errors import SetupError
 from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.tokenizer import open_tokenizer
 
 # Byte-level tokenizers spell a printable byte as itself, and each of the others as a character from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -19,18 +17,11 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        description = checkpoint.read_text("tokenizer.json")
-        try:
-            self._tokenizer = Tokenizer.from_str(description)
-        except Exception as error:  # the library raises nothing narrower
-            raise SetupError(f"{checkpoint}: tokenizer.json is damaged: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = open_tokenizer(checkpoint)
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
         self._letter = self.encode("a", framed=False)[-1:]
-        if not (size := self._tokenizer.get_vocab_size()):
-            raise SetupError(f"{checkpoint}: tokenizer.json has no tokens")
+        size = self._tokenizer.get_vocab_size()
         self.longest_token = max(len(self._tokenizer.id_to_token(token) or "") for token in range(size)) or 1
         self.spell = functools.cache(self._spell)
 

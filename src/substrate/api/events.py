@@ -1,0 +1,43 @@
+"""Sends an answer as server-sent events."""
+
+from collections.abc import Callable, Iterable
+
+import msgspec
+from aiohttp import web
+
+from substrate.api.exchange import as_error, error_body
+from substrate.core.requests import Event
+from substrate.node.answer import Answer
+
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+async def send_events(
+    http: web.Request,
+    answer: Answer[Event],
+    bodies: Callable[[Event], Iterable[object]],
+    last_bodies: Callable[[], Iterable[object]] = tuple,
+) -> web.StreamResponse:
+    events: list[Event] | None = await anext(answer)  # until then, an error can still be a status
+    response = web.StreamResponse(headers=_HEADERS)
+    try:
+        await response.prepare(http)
+        try:
+            while events:
+                if data := _encode(body for event in events for body in bodies(event)):
+                    await response.write(data)
+                events = await anext(answer, None)
+            ending = _encode(last_bodies()) + b"data: [DONE]\n\n"
+        except ConnectionError:
+            raise
+        except Exception as fault:
+            answer.error = as_error(fault)
+            ending = _encode([error_body(answer.error)])
+        await response.write_eof(ending)
+    except ConnectionError:
+        pass  # the caller has gone
+    return response
+
+
+def _encode(bodies: Iterable[object]) -> bytes:
+    return b"".join(b"data: %b\n\n" % msgspec.json.encode(body) for body in bodies)

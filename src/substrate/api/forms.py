@@ -1,0 +1,65 @@
+"""Reads a multipart form into memory. aiohttp's own reader would write an upload to the disk."""
+
+import io
+from dataclasses import dataclass, field
+
+from aiohttp import BodyPartReader, web
+from aiohttp.http import HttpProcessingError
+
+from substrate.core.errors import RequestError
+from substrate.tasks.media.resources import Lease
+
+MAX_FORM_BYTES = 256 * 2**20
+_MAX_PARTS = 100
+_MAX_FIELD_BYTES = 2**20
+
+
+@dataclass
+class Form:
+    file: bytes | None = None
+    fields: dict[str, str | list[str]] = field(default_factory=dict)  # one whose name ends in [] is a list
+    lease: Lease = field(default_factory=Lease)
+
+
+async def read_form(http: web.Request) -> Form:
+    if http.content_type != "multipart/form-data":
+        raise RequestError("send a multipart/form-data body, as `curl -F model=NAME -F file=@speech.wav` does")
+    if (http.content_length or 0) > MAX_FORM_BYTES:
+        raise _too_large("the body", MAX_FORM_BYTES)
+    form, parts = Form(), 0
+    try:
+        async for part in await http.multipart():
+            if not isinstance(part, BodyPartReader) or not part.name or (parts := parts + 1) > _MAX_PARTS:
+                raise RequestError(f"a form takes up to {_MAX_PARTS} parts, each with a name")
+            if part.name != "file":
+                _add_field(form, part.name, (await _read(part, _MAX_FIELD_BYTES, form.lease)).decode())
+            elif form.file is None:
+                form.file = await _read(part, MAX_FORM_BYTES, form.lease)
+            else:
+                raise RequestError("send one file in each request", param="file")
+    except UnicodeError:
+        raise RequestError("a field of the form is not UTF-8 text") from None
+    except (ValueError, RuntimeError, AssertionError, HttpProcessingError, web.RequestPayloadError):
+        raise RequestError("the multipart form is damaged or cut short") from None
+    return form
+
+
+def _add_field(form: Form, name: str, value: str) -> None:
+    if name.endswith("[]"):
+        earlier = form.fields.get(name[:-2])
+        form.fields[name[:-2]] = [*earlier, value] if isinstance(earlier, list) else [value]
+    elif value:  # a form has no null, and an empty box means the default
+        form.fields[name] = value
+
+
+async def _read(part: BodyPartReader, limit: int, lease: Lease) -> bytes:
+    content = io.BytesIO()
+    while not part.at_eof():
+        lease.grow(content.write(await part.read_chunk(2**18)))
+        if content.tell() > limit:
+            raise _too_large("a part of the form", limit)
+    return content.getvalue()
+
+
+def _too_large(what: str, limit: int) -> RequestError:
+    return RequestError(f"{what} is larger than {limit // 2**20} MiB", status=413, code="request_too_large")

@@ -1,0 +1,126 @@
+"""/v1/audio/transcriptions and /v1/audio/translations"""
+
+import math
+import zlib
+from typing import Annotated, Literal
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta
+
+from substrate.api.events import send_events
+from substrate.api.exchange import NODE, invalid, json_response
+from substrate.api.forms import read_form
+from substrate.api.inference import read_budget
+from substrate.api.openai.subtitles import srt, vtt
+from substrate.core.errors import RequestError
+from substrate.core.transcription import Heard, Segment, TranscribeRequest
+from substrate.node.answer import Answer
+from substrate.node.call import Call
+from substrate.tasks.transcribe.languages import NAMES
+
+_UNSUPPORTED = ("include", "known_speaker_names", "known_speaker_references", "token_budget_ms")
+_TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+
+
+class AudioParameters(msgspec.Struct):
+    model: Annotated[str, Meta(max_length=4096)]
+    budget_ms: float | None = None
+    language: Annotated[str, Meta(max_length=100)] | None = None
+    prompt: str = ""
+    temperature: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt", "diarized_json"] = "json"
+    timestamp_granularities: list[Literal["segment", "word"]] | Literal["segment", "word"] = "segment"
+    stream: bool = False
+
+
+async def transcribe(http: web.Request, call: Call) -> web.StreamResponse:
+    return await _listen(http, call, translate=False)
+
+
+async def translate(http: web.Request, call: Call) -> web.StreamResponse:
+    return await _listen(http, call, translate=True)
+
+
+async def _listen(http: web.Request, call: Call, translate: bool) -> web.StreamResponse:
+    form = await read_form(http)
+    try:
+        body = msgspec.convert(form.fields, AudioParameters, strict=False)
+    except msgspec.ValidationError as error:
+        raise invalid(error) from None
+    call.model = body.model
+    if not form.file:
+        raise RequestError("send the recording as `file`; it is missing or empty", param="file")
+    _check_supported(body, [name for name in _UNSUPPORTED if name in form.fields])
+    budget = read_budget(http, body.budget_ms, streamed=body.stream)
+    if budget.token_budget_ms:
+        raise _unsupported("a pace", "token_budget_ms")
+    timestamps = body.response_format not in ("json", "text")
+    request = TranscribeRequest(
+        body.model, form.file, translate, body.language, body.prompt, body.temperature, timestamps
+    )
+    answer = await http.app[NODE].infer(call, request, budget)
+    if body.stream:
+        return await _stream(http, answer)
+
+    pieces = [piece async for events in answer for piece in events]
+    text, segments = "".join(piece.text for piece in pieces), [each for piece in pieces for each in piece.segments]
+    if content_type := _TEXT_TYPES.get(body.response_format):
+        content = {"srt": srt(segments), "vtt": vtt(segments), "text": text + "\n"}[body.response_format]
+        return web.Response(text=content, content_type=content_type)
+    last = pieces[-1]
+    reply: dict[str, object] = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(last.duration_s or 0)}}
+    if body.response_format == "verbose_json":
+        reply |= {
+            "task": "translate" if translate else "transcribe",
+            "language": "english" if translate else NAMES.get(last.language or "", last.language or "unknown"),
+            "duration": last.duration_s,
+            "segments": [_segment(index, each, body.temperature) for index, each in enumerate(segments)],
+        }
+    return json_response(reply)
+
+
+def _check_supported(body: AudioParameters, others: list[str]) -> None:
+    if others:
+        raise _unsupported(others[0], others[0])
+    if "word" in body.timestamp_granularities:
+        raise _unsupported("timing each word", "timestamp_granularities")
+    if body.response_format == "diarized_json":
+        raise _unsupported("telling speakers apart", "response_format")
+    if body.stream and body.response_format not in ("json", "text"):
+        raise _unsupported(f"streaming {body.response_format}", "stream")
+
+
+def _unsupported(what: str, param: str) -> RequestError:
+    return RequestError(f"{what} is not supported for speech; see `{param}`", code="unsupported_parameter", param=param)
+
+
+async def _stream(http: web.Request, answer: Answer[Heard]) -> web.StreamResponse:
+    texts: list[str] = []
+
+    def deltas(piece: Heard) -> list[object]:
+        texts.append(piece.text)
+        return [{"type": "transcript.text.delta", "delta": piece.text}] if piece.text else []
+
+    def done() -> list[object]:
+        heard, said = answer.usage.input_tokens, answer.usage.output_tokens
+        usage = {"type": "tokens", "input_tokens": heard, "output_tokens": said, "total_tokens": heard + said}
+        return [{"type": "transcript.text.done", "text": "".join(texts), "usage": usage}]
+
+    return await send_events(http, answer, deltas, done)
+
+
+def _segment(index: int, segment: Segment, temperature: float) -> object:
+    text = segment.text.encode()
+    return {
+        "id": index,
+        "seek": round(segment.window_s * 100),
+        "start": segment.start_s,
+        "end": segment.end_s,
+        "text": segment.text,
+        "tokens": segment.tokens,
+        "temperature": temperature,
+        "avg_logprob": segment.mean_logprob,
+        "compression_ratio": len(text) / len(zlib.compress(text)),
+        "no_speech_prob": segment.no_speech,
+    }

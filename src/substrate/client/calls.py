@@ -1,0 +1,133 @@
+"""Each call of the SDK as what it sends and how it reads the reply. Both clients share all of it."""
+
+import base64
+import json
+import secrets
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
+
+from substrate.client.media import Media, audio_file, image_url
+from substrate.core.errors import RequestError
+from substrate.core.requests import ROUTES
+
+R = TypeVar("R")
+
+Input = str | Sequence[Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    images: Media | Sequence[Media] | None
+    detail: str | None
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    ignore_eos: bool | None
+
+
+class SpeechOptions(TypedDict, total=False):
+    sample_rate: int | None
+    language: str | None
+    prompt: str | None
+    translate: bool
+
+
+class Ranked(NamedTuple):
+    """A document's place in the list that was sent, and its relevance from 0 to 1."""
+
+    index: int  # type: ignore[assignment]
+    relevance_score: float
+
+
+@dataclass(frozen=True, slots=True)
+class Call(Generic[R]):
+    model: str
+    path: str
+    body: bytes
+    read: Callable[[Any], R]  # from the reply's JSON
+    content_type: str = "application/json"
+
+
+def chat(model: str, input: Input, options: Options, *, stream: bool) -> Call[str]:
+    _check_keywords(options, Options.__optional_keys__)
+    fields: dict[str, Any] = dict(options)
+    messages = [{"role": "user", "content": input}] if isinstance(input, str) else list(input)
+    images, detail = fields.pop("images", None), fields.pop("detail", None)
+    if images is not None:
+        messages = _with_images(messages, images if isinstance(images, list | tuple) else [images], detail)
+    body = _json(model=model, messages=messages, stream=stream, **fields)
+    return Call(model, ROUTES["generate"], body, lambda reply: str(reply["choices"][0]["message"]["content"]))
+
+
+def embed(model: str, input: str | Iterable[str], truncate: bool) -> Call[Any]:
+    def read(reply: Any) -> Any:
+        files = (base64.b64decode(item["embedding"]) for item in reply["data"])
+        vectors = [list(struct.unpack(f"<{len(file) // 4}f", file[: len(file) // 4 * 4])) for file in files]
+        return vectors[0] if isinstance(input, str) else vectors
+
+    texts = input if isinstance(input, str) else list(input)
+    return Call(
+        model, ROUTES["embed"], _json(model=model, input=texts, truncate=truncate, encoding_format="base64"), read
+    )
+
+
+def rerank(model: str, query: str, documents: Iterable[str], top_n: int | None, truncate: bool) -> Call[list[Ranked]]:
+    def read(reply: Any) -> list[Ranked]:
+        return [Ranked(result["index"], result["relevance_score"]) for result in reply["results"]]
+
+    if isinstance(documents, str):
+        raise TypeError("documents must be a list of texts, not one text")
+    body = _json(model=model, query=query, documents=list(documents), top_n=top_n, truncate=truncate)
+    return Call(model, ROUTES["rerank"], body, read)
+
+
+def transcribe(model: str, audio: Media, options: SpeechOptions) -> Call[str]:
+    _check_keywords(options, SpeechOptions.__optional_keys__)
+    fields = {"model": model, "language": options.get("language"), "prompt": options.get("prompt")}
+    parts = {f'name="{name}"': _utf8(value) for name, value in fields.items() if value}
+    parts['name="file"; filename="audio"'] = audio_file(audio, options.get("sample_rate"))
+    border = secrets.token_hex(16)
+    heads = (f"\r\n--{border}\r\nContent-Disposition: form-data; {names}\r\n\r\n".encode() for names in parts)
+    pieces = [piece for pair in zip(heads, parts.values(), strict=True) for piece in pair]
+    body = b"".join([pieces[0].lstrip(), *pieces[1:], f"\r\n--{border}--\r\n".encode()])
+    path = "/v1/audio/translations" if options.get("translate") else ROUTES["transcribe"]
+    return Call(model, path, body, lambda reply: str(reply["text"]), f"multipart/form-data; boundary={border}")
+
+
+def _with_images(messages: list[Any], images: Sequence[Media], detail: str | None) -> list[Any]:
+    """They go before the text of the user's last message."""
+    if (last := max((i for i, message in enumerate(messages) if message.get("role") == "user"), default=None)) is None:
+        raise RequestError("images need a message of the user's to go with", param="images")
+    content = messages[last].get("content") or []
+    parts = [{"type": "image_url", "image_url": {"url": image_url(image), "detail": detail}} for image in images]
+    parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [*messages[:last], {**messages[last], "content": parts}, *messages[last + 1 :]]
+
+
+def _check_keywords(options: Mapping[str, object], known: frozenset[str]) -> None:
+    if unknown := options.keys() - known:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
+def _json(**body: object) -> bytes:
+    try:
+        text = json.dumps(body, ensure_ascii=False, allow_nan=False)
+    except ValueError as error:
+        raise RequestError(f"the request cannot be sent as JSON: {error}") from None
+    return _utf8(text)
+
+
+def _utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeError:
+        raise RequestError("the input is not UTF-8 text", param="input") from None

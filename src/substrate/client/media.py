@@ -1,0 +1,79 @@
+"""Turns a path, bytes or an array into a file to send. It needs no NumPy: an array is anything with a buffer."""
+
+import base64
+import os
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+from substrate.core.errors import RequestError
+
+Media = Any  # a path, the bytes of a file, an open binary file, or an array
+
+_PNG_COLOURS = {1: 0, 3: 2, 4: 6}  # by the number of channels
+_WAV_CODES = {"h": 1, "i": 1, "f": 3, "d": 3}  # integers and floats
+
+
+def image_url(image: Media) -> str:
+    if isinstance(image, str) and image.startswith(("data:", "http://", "https://")):
+        return image
+    file = _file(image, "images")
+    return "data:image/*;base64," + base64.b64encode(_png(_view(image, "images")) if file is None else file).decode()
+
+
+def audio_file(audio: Media, sample_rate: int | None) -> bytes:
+    file = _file(audio, "audio")
+    return _wav(_view(audio, "audio"), sample_rate) if file is None else file
+
+
+def _file(source: Media, param: str) -> bytes | None:
+    if isinstance(source, str | os.PathLike):
+        try:
+            return Path(source).expanduser().read_bytes()
+        except OSError as error:
+            raise RequestError(f"cannot read {str(source)[:200]}: {error.strerror}", param=param) from None
+    if isinstance(source, bytes | bytearray):
+        return bytes(source)
+    return bytes(source.read()) if hasattr(source, "read") else None
+
+
+def _view(array: Media, param: str) -> memoryview:
+    try:
+        return memoryview(array)
+    except TypeError:
+        raise TypeError(
+            f"{param} takes a path, bytes or a NumPy array; try numpy.asarray() on this {type(array)}"
+        ) from None
+
+
+def _png(pixels: memoryview) -> bytes:
+    """Not compressed: on a site's network, sending costs less than that would."""
+    shape = pixels.shape or ()
+    height, width, channels = shape if len(shape) == 3 else (*shape, 1) if len(shape) == 2 else (0, 0, 0)
+    if pixels.format != "B" or channels not in _PNG_COLOURS or not height * width:
+        message = (
+            f"an image must be uint8 of shape [height, width] or [height, width, 3 or 4], in RGB order, not {shape}"
+        )
+        raise RequestError(f"{message} of type {pixels.format!r}", param="images")
+    data, stride = pixels.tobytes(), width * channels
+    lines = b"".join(b"\0" + data[start : start + stride] for start in range(0, len(data), stride))
+    header = struct.pack(">2I5B", width, height, 8, _PNG_COLOURS[channels], 0, 0, 0)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(lines, 0), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join((len(x) - 4).to_bytes(4) + x + zlib.crc32(x).to_bytes(4) for x in chunks)
+
+
+def _wav(samples: memoryview, rate: int | None) -> bytes:
+    shape = samples.shape or ()
+    channels = {1: 1, 2: shape[-1] if shape else 0}.get(len(shape), 0)
+    if samples.format not in _WAV_CODES or not 1 <= channels <= 8:
+        message = "audio must be int16, int32, or floats from -1 to 1, of shape [samples] or [samples, channels]"
+        raise RequestError(f"{message}, not {shape} of type {samples.format!r}", param="audio")
+    if not rate or not 1000 <= rate <= 768_000:
+        raise RequestError("an array of samples needs its sample_rate, such as 16000", param="sample_rate")
+    rate, block = int(rate), channels * samples.itemsize
+    layout = struct.pack(
+        "<I2H2I2H", 16, _WAV_CODES[samples.format], channels, rate, rate * block, block, 8 * samples.itemsize
+    )
+    body = b"WAVEfmt " + layout + b"data" + struct.pack("<I", samples.nbytes) + samples.tobytes()
+    return b"RIFF" + struct.pack("<I", len(body)) + body

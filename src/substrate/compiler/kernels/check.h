@@ -1,0 +1,58 @@
+/* Every index that a kernel will follow is checked here, once, before its step runs. */
+#pragma once
+#include "step.h"
+
+typedef struct {
+    int max_rows, max_spans, max_draws, context;
+    int tokens, logits; /* how many can be looked up, and drawn */
+    int fold;           /* a sequence's rows are a multiple of this */
+    int decodes, needs_features, needs_memory;
+} Limits;
+
+INLINE int within(int64_t value, int64_t low, int64_t end) { return low <= value && value < end; }
+
+static const char *check_span(const Step *step, int index, int first_row, Limits limits) {
+    const Span *span = step->spans + index;
+    if (span->first_row != first_row || !within(span->rows, 1, step->row_count - first_row + 1)) return "a span";
+    if (span->rows % limits.fold) return "a span's length";
+    if (!within(span->position, 0, limits.context - span->rows + 1) || (span->position && !limits.decodes))
+        return "a position";
+    int64_t table_end = index + 1 < step->span_count ? span[1].table : step->page_count;
+    if (!within(span->table, 0, table_end - (span->position + span->rows - 1) / PAGE_ROWS)) return "a position";
+    if ((limits.needs_features && !span->features) || (limits.needs_memory && !span->memory)) return "a span's input";
+    for (int row = first_row; row < first_row + span->rows; row++) {
+        if (step->row_spans[row] != index) return "a row's span";
+        if (!within(step->tokens[row], 0, limits.tokens)) return "a token";
+    }
+    return NULL;
+}
+
+static const char *check_draw(const Step *step, const Draw *draw, Limits limits) {
+    if (!within(draw->row, 0, step->row_count)) return "a draw's row";
+    if (!within(draw->given, -1, limits.logits)) return "a scored token";
+    if (!within(draw->bloc, 0, limits.logits)) return "a bloc of tokens";
+    if (!within(draw->alternatives, -1, MAX_ALTERNATIVES + 1)) return "the number of alternatives";
+    if (draw->nudge_count < 0 || !within(draw->first_nudge, 0, (int64_t)step->nudge_count - draw->nudge_count + 1))
+        return "a draw's biases";
+    return NULL;
+}
+
+/* Returns what is out of range, or NULL. */
+static const char *check_step(const Step *step, Limits limits) {
+    if (!within(step->row_count, 0, limits.max_rows + 1)) return "the number of rows";
+    if (!within(step->span_count, 0, limits.max_spans + 1)) return "the number of sequences";
+    if (!within(step->draw_count, 0, limits.max_draws + 1)) return "the number of draws";
+    for (int i = 0; i < step->page_count; i++)
+        if (!within(step->pages[i], 0, step->cache_pages)) return "a page";
+    const char *fault;
+    int rows = 0;
+    for (int i = 0; i < step->span_count; rows += step->spans[i++].rows)
+        if ((fault = check_span(step, i, rows, limits))) return fault;
+    if (rows != step->row_count) return "the number of rows";
+    for (const Nudge *nudge = step->nudges; nudge < step->nudges + step->nudge_count; nudge++)
+        if (nudge->count < 0 || !within(nudge->token, 0, (int64_t)limits.logits - nudge->count + 1))
+            return "a biased token";
+    for (int i = 0; i < step->draw_count; i++)
+        if ((fault = check_draw(step, step->draws + i, limits))) return fault;
+    return NULL;
+}

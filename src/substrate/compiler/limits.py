@@ -1,0 +1,48 @@
+"""What one step of a program can hold, and what each of its sequences must bring. kernels/check.h enforces it."""
+
+import math
+from dataclasses import dataclass
+
+from substrate.compiler.formats import ENCODER_ROWS, MAX_DRAWS, MAX_ROWS
+from substrate.compiler.lower import PER_DRAW, memory_bytes
+from substrate.graph import ops
+
+
+@dataclass(frozen=True)
+class Limits:
+    decodes: bool
+    context: int
+    max_rows: int
+    max_draws: int
+    tokens: int  # how many can be looked up
+    fold: int  # a sequence's rows are a multiple of this
+    features: tuple[str, int] | None  # the type and the width of the rows that come with a sequence
+    needs_features: bool
+    memory_bytes: int  # of each sequence's cross-attention
+
+    @property
+    def max_spans(self) -> int:
+        return self.max_rows // self.fold
+
+    def rows_of(self, tensor: ops.Tensor) -> int:
+        if tensor.fold == PER_DRAW:
+            return self.max_draws
+        return self.max_spans if tensor.fold == ops.PER_SEQUENCE else self.max_rows // tensor.fold
+
+
+def limits_of(graph: ops.Graph) -> Limits:
+    tensors = ops.in_order(graph.outputs)
+    tables = [x.op.table.shape[0] for x in tensors if isinstance(x.op, ops.Embed) and x.op.by == "token"]
+    given = next((x for x in tensors if isinstance(x.op, ops.Features | ops.Pixels | ops.Overlay)), None)
+    memories = [x.op.memory for x in tensors if isinstance(x.op, ops.Memorize | ops.Recall)]
+    return Limits(
+        decodes=graph.decodes,
+        context=graph.context,
+        max_rows=MAX_ROWS if graph.decodes else max(ENCODER_ROWS, graph.context),
+        max_draws=MAX_DRAWS if graph.decodes else 0,
+        tokens=min(tables, default=1),
+        fold=math.lcm(*(x.fold for x in tensors if x.fold)),
+        features=("uint8" if isinstance(given.op, ops.Pixels) else "float32", given.width) if given else None,
+        needs_features=bool(given and not given.inputs),
+        memory_bytes=sum(map(memory_bytes, memories)),
+    )

@@ -1,0 +1,31 @@
+"""Requests to a text encoder, and the pieces of its answers."""
+
+from dataclasses import dataclass
+
+from substrate.core.requests import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Vectors:
+    """The results of the next few texts, in order: `width` little-endian float32 values for each."""
+
+    values: bytes
+    width: int
+
+
+@dataclass(frozen=True)
+class EmbedRequest(Request[Vectors]):
+    kind = "embed"
+    inputs: tuple[str | tuple[int, ...], ...]
+    truncate_to: int | None = None  # cut longer texts to this or to the model's length, instead of refusing them
+    dimensions: int | None = None
+
+
+@dataclass(frozen=True)
+class RerankRequest(Request[Vectors]):
+    """Each document's result is one logit."""
+
+    kind = "rerank"
+    query: str
+    documents: tuple[str, ...]
+    truncate_to: int | None = None

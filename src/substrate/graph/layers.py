@@ -1,0 +1,126 @@
+"""The words that architectures are written in. A `name` is that of a module in the checkpoint."""
+
+import math
+from collections.abc import Sequence
+
+from substrate.graph import ops
+from substrate.graph.ops import PER_SEQUENCE, Graph, Memory, Pooling, Tensor, Weight
+
+
+def decoder(logits: Tensor, context: int) -> Graph:
+    return Graph((logits,), context, decodes=True)
+
+
+def encoder(*outputs: Tensor, context: int) -> Graph:
+    return Graph(outputs, context, decodes=False)
+
+
+def embed(name: str, vocabulary: int, width: int) -> Tensor:
+    """Each row's token, looked up in a table."""
+    return Tensor(ops.Embed(Weight(f"{name}.weight", (vocabulary, width))), (), width)
+
+
+def add_positions(x: Tensor, name: str, count: int, first: int = 0) -> Tensor:
+    """Adds to each row the table's entry for its position, counted from `first`."""
+    return x + Tensor(ops.Embed(Weight(f"{name}.weight", (count, x.width)), "position", first), (), x.width, x.fold)
+
+
+def add_segments(x: Tensor, name: str, count: int) -> Tensor:
+    """Adds the table's entry 0 to the first text of a pair, and its entry 1 to the second."""
+    return x + Tensor(ops.Embed(Weight(f"{name}.weight", (count, x.width)), "segment"), (), x.width)
+
+
+def features(width: int) -> Tensor:
+    """Rows of floats that come with the sequence."""
+    return Tensor(ops.Features(), (), width)
+
+
+def pixels(count: int, means: Sequence[float], deviations: Sequence[float]) -> Tensor:
+    """Rows of `count` pixels that come with the sequence as bytes, with each channel standardised."""
+    shifts = tuple(-mean / deviation for mean, deviation in zip(means, deviations, strict=True))
+    return Tensor(ops.Pixels(tuple(1 / deviation for deviation in deviations), shifts), (), count * len(means))
+
+
+def overlay(x: Tensor, token: int) -> Tensor:
+    """If floats come with the sequence, they take the place of the rows that hold `token`."""
+    return x.then(ops.Overlay(token))
+
+
+def linear(x: Tensor, name: str, width: int, bias: bool = False, *, precise: bool = False) -> Tensor:
+    """A `precise` one keeps 16 bits, whatever the rest of the model has."""
+    return _product(x, ops.Linear(Weight(f"{name}.weight", (width, x.width)), precise), name, bias)
+
+
+def convolve(x: Tensor, name: str, width: int, places: tuple[int, ...]) -> Tensor:
+    """A convolution, for rows that each hold the channels of all the places under its kernel."""
+    return _product(x, ops.Linear(Weight(f"{name}.weight", (width, x.width // math.prod(places), *places))), name, True)
+
+
+def _product(x: Tensor, op: ops.Linear, name: str, bias: bool) -> Tensor:
+    y = x.then(op, width=op.matrix.shape[0])
+    return y.then(ops.Bias(Weight(f"{name}.bias", (y.width,)))) if bias else y
+
+
+def rms_norm(x: Tensor, name: str, epsilon: float) -> Tensor:
+    return x.then(ops.RmsNorm(Weight(f"{name}.weight", (x.width,)), epsilon))
+
+
+def layer_norm(x: Tensor, name: str, epsilon: float) -> Tensor:
+    return x.then(ops.LayerNorm(Weight(f"{name}.weight", (x.width,)), Weight(f"{name}.bias", (x.width,)), epsilon))
+
+
+def normalize(x: Tensor) -> Tensor:
+    """Scales each row to a length of 1."""
+    return x.then(ops.Normalize())
+
+
+def silu(x: Tensor) -> Tensor:
+    return x.then(ops.Silu())
+
+
+def gelu(x: Tensor, variant: str = "gelu") -> Tensor:
+    """transformers' other names for it all mean the approximation by tanh."""
+    return x.then(ops.Gelu(by_tanh=variant != "gelu"))
+
+
+def tanh(x: Tensor) -> Tensor:
+    return x.then(ops.Tanh())
+
+
+def angles(frequencies: Sequence[float], gain: float = 1.0) -> Tensor:
+    """The cosines, then the sines, of each row's position times each frequency."""
+    return Tensor(ops.Angles(tuple(frequencies), gain), (), 2 * len(frequencies))
+
+
+def rotate(x: Tensor, by: Tensor) -> Tensor:
+    """RoPE. `x` holds heads as wide as `by`; value i of a head's first half turns with value i of its second."""
+    if x.width % by.width:
+        raise ValueError(f"width {x.width} is not a whole number of heads of {by.width}")
+    return x.then(ops.Rotate(), by)
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, head_size: int, *, causal: bool) -> Tensor:
+    """Attention within each sequence. With fewer key heads, neighbouring query heads share one."""
+    if keys.width != values.width or keys.width % head_size or queries.width % keys.width:
+        raise ValueError(f"queries of width {queries.width} cannot share keys of width {keys.width}")
+    return queries.then(ops.Attention(head_size, head_size**-0.5, causal), keys, values)
+
+
+def memorize(keys: Tensor, values: Tensor, memory: Memory) -> Tensor:
+    """The encoder's half of cross-attention."""
+    return keys.then(ops.Memorize(memory), values)
+
+
+def recall(queries: Tensor, memory: Memory) -> Tensor:
+    """The decoder's half: every query attends to all of the memory."""
+    return queries.then(ops.Recall(memory, memory.head_size**-0.5))
+
+
+def window(x: Tensor, size: int, stride: int = 1, before: int = 0) -> Tensor:
+    """Row i holds `size` rows side by side, from row `stride` × i - `before` on. Past the sequence's ends are zeros."""
+    return Tensor(ops.Window(size, stride, before), (x,), size * x.width, x.fold * stride)
+
+
+def pool(x: Tensor, mode: Pooling) -> Tensor:
+    """One row for each sequence."""
+    return Tensor(ops.Pool(mode), (x,), x.width, PER_SEQUENCE)

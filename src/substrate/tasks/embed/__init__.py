@@ -1,0 +1,1 @@
+"""Embedding and reranking, which both give one vector for each text."""

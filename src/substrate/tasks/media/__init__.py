@@ -1,0 +1,1 @@
+"""Reading images and audio, off the event loop and within limits."""

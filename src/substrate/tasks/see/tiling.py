@@ -1,0 +1,80 @@
+"""Cuts a picture into square tiles as SmolVLM's processor does, and spells out the tokens that stand for them."""
+
+import math
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from substrate.core.errors import SetupError
+from substrate.models.architectures.idefics3 import Config
+from substrate.models.checkpoint import Checkpoint
+
+MARK = "<image>"  # in a rendered conversation, an image; once spelled out, one row of a tile
+_BORDER = "<fake_token_around_image>"
+
+Size = tuple[int, int]  # width and height; or columns and rows
+
+
+class _Edge(msgspec.Struct):
+    longest_edge: Annotated[int, msgspec.Meta(ge=1, le=4096)]
+
+
+class _Settings(msgspec.Struct):
+    size: _Edge
+    max_image_size: _Edge
+    resample: Image.Resampling = Image.Resampling.LANCZOS
+    do_image_splitting: bool = True
+    do_resize: Literal[True] = True
+
+
+class Tiling:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.read_as("config.json", Config)
+        self._settings = checkpoint.read_preprocessor("image_processor", _Settings)
+        self._side, self._patch = config.vision_config.image_size, config.vision_config.patch_size
+        if self._settings.max_image_size.longest_edge != self._side:
+            raise SetupError(f"{checkpoint}: the processor's max_image_size is not the encoder's image_size")
+        self._block = block = config.scale_factor
+        self._blocks = blocks = self._side // self._patch // block
+        self.token, self.rows = config.image_token_id, blocks**2
+        raster = np.arange((blocks * block) ** 2).reshape(blocks, block, blocks, block)
+        self.places: list[int] = raster.transpose(0, 2, 1, 3).ravel().tolist()  # of the patches, as `cut` orders them
+        self.tile_bytes = 3 * self._side**2
+
+    def grid(self, size: Size, split: bool) -> Size:
+        """The tiles that come before the one of the whole picture; (0, 0) for none."""
+        width, height = self._enlarged(size)
+        longer = math.ceil(max(width, height) / self._side)
+        if not (split and self._settings.do_image_splitting) or longer == 1:
+            return 0, 0
+        reach, aspect = longer * self._side, width / height
+        shorter = max(math.ceil(int(reach / aspect if width >= height else reach * aspect) / self._side), 1)
+        return (longer, shorter) if width >= height else (shorter, longer)
+
+    def spell(self, grid: Size) -> str:
+        tile, (columns, rows) = MARK * self.rows, grid
+        lines = ["".join(f"{_BORDER}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(columns)) for y in range(rows)]
+        return "\n".join([*lines, *([""] if lines else []), f"{_BORDER}<global-img>{tile}{_BORDER}"])
+
+    def cut(self, image: Image.Image, grid: Size) -> list[NDArray[np.uint8]]:
+        """Each tile is [patches, bytes of a patch]."""
+        side, resample, (columns, rows) = self._side, self._settings.resample, grid
+        image = image.resize(self._enlarged(image.size), resample)
+        if rows:
+            image = image.resize((columns * side, rows * side), resample)
+        corners = [(x * side, y * side) for y in range(rows) for x in range(columns)]
+        tiles = [*(image.crop((x, y, x + side, y + side)) for x, y in corners), image.resize((side, side), resample)]
+        shape = self._blocks, self._block, self._patch, self._blocks, self._block, self._patch * 3
+        return [
+            np.asarray(tile).reshape(shape).transpose(0, 3, 1, 4, 2, 5).reshape(len(self.places), -1) for tile in tiles
+        ]
+
+    def _enlarged(self, size: Size) -> Size:
+        """Every picture, large or small, is first brought to one length, with its other side even."""
+        longer, aspect = self._settings.size.longest_edge, size[0] / size[1]
+        shorter = int(longer / aspect if aspect >= 1 else longer * aspect)
+        shorter = max(shorter + shorter % 2, 1)
+        return (longer, shorter) if aspect >= 1 else (shorter, longer)

@@ -1,0 +1,106 @@
+"""Whisper's special tokens, and the rules of what may follow what.
+
+A window is decoded from `[previous, ...prompt] start [language task] [no_timestamps]`. With timestamps, its answer is
+segments of the form `timestamp ...text timestamp`, and then `end`.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from substrate.core.errors import RequestError, SetupError
+from substrate.core.transcription import TranscribeRequest
+from substrate.models.checkpoint import Checkpoint
+from substrate.models.config import Token
+from substrate.tasks.generate.vocabulary import Vocabulary
+from substrate.tasks.transcribe.languages import code_of
+
+FRAMES_PER_TICK = 2  # timestamps count fiftieths of a second
+
+MAX_PROMPT_CHARACTERS = 100_000
+# A phrase is a loop, which small models fall into, once it has filled this many tokens and come this many times.
+_LOOP_TOKENS, _LOOP_TIMES, _LONGEST_PHRASE = 40, 4, 24
+
+
+class _Settings(msgspec.Struct):
+    decoder_start_token_id: Token
+    eos_token_id: Token
+    no_timestamps_token_id: Token
+    prev_sot_token_id: Token | None = None
+    lang_to_id: dict[str, Token] = {}
+    task_to_id: dict[str, Token] = {}
+    suppress_tokens: list[Token] | None = None
+    begin_suppress_tokens: list[Token] | None = None
+    max_initial_timestamp_index: Token | None = 50
+
+
+class Grammar:
+    def __init__(self, checkpoint: Checkpoint, size: int) -> None:
+        self.vocabulary = Vocabulary(checkpoint)
+        self._settings = settings = checkpoint.read_as("generation_config.json", _Settings)
+        self._size = size
+        self.start, self.end = settings.decoder_start_token_id, settings.eos_token_id
+        self.no_speech, self.first_timestamp = settings.no_timestamps_token_id - 1, settings.no_timestamps_token_id + 1
+        self.languages = {token: name.strip("<|>") for name, token in settings.lang_to_id.items()}
+        specials = [self.start, self.no_speech, *self.languages, *settings.task_to_id.values()]
+        in_order = self.end < min(specials) and max(specials) < self.first_timestamp < size - 1
+        if not in_order or (self.languages and {"transcribe", "translate"} - settings.task_to_id.keys()):
+            raise SetupError(f"{checkpoint}: generation_config.json does not have Whisper's special tokens")
+        self.not_languages = [range(min(self.languages, default=0)), range(max(self.languages, default=0) + 1, size)]
+        self._never = [*_each(settings.suppress_tokens, size), range(self.end + 1, self.first_timestamp)]
+        self._not_first = _each(settings.begin_suppress_tokens, size)
+
+    def language_of(self, request: TranscribeRequest) -> str | None:
+        """None if it has to be detected."""
+        code = code_of(request.language) if request.language else None
+        if code not in (None, *(self.languages.values() or ["en"])):
+            known = "an ISO 639-1 code such as en or de" if self.languages else "English only"
+            raise RequestError(f"{request.model} does not know that language; it takes {known}", param="language")
+        if request.translate and not self.languages:
+            raise RequestError(f"{request.model} knows English only, so it cannot translate", param="model")
+        return code if self.languages else "en"
+
+    def hint(self, prompt: str, context: int) -> list[int]:
+        """What goes before `start`. Whisper heeds only the end of a long prompt."""
+        if not prompt.strip():
+            return []
+        tokens = self.vocabulary.encode(" " + prompt.strip()[-MAX_PROMPT_CHARACTERS:], framed=False)
+        if max(tokens) >= self.end:
+            raise RequestError("the prompt spells one of the model's special tokens, such as <|en|>", param="prompt")
+        return [self._settings.prev_sot_token_id or self.no_speech - 1, *tokens[-max(context // 2 - 1, 1) :]]
+
+    def opening(self, language: str, translate: bool, timestamps: bool) -> list[int]:
+        settings, tokens = self._settings, [self.start]
+        if self.languages:
+            task = settings.task_to_id["translate" if translate else "transcribe"]
+            tokens += [settings.lang_to_id[f"<|{language}|>"], task]
+        return tokens if timestamps else [*tokens, settings.no_timestamps_token_id]
+
+    def banned(self, said: Sequence[int], timestamps: bool) -> list[range]:
+        """The tokens that cannot follow those that a window has `said` so far."""
+        zero, size = self.first_timestamp, self._size
+        banned = [*self._never, *_looping([token for token in said if token < self.end])]
+        if not timestamps:
+            return [*banned, *([] if said else self._not_first), range(zero, size)]
+        if not said:
+            return [
+                range(zero),
+                range(min(zero + (self._settings.max_initial_timestamp_index or size) + 1, size), size),
+            ]
+        stamps = [token for token in said if token >= zero]
+        if len(stamps) % 2 == 0:  # between segments: the next may begin where the last one ended
+            return [*self._never, range(self.end), range(zero, stamps[-1])]
+        return [*banned, range(zero, size if said[-1] >= zero else stamps[-1] + 1)]
+
+
+def _each(tokens: list[int] | None, size: int) -> list[range]:
+    return [range(token, token + 1) for token in tokens or () if token < size]
+
+
+def _looping(text: list[int]) -> list[range]:
+    """The token that would carry a loop on."""
+    for period in range(1, _LONGEST_PHRASE + 1):
+        length = max(_LOOP_TOKENS, _LOOP_TIMES * period)
+        if len(text) >= length and text[-length:-period] == text[period - length :]:
+            return [range(text[-period], text[-period] + 1)]
+    return []

@@ -1,0 +1,60 @@
+"""A speech model, as the node sees it: a request is one job."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.backends.contract import Program
+from substrate.core.requests import Kind
+from substrate.core.transcription import Heard, TranscribeRequest
+from substrate.scheduler.jobs import Lane
+from substrate.tasks.contract import Caller
+from substrate.tasks.encoder import Encoder
+from substrate.tasks.generate.decoder import Decoder
+from substrate.tasks.media.recordings import Recording
+from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.transcribe.forecast import Forecast
+from substrate.tasks.transcribe.grammar import Grammar
+from substrate.tasks.transcribe.job import Sound, Transcription, Whisper
+from substrate.tasks.transcribe.silence import Loudness
+from substrate.tasks.transcribe.spectrogram import HOP, SAMPLE_RATE, Spectrogram, mel_filters
+
+
+class SpeechModel:
+    kind: Kind = "transcribe"
+
+    def __init__(self, grammar: Grammar, version: str, program: Program, encoder: Program) -> None:
+        limits = program.limits
+        self.version, self.context = version, limits.context
+        # To the scheduler a page is a whole sequence, since what a job holds is mostly its window's keys and values.
+        # One step may take two draws for each job.
+        seats = min(program.cache_pages // -(-limits.context // program.page_rows), limits.max_draws // 2)
+        decoder = Decoder(program, Lane(limits.max_rows, seats, page_rows=2 * limits.context, pages=seats))
+        self._whisper = Whisper(Encoder(encoder), decoder, grammar, Forecast(encoder.limits.context))
+        self.engines = decoder, self._whisper.encoder
+        assert encoder.limits.features
+        self._filters = mel_filters(encoder.limits.features[1])
+
+    async def open(self, request: TranscribeRequest, caller: Caller[Heard]) -> list[Transcription]:
+        def look() -> tuple[Recording, Transcription]:
+            recording = Recording(request.audio)
+            return recording, Transcription(self._whisper, request, caller, int(recording.duration_s * SAMPLE_RATE))
+
+        recording, job = await in_background(look)
+        caller.foresee([job])
+        spectrogram, lease, blocks = Spectrogram(self._filters), Lease(), recording.blocks(SAMPLE_RATE)
+        while await in_background(self._add_block, blocks, spectrogram, lease):
+            pass  # block by block, so that the work stops with its request
+
+        def finish() -> Sound:
+            return Sound(frames := spectrogram.finish(), Loudness(frames), spectrogram.samples, lease)
+
+        job.begin(await in_background(finish))
+        return [job]
+
+    def _add_block(self, blocks: Iterator[NDArray[np.int16]], spectrogram: Spectrogram, lease: Lease) -> bool:
+        if (samples := next(blocks, None)) is not None:
+            lease.grow(len(samples) // HOP * self._filters[0].nbytes)
+            spectrogram.add(samples)
+        return samples is not None

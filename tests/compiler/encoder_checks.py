@@ -1,0 +1,75 @@
+"""Each architecture's compiled programs against its graphs. They run plainly, and under the sanitizers."""
+
+import asyncio
+import sys
+from dataclasses import replace
+
+import numpy as np
+
+from substrate.backends.contract import Draw, Span
+from substrate.backends.cpu import program as cpu
+from substrate.backends.cpu.device import CpuDevice
+from substrate.graph.evaluate import Given
+from tests.support.programs import (
+    GREEDY,
+    load_program,
+    output_of,
+    random_tokens,
+    reference,
+    relative_error,
+    scored_span,
+)
+
+TOLERANCE = {"bf16": 0.015, "int8": 0.05, "int4": 0.4}
+
+
+async def check_bert(device, folder, weights, instruction_set):
+    program = load_program(folder, weights, instruction_set)
+    spans = [Span(random_tokens(n, n), second_segment=n // 2) for n in (1, 100, 17, 16, 3, 64, 33)]
+    together = await output_of(device, program, spans)
+    expected = np.vstack([reference(folder, Given(span.tokens, None, span.second_segment)) for span in spans])
+    assert relative_error(together, expected) < TOLERANCE[weights]
+    for span, row in zip(spans, together, strict=True):
+        np.testing.assert_array_equal(await output_of(device, program, [span]), [row])
+    np.testing.assert_array_equal(await output_of(device, program, spans[:1] * 512), together[[0] * 512])
+
+
+async def check_whisper(device, folder, weights, instruction_set):
+    decoder, encoder = (load_program(folder, weights, instruction_set, 8, index) for index in (0, 1))
+    tokens, spans, expected = random_tokens(30), [], []
+    for seed in (0, 1):
+        frames = np.random.default_rng(seed).standard_normal((encoder.limits.context, 13), np.float32)
+        window = Span([0] * len(frames), features=frames, memory=encoder.new_memory())
+        await output_of(device, encoder, [window])
+        spans.append(replace(scored_span(tokens, 0, [seed, seed + 2]), memory=window.memory))
+        reference(folder, heard := Given(window.tokens, frames), index=1)
+        expected.append(reference(folder, Given(tokens, memories=heard.memories)))
+    assert relative_error(await output_of(device, decoder, spans), np.vstack(expected)) < TOLERANCE[weights]
+
+    last = decoder.width - 1
+    draws = [Draw(0, GREEDY, banned=[range(last)], bloc=1), Draw(0, GREEDY, banned=[range(1, last + 1)], bloc=last)]
+    assert await device.run(step := decoder.prepare([replace(spans[0], draws=draws)]))
+    assert [pick.token for pick in step.picks()] == [last, 0]
+
+
+async def check_idefics(device, folder, weights, instruction_set):
+    decoder, encoder = (load_program(folder, weights, instruction_set, 8, index) for index in (0, 1))
+    random = np.random.default_rng(0)
+    tiles = [
+        Span(random.permutation(36).tolist(), features=random.integers(256, size=(36, 75), dtype="B")) for _ in "ab"
+    ]
+    rows = await output_of(device, encoder, tiles)
+    expected = np.vstack([reference(folder, Given(tile.tokens, tile.features), index=1) for tile in tiles])
+    assert relative_error(rows, expected) < TOLERANCE[weights]
+
+    tokens, features = [1, 2, 3, *[259] * 18, 4], np.pad(rows, [(3, 1), (0, 0)])
+    spans = [replace(scored_span(tokens, 0, [0, 1]), features=features), scored_span(tokens, 0, [2, 3])]
+    expected = np.vstack([reference(folder, Given(tokens, features)), reference(folder, Given(tokens))])
+    assert relative_error(await output_of(device, decoder, spans), expected) < TOLERANCE[weights]
+
+
+CHECKS = {"bert": check_bert, "whisper": check_whisper, "idefics": check_idefics}
+
+if __name__ == "__main__":
+    cpu.map_weights = lambda path: np.fromfile(path, np.uint8)  # on the heap, where the sanitizer guards its ends
+    asyncio.run(CHECKS[sys.argv[1]](CpuDevice(3), *sys.argv[2:]))

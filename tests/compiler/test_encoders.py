@@ -1,0 +1,60 @@
+"""Compiled encoders, and the decoders that read them, against the graphs' NumPy evaluation."""
+
+import numpy as np
+import pytest
+
+from substrate.backends.contract import Draw, Span
+from substrate.compiler.build import best_instruction_set
+from tests.compiler.encoder_checks import CHECKS, check_bert
+from tests.support.encoders import WINDOW_FRAMES, make_bert
+from tests.support.programs import GREEDY, load_program
+
+BEST = best_instruction_set()
+
+
+@pytest.mark.parametrize(("weights", "instruction_set"), [("int8", BEST), ("int4", BEST), ("bf16", "portable")])
+@pytest.mark.parametrize("name", CHECKS)
+async def test_programs_give_the_reference_output(
+    request, bert, whisper, idefics, device, name, weights, instruction_set
+):
+    await CHECKS[name](device, request.getfixturevalue(name), weights, instruction_set)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"pooling": "lasttoken", "model_class": "XLMRobertaModel", "hidden_act": "gelu_new"},
+        {"pooling": "max_tokens", "normalized": False, "hidden_size": 320},
+        {"pooling": "mean_sqrt_len_tokens", "normalized": False},
+        {"pooling": "weightedmean_tokens", "normalized": False},
+        {"model_class": "BertForSequenceClassification"},
+    ],
+)
+async def test_each_pooling_and_head_gives_the_reference_output(tmp_path, device, variant):
+    await check_bert(device, make_bert(tmp_path, **variant), "bf16", BEST)
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [[Span([0] * 101)], [Span([0], 1)], [Span([264])], [Span([0] * 100)] * 6, [Span([0], draws=[Draw(0, GREEDY)])]],
+)
+def test_a_text_encoder_refuses_what_it_cannot_hold(bert, spans):
+    with pytest.raises(ValueError, match="out of range"):
+        load_program(bert).prepare(spans)
+
+
+def test_media_that_are_missing_or_misshapen_are_refused(whisper):
+    decoder, encoder = (load_program(whisper, index=index) for index in (0, 1))
+    tokens, frames, memory = [0] * WINDOW_FRAMES, np.zeros((WINDOW_FRAMES, 13), np.float32), encoder.new_memory()
+    encoder.prepare([Span(tokens, features=frames, memory=memory)])
+    for program, span in [
+        (encoder, Span(tokens, memory=memory)),
+        (encoder, Span(tokens, features=frames)),
+        (encoder, Span(tokens, features=frames[1:], memory=memory)),
+        (encoder, Span(tokens, features=frames[::-1], memory=memory)),
+        (encoder, Span(tokens, features=frames.astype(np.float16), memory=memory)),
+        (encoder, Span(tokens[1:], features=frames[1:], memory=memory)),
+        (decoder, Span([0], 0, [0])),
+    ]:
+        with pytest.raises(ValueError, match="out of range"):
+            program.prepare([span])

@@ -1,0 +1,42 @@
+"""A site's real models, all resident at once."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from substrate.node.loading import Blueprint
+from tests.real.conftest import MODELS
+from tests.support.media import READINGS, label
+from tests.support.servers import KEY
+
+
+@pytest.mark.parametrize(
+    ("example", "arguments", "words"),
+    [
+        ("chat", [], ""),
+        ("embed", [], "bay 3"),
+        ("rerank", [], "2,500 kg"),
+        ("transcribe", [READINGS[1]], "young man"),
+        ("read_label", ["label.png"], "78315"),
+    ],
+)
+def test_each_example_runs(site, tmp_path, example, arguments, words):
+    label().save(tmp_path / "label.png")
+    command = [sys.executable, Path(__file__).parents[2] / f"examples/{example}.py", *arguments]
+    environment = os.environ | {"SUBSTRATE_BASE_URL": site.url, "SUBSTRATE_API_KEY": KEY}
+    first_line = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True).splitlines()[0]
+    assert first_line
+    assert words in first_line
+
+
+def test_memory_is_the_weights_and_the_caches_in_use_and_little_more(site):
+    """It comes last, when the other tests have had images and long recordings decoded."""
+    blueprints = {name: Blueprint.read(source, "int8") for name, source in MODELS.items()}
+    weights = sum(plan.weights_bytes for each in blueprints.values() for plan in each.plans)
+    generated = [trace for trace in site.traces(1) if trace["kind"] == "generate"]
+    caches = sum((x["input_tokens"] + x["output_tokens"]) // 16 * blueprints[x["model"]].page_bytes for x in generated)
+    assert psutil.Process(site.process.pid).memory_info().rss - weights - caches < 400e6

@@ -1,0 +1,51 @@
+"""Work that cannot be cut, and jobs that go through several lanes."""
+
+import random
+from functools import partial
+
+import pytest
+
+from tests.support.simulator import Request, Simulator, alone_ms, poisson
+
+simulator = partial(Simulator, encoders=True)
+TEXT = {"prompt": 0, "outputs": 0, "errands": 1, "errand_rows": 4, "errand_lane": 2, "lane": 2}
+PICTURE = {"prompt": 200, "outputs": 10, "errands": 3, "errand_rows": 1024, "errand_lane": 3, "lane": 1}
+
+
+def test_a_short_budget_is_kept_beside_steps_a_hundred_times_as_long():
+    texts = poisson(20, 20, budget_ms=40, **TEXT)
+    simulator().run([*texts, *(Request(0, **PICTURE) for _ in range(10)), Request(0, outputs=2000)])
+    assert sum(text.outcome == "answered" for text in texts) >= 0.99 * len(texts)
+
+
+def test_lanes_share_best_effort_time_equally_however_long_their_steps():
+    chat = Request(100, outputs=100)
+    simulator(noise=0).run([Request(0, **PICTURE | {"errands": 20}), chat])
+    assert chat.ended_ms - chat.at_ms == pytest.approx(2 * alone_ms(outputs=100), rel=0.15)
+    assert chat.output_times[0] - chat.at_ms < 100
+
+
+@pytest.mark.parametrize(("share", "outcome"), [(0.9, "refused"), (2, "answered")])
+@pytest.mark.parametrize("shape", [PICTURE, PICTURE | {"errands": 1, "outputs": 400}, TEXT | {"errands": 30}])
+def test_admission_counts_every_errand_and_all_that_follows(shape, share, outcome):
+    request = Request(0, budget_ms=share * alone_ms(**shape), **shape)
+    assert simulator().run([request])[0].outcome == outcome
+
+
+def test_errands_of_different_callers_share_a_step():
+    for budget_ms in (None, 500):
+        texts = simulator(noise=0).run([Request(0, budget_ms=budget_ms, **TEXT) for _ in range(10)])
+        assert len({text.ended_ms for text in texts}) <= 2  # the first had started
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mix_ends_once_and_keeps_nearly_all_its_promises(seed):
+    draw, requests = random.Random(seed), []
+    for shape, rate in [(TEXT, 20), (TEXT | {"errands": 5, "errand_rows": 300}, 0.2), (PICTURE, 0.3), ({"lane": 1}, 3)]:
+        typical_ms = alone_ms(**shape)
+        for request in poisson(rate, 20, draw.random(), **shape):
+            request.budget_ms = draw.choice([None, 3 * typical_ms, 10 * typical_ms])
+            request.hang_up_ms = draw.choice([None] * 5 + [draw.uniform(0, 2 * typical_ms)])
+            requests.append(request)
+    outcomes = [request.outcome for request in simulator(seed, pages=48).run(requests) if request.budget_ms]
+    assert outcomes.count("missed") <= 0.01 * outcomes.count("answered") > 0

@@ -1,0 +1,82 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import ExifTags, Image, ImageFile
+
+from substrate.core.errors import RequestError
+from substrate.tasks.media.pictures import Picture
+from tests.support.media import saved
+
+# Left to right: red, grey and white, with the top of the red black.
+SHOWN = np.repeat(np.repeat([[[0, 0, 0], [128] * 3, [255] * 3], [[255, 0, 0], [128] * 3, [255] * 3]], 32, 0), 32, 1)
+IMAGE = Image.fromarray(SHOWN.astype(np.uint8))
+UNDO = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_90", 7: "TRANSVERSE"}
+
+
+def assert_shows(file, expected=SHOWN):
+    picture = Picture(file, "image", "messages")
+    image = picture.decode()
+    assert (image.mode, image.size, picture.size) == ("RGB", (96, 64), (96, 64))
+    assert np.abs(np.asarray(image) - expected).mean() < 3
+
+
+def with_clear_white(mode):
+    """What should look white is black, and transparent."""
+    white = (SHOWN == 255).all(axis=2, keepdims=True)
+    return Image.fromarray(np.dstack([SHOWN * ~white, 255 * ~white]).astype(np.uint8)).convert(mode)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize(("orientation", "undo"), [*UNDO.items(), (8, "ROTATE_270")])
+def test_a_photo_is_turned_upright(format, orientation, undo):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    assert_shows(saved(IMAGE.transpose(Image.Transpose[undo]), format, exif=exif))
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        saved(IMAGE.convert("CMYK"), "JPEG"),
+        saved(IMAGE.convert("CMYK"), "JPEG", icc_profile=b"junk"),
+        saved(IMAGE.quantize()),
+        saved(IMAGE, "BMP"),
+        saved(IMAGE, "GIF", save_all=True, append_images=[IMAGE.rotate(180)]),
+        saved(with_clear_white("RGBA")),
+        saved(with_clear_white("RGBA"), "WEBP", lossless=True),
+        saved(with_clear_white("RGBA").quantize()),
+    ],
+    ids=["CMYK", "bad profile", "palette", "BMP", "animated", "alpha", "WebP alpha", "palette alpha"],
+)
+def test_colours_are_as_a_viewer_shows_them(file):
+    assert_shows(file)
+
+
+def test_grey_of_any_depth_keeps_its_levels():
+    grey = np.asarray(IMAGE.convert("L"), int)
+    deep = Image.fromarray((grey * 257).astype(np.uint16))
+    floats = Image.fromarray((grey / 255).astype(np.float32))
+    for file in (saved(deep), saved(deep, "TIFF"), saved(floats, "TIFF"), saved(with_clear_white("LA"))):
+        assert_shows(file, grey[..., None])
+
+
+@pytest.mark.parametrize("side", [9000, 12_000, 100_000])
+def test_a_small_file_of_a_huge_image_is_refused_before_it_is_decoded(side, monkeypatch):
+    file = bytearray(saved(IMAGE))
+    file[16:24] = struct.pack(">2I", side, side)
+    file[29:33] = zlib.crc32(file[12:29]).to_bytes(4)
+    monkeypatch.delattr(ImageFile.ImageFile, "load")
+    with pytest.raises(RequestError, match="80,000,000"):
+        Picture(bytes(file), "image", "messages")
+
+
+@given(st.sampled_from(["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"]), st.integers(0, 200), st.binary(max_size=3))
+def test_a_damaged_file_is_read_or_refused(format, at, damage):
+    file = saved(IMAGE, format)
+    try:
+        assert Picture(file[:at] + damage + file[at + 2 :], "image", "messages").decode().mode == "RGB"
+    except RequestError as error:
+        assert error.code == "invalid_image"
