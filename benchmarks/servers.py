@@ -18,10 +18,16 @@ from substrate.core.folders import cache_folder
 from substrate.node.machine import usable_threads
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODELS = {
+    "chat": SMALL,
+    "embed": "sentence-transformers/all-MiniLM-L6-v2",
+    "speech": "openai/whisper-tiny",
+    "see": "HuggingFaceTB/SmolVLM-256M-Instruct",
+}
 KEY = "sk-benchmark"
 THREADS = usable_threads()
 _SCRIPTS = Path(__file__).with_name("peers")
-_PEERS = cache_folder().with_name("peers")
+PEERS = cache_folder().with_name("peers")
 
 
 @dataclass(frozen=True)
@@ -39,19 +45,21 @@ def hardware():
 
 
 @contextlib.contextmanager
-def substrate(model, weights="int8", data=None, port=0):
+def substrate(models, weights="int8", data=None, port=0):
+    """Of sources by name, or of one that is served as `chat`."""
+    served = [f"chat={models}"] if isinstance(models, str) else [f"{name}={source}" for name, source in models.items()]
     with tempfile.TemporaryDirectory() as fresh:
-        command = [sys.executable, "-m", "substrate", "serve", f"chat={model}", "--weights", weights]
+        command = [sys.executable, "-m", "substrate", "serve", *served, "--weights", weights]
         with running([*command, "--threads", THREADS, "--data-dir", data or fresh], "/readyz", port) as server:
             yield server
 
 
 def llama_server(model, quantisation="Q8_0", slots=16):
     """Built for this processor. Its cache of old prompts in RAM is off: no prompt repeats, and it costs time."""
-    subprocess.run([_SCRIPTS / "build_llama_cpp.sh", _PEERS / "llama"], check=True)
-    programs, weights = _PEERS / "llama" / "bin", _PEERS / f"{model.replace('/', '--')}-{quantisation}.gguf"
+    subprocess.run([_SCRIPTS / "build_llama_cpp.sh", PEERS / "llama"], check=True)
+    programs, weights = PEERS / "llama" / "bin", PEERS / f"{model.replace('/', '--')}-{quantisation}.gguf"
     if not weights.exists():
-        with tempfile.TemporaryDirectory(dir=_PEERS) as folder:
+        with tempfile.TemporaryDirectory(dir=PEERS) as folder:
             wide, narrow = Path(folder, "wide.gguf"), Path(folder, "narrow.gguf")
             subprocess.run([sys.executable, _SCRIPTS / "to_gguf.py", model, wide], check=True)
             subprocess.run([programs / "llama-quantize", wide, narrow, quantisation], check=True, capture_output=True)

@@ -146,9 +146,7 @@ class Transcription(Job):
             self._move_on(window.heard_frames)
 
     def _move_on(self, frames: int) -> None:
-        self._seek += frames
-        while self._frames and self._sound.loudness.is_steady(self._frames.start, self._frames.stop):
-            self._seek = self._frames.stop
+        self._seek = self._sound.loudness.next_sound(self._seek + frames, self._total, self._window_frames)
         self._restart("encode" if self._frames else "ended", [self._whisper.grammar.start])
         if not self._frames:
             self._caller.emit(Heard(language=self._language, duration_s=self._sound.samples / SAMPLE_RATE))

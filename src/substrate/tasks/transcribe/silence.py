@@ -24,6 +24,18 @@ class Loudness:
         power = sum(np.add.reduceat(10 ** blocks[:, frame], bands, axis=1) for frame in range(_BLOCK))
         self._decibels = 10 * np.log10(power)
 
+    def next_sound(self, start: int, end: int, window: int) -> int:
+        """Where the next window that is worth hearing starts. After a steady one, that is just before the sound
+        changes, since Whisper dates a window's first words to its start."""
+        at = start
+        while at < end and self.is_steady(at, min(at + window, end)):
+            at = min(at + window, end)
+        if start < at < end:
+            last = min(at + window, end) - 2 * FRAMES_PER_S
+            while at < last and self.is_steady(at - window, at + 3 * FRAMES_PER_S // 2):
+                at += FRAMES_PER_S
+        return at
+
     def is_steady(self, start: int, end: int) -> bool:
         """Under a second, a single vowel might be, so only what has no sound at all is."""
         levels = self._decibels[start // _BLOCK : end // _BLOCK]

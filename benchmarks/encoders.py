@@ -1,0 +1,114 @@
+"""Embeddings beside ONNX Runtime, and Whisper beside faster-whisper. The rivals take turns within each round.
+
+python -m benchmarks.encoders [--rounds 9]
+"""
+
+import argparse
+import asyncio
+import inspect
+import time
+from functools import partial
+from statistics import median
+
+import numpy as np
+import uvloop
+
+from benchmarks import servers
+from benchmarks.peers import runtimes
+from substrate import AsyncClient
+from substrate.backends.cpu.device import CpuDevice
+from substrate.cli.tables import print_table
+from substrate.core.budget import Budget
+from substrate.core.embedding import EmbedRequest
+from substrate.node.call import Call
+from substrate.node.loading import Blueprint
+from substrate.node.node import Node
+from tests.support.media import READINGS
+
+WORDS = ["the", "robot", "moves", "a", "heavy", "box", "from", "bay", "three", "to", "dock", "near", "door", "and"]
+
+
+def texts(count, tokens):
+    """Each word is one token, and two more frame the text."""
+    return [" ".join(np.random.default_rng(seed).choice(WORDS, tokens - 2)) for seed in range(count)]
+
+
+async def race(rivals, rounds, repeats):
+    """Each rival's median milliseconds in each round, and its result."""
+    times, results = {name: [] for name in rivals}, {}
+    for _ in range(rounds):
+        for name, run in rivals.items():
+            await asyncio.sleep(0.3)  # until the last one's threads have stopped spinning
+            samples = []
+            for _ in range(repeats + 1):
+                started = time.perf_counter()
+                results[name] = await result if inspect.isawaitable(result := run()) else result
+                samples.append((time.perf_counter() - started) * 1000)
+            times[name].append(median(samples[1:]))
+    return times, results
+
+
+def figures(times, name, peer):
+    ratios = [theirs / ours for ours, theirs in zip(times[name], times[peer], strict=True)]
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return {"runtime": name, "ms": median(times[name]), "ratio": f"{median(ratios):.2f}", "range": spread}
+
+
+async def embeddings(client, rounds):
+    node, rows = Node("benchmark", [], lambda *_: None), []
+
+    async def in_process(batch):
+        with node.attend(call := Call("id", "tenant", "embed")):
+            answer = await node.infer(call, EmbedRequest("embed", tuple(batch)), Budget())
+            values = b"".join([event.values async for events in answer for event in events])
+        return np.frombuffer(values, "<f4").reshape(len(batch), -1)
+
+    rivals = {
+        "ONNX Runtime float32": runtimes.onnx_embedder(servers.THREADS),
+        "ONNX Runtime int8": runtimes.onnx_embedder(servers.THREADS, "model_quantized.onnx"),
+        "Substrate in process": in_process,
+        "Substrate by the API": partial(client.embed, "embed"),
+    }
+    async with node.running_on(CpuDevice(servers.THREADS)):
+        await node.add("embed", Blueprint.read(servers.MODELS["embed"], "int8").load(0))
+        for count, tokens, repeats in ((1, 16, 30), (32, 64, 1)):
+            given = {name: partial(run, texts(count, tokens)) for name, run in rivals.items()}
+            times, vectors = await race(given, rounds, repeats)
+            for name in rivals:
+                cosine = (np.array(vectors[name]) * vectors["ONNX Runtime float32"]).sum(axis=1).min()
+                row = figures(times, name, "ONNX Runtime float32")
+                rows.append({"texts": f"{count} of {tokens} tokens"} | row | {"least_cosine": f"{cosine:.4f}"})
+    print_table(rows)
+
+
+async def speech(client, rounds):
+    theirs, rows = runtimes.faster_whisper_transcriber(servers.THREADS), []
+    for clip, language in ((READINGS[1], "en"), (READINGS[0], "en"), (READINGS[1], None)):
+        wav = clip.read_bytes()
+        rivals = {
+            "faster-whisper int8": partial(theirs, wav, language),
+            "Substrate by the API": partial(client.transcribe, "speech", wav, language=language),
+        }
+        times, _ = await race(rivals, rounds, 1)
+        label = {"clip_s": len(wav) / 32000, "language": language or "detected"}
+        rows += [label | figures(times, name, "faster-whisper int8") for name in rivals]
+    print_table(rows)
+
+
+async def compare(server, rounds):
+    async with AsyncClient(api_key=servers.KEY, base_url=server.url) as client:
+        await embeddings(client, rounds)
+        await speech(client, rounds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=9)
+    rounds = parser.parse_args().rounds
+    print(servers.hardware())
+    with servers.substrate({name: servers.MODELS[name] for name in ("embed", "speech")}) as server:
+        uvloop.run(compare(server, rounds))
+
+
+if __name__ == "__main__":
+    main()

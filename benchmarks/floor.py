@@ -1,0 +1,146 @@
+"""A factory floor: embeddings with a short budget, beside chat, speech and label reading that keep the processor full.
+
+    python -m benchmarks.floor [--seconds 30] [--rounds 2] [substrate] [peers]
+
+Each best-effort kind has one caller, who asks again as soon as it is answered. Stretches with and without the
+embeddings take turns. A refused embedding counts as late.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import gc
+import itertools
+import random
+import sys
+import time
+from statistics import mean
+
+import aiohttp
+import psutil
+import uvloop
+
+from benchmarks import servers
+from substrate.cli.bench.summary import percentile
+from substrate.cli.tables import print_table
+from substrate.node.loading import Blueprint
+from tests.support.media import READINGS, image_part, label, showing
+
+RATE, BUDGET_MS = 20, 30
+BEST_EFFORT = ("chat", "speech", "see")
+QUERY = "where is the pallet of blue boxes that came in on dock three today"
+
+
+class Callers:
+    def __init__(self, session, processes):
+        self._session, self._processes, self._wav = session, processes, READINGS[1].read_bytes()
+        self._labels = iter([image_part(label(10000 + n), "low") for n in range(300)])  # none is met in a cache
+
+    async def _post(self, model, route, **body):
+        async with self._session.post(f"{self._processes[model].url}/v1/{route}", **body) as response:
+            await response.read()
+            return response
+
+    async def chat(self):
+        body = self._processes["chat"].workload(24, 32).body()
+        return await self._post("chat", "completions", json=body)
+
+    async def speech(self):
+        form = aiohttp.FormData({"model": "speech"})
+        form.add_field("file", self._wav, filename="clip.wav")
+        return await self._post("speech", "audio/transcriptions", data=form)
+
+    async def see(self):
+        messages = showing(next(self._labels), "What is the order number?")
+        body = {"model": "see", "messages": messages, "max_tokens": 8, "temperature": 0}
+        return await self._post("see", "chat/completions", json=body)
+
+    async def embed(self, after_s):
+        """Its milliseconds, or None for a refusal."""
+        await asyncio.sleep(after_s)
+        started = time.perf_counter()
+        body = {"model": "embed", "input": QUERY, "budget_ms": BUDGET_MS}
+        response = await self._post("embed", "embeddings", json=body)
+        elapsed_ms = (time.perf_counter() - started) * 1000
+        return elapsed_ms if response.ok else None if elapsed_ms < BUDGET_MS else elapsed_ms
+
+
+async def keep_asking(ask, spans):
+    while True:
+        started = time.monotonic()
+        (await ask()).raise_for_status()
+        spans.append((started, time.monotonic()))
+
+
+def done_in(spans, stretches):
+    """Requests, counting the part of each that lies in a stretch."""
+    pairs = itertools.product(spans, stretches)
+    return sum(max(min(end, stop) - max(begin, start), 0) / (end - begin) for (begin, end), (start, stop) in pairs)
+
+
+async def measure(processes, seconds, rounds):
+    draw, latencies = random.Random(0), []
+    spans, stretches = {name: [] for name in BEST_EFFORT}, {False: [], True: []}
+    async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {servers.KEY}"}) as session:
+        callers = Callers(session, processes)
+        await asyncio.gather(callers.embed(0), *(getattr(callers, name)() for name in BEST_EFFORT))
+        gc.freeze()
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(keep_asking(getattr(callers, name), spans[name])) for name in BEST_EFFORT]
+            for loaded in (False, True) * rounds:
+                start, offers = time.monotonic(), [draw.uniform(0, seconds) for _ in range(RATE * seconds * loaded)]
+                latencies += (await asyncio.gather(asyncio.sleep(seconds), *map(callers.embed, offers)))[1:]
+                stretches[loaded].append((start, start + seconds))
+            while min(each[-1][1] if each else 0 for each in spans.values()) < start + seconds:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+            for task in tasks:
+                task.cancel()
+    answered = [ms for ms in latencies if ms is not None]
+    on_time = 100 * sum(ms <= BUDGET_MS for ms in answered) / len(latencies)
+    row = {"offered": len(latencies), "refused": len(latencies) - len(answered), "on_time_percent": on_time}
+    print_table([row | {f"p{p}_ms": percentile(answered, p) for p in (50, 99)}])
+    rates = {
+        name: [60 * done_in(spans[name], stretches[loaded]) / (seconds * rounds) for loaded in (False, True)]
+        for name in BEST_EFFORT
+    }
+    print_table([{"a_minute": name, "without": rate[0], "with": rate[1]} for name, rate in rates.items()])
+    print(f"best effort keeps {mean(beside / without for without, beside in rates.values()):.0%} of its speed")
+    resident = sum(psutil.Process(pid).memory_info().rss for pid in {each.pid for each in processes.values()})
+    print(f"resident: {resident / 1e6:.0f} MB")
+
+
+@contextlib.contextmanager
+def substrate():
+    with servers.substrate(servers.MODELS) as server:
+        yield dict.fromkeys(servers.MODELS, server)
+    plans = [plan for source in servers.MODELS.values() for plan in Blueprint.read(source, "int8").plans]
+    print(f"packed weights: {sum(plan.weights_bytes for plan in plans) / 1e6:.0f} MB")
+
+
+@contextlib.contextmanager
+def peers():
+    with contextlib.ExitStack() as stack:
+        processes = {"chat": stack.enter_context(servers.llama_server(servers.SMALL, slots=1))}
+        for name in ("embed", "speech", "see"):
+            command = [sys.executable, "-m", "benchmarks.peers.runtimes", name, servers.THREADS]
+            processes[name] = stack.enter_context(servers.running(command, "/"))
+        yield processes
+
+
+def main():
+    sides = {"substrate": substrate, "peers": peers}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sides", nargs="*", default=list(sides))
+    parser.add_argument("--seconds", type=int, default=30, help="of each stretch")
+    parser.add_argument("--rounds", type=int, default=2)
+    options = parser.parse_args()
+    print(servers.hardware())
+    for name in options.sides:
+        print(f"\n{name}")
+        with sides[name]() as processes:
+            uvloop.run(measure(processes, options.seconds, options.rounds))
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    main()
