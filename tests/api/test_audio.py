@@ -48,7 +48,7 @@ def test_each_option_reaches_the_model(floor_http):
     assert len({json.dumps([each["avg_logprob"] for each in reply.json()["segments"]]) for reply in replies}) == 5
 
 
-@pytest.mark.parametrize("samples", [np.zeros(160_000), np.zeros(4000), np.zeros(3), noise(8)])
+@pytest.mark.parametrize("samples", [np.zeros(160_000), np.zeros(4000), np.zeros(3), noise(8), noise(6.5)])
 def test_steady_sound_has_no_words_and_costs_no_step(floor, floor_http, samples):
     response = transcribe(floor_http, recorded(samples), budget_ms=60_000)
     assert response.json()["text"] == ""
@@ -137,3 +137,10 @@ async def test_recordings_that_wait_for_room_or_lose_it_get_the_same_words(whisp
         inside.device.gate.set()
         assert [response.json() for response in await asyncio.gather(*calls)] == alone
         assert inside.pages_held("speech") == 0
+
+
+@pytest.mark.parametrize("name", ["payroll;b;c.wav", 'payroll; name="model"; y.wav', "payroll grüß 叉车.wav"])
+def test_a_file_of_any_name_is_read_and_the_name_is_not_logged(floor, floor_http, name):
+    parts = [("file", (name, SHORT)), ("model", (None, "speech"))]
+    assert floor_http.post("/v1/audio/transcriptions", files=parts).status_code == 200
+    assert "payroll" not in floor.log.read_text()

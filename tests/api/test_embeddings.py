@@ -2,12 +2,16 @@
 
 import asyncio
 import base64
+import gc
+import threading
 
 import numpy as np
 import pytest
 
 from substrate.api.texts import MAX_TEXTS
+from substrate.backends.contract import Span
 from substrate.graph.evaluate import Given
+from substrate.tasks.embed.texts import TextReader
 from tests.support.checkpoints import BOS, EOS
 from tests.support.encoders import make_bert
 from tests.support.media import bursts, recorded
@@ -168,3 +172,24 @@ def test_the_wrong_kind_of_model_is_told_its_route(floor_http, model, route):
         response = floor_http.post(f"/v1/{path}", **asked[path])
         assert response.status_code == 400
         assert response.json()["error"]["message"].endswith(f"its route is /v1/{route}")
+
+
+async def test_texts_are_read_no_further_once_their_caller_has_left(bert, monkeypatch):
+    read, left, ended = [], threading.Event(), threading.Event()
+
+    def read_inputs(*_):
+        try:
+            for index in range(100):
+                read.append(index)
+                left.wait()
+                yield Span([BOS, EOS])
+        finally:
+            ended.set()
+
+    async with serving_here(embed=bert) as inside:
+        monkeypatch.setattr(TextReader, "read_inputs", read_inputs)
+        response = await embed(inside.http, ["a" * 50] * 100, budget_ms=200)
+        left.set()
+        assert response.status_code == 503
+        await eventually(lambda: gc.collect() >= 0 and ended.is_set())
+    assert read == [0]

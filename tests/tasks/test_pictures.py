@@ -1,3 +1,4 @@
+import base64
 import struct
 import zlib
 
@@ -9,7 +10,7 @@ from PIL import ExifTags, Image, ImageFile
 
 from substrate.core.errors import RequestError
 from substrate.tasks.media.pictures import Picture
-from tests.support.media import saved
+from tests.support.media import saved, speckles
 
 # Left to right: red, grey and white, with the top of the red black.
 SHOWN = np.repeat(np.repeat([[[0, 0, 0], [128] * 3, [255] * 3], [[255, 0, 0], [128] * 3, [255] * 3]], 32, 0), 32, 1)
@@ -30,7 +31,7 @@ def with_clear_white(mode):
     return Image.fromarray(np.dstack([SHOWN * ~white, 255 * ~white]).astype(np.uint8)).convert(mode)
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF"])
 @pytest.mark.parametrize(("orientation", "undo"), [*UNDO.items(), (8, "ROTATE_270")])
 def test_a_photo_is_turned_upright(format, orientation, undo):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
@@ -58,8 +59,7 @@ def test_colours_are_as_a_viewer_shows_them(file):
 def test_grey_of_any_depth_keeps_its_levels():
     grey = np.asarray(IMAGE.convert("L"), int)
     deep = Image.fromarray((grey * 257).astype(np.uint16))
-    floats = Image.fromarray((grey / 255).astype(np.float32))
-    for file in (saved(deep), saved(deep, "TIFF"), saved(floats, "TIFF"), saved(with_clear_white("LA"))):
+    for file in (saved(deep), saved(with_clear_white("LA"))):
         assert_shows(file, grey[..., None])
 
 
@@ -73,10 +73,29 @@ def test_a_small_file_of_a_huge_image_is_refused_before_it_is_decoded(side, monk
         Picture(bytes(file), "image", "messages")
 
 
-@given(st.sampled_from(["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"]), st.integers(0, 200), st.binary(max_size=3))
+@given(st.sampled_from(["JPEG", "PNG", "WEBP", "GIF", "BMP"]), st.integers(0, 200), st.binary(max_size=3))
 def test_a_damaged_file_is_read_or_refused(format, at, damage):
     file = saved(IMAGE, format)
     try:
         assert Picture(file[:at] + damage + file[at + 2 :], "image", "messages").decode().mode == "RGB"
     except RequestError as error:
         assert error.code == "invalid_image"
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"garbage!" * 4, b"II*\0\xff\xff\xff\x7f", b"MM"])
+def test_damaged_exif_data_is_ignored(format, exif):
+    assert_shows(saved(IMAGE, format, exif=b"Exif\0\0" + exif))
+
+
+@given(st.sampled_from([base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes]), st.integers(0, 5))
+def test_long_base64_is_read_however_it_is_written(encode, extra):
+    file = saved(speckles(300, 300), "BMP") + bytes(extra)
+    text = encode(file).decode()
+    for source in (text, text.rstrip("=\n"), f"data:image/bmp;base64,{text}"):
+        assert Picture(source, "image", "messages").file == file
+
+
+def test_a_tiff_is_refused_with_the_formats_that_are_read():
+    with pytest.raises(RequestError, match="JPEG, PNG"):
+        Picture(saved(IMAGE, "TIFF"), "image", "messages")

@@ -1,3 +1,6 @@
+import io
+import wave
+
 import numpy as np
 import pytest
 import transformers
@@ -65,3 +68,15 @@ def test_the_spectrogram_is_transformers_however_the_samples_arrive(bands):
         spectrogram.add(block)
     expected = transformers.WhisperFeatureExtractor(bands)(samples / 32768, sampling_rate=16000).input_features[0]
     np.testing.assert_allclose(as_window(spectrogram.finish(), 3000), expected.T, atol=2e-4)
+
+
+@pytest.mark.parametrize("channels", [2, 4, 6, 8, 9, 16])
+def test_every_microphone_of_an_array_is_heard(channels):
+    for channel in range(channels):
+        samples = np.zeros((8000, channels), np.int16)
+        samples[:, channel] = 1000 * channels
+        with wave.open(file := io.BytesIO(), "wb") as output:
+            output.setparams((channels, 2, 8000, 0, "NONE", ""))
+            output.writeframes(samples.tobytes())
+        heard = np.concatenate(list(Recording(file.getvalue()).blocks(16000)))
+        assert (len(heard), heard[8000]) == pytest.approx((16000, 1000), abs=2)

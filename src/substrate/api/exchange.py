@@ -1,5 +1,6 @@
 """What every HTTP request goes through: its id, its key, its timing, and the one shape of its errors."""
 
+import asyncio
 import codecs
 import hmac
 import re
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 64 * 2**20
 _MAX_VALUES = 500_000  # decoding cannot leave the event loop, and this many take tens of milliseconds
+_SLICE_BYTES = 2**19
 OPEN_PATHS = frozenset({"/healthz", "/readyz"})
 _REQUEST_ID = re.compile(f"[ -~]{{1,{MAX_NAME_LENGTH}}}")
 
@@ -99,7 +101,7 @@ async def read_json(request: web.Request, shape: type[T]) -> T:
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES)
         body = (await request.read()).removeprefix(codecs.BOM_UTF8)
-        if len(body) > _MAX_VALUES / 4 and body.count(b",") + 4 * (body.count(b"[") + body.count(b"{")) > _MAX_VALUES:
+        if len(body) > _MAX_VALUES / 4 and await _count_values(body) > _MAX_VALUES:
             message = f"the body has over {_MAX_VALUES} values, with each list or object counted as four"
             raise RequestError(message, status=413, code="request_too_large")
         return msgspec.json.decode(body, type=shape)
@@ -112,6 +114,16 @@ async def read_json(request: web.Request, shape: type[T]) -> T:
         raise RequestError("the body's JSON is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeError, web.RequestPayloadError) as error:
         raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
+
+
+async def _count_values(body: bytes) -> int:
+    """In slices, since counting through a photograph would hold up other requests."""
+    count = 0
+    for at in range(0, len(body), _SLICE_BYTES):
+        part = body[at : at + _SLICE_BYTES]
+        count += sum(weight * part.count(mark) for mark, weight in ((b",", 1), (b"[", 4), (b"{", 4)) if mark in part)
+        await asyncio.sleep(0)
+    return count
 
 
 def invalid(error: msgspec.ValidationError) -> RequestError:

@@ -1,7 +1,10 @@
 """Reads a multipart form into memory. aiohttp's own reader would write an upload to the disk."""
 
 import io
+import warnings
 from dataclasses import dataclass, field
+from email.message import Message
+from email.utils import collapse_rfc2231_value
 
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
@@ -12,6 +15,9 @@ from substrate.tasks.media.resources import Lease
 MAX_FORM_BYTES = 256 * 2**20
 _MAX_PARTS = 100
 _MAX_FIELD_BYTES = 2**20
+
+# These would put the name of a caller's file in the log.
+warnings.filterwarnings("ignore", module=r"aiohttp\.multipart")
 
 
 @dataclass
@@ -29,10 +35,14 @@ async def read_form(http: web.Request) -> Form:
     form, parts = Form(), 0
     try:
         async for part in await http.multipart():
-            if not isinstance(part, BodyPartReader) or not part.name or (parts := parts + 1) > _MAX_PARTS:
+            if (
+                not isinstance(part, BodyPartReader)
+                or not (name := _name_of(part))
+                or (parts := parts + 1) > _MAX_PARTS
+            ):
                 raise RequestError(f"a form takes up to {_MAX_PARTS} parts, each with a name")
-            if part.name != "file":
-                _add_field(form, part.name, (await _read(part, _MAX_FIELD_BYTES, form.lease)).decode())
+            if name != "file":
+                _add_field(form, name, (await _read(part, _MAX_FIELD_BYTES, form.lease)).decode())
             elif form.file is None:
                 form.file = await _read(part, MAX_FORM_BYTES, form.lease)
             else:
@@ -42,6 +52,12 @@ async def read_form(http: web.Request) -> Form:
     except (ValueError, RuntimeError, AssertionError, HttpProcessingError, web.RequestPayloadError):
         raise RequestError("the multipart form is damaged or cut short") from None
     return form
+
+
+def _name_of(part: BodyPartReader) -> str:
+    """aiohttp's own parser gives up on a part whose file has two semicolons in its name."""
+    (headers := Message())["Content-Disposition"] = part.headers.get("Content-Disposition", "")
+    return collapse_rfc2231_value(headers.get_param("name", "", "Content-Disposition"))
 
 
 def _add_field(form: Form, name: str, value: str) -> None:

@@ -1,7 +1,8 @@
 """An embedding model and a reranker, as the node sees them. A request is one job, however many texts it has."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,13 +57,18 @@ class _TextEncoder:
         self.version, self.context, self._reader = version, program.limits.context, reader
         self.engines = (Encoder(program),)
 
-    async def _open(self, read: Callable[[], list[Span]], size: int, caller: Caller[Vectors]) -> list[Texts]:
+    async def _open(self, reading: Iterator[Span], size: int, caller: Caller[Vectors]) -> list[Texts]:
+        wanted = True
+
         def make_job() -> Texts:
-            spans = read()
+            spans = list(itertools.takewhile(lambda _: wanted, reading))
             caller.usage.input_tokens = sum(len(span.tokens) for span in spans)
             return Texts(spans, self.engines[0], caller.emit)
 
-        return [make_job() if size < _SHORT_CHARACTERS else await asyncio.to_thread(make_job)]
+        try:
+            return [make_job() if size < _SHORT_CHARACTERS else await asyncio.to_thread(make_job)]
+        finally:
+            wanted = False  # or the thread would read on for a caller who has left
 
 
 class EmbeddingModel(_TextEncoder):
@@ -73,7 +79,7 @@ class EmbeddingModel(_TextEncoder):
             message = f"{request.model} gives vectors of {width} dimensions, and no other number"
             raise RequestError(message, code="unsupported_parameter", param="dimensions")
         size = sum(len(text) + 20 for text in request.inputs)
-        return await self._open(lambda: self._reader.read_inputs(request), size, caller)
+        return await self._open(self._reader.read_inputs(request), size, caller)
 
 
 class Reranker(_TextEncoder):
@@ -81,4 +87,4 @@ class Reranker(_TextEncoder):
 
     async def open(self, request: RerankRequest, caller: Caller[Vectors]) -> list[Texts]:
         size = len(request.query) + sum(len(text) + 20 for text in request.documents)
-        return await self._open(lambda: self._reader.read_pairs(request), size, caller)
+        return await self._open(self._reader.read_pairs(request), size, caller)

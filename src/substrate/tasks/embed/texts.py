@@ -48,28 +48,27 @@ class TextReader:
         self._tokenizer, self._sentences, self._limits = open_tokenizer(checkpoint), read_sentences(checkpoint), limits
         self._single, self._pair = Frame(self._tokenizer, 1), Frame(self._tokenizer, 2)
 
-    def read_inputs(self, request: EmbedRequest) -> list[Span]:
-        room, spans = self._room(request, self._single), []
+    def read_inputs(self, request: EmbedRequest) -> Iterator[Span]:
+        room = self._room(request, self._single)
         texts = self._encode([self._sentences.prefix + x for x in request.inputs if isinstance(x, str)], "input")
         for index, given in enumerate(request.inputs):
             if isinstance(given, str):
                 text = next(texts)
                 self._check_length(request, self._single.length + len(text), f"input {index}", "input")
-                spans.append(self._single.around(text[:room]))
+                span = self._single.around(text[:room])
             else:
                 self._check_length(request, len(given), f"input {index}", "input")
-                spans.append(Span(given[: room + self._single.length]))
-        return self._checked(spans, "input")
+                span = Span(given[: room + self._single.length])
+            yield self._checked(span, index, "input")
 
-    def read_pairs(self, request: RerankRequest) -> list[Span]:
-        room, spans = self._room(request, self._pair), []
+    def read_pairs(self, request: RerankRequest) -> Iterator[Span]:
+        room = self._room(request, self._pair)
         (query,) = self._encode([request.query], "query")
         for index, document in enumerate(self._encode(request.documents, "documents")):
             length = self._pair.length + len(query) + len(document)
             self._check_length(request, length, f"the query with document {index}", "documents")
             kept = query[: max(room - len(document), room // 2)]  # the longer of the two is cut first
-            spans.append(self._pair.around(kept, document[: room - len(kept)]))
-        return self._checked(spans, "documents")
+            yield self._checked(self._pair.around(kept, document[: room - len(kept)]), index, "documents")
 
     def _room(self, request: EmbedRequest | RerankRequest, frame: Frame) -> int:
         limit = min(request.truncate_to or self._limits.context, self._limits.context)
@@ -90,12 +89,11 @@ class TextReader:
             message = f"{what} has {length} tokens; {request.model} takes {self._limits.context}"
             raise RequestError(f"{message}. Split it, or set `truncate: true` to cut it", code=_TOO_LONG, param=param)
 
-    def _checked(self, spans: list[Span], param: str) -> list[Span]:
-        for index, span in enumerate(spans):
-            if not span.tokens:
-                raise RequestError(f"{param} {index} has no tokens", param=param)
-            if min(span.tokens) < 0 or max(span.tokens) >= self._limits.tokens:
-                message = f"{param} {index} has a token id outside the model's 0 to {self._limits.tokens - 1}"
-                advice = "ids must come from this model's own tokenizer, so send text"
-                raise RequestError(f"{message}; {advice} (in LangChain: check_embedding_ctx_length=False)", param=param)
-        return spans
+    def _checked(self, span: Span, index: int, param: str) -> Span:
+        if not span.tokens:
+            raise RequestError(f"{param} {index} has no tokens", param=param)
+        if min(span.tokens) < 0 or max(span.tokens) >= self._limits.tokens:
+            message = f"{param} {index} has a token id outside the model's 0 to {self._limits.tokens - 1}"
+            advice = "ids must come from this model's own tokenizer, so send text"
+            raise RequestError(f"{message}; {advice} (in LangChain: check_embedding_ctx_length=False)", param=param)
+        return span

@@ -1,20 +1,30 @@
 """Reads an image file as a viewer shows it: upright, in RGB, and on white."""
 
 import base64
-import binascii
 import contextlib
 import io
 import warnings
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from substrate.core.errors import RequestError, SubstrateError
-from substrate.tasks.media.resources import Lease
 
 MAX_PIXELS = 80_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")  # not TIFF, whose library prints what it reads of a bad file
+_SLICE = 2**16  # of base64; decoding holds the interpreter's lock, and the event loop gets it between two slices
+
+# By EXIF orientation. From 5 on, the picture is stored on its side.
+_UPRIGHTING = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Pillow warns of what is wrong with a file, and may quote it.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -30,28 +40,30 @@ class Picture:
             width, height = image.size
             if width * height > MAX_PIXELS:
                 raise self._refusal(f"has {width} × {height} pixels; the limit is {MAX_PIXELS:,}")
-            lease = Lease(8 * width * height if image.format == "PNG" else 0)  # its EXIF data may follow its pixels
-            on_its_side = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            self.size = (height, width) if on_its_side else (width, height)  # Pillow has already turned a TIFF's
-            del lease
+            self._orientation = _orientation(image)
+        self.size = (height, width) if self._orientation >= 5 else (width, height)
 
     def decode(self) -> Image.Image:
-        lease = Lease(8 * self.size[0] * self.size[1])
         with self._opened() as image:
-            ImageOps.exif_transpose(image, in_place=True)
             shown = _in_rgb(image)
-        del lease
-        return shown
+            image.close()
+        return shown if self._orientation == 1 else shown.transpose(_UPRIGHTING[self._orientation])
 
     def _from_base64(self, text: str) -> bytes:
-        if text[:5].lower() == "data:":
-            header, _, text = text.partition(",")
-            if not header.lower().endswith(";base64"):
-                raise self._refusal("is a data: URL that is not in base64")
+        start = text.find(",") + 1 if text[:5].lower() == "data:" else None
+        if start is not None and not text[:start].lower().endswith(";base64,"):
+            raise self._refusal("is a data: URL that is not in base64")
+        file, rest = io.BytesIO(), ""
         try:
-            return base64.b64decode("".join(text.split()) + "==", altchars=b"-_")
-        except (binascii.Error, ValueError):
+            for at in range(start or 0, len(text), _SLICE):
+                rest += "".join(text[at : at + _SLICE].split())
+                whole = len(rest) // 4 * 4
+                file.write(base64.urlsafe_b64decode(rest[:whole]))
+                rest = rest[whole:]
+            file.write(base64.urlsafe_b64decode(rest + "=="))
+        except ValueError:
             raise self._refusal("is neither a data: URL nor base64") from None
+        return file.getvalue()
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Image.Image]:
@@ -70,11 +82,17 @@ class Picture:
         return RequestError(f"{self._name} {reason}", code="invalid_image", param=self._param)
 
 
+def _orientation(image: Image.Image) -> int:
+    """As in a browser, EXIF data is ignored if it is damaged, or if it follows a PNG's pixels."""
+    with contextlib.suppress(Exception):
+        if (orientation := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in _UPRIGHTING:
+            return int(orientation)
+    return 1
+
+
 def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16 bits of grey, not scale them
         return Image.fromarray((np.clip(np.asarray(image), 0, 65535) >> 8).astype(np.uint8)).convert("RGB")
-    if image.mode == "F":
-        return image.point(lambda level: level * 255).convert("RGB")
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with contextlib.suppress(ImageCms.PyCMSError):  # a viewer ignores a profile that it cannot use
             srgb = ImageCms.createProfile("sRGB")

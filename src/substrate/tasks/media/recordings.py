@@ -35,7 +35,9 @@ class Recording:
         parts: list[NDArray[np.int16]] = []
         count = given = 0
         for frame in self._resampled(rate):
-            parts.append(np.asarray(frame.to_ndarray()[0], np.int16))
+            # FFmpeg's own mixing would take a microphone array for a cinema, and drop the channel of the subwoofer.
+            channels = np.asarray(frame.to_ndarray(), np.int16).reshape(frame.samples, -1)
+            parts.append(channels.mean(axis=1, dtype=np.float32).astype(np.int16))
             _check_duration((count := count + frame.samples) / rate)
             if count - given >= _BLOCK_S * rate:
                 yield np.concatenate(parts)
@@ -47,7 +49,7 @@ class Recording:
         for frame in self._frames():
             if shape != (shape := (frame.format.name, frame.layout.name, frame.sample_rate)):  # as in joined MP3s
                 yield from resampler.resample(None)
-                resampler = av.AudioResampler("s16", "mono", rate)
+                resampler = av.AudioResampler("s16", rate=rate)
             frame.pts = None
             with _reading():
                 resampled = resampler.resample(frame)

@@ -15,10 +15,12 @@ MAX_HELD_BYTES = 2 * 2**30
 
 # As nice as the threads that run the models. Any less, and a photograph would keep one of those from its core.
 _THREADS = ThreadPoolExecutor(8, "substrate-media", initializer=os.nice, initargs=(5,))
+# For work that needs hundreds of megabytes while it runs. Small images and recordings do not wait behind it.
+_BULKY_THREADS = ThreadPoolExecutor(2, "substrate-bulky", initializer=os.nice, initargs=(5,))
 
 
-async def in_background(function: Callable[..., T], *arguments: object) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, function, *arguments)
+async def in_background(function: Callable[..., T], *arguments: object, bulky: bool = False) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_BULKY_THREADS if bulky else _THREADS, function, *arguments)
 
 
 class Lease:

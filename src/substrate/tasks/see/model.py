@@ -1,6 +1,7 @@
 """A vision-language model, as the node sees it. A request without images is that of a plain language model."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 
 from substrate.backends.contract import Program, Span
@@ -15,6 +16,8 @@ from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.resources import Lease, in_background
 from substrate.tasks.see.choice import SeeingChoice, Tile
 from substrate.tasks.see.tiling import MARK, Tiling
+
+_BULKY_PIXELS = 9_000_000  # more than a 4K frame; decoding takes 8 bytes for each
 
 
 class SightReader(PromptReader):
@@ -32,6 +35,7 @@ class _Shown:
         self._picture, self._tiling = Picture(image.source, f"image {number}", "messages"), tiling
         self.grid = tiling.grid(self._picture.size, split=image.detail != "low")
         self.count = self.grid[0] * self.grid[1] + 1
+        self.bulky = math.prod(self._picture.size) > _BULKY_PIXELS
         self.digest = hashlib.sha256(self._picture.file).digest()
         self.lease = Lease(len(image.source) + self.count * tiling.tile_bytes)
         self.tiles: list[Tile] = []
@@ -53,7 +57,7 @@ class VisionLanguageModel(LanguageModel):
         images, choices = await in_background(self._lay_out, request, caller)
         caller.foresee(choices)
         for image in images:
-            await in_background(image.decode)
+            await in_background(image.decode, bulky=image.bulky)
         return choices
 
     def _lay_out(self, request: GenerateRequest, caller: Caller[Delta]) -> tuple[list[_Shown], list[SeeingChoice]]:

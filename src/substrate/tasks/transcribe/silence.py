@@ -37,10 +37,11 @@ class Loudness:
         return at
 
     def is_steady(self, start: int, end: int) -> bool:
-        """Under a second, a single vowel might be, so only what has no sound at all is."""
+        """Under a second, a single vowel might be. So little is judged with what led to it, unless it has no sound."""
         levels = self._decibels[start // _BLOCK : end // _BLOCK]
         if len(levels) * _BLOCK < FRAMES_PER_S:
-            return not len(levels) or bool(np.ptp(levels, axis=0).max() == 0)
+            mute = not len(levels) or bool(np.ptp(levels, axis=0).max() == 0)
+            return mute or (start >= FRAMES_PER_S and self.is_steady(start - FRAMES_PER_S, end))
         levels = np.sort(np.maximum(levels, levels.max() - _RANGE_DB), axis=0)
         return bool((levels[-1] - levels[len(levels) // 5]).max() < _LEAST_RISE_DB)
 
