@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from substrate.backends.cpu.program import CpuProgram
-from substrate.compiler.build import best_instruction_set
+from substrate.compiler.build import usable_instruction_sets
 from substrate.compiler.pipeline import compile_program
 from substrate.compiler.plan import plan_program
 from substrate.graph import layers, ops
@@ -15,7 +15,7 @@ from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
 from tests.support.programs import load_program, logits_of, random_tokens, reference_logits, relative_error
 
 TOLERANCE = {"bf16": 0.015, "int8": 0.05, "int4": 0.35}
-INSTRUCTION_SETS = sorted({best_instruction_set(), "portable"})
+INSTRUCTION_SETS = usable_instruction_sets()
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)

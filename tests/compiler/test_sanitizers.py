@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from substrate.compiler.build import best_instruction_set
+from substrate.compiler.build import best_instruction_set, usable_instruction_sets
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
 
 BEST = best_instruction_set()
@@ -29,7 +29,7 @@ def run_sanitized(*arguments, module="sanitized_run"):
         ("ragged", "int8", BEST),
         ("wide heads", "bf16", BEST),
         ("four share", "int4", BEST),
-        ("ragged", "int4", "portable"),
+        *(("ragged", "int4", other) for other in usable_instruction_sets()[1:] or [BEST]),
     ],
 )
 def test_generated_code_is_clean(tmp_path, shape, weights, instruction_set):

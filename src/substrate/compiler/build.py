@@ -16,21 +16,29 @@ from substrate.core.progress import Progress, silent
 
 _KERNELS = Path(__file__).with_name("kernels")
 
-# Best first: each header in kernels/, and what it needs as /proc/cpuinfo and the C compiler both name it.
-INSTRUCTION_SETS = {"avx2": ("avx2", "fma", "f16c"), "portable": ()}
+# Best first: each header in kernels/, and what it needs as /proc/cpuinfo names it. The C compiler drops the "_".
+INSTRUCTION_SETS = {
+    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni", "fma"),
+    "avx2": ("avx2", "fma", "f16c"),
+    "portable": (),
+}
 
 # No contraction and no fast-math: the order of every sum is the one written, so results repeat bit for bit.
 _FLAGS = ["-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
 
 
-def best_instruction_set() -> str:
+def usable_instruction_sets() -> list[str]:
     features = set(Path("/proc/cpuinfo").read_text().split())
-    return next(name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed))
+    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
+
+
+def best_instruction_set() -> str:
+    return usable_instruction_sets()[0]
 
 
 def build_library(source: str, instruction_set: str = "portable", progress: Progress = silent) -> Path:
     compiler, identity = _compiler()
-    flags = [*_FLAGS, *(f"-m{feature}" for feature in INSTRUCTION_SETS[instruction_set])]
+    flags = [*_FLAGS, *(f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set])]
 
     def build(library: Path) -> None:
         progress("compiling", 0)

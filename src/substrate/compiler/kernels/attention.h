@@ -34,16 +34,18 @@ INLINE void write_cache(const Step *step, Layer layer, int values, Place place, 
     for (int first = 0; first < n; first += size) {
         half *keys = keys_at(step, layer, place.span, place.position, (column + first) / size);
         half rounded[MAX_HEAD_SIZE];
-        for (int i = 0; i < size; i += LANES)
-            store_halves(rounded + i, smaller(larger(load(x + first + i), splat(-65504)), splat(65504)));
+        for (int i = 0; i < size; i += LANES) {
+            vec v = {0};
+            memcpy(&v, x + first + i, MIN(LANES, size - i) * sizeof *x); /* a row's padding may end with its last head */
+            store_halves(rounded + i, smaller(larger(v, splat(-65504)), splat(65504)));
+        }
         if (values) memcpy(keys + head_halves(layer) + slot * padded, rounded, size * sizeof(half));
         else for (int i = 0; i < size; i++) keys[i * PAGE_ROWS + slot] = rounded[i];
     }
 }
 
-/* sums[q] += a[q · stride] × b[0..16). Both of attention's products are made of this. */
-INLINE void add_outer(vec sums[][2], const float *a, int stride, const half *b, int count) {
-    vec low = load_halves(b), high = load_halves(b + LANES);
+/* sums[q] += a[q · stride] × two vectors. Both of attention's products are made of this. */
+INLINE void add_outer(vec sums[][2], const float *a, int stride, vec low, vec high, int count) {
     UNROLL for (int q = 0; q < count; q++) {
         sums[q][0] = multiply_add(splat(a[q * stride]), low, sums[q][0]);
         sums[q][1] = multiply_add(splat(a[q * stride]), high, sums[q][1]);
@@ -60,13 +62,17 @@ typedef struct {
 } Queries;
 
 INLINE void score_keys(const Step *step, Layer layer, Queries *s, int count, int first, int keys) {
-    for (int k = 0; k < keys; k += PAGE_ROWS) {
-        const half *page = keys_at(step, layer, s->span, first + k, s->head);
-        const half *next = keys_at(step, layer, s->span, MIN(first + k + PAGE_ROWS, s->seen[count - 1] - 1), s->head);
+    const int last = s->seen[count - 1] - 1;
+    for (int k = 0; k < keys; k += 2 * LANES) {
+        const half *at[4]; /* two vectors of keys, and the next two */
+        UNROLL for (int j = 0; j < 4; j++)
+            at[j] = keys_at(step, layer, s->span, MIN(first + k + j * LANES, last), s->head) + j * LANES % PAGE_ROWS;
         vec sums[QUERIES][2] = {0};
         for (int i = 0; i < layer.head_size; i++) {
-            __builtin_prefetch(next + 2 * i * PAGE_ROWS); /* pages are scattered: the processor cannot guess */
-            add_outer(sums, &s->query[0][i], MAX_HEAD_SIZE, page + i * PAGE_ROWS, count);
+            /* Pages are scattered: the processor cannot guess. */
+            UNROLL for (int j = 2; j < 4; j += PAGE_ROWS / LANES) __builtin_prefetch(at[j] + 2 * i * PAGE_ROWS);
+            const vec low = load_halves(at[0] + i * PAGE_ROWS), high = load_halves(at[1] + i * PAGE_ROWS);
+            add_outer(sums, &s->query[0][i], MAX_HEAD_SIZE, low, high, count);
         }
         UNROLL for (int q = 0; q < count; q++)
             UNROLL for (int j = 0; j < 2; j++) store(s->scores[q] + k + j * LANES, sums[q][j]);
@@ -95,16 +101,19 @@ INLINE void soften(Queries *s, int q, int first, int keys, int padded) {
 INLINE void mix_values(const Step *step, Layer layer, Queries *s, int count, int first, int keys) {
     const int padded = ROUND_UP(layer.head_size, 16);
     for (int i = 0; i < padded; i += 2 * LANES) {
+        const int second = i + LANES < padded ? LANES : 0; /* a last vector that has no partner is done twice */
         vec sums[QUERIES][2];
         UNROLL for (int q = 0; q < count; q++)
-            UNROLL for (int j = 0; j < 2; j++) sums[q][j] = load(s->mixed[q] + i + j * LANES);
+            UNROLL for (int j = 0; j < 2; j++) sums[q][j] = load(s->mixed[q] + i + j * second);
         for (int k = 0; k < keys; k += PAGE_ROWS) {
             const half *values = keys_at(step, layer, s->span, first + k, s->head) + head_halves(layer) + i;
-            for (int slot = 0; slot < MIN(PAGE_ROWS, keys - k); slot++)
-                add_outer(sums, &s->scores[0][k + slot], KEY_BLOCK, values + slot * padded, count);
+            for (int slot = 0; slot < MIN(PAGE_ROWS, keys - k); slot++, values += padded) {
+                const vec low = load_halves(values), high = load_halves(values + second);
+                add_outer(sums, &s->scores[0][k + slot], KEY_BLOCK, low, high, count);
+            }
         }
         UNROLL for (int q = 0; q < count; q++)
-            UNROLL for (int j = 0; j < 2; j++) store(s->mixed[q] + i + j * LANES, sums[q][j]);
+            UNROLL for (int j = 0; j < 2; j++) store(s->mixed[q] + i + j * second, sums[q][j]);
     }
 }
 

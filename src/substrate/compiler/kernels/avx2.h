@@ -10,7 +10,7 @@ INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); } /* likewise */
 INLINE vec load_halves(const half *from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from)); }
 INLINE void store_halves(half *to, vec v) { _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, 0)); }
 
-/* Rounds a group's 32 floats into its codes, and sums each half. */
+/* Rounds a group's 32 floats into its codes, and starts a 16-bit sum for each half. */
 INLINE void round_group(Group *out, const vec v[4]) {
     __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(v[0]), _mm256_cvtps_epi32(v[1]));
     __m256i high = _mm256_packs_epi32(_mm256_cvtps_epi32(v[2]), _mm256_cvtps_epi32(v[3]));
@@ -22,7 +22,7 @@ INLINE void round_group(Group *out, const vec v[4]) {
     __m128i sums = _mm_add_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
     sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4e));
     sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xb1));
-    _mm_storeu_si32(out->start, _mm_sub_epi16(_mm_setzero_si128(), sums));
+    _mm_storeu_si32(&out->start, _mm_sub_epi16(_mm_setzero_si128(), sums));
 }
 
 INLINE __m256i broadcast_word(const void *from) {
@@ -40,7 +40,7 @@ enum { KERNEL_ROWS = 4 };
  * harmless: the bounds on both sides' norms make the true total fit. */
 INLINE void dot_block(vec out[][2], const uint8_t *codes, int bits, const Group *x, int stride, int rows) {
     __m256i sums[KERNEL_ROWS][2];
-    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = broadcast_word(x[r * stride].start);
+    UNROLL for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = broadcast_word(&x[r * stride].start);
     UNROLL for (int k = 0; k < GROUP / 4; k++) {
         __m256i w[2];
         if (bits == 8) {

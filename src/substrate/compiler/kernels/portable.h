@@ -20,12 +20,7 @@ INLINE void store_halves(half *to, vec v) {
 }
 
 INLINE void round_group(Group *out, const vec v[4]) {
-    int sums[2] = {0, 0};
-    for (int k = 0; k < GROUP; k++) {
-        out->codes[k] = (int8_t)lrintf(v[k / LANES][k % LANES]);
-        sums[k / 2 % 2] += out->codes[k];
-    }
-    for (int h = 0; h < 2; h++) out->start[h] = (uint16_t)(-WEIGHT_ZERO * sums[h]);
+    for (int k = 0; k < GROUP; k++) out->codes[k] = (int8_t)lrintf(v[k / LANES][k % LANES]);
 }
 
 enum { KERNEL_ROWS = 4 };

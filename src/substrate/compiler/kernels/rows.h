@@ -3,9 +3,10 @@
 #include "matmul.h"
 
 INLINE float largest_lane(vec v) {
-    v = larger(v, SWAP_4(v));
-    v = larger(v, SWAP_2(v));
-    return larger(v, SWAP_1(v))[0];
+    if (LANES > 8) v = larger(v, SWAP(v, 8));
+    v = larger(v, SWAP(v, 4));
+    v = larger(v, SWAP(v, 2));
+    return larger(v, SWAP(v, 1))[0];
 }
 
 /* e^x to about 2e-7, as 2^n · e^r with |r| <= ln 2 / 2. It is exactly 1 at 0, and exactly 0 below -88. */
@@ -92,34 +93,42 @@ INLINE void rotate(float *restrict out, const float *x, const float *turn, int h
         }
 }
 
+#define BUTTERFLY(v, n) multiply_add(v, choose((LANE_INDEX & n) == 0, splat(1), splat(-1)), SWAP(v, n))
+
 /* Multiplies a group by the 32 × 32 Hadamard matrix, which spreads an outlier over all 32 values. */
-INLINE void hadamard(vec v[4]) {
-    vec a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
-    v[0] = a + c, v[1] = b + d, v[2] = a - c, v[3] = b - d;
-    UNROLL for (int i = 0; i < 4; i++) {
-        v[i] = multiply_add(v[i], (vec){1, -1, 1, -1, 1, -1, 1, -1}, SWAP_1(v[i]));
-        v[i] = multiply_add(v[i], (vec){1, 1, -1, -1, 1, 1, -1, -1}, SWAP_2(v[i]));
-        v[i] = multiply_add(v[i], (vec){1, 1, 1, 1, -1, -1, -1, -1}, SWAP_4(v[i]));
+INLINE void hadamard(vec v[GROUP_VECTORS]) {
+    UNROLL for (int n = 1; n < GROUP_VECTORS; n *= 2)
+        UNROLL for (int i = 0; i < GROUP_VECTORS; i++)
+            if (i & n) {
+                const vec a = v[i - n], b = v[i];
+                v[i - n] = a + b, v[i] = a - b;
+            }
+    UNROLL for (int i = 0; i < GROUP_VECTORS; i++) {
+        v[i] = BUTTERFLY(v[i], 1);
+        v[i] = BUTTERFLY(v[i], 2);
+        v[i] = BUTTERFLY(v[i], 4);
+        if (LANES > 8) v[i] = BUTTERFLY(v[i], 8);
     }
 }
 
-/* Takes the finest scale under which no 16-bit sum in `dot_block` can go wrong: each half's norm is within
+/* Takes the finest scale under which no 16-bit sum in AVX2's `dot_block` can go wrong: each half's norm is within
  * HALF_NORM, and each value and each sum of neighbours within 127. */
 INLINE void quantize(Group *out, const float *x, int n) {
     for (int first = 0; first < n; first += GROUP) {
-        vec v[4], squares = {0}, peak = {0};
-        UNROLL for (int i = 0; i < 4; i++)
+        vec v[GROUP_VECTORS], squares = {0}, peak = {0};
+        UNROLL for (int i = 0; i < GROUP_VECTORS; i++)
             v[i] = load_first(x + first + i * LANES, n % GROUP ? n - first - i * LANES : LANES, 0);
         hadamard(v);
-        UNROLL for (int i = 0; i < 4; i++) {
+        UNROLL for (int i = 0; i < GROUP_VECTORS; i++) {
             squares = multiply_add(v[i], v[i], squares);
-            peak = larger(peak, larger(absolute(v[i]), absolute(v[i] + SWAP_1(v[i]))));
+            peak = larger(peak, larger(absolute(v[i]), absolute(v[i] + SWAP(v[i], 1))));
         }
-        squares += SWAP_4(squares);
-        squares += SWAP_1(squares);
+        if (LANES > 8) squares += SWAP(squares, 8);
+        squares += SWAP(squares, 4);
+        squares += SWAP(squares, 1);
         vec bound = larger(peak * peak * (1.0f / (127 * 127)), squares * (1 / (HALF_NORM * HALF_NORM)));
         float scale = sqrtf(largest_lane(bound) + 1e-36f), inverse = 1 / scale;
-        UNROLL for (int i = 0; i < 4; i++) v[i] *= inverse;
+        UNROLL for (int i = 0; i < GROUP_VECTORS; i++) v[i] *= inverse;
         out[first / GROUP].scale = scale;
         round_group(out + first / GROUP, v);
     }
@@ -135,7 +144,7 @@ INLINE void embed(float *out, Matrix m, int token) {
     const int j = token % PANEL;
     for (int g = 0; g < m.groups; g++, out += GROUP) {
         const void *block = m.blocks + block_offset(m, token / PANEL, g);
-        vec v[4], wide[2];
+        vec v[GROUP_VECTORS], wide[PANEL_VECTORS];
         if (m.bits == 16) {
             for (int k = 0; k < GROUP; k++) {
                 widen_bf16(wide, ((const Bf16Block *)block)->values[k]);
@@ -145,7 +154,7 @@ INLINE void embed(float *out, Matrix m, int token) {
             const Int8Block *packed = block;
             widen_bf16(wide, packed->scales);
             for (int k = 0; k < GROUP; k++) out[k] = packed->codes[k / 4][j][k % 4] - WEIGHT_ZERO;
-            for (int i = 0; i < 4; i++) v[i] = load(out + i * LANES) * wide[j / LANES][j % LANES];
+            for (int i = 0; i < GROUP_VECTORS; i++) v[i] = load(out + i * LANES) * wide[j / LANES][j % LANES];
             hadamard(v);
             memcpy(out, v, sizeof v);
         }

@@ -14,19 +14,28 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ROUND_UP(n, unit) (((n) + (unit) - 1) / (unit) * (unit))
 
-enum { LANES = 8, CACHE_LINE = 64 };
+/* An instruction set's header may ask for 16 before it includes this one. */
+#ifndef LANES
+#define LANES 8
+#endif
+enum { CACHE_LINE = 64 };
 
-typedef float vec __attribute__((vector_size(32)));
-typedef int32_t ivec __attribute__((vector_size(32)));
-typedef uint32_t uvec __attribute__((vector_size(32)));
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef uint16_t half; /* the bits of a float16 */
 
-#define LANE_INDEX ((ivec){0, 1, 2, 3, 4, 5, 6, 7})
-#define SWAP_1(v) __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6)
-#define SWAP_2(v) __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5)
-#define SWAP_4(v) __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3)
+/* The index of the lane that faces each one across a distance of n, a power of two. */
+#define FACING_8(n) n, 1 ^ n, 2 ^ n, 3 ^ n, 4 ^ n, 5 ^ n, 6 ^ n, 7 ^ n
+#if LANES == 16
+#define FACING(n) FACING_8(n), FACING_8((n ^ 8))
+#else
+#define FACING(n) FACING_8(n % 8)
+#endif
+#define LANE_INDEX ((ivec){FACING(0)})
+#define SWAP(v, n) __builtin_shufflevector(v, v, FACING(n))
 
-INLINE vec splat(float x) { return (vec){x, x, x, x, x, x, x, x}; }
+INLINE vec splat(float x) { return x - (vec){0}; }
 
 INLINE vec load(const void *from) {
     vec v;
@@ -46,14 +55,8 @@ INLINE vec load_first(const float *from, int count, float padding) {
 INLINE vec absolute(vec v) { return (vec)((ivec)v & INT32_MAX); }
 
 INLINE float sum_lanes(vec v) {
-    v += SWAP_4(v);
-    v += SWAP_2(v);
+    if (LANES > 8) v += SWAP(v, 8);
+    v += SWAP(v, 4);
+    v += SWAP(v, 2);
     return v[0] + v[1];
-}
-
-/* Sixteen bfloat16 values are stored with values j and j + 8 in one word, so that widening needs no shuffle. */
-INLINE void widen_bf16(vec out[2], const uint32_t words[LANES]) {
-    uvec pairs = (uvec)load(words);
-    out[0] = (vec)(pairs << 16);
-    out[1] = (vec)(pairs & 0xffff0000u);
 }
