@@ -16,7 +16,7 @@ TEXTS = [
     *PARAGRAPHS,
     " ".join(PARAGRAPHS),
     "",
-    "a",
+    *("a", "?", "!", "ok", "Where is it?"),
     "query: Où est le chariot élévateur ? 叉车在哪里 🙂",
     "SKU 88-1204/B",
 ]

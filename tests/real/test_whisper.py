@@ -80,8 +80,8 @@ def test_any_format_gives_the_words_of_the_wav(stock, kind):
 @pytest.mark.parametrize("response_format", ["json", "verbose_json"])
 def test_silence_and_noise_have_no_words(stock, response_format):
     beeps = 9000 * np.sin(np.arange(96_000) * 0.4) * (np.arange(96_000) % 16_000 < 5000)
-    thump = np.r_[np.zeros(32_000), noise(2), np.zeros(32_000)]
-    for samples in (np.zeros(80_000), noise(5, 0.01), noise(0.5), noise(35, 0.3), bursts(6), beeps, thump):
+    thumps = [np.r_[np.zeros(32_000), noise(2, seed=seed), np.zeros(32_000)] for seed in range(4)]
+    for samples in (np.zeros(80_000), noise(5, 0.01), noise(0.5), noise(35, 0.3), bursts(6), beeps, *thumps):
         assert transcribe(stock, recorded(samples), response_format=response_format).text == ""
 
 

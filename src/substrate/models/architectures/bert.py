@@ -54,7 +54,7 @@ def network(config: Config, checkpoint: Checkpoint, name: str, head: tuple[str, 
     x = add_segments(x, f"{name}.embeddings.token_type_embeddings", config.type_vocab_size)
     x = layer_norm(x, f"{name}.embeddings.LayerNorm", config.layer_norm_eps)
     for index in range(config.num_hidden_layers):
-        x = layer(config, f"{name}.encoder.layer.{index}", x)
+        x = layer(config, f"{name}.encoder.layer.{index}", x, later=config.num_hidden_layers - index - 1)
 
     task = (config.architectures or [""])[0].partition("For")[2]
     if task in ("", "MaskedLM", "PreTraining"):
@@ -66,12 +66,15 @@ def network(config: Config, checkpoint: Checkpoint, name: str, head: tuple[str, 
     return Network("rerank", encoder(linear(x, head[1], 1, bias=True, precise=True), context=context))
 
 
-def layer(config: Config, name: str, x: Tensor) -> Tensor:
+def layer(config: Config, name: str, x: Tensor, later: int) -> Tensor:
+    """`later` layers follow. In the last few, four products keep 16 bits: a text of a few words has too few rows for
+    their errors to average out, and at 8 bits MiniLM's cosine for one such text in twelve is under 0.999."""
     width, epsilon = config.hidden_size, config.layer_norm_eps
-    projections = (linear(x, f"{name}.attention.self.{part}", width, bias=True) for part in ("query", "key", "value"))
-    queries, keys, values = projections
+    queries, keys = (linear(x, f"{name}.attention.self.{part}", width, bias=True) for part in ("query", "key"))
+    values = linear(x, f"{name}.attention.self.value", width, bias=True, precise=later < 3)
     mixed = attention(queries, keys, values, head_size(width, config.num_attention_heads), causal=False)
     x = x + linear(mixed, f"{name}.attention.output.dense", width, bias=True)
     x = layer_norm(x, f"{name}.attention.output.LayerNorm", epsilon)
-    inner = gelu(linear(x, f"{name}.intermediate.dense", config.intermediate_size, bias=True), config.hidden_act)
+    inner = linear(x, f"{name}.intermediate.dense", config.intermediate_size, bias=True, precise=later == 1)
+    inner = gelu(inner, config.hidden_act)
     return layer_norm(x + linear(inner, f"{name}.output.dense", width, bias=True), f"{name}.output.LayerNorm", epsilon)

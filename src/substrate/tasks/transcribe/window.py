@@ -1,6 +1,7 @@
 """The words of one window of audio: from the decoder's tokens to text and segments, and to where the next starts."""
 
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from substrate.core.transcription import Heard, Segment
 from substrate.tasks.generate.transcript import Transcript
@@ -27,14 +28,14 @@ class Window:
         self.heard_frames = len(frames)  # the next window starts after these
         self._grammar, self._frames, self._last, self._timestamps = grammar, frames, last, timestamps
         self._no_speech, self._least_logprob = no_speech, least_believable(no_speech)
-        self._logprob = 0.0
+        self._logprobs: dict[int, float] = {}  # when first said, since a loop soon grows sure of itself
         self._open: _Unfinished | None = None if timestamps else _Unfinished()
         self._closed_at = 0
         self._held: list[Heard] = []
 
     def add(self, token: int, logprob: float, out_of_room: bool) -> list[Heard]:
         self.said.append(token)
-        self._logprob += logprob
+        self._logprobs.setdefault(token, logprob)
         if token >= self._grammar.first_timestamp:
             self._stamp(min((token - self._grammar.first_timestamp) * FRAMES_PER_TICK, len(self._frames)))
         elif token != self._grammar.end:
@@ -48,7 +49,7 @@ class Window:
 
     @property
     def _believable(self) -> bool:
-        return self._least_logprob is None or self._logprob / len(self.said) >= self._least_logprob
+        return self._least_logprob is None or fmean(self._logprobs.values()) >= self._least_logprob
 
     def _write(self, token: int, logprob: float) -> None:
         segment = self._open
