@@ -32,7 +32,7 @@ async def main(folder, weights, instruction_set, fault=None):
     random.seed(0)
     cpu.map_weights = lambda path: np.fromfile(path, np.uint8)  # on the heap, where the sanitizer guards its ends
     program, device = load_program(folder, weights, instruction_set, PAGES), CpuDevice(3)
-    last = program.vocabulary - 1
+    last = program.width - 1
     if fault:  # to show that the sanitizer is awake: claim pages that do not exist
         program.cache_pages += 1
         await device.run(program.prepare([Span([0] * 16, 0, [PAGES])]))
