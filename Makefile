@@ -33,7 +33,9 @@ $(SPEECH):
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+.venv/.test .venv/.benchmark: MORE := ,convert
+
 # One stamp for each extra, renewed when the dependencies change.
 .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[server,$*]"
+	$(BIN)/python -m pip install --editable ".[server,$*$(MORE)]"
 	touch $@

@@ -2,6 +2,18 @@
 
 from substrate.client.asynchronous import AsyncClient
 from substrate.client.synchronous import Client
+from substrate.client.vision import Mask, draw
 from substrate.core.errors import BudgetError, RequestError, SubstrateError, UnavailableError
+from substrate.core.vision import Detection
 
-__all__ = ["AsyncClient", "BudgetError", "Client", "RequestError", "SubstrateError", "UnavailableError"]
+__all__ = [
+    "AsyncClient",
+    "BudgetError",
+    "Client",
+    "Detection",
+    "Mask",
+    "RequestError",
+    "SubstrateError",
+    "UnavailableError",
+    "draw",
+]

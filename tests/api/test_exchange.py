@@ -8,7 +8,8 @@ import openai
 import pytest
 
 from substrate.api.app import make_app
-from substrate.api.exchange import MAX_BODY_BYTES
+from substrate.api.gate import Gate
+from substrate.core.requests import MAX_BODY_BYTES
 from substrate.node.node import Node
 from tests.support.servers import KEY
 
@@ -18,9 +19,10 @@ CHAT = {"model": "reciter", "messages": [{"role": "user", "content": "Hello"}]}
 @pytest.mark.parametrize("authorization", [b"", b"Bearer", b"Bearer wrong", b"Basic " + KEY.encode(), b"Bearer \xff"])
 def test_every_route_but_health_needs_the_key(server, authorization):
     with httpx.Client(base_url=server.url, headers={b"Authorization": authorization}) as stranger:
-        for route in make_app(Node("n", [], print), None, KEY).router.routes():
+        for route in make_app(Gate(Node("n", [], print), KEY), None).router.routes():
             path = route.resource.canonical
-            assert stranger.request(route.method, path).status_code == (200 if path in ("/healthz", "/readyz") else 401)
+            is_open = path in ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready")
+            assert stranger.request(route.method.replace("*", "GET"), path).status_code == (200 if is_open else 401)
 
 
 def test_models_are_listed_and_a_wrong_name_is_a_404(stock):

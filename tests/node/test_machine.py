@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-from substrate.node.loading import Blueprint, share_memory
+from substrate.node.loading import Blueprint
 from substrate.node.machine import usable_memory, usable_threads
+from substrate.node.sources import share_memory
 
 GIB = 2**30
 

@@ -16,11 +16,13 @@ import openai
 from aiohttp import web
 
 from substrate.api.app import make_app
+from substrate.api.gate import Gate
+from substrate.api.grpc.server import make_server
 from substrate.backends.cpu.device import CpuDevice
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.traces import Retention
-from substrate.node.loading import Blueprint
 from substrate.node.node import Node
+from substrate.node.sources import read_source
 
 KEY = "sk-test"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
@@ -33,6 +35,7 @@ class Server:
     process: subprocess.Popen
     log: Path
     url: str = ""
+    grpc_address: str = ""
 
     def wait_for(self, pattern):
         while not (found := re.search(pattern, self.log.read_text())):
@@ -73,7 +76,7 @@ def serving(*arguments, until="Ready at", **variables):
         with subprocess.Popen(command, env=environment, stdout=log, stderr=log) as process:
             try:
                 server = Server(process, Path(log.name))
-                server.url = server.wait_for(r"Listening on (\S+)\n")[1]
+                server.url, server.grpc_address = server.wait_for(r"Listening on (\S+)\ngRPC on (\S+)\n").groups()
                 server.wait_for(until)
                 yield server
             finally:
@@ -123,6 +126,7 @@ class Inside:
     node: Node
     device: GatedDevice
     http: httpx.AsyncClient
+    grpc_address: str
 
     def pages_held(self, name="tiny"):
         return self.node.residents[name].model.engines[0].pages.held
@@ -142,16 +146,18 @@ async def serving_here(pages=512, image_hosts=(), **sources):
         node, device = Node("test", sources, evaluation.record), GatedDevice()
         await stack.enter_async_context(node.running_on(device))
         for name, source in sources.items():
-            await node.add(name, Blueprint.read(str(source), "int8").load(pages))
-        runner = web.AppRunner(
-            make_app(node, evaluation, KEY, image_hosts), handler_cancellation=True, shutdown_timeout=0.1
-        )
+            await node.add(name, read_source(str(source), "int8", 2).load(pages))
+        stack.push_async_callback((gate := Gate(node, KEY, image_hosts)).close)
+        grpc_port = (grpc_server := make_server(gate)).add_insecure_port("127.0.0.1:0")
+        await grpc_server.start()
+        stack.push_async_callback(grpc_server.stop, 0)
+        runner = web.AppRunner(make_app(gate, evaluation), handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         url = f"http://127.0.0.1:{runner.addresses[0][1]}"
         http = await stack.enter_async_context(httpx.AsyncClient(base_url=url, headers=AUTHORIZED, timeout=120))
-        yield Inside(node, device, http)
+        yield Inside(node, device, http, f"127.0.0.1:{grpc_port}")
 
 
 def until(find):

@@ -1,23 +1,19 @@
 """The table of routes."""
 
-from collections.abc import Collection
-
 from aiohttp import web
 
-from substrate.api import exchange, health, images, rerank, traces
-from substrate.api.inference import inference
+from substrate.api import exchange, health, rerank, traces, vision
+from substrate.api.exchange import inference
+from substrate.api.gate import Gate
+from substrate.api.open_inference import rest
 from substrate.api.openai import audio, chat, completions, embeddings, models
-from substrate.core.requests import ROUTES
+from substrate.core.requests import MAX_BODY_BYTES, ROUTES
 from substrate.evaluation.evaluation import Evaluation
-from substrate.node.node import Node
 
 
-def make_app(node: Node, evaluation: Evaluation, admin_key: str, image_hosts: Collection[str] = ()) -> web.Application:
-    app = web.Application(middlewares=[exchange.guard], client_max_size=exchange.MAX_BODY_BYTES)
-    app[exchange.NODE], app[exchange.ADMIN_KEY] = node, admin_key
-    app[traces.EVALUATION] = evaluation
-    app[images.FETCHER] = fetcher = images.Fetcher(image_hosts)
-    app.on_cleanup.append(lambda _: fetcher.close())
+def make_app(gate: Gate, evaluation: Evaluation) -> web.Application:
+    app = web.Application(middlewares=[exchange.guard], client_max_size=MAX_BODY_BYTES)
+    app[exchange.GATE], app[traces.EVALUATION] = gate, evaluation
     app.on_response_prepare.append(exchange.add_headers)
     app.add_routes(
         [
@@ -31,6 +27,9 @@ def make_app(node: Node, evaluation: Evaluation, admin_key: str, image_hosts: Co
             web.post(ROUTES["rerank"], inference("rerank", rerank.create)),
             web.post(ROUTES["transcribe"], inference("transcribe", audio.transcribe)),
             web.post("/v1/audio/translations", inference("transcribe", audio.translate)),
+            web.post(ROUTES["detect"], inference("detect", vision.detect)),
+            web.post(ROUTES["segment"], inference("segment", vision.segment)),
+            *rest.routes(),
             web.get("/v1/traces", traces.list_traces),
             web.post("/v1/traces/fallbacks", traces.report_fallbacks),
             web.get("/v1/traces/{id:.+}", traces.get_trace),

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 import msgspec
 from aiohttp import web
 
-from substrate.api.exchange import as_error, error_body
+from substrate.api.exchange import error_body
+from substrate.api.gate import as_error
 from substrate.core.requests import Event
 from substrate.node.answer import Answer
 

@@ -2,17 +2,17 @@
 
 from aiohttp import web
 
-from substrate.api.exchange import NODE, json_response
+from substrate.api.exchange import GATE, json_response
 from substrate.core.errors import UnavailableError
 
 
 async def alive(request: web.Request) -> web.Response:
-    if fault := request.app[NODE].fault:
+    if fault := request.app[GATE].node.fault:
         raise UnavailableError(fault)
     return json_response({"status": "alive"})
 
 
 async def ready(request: web.Request) -> web.Response:
-    if reason := request.app[NODE].unready:
+    if reason := request.app[GATE].node.unready:
         raise UnavailableError(reason)
     return json_response({"status": "ready"})

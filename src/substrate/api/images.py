@@ -7,12 +7,10 @@ from collections.abc import Collection
 from typing import Any
 
 import aiohttp
-from aiohttp import web
 from yarl import URL
 
-from substrate.api.exchange import MAX_BODY_BYTES
 from substrate.core.errors import RequestError
-from substrate.core.generation import GenerateRequest, Image
+from substrate.core.requests import MAX_BODY_BYTES, Event, Image, Request
 from substrate.node.answer import Answer
 from substrate.node.promises import reading_in_time
 from substrate.tasks.media.resources import Lease
@@ -28,7 +26,14 @@ class Fetcher:
         self._allowed = {(url.host, port) for url in listed for port in ([url.port] if url.port else [80, 443])}
         self._session: aiohttp.ClientSession | None = None
 
-    async def with_files(self, request: GenerateRequest, answer: Answer[Any]) -> GenerateRequest:
+    async def with_files(self, request: Request[Event], answer: Answer[Any]) -> Request[Event]:
+        try:
+            return await self._with_files(request, answer)
+        except RequestError as error:
+            error.param = "messages" if request.kind == "generate" else "image"
+            raise
+
+    async def _with_files(self, request: Request[Event], answer: Answer[Any]) -> Request[Event]:
         urls = {
             image: self._checked(image.source, number)
             for number, image in enumerate(request.images, 1)
@@ -78,7 +83,4 @@ class Fetcher:
 
 
 def _refusal(message: str) -> RequestError:
-    return RequestError(message, code="invalid_image_url", param="messages")
-
-
-FETCHER = web.AppKey("image fetcher", Fetcher)
+    return RequestError(message, code="invalid_image_url")

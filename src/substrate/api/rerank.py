@@ -1,16 +1,16 @@
 """/v1/rerank"""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from substrate.api.exchange import NODE, json_response, read_json
-from substrate.api.inference import read_budget
+from substrate.api.exchange import EXCHANGE, GATE, json_response, read_json
 from substrate.api.texts import MAX_TEXTS, TextParameters
-from substrate.core.embedding import RerankRequest
+from substrate.core.embedding import RerankRequest, Vectors
+from substrate.node.answer import Answer
 from substrate.node.call import Call
 
 
@@ -24,20 +24,25 @@ class RerankParameters(TextParameters, kw_only=True):
     top_n: Annotated[int, Meta(ge=1)] | None = None
     return_documents: bool | None = None
 
+    def to_request(self) -> RerankRequest:
+        documents = tuple(each if isinstance(each, str) else each.text for each in self.documents)
+        return RerankRequest(self.model, self.query, documents, self.truncate_to)
+
 
 async def create(http: web.Request, call: Call) -> web.Response:
     body = await read_json(http, RerankParameters)
     call.model = body.model
-    documents = tuple(each if isinstance(each, str) else each.text for each in body.documents)
-    request = RerankRequest(body.model, body.query, documents, body.truncate_to)
-    answer = await http.app[NODE].infer(call, request, read_budget(http, body.budget_ms))
+    answer = await http.app[GATE].infer(call, request := body.to_request(), http[EXCHANGE].budget(body.budget_ms))
+    results = await ranked(answer, body.top_n)
+    if body.return_documents:
+        results = [each | {"document": {"text": request.documents[each["index"]]}} for each in results]
+    usage = {"total_tokens": answer.usage.input_tokens}
+    return json_response({"model": body.model, "results": results, "usage": usage})
 
+
+async def ranked(answer: Answer[Vectors], top_n: int | None) -> list[dict[str, Any]]:
     logits = [x async for events in answer for vectors in events for x in memoryview(vectors.values).cast("f")]
-    results = [
+    return [
         {"index": index, "relevance_score": 1 / (1 + math.exp(min(-logits[index], 700)))}
-        | ({"document": {"text": documents[index]}} if body.return_documents else {})
-        for index in sorted(range(len(logits)), key=lambda index: -logits[index])[: body.top_n]
+        for index in sorted(range(len(logits)), key=lambda index: -logits[index])[:top_n]
     ]
-    return json_response(
-        {"model": body.model, "results": results, "usage": {"total_tokens": answer.usage.input_tokens}}
-    )

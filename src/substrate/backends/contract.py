@@ -1,5 +1,6 @@
 """What every back end offers: programs that prepare steps, and a device that runs and pauses them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -64,6 +65,21 @@ class Step(Protocol):
     def free(self) -> None: ...
 
 
+class GuestStep(ABC):
+    """A step that another runtime computes on the device's processors, in the turns that the device gives it."""
+
+    busy_ms: float
+
+    @abstractmethod
+    async def run(self) -> bool: ...
+
+    @abstractmethod
+    def pause(self) -> None: ...
+
+    @abstractmethod
+    def free(self) -> None: ...
+
+
 class Program(Protocol):
     limits: Limits
     width: int  # of its output
@@ -77,7 +93,7 @@ class Program(Protocol):
 
 
 class Device(Protocol):
-    async def run(self, step: Step) -> bool:
+    async def run(self, step: Step | GuestStep) -> bool:
         """Starts or resumes a step, one at a time. True if it ended, False if it was paused."""
 
     def pause(self) -> None:

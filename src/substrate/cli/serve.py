@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import quote
 
 import uvloop
 from cyclopts import Parameter
@@ -32,6 +33,7 @@ def serve(
     *models: str,
     host: str = "127.0.0.1",
     port: int = 8000,
+    grpc_port: int | None = None,
     data_dir: Path | None = None,
     threads: int | None = None,
     weights: WeightFormat = "int8",
@@ -48,11 +50,13 @@ def serve(
     Parameters
     ----------
     models
-        Each is NAME=SOURCE or SOURCE, where SOURCE is a Hugging Face id or a folder.
+        Each is NAME=SOURCE or SOURCE, where SOURCE is a Hugging Face id, a folder or an .onnx file.
     host
         The address to listen on; 0.0.0.0 for all.
     port
         The port to listen on; 0 for any free one.
+    grpc_port
+        The port for gRPC. By default 8001; or any free one, if that is taken or --port is 0.
     data_dir
         Where the server keeps what it stores. By default, ~/.local/share/substrate.
     threads
@@ -78,6 +82,7 @@ def serve(
         models=parse_models(models),
         host=host,
         port=port,
+        grpc_port=grpc_port,
         data_dir=(data_dir or data_folder()).expanduser(),
         threads=usable_threads() if threads is None else threads,
         weights=weights,
@@ -97,9 +102,9 @@ class _Terminal:
         self._settings, self._show_key = settings, show_key
         self._url, self._key = "", "$SUBSTRATE_ADMIN_KEY"
 
-    def listening(self, url: str, admin_key: str, key_is_new: bool) -> None:
+    def listening(self, url: str, grpc_address: str, admin_key: str, key_is_new: bool) -> None:
         self._url = url
-        print(f"Listening on {url}", flush=True)
+        print(f"Listening on {url}\ngRPC on {grpc_address}", flush=True)
         if key_is_new or self._show_key:
             self._key = admin_key
             print(f"Admin key: {admin_key}", flush=True)
@@ -111,10 +116,16 @@ class _Terminal:
         print(f"Ready at {self._url}/v1 with {', '.join(kinds) or 'no models'}, on {self._settings.threads} threads")
         if kinds:
             name, kind = next(iter(kinds.items()))
-            body = (
-                ["-d", json.dumps({"model": name} | _EXAMPLES[kind])]
-                if kind in _EXAMPLES
-                else ["--form-string", f"model={name}", "-F", "file=@speech.wav"]
-            )
-            print(f'Try:\n  curl {self._url}{ROUTES[kind]} -H "Authorization: Bearer {self._key}" {shlex.join(body)}')
+            path = f"/v2/models/{quote(name)}" if kind == "infer" else ROUTES[kind]
+            print(f'Try:\n  curl {self._url}{path} -H "Authorization: Bearer {self._key}" {_example(name, kind)}')
         sys.stdout.flush()
+
+
+def _example(name: str, kind: Kind) -> str:
+    """The rest of a line for curl."""
+    if kind in ("detect", "segment"):
+        start = json.dumps({"model": name} | ({"points": [[100, 100]]} if kind == "segment" else {}))[:-1]
+        return f"""-d @<(printf '%s, "image": "%s"}}' {shlex.quote(start)} "$(base64 -w0 photo.jpg)")"""
+    if kind == "transcribe":
+        return shlex.join(["--form-string", f"model={name}", "-F", "file=@speech.wav"])
+    return shlex.join(["-d", json.dumps({"model": name} | _EXAMPLES[kind])]) if kind in _EXAMPLES else ""

@@ -12,8 +12,10 @@ from substrate.client import calls
 from substrate.client.attempt import Attempt, as_pieces
 from substrate.client.media import Media
 from substrate.client.service import Service
+from substrate.client.vision import Mask
 from substrate.core.budget import Budget
 from substrate.core.errors import SubstrateError
+from substrate.core.vision import Detection
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -118,6 +120,28 @@ class AsyncClient:
         **options: Unpack[calls.SpeechOptions],
     ) -> str | T:
         return await self._ask(lambda: calls.transcribe(model, audio, options), budget_ms, fallback)
+
+    async def detect(
+        self,
+        model: str,
+        image: Media,
+        *,
+        threshold: float | None = None,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+    ) -> list[Detection] | T:
+        return await self._ask(lambda: calls.detect(model, image, threshold), budget_ms, fallback)
+
+    async def segment(
+        self,
+        model: str,
+        image: Media,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        **options: Unpack[calls.SegmentOptions],
+    ) -> list[Mask] | T:
+        return await self._ask(lambda: calls.segment(model, image, options), budget_ms, fallback)
 
     async def close(self) -> None:
         await self._service.close()

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 from substrate.client.media import Media, audio_file, image_url
+from substrate.client.vision import Mask
 from substrate.core.errors import RequestError
 from substrate.core.requests import ROUTES
+from substrate.core.vision import Detection
 
 R = TypeVar("R")
 
@@ -39,6 +41,12 @@ class SpeechOptions(TypedDict, total=False):
     language: str | None
     prompt: str | None
     translate: bool
+
+
+class SegmentOptions(TypedDict, total=False):
+    points: Iterable[Any] | None
+    boxes: Iterable[Sequence[float] | Detection] | None
+    points_per_side: int | None
 
 
 class Ranked(NamedTuple):
@@ -103,12 +111,38 @@ def transcribe(model: str, audio: Media, options: SpeechOptions) -> Call[str]:
     return Call(model, path, body, lambda reply: str(reply["text"]), f"multipart/form-data; boundary={border}")
 
 
+def detect(model: str, image: Media, threshold: float | None) -> Call[list[Detection]]:
+    def read(reply: Any) -> list[Detection]:
+        return [Detection(each["label"], each["score"], tuple(each["box"])) for each in reply["objects"]]
+
+    return Call(model, ROUTES["detect"], _json(model=model, image=image_url(image, "image"), threshold=threshold), read)
+
+
+def segment(model: str, image: Media, options: SegmentOptions) -> Call[list[Mask]]:
+    def read(reply: Any) -> list[Mask]:
+        return [Mask(each["score"], tuple(each["box"]), tuple(each["size"]), each["counts"]) for each in reply["masks"]]
+
+    _check_keywords(options, SegmentOptions.__optional_keys__)
+    fields = {name: _plain(value) for name, value in options.items()}
+    return Call(model, ROUTES["segment"], _json(model=model, image=image_url(image, "image"), **fields), read)
+
+
+def _plain(value: Any) -> Any:
+    """Lists and numbers, from arrays, generators and detections too."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    value = value.box if isinstance(value, Detection) else value
+    return list(map(_plain, value)) if isinstance(value, Iterable) and not isinstance(value, str) else value
+
+
 def _with_images(messages: list[Any], images: Sequence[Media], detail: str | None) -> list[Any]:
     """They go before the text of the user's last message."""
     if (last := max((i for i, message in enumerate(messages) if message.get("role") == "user"), default=None)) is None:
         raise RequestError("images need a message of the user's to go with", param="images")
     content = messages[last].get("content") or []
-    parts = [{"type": "image_url", "image_url": {"url": image_url(image), "detail": detail}} for image in images]
+    parts = [
+        {"type": "image_url", "image_url": {"url": image_url(image, "images"), "detail": detail}} for image in images
+    ]
     parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
     return [*messages[:last], {**messages[last], "content": parts}, *messages[last + 1 :]]
 

@@ -15,11 +15,15 @@ _PNG_COLOURS = {1: 0, 3: 2, 4: 6}  # by the number of channels
 _WAV_CODES = {"h": 1, "i": 1, "f": 3, "d": 3}  # integers and floats
 
 
-def image_url(image: Media) -> str:
+def image_url(image: Media, param: str) -> str:
     if isinstance(image, str) and image.startswith(("data:", "http://", "https://")):
         return image
-    file = _file(image, "images")
-    return "data:image/*;base64," + base64.b64encode(_png(_view(image, "images")) if file is None else file).decode()
+    return "data:image/*;base64," + base64.b64encode(image_file(image, param)).decode()
+
+
+def image_file(image: Media, param: str) -> bytes:
+    file = _file(image, param)
+    return _png(_view(image, param), param) if file is None else file
 
 
 def audio_file(audio: Media, sample_rate: int | None) -> bytes:
@@ -47,7 +51,7 @@ def _view(array: Media, param: str) -> memoryview:
         ) from None
 
 
-def _png(pixels: memoryview) -> bytes:
+def _png(pixels: memoryview, param: str) -> bytes:
     """Not compressed: on a site's network, sending costs less than that would."""
     shape = pixels.shape or ()
     height, width, channels = shape if len(shape) == 3 else (*shape, 1) if len(shape) == 2 else (0, 0, 0)
@@ -55,7 +59,7 @@ def _png(pixels: memoryview) -> bytes:
         message = (
             f"an image must be uint8 of shape [height, width] or [height, width, 3 or 4], in RGB order, not {shape}"
         )
-        raise RequestError(f"{message} of type {pixels.format!r}", param="images")
+        raise RequestError(f"{message} of type {pixels.format!r}", param=param)
     data, stride = pixels.tobytes(), width * channels
     lines = b"".join(b"\0" + data[start : start + stride] for start in range(0, len(data), stride))
     header = struct.pack(">2I5B", width, height, 8, _PNG_COLOURS[channels], 0, 0, 0)

@@ -17,8 +17,10 @@ from substrate.client import calls
 from substrate.client.attempt import Attempt, as_pieces
 from substrate.client.media import Media
 from substrate.client.service import Service
+from substrate.client.vision import Mask
 from substrate.core.budget import Budget
 from substrate.core.errors import SubstrateError
+from substrate.core.vision import Detection
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -127,6 +129,30 @@ class Client:
     ) -> str | T:
         """The words in `audio`, which is a path, the bytes of a file, or an array of samples."""
         return self._ask(lambda: calls.transcribe(model, audio, options), budget_ms, fallback)
+
+    def detect(
+        self,
+        model: str,
+        image: Media,
+        *,
+        threshold: float | None = None,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+    ) -> list[Detection] | T:
+        """The objects in `image`, the surest first. It is a path, the bytes of a file, or an array of pixels."""
+        return self._ask(lambda: calls.detect(model, image, threshold), budget_ms, fallback)
+
+    def segment(
+        self,
+        model: str,
+        image: Media,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        **options: Unpack[calls.SegmentOptions],
+    ) -> list[Mask] | T:
+        """One mask for the object that `points` mark, or one for each of `boxes`; with neither, the whole scene's."""
+        return self._ask(lambda: calls.segment(model, image, options), budget_ms, fallback)
 
     def close(self) -> None:
         self._wait(self._service.close())

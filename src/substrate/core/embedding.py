@@ -12,6 +12,10 @@ class Vectors:
     values: bytes
     width: int
 
+    def rows(self) -> list[memoryview]:
+        size = 4 * self.width
+        return [memoryview(self.values)[start : start + size] for start in range(0, len(self.values), size)]
+
 
 @dataclass(frozen=True)
 class EmbedRequest(Request[Vectors]):

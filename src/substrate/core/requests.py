@@ -1,18 +1,30 @@
 """The kinds of work, and what their requests have in common."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Literal, Self, TypeVar
 
-Kind = Literal["generate", "embed", "rerank", "transcribe"]
+Kind = Literal["generate", "embed", "rerank", "transcribe", "detect", "segment", "infer"]
 
 ROUTES: dict[Kind, str] = {
     "generate": "/v1/chat/completions",
     "embed": "/v1/embeddings",
     "rerank": "/v1/rerank",
     "transcribe": "/v1/audio/transcriptions",
+    "detect": "/v1/vision/detect",
+    "segment": "/v1/vision/segment",
+    "infer": "/v2/models/NAME/infer",
 }
 
+MAX_BODY_BYTES = 64 * 2**20
+
 Event = TypeVar("Event")
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    source: str | bytes  # a URL or base64; or the file itself
+    detail: Literal["auto", "low", "high"] = "auto"
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,13 @@ class Request(Generic[Event]):
 
     kind: ClassVar[Kind]
     model: str
+
+    @property
+    def images(self) -> list[Image]:
+        return []
+
+    def with_images(self, change: Callable[[Image], Image]) -> Self:
+        return self
 
     def lighter(self) -> Self | None:
         """What the caller would take instead, if this cannot be done within its budget."""

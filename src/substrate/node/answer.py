@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Generic, Self
 
 from substrate.core.budget import Budget
@@ -33,6 +33,7 @@ class Answer(Generic[Event]):
         self._waiting_since_ms = self.arrived_ms
         self._emitted: Counter[int] = Counter()
         self._events: list[Event] = []
+        self._make_last: Callable[[], Awaitable[Event]] | None = None
         self._ended = False
         self._changed = asyncio.Event()
 
@@ -64,6 +65,9 @@ class Answer(Generic[Event]):
         self._events.append(event)
         self._changed.set()
 
+    def end_with(self, make_last: Callable[[], Awaitable[Event]]) -> None:
+        self._make_last = make_last
+
     def end(self, error: SubstrateError | None = None) -> None:
         if not self._ended:
             self._ended, self.error = True, error
@@ -76,6 +80,11 @@ class Answer(Generic[Event]):
         """All that has come since the last call. An error is raised after the events that came before it."""
         while not self._events:
             if self._ended:
+                make_last, self._make_last = self._make_last, None
+                if make_last and not self.error:
+                    self._events = [await make_last()]
+                    self.first_token_ms = self.first_token_ms or now_ms() - self.arrived_ms
+                    break
                 self.delivered = True
                 raise self.error or StopAsyncIteration
             self._changed.clear()

@@ -1,7 +1,7 @@
-"""From a source to a model that can serve. All that is quick to check is checked before anything slow begins."""
+"""From a checkpoint to a compiled model. All that is quick to check is checked before anything slow begins."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,6 @@ from substrate.backends.cpu.program import CpuProgram
 from substrate.compiler.formats import BITS, PAGE_ROWS, WeightFormat, round_up
 from substrate.compiler.pipeline import Compiled, compile_program
 from substrate.compiler.plan import Plan, plan_program
-from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.graph.ops import weights_of
 from substrate.models.architectures import build_network
@@ -25,7 +24,6 @@ from substrate.tasks.see.model import SightReader, VisionLanguageModel
 from substrate.tasks.transcribe.grammar import Grammar
 from substrate.tasks.transcribe.model import SpeechModel
 
-_SERVER_BYTES = 200 * 2**20  # Python, its libraries and the tokenizers
 # A processor cannot keep more than this busy, so a larger cache would only collect old prefixes.
 _USEFUL_CACHE_TOKENS = 65_536
 _LEAST_CACHE_TOKENS = 512
@@ -41,9 +39,20 @@ class Blueprint:
 
     @staticmethod
     def read(source: str, weights: WeightFormat, progress: Progress = silent) -> "Blueprint":
-        checkpoint = Checkpoint.open(source, progress)
+        return Blueprint.of(Checkpoint.open(source, progress), weights)
+
+    @staticmethod
+    def of(checkpoint: Checkpoint, weights: WeightFormat) -> "Blueprint":
         network = build_network(checkpoint)
         return Blueprint(checkpoint, network, [plan_program(graph, BITS[weights]) for graph in network.graphs])
+
+    @property
+    def source(self) -> str:
+        return self.checkpoint.source
+
+    @property
+    def context(self) -> int:
+        return self.network.graph.context
 
     @property
     def fixed_bytes(self) -> int:
@@ -90,16 +99,4 @@ class Blueprint:
                 return Reranker, TextReader(checkpoint, limits)
             case "transcribe":
                 return SpeechModel, Grammar(checkpoint, limits.tokens)
-
-
-def share_memory(blueprints: Sequence[Blueprint], memory: int) -> list[int]:
-    """Each model's pages of cache: equal parts of what the weights leave."""
-    needed = _SERVER_BYTES + sum(each.fixed_bytes + each.page_range[0] * each.page_bytes for each in blueprints)
-    if needed > memory:
-        names = " with ".join(each.checkpoint.source for each in blueprints) or "the server"
-        raise SetupError(
-            f"{names} needs {needed / 2**30:.2f} GiB of memory, and there is {memory / 2**30:.2f} GiB; "
-            "try --weights int4, a smaller model or a higher --memory"
-        )
-    share = (memory - needed) // max(sum(each.page_range[1] > 0 for each in blueprints), 1)
-    return [min(each.page_range[0] + share // each.page_bytes, each.page_range[1]) for each in blueprints]
+        raise TypeError(f"no compiled model can {self.network.kind}")

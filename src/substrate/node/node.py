@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from substrate.backends.contract import Device
 from substrate.core.budget import Budget
 from substrate.core.errors import BudgetError, RequestError, UnavailableError
-from substrate.core.requests import ROUTES, Event, Request
+from substrate.core.requests import ROUTES, Event, Kind, Request
 from substrate.core.traces import Trace
 from substrate.node import promises
 from substrate.node.answer import Answer
@@ -85,6 +85,13 @@ class Node:
         message = f"there is no model {name!r}; this server has: {known}"
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
+    def of_kind(self, name: str, kind: Kind) -> Model:
+        if (model := self.find(name).model).kind != kind:
+            work = "take plain tensors" if kind == "infer" else kind
+            message = f"model {name!r} cannot {work}; its route is {ROUTES[model.kind].replace('NAME', name)}"
+            raise RequestError(message, code="wrong_kind_of_model", param="model")
+        return model
+
     @contextlib.contextmanager
     def attend(self, call: Call) -> Iterator[None]:
         """Encloses all that is done for a call, its parsing too. Leaving stops the work, and records it."""
@@ -102,11 +109,8 @@ class Node:
     def model_for(self, call: Call, request: Request[Event], budget: Budget) -> Model:
         """Notes what the call asks for, and checks that it is served here."""
         call.model, call.answer.budget = request.model, budget
-        model = self.find(request.model).model
-        call.version = model.version
-        if model.kind != request.kind:
-            message = f"model {request.model!r} cannot {request.kind}; its route is {ROUTES[model.kind]}"
-            raise RequestError(message, code="wrong_kind_of_model", param="model")
+        call.version = self.find(request.model).model.version
+        model = self.of_kind(request.model, request.kind)
         if self._draining:
             raise UnavailableError("the server is shutting down", code="shutting_down")
         return model
@@ -116,7 +120,13 @@ class Node:
         model, answer, worker = self.model_for(call, request, budget), call.answer, self._worker
         assert worker
         engine = model.engines[0]
-        caller = Caller(answer.emit, answer.usage, budget.streamed, lambda jobs: worker.foresee(engine, jobs, answer))
+        caller = Caller(
+            answer.emit,
+            answer.usage,
+            budget.streamed,
+            lambda jobs: worker.foresee(engine, jobs, answer),
+            answer.end_with,
+        )
         while True:
             try:
                 async with promises.reading_in_time(answer):

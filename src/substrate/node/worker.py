@@ -5,13 +5,14 @@ happens while the device works.
 """
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 from substrate.backends.contract import Device
 from substrate.core.clock import now_ms
-from substrate.core.errors import SubstrateError, UnavailableError
+from substrate.core.errors import RequestError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault, log_fault
 from substrate.node import promises
 from substrate.node.answer import Answer
@@ -47,7 +48,8 @@ class Worker:
         self._engines[engine.lane] = engine
         for probe in (probe for _ in range(_CALIBRATION_ROUNDS) for probe in engine.probes()):
             self.submit(engine, [probe], answer := Answer[None]())
-            await anext(answer, None)
+            with contextlib.suppress(RequestError):  # a customer's model may refuse made-up inputs
+                await anext(answer, None)
         self._scheduler.calibrate(engine.lane)
 
     def foresee(self, engine: Engine, jobs: Sequence[Job], answer: Answer[Any]) -> None:

@@ -148,6 +148,9 @@ class Agenda(Generic[Job]):
     def _place(self, entry: Entry[Job]) -> int:
         """Returns the index of the stretch that it ends with."""
         demand, index = entry.demand, self.add_rest_of(entry.plan) if entry.plan else -1
+        for plan in self._spent_ms:
+            if plan.lane.foreign and plan.lane in demand.errand_lanes:  # where nothing overtakes
+                self.add_rest_of(plan)
         if errand := demand.errand:
             index = index if entry.plan else self._place_turn(entry, errand)
             index = self._book(errand, errand.count - 1, index)

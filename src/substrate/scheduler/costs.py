@@ -47,7 +47,8 @@ class Rates:
         self._samples: dict[Work, list[float]] = {}
 
     @property
-    def calibrated(self) -> bool:
+    def gauges_device(self) -> bool:
+        """Whether a step that takes longer than predicted means that the device is slow."""
         return self._calibrated is not None
 
     @property
@@ -88,6 +89,9 @@ class Rates:
         for i, (rate, x, calibrated) in enumerate(zip(self._rates, work, self._calibrated, strict=True)):
             pull = _PULL * math.log(rate / calibrated)
             self._rates[i] *= math.exp(_LEARNING_RATE * rate * x / predicted * (error - pull))
+
+    def learn_unfinished(self, work: Work, spent_ms: float) -> None:
+        """Its steps that do end teach it enough."""
 
 
 @dataclass(frozen=True, slots=True)

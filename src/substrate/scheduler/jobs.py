@@ -14,6 +14,7 @@ class Lane:
     max_outputs: int
     page_rows: int = 1
     pages: int = 2**31  # as good as endless, for a program with no cache
+    foreign: bool = False  # another runtime's: its costs follow no law of ours, and it holds one begun step at a time
 
     def pages_for(self, length: int) -> int:
         return -(-length // self.page_rows)
@@ -42,6 +43,10 @@ class Demand:
     errand: Errand | None = None
     later: tuple[Errand, ...] = ()  # stands for what it will demand after its outputs
     expects: int | None = None  # the outputs still to be promised, for a job that learns their number as it goes
+
+    @property
+    def errand_lanes(self) -> list[Lane]:
+        return [errand.lane for errand in (self.errand, *self.later) if errand]
 
     @property
     def all_rows(self) -> int:
@@ -73,6 +78,7 @@ class Plan(Generic[Job]):
     turns: dict[Job, int]  # each job's number of rows
     work: tuple[float, ...]  # see costs.work_of
     spent_ms: float = 0.0  # before its present run
+    dropped: bool = False  # it is thrown away as soon as it pauses
 
 
 @dataclass(eq=False, slots=True)

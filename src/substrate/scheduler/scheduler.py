@@ -8,12 +8,13 @@ device when nothing is due, and are owed a twentieth of it whatever is due.
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Generic
 
 from substrate.scheduler import best_effort, memory
 from substrate.scheduler.agenda import BEST_EFFORT_SHARE, Agenda, Stretch
-from substrate.scheduler.costs import Rates, Slowdown, work_of
+from substrate.scheduler.costs import Slowdown, work_of
+from substrate.scheduler.curves import RatesByLane
 from substrate.scheduler.jobs import Demand, Entry, Job, Lane, Plan, Promise, Verdict
 from substrate.scheduler.planner import Planner
 
@@ -31,7 +32,7 @@ class Scheduler(Generic[Job]):
     def __init__(self) -> None:
         self.pause_at_ms = math.inf  # when `tick` will next ask for a pause
         self._entries: dict[Job, Entry[Job]] = {}  # oldest first
-        self._rates: dict[Lane, Rates] = defaultdict(Rates)
+        self._rates = RatesByLane()
         self._slowdown = Slowdown()
         self._running: Plan[Job] | None = None
         self._started_ms = 0.0
@@ -44,26 +45,25 @@ class Scheduler(Generic[Job]):
     def admit(self, now_ms: float, lane: Lane, jobs: Asked[Job]) -> Verdict:
         """Takes all of a request's jobs, or none."""
         entries = self._entries_for(lane, jobs)
-        verdict, pause_at_ms = self._weigh(now_ms, entries)
+        verdict, pause_at_ms, in_the_way = self._consider(now_ms, entries)
         if not verdict.refusal:
+            for plan in in_the_way:
+                self._drop(plan)
             self._entries |= {entry.job: entry for entry in entries}
             self.pause_at_ms = min(self.pause_at_ms, pause_at_ms)
         return verdict
 
     def foresee(self, now_ms: float, lane: Lane, jobs: Asked[Job]) -> Verdict:
         """What `admit` would say."""
-        return self._weigh(now_ms, self._entries_for(lane, jobs))[0]
+        return self._consider(now_ms, self._entries_for(lane, jobs))[0]
 
     def cancel(self, job: Job) -> None:
         entry = self._entries[job]
         entry.cancelled, entry.promise, entry.due_ms = True, None, None
         if not entry.plan:
             self._remove(entry)
-        elif self._is_deserted(entry.plan):
-            if entry.plan is self._running:
-                self.pause_at_ms = -math.inf
-            else:
-                self._abandon(entry.plan)
+        elif all(member.cancelled for member in self._members(entry.plan)):
+            self._drop(entry.plan)
 
     def hold(self, job: Job, held: bool) -> None:
         """A held job gets no rows. Unless it has a promise, it is the first to lose its pages."""
@@ -78,7 +78,8 @@ class Scheduler(Generic[Job]):
 
         # Best-effort work's turn goes to the lane that has had least: to its paused step, or to a new one.
         resumable = {p.lane: p for p in self._paused if not any(stretch.plan is p for stretch in agenda.stretches)}
-        waiting = [lane for lane in ready | resumable if ready[lane] or lane in resumable]
+        taken = {stretch.lane for stretch in agenda.stretches if stretch.lane.foreign}  # it could not be overtaken
+        waiting = [lane for lane in ready | resumable if lane in resumable or (ready[lane] and lane not in taken)]
         lane = self._turns.next(waiting)
         self._owed_ms = self._owed_ms if lane else 0.0
         slice_ms = self._slice_ms(now_ms, agenda)
@@ -98,7 +99,7 @@ class Scheduler(Generic[Job]):
     def paused(self, now_ms: float) -> None:
         plan = self._stop(now_ms)
         self._paused.append(plan)
-        if self._is_deserted(plan):
+        if plan.dropped:
             self._abandon(plan)
 
     def finished(self, now_ms: float, demands: Mapping[Job, Demand | None], as_planned: bool = True) -> None:
@@ -107,7 +108,7 @@ class Scheduler(Generic[Job]):
         plan = self._stop(now_ms)
         rates, likely = self._rates[plan.lane], self._slowdown.outlook(now_ms).likely
         if as_planned and plan.spent_ms > 0:
-            if rates.calibrated:
+            if rates.gauges_device:
                 self._slowdown.learn(now_ms, plan.spent_ms, rates.of(plan.work))
             rates.learn(plan.work, plan.spent_ms / likely)
         self._rows_served += sum(plan.turns.values())
@@ -140,13 +141,26 @@ class Scheduler(Generic[Job]):
                 entry.due_length = entry.demand.length + (entry.demand.expects or promise.outputs)
         return entries
 
-    def _weigh(self, now_ms: float, newcomers: list[Entry[Job]]) -> tuple[Verdict, float]:
+    def _consider(self, now_ms: float, newcomers: list[Entry[Job]]) -> tuple[Verdict, float, list[Plan[Job]]]:
+        """A best-effort step in a foreign lane is waited for if there is time. If not, it must be thrown away."""
+        verdict, pause_at_ms = self._weigh(now_ms, newcomers)
+        lanes = {lane for entry in newcomers for lane in entry.demand.errand_lanes if lane.foreign}
+        begun = (plan for plan in (self._running, *self._paused) if plan and plan.lane in lanes)
+        in_the_way = [plan for plan in begun if not any(entry.promise for entry in self._members(plan))]
+        if verdict.refusal == "time" and in_the_way:
+            return *self._weigh(now_ms, newcomers, in_the_way), in_the_way
+        return verdict, pause_at_ms, []
+
+    def _weigh(
+        self, now_ms: float, newcomers: list[Entry[Job]], without: Collection[Plan[Job]] = ()
+    ) -> tuple[Verdict, float]:
         """The verdict, and when the running step should pause for them."""
         if not newcomers[0].promise:
             waiting = sum(not entry.promise for entry in self._entries.values())
             verdict = Verdict("queue" if waiting + len(newcomers) > MAX_BEST_EFFORT else None)
             return verdict, self._end_of_turn(newcomers[0].next_lane)
-        promised, planner, running = self._promised(), self._planner(now_ms), self._running
+        promised, planner = self._promised(), self._planner(now_ms, without)
+        running = self._running if self._running in planner.spent_ms else None
         lane, due_ms = newcomers[0].lane, newcomers[0].due_ms
         # Checked first, because these limits are also what keeps an agenda quick to lay out.
         everyone = promised + newcomers
@@ -206,12 +220,13 @@ class Scheduler(Generic[Job]):
     def _promised(self) -> list[Entry[Job]]:
         return [entry for entry in self._entries.values() if entry.promise]
 
-    def _planner(self, now_ms: float) -> Planner[Job]:
+    def _planner(self, now_ms: float, without: Collection[Plan[Job]] = ()) -> Planner[Job]:
         spent_ms, outlook = {plan: plan.spent_ms for plan in self._paused}, self._slowdown.outlook(now_ms)
         if plan := self._running:
             spent_ms[plan] = plan.spent_ms + now_ms - self._started_ms
-            if (rates := self._rates[plan.lane]).calibrated:
+            if (rates := self._rates[plan.lane]).gauges_device:
                 outlook = self._slowdown.outlook(now_ms, spent_ms[plan], rates.of(plan.work))
+        spent_ms = {plan: ms for plan, ms in spent_ms.items() if not (plan.dropped or plan in without)}
         return Planner(now_ms, self._rates, outlook, spent_ms)
 
     def _plan(self, lane: Lane, turns: dict[Job, int]) -> Plan[Job]:
@@ -240,10 +255,15 @@ class Scheduler(Generic[Job]):
     def _members(self, plan: Plan[Job]) -> Iterable[Entry[Job]]:
         return [self._entries[job] for job in plan.turns]
 
-    def _is_deserted(self, plan: Plan[Job]) -> bool:
-        return all(entry.cancelled for entry in self._members(plan))
+    def _drop(self, plan: Plan[Job]) -> None:
+        plan.dropped = True
+        if plan is self._running:
+            self.pause_at_ms = -math.inf
+        else:
+            self._abandon(plan)
 
     def _abandon(self, plan: Plan[Job]) -> None:
+        self._rates[plan.lane].learn_unfinished(plan.work, plan.spent_ms)
         self._paused.remove(plan)
         self._freed[1].append(plan)
         for entry in self._members(plan):

@@ -17,6 +17,8 @@ from typing import Protocol, TypeVar
 from aiohttp import web
 
 from substrate.api.app import make_app
+from substrate.api.gate import Gate
+from substrate.api.grpc.server import make_server
 from substrate.backends.cpu.device import CpuDevice
 from substrate.core.admin_key import announced, ensure_admin_key
 from substrate.core.errors import SetupError
@@ -24,20 +26,21 @@ from substrate.core.faults import log
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
 from substrate.evaluation.evaluation import Evaluation
-from substrate.node.loading import Blueprint, share_memory
 from substrate.node.node import Node
+from substrate.node.sources import read_source, share_memory
 from substrate.server.settings import Settings
 
 T = TypeVar("T")
 
 # How long running requests get after SIGTERM. A second signal ends the wait.
 DRAIN_S = 300
+DEFAULT_GRPC_PORT = 8001
 
 
 class Watcher(Protocol):
     """Whoever tells the operator how the start is going."""
 
-    def listening(self, url: str, admin_key: str, key_is_new: bool) -> None: ...
+    def listening(self, url: str, grpc_address: str, admin_key: str, key_is_new: bool) -> None: ...
 
     def progress(self, name: str) -> Progress: ...
 
@@ -52,14 +55,17 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(_listen(settings.host, settings.port))
+        listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
         admin_key, key_is_new = ensure_admin_key(settings.data_dir)
         evaluation = Evaluation(settings.data_dir, settings.retention, settings.node)
         stack.push_async_callback(evaluation.close)
         node = Node(settings.node, settings.models, evaluation.record)
         evaluation.metrics.jobs.set_function(lambda: node.job_count)
+        gate = Gate(node, admin_key, settings.image_hosts)
+        stack.push_async_callback(gate.close)
+        grpc_port = await _start_grpc(gate, settings, listener.getsockname()[0], stack)
         runner = web.AppRunner(
-            make_app(node, evaluation, admin_key, settings.image_hosts),
+            make_app(gate, evaluation),
             handler_cancellation=True,
             access_log=None,
             logger=_quiet(),
@@ -70,7 +76,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
         host, port = listener.getsockname()[:2]
         stack.enter_context(announced(port, settings.data_dir))
-        watcher.listening(f"http://{f'[{host}]' if ':' in host else host}:{port}", admin_key, key_is_new)
+        watcher.listening(f"http://{_address(host, port)}", _address(host, grpc_port), admin_key, key_is_new)
 
         loading = asyncio.create_task(_load(node, settings, watcher, stack))
         if await _unless_stopped(loading, stop):
@@ -83,7 +89,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
 
 async def _load(node: Node, settings: Settings, watcher: Watcher, stack: contextlib.AsyncExitStack) -> None:
     blueprints = [
-        await _in_thread(Blueprint.read, source, settings.weights, watcher.progress(name))
+        await _in_thread(read_source, source, settings.weights, settings.threads, watcher.progress(name))
         for name, source in settings.models.items()
     ]
     cache_pages = share_memory(blueprints, settings.memory)
@@ -91,7 +97,7 @@ async def _load(node: Node, settings: Settings, watcher: Watcher, stack: context
     await stack.enter_async_context(node.running_on(device))
     for name, blueprint, pages in zip(settings.models, blueprints, cache_pages, strict=True):
         model = await _in_thread(blueprint.load, pages, watcher.progress(name))
-        if model.context < (context := blueprint.network.graph.context):
+        if model.context < (context := blueprint.context):
             log.warning("%s: memory allows a context of %d tokens, not %d", name, model.context, context)
         await node.add(name, model)
     gc.collect()
@@ -100,13 +106,34 @@ async def _load(node: Node, settings: Settings, watcher: Watcher, stack: context
         trim(0)  # glibc keeps what packing the weights freed
 
 
-def _listen(host: str, port: int) -> socket.socket:
+async def _start_grpc(gate: Gate, settings: Settings, host: str, stack: contextlib.AsyncExitStack) -> int:
+    """Returns its port. That is tried with a socket of our own, since gRPC does not say why it cannot have one."""
+    port = settings.grpc_port
+    try:
+        _listen(host, port := DEFAULT_GRPC_PORT if port is None and settings.port else port or 0, "--grpc-port").close()
+    except SetupError:
+        if settings.grpc_port is not None:
+            raise
+        log.warning("port %d is taken, so gRPC gets another; --grpc-port chooses one", port)
+        port = 0
+    server = make_server(gate)
+    port = server.add_insecure_port(_address(host, port))
+    await server.start()
+    stack.push_async_callback(server.stop, 2)
+    return int(port)
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
         return socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         reason = os.strerror(error.errno) if type(error) is OSError and error.errno else error
-        raise SetupError(f"cannot listen on {host} port {port}: {reason}; see --host and --port") from error
+        raise SetupError(f"cannot listen on {host} port {port}: {reason}; see --host and {flag}") from error
 
 
 def _quiet() -> logging.Logger:

@@ -37,10 +37,12 @@ class Settings:
     node: str
     retention: Retention
     image_hosts: tuple[str, ...] = ()
+    grpc_port: int | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.port <= 65535:
-            raise SetupError(f"--port is {self.port}; it takes 1 to 65535, or 0 for any free one")
+        for flag, port in {"--port": self.port, "--grpc-port": self.grpc_port or 0}.items():
+            if not 0 <= port <= 65535:
+                raise SetupError(f"{flag} is {port}; it takes 1 to 65535, or 0 for any free one")
         if self.memory < 2**20:
             raise SetupError(f"--memory is {self.memory} bytes; give it a unit, like 8GiB")
         if not re.fullmatch(r"[\w.-]{1,253}", self.node, re.ASCII):

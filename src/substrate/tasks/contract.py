@@ -1,10 +1,10 @@
 """What a kind of work offers the node. The node and the scheduler know nothing else about it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
-from substrate.backends.contract import Step
+from substrate.backends.contract import GuestStep, Step
 from substrate.core.errors import SubstrateError
 from substrate.core.requests import Event, Kind, Usage
 from substrate.scheduler.jobs import Demand, Lane
@@ -36,11 +36,11 @@ class Job(Protocol):
 
 class Batch(Protocol):
     @property
-    def step(self) -> Step: ...
+    def step(self) -> Step | GuestStep: ...
 
     @property
     def rows(self) -> int:
-        """Fewer than were planned, if some were found in a cache."""
+        """Fewer than were planned, if some were found in a cache or the step's time is for another reason unusual."""
 
     def commit(self) -> dict[Job, SubstrateError]:
         """Takes the ended step's results into its jobs, which have not moved on till now. Returns those that failed."""
@@ -70,6 +70,7 @@ class Caller(Generic[Event]):
     usage: Usage
     streamed: bool
     foresee: Callable[[Sequence[Job]], None]  # raises the refusal that these jobs would get, before work is spent
+    end_with: Callable[[Callable[[], Awaitable[Event]]], None]  # a last event, made off the device once the jobs end
 
 
 class Model(Protocol):

@@ -9,9 +9,9 @@ from aiohttp import web
 from msgspec import Meta
 
 from substrate.api.events import send_events
-from substrate.api.exchange import NODE, invalid, json_response
+from substrate.api.exchange import EXCHANGE, GATE, json_response
 from substrate.api.forms import read_form
-from substrate.api.inference import read_budget
+from substrate.api.gate import invalid
 from substrate.api.openai.subtitles import srt, vtt
 from substrate.core.errors import RequestError
 from substrate.core.transcription import Heard, Segment, TranscribeRequest
@@ -52,14 +52,14 @@ async def _listen(http: web.Request, call: Call, translate: bool) -> web.StreamR
     if not form.file:
         raise RequestError("send the recording as `file`; it is missing or empty", param="file")
     _check_supported(body, [name for name in _UNSUPPORTED if name in form.fields])
-    budget = read_budget(http, body.budget_ms, streamed=body.stream)
+    budget = http[EXCHANGE].budget(body.budget_ms, streamed=body.stream)
     if budget.token_budget_ms:
         raise _unsupported("a pace", "token_budget_ms")
     timestamps = body.response_format not in ("json", "text")
     request = TranscribeRequest(
         body.model, form.file, translate, body.language, body.prompt, body.temperature, timestamps
     )
-    answer = await http.app[NODE].infer(call, request, budget)
+    answer = await http.app[GATE].infer(call, request, budget)
     if body.stream:
         return await _stream(http, answer)
 

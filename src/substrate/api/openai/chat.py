@@ -10,10 +10,9 @@ from substrate.api.exchange import read_json
 from substrate.api.openai.parameters import Alternatives, Parameters
 from substrate.api.openai.replies import finite, reply, token_text
 from substrate.core.errors import RequestError
-from substrate.core.generation import Conversation, Delta, Image, Message
+from substrate.core.generation import Conversation, Delta, Message
+from substrate.core.requests import Image
 from substrate.node.call import Call
-
-MAX_IMAGES = 64
 
 
 class ImageUrl(msgspec.Struct):
@@ -56,10 +55,6 @@ async def create(http: web.Request, call: Call) -> web.StreamResponse:
         max_tokens=body.max_completion_tokens or body.max_tokens,
         alternatives=(body.top_logprobs or 0) if body.logprobs else None,
     )
-    if len(request.images) > MAX_IMAGES:
-        raise RequestError(
-            f"the messages have {len(request.images)} images; the limit is {MAX_IMAGES}", param="messages"
-        )
     return await reply(http, call, body, request, _ChatShape(bool(body.logprobs)))
 
 

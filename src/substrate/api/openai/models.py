@@ -2,16 +2,18 @@
 
 from aiohttp import web
 
-from substrate.api.exchange import NODE, json_response
+from substrate.api.exchange import GATE, json_response
 from substrate.node.node import Resident
 
 
 async def list_models(request: web.Request) -> web.Response:
-    return json_response({"object": "list", "data": [_card(each) for each in request.app[NODE].residents.values()]})
+    return json_response(
+        {"object": "list", "data": [_card(each) for each in request.app[GATE].node.residents.values()]}
+    )
 
 
 async def get_model(request: web.Request) -> web.Response:
-    return json_response(_card(request.app[NODE].find(request.match_info["name"])))
+    return json_response(_card(request.app[GATE].node.find(request.match_info["name"])))
 
 
 def _card(resident: Resident) -> object:
@@ -21,5 +23,5 @@ def _card(resident: Resident) -> object:
         "created": int(resident.since),
         "owned_by": "substrate",
         "kind": resident.model.kind,
-        "max_model_len": resident.model.context,
+        "max_model_len": resident.model.context or None,
     }

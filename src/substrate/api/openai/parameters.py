@@ -9,6 +9,7 @@ from substrate.core.errors import RequestError
 from substrate.core.generation import GenerateRequest, Prompt, Sampling
 
 MAX_CHOICES = 128
+MAX_IMAGES = 64
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -97,7 +98,7 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
             raise RequestError(f"this asks for {len(prompts) * n} choices; the limit is {MAX_CHOICES}", param="prompt")
         given = {name: value for name in Sampling.__slots__ if (value := getattr(self, name)) is not None}
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return GenerateRequest(
+        request = GenerateRequest(
             self.model,
             prompts,
             Sampling(**given),
@@ -108,6 +109,9 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
             alternatives=alternatives,
             echo=echo,
         )
+        if (count := len(request.images)) > MAX_IMAGES:
+            raise RequestError(f"the messages have {count} images; the limit is {MAX_IMAGES}", param="messages")
+        return request
 
 
 def texts_or_tokens(given: TextsOrTokens, param: str) -> tuple[str | tuple[int, ...], ...]:

@@ -8,9 +8,7 @@ from typing import Protocol
 from aiohttp import web
 
 from substrate.api.events import send_events
-from substrate.api.exchange import NODE, json_response
-from substrate.api.images import FETCHER
-from substrate.api.inference import read_budget
+from substrate.api.exchange import EXCHANGE, GATE, json_response
 from substrate.api.openai.parameters import Parameters
 from substrate.core.generation import Delta, GenerateRequest
 from substrate.core.requests import Usage
@@ -37,11 +35,10 @@ async def reply(
         "created": int(time.time()),
         "model": request.model,
     }
-    budget = read_budget(http, parameters.budget_ms, parameters.token_budget_ms, bool(parameters.stream))
-    if request.images:
-        http.app[NODE].model_for(call, request, budget)
-        request = await http.app[FETCHER].with_files(request, call.answer)
-    answer = await http.app[NODE].infer(call, request, budget)
+    budget = http[EXCHANGE].budget(
+        parameters.budget_ms, token_budget_ms=parameters.token_budget_ms, streamed=bool(parameters.stream)
+    )
+    answer = await http.app[GATE].infer(call, request, budget)
     if parameters.stream:
         with_usage = bool(parameters.stream_options and parameters.stream_options.include_usage)
         return await _stream(http, answer, head, shape, with_usage)

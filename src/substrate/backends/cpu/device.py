@@ -8,7 +8,7 @@ import ctypes
 import os
 from pathlib import Path
 
-from substrate.backends.contract import Step
+from substrate.backends.contract import GuestStep, Step
 from substrate.backends.cpu.abi import MAX_THREADS
 from substrate.backends.cpu.program import CpuStep, open_library
 from substrate.compiler.build import build_library
@@ -31,8 +31,15 @@ class CpuDevice:
             raise SetupError(f"cannot start {threads} threads; --threads takes 1 to {MAX_THREADS}")
         self._loop: asyncio.AbstractEventLoop | None = None
         self._running: tuple[CpuStep, asyncio.Future[bool]] | None = None
+        self._guest: GuestStep | None = None
 
-    async def run(self, step: Step) -> bool:
+    async def run(self, step: Step | GuestStep) -> bool:
+        if isinstance(step, GuestStep):
+            self._guest = step
+            try:
+                return await step.run()
+            finally:
+                self._guest = None
         if not isinstance(step, CpuStep) or step.ended or self._running:
             raise RuntimeError("the processor runs its own unfinished steps, one at a time")
         if (loop := asyncio.get_running_loop()) is not self._loop:
@@ -44,7 +51,9 @@ class CpuDevice:
         return await stopped
 
     def pause(self) -> None:
-        if self._pool:
+        if self._guest:
+            self._guest.pause()
+        elif self._pool:
             self._library.pool_pause(self._pool)
 
     def close(self) -> None:

@@ -17,7 +17,9 @@ def build_network(checkpoint: Checkpoint) -> Network:
     config = checkpoint.read_json("config.json")
     known = sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__))
     if (model_type := config.get("model_type")) not in known:
-        raise SetupError(f"{checkpoint}: architecture {model_type!r} is not supported; these are: {', '.join(known)}")
+        raise SetupError(
+            f"{checkpoint}: architecture {model_type!r} is not supported; these are: {', '.join(known)}, detr and sam2"
+        )
     if config.get("quantization_config"):
         raise SetupError(f"{checkpoint}: its weights are already quantised; name the bf16, f16 or f32 original")
     architecture = importlib.import_module(f"{__name__}.{model_type}".replace("-", "_"))

@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from substrate.core.errors import RequestError, SubstrateError
 
 MAX_PIXELS = 80_000_000
+_BULKY_PIXELS = 9_000_000  # more than a 4K frame; decoding takes 8 bytes for each
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")  # not TIFF, whose library prints what it reads of a bad file
 _SLICE = 2**16  # of base64; decoding holds the interpreter's lock, and the event loop gets it between two slices
 
@@ -42,6 +43,7 @@ class Picture:
                 raise self._refusal(f"has {width} × {height} pixels; the limit is {MAX_PIXELS:,}")
             self._orientation = _orientation(image)
         self.size = (height, width) if self._orientation >= 5 else (width, height)
+        self.bulky = width * height > _BULKY_PIXELS
 
     def decode(self) -> Image.Image:
         with self._opened() as image:

@@ -1,12 +1,12 @@
 """A vision-language model, as the node sees it. A request without images is that of a plain language model."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 
 from substrate.backends.contract import Program, Span
 from substrate.core.errors import RequestError, SetupError
-from substrate.core.generation import Conversation, Delta, GenerateRequest, Image
+from substrate.core.generation import Conversation, Delta, GenerateRequest
+from substrate.core.requests import Image
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.contract import Caller, Job
 from substrate.tasks.encoder import Encoder
@@ -16,8 +16,6 @@ from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.resources import Lease, in_background
 from substrate.tasks.see.choice import SeeingChoice, Tile
 from substrate.tasks.see.tiling import MARK, Tiling
-
-_BULKY_PIXELS = 9_000_000  # more than a 4K frame; decoding takes 8 bytes for each
 
 
 class SightReader(PromptReader):
@@ -35,7 +33,7 @@ class _Shown:
         self._picture, self._tiling = Picture(image.source, f"image {number}", "messages"), tiling
         self.grid = tiling.grid(self._picture.size, split=image.detail != "low")
         self.count = self.grid[0] * self.grid[1] + 1
-        self.bulky = math.prod(self._picture.size) > _BULKY_PIXELS
+        self.bulky = self._picture.bulky
         self.digest = hashlib.sha256(self._picture.file).digest()
         self.lease = Lease(len(image.source) + self.count * tiling.tile_bytes)
         self.tiles: list[Tile] = []

@@ -1,0 +1,1 @@
+"""gRPC: our own service, the Open Inference Protocol, health checking and reflection."""

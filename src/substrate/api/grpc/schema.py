@@ -1,0 +1,60 @@
+"""The .proto files that ship with the package, compiled when the server starts, so that no generated code is kept.
+
+They get a pool of their own: tritonclient's files define the same names, and may be loaded in the same process.
+"""
+
+import functools
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf.message import Message
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection_pb2
+from grpc_tools import protoc
+
+from substrate.api.exchange import MAX_VALUES
+from substrate.api.gate import invalid
+from substrate.core.errors import RequestError, SetupError
+
+T = TypeVar("T")
+
+
+@functools.cache
+def pool() -> Any:
+    compiled = descriptor_pool.DescriptorPool()
+    with tempfile.TemporaryDirectory() as folder:
+        out, protos = Path(folder, "descriptors"), files("substrate") / "protos"
+        if protoc.main(["protoc", f"-I{protos}", f"-o{out}", "substrate.proto", "open_inference.proto"]):
+            raise SetupError(f"the files in {protos} do not compile; install Substrate again")
+        for file in descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes()).file:
+            compiled.Add(file)
+    for standard in (health_pb2, reflection_pb2):
+        compiled.AddSerializedFile(standard.DESCRIPTOR.serialized_pb)
+    return compiled
+
+
+def fields_of(message: Any) -> dict[str, Any]:
+    """Those that are set, as plain values."""
+    room = MAX_VALUES
+
+    def plain(value: Any) -> Any:
+        nonlocal room
+        if (room := room - (20 if isinstance(value, Message) else 1)) < 0:
+            raise RequestError("the message has too many values", status=413, code="request_too_large")
+        if isinstance(value, Message):
+            return {field.name: plain(each) for field, each in value.ListFields()}
+        return value if isinstance(value, str | bytes | int | float) else list(map(plain, value))
+
+    return dict(plain(message))
+
+
+def checked(fields: dict[str, Any], shape: type[T]) -> T:
+    """By the same type that checks a body over HTTP."""
+    try:
+        return msgspec.convert(fields, shape)
+    except msgspec.ValidationError as error:
+        raise invalid(error) from None

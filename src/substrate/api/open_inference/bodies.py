@@ -1,0 +1,115 @@
+"""The bodies of an inference over REST: JSON, which the bytes of some tensors may follow."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from substrate.api.exchange import MAX_VALUES, decode_json
+from substrate.api.open_inference.protocol import Parameters, bad_input, describe, pack_numbers
+from substrate.core.errors import RequestError
+from substrate.core.tensors import DATATYPES, Tensor, TensorSpec, join_strings, split_strings
+
+_SLICE_BYTES = 2**15
+_SLICE_VALUES = 2**12
+_MAX_SHAPE_BYTES = 4096
+
+
+class Input(msgspec.Struct):
+    name: str
+    datatype: str
+    shape: msgspec.Raw  # these two are decoded once their size is known
+    data: msgspec.Raw = msgspec.Raw()
+    parameters: Parameters | None = None
+
+    @property
+    def binary_size(self) -> int | None:
+        return self.parameters.binary_data_size if self.parameters else None
+
+    def spec(self) -> TensorSpec:
+        try:
+            shape = msgspec.json.decode(memoryview(self.shape)[:_MAX_SHAPE_BYTES], type=tuple[int, ...])
+        except msgspec.DecodeError:
+            message = f"the shape of input {self.name[:200]!r} must be a short list of whole numbers"
+            raise RequestError(message, code="invalid_tensor", param="inputs") from None
+        return TensorSpec(self.name, self.datatype, shape)
+
+
+class Output(msgspec.Struct):
+    name: str
+    parameters: Parameters | None = None
+
+
+class Body(msgspec.Struct):
+    inputs: list[Input]
+    id: str | None = None
+    outputs: list[Output] | None = None
+    parameters: Parameters | None = None
+    budget_ms: float | None = None
+
+    @property
+    def all_parameters(self) -> Iterator[Parameters]:
+        of_tensors = [each.parameters for each in self.inputs] + [each.parameters for each in self.outputs or ()]
+        return filter(None, [self.parameters, *of_tensors])
+
+    def wants_binary(self, name: str) -> bool:
+        own = next((x.parameters.binary_data for x in self.outputs or () if x.name == name and x.parameters), None)
+        return bool(self.parameters and self.parameters.binary_data_output) if own is None else own
+
+
+def read_inputs(inputs: Sequence[Input], binary: memoryview) -> tuple[Tensor, ...]:
+    sizes = [each.binary_size or 0 for each in inputs]
+    if min(sizes, default=0) < 0 or sum(sizes) != len(binary):
+        message = f"the inputs' binary_data_size add up to {sum(sizes)}, and {len(binary)} bytes follow the JSON"
+        raise RequestError(message, code="invalid_tensor", param="inputs")
+    tensors = []
+    for each, size in zip(inputs, sizes, strict=True):
+        spec, data, binary = each.spec(), binary[:size], binary[size:]
+        if (each.binary_size is None) == (bytes(memoryview(each.data)[:4]) in (b"", b"null")):
+            raise bad_input(spec, "needs either `data` or the parameter binary_data_size")
+        tensors.append(Tensor(spec, _from_json(spec, bytes(each.data)) if each.binary_size is None else data))
+    return tuple(tensors)
+
+
+def write_outputs(head: dict[str, Any], outputs: Sequence[Tensor], body: Body) -> tuple[bytes, list[memoryview]]:
+    entries, binary = [], []
+    for tensor in outputs:
+        if body.wants_binary(tensor.spec.name):
+            entries.append(describe(tensor.spec) | {"parameters": {"binary_data_size": len(tensor.data)}})
+            binary.append(tensor.data)
+        else:
+            entries.append(describe(tensor.spec) | {"data": _as_json(tensor)})
+    return msgspec.json.encode(head | {"outputs": entries}), binary
+
+
+def _from_json(spec: TensorSpec, text: bytes) -> memoryview:
+    """Nested or flat, the values are in row-major order. A type that does not exist is for the model to refuse."""
+    if spec.datatype not in DATATYPES or not text.strip(b"[], \t\r\n"):
+        return memoryview(b"")
+    if spec.datatype != "BYTES":
+        return pack_numbers(spec, _numbers(text, {"B": bool, "F": float}.get(spec.datatype[0], int)))
+    if text.count(b",") + text.count(b"[") > MAX_VALUES:
+        raise bad_input(spec, f"has over {MAX_VALUES} values; send it as binary data")
+    strings: list[Any] = [decode_json(text, object)]
+    while any(isinstance(each, list) for each in strings):
+        strings = [x for each in strings for x in (each if isinstance(each, list) else [each])]
+    if not all(isinstance(each, str) for each in strings):
+        raise bad_input(spec, "holds a value that is no string")
+    return join_strings(each.encode() for each in strings)
+
+
+def _numbers(text: bytes, kind: type) -> Iterator[Any]:
+    decoder, start = msgspec.json.Decoder(list[kind], strict=False), 0  # type: ignore[valid-type]
+    while start < len(text):
+        end = text.find(b",", start + _SLICE_BYTES) % (len(text) + 1)
+        yield decoder.decode(b"[%b]" % text[start:end].translate(None, b"[]"))
+        start = end + 1
+
+
+def _as_json(tensor: Tensor) -> object:
+    if tensor.spec.datatype == "BYTES":
+        return [each.decode() for each in split_strings(tensor.data)]
+    values = np.frombuffer(tensor.data, DATATYPES[tensor.spec.datatype])
+    slices = (values[at : at + _SLICE_VALUES].tolist() for at in range(0, len(values), _SLICE_VALUES))
+    return msgspec.Raw(b"[%b]" % b",".join(msgspec.json.encode(each)[1:-1] for each in slices))

@@ -1,0 +1,108 @@
+"""What its REST and gRPC forms share. Both spell a reply's fields alike, so a reply here is a plain dict."""
+
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version as version_of
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from substrate.core.budget import MAX_BUDGET_MS
+from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.tensors import DATATYPES, TensorSpec
+from substrate.node.node import Node
+from substrate.tasks.tensors import TensorModel
+
+VERSION = "1"  # a name has one model at a time, and Triton's callers ask for this by habit
+PLATFORM = "onnxruntime_onnx"
+
+
+class Parameters(msgspec.Struct):
+    """Those of a request and of its tensors. Others change nothing, and are ignored."""
+
+    timeout: float | None = None  # in microseconds
+    binary_data_output: bool = False
+    binary_data: bool | None = None
+    binary_data_size: int | None = None
+    shared_memory_region: str | None = None
+    classification: int | None = None
+    sequence_id: int | str | None = None
+    priority: int | None = None
+
+    @property
+    def budget_ms(self) -> float | None:
+        return min(self.timeout / 1000, MAX_BUDGET_MS) if self.timeout else None
+
+
+def check_parameters(given: Iterable[Parameters]) -> None:
+    for each in given:
+        for name in ("shared_memory_region", "classification", "sequence_id", "priority"):
+            if getattr(each, name):
+                raise RequestError(f"Triton's {name} is not supported", code="unsupported_parameter", param=name)
+
+
+def unsupported(extension: str) -> RequestError:
+    return RequestError(f"Triton's {extension} extension is not supported", status=501, code="unsupported_extension")
+
+
+def check_version(name: str, version: str) -> None:
+    if version not in ("", VERSION):
+        message = f"model {name[:200]!r} has no version {version[:20]!r}; ask for {VERSION!r}, or for none"
+        raise RequestError(message, status=404, code="model_not_found", param="model")
+
+
+def server_metadata() -> dict[str, Any]:
+    extensions = ["binary_tensor_data", "model_configuration"]
+    return {"name": "substrate", "version": version_of("substrate-inference"), "extensions": extensions}
+
+
+def is_ready(node: Node, name: str, version: str) -> bool:
+    try:
+        check_version(name, version)
+        node.find(name)
+    except SubstrateError:
+        return False
+    return not node.fault
+
+
+def model_metadata(node: Node, name: str, version: str) -> dict[str, Any]:
+    signature = _find(node, name, version).signature
+    inputs, outputs = (list(map(describe, specs)) for specs in (signature.inputs, signature.outputs))
+    return {"name": name, "versions": [VERSION], "platform": PLATFORM, "inputs": inputs, "outputs": outputs}
+
+
+def model_config(node: Node, name: str, version: str) -> dict[str, Any]:
+    """A `max_batch_size` of 0 says that the shapes are whole, with their first axis."""
+
+    def tensors(specs: Sequence[TensorSpec]) -> list[object]:
+        types = ("TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}" for spec in specs)
+        return [{"name": x.name, "data_type": each, "dims": x.shape} for x, each in zip(specs, types, strict=True)]
+
+    signature = _find(node, name, version).signature
+    head = {"name": name, "platform": PLATFORM, "backend": "onnxruntime", "max_batch_size": 0}
+    return head | {"input": tensors(signature.inputs), "output": tensors(signature.outputs)}
+
+
+def describe(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "datatype": spec.datatype, "shape": spec.shape}
+
+
+def pack_numbers(spec: TensorSpec, slices: Iterable[Sequence[float]]) -> memoryview:
+    """It runs in a thread. The numbers come a few at a time, so that the event loop gets its turns."""
+    try:
+        with np.errstate(over="raise"):
+            arrays = [np.array(values, DATATYPES[spec.datatype]) for values in slices]
+    except (ArithmeticError, ValueError):
+        raise bad_input(spec, f"holds a value that is no {spec.datatype}") from None
+    return np.concatenate(arrays).view(np.uint8).data if arrays else memoryview(b"")
+
+
+def bad_input(spec: TensorSpec, fault: str) -> RequestError:
+    return RequestError(f"input {spec} {fault}", code="invalid_tensor", param="inputs")
+
+
+def _find(node: Node, name: str, version: str) -> TensorModel:
+    check_version(name, version)
+    model = node.of_kind(name, "infer")
+    assert isinstance(model, TensorModel)
+    return model

@@ -1,0 +1,133 @@
+"""/v2"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from substrate.api.exchange import EXCHANGE, GATE, check_values, decode_json, inference, json_response, read_body
+from substrate.api.open_inference import protocol
+from substrate.api.open_inference.bodies import Body, read_inputs, write_outputs
+from substrate.core.errors import RequestError
+from substrate.core.tensors import TensorRequest
+from substrate.node.call import Call
+
+T = TypeVar("T")
+
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_SHORT_BYTES = 2**14  # JSON this short is done sooner than a thread would be found for it
+_WRITE_BYTES = 2**20
+_EXTENSIONS = {
+    "repository": "model_repository",
+    "systemsharedmemory": "system_shared_memory",
+    "cudasharedmemory": "cuda_shared_memory",
+    "trace": "trace",
+    "logging": "logging",
+    "stats": "statistics",
+    "generate": "generate",
+    "generate_stream": "generate",
+}
+
+
+def routes() -> list[web.RouteDef]:
+    """A model's name may hold slashes, so the longer paths come first."""
+    models = ["/v2/models/{name:.+}/versions/{version}", "/v2/models/{name:.+}"]
+    return [
+        web.get("/v2", _server),
+        web.get("/v2/health/live", _live),
+        web.get("/v2/health/ready", _ready),
+        web.route("*", "/v2/{extension:repository|(?:system|cuda)sharedmemory|trace|logging}{rest:.*}", _refuse),
+        web.route("*", "/v2/models/{name:(?:.+/)?}{extension:stats}", _refuse),
+        web.route("*", "/v2/models/{name:.+}/{extension:trace}/setting", _refuse),
+        web.post("/v2/models/{name:.+}/{extension:generate|generate_stream}", _refuse),
+        *(web.post(f"{model}/infer", inference("infer", _infer)) for model in models),
+        *(web.get(f"{model}/ready", _model_ready) for model in models),
+        *(web.get(f"{model}/config", _config) for model in models),
+        *(web.get(model, _metadata) for model in models),
+    ]
+
+
+async def _server(http: web.Request) -> web.Response:
+    return json_response(protocol.server_metadata())
+
+
+async def _live(http: web.Request) -> web.Response:
+    return json_response({"live": (live := not http.app[GATE].node.fault)}, 200 if live else 503)
+
+
+async def _ready(http: web.Request) -> web.Response:
+    return json_response({"ready": (ready := not http.app[GATE].node.unready)}, 200 if ready else 503)
+
+
+async def _model_ready(http: web.Request) -> web.Response:
+    name, version = _named(http)
+    protocol.check_version(name, version)
+    http.app[GATE].node.find(name)
+    ready = protocol.is_ready(http.app[GATE].node, name, version)
+    return json_response({"name": name, "ready": ready}, 200 if ready else 503)
+
+
+async def _metadata(http: web.Request) -> web.Response:
+    return json_response(protocol.model_metadata(http.app[GATE].node, *_named(http)))
+
+
+async def _config(http: web.Request) -> web.Response:
+    return json_response(protocol.model_config(http.app[GATE].node, *_named(http)))
+
+
+async def _refuse(http: web.Request) -> web.Response:
+    if http.method == "GET" and (name := http.path.removeprefix("/v2/models/")) in http.app[GATE].node.residents:
+        return json_response(protocol.model_metadata(http.app[GATE].node, name, ""))
+    raise protocol.unsupported(_EXTENSIONS[http.match_info["extension"]])
+
+
+async def _infer(http: web.Request, call: Call) -> web.StreamResponse:
+    name, version = _named(http)
+    call.model = name
+    protocol.check_version(name, version)
+    text, binary = _split(http, await read_body(http))
+    await check_values(text, objects_only=True)
+    body = decode_json(text, Body)
+    protocol.check_parameters(body.all_parameters)
+    budget = http[EXCHANGE].budget(body.budget_ms, body.parameters.budget_ms if body.parameters else None)
+    http.app[GATE].node.model_for(call, TensorRequest(name, ()), budget)
+    inputs = await _aside(len(text), read_inputs, body.inputs, binary)
+    request = TensorRequest(name, inputs, tuple(dict.fromkeys(output.name for output in body.outputs or ())))
+    outputs = await http.app[GATE].result(call, request, budget)
+
+    head = {"model_name": name, "model_version": protocol.VERSION} | ({"id": body.id} if body.id else {})
+    spelled = sum(len(tensor.data) for tensor in outputs if not body.wants_binary(tensor.spec.name))
+    return await _send(http, *await _aside(4 * spelled, write_outputs, head, outputs, body))
+
+
+def _named(http: web.Request) -> tuple[str, str]:
+    return http.match_info["name"], http.match_info.get("version", "")
+
+
+def _split(http: web.Request, body: bytes) -> tuple[bytes, memoryview]:
+    length = http.headers.get(_JSON_LENGTH, str(len(body)))
+    if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
+        raise RequestError(f"{_JSON_LENGTH} must be the length of the JSON that the body starts with")
+    return body[: int(length)], memoryview(body)[int(length) :]
+
+
+async def _aside(size: int, function: Callable[..., T], *arguments: Any) -> T:
+    return function(*arguments) if size < _SHORT_BYTES else await asyncio.to_thread(function, *arguments)
+
+
+async def _send(http: web.Request, text: bytes, binary: list[memoryview]) -> web.StreamResponse:
+    headers = {"Content-Type": "application/json"}
+    if binary:
+        headers = {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(text))}
+    parts = [memoryview(text), *binary]
+    if (size := sum(map(len, parts))) <= _WRITE_BYTES:
+        return web.Response(body=b"".join(parts), headers=headers)
+    response = web.StreamResponse(headers=headers | {"Content-Length": str(size)})
+    with contextlib.suppress(ConnectionError):  # the caller has gone
+        await response.prepare(http)
+        for part in parts:
+            for at in range(0, len(part), _WRITE_BYTES):
+                await response.write(part[at : at + _WRITE_BYTES])
+    return response

@@ -1,0 +1,83 @@
+"""/v1/vision/detect and /v1/vision/segment"""
+
+from typing import Annotated, Any
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta
+
+from substrate.api.exchange import EXCHANGE, GATE, json_response, read_json
+from substrate.core.errors import RequestError
+from substrate.core.requests import Image
+from substrate.core.vision import Click, DetectRequest, SegmentRequest
+from substrate.node.call import Call
+
+MAX_OBJECTS = 256
+MAX_POINTS = 64  # of one object
+
+Coordinate = Annotated[float, Meta(ge=-1e9, le=1e9)]
+
+
+class DetectParameters(msgspec.Struct):
+    model: Annotated[str, Meta(max_length=4096)]
+    image: str
+    budget_ms: float | None = None
+    threshold: Annotated[float, Meta(ge=0, le=1)] | None = None
+
+    def to_request(self, file: bytes | None = None) -> DetectRequest:
+        return DetectRequest(self.model, Image(file or self.image), 0.5 if self.threshold is None else self.threshold)
+
+
+class SegmentParameters(msgspec.Struct):
+    model: Annotated[str, Meta(max_length=4096)]
+    image: str
+    budget_ms: float | None = None
+    points: Annotated[list[list[Coordinate | list[Coordinate]]], Meta(max_length=MAX_OBJECTS)] | None = None
+    boxes: (
+        Annotated[list[tuple[Coordinate, Coordinate, Coordinate, Coordinate]], Meta(max_length=MAX_OBJECTS)] | None
+    ) = None
+    points_per_side: Annotated[int, Meta(ge=1, le=32)] | None = None
+    # Other servers' names for what is a point's third number here. Ignored, they would turn a mask inside out.
+    labels: Any = None
+    point_labels: Any = None
+
+    def to_request(self, file: bytes | None = None) -> SegmentRequest:
+        if self.labels is not None or self.point_labels is not None:
+            message = "give a point that lies outside the object as [x, y, 0], and no list of labels"
+            raise RequestError(message, code="unsupported_parameter", param="labels")
+        if self.points and self.boxes:
+            raise RequestError("give points or boxes, not both", param="points")
+        whole_scene = self.points is None and self.boxes is None  # an empty list asks for no mask
+        if self.points_per_side and not whole_scene:
+            raise RequestError("points_per_side is for a whole scene, without points or boxes", param="points_per_side")
+        points: list[Any] = self.points or []
+        objects = points if all(each and isinstance(each[0], list) for each in points) else [points]
+        if max(map(len, objects), default=0) > MAX_POINTS:
+            raise RequestError(f"one object takes up to {MAX_POINTS} points", param="points")
+        clicks = tuple(tuple(map(_click, each)) for each in objects)
+        grid = (self.points_per_side or 16) if whole_scene else 0
+        return SegmentRequest(self.model, Image(file or self.image), clicks, tuple(self.boxes or ()), grid)
+
+
+async def detect(http: web.Request, call: Call) -> web.Response:
+    body = await read_json(http, DetectParameters)
+    call.model = body.model
+    objects = await http.app[GATE].result(call, body.to_request(), http[EXCHANGE].budget(body.budget_ms))
+    return json_response({"model": body.model, "objects": objects})
+
+
+async def segment(http: web.Request, call: Call) -> web.Response:
+    body = await read_json(http, SegmentParameters)
+    call.model = body.model
+    masks = await http.app[GATE].result(call, body.to_request(), http[EXCHANGE].budget(body.budget_ms))
+    return json_response({"model": body.model, "masks": masks})
+
+
+def _click(point: object) -> Click:
+    match point:
+        case [float(x), float(y)] | [float(x), float(y), 1]:
+            return Click(x, y)
+        case [float(x), float(y), 0]:
+            return Click(x, y, inside=False)
+    message = "points is a list of [x, y] on one object, or a list of such lists; [x, y, 0] lies outside its object"
+    raise RequestError(message, param="points")

@@ -1,0 +1,1 @@
+"""ONNX Runtime, with a process for each program, which signals pause and which may crash alone."""

@@ -1,0 +1,121 @@
+"""A child process as the server sees it, and the thread that starts another when it dies."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+
+import msgspec
+
+from substrate.backends.onnx import messages
+from substrate.compiler.cache import content_digest
+from substrate.core.faults import log
+
+_MOST_DELAY_S = 30  # between tries at a file that no longer loads
+
+
+class Child:
+    def __init__(self, path: Path, threads: int, examine: bool) -> None:
+        """Returns once it has loaded the file, or has failed to."""
+        self._link, theirs = socket.socketpair()
+        arguments = [str(theirs.fileno()), str(path), str(threads), "examine" if examine else "load"]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("SUBSTRATE_")}
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "substrate.backends.onnx.host", *arguments],
+                env=environment | {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # ONNX Runtime's errors quote their inputs
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is for the server, which lets running requests finish
+            )
+        with self._link.makefile("rb") as lines:
+            line = lines.readline()
+        self._link.setblocking(False)
+        self.crashed = not line.endswith(b"\n")
+        self.greeting: messages.Signature | str = (
+            f"ONNX Runtime {self.fate()}" if self.crashed else msgspec.json.decode(line, type=messages.Signature | str)
+        )
+        self._sending, self._receiving = asyncio.Lock(), asyncio.Lock()
+
+    async def exchange(self, feeds: messages.Message) -> messages.Message:
+        """Raises ConnectionError if it dies. The locks keep an exchange behind one that was given up."""
+        try:
+            async with self._sending:
+                await messages.send_async(self._link, feeds)
+            async with self._receiving:
+                return await messages.receive_async(self._link)
+        except OSError:
+            self.crashed = True
+            raise ConnectionError from None
+
+    def fate(self) -> str:
+        """Waits for its end."""
+        status = self.process.wait()
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
+
+
+class Keeper:
+    """Keeps one child alive. Linux ends a child with the thread that started it, so they all start on this one."""
+
+    def __init__(self, path: Path, threads: int, examine: bool) -> None:
+        self._path, self._threads, self._digest = path.absolute(), threads, content_digest(path)
+        self._closed = False
+        # The newest child, or why there is none; and what is done when there is a newer.
+        self.state: tuple[Child | str, Future[None]] = "", _pending()
+        first = self.state[1]
+        threading.Thread(target=self._keep, args=(examine,), name="substrate-keeper", daemon=True).start()
+        first.result()
+
+    def close(self) -> None:
+        self._closed = True
+        if isinstance(child := self.state[0], Child):
+            child.process.kill()
+
+    def _keep(self, examine: bool) -> None:
+        child = self._start(examine)
+        if isinstance(child, str) and examine:  # it may have been the made-up inputs
+            child = self._start(examine=False)
+        self._announce(child)
+        while isinstance(child, Child):
+            fate, child.crashed, delay_s = child.fate(), True, 1
+            if self._closed:
+                return
+            log.warning("the process for %s %s; starting another", self._path.name, fate)
+            while isinstance(child := self._start(examine=False), str) and not self._closed:
+                log.error("%s cannot be loaded again: %s", self._path.name, child)
+                self._announce(child)
+                time.sleep(delay_s := min(2 * delay_s, _MOST_DELAY_S))
+            self._announce(child)
+            if self._closed:
+                self.close()
+
+    def _start(self, examine: bool) -> Child | str:
+        try:
+            if content_digest(self._path) != self._digest:
+                return "the file has changed; restart the server to serve the new one"
+            child = Child(self._path, self._threads, examine)
+        except OSError as error:
+            return str(error.strerror)
+        if isinstance(child.greeting, str):
+            child.process.kill()
+            child.fate()
+            return child.greeting
+        return child
+
+    def _announce(self, child: Child | str) -> None:
+        awaited, self.state = self.state[1], (child, _pending())
+        awaited.set_result(None)
+
+
+def _pending() -> Future[None]:
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it for the others
+    return future

@@ -1,0 +1,61 @@
+"""The child process. It loads one file, says what that takes, and then answers each message with one of its own."""
+
+import contextlib
+import ctypes
+import os
+import queue
+import resource
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+
+from substrate.backends.onnx import messages
+
+_NICENESS = 5  # that of the compiled programs' threads
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def main(descriptor: str, path: str, threads: str, examine: str) -> None:
+    _become_expendable()
+    from onnxruntime import RunOptions  # after that, so that all of its threads are as nice
+
+    from substrate.backends.onnx.session import Session, reason_of
+
+    link = socket.socket(fileno=int(descriptor))
+    try:
+        session = Session(path, int(threads))
+        greeting: messages.Signature | str = session.signature(examine == "examine")
+    except Exception as error:
+        greeting = reason_of(error)
+    link.sendall(msgspec.json.encode(greeting) + b"\n")
+    waiting: queue.SimpleQueue[tuple[messages.Message, RunOptions]] = queue.SimpleQueue()
+
+    def listen() -> None:
+        """The server sends a step before the last one is answered only if it has given that one up."""
+        options = RunOptions()
+        try:
+            while feeds := messages.receive(link):
+                options.terminate = True
+                waiting.put((feeds, options := RunOptions()))
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        messages.send(link, session.answer(*waiting.get()))
+
+
+def _become_expendable() -> None:
+    os.nice(_NICENESS)
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # a paused process would not see its link close
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold callers' data
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

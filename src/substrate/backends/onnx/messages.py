@@ -1,0 +1,100 @@
+"""What the server and a child say to each other. A message is a header after its length, and then tensors' bytes."""
+
+import asyncio
+import socket
+import struct
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.core.tensors import DATATYPES, Tensor, TensorSpec, join_strings, split_strings
+
+_LENGTH = struct.Struct("<Q")
+_DATATYPE_OF = {np.dtype(code): name for name, code in DATATYPES.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    example: tuple[TensorSpec, ...] | None = None  # inputs that it was seen to run on
+    batches: bool = False  # rows along the first axis were seen to give together what they give alone
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """One caller's inputs, with the outputs that it wants; or its results, or why it has none."""
+
+    tensors: Sequence[Tensor] = ()
+    outputs: tuple[str, ...] = ()
+    error: str | None = None
+
+
+Message = Sequence[Feed]
+_Header = list[tuple[list[tuple[TensorSpec, int]], tuple[str, ...], str | None]]
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    if tensor.spec.datatype == "BYTES":
+        return np.array([each.decode() for each in split_strings(tensor.data)], object).reshape(tensor.spec.shape)
+    return np.frombuffer(tensor.data, DATATYPES[tensor.spec.datatype]).reshape(tensor.spec.shape)
+
+
+def as_tensor(name: str, array: NDArray[Any]) -> Tensor:
+    spec = TensorSpec(name, _DATATYPE_OF[array.dtype], array.shape)
+    if spec.datatype == "BYTES":
+        return Tensor(spec, join_strings(each.encode() for each in array.flat))
+    return Tensor(spec, array.ravel().view(np.uint8).data)
+
+
+def send(link: socket.socket, message: Message) -> None:
+    for part in _parts(message):
+        link.sendall(part)
+
+
+async def send_async(link: socket.socket, message: Message) -> None:
+    for part in _parts(message):
+        await asyncio.get_running_loop().sock_sendall(link, part)
+
+
+def receive(link: socket.socket) -> Message:
+    reader = _reader(message := list[Feed]())
+    room = next(reader, None)
+    while room is not None:
+        room = room[_counted(link.recv_into(room)) :] or next(reader, None)
+    return message
+
+
+async def receive_async(link: socket.socket) -> Message:
+    reader = _reader(message := list[Feed]())
+    room = next(reader, None)
+    while room is not None:
+        room = room[_counted(await asyncio.get_running_loop().sock_recv_into(link, room)) :] or next(reader, None)
+    return message
+
+
+def _parts(message: Message) -> list[bytes | memoryview]:
+    header = msgspec.msgpack.encode(
+        [([(each.spec, len(each.data)) for each in feed.tensors], feed.outputs, feed.error) for feed in message]
+    )
+    return [_LENGTH.pack(len(header)) + header, *(each.data for feed in message for each in feed.tensors if each.data)]
+
+
+def _reader(message: list[Feed]) -> Generator[memoryview]:
+    """Yields the buffers that must be filled, one after another, and adds to `message` what they then hold."""
+    yield (length := memoryview(bytearray(_LENGTH.size)))
+    yield (header := memoryview(bytearray(*_LENGTH.unpack(length))))
+    for sized, outputs, error in msgspec.msgpack.decode(header, type=_Header):
+        tensors = [Tensor(spec, np.empty(size, np.uint8).data) for spec, size in sized]
+        yield from (tensor.data for tensor in tensors if tensor.data)
+        message.append(Feed(tensors, outputs, error))
+
+
+def _counted(received: int) -> int:
+    if not received:
+        raise ConnectionError
+    return received

@@ -1,0 +1,29 @@
+"""The converter's process. It writes the ONNX file to its standard output; or why it cannot, with status 1."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from substrate.convert import detr, sam2
+
+_EXPORTS = {"detector": detr.detector, "image encoder": sam2.image_encoder, "mask decoder": sam2.mask_decoder}
+
+
+def main(part: str, folder: str, *files: str) -> int:
+    try:
+        config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8-sig"))
+        weights = {name: tensor for file in files for name, tensor in load_file(file).items()}
+        with contextlib.redirect_stdout(sys.stderr):
+            file = _EXPORTS[part](config, weights)
+    except Exception as error:
+        sys.stdout.write(" ".join(str(error).split()) or type(error).__name__)
+        return 1
+    sys.stdout.buffer.write(file)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,47 @@
+"""Gives the ONNX file for one part of a checkpoint: from the cache, or else from a converter's process."""
+
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from substrate.compiler.cache import cached, content_digest
+from substrate.core.errors import SetupError
+from substrate.core.progress import Progress
+from substrate.models.checkpoint import Checkpoint
+
+Part = Literal["detector", "image encoder", "mask decoder"]
+
+# Raise it whenever the same checkpoint would become another graph.
+CONVERSION_VERSION = 1
+_NEEDED = ("torch", "transformers", "onnx", "onnxscript")
+
+
+def convert(checkpoint: Checkpoint, part: Part, progress: Progress) -> Path:
+    weights = checkpoint.weight_files(progress)
+
+    def make(path: Path) -> None:
+        if not all(map(find_spec, _NEEDED)):
+            advice = 'in Substrate\'s folder, run: pip install ".[server,convert]"'
+            raise SetupError(f"{checkpoint} is converted once, which needs the `convert` extra; {advice}")
+        progress(f"converting the {part}", 0)
+        command = [sys.executable, "-P", "-m", __package__, part, str(checkpoint.folder), *map(str, weights)]
+        # Its result comes through a pipe: a converter that outlives a killed server must not write into the cache.
+        with (
+            path.open("wb") as file,
+            subprocess.Popen(
+                command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            ) as process,
+        ):
+            assert process.stdout
+            shutil.copyfileobj(process.stdout, file)
+        if process.returncode:
+            reason = path.read_text(errors="replace")[:600] if process.returncode == 1 else ""
+            raise SetupError(f"{checkpoint} cannot be converted: {reason or f'status {process.returncode}'}")
+        progress(f"converting the {part}", 1)
+
+    ingredients = [str(CONVERSION_VERSION), part, checkpoint.read_text("config.json"), *map(content_digest, weights)]
+    return cached("conversions", ingredients, make)

@@ -1,0 +1,72 @@
+"""From one of transformers' models, by way of a function that calls it, to the bytes of an ONNX file."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+_ATTENTION = "onnx_runtime"
+
+
+def load(model_class: Any, config: Any, weights: dict[str, Tensor]) -> Any:
+    """transformers gets no folder, so that nothing in one can make it open a file or import a module."""
+    transformers.AttentionInterface.register(_ATTENTION, _attention)
+    model, report = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=weights,
+        dtype=torch.float32,
+        attn_implementation=_ATTENTION,
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"tensor {min(report['missing_keys'])} is missing")
+    return model
+
+
+def export(
+    model: torch.nn.Module,
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Mapping[str, tuple[Tensor, Sequence[int]]],
+    outputs: Sequence[str],
+) -> bytes:
+    """Each input comes as an example, with the axes that are left open."""
+
+    class Whole(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, given: list[Tensor]) -> Sequence[Tensor]:
+            return function(*given)
+
+    with torch.no_grad():
+        program = torch.onnx.export(
+            Whole().eval(),
+            ([example for example, _ in inputs.values()],),
+            dynamic_shapes=([dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for _, axes in inputs.values()],),
+            input_names=list(inputs),
+            output_names=outputs,
+        )
+    assert program
+    return bytes(program.model_proto.SerializeToString())
+
+
+def standardized(pixels: Tensor, means: Tensor, deviations: Tensor) -> Tensor:
+    """From bytes, [1, height, width, 3], which are a quarter as much to send, to [1, 3, height, width]."""
+    return (pixels.permute(0, 3, 1, 2).float() / 255 - means[:, None, None]) / deviations[:, None, None]
+
+
+def _attention(
+    _: object, queries: Tensor, keys: Tensor, values: Tensor, *__: object, scaling: float, **___: object
+) -> tuple[Tensor, None]:
+    """ONNX Runtime's fused kernel, which never writes out the whole table of scores. Nothing here is masked."""
+    batch, heads, rows, size = queries.shape
+    flat = [x.transpose(1, 2).flatten(2) for x in (queries, keys, values)]
+    attributes: dict[str, Any] = {"num_heads": heads, "scale": scaling}
+    mixed = torch.onnx.ops.symbolic(
+        "com.microsoft::MultiHeadAttention", flat, attributes, dtype=queries.dtype, shape=flat[0].shape, version=1
+    )
+    return mixed.reshape(batch, rows, heads, size), None

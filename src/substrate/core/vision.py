@@ -1,0 +1,59 @@
+"""Requests for the boxes and the masks in an image. Coordinates are pixels of the image as a viewer shows it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from substrate.core.requests import Event, Image, Request
+
+Box = tuple[float, float, float, float]  # left, top, right, bottom
+
+
+@dataclass(frozen=True, slots=True)
+class Detection:
+    label: str
+    score: float
+    box: Box
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    score: float
+    box: Box
+    size: tuple[int, int]  # height and width
+    counts: list[int]  # COCO's run lengths: down each column in turn, starting with a run outside the mask
+
+
+@dataclass(frozen=True, slots=True)
+class Click:
+    x: float
+    y: float
+    inside: bool = True
+
+
+@dataclass(frozen=True)
+class _ImageRequest(Request[Event]):
+    image: Image
+
+    @property
+    def images(self) -> list[Image]:
+        return [self.image]
+
+    def with_images(self, change: Callable[[Image], Image]) -> Self:
+        return replace(self, image=change(self.image))
+
+
+@dataclass(frozen=True)
+class DetectRequest(_ImageRequest[list[Detection]]):
+    kind = "detect"
+    threshold: float
+
+
+@dataclass(frozen=True)
+class SegmentRequest(_ImageRequest[list[Mask]]):
+    """Asks for one mask for each group of clicks, or for each box; or for all that a grid of clicks finds."""
+
+    kind = "segment"
+    clicks: tuple[tuple[Click, ...], ...]  # for each object
+    boxes: tuple[Box, ...]
+    points_per_side: int  # of that grid; 0 for none

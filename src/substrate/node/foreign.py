@@ -1,0 +1,65 @@
+"""From a source to a model that ONNX Runtime runs: a customer's own file, or a checkpoint that is converted."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from substrate.backends.onnx.program import OnnxProgram
+from substrate.compiler.cache import content_digest
+from substrate.convert.conversion import Part, convert
+from substrate.core.errors import SetupError
+from substrate.core.progress import Progress, silent
+from substrate.core.requests import Kind
+from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.contract import Model
+from substrate.tasks.detect import Detector, DetectorSettings
+from substrate.tasks.media.pixels import PixelSettings
+from substrate.tasks.segment.model import Segmenter
+from substrate.tasks.tensors import TensorModel
+
+CONVERTED: dict[str, Kind] = {"detr": "detect", "sam2": "segment", "sam2_video": "segment"}
+_PARTS: dict[Kind, tuple[Part, ...]] = {"detect": ("detector",), "segment": ("image encoder", "mask decoder")}
+_PROCESS_BYTES = 100 * 2**20  # what it computes comes on top, and cannot be known from a file
+
+
+@dataclass(frozen=True)
+class ForeignBlueprint:
+    source: str
+    kind: Kind
+    files: Sequence[Path]  # one for each program
+    threads: int
+    make_model: Callable[..., Model]  # from its version and its programs
+
+    context, page_bytes, page_range = 0, 1, (0, 0)
+
+    @staticmethod
+    def of_file(source: str, threads: int) -> "ForeignBlueprint":
+        if not (path := Path(source).expanduser()).is_file():
+            raise SetupError(f"there is no file {source}")
+        return ForeignBlueprint(source, "infer", [path], threads, TensorModel)
+
+    @staticmethod
+    def of_checkpoint(checkpoint: Checkpoint, kind: Kind, threads: int, progress: Progress) -> "ForeignBlueprint":
+        make_model: Callable[..., Model] = (
+            partial(Detector, DetectorSettings(checkpoint))
+            if kind == "detect"
+            else partial(Segmenter, checkpoint.read_preprocessor("image_processor", PixelSettings))
+        )
+        files = [convert(checkpoint, part, progress) for part in _PARTS[kind]]
+        return ForeignBlueprint(checkpoint.source, kind, files, threads, make_model)
+
+    @property
+    def fixed_bytes(self) -> int:
+        return _PROCESS_BYTES * len(self.files) + sum(file.stat().st_size for file in self._with_their_weights())
+
+    def load(self, cache_pages: int, progress: Progress = silent) -> Model:
+        programs = [OnnxProgram(file, self.threads, examine=self.kind == "infer") for file in self.files]
+        version = hashlib.sha256("".join(map(content_digest, self._with_their_weights())).encode()).hexdigest()[:12]
+        return self.make_model(version, *programs)
+
+    def _with_their_weights(self) -> list[Path]:
+        """Exporters put large weights beside the file, under these names."""
+        named = (Path(f"{file}{ending}") for file in self.files for ending in ("", ".data", "_data"))
+        return [path for path in named if path.is_file()]

@@ -1,0 +1,1 @@
+"""Segmentation with SAM 2: masks for clicks, for boxes, or for a whole scene."""

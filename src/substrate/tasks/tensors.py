@@ -1,0 +1,115 @@
+"""A customer's own ONNX model, as the node sees it: named tensors in, named tensors out."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from substrate.backends.onnx.messages import Feed
+from substrate.backends.onnx.program import OnnxProgram
+from substrate.core.errors import RequestError
+from substrate.core.requests import Kind
+from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, split_strings
+from substrate.scheduler.jobs import Demand, Errand
+from substrate.tasks.contract import Caller, Job
+from substrate.tasks.media.resources import Lease
+from substrate.tasks.runner import Example, Runner
+
+MAX_STRINGS = 500_000
+_MAX_AXES = 32
+# Rows this large keep the processor busy alone, so a larger batch would only make its callers wait for each other.
+_BATCH_VALUES = 2**20
+_MAX_BATCH_ROWS = 64
+
+
+class Inference(Job):
+    def __init__(self, request: TensorRequest, errand: Errand, emit: Callable[[tuple[Tensor, ...]], None]) -> None:
+        self._feed, self._emit = Feed(request.inputs, request.outputs), emit
+        self._demand: Demand | None = Demand(errand=errand)
+        self._lease = Lease(sum(len(tensor.data) for tensor in request.inputs))
+
+    def demand(self) -> Demand | None:
+        return self._demand
+
+    def feed(self) -> Feed:
+        return self._feed
+
+    def take(self, outputs: Sequence[Tensor]) -> None:
+        self._demand = None
+        self._emit(tuple(outputs))
+
+
+class TensorModel:
+    kind: Kind = "infer"
+    context = 0
+
+    def __init__(self, version: str, program: OnnxProgram) -> None:
+        self.version, self.signature = version, program.signature
+        examples = [] if self.signature.example is None else [_example(self.signature.example)]
+        max_rows = min(max(_BATCH_VALUES // examples[0].size, 1), _MAX_BATCH_ROWS) if self.signature.batches else 1
+        self.engines = (Runner(program, examples, max_rows),)
+
+    async def open(self, request: TensorRequest, caller: Caller[tuple[Tensor, ...]]) -> list[Inference]:
+        self._check_names(request)
+        for tensor in request.inputs:
+            if fault := await self._fault_of(tensor):
+                raise self._refusal(request, f"input {tensor.spec} {fault}")
+        (runner,), specs = self.engines, [tensor.spec for tensor in request.inputs]
+        runner.latest = example = _example(specs)
+        rows = specs[0].shape[0] if self.signature.batches else 1
+        return [Inference(request, runner.errand(example.size, rows), caller.emit)]
+
+    def _check_names(self, request: TensorRequest) -> None:
+        given, wanted = [tensor.spec.name for tensor in request.inputs], [spec.name for spec in self.signature.inputs]
+        if unknown := set(given).difference(wanted):
+            raise self._refusal(request, f"there is no input {min(unknown)[:200]!r}")
+        for name in wanted:
+            if (count := given.count(name)) != 1:
+                raise self._refusal(request, f"input {name!r} is {'given twice' if count else 'missing'}")
+        if unknown := set(request.outputs).difference(spec.name for spec in self.signature.outputs):
+            message = (
+                f"there is no output {min(unknown)[:200]!r}; {request.model} gives {_listed(self.signature.outputs)}"
+            )
+            raise RequestError(message, code="invalid_tensor", param="outputs")
+
+    async def _fault_of(self, tensor: Tensor) -> str | None:
+        given, wanted = tensor.spec, next(spec for spec in self.signature.inputs if spec.name == tensor.spec.name)
+        if given.datatype != wanted.datatype:
+            return "has the wrong type"
+        # ONNX Runtime reports an input of any rank as it does a scalar.
+        fits = not wanted.shape or len(given.shape) == len(wanted.shape)
+        fits = fits and all(expected in (-1, size) for size, expected in zip(given.shape, wanted.shape, strict=False))
+        if not fits or len(given.shape) > _MAX_AXES or min(given.shape, default=0) < 0:
+            return "has the wrong shape"
+        if given.datatype == "BYTES":
+            return await asyncio.to_thread(_fault_of_strings, tensor)
+        size = np.dtype(DATATYPES[given.datatype]).itemsize
+        if len(tensor.data) != given.count * size:
+            has = f"{len(tensor.data)} bytes" + (
+                "" if len(tensor.data) % size else f" ({len(tensor.data) // size} values)"
+            )
+            return f"has {has}, and its shape needs {given.count * size} ({given.count} values)"
+        return None
+
+    def _refusal(self, request: TensorRequest, fault: str) -> RequestError:
+        message = f"{fault}; {request.model} takes {_listed(self.signature.inputs)}"
+        return RequestError(message, code="invalid_tensor", param="inputs")
+
+
+def _fault_of_strings(tensor: Tensor) -> str | None:
+    if tensor.spec.count > MAX_STRINGS:
+        return f"has more than the limit of {MAX_STRINGS:,} strings"
+    try:
+        count = len([each.decode() for each in itertools.islice(split_strings(tensor.data), tensor.spec.count + 1)])
+    except ValueError:
+        return "must hold UTF-8 strings, each after its length in four bytes"
+    return None if count == tensor.spec.count else f"must have {tensor.spec.count} strings"
+
+
+def _example(specs: Sequence[TensorSpec]) -> Example:
+    return Example(specs, max(sum(spec.count for spec in specs), 1))
+
+
+def _listed(specs: Sequence[TensorSpec]) -> str:
+    return ", ".join(map(str, specs)) or "nothing"
