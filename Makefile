@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SPEECH := /usr/share/pocketsphinx/test/data
+TRITON := .venv/triton/installed
+GRPCURL := $(BIN)/grpcurl
 
 .PHONY: run test test-full lint benchmark
 
@@ -8,10 +10,10 @@ run: .venv/.server
 	exec $(BIN)/substrate serve chat=HuggingFaceTB/SmolLM2-360M-Instruct \
 		embed=sentence-transformers/all-MiniLM-L6-v2 --show-key $(ARGS)
 
-test: lint | $(SPEECH)
+test: lint | $(SPEECH) $(TRITON)
 	$(BIN)/pytest -m "not full" $(ARGS)
 
-test-full: lint | $(SPEECH)
+test-full: lint | $(SPEECH) $(TRITON) $(GRPCURL)
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.test
@@ -29,6 +31,17 @@ $(SPEECH): SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 $(SPEECH):
 	$(SUDO) apt-get update
 	$(SUDO) apt-get install --yes --no-install-recommends pocketsphinx-testdata
+
+# tritonclient needs an older protobuf than the server does, so it has an environment of its own.
+$(TRITON): | $(BIN)/python
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install "tritonclient[grpc,http]>=2.75,<3"
+	touch $@
+
+# The one on the PATH, or else conda-forge's.
+$(GRPCURL): | $(BIN)/python
+	command -v grpcurl || micromamba create --yes --prefix $(CURDIR)/.venv/grpcurl --channel conda-forge grpcurl
+	ln -s "$$(command -v grpcurl || echo $(CURDIR)/.venv/grpcurl/bin/grpcurl)" $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

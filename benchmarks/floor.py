@@ -56,13 +56,17 @@ class Callers:
         return await self._post("see", "chat/completions", json=body)
 
     async def embed(self, after_s):
-        """Its milliseconds, or None for a refusal."""
-        await asyncio.sleep(after_s)
-        started = time.perf_counter()
-        body = {"model": "embed", "input": QUERY, "budget_ms": BUDGET_MS}
-        response = await self._post("embed", "embeddings", json=body)
-        elapsed_ms = (time.perf_counter() - started) * 1000
-        return elapsed_ms if response.ok else None if elapsed_ms < BUDGET_MS else elapsed_ms
+        return await embed_after(self._session, self._processes["embed"].url, after_s)
+
+
+async def embed_after(session, url, after_s):
+    """Its milliseconds, or None for a refusal."""
+    await asyncio.sleep(after_s)
+    started, body = time.perf_counter(), {"model": "embed", "input": QUERY, "budget_ms": BUDGET_MS}
+    async with session.post(f"{url}/v1/embeddings", json=body) as response:
+        await response.read()
+    elapsed_ms = (time.perf_counter() - started) * 1000
+    return elapsed_ms if response.ok else None if elapsed_ms < BUDGET_MS else elapsed_ms
 
 
 async def keep_asking(ask, spans):

@@ -50,7 +50,9 @@ def substrate(models, weights="int8", data=None, port=0):
     served = [f"chat={models}"] if isinstance(models, str) else [f"{name}={source}" for name, source in models.items()]
     with tempfile.TemporaryDirectory() as fresh:
         command = [sys.executable, "-m", "substrate", "serve", *served, "--weights", weights]
-        with running([*command, "--threads", THREADS, "--data-dir", data or fresh], "/readyz", port) as server:
+        with running(
+            [*command, "--threads", THREADS, "--grpc-port", 0, "--data-dir", data or fresh], "/readyz", port
+        ) as server:
             yield server
 
 

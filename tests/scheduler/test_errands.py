@@ -49,3 +49,43 @@ def test_any_mix_ends_once_and_keeps_nearly_all_its_promises(seed):
             requests.append(request)
     outcomes = [request.outcome for request in simulator(seed, pages=48).run(requests) if request.budget_ms]
     assert outcomes.count("missed") <= 0.01 * outcomes.count("answered") > 0
+
+
+def tensors(at_ms, rows=400, **request):
+    return Request(at_ms, 0, 0, lane=4, errands=1, errand_rows=rows, errand_lane=4, **request)
+
+
+def test_a_foreign_step_is_waited_for_if_there_is_time_and_thrown_away_if_not():
+    for budget_ms, overtakes in [(5000, False), (200, True)]:
+        simulator = Simulator(encoders=True)
+        slow, urgent = simulator.run([tensors(0), tensors(20, 64, budget_ms=budget_ms)])
+        assert (slow.outcome, urgent.outcome, urgent.ended_ms < slow.ended_ms) == ("answered", "answered", overtakes)
+
+
+def test_a_foreign_step_with_a_promise_is_never_thrown_away():
+    first, second = Simulator(encoders=True).run([tensors(0, budget_ms=5000), tensors(20, 64, budget_ms=200)])
+    assert (first.outcome, second.outcome) == ("answered", "refused")
+
+
+def test_a_foreign_model_that_surprises_costs_the_others_nothing_and_is_soon_known():
+    simulator = Simulator(encoders=True)
+    cost_ms = simulator._cost_ms
+    simulator._cost_ms = lambda plan: cost_ms(plan) * (30 if plan.lane.foreign else 1)
+    odd = [tensors(at_ms, budget_ms=1500) for at_ms in range(0, 20_000, 2000)]
+    texts = poisson(10, 20, prompt=0, outputs=0, lane=2, errands=1, errand_rows=4, budget_ms=60)
+    simulator.run(odd + texts)
+    assert [each.outcome for each in odd] == ["missed"] + ["refused"] * 9
+    assert sum(each.outcome == "answered" for each in texts) >= 0.97 * len(texts)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_foreign_lane_keeps_its_promises_in_a_mixed_load(seed):
+    kinds = [(2, 300, None), (3, 64, 250), (1, 200, 1200), (2, 20, 3000)]
+    requests = [
+        tensors(each.at_ms, rows, budget_ms=budget_ms, hang_up_ms=100 if n % 7 == 0 else None)
+        for index, (rate, rows, budget_ms) in enumerate(kinds)
+        for n, each in enumerate(poisson(rate, 30, 10 * seed + index))
+    ]
+    outcomes = [each.outcome for each in Simulator(seed, encoders=True).run(requests + poisson(2, 30, budget_ms=600))]
+    assert outcomes.count("missed") <= 0.01 * outcomes.count("answered")
+    assert outcomes.count("answered") > 0.6 * len(outcomes)

@@ -1,6 +1,7 @@
 import pytest
 
 from substrate.backends.cpu.device import CpuDevice
+from tests.support import graphs
 from tests.support.checkpoints import make_checkpoint, make_reciter
 from tests.support.encoders import make_bert, make_idefics, make_whisper
 from tests.support.servers import serving
@@ -74,3 +75,12 @@ def floor(tiny, bert, reranker, whisper, idefics):
 def floor_http(floor):
     with floor.http() as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def own(tmp_path_factory):
+    """A server with some ONNX files, as a customer might bring them."""
+    folder = tmp_path_factory.mktemp("own")
+    files = {"acme/affine": graphs.AFFINE, "echo": graphs.ECHO, "lookup": graphs.LOOKUP}
+    with serving(*(f"{name}={graphs.saved(folder, text)}" for name, text in files.items())) as server:
+        yield server

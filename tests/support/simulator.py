@@ -15,7 +15,7 @@ from substrate.scheduler.scheduler import Scheduler
 
 PAUSE_MS = 0.3
 PROBES = [Demand(1, 1), Demand(8, 8, True), Demand(32, 32), Demand(32, 32, True), Demand(1, 2048), Demand(24, 2048)]
-ENCODERS = [Lane(512, 512), Lane(1024, 1)]  # of encoders: one for texts, and one for tiles
+ENCODERS = [Lane(512, 512), Lane(1024, 1), Lane(512, 512, foreign=True)]  # for texts, tiles and tensors
 
 
 def true_ms(work):
@@ -75,6 +75,7 @@ class Simulator:
         self._random, self._noise, self._slowdown = random.Random(seed), noise, slowdown
         self._events, self._order, self._live, self._left_ms = [], itertools.count(), set(), {}
         errands = [(ENCODERS[0], 4), (ENCODERS[0], 64), (ENCODERS[0], 384), (ENCODERS[1], 1024)]
+        errands += [(ENCODERS[2], 64)] * 3
         probes = [(lane, Demand(errand=Errand(lane, rows, rows))) for lane, rows in errands] if encoders else []
         for lane, probe in [*probes, *itertools.product(self.lanes[:2], PROBES * 3)]:
             if lane.pages_for(probe.length) > pages:
@@ -141,6 +142,7 @@ class Simulator:
                 (rows, lane) == (demand.errand.rows, demand.errand.lane) if demand.errand else 0 < rows <= demand.rows
             )
         assert not any(job in other.turns for other in self._left_ms for job in plan.turns)
+        assert not (lane.foreign and any(other.lane is lane for other in self._left_ms))
         assert plan.work == work_of(demands)
         assert 0 < plan.work[1] <= lane.max_rows
         assert sum(rows if job.dense else 1 for job, rows in plan.turns.items()) <= lane.max_outputs  # if all skip

@@ -14,6 +14,8 @@ from substrate.scheduler.jobs import Errand, Lane
 
 _BANDS_PER_DOUBLING = 4
 _SAMPLES = 5  # of each band
+# A small step's time is mostly fixed, so it says little of a far larger one. That gets a try, and is then known.
+_FARTHEST_GUESS = 16
 
 
 class Curve(Rates):
@@ -59,7 +61,7 @@ class Curve(Rates):
             return 1.0
         index = bisect.bisect(self._points, (size, 0.0))
         if index == len(self._points):
-            return self._points[-1][1] * size / self._points[-1][0]
+            return self._points[-1][1] * min(size / self._points[-1][0], _FARTHEST_GUESS)
         (low, low_ms), (high, high_ms) = self._points[max(index - 1, 0)], self._points[index]
         return low_ms + (high_ms - low_ms) * (size - low) / (high - low) if index else high_ms
 

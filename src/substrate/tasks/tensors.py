@@ -46,7 +46,7 @@ class TensorModel:
 
     def __init__(self, version: str, program: OnnxProgram) -> None:
         self.version, self.signature = version, program.signature
-        examples = [] if self.signature.example is None else [_example(self.signature.example)]
+        examples = list(map(_example, self.signature.examples))
         max_rows = min(max(_BATCH_VALUES // examples[0].size, 1), _MAX_BATCH_ROWS) if self.signature.batches else 1
         self.engines = (Runner(program, examples, max_rows),)
 

@@ -21,7 +21,7 @@ _DATATYPE_OF = {np.dtype(code): name for name, code in DATATYPES.items()}
 class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    example: tuple[TensorSpec, ...] | None = None  # inputs that it was seen to run on
+    examples: tuple[tuple[TensorSpec, ...], ...] = ()  # inputs that it was seen to run on
     batches: bool = False  # rows along the first axis were seen to give together what they give alone
 
 

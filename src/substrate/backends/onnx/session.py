@@ -5,7 +5,7 @@ import itertools
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,10 +37,10 @@ class Session:
         options = onnxruntime.RunOptions()
         timer = threading.Timer(_EXAMINATION_S, setattr, (options, "terminate", True))
         timer.start()
-        example = self._find_example(options) if examine else None
-        batches = example is not None and self._batches(example, options)
+        examples = tuple(self._find_examples(options)) if examine else ()
+        batches = bool(examples) and self._batches(examples[0], options)
         timer.cancel()
-        return Signature(self._inputs, self._outputs, example, batches)
+        return Signature(self._inputs, self._outputs, examples, batches)
 
     def answer(self, feeds: Message, options: onnxruntime.RunOptions) -> Message:
         """Feeds that differ only in their number of rows run together. If that fails, each learns its own fate."""
@@ -71,12 +71,11 @@ class Session:
         bounds = itertools.pairwise([0, *itertools.accumulate(counts)])
         return [{name: array[start:end] for name, array in whole.items()} for start, end in bounds]
 
-    def _find_example(self, options: onnxruntime.RunOptions) -> tuple[TensorSpec, ...] | None:
+    def _find_examples(self, options: onnxruntime.RunOptions) -> Iterator[tuple[TensorSpec, ...]]:
         for example in dict.fromkeys(tuple(_filled(spec, size) for spec in self._inputs) for size in _GUESSES):
             with contextlib.suppress(Exception):
                 self._run(_noise(example, 0), (), options)
-                return example
-        return None
+                yield example
 
     def _batches(self, example: tuple[TensorSpec, ...], options: onnxruntime.RunOptions) -> bool:
         """An open first axis may be time, or objects. Mixing callers along it would change and leak their data."""

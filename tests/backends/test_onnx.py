@@ -1,0 +1,189 @@
+"""ONNX models in their own processes: batched, paused, killed and kept in their folders."""
+
+import asyncio
+import contextlib
+import signal
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+
+from substrate.backends.onnx.program import OnnxProgram
+from substrate.core.errors import SetupError
+from tests.support import graphs
+from tests.support.graphs import infer, values
+from tests.support.servers import eventually, run_command, serving, serving_here, until
+
+FOR_EVER = np.array(2**62)
+
+
+def process_of(path, parent=None):
+    for child in psutil.Process(parent).children():
+        with contextlib.suppress(psutil.Error):
+            if str(path) in child.cmdline():
+                return child
+    return None
+
+
+async def counting(inside, path):
+    """A request that never ends, once its process is at work on it."""
+    spent = (process := process_of(path)).cpu_times().user
+    call = asyncio.create_task(infer(inside.http, "counter", {"x-request-id": "endless"}, turns=FOR_EVER))
+    await eventually(lambda: process.cpu_times().user > spent + 0.05)
+    return call, process
+
+
+async def test_callers_share_a_step_and_one_bad_row_fails_alone(tmp_path):
+    async with serving_here(lookup=graphs.saved(tmp_path, graphs.LOOKUP)) as inside:
+        for asked, expected in [([[1], [2, 0], [1]], [200] * 3), ([[1], [7], [2]], [200, 400, 200])]:
+            inside.device.gate.clear()
+            first = asyncio.create_task(infer(inside.http, "lookup", index=np.array([0])))
+            await eventually(lambda: inside.device.waiting)
+            calls = asyncio.gather(*(infer(inside.http, "lookup", index=np.array(each)) for each in asked))
+            await eventually(lambda: inside.node.job_count == 4)
+            steps = inside.device.steps
+            inside.device.gate.set()
+            assert values(await first) == [10]
+            assert [response.status_code for response in await calls] == expected
+            for each, response in zip(asked, await calls, strict=True):
+                assert each == [7] or values(response) == [10 * (index + 1) for index in each]
+            assert inside.device.steps == steps + 2
+
+
+@pytest.mark.parametrize(
+    ("text", "batches"),
+    [
+        (graphs.AFFINE, True),
+        (graphs.ECHO, True),
+        ("(float[n, 4] x) => (float[n, 4] y) { y = Softmax<axis = 0>(x) }", False),
+        ("(float[n, 4] x) => (float[n, 4] y) <int32 axis = {0}> { y = CumSum(x, axis) }", False),
+        ("(float[n, 4] x) => (float y) { y = ReduceMax<keepdims = 0>(x) }", False),
+        ("(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }", False),
+    ],
+)
+def test_only_a_first_axis_of_independent_rows_is_batched(tmp_path, text, batches):
+    assert OnnxProgram(graphs.saved(tmp_path, text), 1).signature.batches == batches
+
+
+async def test_a_step_pauses_for_other_models_and_stops_when_its_caller_leaves(tmp_path, bert):
+    async with serving_here(counter=(path := graphs.saved(tmp_path, graphs.COUNTER)), embed=bert) as inside:
+        call, process = await counting(inside, path)
+        inside.device.shut_after(0)
+        body = {"model": "embed", "input": "a", "budget_ms": 60_000}
+        urgent = asyncio.create_task(inside.http.post("/v1/embeddings", json=body))
+        await eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        inside.device.shut_after(-1)
+        inside.device.gate.set()
+        assert (await urgent).status_code == 200
+        await eventually(lambda: process.status() != psutil.STATUS_STOPPED)
+
+        call.cancel()
+        assert (await inside.trace("endless"))["outcome"] == "cancelled"
+        await eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        assert values(await infer(inside.http, "counter", turns=np.array(5))) == [5]
+        assert process_of(path) == process
+
+
+async def test_a_killed_process_fails_only_what_it_held_and_is_replaced(tmp_path):
+    path, other = graphs.saved(tmp_path, graphs.COUNTER), graphs.saved(tmp_path, graphs.LOOKUP)
+    async with serving_here(counter=path, lookup=other) as inside:
+        held, process = await counting(inside, path)
+        waiting = asyncio.create_task(infer(inside.http, "counter", turns=np.array(3)))
+        await eventually(lambda: inside.node.job_count == 2)
+        process.kill()
+        assert ((await held).status_code, (await held).headers["Substrate-Code"]) == (503, "model_crashed")
+        assert values(await infer(inside.http, "lookup", index=np.array([1]))) == [20]
+        assert values(await waiting) == [3]
+        assert (await inside.trace("endless"))["outcome"] == "failed"
+
+        (idle := process_of(path)).kill()
+        await eventually(lambda: process_of(path) not in (None, idle))
+        assert values(await infer(inside.http, "counter", turns=np.array(4))) == [4]
+        assert (await inside.http.get("/healthz")).status_code == 200
+
+
+async def test_a_run_that_never_ends_is_ended(tmp_path, monkeypatch):
+    async with serving_here(counter=graphs.saved(tmp_path, graphs.COUNTER)) as inside:
+        with monkeypatch.context() as patch:
+            patch.setattr("substrate.backends.onnx.program.MAX_RUN_S", 0.2)
+            assert (await infer(inside.http, "counter", turns=FOR_EVER)).status_code == 503
+        assert values(await infer(inside.http, "counter", turns=np.array(2))) == [2]
+
+
+async def test_a_restart_serves_no_other_file_under_the_old_version(tmp_path):
+    async with serving_here(lookup=(path := graphs.saved(tmp_path, graphs.LOOKUP))) as inside:
+        original = path.read_bytes()
+        onnx.save(graphs.parsed(graphs.LOOKUP.replace("20", "21")), path)
+        process_of(path).kill()
+        assert (await infer(inside.http, "lookup", index=np.array([1]))).status_code == 503
+        path.write_bytes(original)
+        async with asyncio.timeout(60):
+            while (response := await infer(inside.http, "lookup", index=np.array([1]))).is_error:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+        assert values(response) == [20]
+
+
+def test_a_paused_process_does_not_outlive_a_killed_server(tmp_path):
+    with serving(path := graphs.saved(tmp_path, graphs.LOOKUP)) as server:
+        (child := process_of(path, server.process.pid)).send_signal(signal.SIGSTOP)
+        assert not [name for name in child.environ() if name.startswith("SUBSTRATE_")]
+    assert until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def with_weights_at(folder, location):
+    model = graphs.parsed(graphs.LOOKUP)
+    (table := model.graph.initializer[0]).ClearField("float_data")
+    table.data_location = onnx.TensorProto.EXTERNAL
+    table.external_data.add(key="location", value=str(location))
+    folder.mkdir(exist_ok=True)
+    (path := folder / "model.onnx").write_bytes(model.SerializeToString())
+    return path
+
+
+async def test_a_file_reads_weights_in_its_own_folder_and_nowhere_else(tmp_path):
+    (outside := tmp_path / "outside").write_bytes(np.float32([7, 8, 9]).tobytes())
+    path = with_weights_at(folder := tmp_path / "model", "weights")
+    (folder / "weights").write_bytes(np.float32([1, 2, 3]).tobytes())
+    async with serving_here(lookup=path) as inside:
+        assert values(await infer(inside.http, "lookup", index=np.array([1]))) == [2]
+    (folder / "link").symlink_to(outside)
+    (folder / "up").symlink_to(tmp_path)
+    for location in (outside, "../outside", "link", "up/outside"):
+        with pytest.raises(SetupError, match=r"(?i)escapes|absolute"):
+            OnnxProgram(with_weights_at(folder, location), 1, examine=False)
+
+
+async def test_the_probabilities_of_scikit_learn_come_as_a_tensor(tmp_path):
+    model = graphs.parsed(
+        "(float[n, 2] x) => (float[n, 2] y) { y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(x) }"
+    )
+    scores = onnx.helper.make_map_type_proto(onnx.TensorProto.INT64, onnx.helper.make_tensor_type_proto(1, []))
+    model.graph.output[0].type.CopyFrom(onnx.helper.make_sequence_type_proto(scores))
+    onnx.save(model, tmp_path / "forest.onnx")
+    async with serving_here(forest=tmp_path / "forest.onnx") as inside:
+        assert values(await infer(inside.http, "forest", x=np.float32([[0.25, 0.75], [1, 0]]))) == [0.25, 0.75, 1, 0]
+
+
+async def test_a_model_that_takes_no_made_up_input_is_still_served(tmp_path):
+    text = "(float[n] x, int64[2] shape) => (float[a, b] y) <int64[2] more = {5, 9}>"
+    text += "{ s = Add(shape, more) y = Reshape(x, s) }"
+    async with serving_here(odd=graphs.saved(tmp_path, text)) as inside:
+        assert len(values(await infer(inside.http, "odd", x=np.ones(45, np.float32), shape=np.array([0, 0])))) == 45
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "there is no file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "cannot be served"),
+        (graphs.parsed("(bfloat16[1] x) => (bfloat16[1] y) { y = Identity(x) }").SerializeToString(), "bfloat16"),
+    ],
+    ids=["missing", "not ONNX", "odd type"],
+)
+def test_a_file_that_cannot_be_served_is_one_line(tmp_path, content, words):
+    if content:
+        (tmp_path / "model.onnx").write_bytes(content)
+    result = run_command("serve", tmp_path / "model.onnx", "--port", 0, "--data-dir", tmp_path)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert words in result.stderr

@@ -1,0 +1,45 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.image_transforms import get_size_with_aspect_ratio
+
+from substrate import Mask
+from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.detect import DetectorSettings
+from substrate.tasks.segment.masks import Candidate, distinct, enlarged, sure_of
+
+
+def square(left, top, side):
+    logits = np.full((32, 32), -9, np.float32)
+    logits[top : top + side, left : left + side] = 9
+    return logits
+
+
+@given(st.integers(0, 99), st.integers(1, 90), st.integers(1, 90), st.sampled_from([-9, -1, 0, 1, 9]))
+def test_run_lengths_are_those_of_a_bilinear_enlargement(seed, width, height, bias):
+    logits = np.random.default_rng(seed).standard_normal((8, 8), np.float32) + bias
+    found = enlarged(Candidate(1, logits), width, height)
+    array = Mask(found.score, found.box, found.size, found.counts).array
+    exact = torch.nn.functional.interpolate(torch.tensor(logits)[None, None], (height, width), mode="bilinear")[0, 0]
+    assert ((array == (exact > 0).numpy()) | (exact.abs() < 1e-5).numpy()).all()
+    assert all(found.counts[1:])
+    ys, xs = np.nonzero(array)
+    assert found.box == ((xs.min(), ys.min(), xs.max() + 1, ys.max() + 1) if array.any() else (0, 0, 0, 0))
+
+
+def test_a_scene_keeps_masks_that_are_sure_stable_and_distinct():
+    logits = np.array([square(0, 0, 9), square(0, 0, 9), square(0, 0, 9) / 20, square(0, 0, 0)])
+    assert [each.score for each in sure_of(logits, np.array([1, 0.9, 0.95, 0.99]))] == [0.9]
+    assert sure_of(logits, np.full(4, 0.8)) == []
+    shapes = {0.9: square(0, 0, 20), 0.95: square(1, 1, 20), 0.89: square(2, 2, 5), 0.92: square(22, 22, 9)}
+    assert [each.score for each in distinct([Candidate(*each) for each in shapes.items()])] == [0.95, 0.92, 0.89]
+
+
+def test_a_detector_sees_an_image_at_transformers_size(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 800, "longest_edge": 1333}}')
+    settings = DetectorSettings(Checkpoint.open(str(tmp_path)))
+    for width, height in [(800, 1000), (1333, 750), *np.random.default_rng(0).integers(20, 5000, (2000, 2)).tolist()]:
+        assert settings.size_for(width, height)[::-1] == get_size_with_aspect_ratio((height, width), 800, 1333)
+    assert settings.size_for(1, 50_000) == (1, 1333)
