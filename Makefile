@@ -24,7 +24,7 @@ lint: .venv/.test
 
 BENCHMARK ?= generation
 benchmark: .venv/.benchmark | $(SPEECH)
-	PATH="$(CURDIR)/$(BIN):$$PATH" python -m benchmarks.$(BENCHMARK) $(ARGS)
+	ORT_DISABLE_TELEMETRY=1 PATH="$(CURDIR)/$(BIN):$$PATH" python -m benchmarks.$(BENCHMARK) $(ARGS)
 
 # Recorded speech, from Debian.
 $(SPEECH): SUDO := $(if $(filter 0,$(shell id -u)),,sudo)

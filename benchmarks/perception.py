@@ -1,6 +1,6 @@
 """Detection, segmentation and a plain ONNX model beside bare ONNX Runtime and PyTorch; then embeddings beside them.
 
-python -m benchmarks.perception [--rounds 7] [--seconds 60]
+python -m benchmarks.perception [--rounds 11] [--seconds 60]
 """
 
 import argparse
@@ -137,7 +137,7 @@ async def compare(server, resnet, rounds, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--seconds", type=int, default=60, help="of the embeddings")
     options = parser.parse_args()
     torch.set_num_threads(servers.THREADS)

@@ -43,7 +43,7 @@ np.testing.assert_array_equal(result.as_numpy("y"), x * np.float32([1, 2, 3]))
 assert result.get_response(**as_json)["id"] == "mine"
 small, total = [given("x", x[:2])], triton.InferRequestedOutput("total")
 compressed = {"compression_algorithm" if protocol == "grpc" else "request_compression_algorithm": "gzip"}
-result = client.infer("acme/affine", small, "1", [total], **keyed, **compressed)
+result = client.infer("acme/affine", small, "1", [total], headers=dict(keyed["headers"]), **compressed)
 assert (result.as_numpy("y"), result.as_numpy("total").shape) == (None, (2,))
 
 arrays = {np_to_triton_dtype(np.dtype(code)): np.array([[0, 1, 100]], code) for code in "?BHILbhilefd"}
@@ -51,6 +51,7 @@ arrays["BYTES"] = np.array([["", "grüß", "a,[b]"]], object)
 for options in [{}] if protocol == "grpc" else [{}, {"binary_data": False}]:
     inputs = [given(f"in_{name}", array, **options) for name, array in arrays.items()]
     outputs = [triton.InferRequestedOutput(f"out_{name}", **options) for name in arrays]
+    keyed["headers"].pop("Inference-Header-Content-Length", None)  # the client writes into what it is given
     result = client.infer("echo", inputs, outputs=outputs, **keyed)
     for name, array in arrays.items():
         got = [each.decode() if isinstance(each, bytes) else each for each in result.as_numpy(f"out_{name}")[0]]

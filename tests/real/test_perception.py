@@ -96,12 +96,12 @@ def test_masks_are_those_of_transformers(client, segmenter, name):
         assert mask.score == pytest.approx(score, abs=0.02)
 
 
-def test_a_whole_scene_has_the_cup_once(client):
-    (cup,) = client.segment("segment", COFFEE, points=[[290, 140]])
+def test_a_whole_scene_has_the_coffee_once(client):
+    (coffee,) = client.segment("segment", COFFEE, boxes=[[205, 95, 375, 195]])
     masks = client.segment("segment", COFFEE, points_per_side=6)
-    assert len(masks) > 1
+    assert len(masks) > 3
     assert [mask.score for mask in masks] == sorted((mask.score for mask in masks), reverse=True)
-    assert sum(mask_overlap(mask.array, cup.array) > 0.9 for mask in masks) == 1
+    assert sum(mask_overlap(mask.array, coffee.array) > 0.8 for mask in masks) == 1
 
 
 async def test_several_prompts_encode_the_image_once():

@@ -31,7 +31,7 @@ def test_run_lengths_are_those_of_a_bilinear_enlargement(seed, width, height, bi
 def test_a_scene_keeps_masks_that_are_sure_stable_and_distinct():
     logits = np.array([square(0, 0, 9), square(0, 0, 9), square(0, 0, 9) / 20, square(0, 0, 0)])
     assert [each.score for each in sure_of(logits, np.array([1, 0.9, 0.95, 0.99]))] == [0.9]
-    assert sure_of(logits, np.full(4, 0.8)) == []
+    assert sure_of(logits, np.full(4, 0.6)) == []
     shapes = {0.9: square(0, 0, 20), 0.95: square(1, 1, 20), 0.89: square(2, 2, 5), 0.92: square(22, 22, 9)}
     assert [each.score for each in distinct([Candidate(*each) for each in shapes.items()])] == [0.95, 0.92, 0.89]
 

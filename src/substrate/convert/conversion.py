@@ -33,7 +33,10 @@ def convert(checkpoint: Checkpoint, part: Part, progress: Progress) -> Path:
         with (
             path.open("wb") as file,
             subprocess.Popen(
-                command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+                command,
+                env=os.environ | {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1"},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
             ) as process,
         ):
             assert process.stdout

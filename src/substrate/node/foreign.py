@@ -21,7 +21,8 @@ from substrate.tasks.tensors import TensorModel
 
 CONVERTED: dict[str, Kind] = {"detr": "detect", "sam2": "segment", "sam2_video": "segment"}
 _PARTS: dict[Kind, tuple[Part, ...]] = {"detect": ("detector",), "segment": ("image encoder", "mask decoder")}
-_PROCESS_BYTES = 100 * 2**20  # what it computes comes on top, and cannot be known from a file
+# Beside the weights: as measured for DETR-R50 and SAM 2.1 tiny. For a customer's file, only the process is known.
+_WORKING_BYTES: dict[Kind, int] = {"detect": 700 * 2**20, "segment": 1400 * 2**20, "infer": 100 * 2**20}
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class ForeignBlueprint:
 
     @property
     def fixed_bytes(self) -> int:
-        return _PROCESS_BYTES * len(self.files) + sum(file.stat().st_size for file in self._with_their_weights())
+        return _WORKING_BYTES[self.kind] + sum(file.stat().st_size for file in self._with_their_weights())
 
     def load(self, cache_pages: int, progress: Progress = silent) -> Model:
         programs = [OnnxProgram(file, self.threads, examine=self.kind == "infer") for file in self.files]

@@ -17,6 +17,7 @@ from substrate.backends.onnx import messages
 from substrate.compiler.cache import content_digest
 from substrate.core.faults import log
 
+_BUFFER_BYTES = 2**20  # an image goes in one piece, which takes too little time to hold up the event loop
 _MOST_DELAY_S = 30  # between tries at a file that no longer loads
 
 
@@ -24,6 +25,8 @@ class Child:
     def __init__(self, path: Path, threads: int, examine: bool) -> None:
         """Returns once it has loaded the file, or has failed to."""
         self._link, theirs = socket.socketpair()
+        for end in (self._link, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         arguments = [str(theirs.fileno()), str(path), str(threads), "examine" if examine else "load"]
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SUBSTRATE_")}
         with theirs:

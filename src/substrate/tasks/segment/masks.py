@@ -11,9 +11,9 @@ from substrate.core.vision import Mask
 
 Floats = NDArray[np.floating[Any]]
 
-# SAM 2's own, and those of transformers' mask-generation pipeline.
-_CLEAR_MARGIN, _CLEAR_STABILITY = 0.05, 0.98
-_SCENE_MARGIN, _SCENE_STABILITY, _SCENE_SCORE, _SCENE_OVERLAP = 1.0, 0.95, 0.88, 0.7
+_CLEAR_MARGIN, _CLEAR_STABILITY = 0.05, 0.98  # SAM 2's own
+# Milder than those of transformers' mask-generation pipeline, which were made for a grid four times as dense.
+_SCENE_MARGIN, _SCENE_STABILITY, _SCENE_SCORE, _SCENE_OVERLAP = 0.7, 0.92, 0.7, 0.7
 
 
 @dataclass(frozen=True, slots=True)
