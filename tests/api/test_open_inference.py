@@ -57,7 +57,8 @@ def test_the_stock_tritonclient_needs_only_the_address_and_a_key(own, protocol):
         ({"shape": [1, 4]}, 16, "wrong shape"),
         ({"shape": [-1, 3]}, 12, "wrong shape"),
         ({}, 11, "has 11 bytes, and its shape needs 12"),
-        ({"shape": [2**62, 3]}, 12, "has 12 bytes (3 values)"),
+        ({"shape": [2**30, 3]}, 12, "has 12 bytes (3 values)"),
+        ({"shape": [2**62, 3]}, 12, "wrong shape"),
     ],
 )
 def test_a_wrong_tensor_is_told_what_the_model_expects(http, channel, change, size, words):
@@ -121,6 +122,8 @@ def test_typed_contents_are_answered_with_typed_contents(channel):
     assert [list(each.contents.fp32_contents) for each in reply.outputs] == [[1, 2, 3], [6]]
     inputs = [X | {"contents": {"int_contents": [1, 1, 1]}}]
     assert "fp32_contents" in channel.start(TENSORS, "ModelInfer", model_name="acme/affine", inputs=inputs).details()
+    inputs = [X | {"datatype": "BYTES", "contents": {"bytes_contents": [b""] * 500_001}}]
+    assert "500,000" in channel.start(TENSORS, "ModelInfer", model_name="acme/affine", inputs=inputs).details()
 
 
 def test_the_timeout_parameter_is_the_budget(own, http):

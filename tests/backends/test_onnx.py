@@ -9,6 +9,7 @@ import onnx
 import psutil
 import pytest
 
+from substrate.backends.onnx.child import digest_of
 from substrate.backends.onnx.program import OnnxProgram
 from substrate.core.errors import SetupError
 from tests.support import graphs
@@ -59,6 +60,8 @@ async def test_callers_share_a_step_and_one_bad_row_fails_alone(tmp_path):
         ("(float[n, 4] x) => (float[n, 4] y) { y = Softmax<axis = 0>(x) }", False),
         ("(float[n, 4] x) => (float[n, 4] y) <int32 axis = {0}> { y = CumSum(x, axis) }", False),
         ("(float[n, 4] x) => (float y) { y = ReduceMax<keepdims = 0>(x) }", False),
+        ("(float[t] x) => (bool[t] y) <int32 a = {0}, float m = {99}> { s = CumSum(x, a) y = Greater(s, m) }", False),
+        ("(float[t] x) => (float[t] y) <int32 a = {0}, float m = {99}> { s = CumSum(x, a) y = Max(s, m) }", False),
         ("(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }", False),
     ],
 )
@@ -117,6 +120,8 @@ async def test_a_restart_serves_no_other_file_under_the_old_version(tmp_path):
         onnx.save(graphs.parsed(graphs.LOOKUP.replace("20", "21")), path)
         process_of(path).kill()
         assert (await infer(inside.http, "lookup", index=np.array([1]))).status_code == 503
+        await eventually(lambda: inside.node.residents["lookup"].model.engines[0].program.is_down)
+        assert (await inside.http.get("/v2/models/lookup/ready")).json()["ready"] is False
         path.write_bytes(original)
         async with asyncio.timeout(60):
             while (response := await infer(inside.http, "lookup", index=np.array([1]))).is_error:  # noqa: ASYNC110
@@ -126,7 +131,10 @@ async def test_a_restart_serves_no_other_file_under_the_old_version(tmp_path):
 
 def test_a_paused_process_does_not_outlive_a_killed_server(tmp_path):
     with serving(path := graphs.saved(tmp_path, graphs.LOOKUP)) as server:
-        (child := process_of(path, server.process.pid)).send_signal(signal.SIGSTOP)
+        (child := process_of(path, server.process.pid)).terminate()  # as systemd does, which it must survive
+        with server.http() as http:
+            assert values(infer(http, path, index=np.array([1]))) == [20]
+        child.send_signal(signal.SIGSTOP)
         assert not [name for name in child.environ() if name.startswith("SUBSTRATE_")]
     assert until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
 
@@ -187,3 +195,32 @@ def test_a_file_that_cannot_be_served_is_one_line(tmp_path, content, words):
     result = run_command("serve", tmp_path / "model.onnx", "--port", 0, "--data-dir", tmp_path)
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
     assert words in result.stderr
+
+
+async def test_a_long_operator_that_was_given_up_ends_with_its_process_and_fails_nobody(tmp_path):
+    text = "(int64[2] shape) => (float y) { x = ConstantOfShape<value = float[1] {1}>(shape) m = MatMul(x, x)"
+    path = graphs.saved(tmp_path, text + " y = ReduceMax<keepdims = 0>(m) }")
+    async with serving_here(square=path) as inside:
+        memory = (process := process_of(path)).memory_info().rss
+        call = asyncio.create_task(infer(inside.http, "square", shape=np.array([16_000, 16_000])))
+        await eventually(lambda: process.memory_info().rss > memory + 1.05 * 4 * 16_000**2)
+        call.cancel()
+        await eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        assert values(await infer(inside.http, "square", shape=np.array([8, 8]))) == [8]
+        assert process_of(path) != process
+
+
+async def test_a_step_that_cannot_be_sent_fails_alone(tmp_path, monkeypatch):
+    async with serving_here(lookup=graphs.saved(tmp_path, graphs.LOOKUP)) as inside:
+        with monkeypatch.context() as patch:
+            patch.delattr("substrate.backends.onnx.messages._parts")
+            assert (await infer(inside.http, "lookup", index=np.array([1]))).status_code == 500
+        assert values(await infer(inside.http, "lookup", index=np.array([1]))) == [20]
+
+
+def test_weights_beside_a_file_are_part_of_its_version(tmp_path):
+    path, digests = with_weights_at(tmp_path, "model.onnx.data"), set()
+    for content in (b"one", b"other"):
+        (tmp_path / "model.onnx.data").write_bytes(content)
+        digests.add(digest_of(path))
+    assert len(digests) == 2

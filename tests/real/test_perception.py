@@ -169,6 +169,8 @@ def test_a_short_budget_is_refused_and_falls_back(eyes, client):
         ({"boxes": [[5, 5, 2, 9]]}, "boxes"),
         ({"boxes": [[700, 5, 800, 9]]}, "boxes"),
         ({"boxes": [1, 1, 2, 2]}, "boxes"),
+        ({"box": [1, 1, 2, 2]}, "box"),
+        ({"image": base64.b64encode(saved(Image.new("L", (40_000, 1)))).decode()}, "image"),
         ({"points_per_side": 33}, "points_per_side"),
         ({"model": "detect"}, "model"),
     ],

@@ -40,11 +40,17 @@ class SegmentParameters(msgspec.Struct):
     # Other servers' names for what is a point's third number here. Ignored, they would turn a mask inside out.
     labels: Any = None
     point_labels: Any = None
+    # And slips that would get the whole scene.
+    box: Any = None
+    point: Any = None
 
     def to_request(self, file: bytes | None = None) -> SegmentRequest:
         if self.labels is not None or self.point_labels is not None:
             message = "give a point that lies outside the object as [x, y, 0], and no list of labels"
             raise RequestError(message, code="unsupported_parameter", param="labels")
+        for slip, name in (("box", "boxes"), ("point", "points")):
+            if getattr(self, slip) is not None:
+                raise RequestError(f"there is no field {slip}; give a list of {name}", param=slip)
         if self.points and self.boxes:
             raise RequestError("give points or boxes, not both", param="points")
         whole_scene = self.points is None and self.boxes is None  # an empty list asks for no mask

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from substrate.backends.onnx.child import digest_of, files_of
 from substrate.backends.onnx.program import OnnxProgram
-from substrate.compiler.cache import content_digest
 from substrate.convert.conversion import Part, convert
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
@@ -39,6 +39,8 @@ class ForeignBlueprint:
     def of_file(source: str, threads: int) -> "ForeignBlueprint":
         if not (path := Path(source).expanduser()).is_file():
             raise SetupError(f"there is no file {source}")
+        if not str(path.absolute()).isprintable():
+            raise SetupError(f"ONNX Runtime cannot open {str(path.absolute())!r}; give it a path of printable UTF-8")
         return ForeignBlueprint(source, "infer", [path], threads, TensorModel)
 
     @staticmethod
@@ -53,14 +55,9 @@ class ForeignBlueprint:
 
     @property
     def fixed_bytes(self) -> int:
-        return _WORKING_BYTES[self.kind] + sum(file.stat().st_size for file in self._with_their_weights())
+        return _WORKING_BYTES[self.kind] + sum(each.stat().st_size for file in self.files for each in files_of(file))
 
     def load(self, cache_pages: int, progress: Progress = silent) -> Model:
         programs = [OnnxProgram(file, self.threads, examine=self.kind == "infer") for file in self.files]
-        version = hashlib.sha256("".join(map(content_digest, self._with_their_weights())).encode()).hexdigest()[:12]
+        version = hashlib.sha256("".join(map(digest_of, self.files)).encode()).hexdigest()[:12]
         return self.make_model(version, *programs)
-
-    def _with_their_weights(self) -> list[Path]:
-        """Exporters put large weights beside the file, under these names."""
-        named = (Path(f"{file}{ending}") for file in self.files for ending in ("", ".data", "_data"))
-        return [path for path in named if path.is_file()]

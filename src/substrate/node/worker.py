@@ -157,7 +157,7 @@ class Worker:
         if ended:
             self._finish(plan, stopped_ms, answers)
         else:
-            self._scheduler.paused(stopped_ms)
+            self._scheduler.paused(stopped_ms, as_planned=batch.rows == sum(plan.turns.values()))
         return stopped_ms
 
     def _finish(self, plan: Plan[Job], at_ms: float, answers: set[Answer[Any]]) -> None:

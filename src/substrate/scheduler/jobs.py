@@ -78,6 +78,7 @@ class Plan(Generic[Job]):
     turns: dict[Job, int]  # each job's number of rows
     work: tuple[float, ...]  # see costs.work_of
     spent_ms: float = 0.0  # before its present run
+    as_planned: bool = True  # or its time so far teaches nothing
     dropped: bool = False  # it is thrown away as soon as it pauses
 
 

@@ -96,8 +96,9 @@ class Scheduler(Generic[Job]):
         """Whether the running step should pause now."""
         return self._running is not None and now_ms >= self.pause_at_ms
 
-    def paused(self, now_ms: float) -> None:
+    def paused(self, now_ms: float, as_planned: bool = True) -> None:
         plan = self._stop(now_ms)
+        plan.as_planned = as_planned
         self._paused.append(plan)
         if plan.dropped:
             self._abandon(plan)
@@ -263,7 +264,8 @@ class Scheduler(Generic[Job]):
             self._abandon(plan)
 
     def _abandon(self, plan: Plan[Job]) -> None:
-        self._rates[plan.lane].learn_unfinished(plan.work, plan.spent_ms)
+        if plan.as_planned:
+            self._rates[plan.lane].learn_unfinished(plan.work, plan.spent_ms)
         self._paused.remove(plan)
         self._freed[1].append(plan)
         for entry in self._members(plan):

@@ -82,7 +82,7 @@ class Detector:
     async def open(self, request: DetectRequest, caller: Caller[list[Detection]]) -> list[Detecting]:
         picture = await in_background(Picture, request.image.source, "the image", "image")
         size, (runner,) = self._settings.size_for(*picture.size), self.engines
-        runner.latest = example = _example(size)
+        example = _example(size)
         job = Detecting(
             runner.errand(example.size),
             lambda outputs: caller.emit(self._read(outputs, request.threshold, *picture.size)),

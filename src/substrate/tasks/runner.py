@@ -35,6 +35,7 @@ class Example:
 
 @dataclass(frozen=True, slots=True)
 class RunnerBatch:
+    runner: "Runner"
     step: OnnxStep
     turns: Sequence[tuple[RunnerJob, int]]
 
@@ -53,6 +54,7 @@ class RunnerBatch:
             try:
                 if feed.error:
                     raise RequestError(f"the model cannot run on this input: {feed.error}", param="inputs")
+                self.runner.note_done(job)
                 job.take(feed.tensors)
             except SubstrateError as error:
                 failures[job] = error.with_traceback(None)
@@ -62,7 +64,7 @@ class RunnerBatch:
 class Runner:
     def __init__(self, program: OnnxProgram, examples: Sequence[Example], max_rows: int = 1) -> None:
         self.program, self.lane = program, Lane(max_rows, max_rows, foreign=True)
-        self.latest = examples[0] if examples else None  # what a refusal has measured again
+        self._latest = examples[0] if examples else None
         self._examples, self._probed_ms = examples, now_ms()
 
     def errand(self, size: int, rows: int = 1, count: int = 1) -> Errand:
@@ -70,7 +72,12 @@ class Runner:
         return Errand(self.lane, rows, max(size, 1) / rows, count)
 
     def batch(self, turns: Sequence[tuple[RunnerJob, int]]) -> RunnerBatch:
-        return RunnerBatch(self.program.prepare([job.feed() for job, _ in turns]), turns)
+        return RunnerBatch(self, self.program.prepare([job.feed() for job, _ in turns]), turns)
+
+    def note_done(self, job: RunnerJob) -> None:
+        """A refusal has this shape measured again. The refused one itself might be of any cost."""
+        if (demand := job.demand()) and (errand := demand.errand):
+            self._latest = Example([tensor.spec for tensor in job.feed().tensors], round(errand.rows * errand.keys))
 
     def probes(self) -> list["_Probe"]:
         return [_Probe(self, example) for example in self._examples]
@@ -79,7 +86,7 @@ class Runner:
         if now_ms() - self._probed_ms < _PROBE_EVERY_MS:
             return _Probe(self, None)
         self._probed_ms = now_ms()
-        return _Probe(self, self.latest)
+        return _Probe(self, self._latest)
 
 
 def finite_arrays(outputs: Sequence[Tensor]) -> list[NDArray[Any]]:

@@ -56,7 +56,7 @@ class TensorModel:
             if fault := await self._fault_of(tensor):
                 raise self._refusal(request, f"input {tensor.spec} {fault}")
         (runner,), specs = self.engines, [tensor.spec for tensor in request.inputs]
-        runner.latest = example = _example(specs)
+        example = _example(specs)
         rows = specs[0].shape[0] if self.signature.batches else 1
         return [Inference(request, runner.errand(example.size, rows), caller.emit)]
 
@@ -80,7 +80,7 @@ class TensorModel:
         # ONNX Runtime reports an input of any rank as it does a scalar.
         fits = not wanted.shape or len(given.shape) == len(wanted.shape)
         fits = fits and all(expected in (-1, size) for size, expected in zip(given.shape, wanted.shape, strict=False))
-        if not fits or len(given.shape) > _MAX_AXES or min(given.shape, default=0) < 0:
+        if not fits or len(given.shape) > _MAX_AXES or not all(0 <= size < 2**31 for size in given.shape):
             return "has the wrong shape"
         if given.datatype == "BYTES":
             return await asyncio.to_thread(_fault_of_strings, tensor)

@@ -11,6 +11,7 @@ from substrate.api.grpc.schema import checked
 from substrate.api.open_inference import protocol
 from substrate.core.errors import RequestError
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, join_strings, split_strings
+from substrate.tasks.tensors import MAX_STRINGS
 
 SERVICE = "inference.GRPCInferenceService"
 
@@ -98,6 +99,8 @@ def _typed(spec: TensorSpec, contents: Any) -> memoryview:
         raise protocol.bad_input(spec, f"must have its values in {name or 'raw_input_contents'}")
     values = getattr(contents, name)
     if spec.datatype == "BYTES":
+        if len(values) > MAX_STRINGS:
+            raise protocol.bad_input(spec, f"has more than the limit of {MAX_STRINGS:,} strings")
         return join_strings(values)
     return protocol.pack_numbers(spec, (values[at : at + _SLICE_VALUES] for at in range(0, len(values), _SLICE_VALUES)))
 

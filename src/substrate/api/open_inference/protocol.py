@@ -59,10 +59,10 @@ def server_metadata() -> dict[str, Any]:
 def is_ready(node: Node, name: str, version: str) -> bool:
     try:
         check_version(name, version)
-        node.find(name)
+        model = node.find(name).model
     except SubstrateError:
         return False
-    return not node.fault
+    return not (node.fault or (isinstance(model, TensorModel) and model.engines[0].program.is_down))
 
 
 def model_metadata(node: Node, name: str, version: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import msgspec
 
 from substrate.backends.onnx import messages
 from substrate.compiler.cache import content_digest
+from substrate.core.errors import SetupError
 from substrate.core.faults import log
 
 _BUFFER_BYTES = 2**20  # an image goes in one piece, which takes too little time to hold up the event loop
@@ -47,6 +48,8 @@ class Child:
             f"ONNX Runtime {self.fate()}" if self.crashed else msgspec.json.decode(line, type=messages.Signature | str)
         )
         self._sending, self._receiving = asyncio.Lock(), asyncio.Lock()
+        self.asked = self.answered = 0  # steps
+        self.wasted_ms = 0.0  # on a step that was given up, since its last answer
 
     async def exchange(self, feeds: messages.Message) -> messages.Message:
         """Raises ConnectionError if it dies. The locks keep an exchange behind one that was given up."""
@@ -54,10 +57,12 @@ class Child:
             async with self._sending:
                 await messages.send_async(self._link, feeds)
             async with self._receiving:
-                return await messages.receive_async(self._link)
+                answer = await messages.receive_async(self._link)
         except OSError:
             self.crashed = True
             raise ConnectionError from None
+        self.answered, self.wasted_ms = self.answered + 1, 0
+        return answer
 
     def fate(self) -> str:
         """Waits for its end."""
@@ -69,7 +74,7 @@ class Keeper:
     """Keeps one child alive. Linux ends a child with the thread that started it, so they all start on this one."""
 
     def __init__(self, path: Path, threads: int, examine: bool) -> None:
-        self._path, self._threads, self._digest = path.absolute(), threads, content_digest(path)
+        self._path, self._threads, self._digest = path.absolute(), threads, digest_of(path)
         self._closed = False
         # The newest child, or why there is none; and what is done when there is a newer.
         self.state: tuple[Child | str, Future[None]] = "", _pending()
@@ -102,11 +107,11 @@ class Keeper:
 
     def _start(self, examine: bool) -> Child | str:
         try:
-            if content_digest(self._path) != self._digest:
+            if digest_of(self._path) != self._digest:
                 return "the file has changed; restart the server to serve the new one"
             child = Child(self._path, self._threads, examine)
-        except OSError as error:
-            return str(error.strerror)
+        except (OSError, SetupError) as error:
+            return str(error)
         if isinstance(child.greeting, str):
             child.process.kill()
             child.fate()
@@ -116,6 +121,15 @@ class Keeper:
     def _announce(self, child: Child | str) -> None:
         awaited, self.state = self.state[1], (child, _pending())
         awaited.set_result(None)
+
+
+def files_of(path: Path) -> list[Path]:
+    """It, and the weights that exporters put beside a large one."""
+    return [path, *(each for ending in (".data", "_data") if (each := Path(f"{path}{ending}")).is_file())]
+
+
+def digest_of(path: Path) -> str:
+    return "".join(map(content_digest, files_of(path)))
 
 
 def _pending() -> Future[None]:

@@ -52,6 +52,7 @@ def main(descriptor: str, path: str, threads: str, examine: str) -> None:
 def _become_expendable() -> None:
     os.nice(_NICENESS)
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)  # a paused process would not see its link close
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to all, and running requests must finish
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold callers' data
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -1,6 +1,7 @@
 """An ONNX file as a program. Its step runs while its process does: SIGSTOP pauses it, within any operator.
 
-A step that is given up stays paused, and so costs nothing, until the next one takes its place.
+A step that is given up stays paused, and so costs nothing, until the next one takes its place. It then ends with the
+operator that it is in; or with its process, if that takes long.
 """
 
 import asyncio
@@ -13,8 +14,10 @@ from substrate.backends.onnx.child import Child, Keeper
 from substrate.backends.onnx.messages import Message, Signature
 from substrate.core.clock import now_ms
 from substrate.core.errors import SetupError, SubstrateError, UnavailableError
+from substrate.core.faults import error_for_fault
 
 MAX_RUN_S = 100.0  # after which its process is taken to hang
+_MAX_WASTED_S = 1.0  # about what a new process costs
 
 
 class OnnxProgram:
@@ -26,6 +29,10 @@ class OnnxProgram:
         assert isinstance(child.greeting, Signature)
         self.signature = child.greeting
 
+    @property
+    def is_down(self) -> bool:
+        return isinstance(self._keeper.state[0], str)
+
     def prepare(self, feeds: Message) -> "OnnxStep":
         return OnnxStep(self._keeper, feeds)
 
@@ -34,32 +41,15 @@ class OnnxStep(GuestStep):
     def __init__(self, keeper: Keeper, feeds: Message) -> None:
         self.busy_ms = 0.0
         self.result: Message | SubstrateError = ()
-        self.delayed = False  # by a restart, so that its time says nothing of the model's
+        self.delayed = False  # by a restart or an earlier step, so that its time says nothing of its own
         self._keeper, self._feeds = keeper, feeds
-        self._running: tuple[Child, asyncio.Task[None]] | None = None
+        self._running: tuple[Child, int, asyncio.Task[None]] | None = None  # with the number of steps before it
 
     async def run(self) -> bool:
         self._paused: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        while not self._running:
-            child, news = self._keeper.state
-            if isinstance(child, str):
-                self.result = _down("the model's process cannot be started; the server's log says why")
-                return True
-            if child.crashed:
-                self.delayed = True
-                await asyncio.wait([asyncio.wrap_future(news), self._paused], return_when=asyncio.FIRST_COMPLETED)
-            else:
-                self._running = child, asyncio.create_task(self._exchange(child))
-            if self._paused.done():
-                return False
-
-        (child, exchange), started_ms = self._running, now_ms()
-        child.process.send_signal(signal.SIGCONT)
-        limit = asyncio.get_running_loop().call_later(MAX_RUN_S - self.busy_ms / 1000, child.process.kill)
-        await asyncio.wait([exchange, self._paused], return_when=asyncio.FIRST_COMPLETED)
-        limit.cancel()
-        self.busy_ms += now_ms() - started_ms
-        return exchange.done()
+        while not (self.result or self._paused.done()):
+            await (self._go_on(*self._running) if self._running else self._begin())
+        return bool(self.result)
 
     def pause(self) -> None:
         if not self._paused.done():
@@ -68,15 +58,45 @@ class OnnxStep(GuestStep):
                 self._running[0].process.send_signal(signal.SIGSTOP)
 
     def free(self) -> None:
-        self._feeds = self.result = ()
+        self.result = ()
 
-    async def _exchange(self, child: Child) -> None:
+    async def _begin(self) -> None:
+        child, news = self._keeper.state
+        if isinstance(child, str):
+            self.result = _down("the model's process cannot be started; the server's log says why")
+        elif child.crashed:
+            self.delayed = True
+            await asyncio.wait([asyncio.wrap_future(news), self._paused], return_when=asyncio.FIRST_COMPLETED)
+        else:
+            self.delayed |= child.answered < child.asked
+            self._running = child, child.asked, asyncio.create_task(self._exchange(child, child.asked))
+            child.asked += 1
+
+    async def _go_on(self, child: Child, earlier: int, exchange: asyncio.Task[None]) -> None:
+        started_ms, behind = now_ms(), child.answered < earlier
+        left_s = _MAX_WASTED_S - child.wasted_ms / 1000 if behind else MAX_RUN_S - self.busy_ms / 1000
+        child.process.send_signal(signal.SIGCONT)
+        done, _ = await asyncio.wait([exchange, self._paused], timeout=left_s, return_when=asyncio.FIRST_COMPLETED)
+        self.busy_ms += (ran_ms := now_ms() - started_ms)
+        if still_behind := child.answered < earlier:
+            child.wasted_ms += ran_ms
+        if not done and behind == still_behind:
+            child.process.kill()
+            await asyncio.wait([exchange, self._paused], return_when=asyncio.FIRST_COMPLETED)
+
+    async def _exchange(self, child: Child, earlier: int) -> None:
         try:
             self.result = await child.exchange(self._feeds)
         except ConnectionError:
-            self.result = _down(
-                f"the model's process died on this request, or ran for {MAX_RUN_S:g} s; it is restarting"
-            )
+            if child.answered < earlier:  # it never came to this step, which waits for the next process
+                self._running = None
+            else:
+                self.result = _down(
+                    f"the model's process died on this request, or ran for {MAX_RUN_S:g} s; it is restarting"
+                )
+        except Exception as fault:  # half a message may have gone
+            child.crashed, self.result = True, error_for_fault("a step could not be sent", fault)
+            child.process.kill()
 
 
 def _down(message: str) -> UnavailableError:

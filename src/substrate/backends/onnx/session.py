@@ -82,11 +82,12 @@ class Session:
         if not example or any(spec.shape[:1] != (-1,) for spec in self._inputs):
             return False
         with contextlib.suppress(Exception):
-            given = [_noise(example, seed) for seed in range(3)]
-            for inputs, together in zip(given, self._run_together(given, (), options), strict=True):
-                if not all(_same(x, together[name]) for name, x in self._run(inputs, (), options).items()):
-                    return False
-            return True
+            given = [_noise(example, seed) for seed in range(5)]
+            alone, together = [self._run(each, (), options) for each in given], self._run_together(given, (), options)
+            # An output that stays the same, or only labels, could agree whether rows are mixed or not.
+            telling = all(any(not _same(x, each[name]) for each in alone) for name, x in alone[0].items())
+            telling = telling and any(x.dtype.kind == "f" for x in alone[0].values())
+            return telling and all(_same(a[name], b[name]) for a, b in zip(alone, together, strict=True) for name in a)
         return False
 
 

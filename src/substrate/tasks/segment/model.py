@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from substrate.backends.onnx.messages import Feed
 from substrate.backends.onnx.program import OnnxProgram
+from substrate.core.errors import RequestError
 from substrate.core.requests import Kind
 from substrate.core.tensors import Tensor
 from substrate.core.vision import Mask, SegmentRequest
@@ -16,6 +17,8 @@ from substrate.tasks.media.resources import Lease, in_background
 from substrate.tasks.runner import Example, Runner, finite_arrays
 from substrate.tasks.segment import masks
 from substrate.tasks.segment.prompts import PROMPTS_PER_STEP, Prompts, read_prompts
+
+MAX_SIDE = 32_768  # enlarging a mask takes some kilobytes for each column
 
 
 class Segmenting(Job):
@@ -68,6 +71,9 @@ class Segmenter:
 
     async def open(self, request: SegmentRequest, caller: Caller[list[Mask]]) -> list[Segmenting]:
         picture = await in_background(Picture, request.image.source, "the image", "image")
+        if max(picture.size) > MAX_SIDE:
+            message = f"the image has a side of {max(picture.size):,} pixels; the limit for masks is {MAX_SIDE:,}"
+            raise RequestError(message, code="invalid_image", param="image")
         steps = await in_background(read_prompts, request, *picture.size, self._side)
         if not steps:
             caller.emit([])
