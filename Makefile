@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SPEECH := /usr/share/pocketsphinx/test/data
-TRITON := .venv/triton/installed
+CLIENTS := .venv/triton/installed .venv/openpi/installed
 GRPCURL := $(BIN)/grpcurl
 
 .PHONY: run test test-full lint benchmark
@@ -10,10 +10,10 @@ run: .venv/.server
 	exec $(BIN)/substrate serve chat=HuggingFaceTB/SmolLM2-360M-Instruct \
 		embed=sentence-transformers/all-MiniLM-L6-v2 --show-key $(ARGS)
 
-test: lint | $(SPEECH) $(TRITON)
+test: lint | $(SPEECH) $(CLIENTS)
 	$(BIN)/pytest -m "not full" $(ARGS)
 
-test-full: lint | $(SPEECH) $(TRITON) $(GRPCURL)
+test-full: lint | $(SPEECH) $(CLIENTS) $(GRPCURL)
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.test
@@ -32,10 +32,12 @@ $(SPEECH):
 	$(SUDO) apt-get update
 	$(SUDO) apt-get install --yes --no-install-recommends pocketsphinx-testdata
 
-# tritonclient needs an older protobuf than the server does, so it has an environment of its own.
-$(TRITON): | $(BIN)/python
+# These stock clients need an older protobuf or NumPy than the server does, so each has an environment of its own.
+triton := "tritonclient[grpc,http]>=2.75,<3"
+openpi := "openpi-client>=0.1.2,<0.2" typing_extensions
+$(CLIENTS): .venv/%/installed: | $(BIN)/python
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install "tritonclient[grpc,http]>=2.75,<3"
+	$(@D)/bin/python -m pip install $($*)
 	touch $@
 
 # The one on the PATH, or else conda-forge's.

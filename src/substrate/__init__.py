@@ -1,6 +1,7 @@
 """Substrate's SDK. The names listed here are the whole of the package's public interface."""
 
 from substrate.client.asynchronous import AsyncClient
+from substrate.client.control import ControlLoop
 from substrate.client.synchronous import Client
 from substrate.client.vision import Mask, draw
 from substrate.core.errors import BudgetError, RequestError, SubstrateError, UnavailableError
@@ -10,6 +11,7 @@ __all__ = [
     "AsyncClient",
     "BudgetError",
     "Client",
+    "ControlLoop",
     "Detection",
     "Mask",
     "RequestError",

@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from substrate.backends.contract import Draw, Span
 from substrate.backends.cpu import program as cpu
@@ -68,7 +69,24 @@ async def check_idefics(device, folder, weights, instruction_set):
     assert relative_error(await output_of(device, decoder, spans), expected) < TOLERANCE[weights]
 
 
-CHECKS = {"bert": check_bert, "whisper": check_whisper, "idefics": check_idefics}
+async def check_policy(device, folder, weights, instruction_set):
+    """With the shortest prefix and the longest, whose actions reach the end of the memory."""
+    expert, prefix = (load_program(folder, weights, instruction_set, 0, index) for index in (0, 2))
+    random, spans, expected = np.random.default_rng(0), [], []
+    for length in (2, prefix.limits.context):
+        tokens, rows = [*random_tokens(length - 1), 259], random.standard_normal((length, 78), np.float32)
+        memory, noisy = prefix.new_memory(), random.standard_normal((50, expert.limits.features[1]), np.float32)
+        await output_of(device, prefix, [Span(tokens, features=rows, memory=memory, second_segment=length - 1)])
+        spans.append(Span([0] * 50, features=noisy, memory=memory, recalled=length))
+        reference(folder, seen := Given(tokens, rows, length - 1), index=2)
+        expected.append(reference(folder, Given([0] * 50, noisy, memories=seen.memories)))
+    assert relative_error(await output_of(device, expert, spans), np.vstack(expected)) < TOLERANCE[weights]
+    for recalled in (0, prefix.limits.context + 1):
+        with pytest.raises(ValueError, match="memory's length"):
+            expert.prepare([replace(spans[0], recalled=recalled)])
+
+
+CHECKS = {"policy": check_policy, "bert": check_bert, "whisper": check_whisper, "idefics": check_idefics}
 
 if __name__ == "__main__":
     cpu.map_weights = lambda path: np.fromfile(path, np.uint8)  # on the heap, where the sanitizer guards its ends

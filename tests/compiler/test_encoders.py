@@ -15,7 +15,7 @@ BEST = best_instruction_set()
 @pytest.mark.parametrize(("weights", "instruction_set"), [("int8", BEST), ("int4", BEST), ("bf16", "portable")])
 @pytest.mark.parametrize("name", CHECKS)
 async def test_programs_give_the_reference_output(
-    request, bert, whisper, idefics, device, name, weights, instruction_set
+    request, bert, whisper, idefics, policy, device, name, weights, instruction_set
 ):
     await CHECKS[name](device, request.getfixturevalue(name), weights, instruction_set)
 

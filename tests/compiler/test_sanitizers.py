@@ -37,7 +37,9 @@ def test_generated_code_is_clean(tmp_path, shape, weights, instruction_set):
     assert result.returncode == 0, result.stderr[-4000:]
 
 
-@pytest.mark.parametrize(("name", "weights"), [("bert", "int8"), ("whisper", "int8"), ("idefics", "bf16")])
+@pytest.mark.parametrize(
+    ("name", "weights"), [("bert", "int8"), ("whisper", "int8"), ("idefics", "bf16"), ("policy", "int8")]
+)
 def test_programs_with_encoders_are_clean(request, name, weights):
     result = run_sanitized(name, request.getfixturevalue(name), weights, BEST, module="encoder_checks")
     assert result.returncode == 0, result.stderr[-4000:]

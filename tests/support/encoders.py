@@ -71,7 +71,7 @@ def make_whisper(folder):
     return save(folder, transformers.WhisperForConditionalGeneration, config, tokenizer, generation_config=generation)
 
 
-def make_idefics(folder):
+def make_idefics(folder, **text_changes):
     """Pictures become up to 2 × 2 tiles of 30 × 30 pixels, and one more of the whole."""
     tokenizer = byte_tokenizer()
     grid = [f"<row_{y}_col_{x}>" for y in (1, 2) for x in (1, 2)]
@@ -80,7 +80,10 @@ def make_idefics(folder):
     text = layers | {"model_type": "llama", "vocab_size": 270, "hidden_size": 78, "max_position_embeddings": 512}
     vision = layers | {"hidden_size": 51, "image_size": 30, "patch_size": 5}
     config = transformers.Idefics3Config(
-        text_config=text | {"pad_token_id": 0}, vision_config=vision, image_token_id=IMAGE_TOKEN, pad_token_id=0
+        text_config=text | {"pad_token_id": 0} | text_changes,
+        vision_config=vision,
+        image_token_id=IMAGE_TOKEN,
+        pad_token_id=0,
     )
     processor = {"size": {"longest_edge": 60}, "max_image_size": {"longest_edge": 30}}
     processor |= {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}

@@ -4,6 +4,7 @@ from substrate.backends.cpu.device import CpuDevice
 from tests.support import graphs
 from tests.support.checkpoints import make_checkpoint, make_reciter
 from tests.support.encoders import make_bert, make_idefics, make_whisper
+from tests.support.policies import make_tiny_policy
 from tests.support.servers import serving
 
 
@@ -35,6 +36,11 @@ def whisper(tmp_path_factory):
 @pytest.fixture(scope="session")
 def idefics(tmp_path_factory):
     return make_idefics(tmp_path_factory.mktemp("idefics"))
+
+
+@pytest.fixture(scope="session")
+def policy(tmp_path_factory):
+    return make_tiny_policy(tmp_path_factory.mktemp("policy"))
 
 
 @pytest.fixture

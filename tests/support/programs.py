@@ -7,7 +7,6 @@ from substrate.backends.cpu.program import CpuProgram
 from substrate.compiler.pipeline import compile_program
 from substrate.core.generation import Sampling
 from substrate.graph.evaluate import Given, evaluate
-from substrate.graph.ops import weights_of
 from substrate.models.tensors import Tensors
 from substrate.node.loading import Blueprint
 
@@ -20,7 +19,7 @@ def load_program(source, weights="int8", instruction_set=None, pages=128, index=
 
 
 def tensors_of(blueprint):
-    return Tensors(blueprint.checkpoint, weights_of(*blueprint.network.graphs))
+    return Tensors(blueprint.checkpoint, blueprint.network.weights)
 
 
 def reference(source, given, index=0):

@@ -139,14 +139,14 @@ class Inside:
 
 
 @contextlib.asynccontextmanager
-async def serving_here(pages=512, image_hosts=(), **sources):
+async def serving_here(pages=512, image_hosts=(), weights="int8", **sources):
     async with contextlib.AsyncExitStack() as stack:
         evaluation = Evaluation(Path(stack.enter_context(tempfile.TemporaryDirectory())), ROOMY, "test")
         stack.push_async_callback(evaluation.close)
         node, device = Node("test", sources, evaluation.record), GatedDevice()
         await stack.enter_async_context(node.running_on(device))
         for name, source in sources.items():
-            await node.add(name, read_source(str(source), "int8", 2).load(pages))
+            await node.add(name, read_source(str(source), weights, 2).load(pages))
         stack.push_async_callback((gate := Gate(node, KEY, image_hosts)).close)
         grpc_port = (grpc_server := make_server(gate)).add_insecure_port("127.0.0.1:0")
         await grpc_server.start()

@@ -2,11 +2,12 @@
 
 from aiohttp import web
 
-from substrate.api import exchange, health, rerank, traces, vision
+from substrate.api import act, exchange, health, rerank, traces, vision
 from substrate.api.exchange import inference
 from substrate.api.gate import Gate
 from substrate.api.open_inference import rest
 from substrate.api.openai import audio, chat, completions, embeddings, models
+from substrate.api.openpi.socket import serve_robot
 from substrate.core.requests import MAX_BODY_BYTES, ROUTES
 from substrate.evaluation.evaluation import Evaluation
 
@@ -29,6 +30,8 @@ def make_app(gate: Gate, evaluation: Evaluation) -> web.Application:
             web.post("/v1/audio/translations", inference("transcribe", audio.translate)),
             web.post(ROUTES["detect"], inference("detect", vision.detect)),
             web.post(ROUTES["segment"], inference("segment", vision.segment)),
+            web.post(ROUTES["act"], inference("act", act.act)),
+            web.get("/v1/openpi/{model:.+}", serve_robot),
             *rest.routes(),
             web.get("/v1/traces", traces.list_traces),
             web.post("/v1/traces/fallbacks", traces.report_fallbacks),

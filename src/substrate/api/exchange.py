@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -106,4 +107,13 @@ def decode_json(body: bytes, shape: type[T]) -> T:
     except RecursionError:
         raise RequestError("the body's JSON is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeError) as error:
+        _refuse_nan(body, error)
         raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
+
+
+def _refuse_nan(body: bytes, error: Exception) -> None:
+    """Python's own encoder writes NaN and Infinity, which JSON lacks. The nearest key before one is its field."""
+    if (byte := re.search(r"\(byte (\d+)\)", str(error))) and body.startswith((b"NaN", b"Inf"), at := int(byte[1])):
+        keys = re.findall(rb'"(\w+)"\s*:', body[max(at - 2**16, 0) : at])
+        field = keys[-1].decode() if keys else None
+        raise RequestError(f"{field or 'the body'} has a value that is not finite, at byte {at}", param=field) from None

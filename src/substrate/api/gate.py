@@ -93,7 +93,7 @@ class Gate:
 
     def _tenant_of(self, authorization: str) -> str:
         scheme, _, key = authorization.partition(" ")
-        if scheme.lower() != "bearer" or not key.strip():
+        if scheme.lower() not in ("bearer", "api-key") or not key.strip():
             raise RequestError("send a key, as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
         if not hmac.compare_digest(key.strip().encode(errors="surrogateescape"), self._admin_key.encode()):
             raise RequestError("the key is wrong", status=401, code="invalid_api_key")

@@ -30,7 +30,7 @@ class Fetcher:
         try:
             return await self._with_files(request, answer)
         except RequestError as error:
-            error.param = "messages" if request.kind == "generate" else "image"
+            error.param = {"generate": "messages", "act": "images"}.get(request.kind, "image")
             raise
 
     async def _with_files(self, request: Request[Event], answer: Answer[Any]) -> Request[Event]:

@@ -40,6 +40,7 @@ class Span:
     features: NDArray[Any] | None = None  # one row for each token
     memory: object = None  # from `Program.new_memory`
     second_segment: int = 2**31 - 1  # the position at which the second text of a pair begins
+    recalled: int = 0  # the filled rows of a memory that is partly filled
 
 
 @dataclass(frozen=True, slots=True)

@@ -117,6 +117,7 @@ class _Terminal:
         if kinds:
             name, kind = next(iter(kinds.items()))
             path = f"/v2/models/{quote(name)}" if kind == "infer" else ROUTES[kind]
+            path = f"/v1/models/{quote(name)}" if kind == "act" else path
             print(f'Try:\n  curl {self._url}{path} -H "Authorization: Bearer {self._key}" {_example(name, kind)}')
         sys.stdout.flush()
 

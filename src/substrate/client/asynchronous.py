@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -13,6 +13,7 @@ from substrate.client.attempt import Attempt, as_pieces
 from substrate.client.media import Media
 from substrate.client.service import Service
 from substrate.client.vision import Mask
+from substrate.core.acting import Actions
 from substrate.core.budget import Budget
 from substrate.core.errors import SubstrateError
 from substrate.core.vision import Detection
@@ -142,6 +143,19 @@ class AsyncClient:
         **options: Unpack[calls.SegmentOptions],
     ) -> list[Mask] | T:
         return await self._ask(lambda: calls.segment(model, image, options), budget_ms, fallback)
+
+    async def act(
+        self,
+        model: str,
+        task: str,
+        state: Iterable[float],
+        images: Mapping[str, Media],
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        **options: Unpack[calls.ActOptions],
+    ) -> Actions | T:
+        return await self._ask(lambda: calls.act(model, task, state, images, options), budget_ms, fallback)
 
     async def close(self) -> None:
         await self._service.close()

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import secrets
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 from substrate.client.media import Media, audio_file, image_url
 from substrate.client.vision import Mask
+from substrate.core.acting import Actions
 from substrate.core.errors import RequestError
 from substrate.core.requests import ROUTES
 from substrate.core.vision import Detection
@@ -47,6 +49,12 @@ class SegmentOptions(TypedDict, total=False):
     points: Iterable[Any] | None
     boxes: Iterable[Sequence[float] | Detection] | None
     points_per_side: int | None
+
+
+class ActOptions(TypedDict, total=False):
+    seed: int | None
+    noise: Iterable[Iterable[float]] | None
+    robot: str | None
 
 
 class Ranked(NamedTuple):
@@ -125,6 +133,17 @@ def segment(model: str, image: Media, options: SegmentOptions) -> Call[list[Mask
     _check_keywords(options, SegmentOptions.__optional_keys__)
     fields = {name: _plain(value) for name, value in options.items()}
     return Call(model, ROUTES["segment"], _json(model=model, image=image_url(image, "image"), **fields), read)
+
+
+def act(
+    model: str, task: str, state: Iterable[float], images: Mapping[str, Media], options: ActOptions
+) -> Call[Actions]:
+    _check_keywords(options, ActOptions.__optional_keys__)
+    if not all(map(math.isfinite, values := _plain(state))):
+        raise RequestError("the state has a value that is not finite", param="state")
+    urls = {camera: image_url(image, f"images.{camera}") for camera, image in images.items()}
+    body = _json(model=model, task=task, state=values, images=urls, **{k: _plain(v) for k, v in options.items()})
+    return Call(model, ROUTES["act"], body, lambda reply: [list(map(float, action)) for action in reply["actions"]])
 
 
 def _plain(value: Any) -> Any:

@@ -8,7 +8,7 @@ import asyncio
 import functools
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar, Unpack, overload
 
 import httpx
@@ -18,6 +18,7 @@ from substrate.client.attempt import Attempt, as_pieces
 from substrate.client.media import Media
 from substrate.client.service import Service
 from substrate.client.vision import Mask
+from substrate.core.acting import Actions
 from substrate.core.budget import Budget
 from substrate.core.errors import SubstrateError
 from substrate.core.vision import Detection
@@ -153,6 +154,20 @@ class Client:
     ) -> list[Mask] | T:
         """One mask for the object that `points` mark, or one for each of `boxes`; with neither, the whole scene's."""
         return self._ask(lambda: calls.segment(model, image, options), budget_ms, fallback)
+
+    def act(
+        self,
+        model: str,
+        task: str,
+        state: Iterable[float],
+        images: Mapping[str, Media],
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        **options: Unpack[calls.ActOptions],
+    ) -> Actions | T:
+        """A chunk of actions, in the robot's units. `ControlLoop` turns chunks into one action a tick."""
+        return self._ask(lambda: calls.act(model, task, state, images, options), budget_ms, fallback)
 
     def close(self) -> None:
         self._wait(self._service.close())

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from substrate.core.errors import BudgetError, RequestError, SubstrateError, UnavailableError
+from substrate.core.errors import SUPERSEDED, BudgetError, RequestError, SubstrateError, UnavailableError
 
 DEFAULT_BASE_URL = "http://127.0.0.1:8000"
 
@@ -97,7 +97,7 @@ def _error(body: Mapping[str, Any], status: int) -> SubstrateError:
         kind = BudgetError
     elif status in (502, 503, 504):
         kind = UnavailableError
-    elif status < 500:
+    elif status < 500 and code != SUPERSEDED:
         kind = RequestError
     error = kind(message, status=status, code=code, param=body.get("param"))
     if isinstance(error, BudgetError):

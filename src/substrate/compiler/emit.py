@@ -45,7 +45,17 @@ def emit(plan: Plan, instruction_set: str) -> str:
 
 def _limits(plan: Plan) -> str:
     limits = plan.limits
-    names = "max_rows", "max_spans", "max_draws", "context", "tokens", "fold", "decodes", "needs_features"
+    names = (
+        "max_rows",
+        "max_spans",
+        "max_draws",
+        "context",
+        "tokens",
+        "fold",
+        "decodes",
+        "needs_features",
+        "max_recalled",
+    )
     values = {name: int(getattr(limits, name)) for name in names}
     values |= {"logits": plan.output.width if plan.output else 0, "needs_memory": int(limits.memory_bytes > 0)}
     return ", ".join(f".{name} = {value}" for name, value in values.items())
@@ -89,8 +99,8 @@ class _KernelWriter:
         match tensor.op:
             case lower.Matmul(matrix):
                 return f"matmul({out}, {self._matrix(matrix)}, {self._buffer(x)}, t);"
-            case lower.Attend(layer, sharing, scale, causal):
-                queries, how = f"{self._rows_of(x)}, {x.fold}", f"{sharing}, {_float(scale)}, {int(causal)}"
+            case lower.Attend(layer, sharing, scale, sight):
+                queries, how = f"{self._rows_of(x)}, {x.fold}", f"{sharing}, {_float(scale)}, SEE_{sight.upper()}"
                 return f"attend({out}, step, {self._layer(layer)}, {queries}, {how}, t);"
         raise TypeError(f"no kernel for {tensor.op}")
 
@@ -109,10 +119,13 @@ class _KernelWriter:
                     "segment": f"{place}.position >= {place}.span->second_segment",
                 }
                 return f"embed({out}, {self._matrix(table)}, {index[by]});"
-            case ops.Angles(frequencies, gain), []:
-                return f"angles({out}, {_floats(frequencies)}, {_float(gain)}, {place}.position, {n});"
-            case ops.Features(), []:
-                return f"features({out}, {place}, {n});"
+            case ops.Angles(frequencies, gain, after_memory), []:
+                position = f"{place}.position" + (f" + {place}.span->recalled" if after_memory else "")
+                return f"angles({out}, {_floats(frequencies)}, {_float(gain)}, {position}, {n});"
+            case ops.Features(first, of), []:
+                return f"features({out}, {place}, {first}, {of}, {n});"
+            case ops.Join(), [left, right]:
+                return f"join({out}, {self._row(left)}, {left.width}, {self._row(right)}, {right.width});"
             case ops.Pixels(scales, shifts), []:
                 return f"pixels({out}, {place}, {_floats(scales)}, {_floats(shifts)}, {len(scales)}, {n});"
             case lower.Select(), [x]:
@@ -132,6 +145,8 @@ class _KernelWriter:
                 return f"{type(tensor.op).__name__.lower()}({out}, {', '.join(map(self._slice, inputs))}, {n});"
             case ops.Gelu(by_tanh):
                 return f"gelu({out}, {x}, {int(by_tanh)}, {n});"
+            case ops.Scale(factor):
+                return f"scale({out}, {x}, {_float(factor)}, {n});"
             case ops.Tanh():
                 return f"hyperbolic_tangent({out}, {x}, {n});"
             case ops.Bias(vector):

@@ -72,7 +72,7 @@ def fuse(tensors: list[Tensor]) -> list[list[Kernel]]:
 
 def _read_whole(tensor: Tensor) -> tuple[Tensor, ...]:
     """The inputs of which it needs more than the same rows and columns."""
-    if is_tile_wide(tensor) or isinstance(tensor.op, lower.Select | ops.Window | ops.Pool):
+    if is_tile_wide(tensor) or isinstance(tensor.op, lower.Select | ops.Window | ops.Pool | ops.Join):
         return tensor.inputs
     return tensor.inputs[1:] if isinstance(tensor.op, ops.Rotate) else ()
 

@@ -19,6 +19,7 @@ class Limits:
     features: tuple[str, int] | None  # the type and the width of the rows that come with a sequence
     needs_features: bool
     memory_bytes: int  # of each sequence's cross-attention
+    max_recalled: int  # the most filled rows that a sequence's memory may have, if it must say how many; or 0
 
     @property
     def max_spans(self) -> int:
@@ -35,6 +36,11 @@ def limits_of(graph: ops.Graph) -> Limits:
     tables = [x.op.table.shape[0] for x in tensors if isinstance(x.op, ops.Embed) and x.op.by == "token"]
     given = next((x for x in tensors if isinstance(x.op, ops.Features | ops.Pixels | ops.Overlay)), None)
     memories = [x.op.memory for x in tensors if isinstance(x.op, ops.Memorize | ops.Recall)]
+    partial = [x.op.memory.rows for x in tensors if isinstance(x.op, ops.Recall) and x.op.memory.partly_filled]
+    features = None
+    if given:
+        width = given.op.of if isinstance(given.op, ops.Features) else given.width
+        features = "uint8" if isinstance(given.op, ops.Pixels) else "float32", width
     return Limits(
         decodes=graph.decodes,
         context=graph.context,
@@ -42,7 +48,8 @@ def limits_of(graph: ops.Graph) -> Limits:
         max_draws=MAX_DRAWS if graph.decodes else 0,
         tokens=min(tables, default=1),
         fold=math.lcm(*(x.fold for x in tensors if x.fold)),
-        features=("uint8" if isinstance(given.op, ops.Pixels) else "float32", given.width) if given else None,
+        features=features,
         needs_features=bool(given and not given.inputs),
         memory_bytes=sum(map(memory_bytes, memories)),
+        max_recalled=min(partial) - graph.context if partial else 0,
     )

@@ -6,6 +6,7 @@ sampled, and whatever follows its last attention is computed only for the rows t
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Literal
 
 from substrate.compiler.formats import GROUP, PAGE_ROWS, PANEL, cache_bytes, groups_of, round_up
 from substrate.graph import ops
@@ -73,7 +74,7 @@ class Attend(Op):
     layer: CacheLayer
     sharing: int  # query heads for each KV head
     scale: float
-    causal: bool
+    sight: ops.Sight | Literal["memory", "recalled"]  # all of a memory, or the part that is filled
 
 
 @dataclass(frozen=True)
@@ -115,15 +116,18 @@ def lower(graph: ops.Graph, bits: int) -> Lowered:
                 (x,), op = inputs, Matmul(matrix(weight, precise))
                 prepare = Pad() if op.matrix.bits == 16 else Quantize()
                 inputs = (prepared.setdefault((x, prepare), x.then(prepare)),)
-            case ops.Attention(head_size, scale, causal):
+            case ops.Attention(head_size, scale, sight):
                 queries, keys, values = inputs
                 # An encoder is done with a layer's keys when the layer ends, so all layers use the same place.
                 layer = CacheLayer(page_bytes if graph.decodes else 0, head_size)
                 page_bytes = max(page_bytes, layer.offset + cache_bytes(keys.width, head_size))
-                op = Attend(layer, queries.width // keys.width, scale, causal)
+                op = Attend(layer, queries.width // keys.width, scale, sight)
                 inputs = (queries, *_write(layer, keys, values))
             case ops.Recall(memory, scale):
-                op = Attend(_layer_of(memory), tensor.width // memory.width, scale, causal=False)
+                (queries, *own), layer = inputs, _layer_of(memory)
+                of_memory: Literal["memory", "recalled"] = "recalled" if memory.partly_filled else "memory"
+                op = Attend(layer, tensor.width // memory.width, scale, "earlier" if own else of_memory)
+                inputs = (queries, *_write(layer, *own)) if own else inputs
             case ops.Memorize(memory):
                 inputs = _write(_layer_of(memory), *inputs)
         lowered[tensor] = dataclasses.replace(tensor, op=op, inputs=inputs)

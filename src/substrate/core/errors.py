@@ -1,5 +1,7 @@
 """Every error that Substrate means to raise. The server sends them, and the SDK raises them again."""
 
+SUPERSEDED = "superseded"  # the code for a request that a newer one has replaced, which is nobody's mistake
+
 
 class SubstrateError(Exception):
     """`status` and `code` are those of the HTTP API; `param` names the request's field that is at fault."""

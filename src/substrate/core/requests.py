@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Literal, Self, TypeVar
 
-Kind = Literal["generate", "embed", "rerank", "transcribe", "detect", "segment", "infer"]
+Kind = Literal["generate", "embed", "rerank", "transcribe", "detect", "segment", "infer", "act"]
 
 ROUTES: dict[Kind, str] = {
     "generate": "/v1/chat/completions",
@@ -14,6 +14,7 @@ ROUTES: dict[Kind, str] = {
     "detect": "/v1/vision/detect",
     "segment": "/v1/vision/segment",
     "infer": "/v2/models/NAME/infer",
+    "act": "/v1/act",
 }
 
 MAX_BODY_BYTES = 64 * 2**20
@@ -33,6 +34,11 @@ class Request(Generic[Event]):
 
     kind: ClassVar[Kind]
     model: str
+
+    @property
+    def line(self) -> str | None:
+        """A newer request in the same line replaces this one, if no step has begun on it."""
+        return None
 
     @property
     def images(self) -> list[Image]:

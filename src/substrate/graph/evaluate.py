@@ -40,13 +40,14 @@ def _begin(tensor: ops.Tensor, read: Read, given: Given) -> Any:
         case ops.Embed(table, by, offset):
             index = {"token": given.tokens, "position": positions, "segment": positions >= given.second_segment}[by]
             return read(table)[np.asarray(index, int) + offset]
-        case ops.Features():
-            return given.features
+        case ops.Features(first):
+            return np.asarray(given.features)[:, first : first + tensor.width]
         case ops.Pixels(scales, shifts):
             return (np.reshape(np.asarray(given.features), (-1, len(scales))) * scales + shifts).reshape(
                 -1, tensor.width
             )
-        case ops.Angles(frequencies, gain):
+        case ops.Angles(frequencies, gain, after_memory):
+            positions += len(next(iter(given.memories.values()))[0]) if after_memory else 0
             turns = np.outer(positions.astype(np.float32), np.array(frequencies, np.float32))
             return np.hstack([np.cos(turns), np.sin(turns)]) * gain
     raise TypeError(f"{tensor.op} needs inputs")
@@ -79,17 +80,23 @@ def _apply(op: ops.Op, inputs: list[Floats], read: Read, given: Given) -> Any:
             return a + b
         case ops.Multiply(), [a, b]:
             return a * b
+        case ops.Scale(factor), [x]:
+            return x * factor
+        case ops.Join(), [left, right]:
+            return np.hstack([left, right])
         case ops.Rotate(), [x, by]:
             cos, sin = np.split(by[:, None, :], 2, axis=2)
             a, b = np.split(x.reshape(len(x), -1, by.shape[1]), 2, axis=2)
             return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(x.shape)
-        case ops.Attention(head_size, scale, causal), [queries, keys, values]:
-            return _attend(queries * scale, keys, values, head_size, causal)
+        case ops.Attention(head_size, scale, sight), [queries, keys, values]:
+            shared = {"all": len(keys), "earlier": 0, "segments": given.second_segment}[sight]
+            return _attend(queries * scale, keys, values, head_size, shared)
         case ops.Memorize(memory), [keys, values]:
             given.memories[memory] = keys, values
             return keys
-        case ops.Recall(memory, scale), [queries]:
-            return _attend(queries * scale, *given.memories[memory], memory.head_size, causal=False)
+        case ops.Recall(memory, scale), [queries, *own]:
+            keys, values = (np.vstack([left, *own[i : i + 1]]) for i, left in enumerate(given.memories[memory]))
+            return _attend(queries * scale, keys, values, memory.head_size, len(given.memories[memory][0]))
         case ops.Window(size, stride, before), [x]:
             padded = np.pad(x, [(before, size), (0, 0)])
             return np.hstack([padded[i : i + len(x) : stride] for i in range(size)])
@@ -98,11 +105,13 @@ def _apply(op: ops.Op, inputs: list[Floats], read: Read, given: Given) -> Any:
     raise TypeError(f"{op} has no meaning for {len(inputs)} inputs")
 
 
-def _attend(queries: Floats, keys: Floats, values: Floats, head_size: int, causal: bool) -> Floats:
+def _attend(queries: Floats, keys: Floats, values: Floats, head_size: int, shared: int) -> Floats:
+    """All queries see the first `shared` keys. Of the others, which end with the queries' own, each sees no later."""
+    visible = np.tri(len(queries), len(keys), len(keys) - len(queries), bool) | (np.arange(len(keys)) < shared)
     kv_heads = keys.shape[1] // head_size
     # [KV heads, query heads that share one, rows, head size]
     q, k, v = (x.reshape(len(x), kv_heads, -1, head_size).transpose(1, 2, 0, 3) for x in (queries, keys, values))
-    scores = np.where(np.tri(len(keys), dtype=bool) if causal else True, q @ k.swapaxes(2, 3), -np.inf)
+    scores = np.where(visible, q @ k.swapaxes(2, 3), -np.inf)
     weights = np.exp(scores - scores.max(axis=3, keepdims=True))
     mixed: Floats = weights @ v / weights.sum(axis=3, keepdims=True)
     return mixed.transpose(2, 0, 1, 3).reshape(queries.shape)

@@ -30,9 +30,17 @@ def add_segments(x: Tensor, name: str, count: int) -> Tensor:
     return x + Tensor(ops.Embed(Weight(f"{name}.weight", (count, x.width)), "segment"), (), x.width)
 
 
-def features(width: int) -> Tensor:
-    """Rows of floats that come with the sequence."""
-    return Tensor(ops.Features(), (), width)
+def features(width: int, first: int = 0, of: int | None = None) -> Tensor:
+    """Rows of floats that come with the sequence; or, if those are `of` wide, some of their columns."""
+    return Tensor(ops.Features(first, of or width), (), width)
+
+
+def join(left: Tensor, right: Tensor) -> Tensor:
+    return left.then(ops.Join(), right, width=left.width + right.width)
+
+
+def scale(x: Tensor, factor: float) -> Tensor:
+    return x.then(ops.Scale(factor))
 
 
 def pixels(count: int, means: Sequence[float], deviations: Sequence[float]) -> Tensor:
@@ -87,9 +95,12 @@ def tanh(x: Tensor) -> Tensor:
     return x.then(ops.Tanh())
 
 
-def angles(frequencies: Sequence[float], gain: float = 1.0) -> Tensor:
-    """The cosines, then the sines, of each row's position times each frequency."""
-    return Tensor(ops.Angles(tuple(frequencies), gain), (), 2 * len(frequencies))
+def angles(frequencies: Sequence[float], gain: float = 1.0, *, after_memory: bool = False) -> Tensor:
+    """The cosines, then the sines, of each row's position times each frequency.
+
+    Positions `after_memory` go on from where the sequence that filled the memory ended.
+    """
+    return Tensor(ops.Angles(tuple(frequencies), gain, after_memory), (), 2 * len(frequencies))
 
 
 def rotate(x: Tensor, by: Tensor) -> Tensor:
@@ -99,11 +110,11 @@ def rotate(x: Tensor, by: Tensor) -> Tensor:
     return x.then(ops.Rotate(), by)
 
 
-def attention(queries: Tensor, keys: Tensor, values: Tensor, head_size: int, *, causal: bool) -> Tensor:
+def attention(queries: Tensor, keys: Tensor, values: Tensor, head_size: int, sight: ops.Sight) -> Tensor:
     """Attention within each sequence. With fewer key heads, neighbouring query heads share one."""
     if keys.width != values.width or keys.width % head_size or queries.width % keys.width:
         raise ValueError(f"queries of width {queries.width} cannot share keys of width {keys.width}")
-    return queries.then(ops.Attention(head_size, head_size**-0.5, causal), keys, values)
+    return queries.then(ops.Attention(head_size, head_size**-0.5, sight), keys, values)
 
 
 def memorize(keys: Tensor, values: Tensor, memory: Memory) -> Tensor:
@@ -111,9 +122,10 @@ def memorize(keys: Tensor, values: Tensor, memory: Memory) -> Tensor:
     return keys.then(ops.Memorize(memory), values)
 
 
-def recall(queries: Tensor, memory: Memory) -> Tensor:
-    """The decoder's half: every query attends to all of the memory."""
-    return queries.then(ops.Recall(memory, memory.head_size**-0.5))
+def recall(queries: Tensor, memory: Memory, own: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """The decoder's half: every query attends to all of the memory, and to those of its `own` keys and values that
+    are not later. A partly filled memory has room for them."""
+    return queries.then(ops.Recall(memory, memory.head_size**-0.5), *own or ())
 
 
 def window(x: Tensor, size: int, stride: int = 1, before: int = 0) -> Tensor:

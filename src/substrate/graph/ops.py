@@ -12,6 +12,8 @@ from typing import Literal
 PER_SEQUENCE = 0
 
 Pooling = Literal["first", "last", "mean", "mean_sqrt", "weighted_mean", "max"]
+# What a row attends to. With "segments", the first segment sees all of itself, and the second what is earlier.
+Sight = Literal["all", "earlier", "segments"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Embed(Op):
 
 @dataclass(frozen=True)
 class Features(Op):
-    pass
+    first: int
+    of: int  # the width of the rows that come
 
 
 @dataclass(frozen=True)
@@ -112,9 +115,20 @@ class Multiply(Op):
 
 
 @dataclass(frozen=True)
+class Scale(Op):
+    factor: float
+
+
+@dataclass(frozen=True)
+class Join(Op):
+    pass
+
+
+@dataclass(frozen=True)
 class Angles(Op):
     frequencies: tuple[float, ...]
     gain: float
+    after_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,7 +140,7 @@ class Rotate(Op):
 class Attention(Op):
     head_size: int
     scale: float
-    causal: bool
+    sight: Sight
 
 
 @dataclass(frozen=True)
@@ -137,6 +151,7 @@ class Memory:
     rows: int
     width: int
     head_size: int
+    partly_filled: bool = False  # each sequence says how many rows its encoder left
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ _SMALL_FILES = [
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "1_Pooling/config.json",
+    "policy_preprocessor.json",
+    "policy_postprocessor.json",
     _INDEX,
 ]
 
@@ -52,6 +54,10 @@ class Checkpoint:
 
     def __str__(self) -> str:
         return self.source
+
+    def named_by_config(self, source: str) -> "Checkpoint":
+        """Another checkpoint that this one builds on. It may lie in this one's folder."""
+        return Checkpoint.open(str(self.folder / source) if source and (self.folder / source).is_dir() else source)
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -90,12 +96,17 @@ class Checkpoint:
     def weight_files(self, progress: Progress) -> list[Path]:
         """Downloads them if it has to."""
         names = self._shards() if self.has(_INDEX) and not self.has("model.safetensors") else ["model.safetensors"]
-        for name in names:
-            if self.revision and not self.has(name):
-                hub.fetch_file(self.source, self.revision, name, progress)
-            if not self.has(name):
-                raise SetupError(f"{self}: {name} is missing; weights are read from safetensors files only")
-        return [self.folder / name for name in names]
+        return [self.fetch(name, progress) for name in names]
+
+    def fetch(self, name: str, progress: Progress = silent) -> Path:
+        """One of its safetensors files."""
+        if name != Path(name).name:
+            raise SetupError(f"{self}: {name} is not in its folder")
+        if self.revision and not self.has(name):
+            hub.fetch_file(self.source, self.revision, name, progress)
+        if not self.has(name):
+            raise SetupError(f"{self}: {name} is missing; weights are read from safetensors files only")
+        return self.folder / name
 
     def _parse(self, name: str) -> object:
         try:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from substrate.core.requests import Kind
-from substrate.graph.ops import Graph
+from substrate.graph.ops import Graph, Weight, weights_of
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,13 @@ class Network:
     kind: Kind
     graph: Graph
     media_encoder: Graph | None = None  # turns images or audio into what `graph` reads
+    prefix_encoder: Graph | None = None  # between the two, for a policy
+    other_weights: tuple[Weight, ...] = ()  # which are in no graph
 
     @property
     def graphs(self) -> list[Graph]:
-        return [self.graph, self.media_encoder] if self.media_encoder else [self.graph]
+        return [graph for graph in (self.graph, self.media_encoder, self.prefix_encoder) if graph]
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [*weights_of(*self.graphs), *self.other_weights]

@@ -44,11 +44,12 @@ class Tensors:
                 raise SetupError(f"{checkpoint}: {weight.name} has shape {shape}; config.json implies {weight.shape}")
             if dtype not in ("BF16", "F16", "F32"):
                 raise SetupError(f"{checkpoint}: {weight.name} is {dtype}; weights must be BF16, F16 or F32")
-        # Spare tensors are common and harmless, but one that differs from a needed one by its number is a layer.
-        used = set(self._names.values())
-        kinds = {re.sub(r"\d+", "N", name) for name in used}
-        if spare := next((name for name in found if name not in used and re.sub(r"\d+", "N", name) in kinds), None):
-            raise SetupError(f"{checkpoint}: it holds {spare}, but config.json has fewer layers")
+        # Spare tensors are common and harmless, but one in a layer that nothing uses shows a wrong config.
+        layers = set(filter(None, map(_layer_of, self._names.values())))
+        kinds = {re.sub(r"\d+", "N", name) for name in self._names.values()}
+        for name in found:
+            if re.sub(r"\d+", "N", name) in kinds and _layer_of(name) not in (*layers, None):
+                raise SetupError(f"{checkpoint}: it holds {name}, but config.json has fewer layers")
 
     def read(self, weight: Weight, start: int = 0, rows: int | None = None) -> NDArray[np.float32]:
         end = weight.shape[0] if rows is None else min(start + rows, weight.shape[0])
@@ -58,6 +59,10 @@ class Tensors:
         if not np.abs(values).max() < _LARGEST:
             raise SetupError(f"{self._checkpoint}: {weight.name} is damaged: it holds NaN, infinite or huge values")
         return np.moveaxis(values, 1, -1).reshape(len(values), -1) if values.ndim > 2 else values
+
+
+def _layer_of(name: str) -> str | None:
+    return found[0] if (found := re.match(r".*?\.\d+\.", name)) else None
 
 
 def _spellings(name: str) -> list[str]:

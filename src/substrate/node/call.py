@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from substrate.core.clock import now_ms
-from substrate.core.errors import BudgetError, RequestError, SubstrateError
+from substrate.core.errors import SUPERSEDED, BudgetError, RequestError, SubstrateError
 from substrate.core.traces import MAX_NAME_LENGTH, Outcome, Trace
 from substrate.node.answer import Answer
 
@@ -62,6 +62,8 @@ class Call:
 
     def _outcome(self, error: Exception | None, latency_ms: float) -> Outcome:
         answer, budget_ms = self.answer, self.answer.budget.budget_ms
+        if getattr(error, "code", None) == SUPERSEDED:
+            return "cancelled"
         if isinstance(error, RequestError):
             return "invalid"
         if isinstance(error, SubstrateError) and error.code in _REFUSALS:

@@ -10,11 +10,12 @@ from substrate.compiler.formats import BITS, PAGE_ROWS, WeightFormat, round_up
 from substrate.compiler.pipeline import Compiled, compile_program
 from substrate.compiler.plan import Plan, plan_program
 from substrate.core.progress import Progress, silent
-from substrate.graph.ops import weights_of
 from substrate.models.architectures import build_network
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.network import Network
 from substrate.models.tensors import Tensors
+from substrate.tasks.act.model import Policy
+from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.contract import Model
 from substrate.tasks.embed.model import EmbeddingModel, Reranker
 from substrate.tasks.embed.texts import TextReader
@@ -75,7 +76,7 @@ class Blueprint:
         return least, max(_USEFUL_CACHE_TOKENS // PAGE_ROWS, whole + 1)
 
     def compile(self, progress: Progress = silent) -> list[Compiled]:
-        tensors = Tensors(self.checkpoint, weights_of(*self.network.graphs), progress)
+        tensors = Tensors(self.checkpoint, self.network.weights, progress)
         return [compile_program(plan, tensors, progress=progress) for plan in self.plans]
 
     def load(self, cache_pages: int, progress: Progress = silent) -> Model:
@@ -97,6 +98,8 @@ class Blueprint:
                 return EmbeddingModel, TextReader(checkpoint, limits)
             case "rerank":
                 return Reranker, TextReader(checkpoint, limits)
+            case "act":
+                return Policy, ObservationReader(checkpoint)
             case "transcribe":
                 return SpeechModel, Grammar(checkpoint, limits.tokens)
         raise TypeError(f"no compiled model can {self.network.kind}")

@@ -4,19 +4,20 @@ import asyncio
 import contextlib
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from substrate.backends.contract import Device
 from substrate.core.budget import Budget
-from substrate.core.errors import BudgetError, RequestError, UnavailableError
+from substrate.core.errors import SUPERSEDED, BudgetError, RequestError, SubstrateError, UnavailableError
 from substrate.core.requests import ROUTES, Event, Kind, Request
 from substrate.core.traces import Trace
 from substrate.node import promises
 from substrate.node.answer import Answer
 from substrate.node.call import Call
 from substrate.node.worker import Worker
-from substrate.tasks.contract import Caller, Model
+from substrate.tasks.contract import Caller, Job, Model
 
 # Takes a trace, and the `traceparent` of its request. It must return at once.
 Record = Callable[[Trace, str | None], None]
@@ -38,6 +39,7 @@ class Node:
         self.residents: dict[str, Resident] = {}
         self._loading = set(expected)
         self._worker: Worker | None = None
+        self._lines: dict[Answer[Any], tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and line
         self._in_flight = 0
         self._idle = asyncio.Event()
         self._draining = False
@@ -103,6 +105,7 @@ class Node:
             if self._worker:
                 self._worker.cancel(call.answer)
             asyncio.get_running_loop().call_soon(self._record, trace, call.traceparent)  # after the reply has left
+            self._lines.pop(call.answer, None)
             self._in_flight -= 1
             self._idle.set()
 
@@ -120,13 +123,14 @@ class Node:
         model, answer, worker = self.model_for(call, request, budget), call.answer, self._worker
         assert worker
         engine = model.engines[0]
-        caller = Caller(
-            answer.emit,
-            answer.usage,
-            budget.streamed,
-            lambda jobs: worker.foresee(engine, jobs, answer),
-            answer.end_with,
-        )
+        if request.line:
+            self._lines[answer] = call.tenant, request.model, request.line
+
+        def foresee(jobs: Sequence[Job]) -> None:
+            self._replace_older(answer, worker)  # now that it is known to be valid
+            worker.foresee(engine, jobs, answer)
+
+        caller = Caller(answer.emit, answer.usage, budget.streamed, foresee, answer.end_with)
         while True:
             try:
                 async with promises.reading_in_time(answer):
@@ -137,6 +141,15 @@ class Node:
                 if not (lighter := request.lighter()):
                     raise
                 request = lighter
+
+    def _replace_older(self, newest: Answer[Any], worker: Worker) -> None:
+        line = self._lines.get(newest)
+        for answer, other in self._lines.items() if line else ():
+            if answer is newest:
+                return
+            if other == line and not worker.has_begun(answer):
+                message = "a newer observation from the same robot has replaced this one"
+                worker.cancel(answer, SubstrateError(message, status=409, code=SUPERSEDED))
 
     async def drain(self) -> None:
         """Refuses new requests, and waits for those that are running."""

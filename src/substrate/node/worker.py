@@ -84,6 +84,10 @@ class Worker:
             self._tick()
             self._wake.set()
 
+    def has_begun(self, answer: Answer[Any]) -> bool:
+        in_step = any(job in plan.turns for job in self._jobs.get(answer, ()) for plan in self._batches)
+        return in_step or answer.compute_ms > 0
+
     def fail_all(self, reason: str) -> None:
         self.fault = reason
         for answer in list(self._jobs):
@@ -108,6 +112,8 @@ class Worker:
     def _ask(self, jobs: Sequence[Job], answer: Answer[Any]) -> Asked[Job]:
         if self.fault:
             raise UnavailableError(self.fault)
+        if answer.error:  # it was replaced while it was being read
+            raise answer.error
         due_ms, asked = promises.last_moment_ms(answer, jobs), {}
         for job in jobs:
             if answer.budget.promised:

@@ -34,10 +34,13 @@ class EncoderBatch:
         each = len(output) // max(sum(map(len, self.spans.values())), 1)  # every sequence gives as many rows
         for job, spans in self.spans.items():
             own, output = output[: len(spans) * each], output[len(spans) * each :]
-            if not np.isfinite(own).all():
-                failures[job] = SubstrateError("the model's output is not finite; its weights may be damaged")
-            elif spans:
-                job.commit_errand(own)
+            try:
+                if not np.isfinite(own).all():
+                    raise SubstrateError("the model's output is not finite; its weights may be damaged")
+                if spans:
+                    job.commit_errand(own)
+            except SubstrateError as error:
+                failures[job] = error.with_traceback(None)
         return failures
 
 
@@ -77,7 +80,12 @@ class _Probe(Job):
         def span(rows: int) -> Span:
             features = self._program.limits.features
             given = np.ones((rows, features[1]), features[0]) if features else None
-            return Span([0] * rows, features=given, memory=self._program.new_memory())
+            return Span(
+                [0] * rows,
+                features=given,
+                memory=self._program.new_memory(),
+                recalled=self._program.limits.max_recalled,
+            )
 
         return list(map(span, self._lengths))
 

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.onnx.messages import Feed, as_array, as_tensor
+from substrate.backends.arrays import as_array, as_tensor
+from substrate.backends.onnx.messages import Feed
 from substrate.backends.onnx.program import OnnxProgram, OnnxStep
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SubstrateError

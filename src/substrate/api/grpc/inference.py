@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from substrate.api.act import ActParameters
 from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.grpc.schema import checked, fields_of
 from substrate.api.openai.audio import AudioParameters
@@ -136,6 +137,16 @@ async def _segment(rpc: Rpc, message: Any) -> object:
     return response
 
 
+async def _act(rpc: Rpc, message: Any) -> object:
+    fields = {"task": "", "state": []} | _fields(rpc, message)
+    images = {each.camera: {"shape": list(each.shape), "data": each.data} for each in message.images}
+    if len(images) < len(message.images):
+        raise RequestError("a camera is given twice", param="images")
+    body = checked(fields | {"images": images, "noise": [list(x.values) for x in message.noise] or None}, ActParameters)
+    actions = await rpc.gate.result(rpc.call, body.to_request(), rpc.budget(body.budget_ms))
+    return {"actions": [{"values": action} for action in actions]}
+
+
 def _fields(rpc: Rpc, message: Any) -> dict[str, Any]:
     rpc.call.model = message.model or None
     return fields_of(message)
@@ -165,4 +176,5 @@ METHODS = {
     "TranscribeStream": Method(_transcribe_stream, "transcribe"),
     "Detect": Method(_detect, "detect"),
     "Segment": Method(_segment, "segment"),
+    "Act": Method(_act, "act"),
 }

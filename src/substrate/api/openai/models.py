@@ -4,6 +4,7 @@ from aiohttp import web
 
 from substrate.api.exchange import GATE, json_response
 from substrate.node.node import Resident
+from substrate.tasks.act.model import Policy
 
 
 async def list_models(request: web.Request) -> web.Response:
@@ -24,4 +25,4 @@ def _card(resident: Resident) -> object:
         "owned_by": "substrate",
         "kind": resident.model.kind,
         "max_model_len": resident.model.context or None,
-    }
+    } | (resident.model.interface if isinstance(resident.model, Policy) else {})

@@ -5,16 +5,13 @@ import socket
 import struct
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from substrate.core.tensors import DATATYPES, Tensor, TensorSpec, join_strings, split_strings
+from substrate.core.tensors import Tensor, TensorSpec
 
 _LENGTH = struct.Struct("<Q")
-_DATATYPE_OF = {np.dtype(code): name for name, code in DATATYPES.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,19 +33,6 @@ class Feed:
 
 Message = Sequence[Feed]
 _Header = list[tuple[list[tuple[TensorSpec, int]], tuple[str, ...], str | None]]
-
-
-def as_array(tensor: Tensor) -> NDArray[Any]:
-    if tensor.spec.datatype == "BYTES":
-        return np.array([each.decode() for each in split_strings(tensor.data)], object).reshape(tensor.spec.shape)
-    return np.frombuffer(tensor.data, DATATYPES[tensor.spec.datatype]).reshape(tensor.spec.shape)
-
-
-def as_tensor(name: str, array: NDArray[Any]) -> Tensor:
-    spec = TensorSpec(name, _DATATYPE_OF[array.dtype], array.shape)
-    if spec.datatype == "BYTES":
-        return Tensor(spec, join_strings(each.encode() for each in array.flat))
-    return Tensor(spec, array.ravel().view(np.uint8).data)
 
 
 def send(link: socket.socket, message: Message) -> None:

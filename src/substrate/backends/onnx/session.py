@@ -12,7 +12,8 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from substrate.backends.onnx.messages import Feed, Message, Signature, as_array, as_tensor
+from substrate.backends.arrays import as_array, as_tensor
+from substrate.backends.onnx.messages import Feed, Message, Signature
 from substrate.core.tensors import DATATYPES, TensorSpec
 
 MAX_OUTPUT_BYTES = 512 * 2**20

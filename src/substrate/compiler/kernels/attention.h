@@ -30,9 +30,10 @@ INLINE half *keys_at(const Step *step, Layer layer, const Span *span, int positi
 
 /* Stores the keys or the values of the heads that lie in columns [column, column + n) of one row. */
 INLINE void write_cache(const Step *step, Layer layer, int values, Place place, const float *x, int column, int n) {
-    const int size = layer.head_size, padded = ROUND_UP(size, 16), slot = place.position % PAGE_ROWS;
+    const int size = layer.head_size, padded = ROUND_UP(size, 16);
+    const int position = place.position + (layer.memory_rows ? place.span->recalled : 0), slot = position % PAGE_ROWS;
     for (int first = 0; first < n; first += size) {
-        half *keys = keys_at(step, layer, place.span, place.position, (column + first) / size);
+        half *keys = keys_at(step, layer, place.span, position, (column + first) / size);
         half rounded[MAX_HEAD_SIZE];
         for (int i = 0; i < size; i += LANES) {
             vec v = {0};
@@ -131,9 +132,22 @@ INLINE void attend_queries(const Step *step, Layer layer, Queries *s, int count)
     }
 }
 
+enum { SEE_ALL, SEE_EARLIER, SEE_SEGMENTS, SEE_MEMORY, SEE_RECALLED };
+
+/* How many positions a row attends to. */
+INLINE int seen_from(Place place, Layer layer, int sight) {
+    switch (sight) {
+    case SEE_EARLIER: return (layer.memory_rows ? place.span->recalled : 0) + place.position + 1;
+    case SEE_SEGMENTS: return MAX(place.position + 1, MIN(place.span->second_segment, place.length));
+    case SEE_MEMORY: return layer.memory_rows;
+    case SEE_RECALLED: return place.span->recalled;
+    default: return place.length;
+    }
+}
+
 /* A tile is a few rows, and the `sharing` query heads of one KV head. */
 INLINE void attend(float *out, int out_stride, const Step *step, Layer layer, const float *queries, int stride,
-                   int fold, int sharing, float scale, int causal, Tile t) {
+                   int fold, int sharing, float scale, int sight, Tile t) {
     const int size = layer.head_size;
     Queries s;
     s.head = t.column / (sharing * size);
@@ -143,7 +157,7 @@ INLINE void attend(float *out, int out_stride, const Step *step, Layer layer, co
             const int row = t.row + (done + count) / sharing, column = t.column + (done + count) % sharing * size;
             const Place place = place_of(step, row, fold);
             if (place.span != s.span) break;
-            s.seen[count] = layer.memory_rows ? layer.memory_rows : causal ? place.position + 1 : place.length;
+            s.seen[count] = seen_from(place, layer, sight);
             for (int i = 0; i < size; i++) s.query[count][i] = queries[row * stride + column + i] * scale;
         }
         switch (count) {

@@ -7,6 +7,7 @@ typedef struct {
     int tokens, logits; /* how many can be looked up, and drawn */
     int fold;           /* a sequence's rows are a multiple of this */
     int decodes, needs_features, needs_memory;
+    int max_recalled;
 } Limits;
 
 INLINE int within(int64_t value, int64_t low, int64_t end) { return low <= value && value < end; }
@@ -20,6 +21,8 @@ static const char *check_span(const Step *step, int index, int first_row, Limits
     int64_t table_end = index + 1 < step->span_count ? span[1].table : step->page_count;
     if (!within(span->table, 0, table_end - (span->position + span->rows - 1) / PAGE_ROWS)) return "a position";
     if ((limits.needs_features && !span->features) || (limits.needs_memory && !span->memory)) return "a span's input";
+    if (!within(span->recalled, limits.max_recalled > 0, limits.max_recalled + 1)) return "a memory's length";
+    if (span->second_segment < 0) return "a segment";
     for (int row = first_row; row < first_row + span->rows; row++) {
         if (step->row_spans[row] != index) return "a row's span";
         if (!within(step->tokens[row], 0, limits.tokens)) return "a token";

@@ -29,6 +29,15 @@ INLINE void multiply(float *out, const float *a, const float *b, int n) {
     for (int i = 0; i < n; i += LANES) store(out + i, load(a + i) * load(b + i));
 }
 
+INLINE void scale(float *out, const float *x, float factor, int n) {
+    for (int i = 0; i < n; i += LANES) store(out + i, load(x + i) * factor);
+}
+
+INLINE void join(float *out, const float *left, int left_n, const float *right, int right_n) {
+    memcpy(out, left, left_n * sizeof *out);
+    memcpy(out + left_n, right, right_n * sizeof *out);
+}
+
 INLINE void silu(float *out, const float *x, int n) {
     for (int i = 0; i < n; i += LANES) store(out + i, load(x + i) / (1 + exponential(-load(x + i))));
 }

@@ -6,7 +6,9 @@ INLINE const void *given_row(Place place, int bytes) {
     return (const uint8_t *)place.span->features + (int64_t)(place.position - place.span->position) * bytes;
 }
 
-INLINE void features(float *out, Place place, int n) { memcpy(out, given_row(place, n * sizeof *out), n * sizeof *out); }
+INLINE void features(float *out, Place place, int first, int width, int n) {
+    memcpy(out, (const float *)given_row(place, width * sizeof *out) + first, n * sizeof *out);
+}
 
 INLINE void pixels(float *out, Place place, const float *scales, const float *shifts, int channels, int n) {
     const uint8_t *bytes = given_row(place, n);

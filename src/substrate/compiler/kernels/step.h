@@ -12,6 +12,7 @@ typedef struct {
     int32_t position;       /* of its first row */
     int32_t table;          /* the sequence's cache pages are listed from `pages[table]` on */
     int32_t second_segment; /* the position at which the second text of a pair begins */
+    int32_t recalled;       /* the filled rows of a partly filled memory; its own keys and values go after them */
 } Span;
 
 /* A change to the logits of `count` tokens: the repetition penalty if `repeated`, and then the bias. */

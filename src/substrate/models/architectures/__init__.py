@@ -1,4 +1,4 @@
-"""One file for each architecture, named after its `model_type`, so this folder is the registry.
+"""One file for each architecture, named after its `model_type` (LeRobot's `type`), so this folder is the registry.
 
 Each has a `Config`, which config.json is checked against, and `build(config, checkpoint)`, which gives its network.
 """
@@ -16,7 +16,7 @@ from substrate.models.network import Network
 def build_network(checkpoint: Checkpoint) -> Network:
     config = checkpoint.read_json("config.json")
     known = sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__))
-    if (model_type := config.get("model_type")) not in known:
+    if (model_type := config.get("model_type") or config.get("type")) not in known:
         raise SetupError(
             f"{checkpoint}: architecture {model_type!r} is not supported; these are: {', '.join(known)}, detr and sam2"
         )

@@ -72,7 +72,7 @@ def layer(config: Config, name: str, x: Tensor, later: int) -> Tensor:
     width, epsilon = config.hidden_size, config.layer_norm_eps
     queries, keys = (linear(x, f"{name}.attention.self.{part}", width, bias=True) for part in ("query", "key"))
     values = linear(x, f"{name}.attention.self.value", width, bias=True, precise=later < 3)
-    mixed = attention(queries, keys, values, head_size(width, config.num_attention_heads), causal=False)
+    mixed = attention(queries, keys, values, head_size(width, config.num_attention_heads), "all")
     x = x + linear(mixed, f"{name}.attention.output.dense", width, bias=True)
     x = layer_norm(x, f"{name}.attention.output.LayerNorm", epsilon)
     inner = linear(x, f"{name}.intermediate.dense", config.intermediate_size, bias=True, precise=later == 1)

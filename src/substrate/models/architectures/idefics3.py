@@ -70,31 +70,31 @@ def build(config: Config, checkpoint: Checkpoint) -> Network:
     x = overlay(embed(f"{name}.embed_tokens", text.vocab_size, text.hidden_size), config.image_token_id)
     head = f"{name}.embed_tokens" if config.tie_word_embeddings else "lm_head"
     logits = linear(llama.layers(text, name, x), head, text.vocab_size)
-    tile_encoder = vision_encoder(config, checkpoint.read_preprocessor("image_processor", Levels))
+    levels = checkpoint.read_preprocessor("image_processor", Levels)
+    means, deviations = ([x / levels.rescale_factor for x in each] for each in (levels.image_mean, levels.image_std))
+    tile_encoder = vision_encoder(config, "model", pixels(config.vision_config.patch_size**2, means, deviations))
     return Network("generate", decoder(logits, text.max_position_embeddings), tile_encoder)
 
 
-def vision_encoder(config: Config, levels: Levels) -> Graph:
-    vision, name = config.vision_config, "model.vision_model"
+def vision_encoder(config: Config, model: str, x: Tensor) -> Graph:
+    vision, name = config.vision_config, f"{model}.vision_model"
     if vision.image_size % (vision.patch_size * config.scale_factor):
         raise ValueError("image_size is not a multiple of patch_size times scale_factor")
     side, patches, block = vision.patch_size, (vision.image_size // vision.patch_size) ** 2, config.scale_factor**2
-    means, deviations = ([x / levels.rescale_factor for x in each] for each in (levels.image_mean, levels.image_std))
-    x = pixels(side**2, means, deviations)
     x = convolve(x, f"{name}.embeddings.patch_embedding", vision.hidden_size, (side, side))
     x = x + embed(f"{name}.embeddings.position_embedding", patches, vision.hidden_size)
     for index in range(vision.num_hidden_layers):
         x = vision_layer(vision, f"{name}.encoder.layers.{index}", x)
     x = window(layer_norm(x, f"{name}.post_layernorm", vision.layer_norm_eps), block, stride=block)
     return encoder(
-        linear(x, "model.connector.modality_projection.proj", config.text_config.hidden_size), context=patches
+        linear(x, f"{model}.connector.modality_projection.proj", config.text_config.hidden_size), context=patches
     )
 
 
 def vision_layer(config: VisionConfig, name: str, x: Tensor) -> Tensor:
     normed = layer_norm(x, f"{name}.layer_norm1", config.layer_norm_eps)
     queries, keys, values = (linear(normed, f"{name}.self_attn.{part}_proj", x.width, bias=True) for part in "qkv")
-    mixed = attention(queries, keys, values, head_size(x.width, config.num_attention_heads), causal=False)
+    mixed = attention(queries, keys, values, head_size(x.width, config.num_attention_heads), "all")
     x = x + linear(mixed, f"{name}.self_attn.out_proj", x.width, bias=True)
     normed = layer_norm(x, f"{name}.layer_norm2", config.layer_norm_eps)
     inner = gelu(linear(normed, f"{name}.mlp.fc1", config.intermediate_size, bias=True), config.hidden_act)

@@ -55,15 +55,19 @@ def layers(config: Config, name: str, x: Tensor) -> Tensor:
 
 
 def self_attention(config: Config, name: str, x: Tensor, turn: Tensor) -> Tensor:
+    mixed = attention(*projections(config, name, x, turn), config.head_size, "earlier")
+    return linear(mixed, f"{name}.o_proj", config.hidden_size, config.attention_bias)
+
+
+def projections(config: Config, name: str, x: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     heads, size, bias = config.num_attention_heads, config.head_size, config.attention_bias
     kv_heads = config.num_key_value_heads or heads
     queries = rotate(linear(x, f"{name}.q_proj", heads * size, bias), turn)
     keys = rotate(linear(x, f"{name}.k_proj", kv_heads * size, bias), turn)
-    values = linear(x, f"{name}.v_proj", kv_heads * size, bias)
-    return linear(attention(queries, keys, values, size, causal=True), f"{name}.o_proj", config.hidden_size, bias)
+    return queries, keys, linear(x, f"{name}.v_proj", kv_heads * size, bias)
 
 
 def feed_forward(config: Config, name: str, x: Tensor) -> Tensor:
     gate = linear(x, f"{name}.gate_proj", config.intermediate_size, config.mlp_bias)
     up = linear(x, f"{name}.up_proj", config.intermediate_size, config.mlp_bias)
-    return linear(silu(gate) * up, f"{name}.down_proj", config.hidden_size, config.mlp_bias)
+    return linear(silu(gate) * up, f"{name}.down_proj", x.width, config.mlp_bias)

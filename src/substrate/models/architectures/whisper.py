@@ -19,7 +19,7 @@ from substrate.graph.layers import (
     recall,
     window,
 )
-from substrate.graph.ops import Graph, Memory, Tensor
+from substrate.graph.ops import Graph, Memory, Sight, Tensor
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.config import Layers, Positions, Size, head_size
 from substrate.models.network import Network
@@ -59,7 +59,7 @@ def audio_encoder(config: Config) -> Graph:
     x = add_positions(x, "model.encoder.embed_positions", config.max_source_positions)
     for index in range(config.encoder_layers):
         layer = f"model.encoder.layers.{index}"
-        x = x + self_attention(layer, x, config.encoder_attention_heads, causal=False)
+        x = x + self_attention(layer, x, config.encoder_attention_heads, "all")
         x = x + feed_forward(layer, x, config.encoder_ffn_dim)
     x = layer_norm(x, "model.encoder.layer_norm", _EPSILON)
     memories = (
@@ -74,7 +74,7 @@ def text_decoder(config: Config) -> Graph:
     x = add_positions(x, "model.decoder.embed_positions", config.max_target_positions)
     for index in range(config.decoder_layers):
         layer = f"model.decoder.layers.{index}"
-        x = x + self_attention(layer, x, config.decoder_attention_heads, causal=True)
+        x = x + self_attention(layer, x, config.decoder_attention_heads, "earlier")
         x = x + cross_attention(layer, x, config.memory(index))
         x = x + feed_forward(layer, x, config.decoder_ffn_dim)
     x = layer_norm(x, "model.decoder.layer_norm", _EPSILON)
@@ -86,10 +86,10 @@ def keys_and_values(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
     return linear(x, f"{name}.k_proj", x.width), linear(x, f"{name}.v_proj", x.width, bias=True)
 
 
-def self_attention(layer: str, x: Tensor, heads: int, causal: bool) -> Tensor:
+def self_attention(layer: str, x: Tensor, heads: int, sight: Sight) -> Tensor:
     name, x = f"{layer}.self_attn", layer_norm(x, f"{layer}.self_attn_layer_norm", _EPSILON)
     queries = linear(x, f"{name}.q_proj", x.width, bias=True)
-    mixed = attention(queries, *keys_and_values(name, x), head_size(x.width, heads), causal=causal)
+    mixed = attention(queries, *keys_and_values(name, x), head_size(x.width, heads), sight)
     return linear(mixed, f"{name}.out_proj", x.width, bias=True)
 
 

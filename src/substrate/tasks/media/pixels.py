@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from substrate.backends.onnx.messages import as_tensor
+from substrate.backends.arrays import as_tensor
 from substrate.core.tensors import Tensor, TensorSpec
 from substrate.tasks.media.pictures import Picture
 

@@ -11,6 +11,7 @@ from PIL import Image
 from substrate.core.errors import SetupError
 from substrate.models.architectures.idefics3 import Config
 from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.media.patches import Patches
 
 MARK = "<image>"  # in a rendered conversation, an image; once spelled out, one row of a tile
 _BORDER = "<fake_token_around_image>"
@@ -34,14 +35,11 @@ class Tiling:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.read_as("config.json", Config)
         self._settings = checkpoint.read_preprocessor("image_processor", _Settings)
-        self._side, self._patch = config.vision_config.image_size, config.vision_config.patch_size
+        self._patches = patches = Patches(config)
+        self._side, self.places = patches.side, patches.places
         if self._settings.max_image_size.longest_edge != self._side:
             raise SetupError(f"{checkpoint}: the processor's max_image_size is not the encoder's image_size")
-        self._block = block = config.scale_factor
-        self._blocks = blocks = self._side // self._patch // block
-        self.token, self.rows = config.image_token_id, blocks**2
-        raster = np.arange((blocks * block) ** 2).reshape(blocks, block, blocks, block)
-        self.places: list[int] = raster.transpose(0, 2, 1, 3).ravel().tolist()  # of the patches, as `cut` orders them
+        self.token, self.rows = config.image_token_id, patches.blocks
         self.tile_bytes = 3 * self._side**2
 
     def grid(self, size: Size, split: bool) -> Size:
@@ -67,10 +65,7 @@ class Tiling:
             image = image.resize((columns * side, rows * side), resample)
         corners = [(x * side, y * side) for y in range(rows) for x in range(columns)]
         tiles = [*(image.crop((x, y, x + side, y + side)) for x, y in corners), image.resize((side, side), resample)]
-        shape = self._blocks, self._block, self._patch, self._blocks, self._block, self._patch * 3
-        return [
-            np.asarray(tile).reshape(shape).transpose(0, 3, 1, 4, 2, 5).reshape(len(self.places), -1) for tile in tiles
-        ]
+        return [self._patches.of(np.asarray(tile)) for tile in tiles]
 
     def _enlarged(self, size: Size) -> Size:
         """Every picture, large or small, is first brought to one length, with its other side even."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from substrate.backends.onnx.messages import as_tensor
+from substrate.backends.arrays import as_tensor
 from substrate.core.errors import RequestError
 from substrate.core.tensors import Tensor
 from substrate.core.vision import SegmentRequest

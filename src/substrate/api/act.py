@@ -1,0 +1,49 @@
+"""/v1/act"""
+
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta
+
+from substrate.api.exchange import EXCHANGE, GATE, json_response, read_json
+from substrate.core.acting import ActRequest
+from substrate.core.requests import Image
+from substrate.core.tensors import Tensor, TensorSpec
+from substrate.node.call import Call
+
+MAX_CAMERAS = 64
+
+
+class RawImage(msgspec.Struct):
+    shape: Annotated[tuple[int, ...], Meta(max_length=8)]
+    data: bytes  # uint8, or with no shape a file; in JSON, as base64
+
+
+class ActParameters(msgspec.Struct):
+    model: Annotated[str, Meta(max_length=4096)]
+    task: str
+    state: list[float | None]  # JSON has no NaN, and most encoders write null for it
+    images: Annotated[dict[str, str | RawImage], Meta(max_length=MAX_CAMERAS)]
+    budget_ms: float | None = None
+    seed: int | None = None
+    noise: list[list[float]] | None = None
+    robot: Annotated[str, Meta(max_length=200)] | None = None
+
+    def to_request(self) -> ActRequest:
+        cameras = {name: _image(name, each) for name, each in self.images.items()}
+        state = [float("nan") if value is None else value for value in self.state]
+        return ActRequest(self.model, self.task, state, cameras, self.seed, self.noise, self.robot or None)
+
+
+async def act(http: web.Request, call: Call) -> web.Response:
+    body = await read_json(http, ActParameters)
+    call.model = body.model
+    actions = await http.app[GATE].result(call, body.to_request(), http[EXCHANGE].budget(body.budget_ms))
+    return json_response({"model": body.model, "actions": actions})
+
+
+def _image(name: str, given: str | RawImage) -> Image | Tensor:
+    if isinstance(given, str):
+        return Image(given)
+    return Tensor(TensorSpec(name, "UINT8", given.shape), memoryview(given.data)) if given.shape else Image(given.data)

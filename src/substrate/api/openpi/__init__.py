@@ -1,0 +1,1 @@
+"""The WebSocket protocol of openpi, for robots that already speak it."""

@@ -1,0 +1,81 @@
+"""openpi's msgpack, in which an array is a map with binary keys."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.core.errors import RequestError
+
+_MAX_VALUES = 100_000  # outside arrays, whose bytes count for nothing
+_MAX_DEPTH = 16
+_NUMERIC = {np.dtype(code).str: np.dtype(code) for code in "?bhilBHILefd"}
+
+
+def decode(data: bytes) -> dict[str, Any]:
+    """The observation's values, with the keys of nested maps joined by slashes."""
+    room = _MAX_VALUES
+
+    def counted(container: Any) -> Any:
+        nonlocal room
+        if (room := room - len(container) - 4) < 0:
+            raise RequestError(f"the observation has over {_MAX_VALUES:,} values; send an image as an array")
+        return container
+
+    try:
+        limits = {"max_array_len": _MAX_VALUES, "max_map_len": _MAX_VALUES}
+        observation = msgpack.unpackb(data, object_hook=counted, list_hook=counted, **limits)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise RequestError("the frame is not msgpack, or its lists are too long") from None
+    if not isinstance(observation, dict):
+        raise RequestError("an observation must be a map")
+    return dict(_flattened(observation, "", 0))
+
+
+def encode(reply: dict[str, Any]) -> bytes:
+    def spelled(array: NDArray[Any]) -> object:
+        return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
+
+    return bytes(msgpack.packb(reply, default=spelled))
+
+
+def numbers(value: Any, key: str) -> NDArray[Any]:
+    """Of an array, a scalar or a list. Only the values that are used get here, so others may be of any type."""
+    try:
+        if isinstance(value, dict) and b"__ndarray__" in value:
+            return np.frombuffer(value[b"data"], _NUMERIC[value[b"dtype"]]).reshape(value[b"shape"])
+        if (array := np.array(value[b"data"] if isinstance(value, dict) else value)).dtype.str in _NUMERIC:
+            return array
+    except (LookupError, TypeError, ValueError, OverflowError):
+        pass
+    raise RequestError(f"{key!r} must be an array of little-endian numbers whose bytes match its shape", param=key)
+
+
+def text(value: Any, key: str) -> str:
+    """A prompt that has been through NumPy comes as its scalar, or as an array of one string."""
+    try:
+        if isinstance(value, dict):
+            wide = b"__ndarray__" in value and value[b"dtype"].startswith("<U") and not value[b"shape"]
+            value = (
+                value[b"data"].decode("utf-32-le").rstrip("\0")
+                if wide
+                else b"__npgeneric__" in value and value[b"data"]
+            )
+        if isinstance(value, str | bytes):
+            return value if isinstance(value, str) else value.decode()
+    except (LookupError, AttributeError, UnicodeError):
+        pass
+    raise RequestError(f"{key!r} must be text", param=key)
+
+
+def _flattened(values: dict[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if depth > _MAX_DEPTH:
+        raise RequestError(f"the observation is nested more than {_MAX_DEPTH} deep")
+    for key, value in values.items():
+        name = prefix + (key if isinstance(key, str) else key.decode(errors="replace"))[:200]
+        if isinstance(value, dict) and not (b"__ndarray__" in value or b"__npgeneric__" in value):
+            yield from _flattened(value, f"{name}/", depth + 1)
+        else:
+            yield name, value

@@ -1,0 +1,78 @@
+"""/v1/openpi/{model}. A connection is one robot, and each of its observations is a request like any other."""
+
+import asyncio
+import contextlib
+
+import numpy as np
+from aiohttp import WSMessage, WSMsgType, web
+
+from substrate.api.exchange import EXCHANGE, GATE
+from substrate.api.gate import Exchange, as_error
+from substrate.api.openpi import messages
+from substrate.api.openpi.keys import Keys
+from substrate.core.budget import Budget
+from substrate.core.errors import RequestError
+from substrate.core.requests import MAX_BODY_BYTES
+from substrate.tasks.act.model import Policy
+
+_MAX_UNANSWERED = 256  # past that, the robot's frames wait in its socket
+
+
+class _Robot:
+    def __init__(self, http: web.Request) -> None:
+        self._gate, self._model, query = http.app[GATE], http.match_info["model"], dict(http.query)
+        policy = self._gate.node.of_kind(self._model, "act")
+        assert isinstance(policy, Policy)
+        self._budget = _budget_of(http[EXCHANGE], query.pop("budget_ms", None))
+        self._keys, self._name = Keys(query, policy.reader), f"openpi {id(self)}"
+        self._authorization = {"authorization": http.headers.get("Authorization", "")}
+        self.metadata = {"model": self._model, "version": policy.version} | policy.interface
+
+    async def answer(self, frame: WSMessage) -> bytes | str:
+        """An error is text, and leaves the connection open, since the stock client never makes another."""
+        try:
+            self._gate.admit(exchange := Exchange(self._authorization))
+            with self._gate.attend(exchange, "act") as call:
+                call.model = self._model
+                if frame.type != WSMsgType.BINARY:
+                    raise RequestError("an observation must be a binary frame of msgpack")
+                request = self._keys.request(self._model, messages.decode(frame.data), self._name)
+                actions = await self._gate.result(call, request, self._budget)
+            return messages.encode({"actions": np.array(actions, np.float32)})
+        except Exception as fault:
+            error = as_error(fault)
+            return f"{error.code}: {error.message}"
+
+
+async def serve_robot(http: web.Request) -> web.WebSocketResponse:
+    robot, socket = _Robot(http), web.WebSocketResponse(max_msg_size=MAX_BODY_BYTES, compress=False)
+    if not socket.can_prepare(http):
+        raise RequestError("this route is a WebSocket; /v1/act takes a plain request")
+    await socket.prepare(http)
+    await socket.send_bytes(messages.encode(robot.metadata))
+    replies: asyncio.Queue[asyncio.Task[bytes | str]] = asyncio.Queue(_MAX_UNANSWERED)
+    tasks: set[asyncio.Task[object]] = {asyncio.create_task(_send_in_order(socket, replies))}
+    try:
+        async for frame in socket:
+            if frame.type != WSMsgType.ERROR:
+                tasks.add(reply := asyncio.create_task(robot.answer(frame)))
+                reply.add_done_callback(tasks.discard)
+                await replies.put(reply)
+            del frame  # or an idle connection would keep its last images
+    finally:
+        for task in tasks:
+            task.cancel()
+    return socket
+
+
+async def _send_in_order(socket: web.WebSocketResponse, replies: asyncio.Queue[asyncio.Task[bytes | str]]) -> None:
+    with contextlib.suppress(ConnectionError):
+        while reply := await (await replies.get()):
+            await (socket.send_str(reply) if isinstance(reply, str) else socket.send_bytes(reply))
+
+
+def _budget_of(exchange: Exchange, given: str | None) -> Budget:
+    try:
+        return exchange.budget(None if given is None else float(given))
+    except ValueError:
+        raise RequestError("budget_ms must be a plain number of milliseconds, like 500", param="budget_ms") from None

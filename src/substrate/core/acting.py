@@ -1,0 +1,34 @@
+"""A robot's request for its next chunk of actions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from substrate.core.requests import Image, Request
+from substrate.core.tensors import Tensor
+
+Actions = list[list[float]]  # for each step of the chunk, in the robot's units
+
+
+@dataclass(frozen=True)
+class ActRequest(Request[Actions]):
+    kind = "act"
+    task: str
+    state: Sequence[float]
+    cameras: Mapping[str, Image | Tensor]
+    seed: int | None = None
+    noise: Sequence[Sequence[float]] | None = None
+    robot: str | None = None
+
+    @property
+    def line(self) -> str | None:
+        return self.robot
+
+    @property
+    def images(self) -> list[Image]:
+        return [each for each in self.cameras.values() if isinstance(each, Image)]
+
+    def with_images(self, change: Callable[[Image], Image]) -> Self:
+        return replace(
+            self, cameras={name: change(x) if isinstance(x, Image) else x for name, x in self.cameras.items()}
+        )

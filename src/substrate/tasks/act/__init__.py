@@ -1,0 +1,1 @@
+"""Robot policies: from an observation to a chunk of actions."""

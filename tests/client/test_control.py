@@ -1,0 +1,119 @@
+"""The control loop, on a clock and a service that the test moves."""
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from substrate import BudgetError, ControlLoop, RequestError
+from substrate.client import control
+from tests.support.servers import KEY, serving, until
+
+
+class Bench:
+    """Ten ticks a second. Action n of a chunk is [the tick that it was asked at, n]."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.asked, self._replies, self._waiting = 0, [], queue.Queue(), threading.Event()
+        monkeypatch.setattr(control, "time", types.SimpleNamespace(monotonic=lambda: self.now / 10))
+        self.loop = ControlLoop(self, "arm", rate_hz=10, fallback=lambda: "own")
+
+    def act(self, model, task, state, images, budget_ms, fallback):
+        self.asked.append((state[0], budget_ms, images["top"]))
+        self._waiting.set()
+        try:
+            if error := self._replies.get():
+                raise error
+        except BudgetError:
+            return fallback()
+        return [[state[0], n] for n in range(10)]
+
+    def ticks(self, count, task="go", image=b""):
+        actions = []
+        for _ in range(count):
+            actions.append(self.loop.tick(task=task, state=[self.now], images={"top": image}))
+            if self.loop._asking.is_alive():
+                self._waiting.wait()
+            self.now += 1
+        return actions
+
+    def reply(self, error=None):
+        self._waiting.clear()
+        self._replies.put(error)
+        self.loop.close()
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    return Bench(monkeypatch)
+
+
+def test_actions_whose_time_has_passed_are_dropped_and_the_next_chunk_is_asked_for_early(bench):
+    assert bench.ticks(2) == ["own"] * 2
+    bench.reply()
+    assert bench.ticks(5) == [[0, n] for n in range(2, 7)]
+    assert [each[:2] for each in bench.asked] == [(0, 10_000), (4, 500)]
+    bench.reply()
+    assert (bench.ticks(1), bench.loop.served) == ([[4, 3]], True)
+
+
+def test_it_falls_back_when_it_runs_dry_and_comes_back(bench):
+    bench.ticks(1)
+    bench.reply()
+    assert (bench.ticks(12)[8:], bench.loop.served) == ([[0, 9], "own", "own", "own"], False)
+    assert len(bench.asked) == 2  # none is queued behind the one in flight
+    bench.reply(BudgetError("late"))
+    bench.ticks(3)
+    bench.reply()
+    ((asked_at, index),) = bench.ticks(1)
+    assert (asked_at >= 14, asked_at + index) == (True, 16)
+
+
+def test_a_refusal_makes_it_ask_sooner_with_a_longer_budget(bench):
+    bench.ticks(1)
+    bench.reply()
+    bench.ticks(4)
+    (refusal := BudgetError("refused")).predicted_ms = 600
+    bench.reply(refusal)
+    bench.ticks(3)
+    assert bench.asked[-1][1] == pytest.approx(720)
+
+
+def test_a_new_task_gets_no_action_of_the_old(bench):
+    bench.ticks(1)
+    bench.reply()
+    assert bench.ticks(1, task="stop") == ["own"]
+    bench.reply()
+    assert bench.ticks(1, task="stop") == [[1, 1]]
+
+
+def test_a_camera_may_reuse_its_buffer_and_a_mistake_is_raised(bench):
+    bench.ticks(1, image=(frame := np.zeros(3)))
+    frame += 1
+    assert not bench.asked[0][2].any()
+    bench.reply(RequestError("camera 'wrist' is missing"))
+    with pytest.raises(RequestError, match="wrist"):
+        bench.ticks(1)
+
+
+def test_the_example_arm_loses_the_server_and_carries_on(policy):
+    with serving(f"arm={policy}") as server:
+        command = [sys.executable, "-u", Path(__file__).parents[2] / "examples/arm.py", "--seconds", "600"]
+        environment = os.environ | {"SUBSTRATE_BASE_URL": server.url, "SUBSTRATE_API_KEY": KEY}
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as arm:
+            try:
+                assert any("the service" in line for line in arm.stdout)
+                server.process.send_signal(signal.SIGSTOP)
+                assert any("its own" in line for line in arm.stdout)
+                server.process.send_signal(signal.SIGCONT)
+                assert any("the service" in line for line in arm.stdout)
+                assert until(lambda: any(trace["fell_back"] for trace in server.traces(1)))
+            finally:
+                arm.kill()
