@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import subprocess
+import threading
 from pathlib import Path
 
 import aiohttp
@@ -14,6 +15,7 @@ from PIL import Image
 
 from substrate import AsyncClient, Client, RequestError
 from substrate.api.openpi import messages
+from substrate.tasks.act.cameras import Frame
 from tests.support.media import saved
 from tests.support.policies import CASE, DATA, OBSERVATION
 from tests.support.programs import relative_error
@@ -52,11 +54,13 @@ def act(http, headers=None, **changes):
 def test_the_sdk_gets_the_reference_actions_in_the_robots_units(cell, policy):
     async def ask():
         async with AsyncClient(api_key=KEY, base_url=cell.url) as client:
-            return await client.act("arm", **OBSERVATION, noise=CASE["noise"][0])
+            images = {"top": FILES["top"], "wrist": OBSERVATION["images"]["wrist"].transpose(2, 0, 1)}
+            return await client.act("arm", **OBSERVATION | {"images": images}, noise=CASE["noise"][0])
 
     assert (
         relative_error(np.array(asyncio.run(ask())), TorchPolicy(policy)(**OBSERVATION, noise=CASE["noise"][0])) < 0.05
     )
+    assert "WARNING" not in cell.log.read_text()
     with Client(api_key=KEY, base_url=cell.url) as client, pytest.raises(RequestError, match="not finite"):
         client.act("arm", **OBSERVATION | {"state": np.full(6, np.nan)}, fallback=list)
 
@@ -204,6 +208,8 @@ async def test_a_wrong_frame_is_told_why_and_leaves_the_socket_open(cell):
         "over 100,000 values": msgpack.packb({"a": [[]] * 90_000}),
         "nested": b"\x81\xa1a" * 100 + b"\x00",
         "little-endian numbers": msgpack.packb(FRAME | {"state": objects}),
+        "array of little": msgpack.packb(FRAME | {"state": ["x" * 10**6, *[0] * 90_000]}),
+        "be text": msgpack.packb(FRAME | {"prompt": objects | {b"dtype": b"<U1"}}),
         "one vector": messages.encode(FRAME | {"state": np.zeros((2, 3))}),
         "not finite": messages.encode(FRAME | {"state": np.full(6, np.inf)}),
         "from 0 to 1": messages.encode(FRAME | {"top": np.full((4, 4, 3), 255.0)}),
@@ -222,3 +228,25 @@ async def test_a_wrong_frame_is_told_why_and_leaves_the_socket_open(cell):
             with pytest.raises(aiohttp.WSServerHandshakeError) as caught:
                 await session.ws_connect(f"/v1/openpi/{path}")
             assert caught.value.status == status
+
+
+async def test_observations_that_come_faster_than_they_are_decoded_still_get_actions(policy, monkeypatch):
+    decoding, square = [], Frame.square
+
+    def slowly(frame, *arguments):
+        if frame.bytes == len(FILES["top"]):
+            decoding.append(done := threading.Event())
+            done.wait(60)
+        return square(frame, *arguments)
+
+    async with serving_here(arm=policy) as inside:
+        monkeypatch.setattr(Frame, "square", slowly)
+        calls, images = [], IMAGES | {"wrist": {"shape": [1, 1, 3], "data": "AAAA"}}
+        for count in (1, 2, 3):
+            calls.append(asyncio.create_task(act(inside.http, robot="a", images=images)))
+            await eventually(lambda count=count: len(decoding) == count)
+        statuses = []
+        for done, call in zip(decoding, calls, strict=True):
+            done.set()
+            statuses.append((await call).status_code)
+    assert statuses == [200, 409, 200]

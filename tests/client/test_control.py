@@ -92,12 +92,15 @@ def test_a_new_task_gets_no_action_of_the_old(bench):
     assert bench.ticks(1, task="stop") == ["own"]
     bench.reply()
     assert bench.ticks(1, task="stop") == [[1, 1]]
+    assert bench.ticks(1) + bench.ticks(1, task="stop") == ["own"] * 2
 
 
-def test_a_camera_may_reuse_its_buffer_and_a_mistake_is_raised(bench):
-    bench.ticks(1, image=(frame := np.zeros(3)))
+@pytest.mark.parametrize("as_view", [False, True])
+def test_a_camera_may_reuse_its_buffer_and_a_mistake_is_raised(bench, as_view):
+    frame = np.zeros(3, np.uint8)
+    bench.ticks(1, image=frame.data if as_view else frame)
     frame += 1
-    assert not bench.asked[0][2].any()
+    assert not any(bench.asked[0][2])
     bench.reply(RequestError("camera 'wrist' is missing"))
     with pytest.raises(RequestError, match="wrist"):
         bench.ticks(1)

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from substrate import AsyncClient
+from substrate.api.openpi.keys import Keys
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.models.checkpoint import Checkpoint
 from substrate.node.loading import Blueprint
@@ -119,3 +120,18 @@ async def test_no_action_is_ever_infinite(folder):
 def test_other_statistics_are_another_version(policy, folder):
     with_statistics(folder, lambda stored: stored | {"action.mean": np.ones(6)})
     assert len({Blueprint.read(str(each), "int8").load(0).version for each in (policy, folder)}) == 2
+
+
+async def test_a_fine_tuned_checkpoint_takes_the_inputs_of_its_data_and_not_of_its_base(policy, folder):
+    features = json.loads((folder / "config.json").read_text())["input_features"]
+    base = {"observation.images.third": features["observation.images.top"]}
+    edit_config(folder, input_features=features | base | {"observation.state": {"type": "STATE", "shape": [4]}})
+    np.testing.assert_array_equal(await actions_of(folder, "int8"), await actions_of(policy, "int8"))
+
+
+def test_an_openpi_robots_cameras_are_renamed_once(folder):
+    swap = {"observation.images.top": "observation.images.wrist", "observation.images.wrist": "observation.images.top"}
+    edit_step(folder, "rename_observations_processor", rename_map=swap)
+    reader = ObservationReader(Checkpoint.open(str(folder)))
+    given = {"prompt": "go", "state": [0] * 6, "top": [[[0.0] * 3]], "wrist": [[[0.0] * 3] * 2]}
+    assert [frame.bytes for frame in reader.read(Keys({}, reader).request("arm", given, "a")).frames] == [48, 24]

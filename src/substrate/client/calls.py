@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
-from substrate.client.media import Media, audio_file, image_url
+from substrate.client.media import Media, audio_file, camera_image, image_url
 from substrate.client.vision import Mask
 from substrate.core.acting import Actions
 from substrate.core.errors import RequestError
@@ -141,8 +141,8 @@ def act(
     _check_keywords(options, ActOptions.__optional_keys__)
     if not all(map(math.isfinite, values := _plain(state))):
         raise RequestError("the state has a value that is not finite", param="state")
-    urls = {camera: image_url(image, f"images.{camera}") for camera, image in images.items()}
-    body = _json(model=model, task=task, state=values, images=urls, **{k: _plain(v) for k, v in options.items()})
+    cameras = {camera: camera_image(image, f"images.{camera}") for camera, image in images.items()}
+    body = _json(model=model, task=task, state=values, images=cameras, **{k: _plain(v) for k, v in options.items()})
     return Call(model, ROUTES["act"], body, lambda reply: [list(map(float, action)) for action in reply["actions"]])
 
 

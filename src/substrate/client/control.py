@@ -1,6 +1,5 @@
 """Feeds a robot's control loop from chunks of actions, one action a tick, and never makes it wait."""
 
-import copy
 import math
 import sys
 import threading
@@ -9,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
-from substrate.client.media import Media
+from substrate.client.media import Media, snapshot
 from substrate.client.synchronous import Client
 from substrate.core.acting import Actions
 from substrate.core.errors import BudgetError
@@ -22,7 +21,6 @@ _RETRY_S = 0.1
 
 @dataclass(frozen=True, slots=True)
 class _Chunk:
-    task: str
     observed_s: float  # its first action is for this moment
     actions: Actions
 
@@ -38,6 +36,7 @@ class ControlLoop(Generic[T]):
             raise ValueError("rate_hz must be above 0, and fallback a function of no arguments")
         self.served = False  # whether the last tick's action came from the service
         self._client, self._model, self._rate_hz, self._fallback = client, model, rate_hz, fallback
+        self._task, self._task_since_s = "", 0.0
         self._chunk: _Chunk | None = None
         self._asking: threading.Thread | None = None
         self._mistake: Exception | None = None
@@ -51,12 +50,16 @@ class ControlLoop(Generic[T]):
             raise mistake
         idle = not (self._asking and self._asking.is_alive())  # before the chunk is read, which its end replaces
         now_s, chunk = time.monotonic(), self._chunk
+        if task != self._task:
+            self._task, self._task_since_s = task, now_s
         left = (
-            chunk.actions[round((now_s - chunk.observed_s) * self._rate_hz) :] if chunk and chunk.task == task else []
+            chunk.actions[round((now_s - chunk.observed_s) * self._rate_hz) :]
+            if chunk and chunk.observed_s >= self._task_since_s
+            else []
         )
         budget_s = self._budget_s(chunk)
         if idle and now_s >= self._retry_at_s and (len(left) - 1) / self._rate_hz <= budget_s:
-            frames = {name: copy.copy(image) for name, image in images.items()}  # a camera may reuse its buffer
+            frames = {name: snapshot(image) for name, image in images.items()}  # a camera may reuse its buffer
             arguments = task, list(state), frames, now_s, budget_s
             self._asking = threading.Thread(target=self._ask, args=arguments, name="substrate-control", daemon=True)
             self._asking.start()
@@ -92,6 +95,6 @@ class ControlLoop(Generic[T]):
         except Exception as mistake:
             self._mistake = mistake
         if actions:
-            self._chunk, self._needed_s = _Chunk(task, observed_s, actions), 0.98 * self._needed_s
+            self._chunk, self._needed_s = _Chunk(observed_s, actions), 0.98 * self._needed_s
         else:
             self._retry_at_s = time.monotonic() + _RETRY_S

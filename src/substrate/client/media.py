@@ -1,6 +1,7 @@
 """Turns a path, bytes or an array into a file to send. It needs no NumPy: an array is anything with a buffer."""
 
 import base64
+import copy
 import os
 import struct
 import zlib
@@ -24,6 +25,21 @@ def image_url(image: Media, param: str) -> str:
 def image_file(image: Media, param: str) -> bytes:
     file = _file(image, param)
     return _png(_view(image, param), param) if file is None else file
+
+
+def camera_image(image: Media, param: str) -> object:
+    """An array of RGB goes as it is, in either order of its axes."""
+    if not (isinstance(image, str | bytes | bytearray | os.PathLike) or hasattr(image, "read")):
+        pixels = _view(image, param)
+        if pixels.format == "B" and len(shape := pixels.shape or ()) == 3 and 3 in (shape[0], shape[2]):
+            return {"shape": shape, "data": base64.b64encode(pixels.tobytes()).decode()}
+    return image_url(image, param)
+
+
+def snapshot(image: Media) -> Media:
+    if isinstance(image, memoryview):
+        return memoryview(image.tobytes()).cast("B", image.shape or ())
+    return image.read() if hasattr(image, "read") else copy.copy(image)
 
 
 def audio_file(audio: Media, sample_rate: int | None) -> bytes:

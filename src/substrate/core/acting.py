@@ -19,6 +19,7 @@ class ActRequest(Request[Actions]):
     seed: int | None = None
     noise: Sequence[Sequence[float]] | None = None
     robot: str | None = None
+    renamed: bool = False  # the cameras go by the network's own names, so the checkpoint's renaming is not needed
 
     @property
     def line(self) -> str | None:

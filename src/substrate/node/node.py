@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
@@ -127,14 +128,15 @@ class Node:
             self._lines[answer] = call.tenant, request.model, request.line
 
         def foresee(jobs: Sequence[Job]) -> None:
-            self._replace_older(answer, worker)  # now that it is known to be valid
+            self._replace_older(answer, worker, spare_one=True)
             worker.foresee(engine, jobs, answer)
 
-        caller = Caller(answer.emit, answer.usage, budget.streamed, foresee, answer.end_with)
+        caller = Caller(answer.emit, answer.usage, budget.streamed, foresee, answer.end_with, lambda: not answer.error)
         while True:
             try:
                 async with promises.reading_in_time(answer):
                     jobs = await model.open(request, caller)
+                self._replace_older(answer, worker, spare_one=False)
                 worker.submit(engine, jobs, answer)
                 return answer
             except BudgetError:
@@ -142,12 +144,16 @@ class Node:
                     raise
                 request = lighter
 
-    def _replace_older(self, newest: Answer[Any], worker: Worker) -> None:
-        line = self._lines.get(newest)
-        for answer, other in self._lines.items() if line else ():
-            if answer is newest:
-                return
-            if other == line and not worker.has_begun(answer):
+    def _replace_older(self, newest: Answer[Any], worker: Worker, spare_one: bool) -> None:
+        """Until the newest has been decoded, one that is being read is spared. Or, with observations that come faster
+        than they are decoded, none would ever run."""
+        if not (line := self._lines.get(newest)) or newest.error:
+            return
+        older = itertools.takewhile(lambda answer: answer is not newest, self._lines)
+        waiting = [each for each in older if self._lines[each] == line and not (each.error or worker.has_begun(each))]
+        spared = next((each for each in waiting if spare_one and not worker.has_accepted(each)), None)
+        for answer in waiting:
+            if answer is not spared:
                 message = "a newer observation from the same robot has replaced this one"
                 worker.cancel(answer, SubstrateError(message, status=409, code=SUPERSEDED))
 

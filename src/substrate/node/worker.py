@@ -84,6 +84,9 @@ class Worker:
             self._tick()
             self._wake.set()
 
+    def has_accepted(self, answer: Answer[Any]) -> bool:
+        return answer in self._jobs
+
     def has_begun(self, answer: Answer[Any]) -> bool:
         in_step = any(job in plan.turns for job in self._jobs.get(answer, ()) for plan in self._batches)
         return in_step or answer.compute_ms > 0

@@ -97,7 +97,7 @@ async def _load(node: Node, settings: Settings, watcher: Watcher, stack: context
     await stack.enter_async_context(node.running_on(device))
     for name, blueprint, pages in zip(settings.models, blueprints, cache_pages, strict=True):
         model = await _in_thread(blueprint.load, pages, watcher.progress(name))
-        if model.context < (context := blueprint.context):
+        if pages and model.context < (context := blueprint.context):
             log.warning("%s: memory allows a context of %d tokens, not %d", name, model.context, context)
         await node.add(name, model)
     gc.collect()

@@ -71,6 +71,7 @@ class Caller(Generic[Event]):
     streamed: bool
     foresee: Callable[[Sequence[Job]], None]  # raises the refusal that these jobs would get, before work is spent
     end_with: Callable[[Callable[[], Awaitable[Event]]], None]  # a last event, made off the device once the jobs end
+    is_waiting: Callable[[], bool]  # false once it has been given an error, as when it is replaced
 
 
 class Model(Protocol):

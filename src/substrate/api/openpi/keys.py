@@ -34,7 +34,12 @@ class Keys:
         cameras = {name: _image(*self._find(observation, name, self._given.get(name))) for name in self._cameras}
         task = messages.text(*self._find(observation, "prompt", self._given.get("prompt")))
         return ActRequest(
-            model, task, np.concatenate([x.ravel() for x in state], dtype=float).tolist(), cameras, robot=robot
+            model,
+            task,
+            np.concatenate([x.ravel() for x in state], dtype=float).tolist(),
+            cameras,
+            robot=robot,
+            renamed=True,
         )
 
     def _find(self, observation: Mapping[str, Any], name: str, key: str | None) -> tuple[Any, str]:

@@ -46,9 +46,10 @@ def numbers(value: Any, key: str) -> NDArray[Any]:
     try:
         if isinstance(value, dict) and b"__ndarray__" in value:
             return np.frombuffer(value[b"data"], _NUMERIC[value[b"dtype"]]).reshape(value[b"shape"])
-        if (array := np.array(value[b"data"] if isinstance(value, dict) else value)).dtype.str in _NUMERIC:
-            return array
-    except (LookupError, TypeError, ValueError, OverflowError):
+        if _is_numeric(plain := value[b"data"] if isinstance(value, dict) else value):
+            array = np.array(plain)
+            return array.astype(_NUMERIC[array.dtype.str])
+    except (LookupError, TypeError, ValueError, OverflowError, RecursionError):
         pass
     raise RequestError(f"{key!r} must be an array of little-endian numbers whose bytes match its shape", param=key)
 
@@ -65,9 +66,14 @@ def text(value: Any, key: str) -> str:
             )
         if isinstance(value, str | bytes):
             return value if isinstance(value, str) else value.decode()
-    except (LookupError, AttributeError, UnicodeError):
+    except (LookupError, AttributeError, TypeError, UnicodeError):
         pass
     raise RequestError(f"{key!r} must be text", param=key)
+
+
+def _is_numeric(value: Any) -> bool:
+    """NumPy would make every element of a list as wide as its longest string."""
+    return all(map(_is_numeric, value)) if isinstance(value, list) else isinstance(value, int | float)
 
 
 def _flattened(values: dict[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:

@@ -71,9 +71,7 @@ class SmolVla:
         self.config, self.backbone_files = config, checkpoint.named_by_config(config.vlm_model_name)
         self.backbone = backbone = self.backbone_files.read_as("config.json", idefics3.Config)
         self.text, vision = backbone.text_config, backbone.vision_config
-        # An empty camera is masked out, which is the same as leaving it out.
-        visual = (name for name, feature in config.input_features.items() if feature.type == "VISUAL")
-        self.cameras = [name for name in visual if ".empty_camera_" not in name]
+        self.cameras = [name for name, feature in config.input_features.items() if feature.type == "VISUAL"]
         self.state_size = _size_of(config.input_features, "observation.state", config.max_state_dim)
         self.action_size = _size_of(config.output_features, "action", config.max_action_dim)
         if not 1 <= len(self.cameras) <= 16:

@@ -32,7 +32,7 @@ class Policy:
         """What a robot must know of it."""
         sizes = self.reader.policy
         shapes = {
-            "state_size": sizes.state_size,
+            "state_size": self.reader.state_size,
             "action_size": sizes.action_size,
             "chunk_size": sizes.config.chunk_size,
         }
@@ -42,12 +42,14 @@ class Policy:
         observation = await in_background(self.reader.read, request)
         caller.usage.input_tokens = len(observation.tokens)
         caller.foresee([job := Acting(self, observation, caller.emit)])
-        job.squares = await in_background(self._squares, observation, bulky=any(x.bulky for x in observation.frames))
+        job.squares = await in_background(
+            self._squares, observation, caller, bulky=any(x.bulky for x in observation.frames)
+        )
         return [job]
 
-    def _squares(self, observation: Observation) -> list[Floats]:
+    def _squares(self, observation: Observation, caller: Caller[Actions]) -> list[Floats]:
         patches, pairs = self.reader.patches, zip(observation.frames, self.reader.camera_units, strict=True)
-        return [patches.of(frame.square(patches.side, units)) for frame, units in pairs]
+        return [patches.of(frame.square(patches.side, units)) for frame, units in pairs if caller.is_waiting()]
 
 
 class Acting(Job):

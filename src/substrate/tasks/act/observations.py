@@ -35,10 +35,12 @@ class ObservationReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.policy = policy = SmolVla(checkpoint.read_as("config.json", Config), checkpoint)
         self._processing = processing = Processing(checkpoint)
-        self.patches, self.cameras = Patches(policy.backbone), list(map(short_name, policy.cameras))
+        cameras = processing.trained_cameras(policy.cameras)
+        self.state_size = min(processing.trained_state_size() or policy.state_size, policy.config.max_state_dim)
+        self.patches, self.cameras = Patches(policy.backbone), list(map(short_name, cameras))
         self.renames = {short_name(old): short_name(new) for old, new in processing.renames.items()}
-        self.camera_units = [processing.units(camera, 3) for camera in policy.cameras]
-        self._state = processing.units("observation.state", policy.state_size)
+        self.camera_units = [processing.units(camera, 3) for camera in cameras]
+        self._state = processing.units("observation.state", self.state_size)
         self._action = processing.units("action", policy.action_size)
         own = processing.tokenizer_name not in (None, policy.config.vlm_model_name)
         self._tokenizer = open_tokenizer(
@@ -86,7 +88,7 @@ class ObservationReader:
         return list(tokens)
 
     def _frames_of(self, request: ActRequest) -> list[Frame]:
-        names = [self.renames.get(name, name) for name in map(short_name, request.cameras)]
+        names = [name if request.renamed else self.renames.get(name, name) for name in map(short_name, request.cameras)]
         known = f"the policy's cameras are {', '.join(self.cameras)}"
         for name in self.cameras:
             if (count := names.count(name)) != 1:
@@ -98,7 +100,7 @@ class ObservationReader:
         return [Frame(name, given[name]) for name in self.cameras]
 
     def _state_row(self, state: Sequence[float]) -> Floats:
-        if len(state) != (size := self.policy.state_size):
+        if len(state) != (size := self.state_size):
             raise RequestError(f"the state has {len(state)} values, and the policy takes {size}", param="state")
         with np.errstate(all="ignore"):
             normalised = (np.array(state, np.float64) - self._state.centre) / self._state.spread

@@ -71,6 +71,18 @@ class Processing:
         tokenizer = self._steps.get("tokenizer_processor", _Step()).config
         self.tokenizer_name, self.max_tokens = tokenizer.tokenizer_name, tokenizer.max_length
 
+    def trained_cameras(self, declared: list[str]) -> list[str]:
+        """Fine-tuning keeps the base model's list, and leaves out or masks the cameras that its data lacks."""
+        seen = {name.rpartition(".")[0] for name in self._stored(self._steps.get("normalizer_processor"))}
+        trained = [name for name in declared if name in seen or name in self.renames.values()]
+        return trained or [name for name in declared if ".empty_camera_" not in name]
+
+    def trained_state_size(self) -> int | None:
+        """It likewise keeps the base model's shape."""
+        stored = self._stored(self._steps.get("normalizer_processor"))
+        names = (f"observation.state.{name}" for name, _ in _STATISTICS.values())
+        return next((int(stored[name].size) for name in names if name in stored), None)
+
     def units(self, feature: str, size: int) -> Units:
         step = self._steps.get("unnormalizer_processor" if feature == "action" else "normalizer_processor")
         if not step or feature not in step.config.features:
@@ -101,12 +113,16 @@ class Processing:
             steps[name] = step
         return steps
 
-    def _statistic(self, step: _Step, feature: str, name: str, size: int) -> NDArray[np.float64]:
+    def _stored(self, step: _Step | None) -> dict[str, NDArray[Any]]:
+        if not (step and step.state_file):
+            return {}
         try:
-            stored = load_file(self._checkpoint.fetch(step.state_file)) if step.state_file else {}
+            return load_file(self._checkpoint.fetch(step.state_file))
         except (SafetensorError, OSError) as error:
             raise SetupError(f"{self._checkpoint}: {step.state_file} is damaged ({error}); fetch it again") from error
-        if (values := stored.get(f"{feature}.{name}")) is None:
+
+    def _statistic(self, step: _Step, feature: str, name: str, size: int) -> NDArray[np.float64]:
+        if (values := self._stored(step).get(f"{feature}.{name}")) is None:
             raise self._missing(feature)
         if values.size != size or not np.isfinite(values := values.astype(np.float64).ravel()).all():
             raise SetupError(f"{self._checkpoint}: the statistic {feature}.{name} must be {size} finite numbers")
