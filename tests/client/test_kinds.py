@@ -59,7 +59,7 @@ def test_an_array_arrives_pixel_for_pixel():
         (pixels[..., 0], pixels[..., [0, 0, 0]]),
         (np.asarray(speckles().convert("RGBA")), pixels),
     ]:
-        np.testing.assert_array_equal(Picture(image_url(array), "image", "images").decode(), expected)
+        np.testing.assert_array_equal(Picture(image_url(array, "images"), "image", "images").decode(), expected)
 
 
 def test_a_callers_mistake_raises_in_spite_of_a_fallback(client, tmp_path):
