@@ -16,6 +16,7 @@ from PIL import Image
 from substrate import AsyncClient, Client, RequestError
 from substrate.api.openpi import messages
 from substrate.tasks.act.cameras import Frame
+from substrate.tasks.media.resources import Lease
 from tests.support.media import saved
 from tests.support.policies import CASE, DATA, OBSERVATION
 from tests.support.programs import relative_error
@@ -197,6 +198,8 @@ async def test_a_socket_answers_every_frame_in_order_and_stops_when_it_closes(po
         await eventually(lambda: inside.node.job_count == 1)
         await socket.close()
         await eventually(lambda: inside.node.job_count == 0)
+        inside.device.gate.set()
+        await eventually(lambda: Lease.held == 0)
 
 
 async def test_a_wrong_frame_is_told_why_and_leaves_the_socket_open(cell):
