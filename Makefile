@@ -3,6 +3,7 @@ BIN := .venv/bin
 SPEECH := /usr/share/pocketsphinx/test/data
 CLIENTS := .venv/triton/installed .venv/openpi/installed
 GRPCURL := $(BIN)/grpcurl
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: run test test-full lint benchmark
 
@@ -11,10 +12,10 @@ run: .venv/.server
 		embed=sentence-transformers/all-MiniLM-L6-v2 --show-key $(ARGS)
 
 test: lint | $(SPEECH) $(CLIENTS)
-	$(BIN)/pytest -m "not full" $(ARGS)
+	$(PYTEST) -m "not full" $(ARGS)
 
 test-full: lint | $(SPEECH) $(CLIENTS) $(GRPCURL)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """The generated code, the kernels and the pool under AddressSanitizer and UBSan. zig has no ASan, so gcc builds."""
 
 import os
+import shlex
 import subprocess
 import sys
 
@@ -10,12 +11,14 @@ from substrate.compiler.build import best_instruction_set, usable_instruction_se
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
 
 BEST = best_instruction_set()
+# They come last, to override the build's own: optimising checked code takes gcc minutes.
+FLAGS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all -DINLINE=static"
 
 
 def run_sanitized(*arguments, module="sanitized_run"):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     variables = {
-        "CC": "gcc -fsanitize=address,undefined -fno-sanitize-recover=all -DINLINE='static __attribute__((noipa))'",
+        "CC": shlex.join(["sh", "-c", f'exec gcc "$@" {FLAGS}', "gcc"]),
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",  # Python itself leaks
     }
