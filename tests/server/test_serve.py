@@ -66,14 +66,17 @@ def test_a_first_start_shows_progress_and_its_key_and_a_restart_does_neither(tmp
         assert not any(word in server.log.read_text() for word in (key, "compiling", "packing"))
 
 
-def test_an_idle_server_wakes_no_thread(server, http):
+def test_an_idle_server_wakes_no_thread_of_its_own(server, http):
+    grpcs = ("grpc_global_tim", "event_engine", "lifeguard")  # each wakes once a second, whatever we do
+
     def switches():
-        return sum(sum(psutil.Process(thread.id).num_ctx_switches()) for thread in process.threads())
+        threads = (psutil.Process(thread.id) for thread in process.threads())
+        return sum(sum(thread.num_ctx_switches()) for thread in threads if thread.name() not in grpcs)
 
     def sleeps_for_a_second():
         before, used = switches(), sum(process.cpu_times()[:2])
         time.sleep(1)
-        return switches() - before <= 3 and sum(process.cpu_times()[:2]) - used < 0.015
+        return switches() == before and sum(process.cpu_times()[:2]) - used < 0.015
 
     process = psutil.Process(server.process.pid)
     answer = http.post("/v1/completions", json={"model": "reciter", "prompt": ">", "max_tokens": 50, "temperature": 0})
