@@ -6,8 +6,10 @@ python -m benchmarks.encoders [--rounds 9]
 import argparse
 import asyncio
 import inspect
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -20,9 +22,11 @@ from substrate.backends.cpu.device import CpuDevice
 from substrate.cli.tables import print_table
 from substrate.core.budget import Budget
 from substrate.core.embedding import EmbedRequest
+from substrate.core.progress import silent
 from substrate.node.call import Call
-from substrate.node.loading import Blueprint
-from substrate.node.node import Node
+from substrate.node.listing import Listing
+from substrate.node.model_list import ModelList
+from substrate.node.node import Means, Node
 from tests.support.media import READINGS
 
 WORDS = ["the", "robot", "moves", "a", "heavy", "box", "from", "bay", "three", "to", "dock", "near", "door", "and"]
@@ -55,7 +59,9 @@ def figures(times, name, peer):
 
 
 async def embeddings(client, rounds):
-    node, rows = Node("benchmark", [], lambda *_: None), []
+    folder, rows = tempfile.TemporaryDirectory(), []
+    model_list = ModelList(Path(folder.name), {"embed": Listing(servers.MODELS["embed"])}, {})
+    node = Node("benchmark", Means(CpuDevice(servers.THREADS), servers.THREADS, 2**33), model_list, lambda *_: None)
 
     async def in_process(batch):
         with node.attend(call := Call("id", "tenant", "embed")):
@@ -69,8 +75,8 @@ async def embeddings(client, rounds):
         "Substrate in process": in_process,
         "Substrate by the API": partial(client.embed, "embed"),
     }
-    async with node.running_on(CpuDevice(servers.THREADS)):
-        await node.add("embed", Blueprint.read(servers.MODELS["embed"], "int8").load(0))
+    async with node.running():
+        await node.catalog.start(lambda _: silent)
         for count, tokens, repeats in ((1, 16, 30), (32, 64, 1)):
             given = {name: partial(run, texts(count, tokens)) for name, run in rivals.items()}
             times, vectors = await race(given, rounds, repeats)

@@ -23,7 +23,7 @@ import uvloop
 from benchmarks import servers
 from substrate.cli.bench.summary import percentile
 from substrate.cli.tables import print_table
-from substrate.node.loading import Blueprint
+from substrate.node.blueprints.sources import Source
 from tests.support.media import READINGS, image_part, label, showing
 
 RATE, BUDGET_MS = 20, 30
@@ -117,7 +117,7 @@ async def measure(processes, seconds, rounds):
 def substrate():
     with servers.substrate(servers.MODELS) as server:
         yield dict.fromkeys(servers.MODELS, server)
-    plans = [plan for source in servers.MODELS.values() for plan in Blueprint.read(source, "int8").plans]
+    plans = [plan for source in servers.MODELS.values() for plan in Source(source).read().plans]
     print(f"packed weights: {sum(plan.weights_bytes for plan in plans) / 1e6:.0f} MB")
 
 

@@ -28,7 +28,7 @@ from benchmarks.floor import BUDGET_MS, RATE, embed_after
 from substrate import AsyncClient
 from substrate.cli.bench.summary import percentile
 from substrate.cli.tables import print_table
-from substrate.node.sources import read_source
+from substrate.node.blueprints.sources import Source
 from tests.support.media import saved
 from tests.support.vision import DETR, SAM, TorchDetector, TorchSegmenter, photograph
 
@@ -50,7 +50,7 @@ def pixels(size):
 
 
 def detection(client):
-    (run,), theirs = map(bare, read_source(DETR, "int8", 1).files), TorchDetector(DETR)
+    (run,), theirs = map(bare, Source(DETR).read().build().files.values()), TorchDetector(DETR)
     return {
         BARE: partial(run, pixels((800 * PHOTO.width // PHOTO.height, 800))),
         "PyTorch": lambda: theirs(Image.open(io.BytesIO(FILE))),
@@ -59,7 +59,7 @@ def detection(client):
 
 
 def segmentation(client):
-    (encode, decode), theirs = map(bare, read_source(SAM, "int8", 1).files), TorchSegmenter(SAM)
+    (encode, decode), theirs = map(bare, Source(SAM).read().build().files.values()), TorchSegmenter(SAM)
     given, prompt = pixels((1024, 1024)), {"points": np.float32([BOX]).reshape(1, 2, 2), "labels": np.int32([[2, 3]])}
     return {
         BARE: lambda: decode(dict(zip(("fine", "middle", "coarse"), encode(given), strict=True)) | prompt),

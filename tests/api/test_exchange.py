@@ -10,7 +10,6 @@ import pytest
 from substrate.api.app import make_app
 from substrate.api.gate import Gate
 from substrate.core.requests import MAX_BODY_BYTES
-from substrate.node.node import Node
 from tests.support.servers import KEY
 
 CHAT = {"model": "reciter", "messages": [{"role": "user", "content": "Hello"}]}
@@ -19,7 +18,7 @@ CHAT = {"model": "reciter", "messages": [{"role": "user", "content": "Hello"}]}
 @pytest.mark.parametrize("authorization", [b"", b"Bearer", b"Bearer wrong", b"Basic " + KEY.encode(), b"Bearer \xff"])
 def test_every_route_but_health_needs_the_key(server, authorization):
     with httpx.Client(base_url=server.url, headers={b"Authorization": authorization}) as stranger:
-        for route in make_app(Gate(Node("n", [], print), KEY), None).router.routes():
+        for route in make_app(Gate(None, KEY), None).router.routes():
             path = route.resource.canonical
             is_open = path in ("/healthz", "/readyz", "/v2/health/live", "/v2/health/ready")
             assert stranger.request(route.method.replace("*", "GET"), path).status_code == (200 if is_open else 401)

@@ -120,7 +120,7 @@ async def test_a_restart_serves_no_other_file_under_the_old_version(tmp_path):
         onnx.save(graphs.parsed(graphs.LOOKUP.replace("20", "21")), path)
         process_of(path).kill()
         assert (await infer(inside.http, "lookup", index=np.array([1]))).status_code == 503
-        await eventually(lambda: inside.node.residents["lookup"].model.engines[0].program.is_down)
+        await eventually(lambda: inside.node.catalog.served["lookup"].model.engines[0].program.is_down)
         assert (await inside.http.get("/v2/models/lookup/ready")).json()["ready"] is False
         path.write_bytes(original)
         async with asyncio.timeout(60):

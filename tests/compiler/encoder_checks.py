@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from substrate.backends.contract import Draw, Span
-from substrate.backends.cpu import program as cpu
+from substrate.backends.cpu import memory
 from substrate.backends.cpu.device import CpuDevice
 from substrate.graph.evaluate import Given
 from tests.support.programs import (
@@ -89,5 +89,5 @@ async def check_policy(device, folder, weights, instruction_set):
 CHECKS = {"policy": check_policy, "bert": check_bert, "whisper": check_whisper, "idefics": check_idefics}
 
 if __name__ == "__main__":
-    cpu.map_weights = lambda path: np.fromfile(path, np.uint8)  # on the heap, where the sanitizer guards its ends
+    memory.map_file = lambda path: np.fromfile(path, np.uint8)  # on the heap, where the sanitizer guards its ends
     asyncio.run(CHECKS[sys.argv[1]](CpuDevice(3), *sys.argv[2:]))

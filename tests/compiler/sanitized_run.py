@@ -3,13 +3,15 @@
 import asyncio
 import random
 import sys
+from pathlib import Path
 
 import numpy as np
 
 from substrate.backends.contract import Draw, Span
-from substrate.backends.cpu import program as cpu
+from substrate.backends.cpu import memory
 from substrate.backends.cpu.device import CpuDevice
 from substrate.core.generation import Sampling
+from tests.support.adapters import load_adapter, make_adapter
 from tests.support.programs import load_program, logits_of, random_tokens, reference_logits, relative_error
 
 PAGES = 80
@@ -30,13 +32,14 @@ def any_draw(row, vocabulary):
 
 async def main(folder, weights, instruction_set, fault=None):
     random.seed(0)
-    cpu.map_weights = lambda path: np.fromfile(path, np.uint8)  # on the heap, where the sanitizer guards its ends
+    memory.map_file = lambda path: np.fromfile(path, np.uint8)  # on the heap, where the sanitizer guards its ends
     program, device = load_program(folder, weights, instruction_set, PAGES), CpuDevice(3)
     last = program.width - 1
     if fault:  # to show that the sanitizer is awake: claim pages that do not exist
         program.cache_pages += 1
         await device.run(program.prepare([Span([0] * 16, 0, [PAGES])]))
 
+    adapters = [load_adapter(make_adapter(Path(folder, str(r)), folder, rank=r), folder, weights) for r in (3, 40)]
     tokens = random_tokens(140)
     logits = await logits_of(device, program, tokens, chunk=47, pages=range(PAGES)[::-1])
     assert relative_error(logits, reference_logits(folder, tokens)) < 0.5
@@ -44,7 +47,8 @@ async def main(folder, weights, instruction_set, fault=None):
         pages, spans = iter(random.sample(range(PAGES), PAGES)), []
         for length in lengths:
             table = [next(pages) for _ in range(0, length, 16)]
-            spans.append(Span([last] * length, -length % 16, table, [any_draw(length - 1, last + 1)]))
+            draws, adapter = [any_draw(length - 1, last + 1)], random.choice([None, *adapters])
+            spans.append(Span([last] * length, -length % 16, table, draws, adapter=adapter))
         step = program.prepare(spans)
         running = asyncio.create_task(device.run(step))
         await asyncio.sleep(0)

@@ -9,7 +9,7 @@ import pytest
 from substrate.compiler.build import build_library
 from substrate.compiler.cache import cached
 from substrate.core.errors import SetupError
-from substrate.node.loading import Blueprint
+from substrate.node.blueprints.sources import Source
 from tests.support.checkpoints import make_checkpoint
 
 KILLED_WHILE_WRITING = """
@@ -21,7 +21,7 @@ cached("test", ["killed"], lambda path: (path.write_text("half"), os.kill(os.get
 
 def compile_and_watch(folder):
     activities = set()
-    return Blueprint.read(str(folder), "int8").compile(lambda activity, _: activities.add(activity))[0], activities
+    return Source(str(folder)).read().compile(lambda activity, _: activities.add(activity))[0], activities
 
 
 def test_a_killed_build_leaves_nothing_that_is_trusted():

@@ -23,8 +23,9 @@ def real_sized(layers):
 
 
 def test_a_layer_is_fused_into_seven_phases():
-    layer = [[[type(x.op).__name__ for x in kernel.tensors] for kernel in phase] for phase in real_sized(3).phases[1:8]]
-    assert layer == [
+    phases = [[[type(x.op).__name__ for x in kernel.tensors] for kernel in phase] for phase in real_sized(3).phases]
+    without_adapters = [[kernel for kernel in phase if kernel != ["Shrink"]] for phase in phases]
+    assert list(filter(None, without_adapters))[1:8] == [
         [["Matmul", "Rotate"], ["Matmul", "Rotate", "WriteCache"], ["Matmul", "WriteCache"]],
         [["Attend", "Quantize"]],
         [["Matmul", "Add"]],

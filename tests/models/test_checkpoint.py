@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from substrate.core.errors import SetupError
-from substrate.node.loading import Blueprint
+from tests.support.programs import load_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -17,7 +17,7 @@ def folder(tiny, tmp_path):
 
 
 def load(folder):
-    return Blueprint.read(str(folder), "int8").load(8)
+    return load_model(folder)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from substrate.core.errors import SetupError
 from substrate.graph.evaluate import Given
 from substrate.models.checkpoint import Checkpoint
-from substrate.node.loading import Blueprint
+from substrate.node.blueprints.sources import Source
 from substrate.tasks.see.tiling import Tiling
 from tests.support.encoders import IMAGE_TOKEN, TILE_ROWS, WINDOW_FRAMES, make_bert
 from tests.support.media import speckles
@@ -73,7 +73,7 @@ def test_the_names_of_early_berts_and_the_pooling_of_newer_files_are_read(tmp_pa
 
 @pytest.mark.parametrize(("model_class", "context"), [("BertModel", 130), ("XLMRobertaModel", 128)])
 def test_the_length_never_passes_the_positions(tmp_path, model_class, context):
-    assert Blueprint.read(str(make_bert(tmp_path, model_class, length=512)), "int8").network.graph.context == context
+    assert Source(str(make_bert(tmp_path, model_class, length=512))).read().network.graph.context == context
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, name, change, reas
     path = make_bert(tmp_path) / name
     path.write_text(json.dumps(change if name == "modules.json" else json.loads(path.read_text()) | change))
     with pytest.raises(SetupError, match=reason):
-        Blueprint.read(str(tmp_path), "int8")
+        Source(str(tmp_path)).read()
 
 
 def test_whisper_gives_transformers_logits(whisper):

@@ -11,10 +11,9 @@ from substrate import AsyncClient
 from substrate.api.openpi.keys import Keys
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.models.checkpoint import Checkpoint
-from substrate.node.loading import Blueprint
 from substrate.tasks.act.observations import ObservationReader
 from tests.support.policies import CASE, OBSERVATION, edit_step, make_tiny_policy
-from tests.support.programs import relative_error
+from tests.support.programs import load_model, relative_error
 from tests.support.servers import KEY, serving_here
 from tests.support.torch_policy import TorchPolicy
 
@@ -108,7 +107,7 @@ def with_step(folder, step):
 def test_a_checkpoint_that_would_be_served_wrongly_is_refused(folder, damage, words):
     damage(folder)
     with pytest.raises(SetupError, match=words):
-        Blueprint.read(str(folder), "int8").load(0)
+        load_model(folder)
 
 
 async def test_no_action_is_ever_infinite(folder):
@@ -119,7 +118,7 @@ async def test_no_action_is_ever_infinite(folder):
 
 def test_other_statistics_are_another_version(policy, folder):
     with_statistics(folder, lambda stored: stored | {"action.mean": np.ones(6)})
-    assert len({Blueprint.read(str(each), "int8").load(0).version for each in (policy, folder)}) == 2
+    assert len({load_model(each).version for each in (policy, folder)}) == 2
 
 
 async def test_a_fine_tuned_checkpoint_takes_the_inputs_of_its_data_and_not_of_its_base(policy, folder):

@@ -2,9 +2,7 @@ import os
 
 import pytest
 
-from substrate.node.loading import Blueprint
 from substrate.node.machine import usable_memory, usable_threads
-from substrate.node.sources import share_memory
 
 GIB = 2**30
 
@@ -47,10 +45,3 @@ def test_threads_follow_the_quota_and_the_cores(machine, files, threads):
 def test_memory_follows_the_tightest_limit(machine):
     assert usable_memory(machine({"sys/fs/cgroup/a/b/memory.max": "max"})) == 8 * GIB
     assert usable_memory(machine({"sys/fs/cgroup/a/memory.max": str(GIB)})) == GIB
-
-
-def test_caches_fit_in_what_the_weights_leave(tiny):
-    blueprint, memory = Blueprint.read(str(tiny), "int8"), 205 * 2**20
-    tight, roomy = share_memory([blueprint] * 2, memory), share_memory([blueprint], 64 * GIB)
-    assert 0 < sum(tight) * blueprint.page_bytes < 5 * 2**20
-    assert roomy == [4096]

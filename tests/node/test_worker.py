@@ -148,7 +148,7 @@ async def test_a_chunk_that_the_cache_carries_to_its_end_finds_room_for_its_outp
 async def test_a_step_that_cannot_be_made_fails_only_its_own_requests(tiny, monkeypatch):
     async with serving_here(tiny=tiny) as inside:
         with monkeypatch.context() as patch:
-            patch.setattr(inside.node.residents["tiny"].model.decoder.program, "prepare", lambda spans: 1 / 0)
+            patch.setattr(inside.node.catalog.served["tiny"].model.decoder.program, "prepare", lambda spans: 1 / 0)
             assert (await inside.http.post("/v1/completions", json=ENDLESS)).status_code == 500
         assert len(await scores(inside.node, request(0))) == 40
         assert inside.pages_held() == 0

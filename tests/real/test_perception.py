@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from substrate import AsyncClient, BudgetError, Client, draw
 from substrate.core.errors import SetupError
-from substrate.node.sources import read_source
+from substrate.node.blueprints.sources import Source
 from tests.support.media import saved
 from tests.support.rpc import OURS, connected
 from tests.support.servers import KEY, serving, serving_here
@@ -193,10 +193,10 @@ def test_each_example_draws_its_picture(eyes, tmp_path, example, words):
 
 def test_only_a_first_conversion_needs_the_extra(eyes, tmp_path, monkeypatch):
     monkeypatch.setattr("substrate.convert.conversion.find_spec", lambda name: None)
-    assert read_source(DETR, "int8", 1).kind == "detect"
+    assert Source(DETR).read().kind == "detect"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with pytest.raises(SetupError, match=r"^[^\n]*`convert` extra[^\n]*$"):
-        read_source(DETR, "int8", 1)
+        Source(DETR).read()
 
 
 def test_a_checkpoint_that_cannot_be_converted_says_why(tmp_path):
@@ -204,4 +204,4 @@ def test_a_checkpoint_that_cannot_be_converted_says_why(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text("{}")
     save_file({}, tmp_path / "model.safetensors")
     with pytest.raises(SetupError, match="without dilation"):
-        read_source(str(tmp_path), "int8", 1)
+        Source(str(tmp_path)).read()

@@ -4,13 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import peft
 import psutil
 import pytest
 import torch
 import transformers
 
 from substrate import Client
-from substrate.node.loading import Blueprint
+from substrate.node.blueprints.sources import Source
+from tests.support.adapters import load_adapter
 from tests.support.programs import load_program, log_softmax, logits_of
 from tests.support.servers import KEY, serving
 
@@ -48,6 +50,29 @@ async def test_divergence_from_transformers_over_2000_tokens(device, model, weig
     assert divergence <= limit
 
 
+@pytest.mark.parametrize("weights", ["int8", pytest.param("bf16", marks=pytest.mark.full)])
+async def test_an_adapter_diverges_from_peft_as_little_as_its_base_from_transformers(device, tmp_path, weights):
+    def divergence(expected, logits):
+        return (np.exp(expected) * (expected - log_softmax(logits))).sum(axis=1).mean()
+
+    tokens = transformers.AutoTokenizer.from_pretrained(SMALL)(PROSE).input_ids[:500]
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32), torch.tensor([tokens])
+    torch.manual_seed(0)
+    with torch.no_grad():
+        plain = log_softmax(model(ids).logits[0].numpy())
+        model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).eval()
+        for parameter in (each for name, each in model.named_parameters() if "lora_B" in name):
+            parameter.normal_(std=0.04)
+        adapted = log_softmax(model(ids).logits[0].numpy())
+    model.save_pretrained(tmp_path)
+    program, adapter = load_program(SMALL, weights), load_adapter(tmp_path, SMALL, weights)
+    of_base = divergence(plain, await logits_of(device, program, tokens))
+    of_adapter = divergence(adapted, await logits_of(device, program, tokens, adapter=adapter))
+    print(f"\n{weights}: KL base {of_base:.2g}, adapter {of_adapter:.2g}, between {divergence(adapted, plain):.2g}")
+    assert of_adapter <= max(1.5 * of_base, 1e-5)
+    assert divergence(adapted, plain) > 0.05
+
+
 def test_the_stock_client_and_the_sdk_stream_an_answer(smollm):
     options = {"model": "chat", "temperature": 0, "max_tokens": 20}
     *chunks, last = smollm.openai().chat.completions.create(
@@ -79,7 +104,7 @@ def test_greedy_output_is_identical_alone_among_15_others_and_from_the_prefix_ca
 
 
 def test_resident_memory_is_the_weights_and_the_cache_in_use_and_little_more():
-    plan = Blueprint.read(SMALL, "int8").plans[0]
+    plan = Source(SMALL).read().plans[0]
     with serving(f"chat={SMALL}") as server:
         prompts = [PROSE[start : start + 500] for start in range(0, 1600, 100)]
         usage = server.openai().completions.create(model="chat", prompt=prompts, max_tokens=32).usage

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from substrate.node.loading import Blueprint
+from substrate.node.blueprints.sources import Source
 from tests.real.conftest import MODELS
 from tests.support.media import READINGS, label
 from tests.support.servers import KEY
@@ -35,8 +35,10 @@ def test_each_example_runs(site, tmp_path, example, arguments, words):
 
 def test_memory_is_the_weights_and_the_caches_in_use_and_little_more(site):
     """It comes last, when the other tests have had images and long recordings decoded."""
-    blueprints = {name: Blueprint.read(source, "int8") for name, source in MODELS.items()}
+    blueprints = {name: Source(source).read() for name, source in MODELS.items()}
     weights = sum(plan.weights_bytes for each in blueprints.values() for plan in each.plans)
     generated = [trace for trace in site.traces(1) if trace["kind"] == "generate"]
-    caches = sum((x["input_tokens"] + x["output_tokens"]) // 16 * blueprints[x["model"]].page_bytes for x in generated)
+    caches = sum(
+        (x["input_tokens"] + x["output_tokens"]) // 16 * blueprints[x["model"]].plans[0].page_bytes for x in generated
+    )
     assert psutil.Process(site.process.pid).memory_info().rss - weights - caches < 400e6

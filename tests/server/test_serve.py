@@ -94,7 +94,7 @@ def test_what_stops_a_start_is_said_in_one_line(tiny, tmp_path):
             ([unknown], "architecture 'mamba' is not supported"),
             ([damaged], "model.safetensors is damaged"),
             ([tiny, "--memory", "100MiB"], "GiB of memory, and there is 0.10 GiB"),
-            ([tiny, "--threads", 0], "--threads takes 1 to 256"),
+            ([tiny, "--threads", 0], "--threads: it takes 1 to 256"),
             ([tiny, "--image-host", "camera:99999"], "it takes a host like"),
             ([tiny, "--data-dir", damaged], "admin-key.json is damaged"),
             ([tiny, "--port", taken.getsockname()[1]], "Address already in use"),
@@ -105,12 +105,13 @@ def test_what_stops_a_start_is_said_in_one_line(tiny, tmp_path):
 
 
 def test_names_and_sizes_are_read_as_people_type_them():
-    assert parse_models(["chat=org/model", "org/other"]) == {"chat": "org/model", "org/other": "org/other"}
+    sources = {name: listing.source for name, listing in parse_models(["chat=org/model", "org/other"]).items()}
+    assert sources == {"chat": "org/model", "org/other": "org/other"}
     assert [parse_size(text) for text in ("8GiB", " 1.5 gb", "512Mi", "100")] == [8 << 30, 15 * 10**8, 512 << 20, 100]
     for wrong in (["a=x", "a=y"], ["=x"], ["a="]):
         with pytest.raises(SetupError, match="NAME=SOURCE"):
             parse_models(wrong)
-    with pytest.raises(SetupError, match="like 8GiB"):
+    with pytest.raises(ValueError, match="like 8GiB"):
         parse_size("1,5GB")
 
 

@@ -19,10 +19,12 @@ from substrate.api.app import make_app
 from substrate.api.gate import Gate
 from substrate.api.grpc.server import make_server
 from substrate.backends.cpu.device import CpuDevice
+from substrate.core.progress import silent
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.traces import Retention
-from substrate.node.node import Node
-from substrate.node.sources import read_source
+from substrate.node.listing import Listing
+from substrate.node.model_list import ModelList
+from substrate.node.node import Means, Node
 
 KEY = "sk-test"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
@@ -129,7 +131,7 @@ class Inside:
     grpc_address: str
 
     def pages_held(self, name="tiny"):
-        return self.node.residents[name].model.engines[0].pages.held
+        return self.node.catalog.served[name].model.engines[0].pages.held
 
     async def trace(self, id):
         async with asyncio.timeout(60):
@@ -139,14 +141,18 @@ class Inside:
 
 
 @contextlib.asynccontextmanager
-async def serving_here(pages=512, image_hosts=(), weights="int8", **sources):
+async def serving_here(pages=None, image_hosts=(), weights="int8", memory=2**40, **sources):
     async with contextlib.AsyncExitStack() as stack:
-        evaluation = Evaluation(Path(stack.enter_context(tempfile.TemporaryDirectory())), ROOMY, "test")
+        evaluation = Evaluation(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())), ROOMY, "test")
         stack.push_async_callback(evaluation.close)
-        node, device = Node("test", sources, evaluation.record), GatedDevice()
-        await stack.enter_async_context(node.running_on(device))
-        for name, source in sources.items():
-            await node.add(name, read_source(str(source), weights, 2).load(pages))
+        listings = {name: x if isinstance(x, Listing) else Listing(str(x)) for name, x in sources.items()}
+        means = Means(device := GatedDevice(), 2, memory, weights)
+        node = Node("test", means, ModelList(folder, listings, {}), evaluation.record)
+        await stack.enter_async_context(node.running())
+        await node.catalog.start(lambda _: silent)
+        for served in node.catalog.served.values() if pages else ():
+            if served.footprint.most_pages:
+                served.engines[0].allow(pages)
         stack.push_async_callback((gate := Gate(node, KEY, image_hosts)).close)
         grpc_port = (grpc_server := make_server(gate)).add_insecure_port("127.0.0.1:0")
         await grpc_server.start()

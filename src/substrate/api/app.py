@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from substrate.api import act, exchange, health, rerank, traces, vision
+from substrate.api import act, admin, exchange, health, rerank, traces, vision
 from substrate.api.exchange import inference
 from substrate.api.gate import Gate
 from substrate.api.open_inference import rest
@@ -33,6 +33,9 @@ def make_app(gate: Gate, evaluation: Evaluation) -> web.Application:
             web.post(ROUTES["act"], inference("act", act.act)),
             web.get("/v1/openpi/{model:.+}", serve_robot),
             *rest.routes(),
+            web.get("/v1/admin/models", admin.list_models),
+            web.put("/v1/admin/models/{name:.+}", admin.put_model),
+            web.delete("/v1/admin/models/{name:.+}", admin.delete_model),
             web.get("/v1/traces", traces.list_traces),
             web.post("/v1/traces/fallbacks", traces.report_fallbacks),
             web.get("/v1/traces/{id:.+}", traces.get_trace),

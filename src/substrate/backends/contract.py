@@ -41,6 +41,7 @@ class Span:
     memory: object = None  # from `Program.new_memory`
     second_segment: int = 2**31 - 1  # the position at which the second text of a pair begins
     recalled: int = 0  # the filled rows of a memory that is partly filled
+    adapter: "Loadable | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,13 +82,24 @@ class GuestStep(ABC):
     def free(self) -> None: ...
 
 
-class Program(Protocol):
+class Loadable(Protocol):
+    """What takes much memory, and can give it back for a while. Both calls may take long, so they run in a thread."""
+
+    def load(self) -> None: ...
+
+    def unload(self) -> None: ...
+
+
+class Program(Loadable, Protocol):
     limits: Limits
     width: int  # of its output
     page_rows: int
     cache_pages: int
 
     def prepare(self, spans: Sequence[Span]) -> Step: ...
+
+    def discard(self, page: int) -> None:
+        """Gives back the memory of a page of its cache, until that is written again."""
 
     def new_memory(self) -> object:
         """Room for one sequence's cross-attention, which an encoder writes and its decoder reads."""

@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from cyclopts import App, Parameter
 
+from substrate.cli import models
 from substrate.cli.bench import bench
 from substrate.cli.chat import chat
 from substrate.cli.compile import compile_model
@@ -23,6 +24,7 @@ def run() -> None:
     app.command(serve)
     app.command(chat)
     app.command(compile_model, name="compile")
+    app.command(models.app)
     app.command(bench)
     app.command(traces)
     app.command(report)

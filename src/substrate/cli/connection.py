@@ -1,5 +1,7 @@
 """How a command finds its server and its key."""
 
+import functools
+import json
 import os
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -10,6 +12,8 @@ from cyclopts import Parameter
 from substrate.client import wire
 from substrate.core.admin_key import find_local_key
 from substrate.core.errors import RequestError
+
+_client = functools.cache(httpx.Client)  # making one takes far longer than a request does
 
 
 @Parameter(name="*")
@@ -36,8 +40,16 @@ class Connection:
 
     def get(self, path: str, **query: str | int | float | None) -> Any:
         given = {name: value for name, value in query.items() if value is not None}
+        return self._request("GET", path, params=given, timeout=wire.TIMEOUT)
+
+    def send(self, method: str, path: str, body: object = None) -> Any:
+        """It waits as long as a download or a compile may take."""
+        content = None if body is None else json.dumps(body)
+        return self._request(method, path, content=content, timeout=httpx.Timeout(None, connect=wire.TIMEOUT.connect))
+
+    def _request(self, method: str, path: str, **options: Any) -> Any:
         with wire.reaching(self.url):
-            response = httpx.get(self.url + path, params=given, headers=self.headers, timeout=wire.TIMEOUT)
+            response = _client().request(method, self.url + path, headers=self.headers, **options)
         if not response.is_success:
             raise wire.error_of(response)
         with wire.expecting_substrate():

@@ -21,6 +21,8 @@ class ProgressDisplay:
                 print(line, file=sys.stderr, flush=True)
             self._last_line = line
             return
+        if label != self._last_line:
+            self.close()
         if not self._bar and label != self._last_line:
             columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
             self._bar = Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True))
@@ -31,8 +33,12 @@ class ProgressDisplay:
         if self._bar and share:
             self._bar.update(self._bar.task_ids[0], total=1, completed=share)
             if share >= 1:
-                self._bar.stop()
-                self._bar = None
+                self.close()
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
 
 
 def configure_logging() -> None:

@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import socket
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,11 +14,10 @@ from cyclopts import Parameter
 
 from substrate.cli.progress import ProgressDisplay, configure_logging
 from substrate.compiler.formats import WeightFormat
-from substrate.core.folders import data_folder
 from substrate.core.requests import ROUTES, Kind
-from substrate.node.machine import usable_memory, usable_threads
 from substrate.server import serve as server
-from substrate.server.settings import Settings, parse_models, parse_retention, parse_size
+from substrate.server.config import Options
+from substrate.server.settings import Settings, settle
 
 _QUESTION = "What is a forklift for?"
 _EXAMPLES: dict[Kind, dict[str, object]] = {
@@ -31,17 +29,18 @@ _EXAMPLES: dict[Kind, dict[str, object]] = {
 
 def serve(
     *models: str,
-    host: str = "127.0.0.1",
-    port: int = 8000,
+    config: Path | None = None,
+    host: str | None = None,
+    port: int | None = None,
     grpc_port: int | None = None,
     data_dir: Path | None = None,
     threads: int | None = None,
-    weights: WeightFormat = "int8",
-    device: Literal["auto", "cpu"] = "auto",
+    weights: WeightFormat | None = None,
+    device: Literal["auto", "cpu"] | None = None,
     memory: str | None = None,
     node: str | None = None,
-    trace_age: str = "30d",
-    trace_size: str = "1GiB",
+    trace_age: str | None = None,
+    trace_size: str | None = None,
     image_host: Annotated[list[str] | None, Parameter(negative=())] = None,
     show_key: bool = False,
 ) -> None:
@@ -50,11 +49,14 @@ def serve(
     Parameters
     ----------
     models
-        Each is NAME=SOURCE or SOURCE, where SOURCE is a Hugging Face id, a folder or an .onnx file.
+        Each is NAME=SOURCE or SOURCE, where SOURCE is a Hugging Face id, a folder, a bundle, an .onnx file or the URL
+        of an upstream.
+    config
+        A TOML file with any of these options, and models. A flag wins over it.
     host
-        The address to listen on; 0.0.0.0 for all.
+        The address to listen on; 0.0.0.0 for all. By default, 127.0.0.1.
     port
-        The port to listen on; 0 for any free one.
+        The port to listen on; 0 for any free one. By default, 8000.
     grpc_port
         The port for gRPC. By default 8001; or any free one, if that is taken or --port is 0.
     data_dir
@@ -62,7 +64,7 @@ def serve(
     threads
         Threads that run the models. By default, one for each core that this process may use.
     weights
-        The number format of the weights.
+        The number format of the weights. By default, int8.
     device
         What runs the models.
     memory
@@ -70,27 +72,17 @@ def serve(
     node
         This server's name in responses. By default, the host's name.
     trace_age
-        Traces older than this are deleted.
+        Traces older than this are deleted. By default, 30d.
     trace_size
-        The oldest traces are deleted when they take more than this.
+        The oldest traces are deleted when they take more than this. By default, 1GiB.
     image_host
         A HOST or HOST:PORT that images may be fetched from, when a request gives their URL. Repeat it for several.
     show_key
         Print the admin key, which is otherwise printed only when it is made.
     """
-    settings = Settings(
-        models=parse_models(models),
-        host=host,
-        port=port,
-        grpc_port=grpc_port,
-        data_dir=(data_dir or data_folder()).expanduser(),
-        threads=usable_threads() if threads is None else threads,
-        weights=weights,
-        memory=usable_memory() * 9 // 10 if memory is None else parse_size(memory),
-        node=node or socket.gethostname(),
-        retention=parse_retention(trace_age, trace_size),
-        image_hosts=tuple(image_host or ()),
-    )
+    places = host, port, grpc_port, str(data_dir) if data_dir else None
+    flags = Options(*places, threads, weights, device, memory, node, trace_age, trace_size, image_host)
+    settings = settle(models, flags, config and config.expanduser())
     configure_logging()
     uvloop.run(server.serve(settings, _Terminal(settings, show_key)))
 

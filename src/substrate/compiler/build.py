@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from substrate.compiler.cache import cached
@@ -54,8 +55,11 @@ def build_library(source: str, instruction_set: str = "portable", progress: Prog
             shutil.copyfile(Path(folder, "program.so"), library)
         progress("compiling", 1)
 
-    headers = (header.read_text() for header in sorted(_KERNELS.glob("*.h")))
-    return cached("programs", [source, *headers, *flags, identity, os.uname().machine], build)
+    return cached("programs", [source, *kernel_headers(), *flags, identity, os.uname().machine], build)
+
+
+def kernel_headers() -> list[str]:
+    return [header.read_text() for header in sorted(_KERNELS.glob("*.h"))]
 
 
 def _compiler() -> tuple[list[str], str]:
@@ -64,5 +68,8 @@ def _compiler() -> tuple[list[str], str]:
         if not (program := shutil.which(command[0])):
             raise SetupError(f"CC names {command[0]}, which is not a program; unset CC to use the bundled compiler")
         return [str(Path(program).absolute()), *command[1:]], f"{command} {Path(program).stat().st_mtime_ns}"
+    if not find_spec("ziglang"):
+        advice = "install the ziglang package, set CC, or serve a bundle from `substrate compile --out`"
+        raise SetupError(f"there is no C compiler; {advice}")
     # Left alone, zig would use every feature of this processor, and the cache could not be shared with another.
     return [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline", "-s"], f"zig {version('ziglang')}"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from substrate.core.building import begin_building
 from substrate.core.errors import SetupError
 from substrate.core.folders import cache_folder
 
@@ -17,6 +18,7 @@ def cached(kind: str, ingredients: Iterable[str], make: Callable[[Path], object]
     path = cache_folder() / kind / key
     try:
         if not _is_whole(path):
+            begin_building()
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
                 if not _is_whole(path):

@@ -25,12 +25,12 @@ def emit(plan: Plan, instruction_set: str) -> str:
         for kernel in phase:
             writer = _KernelWriter(plan, kernel)
             name = names.setdefault(writer.body(), f"{_describe(kernel)}_{len(names)}")
-            fold = {lower.PER_DRAW: "PER_DRAW", ops.PER_SEQUENCE: "PER_SEQUENCE"}.get(kernel.fold, kernel.fold)
             # Attention's neighbouring tiles share a head's keys; a product's, their rows.
             order = "COLUMN_MAJOR" if kernel.attention else "ROW_MAJOR"
             offsets = ", ".join(map(str, writer.offsets))
             rows, columns = kernel.tile
-            entries.append(f"KERNEL({name}, {fold}, {order}, {rows}, {columns}, {kernel.width}, {offsets})")
+            shape = f"{_fold(kernel.fold)}, {order}, {rows}, {columns}, {kernel.width}"
+            entries.append(f"KERNEL({name}, {'IF_ADAPTED' if kernel.for_adapters else 'ALWAYS'}, {shape}, {offsets})")
         table.append("    PHASE(" + ",\n          ".join(entries) + "),")
     functions = (
         f"static void {name}(const Step *step, const int64_t *at, Tile t) {{\n{b}\n}}" for b, name in names.items()
@@ -80,6 +80,10 @@ class _KernelWriter:
         self.offsets: list[int] = []
 
     def body(self) -> str:
+        if self._kernel.for_adapters:
+            (shrunk,) = self._kernel.tensors
+            x = f"{self._buffer(shrunk.inputs[0])}, {groups_of(shrunk.inputs[0].width)}"
+            return f"    shrink({self._buffer(shrunk)}, step, {self._site(shrunk)}, {x}, t);"
         before, each_row = [], []
         for tensor in self._kernel.tensors:
             if is_tile_wide(tensor):
@@ -98,7 +102,10 @@ class _KernelWriter:
         out, x = f"{self._name(tensor)}[0], {self._stride}", tensor.inputs[0]
         match tensor.op:
             case lower.Matmul(matrix):
-                return f"matmul({out}, {self._matrix(matrix)}, {self._buffer(x)}, t);"
+                product, shrunk = f"{out}, {self._matrix(matrix)}, {self._buffer(x)}", tensor.inputs[-1]
+                if shrunk is x:
+                    return f"matmul({product}, t);"
+                return f"adapted_matmul({product}, step, {self._site(shrunk)}, {self._buffer(shrunk)}, t);"
             case lower.Attend(layer, sharing, scale, sight):
                 queries, how = f"{self._rows_of(x)}, {x.fold}", f"{sharing}, {_float(scale)}, SEE_{sight.upper()}"
                 return f"attend({out}, step, {self._layer(layer)}, {queries}, {how}, t);"
@@ -196,6 +203,11 @@ class _KernelWriter:
     def _matrix(self, matrix: lower.Matrix) -> str:
         return f"(Matrix){{{self._weights(matrix, 'uint8_t')}, {matrix.bits}, {matrix.panels}, {matrix.groups}}}"
 
+    def _site(self, shrunk: Tensor) -> str:
+        assert isinstance(shrunk.op, lower.Shrink)
+        site = shrunk.op.site
+        return f"(Site){{at[{self._slot(site, self._plan.sites[site])}], {site.bits}, {_fold(shrunk.fold)}}}"
+
     def _layer(self, layer: lower.CacheLayer) -> str:
         memory, offset = layer.memory, f"at[{self._slot(layer, layer.offset)}]"
         page_bytes = cache_bytes(memory.width, memory.head_size) if memory else self._plan.page_bytes
@@ -206,6 +218,10 @@ class _KernelWriter:
             self._slots[thing] = len(self.offsets)
             self.offsets.append(offset)
         return self._slots[thing]
+
+
+def _fold(fold: int) -> str:
+    return {lower.PER_DRAW: "PER_DRAW", ops.PER_SEQUENCE: "PER_SEQUENCE"}.get(fold, str(fold))
 
 
 def _place(tensor: Tensor, row: str = "row") -> str:

@@ -17,6 +17,7 @@ from substrate.graph.ops import Tensor
 # A tile of a product this large is about a millisecond of the widest models' work, which bounds the time to pause.
 _PRODUCT_ROWS = 64
 _MAX_PRODUCT_COLUMNS = 256
+_SHRINK_ROWS = 4  # few, so that a step of many adapters is shared among the threads
 _QUERIES = 6  # as in kernels/attention.h
 _BY_COLUMN = (lower.Matmul, lower.Quantize, lower.Pad, ops.Bias, ops.Add, ops.Multiply, ops.Silu, ops.Gelu, ops.Tanh)
 
@@ -39,10 +40,17 @@ class Kernel:
         return op if isinstance(op := self.tensors[0].op, lower.Attend) else None
 
     @property
+    def for_adapters(self) -> bool:
+        """Whether a step without adapters skips it."""
+        return isinstance(self.tensors[0].op, lower.Shrink)
+
+    @property
     def tile(self) -> tuple[int, int]:
         """Rows and columns."""
         if attend := self.attention:
             return math.lcm(_QUERIES, attend.sharing) // attend.sharing, attend.sharing * attend.layer.head_size
+        if self.for_adapters:
+            return _SHRINK_ROWS, self.width
         if any(map(is_tile_wide, self.tensors)):
             return _PRODUCT_ROWS, _columns_for(self.tensors)
         return 1, round_up(self.width, GROUP)
@@ -50,7 +58,7 @@ class Kernel:
 
 def is_tile_wide(tensor: Tensor) -> bool:
     """Whether it is computed for all of a tile's rows at once, and not row by row."""
-    return isinstance(tensor.op, lower.Matmul | lower.Attend)
+    return isinstance(tensor.op, lower.Matmul | lower.Attend | lower.Shrink)
 
 
 def fuse(tensors: list[Tensor]) -> list[list[Kernel]]:

@@ -1,7 +1,8 @@
 """Rewrites a graph in the operations that the kernels really do.
 
 Products get their input quantised, and attention goes through pages of keys and values. A decoder's logits are
-sampled, and whatever follows its last attention is computed only for the rows that are drawn from.
+sampled, and whatever follows its last attention is computed only for the rows that are drawn from. Every linear layer
+gets a site, where a sequence's adapter adds to it.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from typing import Literal
 from substrate.compiler.formats import GROUP, PAGE_ROWS, PANEL, cache_bytes, groups_of, round_up
 from substrate.graph import ops
 from substrate.graph.ops import Op, Tensor, Weight
+from substrate.models.lora import MAX_RANK
 
 # The `fold` of a tensor that has one row for each draw.
 PER_DRAW = -1
@@ -30,6 +32,14 @@ class Matrix:
     @property
     def groups(self) -> int:
         return groups_of(self.weight.inputs)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A layer that an adapter may change. Its matrices take the same input as the layer's own, but never in 4 bits."""
+
+    weight: Weight
+    bits: int
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,16 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
+class Shrink(Op):
+    """The first half of an adapter's product."""
+
+    site: Site
+
+
+@dataclass(frozen=True)
 class Matmul(Op):
+    """A second input is a `Shrink`, and the product then includes the adapter's second half."""
+
     matrix: Matrix
 
 
@@ -116,6 +135,8 @@ def lower(graph: ops.Graph, bits: int) -> Lowered:
                 (x,), op = inputs, Matmul(matrix(weight, precise))
                 prepare = Pad() if op.matrix.bits == 16 else Quantize()
                 inputs = (prepared.setdefault((x, prepare), x.then(prepare)),)
+                if len(weight.shape) == 2:
+                    inputs += (inputs[0].then(Shrink(Site(weight, max(op.matrix.bits, 8))), width=MAX_RANK),)
             case ops.Attention(head_size, scale, sight):
                 queries, keys, values = inputs
                 # An encoder is done with a layer's keys when the layer ends, so all layers use the same place.

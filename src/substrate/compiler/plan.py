@@ -1,12 +1,13 @@
 """Gives every weight its place in the packed file, and every value that outlives its kernel a place in the scratch."""
 
+import hashlib
 from dataclasses import dataclass
 
 from substrate.compiler import lower
 from substrate.compiler.formats import BLOCK_BYTES, GROUP, GROUP_BYTES, STRIPES, groups_of, round_up
 from substrate.compiler.fuse import Kernel, fuse
 from substrate.compiler.limits import Limits, limits_of
-from substrate.compiler.lower import Matrix
+from substrate.compiler.lower import Matrix, Site
 from substrate.graph.ops import Graph, Tensor, Weight
 
 _ALIGNMENT = 64  # a cache line
@@ -24,13 +25,21 @@ class Plan:
     scratch: dict[Tensor, int]
     scratch_bytes: int
     page_bytes: int
+    sites: dict[Site, int]  # each one's place in an adapter's table
+
+    @property
+    def site_layout(self) -> str:
+        """An adapter's file fits every program with the same."""
+        return hashlib.sha256(repr(self.sites).encode()).hexdigest()
 
 
 def plan_program(graph: Graph, bits: int) -> Plan:
     lowered, limits = lower.lower(graph, bits), limits_of(graph)
     phases = fuse(lowered.tensors)
     weights, scratch = _place_weights(phases), _place_scratch(phases, lowered.output, limits)
-    return Plan(phases, lowered.output, limits, *weights, *scratch, lowered.page_bytes)
+    sites = dict.fromkeys(x.op.site for x in lowered.tensors if isinstance(x.op, lower.Shrink))
+    numbered = {site: index for index, site in enumerate(sites)}
+    return Plan(phases, lowered.output, limits, *weights, *scratch, lowered.page_bytes, numbered)
 
 
 def packed_bytes(item: Matrix | Weight) -> int:

@@ -47,6 +47,16 @@ def pack_matrix(rows: Floats, bits: int) -> Bytes:
     return np.concatenate([codes.reshape(panels, groups, -1), scale_words], axis=2)
 
 
+def pack_panels(rows: Floats, bits: int) -> Bytes:
+    """[panels, bytes], for a matrix of few inputs that multiplies floats: no groups, and one scale for each output."""
+    panels = np.pad(rows, [(0, -len(rows) % PANEL), (0, 0)]).reshape(-1, PANEL, rows.shape[1]).swapaxes(1, 2)
+    if bits == 16:
+        return _bf16_words(panels).reshape(len(panels), -1)
+    scales = _bf16_at_least(np.abs(panels).max(axis=1) / 127)
+    codes = np.rint(panels / scales[:, None]).astype(np.int8).reshape(len(panels), -1)
+    return np.concatenate([codes.view(np.uint8), _bf16_words(scales)], axis=1)
+
+
 def round_to_int8(groups: Floats) -> tuple[Bytes, Floats]:
     """Codes, [groups, 32], which are the values plus 128; and scales."""
     scales = _bf16_at_least(np.maximum(_half_norm(groups) / _HALF_NORM, np.abs(groups).max(axis=1) / 127))

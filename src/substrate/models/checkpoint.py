@@ -1,5 +1,6 @@
 """A model's files, from a folder or from Hugging Face. Only JSON, templates and safetensors are ever read."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,15 +8,18 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from substrate.core.building import begin_building
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.models import hub
 
 T = TypeVar("T")
 
-_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     "config.json",
+    ADAPTER_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -30,7 +34,7 @@ _SMALL_FILES = [
     "1_Pooling/config.json",
     "policy_preprocessor.json",
     "policy_postprocessor.json",
-    _INDEX,
+    INDEX,
 ]
 
 
@@ -48,7 +52,7 @@ class Checkpoint:
         if (folder := Path(source).expanduser()).is_dir():
             return Checkpoint(source, folder)
         if folder.exists():
-            raise SetupError(f"{source} is a file; name the folder that holds config.json and the weights")
+            raise SetupError(f"{source} is a file; name the folder that holds it and its config")
         folder = hub.fetch_snapshot(source, _SMALL_FILES, progress)
         return Checkpoint(source, folder, revision=folder.name)
 
@@ -93,9 +97,14 @@ class Checkpoint:
         except msgspec.ValidationError as error:
             raise SetupError(f"{self}: processor_config.json: {error}") from error
 
+    def settings_digest(self) -> str:
+        """Of all but the weights that decides an answer: the config, tokenizer, template and a policy's statistics."""
+        paths = [*(self.folder / name for name in _SMALL_FILES), *sorted(self.folder.glob("policy_*.safetensors"))]
+        return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()
+
     def weight_files(self, progress: Progress) -> list[Path]:
         """Downloads them if it has to."""
-        names = self._shards() if self.has(_INDEX) and not self.has("model.safetensors") else ["model.safetensors"]
+        names = self._shards() if self.has(INDEX) and not self.has("model.safetensors") else ["model.safetensors"]
         return [self.fetch(name, progress) for name in names]
 
     def fetch(self, name: str, progress: Progress = silent) -> Path:
@@ -103,6 +112,7 @@ class Checkpoint:
         if name != Path(name).name:
             raise SetupError(f"{self}: {name} is not in its folder")
         if self.revision and not self.has(name):
+            begin_building()
             hub.fetch_file(self.source, self.revision, name, progress)
         if not self.has(name):
             raise SetupError(f"{self}: {name} is missing; weights are read from safetensors files only")
@@ -115,7 +125,7 @@ class Checkpoint:
             raise SetupError(f"{self}: {name} is not valid JSON: {error}") from error
 
     def _shards(self) -> list[str]:
-        shards = self.read_json(_INDEX).get("weight_map")
+        shards = self.read_json(INDEX).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(n, str) and n == Path(n).name for n in shards.values()):
-            raise SetupError(f"{self}: the weight_map of {_INDEX} must name files in the same folder")
+            raise SetupError(f"{self}: the weight_map of {INDEX} must name files in the same folder")
         return sorted(set(shards.values()))

@@ -15,6 +15,7 @@ from substrate.core.progress import Progress
 
 _PATIENCE_S = 10
 _WORTH_SHOWING = 10 * 2**20
+_CONFIGS = ("config.json", "adapter_config.json")
 
 
 def fetch_snapshot(source: str, names: Collection[str], progress: Progress) -> Path:
@@ -24,13 +25,14 @@ def fetch_snapshot(source: str, names: Collection[str], progress: Progress) -> P
     except HFValidationError:
         raise SetupError(f"{source} is neither a folder nor a model id like HuggingFaceTB/SmolLM2-135M") from None
     except Exception as error:
-        if not isinstance(earlier := huggingface_hub.try_to_load_from_cache(source, "config.json"), str):
+        found = (huggingface_hub.try_to_load_from_cache(source, name) for name in _CONFIGS)
+        if not (earlier := next((path for path in found if isinstance(path, str)), None)):
             raise _failure(source, error) from error
         log.info("%s: huggingface.co did not answer, so the earlier download is used", source)
         return Path(earlier).parent
-    if "config.json" not in listed:
+    if not (config := next((name for name in _CONFIGS if name in listed), None)):
         raise SetupError(f"{source} has no config.json; name a model saved by transformers, as safetensors")
-    folder = fetch_file(source, None, "config.json", progress).parent
+    folder = fetch_file(source, None, config, progress).parent
     for name in listed.intersection(names):
         fetch_file(source, folder.name, name, progress)
     return folder

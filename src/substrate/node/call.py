@@ -8,6 +8,7 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import SUPERSEDED, BudgetError, RequestError, SubstrateError
 from substrate.core.traces import MAX_NAME_LENGTH, Outcome, Trace
 from substrate.node.answer import Answer
+from substrate.node.served import Served
 
 _REFUSALS = {"budget_unmeetable", "overloaded", "model_loading", "shutting_down"}
 
@@ -20,6 +21,7 @@ class Call:
     traceparent: str | None = None
     model: str | None = None
     version: str | None = None
+    served: Served | None = None  # the version that it holds
     time: float = field(default_factory=time.time)
     answer: Answer[Any] = field(default_factory=Answer)
 

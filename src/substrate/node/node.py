@@ -1,22 +1,29 @@
-"""The one call that every protocol makes, and the models that it can name."""
+"""The one call that every protocol makes."""
 
 import asyncio
 import contextlib
 import itertools
 import sys
-import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from substrate.backends.contract import Device
+from substrate.compiler.formats import WeightFormat
 from substrate.core.budget import Budget
 from substrate.core.errors import SUPERSEDED, BudgetError, RequestError, SubstrateError, UnavailableError
-from substrate.core.requests import ROUTES, Event, Kind, Request
+from substrate.core.generation import GenerateRequest
+from substrate.core.requests import Event, Request
 from substrate.core.traces import Trace
 from substrate.node import promises
 from substrate.node.answer import Answer
 from substrate.node.call import Call
+from substrate.node.catalog import Catalog
+from substrate.node.loader import Loader
+from substrate.node.model_list import ModelList
+from substrate.node.relay import Relay
+from substrate.node.residency import Residency
+from substrate.node.served import Served
 from substrate.node.worker import Worker
 from substrate.tasks.contract import Caller, Job, Model
 
@@ -25,21 +32,23 @@ Record = Callable[[Trace, str | None], None]
 
 
 @dataclass(frozen=True)
-class Resident:
-    name: str
-    model: Model
-    since: float
+class Means:
+    """What a node has to work with."""
+
+    device: Device
+    threads: int
+    memory: int
+    weights: WeightFormat = "int8"  # for a model that names none
 
 
 class Node:
     """It answers from the moment the server listens: until a model is warm, by saying that it is loading."""
 
-    def __init__(self, name: str, expected: Iterable[str], record: Record) -> None:
-        self.name = name
-        self._record = record
-        self.residents: dict[str, Resident] = {}
-        self._loading = set(expected)
-        self._worker: Worker | None = None
+    def __init__(self, name: str, means: Means, model_list: ModelList, record: Record) -> None:
+        self.name, self._device, self._record = name, means.device, record
+        self._worker = worker = Worker(means.device)
+        self._residency = residency = Residency(worker, means.memory)
+        self.catalog = Catalog(model_list, Loader(worker, residency, means.weights, means.threads), residency)
         self._lines: dict[Answer[Any], tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and line
         self._in_flight = 0
         self._idle = asyncio.Event()
@@ -47,53 +56,29 @@ class Node:
 
     @property
     def fault(self) -> str | None:
-        return self._worker.fault if self._worker else None
+        return self._worker.fault
 
     @property
     def job_count(self) -> int:
-        return self._worker.job_count if self._worker else 0
+        return self._worker.job_count
 
     @property
     def unready(self) -> str | None:
         """Why a load balancer should send nothing here."""
         if self._draining:
             return "the server is shutting down"
-        return self.fault or (f"loading {', '.join(sorted(self._loading))}" if self._loading else None)
+        return self.fault or (f"loading {', '.join(sorted(names))}" if (names := self.catalog.expected) else None)
 
     @contextlib.asynccontextmanager
-    async def running_on(self, device: Device) -> AsyncIterator[None]:
-        self._worker = Worker(device)
+    async def running(self) -> AsyncIterator[None]:
         task = asyncio.create_task(self._worker.run())
         try:
             yield
         finally:
             self._worker.fail_all("the server has shut down")
             task.cancel()
-            device.close()
-
-    async def add(self, name: str, model: Model) -> None:
-        """Callers see a model only once it is warm."""
-        assert self._worker
-        for engine in model.engines:
-            await self._worker.add(engine)
-        self.residents[name] = Resident(name, model, time.time())
-        self._loading.discard(name)
-
-    def find(self, name: str) -> Resident:
-        if resident := self.residents.get(name):
-            return resident
-        if name in self._loading:
-            raise UnavailableError(f"model {name!r} is still loading", code="model_loading")
-        known = ", ".join(sorted({*self.residents, *self._loading})) or "none"
-        message = f"there is no model {name!r}; this server has: {known}"
-        raise RequestError(message, status=404, code="model_not_found", param="model")
-
-    def of_kind(self, name: str, kind: Kind) -> Model:
-        if (model := self.find(name).model).kind != kind:
-            work = "take plain tensors" if kind == "infer" else kind
-            message = f"model {name!r} cannot {work}; its route is {ROUTES[model.kind].replace('NAME', name)}"
-            raise RequestError(message, code="wrong_kind_of_model", param="model")
-        return model
+            self._device.close()
+            await self.catalog.close()
 
     @contextlib.contextmanager
     def attend(self, call: Call) -> Iterator[None]:
@@ -103,26 +88,45 @@ class Node:
             yield
         finally:
             trace = call.trace(self.name, sys.exception())
-            if self._worker:
-                self._worker.cancel(call.answer)
+            if served := call.served:
+                (served.model if isinstance(served.model, Relay) else self._worker).cancel(call.answer)
+                self._residency.release(served)
             asyncio.get_running_loop().call_soon(self._record, trace, call.traceparent)  # after the reply has left
             self._lines.pop(call.answer, None)
             self._in_flight -= 1
             self._idle.set()
 
-    def model_for(self, call: Call, request: Request[Event], budget: Budget) -> Model:
-        """Notes what the call asks for, and checks that it is served here."""
+    def model_for(self, call: Call, request: Request[Event], budget: Budget) -> Served:
+        """Notes what the call asks for, and checks that it is served here. From then on, no swap touches the call."""
         call.model, call.answer.budget = request.model, budget
-        call.version = self.find(request.model).model.version
-        model = self.of_kind(request.model, request.kind)
+        if not call.served:
+            call.version = self.catalog.find(request.model).model.version
+            call.served = self.catalog.of_kind(request.model, request.kind)
+            self._residency.hold(call.served)
         if self._draining:
             raise UnavailableError("the server is shutting down", code="shutting_down")
-        return model
+        return call.served
 
     async def infer(self, call: Call, request: Request[Event], budget: Budget) -> Answer[Event]:
         """Accepts the request or a lighter one, or raises why not."""
-        model, answer, worker = self.model_for(call, request, budget), call.answer, self._worker
-        assert worker
+        served = self.model_for(call, request, budget)
+        if not served.resident:
+            await self._residency.bring_back(served, call.answer)
+        if isinstance(served.model, Relay):
+            assert isinstance(request, GenerateRequest)
+            served.model.submit(request, call.answer)
+            return call.answer
+        try:
+            await self._submit(served.model, call, request)
+        except RequestError as error:
+            if error.code == "context_length_exceeded" and self._residency.is_squeezed(served):
+                message = f"while a model is being swapped, {error.message}; try again shortly"
+                raise UnavailableError(message, code="overloaded") from None
+            raise
+        return call.answer
+
+    async def _submit(self, model: Model, call: Call, request: Request[Event]) -> None:
+        answer, budget, worker = call.answer, call.answer.budget, self._worker
         engine = model.engines[0]
         if request.line:
             self._lines[answer] = call.tenant, request.model, request.line
@@ -138,7 +142,7 @@ class Node:
                     jobs = await model.open(request, caller)
                 self._replace_older(answer, worker, spare_one=False)
                 worker.submit(engine, jobs, answer)
-                return answer
+                return
             except BudgetError:
                 if not (lighter := request.lighter()):
                     raise

@@ -14,14 +14,14 @@ from substrate.scheduler.scheduler import MAX_BEST_EFFORT
 from substrate.tasks.contract import Job
 
 
-def last_moment_ms(answer: Answer[Any], jobs: Sequence[Job] = ()) -> float | None:
+def last_moment_ms(answer: Answer[Any], jobs: Sequence[Job] = (), open_ended: bool = False) -> float | None:
     """When the answer, or word that there is none, must leave for the caller to have it by its deadline.
 
     An answer that runs until it is cut short always takes all of its time, so it gets more room for the way back.
     """
     if (budget_ms := answer.budget.budget_ms) is None:
         return None
-    open_ended = not answer.budget.streamed and any(job.outputs[0] < job.outputs[1] for job in jobs)
+    open_ended = not answer.budget.streamed and (open_ended or any(job.outputs[0] < job.outputs[1] for job in jobs))
     lead_ms = min(max(budget_ms / 25, 8), 50) if open_ended else min(max(budget_ms / 100, 3), 20)
     return answer.arrived_ms + budget_ms - min(lead_ms, budget_ms / 5)
 
@@ -57,10 +57,19 @@ def refusal(verdict: Verdict, budget: Budget) -> SubstrateError:
         message = f"a token every {budget.token_budget_ms:g} ms cannot be kept beside the work already accepted"
     else:
         message = f"this needs a budget of about {predicted_ms:.0f} ms just now, and has {budget.budget_ms:g} ms"
-    error = BudgetError(message, status=503, code="budget_unmeetable")
-    error.predicted_ms = round(predicted_ms, 1)
-    return error
+    return _unmeetable(message, predicted_ms)
+
+
+def not_resident(name: str, wait_ms: float, budget: Budget) -> BudgetError:
+    message = f"model {name!r} is not resident; its load has begun, and needs more than {budget.budget_ms:g} ms"
+    return _unmeetable(message, wait_ms)
 
 
 def missed(budget: Budget) -> BudgetError:
     return BudgetError(f"the request was accepted, but could not be answered within {budget.budget_ms:g} ms")
+
+
+def _unmeetable(message: str, predicted_ms: float) -> BudgetError:
+    error = BudgetError(message, status=503, code="budget_unmeetable")
+    error.predicted_ms = round(predicted_ms, 1)
+    return error

@@ -37,6 +37,7 @@ class Worker:
         self._deadlines: dict[Answer[Any], asyncio.TimerHandle] = {}
         self._batches: dict[Plan[Job], Batch] = {}  # running or paused
         self._alarm: asyncio.TimerHandle | None = None
+        self._probing = Answer[None]()
         self._wake = asyncio.Event()
 
     @property
@@ -48,9 +49,20 @@ class Worker:
         self._engines[engine.lane] = engine
         for probe in (probe for _ in range(_CALIBRATION_ROUNDS) for probe in engine.probes()):
             self.submit(engine, [probe], answer := Answer[None]())
-            with contextlib.suppress(RequestError):  # a customer's model may refuse made-up inputs
-                await anext(answer, None)
+            try:
+                with contextlib.suppress(RequestError):  # a customer's model may refuse made-up inputs
+                    await anext(answer, None)
+            finally:
+                self.cancel(answer)
         self._scheduler.calibrate(engine.lane)
+
+    def remove(self, engine: Engine) -> None:
+        self._engines.pop(engine.lane, None)
+        self._scheduler.forget(engine.lane)
+
+    def stop_probing(self) -> None:
+        """A probe is the one job that no request holds a model for, so it must end before any model is unloaded."""
+        self.cancel(self._probing)
 
     def foresee(self, engine: Engine, jobs: Sequence[Job], answer: Answer[Any]) -> None:
         """Raises the refusal that `submit` would."""
@@ -131,7 +143,8 @@ class Worker:
             for job in jobs:
                 job.release()
             if self._scheduler.needs_probe(now_ms()):
-                self.submit(engine, [engine.probe()], Answer())
+                self._probing = Answer()
+                self.submit(engine, [engine.probe()], self._probing)
             raise promises.refusal(verdict, answer.budget)
 
     async def _run_step(self, plan: Plan[Job], started_ms: float) -> float:

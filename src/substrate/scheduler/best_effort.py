@@ -30,6 +30,9 @@ class Turns:
     def charge(self, lane: Lane, ms: float) -> None:
         self._served_ms[lane] = self._served_ms.get(lane, 0) + ms
 
+    def forget(self, lane: Lane) -> None:
+        self._served_ms.pop(lane, None)
+
 
 def fill(step: Stretch[Job], ready: Sequence[Entry[Job]], rates: Rates, room_ms: float = math.inf) -> dict[Job, int]:
     """The step's turns, with as many more as fit. Jobs that are one row from an output go first."""

@@ -6,14 +6,14 @@ from typing import Generic, Literal, TypeVar
 Job = TypeVar("Job")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Lane:
     """One program. Only jobs of the same lane can share a step."""
 
     max_rows: int
     max_outputs: int
     page_rows: int = 1
-    pages: int = 2**31  # as good as endless, for a program with no cache
+    pages: int = 2**31  # changes as models come and go; as good as endless, for a program with no cache
     foreign: bool = False  # another runtime's: its costs follow no law of ours, and it holds one begun step at a time
 
     def pages_for(self, length: int) -> int:

@@ -6,13 +6,15 @@ from substrate.scheduler.jobs import Entry, Job, Lane
 
 
 def can_promise(lane: Lane, entries: Collection[Entry[Job]]) -> bool:
-    return sum(lane.pages_for(entry.promise.final_length) for entry in entries if entry.promise) <= lane.pages
+    return _promised(lane, entries) <= lane.pages
 
 
 def give_pages(lane: Lane, entries: Collection[Entry[Job]], evict: Callable[[Entry[Job]], None]) -> list[Entry[Job]]:
     """Gives jobs the pages for their next rows, promised jobs first and then the oldest, at the cost of the youngest.
     Returns the jobs without a deadline that can run. The oldest of them is never evicted by another, so all end."""
-    free = lane.pages - sum(entry.pages for entry in entries)
+    # What was accepted when the lane had more pages may still use them.
+    longest = lane.pages_for(max((entry.demand.length for entry in entries), default=0))
+    free = max(lane.pages, _promised(lane, entries), longest) - sum(entry.pages for entry in entries)
     victims = [entry for entry in entries if entry.pages and not entry.promise]
     victims.sort(key=lambda entry: entry.held or entry.cancelled)
     ready: list[Entry[Job]] = []
@@ -34,6 +36,10 @@ def give_pages(lane: Lane, entries: Collection[Entry[Job]], evict: Callable[[Ent
         elif not entry.pages:
             break  # nobody younger starts before it
     return ready
+
+
+def _promised(lane: Lane, entries: Collection[Entry[Job]]) -> int:
+    return sum(lane.pages_for(entry.promise.final_length) for entry in entries if entry.promise)
 
 
 def _may_evict(entry: Entry[Job], victim: Entry[Job], ready: list[Entry[Job]]) -> bool:

@@ -130,6 +130,11 @@ class Scheduler(Generic[Job]):
         """Sets a lane's costs from the steps that it has run so far."""
         self._rates[lane].calibrate()
 
+    def forget(self, lane: Lane) -> None:
+        """No job will come for it again."""
+        self._rates.pop(lane, None)
+        self._turns.forget(lane)
+
     def needs_probe(self, now_ms: float) -> bool:
         """Whether it is judging by old measurements, with nothing running to renew them."""
         return not self._running and not self._entries and now_ms - self._slowdown.measured_ms > 100

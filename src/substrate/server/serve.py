@@ -2,17 +2,14 @@
 
 import asyncio
 import contextlib
-import ctypes
 import gc
 import logging
 import os
 import signal
 import socket
 import sys
-import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from typing import Protocol, TypeVar
+from collections.abc import Mapping
+from typing import Protocol
 
 from aiohttp import web
 
@@ -20,17 +17,16 @@ from substrate.api.app import make_app
 from substrate.api.gate import Gate
 from substrate.api.grpc.server import make_server
 from substrate.backends.cpu.device import CpuDevice
+from substrate.backends.cpu.memory import trim_heap
 from substrate.core.admin_key import announced, ensure_admin_key
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
 from substrate.evaluation.evaluation import Evaluation
-from substrate.node.node import Node
-from substrate.node.sources import read_source, share_memory
+from substrate.node.model_list import ModelList
+from substrate.node.node import Means, Node
 from substrate.server.settings import Settings
-
-T = TypeVar("T")
 
 # How long running requests get after SIGTERM. A second signal ends the wait.
 DRAIN_S = 300
@@ -59,7 +55,10 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         admin_key, key_is_new = ensure_admin_key(settings.data_dir)
         evaluation = Evaluation(settings.data_dir, settings.retention, settings.node)
         stack.push_async_callback(evaluation.close)
-        node = Node(settings.node, settings.models, evaluation.record)
+        means = Means(CpuDevice(settings.threads), settings.threads, settings.memory, settings.weights)
+        node = Node(
+            settings.node, means, ModelList(settings.data_dir, settings.models, settings.origins), evaluation.record
+        )
         evaluation.metrics.jobs.set_function(lambda: node.job_count)
         gate = Gate(node, admin_key, settings.image_hosts)
         stack.push_async_callback(gate.close)
@@ -78,32 +77,21 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         stack.enter_context(announced(port, settings.data_dir))
         watcher.listening(f"http://{_address(host, port)}", _address(host, grpc_port), admin_key, key_is_new)
 
-        loading = asyncio.create_task(_load(node, settings, watcher, stack))
+        await stack.enter_async_context(node.running())
+        loading = asyncio.create_task(_load(node, watcher))
         if await _unless_stopped(loading, stop):
-            watcher.ready({name: resident.model.kind for name, resident in node.residents.items()})
+            watcher.ready({name: served.model.kind for name, served in node.catalog.served.items()})
             await stop.wait()
         stop.clear()
         log.info("stopping once the running requests have finished")
         await _unless_stopped(asyncio.create_task(node.drain()), stop, DRAIN_S)
 
 
-async def _load(node: Node, settings: Settings, watcher: Watcher, stack: contextlib.AsyncExitStack) -> None:
-    blueprints = [
-        await _in_thread(read_source, source, settings.weights, settings.threads, watcher.progress(name))
-        for name, source in settings.models.items()
-    ]
-    cache_pages = share_memory(blueprints, settings.memory)
-    device = await _in_thread(CpuDevice, settings.threads, watcher.progress("thread pool"))
-    await stack.enter_async_context(node.running_on(device))
-    for name, blueprint, pages in zip(settings.models, blueprints, cache_pages, strict=True):
-        model = await _in_thread(blueprint.load, pages, watcher.progress(name))
-        if pages and model.context < (context := blueprint.context):
-            log.warning("%s: memory allows a context of %d tokens, not %d", name, model.context, context)
-        await node.add(name, model)
+async def _load(node: Node, watcher: Watcher) -> None:
+    await node.catalog.start(watcher.progress)
     gc.collect()
-    gc.freeze()  # all of this lives for good, and walking it again would be a pause in some request
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # glibc keeps what packing the weights freed
+    gc.freeze()  # nearly all of this lives for good, and walking it again would be a pause in some request
+    trim_heap()
 
 
 async def _start_grpc(gate: Gate, settings: Settings, host: str, stack: contextlib.AsyncExitStack) -> int:
@@ -152,18 +140,3 @@ async def _unless_stopped(task: asyncio.Task[None], stop: asyncio.Event, limit_s
         return False
     task.result()
     return True
-
-
-def _in_thread(function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-    """In a daemon thread, so that a signal need not wait for a download or a compile."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def call() -> None:
-        try:
-            result.set_result(function(*arguments))
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    return asyncio.wrap_future(result)

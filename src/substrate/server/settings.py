@@ -1,16 +1,26 @@
 """What `substrate serve` is told, checked once."""
 
+import os
 import re
-from collections.abc import Sequence
+import socket
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from yarl import URL
 
+from substrate.backends.cpu.abi import MAX_THREADS
 from substrate.compiler.formats import WeightFormat
 from substrate.core.clock import parse_duration
 from substrate.core.errors import SetupError
+from substrate.core.folders import data_folder
 from substrate.evaluation.traces import Retention
+from substrate.node.listing import Listing
+from substrate.node.machine import usable_memory, usable_threads
+from substrate.server.config import Options, key_of_model, read_config
+
+T = TypeVar("T")
 
 _UNITS = {
     "": 1,
@@ -27,29 +37,87 @@ _UNITS = {
 
 @dataclass(frozen=True)
 class Settings:
-    models: dict[str, str]  # each name's source
+    models: dict[str, Listing]
+    origins: dict[str, str]  # of the models that the file declares
     host: str
     port: int
+    grpc_port: int | None
     data_dir: Path
     threads: int
     weights: WeightFormat
     memory: int
     node: str
     retention: Retention
-    image_hosts: tuple[str, ...] = ()
-    grpc_port: int | None = None
+    image_hosts: tuple[str, ...]
 
-    def __post_init__(self) -> None:
-        for flag, port in {"--port": self.port, "--grpc-port": self.grpc_port or 0}.items():
-            if not 0 <= port <= 65535:
-                raise SetupError(f"{flag} is {port}; it takes 1 to 65535, or 0 for any free one")
-        if self.memory < 2**20:
-            raise SetupError(f"--memory is {self.memory} bytes; give it a unit, like 8GiB")
-        if not re.fullmatch(r"[\w.-]{1,253}", self.node, re.ASCII):
-            raise SetupError(f"--node is {self.node!r}; it takes letters, digits, '.', '-' and '_'")
-        for host in self.image_hosts:
-            if not _is_host(host):
-                raise SetupError(f"--image-host is {host!r}; it takes a host like cameras.example.com or 10.0.0.7:8080")
+
+def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Settings:
+    """What the command line says wins over what the file says."""
+    written, models = read_config(config) if config else (Options(), {})
+
+    def option(key: str, check: Callable[[Any], T], default: Callable[[], Any]) -> T:
+        origin, value = f"--{key.replace('_', '-')}", getattr(flags, key)
+        if value is None and getattr(written, key) is not None:
+            origin, value = f"{config}: {key}", getattr(written, key)
+        try:
+            return check(default() if value is None else value)
+        except ValueError as error:
+            raise SetupError(f"{origin}: {error}") from None
+
+    given = parse_models(arguments)
+    return Settings(
+        models=models | given,
+        origins={name: f"{config}: {key_of_model(name)}" for name in models if name not in given},
+        host=option("host", str, lambda: "127.0.0.1"),
+        port=option("port", _port, lambda: 8000),
+        grpc_port=option("grpc_port", lambda port: port and _port(port), lambda: None),
+        data_dir=option("data_dir", _folder, data_folder),
+        threads=option("threads", _threads, usable_threads),
+        weights=flags.weights or written.weights or "int8",
+        memory=option("memory", _memory, lambda: usable_memory() * 9 // 10),
+        node=option("node", _node, socket.gethostname),
+        retention=Retention(
+            option("trace_age", parse_duration, lambda: "30d"), option("trace_size", parse_size, lambda: "1GiB")
+        ),
+        image_hosts=option("image_host", _hosts, tuple),
+    )
+
+
+def _folder(path: str | Path) -> Path:
+    if not str(path).strip() or "\0" in str(path):
+        raise ValueError("it takes the path of a folder")
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (Path's raises for an unknown user)
+
+
+def _port(port: int) -> int:
+    if not 0 <= port <= 65535:
+        raise ValueError(f"it takes 1 to 65535, or 0 for any free one, and not {port}")
+    return port
+
+
+def _threads(count: int) -> int:
+    if not 1 <= count <= MAX_THREADS:
+        raise ValueError(f"it takes 1 to {MAX_THREADS}, and not {count}")
+    return count
+
+
+def _memory(given: str | int) -> int:
+    if (size := parse_size(given)) < 2**20:
+        raise ValueError(f"this is {size} bytes; give it a unit, like 8GiB")
+    return size
+
+
+def _node(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,253}", name, re.ASCII):
+        raise ValueError(f"it takes letters, digits, '.', '-' and '_', and not {name!r}")
+    return name
+
+
+def _hosts(given: str | Sequence[str]) -> tuple[str, ...]:
+    for host in (hosts := (given,) if isinstance(given, str) else tuple(given)):
+        if not _is_host(host):
+            raise ValueError(f"it takes a host like cameras.example.com or 10.0.0.7:8080, and not {host!r}")
+    return hosts
 
 
 def _is_host(text: str) -> bool:
@@ -59,9 +127,9 @@ def _is_host(text: str) -> bool:
         return False
 
 
-def parse_models(arguments: Sequence[str]) -> dict[str, str]:
-    """Each argument is `[NAME=]SOURCE`."""
-    models: dict[str, str] = {}
+def parse_models(arguments: Sequence[str]) -> dict[str, Listing]:
+    """Each argument is `[NAME=]SOURCE`, and is pinned."""
+    models: dict[str, Listing] = {}
     for argument in arguments:
         name, equals, source = argument.partition("=")
         if not equals or Path(argument).exists():
@@ -70,18 +138,11 @@ def parse_models(arguments: Sequence[str]) -> dict[str, str]:
             raise SetupError(f"{argument!r} is not of the form NAME=SOURCE or SOURCE")
         if name in models:
             raise SetupError(f"two models are named {name!r}; give each its own, as NAME=SOURCE")
-        models[name] = source
+        models[name] = Listing(source, pinned=True).checked(Path())
     return models
 
 
-def parse_size(text: str) -> int:
-    if not (size := re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *((?:[kmgt]i?)?)b?", text.strip().lower())):
-        raise SetupError(f"{text!r} is not a size; write it like 8GiB or 500MB")
+def parse_size(given: str | int) -> int:
+    if not (size := re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *((?:[kmgt]i?)?)b?", str(given).strip().lower())):
+        raise ValueError(f"{given!r} is not a size; write it like 8GiB or 500MB")
     return int(float(size[1]) * _UNITS[size[2]])
-
-
-def parse_retention(age: str, size: str) -> Retention:
-    try:
-        return Retention(parse_duration(age), parse_size(size))
-    except ValueError as error:
-        raise SetupError(f"--trace-age: {error}") from error

@@ -1,10 +1,11 @@
 """What a kind of work offers the node. The node and the scheduler know nothing else about it."""
 
+import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
-from substrate.backends.contract import GuestStep, Step
+from substrate.backends.contract import GuestStep, Loadable, Span, Step
 from substrate.core.errors import SubstrateError
 from substrate.core.requests import Event, Kind, Usage
 from substrate.scheduler.jobs import Demand, Lane
@@ -12,6 +13,8 @@ from substrate.scheduler.jobs import Demand, Lane
 
 class Job(Protocol):
     """The part of a request that goes through the device one step after another. By default it has no cache."""
+
+    adapter: Loadable | None = None
 
     def demand(self) -> Demand | None:
         """None once it has ended."""
@@ -34,6 +37,10 @@ class Job(Protocol):
         return
 
 
+def adapted(span: Span, job: Job) -> Span:
+    return dataclasses.replace(span, adapter=job.adapter) if job.adapter else span
+
+
 class Batch(Protocol):
     @property
     def step(self) -> Step | GuestStep: ...
@@ -49,8 +56,12 @@ class Batch(Protocol):
 class Engine(Protocol):
     """One program of a model: it makes the steps of one lane."""
 
-    @property
-    def lane(self) -> Lane: ...
+    lane: Lane
+    program: Loadable
+
+    def allow(self, pages: int) -> None:
+        """Sets how many pages its cache may fill, if it has one. With 0, its program is about to be unloaded."""
+        return
 
     def batch(self, turns: Sequence[tuple[Any, int]]) -> Batch:
         """One step, with at most so many rows of each of its own kind of job."""
@@ -72,6 +83,7 @@ class Caller(Generic[Event]):
     foresee: Callable[[Sequence[Job]], None]  # raises the refusal that these jobs would get, before work is spent
     end_with: Callable[[Callable[[], Awaitable[Event]]], None]  # a last event, made off the device once the jobs end
     is_waiting: Callable[[], bool]  # false once it has been given an error, as when it is replaced
+    scope: bytes = b""  # it shares cached prefixes only with callers of the same
 
 
 class Model(Protocol):

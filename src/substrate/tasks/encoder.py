@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from substrate.backends.contract import Program, Span, Step
 from substrate.core.errors import SubstrateError
 from substrate.scheduler.jobs import Demand, Errand, Lane
-from substrate.tasks.contract import Job
+from substrate.tasks.contract import Engine, Job, adapted
 
 
 class EncoderJob(Job, Protocol):
@@ -44,7 +44,9 @@ class EncoderBatch:
         return failures
 
 
-class Encoder:
+class Encoder(Engine):
+    program: Program
+
     def __init__(self, program: Program) -> None:
         self.program = program
         self.lane = Lane(program.limits.max_rows, program.limits.max_spans)
@@ -55,7 +57,7 @@ class Encoder:
 
     def batch(self, turns: Sequence[tuple[EncoderJob, int]]) -> EncoderBatch:
         spans = {job: job.errand_spans() for job, _ in turns}
-        return EncoderBatch(self.program.prepare([span for own in spans.values() for span in own]), spans)
+        return EncoderBatch(self.program.prepare([adapted(x, job) for job, own in spans.items() for x in own]), spans)
 
     def probes(self) -> list["_Probe"]:
         limits = self.program.limits

@@ -15,7 +15,7 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.tensors import DATATYPES, Tensor, TensorSpec
 from substrate.scheduler.jobs import Demand, Errand, Lane
-from substrate.tasks.contract import Job
+from substrate.tasks.contract import Engine, Job
 
 _PROBE_EVERY_MS = 10_000  # at most, since one is as long as a whole request
 
@@ -62,7 +62,9 @@ class RunnerBatch:
         return failures
 
 
-class Runner:
+class Runner(Engine):
+    program: OnnxProgram
+
     def __init__(self, program: OnnxProgram, examples: Sequence[Example], max_rows: int = 1) -> None:
         self.program, self.lane = program, Lane(max_rows, max_rows, foreign=True)
         self._latest = examples[0] if examples else None

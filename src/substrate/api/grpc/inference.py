@@ -46,8 +46,8 @@ class _GenerateParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
 
 
 async def _list_models(rpc: Rpc, _: Any) -> object:
-    residents = rpc.gate.node.residents.values()
-    return {"models": [{"name": x.name, "kind": x.model.kind, "version": x.model.version} for x in residents]}
+    served = rpc.gate.node.catalog.served.values()
+    return {"models": [{"name": x.name, "kind": x.model.kind, "version": x.model.version} for x in served]}
 
 
 async def _generate(rpc: Rpc, message: Any) -> object:

@@ -59,7 +59,7 @@ def server_metadata() -> dict[str, Any]:
 def is_ready(node: Node, name: str, version: str) -> bool:
     try:
         check_version(name, version)
-        model = node.find(name).model
+        model = node.catalog.find(name).model
     except SubstrateError:
         return False
     return not (node.fault or (isinstance(model, TensorModel) and model.engines[0].program.is_down))
@@ -103,6 +103,6 @@ def bad_input(spec: TensorSpec, fault: str) -> RequestError:
 
 def _find(node: Node, name: str, version: str) -> TensorModel:
     check_version(name, version)
-    model = node.of_kind(name, "infer")
+    model = node.catalog.of_kind(name, "infer").model
     assert isinstance(model, TensorModel)
     return model

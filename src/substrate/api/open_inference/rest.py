@@ -64,7 +64,7 @@ async def _ready(http: web.Request) -> web.Response:
 async def _model_ready(http: web.Request) -> web.Response:
     name, version = _named(http)
     protocol.check_version(name, version)
-    http.app[GATE].node.find(name)
+    http.app[GATE].node.catalog.find(name)
     ready = protocol.is_ready(http.app[GATE].node, name, version)
     return json_response({"name": name, "ready": ready}, 200 if ready else 503)
 
@@ -78,7 +78,7 @@ async def _config(http: web.Request) -> web.Response:
 
 
 async def _refuse(http: web.Request) -> web.Response:
-    if http.method == "GET" and (name := http.path.removeprefix("/v2/models/")) in http.app[GATE].node.residents:
+    if http.method == "GET" and (name := http.path.removeprefix("/v2/models/")) in http.app[GATE].node.catalog.served:
         return json_response(protocol.model_metadata(http.app[GATE].node, name, ""))
     raise protocol.unsupported(_EXTENSIONS[http.match_info["extension"]])
 

@@ -3,26 +3,26 @@
 from aiohttp import web
 
 from substrate.api.exchange import GATE, json_response
-from substrate.node.node import Resident
+from substrate.node.served import Served
 from substrate.tasks.act.model import Policy
 
 
 async def list_models(request: web.Request) -> web.Response:
     return json_response(
-        {"object": "list", "data": [_card(each) for each in request.app[GATE].node.residents.values()]}
+        {"object": "list", "data": [_card(each) for each in request.app[GATE].node.catalog.served.values()]}
     )
 
 
 async def get_model(request: web.Request) -> web.Response:
-    return json_response(_card(request.app[GATE].node.find(request.match_info["name"])))
+    return json_response(_card(request.app[GATE].node.catalog.find(request.match_info["name"])))
 
 
-def _card(resident: Resident) -> object:
+def _card(served: Served) -> object:
     return {
-        "id": resident.name,
+        "id": served.name,
         "object": "model",
-        "created": int(resident.since),
+        "created": int(served.since),
         "owned_by": "substrate",
-        "kind": resident.model.kind,
-        "max_model_len": resident.model.context or None,
-    } | (resident.model.interface if isinstance(resident.model, Policy) else {})
+        "kind": served.model.kind,
+        "max_model_len": served.model.context or None,
+    } | (served.model.interface if isinstance(served.model, Policy) else {})

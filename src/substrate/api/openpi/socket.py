@@ -21,7 +21,7 @@ _MAX_UNANSWERED = 256  # past that, the robot's frames wait in its socket
 class _Robot:
     def __init__(self, http: web.Request) -> None:
         self._gate, self._model, query = http.app[GATE], http.match_info["model"], dict(http.query)
-        policy = self._gate.node.of_kind(self._model, "act")
+        policy = self._gate.node.catalog.of_kind(self._model, "act").model
         assert isinstance(policy, Policy)
         self._budget = _budget_of(http[EXCHANGE], query.pop("budget_ms", None))
         self._keys, self._name = Keys(query, policy.reader), f"openpi {id(self)}"

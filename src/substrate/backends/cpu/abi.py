@@ -7,7 +7,7 @@ from substrate.compiler.formats import MAX_ALTERNATIVES
 
 MAX_THREADS = 256
 
-SPAN = struct.Struct("2P6i")
+SPAN = struct.Struct("3P6i")
 DRAW = struct.Struct("7i5f")
 NUDGE = struct.Struct("3if")
 PICK = struct.Struct(f"if{MAX_ALTERNATIVES}i{MAX_ALTERNATIVES}f")
@@ -20,6 +20,7 @@ class Step(ctypes.Structure):
         ("picks", ctypes.c_void_p),
         *((f"{name}_count", ctypes.c_int32) for name in ("span", "row", "page", "draw", "nudge")),
         ("cache_pages", ctypes.c_int32),
+        ("adapted", ctypes.c_int32),
     )
 
 

@@ -9,26 +9,18 @@ import os
 from pathlib import Path
 
 from substrate.backends.contract import GuestStep, Step
-from substrate.backends.cpu.abi import MAX_THREADS
-from substrate.backends.cpu.program import CpuStep, open_library
-from substrate.compiler.build import build_library
+from substrate.backends.cpu.libraries import open_library
+from substrate.backends.cpu.program import CpuStep
 from substrate.core.errors import SetupError
-from substrate.core.progress import Progress, silent
-
-
-def build_pool(progress: Progress = silent) -> Path:
-    return build_library(Path(__file__).with_name("pool.c").read_text(), progress=progress)
 
 
 class CpuDevice:
-    def __init__(self, threads: int, progress: Progress = silent) -> None:
-        self._library = open_library(build_pool(progress))
-        self._library.pool_open.restype = ctypes.c_void_p
+    """Its threads start with the first compiled step, whose program brings the pool's library. So a server that has
+    only bundles, ONNX files and upstreams needs no compiler."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._pool = threads, ctypes.c_void_p()
         self._stopped_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        self._pool = ctypes.c_void_p(self._library.pool_open(threads, self._stopped_fd))
-        if not self._pool:
-            os.close(self._stopped_fd)
-            raise SetupError(f"cannot start {threads} threads; --threads takes 1 to {MAX_THREADS}")
         self._loop: asyncio.AbstractEventLoop | None = None
         self._running: tuple[CpuStep, asyncio.Future[bool]] | None = None
         self._guest: GuestStep | None = None
@@ -42,6 +34,8 @@ class CpuDevice:
                 self._guest = None
         if not isinstance(step, CpuStep) or step.ended or self._running:
             raise RuntimeError("the processor runs its own unfinished steps, one at a time")
+        if not self._pool:
+            self._open_pool(step.pool)
         if (loop := asyncio.get_running_loop()) is not self._loop:
             self._loop = loop
             loop.add_reader(self._stopped_fd, self._on_stopped)
@@ -59,9 +53,17 @@ class CpuDevice:
     def close(self) -> None:
         if self._loop and not self._loop.is_closed():
             self._loop.remove_reader(self._stopped_fd)
-        self._library.pool_close(self._pool)
+        if self._pool:
+            self._library.pool_close(self._pool)
         self._pool = ctypes.c_void_p()
         os.close(self._stopped_fd)
+
+    def _open_pool(self, library: Path) -> None:
+        self._library = open_library(library)
+        self._library.pool_open.restype = ctypes.c_void_p
+        self._pool = ctypes.c_void_p(self._library.pool_open(self._threads, self._stopped_fd))
+        if not self._pool:
+            raise SetupError(f"the system does not allow {self._threads} more threads")
 
     def _on_stopped(self) -> None:
         os.eventfd_read(self._stopped_fd)

@@ -1,10 +1,8 @@
 """A compiled program, loaded: its library, its mapped weights, its cache, and the steps that it prepares."""
 
-import contextlib
 import ctypes
 import dataclasses
 import math
-import mmap
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,36 +12,29 @@ from numpy.typing import NDArray
 
 from substrate.backends.contract import Draw, Pick, Span
 from substrate.backends.cpu import abi
+from substrate.backends.cpu.adapter import CpuAdapter
+from substrate.backends.cpu.libraries import build_pool, open_library
+from substrate.backends.cpu.memory import MappedFile, Memory, give_back
 from substrate.compiler.formats import MAX_ALTERNATIVES, PAGE_ROWS
 from substrate.compiler.lower import PER_DRAW
 from substrate.compiler.pipeline import Compiled
 from substrate.compiler.plan import row_bytes
-from substrate.core.errors import SetupError
 from substrate.graph.ops import PER_SEQUENCE
-
-
-class _Memory:
-    """Zeroed and aligned to a cache line. Only the pages that get used become resident."""
-
-    def __init__(self, size: int) -> None:
-        whole = np.zeros(size + 63, np.uint8)
-        self.bytes = whole[-whole.ctypes.data % 64 :][:size]
-        self.address: int = self.bytes.ctypes.data
 
 
 @dataclasses.dataclass(frozen=True)
 class _Workspace:
     """What a step has to itself. An encoder's keys and values last for one step, so its cache is part of this."""
 
-    scratch: _Memory
-    cache: _Memory
+    scratch: Memory
+    cache: Memory
 
 
 class CpuProgram:
     page_rows = PAGE_ROWS
 
-    def __init__(self, compiled: Compiled, cache_pages: int = 0) -> None:
-        self.plan = compiled.plan
+    def __init__(self, compiled: Compiled, cache_pages: int = 0, pool: Path | None = None) -> None:
+        self.plan, self.pool, self._site_layout = compiled.plan, pool or build_pool(), compiled.plan.site_layout
         self.limits = limits = self.plan.limits
         self.width = self.plan.output.width if self.plan.output else 0
         self.cache_pages = cache_pages if limits.decodes else limits.max_rows // PAGE_ROWS + limits.max_spans
@@ -53,13 +44,24 @@ class CpuProgram:
             ctypes.cast(function, ctypes.c_void_p).value
             for function in (self._library.program_count_tiles, self._library.program_run_tile)
         ]
-        self._weights = map_weights(compiled.weights)
-        self._weights_address = self._weights.ctypes.data
+        self._weights = MappedFile(compiled.weights)
         self._cache = self._new_cache() if limits.decodes else None
         self._spare: list[_Workspace] = []
 
+    def load(self) -> None:
+        self._weights.load()
+
+    def unload(self) -> None:
+        """A step that is being dropped keeps the old cache, and returns its workspace to the old list."""
+        self._weights.unload()
+        self._cache, self._spare = self._cache and self._new_cache(), []
+
+    def discard(self, page: int) -> None:
+        assert self._cache
+        give_back(self._cache.address + page * self.plan.page_bytes, self.plan.page_bytes)
+
     def new_memory(self) -> object:
-        return _Memory(self.limits.memory_bytes)
+        return Memory(self.limits.memory_bytes)
 
     def prepare(self, spans: Sequence[Span]) -> "CpuStep":
         tokens, row_spans, pages = array("i"), array("i"), array("i")
@@ -68,7 +70,7 @@ class CpuProgram:
         nudges: list[bytes] = []
         for index, span in enumerate(spans):
             first_row, rows, table = len(tokens), len(span.tokens), len(pages)
-            inputs = self._features_address(span), self._memory_address(span)
+            inputs = self._features_address(span), self._memory_address(span), self._adapter_address(span)
             packed_spans.append(
                 abi.SPAN.pack(*inputs, first_row, rows, span.position, table, span.second_segment, span.recalled)
             )
@@ -80,21 +82,22 @@ class CpuProgram:
         space = self._spare.pop() if self._spare else self._new_workspace()
         picks = ctypes.create_string_buffer(len(draws) * abi.PICK.size)
         step = abi.Step(
-            *(self._weights_address, space.scratch.address, space.cache.address),
+            *(self._weights.address, space.scratch.address, space.cache.address),
             *(b"".join(packed_spans), tokens.tobytes(), row_spans.tobytes(), pages.tobytes()),
             *(b"".join(draws), b"".join(nudges), ctypes.addressof(picks)),
             *(len(spans), len(tokens), len(pages), len(draws), len(nudges), self.cache_pages),
+            any(span.adapter for span in spans),
         )
         if fault := self._library.program_check(ctypes.byref(step)):
             raise ValueError(f"{fault.decode()} is out of range")
         run = abi.Run(*self._entries, ctypes.addressof(step), len(self.plan.phases), -1)
         return CpuStep(self, run, step, space, spans, picks)
 
-    def _new_cache(self) -> _Memory:
-        return _Memory(self.cache_pages * self.plan.page_bytes)
+    def _new_cache(self) -> Memory:
+        return Memory(self.cache_pages * self.plan.page_bytes)
 
     def _new_workspace(self) -> _Workspace:
-        return _Workspace(_Memory(self.plan.scratch_bytes), self._cache or self._new_cache())
+        return _Workspace(Memory(self.plan.scratch_bytes), self._cache or self._new_cache())
 
     def _features_address(self, span: Span) -> int:
         if (rows := span.features) is None:
@@ -106,7 +109,14 @@ class CpuProgram:
 
     def _memory_address(self, span: Span) -> int:
         memory = span.memory
-        return memory.address if isinstance(memory, _Memory) and len(memory.bytes) == self.limits.memory_bytes else 0
+        return memory.address if isinstance(memory, Memory) and len(memory.bytes) == self.limits.memory_bytes else 0
+
+    def _adapter_address(self, span: Span) -> int:
+        if not (adapter := span.adapter):
+            return 0
+        if not isinstance(adapter, CpuAdapter) or self._site_layout not in adapter.files:
+            raise ValueError("a span's adapter is for another program")
+        return adapter.files[self._site_layout].address
 
 
 class CpuStep:
@@ -121,7 +131,7 @@ class CpuStep:
         spans: Sequence[Span],
         picks: ctypes.Array[ctypes.c_char],
     ) -> None:
-        self.run = run
+        self.run, self.pool, self._spare = run, program.pool, program._spare
         self._program, self._step, self._space, self._spans, self._picks = program, step, space, spans, picks
 
     @property
@@ -150,7 +160,7 @@ class CpuStep:
         return rows.view(np.float32).reshape(count, row_bytes(tensor) // 4)[:, : tensor.width].copy()
 
     def free(self) -> None:
-        self._program._spare.append(self._space)
+        self._spare.append(self._space)
 
 
 def _pack_draw(draw: Draw, first_row: int, nudges: list[bytes]) -> bytes:
@@ -165,19 +175,3 @@ def _pack_draw(draw: Draw, first_row: int, nudges: list[bytes]) -> bytes:
         *(first_nudge, len(nudges) - first_nudge, draw.bloc, sampling.top_k),
         *(sampling.temperature, sampling.top_p, sampling.min_p, sampling.repetition_penalty, draw.uniform),
     )
-
-
-def open_library(path: Path) -> ctypes.CDLL:
-    """Its functions all return at once, so they keep the GIL: taking it back could cost milliseconds."""
-    try:
-        return ctypes.PyDLL(str(path))
-    except OSError as error:
-        raise SetupError(f"cannot load a compiled program: {error}") from error
-
-
-def map_weights(path: Path) -> NDArray[np.uint8]:
-    with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    with contextlib.suppress(OSError):  # a kernel without huge pages is only slower
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)

@@ -73,8 +73,8 @@ class Child:
 class Keeper:
     """Keeps one child alive. Linux ends a child with the thread that started it, so they all start on this one."""
 
-    def __init__(self, path: Path, threads: int, examine: bool) -> None:
-        self._path, self._threads, self._digest = path.absolute(), threads, digest_of(path)
+    def __init__(self, path: Path, digest: str, threads: int, examine: bool) -> None:
+        self._path, self._digest, self._threads = path, digest, threads
         self._closed = False
         # The newest child, or why there is none; and what is done when there is a newer.
         self.state: tuple[Child | str, Future[None]] = "", _pending()
@@ -108,7 +108,7 @@ class Keeper:
     def _start(self, examine: bool) -> Child | str:
         try:
             if digest_of(self._path) != self._digest:
-                return "the file has changed; restart the server to serve the new one"
+                return "the file has changed; add the model again to serve the new one"
             child = Child(self._path, self._threads, examine)
         except (OSError, SetupError) as error:
             return str(error)

@@ -8,6 +8,7 @@ INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); 
 INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }  /* b, if either is NaN */
 INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); } /* likewise */
 INLINE vec load_halves(const half *from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from)); }
+INLINE vec load_codes(const int8_t *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
 INLINE void store_halves(half *to, vec v) { _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(v, 0)); }
 
 /* Rounds a group's 32 floats into its codes, and starts a 16-bit sum for each half. */

@@ -11,6 +11,10 @@ INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
 INLINE vec load_halves(const half *from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from)); }
 INLINE void store_halves(half *to, vec v) { _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(v, 0)); }
 
+INLINE vec load_codes(const int8_t *from) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)));
+}
+
 INLINE void round_group(Group *out, const vec v[2]) {
     const __m512i low = _mm512_cvtps_epi32(v[0]), high = _mm512_cvtps_epi32(v[1]);
     _mm_storeu_si128((__m128i *)out->codes, _mm512_cvtsepi32_epi8(low));

@@ -19,6 +19,12 @@ INLINE void store_halves(half *to, vec v) {
     for (int i = 0; i < LANES; i++) to[i] = (half)bits[i];
 }
 
+INLINE vec load_codes(const int8_t *from) {
+    vec v;
+    for (int i = 0; i < LANES; i++) v[i] = from[i];
+    return v;
+}
+
 INLINE void round_group(Group *out, const vec v[4]) {
     for (int k = 0; k < GROUP; k++) out->codes[k] = (int8_t)lrintf(v[k / LANES][k % LANES]);
 }

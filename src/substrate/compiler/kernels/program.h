@@ -1,5 +1,6 @@
 /* What turns a model's kernels into a program: the table of phases, and the cutting of each into tiles. */
 #pragma once
+#include "adapter.h"
 #include "attention.h"
 #include "check.h"
 #include "sample.h"
@@ -11,13 +12,12 @@
 #define WEIGHTS(type, i) ((const type *)(step->weights + at[i]))
 #define SCRATCH(type, i) ((type *)(step->scratch + at[i]))
 
-/* A kernel has a row for each draw, for each sequence, or for every `fold` rows of the step. */
-enum { PER_DRAW = -1, PER_SEQUENCE = 0 };
+enum { ALWAYS, IF_ADAPTED };
 enum { ROW_MAJOR, COLUMN_MAJOR };
 
 typedef struct {
     void (*run)(const Step *step, const int64_t *at, Tile t);
-    int fold, order, tile_rows, tile_columns, width;
+    int when, fold, order, tile_rows, tile_columns, width;
     const int64_t *at;
 } Kernel;
 
@@ -27,11 +27,12 @@ typedef struct {
     const Kernel *kernels;
 } Phase;
 
-#define KERNEL(run, fold, order, rows, columns, width, ...) \
-    {run, fold, order, rows, columns, width, (const int64_t[]){__VA_ARGS__}}
+#define KERNEL(run, when, fold, order, rows, columns, width, ...) \
+    {run, when, fold, order, rows, columns, width, (const int64_t[]){__VA_ARGS__}}
 #define PHASE(...) {sizeof((Kernel[]){__VA_ARGS__}) / sizeof(Kernel), (const Kernel[]){__VA_ARGS__}}
 
 INLINE int rows_of(const Kernel *k, const Step *step) {
+    if (k->when == IF_ADAPTED && !step->adapted) return 0;
     return k->fold == PER_DRAW ? step->draw_count
            : k->fold == PER_SEQUENCE ? step->span_count
                                      : step->row_count / k->fold;

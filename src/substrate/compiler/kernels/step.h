@@ -4,10 +4,14 @@
 
 enum { PAGE_ROWS = 16, MAX_ALTERNATIVES = 20 };
 
+/* A tensor has a row for each draw, for each sequence, or for every `fold` rows of the step. */
+enum { PER_DRAW = -1, PER_SEQUENCE = 0 };
+
 /* Consecutive rows of one sequence. For an encoder, all of its rows. */
 typedef struct {
-    const void *features; /* [rows][width] floats or pixels, if the program takes any */
-    uint8_t *memory;      /* the keys and values of cross-attention, if it has that */
+    const void *features;   /* [rows][width] floats or pixels, if the program takes any */
+    uint8_t *memory;        /* the keys and values of cross-attention, if it has that */
+    const uint8_t *adapter; /* see adapter.h; or NULL */
     int32_t first_row, rows;
     int32_t position;       /* of its first row */
     int32_t table;          /* the sequence's cache pages are listed from `pages[table]` on */
@@ -51,6 +55,7 @@ typedef struct {
     const Nudge *nudges;
     Pick *picks;
     int32_t span_count, row_count, page_count, draw_count, nudge_count, cache_pages;
+    int32_t adapted; /* whether any span has an adapter */
 } Step;
 
 /* The part of a kernel's output that one thread computes at a time. */

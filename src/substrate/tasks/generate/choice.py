@@ -6,7 +6,7 @@ from collections.abc import Sequence as Items
 from substrate.backends.contract import Draw, Pick, Span
 from substrate.core.generation import Conversation, Delta, FinishReason, GenerateRequest, TokenScore
 from substrate.scheduler.jobs import Demand
-from substrate.tasks.contract import Caller
+from substrate.tasks.contract import Caller, Job
 from substrate.tasks.generate.sampler import Sampler
 from substrate.tasks.generate.sequence import Sequence
 from substrate.tasks.generate.transcript import Transcript
@@ -16,7 +16,7 @@ from substrate.tasks.generate.vocabulary import Vocabulary
 SHORTEST_OPEN_ANSWER = 16
 
 
-class Choice:
+class Choice(Job):
     def __init__(
         self,
         index: int,

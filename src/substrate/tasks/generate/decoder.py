@@ -9,7 +9,7 @@ from substrate.backends.contract import Draw, Pick, Program, Span, Step
 from substrate.core.errors import SubstrateError
 from substrate.core.generation import Sampling
 from substrate.scheduler.jobs import Demand, Lane
-from substrate.tasks.contract import Job
+from substrate.tasks.contract import Engine, Job, adapted
 from substrate.tasks.generate.pages import Pages
 from substrate.tasks.generate.sequence import Marks, Sequence
 
@@ -41,20 +41,32 @@ class DecoderBatch:
         return failures
 
 
-class Decoder:
-    def __init__(self, program: Program, lane: Lane | None = None) -> None:
+class Decoder(Engine):
+    program: Program
+
+    def __init__(self, program: Program, lane: Lane | None = None, unit: int = 1) -> None:
+        """One of the lane's pages stands for `unit` of the program's."""
         limits = program.limits
         self.program = program
         self.lane = lane or Lane(limits.max_rows, limits.max_draws, program.page_rows, program.cache_pages)
-        self.context = min(limits.context, program.cache_pages * program.page_rows)
-        self.pages = Pages(program.cache_pages)
+        self._unit, self._most = unit, self.lane.pages
+        self.pages = Pages(program.cache_pages, program.discard)
+        self.allow(program.cache_pages)
 
-    def sequence(self, tokens: Items[int], marks: Marks | None = None) -> Sequence:
-        return Sequence(tokens, self.pages, self.program.page_rows, marks)
+    def allow(self, pages: int) -> None:
+        if not pages:
+            self.pages = Pages(self.program.cache_pages, self.program.discard)
+            return
+        self.context = min(self.program.limits.context, pages * self.program.page_rows)
+        self.lane.pages = min(pages // self._unit, self._most)
+        self.pages.allow(pages)
+
+    def sequence(self, tokens: Items[int], marks: Marks | None = None, scope: bytes = b"") -> Sequence:
+        return Sequence(tokens, self.pages, self.program.page_rows, marks, scope)
 
     def batch(self, turns: Items[tuple[DecoderJob, int]]) -> DecoderBatch:
         spans = {job: job.span(rows) for job, rows in turns}
-        return DecoderBatch(self.program.prepare([span for span in spans.values() if span.tokens]), spans)
+        return DecoderBatch(self.program.prepare([adapted(x, job) for job, x in spans.items() if x.tokens]), spans)
 
     def probes(self) -> list["_Probe"]:
         far = min(self.context, 2048)

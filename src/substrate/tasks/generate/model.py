@@ -18,8 +18,11 @@ class LanguageModel:
 
     def __init__(self, reader: PromptReader, version: str, program: Program) -> None:
         self.version, self.decoder, self._reader = version, Decoder(program), reader
-        self.context = self.decoder.context
         self.engines: list[Engine] = [self.decoder]
+
+    @property
+    def context(self) -> int:
+        return self.decoder.context
 
     async def open(self, request: GenerateRequest, caller: Caller[Delta]) -> Items[Job]:
         if request.images:
@@ -29,10 +32,10 @@ class LanguageModel:
         return await asyncio.to_thread(self._make_choices, request, caller)
 
     def _make_choices(self, request: GenerateRequest, caller: Caller[Delta]) -> list[Choice]:
-        prompts = self._reader.read(request, self.decoder.program.width, self.context)
+        prompts = self._reader.read(request, self.decoder.program.width, context := self.context)
         caller.usage.input_tokens = sum(map(len, prompts))
-        sequences = (self.decoder.sequence(tokens) for tokens in prompts for _ in range(request.n))
+        sequences = (self.decoder.sequence(tokens, scope=caller.scope) for tokens in prompts for _ in range(request.n))
         return [
-            Choice(index, request, sequence, self.context, self._reader.vocabulary, caller)
+            Choice(index, request, sequence, context, self._reader.vocabulary, caller)
             for index, sequence in enumerate(sequences)
         ]

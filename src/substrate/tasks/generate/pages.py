@@ -5,7 +5,7 @@ A full page is known by a hash of every token up to its end, so the cache holds 
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 
 def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
@@ -13,26 +13,29 @@ def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class Pages:
-    def __init__(self, count: int) -> None:
-        self._free = list(reversed(range(count)))  # a stack, so that memory never used is the last to be touched
+    def __init__(self, count: int, discard: Callable[[int], None] = lambda page: None) -> None:
+        self._allowed, self._discard = count, discard
+        self._blank = list(reversed(range(count)))  # these take no memory, so they are the last to be used
+        self._free: list[int] = []
         self._holders = [0] * count
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
         self._idle: dict[int, None] = {}  # published but not held, least recently used first
-        # Without a limit, old prefixes would in time make the whole cache resident.
-        self._idle_limit = count // 4
 
     @property
     def held(self) -> int:
-        return len(self._holders) - len(self._free) - len(self._idle)
+        return self._resident - len(self._free) - len(self._idle)
+
+    def allow(self, count: int) -> None:
+        """Pages beyond this many are discarded as soon as nobody holds them."""
+        self._allowed = count
+        self._trim()
 
     def take(self) -> int:
         """The scheduler never promises more pages than there are."""
-        if self._free and len(self._idle) <= self._idle_limit:
-            page = self._free.pop()
-        else:
-            page = next(iter(self._idle))
-            del self._idle[page], self._by_key[self._keys.pop(page)]
+        # Without a limit, old prefixes would in time make the whole cache resident.
+        full = len(self._idle) > self._allowed // 4 or (not self._free and self._resident >= self._allowed)
+        page = self._forget_oldest() if self._idle and full else (self._free or self._blank).pop()
         self._holders[page] = 1
         return page
 
@@ -57,3 +60,18 @@ class Pages:
                 self._idle[page] = None
             else:
                 self._free.append(page)
+        self._trim()
+
+    @property
+    def _resident(self) -> int:
+        return len(self._holders) - len(self._blank)
+
+    def _forget_oldest(self) -> int:
+        page = next(iter(self._idle))
+        del self._idle[page], self._by_key[self._keys.pop(page)]
+        return page
+
+    def _trim(self) -> None:
+        while self._resident > self._allowed and (self._free or self._idle):
+            self._discard(page := self._free.pop() if self._free else self._forget_oldest())
+            self._blank.append(page)

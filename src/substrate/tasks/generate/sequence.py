@@ -9,12 +9,14 @@ Marks = Mapping[int, bytes]
 
 
 class Sequence:
-    def __init__(self, tokens: Iterable[int], pool: Pages, page_rows: int, marks: Marks | None = None) -> None:
+    def __init__(
+        self, tokens: Iterable[int], pool: Pages, page_rows: int, marks: Marks | None = None, scope: bytes = b""
+    ) -> None:
         self.tokens = list(tokens)
         self.computed = 0
         self.pages: list[int] = []
         self._pool, self._page_rows, self._marks = pool, page_rows, marks or {}
-        self._keys = [b""]  # the key before the first page, and then each page's
+        self._keys = [scope]  # the key before the first page, and then each page's
 
     def skip_cached(self, limit: int) -> int:
         """Takes over published pages, up to position `limit`. Returns the number of rows that this saves."""

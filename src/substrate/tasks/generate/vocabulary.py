@@ -1,6 +1,5 @@
 """A checkpoint's tokenizer: text to tokens, and each token to its bytes."""
 
-import functools
 import re
 from typing import Any
 
@@ -23,7 +22,7 @@ class Vocabulary:
         self._letter = self.encode("a", framed=False)[-1:]
         size = self._tokenizer.get_vocab_size()
         self.longest_token = max(len(self._tokenizer.id_to_token(token) or "") for token in range(size)) or 1
-        self.spell = functools.cache(self._spell)
+        self._spelled: dict[int, bytes] = {}  # a cached method would be a cycle, and keep the tokenizer after a swap
 
         self.settings = checkpoint.read_json("tokenizer_config.json", optional=True)
         named = checkpoint.read_json("special_tokens_map.json", optional=True) | self.settings
@@ -58,6 +57,11 @@ class Vocabulary:
         if first and piece.startswith(b" ") and not self.decode([token]).startswith(" "):
             return piece[1:]
         return piece
+
+    def spell(self, token: int) -> bytes:
+        if token not in self._spelled:
+            self._spelled[token] = self._spell(token)
+        return self._spelled[token]
 
     def _spell(self, token: int) -> bytes:
         name: str = self._tokenizer.id_to_token(token) or ""  # a model may have more rows than its tokenizer has tokens

@@ -59,7 +59,7 @@ class VisionLanguageModel(LanguageModel):
         return choices
 
     def _lay_out(self, request: GenerateRequest, caller: Caller[Delta]) -> tuple[list[_Shown], list[SeeingChoice]]:
-        tiling, vocabulary = self._tiling, self._reader.vocabulary
+        tiling, vocabulary, context = self._tiling, self._reader.vocabulary, self.context
         images = [_Shown(number, image, tiling) for number, image in enumerate(request.images, 1)]
 
         def render(conversation: Conversation) -> str:
@@ -70,7 +70,7 @@ class VisionLanguageModel(LanguageModel):
             return first + "".join(tiling.spell(image.grid) + text for image, text in zip(images, others, strict=True))
 
         try:
-            (tokens,) = self._reader.read(request, self.decoder.program.width, self.context, render)
+            (tokens,) = self._reader.read(request, self.decoder.program.width, context, render)
         except RequestError as error:
             if error.code == "context_length_exceeded" and any(image.count > 1 for image in images):
                 error.message += f'. With `detail: "low"` an image takes about {tiling.rows}'
@@ -81,8 +81,8 @@ class VisionLanguageModel(LanguageModel):
         tiles = [tile for image in images for tile in image.tiles]
         marks = {image.tiles[0].start: image.digest + bytes(f"{image.grid}", "ascii") for image in images}
         caller.usage.input_tokens, caller.usage.cached_tokens = len(tokens), 0
-        sequences = (self.decoder.sequence(tokens, marks) for _ in range(request.n))
+        sequences = (self.decoder.sequence(tokens, marks, caller.scope) for _ in range(request.n))
         return images, [
-            SeeingChoice(tiles, self._encoder, index, request, sequence, self.context, vocabulary, caller)
+            SeeingChoice(tiles, self._encoder, index, request, sequence, context, vocabulary, caller)
             for index, sequence in enumerate(sequences)
         ]

@@ -29,8 +29,9 @@ class SpeechModel:
         self.version, self.context = version, limits.context
         # To the scheduler a page is a whole sequence, since what a job holds is mostly its window's keys and values.
         # One step may take two draws for each job.
-        seats = min(program.cache_pages // -(-limits.context // program.page_rows), limits.max_draws // 2)
-        decoder = Decoder(program, Lane(limits.max_rows, seats, page_rows=2 * limits.context, pages=seats))
+        whole = -(-limits.context // program.page_rows)
+        seats = min(program.cache_pages // whole, limits.max_draws // 2)
+        decoder = Decoder(program, Lane(limits.max_rows, seats, page_rows=2 * limits.context, pages=seats), whole)
         self._whisper = Whisper(Encoder(encoder), decoder, grammar, Forecast(encoder.limits.context))
         self.engines = decoder, self._whisper.encoder
         assert encoder.limits.features

@@ -1,0 +1,56 @@
+"""The memory that native code reads and writes, and how it goes back to the system."""
+
+import contextlib
+import ctypes
+import mmap
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LIBC = ctypes.CDLL(None)
+
+
+class Memory:
+    """Zeroed and aligned to a cache line. Only the pages that get used become resident."""
+
+    def __init__(self, size: int) -> None:
+        whole = np.zeros(size + 63, np.uint8)
+        self.bytes = whole[-whole.ctypes.data % 64 :][:size]
+        self.address: int = self.bytes.ctypes.data
+
+
+class MappedFile:
+    """It stays mapped while it is unloaded, so it comes back as it was even if the file has been deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self._bytes = map_file(path)
+        self.address: int = self._bytes.ctypes.data
+
+    def load(self) -> None:
+        """Reads it in now, so that no step waits for the disk."""
+        self._bytes[:: mmap.PAGESIZE].max()
+
+    def unload(self) -> None:
+        give_back(self.address, len(self._bytes))
+
+
+def map_file(path: Path) -> NDArray[np.uint8]:
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    with contextlib.suppress(OSError):  # a kernel without huge pages is only slower
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def give_back(address: int, size: int) -> None:
+    """The whole pages in this range stop being resident. They read as their file, or else as zeros."""
+    skipped = -address % mmap.PAGESIZE
+    whole = max(size - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    _LIBC.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(whole), mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    """glibc keeps what Python has freed, until it is asked."""
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)

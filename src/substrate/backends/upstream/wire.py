@@ -1,0 +1,180 @@
+"""A request as an upstream takes it, and the pieces of its answer. There is no I/O here.
+
+Every request is sent as a stream. That shows its first token and its pace, and a hang long before the end.
+"""
+
+import base64
+from typing import Any
+
+import msgspec
+
+from substrate.core.errors import RequestError, SubstrateError, UnavailableError
+from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, TokenScore
+from substrate.core.requests import Image
+
+_OPTIONAL = ("top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_IMAGE_TYPES = {"iVBOR": "png", "R0lGO": "gif", "UklGR": "webp"}  # by how their base64 begins
+
+
+class _Likely(msgspec.Struct):
+    token: str
+    logprob: float | None = None
+    bytes: list[int] | None = None
+    top_logprobs: "list[_Likely] | None" = None
+
+
+class _Logprobs(msgspec.Struct):
+    content: list[_Likely] | None = None
+    tokens: list[str] | None = None  # this and the rest, from /completions
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
+
+
+class _Content(msgspec.Struct):
+    content: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+
+
+class _Choice(msgspec.Struct):
+    index: int = 0
+    text: str | None = None
+    delta: _Content | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class Counts(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: Counts | None = None
+    error: Any = None
+
+
+class _Refusal(msgspec.Struct):
+    message: str | None = None
+    code: Any = None
+    param: Any = None
+    type: Any = None
+    error: "_Refusal | str | None" = None
+
+
+def encode(request: GenerateRequest, model: str) -> tuple[str, bytes]:
+    """The route and the body. What was left at its default is sent only if servers differ in theirs."""
+    sampling, default = request.sampling, Sampling()
+    body: dict[str, object] = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+    body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
+    body |= {name: value for name in _OPTIONAL if (value := getattr(sampling, name)) != getattr(default, name)}
+    body |= {"max_tokens": request.max_tokens, "seed": sampling.seed, "n": request.n if request.n > 1 else None}
+    wishes = {"stop": request.stop, "logit_bias": sampling.logit_bias, "ignore_eos": request.ignore_eos}
+    body |= {name: value for name, value in (wishes | {"echo": request.echo}).items() if value}
+    if isinstance(first := request.prompts[0], Conversation):
+        route, body["messages"] = "chat/completions", list(map(_message, first.messages))
+        if request.alternatives is not None:
+            body |= {"logprobs": True, "top_logprobs": request.alternatives}
+    else:
+        route = "completions"
+        body |= {"prompt": request.prompts if request.prompts[1:] else first, "logprobs": request.alternatives}
+    return route, msgspec.json.encode({name: value for name, value in body.items() if value is not None})
+
+
+def estimate_tokens(request: GenerateRequest) -> int:
+    """Of its prompts, with no tokenizer: 4 bytes to a token, and 4 more for a message and 256 for an image."""
+    count = 256 * len(request.images)
+    for prompt in request.prompts:
+        if isinstance(prompt, Conversation):
+            parts = (
+                part for m in prompt.messages for part in ((m.content,) if isinstance(m.content, str) else m.content)
+            )
+            count += 4 * len(prompt.messages) + sum(_tokens_in(part) for part in parts if isinstance(part, str))
+        else:
+            count += _tokens_in(prompt) if isinstance(prompt, str) else len(prompt)
+    return count
+
+
+def decode(data: bytes) -> tuple[list[Delta], Counts | None]:
+    """One event of its stream."""
+    try:
+        chunk = msgspec.json.decode(data, type=_Chunk)
+        deltas = [delta for choice in chunk.choices or () if (delta := _delta(choice))]
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise failure("sent a piece that is not in the form of OpenAI's API") from None
+    if chunk.error or any(choice.finish_reason in ("error", "abort") for choice in chunk.choices or ()):
+        raise failure("reported an error in the middle of its answer")
+    return deltas, chunk.usage
+
+
+def error_of(status: int, body: bytes) -> SubstrateError:
+    """Only a mistake of the caller's is passed on in the upstream's words, which may quote the prompt."""
+    if status in (400, 413, 422):
+        try:
+            said = msgspec.json.decode(body, type=_Refusal)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            said = _Refusal()
+        said = _Refusal(said.error) if isinstance(said.error, str) else said.error or said
+        code, param = (each if isinstance(each, str) else None for each in (said.code, said.param))
+        code = "context_length_exceeded" if said.type == "exceed_context_size_error" else code  # llama-server's
+        known = code if code in ("context_length_exceeded", "unsupported_parameter") else None
+        return RequestError(f"the upstream refused this: {said.message or status}", code=known, param=param)
+    if status in (429, 503):
+        return UnavailableError(f"the upstream is busy or starting ({status}); try again shortly", code="overloaded")
+    hints = {401: "; see upstream_key", 403: "; see upstream_key", 404: "; see its URL and upstream_model"}
+    return failure(f"answered {status}{hints.get(status, '')}")
+
+
+def failure(what: str) -> UnavailableError:
+    return UnavailableError(f"the upstream {what}", code="upstream_failed")
+
+
+def _tokens_in(text: str) -> int:
+    return -(-len(text.encode()) // 4)
+
+
+def _message(message: Message) -> object:
+    content = message.content if isinstance(message.content, str) else list(map(_part, message.content))
+    return {"role": message.role, "content": content} | ({"name": message.name} if message.name else {})
+
+
+def _part(part: str | Image) -> object:
+    """An image always goes as a data: URL, so a caller cannot make the upstream fetch anything."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    url = part.source.strip() if isinstance(part.source, str) else base64.b64encode(part.source).decode()
+    if url[:5].lower() != "data:":
+        url = f"data:image/{_IMAGE_TYPES.get(url[:5], 'jpeg')};base64,{url}"
+    return {"type": "image_url", "image_url": {"url": url} | ({} if part.detail == "auto" else {"detail": part.detail})}
+
+
+def _delta(choice: _Choice) -> Delta | None:
+    """A piece of reasoning becomes an empty one, which is timed and counted."""
+    text = choice.text or (choice.delta and choice.delta.content) or ""
+    scores = _scores(choice.logprobs) if choice.logprobs else ()
+    if not choice.finish_reason:
+        reasons = choice.delta and (choice.delta.reasoning or choice.delta.reasoning_content)
+        return Delta(choice.index, text, scores) if text or scores or reasons else None
+    return Delta(choice.index, text, scores, "length" if choice.finish_reason == "length" else "stop")
+
+
+def _scores(given: _Logprobs) -> tuple[TokenScore, ...]:
+    def spelled(each: _Likely) -> bytes:
+        return each.token.encode() if each.bytes is None else bytes(each.bytes)
+
+    tokens = given.tokens or []
+    listed = zip(tokens, given.token_logprobs or [], given.top_logprobs or [None] * len(tokens), strict=False)
+    content = given.content or [
+        _Likely(token, logprob, None, [_Likely(*pair) for pair in (top or {}).items()])
+        for token, logprob, top in listed
+    ]
+    return tuple(
+        TokenScore(spelled(x), x.logprob, tuple((spelled(y), y.logprob or 0.0) for y in x.top_logprobs or ()))
+        for x in content
+    )

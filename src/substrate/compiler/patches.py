@@ -1,0 +1,53 @@
+"""Writes an adapter into the file that one program maps, as kernels/adapter.h describes it."""
+
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from substrate.compiler.cache import cached, content_digest
+from substrate.compiler.formats import BLOCK_BYTES, PANEL, STRIPES, round_up
+from substrate.compiler.lower import Site
+from substrate.compiler.pack import PACKING_VERSION
+from substrate.compiler.quantize import Bytes, Floats, pack_matrix, pack_panels
+from substrate.core.progress import Progress
+from substrate.models.lora import Lora
+
+_PATCH = struct.Struct("3q")
+_ALIGNMENT = 64
+
+
+def compile_patches(sites: Sequence[Site], lora: Lora, progress: Progress) -> Path:
+    ingredients = [str(PACKING_VERSION), repr(list(sites)), repr(lora.config), content_digest(lora.file)]
+    return cached("adapters", ingredients, lambda path: _write(sites, lora, path, progress))
+
+
+def _write(sites: Sequence[Site], lora: Lora, path: Path, progress: Progress) -> None:
+    table = bytearray(round_up(len(sites) * _PATCH.size + 1, _ALIGNMENT))
+    with path.open("wb", buffering=2**23) as file:
+        file.write(table)
+        for index, site in enumerate(sites):
+            if site.weight in lora.modules:
+                a, b = _balanced(*lora.read(site.weight))
+                offsets = []
+                for packed in (_striped(a, site.bits), pack_panels(b, site.bits)):
+                    offsets.append(file.tell())
+                    file.write(packed.tobytes() + bytes(-packed.nbytes % _ALIGNMENT))
+                _PATCH.pack_into(table, index * _PATCH.size, len(a), *offsets)
+            progress("packing the adapter", (index + 1) / len(sites))
+        file.seek(0)
+        file.write(table)
+
+
+def _balanced(a: Floats, b: Floats) -> tuple[Floats, Floats]:
+    """The same product, with the rank filled to whole panels. B's columns get one length, since they share a scale."""
+    lengths, spare = np.linalg.norm(b, axis=0), -len(a) % PANEL
+    a, b = a * lengths[:, None], b / np.maximum(lengths, np.float32(1e-30))
+    return np.pad(a, [(0, spare), (0, 0)]), np.pad(b, [(0, 0), (0, spare)])
+
+
+def _striped(a: Floats, bits: int) -> Bytes:
+    blocks = pack_matrix(a, bits)[: len(a) // PANEL].reshape(-1, BLOCK_BYTES[bits])
+    blocks = np.pad(blocks, [(0, -len(blocks) % STRIPES), (0, 0)])
+    return blocks.reshape(-1, STRIPES, BLOCK_BYTES[bits]).swapaxes(0, 1)

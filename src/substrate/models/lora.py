@@ -1,0 +1,106 @@
+"""A LoRA adapter as PEFT saves it, checked against the linear layers of its base."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.core.errors import SetupError
+from substrate.core.progress import Progress
+from substrate.graph.ops import Weight
+from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
+from substrate.models.tensors import FLOAT_TYPES, list_tensors, read_tensor, spellings
+
+MAX_RANK = 512
+
+Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+
+# With any of these, an adapter is more than two matrices for each layer.
+_UNSUPPORTED = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "trainable_token_indices"),
+    *("target_parameters", "layer_replication", "alora_invocation_tokens"),
+    *("arrow_config", "kasa_config", "monteclora_config"),
+)
+# The other ways to begin change the base's own weights, so the adapter is right only on top of that change.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
+_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
+_TIED_HEADS = ("lm_head", "proj_out")  # which a graph knows by the name of its embedding
+_UNUSED = "pooler.dense"  # BERT has it, and an embedding never passes through it
+
+
+class Config(msgspec.Struct, frozen=True):
+    r: int = 8
+    lora_alpha: Alpha = 8
+    use_rslora: bool | None = None
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, Alpha] | None = None
+
+
+class Lora:
+    def __init__(self, checkpoint: Checkpoint, layers: Collection[Weight], progress: Progress) -> None:
+        self._checkpoint = checkpoint
+        self._refuse_variants(checkpoint.read_json(ADAPTER_CONFIG))
+        self.config = checkpoint.read_as(ADAPTER_CONFIG, Config)
+        self.file = checkpoint.fetch("adapter_model.safetensors", progress)
+        self.modules: dict[Weight, str] = {}  # the layers that it changes, and its own names for them
+        self._halves: dict[tuple[str, str], str] = {}
+        by_name = {name.removesuffix(".weight"): layer for layer in layers for name in spellings(layer.name)}
+        for layer in layers:
+            if layer.name.endswith("embed_tokens.weight"):
+                by_name |= dict.fromkeys(_TIED_HEADS, layer)
+        found = list_tensors(checkpoint, self.file)
+        for name, (_, dtype) in found.items():
+            if not (parts := _NAME.fullmatch(name)):
+                raise self._misfit(name, "is not the A or B of a linear layer, and an adapter can change nothing else")
+            if dtype not in FLOAT_TYPES:
+                raise self._misfit(name, f"is {dtype}; it must be BF16, F16 or F32")
+            if (module := parts["module"]) in by_name:
+                self.modules[by_name[module]], self._halves[module, parts["half"]] = module, name
+            elif not module.endswith(_UNUSED):
+                raise self._misfit(name, "is for a layer that the base does not have; is it for another base?")
+        if not self.modules:
+            raise SetupError(f"{checkpoint}: {self.file.name} holds no LoRA tensors")
+        for layer, module in self.modules.items():
+            self._check_shapes(layer, module, {name: shape for name, (shape, _) in found.items() if module in name})
+
+    def read(self, layer: Weight) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """A, [rank, inputs], with the adapter's scale in it; and B, [outputs, rank]."""
+        module, config = self.modules[layer], self.config
+        a, b = (read_tensor(self._checkpoint, self.file, self._halves[module, half]) for half in "AB")
+        if (rank := self._for_module(config.rank_pattern, module, config.r)) != len(a):
+            raise self._misfit(self._halves[module, "A"], f"has rank {len(a)}, and {ADAPTER_CONFIG} says {rank}")
+        alpha = self._for_module(config.alpha_pattern, module, config.lora_alpha)
+        return a * np.float32(alpha / (math.sqrt(rank) if config.use_rslora else rank)), b
+
+    def _refuse_variants(self, config: Mapping[str, Any]) -> None:
+        plain: dict[str, tuple[object, ...]] = dict.fromkeys(_UNSUPPORTED, (None, False, [], {}))
+        plain = {"peft_type": ("LORA",), "bias": ("none", None), "init_lora_weights": _PLAIN_STARTS} | plain
+        for name, harmless in plain.items():
+            if (value := config.get(name, harmless[0])) not in harmless:
+                advice = "merge it into its base with peft's merge_and_unload, and serve that as a model"
+                raise SetupError(f"{self._checkpoint}: {name} = {str(value)[:100]} is not supported; {advice}")
+
+    def _check_shapes(self, layer: Weight, module: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        if not ((a := self._halves.get((module, "A"))) and (b := self._halves.get((module, "B")))):
+            raise self._misfit(module, "needs both a lora_A and a lora_B")
+        rank = next(iter(shapes[a]), 0)
+        for name, needed in {a: (rank, layer.inputs), b: (layer.shape[0], rank)}.items():
+            if shapes[name] != needed:
+                raise self._misfit(name, f"has shape {shapes[name]}, not {needed}; is it for another base?")
+        if not 1 <= rank <= MAX_RANK:
+            raise self._misfit(a, f"has rank {rank}; the limit is {MAX_RANK}")
+
+    def _for_module(self, patterns: Mapping[str, float] | None, module: str, default: float) -> float:
+        """A pattern is a regular expression for the end of a module's name. The first that fits counts."""
+        try:
+            return next((x for key, x in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
+        except re.error as error:
+            raise SetupError(f"{self._checkpoint}: a rank_pattern or alpha_pattern is malformed: {error}") from error
+
+    def _misfit(self, name: str, fault: str) -> SetupError:
+        advice = "; save it with save_embedding_layers=False" if ".base_layer." in name else ""
+        return SetupError(f"{self._checkpoint}: {name[:300]} {fault}{advice}")

@@ -1,0 +1,61 @@
+"""A blueprint is a model whose config has been read, and whose weights have not. So all that is quick to check is
+checked before anything slow begins."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from substrate.compiler.formats import WeightFormat
+from substrate.compiler.lower import Site
+from substrate.core.progress import Progress
+from substrate.core.requests import Kind
+from substrate.tasks.contract import Model
+
+# Where an adapter may change a model: the sites of each of its programs, by the program's `site_layout`.
+Sites = Mapping[str, Sequence[Site]]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that a model takes."""
+
+    kept_bytes: int = 0  # even while it is not resident: its tokenizer, mostly
+    fixed_bytes: int = 0
+    page_bytes: int = 0
+    least_pages: int = 0  # of cache, that it can serve with
+    fair_pages: int = 0  # that are worth evicting another model for
+    most_pages: int = 0  # that it has a use for
+
+
+@dataclass(frozen=True)
+class Built:
+    version: str
+    files: Mapping[str, Path]
+
+    @property
+    def bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.files.values())
+
+
+class Blueprint(Protocol):
+    kind: Kind
+    weights: WeightFormat | None = None
+    context: int = 0  # of a decoder that has all the cache it wants
+
+    @property
+    def sites(self) -> Sites:
+        return {}
+
+    def footprint(self, built: Built | None = None) -> Footprint:
+        """Before it is built, as much as is known."""
+
+    def build(self, progress: Progress) -> Built:
+        """Does only what the cache lacks."""
+
+    def load(self, built: Built, cache_pages: int) -> Model: ...
+
+
+def version_of(ingredients: Iterable[str]) -> str:
+    return hashlib.sha256("".join(ingredients).encode()).hexdigest()[:12]

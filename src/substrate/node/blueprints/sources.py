@@ -1,0 +1,39 @@
+"""Tells from a source which blueprint it has."""
+
+from pathlib import Path
+
+import msgspec
+
+from substrate.compiler.formats import WeightFormat
+from substrate.core.errors import SetupError
+from substrate.core.progress import Progress, silent
+from substrate.models.checkpoint import Checkpoint
+from substrate.node.blueprints.adapter import AdapterBlueprint
+from substrate.node.blueprints.checkpoints import read_checkpoint
+from substrate.node.blueprints.contract import Blueprint, Sites
+from substrate.node.blueprints.foreign import OnnxBlueprint
+from substrate.node.bundles.reading import BundleBlueprint
+
+
+class Source(msgspec.Struct, frozen=True):
+    """All that another process needs to build the same files."""
+
+    place: str
+    weights: WeightFormat = "int8"
+    threads: int = 1
+    base_sites: Sites | None = None  # which makes it an adapter
+
+    def read(self, progress: Progress = silent) -> Blueprint | AdapterBlueprint:
+        try:
+            return self._read(Path(self.place).expanduser(), progress)
+        except OSError as error:
+            raise SetupError(f"cannot read {self.place}: {error.strerror}") from error
+
+    def _read(self, path: Path, progress: Progress) -> Blueprint | AdapterBlueprint:
+        if self.base_sites:
+            return AdapterBlueprint(Checkpoint.open(self.place, progress), self.base_sites)
+        if self.place.lower().endswith(".onnx") and not path.is_dir():
+            return OnnxBlueprint(self.place, self.threads)
+        if path.is_file():
+            return BundleBlueprint(path, self.threads, progress)
+        return read_checkpoint(Checkpoint.open(self.place, progress), self.weights, self.threads)

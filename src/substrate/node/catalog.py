@@ -1,0 +1,226 @@
+"""The names that a node serves, and how they change while it does.
+
+A swap makes its new version warm beside the old, and then changes one entry of a dict. A request holds the version that
+it began on, so the old one is freed by whichever of them ends last.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+
+from substrate.core.errors import RequestError, SetupError, SubstrateError, UnavailableError
+from substrate.core.faults import error_for_fault, log
+from substrate.core.progress import Progress
+from substrate.core.requests import ROUTES, Kind
+from substrate.node.listing import Listing
+from substrate.node.loader import Draft, Loader
+from substrate.node.model_list import ModelList
+from substrate.node.residency import Residency
+from substrate.node.served import Served
+
+
+@dataclass(eq=False)
+class Change:
+    """A model that is being added or swapped."""
+
+    name: str
+    listing: Listing
+    activity: str = "waiting"
+    share: float = 0.0
+    task: asyncio.Task[Served] = field(init=False)
+
+    def progress(self, activity: str, share: float) -> None:
+        self.activity, self.share = activity, share
+
+
+class Catalog:
+    def __init__(self, model_list: ModelList, loader: Loader, residency: Residency) -> None:
+        self.served: dict[str, Served] = {}
+        self.changes: list[Change] = []
+        self.failed: dict[str, tuple[Listing, str]] = {}  # stored models that the start could not load, and why
+        self._list, self._loader, self._residency = model_list, loader, residency
+        self._stored = model_list.stored()
+        self.expected = {**model_list.declared, **self._stored}  # what the start has still to load
+        # Changes build side by side, and then load one at a time: two might each hold the room that the other needs.
+        self._switching = asyncio.Lock()
+
+    def find(self, name: str) -> Served:
+        if served := self.served.get(name):
+            return served
+        if name in self.expected or any(change.name == name for change in self.changes):
+            raise UnavailableError(f"model {name!r} is still loading", code="model_loading")
+        if name in self.failed:
+            message = f"model {name!r} could not be loaded; `substrate models list` says why"
+            raise UnavailableError(message, code="model_unavailable")
+        known = sorted({*self.served, *self.expected})
+        listed = (", ".join(known[:20]) or "none") + f", and {len(known) - 20} more" * (len(known) > 20)
+        message = f"there is no model {name!r}; this server has: {listed}"
+        raise RequestError(message, status=404, code="model_not_found", param="model")
+
+    def of_kind(self, name: str, kind: Kind) -> Served:
+        if (model := (served := self.find(name)).model).kind != kind:
+            work = "take plain tensors" if kind == "infer" else kind
+            message = f"model {name!r} cannot {work}; its route is {ROUTES[model.kind].replace('NAME', name)}"
+            raise RequestError(message, code="wrong_kind_of_model", param="model")
+        return served
+
+    async def start(self, progress_of: Callable[[str], Progress]) -> None:
+        """Loads the bases and then the adapters. Each group's quick checks all come before its slow work."""
+        for adapters in (False, True):
+            drafts: dict[Served, Draft] = {}
+            for name, listing in [each for each in self.expected.items() if bool(each[1].base) == adapters]:
+                with self._tolerating_stored(name):
+                    new = Served(name, listing, self._base_for(name, listing))
+                    with self._residency.holding(new):
+                        drafts[new] = await self._loader.draft(new, None, progress_of(name))
+                        self._residency.hold(new)
+            for new, draft in drafts.items():
+                with self._tolerating_stored(new.name), contextlib.ExitStack() as stack:
+                    stack.callback(self._residency.release, new)
+                    await draft.build()
+                    await draft.load(None)
+                    self._list_now(new)
+        self._list.drop_outdated()
+        self._loader.starting = False
+        self._warn_of_short_contexts()
+
+    async def put(self, name: str, listing: Listing) -> Served:
+        """Returns once it serves. The change goes on if its caller leaves, and comes after those asked for before."""
+        self._check_started()
+        earlier, change = [each.task for each in self.changes if each.name == name], Change(name, listing)
+        change.task = asyncio.create_task(self._change(change, earlier))
+        change.task.add_done_callback(lambda _: self._note_end(change))
+        self.changes.append(change)
+        await asyncio.wait([change.task])
+        if change.task.cancelled():
+            raise RequestError(
+                f"{name} was removed, or the server stopped, while it loaded", status=409, code="conflict"
+            )
+        return change.task.result()
+
+    async def remove(self, name: str) -> None:
+        """Running requests finish."""
+        self._check_started()
+        self._check_no_adapters(name)
+        loading = [change.task for change in self.changes if change.name == name and change.task.cancel()]
+        if loading:
+            await asyncio.wait(loading)
+        elif name not in self.failed:
+            self.find(name)
+        async with self._switching:
+            self._check_no_adapters(name)
+            await asyncio.to_thread(self._list.remove, name)
+            self.failed.pop(name, None)
+            if old := self.served.pop(name, None):
+                self._residency.retire(old)
+
+    async def close(self) -> None:
+        for change in self.changes:
+            change.task.cancel()
+        await self._loader.close()
+
+    async def _change(self, change: Change, earlier: list[asyncio.Task[Served]]) -> Served:
+        if earlier:
+            await asyncio.wait(earlier)
+        change.progress("reading", 0)
+        async with contextlib.AsyncExitStack() as held:
+            if base := self._base_for(change.name, change.listing):
+                # Its base may change until it has the lock. If none does, its draft finds this work in the cache.
+                await self._loader.build_adapter(change.listing, base, change.progress)
+                await held.enter_async_context(self._switching)
+            new, draft = await self._draft(change, held)
+            await draft.build()
+            if not base:
+                await held.enter_async_context(self._switching)
+            if old := self.served.get(new.name):
+                held.enter_context(self._residency.holding(old))
+            await draft.load(old)
+            rebased = [await self._rebase(each, new, change, held) for each in self._adapters_of(new.name)]
+            await asyncio.to_thread(self._list.put, new.name, new.listing)
+            for each in (new, *rebased):
+                self._list_now(each)
+            if not (old or base):
+                self._warn_of_short_contexts()
+            return new
+
+    async def _draft(self, change: Change, held: contextlib.AsyncExitStack) -> tuple[Served, Draft]:
+        name, listing, old = change.name, change.listing, self.served.get(change.name)
+        if old and listing.pinned is None and listing.idle is None and not listing.is_upstream:
+            listing = msgspec.structs.replace(listing, pinned=old.listing.pinned, idle=old.listing.idle)
+        new = Served(name, listing, self._base_for(name, listing))
+        held.enter_context(self._residency.holding(new))
+        draft = await self._loader.draft(new, old, change.progress)
+        if old and draft.kind != old.model.kind:
+            raise SetupError(f"{name} can {old.model.kind} and this model can {draft.kind}; remove {name} first")
+        return new, draft
+
+    async def _rebase(self, old: Served, base: Served, change: Change, held: contextlib.AsyncExitStack) -> Served:
+        new = Served(old.name, old.listing, base, since=old.since)
+        held.enter_context(self._residency.holding(new))
+        try:
+            await self._loader.rebase(new, old, change.progress)
+        except SetupError as error:
+            raise SetupError(f"the adapter {old.name} does not fit the new {base.name}: {error.message}") from error
+        return new
+
+    def _list_now(self, new: Served) -> None:
+        old, self.served[new.name], new.stage = self.served.get(new.name), new, "listed"
+        self.expected.pop(new.name, None)
+        self.failed.pop(new.name, None)
+        if old:
+            self._residency.retire(old, new)
+
+    def _base_for(self, name: str, listing: Listing) -> Served | None:
+        if not listing.base:
+            return None
+        if not (base := self.served.get(listing.base)) or base.base or base.name == name:
+            bases = ", ".join(each.name for each in self.served.values() if each.sites and each.name != name) or "none"
+            raise SetupError(
+                f"{name} cannot have {listing.base!r} as its base; these can be one: {bases}", param="base"
+            )
+        self._check_no_adapters(name)
+        return base
+
+    def _adapters_of(self, name: str) -> list[Served]:
+        return [each for each in self.served.values() if each.listing.base == name]
+
+    def _check_no_adapters(self, name: str) -> None:
+        if adapters := [each.name for each in self._adapters_of(name)]:
+            message = f"{name} is the base of {', '.join(adapters[:20])}; remove its adapters first"
+            raise RequestError(message, status=409, code="conflict")
+
+    def _warn_of_short_contexts(self) -> None:
+        for name, each in self.served.items():
+            if each.loaded and each.model.context < each.context:
+                log.warning("%s: memory allows a context of %d tokens, not %d", name, each.model.context, each.context)
+
+    def _check_started(self) -> None:
+        if self._loader.starting:
+            raise UnavailableError("the server is still loading its first models", code="model_loading")
+
+    @contextlib.contextmanager
+    def _tolerating_stored(self, name: str) -> Iterator[None]:
+        """A stored model is put right through the admin route, so its failure must not stop the server."""
+        try:
+            yield
+        except Exception as error:
+            if name in self._stored or self.expected[name].base in self.failed:
+                known = error if isinstance(error, SubstrateError) else error_for_fault("a load failed", error)
+                log.error("%s is not served: %s", name, known.message)
+                self.failed[name] = self.expected.pop(name), known.message
+            elif isinstance(error, SetupError) and (origin := self._list.origins.get(name)):
+                raise SetupError(f"{origin}.{error.param or 'source'}: {error.message}") from error
+            else:
+                raise
+
+    def _note_end(self, change: Change) -> None:
+        self.changes.remove(change)
+        if change.task.cancelled():
+            return
+        if error := change.task.exception():
+            log.warning("%s could not be loaded: %s", change.name, error)
+        else:
+            log.info("%s serves version %s", change.name, change.task.result().model.version)

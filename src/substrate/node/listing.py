@@ -1,0 +1,88 @@
+"""What an operator says of one model: on the command line, in a configuration file, or to the admin route."""
+
+import math
+import os
+import re
+from pathlib import Path
+
+import msgspec
+from yarl import URL
+
+from substrate.compiler.formats import WeightFormat
+from substrate.core.clock import parse_duration
+from substrate.core.errors import SetupError
+
+_UPSTREAM_TIMEOUT_S = 120.0
+
+
+class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    source: str
+    weights: WeightFormat | None = None
+    base: str | None = None  # which makes it an adapter
+    pinned: bool | None = None
+    idle: str | float | None = None  # a length of time, or seconds
+    upstream_model: str | None = None
+    upstream_key: str | None = None
+    upstream_timeout: str | float | None = None
+
+    @property
+    def is_upstream(self) -> bool:
+        return self.source.lower().startswith(("http://", "https://"))
+
+    @property
+    def idle_s(self) -> float | None:
+        return _seconds(self.idle, "idle")
+
+    @property
+    def upstream_timeout_s(self) -> float:
+        return _seconds(self.upstream_timeout, "upstream_timeout") or _UPSTREAM_TIMEOUT_S
+
+    def checked(self, folder: Path) -> "Listing":
+        """With a source that lies in `folder` as a whole path. An error's `param` is the key that is at fault."""
+        if not self.source.strip() or len(self.source) > 4000 or "\0" in self.source:
+            raise SetupError("source must be a Hugging Face id, a folder, a file or an upstream's URL", param="source")
+        self._check_keys()
+        if self.idle_s and self.pinned:
+            raise SetupError("a pinned model never leaves, so it takes no idle time", param="idle")
+        if self.is_upstream:
+            self._check_upstream()
+            return self
+        path = folder.resolve() / os.path.expanduser(self.source)  # noqa: PTH111  (Path's raises for an unknown user)
+        is_path = self.source.startswith(("/", ".", "~")) or os.path.exists(path)  # noqa: PTH110
+        return msgspec.structs.replace(self, source=str(path)) if is_path else self
+
+    def _check_keys(self) -> None:
+        if self.is_upstream:
+            what, senseless = "an upstream", ["weights", "base", "idle"]
+        else:
+            what = "an adapter" if self.base is not None else "a source that is no URL"
+            senseless = ["upstream_model", "upstream_key", "upstream_timeout", *["weights"] * (self.base is not None)]
+        for key in senseless:
+            if getattr(self, key) is not None:
+                raise SetupError(f"{what} takes no {key}", param=key)
+        if self.base == "":
+            raise SetupError("base must be the name of a model on this server", param="base")
+
+    def _check_upstream(self) -> None:
+        try:
+            url = URL(self.source)
+            plain = url.host and not (url.user or url.password or url.query or re.search(r"\s", self.source))
+        except ValueError:
+            plain = False
+        if not plain:
+            message = "an upstream's source is a URL like http://10.0.0.7:8000/v1, and its key goes in upstream_key"
+            raise SetupError(message, param="source")
+        if self.upstream_key and not re.fullmatch(r"\s*[!-~]+\s*", self.upstream_key):
+            raise SetupError("upstream_key must be printable ASCII, without spaces", param="upstream_key")
+        _seconds(self.upstream_timeout, "upstream_timeout")
+
+
+def _seconds(given: str | float | None, key: str) -> float | None:
+    try:
+        if isinstance(given, str):
+            return parse_duration(f"{given}s" if given.isdecimal() else given)
+    except ValueError as error:
+        raise SetupError(f"{key}: {error}", param=key) from None
+    if given is not None and not 0 < given < math.inf:
+        raise SetupError(f'{key} must be seconds above 0, or a length of time like "15m"', param=key)
+    return given

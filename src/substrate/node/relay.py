@@ -1,0 +1,176 @@
+"""What the worker is to the device, this is to an upstream: it admits requests, runs them and keeps deadlines."""
+
+import asyncio
+import contextlib
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from substrate.backends.upstream import wire
+from substrate.backends.upstream.client import Upstream
+from substrate.core.clock import now_ms
+from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.faults import error_for_fault
+from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling
+from substrate.core.requests import Kind
+from substrate.node import promises
+from substrate.node.answer import Answer
+from substrate.scheduler.jobs import Promise
+from substrate.scheduler.latency import LONG_PROMPT
+from substrate.scheduler.remote import Flight, Remote
+from substrate.tasks.contract import Engine
+from substrate.tasks.generate.choice import SHORTEST_OPEN_ANSWER
+
+_PROBE_EVERY_MS = 1000  # at most
+_PROBE_PATIENCE_S = 10
+
+
+@dataclass(eq=False)
+class _Relayed:
+    request: GenerateRequest
+    answer: Answer[Delta]
+    flight: Flight
+    pieces: Counter[int] = field(default_factory=Counter)  # by choice; one is taken for a token until it says
+    finished: set[int] = field(default_factory=set)
+    task: asyncio.Task[None] | None = None
+    deadline: asyncio.TimerHandle | None = None
+
+
+class Relay:
+    kind: Kind = "generate"
+    context = 0  # the upstream refuses what is too long
+    engines: Sequence[Engine] = ()
+
+    def __init__(self, upstream: Upstream, version: str) -> None:
+        self.version, self._upstream, self._remote = version, upstream, Remote()
+        self._by_answer: dict[Answer[Delta], _Relayed] = {}
+        self._by_flight: dict[Flight, _Relayed] = {}
+        self._chats = True  # or it has no chat template
+        self._probing: asyncio.Task[None] | None = None
+        self._probed_ms = 0.0
+
+    async def warm(self, patience_s: float | None) -> None:
+        """Measures a short prompt, a long one and several at once. The first answer may be cold, and is left out."""
+        try:
+            await self._measure(teaches=False, patience_s=patience_s)
+        except RequestError:
+            self._chats = False
+            await self._measure(teaches=False, patience_s=patience_s)
+        await self._measure()
+        with contextlib.suppress(SubstrateError):  # its context may be tiny, or its queue short
+            await self._measure(words=LONG_PROMPT)
+        await asyncio.gather(*(self._measure() for _ in range(4)), return_exceptions=True)
+
+    def submit(self, request: GenerateRequest, answer: Answer[Delta], teaches: bool = True) -> None:
+        """Accepts the request, or raises why not."""
+        budget, now, promise = answer.budget, now_ms(), None
+        due_ms = promises.last_moment_ms(answer, open_ended=request.max_tokens is None)
+        if budget.promised:
+            outputs = 1 if budget.streamed else max(request.max_tokens or SHORTEST_OPEN_ANSWER, 1)
+            promise = Promise(answer.arrived_ms, due_ms, outputs, 0, budget.token_budget_ms)
+        flight = Flight(len(request.prompts) * request.n, wire.estimate_tokens(request), promise, teaches=teaches)
+        verdict = self._remote.admit(now, flight)
+        answer.predicted_ms = verdict.predicted_ms
+        if verdict.refusal:
+            if self._remote.idle and not self._probing and now - self._probed_ms > _PROBE_EVERY_MS:
+                self._probed_ms, self._probing = now, asyncio.create_task(self._probe())
+            raise promises.refusal(verdict, budget)
+        answer.note_accepted(now)
+        self._by_answer[answer] = self._by_flight[flight] = relayed = _Relayed(request, answer, flight)
+        if due_ms is not None:
+            relayed.deadline = asyncio.get_running_loop().call_later((due_ms - now) / 1000, self._expire, relayed)
+        self._send([flight] if promise else self._remote.take_sendable(now))
+
+    def cancel(self, answer: Answer[Delta], error: SubstrateError | None = None) -> None:
+        answer.end(error)
+        if not (relayed := self._by_answer.pop(answer, None)):
+            return
+        del self._by_flight[relayed.flight]
+        for pending in (relayed.task, relayed.deadline):
+            if pending:
+                pending.cancel()
+        self._remote.end(now := now_ms(), relayed.flight)
+        self._send(self._remote.take_sendable(now))
+
+    def _send(self, flights: Sequence[Flight]) -> None:
+        for relayed in map(self._by_flight.__getitem__, flights):
+            relayed.task = asyncio.create_task(self._run(relayed))
+
+    async def _run(self, relayed: _Relayed) -> None:
+        answer, since_ms = relayed.answer, now_ms()
+        error: SubstrateError | None = None
+        try:
+            async with contextlib.aclosing(self._upstream.generate(relayed.request)) as events:
+                async for deltas, counts in events:
+                    answer.note_run(since_ms, now := now_ms(), now - since_ms)
+                    since_ms = now
+                    self._take(relayed, deltas, counts)
+                    if answer.backlogged:
+                        relayed.flight.teaches, caught_up = False, asyncio.Event()
+                        answer.on_caught_up = caught_up.set
+                        await caught_up.wait()
+            if len(relayed.finished) < relayed.flight.choices:
+                error = wire.failure("broke off its answer")
+        except SubstrateError as failure:
+            error = None if len(relayed.finished) == relayed.flight.choices else failure.with_traceback(None)
+        except Exception as fault:
+            error = error_for_fault("a request to an upstream failed", fault)
+        relayed.task = None
+        self.cancel(answer, error)
+
+    def _take(self, relayed: _Relayed, deltas: Sequence[Delta], counts: wire.Counts | None) -> None:
+        answer, flight, usage = relayed.answer, relayed.flight, relayed.answer.usage
+        usage.input_tokens = usage.input_tokens or flight.prompt_tokens
+        for delta in deltas:
+            if not 0 <= delta.choice < flight.choices:
+                raise wire.failure("sent a choice that nobody asked for")
+            relayed.pieces[delta.choice] += bool(delta.text or delta.scores or not delta.finish_reason)
+            relayed.finished.update([delta.choice] if delta.finish_reason else [])
+            if delta.text or delta.scores or delta.finish_reason:
+                answer.emit(delta)
+        usage.output_tokens = max(usage.output_tokens, relayed.pieces.total())
+        if counts:
+            usage.input_tokens = max(counts.prompt_tokens or 0, 0) or usage.input_tokens
+            usage.output_tokens = max(counts.completion_tokens or 0, 0) or usage.output_tokens
+            usage.cached_tokens = max(
+                (counts.prompt_tokens_details and counts.prompt_tokens_details.cached_tokens) or 0, 0
+            )
+        if deltas or flight.first_ms:
+            is_first = flight.first_ms is None
+            self._remote.note_outputs(now := now_ms(), flight, max(usage.output_tokens / flight.choices, 1))
+            self._send(self._remote.take_sendable(now) if is_first else ())
+
+    def _expire(self, relayed: _Relayed) -> None:
+        """A stream that has begun is never dropped, and an answer without `max_tokens` ends where it stands."""
+        answer, unfinished = relayed.answer, sorted(set(range(relayed.flight.choices)) - relayed.finished)
+        if answer.budget.streamed and answer.first_token_ms:
+            return
+        least = relayed.request.max_tokens or SHORTEST_OPEN_ANSWER
+        if any(relayed.pieces[choice] < least for choice in unfinished):
+            self.cancel(answer, promises.missed(answer.budget))
+            return
+        for choice in unfinished:
+            answer.emit(Delta(choice, "", (), "length"))
+        self.cancel(answer)
+
+    async def _probe(self) -> None:
+        """Or an upstream that has recovered would be refused for ever."""
+        with contextlib.suppress(SubstrateError):
+            for words in (0, LONG_PROMPT):
+                await self._measure(words, patience_s=_PROBE_PATIENCE_S)
+        self._probing = None
+
+    async def _measure(self, words: int = 0, teaches: bool = True, patience_s: float | None = None) -> None:
+        text = f"{secrets.token_hex(2)} {'the ' * words}Count from 1 to 50: 1, 2, 3,"  # which no cache has
+        prompt = Conversation((Message("user", text),)) if self._chats else text
+        request = GenerateRequest("", (prompt,), Sampling(temperature=0), max_tokens=SHORTEST_OPEN_ANSWER)
+        self.submit(request, answer := Answer[Delta](), teaches)
+        try:
+            async with asyncio.timeout(patience_s):
+                async for _ in answer:
+                    pass
+        except TimeoutError:
+            raise wire.failure(f"has not answered for {patience_s:g} s") from None
+        finally:
+            self.cancel(answer)

@@ -1,0 +1,57 @@
+"""One version of one model on this node, from when its config is read until the last request on it has ended."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from substrate.backends.contract import Loadable
+from substrate.compiler.formats import WeightFormat
+from substrate.node.blueprints.contract import Built, Footprint, Sites
+from substrate.node.listing import Listing
+from substrate.node.relay import Relay
+from substrate.tasks.adapted import AdaptedModel
+from substrate.tasks.contract import Engine, Model
+
+
+@dataclass(eq=False)
+class Served:
+    name: str
+    listing: Listing
+    base: "Served | None" = None  # of an adapter
+    footprint: Footprint = field(default_factory=Footprint)
+    weights: WeightFormat | None = None
+    context: int = 0  # when it has all the cache that it wants
+    sites: Sites = field(default_factory=dict)
+    since: float = field(default_factory=time.time)
+    built: Built = field(init=False)
+    # It is made at the first load, and outlives evictions, with its tokenizer and all that is known of its costs.
+    model: Model | Relay = field(init=False)
+
+    stage: Literal["incoming", "listed", "outgoing"] = "incoming"
+    holders: int = 0  # requests, loads and swaps; while there is one, it is neither evicted nor freed
+    loaded: bool = False
+    loading: asyncio.Task[None] | None = None
+    load_ms: float = 0.0  # that its last load took
+    used_ms: float = 0.0
+    idle_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def with_base(self) -> tuple["Served", ...]:
+        return (self.base, self) if self.base else (self,)
+
+    @property
+    def resident(self) -> bool:
+        return self.loaded and (not self.base or self.base.loaded)
+
+    @property
+    def engines(self) -> Sequence[Engine]:
+        """Its own, and not its base's."""
+        return self.model.engines if hasattr(self, "model") and not self.base else ()
+
+    @property
+    def parts(self) -> Sequence[Loadable]:
+        if isinstance(model := getattr(self, "model", None), AdaptedModel):
+            return [model.adapter]
+        return [engine.program for engine in self.engines]

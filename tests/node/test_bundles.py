@@ -1,0 +1,111 @@
+"""Bundles, from `substrate compile --out` to a server that has no compiler and no cache."""
+
+import json
+import shutil
+import zipfile
+
+import pytest
+
+from substrate import Client
+from substrate.core.errors import SetupError
+from substrate.core.progress import silent
+from substrate.node.blueprints.sources import Source
+from substrate.node.bundles.writing import write_bundle
+from tests.support.adapters import make_adapter
+from tests.support.admin import complete, ok, put, refusal, rows, scores
+from tests.support.media import bursts, image_part, recorded, speckles
+from tests.support.policies import OBSERVATION
+from tests.support.servers import KEY, run_command, serving, serving_here
+
+
+@pytest.fixture(scope="module")
+def bundle(tiny, tmp_path_factory):
+    write_bundle(str(tiny), "int8", "portable", path := tmp_path_factory.mktemp("bundle") / "tiny.bundle", silent)
+    return path
+
+
+def rewritten(bundle, path, edit):
+    with zipfile.ZipFile(bundle) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    manifest = json.loads(members.pop("bundle.json"))
+    edit(manifest, members)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in {"bundle.json": json.dumps(manifest), **members}.items():
+            archive.writestr(name, data)
+    return path
+
+
+def test_every_kind_is_served_with_no_compiler_no_cache_and_no_checkpoint(
+    tiny, bert, whisper, idefics, policy, tmp_path
+):
+    def answers(server):
+        with server.http() as http:
+            look = {"messages": [{"role": "user", "content": [image_part(speckles())]}], "temperature": 0}
+            speech = {"files": {"file": recorded(bursts(2))}, "data": {"model": "speech"}}
+            ok(put(http, "tuned", adapter, base="chat"))
+            return [
+                {name: row["version"] for name, row in rows(http.get("/v1/admin/models")).items()},
+                [scores(complete(http, name)) for name in ("chat", "tuned")],
+                ok(http.post("/v1/embeddings", json={"model": "embed", "input": "pallet"}))["data"],
+                ok(http.post("/v1/audio/transcriptions", **speech)),
+                ok(http.post("/v1/chat/completions", json={"model": "see", "max_tokens": 9} | look))["choices"],
+                Client(api_key=KEY, base_url=server.url).act("arm", seed=1, **OBSERVATION),
+            ]
+
+    sources, adapter = {"chat": tiny, "embed": bert, "speech": whisper, "see": idefics, "arm": policy}, tmp_path / "a"
+    make_adapter(adapter, tiny)
+    for name, source in sources.items():
+        made = run_command("compile", source, "--out", tmp_path / f"{name}.bundle", "--json")
+        assert json.loads(made.stdout)["bytes"] == (tmp_path / f"{name}.bundle").stat().st_size
+    with serving(*(f"{name}={source}" for name, source in sources.items())) as server:
+        expected = answers(server)
+    bare = {"PATH": "", "CC": "absent", "XDG_CACHE_HOME": f"{tmp_path}/cache", "HF_HOME": f"{tmp_path}/hub"}
+    assert "not a program" in run_command("compile", tiny, **bare).stderr
+    with serving(*(f"{name}={tmp_path}/{name}.bundle" for name in sources), HF_HUB_OFFLINE="1", **bare) as server:
+        assert answers(server) == expected
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda m, _: m["processor"].update(machine="riscv64"), "is for riscv64 with portable, and this processor is"),
+        (lambda m, _: m["processor"].update(instruction_set="amx"), "with amx, and this processor is"),
+        (lambda m, _: m.update(fingerprint="0", made_by="9.9"), r"made by another Substrate \(9.9\)"),
+        (lambda m, _: m.update(format=2, members=None), "has format 2, from a newer Substrate"),
+        (lambda m, _: m.pop("members"), "no whole bundle"),
+        (lambda _, files: files.pop("built/weights-0"), "damaged: built/weights-0"),
+        (lambda _, f: f.update({"built/program-0": f["built/program-0"][::-1]}), "damaged: built/program-0"),
+    ],
+)
+def test_a_bundle_that_cannot_be_trusted_here_is_refused_with_the_reason(bundle, tmp_path, edit, words):
+    with pytest.raises(SetupError, match=words):
+        Source(str(rewritten(bundle, tmp_path / "edited", edit))).read()
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: data[: len(data) // 2], "no whole bundle"),
+        (lambda _: b"", "no whole bundle"),
+        (lambda data: data[:-9000] + bytes([data[-9000] ^ 1]) + data[-8999:], "does not match its checksum"),
+    ],
+)
+async def test_a_bad_copy_leaves_the_old_version_serving(bundle, tmp_path, damage, words):
+    (copy := tmp_path / "copy").write_bytes(damage(bundle.read_bytes()))
+    async with serving_here(m=bundle) as inside:
+        before = scores(await complete(inside.http, "m"))
+        status, code, message = refusal(await put(inside.http, "m", copy))
+        assert (status, code, words in message) == (400, "load_failed", True)
+        assert scores(await complete(inside.http, "m")) == before
+
+
+def test_files_lost_from_the_cache_are_unpacked_again(bundle):
+    weights = Source(str(bundle)).read().build().files["weights-0"]
+    whole = weights.read_bytes()
+    shutil.rmtree(weights.parent)
+    assert Source(str(bundle)).read().build().files["weights-0"].read_bytes() == whole
+
+
+def test_a_bundle_that_cannot_be_written_says_why(tiny, tmp_path):
+    result = run_command("compile", tiny, "--out", tmp_path / "absent" / "tiny.bundle")
+    assert (result.returncode, "cannot write" in result.stderr, "Traceback" in result.stderr) == (1, True, False)

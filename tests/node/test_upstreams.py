@@ -1,0 +1,218 @@
+"""An upstream behind this server: a second Substrate, and a scripted one that misbehaves."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+from aiohttp import web
+
+from substrate.node.listing import Listing
+from tests.support.admin import complete, ok, put, refusal, rows
+from tests.support.checkpoints import RECITAL
+from tests.support.media import image_part, speckles
+from tests.support.servers import KEY, eventually, serving, serving_here
+
+HELLO = [{"role": "user", "content": "payroll"}]
+WORD = {"choices": [{"index": 0, "delta": {"content": "word "}}]}
+END = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
+HEALTHY = [WORD, WORD, WORD, END]
+
+
+@pytest.fixture(scope="module")
+def front(server, floor):
+    with serving() as front, front.http() as http:
+        for name, behind in {"tiny": server, "reciter": server, "see": floor}.items():
+            ok(put(http, name, f"{behind.url}/v1", upstream_key=KEY))
+        yield front
+
+
+class Scripted:
+    """Each step of its script is an event to send, bytes, a whole response, "hang" or "drop"."""
+
+    def __init__(self, script):
+        self.script, self.open, self.paths = script, 0, []
+
+    async def answer(self, request):
+        self.paths.append(request.path)
+        self.open += 1
+        try:
+            return await self._play(request, web.StreamResponse(headers={"Content-Type": "text/event-stream"}))
+        finally:
+            self.open -= 1
+
+    async def _play(self, request, response):
+        for step in self.script:
+            if isinstance(step, web.Response):
+                return step
+            if step == "hang":
+                await asyncio.Event().wait()
+            await response.prepare(request)
+            if step == "drop":
+                request.transport.abort()
+                break
+            await response.write(step if isinstance(step, bytes) else f"data: {json.dumps(step)}\r\n\r\n".encode())
+            await asyncio.sleep(0.005)
+        return response
+
+
+@contextlib.asynccontextmanager
+async def behind_a_script(script=HEALTHY, **listing):
+    app, upstream = web.Application(), Scripted(script)
+    app.router.add_route("*", "/{path:.*}", upstream.answer)
+    await (runner := web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)).setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        async with serving_here(far=Listing(f"http://127.0.0.1:{runner.addresses[0][1]}", **listing)) as inside:
+            yield inside, upstream
+    finally:
+        await runner.cleanup()
+
+
+def chat(http, model="far", **fields):
+    return http.post("/v1/chat/completions", json={"model": model, "messages": HELLO} | fields)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"n": 3, "temperature": 0.9, "seed": 4, "top_k": 20, "logprobs": 2},
+        {"prompt": ["one", "two two"], "echo": True, "logit_bias": {"70": 5}},
+        {"prompt": [5, 6, 7], "frequency_penalty": 1.5},
+    ],
+)
+def test_a_completion_is_what_the_upstream_gives_directly(front, http, fields):
+    with front.http() as relayed:
+        ours, theirs = ok(complete(relayed, "tiny", **fields)), ok(complete(http, "tiny", **fields))
+    for part in ("text", "finish_reason"):
+        assert [x[part] for x in ours["choices"]] == [x[part] for x in theirs["choices"]]
+    for mine, other in zip(ours["choices"], theirs["choices"], strict=True):
+        assert mine["logprobs"]["token_logprobs"] == other["logprobs"]["token_logprobs"]
+    assert ours["usage"]["total_tokens"] == theirs["usage"]["total_tokens"]
+
+
+def test_the_stock_client_streams_with_a_budget_and_leaves_a_trace(front):
+    with front.openai() as stock:
+        options = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": {"budget_ms": 600_000}}
+        stream = stock.chat.completions.create(model="reciter", messages=HELLO, temperature=0, **options)
+        *chunks, last = stream
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == RECITAL
+    trace = front.trace(stream.response)
+    assert (trace["model"], trace["on_time"]) == ("reciter", True)
+    assert (trace["input_tokens"], trace["output_tokens"]) == (last.usage.prompt_tokens, last.usage.completion_tokens)
+
+
+def test_an_image_reaches_the_upstream(front, floor_http):
+    fields = {"messages": [{"role": "user", "content": [image_part(speckles())]}], "temperature": 0, "max_tokens": 9}
+    with front.http() as http:
+        assert ok(chat(http, "see", **fields))["choices"] == ok(chat(floor_http, "see", **fields))["choices"]
+
+
+def test_the_callers_mistake_is_passed_on_and_the_operators_is_named(front, server):
+    with front.http() as http:
+        assert refusal(complete(http, "tiny", prompt="x" * 9000))[:2] == (400, "context_length_exceeded")
+        assert "see upstream_key" in refusal(put(http, "tiny", server.url, upstream_key="wrong"))[2]
+        assert "upstream_model" in refusal(put(http, "other", server.url, upstream_key=KEY))[2]
+        assert KEY not in http.get("/v1/admin/models").text + front.log.read_text()
+        ok(complete(http, "tiny"))
+
+
+async def test_a_budget_that_it_cannot_keep_is_refused():
+    async with behind_a_script() as (inside, upstream):
+        upstream.script = ["hang"]
+        response = await chat(inside.http, max_tokens=100_000, budget_ms=20_000)
+        assert refusal(response)[:2] == (503, "budget_unmeetable")
+        assert response.json()["error"]["predicted_ms"] > 20_000
+
+
+async def test_without_usage_the_pieces_are_counted():
+    async with behind_a_script() as (inside, upstream):
+        upstream.script = [b": ping\n\n", *[WORD] * 5, END, b"data: [DONE]\n\n"]
+        answer = ok(response := await chat(inside.http))
+        assert (answer["choices"][0]["message"]["content"], answer["usage"]["completion_tokens"]) == ("word " * 5, 5)
+        trace = await inside.trace(response.headers["x-request-id"])
+        assert (trace["input_tokens"], trace["output_tokens"]) == (6, 5)
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        (["hang"], "has not answered for 1 s"),
+        ([WORD, "hang"], "has not answered for 1 s"),
+        ([b": ping\n\n"] * 10**5, "has not answered for 1 s"),
+        ([WORD, "drop"], "broke off"),
+        ([WORD, WORD], "broke off"),
+        ([WORD, {"error": {"message": "payroll"}}], "reported an error"),
+        ([WORD, b"data: {payroll\n\n"], "not in the form"),
+        ([{"choices": [{"index": 7, "text": "x"}]}], "a choice that nobody asked for"),
+        ([web.Response(status=500, text="payroll")], "answered 500"),
+        ([web.Response(status=307, headers={"Location": "/elsewhere"})], "answered 307"),
+        ([web.Response(text="<p>payroll", content_type="text/html")], "did not answer with a stream"),
+    ],
+)
+async def test_a_failure_is_an_error_that_quotes_nothing_and_the_next_request_works(script, words, caplog):
+    async with behind_a_script(upstream_timeout=1) as (inside, upstream):
+        upstream.script = script
+        status, code, message = refusal(response := await chat(inside.http))
+        assert (status, code, words in message) == (503, "upstream_failed", True)
+        trace = await inside.trace(response.headers["x-request-id"])
+        assert "payroll" not in message + caplog.text + str(trace)
+        assert trace["output_tokens"] == script.count(WORD)
+        await eventually(lambda: not upstream.open)
+        upstream.script = HEALTHY
+        ok(await chat(inside.http))
+        assert set(upstream.paths) == {"/v1/chat/completions"}
+
+
+async def test_a_stream_that_fails_midway_ends_in_an_error_event():
+    async with behind_a_script() as (inside, upstream):
+        upstream.script = [WORD, WORD, "drop"]
+        events = [line[6:] for line in (await chat(inside.http, stream=True)).text.splitlines() if "{" in line]
+    assert sum("word" in event for event in events) > 0
+    assert json.loads(events[-1])["error"]["code"] == "upstream_failed"
+
+
+async def test_a_hang_costs_a_caller_no_more_than_its_budget():
+    async with behind_a_script(upstream_timeout="1h") as (inside, upstream):
+        upstream.script = ["hang"]
+        assert refusal(await chat(inside.http, max_tokens=2, budget_ms=2000))[:2] == (504, "budget_exceeded")
+        await eventually(lambda: not upstream.open)
+
+
+async def test_a_caller_that_leaves_stops_the_upstreams_work():
+    async with behind_a_script(upstream_timeout="1h") as (inside, upstream):
+        upstream.script = [WORD, "hang"]
+        call = asyncio.create_task(chat(inside.http))
+        await eventually(lambda: upstream.open)
+        call.cancel()
+        await eventually(lambda: not upstream.open)
+
+
+async def test_one_that_is_down_at_the_start_serves_once_it_is_up():
+    async with behind_a_script(["drop"]) as (inside, upstream):
+        assert "far" in rows(await inside.http.get("/v1/admin/models"))
+        upstream.script = HEALTHY
+        async with asyncio.timeout(60):
+            while not (await chat(inside.http, budget_ms=30_000)).is_success:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+
+
+async def test_long_prompts_are_taken_again_after_one_has_stalled():
+    async with behind_a_script(upstream_timeout="1h") as (inside, upstream):
+        long = {"messages": [{"role": "user", "content": "word " * 300}], "max_tokens": 2, "budget_ms": 2000}
+        upstream.script = ["hang"]
+        assert (await chat(inside.http, **long)).status_code == 504
+        upstream.script = HEALTHY
+        async with asyncio.timeout(60):
+            while not (await chat(inside.http, **long)).is_success:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+
+
+async def test_reasoning_is_timed_and_counted_and_not_passed_on():
+    thought = {"choices": [{"index": 0, "delta": {"reasoning_content": "hm"}}]}
+    async with behind_a_script([thought] * 5 + [END]) as (inside, upstream):
+        assert (await chat(inside.http, max_tokens=10_000, budget_ms=10_000)).status_code == 503
+        upstream.script = [thought] * 5 + HEALTHY
+        answer = ok(await chat(inside.http))
+    assert (answer["choices"][0]["message"]["content"], answer["usage"]["completion_tokens"]) == ("word " * 3, 8)

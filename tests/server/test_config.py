@@ -1,0 +1,114 @@
+"""The configuration file."""
+
+import re
+
+import pytest
+
+from substrate.core.errors import SetupError
+from substrate.node.listing import Listing
+from substrate.server.config import Options
+from substrate.server.settings import settle
+from tests.support.adapters import make_adapter
+from tests.support.admin import complete, rows, scores
+from tests.support.servers import KEY, run_command, serving
+
+CLEAN = """port = 9000
+memory = "8GiB"
+image_host = ["cameras.example.com"]
+
+[models.chat]
+source = "acme/chat"
+idle = "15m"
+"""
+
+
+def settings_of(folder, text, *arguments, **flags):
+    (path := folder / "site.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return settle(arguments, Options(**flags), path)
+
+
+def test_a_file_declares_a_model_its_adapter_and_an_upstream(tiny, server, tmp_path):
+    make_adapter(tmp_path / "adapters" / "night", tiny)
+    (tmp_path / "site.toml").write_text(f"""
+        node = "dock-3"
+        [models."night.v2"]
+        source = "adapters/night"
+        base = "chat"
+        [models.chat]
+        source = "{tiny}"
+        pinned = true
+        [models.far]
+        source = "{server.url}"
+        upstream_model = "tiny"
+        upstream_key = "{KEY}"
+    """)
+    with serving("--config", tmp_path / "site.toml") as site, site.http() as http:
+        assert scores(complete(http, "far")) == scores(complete(http, "chat")) != scores(complete(http, "night.v2"))
+        chat = rows(http.get("/v1/admin/models"))["chat"]
+        assert (chat["pinned"], chat["nodes"]) == (True, ["dock-3"])
+
+
+def test_the_command_line_wins(tmp_path):
+    settings = settings_of(tmp_path, 'data_dir = "data"\n' + CLEAN, "chat=acme/other", port=0)
+    assert (settings.port, settings.memory, settings.data_dir) == (0, 2**33, tmp_path / "data")
+    assert settings.models == {"chat": Listing("acme/other", pinned=True)}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("image_host", "image-host").replace("9000", '"9000"').replace("8GiB", "8 gib"),
+        CLEAN.replace('["cameras.example.com"]', '"cameras.example.com"').replace('"8GiB"', str(2**33)),
+    ],
+)
+def test_a_file_as_people_type_it_says_the_same(tmp_path, text):
+    assert settings_of(tmp_path, text) == settings_of(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("port", "prot", "prot: there is no such key; did you mean port?"),
+        ("9000", "90000", "port: it takes 1 to 65535"),
+        ("9000", "true", "port: expected `int`"),
+        ('"8GiB"', "8", "memory: this is 8 bytes; give it a unit"),
+        ('"8GiB"', "8GiB", "in memory; text goes in straight quotes"),
+        ('"acme/chat"', "“acme/chat”", "in source; text goes in straight quotes"),
+        ('"acme/chat"', '"C:\\Users"', "in source; text with a \\ goes in 'single quotes'"),
+        ("9000", "9000\nport = 1", "in port; it is given twice"),
+        ("9000", '9000\ndata_dir = ""', "data_dir: it takes the path of a folder"),
+        ("port = ", "port =\xa0", "has a no-break space"),
+        ("cameras.", "https://cameras.", "image_host: it takes a host"),
+        ('"15m"', '"soon"', "models.chat.idle: "),
+        ('"15m"', '"soon"\npinned = true', "models.chat.idle: "),
+        ('"15m"', "nan", "models.chat.idle: "),
+        ('idle = "15m"', 'weights = "int3"', "models.chat.weights: it takes "),
+        ('idle = "15m"', "threads = 2", "models.chat.threads: there is no such key; the server's own keys go at"),
+        ('idle = "15m"', 'upstream_key = "k"', "models.chat.upstream_key: a source that is no URL takes no"),
+        ('source = "acme/chat"', "", "models.chat.source: it is missing"),
+        ("[models.chat]", "[models.chat-3.1]", 'goes in quotes, as in [models."chat-3.1"]'),
+        ("[models.chat]", "[[models]]", "models: write each model as a table"),
+        ("[models.chat]", "[model.chat]", "did you mean models?"),
+        ("9000", "[" * 5000, "nested too deeply"),
+        pytest.param("9000", "9000" + " " * 2**22, "larger than 4 MiB", id="large"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_an_error_names_the_file_and_the_key(tmp_path, old, new, words):
+    with pytest.raises(SetupError, match=f"site.toml.*{re.escape(words)}"):
+        settings_of(tmp_path, CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize(("line", "key"), [('source = "./gone"', "source"), ('source = "."\nbase = "nope"', "base")])
+def test_a_model_that_does_not_load_is_named_by_its_key(tmp_path, line, key):
+    (tmp_path / "site.toml").write_text(f"[models.chat]\n{line}")
+    result = run_command("serve", "--config", tmp_path / "site.toml", "--port", "0", "--data-dir", tmp_path)
+    assert f"site.toml: models.chat.{key}: " in result.stderr
+
+
+@pytest.mark.parametrize("line", ["upstream_key = sk-secret", 'upstream_key: "sk-secret=="'])
+def test_an_error_does_not_show_a_secret(tmp_path, line):
+    with pytest.raises(SetupError, match="in upstream_key") as caught:
+        settings_of(tmp_path, f"{CLEAN}{line}\n")
+    assert "sk-secret" not in str(caught.value)
