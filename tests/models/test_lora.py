@@ -158,7 +158,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(tiny, tmp_path, changes, wor
 @pytest.mark.parametrize(
     ("other", "words"),
     [
-        ({"intermediate_size": 64}, r"mlp\.\w+\.lora_.\.weight has shape \((4, 64|64, 4)\), and the base needs"),
+        ({"intermediate_size": 64}, r"mlp\.\w+\.lora_.\.weight has shape \((4, 64|64, 4)\), not "),
         ({"num_hidden_layers": 3}, r"layers\.2\..*lora_A\.weight is for a layer that the base does not have"),
     ],
 )
