@@ -193,10 +193,10 @@ def test_each_example_draws_its_picture(eyes, tmp_path, example, words):
 
 def test_only_a_first_conversion_needs_the_extra(eyes, tmp_path, monkeypatch):
     monkeypatch.setattr("substrate.convert.conversion.find_spec", lambda name: None)
-    assert Source(DETR).read().kind == "detect"
+    assert list(Source(DETR).read().build().files) == ["detector"]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with pytest.raises(SetupError, match=r"^[^\n]*`convert` extra[^\n]*$"):
-        Source(DETR).read()
+        Source(DETR).read().build()
 
 
 def test_a_checkpoint_that_cannot_be_converted_says_why(tmp_path):
@@ -204,4 +204,4 @@ def test_a_checkpoint_that_cannot_be_converted_says_why(tmp_path):
     (tmp_path / "preprocessor_config.json").write_text("{}")
     save_file({}, tmp_path / "model.safetensors")
     with pytest.raises(SetupError, match="without dilation"):
-        Source(str(tmp_path)).read()
+        Source(str(tmp_path)).read().build()
