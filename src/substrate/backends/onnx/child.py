@@ -1,7 +1,6 @@
 """A child process as the server sees it, and the thread that starts another when it dies."""
 
 import asyncio
-import os
 import signal
 import socket
 import subprocess
@@ -15,6 +14,7 @@ import msgspec
 
 from substrate.backends.onnx import messages
 from substrate.compiler.cache import content_digest
+from substrate.core.children import child_environment
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 
@@ -29,11 +29,10 @@ class Child:
         for end in (self._link, theirs):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         arguments = [str(theirs.fileno()), str(path), str(threads), "examine" if examine else "load"]
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("SUBSTRATE_")}
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "substrate.backends.onnx.host", *arguments],
-                env=environment | {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"},
+                env=child_environment() | {"ORT_DISABLE_TELEMETRY": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # ONNX Runtime's errors quote their inputs

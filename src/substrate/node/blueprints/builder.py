@@ -14,6 +14,7 @@ from typing import TypeVar
 import msgspec
 
 from substrate.core.building import NotBuiltError, from_caches_only
+from substrate.core.children import child_environment
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
 from substrate.node.blueprints.sources import Source
@@ -41,10 +42,9 @@ async def after_building(step: Callable[[], T], source: Source, progress: Progre
 
 
 async def _build_in_child(source: Source, progress: Progress, gently: bool) -> None:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("SUBSTRATE_")}
     child = subprocess.Popen(  # noqa: ASYNC220  (the event loop's own way would copy this process first)
         [sys.executable, "-P", "-m", __name__],
-        env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+        env=child_environment(),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         process_group=0,  # but no session of its own, which Linux would give an equal share however nice it is
