@@ -72,13 +72,13 @@ class Catalog:
         for adapters in (False, True):
             drafts: dict[Served, Draft] = {}
             for name, listing in [each for each in self.expected.items() if bool(each[1].base) == adapters]:
-                with self._tolerating_stored(name):
+                with self._failing_at_start(name):
                     new = Served(name, listing, self._base_for(name, listing))
                     with self._residency.holding(new):
                         drafts[new] = await self._loader.draft(new, None, progress_of(name))
                         self._residency.hold(new)
             for new, draft in drafts.items():
-                with self._tolerating_stored(new.name), contextlib.ExitStack() as stack:
+                with self._failing_at_start(new.name), contextlib.ExitStack() as stack:
                     stack.callback(self._residency.release, new)
                     await draft.build()
                     await draft.load(None)
@@ -202,8 +202,9 @@ class Catalog:
             raise UnavailableError("the server is still loading its first models", code="model_loading")
 
     @contextlib.contextmanager
-    def _tolerating_stored(self, name: str) -> Iterator[None]:
-        """A stored model is put right through the admin route, so its failure must not stop the server."""
+    def _failing_at_start(self, name: str) -> Iterator[None]:
+        """A stored model is put right through the admin route, so neither it nor its adapters stop the server. Another
+        does, with the key of the file that declares it."""
         try:
             yield
         except Exception as error:
