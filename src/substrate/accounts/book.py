@@ -35,6 +35,11 @@ class Book:
     def refresh_now(self) -> None:
         self._take(self.store.read_now(lambda database: _news(database, self._serial)))
 
+    def stored(self, kind: str, field: str) -> dict[str, Any]:
+        """One field of each record, by its name, for any thread. On an idle server, memory may be behind the file."""
+        query = "SELECT name, json_extract(body, ?) FROM register WHERE kind = ?"
+        return dict(self.store.read_now(lambda database: database.execute(query, (f"$.{field}", kind)).fetchall()))
+
     async def change(self, decide: Callable[[], Records]) -> None:
         """`decide` runs when the followers are up to date, maybe more than once. They have the change on return."""
 

@@ -100,16 +100,15 @@ class Bridge:
             del self._couriers[old.id]
             self._outbox.sweep()
         if new:
-            courier = self._couriers.setdefault(new.id, Courier(new, self._outbox))
+            courier = self._couriers[new.id] = self._couriers.get(new.id) or Courier(new, self._outbox)
             courier.route, self._tasks[new.id] = new, asyncio.create_task(courier.run())
 
     def _is_declared(self, id: str) -> bool:
         """Nothing is erased on a guess, and another server that shares the folder may be ahead of this one."""
         if any(route.id == id for route in self.routes.values()):
             return True
-        query = "SELECT 1 FROM register WHERE kind = 'route' AND json_extract(body, '$.id') = ?"
         try:
-            return bool(self._book.store.read_now(lambda database: database.execute(query, (id,)).fetchone()))
+            return id in self._book.stored("route", "id").values()
         except UnavailableError:
             return True
 

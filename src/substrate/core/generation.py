@@ -9,12 +9,20 @@ from substrate.core.requests import Image, Request
 from substrate.core.tools import CallPiece, Tool, ToolCall, ToolChoice
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+Content = str | tuple[str | Image, ...]  # in parts only if one of them is an image
+
+
+def join_content(*contents: Content | Image) -> Content:
+    """Texts go on lines of their own, and empty ones are left out."""
+    parts = [part for each in contents for part in (each if isinstance(each, tuple) else (each,)) if part]
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else tuple(parts)
 
 
 @dataclass(frozen=True, slots=True)
 class Message:
     role: str
-    content: str | tuple[str | Image, ...]  # in parts only if one of them is an image
+    content: Content
     name: str | None = None
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # that a tool's message answers

@@ -1,6 +1,5 @@
 """A conversation's messages, as chat spells them."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -9,7 +8,7 @@ from msgspec import Meta
 from substrate.api.calls import Refused
 from substrate.api.openai.tools import Kind, check_type
 from substrate.core.errors import RequestError
-from substrate.core.generation import Message
+from substrate.core.generation import Message, join_content
 from substrate.core.requests import Image
 from substrate.core.tools import ToolCall
 
@@ -68,17 +67,12 @@ class ChatMessage(msgspec.Struct):
         parts = list(map(_part, self.content)) if isinstance(self.content, list) else [self.content or ""]
         return Message(
             "system" if self.role == "developer" else self.role,
-            as_content(parts),
+            join_content(*parts),
             self.name,
             tuple(map(_call, self.tool_calls or ())),
             self.tool_call_id,
             self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else None),
         )
-
-
-def as_content(parts: Sequence[str | Image]) -> str | tuple[str | Image, ...]:
-    texts = [part for part in parts if isinstance(part, str)]
-    return "\n".join(texts) if len(texts) == len(parts) else tuple(parts)
 
 
 def _part(part: Part) -> str | Image:

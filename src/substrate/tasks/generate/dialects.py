@@ -5,8 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from substrate.core.generation import Conversation, Message
-from substrate.core.requests import Image
+from substrate.core.generation import Conversation, Message, join_content
 from substrate.core.tools import Tool
 
 MAX_CALLS = 32  # in one answer
@@ -87,7 +86,7 @@ class Taught(Dialect):
         for given in conversation.messages:
             message = _as_plain_text(given)
             if messages and messages[-1].role == message.role and (may_join or message is not given):
-                messages[-1] = replace(message, content=_joined(messages[-1].content, message.content))
+                messages[-1] = replace(message, content=join_content(messages[-1].content, message.content))
             else:
                 messages.append(message)
             may_join = message is not given
@@ -140,14 +139,8 @@ def _lesson(tools: Sequence[Tool]) -> str:
 
 def _as_plain_text(message: Message) -> Message:
     if message.role == "tool":
-        return Message("user", _joined("<tool_response>", message.content, "</tool_response>"))
+        return Message("user", join_content("<tool_response>", message.content, "</tool_response>"))
     calls = [
         f'<tool_call>{{"name": "{x.name}", "arguments": {x.arguments or "{}"}}}</tool_call>' for x in message.calls
     ]
-    return replace(message, content=_joined(message.content, *calls), calls=()) if calls else message
-
-
-def _joined(*contents: str | tuple[str | Image, ...]) -> str | tuple[str | Image, ...]:
-    parts = [part for each in contents for part in ((each,) if isinstance(each, str) else each) if part]
-    texts = [part for part in parts if isinstance(part, str)]
-    return "\n".join(texts) if len(texts) == len(parts) else tuple(parts)
+    return replace(message, content=join_content(message.content, *calls), calls=()) if calls else message

@@ -6,10 +6,10 @@ from typing import Literal
 
 import msgspec
 
-from substrate.api.openai.messages import Detail, ImageUrl, Label, as_content
+from substrate.api.openai.messages import Detail, ImageUrl, Label
 from substrate.api.openai.tools import Kind
 from substrate.core.errors import RequestError
-from substrate.core.generation import Message
+from substrate.core.generation import Content, Message, join_content
 from substrate.core.requests import Image
 from substrate.core.tools import ToolCall
 
@@ -44,9 +44,10 @@ def to_messages(instructions: str | None, items: Sequence[Item]) -> tuple[Messag
     messages = [Message("system", instructions)] if instructions else []
     for new in map(_message, items):
         if messages and new.role == (old := messages[-1]).role and new.role in ("system", "assistant"):
-            parts = [x for each in (old.content, new.content) for x in ([each] if isinstance(each, str) else each) if x]
             reasoning, calls = old.reasoning or new.reasoning, old.calls + new.calls
-            messages[-1] = replace(old, content=as_content(parts), calls=calls, reasoning=reasoning)
+            messages[-1] = replace(
+                old, content=join_content(old.content, new.content), calls=calls, reasoning=reasoning
+            )
         else:
             messages.append(new)
     return tuple(messages)
@@ -72,8 +73,8 @@ def _message(item: Item) -> Message:
     )
 
 
-def _content(given: str | Sequence[ItemPart] | None) -> str | tuple[str | Image, ...]:
-    return given if isinstance(given, str) else as_content(list(map(_part, given or ())))
+def _content(given: str | Sequence[ItemPart] | None) -> Content:
+    return given if isinstance(given, str) else join_content(*map(_part, given or ()))
 
 
 def _part(part: ItemPart) -> str | Image:
