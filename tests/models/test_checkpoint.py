@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from substrate.core.errors import SetupError
+from substrate.models.checkpoint import Checkpoint
 from tests.support.programs import load_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -77,6 +78,11 @@ def test_an_index_cannot_point_outside_its_folder(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {UP: "../outside.safetensors"}}))
     with pytest.raises(SetupError, match="same folder"):
         load(folder)
+
+
+def test_mistrals_second_copy_of_the_weights_is_not_among_the_files(folder):
+    shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
+    assert [name for name in Checkpoint.open(str(folder)).files() if "safetensors" in name] == ["model.safetensors"]
 
 
 def test_files_saved_on_windows_are_read(folder):

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from substrate.compiler.emit import emit
 from substrate.compiler.plan import plan_program
@@ -15,6 +16,7 @@ from tests.support.architectures import (
     FULL,
     SETTINGS,
     SHORT_LENGTH,
+    SIZES,
     SLIDING,
     WINDOW,
     rewrite_config,
@@ -107,9 +109,45 @@ def test_what_is_not_honoured_is_refused_by_name(tmp_path, model_type, changes, 
         reference_logits(tmp_path, [0])
 
 
+def store_head(folder, change=0, alone=False):
+    """Writes out the head of a tied checkpoint."""
+    tensors = load_file(folder / "model.safetensors")
+    (name,) = (name for name in tensors if name.endswith("embed_tokens.weight"))
+    head = (tensors.pop(name) if alone else tensors[name]).copy()
+    head[-1, -1] += change
+    tensors[name.replace("model.embed_tokens", "lm_head")] = head
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_tied_head_may_be_stored_beside_the_embeddings_or_in_their_place(tmp_path, alone):
+    store_head(save_model(tmp_path, "qwen3"), alone=alone)
+    assert_agrees(tmp_path, 8)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma3"])
+def test_a_tied_head_that_differs_from_the_embeddings_is_refused(tmp_path, model_type):
+    store_head(save_model(tmp_path, model_type), change=1)
+    with pytest.raises(SetupError, match="but they differ; set tie_word_embeddings to false"):
+        reference_logits(tmp_path, [0])
+
+
 def plan_of(folder, **config):
     (folder / "config.json").write_text(json.dumps(config))
     return plan_program(build_network(Checkpoint.open(str(folder))).graph, 8)
+
+
+def test_an_embedding_model_is_not_taken_for_one_that_writes(tmp_path):
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
+    with pytest.raises(SetupError, match="it is an embedding model"):
+        plan_of(tmp_path, model_type="qwen3", architectures=["Qwen3ForCausalLM"], **SIZES)
+
+
+@pytest.mark.parametrize(("stated", "context"), [(640, 2048), (4096, 4096)])
+def test_yarn_lengthens_the_context_that_a_config_states(tmp_path, stated, context):
+    sizes = SIZES | {"max_position_embeddings": stated}
+    assert plan_of(tmp_path, model_type="qwen3", rope_scaling=YARN, **sizes).limits.context == context
 
 
 def test_more_layers_and_experts_add_no_code(tmp_path):

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 ADAPTER_CONFIG = "adapter_config.json"
 INDEX = "model.safetensors.index.json"
+_MISTRALS_COPY = "consolidated.safetensors"  # all the weights once more, under the names of Mistral's own library
 _SMALL_FILES = [
     "config.json",
     ADAPTER_CONFIG,
@@ -109,7 +110,7 @@ class Checkpoint:
         """All in its folder that a model may read, by their names there."""
         inner = (each.parent for pattern in ("*/config.json", "*/*/config.json") for each in self.folder.glob(pattern))
         paths = [folder / name for folder in (self.folder, *inner) for name in _SMALL_FILES]
-        paths += self.folder.glob("*.safetensors")
+        paths += (path for path in self.folder.glob("*.safetensors") if path.name != _MISTRALS_COPY)
         return {str(path.relative_to(self.folder)): path for path in paths if path.is_file()}
 
     def weight_files(self, progress: Progress) -> list[Path]:

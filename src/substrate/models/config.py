@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+MAX_POSITIONS = 2**24  # float32 counts exactly up to here
+
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 HeadSize = Annotated[int, Meta(ge=2, le=512)]
 Layers = Annotated[int, Meta(ge=1, le=1024)]
-Positions = Annotated[int, Meta(ge=2, le=2**24)]  # float32 counts exactly up to here
+Positions = Annotated[int, Meta(ge=2, le=MAX_POSITIONS)]
 Positive = Annotated[float, Meta(ge=1e-20, le=1e20)]
 Token = Annotated[int, Meta(ge=0, le=2**20)]
 Gelu = Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"]

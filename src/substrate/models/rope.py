@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from substrate.graph.layers import angles, angles_by_length
 from substrate.graph.ops import Tensor
-from substrate.models.config import Fraction, Positions, Positive
+from substrate.models.config import MAX_POSITIONS, Fraction, Positions, Positive
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -34,6 +34,12 @@ class Rope(msgspec.Struct, frozen=True):
     @property
     def scaling(self) -> str:
         return self.rope_type or self.type or "default"
+
+    def context(self, positions: int) -> int:
+        """Qwen's users turn YaRN on by adding it to a config, whose `max_position_embeddings` stays as it was."""
+        if self.scaling != "yarn" or not self.factor or not self.original_max_position_embeddings:
+            return positions
+        return max(positions, min(int(self.factor * self.original_max_position_embeddings), MAX_POSITIONS))
 
 
 def rope_angles(rope: Rope, default_theta: float, head_size: int, context: int) -> Tensor:

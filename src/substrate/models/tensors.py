@@ -20,6 +20,11 @@ from substrate.models.checkpoint import Checkpoint
 _LARGEST = 1e15
 FLOAT_TYPES = ("BF16", "F16", "F32")
 _OF_AN_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.(?P<index>\d+)\.(?P<module>gate|up|down)_proj\.weight")
+# The names that a language model's head may have, by that of the embeddings which it may be tied to.
+_HEADS = {
+    "model.embed_tokens.weight": ["lm_head.weight"],
+    "language_model.model.embed_tokens.weight": ["language_model.lm_head.weight", "lm_head.weight"],
+}
 
 Found = dict[str, tuple[tuple[int, ...], str]]  # each tensor's shape and type
 
@@ -45,8 +50,9 @@ class Tensors:
             found |= (own := list_tensors(checkpoint, path))
             self._homes |= dict.fromkeys(own, path)
         self._places: dict[Weight, _Place] = {}
+        self._tied = _tied_heads(needed, found)
         for weight in needed:
-            if not (place := _place_of(weight, found)):
+            if not (place := _place_of(weight, found) or self._tied.get(weight)):
                 raise SetupError(f"{checkpoint}: tensor {weight.name} is missing")
             self._places[weight] = place
             shape, dtype = found[place.name]
@@ -67,7 +73,25 @@ class Tensors:
         own = slice(place.first + start, place.first + end)
         index = own if place.expert is None else (place.expert, own)
         values = read_tensor(self._checkpoint, self._homes[place.name], place.name, index)
+        head = self._tied.get(weight, place).name
+        if head != place.name and (values != read_tensor(self._checkpoint, self._homes[head], head, index)).any():
+            raise SetupError(
+                f"{self._checkpoint}: config.json ties {head} to {place.name}, but they differ; "
+                "set tie_word_embeddings to false"
+            )
         return np.moveaxis(values, 1, -1).reshape(len(values), -1) if values.ndim > 2 else values
+
+
+def _tied_heads(needed: Sequence[Weight], found: Found) -> dict[Weight, _Place]:
+    """A tied head may be stored all the same: in place of the embeddings, or beside them. Tuning can set it apart."""
+    names = {weight.name for weight in needed}
+    return {
+        weight: _Place(head, weight.shape, 0)
+        for weight in needed
+        if names.isdisjoint(heads := _HEADS.get(weight.name, ()))
+        for head in heads
+        if head in found and found[head][0] == weight.shape and found[head][1] in FLOAT_TYPES
+    }
 
 
 def _place_of(weight: Weight, found: Found) -> _Place | None:

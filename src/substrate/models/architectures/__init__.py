@@ -29,4 +29,9 @@ def build_network(checkpoint: Checkpoint) -> Network:
         network: Network = architecture.build(msgspec.convert(config, architecture.Config), checkpoint)
     except ValueError as error:
         raise SetupError(f"{checkpoint}: config.json: {error}") from error
+    if network.kind == "generate" and checkpoint.has("1_Pooling/config.json"):  # its config.json does not tell
+        raise SetupError(
+            f"{checkpoint}: it is an embedding model, as its 1_Pooling shows, and {model_type} is served only to "
+            "write text; for embeddings, name a bert or xlm-roberta model"
+        )
     return network

@@ -96,7 +96,7 @@ def layers(config: C, name: str, x: Tensor, project: Project[C] = projections, f
 def language_model(config: C, project: Project[C] = projections, feeds: Sequence[Feed[C]] = ()) -> Network:
     x = layers(config, "model", embed("model.embed_tokens", config.vocab_size, config.hidden_size), project, feeds)
     logits = linear(x, "model.embed_tokens" if config.tie_word_embeddings else "lm_head", config.vocab_size)
-    return Network("generate", decoder(logits, config.max_position_embeddings))
+    return Network("generate", decoder(logits, config.rope().context(config.max_position_embeddings)))
 
 
 def build(config: Config, _: Checkpoint) -> Network:
