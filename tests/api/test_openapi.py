@@ -72,6 +72,18 @@ def test_the_document_is_valid_and_for_a_key_of_any_role(http):
     assert (schemas["NewKey"]["required"], schemas["NewPrice"]["required"]) == (["tenant"], ["input"])
 
 
+def test_it_offers_nothing_that_a_route_always_refuses(http):
+    document = ok(http.get("/openapi.json"))
+    paced = {
+        path
+        for path, methods in document["paths"].items()
+        if any(each["name"] == "Substrate-Token-Budget-Ms" for each in methods.get("post", {}).get("parameters", ()))
+    }
+    assert paced == {"/v1/chat/completions", "/v1/completions", "/v1/responses"}
+    assert not re.search('"diarized_json"|"word"', json.dumps(document["components"]["schemas"]["AudioForm"]))
+    assert "[DONE]" not in json.dumps(document["paths"]["/v1/responses"])
+
+
 def test_real_replies_of_every_route_keep_to_it(server, http, check, tiny, closed_port):
     def call(line, body=None, **options):
         return check(http.request(*line.split(), json=body, **options))

@@ -22,14 +22,19 @@ _Budget = Annotated[float, Meta(gt=0, le=MAX_BUDGET_MS)]
 _ID = {"x-request-id": Annotated[str, Meta(max_length=MAX_NAME_LENGTH, description="Also its trace's id.")]}
 _OF_AN_INFERENCE = {
     "Substrate-Budget-Ms": Annotated[_Budget, Meta(description="For the whole answer, or a stream's first token.")],
-    "Substrate-Token-Budget-Ms": Annotated[_Budget, Meta(description="The pace of a generation's stream.")],
     "Substrate-Metadata": Annotated[str, Meta(description="A JSON object, which goes with the result to the bridge.")],
+    "traceparent": Annotated[str, Meta(description="W3C's; the parent of the span that its trace is sent as.")],
 }
-_REPLY_HEADERS = {
+_OF_EVERY_REPLY = {
     "x-request-id": "The caller's own, or a new one.",
     "Substrate-Node": "The node that answered.",
     "Server-Timing": "Milliseconds of queue, compute, device and total.",
+}
+_OF_SOME_REPLIES = {
     "Substrate-Usage": "The tokens that were metered; not on a stream.",
+    "Retry-After": "Seconds to wait, where a later try can succeed.",
+    "x-should-retry": "`false`, where a budget or a limit was not met and waiting does not help.",
+    "Substrate-Code": "The error's code, for which this protocol's body has no room.",
 }
 
 
@@ -42,7 +47,10 @@ def write_document(table: Table) -> bytes:
             paths.setdefault(path, {})[method.lower()] = _operation(operation, path, access, schemas)
     components = {
         "schemas": schemas.fill(),
-        "headers": {name: {"description": text, "schema": {"type": "string"}} for name, text in _REPLY_HEADERS.items()},
+        "headers": {
+            name: {"description": text, "required": name in _OF_EVERY_REPLY, "schema": {"type": "string"}}
+            for name, text in (_OF_EVERY_REPLY | _OF_SOME_REPLIES).items()
+        },
         "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
     }
     info = {"title": "Substrate", "version": version("substrate-inference")}
@@ -99,26 +107,33 @@ def _operation(operation: Operation, path: str, access: Access, schemas: _Schema
 
 
 def _responses(operation: Operation, error: type, access: Access, schemas: _Schemas) -> dict[str, object]:
-    def response(meaning: str, shape: Any, others: Mapping[str, object]) -> object:
+    def response(meaning: str, shape: Any, others: Mapping[str, object], names: Iterable[str]) -> object:
         content = {JSON: {"schema": schemas.of(shape)}} if shape else {}
-        names = [name for name in _REPLY_HEADERS if access.traced or name != "Substrate-Usage"]
-        headers = {name: {"$ref": f"#/components/headers/{name}"} for name in names}
+        headers = {name: {"$ref": f"#/components/headers/{name}"} for name in (*_OF_EVERY_REPLY, *names)}
         return {"description": meaning, "headers": headers, "content": {**content, **others}}
 
     others: dict[str, object] = {each: {} for each in operation.other_types}
     if operation.events:
-        others[EVENTS] = {"schema": _event(schemas.of((operation.events, error)))}
+        others[EVENTS] = {"schema": _event(operation, error, schemas)}
     statuses = {
         **operation.statuses,
         "4XX": ("The request or its key is at fault.", error),
         "5XX": ("The server cannot answer, or not within the budget.", error),
     }
-    success = {"200": response("Success.", operation.reply, others)} if operation.reply or others else {}
-    return success | {status: response(*each, {}) for status, each in statuses.items()}
+    of_success = ["Substrate-Usage"] if access.traced else []
+    of_error = ["Retry-After", "x-should-retry", *(["Substrate-Code"] if error is PlainErrorReply else [])]
+    success = {"200": response("Success.", operation.reply, others, of_success)} if operation.reply or others else {}
+    return success | {
+        status: response(*each, {}, of_error if status[0] in "45" else []) for status, each in statuses.items()
+    }
 
 
-def _event(data: object) -> object:
+def _event(operation: Operation, error: type, schemas: _Schemas) -> object:
     """Of one event, as OpenAPI 3.2 would give it in `itemSchema`."""
-    in_json = {"type": "string", "contentMediaType": JSON, "contentSchema": data}
-    options = [{"properties": {"data": each}} for each in ({"const": "[DONE]"}, in_json)]
-    return {"type": "object", "required": ["data"], "properties": {"event": {"type": "string"}}, "anyOf": options}
+    shape = operation.events if operation.named_events else (operation.events, error)
+    in_json = {"type": "string", "contentMediaType": JSON, "contentSchema": schemas.of(shape)}
+    if operation.named_events:
+        properties = {"event": {"type": "string"}, "data": in_json}
+    else:
+        properties = {"data": {"anyOf": [{"const": "[DONE]"}, in_json]}}
+    return {"type": "object", "required": list(properties), "properties": properties}

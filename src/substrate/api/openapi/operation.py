@@ -18,6 +18,7 @@ class Operation:
     query: Mapping[str, Any] = field(default_factory=dict)
     headers: Mapping[str, Any] = field(default_factory=dict)
     events: Any = None  # the data of each, if it can stream
+    named_events: bool = False  # which have an error of their own, and no [DONE] after them
     other_types: Sequence[str] = ()  # of a reply that is neither JSON nor events
     statuses: Mapping[str, tuple[str, Any]] = field(default_factory=dict)  # any others, with their meaning and reply
     shown_as: str | None = None  # one method and path that stands for a route which matches many

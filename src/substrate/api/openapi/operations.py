@@ -31,6 +31,7 @@ from substrate.api.retention import RetentionTerms
 from substrate.api.traces import FallbackReports
 from substrate.api.vision import DetectParameters, DetectReply, SegmentParameters, SegmentReply
 from substrate.bridge.routes import RouteTerms
+from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.traces import Outcome, Trace
 from substrate.evaluation.blocks import NAMES
 from substrate.node.roster import Row
@@ -39,6 +40,9 @@ from substrate.node.roster import Row
 class AudioForm(AudioParameters, kw_only=True):
     file: Annotated[str, Meta(extra_json_schema={"format": "binary"})]
     metadata: Annotated[str, Meta(description="A JSON object.")] = ""
+    # Without the values that are read only to be refused by name.
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: Literal["segment"] = "segment"
 
 
 def _text(description: str, *examples: str) -> Any:
@@ -58,6 +62,17 @@ _USAGE = {
     "period": Span,
     "format": Literal["json", "csv"],
 }
+_PACE = Annotated[float, Meta(gt=0, le=MAX_BUDGET_MS, description="The pace of a stream; without one, a 400.")]
+_ROBOT = {
+    "budget_ms": Annotated[float, Meta(gt=0, le=MAX_BUDGET_MS)],
+    "prompt": _text("The observation's key for the task. Each camera's name is such a parameter too."),
+    "state": _text("Its keys for the state, with commas between them."),
+}
+
+
+def _generation(id: str, summary: str, reply: type, body: type, events: Any, named: bool = False) -> Operation:
+    headers = {"Substrate-Token-Budget-Ms": _PACE}
+    return Operation(id, summary, reply, body, headers=headers, events=events, named_events=named)
 
 
 def _speech(id: str, summary: str) -> Operation:
@@ -101,14 +116,19 @@ def _tensor_model(path: str, suffix: str) -> dict[str, Operation]:
 
 
 OPERATIONS = {
-    "POST /v1/chat/completions": Operation(
-        "create_chat", "Answer a conversation", openai.ChatCompletion, ChatParameters, events=openai.ChatChunk
+    "POST /v1/chat/completions": _generation(
+        "create_chat", "Answer a conversation", openai.ChatCompletion, ChatParameters, openai.ChatChunk
     ),
-    "POST /v1/completions": Operation(
-        "complete", "Continue a text", openai.Completion, CompletionParameters, events=openai.Completion
+    "POST /v1/completions": _generation(
+        "complete", "Continue a text", openai.Completion, CompletionParameters, openai.Completion
     ),
-    "POST /v1/responses": Operation(
-        "create_response", "Answer a list of items", responses.Response, ResponseParameters, events=responses.EVENTS
+    "POST /v1/responses": _generation(
+        "create_response",
+        "Answer a list of items",
+        responses.Response,
+        ResponseParameters,
+        responses.EVENTS,
+        named=True,
     ),
     "GET /v1/responses/{id}": _stored_response("get_response"),
     "POST /v1/responses/{id}": _stored_response("change_response"),
@@ -123,7 +143,7 @@ OPERATIONS = {
     "GET /v1/openpi/{model}": Operation(
         "connect_robot",
         "A WebSocket for openpi's policy protocol",
-        query={"budget_ms": float},
+        query=_ROBOT,
         statuses={"101": ("Frames of msgpack follow.", None)},
     ),
     "GET /v1/models": Operation("list_models", "The models that this key may use", own.List[openai.Model]),
