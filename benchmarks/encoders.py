@@ -26,8 +26,9 @@ from substrate.core.progress import silent
 from substrate.core.shares import Allotments
 from substrate.node.call import Call
 from substrate.node.listing import Listing
+from substrate.node.means import Means
 from substrate.node.model_list import ModelList
-from substrate.node.node import Means, Node
+from substrate.node.node import Node
 from tests.support.media import READINGS
 
 WORDS = ["the", "robot", "moves", "a", "heavy", "box", "from", "bay", "three", "to", "dock", "near", "door", "and"]

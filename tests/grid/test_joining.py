@@ -6,7 +6,7 @@ import pytest
 
 from substrate.core.errors import SetupError
 from substrate.grid import grid as wiring
-from substrate.node.node import Means
+from substrate.node.means import Means
 from substrate.server.config import Options
 from substrate.server.serve import assemble
 from substrate.server.settings import settle

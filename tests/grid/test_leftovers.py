@@ -9,7 +9,7 @@ from substrate.core.errors import UnavailableError
 from substrate.core.progress import silent
 from substrate.grid import artifacts
 from substrate.node.listing import Listing
-from substrate.node.node import Means
+from substrate.node.means import Means
 from substrate.server.config import Options
 from substrate.server.serve import assemble
 from substrate.server.settings import settle

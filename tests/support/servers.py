@@ -22,7 +22,7 @@ from substrate.api.grpc.server import make_server
 from substrate.backends.cpu.device import CpuDevice
 from substrate.core.progress import silent
 from substrate.node.listing import Listing
-from substrate.node.node import Means
+from substrate.node.means import Means
 from substrate.server.config import Options
 from substrate.server.serve import assemble
 from substrate.server.settings import settle

@@ -1,5 +1,6 @@
 """What every back end offers: programs that prepare steps, and a device that runs and pauses them."""
 
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from substrate.compiler.formats import MAX_ALTERNATIVES
 from substrate.compiler.limits import Limits
 from substrate.core.generation import Sampling
 
@@ -54,8 +56,22 @@ class Pick:
     alternatives: Sequence[tuple[int, float]] = ()
 
 
+# As kernels write one: the token and its log-probability, then the likeliest tokens and theirs.
+PICK = struct.Struct(f"if{MAX_ALTERNATIVES}i{MAX_ALTERNATIVES}f")
+
+
+def read_picks(written: bytes, spans: Sequence[Span], width: int) -> list[Pick]:
+    picks, draws = [], (draw for span in spans for draw in span.draws)
+    for draw, (token, logprob, *top) in zip(draws, PICK.iter_unpack(written), strict=True):
+        count = min(draw.alternatives or 0, width)
+        picks.append(
+            Pick(token, logprob, list(zip(top[:count], top[MAX_ALTERNATIVES:], strict=False)) if count else ())
+        )
+    return picks
+
+
 class Step(Protocol):
-    """Owns its scratch. It writes only the cache positions of its own rows, so it can be dropped and made again."""
+    """It writes only the cache positions of its own rows, so it can be dropped and made again."""
 
     @property
     def busy_ms(self) -> float:
@@ -113,6 +129,6 @@ class Device(Protocol):
         """Starts or resumes a step, one at a time. True if it ended, False if it was paused."""
 
     def pause(self) -> None:
-        """Asks the running step to stop soon."""
+        """Asks the running step to stop soon. A short one may end instead."""
 
     def close(self) -> None: ...

@@ -18,7 +18,7 @@ from substrate.compiler.formats import WeightFormat
 from substrate.core.requests import ROUTES, Kind
 from substrate.server import serve as server
 from substrate.server.config import Options
-from substrate.server.settings import Settings, settle
+from substrate.server.settings import settle
 
 _QUESTION = "What is a forklift for?"
 _EXAMPLES: dict[Kind, dict[str, object]] = {
@@ -37,7 +37,7 @@ def serve(
     data_dir: Path | None = None,
     threads: Whole | None = None,
     weights: WeightFormat | None = None,
-    device: Literal["auto", "cpu"] | None = None,
+    device: Literal["auto", "cpu", "cuda"] | None = None,
     memory: str | None = None,
     node: str | None = None,
     trace_age: str | None = None,
@@ -76,9 +76,9 @@ def serve(
     weights
         The number format of the weights. By default, int8.
     device
-        What runs the models.
+        What runs the models. `cuda` is an NVIDIA GPU, and has not yet run on one; `auto` is the processor.
     memory
-        The most memory to use, like 8GiB. By default, nine tenths of what is available.
+        The most memory to use, like 8GiB; with `cuda`, of the GPU's. By default, nine tenths of what is available.
     node
         This server's name in responses. By default, the host's name.
     trace_age
@@ -112,14 +112,14 @@ def serve(
     flags = Options(**{name: given[name] for name in Options.__struct_fields__})
     settings = settle(models, flags, config and config.expanduser())
     configure_logging()
-    uvloop.run(server.serve(settings, _Terminal(settings, show_key)))
+    uvloop.run(server.serve(settings, _Terminal(show_key)))
 
 
 class _Terminal:
     progress = ProgressDisplay
 
-    def __init__(self, settings: Settings, show_key: bool) -> None:
-        self._settings, self._show_key = settings, show_key
+    def __init__(self, show_key: bool) -> None:
+        self._show_key = show_key
         self._url, self._key = "", "$SUBSTRATE_ADMIN_KEY"
 
     def listening(self, url: str, grpc_address: str, admin_key: str, key_is_new: bool) -> None:
@@ -132,8 +132,8 @@ class _Terminal:
             self._key = "KEY"
             print("The admin KEY is as before; --show-key prints it.", flush=True)
 
-    def ready(self, kinds: Mapping[str, Kind]) -> None:
-        print(f"Ready at {self._url}/v1 with {', '.join(kinds) or 'no models'}, on {self._settings.threads} threads")
+    def ready(self, kinds: Mapping[str, Kind], device: str) -> None:
+        print(f"Ready at {self._url}/v1 with {', '.join(kinds) or 'no models'}, on {device}")
         if kinds:
             name, kind = next(iter(kinds.items()))
             path = f"/v2/models/{quote(name)}" if kind == "infer" else ROUTES[kind]

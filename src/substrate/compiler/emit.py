@@ -25,7 +25,7 @@ def emit(plan: Plan, instruction_set: str) -> str:
         entries = []
         for kernel in phase:
             writer = _KernelWriter(plan, kernel)
-            name = names.setdefault(writer.body(), f"{_describe(kernel)}_{len(names)}")
+            name = names.setdefault(writer.body(), f"{kernel.description}_{len(names)}")
             # Attention's neighbouring tiles share a head's keys; a product's, their rows.
             order = "COLUMN_MAJOR" if kernel.attention else "BY_EXPERT" if kernel.routes else "ROW_MAJOR"
             offsets = ", ".join(map(str, writer.offsets))
@@ -61,10 +61,6 @@ def _limits(plan: Plan) -> str:
     values |= {"logits": plan.output.width if plan.output else 0, "needs_memory": int(limits.memory_bytes > 0)}
     tables = f".tables = {len(limits.windows)}, .windows = (const int[]){{{', '.join(map(str, limits.windows))}}}"
     return ", ".join([*(f".{name} = {value}" for name, value in values.items()), tables])
-
-
-def _describe(kernel: Kernel) -> str:
-    return "_".join(dict.fromkeys(type(x.op).__name__.lower() for x in kernel.tensors))
 
 
 class _KernelWriter:

@@ -22,7 +22,7 @@ _ALL_ROWS = 2**24
 _QUERIES = 6  # as in kernels/attention.h
 _PRODUCTS = (lower.Matmul, lower.ExpertMatmul)
 _BY_COLUMN = (*_PRODUCTS, lower.Quantize, lower.Pad, ops.Bias, ops.Add, ops.Multiply, ops.Silu, ops.Gelu, ops.Tanh)
-_GATHERING = (lower.Select, ops.Window, ops.Pool, ops.Join, ops.Dispatch, ops.Combine)
+_GATHERING = (lower.Select, lower.Sample, ops.Window, ops.Pool, ops.Join, ops.Dispatch, ops.Combine)
 
 
 @dataclass(eq=False)
@@ -37,6 +37,10 @@ class Kernel:
     @property
     def fold(self) -> int:
         return self.tensors[0].fold
+
+    @property
+    def description(self) -> str:
+        return "_".join(dict.fromkeys(type(x.op).__name__.lower() for x in self.tensors))
 
     @property
     def attention(self) -> lower.Attend | None:
@@ -106,10 +110,10 @@ def _can_join(tensor: Tensor, makers: list[Kernel]) -> bool:
 
 
 def _columns_for(tensors: list[Tensor]) -> int:
-    return math.lcm(GROUP, *map(_grain, tensors))
+    return math.lcm(GROUP, *map(grain_of, tensors))
 
 
-def _grain(tensor: Tensor) -> int:
+def grain_of(tensor: Tensor) -> int:
     """How many neighbouring columns it must see at once."""
     match tensor.op:
         case ops.Rotate(head_size):

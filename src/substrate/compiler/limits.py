@@ -1,9 +1,12 @@
-"""What one step of a program can hold, and what each of its sequences must bring. kernels/check.h enforces it."""
+"""What one step of a program can hold, and what each of its sequences must bring. Each back end enforces it."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from substrate.compiler.formats import ENCODER_ROWS, MAX_DRAWS, MAX_ROWS
+from numpy.typing import NDArray
+
+from substrate.compiler.formats import ENCODER_ROWS, MAX_DRAWS, MAX_ROWS, PAGE_ROWS
 from substrate.compiler.lower import PER_DRAW, memory_bytes
 from substrate.compiler.tables import tables_of
 from substrate.graph import ops
@@ -27,6 +30,14 @@ class Limits:
     @property
     def max_spans(self) -> int:
         return self.max_rows // self.fold
+
+    def cache_pages(self, if_it_decodes: int) -> int:
+        """An encoder's keys and values last for one step."""
+        return if_it_decodes if self.decodes else self.max_rows // PAGE_ROWS + self.max_spans
+
+    def takes(self, features: NDArray[Any], rows: int) -> bool:
+        dtype, width = self.features or ("V", 0)
+        return bool(features.dtype == dtype and features.shape == (rows, width) and features.flags.c_contiguous)
 
     def rows_of(self, tensor: ops.Tensor) -> int:
         if tensor.fold == PER_DRAW:

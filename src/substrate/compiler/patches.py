@@ -1,12 +1,14 @@
-"""Writes an adapter into the file that one program maps, as kernels/adapter.h describes it."""
+"""Writes an adapter into the file that one program maps, as its kernels' `adapter` describes it."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 
 from substrate.compiler.cache import cached, content_digest
+from substrate.compiler.cuda.formats import DEPTH
 from substrate.compiler.formats import BLOCK_BYTES, PANEL, STRIPES, round_up
 from substrate.compiler.lower import Site
 from substrate.compiler.pack import PACKING_VERSION
@@ -17,13 +19,29 @@ from substrate.models.lora import Lora
 _PATCH = struct.Struct("3q")
 _ALIGNMENT = 64
 
-
-def compile_patches(sites: Sequence[Site], lora: Lora, progress: Progress) -> Path:
-    ingredients = [str(PACKING_VERSION), repr(list(sites)), repr(lora.config), content_digest(lora.file)]
-    return cached("adapters", ingredients, lambda path: _write(sites, lora, path, progress))
+Packing = Callable[[Floats, Floats, int], tuple[Bytes, Bytes]]  # from A, B and a site's bits
 
 
-def _write(sites: Sequence[Site], lora: Lora, path: Path, progress: Progress) -> None:
+def for_the_processor(a: Floats, b: Floats, bits: int) -> tuple[Bytes, Bytes]:
+    return _striped(a, bits), pack_panels(b, bits)
+
+
+def for_a_card(a: Floats, b: Floats, bits: int) -> tuple[Bytes, Bytes]:
+    a = np.pad(a, [(0, 0), (0, -a.shape[1] % DEPTH)])
+    return a.astype(ml_dtypes.bfloat16, "C").view(np.uint8), b.astype(ml_dtypes.bfloat16, "C").view(np.uint8)
+
+
+def compile_patches(sites: Sequence[Site], lora: Lora, packing: Packing, progress: Progress) -> Path:
+    ingredients = [
+        f"{packing.__name__} {PACKING_VERSION}",
+        repr(list(sites)),
+        repr(lora.config),
+        content_digest(lora.file),
+    ]
+    return cached("adapters", ingredients, lambda path: _write(sites, lora, packing, path, progress))
+
+
+def _write(sites: Sequence[Site], lora: Lora, packing: Packing, path: Path, progress: Progress) -> None:
     table = bytearray(round_up(len(sites) * _PATCH.size + 1, _ALIGNMENT))
     with path.open("wb", buffering=2**23) as file:
         file.write(table)
@@ -31,7 +49,7 @@ def _write(sites: Sequence[Site], lora: Lora, path: Path, progress: Progress) ->
             if site.weight.whole in lora.modules:
                 a, b = _balanced(*lora.read(site.weight))
                 offsets = []
-                for packed in (_striped(a, site.bits), pack_panels(b, site.bits)):
+                for packed in packing(a, b, site.bits):
                     offsets.append(file.tell())
                     file.write(packed.tobytes() + bytes(-packed.nbytes % _ALIGNMENT))
                 _PATCH.pack_into(table, index * _PATCH.size, len(a), *offsets)

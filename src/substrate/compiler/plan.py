@@ -1,6 +1,7 @@
 """Gives every weight its place in the packed file, and every value that outlives its kernel a place in the scratch."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from substrate.compiler import lower
@@ -8,7 +9,7 @@ from substrate.compiler.formats import BLOCK_BYTES, GROUP, GROUP_BYTES, STRIPES,
 from substrate.compiler.fuse import Kernel, fuse
 from substrate.compiler.limits import Limits, limits_of
 from substrate.compiler.lower import Matrix, Site, Stack
-from substrate.graph.ops import Graph, Tensor, Weight
+from substrate.graph.ops import PER_SEQUENCE, Graph, Tensor, Weight
 
 _ALIGNMENT = 64  # a cache line
 
@@ -16,8 +17,16 @@ Packed = Matrix | Stack | Weight  # a bare Weight is a float32 vector
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """The bytes that a weight and a tensor take, on one kind of device."""
+
+    of_weight: Callable[[Packed], int]
+    of_tensor: Callable[[Tensor, Limits], int]
+
+
+@dataclass(frozen=True)
 class Plan:
-    """All that is decided about a program, before any weight is read or any C is written."""
+    """All that is decided about a program, before any weight is read or any code is written."""
 
     phases: list[list[Kernel]]
     output: Tensor | None
@@ -34,11 +43,20 @@ class Plan:
         """An adapter's file fits every program with the same."""
         return hashlib.sha256(repr(self.sites).encode()).hexdigest()
 
+    def output_rows(self, rows: int, spans: int, draws: int) -> int:
+        """Of a step that has so many of each."""
+        if not self.output:
+            return 0
+        counts = {lower.PER_DRAW: draws, PER_SEQUENCE: spans}
+        return counts[self.output.fold] if self.output.fold in counts else rows // self.output.fold
 
-def plan_program(graph: Graph, bits: int) -> Plan:
+
+def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None) -> Plan:
+    """By default, for the processor."""
+    sizes = sizes or Sizes(packed_bytes, lambda tensor, limits: row_bytes(tensor) * limits.rows_of(tensor))
     lowered, limits = lower.lower(graph, bits), limits_of(graph)
     phases = fuse(lowered.tensors)
-    weights, scratch = _place_weights(phases), _place_scratch(phases, lowered.output, limits)
+    weights, scratch = _place_weights(phases, sizes), _place_scratch(phases, lowered.output, limits, sizes)
     sites = dict.fromkeys(x.op.site for x in lowered.tensors if isinstance(x.op, lower.Shrink))
     numbered = {site: index for index, site in enumerate(sites)}
     return Plan(phases, lowered.output, limits, *weights, *scratch, lowered.page_bytes, numbered)
@@ -56,18 +74,20 @@ def row_bytes(tensor: Tensor) -> int:
     return groups_of(tensor.width) * (GROUP_BYTES if isinstance(tensor.op, lower.Quantize) else GROUP * 4)
 
 
-def _place_weights(phases: list[list[Kernel]]) -> tuple[dict[Packed, int], int]:
+def _place_weights(phases: list[list[Kernel]], sizes: Sizes) -> tuple[dict[Packed, int], int]:
     offsets: dict[Packed, int] = {}
     end = 0
     for tensor in (x for phase in phases for kernel in phase for x in kernel.tensors):
         for item in vars(tensor.op).values():
             if isinstance(item, Packed) and item not in offsets:
                 offsets[item] = end
-                end += round_up(packed_bytes(item), _ALIGNMENT)
+                end += round_up(sizes.of_weight(item), _ALIGNMENT)
     return offsets, end
 
 
-def _place_scratch(phases: list[list[Kernel]], output: Tensor | None, limits: Limits) -> tuple[dict[Tensor, int], int]:
+def _place_scratch(
+    phases: list[list[Kernel]], output: Tensor | None, limits: Limits, sizes: Sizes
+) -> tuple[dict[Tensor, int], int]:
     """First fit. A place is free again in the phase after its last reader, so every layer reuses the same few."""
     kernels = [kernel for phase in phases for kernel in phase]
     last_read = {
@@ -87,7 +107,7 @@ def _place_scratch(phases: list[list[Kernel]], output: Tensor | None, limits: Li
     for kernel in kernels:
         live = [place for place in live if place[2] >= kernel.phase]
         for tensor in filter(last_read.__contains__, kernel.tensors):
-            needed = round_up(row_bytes(tensor) * limits.rows_of(tensor), _ALIGNMENT)
+            needed = round_up(sizes.of_tensor(tensor, limits), _ALIGNMENT)
             offset = 0
             for start, end, _ in sorted(live):
                 if offset + needed <= start:

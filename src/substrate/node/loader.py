@@ -7,18 +7,17 @@ from functools import partial
 from typing import TypeVar
 
 from substrate.backends.contract import Loadable
-from substrate.backends.cpu.adapter import CpuAdapter
 from substrate.backends.upstream.client import Connections, Upstream
-from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.core.faults import log
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
 from substrate.node.blueprints.adapter import AdapterBlueprint
 from substrate.node.blueprints.builder import after_building
-from substrate.node.blueprints.contract import Blueprint, Built, Footprint, version_of
+from substrate.node.blueprints.contract import Blueprint, Built, Footprint, Sites, version_of
 from substrate.node.blueprints.sources import Source
 from substrate.node.listing import Listing
+from substrate.node.means import Means
 from substrate.node.relay import Relay
 from substrate.node.residency import Residency
 from substrate.node.served import Served
@@ -39,9 +38,9 @@ class Draft:
 
 
 class Loader:
-    def __init__(self, worker: Worker, residency: Residency, weights: WeightFormat, threads: int) -> None:
+    def __init__(self, worker: Worker, residency: Residency, means: Means) -> None:
         self.starting = True  # while the server is not ready, a build need not give way, and a cached model will do
-        self._worker, self._residency, self._weights, self._threads = worker, residency, weights, threads
+        self._worker, self._residency, self._means = worker, residency, means
         self._connections = Connections()
 
     async def draft(self, new: Served, old: Served | None, progress: Progress) -> Draft:
@@ -53,9 +52,7 @@ class Loader:
                 new.built = await self.build_adapter(new.listing, base, progress)
 
             return Draft(base.model.kind, build_adapter, partial(self._adapt, new))
-        source = Source(
-            new.listing.source, new.listing.weights or self._weights, self._threads, newest=not self.starting
-        )
+        source = self._source(new.listing)
         blueprint = await self._built(partial(source.read, progress), source, progress)
         assert not isinstance(blueprint, AdapterBlueprint)
         new.weights, new.sites = blueprint.weights, await in_thread(lambda: blueprint.sites)
@@ -73,7 +70,7 @@ class Loader:
         if not base.sites:
             message = f"{base.name} takes no adapters: it is not a compiled text, image or speech model"
             raise SetupError(message, param="base")
-        source = Source(listing.source, base_sites=base.sites, newest=not self.starting)
+        source = self._source(listing, base.sites)
         return await self._built(lambda: source.read(progress).build(progress), source, progress)
 
     async def rebase(self, new: Served, old: Served, progress: Progress) -> None:
@@ -90,8 +87,15 @@ class Loader:
     async def close(self) -> None:
         await self._connections.close()
 
+    def _source(self, listing: Listing, base_sites: Sites | None = None) -> Source:
+        means, newest = self._means, not self.starting
+        return Source(
+            listing.source, listing.weights or means.weights, means.threads, base_sites, newest, means.capability
+        )
+
     async def _load(self, new: Served, blueprint: Blueprint, progress: Progress, old: Served | None) -> None:
         self._reserve(new, old, blueprint.footprint(new.built))
+        new.footprint = self._residency.room.settle(new, old)
         await self._residency.load(new, partial(blueprint.load, new.built, self._residency.room.most_pages(new)))
         for index, engine in enumerate(new.engines):
             progress("warming up", index / len(new.engines))
@@ -100,7 +104,7 @@ class Loader:
 
     async def _adapt(self, new: Served, old: Served | None) -> None:
         self._reserve(new, old, Footprint(fixed_bytes=new.built.bytes))
-        await self._residency.load(new, lambda: self._adapted(new, CpuAdapter(new.built.files)))
+        await self._residency.load(new, lambda: self._adapted(new, self._means.open_adapter(new.built.files)))
 
     def _adapted(self, new: Served, adapter: Loadable) -> AdaptedModel:
         base = new.with_base[0].model

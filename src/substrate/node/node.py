@@ -4,11 +4,8 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from substrate.backends.contract import Device
-from substrate.compiler.formats import WeightFormat
 from substrate.core.budget import Budget
 from substrate.core.errors import SUPERSEDED, BudgetError, RequestError, SubstrateError, UnavailableError
 from substrate.core.generation import GenerateRequest
@@ -19,6 +16,7 @@ from substrate.node.answer import Answer
 from substrate.node.call import Call
 from substrate.node.catalog import Catalog
 from substrate.node.loader import Loader
+from substrate.node.means import Means
 from substrate.node.model_list import ModelList
 from substrate.node.relay import Relay
 from substrate.node.residency import Residency
@@ -28,16 +26,6 @@ from substrate.node.worker import Worker
 from substrate.tasks.contract import Caller, Job, Model
 
 
-@dataclass(frozen=True)
-class Means:
-    """What a node has to work with."""
-
-    device: Device
-    threads: int
-    memory: int
-    weights: WeightFormat = "int8"  # for a model that names none
-
-
 class Node:
     """It answers from the moment the server listens: until a model is warm, by saying that it is loading."""
 
@@ -45,7 +33,7 @@ class Node:
         self.name, self._device = name, means.device
         self._worker = worker = Worker(means.device, allotments)
         self._residency = residency = Residency(worker, means.memory)
-        self.catalog = Catalog(model_list, Loader(worker, residency, means.weights, means.threads), residency)
+        self.catalog = Catalog(model_list, Loader(worker, residency, means), residency)
         self._lines: dict[Answer[Any], tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and line
         self._in_flight = 0
         self._idle = asyncio.Event()

@@ -1,8 +1,10 @@
 """The arithmetic of --memory: which models fit together, and how many pages of cache each one gets."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from substrate.core.errors import SetupError
+from substrate.node.blueprints.contract import Footprint
 from substrate.node.served import Served
 
 SERVER_BYTES = 180 * 2**20  # Python and its libraries
@@ -37,6 +39,20 @@ class Room:
                     "or a higher --memory",
                     code="insufficient_memory",
                 )
+
+    def settle(self, new: Served, old: Served | None) -> Footprint:
+        """A rigid cache gets its size once: half of what all the known models leave, so that others can still come. It
+        gets its fair part in any case, if that fits beside those that cannot leave."""
+        if not (footprint := new.footprint).is_rigid or not footprint.page_bytes:
+            return footprint
+
+        def spare_pages(beside: Iterable[Served]) -> int:
+            return (self.memory - self.needed({new, *beside})) // footprint.page_bytes
+
+        least, staying = footprint.least_pages, self.pinned() | ({old} if old and old.loaded else set())
+        fair = min(footprint.fair_pages, least + spare_pages(staying))
+        pages = min(max(least + spare_pages(self.known) // 2, fair, least), footprint.most_pages)
+        return replace(footprint, least_pages=pages, fair_pages=pages, most_pages=pages)
 
     def most_pages(self, served: Served) -> int:
         footprint = served.footprint

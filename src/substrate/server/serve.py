@@ -18,7 +18,6 @@ from substrate.api.app import make_app
 from substrate.api.connections import MAX_CONNECTIONS, serving_http
 from substrate.api.gate import Gate
 from substrate.api.grpc.server import make_server
-from substrate.backends.cpu.device import CpuDevice
 from substrate.backends.cpu.memory import trim_heap
 from substrate.bridge.bridge import Bridge
 from substrate.bridge.gauges import watch_bridge
@@ -33,8 +32,9 @@ from substrate.grid.book import SharedBook
 from substrate.grid.bus import Bus
 from substrate.grid.grid import Grid
 from substrate.grid.secret import Secret
+from substrate.node.means import Means, on_the_card, on_the_processor
 from substrate.node.model_list import FrozenModelList, ModelList
-from substrate.node.node import Means, Node
+from substrate.node.node import Node
 from substrate.server.joining import own_host, sole_use_of
 from substrate.server.settings import Settings
 
@@ -50,7 +50,7 @@ class Watcher(Protocol):
 
     def progress(self, name: str) -> Progress: ...
 
-    def ready(self, kinds: Mapping[str, Kind]) -> None: ...
+    def ready(self, kinds: Mapping[str, Kind], device: str) -> None: ...
 
 
 async def serve(settings: Settings, watcher: Watcher) -> None:
@@ -63,8 +63,9 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
 
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
+        make_means = on_the_card if settings.on_a_card else on_the_processor
+        means = make_means(settings.threads, settings.memory, settings.weights)
         admin_key, key_is_new = ensure_admin_key(settings.data_dir)
-        means = Means(CpuDevice(settings.threads), settings.threads, settings.memory, settings.weights)
         (host, port), tls = listener.getsockname()[:2], settings.tls
         scheme = "https" if tls else "http"
         reachable = settings.grid and f"{scheme}://{_address(own_host(host, settings.grid.urls[0]), port)}"
@@ -80,7 +81,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         await stack.enter_async_context(node.running())
         loading = asyncio.create_task(_load(gate, watcher))
         if await _unless_stopped(loading, stop):
-            watcher.ready({name: served.model.kind for name, served in node.catalog.served.items()})
+            watcher.ready({name: served.model.kind for name, served in node.catalog.served.items()}, means.device_name)
             probing = asyncio.create_task(gate.prober.run())
             await stop.wait()
             probing.cancel()

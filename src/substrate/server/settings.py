@@ -21,7 +21,7 @@ from substrate.core.sizes import parse_size
 from substrate.evaluation.traces import Retention
 from substrate.grid.settings import DEFAULT_REGION, GridSettings
 from substrate.node.listing import Listing
-from substrate.node.machine import usable_memory, usable_threads
+from substrate.node.machine import usable_threads
 from substrate.server import joining
 from substrate.server.config import Options, key_of_model, read_config
 from substrate.server.tls import Tls, load_tls
@@ -39,7 +39,8 @@ class Settings:
     data_dir: Path
     threads: int
     weights: WeightFormat
-    memory: int
+    on_a_card: bool
+    memory: int | None
     node: str
     retention: Retention
     image_hosts: tuple[str, ...]
@@ -87,7 +88,8 @@ def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Set
         data_dir=option("data_dir", _folder, data_folder),
         threads=option("threads", _threads, usable_threads),
         weights=flags.weights or written.weights or "int8",
-        memory=option("memory", _memory, lambda: usable_memory() * 9 // 10),
+        on_a_card=(flags.device or written.device) == "cuda",
+        memory=option("memory", _memory, lambda: None),
         node=option("node", _node, socket.gethostname),
         retention=Retention(
             option("trace_age", parse_duration, lambda: "30d"), option("trace_size", parse_size, lambda: "1GiB")
@@ -126,7 +128,9 @@ def _threads(count: int) -> int:
     return count
 
 
-def _memory(given: str | int) -> int:
+def _memory(given: str | int | None) -> int | None:
+    if given is None:
+        return None
     if (size := parse_size(given)) < 2**20:
         raise ValueError(f"this is {size} bytes; give it a unit, like 8GiB")
     return size

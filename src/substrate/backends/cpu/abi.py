@@ -3,14 +3,11 @@
 import ctypes
 import struct
 
-from substrate.compiler.formats import MAX_ALTERNATIVES
-
 MAX_THREADS = 256
 
 SPAN = struct.Struct("3P7i4x")
 DRAW = struct.Struct("P7i5f")
 NUDGE = struct.Struct("3if")
-PICK = struct.Struct(f"if{MAX_ALTERNATIVES}i{MAX_ALTERNATIVES}f")
 
 
 class Step(ctypes.Structure):

@@ -10,16 +10,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import Draw, Pick, Span
+from substrate.backends.contract import PICK, Draw, Pick, Span, read_picks
 from substrate.backends.cpu import abi
 from substrate.backends.cpu.adapter import CpuAdapter
 from substrate.backends.cpu.libraries import build_pool, open_library
 from substrate.backends.cpu.memory import MappedFile, Memory, give_back
-from substrate.compiler.formats import MAX_ALTERNATIVES, PAGE_ROWS
-from substrate.compiler.lower import PER_DRAW
+from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.pipeline import Compiled
 from substrate.compiler.plan import row_bytes
-from substrate.graph.ops import PER_SEQUENCE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +35,7 @@ class CpuProgram:
         self.plan, self.pool, self._site_layout = compiled.plan, pool or build_pool(), compiled.plan.site_layout
         self.limits = limits = self.plan.limits
         self.width = self.plan.output.width if self.plan.output else 0
-        self.cache_pages = cache_pages if limits.decodes else limits.max_rows // PAGE_ROWS + limits.max_spans
+        self.cache_pages = limits.cache_pages(cache_pages)
         self._library = open_library(compiled.library)
         self._library.program_check.restype = ctypes.c_char_p
         self._entries = [
@@ -79,7 +77,7 @@ class CpuProgram:
             draws += [_pack_draw(draw, first_row, self.width, nudges) for draw in span.draws]
 
         space = self._spare.pop() if self._spare else self._new_workspace()
-        picks = ctypes.create_string_buffer(len(draws) * abi.PICK.size)
+        picks = ctypes.create_string_buffer(len(draws) * PICK.size)
         step = abi.Step(
             *(self._weights.address, space.scratch.address, space.cache.address),
             *(b"".join(packed_spans), tokens.tobytes(), row_spans.tobytes(), pages.tobytes()),
@@ -101,8 +99,7 @@ class CpuProgram:
     def _features_address(self, span: Span) -> int:
         if (rows := span.features) is None:
             return 0
-        dtype, width = self.limits.features or ("V", 0)
-        if rows.dtype != dtype or rows.shape != (len(span.tokens), width) or not rows.flags.c_contiguous:
+        if not self.limits.takes(rows, len(span.tokens)):
             raise ValueError("the shape of a span's features is out of range")
         return int(rows.ctypes.data)
 
@@ -142,19 +139,13 @@ class CpuStep:
         return float(self.run.busy_ns / 1e6)
 
     def picks(self) -> list[Pick]:
-        picks, draws = [], (draw for span in self._spans for draw in span.draws)
-        for draw, (token, logprob, *top) in zip(draws, abi.PICK.iter_unpack(self._picks), strict=True):
-            count = min(draw.alternatives or 0, self._program.width)
-            alternatives = list(zip(top[:count], top[MAX_ALTERNATIVES:], strict=False)) if count else ()
-            picks.append(Pick(token, logprob, alternatives))
-        return picks
+        return read_picks(self._picks.raw, self._spans, self._program.width)
 
     def output(self) -> NDArray[np.float32]:
         plan, step = self._program.plan, self._step
         if not (tensor := plan.output):
             return np.zeros((0, 0), np.float32)
-        counts = {PER_DRAW: step.draw_count, PER_SEQUENCE: step.span_count}
-        count = counts[tensor.fold] if tensor.fold in counts else step.row_count // tensor.fold
+        count = plan.output_rows(step.row_count, step.span_count, step.draw_count)
         rows = self._space.scratch.bytes[plan.scratch[tensor] :][: count * row_bytes(tensor)]
         return rows.view(np.float32).reshape(count, row_bytes(tensor) // 4)[:, : tensor.width].copy()
 

@@ -27,6 +27,7 @@ class Footprint:
     least_pages: int = 0  # of cache, that it can serve with
     fair_pages: int = 0  # that are worth evicting another model for
     most_pages: int = 0  # that it has a use for
+    is_rigid: bool = False  # it takes its whole cache when it is loaded, and gives none of it back
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.models.checkpoint import Checkpoint
 from substrate.node.blueprints.adapter import AdapterBlueprint
-from substrate.node.blueprints.checkpoints import read_checkpoint
+from substrate.node.blueprints.checkpoints import read_checkpoint, read_for_a_card
 from substrate.node.blueprints.contract import Blueprint, Sites
 from substrate.node.blueprints.foreign import OnnxBlueprint
 from substrate.node.bundles.reading import BundleBlueprint
@@ -23,6 +23,7 @@ class Source(msgspec.Struct, frozen=True):
     threads: int = 1
     base_sites: Sites | None = None  # which makes it an adapter
     newest: bool = True  # whether Hugging Face is asked for a newer revision than the cache has
+    capability: int = 0  # of the card that will run it; 0 for the processor
 
     def read(self, progress: Progress = silent) -> Blueprint | AdapterBlueprint:
         try:
@@ -32,9 +33,14 @@ class Source(msgspec.Struct, frozen=True):
 
     def _read(self, path: Path, progress: Progress) -> Blueprint | AdapterBlueprint:
         if self.base_sites:
-            return AdapterBlueprint(Checkpoint.open(self.place, progress, self.newest), self.base_sites)
+            return AdapterBlueprint(self._open(progress), self.base_sites, on_a_card=self.capability > 0)
         if self.place.lower().endswith(".onnx") and not path.is_dir():
             return OnnxBlueprint(self.place, self.threads)
         if path.is_file():
-            return BundleBlueprint(path, self.threads, progress)
-        return read_checkpoint(Checkpoint.open(self.place, progress, self.newest), self.weights, self.threads)
+            return BundleBlueprint(path, self.threads, progress, on_a_card=self.capability > 0)
+        if self.capability:
+            return read_for_a_card(self._open(progress), self.weights, self.threads, self.capability)
+        return read_checkpoint(self._open(progress), self.weights, self.threads)
+
+    def _open(self, progress: Progress) -> Checkpoint:
+        return Checkpoint.open(self.place, progress, self.newest)

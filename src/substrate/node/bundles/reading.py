@@ -29,8 +29,10 @@ class _Bundled(Checkpoint):
 
 
 class BundleBlueprint(Blueprint):
-    def __init__(self, path: Path, threads: int, progress: Progress) -> None:
+    def __init__(self, path: Path, threads: int, progress: Progress, on_a_card: bool = False) -> None:
         self._path, self.manifest = path, _read_manifest(path)
+        if on_a_card and self.manifest.processor:
+            raise SetupError(f"{path} holds programs for a processor; serve its checkpoint, or use --device cpu")
         self._check_processor()
         self._folder = self._unpacked(progress)
         checkpoint = _Bundled(str(path), self._folder / "checkpoint")

@@ -1,0 +1,86 @@
+"""The GPU itself. A process has one: the first that CUDA_VISIBLE_DEVICES leaves it.
+
+Steps run on the default stream, from the event loop. A load runs in a thread, on a stream of its own.
+"""
+
+import contextlib
+import functools
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from substrate.compiler.cuda.build import compile_entry
+from substrate.compiler.cuda.launches import Entry
+from substrate.core.errors import SetupError
+
+Call = Callable[[], None]
+
+_LEAST_CAPABILITY = 80  # for bfloat16
+
+
+class Card:
+    where = torch.device("cuda", 0)
+
+    def __init__(self) -> None:
+        if not torch.version.cuda:
+            raise SetupError(f"PyTorch {torch.__version__} was built without CUDA; install a build with it")
+        if not torch.cuda.is_available():
+            needed = f"PyTorch needs a driver for CUDA {torch.version.cuda}"
+            raise SetupError(f"no NVIDIA GPU answers; {needed}, and `nvidia-smi` shows whether there is one")
+        major, minor = torch.cuda.get_device_capability()
+        self.name, self.capability = torch.cuda.get_device_name(), 10 * major + minor
+        if self.capability < _LEAST_CAPABILITY:
+            raise SetupError(f"{self.name} has compute capability {major}.{minor}, and 8.0 is the least that will do")
+        try:
+            triton.runtime.driver.active.get_current_device()
+        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+            raise SetupError(f"Triton needs gcc and Python's headers to build its launcher: {error}") from error
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0]
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        with torch.cuda.stream(stream := torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+            try:
+                yield
+            finally:
+                stream.synchronize()
+
+    def trim(self) -> None:
+        """PyTorch keeps freed memory for the stream that had it, until it is asked."""
+        torch.cuda.empty_cache()
+
+    def compile(self, function: Any, entry: Entry) -> Any:
+        """`result[grid](*arguments)` launches it."""
+        return compile_entry(function, entry, self.capability)
+
+    def capture(self, launches: Sequence[Call]) -> Call:
+        """While `loading`. They first run once, since a kernel cannot be loaded during a capture."""
+        for launch in launches:
+            launch()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")  # so that steps go on meanwhile
+        try:
+            for launch in launches:
+                launch()
+        finally:
+            graph.capture_end()
+        return graph.replay
+
+    def pinned(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+
+    def mark(self) -> Call:
+        """The result waits, without the GIL, for all that has been sent to the card so far."""
+        event: Any = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        event.record()
+        return event.synchronize  # type: ignore[no-any-return]
+
+
+@functools.cache
+def the_card() -> Card:
+    return Card()

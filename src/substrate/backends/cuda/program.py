@@ -1,0 +1,97 @@
+"""A program for the card, and the steps that it prepares."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.backends.contract import PICK, Pick, Span, read_picks
+from substrate.backends.cuda.card import Call, Card
+from substrate.backends.cuda.inputs import InputWriter
+from substrate.backends.cuda.resident import Resident, buffer_bytes
+from substrate.backends.cuda.room import Memories, loading
+from substrate.backends.cuda.weights import Read
+from substrate.compiler.cuda.formats import stride_of
+from substrate.compiler.cuda.launches import Script
+from substrate.compiler.formats import PAGE_ROWS
+from substrate.compiler.plan import Plan
+
+
+def fixed_bytes(plan: Plan) -> int:
+    """All that it takes of the card, but for a decoder's cache."""
+    return plan.weights_bytes + plan.scratch_bytes + sum(buffer_bytes(plan, plan.limits.cache_pages(0)).values())
+
+
+class CudaProgram:
+    page_rows = PAGE_ROWS
+
+    def __init__(
+        self, card: Card, script: Script, open_weights: Callable[[], Read], cache_pages: int, memories: Memories
+    ) -> None:
+        """It takes nothing of the card until it is loaded, and reads its weights again at each load."""
+        self.card, self.plan, self.limits = card, script.plan, script.plan.limits
+        self.width = self.plan.output.width if self.plan.output else 0
+        self.cache_pages = self.limits.cache_pages(cache_pages)
+        self._script, self._open_weights, self._memories = script, open_weights, memories
+        self._writer = InputWriter(self.plan, self.cache_pages)
+        self._resident: Resident | None = None
+
+    def load(self) -> None:
+        with loading(self.card, fixed_bytes(self.plan) + self.limits.decodes * self.cache_pages * self.plan.page_bytes):
+            self._resident = Resident(self.card, self._script, self._open_weights(), self.cache_pages)
+            self._memories.load()
+        self.card.trim()
+
+    def unload(self) -> None:
+        """A step that is being dropped keeps what it uses."""
+        self._resident = None
+        self._memories.unload()
+        self.card.trim()
+
+    def discard(self, page: int) -> None:
+        """The cache is taken whole."""
+
+    def new_memory(self) -> object:
+        return self._memories.take()
+
+    def prepare(self, spans: Sequence[Span]) -> "CudaStep":
+        assert self._resident
+        words = self._writer.write(spans)
+        rows, draws = sum(len(span.tokens) for span in spans), sum(len(span.draws) for span in spans)
+        rung = next(rung for rung in self._script.rungs if rung >= max(rows, draws))
+        return CudaStep(self, self._resident, spans, words, rung, self.plan.output_rows(rows, len(spans), draws))
+
+
+class CudaStep:
+    """Keeps alive all that its kernels may touch."""
+
+    def __init__(
+        self, program: CudaProgram, resident: Resident, spans: Sequence[Span], words: bytearray, rung: int, outputs: int
+    ) -> None:
+        self.busy_ms, self.ended = 0.0, False
+        self._program, self._resident, self._spans, self._words, self._rung = program, resident, spans, words, rung
+        self._adapters = [getattr(span.adapter, "copies", None) for span in spans]
+        self._shape = outputs, stride_of(program.plan.output) if program.plan.output else 0
+        self._result_bytes = outputs * (PICK.size if program.limits.decodes else 4 * self._shape[1])
+        self._results = b""
+
+    def begin(self) -> Call:
+        """Returns what waits for its end."""
+        self._resident.send(self._spans, self._words, self._rung, self._result_bytes)
+        return self._program.card.mark()
+
+    def end(self, busy_ms: float) -> None:
+        self.busy_ms, self.ended = busy_ms, True
+        self._results = self._resident.landing[: self._result_bytes].numpy().tobytes()
+
+    def picks(self) -> list[Pick]:
+        return read_picks(self._results, self._spans, self._program.width)
+
+    def output(self) -> NDArray[np.float32]:
+        """A decoder's logits last only until its next step."""
+        count = self._shape[0] * self._shape[1]
+        rows = self._resident.output[: 4 * count].cpu().numpy() if self._program.limits.decodes else self._results
+        return np.frombuffer(rows, np.float32).reshape(self._shape)[:, : self._program.width].copy()
+
+    def free(self) -> None:
+        """It has no scratch of its own."""

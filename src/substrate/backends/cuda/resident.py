@@ -1,0 +1,98 @@
+"""All that a program has on the card: its weights, its buffers, and a captured graph for each shape of step."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from substrate.backends.contract import PICK, Span
+from substrate.backends.cuda.card import Call, Card
+from substrate.backends.cuda.inputs import most_bytes
+from substrate.backends.cuda.room import allocate
+from substrate.backends.cuda.weights import Read, pack
+from substrate.compiler.cuda.build import functions_of
+from substrate.compiler.cuda.formats import packed_bytes, tensor_bytes
+from substrate.compiler.cuda.launches import Launch, Script
+from substrate.compiler.cuda.operands import Buffer, Constants, Index, Operand, type_of
+from substrate.compiler.plan import Plan
+from substrate.graph.ops import Tensor
+
+_TYPES = {"*u8": torch.uint8, "*i32": torch.int32, "*bf16": torch.bfloat16, "*fp32": torch.float32}
+
+
+def buffer_bytes(plan: Plan, cache_pages: int) -> dict[Buffer, int]:
+    limits = plan.limits
+    dtype, width = limits.features or ("B", 0)
+    return {
+        "step": most_bytes(plan),
+        "cache": cache_pages * plan.page_bytes,
+        "features": limits.max_rows * width * np.dtype(dtype).itemsize,
+        "picks": limits.max_draws * PICK.size,
+    }
+
+
+class Resident:
+    """Steps run one at a time and never pause, so they share its scratch."""
+
+    def __init__(self, card: Card, script: Script, read: Read, cache_pages: int) -> None:
+        self._plan = plan = script.plan
+        self._weights, self._scratch = allocate(card, plan.weights_bytes), allocate(card, plan.scratch_bytes)
+        self._buffers = {name: allocate(card, max(size, 16)) for name, size in buffer_bytes(plan, cache_pages).items()}
+        for item, offset in plan.weights.items():
+            pack(item, read, self._weights[offset : offset + packed_bytes(item)])
+        # A decoder's logits stay on the card.
+        self._results = self._buffers["picks"] if plan.limits.decodes else self.output
+        self.landing = card.pinned(max(len(self._results), 16))
+
+        functions = functions_of(script)
+        self._kernels = {entry: card.compile(functions[entry.name], entry) for entry in script.entries}
+        self._arguments: dict[Operand, object] = {}  # a graph holds only their addresses
+        self._graphs: dict[tuple[int, bool], Call] = {}
+        for rung, launches in script.rungs.items():
+            calls = [(launch, self._bind(launch)) for launch in launches]
+            for adapted in (False, True):
+                self._graphs[rung, adapted] = card.capture([x for each, x in calls if adapted or not each.for_adapters])
+
+    @property
+    def output(self) -> torch.Tensor:
+        return self._bytes_of(self._plan.output) if self._plan.output else self._scratch[:0]
+
+    def send(self, spans: Sequence[Span], words: bytearray, rung: int, result_bytes: int) -> None:
+        """Returns at once. The results are in `landing` when the card has done all this."""
+        self._copy(torch.frombuffer(words, dtype=torch.uint8), "step", 0)
+        row = 0
+        for span in spans:
+            if (given := span.features) is not None:
+                own = np.require(given, requirements="W").reshape(-1).view(np.uint8)
+                self._copy(torch.from_numpy(own), "features", row * given.itemsize * math.prod(given.shape[1:]))
+            row += len(span.tokens)
+        self._graphs[rung, any(span.adapter for span in spans)]()
+        self.landing[:result_bytes].copy_(self._results[:result_bytes], non_blocking=True)
+
+    def _copy(self, source: torch.Tensor, buffer: Buffer, offset: int) -> None:
+        self._buffers[buffer][offset : offset + len(source)].copy_(source, non_blocking=True)
+
+    def _bind(self, launch: Launch) -> Call:
+        for operand in launch.operands:
+            if operand not in self._arguments:
+                self._arguments[operand] = self._argument(operand)
+        return functools.partial(self._kernels[launch.entry][launch.grid], *map(self._arguments.get, launch.operands))
+
+    def _argument(self, operand: Operand) -> object:
+        match operand:
+            case Index(value):
+                return value
+            case Constants(values):
+                return torch.tensor(values, dtype=torch.float32, device=self._weights.device)
+            case str():
+                whole = self._buffers[operand]
+            case Tensor():
+                whole = self._bytes_of(operand)
+            case _:
+                whole = self._weights[self._plan.weights[operand] :][: packed_bytes(operand)]
+        return whole.view(_TYPES[type_of(operand, self._plan.limits)])
+
+    def _bytes_of(self, tensor: Tensor) -> torch.Tensor:
+        return self._scratch[self._plan.scratch[tensor] :][: tensor_bytes(tensor, self._plan.limits)]

@@ -1,0 +1,51 @@
+"""Compiles a script for one kind of card. That takes Triton, and no card."""
+
+import runpy
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from substrate.compiler.cache import cached
+from substrate.compiler.cuda.launches import Entry, Script
+from substrate.compiler.cuda.tiles import stages_for
+from substrate.core.errors import SetupError
+from substrate.core.folders import cache_folder
+from substrate.core.progress import Progress, silent
+
+_KERNELS = Path(__file__).with_name("kernels")
+
+
+def functions_of(script: Script) -> dict[str, Any]:
+    """Triton reads a function's source from a file."""
+    source = script.source
+    return runpy.run_path(str(cached("triton-sources", [source], lambda path: path.write_text(source))))
+
+
+def build_script(script: Script, capability: int, progress: Progress = silent) -> None:
+    """Fills Triton's cache, so that `compile_entry` is quick. Our own entry is only a mark."""
+
+    def build(mark: Path) -> None:
+        functions, entries = functions_of(script), script.entries
+        for index, entry in enumerate(entries):
+            progress("compiling", index / len(entries))
+            compile_entry(functions[entry.name], entry, capability)
+        progress("compiling", 1)
+        mark.touch()
+
+    kernels = [path.read_text() for path in sorted(_KERNELS.glob("*.py"))]
+    cached("triton-marks", [script.source, repr(script.entries), *kernels, f"{triton.__version__} {capability}"], build)
+
+
+def compile_entry(function: Any, entry: Entry, capability: int) -> Any:
+    triton.knobs.cache.dir = str(cache_folder() / "triton")
+    signature = dict(zip(function.arg_names, entry.types, strict=True))
+    source = ASTSource(function, signature, attrs={(index,): [["tt.divisibility", 16]] for index in entry.aligned})
+    options = {"num_warps": entry.warps, "num_stages": stages_for(entry.stage_bytes, capability)}
+    try:
+        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    except (triton.TritonError, RuntimeError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise SetupError(f"Triton {triton.__version__} cannot compile for sm_{capability}: {reason}") from error

@@ -1,0 +1,160 @@
+"""Operations along a tile's rows, and those that gather a row from others. All compute in float32."""
+
+import triton
+import triton.language as tl
+
+from substrate.compiler.cuda.kernels.step import (
+    FIRST_ROW,
+    HAS_FEATURES,
+    IS_LONG,
+    PER_SEQUENCE,
+    RECALLED,
+    SECOND_SEGMENT,
+    length_of,
+    position_of,
+    span_of,
+    token_of,
+)
+
+
+@triton.jit
+def read(x: tl.tensor, STRIDE: tl.constexpr, row: tl.tensor, column: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(x + row * STRIDE + column, inside, 0).to(tl.float32)
+
+
+@triton.jit
+def vector(values: tl.tensor, index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.load(values + index, index < SIZE, 0)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
+def gelu(x: tl.tensor, BY_TANH: tl.constexpr) -> tl.tensor:
+    if BY_TANH:  # noqa: SIM108
+        share = tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x))
+    else:
+        share = 0.5 + 0.5 * tl.erf(x * 0.707106781)
+    return x * share
+
+
+@triton.jit
+def row_sum(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(inside, x, 0), 1)[:, None]
+
+
+@triton.jit
+def rms_norm(x: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(row_sum(x * x, inside) / WIDTH + EPSILON)
+
+
+@triton.jit
+def layer_norm(x: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr) -> tl.tensor:
+    return rms_norm(x - row_sum(x, inside) / WIDTH, inside, WIDTH, EPSILON)
+
+
+@triton.jit
+def normalize(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return x / tl.maximum(tl.sqrt(row_sum(x * x, inside)), 1e-12)
+
+
+@triton.jit
+def angles(
+    step: tl.tensor,
+    frequencies: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    HALF: tl.constexpr,
+    AFTER_MEMORY: tl.constexpr,
+    BY_LENGTH: tl.constexpr,
+) -> tl.tensor:
+    """The cosines, then the sines. A long sequence's frequencies follow the others."""
+    span = span_of(step, row, 1)
+    position, index = position_of(span, row, 1), column % HALF
+    if AFTER_MEMORY:
+        position += tl.load(span + RECALLED)
+    if BY_LENGTH:
+        index = index + HALF * tl.load(span + IS_LONG)
+    turn = position.to(tl.float32) * tl.load(frequencies + index)
+    return tl.where(column < HALF, tl.cos(turn), tl.sin(turn))
+
+
+@triton.jit
+def rotate(x: tl.tensor, turns: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """The tile is one head, and `turns` points at each row's angles."""
+    lane = tl.arange(0, x.shape[1])[None, :]
+    is_turned, is_first = lane < 2 * HALF, lane < HALF
+    partner = tl.where(is_first, lane + HALF, tl.where(is_turned, lane - HALF, lane))
+    other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
+    cos, sin = tl.load(turns + lane % HALF), tl.load(turns + HALF + lane % HALF)
+    return tl.where(is_turned, x * cos + tl.where(is_first, -other, other) * sin, x)
+
+
+@triton.jit
+def table_index(step: tl.tensor, row: tl.tensor, FOLD: tl.constexpr, BY: tl.constexpr) -> tl.tensor:
+    span = span_of(step, row, FOLD)
+    if BY == "token":
+        index = token_of(step, row)
+    elif BY == "position":
+        index = position_of(span, row, FOLD)
+    else:
+        index = (position_of(span, row, FOLD) >= tl.load(span + SECOND_SEGMENT)).to(tl.int32)
+    return index
+
+
+@triton.jit
+def is_overlaid(step: tl.tensor, row: tl.tensor, TOKEN: tl.constexpr) -> tl.tensor:
+    return (token_of(step, row) == TOKEN) & (tl.load(span_of(step, row, 1) + HAS_FEATURES) != 0)
+
+
+@triton.jit
+def window(
+    step: tl.tensor,
+    x: tl.tensor,
+    STRIDE: tl.constexpr,
+    centre: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    FOLD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BEFORE: tl.constexpr,
+) -> tl.tensor:
+    """`FOLD` and `WIDTH` are those of `x`."""
+    span, away = span_of(step, centre, FOLD), column // WIDTH - BEFORE
+    position = position_of(span, centre, FOLD) + away
+    return read(x, STRIDE, centre + away, column % WIDTH, inside & (position >= 0) & (position < length_of(span, FOLD)))
+
+
+@triton.jit
+def pool(
+    step: tl.tensor,
+    x: tl.tensor,
+    STRIDE: tl.constexpr,
+    sequence: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    FOLD: tl.constexpr,
+    MODE: tl.constexpr,
+) -> tl.tensor:
+    span = span_of(step, sequence, PER_SEQUENCE)
+    first, rows = tl.load(span + FIRST_ROW) // FOLD, length_of(span, FOLD)
+    pooled = read(x, STRIDE, first + rows - 1 if MODE == "last" else first, column, inside)
+    if MODE != "first" and MODE != "last":
+        for index in range(1, tl.max(rows)):
+            more = read(x, STRIDE, first + index, column, inside & (index < rows))
+            if MODE == "max":
+                pooled = tl.where(index < rows, tl.maximum(pooled, more, tl.PropagateNan.ALL), pooled)
+            elif MODE == "weighted_mean":
+                pooled += more * (index + 1)
+            else:
+                pooled += more
+    if MODE == "mean":
+        pooled /= rows.to(tl.float32)
+    elif MODE == "mean_sqrt":
+        pooled /= tl.sqrt(rows.to(tl.float32))
+    elif MODE == "weighted_mean":
+        pooled /= (rows * (rows + 1) // 2).to(tl.float32)
+    return pooled

@@ -1,0 +1,183 @@
+"""Chooses a token from one row of logits, without sorting them: the rules of kernels/sample.h, a block at a time.
+
+Threads read what others have written, so every pass that writes ends at a barrier.
+"""
+
+import triton
+import triton.language as tl
+
+from substrate.compiler import formats
+from substrate.compiler.cuda.kernels import step as given
+from substrate.compiler.cuda.kernels.step import draw_of, float_at
+
+MAX_ALTERNATIVES = tl.constexpr(formats.MAX_ALTERNATIVES)
+_LOWEST, _LEAST = tl.constexpr(-3.4e38), tl.constexpr(1.2e-38)  # of float32
+_ONE = tl.constexpr(0x3F800000)  # its bits
+
+
+@triton.jit
+def best_of(
+    x: tl.tensor, end: tl.tensor, last: tl.tensor, last_token: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The best of the values that rank after the `last`, its token, and whether all the values are finite."""
+    peaks, tokens = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    flaws = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, end, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        value = tl.load(x + token, token < end, 0)
+        flaws |= tl.where(tl.abs(value) < float("inf"), 0, 1)
+        wins = (token < end) & (value > peaks) & ((value < last) | ((value == last) & (token > last_token)))
+        peaks, tokens = tl.where(wins, value, peaks), tl.where(wins, token, tokens)
+    peak = tl.max(peaks)
+    return peak, tl.min(tl.where(peaks == peak, tokens, end)), tl.max(flaws) == 0
+
+
+@triton.jit
+def weigh(
+    out: tl.tensor,
+    x: tl.tensor,
+    start: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The sum of e^((x - peak) / temperature) from `start` on. They are written out too, unless `out` is None."""
+    totals = tl.zeros((BLOCK,), tl.float32)
+    for first in range(start // BLOCK * BLOCK, N, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        weights = tl.exp((tl.load(x + token, (token >= start) & (token < N), float("-inf")) - peak) / temperature)
+        totals += weights
+        if out is not None:
+            tl.debug_barrier()  # in a small block, several threads hold one value
+            tl.store(out + token, weights, token < N)
+    tl.debug_barrier()
+    return tl.sum(totals)
+
+
+@triton.jit
+def measure(
+    weights: tl.tensor, floor: tl.tensor, COUNTING: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The sum, or the number, of the weights that reach `floor`."""
+    totals = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, N, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        weight = tl.load(weights + token, token < N, -1)
+        totals += tl.where(weight >= floor, 1.0 if COUNTING else weight, 0)
+    return tl.sum(totals)
+
+
+@triton.jit
+def highest_floor(
+    weights: tl.tensor, wanted: tl.tensor, COUNTING: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """That keeps `wanted` of the weights. Positive floats are ordered as their bits are."""
+    low, high = tl.full((), 0, tl.int32), tl.full((), _ONE, tl.int32)
+    while low < high:
+        middle = low + (high - low + 1) // 2
+        keeps = measure(weights, middle.to(tl.float32, bitcast=True), COUNTING, N, BLOCK) >= wanted
+        low, high = tl.where(keeps, middle, low), tl.where(keeps, high, middle - 1)
+    return low.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def draw_weighted(
+    weights: tl.tensor, draw: tl.tensor, likeliest: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Applies top-k, top-p and min-p in that order, each as a floor on the weights, and draws from what is left."""
+    floor, top_k, top_p = tl.full((), _LEAST, tl.float32), tl.load(draw + given.TOP_K), float_at(draw + given.TOP_P)
+    if (top_k > 0) & (top_k < N):
+        floor = tl.maximum(floor, highest_floor(weights, top_k.to(tl.float32), True, N, BLOCK))
+    if top_p < 1:
+        wanted = top_p * measure(weights, floor, False, N, BLOCK)
+        floor = tl.maximum(floor, highest_floor(weights, wanted, False, N, BLOCK))
+    floor = tl.maximum(floor, float_at(draw + given.MIN_P))
+
+    left = float_at(draw + given.UNIFORM) * measure(weights, floor, False, N, BLOCK)
+    found, first = tl.full((), N, tl.int32), tl.full((), 0, tl.int32)
+    while (found == N) & (first < N):
+        token = first + tl.arange(0, BLOCK)
+        weight = tl.load(weights + token, token < N, 0)
+        kept = tl.where(weight >= floor, weight, 0)
+        part = tl.sum(kept)
+        if left < part:
+            found = tl.min(tl.where((kept > 0) & (tl.cumsum(kept, 0) > left), token, N))
+        left, first = left - part, first + BLOCK
+    return tl.where(found == N, likeliest, found)  # rounding may carry a draw past the end
+
+
+@triton.jit
+def ban(work: tl.tensor, start: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr) -> None:
+    for first in range(start, end, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        tl.store(work + token, _LOWEST, token < end)
+    tl.debug_barrier()
+
+
+@triton.jit
+def shape_logits(
+    work: tl.tensor, logits: tl.tensor, step: tl.tensor, draw: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Writes them as a draw's nudges, bans, mask and bloc leave them."""
+    allowed, nudges = tl.load(draw + given.ALLOWED_AT), tl.load(draw + given.NUDGES)
+    for first in range(0, N, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        bits = tl.load(step + allowed + token // 32, (token < N) & (allowed > 0), -1)
+        value = tl.where(bits >> token % 32 & 1 == 1, tl.load(logits + token, token < N), _LOWEST)
+        tl.store(work + token, value, token < N)
+    tl.debug_barrier()
+    for first in range(0, nudges, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        nudge = step + tl.load(draw + given.NUDGES_AT) + 3 * tl.minimum(index, nudges - 1)
+        token, penalty = tl.load(nudge), tl.where(tl.load(nudge + 1) != 0, float_at(draw + given.REPETITION_PENALTY), 1)
+        bits, value = tl.load(step + allowed + token // 32, allowed > 0, -1), tl.load(logits + token)
+        nudged = tl.where(value > 0, value / penalty, value * penalty) + float_at(nudge + 2)
+        tl.store(work + token, tl.clamp(nudged, _LOWEST, -_LOWEST), (index < nudges) & (bits >> token % 32 & 1 == 1))
+    tl.debug_barrier()
+    for each in range(tl.load(draw + given.BANS)):
+        ends = step + tl.load(draw + given.BANS_AT) + 2 * each
+        ban(work, tl.load(ends), tl.load(ends + 1), BLOCK)
+    bloc = tl.load(draw + given.BLOC)
+    if bloc > 0:
+        rival, _token, _finite = best_of(work, bloc, float("inf"), 0, BLOCK)
+        if weigh(None, work, bloc, rival, 1.0, N, BLOCK) > 1:
+            ban(work, 0, bloc, BLOCK)
+
+
+@triton.jit
+def sample(
+    picks: tl.tensor,
+    work: tl.tensor,
+    logits: tl.tensor,
+    step: tl.tensor,
+    index: tl.tensor,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Log-probabilities are the model's own: they see no penalty, bias or temperature."""
+    draw, pick = draw_of(step, index), picks + index * (2 + 2 * MAX_ALTERNATIVES)
+    peak, likeliest, is_finite = best_of(logits, N, float("inf"), 0, BLOCK)
+    token, alternatives = tl.load(draw + given.GIVEN), tl.load(draw + given.ALTERNATIVES)
+    if is_finite & (token < 0):
+        shaped, shaped_peak, token = logits, peak, likeliest
+        changes = tl.load(draw + given.NUDGES) + tl.load(draw + given.BANS) + tl.load(draw + given.BLOC)
+        if changes + tl.load(draw + given.ALLOWED_AT) > 0:
+            shape_logits(work, logits, step, draw, N, BLOCK)
+            shaped = work
+            shaped_peak, token, _finite = best_of(work, N, float("inf"), 0, BLOCK)
+        temperature = float_at(draw + given.TEMPERATURE)
+        if temperature > 0:
+            weigh(work, shaped, 0, shaped_peak, tl.maximum(temperature, 1e-30), N, BLOCK)
+            token = draw_weighted(work, draw, token, N, BLOCK)
+    tl.store(pick, tl.where(is_finite, token, -1))
+
+    logprob = tl.full((), 0, tl.float32)
+    if is_finite & (alternatives >= 0):
+        log_total = peak + tl.log(weigh(None, logits, 0, peak, 1.0, N, BLOCK))
+        logprob = tl.load(logits + token) - log_total
+        for place in range(tl.minimum(alternatives, N)):
+            tl.store(pick + 2 + place, likeliest)
+            tl.store(pick + 2 + MAX_ALTERNATIVES + place, (peak - log_total).to(tl.int32, bitcast=True))
+            peak, likeliest, _all_finite = best_of(logits, N, peak, likeliest, BLOCK)
+    tl.store(pick + 1, logprob.to(tl.int32, bitcast=True))

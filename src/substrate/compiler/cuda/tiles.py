@@ -1,0 +1,88 @@
+"""How a kernel's output is cut among the card's programs. These sizes are reasoned, and have not been tuned."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from substrate.compiler import lower
+from substrate.compiler.cuda.formats import DEPTH
+from substrate.compiler.fuse import Kernel, grain_of
+from substrate.compiler.limits import Limits
+from substrate.graph import ops
+
+Style = Literal["rows", "product", "experts", "attention", "shrink", "route", "sample"]
+
+FEW_ROWS = 16  # the least that the tensor cores take. A step of no more is bound by memory, and gets narrow tiles.
+_MANY_ROWS = 64
+_ROW_VALUES = 2048  # in the tile of a kernel that has no product
+_STYLES: dict[type[ops.Op], Style] = {
+    lower.Attend: "attention",
+    lower.Shrink: "shrink",
+    ops.Route: "route",
+    lower.Sample: "sample",
+    lower.ExpertMatmul: "experts",
+    lower.Matmul: "product",
+}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Triton's blocks are powers of two, so a tile's `columns` may leave some of its `lanes` empty."""
+
+    style: Style
+    rows: int
+    columns: int
+    lanes: int
+    warps: int = 4
+    stage_bytes: int = 0  # of shared memory, for each turn of its loop whose loads are in flight
+
+
+def ladder(limits: Limits) -> list[int]:
+    """The numbers of rows that steps are captured for. Media never come in few."""
+    rungs = [rows for rows in (FEW_ROWS, *(_MANY_ROWS << shift for shift in range(16))) if rows < limits.max_rows]
+    return [*rungs[limits.needs_features :], limits.max_rows]
+
+
+def tile_of(kernel: Kernel, few_rows: bool) -> Tile:
+    styles = [_STYLES[type(x.op)] for x in kernel.tensors if type(x.op) in _STYLES]
+    style: Style = styles[0] if styles else "rows"
+    rows, width = FEW_ROWS if few_rows else _MANY_ROWS, kernel.width
+    if attend := kernel.attention:
+        size, sharing = attend.layer.head_size, attend.sharing
+        lanes = lanes_for(size)
+        return Tile(style, max(rows // sharing, 1), sharing * size, lanes, 4, 4 * keys_for(lanes) * lanes)
+    if style in ("shrink", "route"):
+        return Tile(style, 1, width, lanes_for(width), 4, 4 * FEW_ROWS * DEPTH)
+    if style == "sample":
+        return Tile(style, 1, width, min(lanes_for(width), 8192), 16 if width > 8192 else 4)
+    grains = {grain_of(x) for x in kernel.tensors} - {1}
+    if len(grains) > 1:
+        raise TypeError(f"no tile holds both {' and '.join(map(str, grains))} columns as one")
+    if style == "rows":
+        lanes = lanes_for(columns := max(grains, default=min(width, _ROW_VALUES)))
+        return Tile(style, min(max(_ROW_VALUES // lanes, 1), FEW_ROWS), columns, lanes, 8 if lanes > 2048 else 4)
+    # A hundred and more processors must all stream weights, so a narrow matrix is cut finely.
+    lanes = lanes_for(columns := max(grains, default=32 if few_rows and width <= 8192 else 64))
+    return Tile(style, rows, columns, lanes, 8 if rows * lanes > 8192 else 4, 2 * DEPTH * (rows + lanes))
+
+
+def tiles_down(kernel: Kernel, tile: Tile, rung: int, limits: Limits) -> int:
+    """Enough for any step of up to `rung` rows and draws. Programs that a step does not need end at once."""
+    first = kernel.tensors[0]
+    rows = min(-(-rung // max(first.fold, 1)) * first.copies, limits.rows_of(first))
+    if tile.style == "experts" and kernel.routes:
+        return min(rows, rows // tile.rows + kernel.routes.inputs[0].width)
+    return {"route": 1, "attention": rows}.get(tile.style, -(-rows // tile.rows))
+
+
+def stages_for(stage_bytes: int, capability: int) -> int:
+    shared_bytes = {80: 160, 90: 220, 100: 220}.get(capability, 96) * 1024
+    return min(max(shared_bytes // stage_bytes, 1), 4) if stage_bytes else 1
+
+
+def lanes_for(count: int) -> int:
+    return max(1 << (count - 1).bit_length(), 16)
+
+
+def keys_for(lanes: int) -> int:
+    """Positions between two corrections of the running softmax."""
+    return min(8192 // lanes, 64)
