@@ -23,7 +23,6 @@ import ml_dtypes
 import numpy as np
 import psutil
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer
 
 from benchmarks import servers
 from benchmarks.generation import measure
@@ -34,21 +33,8 @@ from substrate.compiler.plan import packed_bytes
 from substrate.models.architectures import build_network
 from substrate.models.checkpoint import INDEX, Checkpoint
 from substrate.node.blueprints.sources import Source
-from tests.support.checkpoints import byte_tokenizer
+from tests.support.shapes import LLAMAS, write_all_but_weights
 
-CONFIG = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131_072,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500_000.0,
-    "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 8192},
-}
 SHARD_BYTES = 2**30
 BUFFER_BYTES = 2**31  # far more than any processor's cache
 STREAMS = (1, 2, 4, 6, 8)  # as in bandwidth.c
@@ -56,9 +42,7 @@ PROMPT_WORDS, ANSWER_TOKENS = 3, 24
 
 
 def write_checkpoint(folder):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    write_tokenizer(folder / "tokenizer.json")
+    write_all_but_weights(folder, LLAMAS["8B"])
     shards, filled = [], SHARD_BYTES
     for weight in build_network(Checkpoint.open(str(folder))).weights:
         if filled >= SHARD_BYTES:
@@ -79,15 +63,6 @@ def write_checkpoint(folder):
         save_file({weight.name: values(weight.shape) for weight in weights}, folder / name)
         homes |= {weight.name: name for weight in weights}
     (folder / INDEX).write_text(json.dumps({"weight_map": homes}))
-
-
-def write_tokenizer(path):
-    """Every token has a text, so that each is streamed as it is made."""
-    tokenizer = json.loads(byte_tokenizer().to_str())
-    vocabulary = tokenizer["model"]["vocab"]
-    vocabulary |= {added["content"]: added["id"] for added in tokenizer["added_tokens"]}
-    vocabulary |= {f"w{token}": token for token in range(len(vocabulary), CONFIG["vocab_size"])}
-    Tokenizer.from_str(json.dumps(tokenizer)).save(str(path))
 
 
 class Watch(threading.Thread):

@@ -6,7 +6,7 @@ import pytest
 
 from substrate.backends.contract import Draw, Span
 from substrate.backends.cpu.device import CpuDevice
-from tests.support.programs import GREEDY, load_program, logits_of, random_tokens, scored_span
+from tests.support.programs import GREEDY, OUT_OF_RANGE, load_program, logits_of, random_tokens, scored_span
 
 TOKENS = random_tokens(280)
 
@@ -52,30 +52,7 @@ async def test_a_step_paused_again_and_again_for_others_gives_the_same_bits(tiny
             np.testing.assert_array_equal(step.output(), expected[255:])
 
 
-@pytest.mark.parametrize(
-    "spans",
-    [
-        [Span([], 0, [0])],
-        [Span([0], 2048, [0] * 129)],
-        [Span([264], 0, [0])],
-        [Span([-1], 0, [0])],
-        [Span([0], -1, [0])],
-        [Span([0], 16, [0])],
-        [Span([0], 0, [128])],
-        [Span([0], 0, [-1])],
-        [Span([0], 0, [])],
-        [Span([0], 20, []), Span([0], 0, [0, 1])],
-        [Span([0] * 257, 0, range(17))],
-        [Span([0], 0, [0], [Draw(0, GREEDY)] * 65)],
-        [Span([0], 0, [0], [Draw(1, GREEDY)])],
-        [Span([0], 0, [0], [Draw(0, GREEDY, given=264)])],
-        [Span([0], 0, [0], [Draw(0, GREEDY, alternatives=21)])],
-        [Span([0], 0, [0], [Draw(0, GREEDY, nudges=[(264, False, 1)])])],
-        [Span([0], 0, [0], [Draw(0, GREEDY, banned=[range(200, 265)])])],
-        [Span([0], 0, [0], [Draw(0, GREEDY, bloc=264)])],
-        [Span([0], 0, [0], features=np.zeros((1, 96), np.float32))],
-    ],
-)
+@pytest.mark.parametrize("spans", OUT_OF_RANGE)
 def test_the_program_itself_refuses_any_index_out_of_range(tiny, spans):
     with pytest.raises(ValueError, match="out of range"):
         load_program(tiny).prepare(spans)

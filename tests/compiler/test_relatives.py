@@ -18,7 +18,16 @@ from substrate.compiler.plan import packed_bytes
 from substrate.core.errors import SetupError
 from tests.support.adapters import load_adapter, make_adapter
 from tests.support.architectures import SETTINGS, SHORT_LENGTH, save_model, their_logits, their_model
-from tests.support.programs import GREEDY, load_program, logits_of, output_of, random_tokens, scored_span
+from tests.support.programs import (
+    GREEDY,
+    load_program,
+    logits_of,
+    output_of,
+    random_tokens,
+    scored_span,
+    typical_error,
+    visible,
+)
 
 TOKENS = random_tokens(300)
 TOLERANCE = {"bf16": 0.004, "int8": 0.12, "int4": 0.7}
@@ -30,20 +39,6 @@ PAGES = 256
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return {model_type: save_model(tmp_path_factory.mktemp(model_type), model_type) for model_type in SETTINGS}
-
-
-def typical_error(actual, expected):
-    """Nine rows in ten have less. Rounding gives the odd row another expert."""
-    return np.quantile(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1), 0.9)
-
-
-def visible(program, pages, position):
-    """Without those that have left their windows."""
-    windows = program.limits.windows
-    return [
-        -1 if 0 < windows[place % len(windows)] <= position - place // len(windows) * 16 - 15 else page
-        for place, page in enumerate(pages)
-    ]
 
 
 async def logits(device, program, tokens, chunk=64, pages=range(PAGES), adapter=None):

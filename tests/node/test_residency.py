@@ -3,6 +3,7 @@
 import asyncio
 import mmap
 
+import hypothesis
 import numpy as np
 import psutil
 import pytest
@@ -149,3 +150,18 @@ def test_caches_share_what_the_weights_leave(shapes, spare):
     assert used <= spare
     if all(pages[each] < each.footprint.most_pages for each in models):
         assert used == pytest.approx(spare, abs=1000)
+
+
+@hypothesis.given(
+    st.lists(st.tuples(st.integers(1, 400), st.integers(1, 4)), min_size=1, max_size=5), st.integers(0, 3000)
+)
+def test_rigid_caches_are_sized_so_that_every_pinned_model_still_fits(sizes, spare):
+    footprints = [Footprint(0, fixed, page, 2, 2, 500, is_rigid=True) for fixed, page in sizes]
+    room = Room(SERVER_BYTES + spare + sum(x.fixed_bytes + 2 * x.page_bytes for x in footprints))
+    models = [Served(str(i), Listing("", pinned=True), footprint=x) for i, x in enumerate(footprints)]
+    room.known.update(models)
+    for each in models:
+        each.footprint = room.settle(each, None)
+    assert room.fits(models)
+    assert models[0].footprint.most_pages == min(2 + spare // sizes[0][1] // 2, 500)
+    assert room.share(models) == {each: each.footprint.least_pages for each in models}

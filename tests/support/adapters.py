@@ -5,8 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from substrate.backends.cpu.adapter import CpuAdapter
 from substrate.node.blueprints.sources import Source
+from substrate.node.means import Means
 
 
 def make_adapter(folder, base, seed=0, rank=4, strength=0.5, edit=None, **config):
@@ -26,6 +26,8 @@ def make_adapter(folder, base, seed=0, rank=4, strength=0.5, edit=None, **config
     return folder
 
 
-def load_adapter(folder, base, weights="int8"):
+def load_adapter(folder, base, weights="int8", capability=0):
     sites = Source(str(base), weights).read().sites
-    return CpuAdapter(Source(str(folder), base_sites=sites).read().build().files)
+    files = Source(str(folder), base_sites=sites, capability=capability).read().build().files
+    (adapter := Means(None, 1, 0, capability=capability).open_adapter(files)).load()
+    return adapter

@@ -70,7 +70,7 @@ def make_checkpoint(folder, seed=0, edit=None, **changes):
     return folder
 
 
-def make_reciter(folder):
+def make_reciter(folder, **changes):
     """Its layers add nothing, so each token alone decides the next: it says RECITAL, and ends its turn."""
 
     def edit(tensors):
@@ -80,7 +80,7 @@ def make_reciter(folder):
         chain = [*b">", *RECITAL.encode(), END_OF_TURN]
         tensors["lm_head.weight"][chain[1:]] = 5 * tensors["model.embed_tokens.weight"][chain[:-1]]
 
-    return make_checkpoint(folder, edit=edit)
+    return make_checkpoint(folder, edit=edit, **changes)
 
 
 def byte_tokenizer():

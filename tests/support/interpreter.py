@@ -16,6 +16,7 @@ from substrate.backends.cuda.resident import Resident
 _BUILDER = interpreter.InterpreterBuilder
 _DOT, _CAST = _BUILDER.create_dot, _BUILDER.cast_impl
 _LOAD, _STORE, _SEND = _BUILDER.create_masked_load, _BUILDER.create_masked_store, Resident.send
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)  # it computes checks that only `debug` looks at
 _reachable = {"spans": [], "ends": None}
 
 
@@ -90,6 +91,7 @@ def _interpreting():
         mock.patch.multiple(
             _BUILDER, create_dot=_dot, cast_impl=_cast, create_masked_load=_load, create_masked_store=_store
         ),
+        mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
         np.errstate(all="ignore"),
         contextlib.ExitStack() as stack,
     ):

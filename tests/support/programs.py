@@ -13,11 +13,41 @@ from substrate.models.tensors import Tensors
 from substrate.node.blueprints.sources import Source
 
 GREEDY = Sampling(temperature=0)
+# For the tiny Llama, with 128 pages.
+OUT_OF_RANGE = [
+    [Span([], 0, [0])],
+    [Span([0], 2048, [0] * 129)],
+    [Span([264], 0, [0])],
+    [Span([-1], 0, [0])],
+    [Span([0], -1, [0])],
+    [Span([0], 16, [0])],
+    [Span([0], 0, [128])],
+    [Span([0], 0, [-1])],
+    [Span([0], 0, [])],
+    [Span([0], 20, []), Span([0], 0, [0, 1])],
+    [Span([0] * 257, 0, range(17))],
+    [Span([0], 0, [0], [Draw(0, GREEDY)] * 65)],
+    [Span([0], 0, [0], [Draw(1, GREEDY)])],
+    [Span([0], 0, [0], [Draw(0, GREEDY, given=264)])],
+    [Span([0], 0, [0], [Draw(0, GREEDY, alternatives=21)])],
+    [Span([0], 0, [0], [Draw(0, GREEDY, nudges=[(264, False, 1)])])],
+    [Span([0], 0, [0], [Draw(0, GREEDY, banned=[range(200, 265)])])],
+    [Span([0], 0, [0], [Draw(0, GREEDY, bloc=264)])],
+    [Span([0], 0, [0], features=np.zeros((1, 96), np.float32))],
+]
 
 
 def load_program(source, weights="int8", instruction_set=None, pages=128, index=0):
+    if instruction_set == "cuda":
+        return load_on_the_card(source, weights, pages, index)
     blueprint = Source(str(source), weights).read()
     return CpuProgram(compile_program(blueprint.plans[index], tensors_of(blueprint), instruction_set), pages)
+
+
+def load_on_the_card(source, weights="bf16", pages=128, index=0):
+    blueprint = Source(str(source), weights, capability=90).read()
+    (program := blueprint.programs(blueprint.find_version(), pages)[index]).load()
+    return program
 
 
 def load_model(source):
@@ -68,3 +98,17 @@ def relative_error(actual, expected):
 def log_softmax(logits):
     shifted = logits - logits.max(axis=-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def typical_error(actual, expected):
+    """Nine rows in ten have less. Rounding gives the odd row another expert."""
+    return np.quantile(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1), 0.9)
+
+
+def visible(program, pages, position):
+    """Without those that have left their windows."""
+    windows = program.limits.windows
+    return [
+        -1 if 0 < windows[place % len(windows)] <= position - place // len(windows) * 16 - 15 else page
+        for place, page in enumerate(pages)
+    ]

@@ -153,12 +153,12 @@ class Inside:
 
 
 @contextlib.asynccontextmanager
-async def serving_here(pages=None, image_hosts=(), weights="int8", memory=2**40, **sources):
+async def serving_here(pages=None, image_hosts=(), weights="int8", memory=2**40, means=None, **sources):
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         listings = {name: x if isinstance(x, Listing) else Listing(str(x)) for name, x in sources.items()}
         settings = settle([], Options(data_dir=folder, node="test", image_host=list(image_hosts)), None)
-        means = Means(device := GatedDevice(), 2, memory, weights)
+        means = means or Means(GatedDevice(), 2, memory, weights)
         gate = await stack.enter_async_context(assemble(replace(settings, models=listings), means, KEY))
         node = gate.node
         await stack.enter_async_context(node.running())
@@ -173,7 +173,7 @@ async def serving_here(pages=None, image_hosts=(), weights="int8", memory=2**40,
         await stack.enter_async_context(serving_http(make_app(gate), listener, shutdown_s=0.1))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         http = await stack.enter_async_context(httpx.AsyncClient(base_url=url, headers=AUTHORIZED, timeout=120))
-        yield Inside(gate, device, http, f"127.0.0.1:{grpc_port}")
+        yield Inside(gate, means.device, http, f"127.0.0.1:{grpc_port}")
 
 
 def until(find):

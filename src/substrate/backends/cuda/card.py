@@ -6,6 +6,7 @@ Steps run on the default stream, from the event loop. A load runs in a thread, o
 import contextlib
 import functools
 import subprocess
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ class Card:
         if not torch.cuda.is_available():
             needed = f"PyTorch needs a driver for CUDA {torch.version.cuda}"
             raise SetupError(f"no NVIDIA GPU answers; {needed}, and `nvidia-smi` shows whether there is one")
+        self._capturing = threading.Lock()  # freeing memory waits for the whole card, which would spoil a capture
         major, minor = torch.cuda.get_device_capability()
         self.name, self.capability = torch.cuda.get_device_name(), 10 * major + minor
         if self.capability < _LEAST_CAPABILITY:
@@ -52,7 +54,8 @@ class Card:
 
     def trim(self) -> None:
         """PyTorch keeps freed memory for the stream that had it, until it is asked."""
-        torch.cuda.empty_cache()
+        with self._capturing:
+            torch.cuda.empty_cache()
 
     def compile(self, function: Any, entry: Entry) -> Any:
         """`result[grid](*arguments)` launches it."""
@@ -63,12 +66,13 @@ class Card:
         for launch in launches:
             launch()
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="thread_local")  # so that steps go on meanwhile
-        try:
-            for launch in launches:
-                launch()
-        finally:
-            graph.capture_end()
+        with self._capturing:
+            graph.capture_begin(capture_error_mode="thread_local")  # so that steps go on meanwhile
+            try:
+                for launch in launches:
+                    launch()
+            finally:
+                graph.capture_end()
         return graph.replay
 
     def pinned(self, size: int) -> torch.Tensor:

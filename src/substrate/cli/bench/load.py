@@ -73,7 +73,7 @@ async def closed_loop(workload: Workload, streams: int, requests: int) -> tuple[
 
     async def caller() -> None:
         for _ in turns:
-            samples.append(await _stream_one(session, workload))
+            samples.append(await stream_one(session, workload))
 
     async with open_session(workload) as session:
         started = time.perf_counter()
@@ -81,7 +81,7 @@ async def closed_loop(workload: Workload, streams: int, requests: int) -> tuple[
         return samples, time.perf_counter() - started
 
 
-async def _stream_one(session: aiohttp.ClientSession, workload: Workload) -> Sample:
+async def stream_one(session: aiohttp.ClientSession, workload: Workload) -> Sample:
     body = workload.body() | {"stream": True, "stream_options": {"include_usage": True}}
     started, first_token_s, usage = time.perf_counter(), 0.0, None
     try:

@@ -10,7 +10,7 @@ from triton.compiler import ASTSource
 
 from substrate.compiler.cache import cached
 from substrate.compiler.cuda.launches import Entry, Script
-from substrate.compiler.cuda.tiles import stages_for
+from substrate.compiler.cuda.tiles import shared_bytes
 from substrate.core.errors import SetupError
 from substrate.core.folders import cache_folder
 from substrate.core.progress import Progress, silent
@@ -40,12 +40,17 @@ def build_script(script: Script, capability: int, progress: Progress = silent) -
 
 
 def compile_entry(function: Any, entry: Entry, capability: int) -> Any:
+    """With as many of its stages as shared memory holds."""
     triton.knobs.cache.dir = str(cache_folder() / "triton")
     signature = dict(zip(function.arg_names, entry.types, strict=True))
     source = ASTSource(function, signature, attrs={(index,): [["tt.divisibility", 16]] for index in entry.aligned})
-    options = {"num_warps": entry.warps, "num_stages": stages_for(entry.stage_bytes, capability)}
+    target, room = GPUTarget("cuda", capability, 32), shared_bytes(capability)
     try:
-        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        for stages in range(max(min(entry.stages, room // entry.stage_bytes), 1), 0, -1):
+            kernel = triton.compile(source, target, {"num_warps": entry.warps, "num_stages": stages})
+            if kernel.metadata.shared <= room:
+                return kernel
     except (triton.TritonError, RuntimeError) as error:
         reason = str(error).strip().splitlines()[-1]
         raise SetupError(f"Triton {triton.__version__} cannot compile for sm_{capability}: {reason}") from error
+    raise SetupError(f"this model's heads need more shared memory than the {room // 1024} KiB of sm_{capability}")

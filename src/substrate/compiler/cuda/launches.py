@@ -22,6 +22,7 @@ class Entry:
     types: tuple[str, ...]
     aligned: tuple[int, ...]  # the arguments that are multiples of 16
     warps: int
+    stages: int
     stage_bytes: int
 
 
@@ -71,7 +72,7 @@ class Script:
         name = self._function("launch", list(names.values()), lines)
         types = tuple(type_of(operand, self.plan.limits) for operand in names)
         aligned = tuple(i for i, x in enumerate(names) if isinstance(x, Place) or not isinstance(x, Index))
-        entry = Entry(name, types, aligned, tile.warps, max(each.stage_bytes for each in tiles.values()))
+        entry = Entry(name, types, aligned, tile.warps, tile.stages, max(each.stage_bytes for each in tiles.values()))
         grid = tiles_down(kernel, tile, rung, self.plan.limits), ends[-1], 1
         return Launch(entry, tuple(names), grid, kernel.for_adapters)
 

@@ -33,7 +33,8 @@ class Tile:
     columns: int
     lanes: int
     warps: int = 4
-    stage_bytes: int = 0  # of shared memory, for each turn of its loop whose loads are in flight
+    stages: int = 1  # turns of its loop whose loads it would have in flight
+    stage_bytes: int = 1  # of shared memory, for each of those
 
 
 def ladder(limits: Limits) -> list[int]:
@@ -49,9 +50,9 @@ def tile_of(kernel: Kernel, few_rows: bool) -> Tile:
     if attend := kernel.attention:
         size, sharing = attend.layer.head_size, attend.sharing
         lanes = lanes_for(size)
-        return Tile(style, max(rows // sharing, 1), sharing * size, lanes, 4, 4 * keys_for(lanes) * lanes)
+        return Tile(style, max(rows // sharing, 1), sharing * size, lanes, 4, 3, 4 * keys_for(lanes) * lanes)
     if style in ("shrink", "route"):
-        return Tile(style, 1, width, lanes_for(width), 4, 4 * FEW_ROWS * DEPTH)
+        return Tile(style, 1, width, lanes_for(width), 4, 3, 4 * FEW_ROWS * DEPTH)
     if style == "sample":
         return Tile(style, 1, width, min(lanes_for(width), 8192), 16 if width > 8192 else 4)
     grains = {grain_of(x) for x in kernel.tensors} - {1}
@@ -62,7 +63,9 @@ def tile_of(kernel: Kernel, few_rows: bool) -> Tile:
         return Tile(style, min(max(_ROW_VALUES // lanes, 1), FEW_ROWS), columns, lanes, 8 if lanes > 2048 else 4)
     # A hundred and more processors must all stream weights, so a narrow matrix is cut finely.
     lanes = lanes_for(columns := max(grains, default=32 if few_rows and width <= 8192 else 64))
-    return Tile(style, rows, columns, lanes, 8 if rows * lanes > 8192 else 4, 2 * DEPTH * (rows + lanes))
+    depth = max(x.inputs[0].width for x in kernel.tensors if type(x.op) in _STYLES)
+    stages = min(-(-depth // DEPTH), 8 if few_rows else 4)
+    return Tile(style, rows, columns, lanes, 8 if rows * lanes >= 8192 else 4, stages, 2 * DEPTH * (rows + lanes))
 
 
 def tiles_down(kernel: Kernel, tile: Tile, rung: int, limits: Limits) -> int:
@@ -74,9 +77,9 @@ def tiles_down(kernel: Kernel, tile: Tile, rung: int, limits: Limits) -> int:
     return {"route": 1, "attention": rows}.get(tile.style, -(-rows // tile.rows))
 
 
-def stages_for(stage_bytes: int, capability: int) -> int:
-    shared_bytes = {80: 160, 90: 220, 100: 220}.get(capability, 96) * 1024
-    return min(max(shared_bytes // stage_bytes, 1), 4) if stage_bytes else 1
+def shared_bytes(capability: int) -> int:
+    """The most that one program may have."""
+    return {80: 163, 87: 163, 90: 227, 100: 227}.get(capability, 99) * 1024
 
 
 def lanes_for(count: int) -> int:

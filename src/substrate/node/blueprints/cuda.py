@@ -1,7 +1,7 @@
 """From a checkpoint to a model that is compiled for the card. Only this blueprint imports PyTorch and Triton."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -48,12 +48,12 @@ class CudaBlueprint(NetworkBlueprint):
         return Built(version, {})
 
     def load(self, built: Built, cache_pages: int) -> Model:
+        return self.read_task()(built.version, *self.programs(built.version, cache_pages))
+
+    def programs(self, version: str, cache_pages: int) -> list[CudaProgram]:
         count = _SPARE_MEMORIES + 2 * cache_pages * PAGE_ROWS // self.plans[0].limits.context
-        own, programs = card.the_card(), []
-        memories = Memories(own, count, self._memory_bytes)
-        for script in self.scripts:
-            programs.append(CudaProgram(own, script, lambda: self.open_weights(built.version), cache_pages, memories))
-        return self.read_task()(built.version, *programs)
+        memories = Memories(own := card.the_card(), count, self._memory_bytes)
+        return [CudaProgram(own, x, partial(self.open_weights, version), cache_pages, memories) for x in self.scripts]
 
     def open_weights(self, version: str) -> Read:
         """There is no packed file: the card rounds them at each load."""

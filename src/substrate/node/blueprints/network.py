@@ -21,7 +21,6 @@ from substrate.tasks.generate.model import LanguageModel
 from substrate.tasks.generate.prompts import PromptReader
 from substrate.tasks.see.model import SightReader, VisionLanguageModel
 from substrate.tasks.transcribe.grammar import Grammar
-from substrate.tasks.transcribe.model import SpeechModel
 
 _LEAST_CACHE_TOKENS = 512
 _FAIR_CACHE_TOKENS = 4096
@@ -81,5 +80,7 @@ class NetworkBlueprint(Blueprint):
             case "act":
                 return partial(Policy, ObservationReader(checkpoint))
             case "transcribe":
+                from substrate.tasks.transcribe.model import SpeechModel  # only speech needs PyAV
+
                 return partial(SpeechModel, Grammar(checkpoint, limits.tokens))
         raise TypeError(f"no compiled model can {self.kind}")

@@ -1,0 +1,21 @@
+"""These tests use a GPU where there is one, and Triton's interpreter elsewhere."""
+
+import contextlib
+
+import pytest
+import torch
+
+from substrate.backends.cuda.device import CudaDevice
+from tests.support.interpreter import interpreted_card
+
+
+@pytest.fixture
+def card():
+    with contextlib.nullcontext() if torch.cuda.is_available() else interpreted_card():
+        yield
+
+
+@pytest.fixture
+def device(card):
+    with contextlib.closing(CudaDevice()) as device:
+        yield device
