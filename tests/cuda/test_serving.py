@@ -47,7 +47,7 @@ async def test_it_serves_and_outlives_loads_that_fail(tmp_path, card, monkeypatc
         assert server.node.catalog.served["chat"].model.version == Source(str(folder)).read().find_version()
 
         (huge := make_checkpoint(tmp_path / "huge") / "config.json").write_text(
-            huge.read_text().replace("264", "9999999")
+            huge.read_text().replace("264", "999999").replace("96", "960")
         )
         assert "GiB of memory, and there is 1.00 GiB" in (await add("huge", huge.parent)).text
         monkeypatch.setattr(resident, "allocate", no_room)
