@@ -7,7 +7,7 @@ NODE_CLIENT := .venv/node/installed
 GRPCURL := $(BIN)/grpcurl
 HELM := $(BIN)/helm
 NATS := /usr/sbin/nats-server
-TEST_TOOLS := $(SPEECH) $(NATS) /usr/sbin/mosquitto /usr/bin/chromium /usr/bin/promtool
+TEST_TOOLS := $(SPEECH) $(NATS) /usr/sbin/mosquitto /usr/bin/chromium /usr/bin/promtool /usr/bin/qemu-aarch64
 SYSTEM_TOOLS := /usr/sbin/bird /bin/ip /usr/bin/strace /usr/bin/systemd-analyze
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -48,6 +48,7 @@ $(NATS): SERVICE := nats-server
 /usr/bin/chromium: PACKAGE := chromium
 /usr/bin/promtool: PACKAGE := prometheus
 /usr/bin/promtool: SERVICE := prometheus
+/usr/bin/qemu-aarch64: PACKAGE := qemu-user
 /usr/sbin/bird: PACKAGE := bird2
 /usr/sbin/bird: SERVICE := bird
 /bin/ip: PACKAGE := iproute2

@@ -9,28 +9,44 @@ import tempfile
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from substrate.compiler.cache import cached
 from substrate.core.errors import SetupError
 from substrate.core.folders import cache_folder
 from substrate.core.progress import Progress, silent
 
-_KERNELS = Path(__file__).with_name("kernels")
+KERNELS = Path(__file__).with_name("kernels")
 
-# Best first: each header in kernels/, and what it needs as /proc/cpuinfo names it. The C compiler drops the "_".
+
+class InstructionSet(NamedTuple):
+    machine: str | None  # as uname names it
+    features: tuple[str, ...]  # as /proc/cpuinfo names them
+    flags: tuple[str, ...]
+
+
+def _x86(*features: str) -> InstructionSet:
+    flags = (feature.replace("512_", "512").replace("_", "-") for feature in features)
+    return InstructionSet("x86_64", features, tuple(f"-m{flag}" for flag in flags))
+
+
+_AVX512 = "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni", "fma"
+# Best first. Each has its header in kernels/.
 INSTRUCTION_SETS = {
-    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni", "fma"),
-    "avx2": ("avx2", "fma", "f16c"),
-    "portable": (),
+    "amx": _x86(*_AVX512, "amx_tile", "amx_int8"),
+    "avx512": _x86(*_AVX512),
+    "avx2": _x86("avx2", "fma", "f16c"),
+    "neon": InstructionSet("aarch64", ("asimddp",), ("-mcpu=generic+dotprod",)),
+    "portable": InstructionSet(None, (), ()),
 }
 
 # No contraction and no fast-math: the order of every sum is the one written, so results repeat bit for bit.
-_FLAGS = ["-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+FLAGS = ["-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
 
 
 def usable_instruction_sets() -> list[str]:
     features = set(Path("/proc/cpuinfo").read_text().split())
-    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
+    return [name for name, each in INSTRUCTION_SETS.items() if features.issuperset(each.features)]
 
 
 def best_instruction_set() -> str:
@@ -38,15 +54,27 @@ def best_instruction_set() -> str:
 
 
 def build_library(source: str, instruction_set: str = "portable", progress: Progress = silent) -> Path:
-    compiler, identity = _compiler()
-    flags = [*_FLAGS, *(f"-m{feature.replace('_', '')}" for feature in INSTRUCTION_SETS[instruction_set])]
+    target, machine = INSTRUCTION_SETS[instruction_set], os.uname().machine
+    if target.machine not in (None, machine):
+        raise SetupError(f"{instruction_set} is for {target.machine}, and this machine is {machine}; compile it on one")
+    (compiler, identity), flags = _compiler(), [*FLAGS, *target.flags]
 
     def build(library: Path) -> None:
         progress("compiling", 0)
         # Built aside: a compiler that outlives a killed server must not write into the next one's entry.
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "program.c").write_text(source)
-            command = [*compiler, *flags, f"-I{_KERNELS}", "program.c", "-o", "program.so", "-lm", "-lpthread"]
+            command = [
+                *compiler,
+                *flags,
+                "-shared",
+                f"-I{KERNELS}",
+                "program.c",
+                "-o",
+                "program.so",
+                "-lm",
+                "-lpthread",
+            ]
             zig_caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_folder().absolute() / "zig"), "ZIG_LOCAL_CACHE_DIR": folder}
             result = subprocess.run(command, cwd=folder, env=os.environ | zig_caches, capture_output=True, text=True)
             if result.returncode:
@@ -55,11 +83,11 @@ def build_library(source: str, instruction_set: str = "portable", progress: Prog
             shutil.copyfile(Path(folder, "program.so"), library)
         progress("compiling", 1)
 
-    return cached("programs", [source, *kernel_headers(), *flags, identity, os.uname().machine], build)
+    return cached("programs", [source, *kernel_headers(), *flags, identity, machine], build)
 
 
 def kernel_headers() -> list[str]:
-    return [header.read_text() for header in sorted(_KERNELS.glob("*.h"))]
+    return [header.read_text() for header in sorted(KERNELS.glob("*.h"))]
 
 
 def _compiler() -> tuple[list[str], str]:

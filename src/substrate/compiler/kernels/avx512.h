@@ -22,21 +22,21 @@ INLINE void round_group(Group *out, const vec v[2]) {
     out->start = -WEIGHT_ZERO * _mm512_reduce_add_epi32(_mm512_add_epi32(low, high));
 }
 
+/* Inputs 4k to 4k + 3 of each of a block's outputs, as bytes. */
+INLINE __m512i load_weights(const uint8_t *codes, int bits, int k) {
+    if (bits == 8) return _mm512_loadu_si512(codes + 64 * k);
+    const uvec both = (uvec)_mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)codes + k));
+    const uvec places = both >> (uvec)((LANE_INDEX >= 8) & 4) & 0x0f0f0f0f;
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)INT4_LEVELS)), (__m512i)places);
+}
+
 enum { KERNEL_ROWS = 8 }; /* two `dpbusd` start in each cycle, and each takes four */
 
 INLINE void dot_block(vec out[][1], const uint8_t *codes, int bits, const Group *x, int stride, int rows) {
     __m512i sums[KERNEL_ROWS];
     UNROLL for (int r = 0; r < rows; r++) sums[r] = _mm512_set1_epi32(x[r * stride].start);
     UNROLL for (int k = 0; k < GROUP / 4; k++) {
-        __m512i w;
-        if (bits == 8) {
-            w = _mm512_loadu_si512(codes + 64 * k);
-        } else {
-            const uvec both = (uvec)_mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)codes + k));
-            const uvec places = both >> (uvec)((LANE_INDEX >= 8) & 4) & 0x0f0f0f0f;
-            w = _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)INT4_LEVELS)),
-                                    (__m512i)places);
-        }
+        const __m512i w = load_weights(codes, bits, k);
         UNROLL for (int r = 0; r < rows; r++) {
             int32_t four;
             memcpy(&four, x[r * stride].codes + 4 * k, sizeof four);

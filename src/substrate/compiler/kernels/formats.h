@@ -54,6 +54,16 @@ INLINE uint64_t block_offset(Matrix m, int panel, int group) {
     return (index % STRIPES * stripe + index / STRIPES) * block_bytes(m.bits);
 }
 
+INLINE const uint32_t *scales_of(const void *block, int bits) {
+    return bits == 8 ? ((const Int8Block *)block)->scales : ((const Int4Block *)block)->scales;
+}
+
+/* By its place in the order of use, which may be past the matrix's end. */
+INLINE void prefetch_block(Matrix m, int index) {
+    const uintptr_t block = (uintptr_t)m.blocks + block_offset(m, 0, index);
+    UNROLL for (int i = 0; i < block_bytes(m.bits); i += CACHE_LINE) __builtin_prefetch((const void *)(block + i));
+}
+
 /* 32 activations of one row, rotated and rounded. */
 typedef struct {
     int8_t codes[GROUP];

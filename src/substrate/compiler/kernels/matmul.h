@@ -8,7 +8,7 @@ typedef vec Sums[KERNEL_ROWS][PANEL_VECTORS];
 INLINE void add_integer_block(Sums sums, const uint8_t *block, int bits, const Group *x, int groups, int rows) {
     vec dots[KERNEL_ROWS][PANEL_VECTORS], scales[PANEL_VECTORS];
     dot_block(dots, block, bits, x, groups, rows);
-    widen_bf16(scales, bits == 8 ? ((const Int8Block *)block)->scales : ((const Int4Block *)block)->scales);
+    widen_bf16(scales, scales_of(block, bits));
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int j = 0; j < PANEL_VECTORS; j++)
             sums[r][j] = multiply_add(dots[r][j], scales[j] * x[r * groups].scale, sums[r][j]);
@@ -39,6 +39,11 @@ INLINE void multiply_panel(float *out, int stride, Matrix m, int panel, const vo
 
 /* out[t.rows][stride] = x · mᵀ, where x holds Groups for 4 or 8 bits and floats for 16. */
 INLINE void matmul(float *out, int stride, Matrix m, const void *x, Tile t) {
+#ifdef BAND_ROWS
+    const int banded = has_bands && m.bits != 16 ? t.rows / BAND_ROWS * BAND_ROWS : 0;
+    if (banded) multiply_bands(out, stride, m, x, (Tile){t.row, banded, t.column, t.columns});
+    out += banded * stride, t.row += banded, t.rows -= banded;
+#endif
     for (int c = 0; c < t.columns; c += PANEL)
         for (int r = 0, rows; r < t.rows; r += rows) {
             const int panel = (t.column + c) / PANEL;
