@@ -8,14 +8,12 @@ Decoding and a bare read of memory take turns, and the share is the median over 
 
 import argparse
 import contextlib
-import ctypes
 import json
 import math
 import os
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -26,7 +24,8 @@ from safetensors.numpy import save_file
 
 from benchmarks import servers
 from benchmarks.generation import measure
-from substrate.compiler.build import best_instruction_set, build_library
+from substrate.backends.cpu.ceilings import Ceilings
+from substrate.compiler.build import best_instruction_set
 from substrate.compiler.formats import BITS
 from substrate.compiler.lower import Lookup
 from substrate.compiler.plan import packed_bytes
@@ -37,7 +36,6 @@ from tests.support.shapes import LLAMAS, write_all_but_weights
 
 SHARD_BYTES = 2**30
 BUFFER_BYTES = 2**31  # far more than any processor's cache
-STREAMS = (1, 2, 4, 6, 8)  # as in bandwidth.c
 PROMPT_WORDS, ANSWER_TOKENS = 3, 24
 
 
@@ -86,28 +84,6 @@ class Watch(threading.Thread):
             last = time.monotonic()
 
 
-class Bandwidth:
-    def __init__(self):
-        library = build_library(Path(__file__).with_name("bandwidth.c").read_text(), best_instruction_set())
-        self._read = ctypes.CDLL(str(library)).read_all
-        self._read.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
-        self._parts = np.array_split(np.ones(BUFFER_BYTES, np.uint8), servers.THREADS)  # NumPy asks for huge pages
-
-    def measure(self):
-        """Bytes a second, with the server's number of threads, in the pattern that suits the machine best."""
-        return max(self._with_streams(streams) for streams in STREAMS)
-
-    def _with_streams(self, streams, passes=8):
-        def read(part):
-            for _ in range(passes):
-                self._read(part.ctypes.data, len(part), streams)
-
-        with ThreadPoolExecutor(len(self._parts)) as threads:
-            started = time.perf_counter()
-            list(threads.map(read, self._parts))
-            return passes * BUFFER_BYTES / (time.perf_counter() - started)
-
-
 def bytes_for_a_token(plan):
     """All the weights but the embedding, of which a token reads one row."""
     tensors = (x for phase in plan.phases for kernel in phase for x in kernel.tensors)
@@ -117,7 +93,8 @@ def bytes_for_a_token(plan):
 def run(folder, weights, rounds):
     if not (folder / INDEX).exists():
         write_checkpoint(folder)
-    (plan,), bandwidth = Source(str(folder), weights).read().plans, Bandwidth()
+    (plan,), ceilings = Source(str(folder), weights).read().plans, Ceilings(best_instruction_set(), servers.THREADS)
+    buffer = np.ones(BUFFER_BYTES, np.uint8)  # NumPy asks for huge pages
     packed, read = plan.weights_bytes, bytes_for_a_token(plan)
     print(f"{servers.hardware()}; {weights}: {packed / 1e9:.2f} GB packed, and {read / 1e9:.2f} GB read for a token")
     (watch := Watch()).start()
@@ -129,11 +106,11 @@ def run(folder, weights, rounds):
         else:
             print("found in the cache; an empty XDG_CACHE_HOME measures compiling and packing too")
         print(f"ready after {ready_s:.0f} s", flush=True)
-        rates, limits = [], [bandwidth.measure()]
+        rates, limits = [], [ceilings.bytes_per_s(buffer)]
         watch.ended.set()  # it would take a core's time from the stream; the kernel keeps the server's own peak
         for _ in range(rounds):
             rates.append(measure(server, 1, 1, PROMPT_WORDS, ANSWER_TOKENS, "stream_tokens_per_s"))
-            limits.append(bandwidth.measure())
+            limits.append(ceilings.bytes_per_s(buffer))
         status = dict(line.split(":", 1) for line in Path(f"/proc/{server.pid}/status").read_text().splitlines())
         peak = max(watch.peak_bytes, int(status["VmHWM"].split()[0]) * 1024)
     shares = [rate * read / ((limits[i] + limits[i + 1]) / 2) for i, rate in enumerate(rates)]

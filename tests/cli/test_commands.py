@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.checkpoints import RECITAL
 from tests.support.servers import COMMAND, KEY, run_command, serving
 
@@ -36,6 +38,18 @@ def test_compile_builds_or_shows_the_c(tiny):
     source = run_command("compile", tiny, "--show-c").stdout
     assert "matmul_silu_multiply_quantize" in source
     assert "proj" not in source
+
+
+def test_a_profile_holds_each_phase_against_a_ceiling(tiny):
+    (profile,) = json.loads(run_command("compile", tiny, "--profile", "--json").stdout)["programs"]
+    assert [step["step"] for step in profile["steps"]][:2] == ["1 stream at 128 tokens", "1 stream at 2047 tokens"]
+    for step in profile["steps"]:
+        phases = {phase["name"]: phase for phase in step["phases"]}
+        assert step["ms"] == pytest.approx(sum(phase["ms"] for phase in phases.values()))
+        assert phases["attention"]["phases"] == phases["gate_proj, up_proj"]["phases"] == 2
+        assert phases["attention"]["share_of_ceiling"] > 0
+        assert phases["sample"]["bound"] is None
+    assert "neither --out" in run_command("compile", tiny, "--profile", "--show-c").stderr
 
 
 def test_bench_counts_what_the_server_served(server):

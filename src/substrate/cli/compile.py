@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from substrate.cli.profile import print_profiles
 from substrate.cli.progress import ProgressDisplay, configure_logging
 from substrate.compiler.build import best_instruction_set
 from substrate.compiler.emit import emit
@@ -24,8 +25,9 @@ def compile_model(
     *,
     weights: WeightFormat = "int8",
     out: Path | None = None,
-    instruction_set: Literal["avx512", "avx2", "portable"] | None = None,
+    instruction_set: Literal["amx", "avx512", "avx2", "neon", "portable"] | None = None,
     show_c: bool = False,
+    profile: bool = False,
     json: bool = False,
 ) -> None:
     """Compile or convert a model into the cache, so that serving it starts at once; or into a bundle.
@@ -42,6 +44,8 @@ def compile_model(
         That of the machine which will serve it. By default, this one's best.
     show_c
         Print the generated C, and build nothing.
+    profile
+        Time each phase in a few typical steps, beside what this machine's memory and arithmetic allow.
     json
         Print the result as JSON.
     """
@@ -49,6 +53,8 @@ def compile_model(
     progress, target = ProgressDisplay(source), instruction_set or best_instruction_set()
     if Path(source).expanduser().is_file() and source.lower().endswith(".onnx"):
         raise SetupError(f"{source} is run by ONNX Runtime as it is, so there is nothing to compile or bundle")
+    if profile and (out or show_c):
+        raise SetupError("--profile goes with neither --out nor --show-c")
     if out and not show_c:
         manifest = write_bundle(source, weights, target, out := out.expanduser(), progress)
         facts = {"bundle": str(out), "bytes": out.stat().st_size, "version": manifest.version}
@@ -59,6 +65,10 @@ def compile_model(
         if not isinstance(blueprint, CompiledBlueprint):
             raise SetupError(f"{source} is run by ONNX Runtime, so there is no C to show")
         return print("\n".join(emit(plan, target) for plan in blueprint.plans), end="")
+    if profile:
+        if not isinstance(blueprint, CompiledBlueprint):
+            raise SetupError(f"{source} is run by ONNX Runtime, so it has no phases to profile")
+        return print_profiles(blueprint.compile(progress), target, json)
     files = blueprint.build(progress).files
     programs: list[Mapping[str, object]] = [{"program": str(file)} for file in files.values()]
     if isinstance(blueprint, CompiledBlueprint):

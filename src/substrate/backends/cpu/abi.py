@@ -27,5 +27,6 @@ class Run(ctypes.Structure):
         ("phases", ctypes.c_int32),
         ("phase", ctypes.c_int32),
         ("busy_ns", ctypes.c_int64),
+        ("opened_ns", ctypes.c_void_p),
         ("left", ctypes.c_int64 * MAX_THREADS),
     )

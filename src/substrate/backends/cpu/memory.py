@@ -19,6 +19,10 @@ class Memory:
         self.bytes = whole[-whole.ctypes.data % 64 :][:size]
         self.address: int = self.bytes.ctypes.data
 
+    def touch(self) -> None:
+        """Until it is written, all of it is one shared page of zeros, which is faster to read than real memory."""
+        self.bytes[:: mmap.PAGESIZE] = 0
+
 
 class MappedFile:
     """It stays mapped while it is unloaded, so it comes back as it was even if the file has been deleted."""

@@ -42,6 +42,7 @@ typedef struct {
     const void *step;
     int32_t phases, phase; /* starts at -1; the step has ended when it reaches `phases` */
     int64_t busy_ns;
+    int64_t *opened_ns;      /* for a profile: when each phase opened, and then when the last one ended; or NULL */
     Range left[MAX_THREADS]; /* tiles of `phase` that a pause set aside */
 } Run;
 
@@ -83,6 +84,8 @@ static void await_opening(Pool *pool, unsigned seen) {
             if (pool->openings != seen) return;
 #ifdef __x86_64__
             __builtin_ia32_pause();
+#elif defined __aarch64__
+            __asm__ volatile("yield");
 #endif
         }
     pool->sleepers++;
@@ -97,6 +100,7 @@ static void advance(Pool *pool, int me) {
     int tiles = 0;
     for (int t = 0; t < threads; t++) tiles += run->left[t].end - run->left[t].next;
     while (!tiles && ++run->phase < run->phases) {
+        if (run->opened_ns) run->opened_ns[run->phase] = now_ns();
         tiles = run->count_tiles(run->step, run->phase);
         if (tiles == 1 && me >= 0 && !pool->pausing) { /* not worth telling the others */
             run->run_tile(run->step, run->phase, 0);
@@ -106,7 +110,9 @@ static void advance(Pool *pool, int me) {
             run->left[t] = (Range){(int64_t)tiles * t / threads, (int64_t)tiles * (t + 1) / threads};
     }
     if (!tiles || pool->pausing) {
-        run->busy_ns += now_ns() - pool->started_ns;
+        const int64_t stopped_ns = now_ns();
+        run->busy_ns += stopped_ns - pool->started_ns;
+        if (run->opened_ns) run->opened_ns[run->phases] = stopped_ns;
         pool->running = 0;
         eventfd_write(pool->stopped_fd, 1);
         return;

@@ -43,7 +43,7 @@ class CpuProgram:
             for function in (self._library.program_count_tiles, self._library.program_run_tile)
         ]
         self._weights = MappedFile(compiled.weights)
-        self._cache = self._new_cache() if limits.decodes else None
+        self.cache = self._new_cache() if limits.decodes else None
         self._spare: list[_Workspace] = []
 
     def load(self) -> None:
@@ -52,11 +52,11 @@ class CpuProgram:
     def unload(self) -> None:
         """A step that is being dropped keeps the old cache, and returns its workspace to the old list."""
         self._weights.unload()
-        self._cache, self._spare = self._cache and self._new_cache(), []
+        self.cache, self._spare = self.cache and self._new_cache(), []
 
     def discard(self, page: int) -> None:
-        assert self._cache
-        give_back(self._cache.address + page * self.plan.page_bytes, self.plan.page_bytes)
+        assert self.cache
+        give_back(self.cache.address + page * self.plan.page_bytes, self.plan.page_bytes)
 
     def new_memory(self) -> object:
         return Memory(self.limits.memory_bytes)
@@ -94,7 +94,7 @@ class CpuProgram:
         return Memory(self.cache_pages * self.plan.page_bytes)
 
     def _new_workspace(self) -> _Workspace:
-        return _Workspace(Memory(self.plan.scratch_bytes), self._cache or self._new_cache())
+        return _Workspace(Memory(self.plan.scratch_bytes), self.cache or self._new_cache())
 
     def _features_address(self, span: Span) -> int:
         if (rows := span.features) is None:

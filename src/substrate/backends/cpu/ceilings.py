@@ -1,0 +1,52 @@
+"""Measures how fast this machine's threads can read and multiply, which is what a program's speed is held against."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.compiler.build import build_library
+
+_STREAMS = 1, 2, 4, 8  # as in ceilings.c
+_READ_BYTES = 2**29  # in one measurement, at least
+_SMALLEST_PART = 2**16
+_REPEATS = 4000  # of a few microseconds' arithmetic
+
+
+class Ceilings:
+    def __init__(self, instruction_set: str, threads: int) -> None:
+        source = f'#include "{instruction_set}.h"\n{Path(__file__).with_suffix(".c").read_text()}'
+        self._library, self._threads = ctypes.CDLL(str(build_library(source, instruction_set))), threads
+        self._library.read_all.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
+        self._library.multiply_integers.restype = self._library.multiply_floats.restype = ctypes.c_int64
+
+    def bytes_per_s(self, memory: NDArray[np.uint8]) -> float:
+        """Over and over, so a cache helps as it would help a program; and in the pattern that suits the machine."""
+        if len(memory) < (least := self._threads * _SMALLEST_PART):
+            memory = np.ones(least, np.uint8)
+        parts, passes = np.array_split(memory, self._threads), -(-_READ_BYTES // len(memory))
+
+        def in_streams(streams: int) -> float:
+            def read(thread: int) -> int:
+                for _ in range(passes):
+                    self._library.read_all(parts[thread].ctypes.data, len(parts[thread]), streams)
+                return passes * len(parts[thread])
+
+            return self._rate(read)
+
+        return max(map(in_streams, _STREAMS))
+
+    def integer_products_per_s(self) -> float:
+        return self._rate(lambda _: self._library.multiply_integers(_REPEATS))
+
+    def float_products_per_s(self) -> float:
+        return self._rate(lambda _: self._library.multiply_floats(_REPEATS))
+
+    def _rate(self, work: Callable[[int], int]) -> float:
+        with ThreadPoolExecutor(self._threads) as threads:
+            started = time.perf_counter()
+            return sum(threads.map(work, range(self._threads))) / (time.perf_counter() - started)

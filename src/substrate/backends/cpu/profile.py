@@ -1,0 +1,130 @@
+"""Times each phase of a compiled program in a few typical steps, and holds it against the machine's ceilings."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+
+import numpy as np
+
+from substrate.backends.contract import Draw, Span
+from substrate.backends.cpu.ceilings import Ceilings
+from substrate.backends.cpu.device import CpuDevice
+from substrate.backends.cpu.memory import Memory, map_file
+from substrate.backends.cpu.program import CpuProgram
+from substrate.compiler.demands import StepShape, demands_of, name_of
+from substrate.compiler.formats import PAGE_ROWS, round_up
+from substrate.compiler.limits import Limits
+from substrate.compiler.pipeline import Compiled
+from substrate.core.generation import Sampling
+
+_SHORT, _LONG, _STREAMS = 128, 4000, 16
+_MEASURE_MS, _LEAST_RUNS, _MOST_RUNS = 500, 3, 200
+_CEILING_RUNS = 5
+
+
+@dataclass(frozen=True)
+class PhaseProfile:
+    """All the phases of one name, which are usually one for each layer."""
+
+    name: str
+    phases: int
+    ms: float
+    bound: str | None  # "memory" or "arithmetic", whichever would take longer at its ceiling
+    share_of_ceiling: float | None
+
+
+@dataclass(frozen=True)
+class StepProfile:
+    step: str
+    ms: float
+    phases: list[PhaseProfile]
+
+
+@dataclass(frozen=True)
+class Profile:
+    threads: int
+    bytes_per_s: float
+    integer_products_per_s: float
+    float_products_per_s: float
+    steps: list[StepProfile]
+
+
+async def profile_program(compiled: Compiled, instruction_set: str, threads: int) -> Profile:
+    shapes, ceilings = _typical_steps(compiled.plan.limits), Ceilings(instruction_set, threads)
+    pages = max(shape.spans * _pages_of(compiled.plan.limits, shape) for shape in shapes.values())
+    program, device, weights = CpuProgram(compiled, pages), CpuDevice(threads), map_file(compiled.weights)
+    program.load()
+    if program.cache:
+        program.cache.touch()
+    measures = partial(ceilings.bytes_per_s, weights), ceilings.integer_products_per_s, ceilings.float_products_per_s
+    reads, integers, floats = (max(measure() for _ in range(_CEILING_RUNS)) for measure in measures)
+    profile = Profile(threads, reads, integers, floats, [])
+    try:
+        for name, shape in shapes.items():
+            phases = _by_name(profile, program, shape, await _time_phases(device, program, shape))
+            profile.steps.append(StepProfile(name, sum(phase.ms for phase in phases), phases))
+    finally:
+        device.close()
+    return profile
+
+
+def _typical_steps(limits: Limits) -> dict[str, StepShape]:
+    if not limits.decodes:
+        # A picture or a stretch of sound always fills the context.
+        lengths = {limits.context} if limits.needs_features else {min(n, limits.context) for n in (16, 64, 512)}
+        shapes = [StepShape(limits.max_rows // n if n == 64 else 1, round_up(n, limits.fold)) for n in sorted(lengths)]
+        return {f"{shape.spans} of {shape.rows} rows": shape for shape in shapes}
+    short, long, rows = (min(n, limits.context - 1) for n in (_SHORT, _LONG, limits.max_rows))
+    return {
+        f"1 stream at {short} tokens": StepShape(1, 1, short),
+        f"1 stream at {long} tokens": StepShape(1, 1, long),
+        f"{_STREAMS} streams at {short} tokens": StepShape(_STREAMS, 1, short),
+        f"a prompt of {rows} tokens": StepShape(1, rows),
+    }
+
+
+def _pages_of(limits: Limits, shape: StepShape) -> int:
+    return round_up(shape.position + shape.rows, PAGE_ROWS) // PAGE_ROWS * len(limits.windows)
+
+
+def _span(program: CpuProgram, rows: int, position: int, pages: range, memory: object) -> Span:
+    limits, features = program.limits, None
+    if limits.needs_features and limits.features:
+        dtype, width = limits.features
+        features = np.random.default_rng(0).integers(2, size=(rows, width)).astype(dtype)
+    tokens = [row % limits.tokens for row in range(position, position + rows)]
+    draws = [Draw(rows - 1, Sampling(temperature=0))] if limits.decodes else []
+    return Span(tokens, position, pages, draws, features, memory, recalled=limits.max_recalled)
+
+
+async def _time_phases(device: CpuDevice, program: CpuProgram, shape: StepShape) -> list[float]:
+    """The median of each, in milliseconds."""
+    count, spans = _pages_of(program.limits, shape), []
+    for first in range(0, shape.spans * count, count):
+        memory = Memory(program.limits.memory_bytes)
+        memory.touch()
+        spans.append(_span(program, shape.rows, shape.position, range(first, first + count), memory))
+    runs: list[np.ndarray] = []
+    while len(runs) <= _LEAST_RUNS or (len(runs) < _MOST_RUNS and np.sum(runs) < _MEASURE_MS):
+        step, opened_ns = program.prepare(spans), np.zeros(len(program.plan.phases) + 1, np.int64)
+        step.run.opened_ns = opened_ns.ctypes.data
+        await device.run(step)
+        step.free()
+        runs.append(np.diff(opened_ns) / 1e6)
+    return [median(times) for times in zip(*runs[1:], strict=True)]
+
+
+def _by_name(profile: Profile, program: CpuProgram, shape: StepShape, times_ms: list[float]) -> list[PhaseProfile]:
+    named: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
+    for phase, ms in zip(program.plan.phases, times_ms, strict=True):
+        demands = demands_of(program.plan, phase, shape)
+        arithmetic_s = demands.integer_products / profile.integer_products_per_s
+        arithmetic_s += demands.float_products / profile.float_products_per_s
+        named[name_of(phase)].append((ms, 1e3 * demands.bytes / profile.bytes_per_s, 1e3 * arithmetic_s))
+    phases = []
+    for name, each in named.items():
+        ms, memory_ms, arithmetic_ms = map(sum, zip(*each, strict=True))
+        least_ms, bound = max((memory_ms, "memory"), (arithmetic_ms, "arithmetic"))
+        phases.append(PhaseProfile(name, len(each), ms, *((bound, least_ms / ms) if least_ms else (None, None))))
+    return sorted(phases, key=lambda phase: -phase.ms)
