@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 
 from substrate.core.shares import HOUSE, Allotments
 from substrate.scheduler.costs import work_of
-from substrate.scheduler.jobs import Demand, Errand, Lane, Promise
+from substrate.scheduler.jobs import Demand, Draft, Errand, Lane, Promise
 from substrate.scheduler.scheduler import Scheduler
 
 PAUSE_MS = 0.3
 PROBES = [Demand(1, 1), Demand(8, 8, True), Demand(32, 32), Demand(32, 32, True), Demand(1, 2048), Demand(24, 2048)]
 ENCODERS = [Lane(512, 512), Lane(1024, 1), Lane(512, 512, foreign=True)]  # for texts, tiles and tensors
+DRAFTS = Lane(256, 64, 16)  # a model a tenth of the size
 
 
 def true_ms(work):
@@ -40,9 +41,13 @@ class Request:
     errand_rows: int = 0
     errand_lane: int = 2
     share: str = HOUSE
+    claims: float = 0  # the chance that it gives for each guess,
+    luck: float = 0  # and the true one
+    drafts: bool = False  # its guesses come from steps in the draft lane
     # What became of it:
     errands_done: int = 0
     computed: int = 0
+    drafted: int = 0
     output_times: list = field(default_factory=list)
     ends: list = field(default_factory=list)
     ended_ms: float = math.inf
@@ -62,7 +67,14 @@ class Request:
         if left := self.errands - self.errands_done:
             errand = Errand(ENCODERS[self.errand_lane - 2], self.errand_rows, self.errand_rows, left)
             return Demand(length, length, self.dense, errand)
-        return Demand(length - self.computed, length, self.dense) if len(self.output_times) < self.outputs else None
+        if len(self.output_times) >= self.outputs:
+            return None
+        is_streaming = self.claims and self.output_times and self.computed == length - 1
+        most = min(-length % 16, self.outputs - len(self.output_times) - 1) if is_streaming else 0
+        chances = tuple(self.claims**n for n in range(1, (min(self.drafted, most) if self.drafts else most) + 1))
+        offer = Draft(DRAFTS, Demand(1, length), self.claims ** (self.drafted + 1), 64)
+        draft = offer if self.drafts and self.drafted < most else None
+        return Demand(length - self.computed, length, self.dense, guesses=chances, draft=draft)
 
     def promise(self):
         if self.budget_ms or self.pace_ms:
@@ -72,7 +84,9 @@ class Request:
 
 
 class Simulator:
-    def __init__(self, seed=0, noise=0.12, pages=4096, slowdown=lambda now_ms: 1, encoders=False, **allotments):
+    def __init__(
+        self, seed=0, noise=0.12, pages=4096, slowdown=lambda now_ms: 1, encoders=False, drafts=False, **allotments
+    ):
         self.lanes = [Lane(256, 64, 16, pages), Lane(256, 64, 16, pages), *ENCODERS * encoders]
         self.scheduler, self.spent_ms = Scheduler(Allotments(**allotments)), Counter()
         self.now_ms, self.pauses, self.best_effort_ms = -10_000.0, 0, 0.0
@@ -81,13 +95,13 @@ class Simulator:
         errands = [(ENCODERS[0], 4), (ENCODERS[0], 64), (ENCODERS[0], 384), (ENCODERS[1], 1024)]
         errands += [(ENCODERS[2], 64)] * 3
         probes = [(lane, Demand(errand=Errand(lane, rows, rows))) for lane, rows in errands] if encoders else []
-        for lane, probe in [*probes, *itertools.product(self.lanes[:2], PROBES * 3)]:
+        for lane, probe in [*probes, *itertools.product([*self.lanes[:2], *[DRAFTS] * drafts], PROBES * 3)]:
             if lane.pages_for(probe.length) > pages:
                 probe = Demand(probe.rows, pages * 16, probe.dense)
             self.scheduler.admit(self.now_ms, lane, {"probe": (probe, None)})
             self.now_ms += self._cost_ms(self.scheduler.next_step(self.now_ms))
             self.scheduler.finished(self.now_ms, {"probe": None})
-        for lane in self.lanes:
+        for lane in [*self.lanes, *[DRAFTS] * drafts]:
             self.scheduler.calibrate(lane)
         self.scheduler.take_freed()
 
@@ -133,9 +147,13 @@ class Simulator:
             if job.errands_done < job.errands:
                 job.errands_done += 1
                 continue
-            job.computed += plan.turns[job]
-            if job.computed == job.prompt + len(job.output_times):
-                job.output_times.append(stop_ms)
+            job.drafted = job.drafted + 1 if plan.lane is DRAFTS else 0
+            for row in range(0 if job.drafted else plan.turns[job]):
+                job.computed += 1
+                if job.computed == job.prompt + len(job.output_times):
+                    job.output_times.append(stop_ms)
+                    if row + 1 < plan.turns[job] and self._random.random() >= job.luck:
+                        break
         self.scheduler.finished(stop_ms, {job: job.demand() for job in live})
         for job in live:
             if not job.demand():
@@ -143,10 +161,13 @@ class Simulator:
 
     def _check(self, plan):
         lane, demands = plan.lane, [(job.demand(), rows) for job, rows in plan.turns.items()]
+        demands = [(demand.draft.demand if lane is DRAFTS else demand, rows) for demand, rows in demands]
         for demand, rows in demands:
-            assert (
-                (rows, lane) == (demand.errand.rows, demand.errand.lane) if demand.errand else 0 < rows <= demand.rows
-            )
+            if errand := demand.errand:
+                assert (rows, lane) == (errand.rows, errand.lane)
+            else:
+                assert 0 < rows <= demand.rows + len(demand.guesses)
+        assert plan.work[2] <= lane.max_outputs
         assert not any(job in other.turns for other in self._left_ms for job in plan.turns)
         assert not (lane.foreign and any(other.lane is lane for other in self._left_ms))
         assert plan.work == work_of(demands)
@@ -159,7 +180,8 @@ class Simulator:
         assert sum(lane.pages_for(job.computed + in_steps.get(job, 0)) for job in holders) <= lane.pages
 
     def _cost_ms(self, plan):
-        return true_ms(plan.work) * self._slowdown(self.now_ms) * self._random.lognormvariate(0, self._noise)
+        speed = self._slowdown(self.now_ms) / (10 if plan.lane is DRAFTS else 1)
+        return true_ms(plan.work) * speed * self._random.lognormvariate(0, self._noise)
 
     def _arrive(self, request):
         jobs = {request: (request.demand(), request.promise())}
@@ -194,7 +216,7 @@ class Simulator:
             del self._left_ms[plan]
         for job in jobs:
             assert not any(job in plan.turns for plan in self._left_ms), "pages freed under a step"
-            job.computed = 0
+            job.computed = job.drafted = 0
 
     def _at(self, time_ms, action, *arguments):
         heapq.heappush(self._events, (time_ms, next(self._order), action, arguments))

@@ -54,6 +54,7 @@ def add(
     *,
     weights: WeightFormat | None = None,
     base: str | None = None,
+    draft: str | None = None,
     tenant: str | None = None,
     pinned: Annotated[bool | None, Parameter(negative="--unpinned")] = None,
     idle: str | None = None,
@@ -76,6 +77,8 @@ def add(
         The number format of the weights. By default, the server's.
     base
         The model that this is an adapter for.
+    draft
+        The source of a smaller model with the same vocabulary, whose guesses make this one faster.
     tenant
         The only tenant that may see and use it. A swap keeps what was set; "" makes it everybody's.
     pinned
@@ -99,9 +102,8 @@ def add(
         raise RequestError("the model's name is empty")
     if "://" in source:
         upstream_key = upstream_key or os.environ.get("SUBSTRATE_UPSTREAM_KEY")
-    elif source and Path(source).exists():  # the server's working folder may be another
-        source = str(Path(source).absolute())
-    body = {"source": source, "weights": weights, "base": base, "tenant": tenant, "pinned": pinned, "idle": idle}
+    body: dict[str, object] = {"source": _whole(source), "draft": draft and _whole(draft), "weights": weights}
+    body |= {"base": base, "tenant": tenant, "pinned": pinned, "idle": idle}
     body |= {"upstream_model": upstream_model, "upstream_key": upstream_key, "upstream_timeout": upstream_timeout}
     row = _put(connection, name, body | {"replicas": replicas})
     private = f", to {row['tenant']} alone" if row["tenant"] else ""
@@ -148,3 +150,8 @@ def _put(connection: Connection, name: str, body: object) -> Any:
 def _note(row: Any) -> str:
     progress = row["progress"]
     return f"{progress['activity']} {progress['share']:.0%}" if progress else row["error"] or ""
+
+
+def _whole(source: str) -> str:
+    """The server's working folder may be another."""
+    return str(Path(source).absolute()) if source and "://" not in source and Path(source).exists() else source

@@ -38,6 +38,7 @@ def serve(
     threads: Whole | None = None,
     weights: WeightFormat | None = None,
     device: Literal["auto", "cpu", "cuda"] | None = None,
+    speculation: Literal["on", "off"] | None = None,
     memory: str | None = None,
     node: str | None = None,
     trace_age: str | None = None,
@@ -77,6 +78,8 @@ def serve(
         The number format of the weights. By default, int8.
     device
         What runs the models. `cuda` is an NVIDIA GPU, and has not yet run on one; `auto` is the processor.
+    speculation
+        Whether steps may check guesses at a stream's next tokens, which changes no answer. By default, on.
     memory
         The most memory to use, like 8GiB; with `cuda`, of the GPU's. By default, nine tenths of what is available.
     node

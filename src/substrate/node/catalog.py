@@ -16,7 +16,7 @@ from substrate.core.faults import error_for_fault, log
 from substrate.core.progress import Progress
 from substrate.node.card import Card
 from substrate.node.listing import Listing
-from substrate.node.loader import Draft, Loader
+from substrate.node.loader import Checked, Loader
 from substrate.node.model_list import ModelList
 from substrate.node.residency import Residency
 from substrate.node.served import Served
@@ -95,18 +95,18 @@ class Catalog:
     async def start(self, progress_of: Callable[[str], Progress]) -> None:
         """Loads the bases and then the adapters. Each group's quick checks all come before its slow work."""
         for adapters in (False, True):
-            drafts: dict[Served, Draft] = {}
+            all_checked: dict[Served, Checked] = {}
             for name, listing in [each for each in self.expected.items() if bool(each[1].base) == adapters]:
                 with self._failing_at_start(name):
                     new = Served(name, listing, self._base_for(name, listing))
                     with self._residency.holding(new):
-                        drafts[new] = await self._loader.draft(new, None, progress_of(name))
+                        all_checked[new] = await self._loader.check(new, None, progress_of(name))
                         self._residency.hold(new)
-            for new, draft in drafts.items():
+            for new, checked in all_checked.items():
                 with self._failing_at_start(new.name), contextlib.ExitStack() as stack:
                     stack.callback(self._residency.release, new)
-                    await draft.build()
-                    await draft.load(None)
+                    await checked.build()
+                    await checked.load(None)
                     self._list_now(new)
         self._list.drop_outdated()
         self._loader.starting = False
@@ -156,16 +156,16 @@ class Catalog:
         change.progress("reading", 0)
         async with contextlib.AsyncExitStack() as held:
             if base := self._base_for(change.name, change.listing):
-                # Its base may change until it has the lock. If none does, its draft finds this work in the cache.
+                # Its base may change until it has the lock. If none does, its check finds this work in the cache.
                 await self._loader.build_adapter(change.listing, base, change.progress)
                 await held.enter_async_context(self._switching)
-            new, draft = await self._draft(change, held)
-            await draft.build()
+            new, checked = await self._check(change, held)
+            await checked.build()
             if not base:
                 await held.enter_async_context(self._switching)
             if old := self.served.get(new.name):
                 held.enter_context(self._residency.holding(old))
-            await draft.load(old)
+            await checked.load(old)
             rebased = [await self._rebase(each, new, change, held) for each in self._adapters_of(new.name)]
             await asyncio.to_thread(self._list.put, new.name, new.listing)
             for each in (new, *rebased):
@@ -174,16 +174,16 @@ class Catalog:
                 self._warn_of_short_contexts()
             return new
 
-    async def _draft(self, change: Change, held: contextlib.AsyncExitStack) -> tuple[Served, Draft]:
+    async def _check(self, change: Change, held: contextlib.AsyncExitStack) -> tuple[Served, Checked]:
         name, listing, old = change.name, change.listing, self.served.get(change.name)
         if old and listing.pinned is None and listing.idle is None and not listing.is_upstream:
             listing = msgspec.structs.replace(listing, pinned=old.listing.pinned, idle=old.listing.idle)
         new = Served(name, listing, self._base_for(name, listing))
         held.enter_context(self._residency.holding(new))
-        draft = await self._loader.draft(new, old, change.progress)
-        if old and draft.kind != old.model.kind:
-            raise SetupError(f"{name} can {old.model.kind} and this model can {draft.kind}; remove {name} first")
-        return new, draft
+        checked = await self._loader.check(new, old, change.progress)
+        if old and checked.kind != old.model.kind:
+            raise SetupError(f"{name} can {old.model.kind} and this model can {checked.kind}; remove {name} first")
+        return new, checked
 
     async def _rebase(self, old: Served, base: Served, change: Change, held: contextlib.AsyncExitStack) -> Served:
         _check_privacy(old.name, old.listing, base)

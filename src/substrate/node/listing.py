@@ -19,6 +19,7 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     source: str
     weights: WeightFormat | None = None
     base: str | None = None  # which makes it an adapter
+    draft: str | None = None  # the source of a smaller model that guesses its tokens
     tenant: str | None = None  # which alone can see it. None keeps what it had, and "" makes it everybody's
     pinned: bool | None = None
     idle: str | float | None = None  # a length of time, or seconds
@@ -40,8 +41,10 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
 
     def checked(self, folder: Path) -> "Listing":
         """With a source that lies in `folder` as a whole path. An error's `param` is the key that is at fault."""
-        if not self.source.strip() or len(self.source) > 4000 or "\0" in self.source:
+        if not _may_be_a_place(self.source):
             raise SetupError("source must be a Hugging Face id, a folder, a file or an upstream's URL", param="source")
+        if self.draft is not None and (not _may_be_a_place(self.draft) or "://" in self.draft):
+            raise SetupError("draft must be a Hugging Face id, a folder or a bundle", param="draft")
         self._check_keys()
         try:
             if self.tenant:
@@ -53,16 +56,16 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         if self.is_upstream:
             self._check_upstream()
             return self
-        path = folder.resolve() / os.path.expanduser(self.source)  # noqa: PTH111  (Path's raises for an unknown user)
-        is_path = self.source.startswith(("/", ".", "~")) or os.path.exists(path)  # noqa: PTH110
-        return msgspec.structs.replace(self, source=str(path)) if is_path else self
+        draft = self.draft and _located(self.draft, folder)
+        return msgspec.structs.replace(self, source=_located(self.source, folder), draft=draft)
 
     def _check_keys(self) -> None:
         if self.is_upstream:
-            what, senseless = "an upstream", ["weights", "base", "idle"]
+            what, senseless = "an upstream", ["weights", "base", "idle", "draft"]
         else:
             what = "an adapter" if self.base is not None else "a source that is no URL"
-            senseless = ["upstream_model", "upstream_key", "upstream_timeout", *["weights"] * (self.base is not None)]
+            senseless = ["upstream_model", "upstream_key", "upstream_timeout"]
+            senseless += [] if self.base is None else ["weights", "draft"]
         for key in senseless:
             if getattr(self, key) is not None:
                 raise SetupError(f"{what} takes no {key}", param=key)
@@ -81,6 +84,15 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         if self.upstream_key and not re.fullmatch(r"\s*[!-~]+\s*", self.upstream_key):
             raise SetupError("upstream_key must be printable ASCII, without spaces", param="upstream_key")
         _seconds(self.upstream_timeout, "upstream_timeout")
+
+
+def _may_be_a_place(source: str) -> bool:
+    return bool(source.strip()) and len(source) <= 4000 and "\0" not in source
+
+
+def _located(source: str, folder: Path) -> str:
+    path = folder.resolve() / os.path.expanduser(source)  # noqa: PTH111  (Path's raises for an unknown user)
+    return str(path) if source.startswith(("/", ".", "~")) or os.path.exists(path) else source  # noqa: PTH110
 
 
 def _seconds(given: str | float | None, key: str) -> float | None:

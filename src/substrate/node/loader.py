@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class Draft:
+class Checked:
     """A model that has passed the quick checks."""
 
     kind: Kind
@@ -43,15 +44,15 @@ class Loader:
         self._worker, self._residency, self._means = worker, residency, means
         self._connections = Connections()
 
-    async def draft(self, new: Served, old: Served | None, progress: Progress) -> Draft:
+    async def check(self, new: Served, old: Served | None, progress: Progress) -> Checked:
         if new.listing.is_upstream:
-            return Draft("generate", partial(self._connect, new, progress), lambda _: asyncio.sleep(0))
+            return Checked("generate", partial(self._connect, new, progress), lambda _: asyncio.sleep(0))
         if base := new.base:
 
             async def build_adapter() -> None:
                 new.built = await self.build_adapter(new.listing, base, progress)
 
-            return Draft(base.model.kind, build_adapter, partial(self._adapt, new))
+            return Checked(base.model.kind, build_adapter, partial(self._adapt, new))
         source = self._source(new.listing)
         blueprint = await self._built(partial(source.read, progress), source, progress)
         assert not isinstance(blueprint, AdapterBlueprint)
@@ -64,7 +65,7 @@ class Loader:
         async def build() -> None:
             new.built = await self._built(partial(blueprint.build, progress), source, progress)
 
-        return Draft(blueprint.kind, build, partial(self._load, new, blueprint, progress))
+        return Checked(blueprint.kind, build, partial(self._load, new, blueprint, progress))
 
     async def build_adapter(self, listing: Listing, base: Served, progress: Progress) -> Built:
         if not base.sites:
@@ -89,9 +90,8 @@ class Loader:
 
     def _source(self, listing: Listing, base_sites: Sites | None = None) -> Source:
         means, newest = self._means, not self.starting
-        return Source(
-            listing.source, listing.weights or means.weights, means.threads, base_sites, newest, means.capability
-        )
+        weights, draft = listing.weights or means.weights, os.fsencode(listing.draft or "")
+        return Source(listing.source, weights, means.threads, base_sites, newest, means.capability, draft)
 
     async def _load(self, new: Served, blueprint: Blueprint, progress: Progress, old: Served | None) -> None:
         self._reserve(new, old, blueprint.footprint(new.built))

@@ -20,6 +20,7 @@ class Means:
     weights: WeightFormat = "int8"  # for a model that names none
     capability: int = 0  # of that card
     device_name: str = ""
+    speculates: bool = True
 
     def open_adapter(self, files: Mapping[str, Path]) -> Loadable:
         if not self.capability:

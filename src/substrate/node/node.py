@@ -31,7 +31,7 @@ class Node:
 
     def __init__(self, name: str, means: Means, model_list: ModelList, allotments: Allotments) -> None:
         self.name, self._device = name, means.device
-        self._worker = worker = Worker(means.device, allotments)
+        self._worker = worker = Worker(means.device, allotments, means.speculates)
         self._residency = residency = Residency(worker, means.memory)
         self.catalog = Catalog(model_list, Loader(worker, residency, means), residency)
         self._lines: dict[Answer[Any], tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and line

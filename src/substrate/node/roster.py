@@ -23,6 +23,7 @@ class Row:
     source: str = ""
     weights: str | None = None
     base: str | None = None
+    draft: str | None = None
     tenant: str | None = None
     pinned: bool = False
     idle: float | None = None
@@ -69,6 +70,7 @@ def row_for(name: str, listing: Listing) -> Row:
         name=name,
         source=listing.source,
         base=listing.base,
+        draft=listing.draft,
         tenant=listing.tenant or None,
         pinned=bool(listing.pinned),
         idle=listing.idle_s,

@@ -213,7 +213,10 @@ class Agenda(Generic[Job]):
         if errand := demand.errand:
             index = index if entry.plan else self._place_turn(entry, errand)
             index = self._book(errand, errand.count - 1, index)
-        done = entry.plan.turns[entry.job] if entry.plan and not errand else 0
+        in_own_lane = entry.plan and entry.plan.lane is entry.lane and not errand
+        done = (
+            min(entry.plan.turns[entry.job], demand.rows) if entry.plan and in_own_lane else 0
+        )  # guesses may be wrong
         index = self._place_rows(entry, demand.length - demand.rows + done, max(index + 1, start))
         for errand in demand.later:
             index = self._book(errand, errand.count, index)

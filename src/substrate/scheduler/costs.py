@@ -37,7 +37,7 @@ def work_of(turns: Iterable[tuple[Demand, int]], windows: Sequence[int] = ()) ->
             outputs, pairs, positions = outputs + 1, pairs + taken * errand.keys, positions + errand.keys
             continue
         end = demand.length - demand.rows + taken
-        outputs += taken if demand.dense else taken == demand.rows
+        outputs += taken if demand.dense else max(taken - demand.rows + 1, 0)  # each guess has its own
         pairs += taken * keys_seen(end - taken / 2, windows)
         positions += keys_seen(end, windows)
     return 1.0, rows, outputs, pairs, positions

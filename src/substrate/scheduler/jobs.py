@@ -51,6 +51,9 @@ class Demand:
     errand: Errand | None = None
     later: tuple[Errand, ...] = ()  # stands for what it will demand after its outputs
     expects: int | None = None  # the outputs still to be promised, for a job that learns their number as it goes
+    # With one row to do, it may take more, which guess its next outputs: for each, the chance that it gives one.
+    guesses: tuple[float, ...] = ()
+    draft: "Draft | None" = None
 
     @property
     def errand_lanes(self) -> list[Lane]:
@@ -59,6 +62,16 @@ class Demand:
     @property
     def all_rows(self) -> int:
         return self.rows + sum(errand.rows * errand.count for errand in (self.errand, *self.later) if errand)
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """An offer: once this demand is met in another lane, the job has one more guess."""
+
+    lane: Lane
+    demand: Demand
+    chance: float
+    horizon: int  # if it has more than one row to do there, those also serve about so many later drafts
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,11 +134,11 @@ class Entry(Generic[Job]):
         """Once what was due is done, a pace sets the next deadline, and any other job goes on as best effort."""
         if self.demand.expects is not None:
             self.due_length = self.demand.length + self.demand.expects
-        if not self.promise or self.demand.length < self.due_length:
+        if not self.promise or (done := self.demand.length - self.due_length + 1) <= 0:
             return
         if self.promise.pace_ms:
-            self.due_ms = (now_ms if self.due_ms is None else self.due_ms) + self.promise.pace_ms
-            self.due_length += 1
+            self.due_ms = (now_ms if self.due_ms is None else self.due_ms) + done * self.promise.pace_ms
+            self.due_length += done
             self.pacing = True
         else:
             self.promise = self.due_ms = None

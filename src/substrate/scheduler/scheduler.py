@@ -20,6 +20,7 @@ from substrate.scheduler.curves import RatesByLane
 from substrate.scheduler.jobs import Demand, Entry, Job, Lane, Plan, Promise, Verdict
 from substrate.scheduler.planner import Planner
 from substrate.scheduler.shares import Shares
+from substrate.scheduler.speculation import plan_step
 
 MAX_BEST_EFFORT = 1024  # of one share
 _MAX_PAUSED = 8  # of one lane, since each holds its scratch
@@ -31,10 +32,10 @@ Asked = Mapping[Job, tuple[Demand, Promise | None]]
 
 
 class Scheduler(Generic[Job]):
-    def __init__(self, allotments: Allotments) -> None:
+    def __init__(self, allotments: Allotments, speculates: bool = True) -> None:
         self.pause_at_ms = math.inf  # when `tick` will next ask for a pause
         self._entries: dict[Job, Entry[Job]] = {}  # oldest first
-        self._rates = RatesByLane()
+        self._rates, self._speculates = RatesByLane(), speculates
         self._slowdown = Slowdown()
         self._running: Plan[Job] | None = None
         self._started_ms = 0.0
@@ -90,8 +91,8 @@ class Scheduler(Generic[Job]):
         can_ride = first and first.lane is lane and not first.plan and lane not in resumable
         if lane and slice_ms >= _LEAST_SLICE_MS and not (can_ride and self._owed_ms < _LEAST_SLICE_MS):
             turns = {} if lane in resumable else best_effort.fill(Stretch(lane, 1, 0), ready[lane], self._rates[lane])
-            slice_ms = min(slice_ms, best_effort.TURN_MS) if len(lanes) > 1 else slice_ms
-            return self._start(now_ms, resumable.get(lane) or self._plan(lane, turns), slice_ms)
+            plan = resumable.get(lane) or self._plan(lane, turns, slice_ms / agenda.caution.slowdown)
+            return self._start(now_ms, plan, min(slice_ms, best_effort.TURN_MS) if len(lanes) > 1 else slice_ms)
         if not first:
             return None
         return self._start(now_ms, first.plan or self._with_riders(first, ready[first.lane], agenda, slice_ms))
@@ -230,7 +231,7 @@ class Scheduler(Generic[Job]):
         """Slack that riders use is lost to the promises still to come, so they get little of it."""
         rates, slowdown = self._rates[step.lane], agenda.caution.slowdown
         room_ms = max(min(agenda.spare_ms / 4 / slowdown, rates.step_ms), min(slice_ms, agenda.spare_ms) / slowdown)
-        return self._plan(step.lane, best_effort.fill(step, ready, rates, room_ms))
+        return self._plan(step.lane, best_effort.fill(step, ready, rates, room_ms), step.step_ms + room_ms)
 
     def _slice_ms(self, now_ms: float, agenda: Agenda[Job]) -> float:
         """How long best-effort work may have the device to itself."""
@@ -259,9 +260,10 @@ class Scheduler(Generic[Job]):
         spent_ms = {plan: ms for plan, ms in spent_ms.items() if not (plan.dropped or plan in without)}
         return Planner(now_ms, self._rates, outlook, spent_ms, sheltered=self._shares.within_reservation(now_ms))
 
-    def _plan(self, lane: Lane, turns: dict[Job, int]) -> Plan[Job]:
-        work = work_of(((self._entries[job].demand, rows) for job, rows in turns.items()), lane.windows)
-        plan = Plan(lane, turns, work)
+    def _plan(self, lane: Lane, turns: dict[Job, int], limit_ms: float) -> Plan[Job]:
+        """Guesses may make it as long as `limit_ms`."""
+        by_entry = {self._entries[job]: rows for job, rows in turns.items()}
+        plan = plan_step(lane, by_entry, self._rates, limit_ms, self._speculates)
         for entry in self._members(plan):
             entry.plan = plan
         return plan
@@ -284,7 +286,8 @@ class Scheduler(Generic[Job]):
             on_promises_ms[entry.share] += 0 if entry.due_ms is None else ms
         self._shares.charge(now_ms, spent_ms, on_promises_ms)
         best_effort_ms = max(ran_ms - sum(on_promises_ms.values()), 0)
-        self._turns.charge(plan.lane, min(best_effort_ms, 2 * best_effort.TURN_MS))  # more ran with nobody waiting
+        lane = entry.next_lane  # a draft is part of the turn of the lane that it drafts for
+        self._turns.charge(lane, min(best_effort_ms, 2 * best_effort.TURN_MS))  # more ran with nobody waiting
         self._owed_ms = max(self._owed_ms + ran_ms * BEST_EFFORT_SHARE - best_effort_ms, 0)
         return plan
 

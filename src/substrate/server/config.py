@@ -29,6 +29,7 @@ class Options(msgspec.Struct, frozen=True):
     threads: int | None = None
     weights: WeightFormat | None = None
     device: Literal["auto", "cpu", "cuda"] | None = None
+    speculation: Literal["on", "off"] | None = None
     memory: str | int | None = None
     node: str | None = None
     trace_age: str | None = None

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Mapping
+from dataclasses import replace
 from typing import Protocol
 
 from substrate.accounts.accounts import open_accounts
@@ -64,7 +65,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
         make_means = on_the_card if settings.on_a_card else on_the_processor
-        means = make_means(settings.threads, settings.memory, settings.weights)
+        means = replace(make_means(settings.threads, settings.memory, settings.weights), speculates=settings.speculates)
         admin_key, key_is_new = ensure_admin_key(settings.data_dir)
         (host, port), tls = listener.getsockname()[:2], settings.tls
         scheme = "https" if tls else "http"

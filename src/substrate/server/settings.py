@@ -40,6 +40,7 @@ class Settings:
     threads: int
     weights: WeightFormat
     on_a_card: bool
+    speculates: bool
     memory: int | None
     node: str
     retention: Retention
@@ -89,6 +90,7 @@ def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Set
         threads=option("threads", _threads, usable_threads),
         weights=flags.weights or written.weights or "int8",
         on_a_card=(flags.device or written.device) == "cuda",
+        speculates=(flags.speculation or written.speculation) != "off",
         memory=option("memory", _memory, lambda: None),
         node=option("node", _node, socket.gethostname),
         retention=Retention(

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 
 import numpy as np
 
@@ -112,7 +111,7 @@ async def _time_phases(device: CpuDevice, program: CpuProgram, shape: StepShape)
         await device.run(step)
         step.free()
         runs.append(np.diff(opened_ns) / 1e6)
-    return [median(times) for times in zip(*runs[1:], strict=True)]
+    return [float(ms) for ms in np.median(runs[1:], axis=0)]
 
 
 def _by_name(profile: Profile, program: CpuProgram, shape: StepShape, times_ms: list[float]) -> list[PhaseProfile]:

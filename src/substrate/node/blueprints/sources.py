@@ -1,5 +1,6 @@
 """Tells from a source which blueprint it has."""
 
+import os
 from pathlib import Path
 
 import msgspec
@@ -11,6 +12,7 @@ from substrate.models.checkpoint import Checkpoint
 from substrate.node.blueprints.adapter import AdapterBlueprint
 from substrate.node.blueprints.checkpoints import read_checkpoint, read_for_a_card
 from substrate.node.blueprints.contract import Blueprint, Sites
+from substrate.node.blueprints.drafted import DraftedBlueprint
 from substrate.node.blueprints.foreign import OnnxBlueprint
 from substrate.node.bundles.reading import BundleBlueprint
 
@@ -24,12 +26,23 @@ class Source(msgspec.Struct, frozen=True):
     base_sites: Sites | None = None  # which makes it an adapter
     newest: bool = True  # whether Hugging Face is asked for a newer revision than the cache has
     capability: int = 0  # of the card that will run it; 0 for the processor
+    draft: bytes = b""  # the place of a smaller model, as the file system spells it
 
     def read(self, progress: Progress = silent) -> Blueprint | AdapterBlueprint:
         try:
-            return self._read(Path(self.place).expanduser(), progress)
+            blueprint = self._read(Path(self.place).expanduser(), progress)
         except OSError as error:
             raise SetupError(f"cannot read {self.place}: {error.strerror}") from error
+        if not self.draft:
+            return blueprint
+        try:
+            draft = msgspec.structs.replace(self, place=os.fsdecode(self.draft), weights="int8", draft=b"").read(
+                progress
+            )
+        except SetupError as error:
+            raise SetupError(f"the draft: {error.message}", param="draft") from error
+        assert not isinstance(blueprint, AdapterBlueprint) and not isinstance(draft, AdapterBlueprint)
+        return DraftedBlueprint(blueprint, draft)
 
     def _read(self, path: Path, progress: Progress) -> Blueprint | AdapterBlueprint:
         if self.base_sites:

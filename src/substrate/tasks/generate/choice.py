@@ -9,6 +9,8 @@ from substrate.core.errors import UnavailableError
 from substrate.core.generation import Conversation, Delta, FinishReason, GenerateRequest, TokenScore
 from substrate.scheduler.jobs import Demand
 from substrate.tasks.contract import Caller, Job
+from substrate.tasks.generate.drafter import Drafter, Drafting
+from substrate.tasks.generate.guesses import MOST_GUESSES, Guesser, Quoter
 from substrate.tasks.generate.reply import Form, Parts, Reply
 from substrate.tasks.generate.sampler import Sampler
 from substrate.tasks.generate.sequence import Sequence
@@ -30,6 +32,7 @@ class Choice(Job):
         vocabulary: Vocabulary,
         form: Form | None,
         caller: Caller[Delta],
+        drafter: Drafter | None = None,
     ) -> None:
         self._index, self._request, self._sequence = index, request, sequence
         self._vocabulary, self._emit, self._usage = vocabulary, caller.emit, caller.usage
@@ -37,6 +40,11 @@ class Choice(Job):
         self._prompt_length = len(sequence.tokens)
         self._final_length = context if request.max_tokens is None else self._prompt_length + request.max_tokens
         self._sampler = Sampler(request.sampling, index % request.n, sequence.tokens, request.alternatives)
+        self.guesser: Guesser = (
+            Drafting(drafter, sequence.tokens, caller.scope, self._sampler, self._final_length)
+            if drafter
+            else Quoter(sequence.tokens)
+        )
         self._transcript, self._reply = Transcript(request.stop), form and Reply(form)
         self._ended = False
         # To echo a prompt with its log-probabilities, each of its rows scores the token that follows.
@@ -52,8 +60,11 @@ class Choice(Job):
         return self._reply.pending if self._reply else None
 
     def demand(self) -> Demand | None:
-        length = len(self._sequence.tokens)
-        return None if self._ended else Demand(length - self._sequence.computed, length, dense=self._scoring)
+        if self._ended:
+            return None
+        length, guesser = len(self._sequence.tokens), self.guesser
+        rows = length - self._sequence.computed
+        return Demand(rows, length, self._scoring, guesses=guesser.chances, draft=guesser.offer)
 
     @property
     def outputs(self) -> tuple[int, int]:
@@ -74,6 +85,7 @@ class Choice(Job):
 
     def release(self) -> None:
         self._sequence.release()
+        self.guesser.release()
         self._counts_cached = False  # finding its own pages again is no saving
 
     def span(self, rows: int) -> Span:
@@ -83,11 +95,18 @@ class Choice(Job):
         sequence.make_room(end - start)
         drawn = range(max(start, self._first_drawn), end)
         draws = [self._draw(position - start, position + 1) for position in drawn]
-        return Span(sequence.tokens[start:end], start, sequence.pages, draws)
+        guesses = self.guesser.guesses[: rows - 1]  # it has some only when one row is left
+        draws += [self._sampler.draw(row, end + row) for row in range(1, len(guesses) + 1)]
+        return Span(sequence.tokens[start:end] + guesses, start, sequence.pages, draws)
 
     def commit(self, span: Span, picks: Items[Pick]) -> None:
-        self._sequence.advance(len(span.tokens))
+        sequence = self._sequence
+        sequence.advance(known := min(len(span.tokens), len(sequence.tokens) - span.position))
         for draw, pick in zip(span.draws, picks, strict=True):
+            if draw.row >= known:
+                if span.tokens[draw.row] != sequence.tokens[-1] or not self._may_guess:
+                    break
+                sequence.advance(1)
             if draw.given is not None:
                 self._prompt_scores.append(self._score(pick.token, pick))
                 continue
@@ -96,6 +115,14 @@ class Choice(Job):
             if not self._ended:
                 self._emit(self._append(pick.token, pick))
                 self._prepare(on_the_loop=True)
+        is_streaming = self._may_guess and sequence.computed == len(sequence.tokens) - 1 >= self._prompt_length
+        most = min(sequence.rows_to_spare(), self._final_length - len(sequence.tokens) - 1, MOST_GUESSES)
+        self.guesser.renew(most if is_streaming else 0)
+
+    @property
+    def _may_guess(self) -> bool:
+        """A penalty or a grammar makes each draw depend on the one before."""
+        return not (self._ended or self._sampler.penalises or (self._reply and self._reply.is_guided))
 
     @property
     def _first_drawn(self) -> int:
@@ -136,6 +163,7 @@ class Choice(Job):
         opens_message = len(tokens) == self._prompt_length and isinstance(self._prompt, Conversation)
         tokens.append(token)
         self._sampler.note(token)
+        self.guesser.note(token)
         self._usage.output_tokens += 1
 
         finish: FinishReason | None = "length" if len(tokens) == self._final_length else None

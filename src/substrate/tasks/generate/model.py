@@ -9,6 +9,7 @@ from substrate.core.requests import Kind
 from substrate.tasks.contract import Caller, Engine, Job
 from substrate.tasks.generate.choice import Choice
 from substrate.tasks.generate.decoder import Decoder
+from substrate.tasks.generate.drafter import Drafter
 from substrate.tasks.generate.prompts import PromptReader, is_short
 from substrate.tasks.media.resources import in_background
 
@@ -19,6 +20,14 @@ class LanguageModel:
     def __init__(self, reader: PromptReader, version: str, program: Program) -> None:
         self.version, self.decoder, self._reader = version, Decoder(program), reader
         self.engines: list[Engine] = [self.decoder]
+        self._drafter: Drafter | None = None
+
+    def shares_vocabulary(self, other: "LanguageModel") -> bool:
+        return self._reader.vocabulary.spells_like(other._reader.vocabulary)
+
+    def draft_with(self, smaller: "LanguageModel") -> None:
+        self._drafter = Drafter(smaller.decoder.program, self.decoder.program.limits.tokens)
+        self.engines.append(self._drafter)
 
     @property
     def context(self) -> int:
@@ -37,6 +46,6 @@ class LanguageModel:
         sequences = (self.decoder.sequence(tokens, scope=caller.scope) for tokens in prompts for _ in range(request.n))
         form = self._reader.forms.form_for(request, prompts[0], self.decoder.program.width)
         return [
-            Choice(index, request, sequence, context, self._reader.vocabulary, form, caller)
+            Choice(index, request, sequence, context, self._reader.vocabulary, form, caller, self._drafter)
             for index, sequence in enumerate(sequences)
         ]

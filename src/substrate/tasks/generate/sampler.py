@@ -16,7 +16,7 @@ class Sampler:
         self._alternatives = alternatives
         self._stream = f"{secrets.randbits(128) if sampling.seed is None else sampling.seed} {choice}"
         self._repeats = sampling.repetition_penalty != 1
-        self._penalises = self._repeats or sampling.presence_penalty or sampling.frequency_penalty
+        self.penalises = bool(self._repeats or sampling.presence_penalty or sampling.frequency_penalty)
         self._counts: Counter[int] = Counter()
         self._nudges = {token: (token, False, bias) for token, bias in sampling.logit_bias.items()}
         if self._repeats:  # as in transformers, this penalty covers the prompt; OpenAI's two do not
@@ -31,7 +31,7 @@ class Sampler:
         return Draw(row, self._sampling, uniform, list(self._nudges.values()), alternatives=self._alternatives)
 
     def note(self, token: int) -> None:
-        if self._penalises:
+        if self.penalises:
             sampling = self._sampling
             self._counts[token] += 1
             penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]

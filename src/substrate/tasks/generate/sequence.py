@@ -51,6 +51,11 @@ class Sequence:
             for window in self._windows:
                 self.pages.append(self._pool.take() if index >= self._first_seen(window, self.computed) else _GONE)
 
+    def rows_to_spare(self) -> int:
+        """After its last token's: those that need no further page, and that stay on this side of its short length."""
+        spare, short = -len(self.tokens) % self._page_rows, self._short_length - len(self.tokens)
+        return min(spare, short) if short >= 0 else spare
+
     def advance(self, rows: int, publish: bool = True) -> None:
         """Only now do pages leave a window, so a step that is dropped can be made again."""
         before, tables = self.computed, len(self._windows)

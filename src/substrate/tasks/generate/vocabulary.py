@@ -44,6 +44,10 @@ class Vocabulary:
             return tokens[1:]
         return tokens
 
+    def spells_like(self, other: "Vocabulary") -> bool:
+        """But for control tokens, which relatives often add to."""
+        return bool(self._tokenizer.get_vocab(False) == other._tokenizer.get_vocab(False))
+
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens))
 

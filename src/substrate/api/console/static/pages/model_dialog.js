@@ -8,6 +8,8 @@ import { toast } from "../parts/notices.js";
 
 const WEIGHTS = [["", "The server's default"], ["int8", "int8"], ["int4", "int4"], ["bf16", "bf16"]];
 const MEMORY = [["", "May leave memory"], ["pinned", "Pinned in memory"]];
+const UPSTREAM_KEYS = ["upstream_model", "upstream_key", "upstream_timeout"];
+const LOCAL_KEYS = ["weights", "base", "draft", "idle"];
 
 /** `old` is the row of the model to swap, or null. */
 export function modelDialog(old, changed) {
@@ -50,13 +52,14 @@ function fields(old) {
       field("Memory", select("pinned", MEMORY, old?.pinned ? "pinned" : "")),
       field("Leaves when idle for", textInput("idle", old?.idle && `${old.idle}s`, { placeholder: "Like 15m" })),
       field("Adapter of", textInput("base", old?.base, { placeholder: "A base model's name" })),
+      field("Draft model", textInput("draft", old?.draft, { placeholder: "A smaller relative's source" })),
       field("Replicas in a region", numberInput("replicas", old?.replicas, { min: 1, step: 1 }), "In a Grid."))),
   ];
 }
 
 function listing(form, old) {
   const source = form.source.value.trim();
-  const own = isUpstream(source) ? ["upstream_model", "upstream_key", "upstream_timeout"] : ["weights", "base", "idle"];
+  const own = isUpstream(source) ? UPSTREAM_KEYS : LOCAL_KEYS;
   return withoutNulls({
     source,
     tenant: textOf(form.tenant) ?? (old?.tenant ? "" : null), // null would keep it private

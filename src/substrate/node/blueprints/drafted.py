@@ -1,0 +1,48 @@
+"""A language model together with a smaller one that drafts for it."""
+
+from dataclasses import replace
+
+from substrate.compiler.formats import PAGE_ROWS
+from substrate.core.errors import SetupError
+from substrate.core.progress import Progress
+from substrate.node.blueprints.contract import Blueprint, Built, Footprint, Sites
+from substrate.tasks.contract import Model
+from substrate.tasks.generate.model import LanguageModel
+
+# Drafts pay only while few streams run. One that finds no room goes on without them.
+_DRAFT_CACHE_TOKENS = 8192
+
+
+class DraftedBlueprint(Blueprint):
+    def __init__(self, main: Blueprint, draft: Blueprint) -> None:
+        if main.kind != "generate" or draft.kind != "generate":
+            raise _needs_text_models()
+        self.kind, self.weights, self.context = main.kind, main.weights, main.context
+        self._main, self._draft = main, draft
+        self._draft_pages = min(_DRAFT_CACHE_TOKENS // PAGE_ROWS, draft.footprint().most_pages)
+
+    @property
+    def sites(self) -> Sites:
+        return self._main.sites
+
+    def footprint(self, built: Built | None = None) -> Footprint:
+        main, draft = self._main.footprint(built and self._built[0]), self._draft.footprint(built and self._built[1])
+        return replace(main, fixed_bytes=main.fixed_bytes + draft.fixed_bytes + self._draft_pages * draft.page_bytes)
+
+    def build(self, progress: Progress) -> Built:
+        """The version is the larger model's, since a draft changes no answer."""
+        self._built = main, draft = self._main.build(progress), self._draft.build(progress)
+        return Built(main.version, {**main.files, **{f"draft-{name}": path for name, path in draft.files.items()}})
+
+    def load(self, built: Built, cache_pages: int) -> Model:
+        main, draft = self._main.load(self._built[0], cache_pages), self._draft.load(self._built[1], self._draft_pages)
+        if type(main) is not LanguageModel or type(draft) is not LanguageModel:
+            raise _needs_text_models()
+        if not main.shares_vocabulary(draft):
+            raise SetupError("the draft model has another vocabulary; name one of the same family", param="draft")
+        main.draft_with(draft)
+        return main
+
+
+def _needs_text_models() -> SetupError:
+    return SetupError("a model and its draft must both be language models that take text only", param="draft")

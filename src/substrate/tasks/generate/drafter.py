@@ -1,0 +1,134 @@
+"""A smaller model with the same vocabulary, which guesses a choice's next tokens one step at a time.
+
+It has a cache of its own. Only true tokens advance a sequence there: a guess's row is written past its end, in the same
+page, and is written again once the token is known.
+"""
+
+import math
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, replace
+from typing import Any
+
+from substrate.backends.contract import Draw, Pick, Program, Span
+from substrate.core.errors import SubstrateError
+from substrate.scheduler.jobs import Demand, Draft
+from substrate.tasks.contract import Job
+from substrate.tasks.generate.decoder import Decoder, DecoderBatch, DecoderJob
+from substrate.tasks.generate.guesses import Guesser, Odds, Quoter
+from substrate.tasks.generate.sampler import Sampler
+
+# How often a guess is right, by the fifth that the draft model's own probability for it lies in; and then in all.
+_DRAFT_ODDS = 0.25, 0.45, 0.6, 0.75, 0.95, 0.7
+_IN_ALL = len(_DRAFT_ODDS) - 1
+_SURE_QUOTE = 0.6  # which is free, and so goes before a draft
+_LEAST_HORIZON = 64
+
+
+class Drafter(Decoder):
+    def __init__(self, program: Program, tokens: int) -> None:
+        """`tokens` is how many the larger model can look up."""
+        super().__init__(program)
+        self.tokens = tokens
+        self._claims: dict[Drafting, int] = {}
+
+    def allow(self, pages: int) -> None:
+        """Its cache is small, and is counted with its weights."""
+        super().allow(pages and self.program.cache_pages)
+
+    def claim(self, drafting: "Drafting", length: int) -> bool:
+        """The scheduler holds no pages here, so whoever comes first has them."""
+        self._claims.pop(drafting, None)
+        pages, longest = (
+            self.lane.pages_for(length),
+            min(self.context, self.program.limits.short_length or self.context),
+        )
+        if fits := 0 < length < longest and pages + sum(self._claims.values()) <= self.program.cache_pages:
+            self._claims[drafting] = pages
+        return fits
+
+    def batch(self, turns: Items[tuple[Any, int]]) -> DecoderBatch:
+        """Of choices, for each of which its guesser runs; or of probes."""
+        owners = {getattr(job, "guesser", job): job for job, _ in turns}
+        batch = super().batch([(part, rows) for part, (_, rows) in zip(owners, turns, strict=True)])
+        return _DraftBatch(batch.step, batch.spans, owners)
+
+
+@dataclass(frozen=True, slots=True)
+class _DraftBatch(DecoderBatch):
+    owners: dict[Job, Job]
+
+    def commit(self) -> dict[Job, SubstrateError]:
+        return {self.owners[part]: error for part, error in DecoderBatch.commit(self).items()}
+
+
+class Drafting(Guesser, DecoderJob):
+    """One choice's side of it."""
+
+    def __init__(self, drafter: Drafter, tokens: list[int], scope: bytes, sampler: Sampler, final_length: int) -> None:
+        """`tokens` is the choice's own list, which grows."""
+        self.guesses, self.chances = [], ()
+        self._drafter, self._sampler, self._quoter = drafter, sampler, Quoter(tokens)
+        self._sequence = drafter.sequence([], scope=scope)
+        self._sequence.tokens = tokens
+        self._first_length, self._final_length, self._most = len(tokens), final_length, 0
+        self._kinds: list[int] = []  # of each guess that the draft model made
+        self._odds = Odds(_DRAFT_ODDS)
+
+    @property
+    def offer(self) -> Draft | None:
+        if len(self.guesses) >= self._most:
+            return None
+        chance = self._odds.of(_IN_ALL) * (self.chances[-1] if self.chances else 1)
+        length = len(self._sequence.tokens)  # an answer is taken to go on for about as long again
+        horizon = min(max(length - self._first_length, _LEAST_HORIZON), self._final_length - length)
+        return Draft(self._drafter.lane, self.demand(), chance, horizon)
+
+    def note(self, token: int) -> None:
+        self._quoter.note(token)
+        if self._kinds:
+            hit = self.guesses[-len(self._kinds)] == token
+            for kind in self._kinds.pop(0), _IN_ALL:
+                self._odds.learn(kind, hit)
+            self._kinds = self._kinds if hit else []
+
+    def renew(self, most: int) -> None:
+        sequence, quoter = self._sequence, self._quoter
+        quoter.renew(most)
+        self._most, self._kinds = 0, []
+        if not self._drafter.claim(self, len(sequence.tokens) + most):
+            sequence.release()
+        elif not quoter.chances or quoter.chances[0] < _SURE_QUOTE:
+            self.guesses, self.chances, self._most = [], (), most
+            if not sequence.computed:
+                sequence.skip_cached(len(sequence.tokens) - 1)
+            return
+        self.guesses, self.chances = quoter.guesses, quoter.chances
+
+    def release(self) -> None:
+        self.guesses, self.chances, self._kinds, self._most = [], (), [], 0
+        self._sequence.release()
+        self._drafter.claim(self, 0)
+
+    def demand(self) -> Demand:
+        length = len(self._sequence.tokens)
+        return Demand(1 if self.guesses else length - self._sequence.computed, length + len(self.guesses))
+
+    def span(self, rows: int) -> Span:
+        sequence, end = self._sequence, self.demand().length
+        if self.guesses:
+            start, tokens = end - 1, self.guesses[-1:]
+        else:
+            start, tokens = sequence.computed, sequence.tokens[sequence.computed : sequence.computed + rows]
+            sequence.make_room(len(tokens))
+        # With the model's own random number, the two agree more often than by chance.
+        draws: list[Draw] = [replace(self._sampler.draw(len(tokens) - 1, end), nudges=(), alternatives=0)]
+        known = self._drafter.program.limits.tokens  # two models may pad one vocabulary differently
+        return Span([token % known for token in tokens], start, sequence.pages, draws * (start + len(tokens) == end))
+
+    def commit(self, span: Span, picks: Items[Pick]) -> None:
+        if not self.guesses:
+            self._sequence.advance(len(span.tokens))
+        for pick in picks:
+            self._kinds.append(kind := min(int(math.exp(pick.logprob) * _IN_ALL), _IN_ALL - 1))
+            self.guesses.append(pick.token % self._drafter.tokens)
+            self.chances += (self._odds.of(kind) * (self.chances[-1] if self.chances else 1),)

@@ -1,0 +1,97 @@
+"""Guesses and drafts with real programs. They save steps, and no answer shows them."""
+
+import asyncio
+import json
+
+import pytest
+
+from substrate.core.generation import GenerateRequest, Sampling
+from substrate.node.listing import Listing
+from substrate.node.means import Means
+from substrate.scheduler import speculation
+from tests.node.test_worker import scores
+from tests.support.architectures import WINDOW, save_model
+from tests.support.checkpoints import RECITAL, make_checkpoint
+from tests.support.programs import random_tokens
+from tests.support.servers import GatedDevice, eventually, serving_here
+
+SAMPLINGS = [{"temperature": 0}, {"temperature": 0.3, "top_k": 2}, {"temperature": 0, "presence_penalty": 0.1}]
+
+
+@pytest.fixture(autouse=True)
+def every_guess_pays(monkeypatch):
+    """Or this machine's timings would decide what is tested."""
+    monkeypatch.setattr(speculation, "_MARGIN", 0)
+
+
+def requests(prompt_length=21, max_tokens=90):
+    prompts = [tuple(random_tokens(prompt_length + 7 * seed, seed)) for seed in range(6)]
+    return [
+        GenerateRequest(
+            "tiny", (prompt,), Sampling(seed=seed, **SAMPLINGS[seed % 3]), max_tokens, ignore_eos=True, alternatives=2
+        )
+        for seed, prompt in enumerate(prompts)
+    ]
+
+
+async def answers_of(listing, asked, speculates=True, pages=None):
+    """Each alone, and then all at once; and the steps that the model itself took for the first."""
+    async with serving_here(pages, means=Means(GatedDevice(), 2, 2**40, speculates=speculates), tiny=listing) as inside:
+        engines, steps = inside.node.catalog.served["tiny"].engines, []
+        engines[0].batch = lambda turns, batch=engines[0].batch: steps.append(turns) or batch(turns)
+        alone = [await scores(inside.node, asked[0])]
+        first_steps = len(steps)
+        alone += [await scores(inside.node, each) for each in asked[1:]]
+        assert await asyncio.gather(*(scores(inside.node, each) for each in asked)) == alone
+        await eventually(lambda: not any(engine.pages.held for engine in engines))
+        return alone, first_steps
+
+
+async def test_quotes_and_drafts_save_steps_and_change_no_token_or_score(tiny, tmp_path):
+    expected, plain_steps = await answers_of(tiny, requests(), speculates=False)
+    assert plain_steps == 90
+    stranger = make_checkpoint(tmp_path, seed=1)
+    for draft, pages, most_steps in (None, None, 89), (tiny, None, 40), (stranger, None, 90), (tiny, 14, 40):
+        actual, steps = await answers_of(Listing(str(tiny), draft=draft and str(draft)), requests(), pages=pages)
+        assert actual == expected
+        assert steps <= most_steps
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("model_type", "changes"), [("mistral", WINDOW), ("phi3", {})])
+async def test_windows_and_a_short_length_change_nothing_either(tmp_path, model_type, changes):
+    folder = str(save_model(tmp_path, model_type, **changes))
+    expected, _ = await answers_of(folder, requests(), speculates=False)
+    actual, steps = await answers_of(Listing(folder, draft=folder), requests())
+    assert (actual, steps < 90) == (expected, True)
+
+
+@pytest.mark.parametrize(
+    ("asked", "text", "finish"),
+    [({}, RECITAL, "stop"), ({"stop": "wx"}, RECITAL.partition("wx")[0], "stop"), ({"max_tokens": 2}, "Hi", "length")],
+)
+async def test_an_answer_ends_in_the_middle_of_its_guesses(reciter, asked, text, finish):
+    async with serving_here(tiny=Listing(str(reciter), draft=str(reciter))) as inside:
+        body = {"model": "tiny", "temperature": 0, "messages": [{"role": "user", "content": RECITAL}]}
+        (choice,) = (await inside.http.post("/v1/chat/completions", json=body | asked)).json()["choices"]
+        assert (choice["message"]["content"], choice["finish_reason"]) == (text, finish)
+
+
+async def test_a_draft_that_cannot_serve_is_refused_by_name(tiny, bert, tmp_path):
+    other = make_checkpoint(tmp_path)
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    async with serving_here(tiny=tiny) as inside:
+        for keys, reason in [
+            ({"draft": str(other)}, "another vocabulary"),
+            ({"draft": str(bert)}, "must both be language models"),
+            ({"draft": str(tmp_path / "absent")}, "the draft: "),
+            ({"draft": " "}, "draft must be"),
+            ({"draft": str(tiny), "base": "tiny"}, "takes no draft"),
+        ]:
+            error = (await inside.http.put("/v1/admin/models/m", json={"source": str(tiny)} | keys)).json()["error"]
+            assert (error["param"], reason in error["message"]) == ("draft", True), error
+        row = (await inside.http.put("/v1/admin/models/m", json={"source": str(tiny), "draft": str(tiny)})).json()
+        assert (row["draft"], row["version"]) == (str(tiny), inside.node.catalog.served["tiny"].model.version)
