@@ -12,16 +12,18 @@ from statistics import median
 import uvloop
 
 from benchmarks import servers
+from benchmarks.servers import PEER_FORMATS
 from substrate.cli.bench.load import closed_loop
 from substrate.cli.bench.summary import summarise
+from substrate.compiler.formats import round_up
 
 # name: streams, requests, prompt tokens, answer tokens, and the figure that counts
 SCENARIOS = {
     "decode, 1 stream": (1, 2, 16, 128, "stream_tokens_per_s"),
     "512-token prompt": (1, 3, 512, 1, "prompt_tokens_per_s"),
     "decode, 16 streams": (16, 16, 16, 128, "output_tokens_per_s"),
+    "decode at 4,000 tokens": (1, 1, 4000, 128, "stream_tokens_per_s"),
 }
-PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def measure(server, streams, requests, prompt_tokens, max_tokens, figure):
@@ -31,11 +33,12 @@ def measure(server, streams, requests, prompt_tokens, max_tokens, figure):
     return summarise(samples, elapsed_s)[figure]
 
 
-def compare(model, weights, rounds):
+def compare(model, weights, rounds, only):
     with servers.substrate(model, weights) as ours:
-        for name, scenario in SCENARIOS.items():
-            # llama-server gets just the slots that the scenario needs, which is its fastest setting.
-            with servers.llama_server(model, PEER_FORMATS[weights], slots=scenario[0]) as peer:
+        for name, scenario in [each for each in SCENARIOS.items() if only in each[0]]:
+            # llama-server gets just the slots and context that the scenario needs, which is its fastest setting.
+            context = round_up(scenario[2] + scenario[3] + 1, 1024)
+            with servers.llama_server(model, PEER_FORMATS[weights], scenario[0], context) as peer:
                 measure(peer, scenario[0], scenario[0], 16, 8, "requests")
                 rates = {ours: [], peer: []}
                 for turn in range(rounds):
@@ -54,11 +57,12 @@ def main():
     parser.add_argument("models", nargs="*", default=[servers.SMALL, servers.MEDIUM])
     parser.add_argument("--weights", choices=PEER_FORMATS, default="int8")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", help="the work whose name has this in it")
     options = parser.parse_args()
     print(f"{servers.hardware()}; {options.weights} against {PEER_FORMATS[options.weights]}; tokens a second\n")
     print("| model | work | Substrate | llama-server | ratio | range |\n|---|---|---|---|---|---|")
     for model in options.models:
-        compare(model, options.weights, options.rounds)
+        compare(model, options.weights, options.rounds, options.only)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,8 @@ KEY = "sk-benchmark"
 THREADS = usable_threads()
 _SCRIPTS = Path(__file__).with_name("peers")
 PEERS = cache_folder().with_name("peers")
+LLAMA = PEERS / "llama" / "bin"
+PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 @dataclass(frozen=True)
@@ -45,29 +47,36 @@ def hardware():
 
 
 @contextlib.contextmanager
-def substrate(models, weights="int8", data=None, port=0):
-    """Of sources by name, or of one that is served as `chat`."""
+def substrate(models, weights="int8", data=None, port=0, speculation="off"):
+    """Of sources by name, or of one that is served as `chat`.
+
+    It guesses no tokens unless told to: answers to made-up prompts repeat themselves, which would flatter it."""
     served = [f"chat={models}"] if isinstance(models, str) else [f"{name}={source}" for name, source in models.items()]
     with tempfile.TemporaryDirectory() as fresh:
-        command = [sys.executable, "-m", "substrate", "serve", *served, "--weights", weights]
+        command = [sys.executable, "-m", "substrate", "serve", *served, "--weights", weights, "--speculation", speculation]
         with running(
             [*command, "--threads", THREADS, "--grpc-port", 0, "--data-dir", data or fresh], "/readyz", port
         ) as server:
             yield server
 
 
-def llama_server(model, quantisation="Q8_0", slots=16):
-    """Built for this processor. Its cache of old prompts in RAM is off: no prompt repeats, and it costs time."""
+def llama_weights(model, quantisation):
+    """Also builds llama.cpp for this processor, the first time."""
     subprocess.run([_SCRIPTS / "build_llama_cpp.sh", PEERS / "llama"], check=True)
-    programs, weights = PEERS / "llama" / "bin", PEERS / f"{model.replace('/', '--')}-{quantisation}.gguf"
+    weights = PEERS / f"{model.replace('/', '--')}-{quantisation}.gguf"
     if not weights.exists():
         with tempfile.TemporaryDirectory(dir=PEERS) as folder:
             wide, narrow = Path(folder, "wide.gguf"), Path(folder, "narrow.gguf")
             subprocess.run([sys.executable, _SCRIPTS / "to_gguf.py", model, wide], check=True)
-            subprocess.run([programs / "llama-quantize", wide, narrow, quantisation], check=True, capture_output=True)
+            subprocess.run([LLAMA / "llama-quantize", wide, narrow, quantisation], check=True, capture_output=True)
             narrow.rename(weights)
-    options = ["-t", THREADS, "-np", slots, "-c", 1024 * slots, "-fa", "on", "--cache-ram", 0]
-    return running([programs / "llama-server", "-m", weights, *options], "/health")
+    return weights
+
+
+def llama_server(model, quantisation="Q8_0", slots=16, context=1024):
+    """Its cache of old prompts in RAM is off: no prompt repeats, and it costs time."""
+    options = ["-t", THREADS, "-np", slots, "-c", context * slots, "-fa", "on", "--cache-ram", 0]
+    return running([LLAMA / "llama-server", "-m", llama_weights(model, quantisation), *options], "/health")
 
 
 def bare_handler():

@@ -31,10 +31,10 @@ def smollm():
     ("model", "weights", "limit"),
     [
         (SMALL, "int8", 0.005),
-        pytest.param(SMALL, "int4", 0.25, marks=pytest.mark.full),
+        pytest.param(SMALL, "int4", 0.1, marks=pytest.mark.full),
         pytest.param(SMALL, "bf16", 1e-5, marks=pytest.mark.full),
         pytest.param(MEDIUM, "int8", 0.005, marks=pytest.mark.full),
-        pytest.param(MEDIUM, "int4", 0.2, marks=pytest.mark.full),
+        pytest.param(MEDIUM, "int4", 0.1, marks=pytest.mark.full),
         pytest.param(MEDIUM, "bf16", 1e-5, marks=pytest.mark.full),
     ],
 )

@@ -19,6 +19,7 @@ from substrate.models.lora import MAX_RANK
 PER_DRAW = -1
 # Of a `Routing` in kernels/experts.h: its head, and each of its entries.
 _ROUTING_WORDS, _ENTRY_WORDS = 1, 6
+_LARGE_WIDTH = 2048  # where models of about a billion weights begin
 
 
 @dataclass(frozen=True)
@@ -137,9 +138,7 @@ def lower(graph: ops.Graph, bits: int) -> Lowered:
     outputs = (_select_early(*graph.outputs),) if graph.decodes else graph.outputs
     tables = tables_of(graph)
     tensors = ops.in_order(outputs)
-    # An error in an embedding or the output layer arrives undiluted, so they never go below 8 bits.
-    wide = {x.op.table for x in tensors if isinstance(x.op, ops.Embed)}
-    wide.update([x.op.matrix for x in tensors if isinstance(x.op, ops.Linear)][-1:])
+    wide = _sensitive_weights(tensors)
 
     def matrix(weight: Weight, precise: bool = False) -> Matrix:
         return Matrix(weight, 16 if precise else max(bits, 8) if weight in wide else bits)
@@ -190,6 +189,20 @@ def lower(graph: ops.Graph, bits: int) -> Lowered:
 
 def memory_bytes(memory: ops.Memory) -> int:
     return round_up(memory.rows, PAGE_ROWS) // PAGE_ROWS * cache_bytes(memory.width, memory.head_size)
+
+
+def _sensitive_weights(tensors: list[Tensor]) -> set[Weight]:
+    """Those that never go below 8 bits.
+
+    An error in an embedding or the output layer arrives undiluted. Of the rest, attention's values and the product
+    after an activation each make over a quarter of the error of 4 bits. The values' weights are few. The others are a
+    quarter of all, which only a small model, being the most hurt, is given.
+    """
+    products = {x: x.op.matrix for x in tensors if isinstance(x.op, ops.Linear)}
+    values = (x.inputs[-1] for x in tensors if isinstance(x.op, ops.Attention | ops.Memorize))
+    chosen = [*products][-1:] + [x.inputs[0] if isinstance(x.op, ops.Bias) else x for x in values]
+    chosen += [x for x in products if isinstance(x.inputs[0].op, ops.Multiply | ops.Gelu) and x.width < _LARGE_WIDTH]
+    return {products[x] for x in chosen if x in products} | {x.op.table for x in tensors if isinstance(x.op, ops.Embed)}
 
 
 def _layer_of(memory: ops.Memory) -> CacheLayer:
