@@ -29,8 +29,7 @@ static void shape_registers(void) {
         uint16_t bytes[16];
         uint8_t rows[16];
     } shapes = {{1}, {64, GROUP, 64, 64, GROUP, 64}, {BAND_ROWS, BAND_ROWS, GROUP / 4, BAND_ROWS, BAND_ROWS, GROUP / 4}};
-    static _Thread_local int shaped;
-    if (!shaped) _tile_loadconfig(&shapes), shaped = 1;
+    _tile_loadconfig(&shapes); /* every time, since another release's program may have run on this thread */
 }
 
 /* A block as the matrix unit takes it: aligned, signed, and 8 bits wide. */

@@ -13,8 +13,9 @@
 #include "rows.h"
 
 enum {
-    QUERIES = 6,     /* with two vectors each, their sums fill twelve of AVX2's sixteen registers */
-    KEY_BLOCK = 128, /* positions between two corrections of the running softmax */
+    QUERIES = 6,
+    WIDE = LANES / 4, /* vectors for each query, so that their sums fill three quarters of the registers */
+    KEY_BLOCK = 128,  /* positions between two corrections of the running softmax */
 };
 
 /* One layer's place: in the cache, or else in the `memory_rows` rows of a sequence's memory. */
@@ -50,12 +51,10 @@ INLINE void write_cache(const Step *step, Layer layer, int values, Place place, 
     }
 }
 
-/* sums[q] += a[q · stride] × two vectors. Both of attention's products are made of this. */
-INLINE void add_outer(vec sums[][2], const float *a, int stride, vec low, vec high, int count) {
-    UNROLL for (int q = 0; q < count; q++) {
-        sums[q][0] = multiply_add(splat(a[q * stride]), low, sums[q][0]);
-        sums[q][1] = multiply_add(splat(a[q * stride]), high, sums[q][1]);
-    }
+/* sums[q] += a[q · stride] × `wide` vectors. Both of attention's products are made of this. */
+INLINE void add_outer(vec sums[][WIDE], const float *a, int stride, const vec b[], int wide, int count) {
+    UNROLL for (int q = 0; q < count; q++)
+        UNROLL for (int j = 0; j < wide; j++) sums[q][j] = multiply_add(splat(a[q * stride]), b[j], sums[q][j]);
 }
 
 /* A few queries of one sequence that share a KV head, in order of position, with their running softmax. */
@@ -69,24 +68,28 @@ typedef struct {
 
 INLINE int earliest(Layer layer, const Queries *s, int q) { return first_seen(s->seen[q] - 1, layer.window); }
 
+/* Pages are scattered, so the processor cannot guess the next. Scoring a block fetches its values, and mixing those
+ * fetches the next block's keys: memory is never idle while the arithmetic is done. */
 INLINE void score_keys(const Step *step, Layer layer, Queries *s, int count, int first, int keys) {
     const int start = earliest(layer, s, 0), last = s->seen[count - 1] - 1;
-    for (int k = 0; k < keys; k += 2 * LANES) {
-        const half *at[4]; /* two vectors of keys, and the next two */
-        UNROLL for (int j = 0; j < 4; j++) {
+    for (int k = 0; k < keys; k += WIDE * LANES) {
+        const half *at[WIDE];
+        UNROLL for (int j = 0; j < WIDE; j++) {
             const int position = MIN(first + k + j * LANES, last);
             at[j] = keys_at(step, layer, s->span, layer.window ? MAX(position, start) : position, s->head);
             at[j] += j * LANES % PAGE_ROWS;
         }
-        vec sums[QUERIES][2] = {0};
+        vec sums[QUERIES][WIDE] = {0};
         for (int i = 0; i < layer.head_size; i++) {
-            /* Pages are scattered: the processor cannot guess. */
-            UNROLL for (int j = 2; j < 4; j += PAGE_ROWS / LANES) __builtin_prefetch(at[j] + 2 * i * PAGE_ROWS);
-            const vec low = load_halves(at[0] + i * PAGE_ROWS), high = load_halves(at[1] + i * PAGE_ROWS);
-            add_outer(sums, &s->query[0][i], MAX_HEAD_SIZE, low, high, count);
+            vec column[WIDE];
+            UNROLL for (int j = 0; j < WIDE; j++) {
+                if (j * LANES % PAGE_ROWS == 0) __builtin_prefetch(at[j] + head_halves(layer) + i * PAGE_ROWS);
+                column[j] = load_halves(at[j] + i * PAGE_ROWS);
+            }
+            add_outer(sums, &s->query[0][i], MAX_HEAD_SIZE, column, WIDE, count);
         }
         UNROLL for (int q = 0; q < count; q++)
-            UNROLL for (int j = 0; j < 2; j++) store(s->scores[q] + k + j * LANES, sums[q][j]);
+            UNROLL for (int j = 0; j < WIDE; j++) store(s->scores[q] + k + j * LANES, sums[q][j]);
     }
 }
 
@@ -111,22 +114,26 @@ INLINE void soften(Layer layer, Queries *s, int q, int first, int keys, int padd
 }
 
 INLINE void mix_values(const Step *step, Layer layer, Queries *s, int count, int first, int keys) {
-    const int padded = ROUND_UP(layer.head_size, 16);
+    const int padded = ROUND_UP(layer.head_size, 16), last = s->seen[count - 1] - 1;
     const int unseen = layer.window ? MAX(earliest(layer, s, 0) - first, 0) / PAGE_ROWS * PAGE_ROWS : 0;
-    for (int i = 0; i < padded; i += 2 * LANES) {
-        const int second = i + LANES < padded ? LANES : 0; /* a last vector that has no partner is done twice */
-        vec sums[QUERIES][2];
+    const int wide = MIN(WIDE, (padded & -padded) / LANES); /* as many as divide a head */
+    for (int i = 0; i < padded; i += wide * LANES) {
+        vec sums[QUERIES][WIDE], row[WIDE];
         UNROLL for (int q = 0; q < count; q++)
-            UNROLL for (int j = 0; j < 2; j++) sums[q][j] = load(s->mixed[q] + i + j * second);
+            UNROLL for (int j = 0; j < wide; j++) sums[q][j] = load(s->mixed[q] + i + j * LANES);
         for (int k = unseen; k < keys; k += PAGE_ROWS) {
             const half *values = keys_at(step, layer, s->span, first + k, s->head) + head_halves(layer) + i;
-            for (int slot = 0; slot < MIN(PAGE_ROWS, keys - k); slot++, values += padded) {
-                const vec low = load_halves(values), high = load_halves(values + second);
-                add_outer(sums, &s->scores[0][k + slot], KEY_BLOCK, low, high, count);
+            const half *coming = keys_at(step, layer, s->span, MIN(first + k + KEY_BLOCK, last), s->head) + i;
+            for (int slot = 0; slot < MIN(PAGE_ROWS, keys - k); slot++, values += padded, coming += padded) {
+                UNROLL for (int j = 0; j < wide; j++) {
+                    if (j * LANES * sizeof(half) % CACHE_LINE == 0) __builtin_prefetch(coming + j * LANES);
+                    row[j] = load_halves(values + j * LANES);
+                }
+                add_outer(sums, &s->scores[0][k + slot], KEY_BLOCK, row, wide, count);
             }
         }
         UNROLL for (int q = 0; q < count; q++)
-            UNROLL for (int j = 0; j < 2; j++) store(s->mixed[q] + i + j * second, sums[q][j]);
+            UNROLL for (int j = 0; j < wide; j++) store(s->mixed[q] + i + j * LANES, sums[q][j]);
     }
 }
 

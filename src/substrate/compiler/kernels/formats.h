@@ -38,7 +38,7 @@ INLINE void widen_bf16(vec out[PANEL_VECTORS], const uint32_t words[PANEL / 2]) 
 }
 
 /* Blocks are used panel by panel, and are dealt in that order to four stripes. One thread thus reads four distant
- * streams at once, which keeps more loads in flight than one stream does, with or without prefetch instructions. */
+ * streams at once, which keeps more loads in flight than one stream does. */
 typedef struct {
     const uint8_t *blocks;
     int bits, panels, groups;

@@ -3,6 +3,8 @@
 #include "formats.h"
 #include "step.h"
 
+enum { PREFETCHED_BLOCKS = 16 };
+
 typedef vec Sums[KERNEL_ROWS][PANEL_VECTORS];
 
 INLINE void add_integer_block(Sums sums, const uint8_t *block, int bits, const Group *x, int groups, int rows) {
@@ -24,12 +26,14 @@ INLINE void add_bf16_block(Sums sums, const Bf16Block *block, const float *x, in
     }
 }
 
-/* One panel times `rows` rows from `row` on, few enough that their sums stay in registers. */
-INLINE void multiply_panel(float *out, int stride, Matrix m, int panel, const void *x, int row, int rows) {
+/* One panel times `rows` rows from `row` on, few enough that their sums stay in registers.
+ * The first rows to meet a panel find it `cold`. */
+INLINE void multiply_panel(float *out, int stride, Matrix m, int panel, const void *x, int row, int rows, int cold) {
     Sums sums = {0};
     for (int g = 0; g < m.groups; g++) {
         const void *block = m.blocks + block_offset(m, panel, g);
         const int64_t group = (int64_t)row * m.groups + g;
+        if (cold) prefetch_block(m, panel * m.groups + g + PREFETCHED_BLOCKS);
         if (m.bits == 16) add_bf16_block(sums, block, (const float *)x + group * GROUP, m.groups, rows);
         else add_integer_block(sums, block, m.bits, (const Group *)x + group, m.groups, rows);
     }
@@ -50,11 +54,11 @@ INLINE void matmul(float *out, int stride, Matrix m, const void *x, Tile t) {
             float *to = out + r * stride + c;
             rows = t.rows - r >= KERNEL_ROWS ? KERNEL_ROWS : MIN(t.rows - r, 4);
             switch (rows) {
-            case 1: multiply_panel(to, stride, m, panel, x, t.row + r, 1); break;
-            case 2: multiply_panel(to, stride, m, panel, x, t.row + r, 2); break;
-            case 3: multiply_panel(to, stride, m, panel, x, t.row + r, 3); break;
-            case KERNEL_ROWS: multiply_panel(to, stride, m, panel, x, t.row + r, KERNEL_ROWS); break;
-            default: multiply_panel(to, stride, m, panel, x, t.row + r, 4);
+            case 1: multiply_panel(to, stride, m, panel, x, t.row + r, 1, !r); break;
+            case 2: multiply_panel(to, stride, m, panel, x, t.row + r, 2, !r); break;
+            case 3: multiply_panel(to, stride, m, panel, x, t.row + r, 3, !r); break;
+            case KERNEL_ROWS: multiply_panel(to, stride, m, panel, x, t.row + r, KERNEL_ROWS, !r); break;
+            default: multiply_panel(to, stride, m, panel, x, t.row + r, 4, !r);
             }
         }
 }
