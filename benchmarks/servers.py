@@ -53,7 +53,17 @@ def substrate(models, weights="int8", data=None, port=0, speculation="off"):
     It guesses no tokens unless told to: answers to made-up prompts repeat themselves, which would flatter it."""
     served = [f"chat={models}"] if isinstance(models, str) else [f"{name}={source}" for name, source in models.items()]
     with tempfile.TemporaryDirectory() as fresh:
-        command = [sys.executable, "-m", "substrate", "serve", *served, "--weights", weights, "--speculation", speculation]
+        command = [
+            sys.executable,
+            "-m",
+            "substrate",
+            "serve",
+            *served,
+            "--weights",
+            weights,
+            "--speculation",
+            speculation,
+        ]
         with running(
             [*command, "--threads", THREADS, "--grpc-port", 0, "--data-dir", data or fresh], "/readyz", port
         ) as server:

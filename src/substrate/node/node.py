@@ -30,8 +30,8 @@ class Node:
     """It answers from the moment the server listens: until a model is warm, by saying that it is loading."""
 
     def __init__(self, name: str, means: Means, model_list: ModelList, allotments: Allotments) -> None:
-        self.name, self._device = name, means.device
-        self._worker = worker = Worker(means.device, allotments, means.speculates)
+        self.name, self._device, self._speculates = name, means.device, means.speculates
+        self._worker = worker = Worker(means.device, allotments)
         self._residency = residency = Residency(worker, means.memory)
         self.catalog = Catalog(model_list, Loader(worker, residency, means), residency)
         self._lines: dict[Answer[Any], tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and line
@@ -154,9 +154,8 @@ class Node:
             worker.foresee(engine, jobs, answer)
 
         scope = call.key.tenant.encode() + b"\0"  # or the time to a first token would tell of another's prompts
-        caller = Caller(
-            answer.emit, answer.usage, budget.streamed, foresee, answer.end_with, lambda: not answer.error, scope
-        )
+        way_back = answer.emit, answer.usage, budget.streamed, foresee, answer.end_with, lambda: not answer.error
+        caller = Caller(*way_back, scope, self._speculates)
         while True:
             try:
                 async with promises.reading_in_time(answer):

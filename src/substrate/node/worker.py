@@ -28,11 +28,11 @@ _CALIBRATION_ROUNDS = 3  # the first touches cold memory, and the median leaves 
 
 
 class Worker:
-    def __init__(self, device: Device, allotments: Allotments, speculates: bool) -> None:
+    def __init__(self, device: Device, allotments: Allotments) -> None:
         self.fault: str | None = None
         self.allotments = allotments
         self._device = device
-        self._scheduler: Scheduler[Job] = Scheduler(allotments, speculates)
+        self._scheduler: Scheduler[Job] = Scheduler(allotments)
         self._engines: dict[Lane, Engine] = {}
         self._answers: dict[Job, Answer[Any]] = {}
         self._jobs: dict[Answer[Any], set[Job]] = {}

@@ -32,10 +32,10 @@ Asked = Mapping[Job, tuple[Demand, Promise | None]]
 
 
 class Scheduler(Generic[Job]):
-    def __init__(self, allotments: Allotments, speculates: bool = True) -> None:
+    def __init__(self, allotments: Allotments) -> None:
         self.pause_at_ms = math.inf  # when `tick` will next ask for a pause
         self._entries: dict[Job, Entry[Job]] = {}  # oldest first
-        self._rates, self._speculates = RatesByLane(), speculates
+        self._rates = RatesByLane()
         self._slowdown = Slowdown()
         self._running: Plan[Job] | None = None
         self._started_ms = 0.0
@@ -263,7 +263,7 @@ class Scheduler(Generic[Job]):
     def _plan(self, lane: Lane, turns: dict[Job, int], limit_ms: float) -> Plan[Job]:
         """Guesses may make it as long as `limit_ms`."""
         by_entry = {self._entries[job]: rows for job, rows in turns.items()}
-        plan = plan_step(lane, by_entry, self._rates, limit_ms, self._speculates)
+        plan = plan_step(lane, by_entry, self._rates, limit_ms)
         for entry in self._members(plan):
             entry.plan = plan
         return plan

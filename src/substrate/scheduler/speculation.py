@@ -15,11 +15,9 @@ from substrate.scheduler.jobs import Draft, Entry, Job, Lane, Plan
 _MARGIN = 1.2
 
 
-def plan_step(
-    lane: Lane, turns: Mapping[Entry[Job], int], rates: Mapping[Lane, Rates], limit_ms: float, speculates: bool
-) -> Plan[Job]:
+def plan_step(lane: Lane, turns: Mapping[Entry[Job], int], rates: Mapping[Lane, Rates], limit_ms: float) -> Plan[Job]:
     """The step with the guesses that pay; or, if that pays too, a step to draft more of them first."""
-    if speculates and any(entry.demand.guesses or entry.demand.draft for entry in turns):
+    if any(entry.demand.guesses or entry.demand.draft for entry in turns):
         step = _Step(lane, dict(turns), rates[lane], limit_ms)
         step.take_guesses()
         if drafting := step.draft(rates):

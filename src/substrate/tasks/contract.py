@@ -95,6 +95,7 @@ class Caller(Generic[Event]):
     end_with: Callable[[Callable[[], Awaitable[Event]]], None]  # a last event, made off the device once the jobs end
     is_waiting: Callable[[], bool]  # false once it has been given an error, as when it is replaced
     scope: bytes = b""  # it shares cached prefixes only with callers of the same
+    speculates: bool = False  # whether its tokens may be guessed
 
 
 class Model(Protocol):

@@ -137,6 +137,13 @@ INLINE void mix_values(const Step *step, Layer layer, Queries *s, int count, int
     }
 }
 
+/* For a first block, which nothing else fetches. A prompt's many queries find it in the cache anyway. */
+INLINE void prefetch_keys(const Step *step, Layer layer, const Queries *s, int first, int end) {
+    for (int k = first; k < end; k += PAGE_ROWS)
+        for (int i = 0; i < head_halves(layer); i += CACHE_LINE / sizeof(half))
+            __builtin_prefetch(keys_at(step, layer, s->span, k, s->head) + i);
+}
+
 INLINE void attend_queries(const Step *step, Layer layer, Queries *s, int count) {
     const int padded = ROUND_UP(layer.head_size, 16), length = s->seen[count - 1];
     for (int q = 0; q < count; q++) {
@@ -145,6 +152,7 @@ INLINE void attend_queries(const Step *step, Layer layer, Queries *s, int count)
     }
     /* Wherever the window begins, a position keeps its block and its lane, and those before it add exact zeros. */
     const int start = earliest(layer, s, 0) / (2 * LANES) * (2 * LANES);
+    if (count < QUERIES) prefetch_keys(step, layer, s, earliest(layer, s, 0), MIN(length, start + KEY_BLOCK));
     for (int block = start / KEY_BLOCK * KEY_BLOCK; block < length; block += KEY_BLOCK) {
         const int first = layer.window ? MAX(block, start) : block;
         const int keys = MIN(KEY_BLOCK - (first - block), length - first);

@@ -14,9 +14,10 @@ static float peak_of(const float *x, int n) {
     return sum_lanes(poison) == 0 ? largest_lane(peaks) : NAN;
 }
 
-static int find(const float *x, int n, float value) {
+static int find(const float *x, int n, float peak) {
     int i = 0;
-    while (i < n - 1 && x[i] != value) i++;
+    while (i + LANES < n && largest_lane(load(x + i)) < peak) i += LANES;
+    while (i < n - 1 && x[i] != peak) i++;
     return i;
 }
 

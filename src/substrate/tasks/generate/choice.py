@@ -40,11 +40,11 @@ class Choice(Job):
         self._prompt_length = len(sequence.tokens)
         self._final_length = context if request.max_tokens is None else self._prompt_length + request.max_tokens
         self._sampler = Sampler(request.sampling, index % request.n, sequence.tokens, request.alternatives)
-        self.guesser: Guesser = (
-            Drafting(drafter, sequence.tokens, caller.scope, self._sampler, self._final_length)
-            if drafter
-            else Quoter(sequence.tokens)
-        )
+        self.guesser = Guesser()
+        if caller.speculates and drafter:
+            self.guesser = Drafting(drafter, sequence.tokens, caller.scope, self._sampler, self._final_length)
+        elif caller.speculates:
+            self.guesser = Quoter(sequence.tokens)
         self._transcript, self._reply = Transcript(request.stop), form and Reply(form)
         self._ended = False
         # To echo a prompt with its log-probabilities, each of its rows scores the token that follows.

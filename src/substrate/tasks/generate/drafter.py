@@ -66,7 +66,7 @@ class Drafting(Guesser, DecoderJob):
 
     def __init__(self, drafter: Drafter, tokens: list[int], scope: bytes, sampler: Sampler, final_length: int) -> None:
         """`tokens` is the choice's own list, which grows."""
-        self.guesses, self.chances = [], ()
+        super().__init__()
         self._drafter, self._sampler, self._quoter = drafter, sampler, Quoter(tokens)
         self._sequence = drafter.sequence([], scope=scope)
         self._sequence.tokens = tokens

@@ -6,7 +6,6 @@ anything from another.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
 
 from substrate.scheduler.jobs import Draft
 
@@ -32,9 +31,12 @@ class Odds:
         self._hits[kind], self._tries[kind] = self._hits[kind] * fade + hit, self._tries[kind] * fade + 1
 
 
-class Guesser(Protocol):
-    guesses: list[int]
-    chances: tuple[float, ...]
+class Guesser:
+    """This one guesses nothing."""
+
+    def __init__(self) -> None:
+        self.guesses: list[int] = []
+        self.chances: tuple[float, ...] = ()
 
     @property
     def offer(self) -> Draft | None:
@@ -55,7 +57,7 @@ class Quoter(Guesser):
     """Finds where the sequence's last tokens stood before, and guesses that it goes on as it did there."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        self.guesses, self.chances = [], ()
+        super().__init__()
         self._text = "".join(map(chr, tokens))  # a character for each token, since Python searches strings fast
         self._matched = self._source = 0  # the last `_matched` tokens also stand just before `_source`
         self._odds = Odds(_QUOTE_ODDS)
