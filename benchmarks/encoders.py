@@ -6,10 +6,8 @@ python -m benchmarks.encoders [--rounds 9]
 import argparse
 import asyncio
 import inspect
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -20,16 +18,11 @@ from benchmarks.peers import runtimes
 from substrate import AsyncClient
 from substrate.backends.cpu.device import CpuDevice
 from substrate.cli.tables import print_table
-from substrate.core.budget import Budget
 from substrate.core.embedding import EmbedRequest
-from substrate.core.progress import silent
-from substrate.core.shares import Allotments
-from substrate.node.call import Call
-from substrate.node.listing import Listing
-from substrate.node.means import Means
-from substrate.node.model_list import ModelList
-from substrate.node.node import Node
+from substrate.core.requests import Usage
+from substrate.tasks.contract import Caller
 from tests.support.media import READINGS
+from tests.support.programs import load_model, output_of
 
 WORDS = ["the", "robot", "moves", "a", "heavy", "box", "from", "bay", "three", "to", "dock", "near", "door", "and"]
 
@@ -60,32 +53,39 @@ def figures(times, name, peer):
     return {"runtime": name, "ms": median(times[name]), "ratio": f"{median(ratios):.2f}", "range": spread}
 
 
+def program_embedder(device):
+    """The work that ONNX Runtime is given: it tokenizes and runs, with no scheduler and no trace."""
+    model = load_model(servers.MODELS["embed"])
+    (program := model.engines[0].program).load()
+
+    async def embed(batch):
+        vectors = []
+        caller = Caller(vectors.append, Usage(), False, print, print, bool)
+        (job,) = await model.open(EmbedRequest("embed", tuple(batch)), caller)
+        while job.demand():
+            job.commit_errand(await output_of(device, program, job.errand_spans()))
+        return np.frombuffer(b"".join(each.values for each in vectors), "<f4").reshape(len(batch), -1)
+
+    return embed
+
+
 async def embeddings(client, rounds):
-    folder, rows = tempfile.TemporaryDirectory(), []
-    model_list = ModelList(Path(folder.name), {"embed": Listing(servers.MODELS["embed"])}, {})
-    node = Node("benchmark", Means(CpuDevice(servers.THREADS), servers.THREADS, 2**33), model_list, Allotments())
-
-    async def in_process(batch):
-        with node.attend(call := Call("id", "tenant", "embed")):
-            answer = await node.infer(call, EmbedRequest("embed", tuple(batch)), Budget())
-            values = b"".join([event.values async for events in answer for event in events])
-        return np.frombuffer(values, "<f4").reshape(len(batch), -1)
-
-    rivals = {
-        "ONNX Runtime float32": runtimes.onnx_embedder(servers.THREADS),
-        "ONNX Runtime int8": runtimes.onnx_embedder(servers.THREADS, "model_quantized.onnx"),
-        "Substrate in process": in_process,
-        "Substrate by the API": partial(client.embed, "embed"),
-    }
-    async with node.running():
-        await node.catalog.start(lambda _: silent)
-        for count, tokens, repeats in ((1, 16, 30), (32, 64, 1)):
-            given = {name: partial(run, texts(count, tokens)) for name, run in rivals.items()}
-            times, vectors = await race(given, rounds, repeats)
-            for name in rivals:
-                cosine = (np.array(vectors[name]) * vectors["ONNX Runtime float32"]).sum(axis=1).min()
-                row = figures(times, name, "ONNX Runtime float32")
-                rows.append({"texts": f"{count} of {tokens} tokens"} | row | {"least_cosine": f"{cosine:.4f}"})
+    rows, rivals = (
+        [],
+        {
+            "ONNX Runtime float32": runtimes.onnx_embedder(servers.THREADS),
+            "ONNX Runtime int8": runtimes.onnx_embedder(servers.THREADS, "model_quantized.onnx"),
+            "Substrate's program": program_embedder(CpuDevice(servers.THREADS)),
+            "Substrate by the API": partial(client.embed, "embed"),
+        },
+    )
+    for count, tokens, repeats in ((1, 16, 30), (1, 128, 10), (32, 64, 1)):
+        given = {name: partial(run, texts(count, tokens)) for name, run in rivals.items()}
+        times, vectors = await race(given, rounds, repeats)
+        for name in rivals:
+            cosine = (np.array(vectors[name]) * vectors["ONNX Runtime float32"]).sum(axis=1).min()
+            row = figures(times, name, "ONNX Runtime int8")
+            rows.append({"texts": f"{count} of {tokens} tokens"} | row | {"least_cosine": f"{cosine:.4f}"})
     print_table(rows)
 
 

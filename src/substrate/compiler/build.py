@@ -33,7 +33,7 @@ def _x86(*features: str) -> InstructionSet:
 _AVX512 = "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni", "fma"
 # Best first. Each has its header in kernels/.
 INSTRUCTION_SETS = {
-    "amx": _x86(*_AVX512, "amx_tile", "amx_int8"),
+    "amx": _x86(*_AVX512, "amx_tile", "amx_int8", "amx_bf16"),
     "avx512": _x86(*_AVX512),
     "avx2": _x86("avx2", "fma", "f16c"),
     "neon": InstructionSet("aarch64", ("asimddp",), ("-mcpu=generic+dotprod",)),

@@ -44,7 +44,8 @@ INLINE void multiply_panel(float *out, int stride, Matrix m, int panel, const vo
 /* out[t.rows][stride] = x · mᵀ, where x holds Groups for 4 or 8 bits and floats for 16. */
 INLINE void matmul(float *out, int stride, Matrix m, const void *x, Tile t) {
 #ifdef BAND_ROWS
-    const int banded = has_bands && m.bits != 16 ? t.rows / BAND_ROWS * BAND_ROWS : 0;
+    if (has_bands && m.bits == 16) return multiply_split(out, stride, m, x, t);
+    const int banded = has_bands ? t.rows / BAND_ROWS * BAND_ROWS : 0;
     if (banded) multiply_bands(out, stride, m, x, (Tile){t.row, banded, t.column, t.columns});
     out += banded * stride, t.row += banded, t.rows -= banded;
 #endif

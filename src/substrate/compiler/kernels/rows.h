@@ -161,7 +161,13 @@ INLINE void quantize(Group *out, const float *x, int n) {
 
 /* A bfloat16 product takes its rows as they are, filled to a whole group with zeros. */
 INLINE void pad(float *out, const float *x, int n) {
-    for (int i = 0; i < ROUND_UP(n, GROUP); i += LANES) store(out + i, load_first(x + i, n - i, 0));
+    for (int i = 0; i < ROUND_UP(n, GROUP); i += LANES) {
+        vec v = load_first(x + i, n - i, 0);
+#ifdef BAND_ROWS
+        if (has_bands) v = split(v);
+#endif
+        store(out + i, v);
+    }
 }
 
 /* Reads a token's row back out of a packed matrix, so that a tied embedding is stored once. */
