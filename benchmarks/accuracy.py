@@ -25,7 +25,7 @@ def llama_logits(weights, tokens):
     includes = [f"-I{source / 'include'}", f"-I{source / 'ggml' / 'include'}"]
     linking = [f"-L{servers.LLAMA}", f"-Wl,-rpath,{servers.LLAMA}", "-lllama"]
     code = Path(__file__).with_name("peers") / "llama_logits.cpp"
-    subprocess.run(["g++", code, "-o", program, *includes, *linking], check=True)
+    subprocess.run(["g++", "-w", code, "-o", program, *includes, *linking], check=True)
     command, given = [program, weights, str(servers.THREADS)], " ".join(map(str, tokens)).encode()
     logits = subprocess.run(command, input=given, capture_output=True, check=True).stdout
     return np.frombuffer(logits, np.float32).reshape(len(tokens), -1)

@@ -59,9 +59,10 @@ def compare(model, weights, rounds, only):
                         time.sleep(0.2)
                         shares.append(rates[ours][-1] / most_tokens_per_s(plan, scenario[2] + scenario[3] // 2))
             ratios = [a / b for a, b in zip(rates[ours], rates[peer], strict=True)]
+            share = f"{median(shares):.0%}" if shares else ""
             print(
                 f"| {model.split('/')[-1]} | {name} | {median(rates[ours]):.0f} | {median(rates[peer]):.0f} "
-                f"| {median(ratios):.2f}× | {min(ratios):.2f} to {max(ratios):.2f} | {f'{median(shares):.0%}' if shares else ''} |",
+                f"| {median(ratios):.2f}× | {min(ratios):.2f} to {max(ratios):.2f} | {share} |",
                 flush=True,
             )
 
