@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import triton
 
-from substrate.compiler.cuda.build import compile_entry
+from substrate.compiler.cuda.build import compile_entry, use_our_cache
 from substrate.compiler.cuda.launches import Entry
 from substrate.core.errors import SetupError
 
@@ -36,7 +36,9 @@ class Card:
         self.name, self.capability = torch.cuda.get_device_name(), 10 * major + minor
         if self.capability < _LEAST_CAPABILITY:
             raise SetupError(f"{self.name} has compute capability {major}.{minor}, and 8.0 is the least that will do")
+        self._kernels: dict[str, Any] = {}  # Triton never unloads one, so a model that comes back must not load another
         try:
+            use_our_cache()
             triton.runtime.driver.active.get_current_device()
         except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
             raise SetupError(f"Triton needs gcc and Python's headers to build its launcher: {error}") from error
@@ -59,7 +61,8 @@ class Card:
 
     def compile(self, function: Any, entry: Entry) -> Any:
         """`result[grid](*arguments)` launches it."""
-        return compile_entry(function, entry, self.capability)
+        kernel = compile_entry(function, entry, self.capability)
+        return self._kernels.setdefault(kernel.hash, kernel)
 
     def capture(self, launches: Sequence[Call]) -> Call:
         """While `loading`. They first run once, since a kernel cannot be loaded during a capture."""

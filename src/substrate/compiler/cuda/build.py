@@ -18,6 +18,10 @@ from substrate.core.progress import Progress, silent
 _KERNELS = Path(__file__).with_name("kernels")
 
 
+def use_our_cache() -> None:
+    triton.knobs.cache.dir = str(cache_folder() / "triton")
+
+
 def functions_of(script: Script) -> dict[str, Any]:
     """Triton reads a function's source from a file."""
     source = script.source
@@ -41,7 +45,7 @@ def build_script(script: Script, capability: int, progress: Progress = silent) -
 
 def compile_entry(function: Any, entry: Entry, capability: int) -> Any:
     """With as many of its stages as shared memory holds."""
-    triton.knobs.cache.dir = str(cache_folder() / "triton")
+    use_our_cache()
     signature = dict(zip(function.arg_names, entry.types, strict=True))
     source = ASTSource(function, signature, attrs={(index,): [["tt.divisibility", 16]] for index in entry.aligned})
     target, room = GPUTarget("cuda", capability, 32), shared_bytes(capability)
