@@ -41,9 +41,12 @@ def objects_mb(grid):
     return grid.nats.streams()["OBJ_substrate_models_default"]["state"]["bytes"] / 1e6
 
 
-def test_a_model_and_its_adapter_reach_other_nodes_and_are_placed_again_after_a_loss(grid, tiny, tmp_path):
+def test_a_model_its_draft_and_its_adapter_reach_other_nodes_and_are_placed_again_after_a_loss(grid, tiny, tmp_path):
     base = shutil.copytree(tiny, tmp_path / "base")
-    holders = ok(put(grid["a"], "tiny", base))["nodes"]
+    draft = str(shutil.copytree(tiny, tmp_path / "small"))
+    row = ok(put(grid["a"], "tiny", base, draft=draft))
+    holders = row["nodes"]
+    assert (len(holders), row["draft"]) == (2, draft)
     assert ok(put(grid["b"], "night", make_adapter(tmp_path / "night", tiny), base="tiny"))["nodes"] == holders
     shutil.rmtree(tmp_path)
     (other,) = {*"abc"} - {*holders}

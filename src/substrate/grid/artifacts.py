@@ -23,15 +23,25 @@ from substrate.models.checkpoint import Checkpoint
 from substrate.models.lora import WEIGHTS_FILE
 from substrate.node.blueprints.checkpoints import read_checkpoint
 from substrate.node.blueprints.compiled import CompiledBlueprint
+from substrate.node.blueprints.drafted import blaming_the_draft
 from substrate.node.listing import Listing
 from substrate.node.threads import in_thread
 
 _STALL_S = 15
+_DRAFT = "draft"  # the folder, among a model's files, of its draft's
 ABANDONED_S = 3600.0
 
 
 def files_for(listing: Listing) -> tuple[dict[str, Path], str]:
-    """A source's files, and the name of the one that is the source. Nodes then need no way to Hugging Face."""
+    """A listing's files, and the name of the one that is its source. Nodes then need no way to Hugging Face."""
+    files, main = _files_of_source(listing)
+    if listing.draft:
+        with blaming_the_draft():
+            files |= {f"{_DRAFT}/{name}": path for name, path in _files_of_source(Listing(listing.draft))[0].items()}
+    return files, main
+
+
+def _files_of_source(listing: Listing) -> tuple[dict[str, Path], str]:
     if listing.is_upstream:
         return {}, ""
     if (path := Path(listing.source)).is_file():
@@ -57,6 +67,12 @@ class Artifacts:
 
     def source_of(self, record: ModelRecord) -> str:
         return str(self._folder_of(record) / record.main) if not record.listing.is_upstream else record.listing.source
+
+    def draft_of(self, record: ModelRecord) -> str | None:
+        if not record.listing.draft:
+            return None
+        bundle = f"{_DRAFT}/{Path(record.listing.draft).name}"
+        return str(self._folder_of(record) / (bundle if bundle in record.files else _DRAFT))
 
     async def open_bucket(self) -> ObjectStore:
         """Only a region's own nodes make its bucket, since NATS puts a new stream in the cluster that was asked."""

@@ -252,7 +252,8 @@ class Keeper:
         listing = record.listing
         pinned = listing.pinned or (record.name in self._declared and listing.pinned is None and not listing.idle)
         changes = {"source": self._artifacts.source_of(record), "tenant": listing.tenant or "", "pinned": pinned}
-        return msgspec.structs.replace(listing, weights=record.weights or listing.weights, **changes)
+        weights, draft = record.weights or listing.weights, self._artifacts.draft_of(record)
+        return msgspec.structs.replace(listing, weights=weights, draft=draft, **changes)
 
     def _regions(self) -> set[str]:
         return {each.record.region for each in self._members}

@@ -1,16 +1,22 @@
 """A language model together with a smaller one that drafts for it."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
-from substrate.compiler.formats import PAGE_ROWS
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
 from substrate.node.blueprints.contract import Blueprint, Built, Footprint, Sites
 from substrate.tasks.contract import Model
 from substrate.tasks.generate.model import LanguageModel
 
-# Drafts pay only while few streams run. One that finds no room goes on without them.
-_DRAFT_CACHE_TOKENS = 8192
+
+@contextlib.contextmanager
+def blaming_the_draft() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"the draft: {error.message}", param="draft") from error
 
 
 class DraftedBlueprint(Blueprint):
@@ -19,7 +25,8 @@ class DraftedBlueprint(Blueprint):
             raise _needs_text_models()
         self.kind, self.weights, self.context = main.kind, main.weights, main.context
         self._main, self._draft = main, draft
-        self._draft_pages = min(_DRAFT_CACHE_TOKENS // PAGE_ROWS, draft.footprint().most_pages)
+        # Drafts pay only while few streams run. One that finds no room goes on without them.
+        self._draft_pages = 2 * draft.footprint().fair_pages
 
     @property
     def sites(self) -> Sites:
@@ -31,11 +38,15 @@ class DraftedBlueprint(Blueprint):
 
     def build(self, progress: Progress) -> Built:
         """The version is the larger model's, since a draft changes no answer."""
-        self._built = main, draft = self._main.build(progress), self._draft.build(progress)
+        with blaming_the_draft():
+            draft = self._draft.build(progress)
+        self._built = (main := self._main.build(progress)), draft
         return Built(main.version, {**main.files, **{f"draft-{name}": path for name, path in draft.files.items()}})
 
     def load(self, built: Built, cache_pages: int) -> Model:
-        main, draft = self._main.load(self._built[0], cache_pages), self._draft.load(self._built[1], self._draft_pages)
+        with blaming_the_draft():
+            draft = self._draft.load(self._built[1], self._draft_pages)
+        main = self._main.load(self._built[0], cache_pages)
         if type(main) is not LanguageModel or type(draft) is not LanguageModel:
             raise _needs_text_models()
         if not main.shares_vocabulary(draft):

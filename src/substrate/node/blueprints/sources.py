@@ -12,7 +12,7 @@ from substrate.models.checkpoint import Checkpoint
 from substrate.node.blueprints.adapter import AdapterBlueprint
 from substrate.node.blueprints.checkpoints import read_checkpoint, read_for_a_card
 from substrate.node.blueprints.contract import Blueprint, Sites
-from substrate.node.blueprints.drafted import DraftedBlueprint
+from substrate.node.blueprints.drafted import DraftedBlueprint, blaming_the_draft
 from substrate.node.blueprints.foreign import OnnxBlueprint
 from substrate.node.bundles.reading import BundleBlueprint
 
@@ -35,12 +35,9 @@ class Source(msgspec.Struct, frozen=True):
             raise SetupError(f"cannot read {self.place}: {error.strerror}") from error
         if not self.draft:
             return blueprint
-        try:
-            draft = msgspec.structs.replace(self, place=os.fsdecode(self.draft), weights="int8", draft=b"").read(
-                progress
-            )
-        except SetupError as error:
-            raise SetupError(f"the draft: {error.message}", param="draft") from error
+        source = msgspec.structs.replace(self, place=os.fsdecode(self.draft), weights="int8", draft=b"")
+        with blaming_the_draft():
+            draft = source.read(progress)
         assert not isinstance(blueprint, AdapterBlueprint) and not isinstance(draft, AdapterBlueprint)
         return DraftedBlueprint(blueprint, draft)
 
