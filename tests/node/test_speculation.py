@@ -5,10 +5,12 @@ import json
 
 import pytest
 
+from substrate.backends.contract import Pick
 from substrate.core.generation import GenerateRequest, Sampling
 from substrate.node.listing import Listing
 from substrate.node.means import Means
 from substrate.scheduler import speculation
+from substrate.tasks.generate.drafter import Drafter
 from tests.node.test_worker import scores
 from tests.support.architectures import WINDOW, save_model
 from tests.support.checkpoints import RECITAL, make_checkpoint
@@ -77,17 +79,44 @@ async def test_an_answer_ends_in_the_middle_of_its_guesses(reciter, asked, text,
         assert (choice["message"]["content"], choice["finish_reason"]) == (text, finish)
 
 
+async def test_a_draft_that_fails_costs_no_answer_but_stops_a_load(tiny, monkeypatch):
+    asked, drafts = requests()[0], []
+    async with serving_here(tiny=Listing(str(tiny), draft=str(tiny))) as inside:
+        expected = await scores(inside.node, asked)
+
+        def not_finite(self, turns, batch=Drafter.batch):
+            drafts.append(made := batch(self, turns))
+            made.step.picks = lambda: [Pick(-1)] * len(turns)
+            return made
+
+        monkeypatch.setattr(Drafter, "batch", not_finite)
+        assert await scores(inside.node, asked) == expected
+        assert len(drafts) == 1
+        reply = await inside.http.put("/v1/admin/models/m", json={"source": str(tiny), "draft": str(tiny)})
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, "draft")
+
+
+async def test_a_choice_that_cannot_guess_takes_none_of_the_drafts_cache(tiny):
+    async with serving_here(tiny=Listing(str(tiny), draft=str(tiny))) as inside:
+        drafter, lengths = inside.node.catalog.served["tiny"].engines[1], []
+        drafter.claim = lambda drafting, length: lengths.append(length)
+        await scores(inside.node, requests()[2])
+        assert set(lengths) == {0}
+
+
 async def test_a_draft_that_cannot_serve_is_refused_by_name(tiny, bert, tmp_path):
     other = make_checkpoint(tmp_path)
     tokenizer = json.loads((other / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (hollow := make_checkpoint(tmp_path / "hollow") / "model.safetensors").unlink()
     async with serving_here(tiny=tiny) as inside:
         for keys, reason in [
             ({"draft": str(other)}, "another vocabulary"),
             ({"draft": str(bert)}, "must both be language models"),
             ({"draft": str(tmp_path / "absent")}, "the draft: "),
+            ({"draft": str(hollow.parent)}, "the draft: "),
             ({"draft": " "}, "draft must be"),
             ({"draft": str(tiny), "base": "tiny"}, "takes no draft"),
         ]:

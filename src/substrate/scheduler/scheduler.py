@@ -286,8 +286,8 @@ class Scheduler(Generic[Job]):
             on_promises_ms[entry.share] += 0 if entry.due_ms is None else ms
         self._shares.charge(now_ms, spent_ms, on_promises_ms)
         best_effort_ms = max(ran_ms - sum(on_promises_ms.values()), 0)
-        lane = entry.next_lane  # a draft is part of the turn of the lane that it drafts for
-        self._turns.charge(lane, min(best_effort_ms, 2 * best_effort.TURN_MS))  # more ran with nobody waiting
+        for lane in {plan.lane, entry.next_lane}:  # a draft is also part of the turn of the lane that it drafts for
+            self._turns.charge(lane, min(best_effort_ms, 2 * best_effort.TURN_MS))  # more ran with nobody waiting
         self._owed_ms = max(self._owed_ms + ran_ms * BEST_EFFORT_SHARE - best_effort_ms, 0)
         return plan
 

@@ -115,9 +115,11 @@ class Choice(Job):
             if not self._ended:
                 self._emit(self._append(pick.token, pick))
                 self._prepare(on_the_loop=True)
-        is_streaming = self._may_guess and sequence.computed == len(sequence.tokens) - 1 >= self._prompt_length
-        most = min(sequence.rows_to_spare(), self._final_length - len(sequence.tokens) - 1, MOST_GUESSES)
-        self.guesser.renew(most if is_streaming else 0)
+        length = len(sequence.tokens)
+        if self._may_guess and sequence.computed == length - 1 >= self._prompt_length:
+            self.guesser.renew(min(sequence.rows_to_spare(), self._final_length - length - 1, MOST_GUESSES))
+        else:
+            self.guesser.release()
 
     @property
     def _may_guess(self) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from substrate.backends.contract import Draw, Pick, Program, Span
-from substrate.core.errors import SubstrateError
+from substrate.core.errors import SetupError, SubstrateError
 from substrate.scheduler.jobs import Demand, Draft
 from substrate.tasks.contract import Job
 from substrate.tasks.generate.decoder import Decoder, DecoderBatch, DecoderJob
@@ -31,34 +31,32 @@ class Drafter(Decoder):
         self.tokens = tokens
         self._claims: dict[Drafting, int] = {}
 
-    def allow(self, pages: int) -> None:
-        """Its cache is small, and is counted with its weights."""
-        super().allow(pages and self.program.cache_pages)
-
     def claim(self, drafting: "Drafting", length: int) -> bool:
         """The scheduler holds no pages here, so whoever comes first has them."""
         self._claims.pop(drafting, None)
-        pages, longest = (
-            self.lane.pages_for(length),
-            min(self.context, self.program.limits.short_length or self.context),
-        )
+        pages = self.lane.pages_for(length)
+        longest = min(self.context, self.program.limits.short_length or self.context)
         if fits := 0 < length < longest and pages + sum(self._claims.values()) <= self.program.cache_pages:
             self._claims[drafting] = pages
         return fits
 
     def batch(self, turns: Items[tuple[Any, int]]) -> DecoderBatch:
         """Of choices, for each of which its guesser runs; or of probes."""
-        owners = {getattr(job, "guesser", job): job for job, _ in turns}
-        batch = super().batch([(part, rows) for part, (_, rows) in zip(owners, turns, strict=True)])
-        return _DraftBatch(batch.step, batch.spans, owners)
+        batch = super().batch([(getattr(job, "guesser", job), rows) for job, rows in turns])
+        return _DraftBatch(batch.step, batch.spans)
 
 
 @dataclass(frozen=True, slots=True)
 class _DraftBatch(DecoderBatch):
-    owners: dict[Job, Job]
-
     def commit(self) -> dict[Job, SubstrateError]:
-        return {self.owners[part]: error for part, error in DecoderBatch.commit(self).items()}
+        """A failed draft costs a choice only its drafts. A failed probe stops the load."""
+        failures: dict[Job, SubstrateError] = {}
+        for job, error in DecoderBatch.commit(self).items():
+            if isinstance(job, Drafting):
+                job.give_up()
+            else:
+                failures[job] = SetupError(f"the draft: {error.message}", param="draft")
+        return failures
 
 
 class Drafting(Guesser, DecoderJob):
@@ -72,7 +70,7 @@ class Drafting(Guesser, DecoderJob):
         self._sequence.tokens = tokens
         self._first_length, self._final_length, self._most = len(tokens), final_length, 0
         self._kinds: list[int] = []  # of each guess that the draft model made
-        self._odds = Odds(_DRAFT_ODDS)
+        self._odds, self._has_failed = Odds(_DRAFT_ODDS), False
 
     @property
     def offer(self) -> Draft | None:
@@ -95,7 +93,7 @@ class Drafting(Guesser, DecoderJob):
         sequence, quoter = self._sequence, self._quoter
         quoter.renew(most)
         self._most, self._kinds = 0, []
-        if not self._drafter.claim(self, len(sequence.tokens) + most):
+        if self._has_failed or not self._drafter.claim(self, len(sequence.tokens) + most):
             sequence.release()
         elif not quoter.chances or quoter.chances[0] < _SURE_QUOTE:
             self.guesses, self.chances, self._most = [], (), most
@@ -108,6 +106,10 @@ class Drafting(Guesser, DecoderJob):
         self.guesses, self.chances, self._kinds, self._most = [], (), [], 0
         self._sequence.release()
         self._drafter.claim(self, 0)
+
+    def give_up(self) -> None:
+        self._has_failed = True
+        self.release()
 
     def demand(self) -> Demand:
         length = len(self._sequence.tokens)
