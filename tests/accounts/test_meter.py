@@ -112,7 +112,7 @@ def test_over_ten_thousand_requests_and_a_restart_the_meter_equals_the_replies(e
 
 @pytest.mark.parametrize("steps", [6, 25])
 async def test_a_cancelled_stream_costs_what_was_written_to_its_socket(tiny, steps):
-    async with serving_here(chat=tiny) as inside:
+    async with serving_here(chat=tiny, speculates=False) as inside:
         inside.device.shut_after(steps)
         body, headers = json.dumps(LONG), inside.http.headers
         reader, writer = await asyncio.open_connection("127.0.0.1", inside.http.base_url.port)

@@ -76,7 +76,7 @@ async def test_an_accepted_request_that_cannot_finish_gets_504_and_is_dropped(ti
 
 
 async def test_without_max_tokens_an_answer_ends_at_its_deadline_with_what_it_has(tiny):
-    async with serving_here(tiny=tiny) as inside:
+    async with serving_here(tiny=tiny, speculates=False) as inside:
         inside.device.shut_after(30)
         body = CHAT | {"model": "tiny", "logit_bias": {65: 100}, "budget_ms": 1500}
         (choice,) = (await post(inside, "open", "/v1/chat/completions", **body)).json()["choices"]
@@ -85,13 +85,13 @@ async def test_without_max_tokens_an_answer_ends_at_its_deadline_with_what_it_ha
 
 
 async def test_with_max_tokens_an_answer_is_never_shortened(tiny):
-    async with serving_here(tiny=tiny) as inside:
+    async with serving_here(tiny=tiny, speculates=False) as inside:
         inside.device.shut_after(30)
         assert (await post(inside, "whole", **SHORT | {"max_tokens": 40}, budget_ms=1500)).status_code == 504
 
 
 async def test_a_stream_that_has_begun_outlives_its_budget_and_its_pace_and_is_traced_as_late(tiny):
-    async with serving_here(tiny=tiny) as inside:
+    async with serving_here(tiny=tiny, speculates=False) as inside:
         inside.device.shut_after(1)
         call = post(inside, "slow", **SHORT | {"max_tokens": 5}, stream=True, budget_ms=500, token_budget_ms=100)
         await asyncio.sleep(1)

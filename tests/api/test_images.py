@@ -43,7 +43,7 @@ def test_each_image_and_its_place_count_and_plain_base64_is_taken(floor_http):
 
 
 async def test_the_prefix_cache_knows_an_image_again_and_never_takes_another_for_it(idefics):
-    async with serving_here(see=idefics) as inside:
+    async with serving_here(see=idefics, speculates=False) as inside:
         first = await ask(inside.http, image_part(speckles()), "x" * 20)
         before = inside.device.steps
         again = await ask(inside.http, image_part(speckles()), "x" * 20, budget_ms=60_000)

@@ -8,14 +8,13 @@ import pytest
 from substrate.backends.contract import Pick
 from substrate.core.generation import GenerateRequest, Sampling
 from substrate.node.listing import Listing
-from substrate.node.means import Means
 from substrate.scheduler import speculation
 from substrate.tasks.generate.drafter import Drafter
 from tests.node.test_worker import scores
 from tests.support.architectures import WINDOW, save_model
 from tests.support.checkpoints import RECITAL, make_checkpoint
 from tests.support.programs import random_tokens
-from tests.support.servers import GatedDevice, eventually, serving_here
+from tests.support.servers import eventually, serving_here
 
 SAMPLINGS = [{"temperature": 0}, {"temperature": 0.3, "top_k": 2}, {"temperature": 0, "presence_penalty": 0.1}]
 
@@ -38,7 +37,7 @@ def requests(prompt_length=21, max_tokens=90):
 
 async def answers_of(listing, asked, speculates=True, pages=None):
     """Each alone, and then all at once; and the steps that the model itself took for the first."""
-    async with serving_here(pages, means=Means(GatedDevice(), 2, 2**40, speculates=speculates), tiny=listing) as inside:
+    async with serving_here(pages, speculates=speculates, tiny=listing) as inside:
         engines, steps = inside.node.catalog.served["tiny"].engines, []
         engines[0].batch = lambda turns, batch=engines[0].batch: steps.append(turns) or batch(turns)
         alone = [await scores(inside.node, asked[0])]

@@ -43,7 +43,7 @@ async def scores(node, request):
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"top_p": 0.9, "repetition_penalty": 1.3}])
 async def test_answers_are_the_same_alone_in_a_crowd_and_in_a_cache_too_small(tiny, sampling):
     requests = [request(seed, 10 + 7 * seed, 60, **sampling) for seed in range(16)]
-    async with serving_here(tiny=tiny) as inside:
+    async with serving_here(tiny=tiny, speculates=False) as inside:
         alone = [await scores(inside.node, each) for each in requests]
         steps_alone = inside.device.steps
     for pages in (512, 14):

@@ -153,12 +153,15 @@ class Inside:
 
 
 @contextlib.asynccontextmanager
-async def serving_here(pages=None, image_hosts=(), weights="int8", memory=2**40, means=None, **sources):
+async def serving_here(
+    pages=None, image_hosts=(), weights="int8", memory=2**40, means=None, speculates=True, **sources
+):
+    """A test that counts on one token a step turns speculation off."""
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         listings = {name: x if isinstance(x, Listing) else Listing(str(x)) for name, x in sources.items()}
         settings = settle([], Options(data_dir=folder, node="test", image_host=list(image_hosts)), None)
-        means = means or Means(GatedDevice(), 2, memory, weights)
+        means = means or Means(GatedDevice(), 2, memory, weights, speculates=speculates)
         gate = await stack.enter_async_context(assemble(replace(settings, models=listings), means, KEY))
         node = gate.node
         await stack.enter_async_context(node.running())

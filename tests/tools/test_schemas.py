@@ -136,7 +136,7 @@ async def test_constrained_and_free_requests_share_steps_and_neither_changes_the
         fields = {"temperature": 1, "seed": 3, "max_tokens": 60}
         return complete(inside.http, "m", **fields), complete(inside.http, "m", **fields, **fitting(SCHEMAS["valve"]))
 
-    async with serving_here(m=families["plain"]) as inside:
+    async with serving_here(m=families["plain"], speculates=False) as inside:
         before = inside.device.steps
         alone = [ok(await each)["choices"] for each in both()]
         apart, before = inside.device.steps - before, inside.device.steps
