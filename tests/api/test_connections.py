@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import socket
+import struct
 
 import pytest
 
@@ -90,3 +92,15 @@ def test_a_head_past_its_limits_is_refused(http, headers):
 @pytest.mark.parametrize(("depth", "words"), [(5000, "nested too deeply"), (5_000_000, "over 500000 values")])
 def test_deep_json_is_refused(http, path, depth, words):
     assert words in refusal(http.post(path, content='{"x": ' + "[" * depth + "]" * depth + "}"))[2]
+
+
+async def test_a_caller_that_is_gone_before_its_socket_opens_is_no_fault(every_kind, caplog):
+    upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+    head = HEAD.replace("POST /v1/completions", "GET /v1/openpi/arm") + f"{upgrade}Sec-WebSocket-Key: {'A' * 22}==\r\n"
+    async with serving_here(arm=every_kind["arm"]) as inside:
+        for linger in (struct.pack("ii", 0, 0), struct.pack("ii", 1, 0)):  # it says goodbye, or it resets
+            with socket.create_connection(("127.0.0.1", inside.http.base_url.port)) as caller:
+                caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+                caller.sendall(f"{head}\r\n".encode())
+            ok(await inside.http.get("/v1/models"))
+    assert not [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]

@@ -141,7 +141,9 @@ def grid_of(nats_servers=1, nats_flags=(), **nodes):
             logs = [server.log.read_text() for server in grid.servers.values()]
             if failure := sys.exception():
                 failure.add_note("\n".join(logs))
-        assert not [text for text in logs if " ERROR " in text or "Traceback" in text]
+        for text in logs:
+            assert " ERROR " not in text, text
+            assert "Traceback" not in text, text
 
 
 def computed_by(response):

@@ -67,7 +67,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         error: SubstrateError = RequestError(message, status=refusal.status, code="unknown_route")
         headers = {"Allow": refusal.headers["Allow"]} if "Allow" in refusal.headers else {}
     except Exception as fault:
-        error = as_error(fault)
+        error = _error_for(request, fault)
         headers = _advice(error)
     if request.path.split("/")[1:2] == ["v2"]:
         return json_response(
@@ -110,6 +110,12 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
     return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
 
 
+def _error_for(http: web.Request, fault: Exception) -> SubstrateError:
+    if isinstance(fault, ConnectionError) and (not http.transport or http.transport.is_closing()):
+        return RequestError("the caller hung up", code="cancelled")
+    return as_error(fault)
+
+
 def _advice(error: SubstrateError) -> dict[str, str]:
     """Stock clients try again unless they are told not to, even long after a deadline."""
     if isinstance(error, LimitError) and error.retry_after_s:
@@ -125,10 +131,8 @@ async def _audited(http: web.Request, handler: Handler, action: str) -> web.Stre
     async def run() -> web.StreamResponse | SubstrateError:
         try:
             result: web.StreamResponse | SubstrateError = await handler(http)
-        except ConnectionError:
-            result = RequestError("the caller hung up", code="cancelled")
         except Exception as fault:
-            result = as_error(fault)
+            result = _error_for(http, fault)
         target, details = http.get(_NOTED, (None, {}))
         entry = http[EXCHANGE].entry(action, result if isinstance(result, SubstrateError) else None, target, details)
         http.app[GATE].accounts.audit.add(entry)

@@ -57,7 +57,7 @@ class Bus:
         except APIError as error:
             reason = error.description or "JetStream is off (nats-server needs -js)"
             raise self._unavailable(reason + _ADVICE.get(error.err_code, "")) from error
-        except (nats.errors.Error, TimeoutError) as error:
+        except (nats.errors.Error, TimeoutError, ConnectionError) as error:
             raise self._unavailable(str(error).removeprefix("nats: ") or "no answer") from error
 
     async def replicated(self, create: Callable[[int], Awaitable[T]]) -> T:

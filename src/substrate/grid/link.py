@@ -49,7 +49,8 @@ class Link:
     async def run(self, receive: Callable[[Frame], None]) -> None:
         """Until it is closed, or cancelled."""
         if own := self._ws.get_extra_info("socket"):  # or the kernel would queue megabytes ahead of a small frame
-            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * _PIECE_BYTES)
+            with contextlib.suppress(OSError):  # it has closed already, as the first receive finds
+                own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * _PIECE_BYTES)
         writing, pieces = asyncio.create_task(self._write()), []
         try:
             while (message := await self._ws.receive()).type == aiohttp.WSMsgType.BINARY:
