@@ -1,5 +1,7 @@
 """Every kernel goes through Triton's compiler and ptxas, which need no card."""
 
+import ast
+import functools
 import json
 
 import pytest
@@ -36,10 +38,11 @@ def entries_of(folder, weights):
 def reached_from(function):
     """The hand-written functions that it calls, at any depth."""
     found = {(function.fn.__module__, function.__name__)} & WRITTEN
-    names, known = function.fn.__code__.co_names, function.fn.__globals__
-    scopes = [known, *(vars(known[name]) for name in names if "kernels" in getattr(known.get(name), "__package__", ""))]
-    for value in {scope.get(name) for scope in scopes for name in names if hasattr(scope.get(name), "cache_key")}:
-        found |= reached_from(value)
+    for call in (node for node in ast.walk(ast.parse(function.src)) if isinstance(node, ast.Call)):
+        first, *rest = ast.unparse(call.func).split(".")
+        callee = functools.reduce(lambda x, name: getattr(x, name, None), rest, function.fn.__globals__.get(first))
+        if hasattr(callee, "cache_key"):
+            found |= reached_from(callee)
     return found
 
 
@@ -74,8 +77,11 @@ def test_published_shapes_fit_the_card_and_stream_their_weights(tmp_path, model_
         "max_position_embeddings": 4096,
     }
     (tmp_path / "config.json").write_text(json.dumps(sizes | PUBLISHED[model_type] | {"num_hidden_layers": 1}))
+    products = []
     for function, entry in entries_of(tmp_path, "bf16" if model_type == "gemma3_text" else "int8"):
         kernel = compile_entry(function, entry, capability)
         assert kernel.metadata.shared <= shared_bytes(capability)
-        if capability == 90 and (matmul.__name__, "matmul") in reached_from(function):
-            assert "cp.async.cg" in kernel.asm["ptx"]  # which copies 16 bytes at a time, past the registers
+        if (matmul.__name__, "matmul") in reached_from(function):
+            products.append("cp.async.cg" in kernel.asm["ptx"])  # which copies 16 bytes at a time, past the registers
+    assert products
+    assert all(products) or capability != 90
