@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 
 from substrate.api.gate import as_error
-from substrate.api.http import error_body
+from substrate.api.http import error_body, has_hung_up
 from substrate.core.errors import SubstrateError
 from substrate.core.requests import Event
 from substrate.node.answer import Answer
@@ -32,7 +32,7 @@ async def send_events(
         try:
             while events:
                 data = encode(body for event in events for body in bodies(event))
-                if not http.transport or http.transport.is_closing():
+                if has_hung_up(http):
                     raise ConnectionError
                 answer.note_sent()
                 if data:

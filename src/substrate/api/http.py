@@ -88,6 +88,10 @@ def models_for(http: web.Request) -> View:
     return http.app[GATE].models_for(http[EXCHANGE])
 
 
+def has_hung_up(http: web.Request) -> bool:
+    return not http.transport or http.transport.is_closing()
+
+
 def note_for_audit(http: web.Request, target: str | None, /, **details: Any) -> None:
     """Once they have been checked, so that no stray text reaches the log."""
     http[_NOTED] = target, details
@@ -111,7 +115,7 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 
 
 def _error_for(http: web.Request, fault: Exception) -> SubstrateError:
-    if isinstance(fault, ConnectionError) and (not http.transport or http.transport.is_closing()):
+    if isinstance(fault, ConnectionError) and has_hung_up(http):
         return RequestError("the caller hung up", code="cancelled")
     return as_error(fault)
 
