@@ -6,7 +6,9 @@ import json
 import pytest
 
 from substrate.backends.contract import Pick
+from substrate.core.errors import SetupError, SubstrateError
 from substrate.core.generation import GenerateRequest, Sampling
+from substrate.node.blueprints.sources import Source
 from substrate.node.listing import Listing
 from substrate.scheduler import speculation
 from substrate.tasks.generate.drafter import Drafter
@@ -95,6 +97,29 @@ async def test_a_draft_that_fails_costs_no_answer_but_stops_a_load(tiny, monkeyp
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, "draft")
 
 
+async def test_logits_that_are_not_finite_fail_a_request_only_on_a_true_row(tiny):
+    asked, spoilt = requests()[0], []
+    async with serving_here(tiny=Listing(str(tiny), draft=str(tiny))) as inside:
+        expected, decoder = await scores(inside.node, asked), inside.node.catalog.served["tiny"].engines[0]
+
+        def spoiling(turns, batch=decoder.batch):
+            step = (made := batch(turns)).step
+
+            def picks(true_picks=step.picks):
+                spoilt.extend((found := true_picks())[kept:])
+                return found[:kept] + [Pick(-1)] * len(found[kept:])
+
+            step.picks = picks
+            return made
+
+        decoder.batch, kept = spoiling, 2  # the true row's pick, and the first guess's
+        assert await scores(inside.node, asked) == expected
+        assert spoilt
+        kept = 0
+        with pytest.raises(SubstrateError, match="not finite"):
+            await scores(inside.node, asked)
+
+
 async def test_a_choice_that_cannot_guess_takes_none_of_the_drafts_cache(tiny):
     async with serving_here(tiny=Listing(str(tiny), draft=str(tiny))) as inside:
         drafter, lengths = inside.node.catalog.served["tiny"].engines[1], []
@@ -103,13 +128,16 @@ async def test_a_choice_that_cannot_guess_takes_none_of_the_drafts_cache(tiny):
         assert set(lengths) == {0}
 
 
-async def test_a_draft_that_cannot_serve_is_refused_by_name(tiny, bert, tmp_path):
+async def test_a_draft_that_cannot_serve_is_refused_by_name(tiny, bert, idefics, tmp_path):
     other = make_checkpoint(tmp_path)
     tokenizer = json.loads((other / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     (hollow := make_checkpoint(tmp_path / "hollow") / "model.safetensors").unlink()
+    for draft, reason in (other, "another vocabulary"), (idefics, "take text only"):
+        with pytest.raises(SetupError, match=reason):
+            Source(str(tiny), draft=bytes(draft)).read()  # before anything is compiled, or evicted to make room
     async with serving_here(tiny=tiny) as inside:
         for keys, reason in [
             ({"draft": str(other)}, "another vocabulary"),

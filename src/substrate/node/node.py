@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any
 
 from substrate.core.budget import Budget
-from substrate.core.errors import SUPERSEDED, BudgetError, RequestError, SubstrateError, UnavailableError
+from substrate.core.errors import BudgetError, RequestError, UnavailableError
 from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Event, Request
 from substrate.core.shares import Allotments
@@ -15,6 +13,7 @@ from substrate.node import promises
 from substrate.node.answer import Answer
 from substrate.node.call import Call
 from substrate.node.catalog import Catalog
+from substrate.node.lines import Lines
 from substrate.node.loader import Loader
 from substrate.node.means import Means
 from substrate.node.model_list import ModelList
@@ -34,7 +33,7 @@ class Node:
         self._worker = worker = Worker(means.device, allotments)
         self._residency = residency = Residency(worker, means.memory)
         self.catalog = Catalog(model_list, Loader(worker, residency, means), residency)
-        self._lines: dict[Answer[Any], tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and line
+        self._lines = Lines(worker)
         self._in_flight = 0
         self._idle = asyncio.Event()
         self._draining = False
@@ -105,7 +104,7 @@ class Node:
             if served := call.served:
                 (served.model if isinstance(served.model, Relay) else self._worker).cancel(call.answer)
                 self._residency.release(served)
-            self._lines.pop(call.answer, None)
+            self._lines.leave(call.answer)
             self._in_flight -= 1
             self._idle.set()
 
@@ -144,44 +143,36 @@ class Node:
         return call.answer
 
     async def _submit(self, model: Model, call: Call, request: Request[Event]) -> None:
-        answer, budget, worker = call.answer, call.answer.budget, self._worker
-        engine = model.engines[0]
-        if request.line:
-            self._lines[answer] = call.key.tenant, request.model, request.line
+        answer, engine = call.answer, model.engines[0]
+        self._lines.join(answer, call.key.tenant, request.model, request.line)
 
         def foresee(jobs: Sequence[Job]) -> None:
-            self._replace_older(answer, worker, spare_one=True)
-            worker.foresee(engine, jobs, answer)
+            self._lines.replace_older(answer, spare_one=True)
+            self._worker.foresee(engine, jobs, answer)
 
-        scope = call.key.tenant.encode() + b"\0"  # or the time to a first token would tell of another's prompts
-        way_back = answer.emit, answer.usage, budget.streamed, foresee, answer.end_with, lambda: not answer.error
-        caller = Caller(*way_back, scope, self._speculates)
+        caller = Caller(
+            emit=answer.emit,
+            usage=answer.usage,
+            streamed=answer.budget.streamed,
+            foresee=foresee,
+            end_with=answer.end_with,
+            is_waiting=lambda: not answer.error,
+            scope=call.key.tenant.encode() + b"\0",  # or the time to a first token would tell of another's prompts
+            speculates=self._speculates,
+        )
         while True:
             try:
                 async with promises.reading_in_time(answer):
                     jobs = await model.open(request, caller)
                 outputs = [job.outputs for job in jobs if isinstance(request, GenerateRequest)]
                 call.hold(sum(needed for needed, _ in outputs), sum(most for _, most in outputs))
-                self._replace_older(answer, worker, spare_one=False)
-                worker.submit(engine, jobs, answer)
+                self._lines.replace_older(answer, spare_one=False)
+                self._worker.submit(engine, jobs, answer)
                 return
             except BudgetError:
                 if not (lighter := request.lighter()):
                     raise
                 request, call.lightened = lighter, True
-
-    def _replace_older(self, newest: Answer[Any], worker: Worker, spare_one: bool) -> None:
-        """Until the newest has been decoded, one that is being read is spared. Or, with observations that come faster
-        than they are decoded, none would ever run."""
-        if not (line := self._lines.get(newest)) or newest.error:
-            return
-        older = itertools.takewhile(lambda answer: answer is not newest, self._lines)
-        waiting = [each for each in older if self._lines[each] == line and not (each.error or worker.has_begun(each))]
-        spared = next((each for each in waiting if spare_one and not worker.has_accepted(each)), None)
-        for answer in waiting:
-            if answer is not spared:
-                message = "a newer observation from the same robot has replaced this one"
-                worker.cancel(answer, SubstrateError(message, status=409, code=SUPERSEDED))
 
     async def drain(self) -> None:
         """Refuses new requests, and waits for those that are running."""

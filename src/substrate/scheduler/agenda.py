@@ -133,10 +133,8 @@ class Agenda(Generic[Job]):
             left_ms = due_ms - self.now_ms
             usable_ms = self._planned(left_ms - self._guard_ms(entry))
             is_far = len(self.slack_ms) >= NEAR_JOBS and left_ms > NEAR_MS and not (entry.plan or entry.pacing)
-            before_ms, last = (
-                self.work_ms,
-                self._estimate(entry) if is_far else self._place(entry, start if left_ms > NEAR_MS else 0),
-            )
+            before_ms = self.work_ms
+            last = self._estimate(entry) if is_far else self._place(entry, start if left_ms > NEAR_MS else 0)
             if left_ms <= NEAR_MS and (has_sheltered := has_sheltered or entry.share in self._sheltered):
                 start = len(self.stretches)
             self.booked_ms[entry.share] += self.work_ms - before_ms
@@ -213,10 +211,9 @@ class Agenda(Generic[Job]):
         if errand := demand.errand:
             index = index if entry.plan else self._place_turn(entry, errand)
             index = self._book(errand, errand.count - 1, index)
-        in_own_lane = entry.plan and entry.plan.lane is entry.lane and not errand
-        done = (
-            min(entry.plan.turns[entry.job], demand.rows) if entry.plan and in_own_lane else 0
-        )  # guesses may be wrong
+        done = 0
+        if entry.plan and entry.plan.lane is entry.lane and not errand:
+            done = min(entry.plan.turns[entry.job], demand.rows)  # any more are guesses, which may be wrong
         index = self._place_rows(entry, demand.length - demand.rows + done, max(index + 1, start))
         for errand in demand.later:
             index = self._book(errand, errand.count, index)

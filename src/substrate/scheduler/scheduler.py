@@ -44,7 +44,8 @@ class Scheduler(Generic[Job]):
         self._shares = Shares(allotments)
         self._rows_served = 0
         self._owed_ms = 0.0  # to best-effort work
-        self._freed: tuple[list[Job], list[Plan[Job]]] = [], []
+        self._freed_jobs: list[Job] = []
+        self._abandoned: list[Plan[Job]] = []
 
     def admit(self, now_ms: float, lane: Lane, jobs: Asked[Job], share: str = HOUSE) -> Verdict:
         """Takes all of a request's jobs, or none."""
@@ -128,7 +129,8 @@ class Scheduler(Generic[Job]):
 
     def take_freed(self) -> tuple[list[Job], list[Plan[Job]]]:
         """Jobs whose pages must be freed before another step is made, and paused steps that will never resume."""
-        freed, self._freed = self._freed, ([], [])
+        freed = self._freed_jobs, self._abandoned
+        self._freed_jobs, self._abandoned = [], []
         return freed
 
     def calibrate(self, lane: Lane) -> None:
@@ -142,9 +144,8 @@ class Scheduler(Generic[Job]):
 
     def step_ms(self, now_ms: float, lane: Lane) -> float:
         """Of a step of one short prompt, just now."""
-        return (
-            self._rates[lane].of(work_of([(Demand(32, 32), 32)], lane.windows)) * self._slowdown.outlook(now_ms).likely
-        )
+        work = work_of([(Demand(32, 32), 32)], lane.windows)
+        return self._rates[lane].of(work) * self._slowdown.outlook(now_ms).likely
 
     def needs_probe(self, now_ms: float) -> bool:
         """Whether it is judging by old measurements, with nothing running to renew them."""
@@ -179,8 +180,9 @@ class Scheduler(Generic[Job]):
         planner, due_ms = self._planner(now_ms, without), newcomers[0].due_ms
         running = self._running if self._running in planner.spent_ms else None
         can_pause = not running or sum(plan.lane is running.lane for plan in self._paused) < _MAX_PAUSED
-        state = self._promised(), self._owed_ms, running, can_pause, not self._entries
-        verdict, agenda = Admission(planner, self._shares, *state).weigh(newcomers)
+        idle = not self._entries
+        admission = Admission(planner, self._shares, self._promised(), self._owed_ms, running, can_pause, idle)
+        verdict, agenda = admission.weigh(newcomers)
         if verdict.refusal or not agenda:
             return verdict, math.inf
         if due_ms is None:
@@ -305,7 +307,7 @@ class Scheduler(Generic[Job]):
         if plan.as_planned and plan.was_timed_well:
             self._rates[plan.lane].learn_unfinished(plan.work, plan.spent_ms)
         self._paused.remove(plan)
-        self._freed[1].append(plan)
+        self._abandoned.append(plan)
         for entry in self._members(plan):
             entry.plan = None
             if entry.cancelled:
@@ -315,8 +317,8 @@ class Scheduler(Generic[Job]):
         if entry.plan:
             self._abandon(entry.plan)
         entry.pages, entry.demand = 0, dataclasses.replace(entry.demand, rows=entry.demand.length)
-        self._freed[0].append(entry.job)
+        self._freed_jobs.append(entry.job)
 
     def _remove(self, entry: Entry[Job]) -> None:
         del self._entries[entry.job]
-        self._freed[0].append(entry.job)
+        self._freed_jobs.append(entry.job)

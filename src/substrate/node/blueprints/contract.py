@@ -12,6 +12,7 @@ from substrate.compiler.lower import Site
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
 from substrate.tasks.contract import Model
+from substrate.tasks.generate.vocabulary import Vocabulary
 
 # Where an adapter may change a model: the sites of each of its programs, by the program's `site_layout`.
 Sites = Mapping[str, Sequence[Site]]
@@ -48,6 +49,11 @@ class Blueprint(Protocol):
     @property
     def sites(self) -> Sites:
         return {}
+
+    @property
+    def text_vocabulary(self) -> Vocabulary | None:
+        """Of a language model that takes text only. No other can draft, or be drafted for."""
+        return None
 
     def footprint(self, built: Built | None = None) -> Footprint:
         """Before it is built, as much as is known."""

@@ -21,8 +21,12 @@ def blaming_the_draft() -> Iterator[None]:
 
 class DraftedBlueprint(Blueprint):
     def __init__(self, main: Blueprint, draft: Blueprint) -> None:
-        if main.kind != "generate" or draft.kind != "generate":
-            raise _needs_text_models()
+        with blaming_the_draft():
+            drafts_in = draft.text_vocabulary
+        if not (drafts_in and main.text_vocabulary):
+            raise SetupError("a model and its draft must both be language models that take text only", param="draft")
+        if not main.text_vocabulary.spells_like(drafts_in):
+            raise SetupError("the draft model has another vocabulary; name one of the same family", param="draft")
         self.kind, self.weights, self.context = main.kind, main.weights, main.context
         self._main, self._draft = main, draft
         # Drafts pay only while few streams run. One that finds no room goes on without them.
@@ -47,13 +51,6 @@ class DraftedBlueprint(Blueprint):
         with blaming_the_draft():
             draft = self._draft.load(self._built[1], self._draft_pages)
         main = self._main.load(self._built[0], cache_pages)
-        if type(main) is not LanguageModel or type(draft) is not LanguageModel:
-            raise _needs_text_models()
-        if not main.shares_vocabulary(draft):
-            raise SetupError("the draft model has another vocabulary; name one of the same family", param="draft")
+        assert isinstance(main, LanguageModel) and isinstance(draft, LanguageModel)
         main.draft_with(draft)
         return main
-
-
-def _needs_text_models() -> SetupError:
-    return SetupError("a model and its draft must both be language models that take text only", param="draft")

@@ -1,7 +1,7 @@
 """What the blueprints of our own compiler share, whichever device they are for: graphs, plans and a task."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 from substrate.compiler.cache import content_digest
 from substrate.compiler.formats import BITS, PAGE_ROWS, WeightFormat
@@ -19,6 +19,7 @@ from substrate.tasks.embed.texts import TextReader
 from substrate.tasks.generate.decoder import lane_of
 from substrate.tasks.generate.model import LanguageModel
 from substrate.tasks.generate.prompts import PromptReader
+from substrate.tasks.generate.vocabulary import Vocabulary
 from substrate.tasks.see.model import SightReader, VisionLanguageModel
 from substrate.tasks.transcribe.grammar import Grammar
 
@@ -39,6 +40,10 @@ class NetworkBlueprint(Blueprint):
     def sites(self) -> Sites:
         """A policy has none: LeRobot's adapters replace whole layers and statistics too."""
         return {} if self.kind == "act" else {plan.site_layout: list(plan.sites) for plan in self.plans}
+
+    @property
+    def text_vocabulary(self) -> Vocabulary | None:
+        return self._prompts.vocabulary if self.kind == "generate" and not self.network.media_encoder else None
 
     def footprint_of(self, bytes_of: Callable[[Plan], int], useful_tokens: int) -> Footprint:
         kept = _BYTES_FOR_A_TOKEN * max(plan.limits.tokens for plan in self.plans)
@@ -66,13 +71,17 @@ class NetworkBlueprint(Blueprint):
         self._make_model = self._make_model or self._task()
         return self._make_model
 
+    @cached_property
+    def _prompts(self) -> PromptReader:
+        return PromptReader(self.checkpoint)
+
     def _task(self) -> Callable[..., Model]:
         checkpoint, limits = self.checkpoint, self.plans[0].limits
         match self.kind:
             case "generate" if self.network.media_encoder:
                 return partial(VisionLanguageModel, SightReader(checkpoint))
             case "generate":
-                return partial(LanguageModel, PromptReader(checkpoint))
+                return partial(LanguageModel, self._prompts)
             case "embed":
                 return partial(EmbeddingModel, TextReader(checkpoint, limits))
             case "rerank":

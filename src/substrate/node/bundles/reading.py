@@ -19,6 +19,7 @@ from substrate.node.blueprints.contract import Blueprint, Built, Footprint, Site
 from substrate.node.bundles import manifest
 from substrate.node.bundles.manifest import Manifest, Versioned
 from substrate.tasks.contract import Model
+from substrate.tasks.generate.vocabulary import Vocabulary
 
 _MAX_MANIFEST_BYTES = 2**20
 
@@ -47,6 +48,10 @@ class BundleBlueprint(Blueprint):
     @property
     def sites(self) -> Sites:
         return self._inner.sites
+
+    @property
+    def text_vocabulary(self) -> Vocabulary | None:
+        return self._inner.text_vocabulary
 
     def footprint(self, built: Built | None = None) -> Footprint:
         return self._inner.footprint(built)

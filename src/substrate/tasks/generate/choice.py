@@ -11,7 +11,7 @@ from substrate.scheduler.jobs import Demand
 from substrate.tasks.contract import Caller, Job
 from substrate.tasks.generate.drafter import Drafter, Drafting
 from substrate.tasks.generate.guesses import MOST_GUESSES, Guesser, Quoter
-from substrate.tasks.generate.reply import Form, Parts, Reply
+from substrate.tasks.generate.reply import Form, PlainReply, Reply
 from substrate.tasks.generate.sampler import Sampler
 from substrate.tasks.generate.sequence import Sequence
 from substrate.tasks.generate.transcript import Transcript
@@ -19,7 +19,6 @@ from substrate.tasks.generate.vocabulary import Vocabulary
 
 # What a budget must cover when the request sets no `max_tokens`.
 SHORTEST_OPEN_ANSWER = 16
-_NO_PARTS = Parts()
 
 
 class Choice(Job):
@@ -45,7 +44,7 @@ class Choice(Job):
             self.guesser = Drafting(drafter, sequence.tokens, caller.scope, self._sampler, self._final_length)
         elif caller.speculates:
             self.guesser = Quoter(sequence.tokens)
-        self._transcript, self._reply = Transcript(request.stop), form and Reply(form)
+        self._transcript, self._reply = Transcript(request.stop), Reply(form) if form else PlainReply()
         self._ended = False
         # To echo a prompt with its log-probabilities, each of its rows scores the token that follows.
         self._scoring = request.echo and request.alternatives is not None
@@ -57,7 +56,7 @@ class Choice(Job):
 
     @property
     def pending(self) -> asyncio.Future[None] | None:
-        return self._reply.pending if self._reply else None
+        return self._reply.pending
 
     def demand(self) -> Demand | None:
         if self._ended:
@@ -79,8 +78,7 @@ class Choice(Job):
     def cut_short(self) -> bool:
         if not self._ended and len(self._sequence.tokens) - self._prompt_length >= self.outputs[0]:
             self._ended = True
-            rest = self._reply.rest() if self._reply else b""
-            self._emit(Delta(self._index, *self._transcript.add(rest, None, last=True), "length"))
+            self._emit(Delta(self._index, *self._transcript.add(self._reply.rest(), None, last=True), "length"))
         return self._ended
 
     def release(self) -> None:
@@ -102,7 +100,7 @@ class Choice(Job):
     def commit(self, span: Span, picks: Items[Pick]) -> None:
         sequence = self._sequence
         sequence.advance(known := min(len(span.tokens), len(sequence.tokens) - span.position))
-        for draw, pick in zip(span.draws, picks, strict=True):
+        for draw, pick in zip(span.draws, picks, strict=False):
             if draw.row >= known:
                 if span.tokens[draw.row] != sequence.tokens[-1] or not self._may_guess:
                     break
@@ -124,7 +122,7 @@ class Choice(Job):
     @property
     def _may_guess(self) -> bool:
         """A penalty or a grammar makes each draw depend on the one before."""
-        return not (self._ended or self._sampler.penalises or (self._reply and self._reply.is_guided))
+        return not (self._ended or self._sampler.penalises or self._reply.is_guided)
 
     @property
     def _first_drawn(self) -> int:
@@ -133,13 +131,12 @@ class Choice(Job):
 
     def _draw(self, row: int, position: int) -> Draw:
         if position == len(self._sequence.tokens):
-            draw = self._sampler.draw(row, position)
-            return self._reply.shape(draw) if self._reply else draw
+            return self._reply.shape(self._sampler.draw(row, position))
         request = self._request
         return Draw(row, request.sampling, given=self._sequence.tokens[position], alternatives=request.alternatives)
 
     def _prepare(self, on_the_loop: bool) -> None:
-        if self._reply and not self._ended:
+        if not self._ended:
             self._reply.prepare(on_the_loop)
 
     def _echo(self) -> None:
@@ -168,24 +165,20 @@ class Choice(Job):
         self.guesser.note(token)
         self._usage.output_tokens += 1
 
-        finish: FinishReason | None = "length" if len(tokens) == self._final_length else None
-        reply, parts = self._reply, _NO_PARTS
-        if is_end := token in self._vocabulary.ends and (
-            not self._request.ignore_eos or bool(reply and reply.is_guided)
-        ):
-            finish, piece, score = "stop", b"", None
+        reply = self._reply
+        if is_end := token in self._vocabulary.ends and (reply.is_guided or not self._request.ignore_eos):
+            parts, score = reply.add(None, b""), None
         else:
-            piece = self._vocabulary.output(token, first=opens_message)
+            parts = reply.add(token, self._vocabulary.output(token, first=opens_message))
             score = None if self._request.alternatives is None else self._score(token, pick)
-        if reply:
-            parts = reply.add(None if is_end else token, piece)
-            if is_end or reply.is_whole:
-                finish = "tool_calls" if reply.has_calls else "stop"
-            piece = parts.text + reply.rest() if finish else parts.text
+        finish: FinishReason | None = "length" if len(tokens) == self._final_length else None
+        if is_end or reply.is_whole:
+            finish = "tool_calls" if reply.has_calls else "stop"
+        piece = parts.text + reply.rest() if finish else parts.text
         text, scores = self._transcript.add(piece, score, last=bool(finish or parts.calls))
         finish = "stop" if self._transcript.stopped else finish
         self._ended = finish is not None
-        held_back = 0 if finish else self._transcript.held_back + (reply.held_back if reply else 0)
+        held_back = 0 if finish else self._transcript.held_back + reply.held_back
         return Delta(self._index, text, scores, finish, held_back, token, parts.reasoning, parts.calls)
 
     def _score(self, token: int, pick: Pick | None) -> TokenScore:

@@ -19,7 +19,8 @@ from substrate.tasks.generate.sequence import Marks, Sequence
 class DecoderJob(Job, Protocol):
     def span(self, rows: int) -> Span: ...
 
-    def commit(self, span: Span, picks: Items[Pick]) -> None: ...
+    def commit(self, span: Span, picks: Items[Pick]) -> None:
+        """A pick for each draw; but those of its guesses, the rows past its demand, may end early."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,12 +38,20 @@ class DecoderBatch:
         for job, span in self.spans.items():
             own = list(islice(picks, len(span.draws)))
             try:
-                if any(pick.token < 0 for pick in own):
-                    raise SubstrateError("the model's logits are not finite; its weights may be damaged")
-                job.commit(span, own)
+                job.commit(span, _finite(own, span, job))
             except SubstrateError as error:
                 failures[job] = error.with_traceback(None)
         return failures
+
+
+def _finite(picks: list[Pick], span: Span, job: Job) -> list[Pick]:
+    """A guess whose logits are not finite counts as wrong. If it was right, its row fails again as a true one."""
+    for index, pick in enumerate(picks):
+        if pick.token < 0:
+            if (demand := job.demand()) and span.draws[index].row >= demand.rows:
+                return picks[:index]
+            raise SubstrateError("the model's logits are not finite; its weights may be damaged")
+    return picks
 
 
 def lane_of(limits: Limits, page_rows: int) -> Lane:

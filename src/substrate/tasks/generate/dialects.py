@@ -81,26 +81,22 @@ class Taught(Dialect):
 
     def adapt(self, conversation: Conversation) -> Conversation:
         first_role = "system" if conversation.messages[0].role == "system" else "user"  # some templates take no system
-        messages = [Message(first_role, _lesson(conversation.tools))] if conversation.tools else []
-        may_join = bool(messages)  # many templates take only roles that alternate
+        turns = [[Message(first_role, _lesson(conversation.tools))]] if conversation.tools else []
+        may_join = bool(turns)  # many templates take only roles that alternate
         for given in conversation.messages:
             message = _as_plain_text(given)
-            if messages and messages[-1].role == message.role and (may_join or message is not given):
-                messages[-1] = replace(message, content=join_content(messages[-1].content, message.content))
+            if turns and turns[-1][-1].role == message.role and (may_join or message is not given):
+                turns[-1].append(message)
             else:
-                messages.append(message)
+                turns.append([message])
             may_join = message is not given
-        return replace(conversation, messages=tuple(messages), tools=())
+        return replace(conversation, messages=tuple(map(_joined, turns)), tools=())
 
 
 def dialect_of(template: str) -> Dialect:
     if "tool_calls" in template and "tools" in template:
-        if (
-            "<tool_call>" in template
-            and "arguments" in template
-            and "<function=" not in template
-            and "<arg_" not in template
-        ):
+        in_xml = "<function=" in template or "<arg_" in template
+        if "<tool_call>" in template and "arguments" in template and not in_xml:
             return Dialect()
         if "[TOOL_CALLS]" in template and "[ARGS]" not in template:
             return Mistral()
@@ -135,6 +131,10 @@ def _lesson(tools: Sequence[Tool]) -> str:
         'To call one, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>. '
         "Its result will come in <tool_response> tags."
     )
+
+
+def _joined(turn: Sequence[Message]) -> Message:
+    return replace(turn[-1], content=join_content(*(each.content for each in turn))) if turn[1:] else turn[0]
 
 
 def _as_plain_text(message: Message) -> Message:

@@ -22,9 +22,6 @@ class LanguageModel:
         self.engines: list[Engine] = [self.decoder]
         self._drafter: Drafter | None = None
 
-    def shares_vocabulary(self, other: "LanguageModel") -> bool:
-        return self._reader.vocabulary.spells_like(other._reader.vocabulary)
-
     def draft_with(self, smaller: "LanguageModel") -> None:
         self._drafter = Drafter(smaller.decoder.program, self.decoder.program.limits.tokens)
         self.engines.append(self._drafter)

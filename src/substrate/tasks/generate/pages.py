@@ -5,6 +5,7 @@ A full page is known by a hash of every token up to its end, so the cache holds 
 
 import hashlib
 from array import array
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 
@@ -20,7 +21,7 @@ class Pages:
         self._holders = [0] * count
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
-        self._idle: dict[int, None] = {}  # published but not held, least recently used first
+        self._idle = OrderedDict[int, None]()  # published but not held, least recently used first
 
     @property
     def held(self) -> int:
@@ -69,8 +70,8 @@ class Pages:
         return len(self._holders) - len(self._blank)
 
     def _forget_oldest(self) -> int:
-        page = next(iter(self._idle))
-        del self._idle[page], self._by_key[self._keys.pop(page)]
+        page, _ = self._idle.popitem(last=False)
+        del self._by_key[self._keys.pop(page)]
         return page
 
     def _trim(self) -> None:

@@ -35,9 +35,45 @@ class Parts:
     calls: tuple[CallPiece, ...] = ()
 
 
-class Reply:
+class PlainReply:
+    """All of it is text, and any token may come next."""
+
+    held_back = 0  # tokens, whose text may yet turn out to open a call
+
+    @property
+    def has_calls(self) -> bool:
+        return False
+
+    @property
+    def is_guided(self) -> bool:
+        return False
+
+    @property
+    def is_whole(self) -> bool:
+        """Its grammar allows nothing more, so no step need be spent on an end token."""
+        return False
+
+    @property
+    def pending(self) -> asyncio.Future[None] | None:
+        return None
+
+    def prepare(self, on_the_loop: bool) -> None:
+        """For the next draw."""
+
+    def shape(self, draw: Draw) -> Draw:
+        return draw
+
+    def add(self, token: int | None, piece: bytes) -> Parts:
+        """With no token, the answer has ended."""
+        return Parts(piece)
+
+    def rest(self) -> bytes:
+        """The text that it still holds, once the answer has ended."""
+        return b""
+
+
+class Reply(PlainReply):
     def __init__(self, form: Form) -> None:
-        self.held_back = 0  # tokens, whose text may yet turn out to open a call
         self._form, self._guide = form, Guide(form.answer, form.calls, form.must_call)
         self._thinks_from, self._is_thinking = form.thinks_from, form.is_thinking
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -54,7 +90,6 @@ class Reply:
 
     @property
     def is_whole(self) -> bool:
-        """Its grammar allows nothing more, so no step need be spent on an end token."""
         return self._guide.has_ended
 
     @property
@@ -62,7 +97,6 @@ class Reply:
         return self._guide.pending
 
     def prepare(self, on_the_loop: bool) -> None:
-        """For the next draw."""
         if self._guide.is_live and not self._is_thinking:
             (self._guide.prepare_soon if on_the_loop else self._guide.prepare)()
 
@@ -74,7 +108,6 @@ class Reply:
         return replace(draw, allowed=mask)
 
     def add(self, token: int | None, piece: bytes) -> Parts:
-        """With no token, the answer has ended."""
         begins, self._thinks_from = token is not None and token == self._thinks_from, None
         if begins or (self._is_thinking and token == self._form.thinks_until):
             self._is_thinking, self._held, self._has_begun = begins, b"", False
@@ -97,7 +130,6 @@ class Reply:
         return Parts(self._release(len(self._held[:start].rstrip())))
 
     def rest(self) -> bytes:
-        """The text that it still holds, once the answer has ended."""
         return b"" if self._is_thinking or self._form.must_call else self._release(len(self._held))
 
     def _hold(self, piece: bytes) -> None:
@@ -112,7 +144,8 @@ class Reply:
     def _find_opener(self) -> tuple[int, bool]:
         """Where one begins or may, and whether all of it is there."""
         held, form = self._held, self._form
-        for start in range(len(held)) if form.opens_anywhere else () if self._has_begun else (0,):
+        after_space = len(held) - len(held.lstrip())  # a model may write thousands of blanks, and all are held
+        for start in range(after_space, len(held)) if form.opens_anywhere else () if self._has_begun else (0,):
             for opener in form.openers:
                 if held.startswith(opener[: len(held) - start], start):
                     return start, len(held) - start >= len(opener)
