@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.node import residency
 from substrate.node.blueprints.contract import Footprint
 from substrate.node.blueprints.sources import Source
 from substrate.node.listing import Listing
-from substrate.node.room import SERVER_BYTES, Room
-from substrate.node.served import Served
+from substrate.node.residency import residency
+from substrate.node.residency.memory import SERVER_BYTES, Room
+from substrate.node.residency.served import Served
 from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.admin import cached_tokens, complete, ok, put, refusal, rows, scores

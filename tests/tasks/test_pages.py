@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from substrate.scheduler.jobs import Lane
-from substrate.tasks.generate.pages import Pages
-from substrate.tasks.generate.sequence import Sequence
+from substrate.tasks.engines.pages import Pages
+from substrate.tasks.engines.sequence import Sequence
 
 ACTIONS = st.tuples(st.integers(0, 2), st.lists(st.integers(0, 1), min_size=1, max_size=8), st.integers(0, 8))
 

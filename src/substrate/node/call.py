@@ -14,7 +14,7 @@ from substrate.core.requests import Request, Usage
 from substrate.core.traces import MAX_NAME_LENGTH, Outcome, Trace
 from substrate.node.answer import Answer
 from substrate.node.card import Cards
-from substrate.node.served import Served
+from substrate.node.residency.served import Served
 from substrate.node.view import View, check_kind
 
 _REFUSALS = {"budget_unmeetable", "overloaded", "model_loading", "shutting_down"}

@@ -16,10 +16,10 @@ from substrate.core.faults import error_for_fault, log
 from substrate.core.progress import Progress
 from substrate.node.card import Card
 from substrate.node.listing import Listing
-from substrate.node.loader import Checked, Loader
 from substrate.node.model_list import ModelList
-from substrate.node.residency import Residency
-from substrate.node.served import Served
+from substrate.node.residency.loader import Checked, Loader
+from substrate.node.residency.residency import Residency
+from substrate.node.residency.served import Served
 
 
 @dataclass(eq=False)

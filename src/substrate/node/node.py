@@ -14,13 +14,13 @@ from substrate.node.answer import Answer
 from substrate.node.call import Call
 from substrate.node.catalog import Catalog
 from substrate.node.lines import Lines
-from substrate.node.loader import Loader
 from substrate.node.means import Means
 from substrate.node.model_list import ModelList
 from substrate.node.relay import Relay
-from substrate.node.residency import Residency
-from substrate.node.room import Room
-from substrate.node.served import Served
+from substrate.node.residency.loader import Loader
+from substrate.node.residency.memory import Room
+from substrate.node.residency.residency import Residency
+from substrate.node.residency.served import Served
 from substrate.node.worker import Worker
 from substrate.tasks.contract import Caller, Job, Model
 

@@ -14,10 +14,10 @@ from substrate.core.vision import Detection, DetectRequest
 from substrate.models.checkpoint import Checkpoint
 from substrate.scheduler.jobs import Demand, Errand
 from substrate.tasks.contract import Caller, Job, pixel_tokens
+from substrate.tasks.engines.runner import Example, Runner, finite_arrays
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.pixels import PixelSettings, Side, pixel_specs
 from substrate.tasks.media.resources import Lease, in_background
-from substrate.tasks.runner import Example, Runner, finite_arrays
 
 
 class _Size(msgspec.Struct):

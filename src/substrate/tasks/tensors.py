@@ -12,8 +12,8 @@ from substrate.core.requests import Kind
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, split_strings
 from substrate.scheduler.jobs import Demand, Errand
 from substrate.tasks.contract import Caller, Job
+from substrate.tasks.engines.runner import Example, Runner
 from substrate.tasks.media.resources import Lease, in_background
-from substrate.tasks.runner import Example, Runner
 
 MAX_STRINGS = 500_000
 _MAX_AXES = 32

@@ -16,7 +16,7 @@ from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.contract import Model
 from substrate.tasks.embed.model import EmbeddingModel, Reranker
 from substrate.tasks.embed.texts import TextReader
-from substrate.tasks.generate.decoder import lane_of
+from substrate.tasks.engines.decoder import lane_of
 from substrate.tasks.generate.model import LanguageModel
 from substrate.tasks.generate.prompts import PromptReader
 from substrate.tasks.generate.vocabulary import Vocabulary

@@ -12,7 +12,7 @@ from substrate.core.requests import Kind
 from substrate.scheduler.jobs import Demand
 from substrate.tasks.act.observations import Floats, Observation, ObservationReader
 from substrate.tasks.contract import Caller, Job
-from substrate.tasks.encoder import Encoder
+from substrate.tasks.engines.encoder import Encoder
 from substrate.tasks.media.resources import Lease, in_background
 
 

@@ -13,7 +13,7 @@ from substrate.core.requests import Kind
 from substrate.scheduler.jobs import Demand, Errand
 from substrate.tasks.contract import Caller, Job
 from substrate.tasks.embed.texts import TextReader
-from substrate.tasks.encoder import Encoder
+from substrate.tasks.engines.encoder import Encoder
 from substrate.tasks.media.resources import in_background
 
 # Products are as fast with this many rows as they get, and the rest of a step is left for other callers' texts.

@@ -9,11 +9,11 @@ from substrate.core.errors import UnavailableError
 from substrate.core.generation import Conversation, Delta, FinishReason, GenerateRequest, TokenScore
 from substrate.scheduler.jobs import Demand
 from substrate.tasks.contract import Caller, Job
+from substrate.tasks.engines.sequence import Sequence
 from substrate.tasks.generate.drafter import Drafter, Drafting
 from substrate.tasks.generate.guesses import MOST_GUESSES, Guesser, Quoter
 from substrate.tasks.generate.reply import Form, PlainReply, Reply
 from substrate.tasks.generate.sampler import Sampler
-from substrate.tasks.generate.sequence import Sequence
 from substrate.tasks.generate.transcript import Transcript
 from substrate.tasks.generate.vocabulary import Vocabulary
 

@@ -13,7 +13,7 @@ from substrate.backends.contract import Draw, Pick, Program, Span
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.scheduler.jobs import Demand, Draft
 from substrate.tasks.contract import Job
-from substrate.tasks.generate.decoder import Decoder, DecoderBatch, DecoderJob
+from substrate.tasks.engines.decoder import Decoder, DecoderBatch, DecoderJob
 from substrate.tasks.generate.guesses import Guesser, Odds, Quoter
 from substrate.tasks.generate.sampler import Sampler
 

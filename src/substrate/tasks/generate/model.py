@@ -7,8 +7,8 @@ from substrate.core.errors import RequestError
 from substrate.core.generation import Delta, GenerateRequest
 from substrate.core.requests import Kind
 from substrate.tasks.contract import Caller, Engine, Job
+from substrate.tasks.engines.decoder import Decoder
 from substrate.tasks.generate.choice import Choice
-from substrate.tasks.generate.decoder import Decoder
 from substrate.tasks.generate.drafter import Drafter
 from substrate.tasks.generate.prompts import PromptReader, is_short
 from substrate.tasks.media.resources import in_background

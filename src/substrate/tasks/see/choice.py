@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from substrate.backends.contract import Span
 from substrate.scheduler.jobs import Demand
-from substrate.tasks.encoder import Encoder
+from substrate.tasks.engines.encoder import Encoder
 from substrate.tasks.generate.choice import Choice
 from substrate.tasks.media.resources import Lease
 

@@ -9,7 +9,7 @@ from substrate.core.generation import Conversation, Delta, GenerateRequest
 from substrate.core.requests import Image
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.contract import Caller, Job
-from substrate.tasks.encoder import Encoder
+from substrate.tasks.engines.encoder import Encoder
 from substrate.tasks.generate.model import LanguageModel
 from substrate.tasks.generate.prompts import PromptReader
 from substrate.tasks.media.pictures import Picture

@@ -11,10 +11,10 @@ from substrate.core.tensors import Tensor
 from substrate.core.vision import Mask, SegmentRequest
 from substrate.scheduler.jobs import Demand
 from substrate.tasks.contract import Caller, Job, pixel_tokens
+from substrate.tasks.engines.runner import Example, Runner, finite_arrays
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.pixels import PixelSettings, pixel_specs
 from substrate.tasks.media.resources import Lease, in_background
-from substrate.tasks.runner import Example, Runner, finite_arrays
 from substrate.tasks.segment import masks
 from substrate.tasks.segment.prompts import PROMPTS_PER_STEP, Prompts, read_prompts
 

@@ -14,8 +14,8 @@ from substrate.core.generation import Sampling
 from substrate.core.transcription import Heard, TranscribeRequest
 from substrate.scheduler.jobs import Demand, Errand
 from substrate.tasks.contract import Caller, Job
-from substrate.tasks.encoder import Encoder
-from substrate.tasks.generate.decoder import Decoder
+from substrate.tasks.engines.decoder import Decoder
+from substrate.tasks.engines.encoder import Encoder
 from substrate.tasks.generate.sampler import Sampler
 from substrate.tasks.media.resources import Lease
 from substrate.tasks.transcribe.forecast import Forecast

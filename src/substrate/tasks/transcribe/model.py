@@ -10,8 +10,8 @@ from substrate.core.requests import Kind
 from substrate.core.transcription import Heard, TranscribeRequest
 from substrate.scheduler.jobs import Lane
 from substrate.tasks.contract import Caller
-from substrate.tasks.encoder import Encoder
-from substrate.tasks.generate.decoder import Decoder
+from substrate.tasks.engines.decoder import Decoder
+from substrate.tasks.engines.encoder import Encoder
 from substrate.tasks.media.recordings import Recording
 from substrate.tasks.media.resources import Lease, in_background
 from substrate.tasks.transcribe.forecast import Forecast

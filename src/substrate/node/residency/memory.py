@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from substrate.core.errors import SetupError
 from substrate.node.blueprints.contract import Footprint
-from substrate.node.served import Served
+from substrate.node.residency.served import Served
 
 SERVER_BYTES = 180 * 2**20  # Python and its libraries
 

@@ -20,8 +20,8 @@ from substrate.node.blueprints.sources import Source
 from substrate.node.listing import Listing
 from substrate.node.means import Means
 from substrate.node.relay import Relay
-from substrate.node.residency import Residency
-from substrate.node.served import Served
+from substrate.node.residency.residency import Residency
+from substrate.node.residency.served import Served
 from substrate.node.threads import in_thread
 from substrate.node.worker import Worker
 from substrate.tasks.adapted import AdaptedModel

@@ -13,8 +13,8 @@ from substrate.core.errors import SetupError, UnavailableError
 from substrate.core.faults import log
 from substrate.node import promises
 from substrate.node.answer import Answer
-from substrate.node.room import Room
-from substrate.node.served import Served
+from substrate.node.residency.memory import Room
+from substrate.node.residency.served import Served
 from substrate.node.threads import in_thread
 from substrate.node.worker import Worker
 from substrate.tasks.contract import Model

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from substrate.tasks.generate.pages import Pages, page_key
+from substrate.tasks.engines.pages import Pages, page_key
 
 # What the rows depend on besides their tokens, such as an image, by the position from which they do.
 Marks = Mapping[int, bytes]

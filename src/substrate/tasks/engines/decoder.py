@@ -12,8 +12,8 @@ from substrate.core.errors import SubstrateError
 from substrate.core.generation import Sampling
 from substrate.scheduler.jobs import Demand, Lane
 from substrate.tasks.contract import Engine, Job, adapted
-from substrate.tasks.generate.pages import Pages
-from substrate.tasks.generate.sequence import Marks, Sequence
+from substrate.tasks.engines.pages import Pages
+from substrate.tasks.engines.sequence import Marks, Sequence
 
 
 class DecoderJob(Job, Protocol):

@@ -1,0 +1,1 @@
+"""The models in memory: each version's life, how it is loaded, and which of them stay."""
