@@ -1,6 +1,7 @@
 """Substrate's SDK. The names listed here are the whole of the package's public interface."""
 
 from substrate.client.asynchronous import AsyncClient
+from substrate.client.calls import Ranked
 from substrate.client.control import ControlLoop
 from substrate.client.synchronous import Client
 from substrate.client.vision import Mask, draw
@@ -14,6 +15,7 @@ __all__ = [
     "ControlLoop",
     "Detection",
     "Mask",
+    "Ranked",
     "RequestError",
     "SubstrateError",
     "UnavailableError",

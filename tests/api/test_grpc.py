@@ -131,6 +131,11 @@ def test_errors_have_the_codes_of_http(channel, method, fields, code, ours):
     assert (call.code(), dict(call.trailing_metadata()).get("substrate-code")) == (code, ours)
 
 
+def test_an_error_names_the_field_as_the_message_does(channel):
+    call = channel.start(OURS, "Transcribe", model="speech", audio=b"no sound")
+    assert dict(call.trailing_metadata())["substrate-param"] == "audio"
+
+
 def test_bytes_that_are_no_message_are_an_invalid_argument(channel):
     assert channel.raw.unary_unary(f"/{OURS}/Embed").future(b"\xff\xff", metadata=KEYED).code() == Code.INVALID_ARGUMENT
 

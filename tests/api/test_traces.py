@@ -72,6 +72,8 @@ def test_traces_are_paged_and_filtered(traced):
         "since=nan",
         "since=1767225600000",
         "after=x",
+        "key=key_0123",
+        "model=a&model=b",
     ],
 )
 def test_a_wrong_filter_is_named(traced, query):
@@ -79,10 +81,16 @@ def test_a_wrong_filter_is_named(traced, query):
     assert (response.status_code, response.json()["error"]["param"]) == (400, query.partition("=")[0])
 
 
+@pytest.mark.parametrize("route", ["traces/typo", "report", "usage", "contents", "admin/keys", "admin/audit"])
+def test_no_route_passes_over_a_filter_that_it_does_not_know(traced, route):
+    response = traced.get(f"/v1/{route}?tennant=other")
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "tennant")
+
+
 def test_the_report_and_the_metrics_count_them(traced):
     rows = {row["model"]: row for row in traced.get("/v1/report").json()["data"]}
     assert [rows["tiny"][name] for name in ("offered", "budgeted", "on_time", "refused", "missed")] == [4, 3, 2, 1, 0]
-    (row,) = traced.get("/v1/report?by=caller,node").json()["data"]
+    (row,) = traced.get("/v1/report?by=tenant,node").json()["data"]
     assert (row["tenant"], row["node"], row["offered"], row["invalid"]) == ("admin", "n1", 6, 2)
     assert [traced.get(f"/v1/report?{query}").status_code for query in ("by=prompt", "period=0s")] == [400, 400]
 

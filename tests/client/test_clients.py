@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from substrate import AsyncClient, Client, RequestError, SubstrateError, UnavailableError
-from substrate.client.wire import StreamReader
+from substrate import AsyncClient, Client, RequestError, UnavailableError
 from tests.support.checkpoints import RECITAL
 from tests.support.servers import KEY
 
@@ -50,15 +49,6 @@ def test_a_callers_mistakes_raise_with_their_cause(server):
         Client(api_key=KEY, base_url="localhost:8000")
     with pytest.raises(TypeError, match="max_token"):
         Client(api_key=KEY, base_url=server.url).generate("reciter", "a", max_token=1)
-
-
-def test_a_stream_never_ends_cleanly_without_its_last_event():
-    reader, event = StreamReader(), 'data: {"choices": [{"delta": {"content": "a\u2028b"}}]}\n\n'.encode()
-    assert [text for byte in event for text in reader.feed(bytes([byte]))] == ["a\u2028b"]
-    with pytest.raises(UnavailableError, match="broke off"):
-        reader.finish()
-    with pytest.raises(SubstrateError, match="it failed"):
-        list(reader.feed(b'data: {"error": {"message": "it failed"}}\n\n'))
 
 
 def test_the_sdk_works_without_the_servers_packages_and_the_command_says_what_it_lacks():

@@ -24,9 +24,12 @@ def query(http: web.Request, name: str, parse: Callable[[str], T]) -> T | None:
 
 
 def allow_only(http: web.Request, *names: str) -> None:
-    """For a route where a misspelt filter would do harm."""
-    if unknown := set(http.query) - set(names):
-        raise RequestError(f"this takes no {min(unknown)[:40]!r} in its query, only {', '.join(names)}")
+    """A filter that was passed over would give a wrong answer that looks right."""
+    for name in http.query:
+        if name not in names:
+            raise RequestError(f"this takes no {name[:40]!r} in its query, only {', '.join(names)}", param=name[:40])
+        if len(http.query.getall(name)) > 1:
+            raise RequestError(f"the query has {name} more than once", param=name)
 
 
 def tenant_of(http: web.Request) -> str | None:
@@ -50,7 +53,7 @@ def choice(http: web.Request, name: str, allowed: Sequence[S]) -> S | None:
 
 def groups(http: web.Request, allowed: Sequence[str], default: Sequence[str]) -> Sequence[str]:
     def parse(text: str) -> list[str]:
-        return [_one_of(name.strip().replace("caller", "tenant"), allowed) for name in text.split(",") if name.strip()]
+        return [_one_of(name.strip(), allowed) for name in text.split(",") if name.strip()]
 
     return default if (names := query(http, "by", parse)) is None else names
 
@@ -61,7 +64,7 @@ def page_size(http: web.Request) -> int:
 
 def page(rows: Sequence[object], limit: int) -> web.Response:
     """`rows` has one more than `limit`, if there are more."""
-    return json_response({"object": "list", "data": rows[:limit], "has_more": len(rows) > limit})
+    return json_response({"data": rows[:limit], "has_more": len(rows) > limit})
 
 
 def _page_size(text: str) -> int:

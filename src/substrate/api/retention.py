@@ -37,6 +37,7 @@ async def put_retention(http: web.Request) -> web.Response:
 
 
 async def export_contents(http: web.Request) -> web.StreamResponse:
+    queries.allow_only(http, "tenant", "since", "until")
     note_for_audit(http, tenant := _own_tenant(http))
     pages = http.app[GATE].contents.export(tenant, *queries.since_until(http))
     lines = await anext(pages, b"")  # until then, an error can still be a status
@@ -54,7 +55,7 @@ async def export_contents(http: web.Request) -> web.StreamResponse:
 
 
 async def delete_contents(http: web.Request) -> web.Response:
-    queries.allow_only(http, "tenant")  # or one that seems to choose some would delete all
+    queries.allow_only(http, "tenant")
     if http.body_exists:
         raise RequestError("this takes no body; name one request's id in the path, or none to delete all")
     note_for_audit(http, tenant := _own_tenant(http))

@@ -22,7 +22,7 @@ async def get_usage(http: web.Request) -> web.Response:
     as_csv = queries.choice(http, "format", ("json", "csv")) == "csv"
     rows = await http.app[GATE].accounts.meter.read(only, *queries.since_until(http), by, span)
     if not as_csv:
-        return json_response({"object": "list", "data": rows})
+        return json_response({"data": rows})
     columns = [*grouped_by(by, span), *FIGURES]
     return web.Response(text=await in_background(_csv, columns, rows), content_type="text/csv")
 

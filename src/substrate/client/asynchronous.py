@@ -43,9 +43,11 @@ class AsyncClient:
         budget_ms: float | None = None,
         fallback: Callable[[], T | Awaitable[T]] | None = None,
         metadata: calls.Metadata | None = None,
-        **options: Unpack[calls.Options],
+        **options: Unpack[calls.GenerateOptions],
     ) -> str | T:
-        return await self._ask(lambda: calls.chat(model, input, options, stream=False), budget_ms, fallback, metadata)
+        return await self._ask(
+            lambda: calls.generate(model, input, options, stream=False), budget_ms, fallback, metadata
+        )
 
     async def stream(
         self,
@@ -56,10 +58,10 @@ class AsyncClient:
         token_budget_ms: float | None = None,
         fallback: Callable[[], object] | None = None,
         metadata: calls.Metadata | None = None,
-        **options: Unpack[calls.Options],
+        **options: Unpack[calls.GenerateOptions],
     ) -> AsyncIterator[str]:
         budget = Budget(budget_ms, token_budget_ms, streamed=True)
-        attempt = Attempt(lambda: calls.chat(model, input, options, stream=True), budget, fallback, metadata)
+        attempt = Attempt(lambda: calls.generate(model, input, options, stream=True), budget, fallback, metadata)
         try:
             response = await self._post(attempt)
         except (SubstrateError, TimeoutError) as error:
@@ -134,7 +136,7 @@ class AsyncClient:
         budget_ms: float | None = None,
         fallback: Callable[[], T | Awaitable[T]] | None = None,
         metadata: calls.Metadata | None = None,
-        **options: Unpack[calls.SpeechOptions],
+        **options: Unpack[calls.TranscribeOptions],
     ) -> str | T:
         return await self._ask(lambda: calls.transcribe(model, audio, options), budget_ms, fallback, metadata)
 

@@ -24,7 +24,7 @@ Metadata = Mapping[str, Any]
 _MAX_HEADER_BYTES = 8000
 
 
-class Options(TypedDict, total=False):
+class GenerateOptions(TypedDict, total=False):
     images: Media | Sequence[Media] | None
     detail: str | None
     max_tokens: int | None
@@ -43,7 +43,7 @@ class Options(TypedDict, total=False):
     reasoning_effort: str | None
 
 
-class SpeechOptions(TypedDict, total=False):
+class TranscribeOptions(TypedDict, total=False):
     sample_rate: int | None
     language: str | None
     prompt: str | None
@@ -78,8 +78,8 @@ class Call(Generic[R]):
     content_type: str = "application/json"
 
 
-def chat(model: str, input: Input, options: Options, *, stream: bool) -> Call[str]:
-    _check_keywords(options, Options.__optional_keys__)
+def generate(model: str, input: Input, options: GenerateOptions, *, stream: bool) -> Call[str]:
+    _check_keywords(options, GenerateOptions.__optional_keys__)
     fields: dict[str, Any] = dict(options)
     messages = [{"role": "user", "content": input}] if isinstance(input, str) else list(input)
     images, detail = fields.pop("images", None), fields.pop("detail", None)
@@ -111,8 +111,8 @@ def rerank(model: str, query: str, documents: Iterable[str], top_n: int | None, 
     return Call(model, ROUTES["rerank"], body, read)
 
 
-def transcribe(model: str, audio: Media, options: SpeechOptions) -> Call[str]:
-    _check_keywords(options, SpeechOptions.__optional_keys__)
+def transcribe(model: str, audio: Media, options: TranscribeOptions) -> Call[str]:
+    _check_keywords(options, TranscribeOptions.__optional_keys__)
     fields = {"model": model, "language": options.get("language"), "prompt": options.get("prompt")}
     parts = {f'name="{name}"': _utf8(value) for name, value in fields.items() if value}
     parts['name="file"; filename="audio"'] = audio_file(audio, options.get("sample_rate"))

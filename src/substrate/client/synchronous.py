@@ -48,10 +48,10 @@ class Client:
         budget_ms: float | None = None,
         fallback: Callable[[], T] | None = None,
         metadata: calls.Metadata | None = None,
-        **options: Unpack[calls.Options],
+        **options: Unpack[calls.GenerateOptions],
     ) -> str | T:
         """The whole answer to `input`, which is a user's text or a list of chat messages; or else `fallback()`."""
-        return self._ask(lambda: calls.chat(model, input, options, stream=False), budget_ms, fallback, metadata)
+        return self._ask(lambda: calls.generate(model, input, options, stream=False), budget_ms, fallback, metadata)
 
     def stream(
         self,
@@ -62,11 +62,11 @@ class Client:
         token_budget_ms: float | None = None,
         fallback: Callable[[], object] | None = None,
         metadata: calls.Metadata | None = None,
-        **options: Unpack[calls.Options],
+        **options: Unpack[calls.GenerateOptions],
     ) -> Iterator[str]:
         """The answer, piece by piece. The budget is for its first token. Closing the iterator stops the work."""
         budget = Budget(budget_ms, token_budget_ms, streamed=True)
-        attempt = Attempt(lambda: calls.chat(model, input, options, stream=True), budget, fallback, metadata)
+        attempt = Attempt(lambda: calls.generate(model, input, options, stream=True), budget, fallback, metadata)
         try:
             pieces = self._service.pieces(self._post(attempt))
         except (SubstrateError, TimeoutError) as error:
@@ -139,7 +139,7 @@ class Client:
         budget_ms: float | None = None,
         fallback: Callable[[], T] | None = None,
         metadata: calls.Metadata | None = None,
-        **options: Unpack[calls.SpeechOptions],
+        **options: Unpack[calls.TranscribeOptions],
     ) -> str | T:
         """The words in `audio`, which is a path, the bytes of a file, or an array of samples."""
         return self._ask(lambda: calls.transcribe(model, audio, options), budget_ms, fallback, metadata)

@@ -3,21 +3,17 @@
 import colorsys
 import io
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from substrate.client.media import Media, image_file
-from substrate.core.vision import Box, Detection
+from substrate.core import vision
+from substrate.core.vision import Detection
 
 
 @dataclass(frozen=True, slots=True)
-class Mask:
-    """`counts` are COCO's run lengths: down each column in turn, starting with a run outside the mask."""
-
-    score: float
-    box: Box
-    size: tuple[int, int]  # height and width
-    counts: list[int] = field(repr=False)
+class Mask(vision.Mask):
+    """The pixels of one object, as the run lengths in `counts`."""
 
     @property
     def area(self) -> int:

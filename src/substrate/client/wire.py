@@ -45,7 +45,7 @@ def key_headers(api_key: str | None) -> dict[str, str]:
 def error_of(response: httpx.Response) -> SubstrateError:
     try:
         return _error(response.json()["error"], response.status_code)
-    except (ValueError, LookupError, TypeError):  # a proxy's page, perhaps
+    except (ValueError, LookupError, TypeError, RecursionError):  # a proxy's page, perhaps
         return _error({"message": f"{response.url} answered {response.status_code}"}, response.status_code)
 
 
@@ -68,7 +68,7 @@ class StreamReader:
             with expecting_substrate():
                 event = json.loads(value)
                 if "error" in event:
-                    raise _error(event["error"], 503 if event["error"].get("code") == "unavailable" else 500)
+                    raise _error(event["error"], _status_in_stream(event["error"]))
                 text = "".join(choice["delta"].get("content") or "" for choice in event["choices"])
             if text:
                 yield text
@@ -92,8 +92,15 @@ def reaching(url: str) -> Iterator[None]:
 def expecting_substrate() -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise UnavailableError("the reply is not in the form of Substrate's API") from error
+
+
+def _status_in_stream(body: Mapping[str, Any]) -> int:
+    """The status that it would have had before the stream began."""
+    if body.get("type") == "invalid_request_error":
+        return RequestError.status
+    return SubstrateError.status if body.get("code") in (None, SubstrateError.code) else UnavailableError.status
 
 
 def _error(body: Mapping[str, Any], status: int) -> SubstrateError:

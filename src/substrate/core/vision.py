@@ -1,7 +1,7 @@
 """Requests for the boxes and the masks in an image. Coordinates are pixels of the image as a viewer shows it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from substrate.core.requests import Event, Image, Request
@@ -18,10 +18,12 @@ class Detection:
 
 @dataclass(frozen=True, slots=True)
 class Mask:
+    """`counts` are COCO's run lengths: down each column in turn, starting with a run outside the mask."""
+
     score: float
     box: Box
     size: tuple[int, int]  # height and width
-    counts: list[int]  # COCO's run lengths: down each column in turn, starting with a run outside the mask
+    counts: list[int] = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)

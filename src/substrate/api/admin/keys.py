@@ -7,6 +7,7 @@ from aiohttp import web
 from msgspec.structs import asdict
 
 from substrate.accounts.records import Key, KeyTerms, check_tenant_name
+from substrate.api import queries
 from substrate.api.bodies import changes_in, read_json
 from substrate.api.http import GATE, json_response, note_for_audit
 from substrate.core.clock import parse_typed_time
@@ -25,6 +26,7 @@ class NewKey(KeyChanges, frozen=True, kw_only=True):
 
 
 async def list_keys(http: web.Request) -> web.Response:
+    queries.allow_only(http, "tenant")
     keys, tenant = http.app[GATE].accounts.register.keys.values(), http.query.get("tenant")
     chosen = sorted((key for key in keys if tenant in (None, key.tenant)), key=lambda key: key.created)
     return json_response({"data": [_row(http, key) for key in chosen]})

@@ -39,6 +39,7 @@ _CODES = {
     503: grpc.StatusCode.UNAVAILABLE,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
+_OWN_NAMES = {"file": "audio"}  # of a field that has another name over HTTP
 _MAX_DETAILS = 2000  # characters, even when escaped: a client drops a reply with over 8 KiB of metadata
 
 
@@ -80,7 +81,7 @@ class Rpc:
         return [(name.lower(), value) for name, value in self.gate.reply_headers(self.exchange).items()]
 
     async def fail(self, error: SubstrateError) -> None:
-        facts = {"substrate-code": error.code, "substrate-param": error.param}
+        facts = {"substrate-code": error.code, "substrate-param": _OWN_NAMES.get(error.param or "", error.param)}
         if isinstance(error, BudgetError):  # a channel that retries would do so long after the deadline
             predicted = error.predicted_ms
             facts |= {"substrate-predicted-ms": str(predicted or ""), "grpc-retry-pushback-ms": "-1"}

@@ -22,6 +22,11 @@ class Model(TypedDict):
     chunk_size: NotRequired[int]
 
 
+class Models(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+
+
 class CachedTokens(TypedDict):
     cached_tokens: int
 

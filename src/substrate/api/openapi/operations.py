@@ -146,7 +146,7 @@ OPERATIONS = {
         query=_ROBOT,
         statuses={"101": ("Frames of msgpack follow.", None)},
     ),
-    "GET /v1/models": Operation("list_models", "The models that this key may use", own.List[openai.Model]),
+    "GET /v1/models": Operation("list_models", "The models that this key may use", openai.Models),
     "GET /v1/models/{name}": Operation("get_model", "One model", openai.Model),
     # The Open Inference Protocol
     "GET /v2": Operation("get_server", "The server's name and extensions", tensors.ServerMetadata),
@@ -165,9 +165,9 @@ OPERATIONS = {
     "POST /v1/traces/fallbacks": Operation(
         "report_fallbacks", "Report that a caller did without answers", own.Accepted, FallbackReports
     ),
-    "GET /v1/report": Operation("get_report", "Whether budgets were kept", own.List[own.ReportRow], query=_REPORT),
+    "GET /v1/report": Operation("get_report", "Whether budgets were kept", own.Rows[own.ReportRow], query=_REPORT),
     "GET /v1/usage": Operation(
-        "get_usage", "Tokens and their cost", own.List[own.UsageRow], query=_USAGE, other_types=["text/csv"]
+        "get_usage", "Tokens and their cost", own.Rows[own.UsageRow], query=_USAGE, other_types=["text/csv"]
     ),
     "GET /v1/retention": Operation("get_retention", "For how long content is kept", own.Retention),
     "PUT /v1/retention": Operation("set_retention", "Keep content for a time, or none", own.Retention, RetentionTerms),

@@ -18,11 +18,7 @@ class Rows(Struct, Generic[T]):
     data: list[T]
 
 
-class List(Rows[T]):
-    object: Literal["list"]
-
-
-class Page(List[T]):
+class Page(Rows[T]):
     has_more: bool
 
 
