@@ -5,7 +5,6 @@ import csv
 import io
 import json
 import random
-import resource
 import socket
 from collections import Counter
 
@@ -124,7 +123,7 @@ async def test_a_cancelled_stream_costs_what_was_written_to_its_socket(tiny, ste
         writer.close()
         inside.device.gate.set()
         trace = await inside.trace("cut")
-        await inside.gate.accounts.meter.flush()
+        await inside.gate.accounts.flush()
         (row,) = ok(await inside.http.get("/v1/usage"))["data"]
     written = sum(len(event["choices"][0]["logprobs"]["tokens"]) for event in events)
     assert (trace["outcome"], row["input_tokens"]) == ("cancelled", 10)
@@ -168,15 +167,6 @@ async def test_a_failed_or_missed_request_costs_nothing(tiny):
         assert (await complete(inside.http, "chat")).status_code >= 500
         assert not inside.gate.accounts.meter.unstored
         assert not ok(await inside.http.get("/v1/usage"))["data"]
-
-
-def test_usage_waits_out_a_full_disk_and_an_admins_change_is_refused_meanwhile(tiny):
-    with serving(f"chat={tiny}") as server, server.http() as http:
-        before = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
-        assert all(complete(http, "chat").is_success for _ in range(3))
-        assert new_key(http, "t").status_code == 503
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, before)
-        assert (usage(http, 3)[0]["output_tokens"], ok(http.get("/v1/admin/keys"))["data"]) == (18, [])
 
 
 def test_usage_is_grouped_filtered_and_written_as_csv_in_which_names_stay_text(server, http):

@@ -1,9 +1,8 @@
-"""Traces through a stop, a kill and a full disk, and on their way to a collector."""
+"""Traces through a stop and a kill, and on their way to a collector."""
 
 import contextlib
 import itertools
 import queue
-import resource
 import sqlite3
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -11,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import httpx
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tests.support.servers import serving, until
+from tests.support.servers import serving
 
 ASK = {"model": "tiny", "prompt": "SECRET", "max_tokens": 1}
 
@@ -49,20 +48,6 @@ def test_a_kill_under_load_keeps_the_store_whole_and_loses_only_the_newest(tiny,
     with serving(f"tiny={tiny}", "--data-dir", tmp_path) as server:
         assert server.traces(seen)
     assert (ids := stored_ids(tmp_path)) == list(map(str, range(len(ids))))
-
-
-def test_a_full_disk_stops_no_request_shows_itself_and_loses_nothing_once_it_clears(tiny):
-    with serving(f"tiny={tiny}") as server, server.http() as http:
-        # No file may grow past this, which leaves the log some room and the store none.
-        before = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
-        assert all(ask(http, id).is_success for id in range(5))
-        server.wait_for("traces cannot be stored")
-        until(lambda: "substrate_trace_write_failures_total 0.0" not in http.get("/metrics").text)
-        assert ask(http, 5).is_success
-        assert http.post("/v1/traces/fallbacks", json={"data": [{"id": "x"}]}).status_code == 503
-        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, before)
-        assert sorted(trace["id"] for trace in server.traces(6)) == list("012345")
-        server.wait_for("stored again")
 
 
 def test_old_traces_are_deleted(tiny, tmp_path):

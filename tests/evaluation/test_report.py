@@ -1,4 +1,4 @@
-"""Reports from packed blocks against plain Python, and a file of the first format."""
+"""Reports from packed blocks against plain Python."""
 
 import contextlib
 import math
@@ -86,15 +86,3 @@ def test_one_tenants_flood_erases_nobody_elses_traces(database):
         pass
     assert read_traces(database, Selection(tenant="quiet"), None, 1000) == quiet[::-1]
     assert len(read_traces(database, Selection(tenant="loud"), None, 10_000)) < 5000
-
-
-def test_traces_of_the_first_format_open_whole(tmp_path):
-    trace = Trace(id="old", time=5.0, tenant="admin", model="m", outcome="answered", latency_ms=7.5, input_tokens=3)
-    with contextlib.closing(open_database(tmp_path / "t", MIGRATIONS[:1])) as old:
-        columns = [name for _, name, *_ in old.execute("PRAGMA table_info(traces)")]
-        values = [getattr(trace, name, b"record") for name in columns]
-        old.execute(f"INSERT INTO traces VALUES ({', '.join('?' * len(values))})", values)
-        old.commit()
-    with contextlib.closing(open_database(tmp_path / "t", MIGRATIONS)) as database:
-        assert read_traces(database, Selection(), None, 9) == [trace]
-        assert report(database, Selection(), ["model"], None)[0]["latency_ms_p50"] == 7.5

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.core.errors import SetupError
 from substrate.core.traces import Fallback, Trace
 from substrate.evaluation.report import report
 from substrate.evaluation.traces import (
@@ -21,7 +20,6 @@ from substrate.evaluation.traces import (
     prune,
     read_traces,
 )
-from substrate.store.database import open_database
 from substrate.store.sharing import forget_unsent, join_stream, oldest_unsent
 
 
@@ -139,19 +137,6 @@ def test_the_oldest_traces_go_by_age_or_by_size(retention, kept):
     times = [each.time for each in everything(database)]
     assert len(times) in kept
     assert times == list(range(4999, 4999 - len(times), -1))
-
-
-def test_a_store_is_migrated_whole_or_not_at_all_and_a_newer_or_damaged_one_is_refused(tmp_path):
-    path, first = tmp_path / "store", "CREATE TABLE t (a);\nINSERT INTO t VALUES (1);\n"
-    open_database(path, [first]).close()
-    with pytest.raises(sqlite3.OperationalError):
-        open_database(path, [first, "DELETE FROM t;\nnot SQL"])
-    assert open_database(path, [first, "ALTER TABLE t ADD b"]).execute("SELECT * FROM t").fetchall() == [(1, None)]
-    with pytest.raises(SetupError, match="format 2, from a newer Substrate"):
-        open_database(path, [first])
-    (tmp_path / "other").write_text("not a database, though long enough to have a header")
-    with pytest.raises(SetupError, match="damaged"):
-        open_database(tmp_path / "other", [first])
 
 
 @pytest.mark.parametrize("report_first", [True, False])

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from substrate.accounts import audit
+from substrate.accounts.audit import Audit, prune_denials
 from substrate.accounts.book import Book
 from substrate.accounts.contents import Contents
 from substrate.accounts.limits import Allowance, Tab
@@ -21,16 +21,15 @@ from substrate.store.database import read_sql
 from substrate.store.sharing import SHARING_1
 from substrate.store.store import Schema, Store
 
-SCHEMA = Schema(
-    "accounts", [read_sql(__package__, "accounts_1"), SHARING_1 + read_sql(__package__, "accounts_2")], durable=True
-)
-_FLUSH_S = 0.1  # what a killed process can lose of the meter
+_SCHEMA = Schema("accounts", [SHARING_1 + read_sql(__package__, "accounts_1")], durable=True)
+_FLUSH_S = 0.04  # with the time of a commit, what a killed process can lose of the meter; that is promised to be 0.1 s
 _STALE_S = 1.0  # for so long, a change by another server that shares the file may go unseen
 
 
 class Accounts:
-    def __init__(self, register: Register, meter: Meter, log: audit.Audit, contents: Contents) -> None:
-        self.register, self.meter, self.audit, self.contents = register, meter, log, contents
+    def __init__(self, register: Register, meter: Meter, audit: Audit, contents: Contents) -> None:
+        self.register, self.meter, self.audit, self.contents = register, meter, audit, contents
+        self.stores = meter.store, contents.store
         self._allowances: dict[str, Allowance] = defaultdict(Allowance)  # by key
         self.on_use: Callable[[str, int, int], None] | None = None  # hears what a key takes of its rate limits
         self._stirred, self._refreshed = asyncio.Event(), time.monotonic()
@@ -54,6 +53,11 @@ class Accounts:
             with contextlib.suppress(UnavailableError):  # what is in memory serves meanwhile
                 self.register.book.refresh_now()
 
+    async def flush(self) -> None:
+        """What a failing disk does not take goes on waiting."""
+        await self.meter.unstored.flush()
+        await self.audit.unstored_denials.flush()
+
     async def keep_in_step(self, closing: asyncio.Event) -> None:
         is_last = False
         while not is_last:
@@ -61,9 +65,8 @@ class Accounts:
             await asyncio.sleep(_FLUSH_S)
             self._stirred.clear()
             is_last = closing.is_set()
-            self.audit.flush()
-            await self.meter.flush()
-            if self.meter.unstored:
+            await self.flush()
+            if self.meter.unstored or self.audit.unstored_denials:
                 self.stir()
             if time.monotonic() - self._refreshed > _STALE_S / 2:
                 self._refreshed = time.monotonic()
@@ -75,15 +78,15 @@ class Accounts:
 async def open_accounts(
     data_dir: Path,
     admin_key: str,
-    note_failure: Callable[[], None],
-    note_loss: Callable[[], None],
+    note_failure: object = None,
+    note_loss: object = None,
     open_book: Callable[[Store], Book] = Book,
 ) -> AsyncIterator[Accounts]:
-    """`note_failure` hears of each write that fails, and `note_loss` of each request whose content was not kept."""
-    with contextlib.closing(Store(data_dir / "accounts.sqlite", SCHEMA, audit.prune, note_failure)) as store:
+    with contextlib.ExitStack() as stack:
+        store = stack.enter_context(contextlib.closing(Store(data_dir / "accounts.sqlite", _SCHEMA, prune_denials)))
         register, closing = Register(open_book(store), admin_key), asyncio.Event()
-        contents = Contents(data_dir / "contents.sqlite", register.stored_keep_content_s, note_loss)
-        accounts = Accounts(register, Meter(store), audit.Audit(store), contents)
+        contents = stack.enter_context(contextlib.closing(Contents(data_dir / "contents.sqlite", register.book)))
+        accounts = Accounts(register, Meter(store), Audit(store), contents)
         task = asyncio.create_task(accounts.keep_in_step(closing))
         try:
             yield accounts
@@ -91,6 +94,7 @@ async def open_accounts(
             closing.set()
             accounts.stir()
             await task
-            contents.close()
-            if lost := accounts.meter.unstored:
-                log.error("the usage of %d requests could not be stored", sum(figures[0] for figures in lost.values()))
+            if accounts.meter.unstored:
+                log.error("the usage of %d requests could not be stored", store.arrears[Meter.name].waiting)
+            if denials := len(accounts.audit.unstored_denials):
+                log.error("%d denials of the audit log could not be stored", denials)

@@ -1,5 +1,7 @@
 """The audit log: what admins and owners did, and who was turned away."""
 
+import asyncio
+import functools
 import json
 import secrets
 import sqlite3
@@ -10,6 +12,7 @@ from typing import Any
 
 from substrate.core.errors import RequestError
 from substrate.core.faults import log
+from substrate.store.buffer import Buffer
 from substrate.store.sharing import note_unsent, set_cursor
 from substrate.store.store import IDLE_S, Store
 
@@ -38,16 +41,13 @@ class Audit:
     row_type: Any = Entry
 
     def __init__(self, store: Store) -> None:
-        self.store, self._minute = store, 0
+        self.store, self._arrears, self._minute = store, store.arrears[self.name], 0
         self._denials: dict[tuple[str | None, ...], Entry] = {}  # this minute's
-        self._unstored: dict[str, Entry] = {}
+        # Apart from the actions, so that while the disk is full, no flood of denials takes their room.
+        self.unstored_denials = Buffer[Entry](store, self._arrears, _with_higher_count, _write)
 
     def add(self, entry: Entry) -> None:
-        def write(database: sqlite3.Connection) -> None:
-            _put(database, entry)
-            note_unsent(database, self.name, entry.id)
-
-        if not self.store.put(write):
+        if not self.store.put(functools.partial(_write, entry=entry), self._arrears):
             log.error("an entry of the audit log is lost: %s by %s", entry.action, entry.key)
 
     def add_denial(self, entry: Entry) -> None:
@@ -58,11 +58,11 @@ class Audit:
             entry = replace(entry, address=None, target=None)
         if earlier := self._denials.get(source := _source(entry)):
             entry = replace(earlier, count=earlier.count + 1)
-        self._denials[source] = self._unstored[entry.id] = entry
+        self._denials[source] = entry
+        self.unstored_denials.add(entry.id, entry)
 
     def flush(self) -> None:
-        while self._unstored:
-            self.add(self._unstored.popitem()[1])
+        self._flushing = asyncio.create_task(self.unstored_denials.flush())
 
     async def read(self, since: float | None, until: float | None, after: str | None, limit: int) -> list[Entry]:
         """Newest first."""
@@ -89,21 +89,30 @@ class Audit:
         await self.store.apply(write)
 
 
+def _with_higher_count(one: Entry, other: Entry) -> Entry:
+    return one if one.count > other.count else other
+
+
+def _write(database: sqlite3.Connection, entry: Entry) -> None:
+    _put(database, entry)
+    note_unsent(database, Audit.name, entry.id)
+
+
 def _put(database: sqlite3.Connection, entry: Entry) -> None:
     """Only its count ever changes, and that grows."""
-    values = asdict(entry) | {"details": json.dumps(entry.details)}
+    values = asdict(entry) | {"details": None if entry.details is None else json.dumps(entry.details)}
     insert = f"INSERT INTO audit VALUES ({', '.join(f':{name}' for name in values)})"
     database.execute(f"{insert} ON CONFLICT DO UPDATE SET count = max(count, excluded.count)", values)
 
 
 def _to_entry(row: sqlite3.Row) -> Entry:
-    return Entry(**dict(row) | {"details": json.loads(row["details"])})
+    return Entry(**dict(row) | {"details": row["details"] and json.loads(row["details"])})
 
 
 def _source(entry: Entry) -> tuple[str | None, ...]:
     return entry.error, entry.key, entry.address, entry.target
 
 
-def prune(database: sqlite3.Connection) -> float:
+def prune_denials(database: sqlite3.Connection) -> float:
     database.execute(f"DELETE FROM audit WHERE action = '{DENIED}' AND time < ?", (time.time() - _KEPT_DENIALS_S,))
     return IDLE_S

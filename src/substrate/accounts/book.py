@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from substrate.store.database import damaged
 from substrate.store.sharing import note_unsent
 from substrate.store.store import Store
 
@@ -15,6 +16,8 @@ Follower = Callable[[str, str, str | None], None]  # is told a record's kind, na
 
 
 class Book:
+    """Records of any kind, by name. Each kind belongs to a follower, such as the register or the bridge."""
+
     name, keys = "register", "SELECT kind || ' ' || name FROM register ORDER BY kind = 'key', serial"
 
     def __init__(self, store: Store) -> None:
@@ -24,8 +27,11 @@ class Book:
     def follow(self, follower: Follower) -> None:
         """It is told of all that there is, and then of each change."""
         self._followers.append(follower)
-        for serial, kind, name, body in self.store.read_now(lambda database: _news(database, 0)):
-            follower(kind, name, body)
+        for serial, kind, name, body in self.store.load(lambda database: _news(database, 0)):
+            try:
+                follower(kind, name, body)
+            except (ValueError, msgspec.DecodeError) as error:
+                raise damaged(self.store.path, f"the {kind} {name!r} cannot be read") from error
             self._serial = serial
 
     async def refresh(self) -> None:

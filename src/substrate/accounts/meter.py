@@ -1,4 +1,4 @@
-"""What each key was served, summed by model and hour. The sums wait in memory, so they cannot outgrow it."""
+"""What each key was served, summed by model and hour. Only the sums are stored, so they are kept for good."""
 
 import functools
 import json
@@ -11,8 +11,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from substrate.accounts.records import Key, Period
-from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.errors import RequestError
 from substrate.core.requests import Usage
+from substrate.store.buffer import Buffer
 from substrate.store.sharing import note_unsent, set_cursor
 from substrate.store.store import Store
 
@@ -23,6 +24,7 @@ MAX_ROWS = 200_000
 Span = Literal["hour", "day", "month"]
 _Place = tuple[str, str, int, str, str, str]  # tenant, model, hour, key, node and run
 _Figures = tuple[int, ...]
+_Row = tuple[_Place, _Figures]
 
 _HOUR_S = 3600
 _STARTS = {"hour": "hour", "day": "hour / 86400 * 86400"}
@@ -36,13 +38,13 @@ _ADD_SPENDING = "INSERT INTO spending VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET
 
 class Meter:
     name, keys = "usage", "SELECT json_array(tenant, model, hour, key, node, run) FROM usage"
-    row_type: Any = tuple[_Place, _Figures]
+    row_type: Any = _Row
 
     def __init__(self, store: Store) -> None:
-        self.unstored: dict[_Place, _Figures] = {}
         self.store, self._run = store, secrets.token_hex(8)
+        self.unstored = Buffer[_Row](store, store.arrears[self.name], _summed, _write)
         query, periods = "SELECT * FROM spending WHERE period IN (?, ?, ?)", tuple(_periods(_hour()).values())
-        rows = store.read_now(lambda database: database.execute(query, periods).fetchall())
+        rows = store.load(lambda database: database.execute(query, periods).fetchall())
         self._spent = Counter({(period, key): cost for period, key, cost in rows})
 
     def spent(self, key: Key) -> int:
@@ -51,23 +53,12 @@ class Meter:
 
     def add(self, key: Key, model: str, node: str, usage: Usage, cost: int) -> None:
         figures = 1, usage.input_tokens, usage.output_tokens, usage.cached_tokens, cost
-        self._keep((key.tenant, model, hour := _hour(), key.id, node, self._run), figures)
+        place = key.tenant, model, (hour := _hour()), key.id, node, self._run
+        self.unstored.add(place, (place, figures))
         self._spend(hour, key.id, cost)
 
     async def flush(self) -> None:
-        sums, self.unstored = self.unstored, {}
-
-        def write(database: sqlite3.Connection) -> None:
-            for place, figures in sums.items():
-                _add(database, place, figures)
-                note_unsent(database, self.name, json.dumps(place))
-
-        try:
-            if sums:
-                await self.store.apply(write)
-        except SubstrateError:  # the store has logged why
-            for place, figures in sums.items():
-                self._keep(place, figures)
+        await self.unstored.flush()
 
     async def read(
         self, only: Mapping[str, str], since: float | None, until: float | None, by: Sequence[str], span: Span | None
@@ -92,7 +83,7 @@ class Meter:
     def rows(self, database: sqlite3.Connection, keys: Sequence[str]) -> list[Any]:
         return [(place, tuple(database.execute(_AT_PLACE, place).fetchone())) for place in map(json.loads, keys)]
 
-    async def merge(self, rows: Sequence[tuple[_Place, _Figures]], cursor: int) -> None:
+    async def merge(self, rows: Sequence[_Row], cursor: int) -> None:
         def write(database: sqlite3.Connection) -> list[tuple[int, str, int]]:
             costs = []
             for place, figures in rows:
@@ -110,13 +101,18 @@ class Meter:
         for period in _periods(hour).values() if cost else ():
             self._spent[period, key] += cost
 
-    def _keep(self, place: _Place, figures: _Figures) -> None:
-        earlier = self.unstored.get(place)
-        self.unstored[place] = tuple(map(operator.add, earlier, figures)) if earlier else figures
-
 
 def grouped_by(by: Sequence[str], span: Span | None) -> list[str]:
     return [name for name in GROUPS if name in by] + ["period"] * bool(span)
+
+
+def _summed(one: _Row, other: _Row) -> _Row:
+    return one[0], tuple(map(operator.add, one[1], other[1]))
+
+
+def _write(database: sqlite3.Connection, row: _Row) -> None:
+    _add(database, *row)
+    note_unsent(database, Meter.name, json.dumps(row[0]))
 
 
 def _add(database: sqlite3.Connection, place: _Place, figures: _Figures) -> None:

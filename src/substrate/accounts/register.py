@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from substrate.accounts.book import Book, Records
 from substrate.accounts.records import MAX_RESERVED, Key, KeyTerms, Price, Tenant, check_tenant_name
-from substrate.core.errors import RequestError, SetupError, UnavailableError
+from substrate.core.errors import RequestError
 from substrate.core.networks import Address, Network, parse_network
 from substrate.core.shares import Allotments
 
@@ -38,10 +38,7 @@ class Register:
         self._networks: dict[str, list[Network]] = {}
         self._certified: dict[str, str] = {}  # the tenant of each name on a certificate
         self.book = book
-        try:
-            book.follow(self._take)
-        except (UnavailableError, msgspec.DecodeError) as error:
-            raise SetupError(f"cannot use {book.store.path}: {error}") from error
+        book.follow(self._take)
 
     def find(self, secret: str) -> Key | None:
         """By its digest, so the time taken says nothing of any key."""
@@ -63,12 +60,6 @@ class Register:
 
     def keep_content_s(self, tenant: str) -> float | None:
         return found.keep_content_s if (found := self.tenants.get(tenant)) else None
-
-    def stored_keep_content_s(self, tenant: str) -> float | None:
-        """For any thread. On an idle server, memory may be behind the file."""
-        query = "SELECT json_extract(body, '$.keep_content_s') FROM register WHERE kind = 'tenant' AND name = ?"
-        row = self.book.store.read_now(lambda database: database.execute(query, (tenant,)).fetchone())
-        return row[0] if row else None
 
     async def add_key(self, tenant: str, terms: KeyTerms) -> tuple[Key, str]:
         """Returns the key itself too, which nothing keeps."""

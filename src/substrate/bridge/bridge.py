@@ -33,6 +33,7 @@ class Bridge:
         self._couriers: dict[str, Courier] = {}  # by id, as are the tasks
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._outbox = Outbox(data_dir / "outbox.sqlite", self._is_declared)
+        self.store = self._outbox.store
         book.follow(self._take)
 
     @property
@@ -62,7 +63,7 @@ class Bridge:
     def offer(self, trace: Trace, metadata: Mapping[str, Any], events: Sequence[Any]) -> None:
         if not (couriers := [each for each in self._couriers.values() if each.route.takes(trace)]):
             return
-        if self._outbox.waiting >= _MAX_WAITING:
+        if self.store.waiting >= _MAX_WAITING:
             for courier in couriers:
                 courier.note_dropped("the disk is too slow", was_counted=False)
             return
@@ -75,7 +76,7 @@ class Bridge:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_RESULTS_S):
                 await asyncio.sleep(0)  # the last calls' results are on their way
-                while self._outbox.waiting or any(x.backlog and not x.error for x in self.backlogs.values()):  # noqa: ASYNC110
+                while self.store.waiting or any(x.backlog and not x.error for x in self.backlogs.values()):  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
         await asyncio.gather(*(task for task in self._tasks.values() if task.cancel()), return_exceptions=True)
         self._outbox.close()

@@ -38,13 +38,9 @@ class Outbox:
     def __init__(self, path: Path, is_declared: Callable[[str], bool]) -> None:
         """`is_declared` is asked with a route's id, on another thread."""
         self._tallies: dict[str, Tally] = {}
+        self._uncommitted: dict[str, Tally] = {}
         self._is_declared = is_declared
-        self._store = Store(path, _SCHEMA, self._tidy)
-
-    @property
-    def waiting(self) -> int:
-        """For the disk."""
-        return self._store.waiting
+        self.store = Store(path, _SCHEMA, self._tidy, self._note_commit)
 
     def tally(self, route: Route) -> Tally:
         return self._tallies.get(route.id) or Tally()
@@ -56,7 +52,7 @@ class Outbox:
             body = make_body()
             return [_add(database, route, id, body) for route in routes]
 
-        return self._store.submit(write)
+        return self.store.submit(write)
 
     async def next(self, route: Route, count: int) -> tuple[list[Parcel], float | None]:
         """Those that are due, the oldest first; or else the seconds until one is."""
@@ -68,7 +64,7 @@ class Outbox:
             query = "SELECT number, id, body FROM results WHERE number = ?"
             return [Parcel(*database.execute(query, (x,)).fetchone()) for x in due], min(waits.values(), default=None)
 
-        return await self._store.read(read)
+        return await self.store.read(read)
 
     async def settle(self, route: Route, delivered: Sequence[Parcel], refused: Sequence[Parcel]) -> None:
         """One that is refused steps aside for a while, in case the fault is its own."""
@@ -81,18 +77,21 @@ class Outbox:
             )
             database.executemany(delay, [(time.time(), MAX_DELAY_S, each.number) for each in refused])
 
-        await self._store.apply(write)
+        await self.store.apply(write)
 
     def sweep(self) -> None:
         """Begins to erase the backlogs of routes that are gone."""
-        self._store.put(lambda _: None)
+        self.store.put(lambda _: None)
 
     def close(self) -> None:
-        self._store.close()
+        self.store.close()
+
+    def _note_commit(self) -> None:
+        self._tallies = self._uncommitted
 
     def _tidy(self, database: sqlite3.Connection) -> float:
-        self._tallies = {route: Tally(*figures) for route, *figures in database.execute(_TALLIES)}
-        for route, tally in self._tallies.items():
+        self._uncommitted = {route: Tally(*figures) for route, *figures in database.execute(_TALLIES)}
+        for route, tally in self._uncommitted.items():
             if not self._is_declared(route):
                 count = 1 + min(2**24 * tally.backlog // (tally.bytes + 1), 2000)  # so that no write waits long
                 some = "SELECT number FROM results WHERE route = ? LIMIT ?"

@@ -5,6 +5,7 @@ drops it when one of its traces changes, and until it is packed again, a report 
 """
 
 import hashlib
+import math
 import sqlite3
 from collections.abc import Iterator
 
@@ -34,8 +35,11 @@ def digest(name: str | None) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest())
 
 
-def read_blocks(database: sqlite3.Connection) -> Iterator[Block]:
-    for number, packed in database.execute("SELECT number, packed FROM blocks"):
+def read_blocks(database: sqlite3.Connection, since: float | None, until: float | None) -> Iterator[Block]:
+    """Those that may have a trace between the two times."""
+    query = "SELECT number, packed FROM blocks WHERE packed IS NULL OR (latest >= ? AND earliest < ?)"
+    window = -math.inf if since is None else since, math.inf if until is None else until
+    for number, packed in database.execute(query, window):
         yield _from_traces(database, number) if packed is None else np.frombuffer(packed, ROW)
 
 
@@ -45,7 +49,8 @@ def pack_one(database: sqlite3.Connection) -> bool:
     if len(stale := database.execute(query, (_STALE_ALLOWED + 1,)).fetchall()) <= _STALE_ALLOWED:
         return False
     if len(block := _from_traces(database, number := stale[1][0])):
-        database.execute("UPDATE blocks SET packed = ? WHERE number = ?", (block.tobytes(), number))
+        row = number, block["time"].min(), block["time"].max(), block.tobytes()
+        database.execute("REPLACE INTO blocks VALUES (?, ?, ?, ?)", row)
     else:
         database.execute("DELETE FROM blocks WHERE number = ?", (number,))
     return True

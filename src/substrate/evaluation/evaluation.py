@@ -31,6 +31,8 @@ from substrate.store.store import IDLE_S, Schema, Store
 
 
 class SharedTraces:
+    """The table as a Grid's nodes exchange it."""
+
     name, keys = "traces", "SELECT record FROM traces ORDER BY number"
     row_type: Any = tuple[bytes, Trace]
 
@@ -51,20 +53,17 @@ class SharedTraces:
 
 class Evaluation:
     def __init__(self, data_dir: Path, retention: Retention, node: str) -> None:
-        self.metrics = metrics = Metrics()
+        self.metrics = Metrics()
         self.retention, self._reporting, self._spans = retention, Turnstile(1), None
         if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
             from substrate.evaluation.spans import Spans  # its libraries cost memory
 
             self._spans = Spans(node)
-        schema = Schema("traces", MIGRATIONS)
-        self._store = Store(data_dir / "traces.sqlite", schema, self._tidy, metrics.store_failures.inc)
-        self.shared = SharedTraces(self._store)
-        metrics.traces_waiting.set_function(lambda: self._store.waiting)
+        self.store = Store(data_dir / "traces.sqlite", Schema("traces", MIGRATIONS), self._tidy)
+        self.shared, self._arrears = SharedTraces(self.store), self.store.arrears["traces"]
 
     def record(self, trace: Trace, traceparent: str | None) -> None:
-        if not self._store.put(functools.partial(add_trace, record=secrets.token_bytes(16), trace=trace)):
-            self.metrics.traces_dropped.inc()
+        self.store.put(functools.partial(add_trace, record=secrets.token_bytes(16), trace=trace), self._arrears)
         self.metrics.count(trace)
         if self._spans:
             self._spans.send(trace, traceparent)
@@ -74,18 +73,18 @@ class Evaluation:
             for fallback in fallbacks:
                 add_fallback(database, secrets.token_bytes(16), tenant, fallback)
 
-        await self._reporting.run(lambda: self._store.submit(add_all))
+        await self._reporting.run(lambda: self.store.submit(add_all))
         self.metrics.fallback_reports.inc(len(fallbacks))
 
     async def traces(self, selection: Selection, after: str | None, limit: int) -> list[Trace]:
-        return await self._store.read(lambda database: read_traces(database, selection, after, limit))
+        return await self.store.read(lambda database: read_traces(database, selection, after, limit))
 
     async def report(self, selection: Selection, by: Sequence[str], period_s: float | None) -> list[Row]:
-        return await self._store.read(lambda database: report(database, selection, by, period_s))
+        return await self.store.read(lambda database: report(database, selection, by, period_s))
 
     async def close(self) -> None:
         await asyncio.sleep(0)  # the last calls' traces are on their way
-        self._store.close()
+        self.store.close()
         if self._spans:
             self._spans.close()
 

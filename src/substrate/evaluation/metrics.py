@@ -15,6 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from substrate.core.traces import Trace
+from substrate.store.store import Store
 
 _BUCKETS_S = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
 
@@ -39,10 +40,8 @@ class Metrics:
         self._queue = seconds("queue", "What an answered request waited for other work.")
         self.fallback_reports = counter("fallback_reports", "Callers' reports that they fell back, repeats included.")
         self.store_failures = counter("trace_write_failures", "Attempts to store traces that failed.")
-        self.traces_dropped = counter("traces_dropped", "Traces lost because too many were waiting for the disk.")
         self.account_failures = counter("account_write_failures", "Attempts to store usage or keys that failed.")
         self.contents_dropped = counter("contents_dropped", "Requests whose content was to be kept, and is lost.")
-        self.traces_waiting = Gauge("substrate_traces_waiting", "Traces not yet stored.", registry=registry)
         self.jobs = Gauge("substrate_jobs", "Jobs that are queued or running.", registry=registry)
 
     def watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:
@@ -60,6 +59,18 @@ class Metrics:
                 yield family
 
         self._registry.register(Watched())
+
+    def watch_stores(self, *stores: Store) -> None:
+        arrears = {kind: each for store in stores for kind, each in store.arrears.items()}
+        self.watch_each(
+            "write_failures_total", "Commits that failed.", "file", lambda: {x.path.stem: x.failures for x in stores}
+        )
+        self.watch_each(
+            "records_waiting", "Records not yet stored.", "kind", lambda: {k: x.waiting for k, x in arrears.items()}
+        )
+        self.watch_each(
+            "records_lost_total", "Records never stored.", "kind", lambda: {k: x.lost for k, x in arrears.items()}
+        )
 
     def count(self, trace: Trace) -> None:
         model = trace.model if trace.version else ""  # or callers' typing errors would each make a series

@@ -21,7 +21,7 @@ Row = dict[str, Any]
 
 def report(database: sqlite3.Connection, selection: Selection, by: Sequence[str], period_s: float | None) -> list[Row]:
     """One row for each period, if there is one, and each value of the columns in `by`."""
-    blocks = [_chosen(block, selection) for block in read_blocks(database)]
+    blocks = [_chosen(block, selection) for block in read_blocks(database, selection.since, selection.until)]
     traces = {name: np.concatenate([np.empty(0, ROW[name]), *(x[name] for x in blocks)]) for name in ROW.names or ()}
     del blocks
     names = [name for name in NAMES if name in by]

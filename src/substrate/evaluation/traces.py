@@ -1,6 +1,7 @@
 """The table of traces: adding to it, merging callers' reports into it, reading it and pruning it."""
 
 import dataclasses
+import math
 import sqlite3
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from substrate.store.database import read_sql
 from substrate.store.sharing import SHARING_1, note_unsent
 
 _COLUMNS = [field.name for field in dataclasses.fields(Trace)]
-_SELECT = f"SELECT {', '.join(_COLUMNS)} FROM traces"
+_FIELDS = ", ".join(_COLUMNS)
 _WRITTEN = ["record", *_COLUMNS]
 _PUT = (
     f"INSERT INTO traces ({', '.join(_WRITTEN)}) VALUES (?{', ?' * len(_COLUMNS)}) "
@@ -18,8 +19,7 @@ _PUT = (
 )
 _FLAGS = ("streamed", "on_time", "fell_back")
 
-MIGRATIONS = [read_sql(__package__, f"format_{number}") for number in (1, 2)]
-MIGRATIONS += [SHARING_1 + read_sql(__package__, "format_3")]
+MIGRATIONS = [SHARING_1 + read_sql(__package__, "traces_1")]
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,6 @@ class Selection:
     outcome: str | None = None
     since: float | None = None
     until: float | None = None
-
-    def to_sql(self) -> tuple[str, dict[str, object]]:
-        values = {name: value for name, value in vars(self).items() if value is not None}
-        tests = {"since": "time >= :since", "until": "time < :until"}
-        return " AND ".join(["TRUE", *(tests.get(name, f"{name} = :{name}") for name in values)]), values
 
 
 def add_trace(database: sqlite3.Connection, record: bytes, trace: Trace) -> None:
@@ -94,21 +89,22 @@ def merge_trace(database: sqlite3.Connection, record: bytes, trace: Trace) -> No
 
 
 def find_record(database: sqlite3.Connection, record: bytes) -> tuple[bytes, Trace] | None:
-    row = database.execute(f"{_SELECT} WHERE record = ?", (record,)).fetchone()
+    row = database.execute(f"SELECT {_FIELDS} FROM traces WHERE record = ?", (record,)).fetchone()
     return (record, _to_trace(row)) if row else None
 
 
 def read_traces(database: sqlite3.Connection, selection: Selection, after: str | None, limit: int) -> list[Trace]:
     """Newest first."""
-    condition, values = selection.to_sql()
+    before = math.inf if selection.until is None else selection.until, ""
     if after is not None:
-        is_last, named = Selection(after, selection.tenant).to_sql()
-        if not (last := database.execute(f"SELECT time FROM traces WHERE {is_last}", named).fetchone()):
+        query = f"SELECT time, id FROM {_matching(named := Selection(after, selection.tenant))}"
+        if not (last := database.execute(query, vars(named)).fetchone()):
             raise RequestError("`after` names no trace; it may have been deleted since", param="after")
-        condition += " AND time <= :last_time AND (time, id) < (:last_time, :after)"
-        values |= {"last_time": last[0], "after": after}
-    query = f"{_SELECT} WHERE {condition} ORDER BY time DESC, id DESC LIMIT :limit"
-    return [_to_trace(tuple(row)) for row in database.execute(query, values | {"limit": limit})]
+        before = min(before, tuple(last))
+    in_window = "time BETWEEN :since AND :time AND (time, id) < (:time, :before)"
+    query = f"SELECT {_FIELDS} FROM {_matching(selection)} AND {in_window} ORDER BY time DESC, id DESC LIMIT :limit"
+    values = vars(selection) | {"since": selection.since or 0, "time": before[0], "before": before[1], "limit": limit}
+    return [_to_trace(tuple(row)) for row in database.execute(query, values)]
 
 
 def prune(database: sqlite3.Connection, retention: Retention, now: float) -> bool:
@@ -126,11 +122,23 @@ def prune(database: sqlite3.Connection, retention: Retention, now: float) -> boo
     return (pages - free) * size > retention.size_bytes and database.execute(delete.format(largest)).rowcount > 0
 
 
+def _matching(selection: Selection) -> str:
+    """The traces with the selection's names. SQLite has no statistics here, so it is told which index to read."""
+    given = [name for name in ("id", "tenant", "model", "node", "outcome") if getattr(selection, name) is not None]
+    tests = " AND ".join(["TRUE", *(f"{name} = :{name}" for name in given)])
+    if "id" in given:
+        return f"traces INDEXED BY traces_by_id WHERE {tests}"
+    if "tenant" in given:  # so that no other tenant's traces slow it
+        return f"traces INDEXED BY traces_by_tenant WHERE {tests}"
+    if selection.outcome not in (None, "answered"):
+        return f"traces INDEXED BY unanswered_traces WHERE outcome != 'answered' AND {tests}"
+    return f"traces INDEXED BY traces_by_time WHERE {tests}"
+
+
 def _fallen_back(trace: Trace, told: Trace) -> Trace:
     """The caller knows best: it had no answer in time, though a server that was frozen never saw the time pass."""
-    if trace.outcome == "cancelled" and not (
-        trace.version or trace.budget_ms
-    ):  # it hung up before its request had been read
+    was_read = trace.version or trace.budget_ms  # before its caller hung up
+    if trace.outcome == "cancelled" and not was_read:
         trace = dataclasses.replace(trace, model=trace.model or told.model, budget_ms=told.budget_ms)
     hung_up = trace.outcome == "cancelled" and trace.budget_ms is not None
     return dataclasses.replace(
@@ -147,8 +155,7 @@ def _with_suffix(id: str, record: bytes) -> str:
 
 
 def _find(database: sqlite3.Connection, tenant: str, id: str) -> tuple[bytes, Trace] | None:
-    query = _SELECT.replace("SELECT", "SELECT record,") + " WHERE id = ? AND tenant = ?"
-    row = database.execute(query, (id, tenant)).fetchone()
+    row = database.execute(f"SELECT record, {_FIELDS} FROM traces WHERE id = ? AND tenant = ?", (id, tenant)).fetchone()
     return (row[0], _to_trace(row[1:])) if row else None
 
 

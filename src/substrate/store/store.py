@@ -4,25 +4,26 @@ import asyncio
 import contextlib
 import sqlite3
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from substrate.core.errors import SubstrateError, UnavailableError
+from substrate.core.errors import SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault, log, log_fault
 from substrate.core.turnstile import FairThreads
-from substrate.store.database import open_database, open_for_reading
+from substrate.store.arrears import Arrears
+from substrate.store.database import damaged, open_database, open_for_reading
 
 T = TypeVar("T")
 Change = Callable[[sqlite3.Connection], T]
 
 IDLE_S = 3600.0  # records grow old on an idle server too
+MAX_WAITING = 50_000  # about 30 MB of traces
 _GATHER_S = 0.05  # changes that nobody waits for share a commit for so long; it is also what a killed process can lose
 _RETRY_S = 1.0
-_MAX_WAITING = 50_000  # about 30 MB of traces
 _MAX_COMMIT = 2000
 
 
@@ -31,23 +32,32 @@ class Schema:
     what: str  # it holds, in the plural
     migrations: Sequence[str]
     durable: bool = False  # a commit outlives a power cut
-    scrubbed: bool = False  # what is deleted is overwritten
+    scrubbed: bool = False  # what is deleted leaves the write-ahead log too, at once
 
 
 class Store:
     def __init__(
-        self, path: Path, schema: Schema, tidy: Change[float], note_failure: Callable[[], None] = lambda: None
+        self, path: Path, schema: Schema, tidy: Change[float], note_commit: Callable[[], None] = lambda: None
     ) -> None:
-        """`tidy` is part of each commit, and returns the seconds after which it wants another."""
-        self.path, self._schema, self._tidy, self._note_failure = path, schema, tidy, note_failure
-        self._waiting: deque[tuple[Change[Any], Future[Any] | None]] = deque()
+        """`tidy` is part of each commit, and returns the seconds after which it wants another.
+
+        `note_commit` is called on the writing thread, before anyone else hears of the commit.
+        """
+        self.path, self._schema, self._tidy, self._note_commit = path, schema, tidy, note_commit
+        self.commits = self.failures = 0
+        self.arrears: dict[str, Arrears] = defaultdict(Arrears)  # by the kind of record
+        self._waiting: deque[tuple[Change[Any], Future[Any] | Arrears | None]] = deque()  # and who hears of its end
         self._changed, self._awaited = threading.Event(), threading.Event()
         self._database: sqlite3.Connection | None = None
         self._failing = self._closing = False
         self._tidy_in_s = 0.0
-        self.commits = 0
+        try:
+            self._commit()  # here, so that an unusable file stops the start
+        except (sqlite3.OperationalError, OSError) as error:
+            self._fail(error)
+        except sqlite3.DatabaseError as error:
+            raise damaged(path, error) from error
         self._readers = FairThreads(2, f"{path.stem}-reader")  # its own, so that no prompt waits behind a report
-        self._write()  # here, so that an unusable file stops the start
         self._thread = threading.Thread(target=self._run, name=path.stem, daemon=True)
         self._thread.start()
 
@@ -55,11 +65,15 @@ class Store:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def put(self, change: Change[object]) -> bool:
-        """It waits in memory for as long as the disk fails. False if too many do."""
-        if has_room := len(self._waiting) < _MAX_WAITING:
-            self._waiting.append((change, None))
+    def put(self, change: Change[object], arrears: Arrears | None = None) -> bool:
+        """It waits in memory for as long as the disk fails. False if too many do, and then it is lost."""
+        if arrears:
+            arrears.note_added()
+        if has_room := len(self._waiting) < MAX_WAITING:
+            self._waiting.append((change, arrears))
             self._changed.set()
+        elif arrears:
+            arrears.note_ended(was_stored=False)
         return has_room
 
     def submit(self, change: Change[T]) -> Future[T]:
@@ -85,6 +99,13 @@ class Store:
         except sqlite3.DatabaseError as error:
             raise UnavailableError(f"{self._schema.what} cannot be read just now: {error}") from error
 
+    def load(self, query: Change[T]) -> T:
+        """Reads what the server cannot start without."""
+        try:
+            return self.read_now(query)
+        except UnavailableError as error:
+            raise SetupError(f"cannot use {self.path}: {error.__cause__}; is its disk full?") from error
+
     def close(self) -> None:
         """Writes all that waits."""
         self._closing = True
@@ -100,55 +121,50 @@ class Store:
             self._awaited.wait(_RETRY_S if self._failing else _GATHER_S)
             self._changed.clear()
             self._awaited.clear()
-            self._write_safely()
-        while self._waiting and self._write_safely():
+            self._try_to_commit()
+        while self._waiting and self._try_to_commit():
             pass
         if self._waiting:
             log.error("%d changes to %s could not be stored, and are lost", len(self._waiting), self.path)
         if self._database:
             self._database.close()
 
-    def _write_safely(self) -> bool:
+    def _try_to_commit(self) -> bool:
         try:
-            return self._write()
+            self._commit()
         except Exception as error:
-            if not self._failing:
-                log_fault(f"{self._schema.what} cannot be stored", error)
-            self._fail()
+            self._fail(error)
             return False
+        return True
 
-    def _write(self) -> bool:
+    def _commit(self) -> None:
         changes = [self._waiting[i] for i in range(min(len(self._waiting), _MAX_COMMIT))]
-        try:
-            database = self._database = self._database or self._open()
-            before = database.total_changes
-            with database:
-                database.execute("BEGIN IMMEDIATE")
-                results = [self._attempt(database, change) for change, _ in changes]
-                self._tidy_in_s = self._tidy(database)
-        except (sqlite3.OperationalError, OSError) as error:
-            if not self._failing:
-                log.error("%s cannot be stored in %s: %s", self._schema.what, self.path, error)
-            self._fail()
-            return False
+        database = self._database = self._database or self._open()
+        before = database.total_changes
+        with database:
+            database.execute("BEGIN IMMEDIATE")
+            results = [self._attempt(database, change) for change, _ in changes]
+            self._tidy_in_s = self._tidy(database)
         self.commits += 1
+        self._note_commit()
         if self._failing and database.total_changes > before:
             log.info("%s are being stored again", self._schema.what)
             self._failing = False
         if self._schema.scrubbed:
-            with contextlib.suppress(sqlite3.OperationalError):  # the next commit tries again
+            with contextlib.suppress(sqlite3.DatabaseError):  # the next commit tries again
                 database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        for (_, stored), result in zip(changes, results, strict=True):
+        for (_, listener), result in zip(changes, results, strict=True):
             self._waiting.popleft()
-            if stored:
-                (stored.set_exception if isinstance(result, SubstrateError) else stored.set_result)(result)
-        return True
+            if isinstance(listener, Arrears):
+                listener.note_ended(was_stored=not isinstance(result, SubstrateError))
+            elif listener:
+                (listener.set_exception if isinstance(result, SubstrateError) else listener.set_result)(result)
 
     def _open(self) -> sqlite3.Connection:
         database = open_database(self.path, self._schema.migrations)
         database.execute("PRAGMA temp_store = MEMORY")
-        database.execute(f"PRAGMA synchronous = {'FULL' if self._schema.durable else 'NORMAL'}")
-        database.execute(f"PRAGMA secure_delete = {self._schema.scrubbed}")
+        if self._schema.durable:
+            database.execute("PRAGMA synchronous = FULL")
         return database
 
     def _attempt(self, database: sqlite3.Connection, change: Change[T]) -> T | SubstrateError:
@@ -164,10 +180,18 @@ class Store:
         database.execute("RELEASE change")
         return result
 
-    def _fail(self) -> None:
-        self._failing = True
-        self._note_failure()
+    def _fail(self, error: Exception) -> None:
+        """What was put goes on waiting, and what was submitted is refused."""
+        message = f"{self._schema.what} cannot be stored"
+        if not self._failing and isinstance(error, sqlite3.Error | OSError | SetupError):
+            log.error("%s in %s: %s", message, self.path, error)
+        elif not self._failing:
+            log_fault(message, error)
+        self._failing, self._tidy_in_s = True, 0.0  # what `tidy` did is undone too
+        self.failures += 1
         entries = [self._waiting.popleft() for _ in range(len(self._waiting))]  # others may be appending
-        self._waiting.extendleft(entry for entry in reversed(entries) if not entry[1])
-        for stored in filter(None, (stored for _, stored in entries)):
-            stored.set_exception(UnavailableError(f"{self._schema.what} cannot be stored just now"))
+        self._waiting.extendleft(entry for entry in reversed(entries) if not isinstance(entry[1], Future))
+        cause = error if isinstance(error, sqlite3.Error) else "the server's log says why"  # which names no path
+        for _, listener in entries:
+            if isinstance(listener, Future):
+                listener.set_exception(UnavailableError(f"{message} just now: {cause}"))

@@ -6,7 +6,7 @@ CREATE TABLE contents (
     line BLOB NOT NULL  -- as it is exported
 );
 CREATE INDEX contents_by_time ON contents (tenant, time);
-CREATE INDEX contents_by_id ON contents (tenant, id);
+CREATE INDEX contents_by_id ON contents (tenant, id, time);
 
 CREATE TABLE sizes (tenant TEXT PRIMARY KEY, bytes INTEGER NOT NULL) WITHOUT ROWID;
 CREATE TRIGGER added AFTER INSERT ON contents BEGIN

@@ -1,4 +1,6 @@
 CREATE TABLE days (
-    key TEXT PRIMARY KEY,  -- the day since 1970 in UTC, a space, and the region
-    minutes BLOB NOT NULL  -- 1,440 bits, little-endian: those in which a probe was answered
+    region TEXT NOT NULL,
+    day INTEGER NOT NULL,  -- since 1970, in UTC
+    minutes BLOB NOT NULL,  -- 1,440 bits, little-endian: those in which a probe was answered
+    PRIMARY KEY (region, day)
 ) WITHOUT ROWID;
