@@ -7,7 +7,7 @@ import tempfile
 import numpy as np
 import pytest
 
-from substrate.api import forms
+from substrate.api.http import forms
 from substrate.api.openai.subtitles import srt, vtt
 from substrate.core.transcription import Segment
 from substrate.tasks.media import resources

@@ -5,9 +5,11 @@ import contextlib
 import socket
 import struct
 
+import httpx
 import pytest
 
 from substrate.api import connections, gate
+from substrate.api.http import events
 from tests.support.admin import bearer, complete, new_key, ok, refusal
 from tests.support.servers import KEY, eventually, serving_here
 
@@ -103,4 +105,14 @@ async def test_a_caller_that_is_gone_before_its_socket_opens_is_no_fault(every_k
                 caller.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
                 caller.sendall(f"{head}\r\n".encode())
             ok(await inside.http.get("/v1/models"))
+    assert not [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
+
+
+async def test_a_caller_that_is_found_gone_at_a_write_is_no_fault_and_no_error_in_its_trace(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(events, "has_hung_up", lambda http: http.transport.abort() or True)
+    async with serving_here(tiny=tiny) as inside:
+        with pytest.raises(httpx.TransportError):
+            await complete(inside.http, "tiny", {"x-request-id": "gone"}, stream=True, max_tokens=900, ignore_eos=True)
+        trace = await inside.trace("gone")
+    assert (trace["outcome"], trace["error"]) == ("cancelled", None)
     assert not [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]

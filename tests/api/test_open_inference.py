@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.api.bodies import decode_json
+from substrate.api.decoding import decode_json
 from substrate.api.open_inference.bodies import Body, read_inputs
 from tests.support.graphs import infer, values
 from tests.support.rpc import TENSORS, connected

@@ -2,17 +2,19 @@
 
 from aiohttp import web
 
-from substrate.api import access, act, health, http, link, own_key, rerank, retention, traces, usage, vision
+from substrate.api import access
 from substrate.api.admin import audit, keys, nodes, prices, routes, tenants
 from substrate.api.admin import models as model_list
 from substrate.api.console import files as console
 from substrate.api.gate import Gate
-from substrate.api.http import inference
-from substrate.api.open_inference import rest
+from substrate.api.http.context import GATE, inference
+from substrate.api.http.guard import ACCESS, add_headers, guard
+from substrate.api.open_inference import rest as tensors
 from substrate.api.openai import audio, chat, completions, embeddings, models
 from substrate.api.openai.responses import routes as responses
 from substrate.api.openapi.route import describing
 from substrate.api.openpi.socket import serve_robot
+from substrate.api.rest import act, health, link, own_key, rerank, retention, traces, usage, vision
 from substrate.api.status import page as status
 from substrate.core.requests import MAX_BODY_BYTES, ROUTES
 from substrate.grid.link import ROUTE
@@ -21,7 +23,7 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
     access.OPEN: [
         web.get("/healthz", health.alive),
         web.get("/readyz", health.ready),
-        *rest.health_routes(),
+        *tensors.health_routes(),
         *console.routes(),
         web.get("/status", status.show),
     ],
@@ -36,7 +38,7 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         web.post(ROUTES["detect"], inference("detect", vision.detect)),
         web.post(ROUTES["segment"], inference("segment", vision.segment)),
         web.post(ROUTES["act"], inference("act", act.act)),
-        *rest.inference_routes(),
+        *tensors.inference_routes(),
     ],
     access.CALLERS: [
         web.get("/v1/models", models.list_models),
@@ -44,7 +46,7 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         *(web.route(method, "/v1/responses/{id:.+}", responses.refuse_stored) for method in ("GET", "POST", "DELETE")),
         web.get("/v1/openpi/{model:.+}", serve_robot),
         web.post("/v1/traces/fallbacks", traces.report_fallbacks),
-        *rest.routes(),
+        *tensors.routes(),
     ],
     access.ANY_KEY: [
         web.get("/v1/key", own_key.get_key),
@@ -89,13 +91,13 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
 
 
 def make_app(gate: Gate) -> web.Application:
-    app = web.Application(middlewares=[http.guard], client_max_size=MAX_BODY_BYTES)
-    app[http.GATE] = gate
-    app[http.ACCESS] = {route.handler: access for access, group in _TABLE.items() for route in group}
-    app.on_response_prepare.append(http.add_headers)
+    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
+    app[GATE] = gate
+    app[ACCESS] = {route.handler: access for access, group in _TABLE.items() for route in group}
+    app.on_response_prepare.append(add_headers)
     app.add_routes(route for group in _TABLE.values() for route in group)
     if gate.grid:
         app.router.add_get(ROUTE, link.attend, allow_head=False)
         app.on_shutdown.append(gate.grid.hang_up)
-        app[http.ACCESS] = {**app[http.ACCESS], link.attend: access.OPEN}  # it has a check of its own
+        app[ACCESS] = {**app[ACCESS], link.attend: access.OPEN}  # it has a check of its own
     return app

@@ -2,13 +2,10 @@
 
 import asyncio
 import contextlib
-import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
-
-import msgspec
 
 from substrate.accounts.accounts import Accounts
 from substrate.accounts.audit import DENIED
@@ -102,7 +99,8 @@ class Gate:
                 with self.keeping_open(exchange):
                     yield call
             finally:
-                self._record(call, sys.exception(), is_retained)
+                raised = sys.exception()  # a caller that has gone is no error of its request's
+                self._record(call, None if isinstance(raised, ConnectionError) else raised, is_retained)
 
     async def infer(self, call: Call, request: Request[Event], budget: Budget) -> Answer[Event]:
         if request.images:
@@ -162,8 +160,3 @@ def as_error(fault: Exception) -> SubstrateError:
     # Its frames hold the prompt, in a cycle that an idle server would never collect.
     fault.__traceback__ = fault.__context__ = fault.__cause__ = None
     return error
-
-
-def invalid(error: msgspec.ValidationError) -> RequestError:
-    field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
-    return RequestError(str(error).replace("`$.", "`"), param=field[1] if field else None)

@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
-from substrate.api import queries
-from substrate.api.http import GATE
+from substrate.api.http import queries
+from substrate.api.http.context import GATE
 
 
 async def list_entries(http: web.Request) -> web.Response:

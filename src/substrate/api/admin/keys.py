@@ -7,9 +7,11 @@ from aiohttp import web
 from msgspec.structs import asdict
 
 from substrate.accounts.records import Key, KeyTerms, check_tenant_name
-from substrate.api import queries
-from substrate.api.bodies import changes_in, read_json
-from substrate.api.http import GATE, json_response, note_for_audit
+from substrate.api.decoding import changes_in
+from substrate.api.http import queries
+from substrate.api.http.bodies import read_json
+from substrate.api.http.context import GATE, note_for_audit
+from substrate.api.http.replies import json_response
 from substrate.core.clock import parse_typed_time
 from substrate.core.errors import RequestError
 from substrate.core.networks import parse_network

@@ -6,8 +6,9 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
-from substrate.api.bodies import read_json
-from substrate.api.http import GATE, json_response, note_for_audit
+from substrate.api.http.bodies import read_json
+from substrate.api.http.context import GATE, note_for_audit
+from substrate.api.http.replies import json_response
 from substrate.core.errors import RequestError, SetupError
 from substrate.core.traces import MAX_NAME_LENGTH
 from substrate.node.listing import Listing

@@ -6,9 +6,11 @@ import msgspec
 from aiohttp import web
 
 from substrate.accounts.records import check_tenant_name
-from substrate.api.bodies import changes_in, read_json
+from substrate.api.decoding import changes_in
 from substrate.api.gate import Gate
-from substrate.api.http import GATE, json_response, note_for_audit
+from substrate.api.http.bodies import read_json
+from substrate.api.http.context import GATE, note_for_audit
+from substrate.api.http.replies import json_response
 from substrate.core.errors import RequestError
 from substrate.grid.grid import Grid
 from substrate.grid.member import Member

@@ -7,8 +7,10 @@ from msgspec.structs import asdict
 
 from substrate.accounts.records import PerToken, Price
 from substrate.api.admin.models import check_model_name
-from substrate.api.bodies import changes_in, read_json
-from substrate.api.http import GATE, json_response, note_for_audit
+from substrate.api.decoding import changes_in
+from substrate.api.http.bodies import read_json
+from substrate.api.http.context import GATE, note_for_audit
+from substrate.api.http.replies import json_response
 from substrate.core.errors import RequestError
 
 

@@ -7,8 +7,10 @@ from typing import Any
 from aiohttp import web
 from yarl import URL
 
-from substrate.api.bodies import changes_in, read_json
-from substrate.api.http import GATE, json_response, note_for_audit
+from substrate.api.decoding import changes_in
+from substrate.api.http.bodies import read_json
+from substrate.api.http.context import GATE, note_for_audit
+from substrate.api.http.replies import json_response
 from substrate.bridge.routes import Route, RouteTerms
 from substrate.core.backlogs import Backlog
 from substrate.core.errors import RequestError

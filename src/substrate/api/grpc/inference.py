@@ -6,15 +6,16 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from substrate.api.act import ActParameters
 from substrate.api.calls import attach
+from substrate.api.decoding import checked
 from substrate.api.grpc.methods import Method, Rpc
-from substrate.api.grpc.schema import checked, fields_of
+from substrate.api.grpc.schema import fields_of
 from substrate.api.openai.audio import AudioParameters
 from substrate.api.openai.embeddings import EmbeddingParameters
 from substrate.api.openai.parameters import Parameters
-from substrate.api.rerank import RerankParameters, ranked
-from substrate.api.vision import DetectParameters, SegmentParameters
+from substrate.api.rest.act import ActParameters
+from substrate.api.rest.rerank import RerankParameters, ranked
+from substrate.api.rest.vision import DetectParameters, SegmentParameters
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, Delta, Message
 from substrate.core.requests import Image

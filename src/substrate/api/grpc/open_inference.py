@@ -7,8 +7,8 @@ import numpy as np
 
 from substrate.api.access import OPEN
 from substrate.api.calls import attach
+from substrate.api.decoding import checked
 from substrate.api.grpc.methods import Method, Rpc
-from substrate.api.grpc.schema import checked
 from substrate.api.open_inference import protocol
 from substrate.core.errors import RequestError
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, join_strings, split_strings

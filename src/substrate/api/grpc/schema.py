@@ -8,20 +8,16 @@ import tempfile
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
 from google.protobuf import descriptor_pb2, descriptor_pool
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 from grpc_tools import protoc
 
-from substrate.api.bodies import MAX_VALUES
-from substrate.api.gate import invalid
+from substrate.api.decoding import MAX_VALUES
 from substrate.core.errors import RequestError, SetupError
-
-T = TypeVar("T")
 
 
 @functools.cache
@@ -53,11 +49,3 @@ def fields_of(message: Any) -> dict[str, Any]:
         return value if isinstance(value, str | bytes | int | float) else list(map(plain, value))
 
     return dict(plain(message))
-
-
-def checked(fields: dict[str, Any], shape: type[T]) -> T:
-    """By the same type that checks a body over HTTP."""
-    try:
-        return msgspec.convert(fields, shape)
-    except msgspec.ValidationError as error:
-        raise invalid(error) from None

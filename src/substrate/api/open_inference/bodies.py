@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from substrate.api.bodies import MAX_VALUES, decode_json
+from substrate.api.decoding import MAX_VALUES, decode_json
 from substrate.api.open_inference.protocol import Parameters, bad_input, describe, pack_numbers
 from substrate.backends.arrays import as_json
 from substrate.core.errors import RequestError

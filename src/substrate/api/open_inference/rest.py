@@ -1,14 +1,15 @@
 """/v2"""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from aiohttp import web
 
-from substrate.api.bodies import check_values, decode_json, read_body
 from substrate.api.calls import attach
-from substrate.api.http import EXCHANGE, GATE, inference, json_response, models_for
+from substrate.api.decoding import check_values, decode_json
+from substrate.api.http.bodies import read_body
+from substrate.api.http.context import EXCHANGE, GATE, inference, models_for
+from substrate.api.http.replies import json_response
 from substrate.api.open_inference import protocol
 from substrate.api.open_inference.bodies import Body, read_inputs, write_outputs
 from substrate.core.errors import RequestError
@@ -133,9 +134,8 @@ async def _send(http: web.Request, text: bytes, binary: list[memoryview]) -> web
     if (size := sum(map(len, parts))) <= _WRITE_BYTES:
         return web.Response(body=b"".join(parts), headers=headers)
     response = web.StreamResponse(headers=headers | {"Content-Length": str(size)})
-    with contextlib.suppress(ConnectionError):  # the caller has gone
-        await response.prepare(http)
-        for part in parts:
-            for at in range(0, len(part), _WRITE_BYTES):
-                await response.write(part[at : at + _WRITE_BYTES])
+    await response.prepare(http)
+    for part in parts:
+        for at in range(0, len(part), _WRITE_BYTES):
+            await response.write(part[at : at + _WRITE_BYTES])
     return response

@@ -9,10 +9,11 @@ from aiohttp import web
 from msgspec import Meta
 
 from substrate.api.calls import attach
-from substrate.api.events import send_events
-from substrate.api.forms import read_form
-from substrate.api.gate import invalid
-from substrate.api.http import EXCHANGE, GATE, json_response
+from substrate.api.decoding import checked
+from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.events import send_events
+from substrate.api.http.forms import read_form
+from substrate.api.http.replies import json_response
 from substrate.api.openai.subtitles import srt, vtt
 from substrate.core.errors import RequestError
 from substrate.core.transcription import Heard, Segment, TranscribeRequest
@@ -49,13 +50,9 @@ async def translate(http: web.Request, call: Call) -> web.StreamResponse:
 
 async def _listen(http: web.Request, call: Call, translate: bool) -> web.StreamResponse:
     form = await read_form(http)
-    metadata = str(form.fields.get("metadata", ""))
-    try:
-        body = msgspec.convert(form.fields, AudioParameters, strict=False)
-    except msgspec.ValidationError as error:
-        raise invalid(error) from None
+    body = checked(form.fields, AudioParameters, strict=False)
     call.model = body.model
-    attach(call, metadata)
+    attach(call, str(form.fields.get("metadata", "")))
     attach(call, {name[9:-1]: x for name, x in form.fields.items() if name.startswith("metadata[")})  # OpenAI's way
     if not form.file:
         raise RequestError("send the recording as `file`; it is missing or empty", param="file")

@@ -7,8 +7,8 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from substrate.api.bodies import read_call
 from substrate.api.calls import Refused, check_supported
+from substrate.api.http.bodies import read_call
 from substrate.api.openai import tools as shared
 from substrate.api.openai.messages import ChatMessage
 from substrate.api.openai.parameters import Alternatives, Parameters

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from aiohttp import web
 from msgspec import Meta
 
-from substrate.api.bodies import read_call
+from substrate.api.http.bodies import read_call
 from substrate.api.openai.parameters import Alternatives, Parameters, TextsOrTokens, texts_or_tokens
 from substrate.api.openai.replies import finite, reply, token_text
 from substrate.core.errors import RequestError

@@ -7,9 +7,10 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from substrate.api.bodies import read_call
 from substrate.api.calls import Refused, check_supported
-from substrate.api.http import EXCHANGE, GATE, json_response
+from substrate.api.http.bodies import read_call
+from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.replies import json_response
 from substrate.api.openai.parameters import TextsOrTokens, texts_or_tokens
 from substrate.api.texts import MAX_TEXTS, TextParameters
 from substrate.core.embedding import EmbedRequest

@@ -2,16 +2,17 @@
 
 from aiohttp import web
 
-from substrate.api.http import json_response, models_for
+from substrate.api.http.context import models_for
+from substrate.api.http.replies import json_response
 from substrate.node.card import Card
 
 
-async def list_models(request: web.Request) -> web.Response:
-    return json_response({"object": "list", "data": list(map(_card, models_for(request).served.values()))})
+async def list_models(http: web.Request) -> web.Response:
+    return json_response({"object": "list", "data": list(map(_card, models_for(http).served.values()))})
 
 
-async def get_model(request: web.Request) -> web.Response:
-    return json_response(_card(models_for(request).find(request.match_info["name"])))
+async def get_model(http: web.Request) -> web.Response:
+    return json_response(_card(models_for(http).find(http.match_info["name"])))
 
 
 def _card(card: Card) -> object:

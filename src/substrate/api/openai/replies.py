@@ -6,8 +6,9 @@ from typing import Protocol
 
 from aiohttp import web
 
-from substrate.api.events import send_events
-from substrate.api.http import EXCHANGE, GATE, json_response
+from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.events import send_events
+from substrate.api.http.replies import json_response
 from substrate.api.openai.parameters import Parameters
 from substrate.core.generation import Delta, GenerateRequest, join_deltas
 from substrate.core.requests import Usage

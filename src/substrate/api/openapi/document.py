@@ -10,7 +10,7 @@ from aiohttp import web
 from msgspec import Meta
 
 from substrate.api.access import Access
-from substrate.api.http import ErrorReply, PlainErrorReply
+from substrate.api.http.replies import ErrorReply, PlainErrorReply
 from substrate.api.openapi.operation import EVENTS, JSON, Operation
 from substrate.api.openapi.operations import OPERATIONS
 from substrate.core.budget import MAX_BUDGET_MS

@@ -7,12 +7,12 @@ from msgspec import Meta
 from substrate.accounts.audit import Entry
 from substrate.accounts.meter import GROUPS, Span
 from substrate.accounts.records import TenantTerms
-from substrate.api.act import ActParameters, ActReply
 from substrate.api.admin.keys import KeyChanges, NewKey
 from substrate.api.admin.models import ModelTerms
 from substrate.api.admin.nodes import NodeRow, NodeTerms
 from substrate.api.admin.prices import NewPrice
-from substrate.api.http import ErrorReply, PlainErrorReply
+from substrate.api.http.queries import MAX_PAGE
+from substrate.api.http.replies import ErrorReply, PlainErrorReply
 from substrate.api.open_inference.bodies import Body
 from substrate.api.open_inference.rest import JSON_LENGTH
 from substrate.api.openai.audio import AudioParameters
@@ -25,11 +25,11 @@ from substrate.api.openapi import own_replies as own
 from substrate.api.openapi import response_replies as responses
 from substrate.api.openapi import tensor_replies as tensors
 from substrate.api.openapi.operation import Operation
-from substrate.api.queries import MAX_PAGE
-from substrate.api.rerank import RerankParameters
-from substrate.api.retention import RetentionTerms
-from substrate.api.traces import FallbackReports
-from substrate.api.vision import DetectParameters, DetectReply, SegmentParameters, SegmentReply
+from substrate.api.rest.act import ActParameters, ActReply
+from substrate.api.rest.rerank import RerankParameters
+from substrate.api.rest.retention import RetentionTerms
+from substrate.api.rest.traces import FallbackReports
+from substrate.api.rest.vision import DetectParameters, DetectReply, SegmentParameters, SegmentReply
 from substrate.bridge.routes import RouteTerms
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.traces import Outcome, Trace

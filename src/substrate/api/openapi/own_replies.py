@@ -6,7 +6,7 @@ from typing import Annotated, Generic, Literal, NotRequired, TypedDict, TypeVar
 from msgspec import Meta, Struct
 
 from substrate.accounts.records import KeyTerms, Price, TenantTerms
-from substrate.api.rerank import Document
+from substrate.api.rest.rerank import Document
 from substrate.bridge.routes import Ending
 from substrate.core.backlogs import Backlog
 from substrate.evaluation.objective import Standing

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from substrate.api.http import ErrorReply
+from substrate.api.http.replies import ErrorReply
 from substrate.api.openai.responses.parameters import Reasoning, ResponseTool, ResponseToolChoice, TextFormat
 from substrate.api.openai.tools import Mode
 from substrate.api.openapi.openai_replies import ReasoningTokens

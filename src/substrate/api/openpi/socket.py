@@ -10,7 +10,7 @@ from aiohttp import WSCloseCode, WSMessage, WSMsgType, web
 from substrate.api.access import INFERENCE
 from substrate.api.exchange import Exchange
 from substrate.api.gate import as_error
-from substrate.api.http import EXCHANGE, GATE, models_for
+from substrate.api.http.context import EXCHANGE, GATE, models_for
 from substrate.api.openpi import messages
 from substrate.api.openpi.keys import Keys
 from substrate.core.budget import Budget

@@ -9,9 +9,10 @@ import minijinja
 import msgspec
 from aiohttp import web
 
-from substrate.api import queries
 from substrate.api.gate import Gate
-from substrate.api.http import GATE, json_response
+from substrate.api.http import queries
+from substrate.api.http.context import GATE
+from substrate.api.http.replies import json_response
 from substrate.evaluation import objective
 
 _TEMPLATES = minijinja.Environment(templates={"page.html": (files(__package__) / "page.html").read_text()})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from substrate.api.http import error_body
+from substrate.api.http.replies import error_body
 from substrate.core.errors import SubstrateError
 from substrate.core.generation import Delta
 from substrate.core.requests import Usage

@@ -5,9 +5,10 @@ import time
 
 from aiohttp import web
 
-from substrate.api.bodies import read_call
-from substrate.api.events import send_events
-from substrate.api.http import EXCHANGE, GATE, json_response
+from substrate.api.http.bodies import read_call
+from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.events import send_events
+from substrate.api.http.replies import json_response
 from substrate.api.openai.responses.output import Body, Output
 from substrate.api.openai.responses.parameters import ResponseParameters, TextFormat
 from substrate.core.errors import RequestError

@@ -9,8 +9,9 @@ from typing import Any, get_args
 from aiohttp import web
 
 from substrate.accounts.meter import FIGURES, GROUPS, Span, grouped_by
-from substrate.api import queries
-from substrate.api.http import GATE, json_response
+from substrate.api.http import queries
+from substrate.api.http.context import GATE
+from substrate.api.http.replies import json_response
 from substrate.tasks.media.resources import in_background
 
 

@@ -1,76 +1,37 @@
-"""Reads an HTTP request's body, within its limits."""
+"""Turns a caller's JSON, or the fields of a form or a message, into the types that check them."""
 
 import asyncio
 import codecs
-import contextlib
-import io
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
-from aiohttp import web
 
-from substrate.api.calls import CallParameters, attach
-from substrate.api.gate import invalid
 from substrate.core.errors import RequestError
-from substrate.core.requests import MAX_BODY_BYTES
-from substrate.node.call import Call
-from substrate.tasks.media.resources import Lease
 
 T = TypeVar("T")
-C = TypeVar("C", bound=CallParameters)
 
 MAX_VALUES = 500_000  # decoding cannot leave the event loop, and this many take tens of milliseconds
 _SLICE_BYTES = 2**19
 
 
-async def read_json(request: web.Request, shape: type[T]) -> T:
-    await check_values(body := await read_body(request))
-    return decode_json(body, shape)
-
-
-async def read_call(request: web.Request, call: Call, shape: type[C]) -> C:
-    await check_values(text := await read_body(request))
+def checked(fields: Mapping[str, object], shape: type[T], strict: bool = True) -> T:
+    """Unless it is `strict`, a text may stand for a number or a boolean."""
     try:
-        body = decode_json(text, shape)
-    except RequestError:
-        with contextlib.suppress(RequestError):  # its trace and its result can still say whose it was
-            _note(call, decode_json(text, CallParameters))
-        raise
-    _note(call, body)
-    return body
-
-
-def _note(call: Call, body: CallParameters) -> None:
-    call.model = body.model
-    attach(call, body.metadata)
+        return msgspec.convert(fields, shape, strict=strict)
+    except msgspec.ValidationError as error:
+        raise _invalid(error) from None
 
 
 def changes_in(given: Mapping[str, object], shape: type[msgspec.Struct]) -> dict[str, Any]:
     """Those fields of `shape` that are given, checked."""
     try:
-        whole = msgspec.convert(given, shape)
-    except msgspec.ValidationError as error:
-        known = f"; there are: {', '.join(shape.__struct_fields__)}" * ("unknown field" in str(error))
-        raise RequestError((fault := invalid(error)).message + known, param=fault.param) from None
+        whole = checked(given, shape)
+    except RequestError as error:
+        known = f"; there are: {', '.join(shape.__struct_fields__)}" * ("unknown field" in error.message)
+        raise RequestError(error.message + known, param=error.param) from None
     return {name: getattr(whole, name) for name in given}
-
-
-async def read_body(request: web.Request) -> bytes:
-    body, lease, size = io.BytesIO(), Lease(), request.content_length or 0
-    request.content.set_read_chunk_size(4 * _SLICE_BYTES)
-    try:
-        while size <= MAX_BODY_BYTES and (chunk := await request.content.readany()):
-            size = max(size, body.tell() + body.write(chunk))
-            if body.tell() > _SLICE_BYTES:
-                lease.grow(len(chunk))
-    except web.RequestPayloadError as error:
-        raise RequestError(f"the body cannot be read: {error}") from None
-    if size > MAX_BODY_BYTES:
-        message = f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB"
-        raise RequestError(message, status=413, code="request_too_large")
-    return body.getvalue()
 
 
 async def check_values(body: bytes, objects_only: bool = False) -> None:
@@ -89,7 +50,7 @@ def decode_json(body: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=shape)
     except msgspec.ValidationError as error:
-        raise invalid(error) from None
+        raise _invalid(error) from None
     except RecursionError:
         raise RequestError("the body's JSON is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -103,3 +64,8 @@ def _refuse_nan(body: bytes, error: Exception) -> None:
         keys = re.findall(rb'"(\w+)"\s*:', body[max(at - 2**16, 0) : at])
         field = keys[-1].decode() if keys else None
         raise RequestError(f"{field or 'the body'} has a value that is not finite, at byte {at}", param=field) from None
+
+
+def _invalid(error: msgspec.ValidationError) -> RequestError:
+    field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
+    return RequestError(str(error).replace("`$.", "`"), param=field[1] if field else None)

@@ -7,9 +7,10 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from substrate.api import queries
-from substrate.api.bodies import read_json
-from substrate.api.http import EXCHANGE, GATE, json_response
+from substrate.api.http import queries
+from substrate.api.http.bodies import read_json
+from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.replies import json_response
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.clock import parse_duration, parse_time
 from substrate.core.errors import RequestError

@@ -6,8 +6,9 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from substrate.api.bodies import read_call
-from substrate.api.http import EXCHANGE, GATE, json_response
+from substrate.api.http.bodies import read_call
+from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.replies import json_response
 from substrate.api.texts import MAX_TEXTS, TextParameters
 from substrate.core.embedding import RerankRequest, Vectors, rank
 from substrate.node.answer import Answer

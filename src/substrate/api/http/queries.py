@@ -6,7 +6,8 @@ from typing import TypeVar
 from aiohttp import web
 
 from substrate.api.access import MONITORS
-from substrate.api.http import EXCHANGE, json_response
+from substrate.api.http.context import EXCHANGE
+from substrate.api.http.replies import json_response
 from substrate.core.clock import parse_typed_time
 from substrate.core.errors import RequestError
 

@@ -2,17 +2,18 @@
 
 from aiohttp import web
 
-from substrate.api.http import GATE, json_response
+from substrate.api.http.context import GATE
+from substrate.api.http.replies import json_response
 from substrate.core.errors import UnavailableError
 
 
-async def alive(request: web.Request) -> web.Response:
-    if fault := request.app[GATE].node.fault:
+async def alive(http: web.Request) -> web.Response:
+    if fault := http.app[GATE].node.fault:
         raise UnavailableError(fault)
     return json_response({"status": "alive"})
 
 
-async def ready(request: web.Request) -> web.Response:
-    if reason := request.app[GATE].pool.unready:
+async def ready(http: web.Request) -> web.Response:
+    if reason := http.app[GATE].pool.unready:
         raise UnavailableError(reason)
     return json_response({"status": "ready"})

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from substrate.api.bodies import read_call
 from substrate.api.calls import CallParameters, Refused
-from substrate.api.http import EXCHANGE, GATE, json_response
+from substrate.api.http.bodies import read_call
+from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.replies import json_response
 from substrate.core.errors import RequestError
 from substrate.core.requests import Image, Usage
 from substrate.core.vision import Click, Detection, DetectRequest, Mask, SegmentRequest

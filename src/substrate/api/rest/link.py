@@ -4,7 +4,8 @@ from aiohttp import web
 
 from substrate.accounts.audit import DENIED
 from substrate.api.connections import Connection
-from substrate.api.http import EXCHANGE, GATE, error_body, json_response
+from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.replies import error_body, json_response
 from substrate.core.errors import RequestError
 from substrate.grid import link
 

@@ -3,9 +3,10 @@
 import msgspec
 from aiohttp import web
 
-from substrate.api import queries
-from substrate.api.bodies import read_json
-from substrate.api.http import EXCHANGE, GATE, json_response, note_for_audit
+from substrate.api.http import queries
+from substrate.api.http.bodies import read_json
+from substrate.api.http.context import EXCHANGE, GATE, note_for_audit
+from substrate.api.http.replies import json_response
 from substrate.core.clock import parse_seconds
 from substrate.core.errors import RequestError, SubstrateError
 

@@ -7,7 +7,8 @@ import msgspec
 from aiohttp import web
 
 from substrate.api.gate import as_error
-from substrate.api.http import error_body, has_hung_up
+from substrate.api.http.context import has_hung_up
+from substrate.api.http.replies import error_body
 from substrate.core.errors import SubstrateError
 from substrate.core.requests import Event
 from substrate.node.answer import Answer
@@ -27,26 +28,23 @@ async def send_events(
     encode, done = (_encode_named, b"") if named else (_encode, b"data: [DONE]\n\n")
     events: list[Event] | None = await anext(answer)  # until then, an error can still be a status
     response = web.StreamResponse(headers=_HEADERS)
+    await response.prepare(http)
     try:
-        await response.prepare(http)
-        try:
-            while events:
-                data = encode(body for event in events for body in bodies(event))
-                if has_hung_up(http):
-                    raise ConnectionError
-                answer.note_sent()
-                if data:
-                    await response.write(data)
-                events = await anext(answer, None)
-            ending = encode(last_bodies()) + done
-        except ConnectionError:
-            raise
-        except Exception as fault:
-            answer.error = as_error(fault)
-            ending = encode([failure_body(answer.error)])
-        await response.write_eof(ending)
-    except ConnectionError:
-        pass  # the caller has gone
+        while events:
+            data = encode(body for event in events for body in bodies(event))
+            if has_hung_up(http):
+                raise ConnectionError
+            answer.note_sent()
+            if data:
+                await response.write(data)
+            events = await anext(answer, None)
+        ending = encode(last_bodies()) + done
+    except ConnectionError:  # nobody is left to be told
+        raise
+    except Exception as fault:
+        answer.error = as_error(fault)
+        ending = encode([failure_body(answer.error)])
+    await response.write_eof(ending)
     return response
 
 

@@ -3,7 +3,8 @@
 from aiohttp import web
 
 from substrate.accounts.records import KeyTerms
-from substrate.api.http import EXCHANGE, GATE, json_response
+from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.replies import json_response
 
 
 async def get_key(http: web.Request) -> web.Response:

@@ -6,9 +6,10 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from substrate.api.bodies import read_call
 from substrate.api.calls import CallParameters
-from substrate.api.http import EXCHANGE, GATE, json_response
+from substrate.api.http.bodies import read_call
+from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.replies import json_response
 from substrate.core.acting import Actions, ActRequest
 from substrate.core.requests import Image, Usage
 from substrate.core.tensors import Tensor, TensorSpec

@@ -1,0 +1,77 @@
+"""HTTP's side of the gate, which stands before every route and turns whatever that raises into a reply."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from substrate.accounts.register import Peer
+from substrate.api.access import ANY_KEY, Access
+from substrate.api.connections import Connection
+from substrate.api.exchange import Exchange
+from substrate.api.gate import as_error
+from substrate.api.http.context import EXCHANGE, GATE, NOTED, has_hung_up
+from substrate.api.http.replies import error_response
+from substrate.api.peers import origin
+from substrate.core.errors import RequestError, SubstrateError
+
+ACCESS: web.AppKey[Mapping[Any, Access]] = web.AppKey("access")  # by handler
+
+
+@web.middleware
+async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    gate, connection = request.app[GATE], request.protocol
+    assert isinstance(connection, Connection)
+    connection.begin(request.content)
+    address = origin(connection.peer.address, request.headers.getall("X-Forwarded-For", ()), gate.proxies)
+    request[EXCHANGE] = exchange = Exchange(request.headers, Peer(address, connection.peer.names))
+    access, resource = request.app[ACCESS].get(request.match_info.handler, ANY_KEY), request.match_info.route.resource
+    route = f"{request.method} {resource.canonical}" if resource and request.match_info.route.method != "*" else None
+    try:
+        gate.admit(exchange, access, route)
+        if not access.roles:
+            return await handler(request)
+        connection.vouch()
+        if access.traced:  # which counts it as open
+            return await handler(request)
+        with gate.keeping_open(exchange):
+            return await (_audited(request, handler, route or "") if access.audited else handler(request))
+    except web.HTTPException as refusal:
+        message = f"{request.method} {request.path}: {refusal.reason}"
+        response = error_response(request, RequestError(message, status=refusal.status, code="unknown_route"))
+        if "Allow" in refusal.headers:
+            response.headers["Allow"] = refusal.headers["Allow"]
+        return response
+    except Exception as fault:
+        return error_response(request, _error_for(request, fault))
+
+
+async def add_headers(http: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(http.app[GATE].reply_headers(http.get(EXCHANGE) or Exchange({}, Peer())))
+
+
+def _error_for(http: web.Request, fault: Exception) -> SubstrateError:
+    """A route lets the ConnectionError of a write pass. The reply to it goes nowhere, and nothing is logged."""
+    if isinstance(fault, ConnectionError) and has_hung_up(http):
+        return RequestError("the caller hung up", code="cancelled")
+    return as_error(fault)
+
+
+async def _audited(http: web.Request, handler: Handler, action: str) -> web.StreamResponse:
+    """It runs to its end, and is logged, though its caller hangs up."""
+
+    async def run() -> web.StreamResponse | SubstrateError:
+        try:
+            result: web.StreamResponse | SubstrateError = await handler(http)
+        except Exception as fault:
+            result = _error_for(http, fault)
+        target, details = http.get(NOTED, (None, {}))
+        entry = http[EXCHANGE].entry(action, result if isinstance(result, SubstrateError) else None, target, details)
+        http.app[GATE].accounts.audit.add(entry)
+        return result
+
+    if isinstance(result := await asyncio.shield(run()), SubstrateError):
+        raise result
+    return result

@@ -1,0 +1,1 @@
+"""Our own routes over HTTP, but for the admin's."""
