@@ -1,0 +1,116 @@
+"""The clients. They are made anew for each round, so that between rounds nothing is connected."""
+
+import asyncio
+import contextlib
+import itertools
+import sys
+import time
+
+import aiohttp
+import grpc
+
+from benchmarks.soak.ledger import Call
+from benchmarks.soak.protocols import Line, RefusalError
+from benchmarks.soak.stage import NODES
+from substrate import AsyncClient
+from tests.support import rpc
+from tests.support.admin import new_key, ok
+
+PATIENCE_S = 120  # twice what a request waits for a lost model
+_TENANTS = "north", "south", "west"
+_ROBOTS = "robots"
+_BUDGETS_MS = None, None, None, 3, 30, 300, 30_000
+_LEAVING = 0.1  # of calls
+_MOST_OPEN = 32  # so that on a slow machine the rate falls, and no queue grows until it looks like a hang
+
+
+class Load:
+    def __init__(self, stage, ledger, cases, draw):
+        self.down = set()  # nodes that get no calls
+        self._grid, self._ledger, self._draw = stage.grid, ledger, draw
+        self._light = [case for case in cases if not case.is_heavy]
+        self._heavy = itertools.cycle([case for case in cases if case.is_heavy])
+        self._numbers, self._keys, self._robots_turn = itertools.count(), {}, asyncio.Lock()
+        with rpc.connected(self._grid.servers[NODES[0]]) as channel:
+            self._methods = {**channel.methods(rpc.OURS), **channel.methods(rpc.TENSORS)}
+
+    async def renew_keys(self, node):
+        """A key is used at one node. With new ones around a kill, what that may lose blurs only their usage."""
+        for tenant in (*_TENANTS, _ROBOTS):
+            self._keys[node, tenant] = ok(await asyncio.to_thread(new_key, self._grid[node], tenant))
+
+    @contextlib.asynccontextmanager
+    async def connected(self):
+        async with contextlib.AsyncExitStack() as self._clients:
+            unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
+            self._http = await self._clients.enter_async_context(aiohttp.ClientSession(**unlimited))
+            self._channels, self._sdks = {}, {}
+            yield
+
+    async def take_references(self, cases):
+        """A light case goes to every node, which warms them all."""
+        for case in cases:
+            for node in NODES[: 1 if case.is_heavy else None]:
+                await self._call(case, node, is_reference=True)
+
+    async def run(self, rate, stop):
+        """Calls come at random moments. Returns when all have ended."""
+        room, loop = asyncio.Semaphore(_MOST_OPEN), asyncio.get_running_loop()
+        async with asyncio.TaskGroup() as calls:
+            calls.create_task(self._run_heavy(stop))
+            due = loop.time()
+            while not stop.is_set():
+                for case in self._draw.sample(self._light, len(self._light)):
+                    await room.acquire()
+                    calls.create_task(self._call(case)).add_done_callback(lambda _: room.release())
+                    due = max(due, loop.time() - 1) + self._draw.expovariate(rate)
+                    await asyncio.sleep(due - loop.time())
+
+    async def _run_heavy(self, stop):
+        """One at a time, and for a third of the time, or the real models would leave no processor for the rest."""
+        while not stop.is_set() and (case := next(self._heavy, None)):
+            began = time.monotonic()
+            await self._call(case)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), 2 * (time.monotonic() - began))
+
+    async def _call(self, case, node=None, is_reference=False):
+        draw, is_robot = self._draw, case.name.startswith("openpi")
+        async with self._robots_turn if is_robot else contextlib.nullcontext():
+            node = node or draw.choice([each for each in NODES if each not in self.down])
+            key, is_plain = (
+                self._keys[node, _ROBOTS if is_robot else draw.choice(_TENANTS)],
+                is_reference or case.due_error,
+            )
+            call = Call(
+                id=f"soak-{next(self._numbers)}",
+                case=case.name,
+                model=case.model,
+                node=node,
+                key=key["id"],
+                began=time.time(),
+                budget_ms=None if is_plain else draw.choice(_BUDGETS_MS),
+                is_reference=is_reference,
+                due_error=case.due_error,
+            )
+            try:
+                async with asyncio.timeout(PATIENCE_S):
+                    await case.send(self._line(call, key["key"], not is_plain and draw.random() < _LEAVING))
+            except RefusalError as refusal:
+                call.ending, call.error = "error", str(refusal)
+            except TimeoutError:
+                call.ending = "hung"
+            except (aiohttp.ClientError, ConnectionError):
+                call.ending = "broken"
+            call.ended, call.answer = time.time(), sys.intern(call.answer)
+            self._ledger.calls.append(call)
+
+    def _line(self, call, secret, leaves):
+        server = self._grid.servers[call.node]
+        if not (channel := self._channels.get(server.grpc_address)):
+            channel = self._channels[server.grpc_address] = grpc.aio.insecure_channel(server.grpc_address)
+            self._clients.push_async_callback(channel.close)
+        if not (sdk := self._sdks.get(secret)):
+            sdk = self._sdks[secret] = AsyncClient(api_key=secret, base_url=server.url)
+            self._clients.push_async_callback(sdk.close)
+        return Line(call, leaves, self._draw, secret, server.url, self._http, channel, self._methods, sdk)
