@@ -47,26 +47,15 @@ def hardware():
 
 
 @contextlib.contextmanager
-def substrate(models, weights="int8", data=None, port=0, speculation="off"):
+def substrate(models, weights="int8", data=None, port=0, speculates=False):
     """Of sources by name, or of one that is served as `chat`.
 
     It guesses no tokens unless told to: answers to made-up prompts repeat themselves, which would flatter it."""
     served = [f"chat={models}"] if isinstance(models, str) else [f"{name}={source}" for name, source in models.items()]
     with tempfile.TemporaryDirectory() as fresh:
-        command = [
-            sys.executable,
-            "-m",
-            "substrate",
-            "serve",
-            *served,
-            "--weights",
-            weights,
-            "--speculation",
-            speculation,
-        ]
-        with running(
-            [*command, "--threads", THREADS, "--grpc-port", 0, "--data-dir", data or fresh], "/readyz", port
-        ) as server:
+        flags = ["--weights", weights, "--threads", THREADS, "--grpc-port", 0, "--data-dir", data or fresh]
+        flags.append("--speculation" if speculates else "--no-speculation")
+        with running([sys.executable, "-m", "substrate", "serve", *served, *flags], "/readyz", port) as server:
             yield server
 
 

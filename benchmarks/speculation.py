@@ -72,9 +72,9 @@ def compare(sides, questions, streams, temperature, rounds):
 
 
 @contextlib.contextmanager
-def client_of(model, speculation):
+def client_of(model, speculates):
     with (
-        servers.substrate(model, speculation=speculation) as server,
+        servers.substrate(model, speculates=speculates) as server,
         httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {servers.KEY}"}, timeout=600) as http,
     ):
         yield http
@@ -89,7 +89,7 @@ def main():
     print(f"{servers.hardware()}; tokens a second\n")
     print("| model | guesses from | answers | off | on | ratio | range |\n|---|---|---|---|---|---|---|")
     for model in options.models:
-        with client_of(model, "off") as off, client_of(model, "on") as on:
+        with client_of(model, speculates=False) as off, client_of(model, speculates=True) as on:
             sources = {"chat": "its own text"}
             if model != options.draft:
                 listing = {"source": model, "draft": options.draft}

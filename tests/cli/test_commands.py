@@ -1,14 +1,19 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from cyclopts import CycloptsError
 
+from substrate import BudgetError, SubstrateError
+from substrate.cli import make_app
+from tests.support.admin import complete, ok
 from tests.support.checkpoints import RECITAL
-from tests.support.servers import COMMAND, KEY, run_command, serving
+from tests.support.servers import COMMAND, KEY, run_command, serving, until
 
 
 def test_chat_finds_the_local_servers_key_by_itself(reciter):
@@ -31,6 +36,59 @@ def test_chat_on_a_terminal_is_a_conversation(server):
     assert result.stdout.count(RECITAL) == 2
 
 
+def in_this_process(*words):
+    make_app()(list(map(str, words)), result_action="return_value", exit_on_error=False)
+
+
+def test_chat_with_a_budget_answers_whole_or_is_refused(server, capsys):
+    ask = "chat", "Say it", "--base-url", server.url, "--api-key", KEY, "--budget-ms"
+    in_this_process(*ask, 60_000, "--max-tokens", 100)
+    assert capsys.readouterr().out == RECITAL + "\n"
+    with pytest.raises(BudgetError):
+        in_this_process(*ask, 1, "--max-tokens", 1500)
+    assert capsys.readouterr().out == ""
+
+
+def test_traces_report_and_usage_select_alike(server, http, capsys):
+    ok(complete(http, "tiny"))
+    for command in ("traces", "report", "usage"):
+
+        def rows(*selection, command=command):
+            in_this_process(command, "--json", "--base-url", server.url, "--api-key", KEY, *selection)
+            return json.loads(capsys.readouterr().out)["data"]
+
+        until(lambda: rows("--model", "tiny", "--node", "test-node", "--since", "2h"))
+        assert rows("--node", "another") == rows("--until", "2020-01-01") == rows("--tenant", "nobody") == []
+
+
+def test_a_list_is_given_with_commas_or_by_repeating_its_flag():
+    def flags(line):
+        return make_app().parse_args(line, exit_on_error=False)[1].arguments
+
+    given = flags("serve --image-hosts 'a, b' --image-hosts c --no-speculation")["flags"]
+    assert (given.image_hosts, given.speculation) == (["a", "b", "c"], False)
+    assert flags("tenants set acme --regions ''")["regions"] == []
+    with pytest.raises(CycloptsError, match="spend-cap"):  # among the choices
+        flags("keys set key_1 --lift models,role")
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["serve", "--config", "~no-such-user/site.toml"], "cannot read ~no-such-user/site.toml"),
+        (["serve", "--data-dir", ""], "--data-dir: it takes a path"),
+        (["serve", "a" * 300 + "=b"], "a model's name is up to"),
+        (["models", "remove", ".."], "'..'"),
+        (["models", "add", "a=/" + "b" * 300], "bbb"),
+    ],
+)
+def test_an_odd_path_or_name_is_an_error_about_itself(server, monkeypatch, words, said):
+    monkeypatch.setenv("SUBSTRATE_BASE_URL", server.url)
+    monkeypatch.setenv("SUBSTRATE_API_KEY", KEY)
+    with pytest.raises(SubstrateError, match=re.escape(said)):
+        in_this_process(*words)
+
+
 def test_compile_builds_or_shows_the_c(tiny):
     (facts,) = json.loads(run_command("compile", tiny, "--json").stdout)["programs"]
     assert Path(facts["program"]).read_bytes().startswith(b"\x7fELF")
@@ -49,7 +107,7 @@ def test_a_profile_holds_each_phase_against_a_ceiling(tiny):
         assert phases["attention"]["phases"] == phases["gate_proj, up_proj"]["phases"] == 2
         assert phases["attention"]["share_of_ceiling"] > 0
         assert phases["sample"]["bound"] is None
-    assert "neither --out" in run_command("compile", tiny, "--profile", "--show-c").stderr
+    assert "only one of --out" in run_command("compile", tiny, "--profile", "--show-c").stderr
 
 
 def test_bench_counts_what_the_server_served(server):

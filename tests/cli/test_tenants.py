@@ -36,7 +36,7 @@ def test_a_tenant_is_set_up_served_billed_and_shut_out(run, http, tiny):
     assert run("tenants").splitlines()[1].split()[:3] == ["acme", "2", "0.25"]
     assert run("prices").splitlines()[1].split() == ["own", "2", "10", "-"]
     id = run("keys --tenant acme").splitlines()[1].split()[0]
-    row = json.loads(run(f"keys set {id} --lift models --lift spend-cap --name Dock --json"))
+    row = json.loads(run(f"keys set {id} --lift models,spend-cap --name Dock --json"))
     assert (row["models"], row["spend_cap"], row["name"], row["budget_ms"]) == (None, None, "Dock", 60_000)
     run(f"keys revoke {id}")
     assert complete(http, "own", bearer(key)).status_code == 401

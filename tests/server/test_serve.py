@@ -96,7 +96,7 @@ def test_what_stops_a_start_is_said_in_one_line(tiny, tmp_path):
             ([damaged], "model.safetensors is damaged"),
             ([tiny, "--memory", "100MiB"], "GiB of memory, and there is 0.10 GiB"),
             ([tiny, "--threads", 0], "--threads: it takes 1 to 256"),
-            ([tiny, "--image-host", "camera:99999"], "it takes a host like"),
+            ([tiny, "--image-hosts", "camera:99999"], "it takes a host like"),
             ([tiny, "--data-dir", damaged], "admin-key.json is damaged"),
             ([tiny, "--port", taken.getsockname()[1]], "Address already in use"),
         ]:

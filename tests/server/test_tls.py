@@ -126,7 +126,7 @@ def test_a_wrong_file_is_named(pems, files, words):
 
 
 def test_a_listed_proxy_is_believed_over_http_and_grpc():
-    with serving("--trusted-proxy", "127.0.0.1") as server, server.http() as http, connected(server) as channel:
+    with serving("--trusted-proxies", "127.0.0.1") as server, server.http() as http, connected(server) as channel:
         key = bearer(new_key(http, "t", networks=["192.0.2.0/24"]))
         inside, outside = (key | {"X-Forwarded-For": hops} for hops in ("192.0.2.7", "192.0.2.7, 198.51.100.1"))
         ok(http.get("/v1/models", headers=inside))

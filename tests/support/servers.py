@@ -24,8 +24,8 @@ from substrate.core.progress import silent
 from substrate.node.listing import Listing
 from substrate.node.means import Means
 from substrate.server.config import Options
-from substrate.server.serve import assemble
 from substrate.server.settings import settle
+from substrate.server.wiring import assemble
 
 KEY = "sk-test"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
@@ -160,7 +160,7 @@ async def serving_here(
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         listings = {name: x if isinstance(x, Listing) else Listing(str(x)) for name, x in sources.items()}
-        settings = settle([], Options(data_dir=folder, node="test", image_host=list(image_hosts)), None)
+        settings = settle([], Options(data_dir=folder, node="test", image_hosts=list(image_hosts)), None)
         means = means or Means(GatedDevice(), 2, memory, weights, speculates=speculates)
         gate = await stack.enter_async_context(assemble(replace(settings, models=listings), means, KEY))
         node = gate.node

@@ -20,7 +20,7 @@ _HEAVY = {
 }
 
 
-def run() -> None:
+def make_app() -> App:
     app = App(
         name="substrate",
         help="An inference service that compiles its models ahead of time.",
@@ -33,8 +33,12 @@ def run() -> None:
     groups = models.app, nodes.app, keys.app, tenants.app, prices.app, routes.app
     for command in (*groups, usage, audit, traces, report):
         app.command(command)
+    return app
+
+
+def run() -> None:
     try:
-        app()
+        make_app()()
     except ImportError as error:
         raise error.__cause__ or error from None  # which names the package that is missing
     except SubstrateError as error:

@@ -1,11 +1,11 @@
 """substrate chat"""
 
-import json as json_module
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from substrate.cli.connection import Connection
 from substrate.cli.flags import Whole
+from substrate.cli.output import print_result, remark
 from substrate.client.synchronous import Client
 from substrate.core.errors import RequestError
 
@@ -16,6 +16,7 @@ def chat(
     system: str | None = None,
     max_tokens: Whole | None = None,
     temperature: float = 0.3,
+    budget_ms: float | None = None,
     json: bool = False,
     connection: Connection = Connection(),
 ) -> None:
@@ -33,23 +34,31 @@ def chat(
         The longest answer.
     temperature
         0 always takes the likeliest token.
+    budget_ms
+        Ask for the whole answer within this time. If it cannot be had, the command says so and fails.
     json
         Print each answer whole, as a line of JSON.
     """
     model = model or connection.first_model()
     messages = [{"role": "system", "content": system}] if system else []
     with Client(api_key=connection.key, base_url=connection.base_url) as client:
+
+        def answer_to(asked: list[dict[str, str]]) -> Iterable[str]:
+            if budget_ms is None:
+                return client.stream(model, asked, max_tokens=max_tokens, temperature=temperature)
+            return [client.generate(model, asked, max_tokens=max_tokens, temperature=temperature, budget_ms=budget_ms)]
+
         for question in _questions(prompt):
             asked, answer = [*messages, {"role": "user", "content": question}], ""
             try:
-                for piece in client.stream(model, asked, max_tokens=max_tokens, temperature=temperature):
+                for piece in answer_to(asked):
                     answer += piece
                     if not json:
                         print(piece, end="", flush=True)
             except KeyboardInterrupt:  # in a conversation, it ends only this answer
                 if prompt or not sys.stdin.isatty():
                     raise
-            print(json_module.dumps({"model": model, "text": answer}) if json else "", flush=True)
+            print_result({"model": model, "text": answer}, json, "")
             messages = [*asked, {"role": "assistant", "content": answer}]
 
 
@@ -61,7 +70,7 @@ def _questions(prompt: tuple[str, ...]) -> Iterator[str]:
         return
     import readline  # noqa: F401  (gives `input` editing and history)
 
-    print("Ctrl-D ends the conversation.", file=sys.stderr)
+    remark("Ctrl-D ends the conversation.")
     try:
         while True:
             if line := input("> ").strip():

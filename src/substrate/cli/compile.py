@@ -1,12 +1,14 @@
 """substrate compile"""
 
-import json as json_module
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from substrate.cli.flags import File, Json
+from substrate.cli.output import Row, print_result
 from substrate.cli.profile import print_profiles
 from substrate.cli.progress import ProgressDisplay, configure_logging
 from substrate.compiler.build import best_instruction_set
@@ -24,11 +26,11 @@ def compile_model(
     /,
     *,
     weights: WeightFormat = "int8",
-    out: Path | None = None,
+    out: File | None = None,
     instruction_set: Literal["amx", "avx512", "avx2", "neon", "portable"] | None = None,
     show_c: bool = False,
     profile: bool = False,
-    json: bool = False,
+    json: Json = False,
 ) -> None:
     """Compile or convert a model into the cache, so that serving it starts at once; or into a bundle.
 
@@ -46,44 +48,43 @@ def compile_model(
         Print the generated C, and build nothing.
     profile
         Time each phase in a few typical steps, beside what this machine's memory and arithmetic allow.
-    json
-        Print the result as JSON.
     """
     configure_logging()
     progress, target = ProgressDisplay(source), instruction_set or best_instruction_set()
-    if Path(source).expanduser().is_file() and source.lower().endswith(".onnx"):
+    if source.lower().endswith(".onnx") and os.path.isfile(os.path.expanduser(source)):  # noqa: PTH111, PTH113
         raise SetupError(f"{source} is run by ONNX Runtime as it is, so there is nothing to compile or bundle")
-    if profile and (out or show_c):
-        raise SetupError("--profile goes with neither --out nor --show-c")
-    if out and not show_c:
-        manifest = write_bundle(source, weights, target, out := out.expanduser(), progress)
+    if sum(map(bool, (out, show_c, profile))) > 1:
+        raise SetupError("give only one of --out, --show-c and --profile")
+    if out:
+        manifest = write_bundle(source, weights, target, out, progress)
         facts = {"bundle": str(out), "bytes": out.stat().st_size, "version": manifest.version}
         facts |= msgspec.to_builtins(manifest.processor) or {}
-        return print(json_module.dumps(facts) if json else _lines([facts]))
+        return print_result(facts, json, _lines([facts]))
     blueprint = read_checkpoint(Checkpoint.open(source, progress), weights, 1, target)
+    if not (show_c or profile):
+        programs = _programs(blueprint, blueprint.build(progress).files, target)
+        return print_result({"kind": blueprint.kind, "programs": programs}, json, _lines(programs))
+    if not isinstance(blueprint, CompiledBlueprint):
+        raise SetupError(f"{source} is run by ONNX Runtime, so it has no C to show and no phases to profile")
     if show_c:
-        if not isinstance(blueprint, CompiledBlueprint):
-            raise SetupError(f"{source} is run by ONNX Runtime, so there is no C to show")
         return print("\n".join(emit(plan, target) for plan in blueprint.plans), end="")
-    if profile:
-        if not isinstance(blueprint, CompiledBlueprint):
-            raise SetupError(f"{source} is run by ONNX Runtime, so it has no phases to profile")
-        return print_profiles(blueprint.compile(progress), target, json)
-    files = blueprint.build(progress).files
-    programs: list[Mapping[str, object]] = [{"program": str(file)} for file in files.values()]
-    if isinstance(blueprint, CompiledBlueprint):
-        programs = [
-            {
-                "program": str(files[f"program-{index}"]),
-                "instruction_set": target,
-                "phases": len(plan.phases),
-                "weights": str(files[f"weights-{index}"]),
-                "weights_bytes": plan.weights_bytes,
-            }
-            for index, plan in enumerate(blueprint.plans)
-        ]
-    return print(json_module.dumps({"kind": blueprint.kind, "programs": programs}) if json else _lines(programs))
+    return print_profiles(blueprint.compile(progress), target, json)
 
 
-def _lines(groups: Sequence[Mapping[str, object]]) -> str:
+def _programs(blueprint: object, files: Mapping[str, Path], target: str) -> list[Row]:
+    if not isinstance(blueprint, CompiledBlueprint):
+        return [{"program": str(file)} for file in files.values()]
+    return [
+        {
+            "program": str(files[f"program-{index}"]),
+            "instruction_set": target,
+            "phases": len(plan.phases),
+            "weights": str(files[f"weights-{index}"]),
+            "weights_bytes": plan.weights_bytes,
+        }
+        for index, plan in enumerate(blueprint.plans)
+    ]
+
+
+def _lines(groups: Sequence[Row]) -> str:
     return "\n\n".join("\n".join(f"{name}: {value}" for name, value in facts.items()) for facts in groups)

@@ -5,6 +5,7 @@ import json
 import os
 from dataclasses import dataclass
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import httpx
 from cyclopts import Parameter
@@ -18,6 +19,11 @@ from substrate.core.errors import RequestError
 @functools.cache  # making one takes far longer than a request does
 def _client() -> httpx.Client:
     return httpx.Client(verify=context_from_environment())
+
+
+def path_of(route: str, name: str) -> str:
+    """Dots are escaped too, since a name like .. would otherwise lead to another route."""
+    return f"{route}/{quote(name, safe='').replace('.', '%2E')}"
 
 
 @Parameter(name="*")
@@ -46,6 +52,10 @@ class Connection:
         with wire.expecting_substrate():
             return json.loads(self.get_bytes(path, **query))
 
+    def rows(self, path: str) -> list[Any]:
+        with wire.expecting_substrate():
+            return list(self.get(path)["data"])
+
     def get_bytes(self, path: str, **query: str | int | float | None) -> bytes:
         given = {name: value for name, value in query.items() if value is not None}
         return self._request("GET", path, params=given, timeout=wire.TIMEOUT)
@@ -66,11 +76,7 @@ class Connection:
 
     def first_model(self) -> str:
         with wire.expecting_substrate():
-            names = [
-                str(model["id"])
-                for model in self.get("/v1/models")["data"]
-                if model.get("kind", "generate") == "generate"
-            ]
+            names = [str(row["id"]) for row in self.rows("/v1/models") if row.get("kind", "generate") == "generate"]
         if not names:
             raise RequestError(f"{self.url} has no language model ready")
         return names[0]

@@ -1,17 +1,14 @@
 """substrate keys"""
 
-import json as json_module
-import sys
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
-from urllib.parse import quote
 
 from cyclopts import App, Parameter
 
 from substrate.accounts.records import Period, Role
-from substrate.cli.connection import Connection
-from substrate.cli.flags import Whole, split_names
-from substrate.cli.tables import print_page
+from substrate.cli.connection import Connection, path_of
+from substrate.cli.flags import WITH_COMMAS, Json, Names, Whole
+from substrate.cli.output import print_page, print_result, remark
 from substrate.core.errors import RequestError
 
 _ROUTE = "/v1/admin/keys"
@@ -54,8 +51,8 @@ class Terms:
     name: str | None = None
     role: Role | None = None
     expires: str | None = None
-    models: list[str] | None = None
-    networks: list[str] | None = None
+    models: Names | None = None
+    networks: Names | None = None
     budget_ms: float | None = None
     requests_per_minute: Whole | None = None
     tokens_per_minute: Whole | None = None
@@ -63,42 +60,37 @@ class Terms:
     spend_period: Period | None = None
 
     def given(self) -> dict[str, Any]:
-        terms = {name: value for name, value in asdict(self).items() if value is not None}
-        return terms | {name: split_names(terms[name]) for name in ("models", "networks") if name in terms}
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @app.command(name="list")
-def list_keys(*, tenant: str | None = None, json: bool = False, connection: Connection = Connection()) -> None:
+def list_keys(*, tenant: str | None = None, json: Json = False, connection: Connection = Connection()) -> None:
     """List the keys.
 
     Parameters
     ----------
     tenant
         Only this tenant's.
-    json
-        Print every field, as JSON.
     """
-    print_page(connection.get(_ROUTE, tenant=tenant), _COLUMNS, json, "No keys; `substrate keys add TENANT` makes one.")
+    print_page(connection.get(_ROUTE, tenant=tenant), json, _COLUMNS, "No keys; `substrate keys add TENANT` makes one.")
 
 
 app.default(list_keys)
 
 
 @app.command
-def add(tenant: str, /, *, terms: Terms = Terms(), json: bool = False, connection: Connection = Connection()) -> None:
+def add(tenant: str, /, *, terms: Terms = Terms(), json: Json = False, connection: Connection = Connection()) -> None:
     """Make a key, and print it. It cannot be shown again.
 
     Parameters
     ----------
     tenant
         Whose it is. A new name makes a tenant.
-    json
-        Print the result as JSON.
     """
     row = connection.send("POST", _ROUTE, {"tenant": tenant} | terms.given())
     if not json:
-        print(f"{row['id']} is made for {tenant}. Its key is shown only now:", file=sys.stderr)
-    print(json_module.dumps(row) if json else row["key"])
+        remark(f"{row['id']} is made for {tenant}. Its key is shown only now:")
+    print_result(row, json, row["key"])
 
 
 @app.command(name="set")
@@ -107,8 +99,8 @@ def change(
     /,
     *,
     terms: Terms = Terms(),
-    lift: Annotated[list[Limit] | None, Parameter(negative=())] = None,
-    json: bool = False,
+    lift: Annotated[list[Limit] | None, WITH_COMMAS] = None,
+    json: Json = False,
     connection: Connection = Connection(),
 ) -> None:
     """Change a key's terms. What is not given stays.
@@ -118,32 +110,28 @@ def change(
     id
         The key's id.
     lift
-        A limit to take away. Repeat it for several.
-    json
-        Print the result as JSON.
+        The limits to take away, with commas.
     """
     if not (changes := dict.fromkeys(name.replace("-", "_") for name in lift or ()) | terms.given()):
         raise RequestError("say what to change; --help lists the terms")
     row = connection.send("PATCH", _path(id), changes)
-    print(json_module.dumps(row) if json else f"{id} is changed")
+    print_result(row, json, f"{id} is changed")
 
 
 @app.command
-def revoke(id: str, /, *, json: bool = False, connection: Connection = Connection()) -> None:
+def revoke(id: str, /, *, json: Json = False, connection: Connection = Connection()) -> None:
     """Revoke a key, for good. Its usage stays.
 
     Parameters
     ----------
     id
         The key's id.
-    json
-        Print the result as JSON.
     """
     row = connection.send("DELETE", _path(id))
-    print(json_module.dumps(row) if json else f"{id} is revoked")
+    print_result(row, json, f"{id} is revoked")
 
 
 def _path(id: str) -> str:
     if not id.startswith("key_"):  # the key itself must not go into a URL
         raise RequestError("give the key's id, which starts with key_; `substrate keys` lists them")
-    return f"{_ROUTE}/{quote(id, safe='')}"
+    return path_of(_ROUTE, id)

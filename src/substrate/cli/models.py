@@ -1,46 +1,32 @@
 """substrate models"""
 
-import json as json_module
 import os
 import threading
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import quote
 
 from cyclopts import App, Parameter
 
-from substrate.cli.connection import Connection
-from substrate.cli.flags import Whole
+from substrate.cli.connection import Connection, path_of
+from substrate.cli.flags import Json, Whole
+from substrate.cli.output import Row, print_page, print_result, remark
 from substrate.cli.progress import ProgressDisplay
-from substrate.cli.tables import print_table
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import RequestError
+from substrate.server.arguments import split_model
 
 _ROUTE = "/v1/admin/models"
+_COLUMNS = "name", "kind", "version", "resident", "pinned", "tenant", "base", "source", "nodes", "note"
 _LOOK_EVERY_S = 0.25
 
 app = App(name="models", help="List, add, swap and remove the models of a running server.")
 
 
 @app.command(name="list")
-def list_models(*, json: bool = False, connection: Connection = Connection()) -> None:
-    """List the models.
-
-    Parameters
-    ----------
-    json
-        Print every field, as JSON.
-    """
-    page = connection.get(_ROUTE)
-    if json:
-        print(json_module.dumps(page))
-    elif rows := page["data"]:
-        columns = "name", "kind", "version", "resident", "pinned", "tenant", "base", "source"
-        more = [{"nodes": ", ".join(row["nodes"]), "note": _note(row)} for row in rows]
-        print_table([{name: row[name] for name in columns} | each for row, each in zip(rows, more, strict=True)])
-    else:
-        print("No models; `substrate models add NAME SOURCE` adds one.")
+def list_models(*, json: Json = False, connection: Connection = Connection()) -> None:
+    """List the models."""
+    print_page(connection.get(_ROUTE), json, _COLUMNS, "No models; `substrate models add NAME SOURCE` adds one.", _note)
 
 
 app.default(list_models)
@@ -56,13 +42,13 @@ def add(
     base: str | None = None,
     draft: str | None = None,
     tenant: str | None = None,
-    pinned: Annotated[bool | None, Parameter(negative="--unpinned")] = None,
+    pinned: Annotated[bool | None, Parameter(negative="--no-pinned")] = None,
     idle: str | None = None,
     replicas: Whole | None = None,
     upstream_model: str | None = None,
     upstream_key: str | None = None,
     upstream_timeout: str | None = None,
-    json: bool = False,
+    json: Json = False,
     connection: Connection = Connection(),
 ) -> None:
     """Add a model, or swap the one of that name. It returns once the model serves.
@@ -93,36 +79,38 @@ def add(
         The upstream's key. By default, SUBSTRATE_UPSTREAM_KEY.
     upstream_timeout
         How long an upstream may be silent. By default, 120s.
-    json
-        Print the result as JSON.
     """
     if source is None:
-        name, source = name.split("=", 1) if "=" in name and not Path(name).exists() else (name, name)
+        name, source = split_model(name)
     if not name:
         raise RequestError("the model's name is empty")
     if "://" in source:
         upstream_key = upstream_key or os.environ.get("SUBSTRATE_UPSTREAM_KEY")
-    body: dict[str, object] = {"source": _whole(source), "draft": draft and _whole(draft), "weights": weights}
+    body: dict[str, object] = {"source": _whole_path(source), "draft": draft and _whole_path(draft), "weights": weights}
     body |= {"base": base, "tenant": tenant, "pinned": pinned, "idle": idle}
     body |= {"upstream_model": upstream_model, "upstream_key": upstream_key, "upstream_timeout": upstream_timeout}
     row = _put(connection, name, body | {"replicas": replicas})
     private = f", to {row['tenant']} alone" if row["tenant"] else ""
-    print(json_module.dumps(row) if json else f"{name} serves version {row['version']}{private}")
+    print_result(row, json, f"{name} serves version {row['version']}{private}")
 
 
 @app.command
-def remove(name: str, /, *, json: bool = False, connection: Connection = Connection()) -> None:
+def remove(name: str, /, *, json: Json = False, connection: Connection = Connection()) -> None:
     """Remove a model, with any load or swap of it that is under way. Running requests finish.
 
     Parameters
     ----------
     name
         The model's name.
-    json
-        Print the result as JSON.
     """
-    reply = connection.send("DELETE", f"{_ROUTE}/{quote(name, safe='')}")
-    print(json_module.dumps(reply) if json else f"{name} is removed")
+    reply = connection.send("DELETE", path_of(_ROUTE, name))
+    print_result(reply, json, f"{name} is removed")
+
+
+def remark_if_absent(connection: Connection, model: str, what: str) -> None:
+    """A price or a route may come before its model, but the name may also be misspelt."""
+    if all(row["name"] != model for row in connection.rows(_ROUTE)):
+        remark(f"there is no model {model!r} yet; {what} waits for one")
 
 
 def _put(connection: Connection, name: str, body: object) -> Any:
@@ -131,7 +119,7 @@ def _put(connection: Connection, name: str, body: object) -> Any:
 
     def send() -> None:
         try:
-            reply.set_result(connection.send("PUT", f"{_ROUTE}/{quote(name, safe='')}", body))
+            reply.set_result(connection.send("PUT", path_of(_ROUTE, name), body))
         except Exception as error:
             reply.set_exception(error)
 
@@ -139,7 +127,7 @@ def _put(connection: Connection, name: str, body: object) -> Any:
     display = ProgressDisplay(name)
     try:
         while not wait([reply], _LOOK_EVERY_S).done:
-            for row in connection.get(_ROUTE)["data"]:
+            for row in connection.rows(_ROUTE):
                 if row["name"] == name and row["progress"]:
                     display(row["progress"]["activity"], row["progress"]["share"])
     finally:
@@ -147,11 +135,11 @@ def _put(connection: Connection, name: str, body: object) -> Any:
     return reply.result()
 
 
-def _note(row: Any) -> str:
+def _note(row: Row) -> Row:
     progress = row["progress"]
-    return f"{progress['activity']} {progress['share']:.0%}" if progress else row["error"] or ""
+    return {"note": f"{progress['activity']} {progress['share']:.0%}" if progress else row["error"] or ""}
 
 
-def _whole(source: str) -> str:
+def _whole_path(source: str) -> str:
     """The server's working folder may be another."""
-    return str(Path(source).absolute()) if source and "://" not in source and Path(source).exists() else source
+    return str(Path(source).absolute()) if os.path.exists(source) else source  # noqa: PTH110  (Path's may raise)

@@ -7,6 +7,8 @@ import huggingface_hub.utils
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from substrate.cli.output import remark
+
 
 class ProgressDisplay:
     def __init__(self, subject: str) -> None:
@@ -18,7 +20,7 @@ class ProgressDisplay:
         label = f"{self._subject}: {activity}"
         if not sys.stderr.isatty():
             if (line := f"{label} {int(share * 5) * 20}%") != self._last_line:
-                print(line, file=sys.stderr, flush=True)
+                remark(line)
             self._last_line = line
             return
         if label != self._last_line:

@@ -1,34 +1,23 @@
 """substrate tenants"""
 
-import json as json_module
-from urllib.parse import quote
-
 from cyclopts import App
 
 from substrate.accounts.records import check_tenant_name
-from substrate.cli.connection import Connection
-from substrate.cli.flags import split_names
-from substrate.cli.tables import print_table
+from substrate.cli.connection import Connection, path_of
+from substrate.cli.flags import Json, Names
+from substrate.cli.output import print_page, print_result
 
 _ROUTE = "/v1/admin/tenants"
+_COLUMNS = "name", "weight", "reserved", "certificates", "regions", "keep_for"
 
 app = App(name="tenants", help="List the tenants of a running server, and set their shares.")
 
 
 @app.command(name="list")
-def list_tenants(*, json: bool = False, connection: Connection = Connection()) -> None:
-    """List the tenants.
-
-    Parameters
-    ----------
-    json
-        Print JSON.
-    """
+def list_tenants(*, json: Json = False, connection: Connection = Connection()) -> None:
+    """List the tenants."""
     page = connection.get(_ROUTE)
-    if json:
-        print(json_module.dumps(page))
-    else:
-        print_table([row | {name: f"{row[name]:g}" for name in ("weight", "reserved")} for row in page["data"]])
+    print_page(page, json, _COLUMNS, cells=lambda row: {name: f"{row[name]:g}" for name in ("weight", "reserved")})
 
 
 app.default(list_tenants)
@@ -41,9 +30,9 @@ def change(
     *,
     weight: float | None = None,
     reserved: float | None = None,
-    certificates: list[str] | None = None,
-    regions: list[str] | None = None,
-    json: bool = False,
+    certificates: Names | None = None,
+    regions: Names | None = None,
+    json: Json = False,
     connection: Connection = Connection(),
 ) -> None:
     """Change a tenant, or make it. What is not given stays.
@@ -60,14 +49,11 @@ def change(
         The names on its client certificates, with commas. Its keys then work only with one of those; "" ends that.
     regions
         The regions that its requests and weights may go to, with commas. With "", each stays where it came in.
-    json
-        Print the result as JSON.
     """
     check_tenant_name(name)
-    terms = {"weight": weight, "reserved": reserved, "certificates": certificates and split_names(certificates)}
-    terms["regions"] = regions and split_names(regions)
+    terms = {"weight": weight, "reserved": reserved, "certificates": certificates, "regions": regions}
     changes = {field: value for field, value in terms.items() if value is not None}
-    is_new = all(each["name"] != name for each in connection.get(_ROUTE)["data"])
-    row = connection.send("PATCH", f"{_ROUTE}/{quote(name, safe='')}", changes)
+    is_new = all(each["name"] != name for each in connection.rows(_ROUTE))
+    row = connection.send("PATCH", path_of(_ROUTE, name), changes)
     shares = f"weight {row['weight']:g} and {row['reserved']:g} reserved"
-    print(json_module.dumps(row) if json else f"{name} {'is a new tenant, with' if is_new else 'has'} {shares}")
+    print_result(row, json, f"{name} {'is a new tenant, with' if is_new else 'has'} {shares}")

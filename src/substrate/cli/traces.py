@@ -1,11 +1,11 @@
 """substrate traces, and substrate report"""
 
 import json as json_module
-from urllib.parse import quote
+from dataclasses import asdict
 
-from substrate.cli.connection import Connection
-from substrate.cli.flags import Whole
-from substrate.cli.tables import print_page
+from substrate.cli.connection import Connection, path_of
+from substrate.cli.flags import After, Json, PageSize, Selection
+from substrate.cli.output import print_page, print_result
 from substrate.core.traces import Outcome
 
 _NONE = "No requests match."
@@ -20,13 +20,11 @@ def traces(
     id: str | None = None,
     /,
     *,
-    limit: Whole = 20,
-    after: str | None = None,
-    tenant: str | None = None,
-    model: str | None = None,
+    limit: PageSize = 20,
+    after: After = None,
     outcome: Outcome | None = None,
-    since: str | None = None,
-    json: bool = False,
+    selection: Selection = Selection(),
+    json: Json = False,
     connection: Connection = Connection(),
 ) -> None:
     """List the newest traces, or show one.
@@ -35,40 +33,23 @@ def traces(
     ----------
     id
         A request's x-request-id.
-    limit
-        How many, up to 1000.
-    after
-        The last id of the page before.
-    tenant
-        Only this tenant's.
-    model
-        Only this model's.
     outcome
         Only those that ended so.
-    since
-        A time, like 2026-01-31T08:00:00Z, or how long ago, like 15m.
-    json
-        Print every field, as JSON.
     """
     if id:
-        trace = connection.get(f"/v1/traces/{quote(id, safe='')}", tenant=tenant)
-        print(json_module.dumps(trace, indent=None if json else 2))
+        trace = connection.get(path_of("/v1/traces", id), tenant=selection.tenant)
+        print_result(trace, json, json_module.dumps(trace, indent=2))
     else:
-        page = connection.get(
-            "/v1/traces", limit=limit, after=after, tenant=tenant, model=model, outcome=outcome, since=since
-        )
-        print_page(page, _TRACE_COLUMNS, json, _NONE)
+        page = connection.get("/v1/traces", limit=limit, after=after, outcome=outcome, **asdict(selection))
+        print_page(page, json, _TRACE_COLUMNS, _NONE)
 
 
 def report(
     *,
     by: str = "model",
     period: str | None = None,
-    tenant: str | None = None,
-    model: str | None = None,
-    since: str | None = None,
-    until: str | None = None,
-    json: bool = False,
+    selection: Selection = Selection(),
+    json: Json = False,
     connection: Connection = Connection(),
 ) -> None:
     """Show how well budgets were kept.
@@ -79,16 +60,6 @@ def report(
         Any of model, tenant and node, with commas.
     period
         A row for each period of this length, like 1h.
-    tenant
-        Only this tenant's.
-    model
-        Only this model's requests.
-    since
-        A time, like 2026-01-31T08:00:00Z, or how long ago, like 15m. By default, all that is stored.
-    until
-        Likewise.
-    json
-        Print every figure, as JSON.
     """
-    page = connection.get("/v1/report", by=by, period=period, tenant=tenant, model=model, since=since, until=until)
-    print_page(page, [name for name in _REPORT_COLUMNS if period or name != "period"], json, _NONE)
+    page = connection.get("/v1/report", by=by, period=period, **asdict(selection))
+    print_page(page, json, [name for name in _REPORT_COLUMNS if period or name != "period"], _NONE)

@@ -1,10 +1,12 @@
 """substrate usage"""
 
 import sys
+from dataclasses import asdict
 
 from substrate.accounts.meter import FIGURES, GROUPS, Span
 from substrate.cli.connection import Connection
-from substrate.cli.tables import print_page
+from substrate.cli.flags import Json, Selection
+from substrate.cli.output import print_page
 from substrate.core.errors import RequestError
 
 
@@ -12,17 +14,13 @@ def usage(
     *,
     by: str = "tenant,model",
     period: Span | None = None,
-    tenant: str | None = None,
-    model: str | None = None,
     key: str | None = None,
-    node: str | None = None,
-    since: str | None = None,
-    until: str | None = None,
+    selection: Selection = Selection(),
     csv: bool = False,
-    json: bool = False,
+    json: Json = False,
     connection: Connection = Connection(),
 ) -> None:
-    """Show the tokens that were served, and their cost.
+    """Show the tokens that were served, and their cost. They are counted in whole hours.
 
     Parameters
     ----------
@@ -30,28 +28,15 @@ def usage(
         Any of tenant, model, key and node, with commas.
     period
         A row for each of these, in UTC.
-    tenant
-        Only this tenant's.
-    model
-        Only this model's.
     key
         Only that of the key with this id.
-    node
-        Only this node's.
-    since
-        A time, like 2026-01-01, or how long ago, like 7d. Usage is kept in whole hours.
-    until
-        Likewise.
     csv
         Print CSV.
-    json
-        Print JSON.
     """
     if csv and json:
         raise RequestError("give --csv or --json, not both")
-    query = {"by": by, "period": period, "tenant": tenant, "model": model, "key": key, "node": node}
-    query |= {"since": since, "until": until}
+    query = {"by": by, "period": period, "key": key} | asdict(selection)
     if csv:
         sys.stdout.buffer.write(connection.get_bytes("/v1/usage", format="csv", **query))
     else:
-        print_page(connection.get("/v1/usage", **query), ["period", *GROUPS, *FIGURES], json, "No usage matches.")
+        print_page(connection.get("/v1/usage", **query), json, ["period", *GROUPS, *FIGURES], "No usage matches.")

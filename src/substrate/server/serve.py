@@ -1,43 +1,29 @@
-"""Wires the parts together, and sees the server from its first socket to its last request."""
+"""Sees the server from its first socket to its last request."""
 
 import asyncio
 import contextlib
-import functools
 import gc
-import os
 import resource
 import signal
-import socket
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Protocol
 
-from substrate.accounts.accounts import open_accounts
-from substrate.accounts.book import Book
 from substrate.api.app import make_app
 from substrate.api.connections import MAX_CONNECTIONS, serving_http
 from substrate.api.gate import Gate
 from substrate.api.grpc.server import make_server
 from substrate.backends.cpu.memory import trim_heap
-from substrate.bridge.bridge import Bridge
-from substrate.bridge.gauges import watch_bridge
 from substrate.core.admin_key import announced, ensure_admin_key
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
-from substrate.evaluation.evaluation import Evaluation
-from substrate.evaluation.uptime import Uptime
-from substrate.grid.book import SharedBook
-from substrate.grid.bus import Bus
-from substrate.grid.grid import Grid
-from substrate.grid.secret import Secret
-from substrate.node.means import Means, on_the_card, on_the_processor
-from substrate.node.model_list import FrozenModelList, ModelList
-from substrate.node.node import Node
-from substrate.server.joining import own_host, sole_use_of
+from substrate.node.means import on_the_card, on_the_processor
 from substrate.server.settings import Settings
+from substrate.server.sockets import host_and_port, listen, own_host
+from substrate.server.wiring import assemble
 
 # How long running requests get after SIGTERM. A second signal ends the wait.
 DRAIN_S = 300
@@ -63,21 +49,21 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
+        listener = stack.enter_context(listen(settings.host, settings.port, "--port"))
         make_means = on_the_card if settings.on_a_card else on_the_processor
         means = replace(make_means(settings.threads, settings.memory, settings.weights), speculates=settings.speculates)
         admin_key, key_is_new = ensure_admin_key(settings.data_dir)
         (host, port), tls = listener.getsockname()[:2], settings.tls
         scheme = "https" if tls else "http"
-        reachable = settings.grid and f"{scheme}://{_address(own_host(host, settings.grid.urls[0]), port)}"
+        reachable = settings.grid and f"{scheme}://{host_and_port(own_host(host, settings.grid.urls[0]), port)}"
         gate = await stack.enter_async_context(assemble(settings, means, admin_key, reachable or ""))
         node, grid = gate.node, gate.grid
         if grid and not await _unless_stopped(asyncio.create_task(grid.join()), stop):
             return
-        grpc_port = await _start_grpc(gate, settings, host, stack)
+        grpc_address = await _start_grpc(gate, settings, host, stack)
         await stack.enter_async_context(serving_http(make_app(gate), listener, tls.for_http if tls else None))
         stack.enter_context(announced(port, settings.data_dir))
-        watcher.listening(f"{scheme}://{_address(host, port)}", _address(host, grpc_port), admin_key, key_is_new)
+        watcher.listening(f"{scheme}://{host_and_port(host, port)}", grpc_address, admin_key, key_is_new)
 
         await stack.enter_async_context(node.running())
         loading = asyncio.create_task(_load(gate, watcher))
@@ -89,36 +75,6 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         stop.clear()
         log.info("stopping once the running requests have finished")
         await _unless_stopped(asyncio.create_task(_drain(gate)), stop, DRAIN_S)
-
-
-@contextlib.asynccontextmanager
-async def assemble(settings: Settings, means: Means, admin_key: str, url: str = "") -> AsyncIterator[Gate]:
-    """All that lies behind the sockets. Leaving stores what waits."""
-    async with contextlib.AsyncExitStack() as stack:
-        joining, grid = settings.grid, None
-        bus = joining and Bus(joining.urls, joining.tls, Secret(admin_key))
-        if joining:
-            stack.enter_context(sole_use_of(settings.data_dir))
-        evaluation = Evaluation(settings.data_dir, settings.retention, settings.node)
-        stack.push_async_callback(evaluation.close)
-        metrics = evaluation.metrics
-        notes = metrics.account_failures.inc, metrics.contents_dropped.inc
-        book = functools.partial(SharedBook, bus) if bus else Book
-        accounts = await stack.enter_async_context(open_accounts(settings.data_dir, admin_key, *notes, book))
-        model_list = (FrozenModelList if joining else ModelList)(settings.data_dir, settings.models, settings.origins)
-        node = Node(settings.node, means, model_list, accounts.register.allotments)
-        metrics.jobs.set_function(lambda: node.job_count)
-        uptime = stack.enter_context(contextlib.closing(Uptime(settings.data_dir)))
-        stack.push_async_callback((bridge := Bridge(settings.data_dir, accounts.register.book)).close)
-        watch_bridge(metrics, bridge)
-        parts = node, accounts, evaluation, bridge, uptime
-        if joining and bus:
-            grid = Grid(joining, url, settings.models, settings.data_dir, bus, *parts)
-            stack.push_async_callback(grid.close)
-        gate = Gate(*parts, settings.image_hosts, settings.proxies, grid)
-        gate.prober.report_to(metrics)
-        stack.push_async_callback(gate.close)
-        yield gate
 
 
 async def _drain(gate: Gate) -> None:
@@ -136,35 +92,23 @@ async def _load(gate: Gate, watcher: Watcher) -> None:
     trim_heap()
 
 
-async def _start_grpc(gate: Gate, settings: Settings, host: str, stack: contextlib.AsyncExitStack) -> int:
-    """Returns its port. That is tried with a socket of our own, since gRPC does not say why it cannot have one."""
-    port = settings.grpc_port
+async def _start_grpc(gate: Gate, settings: Settings, host: str, stack: contextlib.AsyncExitStack) -> str:
+    """Returns its address. The port is tried with a socket of our own, since gRPC does not say why it fails."""
+    if (port := settings.grpc_port) is None:
+        port = DEFAULT_GRPC_PORT if settings.port else 0
     try:
-        _listen(host, port := DEFAULT_GRPC_PORT if port is None and settings.port else port or 0, "--grpc-port").close()
+        listen(host, port, "--grpc-port").close()
     except SetupError:
         if settings.grpc_port is not None:
             raise
         log.warning("port %d is taken, so gRPC gets another; --grpc-port chooses one", port)
         port = 0
     server = make_server(gate)
-    address = _address(host, port)
+    address = host_and_port(host, port)
     port = server.add_secure_port(address, settings.tls.for_grpc) if settings.tls else server.add_insecure_port(address)
     await server.start()
     stack.push_async_callback(server.stop, 2)
-    return int(port)
-
-
-def _address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
-        return socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        reason = os.strerror(error.errno) if type(error) is OSError and error.errno else error
-        raise SetupError(f"cannot listen on {host} port {port}: {reason}; see --host and {flag}") from error
+    return host_and_port(host, port)
 
 
 def _set_limits() -> None:

@@ -1,6 +1,5 @@
 """substrate bench"""
 
-import json as json_module
 from typing import Annotated
 
 import uvloop
@@ -11,8 +10,10 @@ from substrate.cli.bench.load import Workload, closed_loop
 from substrate.cli.bench.poisson import open_loop
 from substrate.cli.bench.summary import score, summarise
 from substrate.cli.connection import Connection
-from substrate.cli.flags import Whole
-from substrate.cli.tables import print_table
+from substrate.cli.flags import Json, Whole
+from substrate.cli.output import print_result
+from substrate.cli.tables import format_table
+from substrate.core.clock import parse_seconds
 from substrate.core.errors import RequestError
 
 _Count = Annotated[Whole, Parameter(validator=validators.Number(gt=0))]
@@ -28,8 +29,8 @@ def bench(
     max_tokens: _Count = 128,
     rate: Annotated[list[_Positive] | None, Parameter(consume_multiple=True)] = None,
     budget_ms: _Positive | None = None,
-    duration: _Positive = 10,
-    json: bool = False,
+    duration: str = "10s",
+    json: Json = False,
     connection: Connection = Connection(),
 ) -> None:
     """Put load on any OpenAI-compatible server, and measure it.
@@ -51,28 +52,20 @@ def bench(
     budget_ms
         With --rate, each request's budget. Its caller hangs up at the deadline.
     duration
-        Seconds at each rate.
-    json
-        Print the figures as JSON.
+        How long each rate lasts.
     """
     if bool(rate) != bool(budget_ms):
         raise RequestError("--rate and --budget-ms go together")
-    workload = Workload(
-        connection.url, connection.headers, model or connection.first_model(), prompt_tokens, max_tokens
-    )
+    try:
+        duration_s = parse_seconds(duration)
+    except ValueError as error:
+        raise RequestError(f"--duration: {error}") from None
+    model = model or connection.first_model()
+    workload = Workload(connection.url, connection.headers, model, prompt_tokens, max_tokens)
     if rate and budget_ms:
         uvloop.run(closed_loop(workload, 1, 1))  # a server that is down or refuses the request is an error, not a score
-        points = [
-            score(uvloop.run(open_loop([(workload, budget_ms)], each, duration)), each, duration) for each in rate
-        ]
-        if json:
-            print(json_module.dumps({"data": points}))
-        else:
-            print_table(points)
-            print(f"\n{draw_curve(points)}")
-        return
-    figures = summarise(*uvloop.run(closed_loop(workload, streams, requests or 4 * streams)))
-    if json:
-        print(json_module.dumps(figures))
+        points = [score(uvloop.run(open_loop([(workload, budget_ms)], x, duration_s)), x, duration_s) for x in rate]
+        print_result({"data": points}, json, f"{format_table(points)}\n\n{draw_curve(points)}")
     else:
-        print_table([{"figure": name, "value": value} for name, value in figures.items()])
+        figures = summarise(*uvloop.run(closed_loop(workload, streams, requests or 4 * streams)))
+        print_result(figures, json, format_table([{"figure": name, "value": value} for name, value in figures.items()]))
