@@ -38,10 +38,10 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "Requests for {{ $labels.model }} fail; the nodes' logs say where."}
       - alert: SubstrateRecordsNotStored
-        expr: rate(substrate_trace_write_failures_total[5m]) + rate(substrate_account_write_failures_total[5m]) > 0
+        expr: sum without (file) (rate(substrate_write_failures_total[5m])) > 0
         for: 1m
         labels: {severity: critical}
-        annotations: {summary: "{{ $labels.instance }} cannot write traces or usage; its disk may be full."}
+        annotations: {summary: "{{ $labels.instance }} cannot write its records; its disk may be full."}
       - alert: SubstrateNatsLost
         expr: substrate_grid_nats_up == 0
         for: 2m

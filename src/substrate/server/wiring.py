@@ -36,15 +36,15 @@ async def assemble(settings: Settings, means: Means, admin_key: str, url: str = 
         evaluation = Evaluation(settings.data_dir, settings.retention, settings.node)
         stack.push_async_callback(evaluation.close)
         metrics = evaluation.metrics
-        notes = metrics.account_failures.inc, metrics.contents_dropped.inc
         book = functools.partial(SharedBook, bus) if bus else Book
-        accounts = await stack.enter_async_context(open_accounts(settings.data_dir, admin_key, *notes, book))
+        accounts = await stack.enter_async_context(open_accounts(settings.data_dir, admin_key, open_book=book))
         model_list = (FrozenModelList if joining else ModelList)(settings.data_dir, settings.models, settings.origins)
         node = Node(settings.node, means, model_list, accounts.register.allotments)
         metrics.jobs.set_function(lambda: node.job_count)
         uptime = stack.enter_context(contextlib.closing(Uptime(settings.data_dir)))
         stack.push_async_callback((bridge := Bridge(settings.data_dir, accounts.register.book)).close)
         watch_bridge(metrics, bridge)
+        metrics.watch_stores(evaluation.store, *accounts.stores, bridge.store, uptime.store)
         parts = node, accounts, evaluation, bridge, uptime
         if joining and bus:
             grid = Grid(joining, url, settings.models, settings.data_dir, bus, *parts)
