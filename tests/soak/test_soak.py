@@ -1,0 +1,24 @@
+import base64
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.soak.evidence import files_holding
+
+
+def test_a_prompt_is_found_as_it_is_and_in_base64(tmp_path):
+    contents = [b"\0 a secret word \0", *(base64.b64encode(b"x" * n + b"a secret word, and more") for n in range(3))]
+    for number, content in enumerate([*contents, b"a secret"]):
+        (tmp_path / str(number)).write_bytes(content)
+    found = files_holding("a secret word", [tmp_path, tmp_path / "gone", *tmp_path.iterdir()])
+    assert found == {str(tmp_path / name) for name in "0123"}
+
+
+@pytest.mark.full
+def test_a_short_soak_passes():
+    command = [sys.executable, "-m", "benchmarks.soak", "--tiny", "--minutes", "0.6", "--rate", "20"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "passed  the meter matches" in done.stdout
