@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from substrate.core.shares import Allotments
 from substrate.grid.member import BEAT_MS, LOST_TICKS, TICK_MS
-from substrate.grid.router import Gist, Router
+from substrate.grid.routing.router import Gist, Router
 from substrate.scheduler.jobs import Demand, Errand, Lane, Promise
 from substrate.scheduler.scheduler import Scheduler
 

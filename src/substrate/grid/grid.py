@@ -18,24 +18,24 @@ from substrate.core.faults import log, log_fault
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.uptime import Uptime
 from substrate.grid import messages
-from substrate.grid.artifacts import Artifacts
 from substrate.grid.book import UNCHANGED, SharedBook
 from substrate.grid.bus import Bus
 from substrate.grid.calls import Callee, Caller, Reply, Send
-from substrate.grid.cards import GridCards
 from substrate.grid.contents import GridContents
+from substrate.grid.enrolment import Enrolment
 from substrate.grid.feed import Feed
-from substrate.grid.keeper import Keeper
+from substrate.grid.heartbeat import Heartbeat
 from substrate.grid.link import Link
-from substrate.grid.member import BEAT_MS
 from substrate.grid.members import Members
-from substrate.grid.pool import Pool
-from substrate.grid.pulse import Pulse
+from substrate.grid.models.artifacts import Artifacts
+from substrate.grid.models.cards import GridCards
+from substrate.grid.models.reconciler import Reconciler
+from substrate.grid.models.roster import GridRoster
 from substrate.grid.records import ModelRecord, NodeRecord, Records
-from substrate.grid.roster import GridRoster
+from substrate.grid.routing.dispatcher import Dispatcher
+from substrate.grid.routing.hosting import compute
 from substrate.grid.settings import GridSettings
 from substrate.grid.stream import Stream
-from substrate.grid.visit import compute
 from substrate.node.listing import Listing
 from substrate.node.node import Node
 
@@ -73,23 +73,23 @@ class Grid:
         self._node, self._accounts, self._book, self._bridge = node, accounts, book, bridge
         self._records = records = Records(accounts.register)
         self.members = members = Members(own, records, bus, accounts)
-        self._artifacts = artifacts = Artifacts(bus, data_dir / "models", own.region)
-        self._keeper = keeper = Keeper(node, declared, members, records, artifacts)
+        artifacts = Artifacts(bus, data_dir / "models", own.region)
+        self._reconciler = reconciler = Reconciler(node, declared, members, records, artifacts)
         self.cards = GridCards(members, records)
-        self.pool = Pool(node, members, self.cards)
-        self.roster = GridRoster(book, records, members, self.cards, keeper, artifacts)
+        self.pool = Dispatcher(node, members, self.cards)
+        self.roster = GridRoster(book, records, members, self.cards, artifacts)
+        self._enrolment = Enrolment(own, book, records, members, artifacts)
         self.contents = GridContents(accounts.contents, book, records, members)
         limits = {"max_age": min(retention.age_s, 10**9), "max_bytes": retention.size_bytes}
         self._feeds = [Feed(evaluation.shared, Stream(bus, "traces", **limits), compacts=False)]
         changing = accounts.meter, accounts.audit, uptime
         self._feeds += [Feed(each, Stream(bus, each.name), compacts=True) for each in changing]
-        self._pulse = Pulse(node, members, self._feeds, keeper.stock, bridge)
+        self._heartbeat = Heartbeat(node, members, self._feeds, reconciler.stock, bridge)
         self._tasks: set[asyncio.Task[None]] = set()
         self._links: set[Link] = set()  # that other nodes have made
-        self._has_joined = self._has_withdrawn = False
-        self._earlier: NodeRecord | None = None  # what it was listed as before this run
+        self._has_joined = False
 
-        accounts.on_use = self._pulse.note_use
+        accounts.on_use = self._heartbeat.note_use
         book.announce = lambda last, lines: members.ask_all(messages.Changed(last, lines), patience_s=1)
         self._callee = self._callee_for(lambda frame: caller.receive(frame))
         members.me.caller = caller = Caller(self._callee.receive, members.me.note_load)
@@ -105,10 +105,10 @@ class Grid:
         while True:
             try:
                 await self._book.carry_over()
-                await self._check_name()
+                await self._enrolment.check_name()
                 for feed in self._feeds:
                     await feed.stream.open()
-                await self._enrol()
+                await self._enrolment.enrol()
                 break
             except UnavailableError as error:
                 if loop.time() < limit:
@@ -120,7 +120,7 @@ class Grid:
                 log.warning("%s; this node starts on what it knew", reason)
                 break
         self._has_joined = True
-        self._spawn(self._pulse.run(self.bus), self._keeper.run(), self._keep_up())
+        self._spawn(self._heartbeat.run(self.bus), self._reconciler.run(), self._keep_up())
         for feed in self._feeds:
             self._spawn(feed.keep_reading(), feed.keep_sending())
         await asyncio.gather(*(peer.tried.wait() for peer in self.members.peers.values()))
@@ -128,11 +128,11 @@ class Grid:
     @contextlib.asynccontextmanager
     async def loading(self) -> AsyncIterator[None]:
         """Encloses the loading of the models that the node was started with."""
-        brought = await self._keeper.prepare()
+        brought = await self._reconciler.prepare()
         yield
-        self._pulse.renew()
+        self._heartbeat.renew()
         self._check_declarations()
-        await self._keeper.begin()
+        await self._reconciler.begin()
         await self._tell_of(state="ready")
         for name in sorted(brought.keys() - self._records.models.keys(), key=lambda name: bool(brought[name].base)):
             try:
@@ -147,10 +147,9 @@ class Grid:
             await asyncio.sleep(_GRACE_S)
 
     async def close(self) -> None:
-        if self._pulse.state == "loading":
-            await self._withdraw()
-        await self._accounts.meter.flush()
-        self._accounts.audit.flush()
+        if self._heartbeat.state == "loading":
+            await self._enrolment.withdraw()
+        await self._accounts.flush()
         try:
             async with asyncio.timeout(_LAST_RECORDS_S):
                 for feed in self._feeds if self._has_joined else ():
@@ -206,12 +205,12 @@ class Grid:
                 await self._book.hear(last, lines)
             case messages.Trial(record):
                 try:
-                    return await self._keeper.try_out(msgspec.json.decode(record, type=ModelRecord))
+                    return await self._reconciler.try_out(msgspec.json.decode(record, type=ModelRecord))
                 finally:
-                    self._pulse.renew()
+                    self._heartbeat.renew()
             case messages.Settle(name):
-                await self._keeper.settle(name)
-                self._pulse.renew()
+                await self._reconciler.settle(name)
+                self._heartbeat.renew()
             case messages.Look(names):
                 await asyncio.gather(*(peer.greet() for x in {*names} if (peer := self.members.peers.get(x))))
             case messages.Export():
@@ -223,15 +222,9 @@ class Grid:
         return None
 
     async def _tell_of(self, state: messages.State) -> None:
-        self._pulse.state = state
-        self._pulse.renew()
+        self._heartbeat.state = state
+        self._heartbeat.renew()
         await self.members.ask_all(messages.Look([self._own.name]), patience_s=1)
-
-    async def _check_name(self) -> None:
-        if self._own.name in self._records.nodes:
-            await asyncio.sleep(2.5 * BEAT_MS / 1000)
-        if self.members.has_namesake:
-            raise SetupError(f"--node: a node named {self._own.name} is running in this Grid; give each its own name")
 
     def _check_declarations(self) -> None:
         """Two models under one name would give callers now one's answers and now the other's."""
@@ -243,26 +236,6 @@ class Grid:
                     advice = "give this one another name, or swap it everywhere with `substrate models add`"
                     raise SetupError(f"the node {member.name} serves {name} from {other.source}; {advice}")
 
-    async def _enrol(self) -> None:
-        def decide() -> Changes:
-            self._earlier = self._records.nodes.get(own.name)
-            old = self._earlier or own
-            return {("node", own.name): replace(own, drained=old.drained, tenant=own.tenant or old.tenant)}
-
-        own = self._own
-        await self._artifacts.open_bucket()
-        await self._book.change(decide)
-
-    async def _withdraw(self) -> None:
-        """A start that fails leaves no node or model behind."""
-        self._has_withdrawn = True
-        with contextlib.suppress(SubstrateError):
-            if self._is_enrolled():
-                await self._book.change(lambda: {("node", self._own.name): self._earlier})
-
-    def _is_enrolled(self) -> bool:
-        return bool((listed := self._records.nodes.get(self._own.name)) and listed.run == self._own.run)
-
     async def _keep_up(self) -> None:
         """With what could not be done while NATS was down, or has to be done again because NATS lost it."""
         while True:
@@ -270,9 +243,7 @@ class Grid:
             with contextlib.suppress(SubstrateError):
                 if self._book.may_have_unsent:
                     await self._book.carry_over()
-                is_taken = self.members.has_namesake and self._own.name in self._records.nodes
-                if not (self._is_enrolled() or is_taken or self._has_withdrawn):
-                    await self._enrol()
+                await self._enrolment.renew()
             await asyncio.sleep(1)
 
     def _spawn(self, *works: Coroutine[Any, Any, None]) -> None:

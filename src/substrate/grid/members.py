@@ -38,6 +38,15 @@ class Members:
         return [each for each in self if each.healthy]
 
     @property
+    def active(self) -> list[Member]:
+        """Those that may be given models."""
+        return [x for x in self.healthy if not x.record.drained and x.beat.state in ("loading", "ready")]
+
+    @property
+    def regions(self) -> set[str]:
+        return {each.record.region for each in self}
+
+    @property
     def lost_ms(self) -> float:
         """When a node was last lost."""
         return max((each.lost_ms for each in self.peers.values()), default=-math.inf)

@@ -18,10 +18,10 @@ State = Literal["loading", "ready", "leaving", "faulty"]
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Beat:
     name: str
-    run: str
+    run: str  # tells this start of the node from others
     number: int = 0
     state: State = "loading"
-    stock: int = 0  # rises when that changes
+    stock: int = 0  # the number of its Stock, which rises when that changes
     requests: int = 0  # accepted, and not yet answered
     free_bytes: int = 0
     is_behind: bool = False  # it has records that NATS has not
@@ -42,7 +42,7 @@ class Holding:
     failed: str | None = None  # and of one that it could not load
 
 
-Stock = Mapping[str, Holding]
+Stock = Mapping[str, Holding]  # all that one node holds, by name
 
 
 @dataclass(frozen=True, slots=True)

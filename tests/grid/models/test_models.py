@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from substrate.grid.keeper import SPARE_MS
+from substrate.grid.models.reconciler import SPARE_MS
 from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.admin import bearer, complete, new_key, ok, put, refusal, scores

@@ -14,12 +14,11 @@ from msgspec import structs
 from substrate.accounts.book import Book
 from substrate.accounts.book import Records as Changes
 from substrate.core.errors import RequestError, SetupError, SubstrateError
-from substrate.grid.artifacts import Artifacts, digests_of, files_for
-from substrate.grid.cards import GridCards
-from substrate.grid.keeper import Keeper
 from substrate.grid.member import Member
 from substrate.grid.members import Members
 from substrate.grid.messages import Look, Settle, Trial, Tried
+from substrate.grid.models.artifacts import Artifacts, digests_of, files_for
+from substrate.grid.models.cards import GridCards
 from substrate.grid.records import ModelRecord, Records
 from substrate.node.catalog import no_such_model
 from substrate.node.listing import Listing
@@ -28,11 +27,9 @@ from substrate.node.threads import in_thread
 
 
 class GridRoster:
-    def __init__(
-        self, book: Book, records: Records, members: Members, cards: GridCards, keeper: Keeper, artifacts: Artifacts
-    ) -> None:
+    def __init__(self, book: Book, records: Records, members: Members, cards: GridCards, artifacts: Artifacts) -> None:
         self._book, self._records, self._members, self._cards = book, records, members, cards
-        self._keeper, self._artifacts = keeper, artifacts
+        self._artifacts = artifacts
 
     def rows(self) -> dict[str, Row]:
         return {name: self._row(name) for name in self._cards.names}
@@ -115,9 +112,7 @@ class GridRoster:
     def _nodes_for(self, record: ModelRecord) -> list[Member]:
         """For its trial. One that holds the old version comes first, since it can tell whether the new one fits in."""
         base, me = record.listing.base, self._members.me
-        able = [
-            x for x in self._keeper.active() if self._records.may_hold(x.record, record) and x.beat.state == "ready"
-        ]
+        able = [x for x in self._members.active if self._records.may_hold(x.record, record) and x.beat.state == "ready"]
         able = [x for x in able if base in x.stock] or able
         if not able:
             message = f"no node that may hold {record.name} is ready; see `substrate nodes`, and the tenant's regions"
@@ -155,7 +150,7 @@ class GridRoster:
 
     async def _release(self, digests: Collection[str]) -> None:
         needed = {digest for record in self._records.models.values() for digest in record.files.values()}
-        await self._artifacts.delete({*digests} - needed, {each.record.region for each in self._members})
+        await self._artifacts.delete({*digests} - needed, self._members.regions)
 
     def _row(self, name: str) -> Row:
         record, holdings = self._records.models.get(name), self._cards.holdings(name)

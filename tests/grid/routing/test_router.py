@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.grid.router import Gist, Router, prefixes_of
+from substrate.grid.routing.router import Gist, Router, prefixes_of
 
 PLAIN = Gist("m")
 

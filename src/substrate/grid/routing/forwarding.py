@@ -28,7 +28,7 @@ REPAIR_MS = 60_000  # a request without a deadline waits so long for its model t
 _WAY_MS = 1.0  # beside the wire's own time
 
 
-class Trip:
+class Forwarding:
     def __init__(
         self,
         call: Call,
@@ -71,7 +71,7 @@ class Trip:
         while True:
             for member in nodes:
                 try:
-                    await self._visit(member)
+                    await self._send_to(member)
                     return None
                 except LostError:
                     if (losses := losses + 1) >= _MAX_LOSSES:
@@ -101,7 +101,7 @@ class Trip:
         message = f"no node that this tenant may use serves model {self._request.model!r} just now"
         return UnavailableError(message, code="model_unavailable")
 
-    async def _visit(self, member: Member) -> None:
+    async def _send_to(self, member: Member) -> None:
         key, answer, budget, repeats = self._call.key, self._answer, self._budget, self._repeats()
         spent_ms = now_ms() - answer.arrived_ms + member.round_trip_ms + _WAY_MS
         if self._sent:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.grid.placement import Site, Wish, place
+from substrate.grid.models.placement import Site, Wish, place
 
 NODES, MODELS = "abcde", "vwxyz"
 sites = st.tuples(*(st.builds(Site, st.just(x), st.integers(0, 99), st.sets(st.sampled_from(MODELS))) for x in NODES))

@@ -7,7 +7,7 @@ import pytest
 
 from substrate.core.errors import UnavailableError
 from substrate.core.progress import silent
-from substrate.grid import artifacts
+from substrate.grid.models import artifacts
 from substrate.node.listing import Listing
 from substrate.node.means import Means
 from substrate.server.config import Options

@@ -18,7 +18,7 @@ _USED_BEATS = 4  # a key's use is repeated in so many, since a node may not hear
 _BUSY_RISE_MS, _BUSY_FALL_MS = 5000, 60_000  # so a model gains a replica quickly, and loses it slowly
 
 
-class Pulse:
+class Heartbeat:
     def __init__(
         self, node: Node, members: Members, feeds: Sequence[Feed], stock: Callable[[], Stock], bridge: Bridge
     ) -> None:

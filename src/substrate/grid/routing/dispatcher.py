@@ -1,4 +1,4 @@
-"""The one call that every protocol makes, in a Grid: the request is served here, or sets out for another node."""
+"""The one call that every protocol makes, in a Grid: the request is served here, or forwarded to another node."""
 
 import asyncio
 import hashlib
@@ -12,11 +12,11 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import SubstrateError
 from substrate.core.generation import Conversation, GenerateRequest
 from substrate.core.requests import Event, Request
-from substrate.grid.cards import GridCards
 from substrate.grid.member import Member
 from substrate.grid.members import Members
-from substrate.grid.router import Gist, Router, prefixes_of
-from substrate.grid.trip import ELSEWHERE, REPAIR_MS, Trip
+from substrate.grid.models.cards import GridCards
+from substrate.grid.routing.forwarding import ELSEWHERE, REPAIR_MS, Forwarding
+from substrate.grid.routing.router import Gist, Router, prefixes_of
 from substrate.node.answer import Answer
 from substrate.node.call import Call
 from substrate.node.node import Node
@@ -24,7 +24,7 @@ from substrate.node.node import Node
 _UNREADY = {"loading": "the server is loading its models", "leaving": "the server is shutting down"}
 
 
-class Pool:
+class Dispatcher:
     def __init__(self, node: Node, members: Members, cards: GridCards) -> None:
         self._node, self._members, self._cards = node, members, cards
         self._router = Router(members.me, random.Random())
@@ -57,13 +57,13 @@ class Pool:
             self._router.note_sent(gist, member)
 
         def leave() -> None:
-            if travelling:
-                travelling.cancel()
+            if forwarded:
+                forwarded.cancel()
             member = self._members.peers.get(call.answer.node or "", me)
             if call.answer.delivered and not call.answer.error and request.model in member.stock:
                 self._router.learn(request.model, call.answer.compute_ms, member.step_ms(request.model))
 
-        travelling, call.on_leaving = None, leave
+        forwarded, call.on_leaving = None, leave
         if (first := next(nodes := route(), None)) is me:
             try:
                 await self._node.infer(call, request, budget)
@@ -73,8 +73,8 @@ class Pool:
                 if error.code not in ELSEWHERE or not (first := next(nodes, None)):
                     raise
                 refusal = error.with_traceback(None)
-        trip = Trip(call, request, route, is_coming, note_accepted)
-        travelling = asyncio.create_task(trip.run(itertools.chain([first] if first else [], nodes), refusal))
+        forwarding = Forwarding(call, request, route, is_coming, note_accepted)
+        forwarded = asyncio.create_task(forwarding.run(itertools.chain([first] if first else [], nodes), refusal))
         return call.answer
 
 

@@ -1,9 +1,9 @@
-"""Makes this node hold its part of the Grid's list of models."""
+"""Makes this node hold its part of the Grid's list of models: it loads, swaps and drops them, and their files."""
 
 import asyncio
 import contextlib
 import math
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,10 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.core.faults import error_for_fault, log
 from substrate.core.progress import silent
-from substrate.grid.artifacts import Artifacts
-from substrate.grid.member import Member
 from substrate.grid.members import Members
 from substrate.grid.messages import Holding, Stock, Tried
-from substrate.grid.placement import Site, Wish, place
+from substrate.grid.models.artifacts import Artifacts
+from substrate.grid.models.planner import Planner
 from substrate.grid.records import ModelRecord, Records
 from substrate.node.listing import Listing
 from substrate.node.node import Node
@@ -30,12 +29,12 @@ _RETRY_MS, _RETRY_SOON_MS = 60_000, 3000  # after a fault of the model, and afte
 _TIDY_MS, _TIDY_SOON_MS = 30_000, 3000  # the second after any change in the Grid
 
 
-class Keeper:
+class Reconciler:
     def __init__(
         self, node: Node, declared: Mapping[str, Listing], members: Members, records: Records, artifacts: Artifacts
     ) -> None:
         self._node, self._catalog, self._members, self._records = node, node.catalog, members, records
-        self._artifacts, self._declared = artifacts, declared
+        self._artifacts, self._declared, self._planner = artifacts, declared, Planner(members, records)
         self._held: dict[str, ModelRecord] = {}
         self._loading: dict[str, tuple[ModelRecord, Activity]] = {}
         self._failed: dict[str, tuple[ModelRecord, str, float]] = {}  # with why, and until when
@@ -75,7 +74,7 @@ class Keeper:
             if record and name in self._declared and self._records.may_hold(self._members.me.record, record):
                 log.warning("%s: what `substrate models add` gave the Grid replaces this node's declaration", name)
                 with contextlib.suppress(SubstrateError):  # it is tried again with the rest of the list
-                    await self._artifacts.fetch(record, self._regions(), silent)
+                    await self._artifacts.fetch(record, self._members.regions, silent)
                     self._catalog.expect(name, self._own_listing(record))
                     self._held[name] = record
         return brought
@@ -123,37 +122,12 @@ class Keeper:
             self._reconcile()
             await self._wait_for(name)
 
-    def placed(self, records: Sequence[ModelRecord], pool: Sequence[Member]) -> dict[str, list[str]]:
-        """`pool` is the nodes of one region that are shared, or are dedicated to one tenant."""
-        region, tenant = pool[0].record.region, pool[0].record.tenant
-        with_own_nodes = {x.record.tenant for x in self.active() if x.record.region == region} - {"", tenant}
-
-        def wish(record: ModelRecord) -> Wish:
-            name, listing = record.name, record.listing
-            able = [x for x in pool if self._records.may_hold(x.record, record)]
-            able = [] if listing.tenant in with_own_nodes and not listing.base else able
-            allowed = {x.name for x in able if name not in x.stock or x.stock[name].failed != record.revision}
-            # Two relays would each believe that they had the upstream to themselves.
-            replicas = record.replicas or (math.inf if listing.base else 1 if listing.is_upstream else 2)
-            demand = 0 if listing.is_upstream else sum(x.beat.busy.get(name, 0) for x in pool)
-            return Wish(name, replicas, record.bytes, allowed, listing.base, demand)
-
-        def site(member: Member) -> Site:
-            holds = {name for name, each in member.stock.items() if each.card or not each.failed}
-            return Site(member.name, member.beat.free_bytes, holds, member.record.declared)
-
-        return place(list(map(wish, records)), list(map(site, pool)))
-
-    def active(self) -> list[Member]:
-        return [x for x in self._members.healthy if not x.record.drained and x.beat.state in ("loading", "ready")]
-
     def _reconcile(self) -> bool:
         """Begins what has to be loaded or dropped. Returns whether anything is under way."""
         me, listed, served, now = self._members.me, self._records.models, self._catalog.served, now_ms()
         self._trials = {name: until for name, until in self._trials.items() if until > now}
         self._failed = {name: x for name, x in self._failed.items() if x[2] > now and listed.get(name) == x[0]}
-        pool = self._pool(me.record.tenant)
-        placed = self.placed(list(listed.values()), pool) if pool and listed else {}
+        placed = self._planner.placed()
         spare, self._spare_since = self._spare_since, {}
         for name in {*listed, *self._held, *self._declared} - self._tasks.keys() - self._trials.keys():
             record, held, nodes = listed.get(name), self._held.get(name), placed.get(name, [])
@@ -170,23 +144,11 @@ class Keeper:
             can_load = name not in self._failed and (not record.listing.base or record.listing.base in served)
             if (me.name in nodes or name in served) and can_load and not is_current:
                 self._start(name, self._load(record))
-            elif name in served and name not in self._declared and self._is_spare(record, nodes):
+            elif name in served and name not in self._declared and self._planner.is_spare(record, nodes):
                 self._spare_since[name] = spare.get(name, now)
                 if now - self._spare_since[name] > SPARE_MS:
                     self._drop(name)
         return bool(self._tasks)
-
-    def _is_spare(self, record: ModelRecord, nodes: Sequence[str]) -> bool:
-        """It belongs on other nodes, and they serve it by now. If none of this pool takes it, another pool must."""
-        me = self._members.me
-        if not nodes and (pool := self._pool(record.listing.tenant or me.record.tenant) or self._pool("")):
-            nodes = self.placed(list(self._records.models.values()), pool)[record.name]
-        serving = {x.name for x in self.active() if record.name in x.stock and x.stock[record.name].card}
-        return bool(nodes) and me.name not in nodes and serving.issuperset(nodes)
-
-    def _pool(self, tenant: str) -> list[Member]:
-        region = self._members.me.record.region
-        return [each for each in self.active() if (each.record.region, each.record.tenant) == (region, tenant)]
 
     async def _restore(self, name: str) -> None:
         """What the node was started with, after a swap that was tried and never listed."""
@@ -214,7 +176,7 @@ class Keeper:
         name, listing = record.name, self._own_listing(record)
         try:
             progress("fetching", 0)
-            await self._artifacts.fetch(record, [record.region, *self._regions()], progress)
+            await self._artifacts.fetch(record, [record.region, *self._members.regions], progress)
             await self._catalog.put(name, listing)
             self._held[name] = record
             return None
@@ -254,9 +216,6 @@ class Keeper:
         changes = {"source": self._artifacts.source_of(record), "tenant": listing.tenant or "", "pinned": pinned}
         weights, draft = record.weights or listing.weights, self._artifacts.draft_of(record)
         return msgspec.structs.replace(listing, weights=weights, draft=draft, **changes)
-
-    def _regions(self) -> set[str]:
-        return {each.record.region for each in self._members}
 
     def _start(self, name: str, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         self._tasks[name] = task = asyncio.create_task(work)
