@@ -1,32 +1,36 @@
+ifneq ($(shell uname -s),Linux)
+$(error the server and its tests run on Linux only; the SDK runs anywhere, with `pip install .`)
+endif
+
 PYTHON ?= python3
 BIN := .venv/bin
 SPEECH := /usr/share/pocketsphinx/test/data
 CLIENTS := .venv/triton/installed .venv/openpi/installed
 FRAMEWORKS := .venv/frameworks/installed
 NODE_CLIENT := .venv/node/installed
-GRPCURL := $(BIN)/grpcurl
-HELM := $(BIN)/helm
-NATS := /usr/sbin/nats-server
-TEST_TOOLS := $(SPEECH) $(NATS) /usr/sbin/mosquitto /usr/bin/chromium /usr/bin/promtool /usr/bin/qemu-aarch64
-SYSTEM_TOOLS := /usr/sbin/bird /bin/ip /usr/bin/strace /usr/bin/systemd-analyze
+TEST_PROGRAMS := nats-server mosquitto chromium promtool qemu-aarch64 openssl gcc
+FULL_PROGRAMS := bird ip strace systemd-analyze git
+PEER_PROGRAMS := cmake g++
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The installs wait for the network and the disk, so they go side by side.
 MAKEFLAGS += --jobs=3
 
-.PHONY: run grid test test-full lint benchmark
+.PHONY: run grid test test-full lint benchmark soak $(TEST_PROGRAMS) $(FULL_PROGRAMS) $(PEER_PROGRAMS)
 
 run: .venv/.server
 	exec $(BIN)/substrate serve chat=HuggingFaceTB/SmolLM2-360M-Instruct \
 		embed=sentence-transformers/all-MiniLM-L6-v2 --show-key $(ARGS)
 
-grid: .venv/.server | $(NATS)
+grid: .venv/.server | nats-server
 	exec $(BIN)/python deploy/local_grid.py $(ARGS)
 
-test: lint | $(TEST_TOOLS) $(CLIENTS) $(HELM)
+test test-full: lint | $(TEST_PROGRAMS) $(SPEECH) $(CLIENTS) $(BIN)/helm
+
+test:
 	$(PYTEST) -m "not full" $(ARGS)
 
-test-full: lint | $(TEST_TOOLS) $(CLIENTS) $(HELM) $(GRPCURL) $(SYSTEM_TOOLS) $(FRAMEWORKS) $(NODE_CLIENT)
+test-full: | $(FULL_PROGRAMS) $(FRAMEWORKS) $(NODE_CLIENT) $(BIN)/grpcurl
 	$(PYTEST) $(ARGS)
 
 lint: .venv/.test
@@ -36,59 +40,78 @@ lint: .venv/.test
 	$(BIN)/lint-imports --no-logo
 
 BENCHMARK ?= generation
-benchmark: .venv/.benchmark | $(SPEECH)
+benchmark: .venv/.benchmark | $(PEER_PROGRAMS) nats-server $(SPEECH)
 	ORT_DISABLE_TELEMETRY=1 PATH="$(CURDIR)/$(BIN):$$PATH" python -m benchmarks.$(BENCHMARK) $(ARGS)
 
-# From Debian. It starts a server that it installs, and that is undone: the tests and `make grid` start their own.
-$(SPEECH): PACKAGE := pocketsphinx-testdata
-$(NATS): PACKAGE := nats-server
-$(NATS): SERVICE := nats-server
-/usr/sbin/mosquitto: PACKAGE := mosquitto
-/usr/sbin/mosquitto: SERVICE := mosquitto
-/usr/bin/chromium: PACKAGE := chromium
-/usr/bin/promtool: PACKAGE := prometheus
-/usr/bin/promtool: SERVICE := prometheus
-/usr/bin/qemu-aarch64: PACKAGE := qemu-user
-/usr/sbin/bird: PACKAGE := bird2
-/usr/sbin/bird: SERVICE := bird
-/bin/ip: PACKAGE := iproute2
-/usr/bin/strace: PACKAGE := strace
-/usr/bin/systemd-analyze: PACKAGE := systemd
-$(TEST_TOOLS) $(SYSTEM_TOOLS): SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-$(TEST_TOOLS) $(SYSTEM_TOOLS):
-	flock Makefile $(SUDO) sh -c "apt-get update && apt-get install --yes --no-install-recommends $(PACKAGE)"
-	$(if $(and $(SERVICE),$(wildcard /run/systemd/system)),$(SUDO) systemctl disable --now $(SERVICE))
+soak: .venv/.test | nats-server $(SPEECH)
+	ORT_DISABLE_TELEMETRY=1 $(BIN)/python -m benchmarks.soak $(ARGS)
+
+# Python's packages. Each set has a stamp, which is renewed when the dependencies change.
+.venv/.server: EXTRAS := server
+.venv/.test: EXTRAS := server,convert,test
+.venv/.benchmark: EXTRAS := server,convert,test,benchmark
+.venv/.server .venv/.test .venv/.benchmark: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --editable ".[$(EXTRAS)]"
+	touch $@
+
+# The target is pip because a venv that failed half way has a python too.
+$(BIN)/pip: PACKAGES := python3-venv
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+		|| $(call fail,$(PYTHON) is not Python 3.11 or newer; name one as in: make run PYTHON=python3.11)
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || $(from_debian)
+	$(PYTHON) -m venv .venv
 
 # Stock clients pin their own protobuf, NumPy and more, so they are kept out of the server's environment.
 triton := "tritonclient[grpc,http]>=2.75,<3"
 openpi := "openpi-client>=0.1.2,<0.2" typing_extensions
 frameworks := "langchain-openai>=1.8,<2" "litellm>=1.115,<2" "openai-agents>=0.28,<0.29"
-$(CLIENTS) $(FRAMEWORKS): .venv/%/installed: | $(BIN)/python
-	$(PYTHON) -m venv $(@D)
+$(CLIENTS) $(FRAMEWORKS): .venv/%/installed: | $(BIN)/pip
+	$(BIN)/python -m venv $(@D)
 	$(@D)/bin/python -m pip install $($*)
 	touch $@
 
+# Programs that Debian has: the one on the PATH, or else its package.
+PACKAGES = $@
+gcc: PACKAGES := gcc libc6-dev
+promtool: PACKAGES := prometheus
+qemu-aarch64: PACKAGES := qemu-user
+bird: PACKAGES := bird2
+ip: PACKAGES := iproute2
+systemd-analyze: PACKAGES := systemd
+nats-server mosquitto bird: SERVICE = $@
+promtool: SERVICE := prometheus
+$(TEST_PROGRAMS) $(FULL_PROGRAMS) $(PEER_PROGRAMS):
+	@PATH="$$PATH:/usr/sbin"; command -v $@ >/dev/null || $(from_debian)
+
+$(SPEECH): PACKAGES := pocketsphinx-testdata
+$(SPEECH):
+	@$(from_debian)
+
+# Programs that Debian lacks: the one on the PATH, or else conda-forge's.
+$(BIN)/grpcurl: PACKAGES := grpcurl
+$(BIN)/helm: PACKAGES := kubernetes-helm
+$(BIN)/grpcurl $(BIN)/helm: | $(BIN)/pip
+	@command -v $(@F) >/dev/null || $(call from_conda_forge,.venv/$(@F))
+	ln -sf "$$(command -v $(@F) || echo "$(CURDIR)/.venv/$(@F)/bin/$(@F)")" $@
+
 # OpenAI's client needs a newer Node than Debian's.
-$(NODE_CLIENT): | $(BIN)/python
-	micromamba create --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge nodejs=22
+$(NODE_CLIENT): PACKAGES := nodejs=22
+$(NODE_CLIENT): | $(BIN)/pip
+	@$(call from_conda_forge,$(@D))
 	PATH="$(CURDIR)/$(@D)/bin:$$PATH" npm install --prefix $(@D)/client --no-package-lock --ignore-scripts \
 		--no-audit --no-fund openai@7 zod@4
 	touch $@
 
-# The one on the PATH, or else conda-forge's.
-$(GRPCURL): PACKAGE := grpcurl
-$(HELM): PACKAGE := kubernetes-helm
-$(GRPCURL) $(HELM): | $(BIN)/python
-	command -v $(@F) || micromamba create --yes --prefix $(CURDIR)/.venv/$(@F) \
-		--override-channels --channel conda-forge $(PACKAGE)
-	ln -sf "$$(command -v $(@F) || echo $(CURDIR)/.venv/$(@F)/bin/$(@F))" $@
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+fail = { echo "error: $(1)" >&2; exit 1; }
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# Debian starts a server that it installs, and that is undone: the tests and `make grid` start their own.
+from_debian = { command -v apt-get >/dev/null && echo "installing $(PACKAGES) with $(strip $(SUDO) apt-get)" \
+	&& flock Makefile $(SUDO) sh -c "apt-get update && apt-get install --yes --no-install-recommends $(PACKAGES)" \
+	$(if $(and $(SERVICE),$(wildcard /run/systemd/system)),&& $(SUDO) systemctl disable --now $(SERVICE)) \
+	|| $(call fail,please install what Debian calls $(PACKAGES)); }
 
-.venv/.test .venv/.benchmark: MORE := ,convert
-
-# One stamp for each extra, renewed when the dependencies change.
-.venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[server,$*$(MORE)]"
-	touch $@
+from_conda_forge = { command -v micromamba >/dev/null \
+	|| $(call fail,please install micromamba to fetch $(PACKAGES)$(if $(filter $(BIN)/%,$@), or put $(@F) on the PATH)); \
+	micromamba create --yes --prefix "$(CURDIR)/$(1)" --override-channels --channel conda-forge $(PACKAGES); }
