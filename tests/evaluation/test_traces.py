@@ -1,12 +1,15 @@
 """The table and the report, without a server."""
 
+import contextlib
 import math
 import sqlite3
+from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from substrate.core.clock import parse_duration, parse_typed_time
 from substrate.core.traces import Fallback, Trace
 from substrate.evaluation.report import report
 from substrate.evaluation.traces import (
@@ -147,3 +150,26 @@ def test_a_caller_that_hung_up_before_its_request_was_read_has_missed_its_budget
         add_trace(database, b"1", trace("a", "cancelled"))
     fields = {"model": "m", "budget_ms": 4, "on_time": False, "fell_back": True, "fallback_reason": "late"}
     assert everything(database) == [trace("a", "missed", **fields)]
+
+
+TYPED = st.one_of(
+    st.builds("{:.9f}{}".format, st.floats(0, 4e9), st.sampled_from(["", *"smhdw"])),
+    st.datetimes().map(str),
+    st.floats().map(str),
+    st.sampled_from(["0.000000001s", "999999999w", "hour", "0", "1970-01-01T00:00:00+23:59", "9999-12-31T23:59-23:59"]),
+)
+
+
+@given(st.lists(st.floats(0, 4e9), max_size=8), TYPED, TYPED, TYPED)
+def test_any_window_and_period_that_can_be_typed_count_each_trace_in_them_once(times, since, until, period):
+    def parsed(parse, text):
+        with contextlib.suppress(ValueError):
+            return parse(text)
+
+    window = Selection(since=parsed(parse_typed_time, since), until=parsed(parse_typed_time, until))
+    period_s, database = parsed(parse_duration, period), filled(trace(n, time=time) for n, time in enumerate(times))
+    inside = [x for x in times if x >= (window.since or 0) and (window.until is None or x < window.until)]
+    assert [each.time for each in read_traces(database, window, None, 99)] == sorted(inside, reverse=True)
+    periods = Counter(period_s and math.floor(x / period_s) for x in inside)
+    expected = [(period_s and number * period_s, periods[number]) for number in sorted(periods)]
+    assert [(row["period"], row["offered"]) for row in report(database, window, ["model"], period_s)] == expected

@@ -70,7 +70,8 @@ def _parsed(text: str) -> URL:
     """An error never quotes it, since it may hold a password."""
     try:
         url = URL(text)
-        is_plain = url.raw_host and url.raw_host.encode("idna") and url.port != 0 and not re.search(r"[\s#]", text)
+        has_host = url.host and (url.raw_host or "").encode("idna")  # either raises for what IDNA cannot spell
+        is_plain = has_host and url.port != 0 and not re.search(r"[\s#]", text)
     except ValueError:
         is_plain = False
     if not is_plain or url.scheme not in ("http", "https", "mqtt", "mqtts"):

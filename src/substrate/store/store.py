@@ -50,10 +50,11 @@ class Store:
         self._changed, self._awaited = threading.Event(), threading.Event()
         self._database: sqlite3.Connection | None = None
         self._failing = self._closing = False
-        self._tidy_in_s = 0.0
+        self._tidy_in_s, self._failure_at_start = 0.0, ""
         try:
             self._commit()  # here, so that an unusable file stops the start
         except (sqlite3.OperationalError, OSError) as error:
+            self._failure_at_start = str(error)
             self._fail(error)
         except sqlite3.DatabaseError as error:
             raise damaged(path, error) from error
@@ -104,7 +105,8 @@ class Store:
         try:
             return self.read_now(query)
         except UnavailableError as error:
-            raise SetupError(f"cannot use {self.path}: {error.__cause__}; is its disk full?") from error
+            cause = self._failure_at_start or error.__cause__  # a file that could not be made only seems to be empty
+            raise SetupError(f"cannot use {self.path}: {cause}; is its disk full or read-only?") from error
 
     def close(self) -> None:
         """Writes all that waits."""
