@@ -76,6 +76,7 @@ def test_it_takes_no_more_steps_with_ten_times_the_traces(databases, name):
 def test_a_report_reads_only_the_blocks_of_its_window(databases):
     for size, database in databases.items():
         since, until = size - 5000, size - 1000
-        assert sum(map(len, read_blocks(database, since, until))) <= 2 * 4096 + 1
+        assert sum(map(len, read_blocks(database, since, until))) <= 2 * 4096
+        assert sum(map(len, read_blocks(database, 1, 5))) == 4095  # nothing of the newest, which is not packed
         assert report(database, Selection(since=since, until=until), [], None)[0]["offered"] == 4000
         assert report(database, Selection(since=4095, until=4097), [], None)[0]["offered"] == 2

@@ -76,11 +76,7 @@ class Accounts:
 
 @contextlib.asynccontextmanager
 async def open_accounts(
-    data_dir: Path,
-    admin_key: str,
-    note_failure: object = None,
-    note_loss: object = None,
-    open_book: Callable[[Store], Book] = Book,
+    data_dir: Path, admin_key: str, open_book: Callable[[Store], Book] = Book
 ) -> AsyncIterator[Accounts]:
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(contextlib.closing(Store(data_dir / "accounts.sqlite", _SCHEMA, prune_denials)))

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from substrate.core.faults import log
 from substrate.store.database import damaged
 from substrate.store.sharing import note_unsent
 from substrate.store.store import Store
@@ -29,7 +30,7 @@ class Book:
         self._followers.append(follower)
         for serial, kind, name, body in self.store.load(lambda database: _news(database, 0)):
             try:
-                follower(kind, name, body)
+                _offer(follower, kind, name, body)
             except (ValueError, msgspec.DecodeError) as error:
                 raise damaged(self.store.path, f"the {kind} {name!r} cannot be read") from error
             self._serial = serial
@@ -68,7 +69,7 @@ class Book:
 
     def _tell(self, kind: str, name: str, body: str | None) -> None:
         for follower in self._followers:
-            follower(kind, name, body)
+            _offer(follower, kind, name, body)
 
 
 def encode_record(record: msgspec.Struct | None) -> str | None:
@@ -78,6 +79,14 @@ def encode_record(record: msgspec.Struct | None) -> str | None:
 def put_record(database: sqlite3.Connection, kind: str, name: str, body: str | None, stamp: int = 0) -> None:
     put = "REPLACE INTO register VALUES (?, ?, ?, (SELECT coalesce(max(serial), 0) + 1 FROM register), ?)"
     database.execute(put, (kind, name, body, stamp))
+
+
+def _offer(follower: Follower, kind: str, name: str, body: str | None) -> None:
+    """During an upgrade, one record that this release cannot take must not keep out those that come after it."""
+    try:
+        follower(kind, name, body)
+    except msgspec.ValidationError:
+        log.warning("the %s %r is from a newer Substrate, and is passed over", kind, name)
 
 
 def _news(database: sqlite3.Connection, after: int) -> list[Any]:

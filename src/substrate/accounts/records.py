@@ -1,4 +1,7 @@
-"""Tenants, keys and prices, as an admin sets them and as they are stored."""
+"""Tenants, keys and prices, as an admin sets them and as they are stored.
+
+An admin's unknown field is a mistake. A stored record's is from a later release, on another node of the Grid.
+"""
 
 import re
 from typing import Annotated, Literal
@@ -28,7 +31,7 @@ class TenantTerms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     regions: Names = ()  # of a Grid, where its requests and weights may go; with none, each stays where it came in
 
 
-class Tenant(TenantTerms, frozen=True, kw_only=True):
+class Tenant(TenantTerms, frozen=True, kw_only=True, forbid_unknown_fields=False):
     name: str
     keep_content_s: float | None = None  # which the tenant sets itself
 
@@ -48,7 +51,7 @@ class KeyTerms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     spend_period: Period = "total"
 
 
-class Key(KeyTerms, frozen=True, kw_only=True):
+class Key(KeyTerms, frozen=True, kw_only=True, forbid_unknown_fields=False):
     id: str
     tenant: str
     digest: str = ""  # SHA-256 is enough, since a key is random and no dictionary holds it
@@ -67,6 +70,10 @@ class Price(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         cached = 0 if self.cached_input is None else min(usage.cached_tokens, usage.input_tokens)
         fresh = usage.input_tokens - cached
         return fresh * self.input + cached * (self.cached_input or 0) + usage.output_tokens * self.output
+
+
+class StoredPrice(Price, frozen=True, kw_only=True, forbid_unknown_fields=False):
+    pass
 
 
 def check_tenant_name(name: str) -> None:

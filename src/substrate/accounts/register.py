@@ -10,14 +10,14 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from substrate.accounts.book import Book, Records
-from substrate.accounts.records import MAX_RESERVED, Key, KeyTerms, Price, Tenant, check_tenant_name
-from substrate.core.errors import RequestError
+from substrate.accounts.records import MAX_RESERVED, Key, KeyTerms, Price, StoredPrice, Tenant, check_tenant_name
+from substrate.core.errors import RequestError, UnavailableError
 from substrate.core.networks import Address, Network, parse_network
 from substrate.core.shares import Allotments
 
 ADMIN = Key(id="admin", tenant="admin", role="admin")  # the one that the server is started with
 
-_KINDS = {"tenant": Tenant, "key": Key, "price": Price}
+_KINDS = {"tenant": Tenant, "key": Key, "price": StoredPrice}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +37,7 @@ class Register:
         self._by_digest = {_digest(admin_key): ADMIN}
         self._networks: dict[str, list[Network]] = {}
         self._certified: dict[str, str] = {}  # the tenant of each name on a certificate
+        self._unreadable: set[tuple[str, str]] = set()  # by kind and name
         self.book = book
         book.follow(self._take)
 
@@ -48,9 +49,9 @@ class Register:
         if key.revoked or (key.expires is not None and key.expires <= time.time()):
             state = "been revoked" if key.revoked else "expired"
             raise RequestError(f"the key has {state}", status=401, code="invalid_api_key")
-        if key.networks is not None and not any(
-            peer.address in each for each in self._networks[key.id] if peer.address
-        ):
+        if self._unreadable and key is not ADMIN and self._unreadable & {("key", key.id), ("tenant", key.tenant)}:
+            raise UnavailableError("a newer Substrate has set terms for this key that this node cannot apply")
+        if key.networks is not None and not any(peer.address and peer.address in x for x in self._networks[key.id]):
             message = f"this key may not be used from {peer.address or 'an unknown address'}"
             raise RequestError(message, status=403, code="address_not_allowed")
         bound = {self._certified[name] for name in peer.names if name in self._certified}
@@ -118,7 +119,12 @@ class Register:
         return Tenant(name=name)
 
     def _take(self, kind: str, name: str, body: str | None) -> None:
-        match body and kind in _KINDS and msgspec.json.decode(body, type=_KINDS[kind]):
+        if kind not in _KINDS:
+            return
+        self._unreadable.add((kind, name))  # until it is read; it may hold a revocation, or a tighter limit
+        record = msgspec.json.decode(body, type=_KINDS[kind]) if body else None
+        self._unreadable.remove((kind, name))
+        match record:
             case Key() as key if not (name in self.keys and self.keys[name].revoked):
                 self.keys[name] = self._by_digest[key.digest] = key
                 self._networks[name] = list(map(parse_network, key.networks or ()))

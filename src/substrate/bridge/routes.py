@@ -31,7 +31,7 @@ class RouteTerms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     mqtt_version: Literal["5", "3.1.1"] | None = None
 
 
-class Route(RouteTerms, frozen=True, kw_only=True):
+class Route(RouteTerms, frozen=True, kw_only=True, forbid_unknown_fields=False):  # a later release may add some
     name: str
     id: str  # its backlog's, so that a later route of the same name never gets this one's results
 

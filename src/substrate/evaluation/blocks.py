@@ -40,7 +40,7 @@ def read_blocks(database: sqlite3.Connection, since: float | None, until: float 
     query = "SELECT number, packed FROM blocks WHERE packed IS NULL OR (latest >= ? AND earliest < ?)"
     window = -math.inf if since is None else since, math.inf if until is None else until
     for number, packed in database.execute(query, window):
-        yield _from_traces(database, number) if packed is None else np.frombuffer(packed, ROW)
+        yield _from_traces(database, number, *window) if packed is None else np.frombuffer(packed, ROW)
 
 
 def pack_one(database: sqlite3.Connection) -> bool:
@@ -56,8 +56,8 @@ def pack_one(database: sqlite3.Connection) -> bool:
     return True
 
 
-def _from_traces(database: sqlite3.Connection, number: int) -> Block:
-    rows = database.execute(_QUERY, {"block": number}).fetchall()
+def _from_traces(database: sqlite3.Connection, number: int, since: float = -math.inf, until: float = math.inf) -> Block:
+    rows = database.execute(_QUERY, {"block": number, "since": since, "until": until}).fetchall()
     block = np.empty(len(rows), ROW)
     for name, values in zip(ROW.names or (), zip(*rows, strict=True), strict=False):
         if name in NAMES or name == "outcome":

@@ -39,9 +39,6 @@ class Metrics:
         self._first_token = seconds("first_token", "From arrival to an answer's first token.")
         self._queue = seconds("queue", "What an answered request waited for other work.")
         self.fallback_reports = counter("fallback_reports", "Callers' reports that they fell back, repeats included.")
-        self.store_failures = counter("trace_write_failures", "Attempts to store traces that failed.")
-        self.account_failures = counter("account_write_failures", "Attempts to store usage or keys that failed.")
-        self.contents_dropped = counter("contents_dropped", "Requests whose content was to be kept, and is lost.")
         self.jobs = Gauge("substrate_jobs", "Jobs that are queued or running.", registry=registry)
 
     def watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:

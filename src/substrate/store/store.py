@@ -21,7 +21,7 @@ T = TypeVar("T")
 Change = Callable[[sqlite3.Connection], T]
 
 IDLE_S = 3600.0  # records grow old on an idle server too
-MAX_WAITING = 50_000  # about 30 MB of traces
+MAX_WAITING = 50_000  # about 40 MB of traces
 _GATHER_S = 0.05  # changes that nobody waits for share a commit for so long; it is also what a killed process can lose
 _RETRY_S = 1.0
 _MAX_COMMIT = 2000

@@ -9,3 +9,4 @@ SELECT number, time, model, tenant, node, outcome, coalesce(on_time, -1), fell_b
     budget_ms
 FROM traces
 WHERE number >= :block << 12 AND number < (:block + 1) << 12
+    AND +time >= :since AND +time < :until  -- the + keeps SQLite from reading by the index of times
