@@ -23,7 +23,7 @@ def crashes(ledger):
     filled = {each.node for each in ledger.full_disks}
     for node, log in ledger.logs.items():
         for line in log.splitlines():
-            is_of_the_disk = node in filled and ("cannot be stored in" in line or "cannot write to" in line)
+            is_of_the_disk = node in filled and "cannot be stored in" in line
             if "Traceback" in line or (" ERROR " in line and not is_of_the_disk):
                 yield f"{node} logged: {line}"
     for call in ledger.calls:

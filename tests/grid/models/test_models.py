@@ -84,6 +84,23 @@ def test_a_swap_and_a_removal_hold_at_every_node_when_they_return(grid, tiny, re
     until(lambda: not list(grid.folder.glob("*/models/*")))
 
 
+def test_a_swap_goes_past_a_node_that_cannot_store_its_files_and_that_node_catches_up(grid, tiny, reciter):
+    (holder,) = ok(put(grid["a"], "tiny", tiny, replicas=1))["nodes"]
+    shutil.rmtree(folder := grid.folder / holder / "models")
+    folder.touch()
+    new = ok(put(grid["a"], "tiny", reciter, replicas=3))
+    assert (f"{holder}: cannot write to" in new["error"], len(new["nodes"])) == (True, 3)
+    through_a_retry = time.monotonic() + 4
+    while time.monotonic() < through_a_retry:
+        assert computed_by(complete(grid[holder], "tiny")) != holder
+    folder.unlink()
+    assert grid.servers[holder].trace(until(lambda: served_at(grid, holder)))["version"] == new["version"]
+
+
+def served_at(grid, node):
+    return computed_by(response := complete(grid[node], "tiny")) == node and response
+
+
 def test_a_model_that_cannot_be_loaded_changes_nothing(grid, tiny, bert, tmp_path):
     before = ok(put(grid["a"], "tiny", tiny))
     (broken := tmp_path / "broken.onnx").write_text("no graph")

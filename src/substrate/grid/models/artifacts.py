@@ -115,7 +115,9 @@ class Artifacts:
                     files[name].unlink()
                 raise UnavailableError(f"{damaged[0]} does not match its checksum", code="model_unavailable")
         except OSError as error:
-            raise SetupError(f"cannot write to {self._folder}: {error.strerror}") from error
+            raise UnavailableError(
+                f"cannot write to {self._folder}: {error.strerror}", code="model_unavailable"
+            ) from error
 
     async def delete(self, digests: Collection[str], regions: Iterable[str]) -> None:
         for region in regions if digests else ():

@@ -5,7 +5,7 @@ import contextlib
 import math
 from collections.abc import Coroutine, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -29,6 +29,12 @@ _RETRY_MS, _RETRY_SOON_MS = 60_000, 3000  # after a fault of the model, and afte
 _TIDY_MS, _TIDY_SOON_MS = 30_000, 3000  # the second after any change in the Grid
 
 
+class _Failure(NamedTuple):
+    record: ModelRecord
+    message: str
+    retry_ms: float  # when it is tried again
+
+
 class Reconciler:
     def __init__(
         self, node: Node, declared: Mapping[str, Listing], members: Members, records: Records, artifacts: Artifacts
@@ -37,7 +43,7 @@ class Reconciler:
         self._artifacts, self._declared, self._planner = artifacts, declared, Planner(members, records)
         self._held: dict[str, ModelRecord] = {}
         self._loading: dict[str, tuple[ModelRecord, Activity]] = {}
-        self._failed: dict[str, tuple[ModelRecord, str, float]] = {}  # with why, and until when
+        self._failed: dict[str, _Failure] = {}
         self._tasks: dict[str, asyncio.Task[Any]] = {}
         self._trials: dict[str, float] = {}  # until when
         self._spare_since: dict[str, float] = {}
@@ -53,7 +59,9 @@ class Reconciler:
         for name, row in rows.items():
             served, held, failed = self._catalog.served.get(name), self._held.get(name), self._failed.get(name)
             card, load_ms = (served.card, served.load_ms) if served else (None, 0.0)
-            stock[name] = Holding(row, card, load_ms, held.revision if held else None, failed and failed[0].revision)
+            stock[name] = Holding(
+                row, card, load_ms, held.revision if held else None, failed and failed.record.revision
+            )
         return stock
 
     async def prepare(self) -> dict[str, Listing]:
@@ -126,7 +134,12 @@ class Reconciler:
         """Begins what has to be loaded or dropped. Returns whether anything is under way."""
         me, listed, served, now = self._members.me, self._records.models, self._catalog.served, now_ms()
         self._trials = {name: until for name, until in self._trials.items() if until > now}
-        self._failed = {name: x for name, x in self._failed.items() if x[2] > now and listed.get(name) == x[0]}
+        # While it serves an older version, a failure stands through the retries, or requests would come back to that.
+        self._failed = {
+            name: failure
+            for name, failure in self._failed.items()
+            if listed.get(name) == failure.record and (failure.retry_ms > now or name in served)
+        }
         placed = self._planner.placed()
         spare, self._spare_since = self._spare_since, {}
         for name in {*listed, *self._held, *self._declared} - self._tasks.keys() - self._trials.keys():
@@ -141,7 +154,8 @@ class Reconciler:
                 self._drop(name)
                 continue
             is_current = held and held.revision == record.revision
-            can_load = name not in self._failed and (not record.listing.base or record.listing.base in served)
+            is_due = name not in self._failed or self._failed[name].retry_ms <= now
+            can_load = is_due and (not record.listing.base or record.listing.base in served)
             if (me.name in nodes or name in served) and can_load and not is_current:
                 self._start(name, self._load(record))
             elif name in served and name not in self._declared and self._planner.is_spare(record, nodes):
@@ -179,13 +193,14 @@ class Reconciler:
             await self._artifacts.fetch(record, [record.region, *self._members.regions], progress)
             await self._catalog.put(name, listing)
             self._held[name] = record
+            self._failed.pop(name, None)
             return None
         except Exception as fault:
             error = fault if isinstance(fault, SubstrateError) else error_for_fault("a load failed", fault)
             error.message = error.message.replace(listing.source, record.listing.source)
             if name not in self._trials:
                 wait_ms = _RETRY_MS if isinstance(error, SetupError) else _RETRY_SOON_MS
-                self._failed[name] = record, error.message, now_ms() + wait_ms
+                self._failed[name] = _Failure(record, error.message, now_ms() + wait_ms)
             return error
         finally:
             del self._loading[name]

@@ -25,6 +25,8 @@ from substrate.node.listing import Listing
 from substrate.node.roster import Row, row_for
 from substrate.node.threads import in_thread
 
+_OF_THE_NODE = "insufficient_memory", "node_lost", "model_unavailable"  # failures that another node may not have
+
 
 class GridRoster:
     def __init__(self, book: Book, records: Records, members: Members, cards: GridCards, artifacts: Artifacts) -> None:
@@ -133,7 +135,7 @@ class GridRoster:
         try:
             tried: Tried = await first.ask(Trial(msgspec.json.encode(record)))
         except SubstrateError as error:
-            if others and error.code in ("insufficient_memory", "node_lost"):
+            if others and error.code in _OF_THE_NODE:
                 return await self._try(record, others)
             raise
         finally:
