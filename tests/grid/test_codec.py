@@ -1,5 +1,4 @@
 import msgpack
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,16 +18,29 @@ values = st.recursive(
 
 @given(st.lists(values, min_size=1, max_size=3))
 def test_values_arrive_as_they_were_sent(sent):
-    assert codec.decode(codec.joined(list(map(codec.encode, sent)))) == sent
+    assert codec.decode(codec.list_head(len(sent)) + b"".join(map(codec.encode, sent))) == sent
 
 
 def test_only_listed_classes_are_made():
-    with pytest.raises(KeyError):
-        codec.decode(msgpack.packb([msgpack.ExtType(0, b"Popen"), {"args": "true"}]))
+    popen = [msgpack.ExtType(0, b"Popen"), {"args": "true"}]
+    assert codec.decode(msgpack.packb(popen)) is None
+    assert codec.decode_calls(msgpack.packb([[1, 0, popen]])) == [[1, 0, codec.Unknown("Popen")]]
 
 
-def test_a_field_from_a_later_release_is_passed_over():
-    assert codec.decode(msgpack.packb([msgpack.ExtType(0, b"Hello"), {"stock": 3, "new": 1}])) == Hello(3)
+def test_a_field_from_a_later_release_is_passed_over_in_a_reply():
+    new = [msgpack.ExtType(0, b"Novelty"), {}]
+    assert codec.decode(msgpack.packb([msgpack.ExtType(0, b"Hello"), {"stock": 3, "new": new}])) == Hello(3)
+
+
+@given(values)
+def test_a_call_with_a_field_from_a_later_release_is_marked_and_those_beside_it_are_whole(other):
+    later = [[msgpack.ExtType(0, b"Sampling"), {"top_k": 3, "top_a": 0.5}]]
+    frames = [[1, 0, other], [2, 0, later], [3, 0, Hello(3)]]
+    assert codec.decode_calls(codec.encode(frames)) == [
+        frames[0],
+        [2, 0, codec.Unknown("top_a of Sampling")],
+        frames[2],
+    ]
 
 
 def test_an_error_keeps_its_class_and_fields():

@@ -30,6 +30,15 @@ _OURS_HOLDS = """SELECT 1 FROM register WHERE kind = ?1 AND name = ?2
     AND EXISTS (SELECT 1 FROM unsent WHERE stream = 'register' AND key = ?1 || ' ' || ?2)"""
 
 
+class _Change(msgspec.Struct):
+    """A line as the stream has it: with names, so that a later release can add to it."""
+
+    kind: str
+    name: str
+    body: str | None
+    stamp: int
+
+
 class SharedBook(Book):
     def __init__(self, bus: Bus, store: Store) -> None:
         super().__init__(store)
@@ -68,7 +77,7 @@ class SharedBook(Book):
     async def hear(self, last: int, lines: Sequence[Line]) -> None:
         """A writer's own word. A revocation holds from now, even if the stream is slow to bring it."""
         for kind, name, body, _ in lines:
-            if kind == "key" and body and msgspec.json.decode(body)["revoked"]:
+            if kind == "key" and body and msgspec.json.decode(body).get("revoked"):
                 self._tell(kind, name, body)
         await self._reach(self._id, last)
 
@@ -81,7 +90,7 @@ class SharedBook(Book):
                 with contextlib.suppress(OvertakenError), _adding("the change may or may not have been made"):
                     for line in lines:
                         topic = hashlib.sha256(msgspec.json.encode(line[:2])).hexdigest()[:32]
-                        last = await self._stream.publish(topic, msgspec.json.encode(line), after=last)
+                        last = await self._stream.publish(topic, msgspec.json.encode(_Change(*line)), after=last)
                     break
                 await asyncio.sleep(random.random() / 50)
         if lines and self.announce:
@@ -107,7 +116,7 @@ class SharedBook(Book):
         await self._stream.follow(self._cursor, self._take_messages)
 
     async def _take_messages(self, messages: list[Message], cursor: int) -> None:
-        lines = [msgspec.json.decode(data, type=Line) for _, data in messages]
+        lines = [msgspec.structs.astuple(msgspec.json.decode(data, type=_Change)) for _, data in messages]
 
         def write(database: sqlite3.Connection) -> list[Line]:
             taken = [line for line in lines if not database.execute(_OURS_HOLDS, line).fetchone()]

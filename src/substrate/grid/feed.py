@@ -8,7 +8,7 @@ import sqlite3
 import time
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -21,13 +21,22 @@ _MAX_BYTES = 900_000  # NATS takes a megabyte
 COMPACT_S = 3600.0
 
 
+Row = TypeVar("Row")
+
+
+class _Batch(msgspec.Struct, Generic[Row]):
+    """One message. It has room beside the rows, for what a later release adds to those that are tuples."""
+
+    rows: list[Row]
+
+
 class Feed:
     """A table that `compacts` has rows that change many times. Each hour, their last states replace all the others."""
 
     def __init__(self, table: SharedTable, stream: Stream, compacts: bool) -> None:
         self._has_unsent, self._has_joined = False, False
         self._table, self._store, self.stream, self._compacts = table, table.store, stream, compacts
-        self._decoder = msgspec.msgpack.Decoder(list[table.row_type])  # type: ignore[name-defined]
+        self._decoder = msgspec.msgpack.Decoder(_Batch[table.row_type])  # type: ignore[name-defined]
         self._run, self._commits, self._sending = secrets.token_hex(8), -1, asyncio.Lock()
         self._round, self._round_began, self._sent = 0, time.monotonic(), set[Any]()
 
@@ -55,7 +64,7 @@ class Feed:
         theirs = [data for topic, data in messages if not topic.startswith(self._run)]
         rows = []
         for index, data in enumerate(theirs, 1):
-            rows += self._decoder.decode(zlib.decompress(data))
+            rows += self._decoder.decode(zlib.decompress(data)).rows
             if len(rows) >= _ROWS or index == len(theirs):
                 await self._table.merge(rows, cursor if index == len(theirs) else 0)
                 rows = []
@@ -99,7 +108,7 @@ class Feed:
 
 
 def _packed(rows: list[Any]) -> Iterator[bytes]:
-    if len(data := zlib.compress(msgspec.msgpack.encode(rows), 1)) <= _MAX_BYTES or len(rows) == 1:
+    if len(data := zlib.compress(msgspec.msgpack.encode(_Batch(rows)), 1)) <= _MAX_BYTES or len(rows) == 1:
         yield data
     else:
         yield from _packed(rows[: len(rows) // 2])

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Coroutine, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from substrate.accounts.accounts import Accounts
@@ -17,7 +16,7 @@ from substrate.core.errors import RequestError, SetupError, SubstrateError, Unav
 from substrate.core.faults import log, log_fault
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.uptime import Uptime
-from substrate.grid import messages
+from substrate.grid import codec, messages
 from substrate.grid.book import UNCHANGED, SharedBook
 from substrate.grid.bus import Bus
 from substrate.grid.calls import Callee, Caller, Reply, Send
@@ -31,7 +30,7 @@ from substrate.grid.models.artifacts import Artifacts
 from substrate.grid.models.cards import GridCards
 from substrate.grid.models.reconciler import Reconciler
 from substrate.grid.models.roster import GridRoster
-from substrate.grid.records import ModelRecord, NodeRecord, Records
+from substrate.grid.records import NodeRecord, Records, decode_model
 from substrate.grid.routing.dispatcher import Dispatcher
 from substrate.grid.routing.hosting import compute
 from substrate.grid.settings import GridSettings
@@ -165,7 +164,7 @@ class Grid:
         self._links.add(link)
         try:
             with contextlib.closing(self._callee_for(link.send)) as callee:
-                await link.run(callee.receive)
+                await link.run(callee.receive, codec.decode_calls)
         finally:
             self._links.remove(link)
 
@@ -205,7 +204,7 @@ class Grid:
                 await self._book.hear(last, lines)
             case messages.Trial(record):
                 try:
-                    return await self._reconciler.try_out(msgspec.json.decode(record, type=ModelRecord))
+                    return await self._reconciler.try_out(decode_model(record))
                 finally:
                     self._heartbeat.renew()
             case messages.Settle(name):
@@ -219,6 +218,8 @@ class Grid:
                 return self._bridge.backlogs
             case messages.Erase(tenant, id):
                 return await self._accounts.contents.delete(tenant, id)
+            case codec.Unknown(what):
+                raise UnavailableError(f"the node {me.name} runs an earlier release, which does not know {what}")
         return None
 
     async def _tell_of(self, state: messages.State) -> None:

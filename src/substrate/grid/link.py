@@ -46,7 +46,7 @@ class Link:
         self._ending = True
         self._filled.set()
 
-    async def run(self, receive: Callable[[Frame], None]) -> None:
+    async def run(self, receive: Callable[[Frame], None], decode: Callable[[bytes], list[Frame]]) -> None:
         """Until it is closed, or cancelled."""
         if own := self._ws.get_extra_info("socket"):  # or the kernel would queue megabytes ahead of a small frame
             with contextlib.suppress(OSError):  # it has closed already, as the first receive finds
@@ -57,11 +57,11 @@ class Link:
                 self.heard += 1
                 kind, data = message.data[:1], message.data[1:]
                 if kind == _WHOLE:
-                    deque(map(receive, codec.decode(data)), 0)
+                    deque(map(receive, decode(data)), 0)
                 else:
                     pieces.append(data)
                 if kind == _LAST_PIECE:
-                    receive(codec.decode(b"".join(pieces)))
+                    receive(*decode(b"".join([codec.list_head(1), *pieces])))
                     pieces.clear()
                 del message, data  # or an idle link would keep its last prompt
         finally:
@@ -82,7 +82,7 @@ class Link:
 
     def _take_small(self) -> bytes:
         frames, self._small = self._small, []
-        return _WHOLE + codec.joined(frames)
+        return b"".join([_WHOLE, codec.list_head(len(frames)), *frames])
 
     def _take_piece(self) -> bytes:
         number, data = self._large.popleft()

@@ -12,6 +12,7 @@ import aiohttp
 from substrate.core.clock import now_ms
 from substrate.core.errors import SubstrateError
 from substrate.core.faults import log, log_fault
+from substrate.grid import codec
 from substrate.grid.calls import Caller, LostError, Replies
 from substrate.grid.link import Link, dial
 from substrate.grid.messages import Beat, Hello, Stock
@@ -128,7 +129,7 @@ class Peer(Member):
     async def _keep(self, link: Link) -> None:
         self._link, self.caller = link, (caller := Caller(link.send, self.note_load))
         self._silence, self._heard, self._stock_number, self.trouble = 0, 0, -1, "it has hung up"
-        self._reading = reading = asyncio.create_task(link.run(caller.receive))
+        self._reading = reading = asyncio.create_task(link.run(caller.receive, codec.decode))
         self._greeting = asyncio.create_task(self.greet())
         try:
             await asyncio.wait([reading])

@@ -1,4 +1,4 @@
-"""What nodes say to each other. A new field needs a default, or nodes of two releases cannot work together."""
+"""What nodes say to each other. A new field needs a default; `codec` says how two releases work together."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -32,6 +32,13 @@ class ModelRecord(Struct, frozen=True, kw_only=True):
     bytes: int = 0  # of memory
 
 
+def decode_model(body: str | bytes) -> ModelRecord:
+    """An admin's listing may have no unknown key, but one that a later release has stored may."""
+    fields = msgspec.json.decode(body)
+    fields["listing"] = {key: value for key, value in fields["listing"].items() if key in Listing.__struct_fields__}
+    return msgspec.convert(fields, ModelRecord)
+
+
 class Erasure(Struct, frozen=True, kw_only=True):
     """What of a tenant's retained content was deleted while a node was away."""
 
@@ -65,7 +72,7 @@ class Records:
             self.nodes.pop(name, None)
             self.nodes |= {name: msgspec.json.decode(body, type=NodeRecord)} if body else {}
         elif kind == "model" and body:
-            self.models[name] = msgspec.json.decode(body, type=ModelRecord)
+            self.models[name] = decode_model(body)
         elif kind == "model":
             self.models.pop(name, None)
             self.removed.add(name)
