@@ -64,9 +64,8 @@ def read_picks(written: bytes, spans: Sequence[Span], width: int) -> list[Pick]:
     picks, draws = [], (draw for span in spans for draw in span.draws)
     for draw, (token, logprob, *top) in zip(draws, PICK.iter_unpack(written), strict=True):
         count = min(draw.alternatives or 0, width)
-        picks.append(
-            Pick(token, logprob, list(zip(top[:count], top[MAX_ALTERNATIVES:], strict=False)) if count else ())
-        )
+        likeliest = list(zip(top[:count], top[MAX_ALTERNATIVES:], strict=False)) if count else ()
+        picks.append(Pick(token, logprob, likeliest))
     return picks
 
 
@@ -87,7 +86,7 @@ class Step(Protocol):
 
 
 class GuestStep(ABC):
-    """A step that another runtime computes on the device's processors, in the turns that the device gives it."""
+    """A step that another runtime computes on the processor, in the turns that the device gives it."""
 
     busy_ms: float
 
@@ -124,11 +123,33 @@ class Program(Loadable, Protocol):
         """Room for one sequence's cross-attention, which an encoder writes and its decoder reads."""
 
 
-class Device(Protocol):
+class Device(ABC):
+    """It computes the steps of its own programs, and gives turns to guests."""
+
+    _guest: GuestStep | None = None
+
     async def run(self, step: Step | GuestStep) -> bool:
         """Starts or resumes a step, one at a time. True if it ended, False if it was paused."""
+        if not isinstance(step, GuestStep):
+            return await self.run_own(step)
+        self._guest = step
+        try:
+            return await step.run()
+        finally:
+            self._guest = None
 
     def pause(self) -> None:
         """Asks the running step to stop soon. A short one may end instead."""
+        if self._guest:
+            self._guest.pause()
+        else:
+            self.pause_own()
 
+    @abstractmethod
+    async def run_own(self, step: Step) -> bool: ...
+
+    @abstractmethod
+    def pause_own(self) -> None: ...
+
+    @abstractmethod
     def close(self) -> None: ...

@@ -8,13 +8,13 @@ import ctypes
 import os
 from pathlib import Path
 
-from substrate.backends.contract import GuestStep, Step
+from substrate.backends.contract import Device, Step
 from substrate.backends.cpu.libraries import open_library
 from substrate.backends.cpu.program import CpuStep
 from substrate.core.errors import SetupError
 
 
-class CpuDevice:
+class CpuDevice(Device):
     """Its threads start with the first compiled step, whose program brings the pool's library. So a server that has
     only bundles, ONNX files and upstreams needs no compiler."""
 
@@ -23,15 +23,8 @@ class CpuDevice:
         self._stopped_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._running: tuple[CpuStep, asyncio.Future[bool]] | None = None
-        self._guest: GuestStep | None = None
 
-    async def run(self, step: Step | GuestStep) -> bool:
-        if isinstance(step, GuestStep):
-            self._guest = step
-            try:
-                return await step.run()
-            finally:
-                self._guest = None
+    async def run_own(self, step: Step) -> bool:
         if not isinstance(step, CpuStep) or step.ended or self._running:
             raise RuntimeError("the processor runs its own unfinished steps, one at a time")
         if not self._pool:
@@ -44,10 +37,8 @@ class CpuDevice:
         self._library.pool_submit(self._pool, ctypes.byref(step.run))
         return await stopped
 
-    def pause(self) -> None:
-        if self._guest:
-            self._guest.pause()
-        elif self._pool:
+    def pause_own(self) -> None:
+        if self._pool:
             self._library.pool_pause(self._pool)
 
     def close(self) -> None:

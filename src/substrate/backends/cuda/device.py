@@ -1,27 +1,18 @@
-"""The card as a device. A step is one replay of a graph, so it pauses only by ending."""
+"""The card as a device. A step is one replay of a graph."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
-from substrate.backends.contract import GuestStep, Step
+from substrate.backends.contract import Device, Step
 from substrate.backends.cuda.program import CudaStep
 from substrate.core.clock import now_ms
 
 
-class CudaDevice:
-    """A guest computes on the processor, and takes turns with the card's steps all the same."""
-
+class CudaDevice(Device):
     def __init__(self) -> None:
         self._waiter = ThreadPoolExecutor(1, "substrate-card")
-        self._guest: GuestStep | None = None
 
-    async def run(self, step: Step | GuestStep) -> bool:
-        if isinstance(step, GuestStep):
-            self._guest = step
-            try:
-                return await step.run()
-            finally:
-                self._guest = None
+    async def run_own(self, step: Step) -> bool:
         if not isinstance(step, CudaStep) or step.ended:
             raise RuntimeError("the card runs its own unfinished steps")
         started_ms, wait = now_ms(), step.begin()
@@ -33,9 +24,8 @@ class CudaDevice:
         await asyncio.wrap_future(self._waiter.submit(finish))
         return True
 
-    def pause(self) -> None:
-        if self._guest:
-            self._guest.pause()
+    def pause_own(self) -> None:
+        """Nothing interrupts a graph."""
 
     def close(self) -> None:
         self._waiter.shutdown()
