@@ -51,14 +51,17 @@ class Child:
         self.wasted_ms = 0.0  # on a step that was given up, since its last answer
 
     async def exchange(self, feeds: messages.Message) -> messages.Message:
-        """Raises ConnectionError if it dies. The locks keep an exchange behind one that was given up."""
+        """Raises ConnectionError if it dies or talks nonsense. Locks keep an exchange behind one given up."""
         try:
             async with self._sending:
                 await messages.send_async(self._link, feeds)
             async with self._receiving:
                 answer = await messages.receive_async(self._link)
+            if len(answer) != len(feeds):
+                raise ConnectionError
         except OSError:
             self.crashed = True
+            self.process.kill()
             raise ConnectionError from None
         self.answered, self.wasted_ms = self.answered + 1, 0
         return answer

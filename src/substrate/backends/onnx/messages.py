@@ -1,6 +1,7 @@
 """What the server and a child say to each other. A message is a header after its length, and then tensors' bytes."""
 
 import asyncio
+import itertools
 import socket
 import struct
 from collections.abc import Generator, Sequence
@@ -9,9 +10,10 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from substrate.core.tensors import Tensor, TensorSpec
+from substrate.core.tensors import DATATYPES, Tensor, TensorSpec
 
 _LENGTH = struct.Struct("<Q")
+_ITEM_BYTES = {name: np.dtype(code).itemsize for name, code in DATATYPES.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,13 +71,31 @@ def _parts(message: Message) -> list[bytes | memoryview]:
 
 
 def _reader(message: list[Feed]) -> Generator[memoryview]:
-    """Yields the buffers that must be filled, one after another, and adds to `message` what they then hold."""
+    """Yields the buffers that must be filled, one after another, and adds to `message` what they then hold.
+
+    Raises ConnectionError if that is no message."""
     yield (length := memoryview(bytearray(_LENGTH.size)))
-    yield (header := memoryview(bytearray(*_LENGTH.unpack(length))))
-    for sized, outputs, error in msgspec.msgpack.decode(header, type=_Header):
-        tensors = [Tensor(spec, np.empty(size, np.uint8).data) for spec, size in sized]
-        yield from (tensor.data for tensor in tensors if tensor.data)
-        message.append(Feed(tensors, outputs, error))
+    try:
+        yield (header := _room(*_LENGTH.unpack(length)))
+        for sized, outputs, error in msgspec.msgpack.decode(header, type=_Header):
+            tensors = list(itertools.starmap(_unfilled, sized))
+            yield from (tensor.data for tensor in tensors if tensor.data)
+            message.append(Feed(tensors, outputs, error))
+    except (msgspec.DecodeError, ValueError, MemoryError):  # a file can damage the memory of its process
+        raise ConnectionError from None
+
+
+def _unfilled(spec: TensorSpec, size: int) -> Tensor:
+    if spec.datatype not in _ITEM_BYTES or min(spec.shape, default=0) < 0:
+        raise ValueError
+    if spec.datatype != "BYTES" and size != spec.count * _ITEM_BYTES[spec.datatype]:
+        raise ValueError
+    return Tensor(spec, _room(size))
+
+
+def _room(size: int) -> memoryview:
+    """It takes memory only as it is filled."""
+    return np.empty(size, np.uint8).data
 
 
 def _counted(received: int) -> int:

@@ -20,6 +20,7 @@ MAX_OUTPUT_BYTES = 512 * 2**20
 _EXAMINATION_S = 30
 _GUESSES = (64, 224, 16, 3, 1)  # for the sizes that a file leaves open
 _TYPES = {"float16": "FP16", "float": "FP32", "double": "FP64", "string": "BYTES"}
+_SOURCE_PLACES = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[.*?\])? ")
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -95,9 +96,7 @@ class Session:
 def reason_of(error: Exception) -> str:
     """In one line, without the places in ONNX Runtime's source."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[.*?\])? ", "", text)[
-        :600
-    ]
+    return _SOURCE_PLACES.sub("", text)[:600]
 
 
 def _spec(value: Any) -> TensorSpec:

@@ -42,9 +42,9 @@ class Upstream:
         self._connections, self._model, self._timeout_s = connections, model, timeout_s
         path = URL(url).path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self._url = URL(url).with_path(path or "/v1")
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {key.strip()}"} if key else {}
-        )
+        self._headers = {"Content-Type": "application/json"}
+        if key:
+            self._headers["Authorization"] = f"Bearer {key.strip()}"
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[tuple[list[Delta], wire.Counts | None]]:
         """Closing it hangs up, which stops the upstream's work."""

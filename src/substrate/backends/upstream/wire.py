@@ -4,7 +4,7 @@ Every request is sent as a stream. That shows its first token and its pace, and 
 """
 
 import base64
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -38,7 +38,7 @@ class _Function(msgspec.Struct):
 
 
 class _Call(msgspec.Struct):
-    index: int = 0
+    index: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 0
     id: str | None = None
     function: _Function | None = None
 
