@@ -11,10 +11,9 @@ from substrate.backends.contract import Draw, Span
 from substrate.backends.cpu import memory
 from substrate.backends.cpu.device import CpuDevice
 from substrate.core.generation import Sampling
+from tests.compiler.random_steps import PAGES, RandomSteps
 from tests.support.adapters import load_adapter, make_adapter
 from tests.support.programs import load_program, logits_of, random_tokens, reference_logits, relative_error
-
-PAGES = 240
 
 
 def any_draw(row, vocabulary):
@@ -55,6 +54,7 @@ async def main(folder, weights, instruction_set, fault=None):
         device.pause()
         assert await running or await device.run(step)
         assert all(0 <= pick.token <= last for pick in step.picks())
+    await RandomSteps(device, program, len(tokens) + last, adapters, rows=24).check_company()
     device.close()
 
 

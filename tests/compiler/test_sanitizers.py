@@ -4,16 +4,19 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from substrate.backends.cpu.libraries import POOL_SOURCE
 from substrate.compiler.build import best_instruction_set, usable_instruction_sets
+from tests.compiler.random_models import MODEL_TYPES, make_random_model
 from tests.support.architectures import WINDOW, save_model
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
 
 BEST = best_instruction_set()
 # They come last, to override the build's own: optimising checked code takes gcc minutes.
-FLAGS = "-O0 -fsanitize=address,undefined -fno-sanitize-recover=all -DINLINE=static"
+FLAGS = "-O0 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -DINLINE=static"
 
 
 def run_sanitized(*arguments, module="sanitized_run"):
@@ -61,6 +64,22 @@ def test_windows_norms_of_heads_and_experts_are_clean(tmp_path, model_type, weig
 )
 def test_programs_with_encoders_are_clean(request, name, weights):
     result = run_sanitized(name, request.getfixturevalue(name), weights, BEST, module="encoder_checks")
+    assert result.returncode == 0, result.stderr[-4000:]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(len(MODEL_TYPES)))
+def test_random_steps_of_random_models_are_clean(tmp_path, seed):
+    weights, instruction_sets = ["int8", "bf16", "int4"][seed % 3], usable_instruction_sets()
+    how = weights, instruction_sets[seed % 5 % len(instruction_sets)], 2, 60, seed
+    result = run_sanitized(make_random_model(tmp_path, seed), *how, module="random_run")
+    assert result.returncode == 0, result.stderr[-4000:]
+
+
+def test_the_pool_runs_each_tile_once_and_in_its_phase_however_it_is_paused(tmp_path):
+    source, program = Path(__file__).with_name("pool_run.c"), tmp_path / "pool_run"
+    subprocess.run(["gcc", *FLAGS.split(), f"-I{POOL_SOURCE.parent}", source, "-o", program, "-lpthread"], check=True)
+    result = subprocess.run([program, "300"], env={"ASAN_OPTIONS": "detect_leaks=0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
 
 

@@ -62,7 +62,7 @@ def make_checkpoint(folder, seed=0, edit=None, **changes):
     random = np.random.default_rng(seed)
     tensors = {}
     for weight in weights_of(*build_network(Checkpoint.open(str(folder))).graphs):
-        values = random.standard_normal(weight.shape) / (np.sqrt(weight.shape[1]) if len(weight.shape) == 2 else 5)
+        values = random.standard_normal(weight.whole.shape) / (np.sqrt(weight.inputs) if weight.shape[1:] else 5)
         tensors[weight.name] = (values + ("norm" in weight.name)).astype(np.float32)
     if edit:
         edit(tensors)

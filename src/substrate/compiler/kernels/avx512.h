@@ -19,7 +19,9 @@ INLINE void round_group(Group *out, const vec v[2]) {
     const __m512i low = _mm512_cvtps_epi32(v[0]), high = _mm512_cvtps_epi32(v[1]);
     _mm_storeu_si128((__m128i *)out->codes, _mm512_cvtsepi32_epi8(low));
     _mm_storeu_si128((__m128i *)out->codes + 1, _mm512_cvtsepi32_epi8(high));
-    out->start = -WEIGHT_ZERO * _mm512_reduce_add_epi32(_mm512_add_epi32(low, high));
+    uvec sums = (uvec)low + (uvec)high; /* unsigned, since a NaN rounds to INT32_MIN */
+    sums += SWAP(sums, 8), sums += SWAP(sums, 4), sums += SWAP(sums, 2), sums += SWAP(sums, 1);
+    out->start = (int32_t)(sums[0] * -WEIGHT_ZERO);
 }
 
 /* Inputs 4k to 4k + 3 of each of a block's outputs, as bytes. */
