@@ -87,7 +87,7 @@ async def test_encoders_give_the_reference_output(request, bert, whisper, idefic
 @pytest.mark.parametrize(
     "variant",
     [
-        {"pooling": "lasttoken", "model_class": "XLMRobertaModel", "hidden_act": "gelu_new"},
+        {"pooling": "lasttoken", "model_class": "XLMRobertaModel", "hidden_act": "gelu_new", "type_vocab_size": 1},
         {"pooling": "max_tokens", "normalized": False, "hidden_size": 320},
         {"pooling": "mean_sqrt_len_tokens", "normalized": False},
         {"pooling": "weightedmean_tokens", "normalized": False},

@@ -6,7 +6,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from substrate.core.errors import SetupError
+from substrate.models.architectures import build_network
 from substrate.models.checkpoint import Checkpoint
+from substrate.models.tensors import Tensors
 from tests.support.programs import load_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -32,6 +34,7 @@ def load(folder):
         ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": "96); abort("}, "hidden_size"),
+        ({"hidden_act": "\ud800"}, "config.json is not valid JSON"),
         ({"rms_norm_eps": float("inf")}, "rms_norm_eps"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),
         ({"num_key_value_heads": 2}, "cannot share"),
@@ -67,6 +70,14 @@ def test_unusable_weights_are_named(folder, spoil, message):
         load(folder)
 
 
+def test_weights_that_go_while_they_are_read_are_named(folder):
+    checkpoint = Checkpoint.open(str(folder))
+    tensors = Tensors(checkpoint, weights := build_network(checkpoint).weights)
+    (folder / "model.safetensors").write_bytes(b"half a download")
+    with pytest.raises(SetupError, match=r"model\.safetensors is damaged"):
+        tensors.read(weights[0])
+
+
 def test_pickled_weights_are_not_read(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(SetupError, match="safetensors files only"):
@@ -94,5 +105,9 @@ def test_files_saved_on_windows_are_read(folder):
 def test_a_source_that_is_no_folder_says_so(folder):
     with pytest.raises(SetupError, match="neither a folder nor a model"):
         load(folder / "no" / "such")
+    with pytest.raises(SetupError, match="neither a folder nor a model"):
+        Checkpoint.open("~nobody-at-all/model")
+    with pytest.raises(SetupError, match="name too long"):
+        Checkpoint.open("x" * 300)
     with pytest.raises(SetupError, match="is a file"):
         load(folder / "config.json")

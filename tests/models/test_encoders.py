@@ -1,6 +1,7 @@
 """The graphs of BERT, XLM-RoBERTa, Whisper and Idefics3 against transformers, and what their files may say."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -94,6 +95,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, name, change, reas
     path.write_text(json.dumps(change if name == "modules.json" else json.loads(path.read_text()) | change))
     with pytest.raises(SetupError, match=reason):
         Source(str(tmp_path)).read()
+
+
+def test_a_default_prompt_that_is_not_there_is_refused(bert, tmp_path):
+    folder = shutil.copytree(bert, tmp_path / "model")
+    (folder / "config_sentence_transformers.json").write_text('{"default_prompt_name": "query"}')
+    with pytest.raises(SetupError, match="no prompt named 'query'"):
+        Source(str(folder)).read()
 
 
 def test_whisper_gives_transformers_logits(whisper):

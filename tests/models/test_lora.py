@@ -142,6 +142,8 @@ async def test_a_row_is_identical_alone_and_among_other_adapters(device, tiny, t
         ({"r": 5}, "has rank 4, and adapter_config.json says 5"),
         ({"rank_pattern": {"(": 4}}, "is malformed"),
         ({"lora_alpha": "much"}, "lora_alpha"),
+        ({"alpha_pattern": {"(.*)*!": 4}}, "could take too long to match"),
+        ({"lora_alpha": 1e9, "strength": 1e12}, "make huge weights together"),
         ({"rank": 513}, "the limit is 512"),
         ({"edit": dict.clear}, "holds no LoRA tensors"),
         ({"edit": lambda x: x.pop(f"{PREFIX}.lora_B.weight")}, "up_proj needs both"),

@@ -64,17 +64,8 @@ def build_library(source: str, instruction_set: str = "portable", progress: Prog
         # Built aside: a compiler that outlives a killed server must not write into the next one's entry.
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "program.c").write_text(source)
-            command = [
-                *compiler,
-                *flags,
-                "-shared",
-                f"-I{KERNELS}",
-                "program.c",
-                "-o",
-                "program.so",
-                "-lm",
-                "-lpthread",
-            ]
+            linking = ["-shared", "-o", "program.so", "-lm", "-lpthread"]
+            command = [*compiler, *flags, f"-I{KERNELS}", "program.c", *linking]
             zig_caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_folder().absolute() / "zig"), "ZIG_LOCAL_CACHE_DIR": folder}
             result = subprocess.run(command, cwd=folder, env=os.environ | zig_caches, capture_output=True, text=True)
             if result.returncode:

@@ -16,6 +16,11 @@ from substrate.graph.ops import Tensor
 # These write straight to their place in the scratch; other values are made in a local array first.
 _WRITTEN_IN_PLACE = (lower.Quantize, lower.Pad, lower.Sample)
 _ELEMENTS: dict[type[ops.Op], str] = {lower.Quantize: "Group", ops.Route: "Routing"}
+# The limits that kernels/check.h has under the same name.
+_NAMED_ALIKE = (
+    *("max_rows", "max_spans", "max_draws", "context", "tokens", "fold"),
+    *("decodes", "needs_features", "max_recalled"),
+)
 
 
 def emit(plan: Plan, instruction_set: str) -> str:
@@ -46,19 +51,8 @@ def emit(plan: Plan, instruction_set: str) -> str:
 
 def _limits(plan: Plan) -> str:
     limits = plan.limits
-    names = (
-        "max_rows",
-        "max_spans",
-        "max_draws",
-        "context",
-        "tokens",
-        "fold",
-        "decodes",
-        "needs_features",
-        "max_recalled",
-    )
-    values = {name: int(getattr(limits, name)) for name in names}
-    values |= {"logits": plan.output.width if plan.output else 0, "needs_memory": int(limits.memory_bytes > 0)}
+    values = {name: int(getattr(limits, name)) for name in _NAMED_ALIKE}
+    values |= {"logits": plan.width, "needs_memory": int(limits.memory_bytes > 0)}
     tables = f".tables = {len(limits.windows)}, .windows = (const int[]){{{', '.join(map(str, limits.windows))}}}"
     return ", ".join([*(f".{name} = {value}" for name, value in values.items()), tables])
 
@@ -130,6 +124,7 @@ class _KernelWriter:
                     "token": "step->tokens[row]",
                     "position": f"{place}.position + {offset}",
                     "segment": f"{place}.position >= {place}.span->second_segment",
+                    "nothing": "0",
                 }
                 return f"embed({out}, {self._matrix(table)}, {index[by]});"
             case ops.Angles(frequencies, gain, after_memory, short_length, long_frequencies), []:

@@ -9,9 +9,11 @@ from substrate.compiler.formats import BLOCK_BYTES, GROUP, GROUP_BYTES, STRIPES,
 from substrate.compiler.fuse import Kernel, fuse
 from substrate.compiler.limits import Limits, limits_of
 from substrate.compiler.lower import Matrix, Site, Stack
+from substrate.core.errors import SetupError
 from substrate.graph.ops import PER_SEQUENCE, Graph, Tensor, Weight
 
 _ALIGNMENT = 64  # a cache line
+_MAX_VALUES = 2**31 - 1  # of one tensor, since kernels index it with 32 bits
 
 Packed = Matrix | Stack | Weight  # a bare Weight is a float32 vector
 
@@ -39,6 +41,11 @@ class Plan:
     sites: dict[Site, int]  # each one's place in an adapter's table
 
     @property
+    def width(self) -> int:
+        """Of its output."""
+        return self.output.width if self.output else 0
+
+    @property
     def site_layout(self) -> str:
         """An adapter's file fits every program with the same."""
         return hashlib.sha256(repr(self.sites).encode()).hexdigest()
@@ -55,6 +62,7 @@ def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None) -> Plan:
     """By default, for the processor."""
     sizes = sizes or Sizes(packed_bytes, lambda tensor, limits: row_bytes(tensor) * limits.rows_of(tensor))
     lowered, limits = lower.lower(graph, bits), limits_of(graph)
+    _check_sizes(lowered.tensors, limits)
     phases = fuse(lowered.tensors)
     weights, scratch = _place_weights(phases, sizes), _place_scratch(phases, lowered.output, limits, sizes)
     sites = dict.fromkeys(x.op.site for x in lowered.tensors if isinstance(x.op, lower.Shrink))
@@ -72,6 +80,13 @@ def packed_bytes(item: Packed) -> int:
 
 def row_bytes(tensor: Tensor) -> int:
     return groups_of(tensor.width) * (GROUP_BYTES if isinstance(tensor.op, lower.Quantize) else GROUP * 4)
+
+
+def _check_sizes(tensors: list[Tensor], limits: Limits) -> None:
+    for tensor in tensors:
+        if (rows := limits.rows_of(tensor)) * round_up(tensor.width, GROUP) > _MAX_VALUES:
+            sizes = f"{rows:,} rows of {tensor.width:,} values, and the limit is {_MAX_VALUES:,} in all"
+            raise SetupError(f"one step of this model would hold {sizes}; give its config a shorter context")
 
 
 def _place_weights(phases: list[list[Kernel]], sizes: Sizes) -> tuple[dict[Packed, int], int]:

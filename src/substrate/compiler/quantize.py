@@ -74,12 +74,9 @@ def round_to_int4(groups: Floats) -> tuple[Bytes, Floats]:
         levels = INT4_LEVELS.take(codes)
         overlap = np.einsum("ij,ij->i", groups, levels)
         scales = overlap / np.einsum("ij,ij->i", levels, levels)  # least squares
-        better = (overlap * scales > best_gain) & (_half_norm(levels) <= MAX_HALF_NORM)
-        best_codes[better], best_scales[better], best_gain[better] = (
-            codes[better],
-            scales[better],
-            (overlap * scales)[better],
-        )
+        gain = overlap * scales
+        better = (gain > best_gain) & (_half_norm(levels) <= MAX_HALF_NORM)
+        best_codes[better], best_scales[better], best_gain[better] = codes[better], scales[better], gain[better]
     return best_codes, best_scales
 
 

@@ -38,14 +38,14 @@ def _begin(tensor: ops.Tensor, read: Read, given: Given) -> Any:
     positions = np.arange(len(given.tokens) // tensor.fold)
     match tensor.op:
         case ops.Embed(table, by, offset):
-            index = {"token": given.tokens, "position": positions, "segment": positions >= given.second_segment}[by]
+            second = positions >= given.second_segment
+            index = {"token": given.tokens, "position": positions, "segment": second, "nothing": 0 * positions}[by]
             return read(table)[np.asarray(index, int) + offset]
         case ops.Features(first):
             return np.asarray(given.features)[:, first : first + tensor.width]
         case ops.Pixels(scales, shifts):
-            return (np.reshape(np.asarray(given.features), (-1, len(scales))) * scales + shifts).reshape(
-                -1, tensor.width
-            )
+            by_channel = np.asarray(given.features).reshape(-1, len(scales))
+            return (by_channel * scales + shifts).reshape(-1, tensor.width)
         case ops.Angles(frequencies, gain, after_memory, short_length, long_frequencies):
             frequencies = long_frequencies if 0 < short_length < len(positions) else frequencies
             positions += len(next(iter(given.memories.values()))[0]) if after_memory else 0

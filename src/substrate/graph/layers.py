@@ -4,15 +4,16 @@ import math
 from collections.abc import Sequence
 
 from substrate.graph import ops
+from substrate.graph.bounds import within_bounds
 from substrate.graph.ops import PER_SEQUENCE, Experts, Graph, Memory, Pooling, Tensor, Weight
 
 
 def decoder(logits: Tensor, context: int) -> Graph:
-    return Graph((logits,), context, decodes=True)
+    return within_bounds(Graph((logits,), context, decodes=True))
 
 
 def encoder(*outputs: Tensor, context: int) -> Graph:
-    return Graph(outputs, context, decodes=False)
+    return within_bounds(Graph(outputs, context, decodes=False))
 
 
 def embed(name: str, vocabulary: int, width: int) -> Tensor:
@@ -26,8 +27,9 @@ def add_positions(x: Tensor, name: str, count: int, first: int = 0) -> Tensor:
 
 
 def add_segments(x: Tensor, name: str, count: int) -> Tensor:
-    """Adds the table's entry 0 to the first text of a pair, and its entry 1 to the second."""
-    return x + Tensor(ops.Embed(Weight(f"{name}.weight", (count, x.width)), "segment"), (), x.width)
+    """Adds the table's entry 0 to the first text of a pair, and its entry 1, if it has one, to the second."""
+    table = Weight(f"{name}.weight", (count, x.width))
+    return x + Tensor(ops.Embed(table, "segment" if count > 1 else "nothing"), (), x.width)
 
 
 def features(width: int, first: int = 0, of: int | None = None) -> Tensor:

@@ -25,9 +25,7 @@ class Weight:
 
     name: str
     shape: tuple[int, ...]
-    part: tuple[int, int] | None = (
-        None  # if it is only some of that tensor's outputs: its first, and how many there are
-    )
+    part: tuple[int, int] | None = None  # if it is only some of that tensor's outputs: its first, and their total
 
     @property
     def inputs(self) -> int:
@@ -63,7 +61,7 @@ class Op:
 @dataclass(frozen=True)
 class Embed(Op):
     table: Weight
-    by: Literal["token", "position", "segment"] = "token"
+    by: Literal["token", "position", "segment", "nothing"] = "token"  # by nothing, every row takes entry 0
     offset: int = 0
 
 

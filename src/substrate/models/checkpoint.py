@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,8 @@ T = TypeVar("T")
 ADAPTER_CONFIG = "adapter_config.json"
 INDEX = "model.safetensors.index.json"
 _MISTRALS_COPY = "consolidated.safetensors"  # all the weights once more, under the names of Mistral's own library
+# Of a file that is read whole. Gemma's tokenizer has 33 MB, and the index of a large mixture of experts under 10.
+_MAX_MIB, _MAX_TOKENIZER_MIB = 32, 256
 _SMALL_FILES = [
     "config.json",
     ADAPTER_CONFIG,
@@ -51,10 +54,14 @@ class Checkpoint:
         """Fetches the small files only, so that a model which cannot be served is refused before its weights come."""
         if not source:
             raise SetupError("name a model: a Hugging Face id, or a folder")
-        if (folder := Path(source).expanduser()).is_dir():
-            return Checkpoint(source, folder, newest=newest)
-        if folder.exists():
-            raise SetupError(f"{source} is a file; name the folder that holds it and its config")
+        folder = Path(os.path.expanduser(source))  # noqa: PTH111  (Path's raises for an unknown user)
+        try:
+            if folder.is_dir():
+                return Checkpoint(source, folder, newest=newest)
+            if folder.exists():
+                raise SetupError(f"{source} is a file; name the folder that holds it and its config")
+        except OSError as error:
+            raise SetupError(f"cannot read {source}: {error.strerror}") from error
         cached = None if newest else hub.cached_snapshot(source, _SMALL_FILES)
         folder = cached or hub.fetch_snapshot(source, _SMALL_FILES, progress)
         return Checkpoint(source, folder, folder.name, newest=newest)
@@ -64,15 +71,15 @@ class Checkpoint:
 
     def named_by_config(self, source: str) -> "Checkpoint":
         """Another checkpoint that this one builds on. It may lie in this one's folder."""
-        place = str(self.folder / source) if source and (self.folder / source).is_dir() else source
+        place = str(self.folder / source) if source and self.has(source) else source
         return Checkpoint.open(place, newest=self.newest)
 
     def has(self, name: str) -> bool:
-        return (self.folder / name).exists()
+        return os.path.exists(self.folder / name)  # noqa: PTH110  (Path's raises for a name that is too long)
 
     def read_text(self, name: str) -> str:
         try:
-            return (self.folder / name).read_text(encoding="utf-8-sig")
+            return self._small_file(name).read_text(encoding="utf-8-sig")
         except OSError as error:
             raise SetupError(f"{self}: cannot read {name}: {error.strerror}") from error
         except UnicodeError as error:
@@ -103,8 +110,8 @@ class Checkpoint:
 
     def settings_digest(self) -> str:
         """Of all but the weights that decides an answer: the config, tokenizer, template and a policy's statistics."""
-        paths = [*(self.folder / name for name in _SMALL_FILES), *sorted(self.folder.glob("policy_*.safetensors"))]
-        return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()
+        names = [*filter(self.has, _SMALL_FILES), *sorted(x.name for x in self.folder.glob("policy_*.safetensors"))]
+        return hashlib.sha256(b"\0".join(self._small_file(name).read_bytes() for name in names)).hexdigest()
 
     def files(self) -> dict[str, Path]:
         """All in its folder that a model may read, by their names there."""
@@ -127,13 +134,30 @@ class Checkpoint:
             hub.fetch_file(self.source, self.revision, name, progress)
         if not self.has(name):
             raise SetupError(f"{self}: {name} is missing; weights are read from safetensors files only")
-        return self.folder / name
+        return self._file(name)
+
+    def _file(self, name: str) -> Path:
+        """A pipe or a device might never end."""
+        if ".." in Path(name).parts or "\0" in name:
+            raise SetupError(f"{self}: {name!r} is not in its folder")
+        if not (path := self.folder / name).is_file() and path.exists():
+            raise SetupError(f"{self}: {name!r} is not a plain file")
+        return path
+
+    def _small_file(self, name: str) -> Path:
+        most_mib = _MAX_TOKENIZER_MIB if name == "tokenizer.json" else _MAX_MIB
+        if (path := self._file(name)).stat().st_size > most_mib * 2**20:
+            raise SetupError(f"{self}: {name} is larger than the limit of {most_mib} MiB")
+        return path
 
     def _parse(self, name: str) -> object:
+        """With Python's own parser, since transformers writes NaN and Infinity."""
         try:
-            return json.loads(self.read_text(name))
+            content = json.loads(self.read_text(name))
+            json.dumps(content, ensure_ascii=False).encode()  # an escape can spell half a character
         except (ValueError, RecursionError) as error:
             raise SetupError(f"{self}: {name} is not valid JSON: {error}") from error
+        return content
 
     def _shards(self) -> list[str]:
         shards = self.read_json(INDEX).get("weight_map")

@@ -5,14 +5,16 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from substrate.graph.bounds import MAX_HEAD_SIZE, MAX_WIDTH
+
 MAX_POSITIONS = 2**24  # float32 counts exactly up to here
 
-Size = Annotated[int, Meta(ge=1, le=2**20)]
-HeadSize = Annotated[int, Meta(ge=2, le=512)]
+Size = Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
+HeadSize = Annotated[int, Meta(ge=2, le=MAX_HEAD_SIZE)]
 Layers = Annotated[int, Meta(ge=1, le=1024)]
 Positions = Annotated[int, Meta(ge=2, le=MAX_POSITIONS)]
 Positive = Annotated[float, Meta(ge=1e-20, le=1e20)]
-Token = Annotated[int, Meta(ge=0, le=2**20)]
+Token = Annotated[int, Meta(ge=0, le=MAX_WIDTH)]
 Gelu = Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 Window = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -20,8 +22,8 @@ LayerType = Literal["full_attention", "sliding_attention"]
 
 
 def head_size(width: int, heads: int) -> int:
-    if width % heads or width // heads > 512:
-        raise ValueError(f"a width of {width} does not make {heads} heads of up to 512 values")
+    if width % heads:
+        raise ValueError(f"a width of {width} does not make {heads} heads of one size")
     return width // heads
 
 

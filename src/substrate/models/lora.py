@@ -13,7 +13,8 @@ from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
 from substrate.graph.ops import Weight
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
-from substrate.models.tensors import FLOAT_TYPES, list_tensors, read_tensor, spellings
+from substrate.models.patterns import ModulePatterns
+from substrate.models.tensors import FLOAT_TYPES, LARGEST, Found, list_tensors, read_tensor, spellings
 
 MAX_RANK = 512
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -47,6 +48,11 @@ class Lora:
         self._checkpoint = checkpoint
         self._refuse_variants(checkpoint.read_json(ADAPTER_CONFIG))
         self.config = checkpoint.read_as(ADAPTER_CONFIG, Config)
+        try:
+            self._ranks = ModulePatterns(self.config.rank_pattern or {}, self.config.r)
+            self._alphas = ModulePatterns(self.config.alpha_pattern or {}, self.config.lora_alpha)
+        except ValueError as error:
+            raise SetupError(f"{checkpoint}: a rank_pattern or alpha_pattern {error}") from error
         self.file = checkpoint.fetch(WEIGHTS_FILE, progress)
         self.modules: dict[Weight, str] = {}  # the layers that it changes, and its own names for them
         self._halves: dict[tuple[str, str], str] = {}
@@ -69,17 +75,18 @@ class Lora:
         if not self.modules:
             raise SetupError(f"{checkpoint}: {self.file.name} holds no LoRA tensors")
         for layer, module in self.modules.items():
-            self._check_shapes(layer, module, {name: shape for name, (shape, _) in found.items() if module in name})
+            self._check_shapes(layer, module, found)
 
     def read(self, layer: Weight) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """A, [rank, inputs], with the adapter's scale in it; and B, [outputs, rank]."""
-        module, config = self.modules[layer.whole], self.config
+        module = self.modules[layer.whole]
         a, b = (read_tensor(self._checkpoint, self.file, self._halves[module, half]) for half in "AB")
-        if (rank := self._for_module(config.rank_pattern, module, config.r)) != len(a):
+        if (rank := self._ranks.value_for(module)) != len(a):
             raise self._misfit(self._halves[module, "A"], f"has rank {len(a)}, and {ADAPTER_CONFIG} says {rank}")
-        alpha = self._for_module(config.alpha_pattern, module, config.lora_alpha)
-        scale = np.float32(alpha / (math.sqrt(rank) if config.use_rslora else rank))
-        return a * scale, b[layer.first : layer.first + layer.shape[0]]
+        a = a * np.float32(self._alphas.value_for(module) / (math.sqrt(rank) if self.config.use_rslora else rank))
+        if float(np.abs(a).max()) * float(np.abs(b).max()) >= LARGEST:
+            raise self._misfit(module, "is damaged: its A, its B and its alpha make huge weights together")
+        return a, b[layer.first : layer.first + layer.shape[0]]
 
     def _refuse_variants(self, config: Mapping[str, Any]) -> None:
         plain: dict[str, tuple[object, ...]] = dict.fromkeys(_UNSUPPORTED, (None, False, [], {}))
@@ -89,22 +96,15 @@ class Lora:
                 advice = "merge it into its base with peft's merge_and_unload, and serve that as a model"
                 raise SetupError(f"{self._checkpoint}: {name} = {str(value)[:100]} is not supported; {advice}")
 
-    def _check_shapes(self, layer: Weight, module: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def _check_shapes(self, layer: Weight, module: str, found: Found) -> None:
         if not ((a := self._halves.get((module, "A"))) and (b := self._halves.get((module, "B")))):
             raise self._misfit(module, "needs both a lora_A and a lora_B")
-        rank = next(iter(shapes[a]), 0)
+        rank = next(iter(found[a][0]), 0)
         for name, needed in {a: (rank, layer.inputs), b: (layer.shape[0], rank)}.items():
-            if shapes[name] != needed:
-                raise self._misfit(name, f"has shape {shapes[name]}, not {needed}; is it for another base?")
+            if (shape := found[name][0]) != needed:
+                raise self._misfit(name, f"has shape {shape}, not {needed}; is it for another base?")
         if not 1 <= rank <= MAX_RANK:
             raise self._misfit(a, f"has rank {rank}; the limit is {MAX_RANK}")
-
-    def _for_module(self, patterns: Mapping[str, float] | None, module: str, default: float) -> float:
-        """A pattern is a regular expression for the end of a module's name. The first that fits counts."""
-        try:
-            return next((x for key, x in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
-        except re.error as error:
-            raise SetupError(f"{self._checkpoint}: a rank_pattern or alpha_pattern is malformed: {error}") from error
 
     def _misfit(self, name: str, fault: str) -> SetupError:
         advice = "; save it with save_embedding_layers=False" if ".base_layer." in name else ""

@@ -44,8 +44,8 @@ class Rope(msgspec.Struct, frozen=True):
 
 def rope_angles(rope: Rope, default_theta: float, head_size: int, context: int) -> Tensor:
     turned = int(head_size * (rope.partial_rotary_factor or 1))
-    if turned % 2 or not 2 <= turned <= head_size <= 512:
-        raise ValueError(f"RoPE would turn {turned} of a head's {head_size} values; it needs an even number, 2 to 512")
+    if turned % 2 or not turned:
+        raise ValueError(f"RoPE would turn {turned} of a head's {head_size} values; it needs an even number")
     theta = rope.rope_theta or default_theta
     if theta <= 1:
         raise ValueError(f"rope_theta is {theta}; it must be above 1")

@@ -1,5 +1,6 @@
 """What a checkpoint's sentence-transformers files say: how tokens are pooled, and how much of a text is read."""
 
+import math
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -8,7 +9,7 @@ import msgspec
 from substrate.core.errors import SetupError
 from substrate.graph.ops import Pooling
 from substrate.models.checkpoint import Checkpoint
-from substrate.models.config import Positions
+from substrate.models.config import MAX_POSITIONS, Positions
 
 # Each mode's name, its flag in older files, and our name for it.
 _MODES: list[tuple[str, str, Pooling]] = [
@@ -58,18 +59,20 @@ def read_sentences(checkpoint: Checkpoint) -> Sentences:
     reading = checkpoint.read_as("sentence_bert_config.json", _Reading, optional=True)
     prompts = checkpoint.read_as("config_sentence_transformers.json", _Prompts, optional=True)
     tokenizer = checkpoint.read_as("tokenizer_config.json", _Tokenizer, optional=True)
-    prefix = prompts.prompts.get(prompts.default_prompt_name or "", "")
+    if (chosen := prompts.default_prompt_name) and chosen not in prompts.prompts:
+        raise SetupError(f"{checkpoint}: config_sentence_transformers.json has no prompt named {chosen!r}, its default")
+    prefix = prompts.prompts[chosen] if chosen else ""
     return Sentences(
         pooling=_read_pooling(checkpoint, paths["Pooling"], prefix) if "Pooling" in paths else "mean",
         normalized="Normalize" in paths,
-        max_length=reading.max_seq_length or int(max(2, min(2**24, tokenizer.model_max_length or 2**24))),
+        max_length=reading.max_seq_length or int(max(2, min(MAX_POSITIONS, tokenizer.model_max_length or math.inf))),
         lower_case=reading.do_lower_case,
         prefix=prefix,
     )
 
 
 def _read_pooling(checkpoint: Checkpoint, folder: str, prefix: str) -> Pooling:
-    name = f"{PurePath(folder).name}/config.json"
+    name = str(PurePath(PurePath(folder).name, "config.json"))
     settings = checkpoint.read_json(name)
     named = settings.get("pooling_mode")
     modes = [ours for mode, flag, ours in _MODES if named in (mode, [mode]) or settings.get(f"pooling_mode_{flag}")]

@@ -1,10 +1,12 @@
 """Reads a checkpoint's weights as float32, a few rows at a time if need be."""
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
@@ -17,7 +19,7 @@ from substrate.graph.ops import Weight
 from substrate.models.checkpoint import Checkpoint
 
 # Far above any trained weight, and low enough that squares and their sums stay finite in float32.
-_LARGEST = 1e15
+LARGEST = 1e15
 FLOAT_TYPES = ("BF16", "F16", "F32")
 _OF_AN_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.(?P<index>\d+)\.(?P<module>gate|up|down)_proj\.weight")
 # The names that a language model's head may have, by that of the embeddings which it may be tied to.
@@ -107,25 +109,31 @@ def _place_of(weight: Weight, found: Found) -> _Place | None:
 
 
 def list_tensors(checkpoint: Checkpoint, path: Path) -> Found:
-    if not os.access(path, os.R_OK):  # safetensors would call it missing
-        raise SetupError(f"{checkpoint}: cannot read {path.name}: permission denied")
-    try:
-        with safe_open(path, framework="np") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
-            return {name: (tuple(tensor.get_shape()), tensor.get_dtype()) for name, tensor in slices.items()}
-    except (SafetensorError, OSError) as error:
-        raise SetupError(f"{checkpoint}: {path.name} is damaged ({error}); fetch it again") from error
+    with _opened(checkpoint, path) as file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
+        return {name: (tuple(tensor.get_shape()), tensor.get_dtype()) for name, tensor in slices.items()}
 
 
 def read_tensor(
     checkpoint: Checkpoint, path: Path, name: str, rows: slice | tuple[int, slice] = slice(None)
 ) -> NDArray[np.float32]:
     # Opened for each read, so that the pages already read do not stay mapped and count as our memory.
-    with safe_open(path, framework="np") as file:
+    with _opened(checkpoint, path) as file:
         values = np.asarray(file.get_slice(name)[rows], np.float32)
-    if not np.abs(values).max() < _LARGEST:
+    if not np.abs(values).max() < LARGEST:
         raise SetupError(f"{checkpoint}: {name} is damaged: it holds NaN, infinite or huge values")
     return values
+
+
+@contextlib.contextmanager
+def _opened(checkpoint: Checkpoint, path: Path) -> Iterator[Any]:
+    if path.exists() and not os.access(path, os.R_OK):  # safetensors would call it missing
+        raise SetupError(f"{checkpoint}: cannot read {path.name}: permission denied")
+    try:
+        with safe_open(path, framework="np") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"{checkpoint}: {path.name} is damaged ({error}); fetch it again") from error
 
 
 def _layer_of(name: str) -> str | None:

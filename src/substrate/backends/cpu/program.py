@@ -34,8 +34,7 @@ class CpuProgram:
     def __init__(self, compiled: Compiled, cache_pages: int = 0, pool: Path | None = None) -> None:
         self.plan, self.pool, self._site_layout = compiled.plan, pool or build_pool(), compiled.plan.site_layout
         self.limits = limits = self.plan.limits
-        self.width = self.plan.output.width if self.plan.output else 0
-        self.cache_pages = limits.cache_pages(cache_pages)
+        self.width, self.cache_pages = self.plan.width, limits.cache_pages(cache_pages)
         self._library = open_library(compiled.library)
         self._library.program_check.restype = ctypes.c_char_p
         self._entries = [

@@ -23,7 +23,7 @@ _MAX_BANS = 256  # ranges, in one draw
 class InputWriter:
     def __init__(self, plan: Plan, cache_pages: int) -> None:
         self._limits, self._site_layout, self._cache_pages = plan.limits, plan.site_layout, cache_pages
-        self._width = plan.output.width if plan.output else 0
+        self._width = plan.width
 
     def write(self, spans: Sequence[Span]) -> bytearray:
         """The head, rows, spans and draws; and then the lists that those point at."""
@@ -117,7 +117,7 @@ class InputWriter:
 
 def most_bytes(plan: Plan) -> int:
     """That any step is written in."""
-    limits, width = plan.limits, plan.output.width if plan.output else 0
+    limits, width = plan.limits, plan.width
     span = _SPAN.size + 4 * len(limits.windows) * -(-limits.context // PAGE_ROWS)
     draw = _DRAW.size + width * _NUDGE.size + 8 * _MAX_BANS + 4 * -(-width // 32)
     return _HEAD.size + 8 * limits.max_rows + limits.max_spans * span + limits.max_draws * draw

@@ -30,8 +30,7 @@ class CudaProgram:
     ) -> None:
         """It takes nothing of the card until it is loaded, and reads its weights again at each load."""
         self.card, self.plan, self.limits = card, script.plan, script.plan.limits
-        self.width = self.plan.output.width if self.plan.output else 0
-        self.cache_pages = self.limits.cache_pages(cache_pages)
+        self.width, self.cache_pages = self.plan.width, self.limits.cache_pages(cache_pages)
         self._script, self._open_weights, self._memories = script, open_weights, memories
         self._writer = InputWriter(self.plan, self.cache_pages)
         self._resident: Resident | None = None

@@ -56,9 +56,8 @@ class Script:
         groups: dict[object, dict[Kernel, Tile]] = {}
         for kernel in phase:
             tile = tile_of(kernel, rung <= FEW_ROWS)
-            groups.setdefault((tile.style, tile.warps, tiles_down(kernel, tile, rung, self.plan.limits)), {})[
-                kernel
-            ] = tile
+            alike = tile.style, tile.warps, tiles_down(kernel, tile, rung, self.plan.limits)
+            groups.setdefault(alike, {})[kernel] = tile
         return [self._launch(group, rung) for group in groups.values()]
 
     def _launch(self, tiles: dict[Kernel, Tile], rung: int) -> Launch:

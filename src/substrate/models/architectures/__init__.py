@@ -1,4 +1,5 @@
 """One file for each architecture, named after its `model_type` (LeRobot's `type`), so this folder is the registry.
+A hyphen in that name is an underscore here.
 
 Each has a `Config`, which config.json is checked against, and `build(config, checkpoint)`, which gives its network.
 """
@@ -12,19 +13,18 @@ from substrate.core.errors import SetupError
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.network import Network
 
-_HYPHENATED = {"xlm_roberta": "xlm-roberta"}
-
 
 def build_network(checkpoint: Checkpoint) -> Network:
     config = checkpoint.read_json("config.json")
-    known = sorted(_HYPHENATED.get(module.name, module.name) for module in pkgutil.iter_modules(__path__))
-    if (model_type := config.get("model_type") or config.get("type")) not in known:
+    model_type = config.get("model_type") or config.get("type")
+    known = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    if (name := str(model_type).replace("-", "_")) not in known:
         raise SetupError(
             f"{checkpoint}: architecture {model_type!r} is not supported; these are: {', '.join(known)}, detr and sam2"
         )
     if config.get("quantization_config"):
         raise SetupError(f"{checkpoint}: its weights are already quantised; name the bf16, f16 or f32 original")
-    architecture = importlib.import_module(f"{__name__}.{model_type}".replace("-", "_"))
+    architecture = importlib.import_module(f"{__name__}.{name}")
     try:
         network: Network = architecture.build(msgspec.convert(config, architecture.Config), checkpoint)
     except ValueError as error:

@@ -36,7 +36,9 @@ class Family(msgspec.Struct, frozen=True):
 
     @property
     def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+        if not (size := self.head_dim or self.hidden_size // self.num_attention_heads):
+            raise ValueError("num_attention_heads is more than hidden_size")
+        return size
 
     @property
     def widths(self) -> tuple[int, int, int]:

@@ -12,6 +12,7 @@ from substrate.models.config import Positions, Size, Window, layer_windows
 from substrate.models.network import Network
 
 Experts = Annotated[int, Meta(ge=0, le=1024)]
+_MAX_EXPERTS = 2**16  # in all layers together; each is looked for in the checkpoint by name
 
 
 class Config(llama.Family, frozen=True):
@@ -40,6 +41,8 @@ class Config(llama.Family, frozen=True):
 
 
 def build(config: Config, _: Checkpoint) -> Network:
+    if (count := config.experts * config.num_hidden_layers) > _MAX_EXPERTS:
+        raise ValueError(f"its layers have {count:,} experts in all; the limit is {_MAX_EXPERTS:,}")
     feeds = [llama.feed_forward if config.is_dense(index) else mixture for index in range(config.num_hidden_layers)]
     return llama.language_model(config, qwen3.projections, feeds)
 

@@ -91,7 +91,7 @@ class SmolVla:
         self.state_bias = Weight("model.state_proj.bias", (self.text.hidden_size,))
         size = self.text.head_size
         self._frequencies = [_ROTARY_BASE ** (-index / size) for index in range(0, size, 2)]
-        self._kv_width = (self.text.num_key_value_heads or self.text.num_attention_heads) * size
+        self._kv_width = self.text.widths[1]
 
     def prefix(self) -> Graph:
         """The rows of the images and of the state come with the sequence."""

@@ -100,8 +100,10 @@ def table_index(step: tl.tensor, row: tl.tensor, FOLD: tl.constexpr, BY: tl.cons
         index = token_of(step, row)
     elif BY == "position":
         index = position_of(span, row, FOLD)
-    else:
+    elif BY == "segment":
         index = (position_of(span, row, FOLD) >= tl.load(span + SECOND_SEGMENT)).to(tl.int32)
+    else:
+        index = tl.zeros_like(row)
     return index
 
 
