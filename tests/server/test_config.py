@@ -80,6 +80,8 @@ def test_a_file_as_people_type_it_says_the_same(tmp_path, text):
         ("9000", "", "in port; it needs a value"),
         ("9000", "9000 ; the usual", "in port; a comment starts with #"),
         ("port", "// the usual\nport", "line 1, column 1); a comment starts with #"),
+        ("port", "```toml\nport", "line 1, column 1); take away the ```"),
+        ("\n", "\r", "save it with Unix's or Windows' line ends"),
         ("port", "[server]\nport", "server: there is no such key; the server's own keys go at the top"),
         ("9000", '9000\nspeculation = "off"', 'speculation: it takes true or false, and not "off"'),
         ("9000", "9000\nspeculation = False", "in speculation; write true or false, in lower case"),

@@ -4,6 +4,7 @@ import contextlib
 import json
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import grpc
@@ -123,6 +124,13 @@ def test_the_commands_go_over_tls(server, pems):
 def test_a_wrong_file_is_named(pems, files, words):
     with pytest.raises(SetupError, match=words):
         load_tls(*(name and pems / name for name in files))
+
+
+def test_files_as_windows_saves_them_serve_grpc_too(pems, tmp_path):
+    files = [tmp_path / name for name in ("server.pem", "server.key", "ca.pem")]
+    for file in files:
+        file.write_text((pems / file.name).read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert grpc.server(ThreadPoolExecutor(1)).add_secure_port("127.0.0.1:0", load_tls(*files).for_grpc)
 
 
 def test_a_listed_proxy_is_believed_over_http_and_grpc():

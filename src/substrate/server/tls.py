@@ -1,5 +1,6 @@
 """The server's certificate, and the authority of its callers', for HTTP and for gRPC."""
 
+import codecs
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +31,7 @@ def load_tls(certificate: Path | None, key: Path | None, client_ca: Path | None)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     try:
-        files = f"--tls-cert and --tls-key: {certificate} and {key} are no pair"
+        files = f"--tls-cert and --tls-key: {certificate} and {key} are no pair, or are damaged"
         context.load_cert_chain(certificate, key)
         if client_ca:
             files = f"--tls-client-ca: {client_ca} is damaged"
@@ -44,7 +45,7 @@ def load_tls(certificate: Path | None, key: Path | None, client_ca: Path | None)
 def _read(path: Path, flag: str, holds: bytes) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(4 * 2**20)
+            data = file.read(4 * 2**20).replace(codecs.BOM_UTF8, b"")  # which OpenSSL skips, and gRPC does not
     except OSError as error:
         raise SetupError(f"{flag}: cannot read {path}: {error.strerror}") from None
     if holds + b"-----" not in data:

@@ -47,6 +47,10 @@ def _advice(text: str, fault: str) -> str:
     line = text.split("\n")[int(found[1]) - 1 if found else -1].strip(" \t\r")[:1000]
     if "\xa0" in line:
         return "; that line has a no-break space, as text copied from a page may"
+    if "\r" in line:
+        return "; save it with Unix's or Windows' line ends"
+    if line.startswith("```"):
+        return "; take away the ``` that was copied with it"
     if line.startswith((";", "//")):
         return "; a comment starts with #"
     if line.startswith("[") and "twice" not in fault:
