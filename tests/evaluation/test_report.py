@@ -1,14 +1,16 @@
 """Reports from packed blocks against plain Python."""
 
 import contextlib
+import hashlib
 import math
 import random
+import struct
 from dataclasses import replace
 
 import pytest
 
 from substrate.core.traces import Fallback, Trace
-from substrate.evaluation.blocks import OUTCOMES, pack_one
+from substrate.evaluation.blocks import OUTCOMES, pack_one, read_blocks
 from substrate.evaluation.report import report
 from substrate.evaluation.traces import MIGRATIONS, Retention, Selection, add_fallback, add_trace, prune, read_traces
 from substrate.store.database import open_database
@@ -50,6 +52,17 @@ def test_a_report_is_exact_though_packed_traces_have_changed_or_gone_since(datab
         assert [row[f"latency_ms_p{p}"] for p in (50, 99)] == [
             times[math.ceil(p * len(times) / 100) - 1] for p in (50, 99)
         ]
+
+
+def test_a_block_has_the_bytes_that_format_1_stores(database):
+    """A release's kept folder has too few traces for one to be packed."""
+    names = {"model": "m", "tenant": "t", "node": "n"}
+    times = {"time": 5.0, "latency_ms": 7.5, "first_token_ms": 2.5, "budget_ms": 9}
+    add_trace(database, b"1", Trace(id="a", **names, **times, streamed=True, outcome="answered", on_time=True))
+    digests = (int.from_bytes(hashlib.blake2b(x.encode(), digest_size=8).digest()) for x in names.values())
+    (block,) = read_blocks(database, None, None)
+    assert block.tobytes() == struct.pack("<qd3Q3b3d", 1, 5.0, *digests, 0, 1, 0, 7.5, 2.5, 9)
+    assert OUTCOMES[:7] == ("answered", "refused", "missed", "cancelled", "invalid", "failed", "unreachable")
 
 
 def test_each_request_is_weighed_against_its_own_budget(database):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import sqlite3
+from collections import deque
 
 import pytest
 
@@ -14,6 +15,7 @@ from substrate.store import buffer as buffers
 from substrate.store import store as stores
 from substrate.store.buffer import Buffer
 from substrate.store.store import IDLE_S, Schema, Store
+from tests.support.servers import eventually
 
 ROOM = 2500  # more than one commit takes
 
@@ -53,6 +55,29 @@ async def test_what_is_put_outlasts_a_failing_disk_up_to_a_limit_and_what_is_awa
         assert (store.waiting, arrears.waiting, arrears.lost) == (ROOM, ROOM, 7)
     assert await stored(store) == list(range(ROOM))
     assert (arrears.waiting, arrears.lost) == (0, 7)
+
+
+async def test_the_limit_holds_at_the_moment_of_a_failure_too(store):
+    class Interrupted(deque):
+        def extendleft(self, entries):
+            had_room.append(store.put(print))
+            super().extendleft(entries)
+
+    with failing(store):
+        for number in range(ROOM):
+            store.put(functools.partial(insert, number=number))
+        with pytest.raises(UnavailableError):
+            await store.apply(print)
+        had_room, store._waiting = [], Interrupted(store._waiting)
+        with pytest.raises(UnavailableError):
+            await store.apply(print)
+    assert had_room and not any(had_room)
+
+
+async def test_after_a_failure_an_idle_store_is_tidied_again_without_waiting_for_its_hour(store):
+    with failing(store), pytest.raises(UnavailableError):
+        await store.apply(print)
+    await eventually(lambda: store.commits > 1)
 
 
 async def test_a_change_that_is_itself_at_fault_is_counted_as_lost_and_holds_up_no_other(store):

@@ -36,9 +36,9 @@ def remove_routes(http):
 class Hook:
     """`answer` gives the status for a result, or the status and headers."""
 
-    def __init__(self):
-        (self.port,), self._server = free_ports(1), None
-        self.url, self.answer = f"http://127.0.0.1:{self.port}/results", lambda result: 204
+    def __init__(self, host="127.0.0.1", port=None):
+        self.host, self.port, self._server = host, port or free_ports(1)[0], None
+        self.url, self.answer = f"http://{host}:{self.port}/results", lambda result: 204
         self.tries, self.taken = [], []
 
     def start(self):
@@ -65,7 +65,7 @@ class Hook:
         class Server(ThreadingHTTPServer):
             request_queue_size = 64
 
-        self._server = Server(("127.0.0.1", self.port), Handler)
+        self._server = Server((self.host, self.port), Handler)
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
         return self
 

@@ -1,6 +1,5 @@
 """The audit log: what admins and owners did, and who was turned away."""
 
-import asyncio
 import functools
 import json
 import secrets
@@ -60,9 +59,6 @@ class Audit:
             entry = replace(earlier, count=earlier.count + 1)
         self._denials[source] = entry
         self.unstored_denials.add(entry.id, entry)
-
-    def flush(self) -> None:
-        self._flushing = asyncio.create_task(self.unstored_denials.flush())
 
     async def read(self, since: float | None, until: float | None, after: str | None, limit: int) -> list[Entry]:
         """Newest first."""

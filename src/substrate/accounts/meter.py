@@ -57,9 +57,6 @@ class Meter:
         self.unstored.add(place, (place, figures))
         self._spend(hour, key.id, cost)
 
-    async def flush(self) -> None:
-        await self.unstored.flush()
-
     async def read(
         self, only: Mapping[str, str], since: float | None, until: float | None, by: Sequence[str], span: Span | None
     ) -> list[dict[str, Any]]:

@@ -19,6 +19,7 @@ from substrate.store.database import damaged, open_database, open_for_reading
 
 T = TypeVar("T")
 Change = Callable[[sqlite3.Connection], T]
+_Listener = Future[Any] | Arrears | None  # hears how a change has ended
 
 IDLE_S = 3600.0  # records grow old on an idle server too
 MAX_WAITING = 50_000  # about 40 MB of traces
@@ -46,7 +47,8 @@ class Store:
         self.path, self._schema, self._tidy, self._note_commit = path, schema, tidy, note_commit
         self.commits = self.failures = 0
         self.arrears: dict[str, Arrears] = defaultdict(Arrears)  # by the kind of record
-        self._waiting: deque[tuple[Change[Any], Future[Any] | Arrears | None]] = deque()  # and who hears of its end
+        self._waiting: deque[tuple[Change[Any], _Listener]] = deque()
+        self._queued = self._ended = 0  # the queue's own length is too low while a failure is sorting it
         self._changed, self._awaited = threading.Event(), threading.Event()
         self._database: sqlite3.Connection | None = None
         self._failing = self._closing = False
@@ -64,15 +66,14 @@ class Store:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        return self._queued - self._ended
 
     def put(self, change: Change[object], arrears: Arrears | None = None) -> bool:
         """It waits in memory for as long as the disk fails. False if too many do, and then it is lost."""
         if arrears:
             arrears.note_added()
-        if has_room := len(self._waiting) < MAX_WAITING:
-            self._waiting.append((change, arrears))
-            self._changed.set()
+        if has_room := self.waiting < MAX_WAITING:
+            self._queue(change, arrears)
         elif arrears:
             arrears.note_ended(was_stored=False)
         return has_room
@@ -81,9 +82,8 @@ class Store:
         """It is tried once. If the future fails, nothing has changed or will."""
         stored: Future[T] = Future()
         stored.set_running_or_notify_cancel()  # a caller that hangs up does not take its change back
-        self._waiting.append((change, stored))
+        self._queue(change, stored)
         self._awaited.set()
-        self._changed.set()
         return stored
 
     async def apply(self, change: Change[T]) -> T:
@@ -115,6 +115,11 @@ class Store:
         self._changed.set()
         self._thread.join()
         self._readers.close()
+
+    def _queue(self, change: Change[Any], listener: _Listener) -> None:
+        self._queued += 1
+        self._waiting.append((change, listener))
+        self._changed.set()
 
     def _run(self) -> None:
         while not self._closing:
@@ -157,6 +162,7 @@ class Store:
                 database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         for (_, listener), result in zip(changes, results, strict=True):
             self._waiting.popleft()
+            self._ended += 1
             if isinstance(listener, Arrears):
                 listener.note_ended(was_stored=not isinstance(result, SubstrateError))
             elif listener:
@@ -196,4 +202,5 @@ class Store:
         cause = error if isinstance(error, sqlite3.Error) else "the server's log says why"  # which names no path
         for _, listener in entries:
             if isinstance(listener, Future):
+                self._ended += 1
                 listener.set_exception(UnavailableError(f"{message} just now: {cause}"))
