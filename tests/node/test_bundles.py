@@ -5,6 +5,8 @@ import shutil
 import zipfile
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from substrate import Client
 from substrate.core.errors import SetupError
@@ -13,6 +15,7 @@ from substrate.node.blueprints.sources import Source
 from substrate.node.bundles.writing import write_bundle
 from tests.support.adapters import make_adapter
 from tests.support.admin import complete, ok, put, refusal, rows, scores
+from tests.support.damage import edited, overwritten
 from tests.support.media import bursts, image_part, recorded, speckles
 from tests.support.policies import OBSERVATION
 from tests.support.servers import KEY, run_command, serving, serving_here
@@ -73,6 +76,7 @@ def test_every_kind_is_served_with_no_compiler_no_cache_and_no_checkpoint(
         (lambda m, _: m.update(fingerprint="0", made_by="9.9"), r"made by another Substrate \(9.9\)"),
         (lambda m, _: m.update(format=2, members=None), "has format 2, from a newer Substrate"),
         (lambda m, _: m.pop("members"), "no whole bundle"),
+        (lambda m, _: m["members"].pop("checkpoint/generation_config.json"), "does not list 'checkpoint/generation_c"),
         (lambda _, files: files.pop("built/weights-0"), "damaged: built/weights-0"),
         (lambda _, f: f.update({"built/program-0": f["built/program-0"][::-1]}), "damaged: built/program-0"),
     ],
@@ -97,6 +101,45 @@ async def test_a_bad_copy_leaves_the_old_version_serving(bundle, tmp_path, damag
         status, code, message = refusal(await put(inside.http, "m", copy))
         assert (status, code, words in message) == (400, "load_failed", True)
         assert scores(await complete(inside.http, "m")) == before
+
+
+@settings(max_examples=40)
+@given(st.booleans(), st.data())
+def test_a_damaged_manifest_or_archive_is_refused_or_gives_the_same_files(bundle, in_manifest, data):
+    def edit(manifest, _):
+        changed = data.draw(edited(manifest))
+        manifest.clear()
+        manifest |= changed
+
+    def files_of(path):
+        blueprint = Source(str(path)).read()
+        blueprint.load(built := blueprint.build(), 4)
+        return {name: file.read_bytes() for name, file in built.files.items()}
+
+    if in_manifest:
+        rewritten(bundle, path := bundle.with_name("damaged"), edit)
+    else:
+        (path := bundle.with_name("damaged")).write_bytes(data.draw(overwritten(bundle.read_bytes())))
+    try:
+        files = files_of(path)
+    except SetupError as error:
+        assert str(path) in error.message
+    else:
+        assert files == files_of(bundle)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA, 99])
+def test_a_manifest_that_is_wrongly_marked_as_compressed_is_refused(bundle, tmp_path, method):
+    with zipfile.ZipFile(bundle) as archive:
+        (data := bytearray(bundle.read_bytes()))[archive.start_dir + 10] = method
+    (tmp_path / "marked").write_bytes(data)
+    with pytest.raises(SetupError, match="no whole bundle"):
+        Source(str(tmp_path / "marked")).read()
+
+
+def test_a_path_in_the_home_of_an_unknown_user_is_no_file():
+    with pytest.raises(SetupError, match="there is no file ~no-such-user"):
+        Source("~no-such-user/model.onnx").read()
 
 
 def test_files_lost_from_the_cache_are_unpacked_again(bundle):

@@ -1,14 +1,14 @@
-"""What a node has to work with."""
+"""What a node computes with: its device, its memory, and how it uses them unless a model says otherwise."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from substrate.backends.contract import Device, Loadable
-from substrate.backends.cpu.adapter import CpuAdapter
 from substrate.backends.cpu.device import CpuDevice
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
+from substrate.node.blueprints.targets import target_for
 from substrate.node.machine import usable_memory
 
 
@@ -23,11 +23,7 @@ class Means:
     speculates: bool = True
 
     def open_adapter(self, files: Mapping[str, Path]) -> Loadable:
-        if not self.capability:
-            return CpuAdapter(files)
-        from substrate.backends.cuda import adapter, card
-
-        return adapter.CudaAdapter(card.the_card(), files)
+        return target_for(self.capability).open_adapter(files)
 
 
 def on_the_processor(threads: int, memory: int | None, weights: WeightFormat) -> Means:

@@ -1,7 +1,7 @@
 """From a PEFT folder to the files that its base's programs map."""
 
 from substrate.compiler.cache import content_digest
-from substrate.compiler.patches import compile_patches, for_a_card, for_the_processor
+from substrate.compiler.patches import Packing, compile_patches
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
@@ -10,11 +10,10 @@ from substrate.node.blueprints.contract import Built, Sites, version_of
 
 
 class AdapterBlueprint:
-    def __init__(self, checkpoint: Checkpoint, sites: Sites, on_a_card: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, sites: Sites, packing: Packing) -> None:
         if not checkpoint.has(ADAPTER_CONFIG):
             raise SetupError(f"{checkpoint} has no {ADAPTER_CONFIG}, so it is no adapter; leave out its base")
-        self._checkpoint, self._sites = checkpoint, sites
-        self._packing = for_a_card if on_a_card else for_the_processor
+        self._checkpoint, self._sites, self._packing = checkpoint, sites, packing
 
     def build(self, progress: Progress = silent) -> Built:
         lora = Lora(self._checkpoint, [site.weight for sites in self._sites.values() for site in sites], progress)

@@ -4,23 +4,17 @@ from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
 from substrate.node.blueprints.compiled import CompiledBlueprint
-from substrate.node.blueprints.contract import Blueprint
 from substrate.node.blueprints.foreign import CONVERTED, ConvertedBlueprint
 
 
 def read_checkpoint(
     checkpoint: Checkpoint, weights: WeightFormat, threads: int, instruction_set: str | None = None
 ) -> CompiledBlueprint | ConvertedBlueprint:
-    return _foreign(checkpoint, threads) or CompiledBlueprint(checkpoint, weights, instruction_set)
+    return read_foreign(checkpoint, threads) or CompiledBlueprint(checkpoint, weights, instruction_set)
 
 
-def read_for_a_card(checkpoint: Checkpoint, weights: WeightFormat, threads: int, capability: int) -> Blueprint:
-    from substrate.node.blueprints.cuda import CudaBlueprint
-
-    return _foreign(checkpoint, threads) or CudaBlueprint(checkpoint, weights, capability)
-
-
-def _foreign(checkpoint: Checkpoint, threads: int) -> ConvertedBlueprint | None:
+def read_foreign(checkpoint: Checkpoint, threads: int) -> ConvertedBlueprint | None:
+    """None if it is for our own compiler."""
     if checkpoint.has(ADAPTER_CONFIG) and not checkpoint.has("config.json"):
         advice = "add it to a server that has its base, with `substrate models add --base` or `base` in a --config file"
         raise SetupError(f"{checkpoint} is an adapter; {advice}")

@@ -27,10 +27,10 @@ _WORKING_BYTES: dict[Kind, int] = {"detect": 700 * 2**20, "segment": 1400 * 2**2
 class OnnxBlueprint(Blueprint):
     kind: Kind = "infer"
 
-    def __init__(self, source: str, threads: int) -> None:
-        self._path, self._threads = Path(source).expanduser(), threads
+    def __init__(self, path: Path, threads: int) -> None:
+        self._path, self._threads = path, threads
         if not self._path.is_file():
-            raise SetupError(f"there is no file {source}")
+            raise SetupError(f"there is no file {path}")
         if not (whole := str(self._path.absolute())).isprintable():
             raise SetupError(f"ONNX Runtime cannot open {whole!r}; give it a path of printable UTF-8")
 

@@ -10,10 +10,10 @@ from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.models.checkpoint import Checkpoint
 from substrate.node.blueprints.adapter import AdapterBlueprint
-from substrate.node.blueprints.checkpoints import read_checkpoint, read_for_a_card
 from substrate.node.blueprints.contract import Blueprint, Sites
 from substrate.node.blueprints.drafted import DraftedBlueprint, blaming_the_draft
 from substrate.node.blueprints.foreign import OnnxBlueprint
+from substrate.node.blueprints.targets import target_for
 from substrate.node.bundles.reading import BundleBlueprint
 
 
@@ -30,7 +30,7 @@ class Source(msgspec.Struct, frozen=True):
 
     def read(self, progress: Progress = silent) -> Blueprint | AdapterBlueprint:
         try:
-            blueprint = self._read(Path(self.place).expanduser(), progress)
+            blueprint = self._read(progress)
         except OSError as error:
             raise SetupError(f"cannot read {self.place}: {error.strerror}") from error
         if not self.draft:
@@ -41,16 +41,16 @@ class Source(msgspec.Struct, frozen=True):
         assert not isinstance(blueprint, AdapterBlueprint) and not isinstance(draft, AdapterBlueprint)
         return DraftedBlueprint(blueprint, draft)
 
-    def _read(self, path: Path, progress: Progress) -> Blueprint | AdapterBlueprint:
+    def _read(self, progress: Progress) -> Blueprint | AdapterBlueprint:
+        path = Path(os.path.expanduser(self.place))  # noqa: PTH111  (Path's raises for an unknown user)
+        target = target_for(self.capability)
         if self.base_sites:
-            return AdapterBlueprint(self._open(progress), self.base_sites, on_a_card=self.capability > 0)
+            return AdapterBlueprint(self._open(progress), self.base_sites, target.packing)
         if self.place.lower().endswith(".onnx") and not path.is_dir():
-            return OnnxBlueprint(self.place, self.threads)
+            return OnnxBlueprint(path, self.threads)
         if path.is_file():
-            return BundleBlueprint(path, self.threads, progress, on_a_card=self.capability > 0)
-        if self.capability:
-            return read_for_a_card(self._open(progress), self.weights, self.threads, self.capability)
-        return read_checkpoint(self._open(progress), self.weights, self.threads)
+            return BundleBlueprint(path, self.threads, progress, target)
+        return target.read(self._open(progress), self.weights, self.threads)
 
     def _open(self, progress: Progress) -> Checkpoint:
         return Checkpoint.open(self.place, progress, self.newest)

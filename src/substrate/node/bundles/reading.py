@@ -16,12 +16,14 @@ from substrate.models.checkpoint import Checkpoint
 from substrate.node.blueprints.checkpoints import read_checkpoint
 from substrate.node.blueprints.compiled import CompiledBlueprint
 from substrate.node.blueprints.contract import Blueprint, Built, Footprint, Sites
+from substrate.node.blueprints.targets import Target
 from substrate.node.bundles import manifest
 from substrate.node.bundles.manifest import Manifest, Versioned
 from substrate.tasks.contract import Model
 from substrate.tasks.generate.vocabulary import Vocabulary
 
 _MAX_MANIFEST_BYTES = 2**20
+_DAMAGE = KeyError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile  # what zipfile raises for it
 
 
 class _Bundled(Checkpoint):
@@ -30,9 +32,9 @@ class _Bundled(Checkpoint):
 
 
 class BundleBlueprint(Blueprint):
-    def __init__(self, path: Path, threads: int, progress: Progress, on_a_card: bool = False) -> None:
+    def __init__(self, path: Path, threads: int, progress: Progress, target: Target) -> None:
         self._path, self.manifest = path, _read_manifest(path)
-        if on_a_card and self.manifest.processor:
+        if self.manifest.processor and not target.runs_compiled_bundles:
             raise SetupError(f"{path} holds programs for a processor; serve its checkpoint, or use --device cpu")
         self._check_processor()
         self._folder = self._unpacked(progress)
@@ -95,7 +97,7 @@ class BundleBlueprint(Blueprint):
                     entry = archive.getinfo(name)
                     plain = (entry.compress_type, entry.file_size) == (zipfile.ZIP_STORED, member.bytes)
                     whole = plain and manifest.member_of(Path(archive.extract(entry, folder))) == member
-                except (KeyError, EOFError, RuntimeError, zipfile.BadZipFile):
+                except _DAMAGE:
                     whole = False
                 if not whole:
                     shutil.rmtree(folder, ignore_errors=True)
@@ -105,15 +107,21 @@ class BundleBlueprint(Blueprint):
 
 def _read_manifest(path: Path) -> Manifest:
     try:
-        with zipfile.ZipFile(path) as archive, archive.open(manifest.NAME) as file:
-            text = file.read(_MAX_MANIFEST_BYTES)
+        with zipfile.ZipFile(path) as archive:
+            if archive.getinfo(manifest.NAME).compress_type != zipfile.ZIP_STORED:
+                raise zipfile.BadZipFile
+            with archive.open(manifest.NAME) as file:
+                text, names = file.read(_MAX_MANIFEST_BYTES), archive.namelist()
         if (found := msgspec.json.decode(text, type=Versioned).format) > manifest.FORMAT:
             raise SetupError(f"{path} has format {found}, from a newer Substrate; this one reads {manifest.FORMAT}")
-        return msgspec.json.decode(text, type=Manifest)
-    except (KeyError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, msgspec.DecodeError) as error:
+        read = msgspec.json.decode(text, type=Manifest)
+    except (*_DAMAGE, msgspec.DecodeError) as error:
         raise SetupError(
             f"{path} is a file, and no whole bundle; name the folder that holds config.json and the weights, "
             "or copy the bundle again"
         ) from error
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    if unlisted := set(names).difference(read.members, [manifest.NAME]):
+        raise SetupError(f"{path} is damaged: {manifest.NAME} does not list {min(unlisted)[:200]!r}; copy it again")
+    return read
