@@ -4,12 +4,18 @@ import zlib
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageFile
 
 from substrate.core.errors import RequestError
+from substrate.core.requests import Image as Given
+from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.act.cameras import Frame
+from substrate.tasks.act.processing import Units
 from substrate.tasks.media.pictures import Picture
+from substrate.tasks.see.tiling import MARK, Tiling
+from tests.support.damage import overwritten
 from tests.support.media import saved, speckles
 
 # Left to right: red, grey and white, with the top of the red black.
@@ -80,6 +86,42 @@ def test_a_damaged_file_is_read_or_refused(format, at, damage):
         assert Picture(file[:at] + damage + file[at + 2 :], "image", "messages").decode().mode == "RGB"
     except RequestError as error:
         assert error.code == "invalid_image"
+
+
+MODES = {"JPEG": "L CMYK", "PNG": "1 P LA I;16", "WEBP": "RGBA", "GIF": "P", "BMP": "1 P RGBA", "AVIF": "RGBA"}
+
+
+@pytest.fixture(scope="module")
+def unusual_files():
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    image, kinds = IMAGE.resize((12, 8)), ((format, mode) for format, modes in MODES.items() for mode in modes.split())
+    return [saved(image.convert("L").convert(mode), format, exif=exif) for format, mode in kinds]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+@given(st.data())
+def test_whatever_its_header_says_a_picture_is_refused_or_has_the_size_that_admission_saw(unusual_files, data):
+    file = data.draw(st.sampled_from(unusual_files).flatmap(overwritten))
+    try:
+        shown = (picture := Picture(file, "image", "messages")).decode()
+    except RequestError as error:
+        assert error.code == "invalid_image"
+    else:
+        assert (shown.mode, shown.size) == ("RGB", picture.size)
+
+
+SIDES = st.integers(1, 70) | st.sampled_from([1, 3000])
+
+
+@settings(max_examples=40)
+@given(SIDES, SIDES, st.booleans())
+def test_a_picture_of_any_shape_gives_the_tiles_that_were_spelled_and_a_whole_square(idefics, width, height, split):
+    tiling, image = Tiling(Checkpoint.open(str(idefics))), Image.new("RGB", (width, height), "white")
+    tiles = tiling.cut(image, grid := tiling.grid(image.size, split))
+    assert len(tiles) * tiling.rows == tiling.spell(grid).count(MARK)
+    assert all(tile.size == tiling.tile_bytes and tile.min() == 255 for tile in tiles)
+    square = Frame("top", Given(saved(image, "BMP"))).square(30, Units())
+    assert square[-1, -1].tolist() == [1, 1, 1] and np.isin(square, (-1, 1)).all()
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])

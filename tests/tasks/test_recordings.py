@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from substrate.core.errors import RequestError
 from substrate.tasks.media.recordings import MAX_DURATION_S, Recording
 from substrate.tasks.transcribe.spectrogram import Spectrogram, as_window, mel_filters
+from tests.support.damage import overwritten
 from tests.support.media import READINGS, bursts, recorded, samples_of
 
 FILES = [recorded(bursts(1), *kind) for kind in [(), ("mp3", "mp3"), ("webm", "libopus", 48000), ("mp4", "aac")]]
@@ -59,6 +60,26 @@ def test_a_damaged_file_is_read_or_refused(kind, where, damage):
         assert seconds_in(file[:at] + damage + file[at + 20 :]) <= MAX_DURATION_S
     except RequestError as error:
         assert error.code == "invalid_audio"
+
+
+@pytest.fixture(scope="module")
+def short_files():
+    kinds = [(), ("flac", "flac"), ("mp3", "mp3"), ("mp4", "aac"), ("ogg", "libopus"), ("webm", "libopus")]
+    kinds += [("aiff", "pcm_s16be"), ("caf", "pcm_s16le"), ("au", "pcm_mulaw"), ("avi", "mp3"), ("mpegts", "aac")]
+    return [recorded(bursts(0.3), *kind) for kind in kinds]
+
+
+@given(st.data())
+def test_whatever_its_header_says_a_recording_is_refused_or_gives_a_finite_spectrogram(short_files, data):
+    file, spectrogram = data.draw(st.sampled_from(short_files).flatmap(overwritten)), Spectrogram(mel_filters(8))
+    try:
+        for block in (recording := Recording(file)).blocks(16_000):
+            spectrogram.add(block)
+    except RequestError as error:
+        assert error.code == "invalid_audio"
+    else:
+        assert 0 <= recording.duration_s <= MAX_DURATION_S + 1
+        assert np.isfinite(spectrogram.finish()).all()
 
 
 @pytest.mark.parametrize("bands", [80, 128])

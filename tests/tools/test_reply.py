@@ -1,5 +1,6 @@
 """The sorting of tokens into thinking, text and calls, however they are cut; and prompts against transformers'."""
 
+import dataclasses
 import itertools
 import json
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, join_deltas
 from substrate.core.tools import Tool, ToolCall, ToolChoice
 from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.generate import dialects
 from substrate.tasks.generate.calls import CallReader
 from substrate.tasks.generate.prompts import PromptReader
 from substrate.tasks.generate.reply import Reply
@@ -65,6 +67,31 @@ def test_text_that_only_looks_like_a_call_stays_text(readers, family, words, arg
     text = "" if family == "llama" else text
     said, whole = sorted_out(readers[family], text + SPELLINGS[family] % written)
     assert (said, [each.arguments for each in whole.calls]) == (text.strip(), [written])
+
+
+def test_a_run_of_blanks_is_not_searched_for_a_call_again_at_each_token(readers):
+    class Counted(list):
+        def __iter__(self):
+            looks.append(1)
+            return super().__iter__()
+
+    chat, looks = Conversation((), (Tool("f"),)), []
+    form = readers["plain"].forms.form_for(GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",))), [62], 264)
+    reply, text = Reply(dataclasses.replace(form, openers=Counted(form.openers))), b"a" + b"\n" * 300 + b"b"
+    assert b"".join(reply.add(byte, bytes([byte])).text for byte in text) == text
+    assert len(looks) <= len(text)
+
+
+def test_many_results_are_joined_without_copying_the_earlier_ones_each_time(monkeypatch):
+    def counted(*contents, join=dialects.join_content):
+        copied.append(len(joined := join(*contents)))
+        return joined
+
+    copied, results = [], tuple(Message("tool", str(number), call_id="1") for number in range(300))
+    monkeypatch.setattr(dialects, "join_content", counted)
+    (message,) = dialects.Taught().adapt(Conversation(results)).messages
+    assert message.content == "\n".join(f"<tool_response>\n{number}\n</tool_response>" for number in range(300))
+    assert sum(copied) < 3 * len(message.content)
 
 
 def test_thinking_that_the_prompt_began_is_apart_and_a_call_in_it_is_none(readers):

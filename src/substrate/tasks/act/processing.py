@@ -87,10 +87,8 @@ class Processing:
         step = self._steps.get("unnormalizer_processor" if feature == "action" else "normalizer_processor")
         if not step or feature not in step.config.features:
             raise self._missing(feature)
-        mode, only = (
-            step.config.norm_map.get(step.config.features[feature].type),
-            step.config.normalize_observation_keys,
-        )
+        mode = step.config.norm_map.get(step.config.features[feature].type)
+        only = step.config.normalize_observation_keys
         if mode in (None, "IDENTITY") or (only is not None and feature not in (*only, "action")):
             return Units()
         if mode not in _STATISTICS:
@@ -118,13 +116,14 @@ class Processing:
             return {}
         try:
             return load_file(self._checkpoint.fetch(step.state_file))
-        except (SafetensorError, OSError) as error:
+        except (SafetensorError, OSError, AttributeError) as error:  # the last for a type that NumPy lacks
             raise SetupError(f"{self._checkpoint}: {step.state_file} is damaged ({error}); fetch it again") from error
 
     def _statistic(self, step: _Step, feature: str, name: str, size: int) -> NDArray[np.float64]:
         if (values := self._stored(step).get(f"{feature}.{name}")) is None:
             raise self._missing(feature)
-        if values.size != size or not np.isfinite(values := values.astype(np.float64).ravel()).all():
+        usable = values.size == size and not np.iscomplexobj(values)
+        if not (usable and np.isfinite(values := values.astype(np.float64).ravel()).all()):
             raise SetupError(f"{self._checkpoint}: the statistic {feature}.{name} must be {size} finite numbers")
         return values
 

@@ -4,6 +4,7 @@ A window is decoded from `[previous, ...prompt] start [language task] [no_timest
 segments of the form `timestamp ...text timestamp`, and then `end`.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import msgspec
@@ -42,11 +43,15 @@ class Grammar:
         self.start, self.end = settings.decoder_start_token_id, settings.eos_token_id
         self.no_speech, self.first_timestamp = settings.no_timestamps_token_id - 1, settings.no_timestamps_token_id + 1
         self.languages = {token: name.strip("<|>") for name, token in settings.lang_to_id.items()}
-        specials = [self.start, self.no_speech, *self.languages, *settings.task_to_id.values()]
+        self._previous = settings.prev_sot_token_id or self.no_speech - 1
+        specials = [self.start, self._previous, self.no_speech, *self.languages, *settings.task_to_id.values()]
         in_order = self.end < min(specials) and max(specials) < self.first_timestamp < size - 1
         if not in_order or (self.languages and {"transcribe", "translate"} - settings.task_to_id.keys()):
             raise SetupError(f"{checkpoint}: generation_config.json does not have Whisper's special tokens")
-        self.not_languages = [range(min(self.languages, default=0)), range(max(self.languages, default=0) + 1, size)]
+        if self.end in (settings.suppress_tokens or ()):
+            raise SetupError(f"{checkpoint}: generation_config.json suppresses the token that ends a text")
+        gaps = (range(after + 1, before) for after, before in itertools.pairwise([-1, *sorted(self.languages), size]))
+        self.not_languages = list(filter(None, gaps))
         self._never = [*_each(settings.suppress_tokens, size), range(self.end + 1, self.first_timestamp)]
         self._not_first = _each(settings.begin_suppress_tokens, size)
 
@@ -67,13 +72,13 @@ class Grammar:
         tokens = self.vocabulary.encode(" " + prompt.strip()[-MAX_PROMPT_CHARACTERS:], framed=False)
         if max(tokens) >= self.end:
             raise RequestError("the prompt spells one of the model's special tokens, such as <|en|>", param="prompt")
-        return [self._settings.prev_sot_token_id or self.no_speech - 1, *tokens[-max(context // 2 - 1, 1) :]]
+        return [self._previous, *tokens[-max(context // 2 - 1, 1) :]]
 
     def opening(self, language: str, translate: bool, timestamps: bool) -> list[int]:
         settings, tokens = self._settings, [self.start]
         if self.languages:
             task = settings.task_to_id["translate" if translate else "transcribe"]
-            tokens += [settings.lang_to_id[f"<|{language}|>"], task]
+            tokens += [next(token for token, code in self.languages.items() if code == language), task]
         return tokens if timestamps else [*tokens, settings.no_timestamps_token_id]
 
     def banned(self, said: Sequence[int], timestamps: bool) -> list[range]:
@@ -83,10 +88,8 @@ class Grammar:
         if not timestamps:
             return [*banned, *([] if said else self._not_first), range(zero, size)]
         if not said:
-            return [
-                range(zero),
-                range(min(zero + (self._settings.max_initial_timestamp_index or size) + 1, size), size),
-            ]
+            latest = self._settings.max_initial_timestamp_index
+            return [range(zero), range(size if latest is None else min(zero + latest + 1, size), size)]
         stamps = [token for token in said if token >= zero]
         if len(stamps) % 2 == 0:  # between segments: the next may begin where the last one ended
             return [*self._never, range(self.end), range(zero, stamps[-1])]
