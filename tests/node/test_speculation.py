@@ -46,7 +46,7 @@ async def answers_of(listing, asked, speculates=True, pages=None):
         first_steps = len(steps)
         alone += [await scores(inside.node, each) for each in asked[1:]]
         assert await asyncio.gather(*(scores(inside.node, each) for each in asked)) == alone
-        await eventually(lambda: not any(engine.pages.held for engine in engines))
+        await eventually(lambda: not inside.node.pages_held)
         return alone, first_steps
 
 
@@ -118,6 +118,14 @@ async def test_logits_that_are_not_finite_fail_a_request_only_on_a_true_row(tiny
         kept = 0
         with pytest.raises(SubstrateError, match="not finite"):
             await scores(inside.node, asked)
+
+
+async def test_the_node_counts_the_pages_that_a_model_and_its_draft_hold(tiny, bert):
+    async with serving_here(tiny=Listing(str(tiny), draft=str(tiny)), embed=bert) as inside:
+        engines = inside.node.catalog.served["tiny"].engines
+        for engine, rows in zip(engines, (40, 1), strict=True):
+            engine.sequence([]).make_room(rows)
+        assert inside.node.pages_held == 3 + 1
 
 
 async def test_a_choice_that_cannot_guess_takes_none_of_the_drafts_cache(tiny):

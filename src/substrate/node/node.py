@@ -51,6 +51,10 @@ class Node:
         return self._worker.request_count
 
     @property
+    def pages_held(self) -> int:
+        return sum(engine.pages_held for served in self.room.known for engine in served.engines)
+
+    @property
     def room(self) -> Room:
         return self._residency.room
 

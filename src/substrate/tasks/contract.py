@@ -70,6 +70,11 @@ class Engine(Protocol):
     lane: Lane
     program: Loadable
 
+    @property
+    def pages_held(self) -> int:
+        """Of its cache, by jobs. With no request under way, any is a leak."""
+        return 0
+
     def allow(self, pages: int) -> None:
         """Sets how many pages its cache may fill, if it has one. With 0, its program is about to be unloaded."""
         return

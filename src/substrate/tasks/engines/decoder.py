@@ -69,6 +69,10 @@ class Decoder(Engine):
         self.pages = Pages(program.cache_pages, program.discard)
         self.allow(program.cache_pages)
 
+    @property
+    def pages_held(self) -> int:
+        return self.pages.held
+
     def allow(self, pages: int) -> None:
         if not pages:
             self.pages = Pages(self.program.cache_pages, self.program.discard)
