@@ -68,15 +68,18 @@ class Records:
         return node.tenant in ("", tenant) and node.region in self.regions_for(tenant, model.region)
 
     def _take(self, kind: str, name: str, body: str | None) -> None:
-        if kind == "node":
-            self.nodes.pop(name, None)
-            self.nodes |= {name: msgspec.json.decode(body, type=NodeRecord)} if body else {}
-        elif kind == "model" and body:
-            self.models[name] = decode_model(body)
-        elif kind == "model":
-            self.models.pop(name, None)
-            self.removed.add(name)
-        elif kind == "erasure":
-            self.erasures.pop(name, None)
-            self.erasures |= {name: msgspec.json.decode(body, type=Erasure)} if body else {}
+        match kind, body:
+            case "node", str(body):
+                self.nodes[name] = msgspec.json.decode(body, type=NodeRecord)
+            case "node", None:
+                self.nodes.pop(name, None)
+            case "model", str(body):
+                self.models[name] = decode_model(body)
+            case "model", None:
+                self.models.pop(name, None)
+                self.removed.add(name)
+            case "erasure", str(body):
+                self.erasures[name] = msgspec.json.decode(body, type=Erasure)
+            case "erasure", None:
+                self.erasures.pop(name, None)
         self.on_change(kind)

@@ -70,7 +70,7 @@ async def fill(url, rewrite):
     await client.close()
 
 
-@pytest.fixture(scope="module", params=[as_recorded])
+@pytest.fixture(scope="module", params=[as_recorded, with_new_fields])
 def grid(request):
     """The recorded node, with an empty data folder."""
     with grid_of() as grid:
