@@ -78,7 +78,7 @@ class Meter:
 def metered(model, fill=lambda folder: None):
     with tempfile.TemporaryDirectory() as folder:
         fill(Path(folder))
-        options = ["--threads", 1, "--speculation", "off", "--grpc-port", 0, "--data-dir", folder]
+        options = ["--threads", 1, "--no-speculation", "--grpc-port", 0, "--data-dir", folder]
         command = [sys.executable, "-m", "substrate", "serve", f"m={servers.MODELS[model]}", *options]
         with (
             servers.running(command, "/readyz") as server,
