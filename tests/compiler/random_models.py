@@ -15,7 +15,8 @@ def make_random_model(folder, seed):
         return chance.choice([1, 2, 31, 32, 33, *(chance.randint(1, most) for _ in range(5))])
 
     head = chance.choice([2, 6, 14, 16, 18, 30, 34, 80, 130, 258, 512])
-    kv_heads, sharing = chance.randint(1, 3), chance.choice([1, 2, 3, 5, 7, 13] if head < 100 else [1, 2])
+    kv_heads = chance.randint(1, 3 if head < 200 else 1)
+    sharing = chance.choice([1, 2, 3, 5, 7, 13] if head < 100 else [1, 2])
     config = {
         "model_type": model_type,
         "vocab_size": size(600),

@@ -9,17 +9,20 @@ from pathlib import Path
 
 import numpy as np
 
+from substrate.backends.contract import Span
 from substrate.backends.cpu import memory
 from substrate.backends.cpu.device import CpuDevice
 from substrate.backends.cpu.program import CpuProgram
 from substrate.compiler.formats import BITS
 from substrate.compiler.pipeline import compile_program
 from substrate.compiler.plan import plan_program
+from substrate.graph.evaluate import Given, evaluate
 from substrate.models.architectures import build_network
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.tensors import Tensors
 from tests.compiler.random_steps import PAGES, RandomSteps
 from tests.support.adapters import load_adapter, make_adapter
+from tests.support.programs import output_of, scored_span, typical_error
 
 # As bfloat16, or as the upper half of a float32: NaN, the infinities, the largest, and one whose square is infinite.
 _ODD_HALVES = [0x7FC0, 0x7F80, 0xFF80, 0x7F7F, 0xFF7F, 0x6000]
@@ -35,7 +38,9 @@ async def run_random_steps(folder, weights, instruction_set=None, rounds=1, rows
         adapters = [load_adapter(each, folder, weights) for each in made]
         for index, graph in enumerate(network.graphs):
             compiled = compile_program(plan_program(graph, BITS[weights]), tensors, instruction_set)
-            steps = RandomSteps(device, CpuProgram(compiled, PAGES), seed, adapters, rows)
+            steps = RandomSteps(device, program := CpuProgram(compiled, PAGES), seed, adapters, rows)
+            if weights == "bf16" and len(network.graphs) == 1:
+                await _check_against_the_graph(device, program, graph, tensors, noise)
             for _ in range(rounds):
                 await steps.check_company()
             assert await steps.check_odd_indices(30 * rounds)
@@ -46,6 +51,13 @@ async def run_random_steps(folder, weights, instruction_set=None, rounds=1, rows
                 halves.tofile(path := Path(place, f"weights-{index}-{round_}"))
                 damaged = CpuProgram(replace(compiled, weights=path), PAGES)
                 await RandomSteps(device, damaged, seed + round_, adapters, rows).check_any_weights()
+
+
+async def _check_against_the_graph(device, program, graph, tensors, noise):
+    limits = program.limits
+    tokens = noise.integers(limits.tokens, size=min(limits.short_length or 40, limits.context)).tolist()
+    span = scored_span(tokens, 0, range(PAGES)) if limits.decodes else Span(tokens)
+    assert typical_error(await output_of(device, program, [span]), evaluate(graph, tensors.read, Given(tokens))) < 0.03
 
 
 if __name__ == "__main__":

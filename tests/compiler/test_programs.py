@@ -34,6 +34,20 @@ async def test_odd_shapes_give_the_reference_logits(tmp_path, device, shape, wei
     assert relative_error(logits, reference_logits(folder, tokens)) < TOLERANCE[weights]
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "widest",
+    [
+        {"hidden_size": 8, "num_attention_heads": 2047, "head_dim": 512},  # its tile is six whole rows
+        {"hidden_size": 2**20, "num_attention_heads": 1, "head_dim": 2, "intermediate_size": 2, "vocab_size": 4},
+    ],
+)
+async def test_the_widest_rows_that_a_graph_may_have_fit_a_threads_stack(tmp_path, device, widest):
+    folder, tokens = make_checkpoint(tmp_path, num_hidden_layers=1, **widest), [0, 1, 2, 3, 2, 1, 0]
+    logits = await logits_of(device, load_program(folder, "bf16", pages=1), tokens)
+    assert relative_error(logits, reference_logits(folder, tokens)) < TOLERANCE["bf16"]
+
+
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize("bits", [8, 4])
 async def test_products_at_the_bounds_of_their_16_bit_sums_are_right(tmp_path, device, bits, instruction_set):
