@@ -54,6 +54,12 @@ async def check_whisper(device, folder, weights, instruction_set):
     assert await device.run(step := decoder.prepare([replace(spans[0], draws=draws)]))
     assert [pick.token for pick in step.picks()] == [last, 0]
 
+    if instruction_set != "cuda":
+        frames = np.zeros((2, 13), np.float32)
+        frames[0, 0] = frames[1, 3] = 3e38  # 16 apart in a window, so that rotating their group overflows half of it
+        await output_of(device, encoder, [window := Span([0, 0], features=frames, memory=encoder.new_memory())])
+        assert np.isfinite(window.memory.bytes.view(np.float16)).all()
+
 
 async def check_idefics(device, folder, weights, instruction_set):
     decoder, encoder = (load_program(folder, weights, instruction_set, 8, index) for index in (0, 1))
