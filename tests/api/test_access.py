@@ -149,7 +149,7 @@ def test_a_caller_decides_nothing_and_a_monitor_only_reads(server, http):
     }
 
 
-async def test_a_robots_connection_does_not_outlive_its_key(server, http):
+async def test_a_robots_connection_does_not_outlive_its_key_or_its_terms(server, http):
     key, frame = ok(new_key(http, "vendor")), msgpack.packb(kinds.observation("pick"))
     async with aiohttp.ClientSession(server.url) as session:
         for headers, status in (({}, 401), (server.revoked, 401), (server.rival, 404)):
@@ -159,6 +159,9 @@ async def test_a_robots_connection_does_not_outlive_its_key(server, http):
             await socket.receive_bytes()
             await socket.send_bytes(frame)
             await socket.receive_bytes()
+            ok(http.patch(f"/v1/admin/keys/{key['id']}", json={"budget_ms": 0.001}))
+            await socket.send_bytes(frame)
+            assert (await socket.receive_str()).startswith("budget_")
             ok(http.delete(f"/v1/admin/keys/{key['id']}"))
             await socket.send_bytes(frame)
             assert "revoked" in await socket.receive_str()

@@ -5,12 +5,15 @@ import contextlib
 import socket
 import struct
 
+import grpc
 import httpx
 import pytest
 
 from substrate.api import connections, gate
 from substrate.api.http import events
+from substrate.tasks.media import resources
 from tests.support.admin import bearer, complete, new_key, ok, refusal
+from tests.support.rpc import KEYED, OURS
 from tests.support.servers import KEY, eventually, serving_here
 
 HEAD = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
@@ -91,7 +94,7 @@ def test_a_head_past_its_limits_is_refused(http, headers):
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/act", "/v1/admin/keys", "/v1/traces/fallbacks"])
-@pytest.mark.parametrize(("depth", "words"), [(5000, "nested too deeply"), (5_000_000, "over 500000 values")])
+@pytest.mark.parametrize(("depth", "words"), [(5000, "nested too deeply"), (5_000_000, "over 500,000 values")])
 def test_deep_json_is_refused(http, path, depth, words):
     assert words in refusal(http.post(path, content='{"x": ' + "[" * depth + "]" * depth + "}"))[2]
 
@@ -116,3 +119,23 @@ async def test_a_caller_that_is_found_gone_at_a_write_is_no_fault_and_no_error_i
         trace = await inside.trace("gone")
     assert (trace["outcome"], trace["error"]) == ("cancelled", None)
     assert not [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+async def test_a_large_request_counts_against_its_tenants_memory_until_it_ends(monkeypatch, tiny, protocol):
+    monkeypatch.setattr(resources, "MAX_HELD_BYTES", 3 * 2**20)
+    async with serving_here(tiny=tiny) as inside, grpc.aio.insecure_channel(inside.grpc_address) as channel:
+
+        async def code_of_large():
+            if protocol == "http":
+                return (await complete(inside.http, "tiny", user="a" * 2**21)).json().get("error", {}).get("code")
+            message = b"\x0a\x04tiny\x2a\x01a\x30\x01" + b"\xfa\x7f\x80\x80\x80\x01" + bytes(2**21)  # an unknown field
+            call = channel.unary_unary(f"/{OURS}/Generate")(message, metadata=KEYED)
+            return (await call.trailing_metadata()).get("substrate-code")
+
+        inside.device.gate.clear()
+        waiting = asyncio.ensure_future(code_of_large())
+        await eventually(lambda: inside.node.job_count == 1)
+        assert await asyncio.wait_for(code_of_large(), 60) == "overloaded"
+        inside.device.gate.set()
+        assert [await waiting, await code_of_large()] == [None, None]

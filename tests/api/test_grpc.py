@@ -138,6 +138,8 @@ def test_an_error_names_the_field_as_the_message_does(channel):
 
 def test_bytes_that_are_no_message_are_an_invalid_argument(channel):
     assert channel.raw.unary_unary(f"/{OURS}/Embed").future(b"\xff\xff", metadata=KEYED).code() == Code.INVALID_ARGUMENT
+    reflect = channel.raw.unary_unary("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo")
+    assert reflect.future(b"\xff\xff", metadata=KEYED).code() == Code.INVALID_ARGUMENT
 
 
 @pytest.mark.parametrize("metadata", [(), (("authorization", "Bearer wrong"),)])

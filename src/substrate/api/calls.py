@@ -28,12 +28,13 @@ def check_supported(body: object, harmless: Mapping[str, tuple[object, ...]]) ->
             raise RequestError(f"{name} is not supported; leave it out", code="unsupported_parameter", param=name)
 
 
-def attach(call: Call, given: dict[str, Any] | str | None) -> None:
+def attach(call: Call, given: dict[str, Any] | str | bytes | None) -> None:
     """Where a protocol has only text, that is JSON."""
     if not given:
         return
     try:
-        text = given.encode(errors="surrogateescape") if isinstance(given, str) else msgspec.json.encode(given)
+        text = given.encode(errors="surrogateescape") if isinstance(given, str) else given
+        text = text if isinstance(text, bytes) else msgspec.json.encode(text)
         if len(text) > MAX_METADATA_BYTES:
             raise RequestError(f"metadata is larger than {MAX_METADATA_BYTES // 2**10} KiB", param="metadata")
         fields = msgspec.json.decode(text, type=dict[str, Any])

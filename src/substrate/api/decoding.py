@@ -3,7 +3,7 @@
 import asyncio
 import codecs
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 MAX_VALUES = 500_000  # decoding cannot leave the event loop, and this many take tens of milliseconds
 _SLICE_BYTES = 2**19
+_QUOTED = 150  # characters at either end of a long message
 
 
 def checked(fields: Mapping[str, object], shape: type[T], strict: bool = True) -> T:
@@ -35,15 +36,32 @@ def changes_in(given: Mapping[str, object], shape: type[msgspec.Struct]) -> dict
 
 
 async def check_values(body: bytes, objects_only: bool = False) -> None:
-    """In slices, since counting through a photograph would hold up other requests."""
-    count, weights = 0, {b"{": 4} if objects_only else {b"{": 4, b"[": 4, b",": 1}
-    for at in range(0, len(body), _SLICE_BYTES) if len(body) > MAX_VALUES / 4 else ():
-        part = body[at : at + _SLICE_BYTES]
-        count += sum(weight * part.count(mark) for mark, weight in weights.items() if mark in part)
+    weights = {b"{": 4} if objects_only else {b"{": 4, b"[": 4, b",": 1}
+    for count in count_marks(body, weights) if len(body) > MAX_VALUES / 4 else ():
         if count > MAX_VALUES:
-            message = f"the body has over {MAX_VALUES} values, with each list or object counted as four"
-            raise RequestError(message, status=413, code="request_too_large")
+            raise too_many_values("the body", "each list or object counted as four")
         await asyncio.sleep(0)
+
+
+def count_marks(json: bytes, weights: Mapping[bytes, int]) -> Iterator[int]:
+    """The sum so far, of the marks that stand outside strings. It goes by slices, so that other requests get turns."""
+    count, at, in_string = 0, 0, False
+    while part := json[at : at + _SLICE_BYTES]:
+        at += len(part)
+        if b"\\" in part:
+            part = part.replace(b"\\\\", b"").replace(b'\\"', b"")
+            at += part.endswith(b"\\")  # it escapes the next slice's first byte
+        pieces = part.split(b'"') if b'"' in part else [part]
+        outside = b"".join(pieces[in_string::2])
+        in_string ^= len(pieces) % 2 == 0
+        count += sum(weight * outside.count(mark) for mark, weight in weights.items() if mark in outside)
+        yield count
+
+
+def too_many_values(whole: str, counting: str) -> RequestError:
+    return RequestError(
+        f"{whole} has over {MAX_VALUES:,} values, with {counting}", status=413, code="request_too_large"
+    )
 
 
 def decode_json(body: bytes, shape: type[T]) -> T:
@@ -52,7 +70,7 @@ def decode_json(body: bytes, shape: type[T]) -> T:
     except msgspec.ValidationError as error:
         raise _invalid(error) from None
     except RecursionError:
-        raise RequestError("the body's JSON is nested too deeply") from None
+        raise RequestError("the body's JSON is nested too deeply; the limit is about 900 levels") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         _refuse_nan(body, error)
         raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
@@ -67,5 +85,8 @@ def _refuse_nan(body: bytes, error: Exception) -> None:
 
 
 def _invalid(error: msgspec.ValidationError) -> RequestError:
-    field = re.search(r"`\$\.(\w+)", str(error)) or re.search(r"field `(\w+)`", str(error))
-    return RequestError(str(error).replace("`$.", "`"), param=field[1] if field else None)
+    """msgspec quotes a wrong word or name whole, however long it is, and ends with the path to it."""
+    text = str(error)
+    text = text if len(text) <= 2 * _QUOTED else f"{text[:_QUOTED]}...{text[-_QUOTED:]}"
+    field = re.search(r"`\$\.(\w+)[^`]*`$", text, re.ASCII) or re.match(r"Object [\w ]+ field `(\w+)`", text, re.ASCII)
+    return RequestError(text.replace("`$.", "`"), param=field[1] if field else None)

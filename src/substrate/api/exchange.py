@@ -1,4 +1,4 @@
-"""One request and its reply, whatever the protocol: who sent it, its id and its budget."""
+"""One request and its reply, whatever the protocol: who sent it, its id, its budget and the memory that it holds."""
 
 import re
 import secrets
@@ -13,9 +13,11 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.traces import MAX_NAME_LENGTH
 from substrate.node.answer import Answer
+from substrate.tasks.media.resources import Lease
 
 _REQUEST_ID = re.compile(f"[ -~]{{1,{MAX_NAME_LENGTH}}}")
 _NOBODY = Key(id="", tenant="", models=())
+_FREE_BYTES = 2**16  # so that a tenant's uploads never shut out its small requests
 
 
 class Exchange:
@@ -27,6 +29,18 @@ class Exchange:
         self.id = given if _REQUEST_ID.fullmatch(given) else f"req_{secrets.token_hex(16)}"
         self.key = _NOBODY  # until the gate has found it
         self.answer: Answer[Any] | None = None
+        self._bytes = 0
+        self._lease: Lease | None = None
+
+    def hold(self, size: int) -> None:
+        """Counts more of its bytes against its tenant's memory, since it keeps them in some form until it ends."""
+        self._bytes += size
+        if self._bytes > _FREE_BYTES:
+            self._lease = self._lease or Lease()
+            self._lease.grow(size)
+
+    def let_go(self) -> None:
+        self._lease = None
 
     def entry(
         self, action: str, error: SubstrateError | None, target: str | None, details: dict[str, Any] | None = None

@@ -72,7 +72,7 @@ class Gate:
 
     @contextlib.contextmanager
     def keeping_open(self, exchange: Exchange) -> Iterator[None]:
-        """Counts it among its tenant's open requests, so that one tenant cannot take every connection."""
+        """Counts it among its tenant's open requests, so that one tenant cannot take every connection or all memory."""
         tenant = exchange.key.tenant
         if not has_room(self._open_by[tenant], self._open, 1, MAX_OPEN):
             raise UnavailableError("this tenant has too many requests open; try again shortly", code="overloaded")
@@ -80,6 +80,7 @@ class Gate:
         try:
             yield
         finally:
+            exchange.let_go()
             self._open_by[tenant], self._open = self._open_by[tenant] - 1, self._open - 1
 
     def models_for(self, exchange: Exchange) -> View:

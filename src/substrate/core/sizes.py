@@ -1,6 +1,7 @@
 """Sizes as people write them."""
 
 import re
+from decimal import Decimal
 
 _UNITS = {
     "": 1,
@@ -18,4 +19,4 @@ _UNITS = {
 def parse_size(given: str | int) -> int:
     if not (size := re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *((?:[kmgt]i?)?)b?", str(given).strip().lower())):
         raise ValueError(f"{given!r} is not a size; write it like 8GiB or 500MB")
-    return int(float(size[1]) * _UNITS[size[2]])
+    return int(Decimal(size[1]) * _UNITS[size[2]])

@@ -8,8 +8,8 @@ from msgspec import Meta
 
 from substrate.api.calls import attach
 from substrate.api.decoding import checked
+from substrate.api.grpc.messages import fields_of
 from substrate.api.grpc.methods import Method, Rpc
-from substrate.api.grpc.schema import fields_of
 from substrate.api.openai.audio import AudioParameters
 from substrate.api.openai.embeddings import EmbeddingParameters
 from substrate.api.openai.parameters import Parameters

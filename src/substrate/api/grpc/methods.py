@@ -9,13 +9,13 @@ from typing import Any
 from urllib.parse import unquote
 
 import grpc
-from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from substrate.accounts.register import Peer
 from substrate.api.access import CALLERS, Access
 from substrate.api.exchange import Exchange
 from substrate.api.gate import Gate, as_error
+from substrate.api.grpc.messages import parse
 from substrate.api.peers import origin
 from substrate.core.budget import MAX_BUDGET_MS, Budget
 from substrate.core.errors import BudgetError, LimitError, RequestError, SubstrateError
@@ -25,6 +25,7 @@ from substrate.node.call import Call
 from substrate.node.view import View
 
 MESSAGE_S = 120.0  # for a whole message, since gRPC does not tell how much of one has come
+_KEYLESS_BYTES = 4096  # a health check has a service's name at most, and one that watches keeps it
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -113,7 +114,7 @@ def handler_for(gate: Gate, descriptor: Any, method: Method) -> Any:
                 rpc.call = stack.enter_context(gate.attend(rpc.exchange, method.kind))
             elif method.access.roles:
                 stack.enter_context(gate.keeping_open(rpc.exchange))
-            response = await method.run(rpc, await _read(messages, request_class))
+            response = await method.run(rpc, await parse(await _read(rpc, messages, method.access), request_class))
             response = response_class(**response) if isinstance(response, dict) else response
             return None if response is None else bytes(response.SerializeToString())
 
@@ -141,16 +142,18 @@ def behaviour(gate: Gate, answer: Callable[[Rpc, AsyncIterator[bytes]], Awaitabl
     return behave
 
 
-async def _read(messages: AsyncIterator[bytes], request_class: Any) -> Any:
+async def _read(rpc: Rpc, messages: AsyncIterator[bytes], access: Access) -> bytes:
     try:
         async with asyncio.timeout(MESSAGE_S):
-            return request_class.FromString(await anext(aiter(messages)))
+            data = await anext(aiter(messages))
     except TimeoutError:
         raise RequestError(f"the message has not come in {MESSAGE_S:g} s", status=408, code="request_timeout") from None
     except StopAsyncIteration:
         raise ConnectionError from None
-    except DecodeError:
-        raise RequestError(f"the message is not a {request_class.DESCRIPTOR.full_name}") from None
+    if not access.roles and len(data) > _KEYLESS_BYTES:
+        raise RequestError(f"a health check takes up to {_KEYLESS_BYTES:,} bytes", status=413, code="request_too_large")
+    rpc.exchange.hold(len(data))
+    return data
 
 
 def _peer_of(context: Any, metadata: Sequence[tuple[str, Any]], proxies: Sequence[Network]) -> Peer:

@@ -5,19 +5,16 @@ They get a pool of their own: tritonclient's files define the same names, and ma
 
 import functools
 import tempfile
-from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool
-from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 from grpc_tools import protoc
 
-from substrate.api.decoding import MAX_VALUES
-from substrate.core.errors import RequestError, SetupError
+from substrate.core.errors import SetupError
 
 
 @functools.cache
@@ -32,20 +29,3 @@ def pool() -> Any:
     for standard in (health_pb2, reflection_pb2):
         compiled.AddSerializedFile(standard.DESCRIPTOR.serialized_pb)
     return compiled
-
-
-def fields_of(message: Any) -> dict[str, Any]:
-    """Those that are set, as plain values."""
-    room = MAX_VALUES
-
-    def plain(value: Any) -> Any:
-        nonlocal room
-        if (room := room - (20 if isinstance(value, Message) else 1)) < 0:
-            raise RequestError("the message has too many values", status=413, code="request_too_large")
-        if isinstance(value, Message):
-            return {field.name: plain(each) for field, each in value.ListFields()}
-        if isinstance(value, Mapping):
-            return {key: plain(each) for key, each in value.items()}
-        return value if isinstance(value, str | bytes | int | float) else list(map(plain, value))
-
-    return dict(plain(message))

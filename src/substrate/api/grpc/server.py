@@ -12,6 +12,7 @@ from substrate.api import connections
 from substrate.api.access import ANY_KEY, OPEN
 from substrate.api.gate import MAX_OPEN, Gate
 from substrate.api.grpc import inference, open_inference, schema
+from substrate.api.grpc.messages import parse
 from substrate.api.grpc.methods import Method, Rpc, behaviour, handler_for
 from substrate.api.open_inference.protocol import unsupported
 from substrate.core.errors import RequestError
@@ -78,7 +79,7 @@ class _Others(grpc.GenericRpcHandler):  # type: ignore[misc]
                 raise unsupported(name)
             if (service, name) != (reflection.SERVICE_NAME, "ServerReflectionInfo"):
                 raise RequestError("there is no such method", status=501, code="unknown_route")
-            questions = (ServerReflectionRequest.FromString(data) async for data in messages)
+            questions = (await parse(data, ServerReflectionRequest) async for data in messages)
             with self._gate.keeping_open(rpc.exchange):
                 async for response in self._mirror.ServerReflectionInfo(questions, None):
                     await rpc.write(response)

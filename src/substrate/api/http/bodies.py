@@ -8,15 +8,15 @@ from aiohttp import web
 
 from substrate.api.calls import CallParameters, attach
 from substrate.api.decoding import check_values, decode_json
+from substrate.api.http.context import EXCHANGE
 from substrate.core.errors import RequestError
 from substrate.core.requests import MAX_BODY_BYTES
 from substrate.node.call import Call
-from substrate.tasks.media.resources import Lease
 
 T = TypeVar("T")
 C = TypeVar("C", bound=CallParameters)
 
-_SLICE_BYTES = 2**19
+_READ_BYTES = 2**21
 
 
 async def read_json(http: web.Request, shape: type[T]) -> T:
@@ -42,13 +42,12 @@ def _note(call: Call, body: CallParameters) -> None:
 
 
 async def read_body(http: web.Request) -> bytes:
-    body, lease, size = io.BytesIO(), Lease(), http.content_length or 0
-    http.content.set_read_chunk_size(4 * _SLICE_BYTES)
+    body, exchange, size = io.BytesIO(), http[EXCHANGE], http.content_length or 0
+    http.content.set_read_chunk_size(_READ_BYTES)
     try:
         while size <= MAX_BODY_BYTES and (chunk := await http.content.readany()):
             size = max(size, body.tell() + body.write(chunk))
-            if body.tell() > _SLICE_BYTES:
-                lease.grow(len(chunk))
+            exchange.hold(len(chunk))
     except web.RequestPayloadError as error:
         raise RequestError(f"the body cannot be read: {error}") from None
     if size > MAX_BODY_BYTES:

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from email.message import Message
 from email.utils import collapse_rfc2231_value
 
-from aiohttp import BodyPartReader, web
+from aiohttp import BodyPartReader, MultipartReader, web
 from aiohttp.http import HttpProcessingError
 
+from substrate.api.http.context import EXCHANGE
 from substrate.core.errors import RequestError
-from substrate.tasks.media.resources import Lease
 
 MAX_FORM_BYTES = 256 * 2**20
 _MAX_PARTS = 100
+_MAX_LINES = 1000
 _MAX_FIELD_BYTES = 2**20
 
 # These would put the name of a caller's file in the log.
@@ -24,7 +25,18 @@ warnings.filterwarnings("ignore", module=r"aiohttp\.multipart")
 class Form:
     file: bytes | None = None
     fields: dict[str, str | list[str]] = field(default_factory=dict)  # one whose name ends in [] is a list
-    lease: Lease = field(default_factory=Lease)
+
+
+class _Reader(MultipartReader):
+    """aiohttp's own reads any number of lines before the first part, one by one."""
+
+    _lines = 0
+
+    async def _readline(self) -> bytes:
+        self._lines += 1
+        if self._lines > _MAX_LINES:
+            raise RequestError(f"the form has over {_MAX_LINES:,} lines outside its parts")
+        return await super()._readline()
 
 
 async def read_form(http: web.Request) -> Form:
@@ -34,7 +46,7 @@ async def read_form(http: web.Request) -> Form:
         raise _too_large("the body", MAX_FORM_BYTES)
     form, parts = Form(), 0
     try:
-        async for part in await http.multipart():
+        async for part in _Reader(http.headers, http.content):
             if (
                 not isinstance(part, BodyPartReader)
                 or not (name := _name_of(part))
@@ -42,14 +54,14 @@ async def read_form(http: web.Request) -> Form:
             ):
                 raise RequestError(f"a form takes up to {_MAX_PARTS} parts, each with a name")
             if name != "file":
-                _add_field(form, name, (await _read(part, _MAX_FIELD_BYTES, form.lease)).decode())
+                _add_field(form, name, (await _read(http, part, _MAX_FIELD_BYTES)).decode())
             elif form.file is None:
-                form.file = await _read(part, MAX_FORM_BYTES, form.lease)
+                form.file = await _read(http, part, MAX_FORM_BYTES)
             else:
                 raise RequestError("send one file in each request", param="file")
     except UnicodeError:
         raise RequestError("a field of the form is not UTF-8 text") from None
-    except (ValueError, RuntimeError, AssertionError, HttpProcessingError, web.RequestPayloadError):
+    except (ValueError, TypeError, RuntimeError, AssertionError, HttpProcessingError, web.RequestPayloadError):
         raise RequestError("the multipart form is damaged or cut short") from None
     return form
 
@@ -68,10 +80,12 @@ def _add_field(form: Form, name: str, value: str) -> None:
         form.fields[name] = value
 
 
-async def _read(part: BodyPartReader, limit: int, lease: Lease) -> bytes:
+async def _read(http: web.Request, part: BodyPartReader, limit: int) -> bytes:
     content = io.BytesIO()
     while not part.at_eof():
-        lease.grow(content.write(await part.read_chunk(2**18)))
+        http[EXCHANGE].hold(content.write(await part.read_chunk(2**18)))
+        if http.content.total_bytes > MAX_FORM_BYTES:  # its length may not have been announced
+            raise _too_large("the body", MAX_FORM_BYTES)
         if content.tell() > limit:
             raise _too_large("a part of the form", limit)
     return content.getvalue()

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from substrate.api.decoding import MAX_VALUES, decode_json
+from substrate.api.decoding import MAX_VALUES, count_marks, decode_json
 from substrate.api.open_inference.protocol import Parameters, bad_input, describe, pack_numbers
 from substrate.backends.arrays import as_json
 from substrate.core.errors import RequestError
@@ -47,7 +47,10 @@ class Body(msgspec.Struct):
     outputs: list[Output] | None = None
     parameters: Parameters | None = None
     budget_ms: float | None = None
-    metadata: dict[str, Any] | None = None
+    # Decoded once its size is known, since this body may have any number of values.
+    metadata: Annotated[msgspec.Raw, msgspec.Meta(extra_json_schema={"type": ["object", "null"]})] = msgspec.field(
+        default_factory=msgspec.Raw
+    )
 
     @property
     def all_parameters(self) -> Iterator[Parameters]:
@@ -59,6 +62,10 @@ class Body(msgspec.Struct):
         return bool(self.parameters and self.parameters.binary_data_output) if own is None else own
 
 
+def is_given(value: msgspec.Raw) -> bool:
+    return bytes(memoryview(value)[:4]) not in (b"", b"null")
+
+
 def read_inputs(inputs: Sequence[Input], binary: memoryview) -> tuple[Tensor, ...]:
     sizes = [each.binary_size or 0 for each in inputs]
     if min(sizes, default=0) < 0 or sum(sizes) != len(binary):
@@ -67,7 +74,7 @@ def read_inputs(inputs: Sequence[Input], binary: memoryview) -> tuple[Tensor, ..
     tensors = []
     for each, size in zip(inputs, sizes, strict=True):
         spec, data, binary = each.spec(), binary[:size], binary[size:]
-        if (each.binary_size is None) == (bytes(memoryview(each.data)[:4]) in (b"", b"null")):
+        if (each.binary_size is not None) == is_given(each.data):
             raise bad_input(spec, "needs either `data` or the parameter binary_data_size")
         tensors.append(Tensor(spec, _from_json(spec, bytes(each.data)) if each.binary_size is None else data))
     return tuple(tensors)
@@ -88,16 +95,24 @@ def _from_json(spec: TensorSpec, text: bytes) -> memoryview:
     """Nested or flat, the values are in row-major order. A type that does not exist is for the model to refuse."""
     if spec.datatype not in DATATYPES or not text.strip(b"[], \t\r\n"):
         return memoryview(b"")
-    if spec.datatype != "BYTES":
-        return pack_numbers(spec, _numbers(text, {"B": bool, "F": float}.get(spec.datatype[0], int)))
-    if text.count(b",") + text.count(b"[") > MAX_VALUES:
-        raise bad_input(spec, f"has over {MAX_VALUES} values; send it as binary data")
-    strings: list[Any] = [decode_json(text, object)]
-    while any(isinstance(each, list) for each in strings):
-        strings = [x for each in strings for x in (each if isinstance(each, list) else [each])]
-    if not all(isinstance(each, str) for each in strings):
-        raise bad_input(spec, "holds a value that is no string")
-    return join_strings(each.encode() for each in strings)
+    if spec.datatype == "BYTES":
+        return join_strings(_strings(spec, text))
+    if b'"' in text:
+        raise bad_input(spec, f"holds a value that is no {spec.datatype}")
+    return pack_numbers(spec, _numbers(text, {"B": bool, "F": float}.get(spec.datatype[0], int)))
+
+
+def _strings(spec: TensorSpec, text: bytes) -> Iterator[bytes]:
+    if any(count > MAX_VALUES for count in count_marks(text, {b",": 1, b"[": 1})):
+        raise bad_input(spec, f"has over {MAX_VALUES:,} strings and lists")
+    waiting = [decode_json(text, object)]
+    while waiting:
+        if isinstance(value := waiting.pop(), list):
+            waiting += reversed(value)
+        elif isinstance(value, str):
+            yield value.encode()
+        else:
+            raise bad_input(spec, "holds a value that is no string")
 
 
 def _numbers(text: bytes, kind: type) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """What its REST and gRPC forms share. Both spell a reply's fields alike, so a reply here is a plain dict."""
 
+import io
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version as version_of
 from typing import Any
@@ -91,12 +92,13 @@ def describe(spec: TensorSpec) -> dict[str, Any]:
 
 def pack_numbers(spec: TensorSpec, slices: Iterable[Sequence[float]]) -> memoryview:
     """It runs in a thread. The numbers come a few at a time, so that the event loop gets its turns."""
+    packed = io.BytesIO()
     try:
         with np.errstate(over="raise"):
-            arrays = [np.array(values, DATATYPES[spec.datatype]) for values in slices]
+            packed.writelines(np.array(values, DATATYPES[spec.datatype]).tobytes() for values in slices)
     except (ArithmeticError, ValueError):
         raise bad_input(spec, f"holds a value that is no {spec.datatype}") from None
-    return np.concatenate(arrays).view(np.uint8).data if arrays else memoryview(b"")
+    return memoryview(packed.getvalue())
 
 
 def bad_input(spec: TensorSpec, fault: str) -> RequestError:

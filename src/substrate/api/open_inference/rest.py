@@ -11,7 +11,7 @@ from substrate.api.http.bodies import read_body
 from substrate.api.http.context import EXCHANGE, GATE, inference, models_for
 from substrate.api.http.replies import json_response
 from substrate.api.open_inference import protocol
-from substrate.api.open_inference.bodies import Body, read_inputs, write_outputs
+from substrate.api.open_inference.bodies import Body, is_given, read_inputs, write_outputs
 from substrate.core.errors import RequestError
 from substrate.core.tensors import TensorRequest
 from substrate.node.call import Call
@@ -98,7 +98,8 @@ async def _infer(http: web.Request, call: Call) -> web.StreamResponse:
     text, binary = _split(http, await read_body(http))
     await check_values(text, objects_only=True)
     body = decode_json(text, Body)
-    attach(call, body.metadata or (body.parameters.metadata if body.parameters else None))
+    attach(call, body.parameters.metadata if body.parameters else None)
+    attach(call, bytes(body.metadata) if is_given(body.metadata) else None)
     protocol.check_parameters(body.all_parameters)
     budget = http[EXCHANGE].budget(body.budget_ms, body.parameters.budget_ms if body.parameters else None)
     http.app[GATE].pool.check(call, TensorRequest(name, ()), budget)

@@ -11,27 +11,57 @@ from substrate.core.errors import RequestError
 
 _MAX_VALUES = 100_000  # outside arrays, whose bytes count for nothing
 _MAX_DEPTH = 16
+_MAX_KEY_LENGTH = 200
+# By their first byte.
+_MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xDD}
 _NUMERIC = {np.dtype(code).str: np.dtype(code) for code in "?bhilBHILefd"}
+
+
+class _Reader:
+    """Counts a list or a map as it begins. msgpack's own hooks see one only once it is whole, and in memory."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self._room = data, _MAX_VALUES
+        self._unpacker = msgpack.Unpacker(max_buffer_size=len(data))
+        self._unpacker.feed(data)
+
+    def whole(self) -> object:
+        value = self._value(0)
+        if self._unpacker.tell() != len(self._data):
+            raise ValueError
+        return value
+
+    def _value(self, depth: int) -> object:
+        first = self._data[at] if (at := self._unpacker.tell()) < len(self._data) else None
+        if first in _LISTS:
+            return [self._value(depth + 1) for _ in self._places(self._unpacker.read_array_header(), depth)]
+        if first in _MAPS:
+            return {self._key(): self._value(depth + 1) for _ in self._places(self._unpacker.read_map_header(), depth)}
+        return self._unpacker.unpack()
+
+    def _key(self) -> str | bytes:
+        if not isinstance(key := self._value(_MAX_DEPTH), str | bytes):
+            raise RequestError("the keys of an observation must be text")
+        return key
+
+    def _places(self, count: int, depth: int) -> range:
+        self._room -= count + 4
+        if self._room < 0:
+            raise RequestError(f"the observation has over {_MAX_VALUES:,} values; send an image as an array")
+        if depth > _MAX_DEPTH:
+            raise RequestError(f"the observation is nested more than {_MAX_DEPTH} deep")
+        return range(count)
 
 
 def decode(data: bytes) -> dict[str, Any]:
     """The observation's values, with the keys of nested maps joined by slashes."""
-    room = _MAX_VALUES
-
-    def counted(container: Any) -> Any:
-        nonlocal room
-        if (room := room - len(container) - 4) < 0:
-            raise RequestError(f"the observation has over {_MAX_VALUES:,} values; send an image as an array")
-        return container
-
     try:
-        limits = {"max_array_len": _MAX_VALUES, "max_map_len": _MAX_VALUES}
-        observation = msgpack.unpackb(data, object_hook=counted, list_hook=counted, **limits)
-    except (ValueError, TypeError, msgpack.UnpackException):
-        raise RequestError("the frame is not msgpack, or its lists are too long") from None
+        observation = _Reader(data).whole()
+    except (ValueError, OverflowError, msgpack.UnpackException):
+        raise RequestError("the frame is not msgpack") from None
     if not isinstance(observation, dict):
         raise RequestError("an observation must be a map")
-    return dict(_flattened(observation, "", 0))
+    return dict(_flattened(observation, ""))
 
 
 def encode(reply: dict[str, Any]) -> bytes:
@@ -49,7 +79,7 @@ def numbers(value: Any, key: str) -> NDArray[Any]:
         if _is_numeric(plain := value[b"data"] if isinstance(value, dict) else value):
             array = np.array(plain)
             return array.astype(_NUMERIC[array.dtype.str])
-    except (LookupError, TypeError, ValueError, OverflowError, RecursionError):
+    except (LookupError, TypeError, ValueError, OverflowError):
         pass
     raise RequestError(f"{key!r} must be an array of little-endian numbers whose bytes match its shape", param=key)
 
@@ -76,12 +106,10 @@ def _is_numeric(value: Any) -> bool:
     return all(map(_is_numeric, value)) if isinstance(value, list) else isinstance(value, int | float)
 
 
-def _flattened(values: dict[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if depth > _MAX_DEPTH:
-        raise RequestError(f"the observation is nested more than {_MAX_DEPTH} deep")
+def _flattened(values: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        name = prefix + (key if isinstance(key, str) else key.decode(errors="replace"))[:200]
+        name = (prefix + (key if isinstance(key, str) else key.decode(errors="replace")))[:_MAX_KEY_LENGTH]
         if isinstance(value, dict) and not (b"__ndarray__" in value or b"__npgeneric__" in value):
-            yield from _flattened(value, f"{name}/", depth + 1)
+            yield from _flattened(value, f"{name}/")
         else:
             yield name, value

@@ -13,10 +13,10 @@ from substrate.api.gate import as_error
 from substrate.api.http.context import EXCHANGE, GATE, models_for
 from substrate.api.openpi import messages
 from substrate.api.openpi.keys import Keys
-from substrate.core.budget import Budget
 from substrate.core.errors import RequestError
 from substrate.core.requests import MAX_BODY_BYTES
 
+_FOR_EACH_FRAME = "authorization", "substrate-metadata", "substrate-budget-ms"  # of the handshake's headers
 _MAX_UNANSWERED = 256  # past that, the robot's frames wait in its socket
 _HEARTBEAT_S = 60  # a robot that is silent for so long is pinged, and dropped if it does not answer in half of that
 
@@ -26,12 +26,11 @@ class _Robot:
         self._gate, self._model, query = http.app[GATE], http.match_info["model"], dict(http.query)
         policy = models_for(http).of_kind(self._model, "act")
         assert policy.interface
-        self._budget = _budget_of(http[EXCHANGE], query.pop("budget_ms", None))
-        self._keys, self._name = (
-            Keys(query, policy.interface["cameras"], policy.renames or {}),
-            f"openpi {secrets.token_hex(8)}",
-        )
-        self._headers = {name: http.headers.get(name, "") for name in ("authorization", "substrate-metadata")}
+        self._budget_ms = _budget_ms(query.pop("budget_ms", None))
+        http[EXCHANGE].budget(self._budget_ms)  # a wrong one is refused while that can still be a status
+        self._keys = Keys(query, policy.interface["cameras"], policy.renames or {})
+        self._name = f"openpi {secrets.token_hex(8)}"
+        self._headers = {name: http.headers[name] for name in _FOR_EACH_FRAME if name in http.headers}
         self._peer = http[EXCHANGE].peer
         self.shut_out = False
         self.metadata = {"model": self._model, "version": policy.version} | dict(policy.interface)
@@ -39,7 +38,7 @@ class _Robot:
     async def answer(self, frame: WSMessage) -> bytes | str:
         """An error is text, and leaves the connection open, since the stock client never makes another.
 
-        The key is checked again each time, since a connection may outlive it.
+        The key is checked again each time, since a connection may outlive it or its terms.
         """
         try:
             self._gate.admit(exchange := Exchange(self._headers, self._peer), INFERENCE, "openpi")
@@ -47,8 +46,9 @@ class _Robot:
                 call.model = self._model
                 if frame.type != WSMsgType.BINARY:
                     raise RequestError("an observation must be a binary frame of msgpack")
+                exchange.hold(len(frame.data))
                 request = self._keys.request(self._model, messages.decode(frame.data), self._name)
-                actions = await self._gate.result(call, request, self._budget)
+                actions = await self._gate.result(call, request, exchange.budget(self._budget_ms))
             return messages.encode({"actions": np.array(actions, np.float32)})
         except Exception as fault:
             error = as_error(fault)
@@ -88,8 +88,8 @@ async def _send_in_order(
                 await socket.close(code=WSCloseCode.POLICY_VIOLATION)
 
 
-def _budget_of(exchange: Exchange, given: str | None) -> Budget:
+def _budget_ms(given: str | None) -> float | None:
     try:
-        return exchange.budget(None if given is None else float(given))
+        return None if given is None else float(given)
     except ValueError:
         raise RequestError("budget_ms must be a plain number of milliseconds, like 500", param="budget_ms") from None

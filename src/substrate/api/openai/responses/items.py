@@ -1,7 +1,7 @@
 """A request's input items, as a conversation."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
 import msgspec
@@ -41,16 +41,21 @@ def needs_storage(what: str, advice: str, param: str) -> RequestError:
 
 def to_messages(instructions: str | None, items: Sequence[Item]) -> tuple[Message, ...]:
     """An assistant's thinking, text and calls are items of their own here, and one message to a template."""
-    messages = [Message("system", instructions)] if instructions else []
-    for new in map(_message, items):
-        if messages and new.role == (old := messages[-1]).role and new.role in ("system", "assistant"):
-            reasoning, calls = old.reasoning or new.reasoning, old.calls + new.calls
-            messages[-1] = replace(
-                old, content=join_content(old.content, new.content), calls=calls, reasoning=reasoning
-            )
-        else:
-            messages.append(new)
+    given = [*([Message("system", instructions)] if instructions else []), *map(_message, items)]
+    messages: list[Message] = []
+    for role, group in itertools.groupby(given, lambda message: message.role):
+        run = list(group)
+        messages += [_merged(run)] if role in ("system", "assistant") else run
     return tuple(messages)
+
+
+def _merged(run: Sequence[Message]) -> Message:
+    return Message(
+        run[0].role,
+        join_content(*(each.content for each in run)),
+        calls=tuple(call for each in run for call in each.calls),
+        reasoning=next((each.reasoning for each in run if each.reasoning), None),
+    )
 
 
 def _message(item: Item) -> Message:
