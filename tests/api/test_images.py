@@ -87,7 +87,7 @@ async def test_a_budget_too_short_for_more_means_one_tile_unless_high_was_asked_
         ([image_part(saved(speckles())[:900])], {}, "image 1 is damaged"),
         ([image_part("data:image/png,abc")], {}, "not in base64"),
         ([image_part("/srv/photo é.png")], {}, "neither a data: URL nor base64"),
-        ([image_part("file:///photo.png")], {}, "--image-host"),
+        ([image_part("file:///photo.png")], {}, "--image-hosts"),
         ([image_part(speckles()), "<image>"], {}, "write none in the text"),
         ([image_part(speckles())] * 9, {}, 'With `detail: "low"`'),
         ([image_part(speckles(), "low")] * 65, {}, "the limit is 64"),

@@ -4,6 +4,7 @@ import contextlib
 import math
 from datetime import datetime, timedelta, timezone
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -23,9 +24,15 @@ def test_a_size_is_exact(hundredths, unit):
     assert parse_size(f"{hundredths // 100}.{hundredths % 100:02}{unit[0]}") == hundredths * unit[1] // 100
 
 
-@given(st.integers(1, 10**8), st.sampled_from([("s", 1), ("M", 60), (" h", 3600), ("d", 86_400), ("w", 604_800)]))
+@given(st.integers(1, 10**8), st.sampled_from([("s", 1), ("m", 60), (" H", 3600), ("d", 86_400), ("w", 604_800)]))
 def test_a_length_of_time_is_in_seconds(count, unit):
     assert parse_duration(f"{count}{unit[0]}") == parse_seconds(f"{count}{unit[0]}") == count * unit[1]
+
+
+@pytest.mark.parametrize("parse", [parse_duration, parse_seconds, parse_time])
+def test_a_capital_m_is_never_taken_for_minutes(parse):
+    with pytest.raises(ValueError, match="6M"):
+        parse("6M")
 
 
 @given(st.datetimes(datetime(1971, 1, 1), datetime(2999, 1, 1), timezones=ZONES))

@@ -60,7 +60,7 @@ class Fetcher:
             pass
         raise _refusal(
             f"image {number} is a URL that this server does not fetch; send the image itself, as a data: URL, "
-            "or have the operator list its host with --image-host"
+            "or have the operator list its host with --image-hosts"
         )
 
     async def _fetch(self, url: URL, room: int, lease: Lease) -> bytes:

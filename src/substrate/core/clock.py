@@ -16,6 +16,8 @@ def now_ms() -> float:
 def parse_duration(text: str) -> float:
     """Seconds."""
     plain = text.strip().lower()
+    if re.fullmatch(r"[\d. ]+M", text.strip()):
+        raise ValueError(f"{text[:40]!r} could be minutes or months; write it like 6m or 180d")
     found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) *([smhdw])", _NAMED.get(plain, plain))
     if not found or not float(found[1]):
         raise ValueError(f"{text[:40]!r} is not a length of time like 90s, 15m, 12h or 30d")
