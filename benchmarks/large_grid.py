@@ -25,12 +25,12 @@ from benchmarks.grid import EMBED
 from benchmarks.offers import embedding, offer
 from substrate.cli.tables import print_table
 from substrate.core.traces import Trace
-from substrate.grid import codec
-from substrate.grid.bus import Bus
-from substrate.grid.member import BEAT_MS
-from substrate.grid.messages import Beat
+from substrate.grid.peers import codec
+from substrate.grid.peers.member import BEAT_MS
+from substrate.grid.peers.messages import Beat
 from substrate.grid.secret import Secret
-from substrate.grid.stream import Stream
+from substrate.grid.shared.bus import Bus
+from substrate.grid.shared.stream import Stream
 from tests.support.grid_simulator import Costs, GridSimulator, on_time
 from tests.support.grids import grid_of
 from tests.support.servers import KEY, until

@@ -4,6 +4,8 @@ import contextlib
 import re
 from dataclasses import dataclass
 
+import transformers
+
 from benchmarks.soak.disk import disk_at
 from tests.support import graphs
 from tests.support.checkpoints import make_checkpoint
@@ -58,6 +60,7 @@ def staged(with_real_models):
 
 
 def _seeded(folder):
+    transformers.logging.disable_progress_bar()
     return {
         "chat": make_checkpoint(folder / "chat"),
         "embed": make_bert(folder / "embed"),

@@ -27,9 +27,8 @@ NOT_FOLLOWED = {
     "docs/performance.md": "they are benchmarks",
     "docs/migrating.md": "they only set variables; tests/frameworks runs the clients",
     "docs/guides/contributors.md": "they run these tests",
-    "docs/guides/new-model.md": "test_new_model.py runs them",
+    "docs/guides/extending.md": "test_extending.py runs them",
     "docs/guides/new-work.md": "test_new_work.py runs them",
-    "docs/guides/new-backend.md": "test_new_backend.py runs them",
 }
 HEAVY = {"docs/vision.md", "docs/grpc.md"}  # a conversion, and grpcurl
 PRINTS = {

@@ -1,4 +1,4 @@
-"""The files that docs/extending.md shows, put where it says and then run."""
+"""The files that docs/guides/extending.md shows, put where it says and then run."""
 
 import asyncio
 import importlib
@@ -17,7 +17,7 @@ from tests.support import architectures
 from tests.support.programs import load_program, logits_of, random_tokens, reference, reference_logits, relative_error
 from tests.support.servers import serving_here
 
-PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "guides" / "extending.md").read_text()
 FILES = dict(re.findall(r"^```python\n# (\S+)\.py\n(.*?)^```$", PAGE, re.MULTILINE | re.DOTALL))
 
 

@@ -8,8 +8,8 @@ from substrate.core.errors import SetupError
 from substrate.grid import grid as wiring
 from substrate.node.means import Means
 from substrate.server.config import Options
-from substrate.server.serve import assemble
 from substrate.server.settings import settle
+from substrate.server.wiring import assemble
 from tests.server.test_tls import over_tls, pems  # noqa: F401
 from tests.support.admin import bearer, complete, new_key
 from tests.support.grids import computed_by, grid_of

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from substrate.core.shares import Allotments
-from substrate.grid.member import BEAT_MS, LOST_TICKS, TICK_MS
+from substrate.grid.peers.member import BEAT_MS, LOST_TICKS, TICK_MS
 from substrate.grid.routing.router import Gist, Router
 from substrate.scheduler.jobs import Demand, Errand, Lane, Promise
 from substrate.scheduler.scheduler import Scheduler

@@ -17,7 +17,7 @@ from substrate.api.openpi.socket import serve_robot
 from substrate.api.rest import act, health, link, own_key, rerank, retention, traces, usage, vision
 from substrate.api.status import page as status
 from substrate.core.requests import MAX_BODY_BYTES, ROUTES
-from substrate.grid.link import ROUTE
+from substrate.grid.peers.link import ROUTE
 
 _TABLE: dict[access.Access, list[web.RouteDef]] = {
     access.OPEN: [

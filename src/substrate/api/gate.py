@@ -50,10 +50,12 @@ class Gate:
         self.node, self.accounts, self.evaluation, self.proxies = node, accounts, evaluation, proxies
         self.bridge, self.uptime = bridge, uptime
         # What a node does by itself, a Grid does over all of its nodes.
-        self.grid, self.pool, self.cards = grid, grid.pool if grid else node, grid.cards if grid else node.catalog
+        self.grid = grid
+        self.dispatcher = grid.dispatcher if grid else node
+        self.cards = grid.cards if grid else node.catalog
         self.roster = grid.roster if grid else Roster(node)
         self.region = grid.members.me.record.region if grid else DEFAULT_REGION
-        self.prober = Prober(node, uptime, self.region, lambda: not self.pool.unready)
+        self.prober = Prober(node, uptime, self.region, lambda: not self.dispatcher.unready)
         self.contents = grid.contents if grid else accounts.contents
         self._fetcher, self._open_by, self._open = Fetcher(image_hosts), Counter[str](), 0
 
@@ -105,9 +107,9 @@ class Gate:
 
     async def infer(self, call: Call, request: Request[Event], budget: Budget) -> Answer[Event]:
         if request.images:
-            self.pool.check(call, request, budget)
+            self.dispatcher.check(call, request, budget)
             request = await self._fetcher.with_files(request, call.answer)
-        return await self.pool.infer(call, request, budget)
+        return await self.dispatcher.infer(call, request, budget)
 
     async def result(self, call: Call, request: Request[Event], budget: Budget) -> Event:
         """For a request whose answer is one event."""

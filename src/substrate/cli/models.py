@@ -129,7 +129,7 @@ def _put(connection: Connection, name: str, body: object) -> Any:
         while not wait([reply], _LOOK_EVERY_S).done:
             for row in connection.rows(_ROUTE):
                 if row["name"] == name and row["progress"]:
-                    display(row["progress"]["activity"], row["progress"]["share"])
+                    display(row["progress"]["activity"], row["progress"]["fraction"])
     finally:
         display.close()
     return reply.result()
@@ -137,7 +137,7 @@ def _put(connection: Connection, name: str, body: object) -> Any:
 
 def _note(row: Row) -> Row:
     progress = row["progress"]
-    return {"note": f"{progress['activity']} {progress['share']:.0%}" if progress else row["error"] or ""}
+    return {"note": f"{progress['activity']} {progress['fraction']:.0%}" if progress else row["error"] or ""}
 
 
 def _whole_path(source: str) -> str:

@@ -16,10 +16,10 @@ class ProgressDisplay:
         self._bar: Progress | None = None
         self._last_line = ""
 
-    def __call__(self, activity: str, share: float) -> None:
+    def __call__(self, activity: str, fraction: float) -> None:
         label = f"{self._subject}: {activity}"
         if not sys.stderr.isatty():
-            if (line := f"{label} {int(share * 5) * 20}%") != self._last_line:
+            if (line := f"{label} {int(fraction * 5) * 20}%") != self._last_line:
                 remark(line)
             self._last_line = line
             return
@@ -32,9 +32,9 @@ class ProgressDisplay:
             self._bar.start()
             self._bar.console.show_cursor()  # an error may end the process before the bar ends
             self._last_line = label
-        if self._bar and share:
-            self._bar.update(self._bar.task_ids[0], total=1, completed=share)
-            if share >= 1:
+        if self._bar and fraction:
+            self._bar.update(self._bar.task_ids[0], total=1, completed=fraction)
+            if fraction >= 1:
                 self.close()
 
     def close(self) -> None:

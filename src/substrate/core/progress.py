@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-# Called with what is being done, and the share of it that is done, from 0 to 1.
+# Called with what is being done, and the fraction of it that is done, from 0 to 1.
 Progress = Callable[[str, float], None]
 
 
-def silent(activity: str, share: float) -> None:
+def silent(activity: str, fraction: float) -> None:
     """For when nobody is watching."""

@@ -10,10 +10,10 @@ from substrate.accounts.book import Records as Changes
 from substrate.accounts.contents import Contents
 from substrate.core.errors import RequestError, SubstrateError, UnavailableError
 from substrate.core.traces import Trace
-from substrate.grid.calls import Reply
-from substrate.grid.members import Members
-from substrate.grid.messages import Erase, Export
-from substrate.grid.records import Erasure, Records
+from substrate.grid.peers.calls import Reply
+from substrate.grid.peers.members import Members
+from substrate.grid.peers.messages import Erase, Export
+from substrate.grid.shared.records import Erasure, Records
 
 _MAX_OWED = 1000  # by one node to one tenant, so that the record fits a message of NATS
 

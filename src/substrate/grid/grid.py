@@ -16,25 +16,25 @@ from substrate.core.errors import RequestError, SetupError, SubstrateError, Unav
 from substrate.core.faults import log, log_fault
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.uptime import Uptime
-from substrate.grid import codec, messages
-from substrate.grid.book import UNCHANGED, SharedBook
-from substrate.grid.bus import Bus
-from substrate.grid.calls import Callee, Caller, Reply, Send
 from substrate.grid.contents import GridContents
-from substrate.grid.enrolment import Enrolment
-from substrate.grid.feed import Feed
-from substrate.grid.heartbeat import Heartbeat
-from substrate.grid.link import Link
-from substrate.grid.members import Members
 from substrate.grid.models.artifacts import Artifacts
 from substrate.grid.models.cards import GridCards
 from substrate.grid.models.reconciler import Reconciler
 from substrate.grid.models.roster import GridRoster
-from substrate.grid.records import NodeRecord, Records, decode_model
+from substrate.grid.peers import codec, messages
+from substrate.grid.peers.calls import Callee, Caller, Reply, Send
+from substrate.grid.peers.enrolment import Enrolment
+from substrate.grid.peers.heartbeat import Heartbeat
+from substrate.grid.peers.link import Link
+from substrate.grid.peers.members import Members
 from substrate.grid.routing.dispatcher import Dispatcher
 from substrate.grid.routing.hosting import compute
 from substrate.grid.settings import GridSettings
-from substrate.grid.stream import Stream
+from substrate.grid.shared.book import UNCHANGED, SharedBook
+from substrate.grid.shared.bus import Bus
+from substrate.grid.shared.feed import Feed
+from substrate.grid.shared.records import NodeRecord, Records, decode_model
+from substrate.grid.shared.stream import Stream
 from substrate.node.listing import Listing
 from substrate.node.node import Node
 
@@ -75,7 +75,7 @@ class Grid:
         artifacts = Artifacts(bus, data_dir / "models", own.region)
         self._reconciler = reconciler = Reconciler(node, declared, members, records, artifacts)
         self.cards = GridCards(members, records)
-        self.pool = Dispatcher(node, members, self.cards)
+        self.dispatcher = Dispatcher(node, members, self.cards)
         self.roster = GridRoster(book, records, members, self.cards, artifacts)
         self._enrolment = Enrolment(own, book, records, members, artifacts)
         self.contents = GridContents(accounts.contents, book, records, members)

@@ -29,11 +29,11 @@ class Change:
     name: str
     listing: Listing
     activity: str = "waiting"
-    share: float = 0.0
+    fraction: float = 0.0
     task: asyncio.Task[Served] = field(init=False)
 
-    def progress(self, activity: str, share: float) -> None:
-        self.activity, self.share = activity, share
+    def progress(self, activity: str, fraction: float) -> None:
+        self.activity, self.fraction = activity, fraction
 
 
 def no_such_model(name: str, known: Collection[str]) -> RequestError:

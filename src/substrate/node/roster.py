@@ -10,7 +10,7 @@ from substrate.node.node import Node
 @dataclass(frozen=True, slots=True)
 class Activity:
     activity: str
-    share: float
+    fraction: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,7 +60,7 @@ class Roster:
             resident=resident,
             nodes=(self._node.name,) * resident,
             weights=served.weights if served else None,
-            progress=Activity(change.activity, round(change.share, 3)) if change else None,
+            progress=Activity(change.activity, round(change.fraction, 3)) if change else None,
             error=catalog.failed[name][1] if name in catalog.failed else None,
         )
 

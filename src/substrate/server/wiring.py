@@ -15,10 +15,10 @@ from substrate.bridge.gauges import watch_bridge
 from substrate.core.errors import SetupError
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.uptime import Uptime
-from substrate.grid.book import SharedBook
-from substrate.grid.bus import Bus
 from substrate.grid.grid import Grid
 from substrate.grid.secret import Secret
+from substrate.grid.shared.book import SharedBook
+from substrate.grid.shared.bus import Bus
 from substrate.node.means import Means
 from substrate.node.model_list import FrozenModelList, ModelList
 from substrate.node.node import Node

@@ -17,7 +17,7 @@ import nats
 import numpy as np
 
 from substrate.core import errors
-from substrate.grid import codec
+from substrate.grid.peers import codec
 from tests.grid.formats.samples import CALLS, REPLIES
 from tests.support import graphs
 from tests.support.admin import bearer, new_key, ok, put

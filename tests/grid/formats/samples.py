@@ -4,7 +4,7 @@ from substrate.core.budget import Budget
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling
 from substrate.core.requests import Image, Usage
 from substrate.core.tensors import Tensor, TensorRequest, TensorSpec
-from substrate.grid.messages import Beat, Failure, Hello, Holding, Output, Work
+from substrate.grid.peers.messages import Beat, Failure, Hello, Holding, Output, Work
 from substrate.node.card import Card
 from substrate.node.roster import Row
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from substrate.core.errors import UnavailableError
-from substrate.grid import codec
-from substrate.grid.calls import Caller
-from substrate.grid.link import dial
-from substrate.grid.messages import Hello
+from substrate.grid.peers import codec
+from substrate.grid.peers.calls import Caller
+from substrate.grid.peers.link import dial
+from substrate.grid.peers.messages import Hello
 from substrate.grid.secret import Secret
 from tests.grid.formats.record import BUCKET, vocabulary
 from tests.grid.formats.samples import CALLS, REPLIES

@@ -11,8 +11,8 @@ from substrate.grid.models import artifacts
 from substrate.node.listing import Listing
 from substrate.node.means import Means
 from substrate.server.config import Options
-from substrate.server.serve import assemble
 from substrate.server.settings import settle
+from substrate.server.wiring import assemble
 from tests.support.grids import grid_of
 from tests.support.servers import KEY, GatedDevice
 

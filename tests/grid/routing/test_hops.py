@@ -8,7 +8,7 @@ import httpx
 import msgpack
 import pytest
 
-from substrate.grid.link import ROUTE
+from substrate.grid.peers.link import ROUTE
 from tests.api import test_secrecy as secrecy
 from tests.support import kinds
 from tests.support.admin import bearer, complete, new_key, ok, refusal

@@ -13,8 +13,8 @@ from substrate.api.http.context import GATE, note_for_audit
 from substrate.api.http.replies import json_response
 from substrate.core.errors import RequestError
 from substrate.grid.grid import Grid
-from substrate.grid.member import Member
-from substrate.grid.messages import State
+from substrate.grid.peers.member import Member
+from substrate.grid.peers.messages import State
 from substrate.grid.settings import DEFAULT_REGION
 
 

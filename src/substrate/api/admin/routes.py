@@ -14,7 +14,7 @@ from substrate.api.http.replies import json_response
 from substrate.bridge.routes import Route, RouteTerms
 from substrate.core.backlogs import Backlog
 from substrate.core.errors import RequestError
-from substrate.grid.messages import Backlogs
+from substrate.grid.peers.messages import Backlogs
 
 
 async def list_routes(http: web.Request) -> web.Response:

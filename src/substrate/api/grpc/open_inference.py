@@ -30,7 +30,7 @@ async def _live(rpc: Rpc, _: Any) -> object:
 
 
 async def _ready(rpc: Rpc, _: Any) -> object:
-    return {"ready": not rpc.gate.pool.unready}
+    return {"ready": not rpc.gate.dispatcher.unready}
 
 
 async def _server(rpc: Rpc, _: Any) -> object:
@@ -58,7 +58,7 @@ async def _infer(rpc: Rpc, message: Any) -> object:
     attach(rpc.call, parameters[0].metadata)
     protocol.check_parameters(parameters)
     budget = rpc.budget(parameters[0].budget_ms)
-    rpc.gate.pool.check(rpc.call, TensorRequest(name, ()), budget)
+    rpc.gate.dispatcher.check(rpc.call, TensorRequest(name, ()), budget)
     raw = bool(message.raw_input_contents)
     inputs = _raw_inputs(message) if raw else await in_background(_typed_inputs, message)
     request = TensorRequest(name, inputs, tuple(dict.fromkeys(output.name for output in message.outputs)))

@@ -50,7 +50,7 @@ async def _watch_health(rpc: Rpc, request: Any) -> None:
 def _health_of(rpc: Rpc, service: str) -> str:
     if service and service not in _SERVICES:
         return "SERVICE_UNKNOWN"
-    return "NOT_SERVING" if rpc.gate.pool.unready else "SERVING"
+    return "NOT_SERVING" if rpc.gate.dispatcher.unready else "SERVING"
 
 
 _SERVICES = {

@@ -66,7 +66,7 @@ async def _live(http: web.Request) -> web.Response:
 
 
 async def _ready(http: web.Request) -> web.Response:
-    return json_response({"ready": (ready := not http.app[GATE].pool.unready)}, 200 if ready else 503)
+    return json_response({"ready": (ready := not http.app[GATE].dispatcher.unready)}, 200 if ready else 503)
 
 
 async def _model_ready(http: web.Request) -> web.Response:
@@ -102,7 +102,7 @@ async def _infer(http: web.Request, call: Call) -> web.StreamResponse:
     attach(call, bytes(body.metadata) if is_given(body.metadata) else None)
     protocol.check_parameters(body.all_parameters)
     budget = http[EXCHANGE].budget(body.budget_ms, body.parameters.budget_ms if body.parameters else None)
-    http.app[GATE].pool.check(call, TensorRequest(name, ()), budget)
+    http.app[GATE].dispatcher.check(call, TensorRequest(name, ()), budget)
     inputs = await _aside(len(text), read_inputs, body.inputs, binary)
     request = TensorRequest(name, inputs, tuple(dict.fromkeys(output.name for output in body.outputs or ())))
     outputs = await http.app[GATE].result(call, request, budget)

@@ -14,6 +14,6 @@ async def alive(http: web.Request) -> web.Response:
 
 
 async def ready(http: web.Request) -> web.Response:
-    if reason := http.app[GATE].pool.unready:
+    if reason := http.app[GATE].dispatcher.unready:
         raise UnavailableError(reason)
     return json_response({"status": "ready"})

@@ -7,7 +7,7 @@ from substrate.api.connections import Connection
 from substrate.api.http.context import EXCHANGE, GATE
 from substrate.api.http.replies import error_body, json_response
 from substrate.core.errors import RequestError
-from substrate.grid import link
+from substrate.grid.peers import link
 
 _HEARTBEAT_S = 20  # the caller's own checks are far quicker; this frees what a caller that is gone had asked for
 

@@ -54,7 +54,7 @@ def _report(gate: Gate, now_s: int) -> dict[str, Any]:
 
 def _regions(gate: Gate) -> dict[str, bool]:
     """Those that have nodes, and whether one of these is ready just now."""
-    regions = {gate.region: gate.prober.was_answered and not gate.pool.unready}
+    regions = {gate.region: gate.prober.was_answered and not gate.dispatcher.unready}
     for peer in gate.grid.members.peers.values() if gate.grid else ():
         is_ready = peer.healthy and peer.beat.state == "ready" and not peer.record.drained
         regions[peer.record.region] = regions.get(peer.record.region, False) or is_ready

@@ -17,8 +17,8 @@ from substrate.backends.onnx.child import files_of
 from substrate.compiler.cache import content_digest
 from substrate.core.errors import SetupError, UnavailableError
 from substrate.core.progress import Progress, silent
-from substrate.grid.bus import Bus
-from substrate.grid.records import ModelRecord
+from substrate.grid.shared.bus import Bus
+from substrate.grid.shared.records import ModelRecord
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.lora import WEIGHTS_FILE
 from substrate.node.blueprints.checkpoints import read_checkpoint

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from substrate.core.errors import UnavailableError
-from substrate.grid.member import Member
-from substrate.grid.members import Members
-from substrate.grid.messages import Holding
-from substrate.grid.records import Records
+from substrate.grid.peers.member import Member
+from substrate.grid.peers.members import Members
+from substrate.grid.peers.messages import Holding
+from substrate.grid.shared.records import Records
 from substrate.node.card import Card
 
 _MAX_REMEMBERED = 10_000

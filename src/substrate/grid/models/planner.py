@@ -6,10 +6,10 @@ Models are placed within a pool: the active nodes of one region that are shared,
 import math
 from collections.abc import Sequence
 
-from substrate.grid.member import Member
-from substrate.grid.members import Members
 from substrate.grid.models.placement import Site, Wish, place
-from substrate.grid.records import ModelRecord, Records
+from substrate.grid.peers.member import Member
+from substrate.grid.peers.members import Members
+from substrate.grid.shared.records import ModelRecord, Records
 
 
 class Planner:

@@ -13,11 +13,11 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.core.faults import error_for_fault, log
 from substrate.core.progress import silent
-from substrate.grid.members import Members
-from substrate.grid.messages import Holding, Stock, Tried
 from substrate.grid.models.artifacts import Artifacts
 from substrate.grid.models.planner import Planner
-from substrate.grid.records import ModelRecord, Records
+from substrate.grid.peers.members import Members
+from substrate.grid.peers.messages import Holding, Stock, Tried
+from substrate.grid.shared.records import ModelRecord, Records
 from substrate.node.listing import Listing
 from substrate.node.node import Node
 from substrate.node.roster import Activity, Roster, row_for
@@ -184,8 +184,8 @@ class Reconciler:
             self._start(name, drop())
 
     async def _load(self, record: ModelRecord) -> SubstrateError | None:
-        def progress(activity: str, share: float) -> None:
-            self._loading[name] = record, Activity(activity, round(share, 3))
+        def progress(activity: str, fraction: float) -> None:
+            self._loading[name] = record, Activity(activity, round(fraction, 3))
 
         name, listing = record.name, self._own_listing(record)
         try:

@@ -14,12 +14,12 @@ from msgspec import structs
 from substrate.accounts.book import Book
 from substrate.accounts.book import Records as Changes
 from substrate.core.errors import RequestError, SetupError, SubstrateError
-from substrate.grid.member import Member
-from substrate.grid.members import Members
-from substrate.grid.messages import Look, Settle, Trial, Tried
 from substrate.grid.models.artifacts import Artifacts, digests_of, files_for
 from substrate.grid.models.cards import GridCards
-from substrate.grid.records import ModelRecord, Records
+from substrate.grid.peers.member import Member
+from substrate.grid.peers.members import Members
+from substrate.grid.peers.messages import Look, Settle, Trial, Tried
+from substrate.grid.shared.records import ModelRecord, Records
 from substrate.node.catalog import no_such_model
 from substrate.node.listing import Listing
 from substrate.node.roster import Row, row_for

@@ -12,9 +12,9 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import SubstrateError
 from substrate.core.generation import Conversation, GenerateRequest
 from substrate.core.requests import Event, Request
-from substrate.grid.member import Member
-from substrate.grid.members import Members
 from substrate.grid.models.cards import GridCards
+from substrate.grid.peers.member import Member
+from substrate.grid.peers.members import Members
 from substrate.grid.routing.forwarding import ELSEWHERE, REPAIR_MS, Forwarding
 from substrate.grid.routing.router import Gist, Router, prefixes_of
 from substrate.node.answer import Answer

@@ -14,9 +14,9 @@ from substrate.core.errors import BudgetError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault
 from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request
-from substrate.grid.calls import LostError, Replies
-from substrate.grid.member import Member
-from substrate.grid.messages import Accepted, Output, Work
+from substrate.grid.peers.calls import LostError, Replies
+from substrate.grid.peers.member import Member
+from substrate.grid.peers.messages import Accepted, Output, Work
 from substrate.node import promises
 from substrate.node.call import Call
 from substrate.scheduler.jobs import Verdict

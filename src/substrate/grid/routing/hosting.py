@@ -6,8 +6,8 @@ from typing import Any
 from substrate.accounts.limits import Allowance, Tab
 from substrate.accounts.records import Key
 from substrate.core.shares import SHARE
-from substrate.grid.calls import Reply
-from substrate.grid.messages import Accepted, Output, Work
+from substrate.grid.peers.calls import Reply
+from substrate.grid.peers.messages import Accepted, Output, Work
 from substrate.node.answer import Answer
 from substrate.node.call import Call
 from substrate.node.node import Node

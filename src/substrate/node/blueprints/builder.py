@@ -83,8 +83,8 @@ def _main() -> None:
     def say(line: _Line) -> None:
         os.write(1, msgspec.json.encode(line) + b"\n")
 
-    def progress(activity: str, share: float) -> None:
-        say((activity, share))
+    def progress(activity: str, fraction: float) -> None:
+        say((activity, fraction))
 
     try:
         msgspec.structs.replace(source, place=os.fsdecode(place)).read(progress).build(progress)

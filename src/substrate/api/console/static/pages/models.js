@@ -53,7 +53,7 @@ function drawRows(rows, changed) {
 }
 
 function state({ progress, error, resident, pinned, idle }) {
-  if (progress) return [meter(progress.share, percent(progress.share)), el("small", progress.activity)];
+  if (progress) return [meter(progress.fraction, percent(progress.fraction)), el("small", progress.activity)];
   if (error) return [badge("bad", "Failed"), el("small", sentence(error))];
   if (!resident) return [badge("quiet", "Not resident"), el("small", "Loads when called")];
   return [badge("good", "Resident"), el("small", pinned ? "Pinned" : idle && `Idle limit ${duration(idle)}`)];

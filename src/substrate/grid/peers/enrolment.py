@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from substrate.accounts.book import Book
 from substrate.accounts.book import Records as Changes
 from substrate.core.errors import SetupError, SubstrateError
-from substrate.grid.member import BEAT_MS
-from substrate.grid.members import Members
 from substrate.grid.models.artifacts import Artifacts
-from substrate.grid.records import NodeRecord, Records
+from substrate.grid.peers.member import BEAT_MS
+from substrate.grid.peers.members import Members
+from substrate.grid.shared.records import NodeRecord, Records
 
 
 class Enrolment:

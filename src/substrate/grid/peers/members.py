@@ -12,11 +12,11 @@ import msgspec
 
 from substrate.accounts.accounts import Accounts
 from substrate.core.errors import SubstrateError
-from substrate.grid import codec
-from substrate.grid.bus import Bus
-from substrate.grid.member import TICK_MS, Member, Peer
-from substrate.grid.messages import Beat
-from substrate.grid.records import NodeRecord, Records
+from substrate.grid.peers import codec
+from substrate.grid.peers.member import TICK_MS, Member, Peer
+from substrate.grid.peers.messages import Beat
+from substrate.grid.shared.bus import Bus
+from substrate.grid.shared.records import NodeRecord, Records
 
 
 class Members:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from substrate.grid.stream import Message, Stream
+from substrate.grid.shared.stream import Message, Stream
 from substrate.store.sharing import SharedTable, forget_unsent, join_stream, oldest_unsent
 
 _EVERY_S = 0.6  # a round costs about as much as two requests, however few rows it has

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from substrate.core.errors import SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault
-from substrate.grid.messages import Failure
+from substrate.grid.peers.messages import Failure
 
 Frame = list[Any]  # a call's number comes first
 Send = Callable[[Frame], None]

@@ -14,7 +14,7 @@ from nats.js.errors import APIError, NotFoundError
 
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.core.faults import log, log_fault
-from substrate.grid.bus import PATIENCE_S, Bus
+from substrate.grid.shared.bus import PATIENCE_S, Bus
 
 FORMAT = 1
 _BATCH = 64

@@ -6,12 +6,12 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from substrate.bridge.bridge import Bridge
-from substrate.grid import codec
-from substrate.grid.bus import Bus
-from substrate.grid.feed import Feed
-from substrate.grid.member import BEAT_MS
-from substrate.grid.members import Members
-from substrate.grid.messages import Beat, State, Stock
+from substrate.grid.peers import codec
+from substrate.grid.peers.member import BEAT_MS
+from substrate.grid.peers.members import Members
+from substrate.grid.peers.messages import Beat, State, Stock
+from substrate.grid.shared.bus import Bus
+from substrate.grid.shared.feed import Feed
 from substrate.node.node import Node
 
 _USED_BEATS = 4  # a key's use is repeated in so many, since a node may not hear them all

@@ -12,8 +12,8 @@ import msgspec
 
 from substrate.accounts.book import Book, Records, encode_record, put_record
 from substrate.core.errors import UnavailableError
-from substrate.grid.bus import PATIENCE_S, Bus
-from substrate.grid.stream import Message, OvertakenError, Stream
+from substrate.grid.shared.bus import PATIENCE_S, Bus
+from substrate.grid.shared.stream import Message, OvertakenError, Stream
 from substrate.store.sharing import has_joined, join_stream, set_cursor
 from substrate.store.store import Store
 

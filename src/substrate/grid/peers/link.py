@@ -11,8 +11,8 @@ import aiohttp
 from aiohttp import web
 
 from substrate.core.errors import UnavailableError
-from substrate.grid import codec
-from substrate.grid.calls import Frame
+from substrate.grid.peers import codec
+from substrate.grid.peers.calls import Frame
 from substrate.grid.secret import Secret
 
 ROUTE = "/v1/grid/link"

@@ -25,8 +25,8 @@ from substrate.core import (
     transcription,
     vision,
 )
-from substrate.grid import messages
-from substrate.grid.calls import Frame
+from substrate.grid.peers import messages
+from substrate.grid.peers.calls import Frame
 from substrate.node import card, roster
 
 _CORE = acting, backlogs, budget, embedding, generation, requests, tensors, tools, transcription, vision

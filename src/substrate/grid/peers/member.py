@@ -12,12 +12,12 @@ import aiohttp
 from substrate.core.clock import now_ms
 from substrate.core.errors import SubstrateError
 from substrate.core.faults import log, log_fault
-from substrate.grid import codec
-from substrate.grid.calls import Caller, LostError, Replies
-from substrate.grid.link import Link, dial
-from substrate.grid.messages import Beat, Hello, Stock
-from substrate.grid.records import NodeRecord
+from substrate.grid.peers import codec
+from substrate.grid.peers.calls import Caller, LostError, Replies
+from substrate.grid.peers.link import Link, dial
+from substrate.grid.peers.messages import Beat, Hello, Stock
 from substrate.grid.secret import Secret
+from substrate.grid.shared.records import NodeRecord
 
 BEAT_MS = 200
 # Silence is counted in ticks, and not by the clock, so a node that was frozen itself blames nobody when it wakes.

@@ -1,7 +1,7 @@
 import pytest
 
 from substrate.core.errors import UnavailableError
-from substrate.grid.bus import Bus
+from substrate.grid.shared.bus import Bus
 
 
 def test_a_reset_socket_is_an_outage_and_a_full_disk_is_not():
