@@ -133,6 +133,9 @@ def test_a_change_that_would_quietly_do_harm_is_refused(http, tiny):
         (http.put("/v1/admin/prices/tiny", json={}), "give `input`"),
         (http.put("/v1/admin/models/own", json={"source": str(tiny), "tenant": "ADMIN"}), "there is a tenant 'admin'"),
         (http.get("/v1/usage?tennant=t"), "takes no 'tennant'"),
+        (http.get("/v1/admin/models?tenant=t"), "takes no 'tenant'"),
+        (http.delete("/v1/admin/models/tiny?dry_run=1"), "takes no 'dry_run'"),
+        (http.get("/v1/traces?model=a&model=b"), "more than once"),
         (http.get("/v1/usage?since=20260101"), "write it like"),
     ]:
         assert words in refusal(response)[2]

@@ -102,6 +102,7 @@ def test_the_report_and_the_metrics_count_them(traced):
         == 3
     )
     assert samples["substrate_requests_total", "", "invalid"] == samples["substrate_budgets_total", "tiny", "true"] == 2
+    assert samples["substrate_cache_pages_held",] == 0
 
 
 def test_a_fallback_report_is_stored_before_it_is_acknowledged_and_safe_to_repeat(http):

@@ -138,14 +138,14 @@ def test_bench_scores_open_loop_load_and_traces_and_report_show_it(tiny):
         def run(*arguments):
             return run_command(*arguments, SUBSTRATE_BASE_URL=server.url, SUBSTRATE_API_KEY=KEY).stdout
 
-        load = "bench", "--rate", 30, 60, "--duration", 1, "--max-tokens"
+        load = "bench", "--rate", "30,60", "--duration", 1, "--max-tokens"
         points = json.loads(run(*load, 4, "--budget-ms", 60_000, "--json"))["data"]
         assert [(point["rate"], point["on_time_percent"]) for point in points] == [(30, 100), (60, 100)]
         offered = sum(point["offered"] for point in points)
         newest = server.traces(offered + 1)[0]
         (row,) = json.loads(run("report", "--json"))["data"]
         assert (row["model"], row["budgeted"], row["on_time"]) == ("tiny", offered, offered)
-        assert run("report", "--by", "node,model", "--period", "1h").split()[:4] == [
+        assert run("report", "--by", "node", "--by", "model", "--period", "1h").split()[:4] == [
             "period",
             "model",
             "node",

@@ -144,7 +144,7 @@ def record(scratch):
 
 
 if __name__ == "__main__":
-    if (target := DATA / ".".join(version("substrate-inference").split(".")[:2])).exists():
+    if (target := DATA / version("substrate-inference")).exists():
         sys.exit(f"{target} is there already")
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copytree(record(Path(scratch)), target)

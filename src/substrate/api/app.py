@@ -1,6 +1,9 @@
 """The table of routes, by who may use them."""
 
+from typing import cast
+
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from substrate.api import access
 from substrate.api.admin import audit, keys, nodes, prices, routes, tenants
@@ -9,9 +12,12 @@ from substrate.api.console import files as console
 from substrate.api.gate import Gate
 from substrate.api.http.context import GATE, inference
 from substrate.api.http.guard import ACCESS, add_headers, guard
+from substrate.api.http.queries import taking_only
 from substrate.api.open_inference import rest as tensors
 from substrate.api.openai import audio, chat, completions, embeddings, models
 from substrate.api.openai.responses import routes as responses
+from substrate.api.openapi.document import name_of
+from substrate.api.openapi.operations import OPERATIONS
 from substrate.api.openapi.route import describing
 from substrate.api.openpi.socket import serve_robot
 from substrate.api.rest import act, health, link, own_key, rerank, retention, traces, usage, vision
@@ -88,16 +94,24 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         web.delete("/v1/admin/prices/{model:.+}", prices.delete_price),
     ],
 }
+# The other routes are for stock clients, browsers and probes, which add parameters of their own.
+_STRICT = access.ANY_KEY, access.OWNER_READS, access.OWNER_ACTS, access.ADMIN_READS, access.ADMIN_ACTS
 
 
 def make_app(gate: Gate) -> web.Application:
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app[GATE] = gate
-    app[ACCESS] = {route.handler: access for access, group in _TABLE.items() for route in group}
+    table = _TABLE | {each: list(map(_with_only_its_query, _TABLE[each])) for each in _STRICT}
+    app[ACCESS] = {route.handler: access for access, group in table.items() for route in group}
     app.on_response_prepare.append(add_headers)
-    app.add_routes(route for group in _TABLE.values() for route in group)
+    app.add_routes(route for group in table.values() for route in group)
     if gate.grid:
         app.router.add_get(ROUTE, link.attend, allow_head=False)
         app.on_shutdown.append(gate.grid.hang_up)
         app[ACCESS] = {**app[ACCESS], link.attend: access.OPEN}  # it has a check of its own
     return app
+
+
+def _with_only_its_query(route: web.RouteDef) -> web.RouteDef:
+    handler = taking_only(OPERATIONS[name_of(route)].query, cast(Handler, route.handler))
+    return web.route(route.method, route.path, handler, **route.kwargs)

@@ -4,7 +4,7 @@ import json as json_module
 from dataclasses import asdict
 
 from substrate.cli.connection import Connection, path_of
-from substrate.cli.flags import After, Json, PageSize, Selection
+from substrate.cli.flags import After, Json, Names, PageSize, Selection
 from substrate.cli.output import print_page, print_result
 from substrate.core.traces import Outcome
 
@@ -46,7 +46,7 @@ def traces(
 
 def report(
     *,
-    by: str = "model",
+    by: Names | None = None,
     period: str | None = None,
     selection: Selection = Selection(),
     json: Json = False,
@@ -57,9 +57,9 @@ def report(
     Parameters
     ----------
     by
-        Any of model, tenant and node, with commas.
+        Any of model, tenant and node. By default, model.
     period
         A row for each period of this length, like 1h.
     """
-    page = connection.get("/v1/report", by=by, period=period, **asdict(selection))
+    page = connection.get("/v1/report", by=None if by is None else ",".join(by), period=period, **asdict(selection))
     print_page(page, json, [name for name in _REPORT_COLUMNS if period or name != "period"], _NONE)

@@ -5,14 +5,14 @@ from dataclasses import asdict
 
 from substrate.accounts.meter import FIGURES, GROUPS, Span
 from substrate.cli.connection import Connection
-from substrate.cli.flags import Json, Selection
+from substrate.cli.flags import Json, Names, Selection
 from substrate.cli.output import print_page
 from substrate.core.errors import RequestError
 
 
 def usage(
     *,
-    by: str = "tenant,model",
+    by: Names | None = None,
     period: Span | None = None,
     key: str | None = None,
     selection: Selection = Selection(),
@@ -25,7 +25,7 @@ def usage(
     Parameters
     ----------
     by
-        Any of tenant, model, key and node, with commas.
+        Any of tenant, model, key and node. By default, tenant and model.
     period
         A row for each of these, in UTC.
     key
@@ -35,7 +35,7 @@ def usage(
     """
     if csv and json:
         raise RequestError("give --csv or --json, not both")
-    query = {"by": by, "period": period, "key": key} | asdict(selection)
+    query = {"by": None if by is None else ",".join(by), "period": period, "key": key} | asdict(selection)
     if csv:
         sys.stdout.buffer.write(connection.get_bytes("/v1/usage", format="csv", **query))
     else:

@@ -23,8 +23,8 @@ def path(given: str) -> Path:
         raise ValueError("it takes a path")
     if re.search(r"^[A-Za-z]:|\\|[\x00-\x1f]", given):
         raise ValueError(f"it takes a path on this machine, like /var/lib/substrate, and not {given!r}")
-    if (whole := os.path.expanduser(given)).startswith(("~", "$", "%")):  # noqa: PTH111  (Path's raises)
-        raise ValueError(f"{given!r} starts with a variable, or with no user's home; write the path out")
+    if re.search(r"^~|(^|/)(\$[{\w]|%\w+%)", whole := os.path.expanduser(given)):  # noqa: PTH111  (Path's raises)
+        raise ValueError(f"{given!r} has a variable, or no user's home; write the path out")
     return Path(whole)
 
 

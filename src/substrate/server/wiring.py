@@ -41,6 +41,7 @@ async def assemble(settings: Settings, means: Means, admin_key: str, url: str = 
         model_list = (FrozenModelList if joining else ModelList)(settings.data_dir, settings.models, settings.origins)
         node = Node(settings.node, means, model_list, accounts.register.allotments)
         metrics.jobs.set_function(lambda: node.job_count)
+        metrics.watch("cache_pages_held", "Pages of KV caches that jobs hold.", lambda: node.pages_held)
         uptime = stack.enter_context(contextlib.closing(Uptime(settings.data_dir)))
         stack.push_async_callback((bridge := Bridge(settings.data_dir, accounts.register.book)).close)
         watch_bridge(metrics, bridge)

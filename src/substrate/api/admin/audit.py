@@ -7,6 +7,5 @@ from substrate.api.http.context import GATE
 
 
 async def list_entries(http: web.Request) -> web.Response:
-    queries.allow_only(http, "since", "until", "limit", "after")
     audit, limit = http.app[GATE].accounts.audit, queries.page_size(http)
     return queries.page(await audit.read(*queries.since_until(http), http.query.get("after"), limit + 1), limit)

@@ -8,7 +8,6 @@ from msgspec.structs import asdict
 
 from substrate.accounts.records import Key, KeyTerms, check_tenant_name
 from substrate.api.decoding import changes_in
-from substrate.api.http import queries
 from substrate.api.http.bodies import read_json
 from substrate.api.http.context import GATE, note_for_audit
 from substrate.api.http.replies import json_response
@@ -28,7 +27,6 @@ class NewKey(KeyChanges, frozen=True, kw_only=True):
 
 
 async def list_keys(http: web.Request) -> web.Response:
-    queries.allow_only(http, "tenant")
     keys, tenant = http.app[GATE].accounts.register.keys.values(), http.query.get("tenant")
     chosen = sorted((key for key in keys if tenant in (None, key.tenant)), key=lambda key: key.created)
     return json_response({"data": [_row(http, key) for key in chosen]})

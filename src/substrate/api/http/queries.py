@@ -1,9 +1,10 @@
 """Reads the query of a route that lists or sums."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from substrate.api.access import MONITORS
 from substrate.api.http.context import EXCHANGE
@@ -24,13 +25,19 @@ def query(http: web.Request, name: str, parse: Callable[[str], T]) -> T | None:
         raise RequestError(f"{name}: {error}", param=name) from None
 
 
-def allow_only(http: web.Request, *names: str) -> None:
-    """A filter that was passed over would give a wrong answer that looks right."""
-    for name in http.query:
-        if name not in names:
-            raise RequestError(f"this takes no {name[:40]!r} in its query, only {', '.join(names)}", param=name[:40])
-        if len(http.query.getall(name)) > 1:
-            raise RequestError(f"the query has {name} more than once", param=name)
+def taking_only(names: Collection[str], handler: Handler) -> Handler:
+    """A filter that was passed over would give a wrong answer that looks right, and could never be added later."""
+
+    async def checked(http: web.Request) -> web.StreamResponse:
+        for name in http.query:
+            if name not in names:
+                others = f", only {', '.join(names)}" if names else ""
+                raise RequestError(f"this takes no {name[:40]!r} in its query{others}", param=name[:40])
+            if len(http.query.getall(name)) > 1:
+                raise RequestError(f"the query has {name} more than once", param=name)
+        return await handler(http)
+
+    return checked
 
 
 def tenant_of(http: web.Request) -> str | None:

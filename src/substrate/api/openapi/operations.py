@@ -52,6 +52,7 @@ def _text(description: str, *examples: str) -> Any:
 _TIME = _text("Seconds since 1970, a time in ISO 8601, or how long ago.", "15m")
 _TIMES = {"since": _TIME, "until": _TIME}
 _TENANT = {"tenant": str}
+_OWN = {"tenant": _text("The key's own; any other is refused.")}
 _PAGE = {"limit": Annotated[int, Meta(ge=1, le=MAX_PAGE)], "after": _text("The last id of the page before.")}
 _TRACES = {**dict.fromkeys(NAMES, str), "outcome": Outcome, **_TIMES}
 _REPORT = _TRACES | {"by": _text(f"Any of {','.join(NAMES)}.", "model,node"), "period": _text("Of one row.", "1h")}
@@ -169,13 +170,17 @@ OPERATIONS = {
     "GET /v1/usage": Operation(
         "get_usage", "Tokens and their cost", own.Rows[own.UsageRow], query=_USAGE, other_types=["text/csv"]
     ),
-    "GET /v1/retention": Operation("get_retention", "For how long content is kept", own.Retention),
-    "PUT /v1/retention": Operation("set_retention", "Keep content for a time, or none", own.Retention, RetentionTerms),
-    "GET /v1/contents": Operation(
-        "export_contents", "The content that is kept", query=_TIMES, other_types=["application/x-ndjson"]
+    "GET /v1/retention": Operation("get_retention", "For how long content is kept", own.Retention, query=_OWN),
+    "PUT /v1/retention": Operation(
+        "set_retention", "Keep content for a time, or none", own.Retention, RetentionTerms, query=_OWN
     ),
-    "DELETE /v1/contents": Operation("delete_contents", "Delete all the content", own.DeletedContents),
-    "DELETE /v1/contents/{id}": Operation("delete_content", "Delete one request's content", own.DeletedContents),
+    "GET /v1/contents": Operation(
+        "export_contents", "The content that is kept", query=_TIMES | _OWN, other_types=["application/x-ndjson"]
+    ),
+    "DELETE /v1/contents": Operation("delete_contents", "Delete all the content", own.DeletedContents, query=_OWN),
+    "DELETE /v1/contents/{id}": Operation(
+        "delete_content", "Delete one request's content", own.DeletedContents, query=_OWN
+    ),
     # Administration
     "GET /v1/admin/models": Operation("list_listings", "Every model and its source", own.Rows[Row]),
     "PUT /v1/admin/models/{name}": Operation("put_model", "Add or swap a model", Row, ModelTerms),

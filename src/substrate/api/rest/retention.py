@@ -38,7 +38,6 @@ async def put_retention(http: web.Request) -> web.Response:
 
 
 async def export_contents(http: web.Request) -> web.StreamResponse:
-    queries.allow_only(http, "tenant", "since", "until")
     note_for_audit(http, tenant := _own_tenant(http))
     pages = http.app[GATE].contents.export(tenant, *queries.since_until(http))
     lines = await anext(pages, b"")  # until then, an error can still be a status
@@ -56,7 +55,6 @@ async def export_contents(http: web.Request) -> web.StreamResponse:
 
 
 async def delete_contents(http: web.Request) -> web.Response:
-    queries.allow_only(http, "tenant")
     if http.body_exists:
         raise RequestError("this takes no body; name one request's id in the path, or none to delete all")
     note_for_audit(http, tenant := _own_tenant(http))

@@ -18,8 +18,6 @@ from substrate.core.traces import MAX_NAME_LENGTH, Fallback, Outcome
 from substrate.evaluation.blocks import NAMES
 from substrate.evaluation.traces import Selection
 
-_FILTERS = *NAMES, "outcome", "since", "until"
-
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 
 
@@ -36,14 +34,12 @@ class FallbackReports(msgspec.Struct):
 
 
 async def list_traces(http: web.Request) -> web.Response:
-    queries.allow_only(http, *_FILTERS, "limit", "after")
     limit = queries.page_size(http)
     traces = await http.app[GATE].evaluation.traces(_selection(http), http.query.get("after"), limit + 1)
     return queries.page(traces, limit)
 
 
 async def get_trace(http: web.Request) -> web.Response:
-    queries.allow_only(http, "tenant")
     selection = Selection(http.match_info["id"], queries.tenant_of(http))
     if traces := await http.app[GATE].evaluation.traces(selection, None, 1):
         return json_response(traces[0])
@@ -64,7 +60,6 @@ async def report_fallbacks(http: web.Request) -> web.Response:
 
 
 async def report(http: web.Request) -> web.Response:
-    queries.allow_only(http, *_FILTERS, "by", "period")
     by, period_s = queries.groups(http, NAMES, ["model"]), queries.query(http, "period", parse_duration)
     rows = await http.app[GATE].evaluation.report(_selection(http), by, period_s)
     return json_response({"data": rows})

@@ -16,7 +16,6 @@ from substrate.tasks.media.resources import in_background
 
 
 async def get_usage(http: web.Request) -> web.Response:
-    queries.allow_only(http, *GROUPS, "by", "period", "since", "until", "format")
     given = {name: http.query.get(name) for name in GROUPS} | {"tenant": queries.tenant_of(http)}
     only = {name: value for name, value in given.items() if value is not None}
     by, span = queries.groups(http, GROUPS, ["tenant", "model"]), queries.choice(http, "period", get_args(Span))

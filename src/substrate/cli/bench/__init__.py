@@ -10,7 +10,7 @@ from substrate.cli.bench.load import Workload, closed_loop
 from substrate.cli.bench.poisson import open_loop
 from substrate.cli.bench.summary import score, summarise
 from substrate.cli.connection import Connection
-from substrate.cli.flags import Json, Whole
+from substrate.cli.flags import WITH_COMMAS, Json, Whole
 from substrate.cli.output import print_result
 from substrate.cli.tables import format_table
 from substrate.core.clock import parse_seconds
@@ -27,7 +27,7 @@ def bench(
     requests: _Count | None = None,
     prompt_tokens: _Count = 32,
     max_tokens: _Count = 128,
-    rate: Annotated[list[_Positive] | None, Parameter(consume_multiple=True)] = None,
+    rate: Annotated[list[_Positive] | None, WITH_COMMAS] = None,
     budget_ms: _Positive | None = None,
     duration: str = "10s",
     json: Json = False,
@@ -48,7 +48,7 @@ def bench(
     max_tokens
         The length of each answer.
     rate
-        Requests a second, sent at random times whatever the server does. Several rates give a curve.
+        Requests a second, sent at random times whatever the server does. Several, with commas, give a curve.
     budget_ms
         With --rate, each request's budget. Its caller hangs up at the deadline.
     duration
