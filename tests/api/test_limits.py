@@ -151,6 +151,11 @@ def infer_strings(server, count):
     return call(server, "ModelInfer", field(1, b"words") + field(5, tensor), TENSORS)
 
 
+def infer_integers(server, count):
+    tensor = field(1, b"x") + field(2, b"INT64") + field(5, field(3, bytes(count)))
+    return call(server, "ModelInfer", field(1, b"total") + field(5, tensor), TENSORS)
+
+
 # What to send
 
 
@@ -240,6 +245,7 @@ LIMITS = [
     Limit("values", lambda s, n: chat_with(s, listed(n)), 499_990, 2_000_000, TOO_MANY),
     Limit("values beside a text of commas", lambda s, n: chat_with(s, listed(n, b'"\\",[{,\\\\"')), 499_990, 10**6,
           TOO_MANY),
+    Heavy("quotes", lambda s, n: chat_with(s, b'"' * n), 2, 60 * MIB, TOO_MANY),
     Heavy("lists", lambda s, n: chat_with(s, listed(n, b"[]")), 99_990, 20_000_000, TOO_MANY),
     Limit("nesting", lambda s, n: chat_with(s, nested(n)), 899, 100_000, "invalid_request: .* nested .* 900"),
     Limit("a header", lambda s, n: chat(s, {"X-Long": "x" * n}), 8190 - 6, 60_000, "400: .* 8190 bytes"),
@@ -354,6 +360,8 @@ LIMITS = [
     Heavy("a message's numbers", lambda s, n: call(s, "Act", field(1, b"arm") + field(5, field(3, bytes(n)))),
           8, 60 * MIB, TOO_MANY, otherwise="invalid_request: the task is empty"),
     Heavy("a message's strings", infer_strings, 500_000, 33_000_000, "request_too_large: .* values"),
+    Heavy("a message's integers", infer_integers, 15_990_000, 60 * MIB, "request_too_large: .* raw contents",
+          otherwise="invalid_tensor"),
     Heavy("a message's tensors", lambda s, n: call(s, "ModelInfer", field(1, b"total") + field(5, b"") * n, TENSORS),
           4096, 33_000_000, "request_too_large: .* values", otherwise="invalid_tensor"),
     Limit("a health check", lambda s, n: call(s, "ServerLive", field(15, bytes(n - 3)), TENSORS), 4096, 8 * MIB,

@@ -57,7 +57,7 @@ def lists_in(value):
 @given(json_values(MARKS, MARKS | st.none()), st.integers(1, 9))
 def test_what_stands_in_a_string_is_no_value_wherever_a_slice_ends(value, slice_bytes):
     with mock.patch.object(decoding, "_SLICE_BYTES", slice_bytes):
-        assert [*decoding.count_marks(json.dumps(value).encode(), {b"[": 1})][-1] == lists_in(value)
+        assert [*decoding.count_marks(json.dumps(value).encode(), {b"[": 1})][-1][0] == lists_in(value)
 
 
 @given(st.text() | st.sampled_from(["`$.é`", "field `x`", "x" * 9000]))

@@ -37,25 +37,25 @@ def changes_in(given: Mapping[str, object], shape: type[msgspec.Struct]) -> dict
 
 async def check_values(body: bytes, objects_only: bool = False) -> None:
     weights = {b"{": 4} if objects_only else {b"{": 4, b"[": 4, b",": 1}
-    for count in count_marks(body, weights) if len(body) > MAX_VALUES / 4 else ():
-        if count > MAX_VALUES:
+    for count, quotes in count_marks(body, weights) if len(body) > MAX_VALUES / 4 else ():
+        if max(count, quotes / 4) > MAX_VALUES:  # a value and its name have four at most
             raise too_many_values("the body", "each list or object counted as four")
         await asyncio.sleep(0)
 
 
-def count_marks(json: bytes, weights: Mapping[bytes, int]) -> Iterator[int]:
-    """The sum so far, of the marks that stand outside strings. It goes by slices, so that other requests get turns."""
-    count, at, in_string = 0, 0, False
+def count_marks(json: bytes, weights: Mapping[bytes, int]) -> Iterator[tuple[int, int]]:
+    """The sum so far of the marks outside strings, and the quotes so far. It goes by slices, so others get turns."""
+    count, quotes, at = 0, 0, 0
     while part := json[at : at + _SLICE_BYTES]:
         at += len(part)
         if b"\\" in part:
             part = part.replace(b"\\\\", b"").replace(b'\\"', b"")
             at += part.endswith(b"\\")  # it escapes the next slice's first byte
         pieces = part.split(b'"') if b'"' in part else [part]
-        outside = b"".join(pieces[in_string::2])
-        in_string ^= len(pieces) % 2 == 0
+        outside = b"".join(pieces[quotes % 2 :: 2])
+        quotes += len(pieces) - 1
         count += sum(weight * outside.count(mark) for mark, weight in weights.items() if mark in outside)
-        yield count
+        yield count, quotes
 
 
 def too_many_values(whole: str, counting: str) -> RequestError:

@@ -12,6 +12,7 @@ from substrate.core.errors import RequestError
 
 _MESSAGE_VALUES = 20  # that a message within it counts as
 _TENSOR_VALUE = 0.5  # so that a tensor may have its 500,000 strings beside the rest
+_VARINT_BYTES = 32  # of a tensor's integers, that count as one; each may be a number, and take 16 in memory
 _FIELDS_AT_A_TIME = 1024
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # by wire type
 _PACKED_BYTES = {FieldDescriptor.TYPE_DOUBLE: 8, FieldDescriptor.TYPE_FLOAT: 4}  # any other number may take just one
@@ -43,7 +44,8 @@ async def _check_values(data: bytes, descriptor: Any) -> None:
     count = 0.0
     for index, values in enumerate(_values_by_field(memoryview(data), descriptor), 1):
         if (count := count + values) > MAX_VALUES:
-            raise too_many_values("the message", f"each message in it counted as {_MESSAGE_VALUES}")
+            integers = f"each {_VARINT_BYTES} bytes of a tensor's integers as one, unless they are raw contents"
+            raise too_many_values("the message", f"each message in it counted as {_MESSAGE_VALUES}, and {integers}")
         if index % _FIELDS_AT_A_TIME == 0:
             await asyncio.sleep(0)
 
@@ -66,8 +68,9 @@ def _values_by_field(data: memoryview, descriptor: Any) -> Iterator[float]:
         if field and field.message_type and wire_type == _SIZED:
             yield _MESSAGE_VALUES
             yield from _values_by_field(data[at - size : at], field.message_type)
-        elif field and field.name.endswith("_contents"):  # a tensor may have any number of packed values
-            yield _TENSOR_VALUE
+        elif field and field.name.endswith("_contents"):
+            is_varints = field.is_packed and field.type not in _PACKED_BYTES
+            yield _TENSOR_VALUE + is_varints * size / _VARINT_BYTES
         else:
             yield max(size // _PACKED_BYTES.get(field.type, 1), 1) if field and field.is_packed else 1
 

@@ -103,7 +103,7 @@ def _from_json(spec: TensorSpec, text: bytes) -> memoryview:
 
 
 def _strings(spec: TensorSpec, text: bytes) -> Iterator[bytes]:
-    if any(count > MAX_VALUES for count in count_marks(text, {b",": 1, b"[": 1})):
+    if any(count > MAX_VALUES for count, _ in count_marks(text, {b",": 1, b"[": 1})):
         raise bad_input(spec, f"has over {MAX_VALUES:,} strings and lists")
     waiting = [decode_json(text, object)]
     while waiting:
