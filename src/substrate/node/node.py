@@ -168,8 +168,8 @@ class Node:
             try:
                 async with promises.reading_in_time(answer):
                     jobs = await model.open(request, caller)
-                outputs = [job.outputs for job in jobs if isinstance(request, GenerateRequest)]
-                call.hold(sum(needed for needed, _ in outputs), sum(most for _, most in outputs))
+                tokens = [job.tokens_to_write for job in jobs]
+                call.hold(sum(needed for needed, _ in tokens), sum(most for _, most in tokens))
                 self._lines.replace_older(answer, spare_one=False)
                 self._worker.submit(engine, jobs, answer)
                 return

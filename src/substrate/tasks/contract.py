@@ -26,6 +26,11 @@ class Job(Protocol):
         return 1, 1
 
     @property
+    def tokens_to_write(self) -> tuple[int, int]:
+        """Likewise, the tokens that are held against its key's limits before it runs."""
+        return 0, 0
+
+    @property
     def pending(self) -> asyncio.Future[None] | None:
         """Work off the device that its next step has to wait for."""
         return None

@@ -66,6 +66,10 @@ class Choice(Job):
         return Demand(rows, length, self._scoring, guesses=guesser.chances, draft=guesser.offer)
 
     @property
+    def tokens_to_write(self) -> tuple[int, int]:
+        return self.outputs
+
+    @property
     def outputs(self) -> tuple[int, int]:
         most = max(self._final_length - self._prompt_length, 1)
         return (min(most, SHORTEST_OPEN_ANSWER) if self._request.max_tokens is None else most), most
