@@ -44,12 +44,12 @@ def drain(name: str, /, *, json: Json = False, connection: Connection = Connecti
         before, row = row, nodes.pop(name)
         alone = _irreplaceable_models(row, nodes.values())
         moving_models = alone & {each["name"] for each in connection.rows("/v1/admin/models") if each["progress"]}
-        sending = row["unsent"] or row["backlog"] < before["backlog"]
+        sending = row["has_unsent"] or row["bridge_backlog"] < before["bridge_backlog"]
         calm = 0 if moving_models or sending or (row["requests"] and not alone) else calm + 1
     left = f", but for {', '.join(sorted(alone))}, which no other node of its region serves" if calm and alone else ""
     print_result(row, json, f"{name} is drained{left}")
-    if row["backlog"]:
-        raise UnavailableError(f"{row['backlog']} results still wait on {name}; `substrate routes` says why")
+    if row["bridge_backlog"]:
+        raise UnavailableError(f"{row['bridge_backlog']} results still wait on {name}; `substrate routes` says why")
 
 
 @app.command
@@ -89,7 +89,7 @@ def remove(name: str, /, *, json: Json = False, connection: Connection = Connect
     name
         The node's name.
     """
-    backlog = sum(each["backlog"] for each in connection.rows(_ROUTE) if each["name"] == name)
+    backlog = sum(each["bridge_backlog"] for each in connection.rows(_ROUTE) if each["name"] == name)
     reply = connection.send("DELETE", path_of(_ROUTE, name))
     print_result(reply, json, f"{name} is removed")
     if backlog:

@@ -24,21 +24,24 @@ def cached(kind: str, ingredients: Iterable[str], make: Callable[[Path], object]
                 if not _is_whole(path):
                     _make(path, make)
     except OSError as error:
-        advice = "XDG_CACHE_HOME chooses another place"
-        raise SetupError(f"cannot write to the cache in {cache_folder()}: {error.strerror}; {advice}") from error
+        cause = f"cannot write to the cache in {cache_folder()}: {error.strerror}"
+        raise SetupError(f"{cause}; XDG_CACHE_HOME chooses another place", code="storage_failed") from error
     return path
 
 
 def content_digest(path: Path) -> str:
     """A file's SHA-256, remembered for as long as the file is untouched, since a checkpoint takes long to read."""
 
-    def write_digest(out: Path) -> None:
+    def digest() -> str:
         with path.open("rb") as file:
-            out.write_text(hashlib.file_digest(file, "sha256").hexdigest())
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     stat = path.stat()
     identity = path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-    return cached("digests", map(str, identity), write_digest).read_text()
+    try:
+        return cached("digests", map(str, identity), lambda out: out.write_text(digest())).read_text()
+    except SetupError:  # a node with a full disk can still hand a model to the Grid
+        return digest()
 
 
 def _is_whole(path: Path) -> bool:

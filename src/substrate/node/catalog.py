@@ -6,7 +6,7 @@ it began on, so the old one is freed by whichever of them ends last.
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -40,6 +40,12 @@ def no_such_model(name: str, known: Collection[str]) -> RequestError:
     listed = (", ".join(sorted(known)[:20]) or "none") + f", and {len(known) - 20} more" * (len(known) > 20)
     message = f"there is no model {name!r}; this server has: {listed}"
     return RequestError(message, status=404, code="model_not_found", param="model")
+
+
+def check_no_adapters(name: str, adapters: Sequence[str]) -> None:
+    if adapters:
+        message = f"{name} is the base of {', '.join(adapters[:20])}; remove its adapters first"
+        raise RequestError(message, status=409, code="conflict")
 
 
 class Catalog:
@@ -176,8 +182,8 @@ class Catalog:
 
     async def _check(self, change: Change, held: contextlib.AsyncExitStack) -> tuple[Served, Checked]:
         name, listing, old = change.name, change.listing, self.served.get(change.name)
-        if old and listing.pinned is None and listing.idle is None and not listing.is_upstream:
-            listing = msgspec.structs.replace(listing, pinned=old.listing.pinned, idle=old.listing.idle)
+        if old:
+            listing = listing.staying_like(old.listing.pinned, old.listing.idle)
         new = Served(name, listing, self._base_for(name, listing))
         held.enter_context(self._residency.holding(new))
         checked = await self._loader.check(new, old, change.progress)
@@ -218,9 +224,7 @@ class Catalog:
         return [each for each in self.served.values() if each.listing.base == name]
 
     def _check_no_adapters(self, name: str) -> None:
-        if adapters := [each.name for each in self._adapters_of(name)]:
-            message = f"{name} is the base of {', '.join(adapters[:20])}; remove its adapters first"
-            raise RequestError(message, status=409, code="conflict")
+        check_no_adapters(name, [each.name for each in self._adapters_of(name)])
 
     def _warn_of_short_contexts(self) -> None:
         for name, each in self.served.items():

@@ -39,6 +39,11 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     def upstream_timeout_s(self) -> float:
         return _seconds(self.upstream_timeout, "upstream_timeout") or _UPSTREAM_TIMEOUT_S
 
+    def staying_like(self, pinned: bool | None, idle: str | float | None) -> "Listing":
+        """A swap that says nothing of staying in memory keeps the old version's terms."""
+        is_silent = self.pinned is None and self.idle is None and not self.is_upstream
+        return msgspec.structs.replace(self, pinned=pinned, idle=idle) if is_silent else self
+
     def checked(self, folder: Path) -> "Listing":
         """With a source that lies in `folder` as a whole path. An error's `param` is the key that is at fault."""
         if not _may_be_a_place(self.source):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+import msgspec
 import pytest
 
 from substrate.core.errors import UnavailableError
@@ -42,6 +43,22 @@ async def test_a_swap_that_cannot_be_listed_gives_way_to_the_model_that_the_node
                 await gate.roster.put("m", Listing(str(reciter)), None)
             assert (served["m"].model.version, served["m"].listing.pinned) == (versions[0], True)
             assert versions[0] != versions[-1]
+
+
+async def test_the_files_of_a_model_that_a_later_release_has_listed_are_not_taken_for_abandoned(tiny, monkeypatch):
+    monkeypatch.setattr(artifacts, "ABANDONED_S", 0)
+    with grid_of() as grid:
+        async with joined(grid) as gate:
+            await gate.roster.put("m", Listing(str(tiny)), None)
+            later = msgspec.structs.replace(gate.grid._records.models["m"], weights="int3")
+            await gate.accounts.register.book.change(lambda: {("model", "m"): later})
+        async with joined(grid) as gate:
+            bucket = await gate.grid.bus.jetstream.object_store("substrate_models_default")
+            before = len(await bucket.list(ignore_deletes=True))
+            await asyncio.sleep(2)  # in which it tidies
+            assert not gate.roster.rows()
+            assert len(await bucket.list(ignore_deletes=True)) == before > 0
+            assert list(grid.folder.glob("a/models/*"))
 
 
 async def test_files_that_no_model_names_leave_the_object_store(tiny, monkeypatch):

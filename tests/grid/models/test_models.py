@@ -60,6 +60,7 @@ def test_a_model_its_draft_and_its_adapter_reach_other_nodes_and_are_placed_agai
 
 def test_a_file_that_was_damaged_on_a_nodes_disk_is_fetched_again(grid, tiny):
     ok(put(grid["a"], "tiny", tiny, replicas=3))
+    until(lambda: len(list(grid.folder.glob("c/models/*"))) == 1)  # an earlier test's are tidied away
     grid.stop("c")
     (weights,) = grid.folder.glob("c/models/*/model.safetensors")
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
@@ -95,6 +96,22 @@ def test_a_swap_goes_past_a_node_that_cannot_store_its_files_and_that_node_catch
         assert computed_by(complete(grid[holder], "tiny")) != holder
     folder.unlink()
     assert grid.servers[holder].trace(until(lambda: served_at(grid, holder)))["version"] == new["version"]
+
+
+@pytest.mark.parametrize(("full", "code"), [("substrate", "storage_failed"), ("models", "model_unavailable")])
+def test_a_node_whose_cache_or_data_is_full_leaves_a_swap_to_another_and_drops_its_old_version(
+    tiny, reciter, full, code
+):
+    with grid_of() as grid:
+        grid.start("a", XDG_CACHE_HOME=str(folder := grid.folder / "a"))
+        ok(put(grid["a"], "tiny", tiny, replicas=1))
+        shutil.rmtree(folder / full)
+        (folder / full).touch()
+        assert refusal(put(grid["a"], "tiny", reciter))[1] == code
+        grid.start("b")
+        grid.wait_for_health()
+        assert "b" in ok(put(grid["a"], "tiny", reciter))["nodes"]
+        until(lambda: grid.models("a")["tiny"]["nodes"] == ["b"])
 
 
 def served_at(grid, node):
@@ -153,7 +170,7 @@ def test_a_dedicated_node_computes_for_its_tenant_alone(grid, tiny, reciter):
     time.sleep(SPARE_MS / 1000 + 1)  # after which a replica that was taken for spare would be gone
     assert computed_by(complete(grid["c"], "tiny", other, budget_ms=60_000)) != "c"
     for node in "abc":
-        ok(grid["b"].patch(f"/v1/admin/nodes/{node}", json={"tenant": "", "drained": False}))
+        ok(grid["b"].patch(f"/v1/admin/nodes/{node}", json={"tenant": None, "drained": False}))
 
 
 def test_two_adds_at_once_settle_on_one_and_leave_no_files_of_the_other(grid, tiny, reciter):

@@ -20,7 +20,7 @@ from substrate.grid.settings import DEFAULT_REGION
 
 class NodeTerms(msgspec.Struct, forbid_unknown_fields=True):
     drained: bool = False
-    tenant: str = ""
+    tenant: str | None = None
 
 
 class NodeRow(msgspec.Struct):
@@ -33,8 +33,8 @@ class NodeRow(msgspec.Struct):
     tenant: str | None
     drained: bool
     requests: int
-    unsent: bool
-    backlog: int
+    has_unsent: bool
+    bridge_backlog: int
     round_trip_ms: float | None
     error: str | None
 
@@ -51,7 +51,7 @@ async def change_node(http: web.Request) -> web.Response:
     if tenant := changes.get("tenant"):
         check_tenant_name(tenant)
         http.app[GATE].accounts.register.check_spelling(tenant)
-    await grid.change_node(name, **changes)
+    await grid.change_node(name, **changes | ({"tenant": tenant or ""} if "tenant" in changes else {}))
     note_for_audit(http, name, **changes)
     return json_response(next(_row(each) for each in grid.members if each.name == name))
 
@@ -80,8 +80,8 @@ def _row(member: Member) -> NodeRow:
         tenant=record.tenant or None,
         drained=record.drained,
         requests=beat.requests * healthy,
-        unsent=beat.is_behind,
-        backlog=beat.backlog,
+        has_unsent=beat.is_behind,
+        bridge_backlog=beat.backlog,
         round_trip_ms=round(member.round_trip_ms, 2) if healthy else None,
         error=None if healthy else getattr(member, "trouble", None),
     )
@@ -99,8 +99,8 @@ def _row_alone(gate: Gate) -> NodeRow:
         tenant=None,
         drained=False,
         requests=node.request_count,
-        unsent=False,
-        backlog=gate.bridge.waiting,
+        has_unsent=False,
+        bridge_backlog=gate.bridge.waiting,
         round_trip_ms=0.0,
         error=node.fault,
     )

@@ -154,11 +154,13 @@ class Reconciler:
                 self._drop(name)
                 continue
             is_current = held and held.revision == record.revision
-            is_due = name not in self._failed or self._failed[name].retry_ms <= now
+            is_spare = name in served and name not in self._declared and self._planner.is_spare(record, nodes)
+            # A spare does not try again: dropping its old version may be what makes room on its disk.
+            is_due = name not in self._failed or (self._failed[name].retry_ms <= now and not is_spare)
             can_load = is_due and (not record.listing.base or record.listing.base in served)
             if (me.name in nodes or name in served) and can_load and not is_current:
                 self._start(name, self._load(record))
-            elif name in served and name not in self._declared and self._planner.is_spare(record, nodes):
+            elif is_spare:
                 self._spare_since[name] = spare.get(name, now)
                 if now - self._spare_since[name] > SPARE_MS:
                     self._drop(name)
@@ -207,6 +209,8 @@ class Reconciler:
 
     async def _tidy(self) -> None:
         """Of files: this node and its region's bucket keep those that they need, and none that they may not have."""
+        if self._records.unreadable_models:  # whose files would look abandoned
+            return
         me, listed = self._members.me.record, list(self._records.models.values())
         if not self._trials:
             wanted = [self._artifacts.source_of(each) for each in listed if self._records.may_hold(me, each)]

@@ -20,12 +20,13 @@ from substrate.grid.peers.member import Member
 from substrate.grid.peers.members import Members
 from substrate.grid.peers.messages import Look, Settle, Trial, Tried
 from substrate.grid.shared.records import ModelRecord, Records
-from substrate.node.catalog import no_such_model
+from substrate.node.catalog import check_no_adapters, no_such_model
 from substrate.node.listing import Listing
 from substrate.node.roster import Row, row_for
 from substrate.node.threads import in_thread
 
-_OF_THE_NODE = "insufficient_memory", "node_lost", "model_unavailable"  # failures that another node may not have
+# Failures that another node may not have.
+_OF_THE_NODE = "insufficient_memory", "storage_failed", "node_lost", "model_unavailable"
 
 
 class GridRoster:
@@ -86,9 +87,7 @@ class GridRoster:
             old = self._records.models.get(name)
             if name not in self._cards.names:
                 raise no_such_model(name, self._cards.names)
-            if adapters := [other for other, row in self.rows().items() if row.base == name]:
-                message = f"{name} is the base of {', '.join(adapters[:20])}; remove its adapters first"
-                raise RequestError(message, status=409, code="conflict")
+            check_no_adapters(name, [other for other, row in self.rows().items() if row.base == name])
             return {("model", name): None} | {
                 ("node", node.name): structs.replace(
                     node, declared={x: y for x, y in node.declared.items() if x != name}
@@ -107,9 +106,7 @@ class GridRoster:
         old = self._row(name)
         if listing.tenant is None:
             listing = structs.replace(listing, tenant=old.tenant)
-        if listing.pinned is None and listing.idle is None and not listing.is_upstream:
-            listing = structs.replace(listing, pinned=old.pinned or None, idle=old.idle)
-        return listing
+        return listing.staying_like(old.pinned or None, old.idle)
 
     def _nodes_for(self, record: ModelRecord) -> list[Member]:
         """For its trial. One that holds the old version comes first, since it can tell whether the new one fits in."""

@@ -52,6 +52,7 @@ class Records:
         self.nodes: dict[str, NodeRecord] = {}
         self.models: dict[str, ModelRecord] = {}
         self.removed: set[str] = set()  # names of models
+        self.unreadable_models: set[str] = set()  # as a later release has listed them
         self.erasures: dict[str, Erasure] = {}
         self.on_change: Callable[[str], None] = lambda kind: None
         self._register = register
@@ -74,9 +75,12 @@ class Records:
             case "node", None:
                 self.nodes.pop(name, None)
             case "model", str(body):
+                self.unreadable_models.add(name)
                 self.models[name] = decode_model(body)
+                self.unreadable_models.remove(name)
             case "model", None:
                 self.models.pop(name, None)
+                self.unreadable_models.discard(name)
                 self.removed.add(name)
             case "erasure", str(body):
                 self.erasures[name] = msgspec.json.decode(body, type=Erasure)

@@ -22,7 +22,13 @@ from substrate.node.threads import in_thread
 
 T = TypeVar("T")
 
-_Line = tuple[str, float] | str  # of the child's output: its progress, or its error
+
+class _Failure(msgspec.Struct):
+    message: str
+    code: str
+
+
+_Line = tuple[str, float] | _Failure  # of the child's output: its progress, or its error
 
 
 async def after_building(step: Callable[[], T], source: Source, progress: Progress, gently: bool) -> T:
@@ -60,7 +66,7 @@ async def _build_in_child(source: Source, progress: Progress, gently: bool) -> N
 
 
 def _follow(child: subprocess.Popen[bytes], source: Source, progress: Progress) -> None:
-    reason = None
+    failure = None
     with child:
         assert child.stdin and child.stdout
         child.stdin.write(
@@ -68,12 +74,14 @@ def _follow(child: subprocess.Popen[bytes], source: Source, progress: Progress) 
         )
         child.stdin.close()
         for line in child.stdout:
-            if isinstance(said := msgspec.json.decode(line, type=_Line), str):
-                reason = said
+            if isinstance(said := msgspec.json.decode(line, type=_Line), _Failure):
+                failure = said
             else:
                 progress(*said)
+    if failure:
+        raise SetupError(failure.message, code=failure.code)
     if child.returncode:
-        raise SetupError(reason or f"{source.place} could not be built: its process ended with {child.returncode}")
+        raise SetupError(f"{source.place} could not be built: its process ended with {child.returncode}")
 
 
 def _main() -> None:
@@ -89,7 +97,7 @@ def _main() -> None:
     try:
         msgspec.structs.replace(source, place=os.fsdecode(place)).read(progress).build(progress)
     except SetupError as error:
-        say(error.message.encode(errors="backslashreplace").decode())
+        say(_Failure(error.message.encode(errors="backslashreplace").decode(), error.code))
         sys.exit(1)
 
 

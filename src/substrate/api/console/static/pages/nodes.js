@@ -49,7 +49,7 @@ function state(node) {
   return [
     el("span.badges", badge(...STATES[node.state]), node.drained && badge("warn", "Drained")),
     node.error && el("small", sentence(node.error)),
-    node.unsent && el("small", "Has records to send"),
+    node.has_unsent && el("small", "Has records to send"),
   ];
 }
 
