@@ -2,6 +2,7 @@
 
 import bisect
 import operator
+import re
 from collections import Counter, defaultdict
 
 KILL_LOSES_S = 0.1
@@ -22,7 +23,7 @@ def crashes(ledger):
     yield from (f"{node} stopped with status {status}" for node, status in ledger.exits.items() if status)
     filled = {each.node for each in ledger.full_disks}
     for node, log in ledger.logs.items():
-        for line in log.splitlines():
+        for line in re.sub(r"(?<=Traceback) \(.*\n(?: .*\n)+", " of ", log).splitlines():  # with its exception
             is_of_the_disk = node in filled and "cannot be stored in" in line
             if "Traceback" in line or (" ERROR " in line and not is_of_the_disk):
                 yield f"{node} logged: {line}"

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import shutil
 import sqlite3
 import stat
@@ -22,6 +21,7 @@ from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.admin import cached_tokens, complete, ok, put, refusal, rows, scores
 from tests.support.checkpoints import make_checkpoint
+from tests.support.cycles import leaving_no_cycles
 from tests.support.servers import eventually, serving, serving_here
 
 
@@ -53,16 +53,19 @@ async def test_an_old_version_is_freed_without_the_cycle_collector(kind, request
     async with serving_here(m=(source := request.getfixturevalue(kind))) as inside:
         if kind == "tiny":
             ok(await complete(inside.http, "m"))
-        gc.collect()
-        gc.set_debug(gc.DEBUG_SAVEALL)
-        try:
+        with leaving_no_cycles():
             ok(await put(inside.http, "m", source))
-            gc.collect()
-            cyclic = {type(each) for each in gc.garbage if str(type(each).__module__).startswith("substrate.")}
-        finally:
-            gc.set_debug(0)
-            gc.garbage.clear()
-    assert not cyclic
+
+
+async def test_a_call_that_has_ended_does_not_keep_its_version(tiny, newer, monkeypatch):
+    async with serving_here(m=tiny) as inside:
+        calls, attend = [], inside.node.attend
+        monkeypatch.setattr(inside.node, "attend", lambda call: calls.append(call) or attend(call))
+        program = weakref.ref(inside.node.catalog.served["m"].parts[0])
+        ok(await complete(inside.http, "m"))
+        ok(await put(inside.http, "m", newer))
+        await eventually(lambda: program() is None)
+    assert calls
 
 
 async def test_no_request_fails_during_swaps_and_each_gets_one_version_whole(tiny, newer):

@@ -17,7 +17,7 @@ from substrate.bridge.bridge import Bridge
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SubstrateError, UnavailableError
-from substrate.core.faults import error_for_fault
+from substrate.core.faults import error_for_fault, without_frames
 from substrate.core.networks import Network
 from substrate.core.requests import Event, Kind, Request
 from substrate.core.shares import SHARE, has_room
@@ -160,6 +160,5 @@ class Gate:
 
 def as_error(fault: Exception) -> SubstrateError:
     error = fault if isinstance(fault, SubstrateError) else error_for_fault("a request failed", fault)
-    # Its frames hold the prompt, in a cycle that an idle server would never collect.
-    fault.__traceback__ = fault.__context__ = fault.__cause__ = None
+    without_frames(fault)
     return error

@@ -11,7 +11,7 @@ from substrate.bridge.routes import Route
 from substrate.bridge.webhook import Webhook
 from substrate.core.backlogs import Backlog
 from substrate.core.errors import UnavailableError
-from substrate.core.faults import log, log_fault
+from substrate.core.faults import log, log_fault, without_frames
 
 _AT_ONCE = 8
 _FIRST_PAUSE_S, _MAX_RETRY_AFTER_S = 0.25, 300.0
@@ -93,7 +93,7 @@ async def _try(destination: Destination, parcel: Parcel) -> DeliveryError | None
     try:
         await destination.send(parcel)
     except DeliveryError as error:
-        return error.with_traceback(None)  # whose frames hold the result
+        return without_frames(error)
     except Exception as fault:
         log_fault("a delivery failed", fault)
         return DeliveryError("the server failed on a result; its log says where", "unclear")

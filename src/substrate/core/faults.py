@@ -2,8 +2,11 @@
 
 import logging
 import traceback
+from typing import TypeVar
 
 from substrate.core.errors import SubstrateError
+
+E = TypeVar("E", bound=BaseException)
 
 log = logging.getLogger("substrate")
 
@@ -16,3 +19,9 @@ def error_for_fault(what: str, fault: BaseException) -> SubstrateError:
     """Logs the fault, and gives what its caller may be told."""
     log_fault(what, fault)
     return SubstrateError("the server failed on this request; its log says where")
+
+
+def without_frames(error: E) -> E:
+    """For an error that is kept. Its frames would hold the prompt and the model, as a rule in a cycle."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error

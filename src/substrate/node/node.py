@@ -108,6 +108,7 @@ class Node:
             if served := call.served:
                 (served.model if isinstance(served.model, Relay) else self._worker).cancel(call.answer)
                 self._residency.release(served)
+                call.served = None
             self._lines.leave(call.answer)
             self._in_flight -= 1
             self._idle.set()

@@ -11,7 +11,7 @@ from substrate.backends.upstream import wire
 from substrate.backends.upstream.client import Upstream
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SubstrateError
-from substrate.core.faults import error_for_fault
+from substrate.core.faults import error_for_fault, without_frames
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling
 from substrate.core.requests import Kind
 from substrate.core.shares import Allotments
@@ -122,7 +122,7 @@ class Relay:
             if len(relayed.finished) < relayed.flight.choices:
                 error = wire.failure("broke off its answer")
         except SubstrateError as failure:
-            error = None if len(relayed.finished) == relayed.flight.choices else failure.with_traceback(None)
+            error = None if len(relayed.finished) == relayed.flight.choices else without_frames(failure)
         except Exception as fault:
             error = error_for_fault("a request to an upstream failed", fault)
         relayed.task = None

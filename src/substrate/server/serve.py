@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import resource
 import signal
 import sys
@@ -14,13 +13,13 @@ from substrate.api.app import make_app
 from substrate.api.connections import MAX_CONNECTIONS, serving_http
 from substrate.api.gate import Gate
 from substrate.api.grpc.server import make_server
-from substrate.backends.cpu.memory import trim_heap
 from substrate.core.admin_key import announced, ensure_admin_key
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
 from substrate.node.means import on_the_card, on_the_processor
+from substrate.server import garbage
 from substrate.server.settings import Settings
 from substrate.server.sockets import host_and_port, listen, own_host
 from substrate.server.wiring import assemble
@@ -70,8 +69,10 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         if await _unless_stopped(loading, stop):
             watcher.ready({name: served.model.kind for name, served in node.catalog.served.items()}, means.device_name)
             probing = asyncio.create_task(gate.prober.run())
+            collecting = asyncio.create_task(garbage.collect_when_quiet(lambda: node.request_count))
             await stop.wait()
             probing.cancel()
+            collecting.cancel()
         stop.clear()
         log.info("stopping once the running requests have finished")
         await _unless_stopped(asyncio.create_task(_drain(gate)), stop, DRAIN_S)
@@ -86,10 +87,7 @@ async def _drain(gate: Gate) -> None:
 async def _load(gate: Gate, watcher: Watcher) -> None:
     async with gate.grid.loading() if gate.grid else contextlib.nullcontext():
         await gate.node.catalog.start(watcher.progress)
-    gc.collect()
-    gc.freeze()  # nearly all of this lives for good, and walking it again would be a pause in some request
-    gc.set_threshold(700, 10, 1000)  # walking a full queue of requests takes 0.1 s, and they leave next to no cycles
-    trim_heap()
+    garbage.set_aside_what_is_loaded()
 
 
 async def _start_grpc(gate: Gate, settings: Settings, host: str, stack: contextlib.AsyncExitStack) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 from substrate.core.errors import SubstrateError, UnavailableError
-from substrate.core.faults import error_for_fault
+from substrate.core.faults import error_for_fault, without_frames
 from substrate.grid.peers.messages import Failure
 
 Frame = list[Any]  # a call's number comes first
@@ -38,8 +38,10 @@ class Replies:
 
     async def next(self) -> Any:
         self.ended, reply = await self.queue.get()
-        if isinstance(reply, Failure | LostError):
-            raise reply.as_error() if isinstance(reply, Failure) else reply
+        if isinstance(reply, LostError):
+            raise LostError(reply.message)  # a copy, since this frame holds the original
+        if isinstance(reply, Failure):
+            raise reply.as_error()
         return reply
 
     def hold(self, held: bool) -> None:
@@ -106,6 +108,6 @@ class Callee:
         except Exception as fault:
             error = fault if isinstance(fault, SubstrateError) else error_for_fault("another node's call failed", fault)
             self._send([number, self._load(), True, Failure.of(error)])
-            fault.__traceback__ = fault.__context__ = fault.__cause__ = None  # its frames hold the prompt
+            without_frames(fault)
         finally:
             self._calls.pop(number, None)

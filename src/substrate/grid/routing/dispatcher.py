@@ -10,6 +10,7 @@ from typing import Any
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import SubstrateError
+from substrate.core.faults import without_frames
 from substrate.core.generation import Conversation, GenerateRequest
 from substrate.core.requests import Event, Request
 from substrate.grid.models.cards import GridCards
@@ -72,7 +73,7 @@ class Dispatcher:
             except SubstrateError as error:
                 if error.code not in ELSEWHERE or not (first := next(nodes, None)):
                     raise
-                refusal = error.with_traceback(None)
+                refusal = without_frames(error)
         forwarding = Forwarding(call, request, route, is_coming, note_accepted)
         forwarded = asyncio.create_task(forwarding.run(itertools.chain([first] if first else [], nodes), refusal))
         return call.answer

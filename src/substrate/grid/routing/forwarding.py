@@ -11,7 +11,7 @@ from typing import Any
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, SubstrateError, UnavailableError
-from substrate.core.faults import error_for_fault
+from substrate.core.faults import error_for_fault, without_frames
 from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request
 from substrate.grid.peers.calls import LostError, Replies
@@ -53,11 +53,13 @@ class Forwarding:
                 if due_ms := promises.last_moment_ms(answer):
                     self._deadline.reschedule(asyncio.get_running_loop().time() + (due_ms - now_ms()) / 1000)
                 error = await self._travel(nodes, refusal)
+        except asyncio.CancelledError:  # its caller has left; the task would keep this error, and so the prompt
+            return
         except TimeoutError:
             late = Verdict("time", 2 * (now_ms() - answer.arrived_ms))
             error = promises.missed(self._budget) if self._accepted else promises.refusal(late, self._budget)
         except SubstrateError as final:
-            error = final.with_traceback(None)
+            error = without_frames(final)
         except Exception as fault:
             error = error_for_fault("a request could not be passed on", fault)
         if error and error.code == "budget_unmeetable" and self._accepted and self._budget.budget_ms:
@@ -81,7 +83,7 @@ class Forwarding:
                 except SubstrateError as error:
                     if error.code not in ELSEWHERE:
                         raise
-                    refusal = min(filter(None, (refusal, error.with_traceback(None))), key=_hopelessness)
+                    refusal = min(filter(None, (refusal, without_frames(error))), key=_hopelessness)
             else:
                 if self._sent and refusal and refusal.code == "budget_unmeetable":
                     self._budget = Budget(streamed=True)  # a stream that has begun is never dropped

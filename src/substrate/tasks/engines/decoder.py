@@ -9,6 +9,7 @@ from typing import Protocol
 from substrate.backends.contract import Draw, Pick, Program, Span, Step
 from substrate.compiler.limits import Limits
 from substrate.core.errors import SubstrateError
+from substrate.core.faults import without_frames
 from substrate.core.generation import Sampling
 from substrate.scheduler.jobs import Demand, Lane
 from substrate.tasks.contract import Engine, Job, adapted
@@ -40,7 +41,7 @@ class DecoderBatch:
             try:
                 job.commit(span, _finite(own, span, job))
             except SubstrateError as error:
-                failures[job] = error.with_traceback(None)
+                failures[job] = without_frames(error)
         return failures
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from substrate.backends.contract import Program, Span, Step
 from substrate.core.errors import SubstrateError
+from substrate.core.faults import without_frames
 from substrate.scheduler.jobs import Demand, Errand, Lane
 from substrate.tasks.contract import Engine, Job, adapted
 
@@ -40,7 +41,7 @@ class EncoderBatch:
                 if spans:
                     job.commit_errand(own)
             except SubstrateError as error:
-                failures[job] = error.with_traceback(None)
+                failures[job] = without_frames(error)
         return failures
 
 

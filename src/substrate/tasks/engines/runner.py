@@ -13,6 +13,7 @@ from substrate.backends.onnx.messages import Feed
 from substrate.backends.onnx.program import OnnxProgram, OnnxStep
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.faults import without_frames
 from substrate.core.tensors import DATATYPES, Tensor, TensorSpec
 from substrate.scheduler.jobs import Demand, Errand, Lane
 from substrate.tasks.contract import Engine, Job
@@ -58,7 +59,7 @@ class RunnerBatch:
                 self.runner.note_done(job)
                 job.take(feed.tensors)
             except SubstrateError as error:
-                failures[job] = error.with_traceback(None)
+                failures[job] = without_frames(error)
         return failures
 
 

@@ -1,0 +1,48 @@
+"""However a forwarded request ends, its prompt is freed then, and not at some later collection."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from substrate.core.budget import Budget
+from substrate.grid.peers.calls import Caller
+from substrate.grid.routing.forwarding import Forwarding
+from substrate.node import promises
+from substrate.node.answer import Answer
+from tests.support.cycles import leaving_no_cycles
+
+
+async def forward(ending):
+    """To a node that says nothing. Returns the code of the error."""
+
+    async def send_to_a_slow_reader(_):
+        assert not answer.error  # and so its frame holds the answer, as a node's does
+        async with promises.reading_in_time(late):
+            await asyncio.Event().wait()
+
+    answer, late, caller = Answer(), Answer(), Caller(lambda frame: None, lambda load: None)
+    answer.budget, late.budget = Budget(60_000), Budget(1)
+    call = SimpleNamespace(answer=answer, key=SimpleNamespace(tenant="acme", role="user"))
+    member = SimpleNamespace(call=caller.ask, round_trip_ms=0, requests=0)
+    forwarding = Forwarding(call, SimpleNamespace(model="m"), lambda: iter(()), lambda: False, print)
+    if ending == "refused":
+        forwarding._send_to = send_to_a_slow_reader
+    task = asyncio.create_task(forwarding.run(iter([member]), None))
+    await asyncio.sleep(0)
+    if ending == "left":
+        task.cancel()
+    elif ending == "lost":
+        caller.close("b")
+    await asyncio.wait([task])
+    assert not caller.calls
+    return answer.error and answer.error.code
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"), [("left", None), ("lost", "model_unavailable"), ("refused", "budget_unmeetable")]
+)
+async def test_a_forwarded_request_leaves_no_cycle(ending, code):
+    with leaving_no_cycles():
+        assert await forward(ending) == code
+        await asyncio.sleep(0)
