@@ -10,12 +10,16 @@ import psutil
 from benchmarks.soak.ledger import Books, Rest, Trace
 from tests.support.admin import ok
 
+_LONGEST_PROBE_S = 20  # a refusal may set one off, and SAM's is a whole image
 _CATCHING_UP_S = 60
 
 
 def rest_of(stage, node):
     """The least of a few looks, since a node probes itself, tidies and answers the soak's own questions at rest too."""
     looks, process = [], psutil.Process(stage.grid.servers[node].process.pid)
+    limit = time.monotonic() + _LONGEST_PROBE_S
+    while stage.metrics(node)["jobs"] and time.monotonic() < limit:
+        time.sleep(0.2)
     while len(looks) < 5:
         time.sleep(0.2)
         metrics = stage.metrics(node)
