@@ -45,9 +45,13 @@ INLINE void stage(Staged *out, const uint8_t *block, int bits) {
     widen_bf16(&out->scales, scales_of(block, bits));
 }
 
+/* Macros, and of statements, because gcc's tile operations are `asm` with the register's number in its text. */
 #define DOT_BAND(products, rows, block, out, x, stride, codes) \
-    (_tile_zero(products), _tile_loadd(rows, x, stride), _tile_loadd(block, codes, 64), \
-     _tile_dpbssd(products, rows, block), _tile_stored(products, out, 64))
+    do { \
+        _tile_zero(products); _tile_loadd(rows, x, stride); _tile_loadd(block, codes, 64); \
+        _tile_dpbssd(products, rows, block); \
+        _tile_stored(products, out, 64); \
+    } while (0)
 
 /* Adds `count` blocks' products with one band of rows to its sums. Meanwhile it fetches the blocks from `coming` on. */
 INLINE void add_band(vec sums[BAND_ROWS], const Staged *blocks, int count, const Group *x, Matrix m, int coming) {
@@ -108,25 +112,26 @@ INLINE void stage_twice(__m512i out[GROUP], const Bf16Block *block) {
 /* Register 0 sums the last band, which may be short, and takes its inputs from 4. Registers 1 to 3 sum the whole bands
  * before it, from 5. */
 #define ADD_SPLIT(band, weights) \
-    if (whole >= band) _tile_loadd(5, from + (band - 1) * 16 * width, 4 * width), _tile_dpbf16ps(band, 5, weights)
+    if (whole >= band) { _tile_loadd(5, from + (band - 1) * 16 * width, 4 * width); _tile_dpbf16ps(band, 5, weights); }
 #define ADD_HALF_BLOCK(weights, first) \
     { \
         const float *from = x + g * GROUP + first; \
         _tile_loadd(weights, staged[g % 3] + first, 64); \
-        _tile_loadd(4, from + whole * 16 * width, 4 * width), _tile_dpbf16ps(0, 4, weights); \
-        ADD_SPLIT(1, weights); ADD_SPLIT(2, weights); ADD_SPLIT(3, weights); \
+        _tile_loadd(4, from + whole * 16 * width, 4 * width); _tile_dpbf16ps(0, 4, weights); \
+        ADD_SPLIT(1, weights) ADD_SPLIT(2, weights) ADD_SPLIT(3, weights) \
     }
 
 /* As `matmul`, for up to 64 rows that have been `split`. */
 INLINE void multiply_split(float *out, int stride, Matrix m, const float *x, Tile t) {
     const int whole = (t.rows - 1) / 16, last = t.rows - 16 * whole, width = m.groups * GROUP;
     const Shapes shapes = {{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {last, 16, 16, 16, last, 16, 16, 16}};
-    publish(&shapes), _tile_loadconfig(&shapes);
+    publish(&shapes);
+    _tile_loadconfig(&shapes);
     x += (int64_t)t.row * width;
     for (int c = 0; c < t.columns; c += PANEL) {
         const int first = (t.column + c) / PANEL * m.groups;
         __m512i staged[3][GROUP];
-        _tile_zero(0), _tile_zero(1), _tile_zero(2), _tile_zero(3);
+        _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
         for (int g = -2; g < m.groups; g++) {
             prefetch_block(m, first + g + 10);
             if (g >= 0) { ADD_HALF_BLOCK(6, 0) ADD_HALF_BLOCK(7, 16) }

@@ -1,0 +1,22 @@
+"""`CC` may name gcc, whose intrinsics are not always functions. This builds what the processor cannot run, too."""
+
+import os
+import shlex
+
+import pytest
+
+from substrate.compiler.build import INSTRUCTION_SETS
+from substrate.compiler.pipeline import compile_program
+from substrate.node.blueprints.sources import Source
+from tests.support.programs import tensors_of
+
+OF_THIS_MACHINE = [name for name, each in INSTRUCTION_SETS.items() if each.machine == os.uname().machine]
+
+
+@pytest.mark.parametrize("instruction_set", OF_THIS_MACHINE)
+@pytest.mark.parametrize("weights", ["int8", "bf16"])
+def test_gcc_builds_a_program(tiny, monkeypatch, weights, instruction_set):
+    monkeypatch.setenv("CC", shlex.join(["sh", "-c", 'exec gcc "$@" -O0 -DINLINE=static', "gcc"]))
+    blueprint = Source(str(tiny), weights).read()
+    library = compile_program(blueprint.plans[0], tensors_of(blueprint), instruction_set).library
+    assert b"GCC: " in library.read_bytes()
