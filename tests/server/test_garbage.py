@@ -1,11 +1,37 @@
-"""Cycles do not pile up, and are not walked while many requests wait."""
+"""Cycles and free memory do not pile up, and are not walked while many requests wait."""
 
 import asyncio
 import gc
+import subprocess
+import sys
 import weakref
+
+import pytest
 
 from substrate.server import garbage
 from tests.support.servers import eventually
+
+# In a process of its own, since it changes the allocator. It prints how many MiB stayed resident.
+AFTER_WORK = """
+import asyncio, concurrent.futures, contextlib, sys, psutil
+from substrate.server import garbage
+
+def pictures_in_a_thread():
+    for _ in range(3):
+        concurrent.futures.ThreadPoolExecutor().submit(lambda: len(b"x" * 30 * 2**20)).result()
+
+def bodies_between_what_stays():
+    pairs = [(b"x" * size, b"y" * 1000) for size in [100_000] * 500]
+    return [small for _, small in pairs]
+
+garbage.EVERY_S = 0
+garbage.set_aside_what_is_loaded()
+before = psutil.Process().memory_info().rss
+kept = globals()[sys.argv[1]]()
+with contextlib.suppress(IndexError):
+    asyncio.run(garbage.collect_when_quiet([0].pop))
+print((psutil.Process().memory_info().rss - before) // 2**20)
+"""
 
 
 class Loop:
@@ -25,3 +51,8 @@ async def test_a_cycle_is_collected_once_the_server_is_quiet(monkeypatch):
         task.cancel()
         gc.enable()
     assert was_there[:4] == [True] * 4
+
+
+@pytest.mark.parametrize("work", ["pictures_in_a_thread", "bodies_between_what_stays"])
+def test_memory_that_requests_have_freed_goes_back(work):
+    assert int(subprocess.check_output([sys.executable, "-c", AFTER_WORK, work])) < 12

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGE_BLOCK = 4 * 2**20  # above a step's temporary arrays, and where NumPy starts to ask for huge pages
 
 
 class Memory:
@@ -52,6 +54,14 @@ def give_back(address: int, size: int) -> None:
     skipped = -address % mmap.PAGESIZE
     whole = max(size - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
     _LIBC.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(whole), mmap.MADV_DONTNEED)
+
+
+def keep_large_blocks_off_the_heap() -> None:
+    """Left alone, glibc raises both limits with each large block that is freed. Then every thread that has decoded a
+    picture keeps up to 64 MiB, which not even `trim_heap` gives back."""
+    if set_option := getattr(_LIBC, "mallopt", None):
+        set_option(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+        set_option(_M_TRIM_THRESHOLD, _LARGE_BLOCK)
 
 
 def trim_heap() -> None:
