@@ -73,6 +73,17 @@ def test_private_weights_follow_their_tenants_regions(grid, reciter):
     until(lambda: (has_weights("us"), has_weights("eu")) == ((False, False), (True, True)))
 
 
+def test_a_model_that_nobody_has_asked_for_is_still_known_while_it_moves(grid, reciter):
+    key = tenant(grid, "mover", "us")
+    ok(put(grid["eu"], "moved", reciter, tenant="mover"))
+    with grid.frozen("eu"), grid.frozen("gate"):  # so that the move cannot end
+        ok(grid["us"].patch("/v1/admin/tenants/mover", json={"regions": ["eu"]}))
+        until(lambda: "moved" not in grid.nodes("us")["us"]["models"])
+        assert "moved" in [each["id"] for each in ok(grid["us"].get("/v1/models", headers=key))["data"]]
+    grid.wait_for_health()
+    assert computed_by(complete(grid["us"], "moved", key)) != "us"
+
+
 def test_an_upstream_stays_in_its_region_when_it_is_swapped_from_another(grid, server):
     for node in ("us", "eu"):
         assert ok(put(grid[node], "far", f"{server.url}/v1", upstream_model="tiny", upstream_key=KEY))["nodes"] == [

@@ -22,6 +22,7 @@ class GridCards:
         self._cards: dict[str, Card | None] = {}  # the last that was seen
         self._holdings: dict[str, list[tuple[Member, Holding]]] = {}
         self._regions: dict[tuple[str, str], list[list[Member]]] = {}
+        members.on_change = self._catch_up  # or the card of a model that moves before anyone asks would never be seen
 
     @property
     def names(self) -> Collection[str]:

@@ -45,8 +45,7 @@ class Heartbeat:
         node, me = self._node, self._members.me
         state, stock = "faulty" if node.fault else self.state, self._stock()
         restocked = stock != me.stock
-        if restocked or state != me.beat.state:
-            self._members.note_change()
+        has_changed = restocked or state != me.beat.state
         number, me.stock = me.beat.number + 1, stock
         self._used.append([(number, key, requests, tokens) for key, (requests, tokens) in self._using.items()])
         self._using.clear()
@@ -64,6 +63,8 @@ class Heartbeat:
             busy=self._busy,
             used=[each for beat in self._used for each in beat],
         )
+        if has_changed:
+            self._members.note_change()
 
     def _sample(self) -> None:
         served = {name: each for name, each in self._node.catalog.served.items() if not each.base}

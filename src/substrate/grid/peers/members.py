@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import aiohttp
@@ -24,6 +24,7 @@ class Members:
         self.me, self.peers = Member(own), dict[str, Peer]()
         self.me.healthy = True
         self.changes = 0  # rises with all that could change who may serve what
+        self.on_change: Callable[[], None] = lambda: None  # of what a node holds, or of its health
         self.has_namesake = False
         self._records, self._bus, self._accounts = records, bus, accounts
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -53,6 +54,7 @@ class Members:
 
     def note_change(self) -> None:
         self.changes += 1
+        self.on_change()
 
     def hear(self, data: bytes) -> None:
         beat: Beat = codec.decode(data)
