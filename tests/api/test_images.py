@@ -124,7 +124,8 @@ async def test_an_image_is_fetched_only_from_a_listed_host(idefics, monkeypatch)
         camera(visits) as other,
         serving_here(image_hosts=[listed], see=idefics) as inside,
     ):
-        for url in (f"http://{other}/photo", f"HTTP://{listed}@{other}/photo", f"ftp://{listed}/photo", "http://[/"):
+        broken = "http://[/", "http://[]@"
+        for url in (f"http://{other}/photo", f"HTTP://{listed}@{other}/photo", f"ftp://{listed}/photo", *broken):
             assert (await ask(inside.http, image_part(url))).json()["error"]["code"] == "invalid_image_url"
         assert not visits
         fetched = await ask(inside.http, image_part(f"http://{listed}/photo"))

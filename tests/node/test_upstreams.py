@@ -7,6 +7,7 @@ import json
 import pytest
 from aiohttp import web
 
+from substrate.core.errors import SetupError
 from substrate.node.listing import Listing
 from tests.support.admin import complete, ok, put, refusal, rows
 from tests.support.checkpoints import RECITAL
@@ -216,3 +217,10 @@ async def test_reasoning_is_timed_and_counted_and_not_passed_on():
         upstream.script = [thought] * 5 + HEALTHY
         answer = ok(await chat(inside.http))
     assert (answer["choices"][0]["message"]["content"], answer["usage"]["completion_tokens"]) == ("word " * 3, 8)
+
+
+@pytest.mark.parametrize("rest", ["me:hunter2@host.invalid", "host.invalid?key=hunter2", "me:[hunter2]@", "[/", "/v1"])
+def test_a_url_that_is_broken_or_holds_a_key_is_refused_and_not_quoted(rest, tmp_path):
+    with pytest.raises(SetupError, match="is a URL like") as refused:
+        Listing(source=f"http://{rest}").checked(tmp_path)
+    assert "hunter2" not in refused.value.message

@@ -56,7 +56,7 @@ class Fetcher:
             url = URL(address.strip())
             if url.scheme in ("http", "https") and (url.host, url.port) in self._allowed:
                 return url
-        except ValueError:
+        except (ValueError, IndexError):  # yarl raises the second for brackets before a missing host
             pass
         raise _refusal(
             f"image {number} is a URL that this server does not fetch; send the image itself, as a data: URL, "

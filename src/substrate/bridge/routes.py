@@ -72,7 +72,7 @@ def _parsed(text: str) -> URL:
         url = URL(text)
         has_host = url.host and (url.raw_host or "").encode("idna")  # either raises for what IDNA cannot spell
         is_plain = has_host and url.port != 0 and not re.search(r"[\s#]", text)
-    except ValueError:
+    except (ValueError, IndexError):  # yarl raises the second for brackets before a missing host
         is_plain = False
     if not is_plain or url.scheme not in ("http", "https", "mqtt", "mqtts"):
         examples = "https://mes.example.com/results or mqtt://user:password@10.0.0.5:1883"

@@ -81,7 +81,7 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         try:
             url = URL(self.source)
             plain = url.host and not (url.user or url.password or url.query or re.search(r"\s", self.source))
-        except ValueError:
+        except (ValueError, IndexError):  # yarl raises the second for brackets before a missing host
             plain = False
         if not plain:
             message = "an upstream's source is a URL like http://10.0.0.7:8000/v1, and its key goes in upstream_key"
