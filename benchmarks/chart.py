@@ -10,7 +10,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 CHART = DOCS / "pictures" / "speed.svg"
 _ROW = re.compile(r"^\| ([^|]+) \| `(int\d)` \| (\d+M) \| ([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)× \|", re.MULTILINE)
 _COLOURS = {"int8": "#2563eb", "int4": "#d97706"}
-_LEFT, _UNIT, _LINE, _WIDTH = 250, 110, 17, 720
+_LEFT, _UNIT, _LINE, _WIDTH = 250, 90, 17, 720
 
 
 def draw(page):
