@@ -12,9 +12,11 @@ import pytest
 from substrate.backends.onnx.child import digest_of
 from substrate.backends.onnx.program import OnnxProgram
 from substrate.core.errors import SetupError
+from substrate.node.model_list import ModelList
 from tests.support import graphs
+from tests.support.admin import ok, put
 from tests.support.graphs import infer, values
-from tests.support.servers import eventually, run_command, serving, serving_here, until
+from tests.support.servers import KEY, eventually, run_command, serving, serving_here, until
 
 FOR_EVER = np.array(2**62)
 
@@ -35,38 +37,62 @@ async def counting(inside, path):
     return call, process
 
 
-async def test_callers_share_a_step_and_one_bad_row_fails_alone(tmp_path):
-    async with serving_here(lookup=graphs.saved(tmp_path, graphs.LOOKUP)) as inside:
+async def at_once(inside, model, name, arrays):
+    """The replies to requests that all wait behind one other, and the number of steps that they take."""
+    inside.device.gate.clear()
+    first = asyncio.create_task(infer(inside.http, model, **{name: arrays[0]}))
+    await eventually(lambda: inside.device.waiting)
+    calls = asyncio.gather(*(infer(inside.http, model, **{name: each}) for each in arrays))
+    await eventually(lambda: inside.node.job_count == len(arrays) + 1)
+    steps = inside.device.steps
+    inside.device.gate.set()
+    assert (await first).status_code == 200
+    return await calls, inside.device.steps - steps - 1
+
+
+async def test_with_batch_callers_share_a_step_and_one_bad_row_fails_alone(tmp_path):
+    async with serving_here() as inside:
+        assert ok(await put(inside.http, "lookup", graphs.saved(tmp_path, graphs.LOOKUP), batch=True))["batch"] is True
         for asked, expected in [([[1], [2, 0], [1]], [200] * 3), ([[1], [7], [2]], [200, 400, 200])]:
-            inside.device.gate.clear()
-            first = asyncio.create_task(infer(inside.http, "lookup", index=np.array([0])))
-            await eventually(lambda: inside.device.waiting)
-            calls = asyncio.gather(*(infer(inside.http, "lookup", index=np.array(each)) for each in asked))
-            await eventually(lambda: inside.node.job_count == 4)
-            steps = inside.device.steps
-            inside.device.gate.set()
-            assert values(await first) == [10]
-            assert [response.status_code for response in await calls] == expected
-            for each, response in zip(asked, await calls, strict=True):
+            responses, steps = await at_once(inside, "lookup", "index", list(map(np.array, asked)))
+            assert ([response.status_code for response in responses], steps) == (expected, 1)
+            for each, response in zip(asked, responses, strict=True):
                 assert each == [7] or values(response) == [10 * (index + 1) for index in each]
-            assert inside.device.steps == steps + 2
 
 
-@pytest.mark.parametrize(
-    ("text", "batches"),
-    [
-        (graphs.AFFINE, True),
-        (graphs.ECHO, True),
-        ("(float[n, 4] x) => (float[n, 4] y) { y = Softmax<axis = 0>(x) }", False),
-        ("(float[n, 4] x) => (float[n, 4] y) <int32 axis = {0}> { y = CumSum(x, axis) }", False),
-        ("(float[n, 4] x) => (float y) { y = ReduceMax<keepdims = 0>(x) }", False),
-        ("(float[t] x) => (bool[t] y) <int32 a = {0}, float m = {99}> { s = CumSum(x, a) y = Greater(s, m) }", False),
-        ("(float[t] x) => (float[t] y) <int32 a = {0}, float m = {99}> { s = CumSum(x, a) y = Max(s, m) }", False),
-        ("(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }", False),
-    ],
-)
-def test_only_a_first_axis_of_independent_rows_is_batched(tmp_path, text, batches):
-    assert OnnxProgram(graphs.saved(tmp_path, text), 1).signature.batches == batches
+async def test_without_batch_no_caller_changes_the_answer_of_another(tmp_path):
+    """Its rows look independent on any input up to 100, as those of a dynamically quantised model may."""
+    text = "(float[n] x) => (float[n] y) <float least = {100}> { top = ReduceMax(x) s = Max(top, least) y = Div(x, s) }"
+    async with serving_here() as inside:
+        ok(await put(inside.http, "scaled", path := graphs.saved(tmp_path, text), batch=True))
+        assert not ok(await put(inside.http, "scaled", path))["batch"]
+        responses, steps = await at_once(inside, "scaled", "x", [np.float32([50]), np.float32([400])])
+        assert (list(map(values, responses)), steps) == ([[0.5], [1]], 2)
+
+
+async def test_batch_is_refused_where_there_are_no_rows_to_join(tmp_path):
+    (folder := tmp_path / "folder.onnx").mkdir()
+    async with serving_here() as inside:
+        for source, fields, words in [
+            (graphs.saved(tmp_path, "(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }"), {}, "'x' FP32 [1, 4] has"),
+            (graphs.saved(tmp_path, "(float[n] x) => (float[1] y) { y = ReduceMax(x) }"), {}, "'y' FP32 [1] has"),
+            (folder, {}, "only an .onnx file"),
+            (tmp_path, {"batch": False}, "only an .onnx file"),
+            (tmp_path / "m.onnx", {"base": "chat"}, "an adapter takes no batch"),
+            (f"{inside.http.base_url}/m.onnx", {}, "an upstream takes no batch"),
+        ]:
+            error = (await put(inside.http, "m", source, **{"batch": True} | fields)).json()["error"]
+            assert (error["param"], words in error["message"]) == ("batch", True), error
+
+
+def test_batch_comes_from_the_file_or_the_command_and_outlives_a_restart(tmp_path):
+    path, data = graphs.saved(tmp_path, graphs.LOOKUP), ("--data-dir", tmp_path / "data")
+    (config := tmp_path / "substrate.toml").write_text(f'[models.declared]\nsource = "{path.name}"\nbatch = true')
+    with serving("--config", config, *data) as server:
+        run_command("models", "add", "added", path, "--batch", SUBSTRATE_BASE_URL=server.url, SUBSTRATE_API_KEY=KEY)
+        with server.http() as http:
+            assert [row["batch"] for row in ok(http.get("/v1/admin/models"))["data"]] == [True, True]
+    assert ModelList(tmp_path / "data", {}, {}).stored()["added"].batch
 
 
 async def test_a_step_pauses_for_other_models_and_stops_when_its_caller_leaves(tmp_path, bert):

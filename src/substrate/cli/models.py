@@ -41,6 +41,7 @@ def add(
     weights: WeightFormat | None = None,
     base: str | None = None,
     draft: str | None = None,
+    batch: Annotated[bool | None, Parameter(negative="--no-batch")] = None,
     tenant: str | None = None,
     pinned: Annotated[bool | None, Parameter(negative="--no-pinned")] = None,
     idle: str | None = None,
@@ -65,6 +66,8 @@ def add(
         The model that this is an adapter for.
     draft
         The source of a smaller model with the same vocabulary, whose guesses make this one faster.
+    batch
+        Lets different requests share a step of an .onnx file, whose rows must not affect each other.
     tenant
         The only tenant that may see and use it. A swap keeps what was set; "" makes it everybody's.
     pinned
@@ -87,7 +90,7 @@ def add(
     if "://" in source:
         upstream_key = upstream_key or os.environ.get("SUBSTRATE_UPSTREAM_KEY")
     body: dict[str, object] = {"source": _whole_path(source), "draft": draft and _whole_path(draft), "weights": weights}
-    body |= {"base": base, "tenant": tenant, "pinned": pinned, "idle": idle}
+    body |= {"base": base, "batch": batch, "tenant": tenant, "pinned": pinned, "idle": idle}
     body |= {"upstream_model": upstream_model, "upstream_key": upstream_key, "upstream_timeout": upstream_timeout}
     row = _put(connection, name, body | {"replicas": replicas})
     private = f", to {row['tenant']} alone" if row["tenant"] else ""

@@ -26,6 +26,7 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     upstream_model: str | None = None
     upstream_key: str | None = None
     upstream_timeout: str | float | None = None
+    batch: bool | None = None  # whether different requests may share a step of an ONNX file
 
     @property
     def is_upstream(self) -> bool:
@@ -61,16 +62,18 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         if self.is_upstream:
             self._check_upstream()
             return self
-        draft = self.draft and _located(self.draft, folder)
-        return msgspec.structs.replace(self, source=_located(self.source, folder), draft=draft)
+        source, draft = _located(self.source, folder), self.draft and _located(self.draft, folder)
+        if self.batch is not None and not is_onnx_file(source):
+            raise SetupError("only an .onnx file takes batch", param="batch")
+        return msgspec.structs.replace(self, source=source, draft=draft)
 
     def _check_keys(self) -> None:
         if self.is_upstream:
-            what, senseless = "an upstream", ["weights", "base", "idle", "draft"]
+            what, senseless = "an upstream", ["weights", "base", "idle", "draft", "batch"]
         else:
             what = "an adapter" if self.base is not None else "a source that is no URL"
             senseless = ["upstream_model", "upstream_key", "upstream_timeout"]
-            senseless += [] if self.base is None else ["weights", "draft"]
+            senseless += [] if self.base is None else ["weights", "draft", "batch"]
         for key in senseless:
             if getattr(self, key) is not None:
                 raise SetupError(f"{what} takes no {key}", param=key)
@@ -89,6 +92,10 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         if self.upstream_key and not re.fullmatch(r"\s*[!-~]+\s*", self.upstream_key):
             raise SetupError("upstream_key must be printable ASCII, without spaces", param="upstream_key")
         _seconds(self.upstream_timeout, "upstream_timeout")
+
+
+def is_onnx_file(source: str) -> bool:
+    return source.lower().endswith(".onnx") and not os.path.isdir(os.path.expanduser(source))  # noqa: PTH111, PTH112
 
 
 def _may_be_a_place(source: str) -> bool:

@@ -29,6 +29,7 @@ class Row:
     idle: float | None = None
     replicas: int | None = None
     upstream_model: str | None = None
+    batch: bool | None = None
     progress: Activity | None = None
     error: str | None = None
 
@@ -75,4 +76,5 @@ def row_for(name: str, listing: Listing) -> Row:
         pinned=bool(listing.pinned),
         idle=listing.idle_s,
         upstream_model=listing.upstream_model,
+        batch=listing.batch,
     )

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from substrate.backends.onnx.messages import Feed
+from substrate.backends.onnx.messages import Feed, Signature
 from substrate.backends.onnx.program import OnnxProgram
-from substrate.core.errors import RequestError
+from substrate.core.errors import RequestError, SetupError
 from substrate.core.requests import Kind
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, split_strings
 from substrate.scheduler.jobs import Demand, Errand
@@ -45,10 +46,13 @@ class TensorModel:
     kind: Kind = "infer"
     context = 0
 
-    def __init__(self, version: str, program: OnnxProgram) -> None:
-        self.version, self.signature = version, program.signature
+    def __init__(self, version: str, program: OnnxProgram, batch: bool) -> None:
+        self.version, self.signature = version, replace(program.signature, batches=batch)
+        if batch:
+            _check_rows(self.signature)
         examples = list(map(_example, self.signature.examples))
-        max_rows = min(max(_BATCH_VALUES // examples[0].size, 1), _MAX_BATCH_ROWS) if self.signature.batches else 1
+        row_values = examples[0].size if examples else 1
+        max_rows = min(max(_BATCH_VALUES // row_values, 1), _MAX_BATCH_ROWS) if batch else 1
         self.engines = (Runner(program, examples, max_rows),)
 
     async def open(self, request: TensorRequest, caller: Caller[tuple[Tensor, ...]]) -> list[Inference]:
@@ -97,6 +101,15 @@ class TensorModel:
     def _refusal(self, request: TensorRequest, fault: str) -> RequestError:
         message = f"{fault}; {request.model} takes {_listed(self.signature.inputs)}"
         return RequestError(message, code="invalid_tensor", param="inputs")
+
+
+def _check_rows(signature: Signature) -> None:
+    """An output without axes passes, since ONNX Runtime reports one of unknown rank in the same way."""
+    fixed = [spec for spec in signature.inputs if spec.shape[:1] != (-1,)]
+    fixed += [spec for spec in signature.outputs if spec.shape[:1] not in ((), (-1,))]
+    if fixed or not signature.inputs:
+        found = f"{fixed[0]} has none" if fixed else "this file has no input"
+        raise SetupError(f"batch needs an open first axis in every input and output, and {found}", param="batch")
 
 
 def _fault_of_strings(tensor: Tensor) -> str | None:

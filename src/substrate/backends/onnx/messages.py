@@ -21,7 +21,7 @@ class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     examples: tuple[tuple[TensorSpec, ...], ...] = ()  # inputs that it was seen to run on
-    batches: bool = False  # rows along the first axis were seen to give together what they give alone
+    batches: bool = False  # its operator lets requests share a step; the file itself cannot show that they may
 
 
 @dataclass(frozen=True, slots=True)

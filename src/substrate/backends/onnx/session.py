@@ -40,9 +40,8 @@ class Session:
         timer = threading.Timer(_EXAMINATION_S, setattr, (options, "terminate", True))
         timer.start()
         examples = tuple(self._find_examples(options)) if examine else ()
-        batches = bool(examples) and self._batches(examples[0], options)
         timer.cancel()
-        return Signature(self._inputs, self._outputs, examples, batches)
+        return Signature(self._inputs, self._outputs, examples)
 
     def answer(self, feeds: Message, options: onnxruntime.RunOptions) -> Message:
         """Feeds that differ only in their number of rows run together. If that fails, each learns its own fate."""
@@ -76,21 +75,8 @@ class Session:
     def _find_examples(self, options: onnxruntime.RunOptions) -> Iterator[tuple[TensorSpec, ...]]:
         for example in dict.fromkeys(tuple(_filled(spec, size) for spec in self._inputs) for size in _GUESSES):
             with contextlib.suppress(Exception):
-                self._run(_noise(example, 0), (), options)
+                self._run(_noise(example), (), options)
                 yield example
-
-    def _batches(self, example: tuple[TensorSpec, ...], options: onnxruntime.RunOptions) -> bool:
-        """An open first axis may be time, or objects. Mixing callers along it would change and leak their data."""
-        if not example or any(spec.shape[:1] != (-1,) for spec in self._inputs):
-            return False
-        with contextlib.suppress(Exception):
-            given = [_noise(example, seed) for seed in range(5)]
-            alone, together = [self._run(each, (), options) for each in given], self._run_together(given, (), options)
-            # An output that stays the same, or only labels, could agree whether rows are mixed or not.
-            telling = all(any(not _same(x, each[name]) for each in alone) for name, x in alone[0].items())
-            telling = telling and any(x.dtype.kind == "f" for x in alone[0].values())
-            return telling and all(_same(a[name], b[name]) for a, b in zip(alone, together, strict=True) for name in a)
-        return False
 
 
 def reason_of(error: Exception) -> str:
@@ -129,21 +115,15 @@ def _filled(spec: TensorSpec, size: int) -> TensorSpec:
     return TensorSpec(spec.name, spec.datatype, shape)
 
 
-def _noise(specs: Sequence[TensorSpec], seed: int) -> Arrays:
+def _noise(specs: Sequence[TensorSpec]) -> Arrays:
     """Whole numbers are 0 or 1, which suit a token, a mask and an index alike."""
-    random, arrays = np.random.default_rng(seed), {}
+    random, arrays = np.random.default_rng(0), {}
     for spec in specs:
         if spec.count > 2**26:
             raise ValueError("too large a guess")
         if spec.datatype.startswith("FP"):
-            array = np.asarray(random.random(spec.shape) * (seed + 1))
+            array = np.asarray(random.random(spec.shape))
         else:
             array = np.asarray(random.integers(256 if spec.datatype == "UINT8" else 2, size=spec.shape))
         arrays[spec.name] = (array.astype(str) if spec.datatype == "BYTES" else array).astype(DATATYPES[spec.datatype])
     return arrays
-
-
-def _same(alone: NDArray[Any], together: NDArray[Any]) -> bool:
-    if alone.shape != together.shape or alone.dtype.kind != "f":
-        return np.array_equal(alone, together)
-    return np.allclose(alone, together, rtol=1e-3, atol=1e-4 * np.abs(alone).max(initial=0))

@@ -27,8 +27,8 @@ _WORKING_BYTES: dict[Kind, int] = {"detect": 700 * 2**20, "segment": 1400 * 2**2
 class OnnxBlueprint(Blueprint):
     kind: Kind = "infer"
 
-    def __init__(self, path: Path, threads: int) -> None:
-        self._path, self._threads = path, threads
+    def __init__(self, path: Path, threads: int, batch: bool) -> None:
+        self._path, self._threads, self._batch = path, threads, batch
         if not self._path.is_file():
             raise SetupError(f"there is no file {path}")
         if not (whole := str(self._path.absolute())).isprintable():
@@ -41,7 +41,7 @@ class OnnxBlueprint(Blueprint):
         return Built(version_of(digest_of(self._path)), {"model": self._path})
 
     def load(self, built: Built, cache_pages: int) -> Model:
-        return TensorModel(built.version, OnnxProgram(self._path, self._threads))
+        return TensorModel(built.version, OnnxProgram(self._path, self._threads), self._batch)
 
 
 class ConvertedBlueprint(Blueprint):

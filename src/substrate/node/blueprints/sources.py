@@ -15,6 +15,7 @@ from substrate.node.blueprints.drafted import DraftedBlueprint, blaming_the_draf
 from substrate.node.blueprints.foreign import OnnxBlueprint
 from substrate.node.blueprints.targets import target_for
 from substrate.node.bundles.reading import BundleBlueprint
+from substrate.node.listing import is_onnx_file
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -27,6 +28,7 @@ class Source(msgspec.Struct, frozen=True):
     newest: bool = True  # whether Hugging Face is asked for a newer revision than the cache has
     capability: int = 0  # of the card that will run it; 0 for the processor
     draft: bytes = b""  # the place of a smaller model, as the file system spells it
+    batch: bool = False  # whether different requests may share a step of an ONNX file
 
     def read(self, progress: Progress = silent) -> Blueprint | AdapterBlueprint:
         try:
@@ -46,8 +48,8 @@ class Source(msgspec.Struct, frozen=True):
         target = target_for(self.capability)
         if self.base_sites:
             return AdapterBlueprint(self._open(progress), self.base_sites, target.packing)
-        if self.place.lower().endswith(".onnx") and not path.is_dir():
-            return OnnxBlueprint(path, self.threads)
+        if is_onnx_file(self.place):
+            return OnnxBlueprint(path, self.threads, self.batch)
         if path.is_file():
             return BundleBlueprint(path, self.threads, progress, target)
         return target.read(self._open(progress), self.weights, self.threads)

@@ -91,7 +91,8 @@ class Loader:
     def _source(self, listing: Listing, base_sites: Sites | None = None) -> Source:
         means, newest = self._means, not self.starting
         weights, draft = listing.weights or means.weights, os.fsencode(listing.draft or "")
-        return Source(listing.source, weights, means.threads, base_sites, newest, means.capability, draft)
+        batch = bool(listing.batch)
+        return Source(listing.source, weights, means.threads, base_sites, newest, means.capability, draft, batch)
 
     async def _load(self, new: Served, blueprint: Blueprint, progress: Progress, old: Served | None) -> None:
         self._reserve(new, old, blueprint.footprint(new.built))

@@ -8,6 +8,7 @@ import { toast } from "../parts/notices.js";
 
 const WEIGHTS = [["", "The server's default"], ["int8", "int8"], ["int4", "int4"], ["bf16", "bf16"]];
 const MEMORY = [["", "May leave memory"], ["pinned", "Pinned in memory"]];
+const BATCH = [["", "Each runs alone"], ["batch", "May share a step"]];
 const UPSTREAM_KEYS = ["upstream_model", "upstream_key", "upstream_timeout"];
 const LOCAL_KEYS = ["weights", "base", "draft", "idle"];
 
@@ -53,6 +54,8 @@ function fields(old) {
       field("Leaves when idle for", textInput("idle", old?.idle && `${old.idle}s`, { placeholder: "Like 15m" })),
       field("Adapter of", textInput("base", old?.base, { placeholder: "A base model's name" })),
       field("Draft model", textInput("draft", old?.draft, { placeholder: "A smaller relative's source" })),
+      field("Requests to an .onnx file", select("batch", BATCH, old?.batch ? "batch" : ""),
+        "Share only if no row affects another."),
       field("Replicas in a region", numberInput("replicas", old?.replicas, { min: 1, step: 1 }), "In a Grid."))),
   ];
 }
@@ -64,6 +67,7 @@ function listing(form, old) {
     source,
     tenant: textOf(form.tenant) ?? (old?.tenant ? "" : null), // null would keep it private
     pinned: form.pinned.value === "pinned",
+    batch: form.batch.value === "batch" || null, // other sources take no such key
     replicas: numberOf(form.replicas),
     ...Object.fromEntries(own.map((name) => [name, textOf(form[name])])),
   });
