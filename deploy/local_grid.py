@@ -11,9 +11,12 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from substrate.core.admin_key import ensure_admin_key
+from substrate.core.errors import SetupError
 from substrate.core.folders import data_folder
+from substrate.core.locks import begin_starting, end_starting, sole_use_of
 from substrate.node.machine import usable_memory, usable_threads
 
 CHAT, EMBED = "chat=HuggingFaceTB/SmolLM2-135M-Instruct", "embed=sentence-transformers/all-MiniLM-L6-v2"
@@ -22,9 +25,8 @@ FIRST_PORT = int(os.environ.get("PORT", 8000))  # the nodes' are ten apart
 NATS_PORT = int(os.environ.get("NATS_PORT", 14222))  # not 4222, which Debian's own service may hold
 
 
-def main() -> None:
-    folder = data_folder() / "grid"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+def main(folder: Path) -> None:
+    begin_starting()
     key, _ = ensure_admin_key(folder)
     for name, stored in itertools.product(NODES, folder.glob("admin-key.json")):  # so that commands find it
         (folder / name).mkdir(mode=0o700, exist_ok=True)
@@ -57,9 +59,14 @@ def main() -> None:
                     if process.poll() is not None:
                         sys.exit(f"{each} did not start:\n{(folder / f'{each}.log').read_text()}")
             print(f"Node {name} is ready at {url}, as process {started[name].pid}", flush=True)
+        end_starting()
         print(f"Admin key: {key}\nTry `substrate nodes` and `substrate chat`. Ctrl-C stops them all.", flush=True)
         signal.pause()
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        with sole_use_of(home := data_folder() / "grid"):
+            main(home)
+    except SetupError as error:
+        sys.exit(f"error: {error.message.replace('--data-dir', 'XDG_DATA_HOME')}")

@@ -14,6 +14,10 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.update(NO_TELEMETRY)
     try:
+        if sys.argv[1:2] == ["serve"]:  # before the imports, which take seconds
+            from substrate.core.locks import begin_starting
+
+            begin_starting()
         from substrate.cli import run
 
         run()

@@ -1,8 +1,10 @@
 """Stored records that this release did not write: a later one's, and damaged ones."""
 
+import asyncio
 import contextlib
 import sqlite3
 
+import msgspec
 import pytest
 
 from substrate.accounts.accounts import open_accounts
@@ -47,16 +49,26 @@ async def test_a_field_that_a_later_release_has_added_is_ignored(tmp_path):
 async def test_a_key_whose_terms_cannot_be_read_is_refused_until_they_can_and_others_work(tmp_path, kind, field):
     async with opened(tmp_path) as (register, bridge):
         key, _ = await one_of_each(register, bridge)
-        rewrite(tmp_path, f"json_set(body, '$.{field}', 'later')", kind)
+        name = key.id if kind == "key" else key.tenant
+        record = register.keys[name] if kind == "key" else register.tenants[name]
+        await register.book.change(lambda: {(kind, name): msgspec.structs.replace(record, **{field: "later"})})
         other, _ = await register.add_key("other", KeyTerms())
         with pytest.raises(UnavailableError, match="a newer Substrate"):
             register.check(key, Peer())
         register.check(other, Peer())
         register.check(ADMIN, Peer())
-    async with opened(tmp_path) as (register, _):
-        rewrite(tmp_path, f"json_remove(body, '$.{field}')", kind)
-        await register.book.refresh()
-        register.check(register.keys[key.id], Peer())
+        await register.book.change(lambda: {(kind, name): record})
+        register.check(key, Peer())
+
+
+async def test_a_change_whose_caller_hangs_up_holds_in_memory_as_it_does_in_the_file(tmp_path):
+    async with opened(tmp_path) as (register, bridge):
+        key, _ = await one_of_each(register, bridge)
+        revoking = asyncio.create_task(register.change_key(key.id, revoked=1.0))
+        await asyncio.sleep(0)
+        revoking.cancel()
+        await register.set_price("m", None)
+        assert register.keys[key.id].revoked == register.book.stored("key", "revoked")[key.id] == 1
 
 
 @pytest.mark.parametrize("kind", ["key", "route"])

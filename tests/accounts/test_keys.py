@@ -41,16 +41,6 @@ def test_keys_tenants_prices_and_spending_outlive_a_kill_and_no_key_is_stored(ti
         )
 
 
-def test_a_server_that_was_idle_knows_what_another_on_its_data_folder_has_changed(tmp_path):
-    flags = "--data-dir", tmp_path
-    with serving(*flags) as one, serving(*flags) as other, one.http() as admin, other.http() as http:
-        key = ok(new_key(admin, "a"))
-        time.sleep(1.1)
-        ok(http.get("/v1/models", headers=bearer(key["key"])))
-        ok(admin.delete(f"/v1/admin/keys/{key['id']}"))
-        until(lambda: http.get("/v1/models", headers=bearer(key["key"])).status_code == 401)
-
-
 def test_a_key_expires_and_can_be_renewed_but_a_revoked_one_cannot(http):
     key = ok(new_key(http, "t", expires="1h"))
     path, headers = f"/v1/admin/keys/{key['id']}", bearer(key["key"])

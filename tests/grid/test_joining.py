@@ -31,7 +31,7 @@ def failure(*arguments, **variables):
 def test_a_node_with_another_secret_name_or_model_is_turned_away(grid, reciter, tmp_path):
     assert "begun with another secret" in failure(*grid.arguments("b"), SUBSTRATE_ADMIN_KEY="sk-other")
     assert "a node named a is running" in failure(*grid.arguments("b")[:-6], "--node", "a", "--grid", grid.nats.url)
-    assert "needs its own --data-dir" in failure("--port", 0, "--data-dir", grid.folder / "a", "--grid", grid.nats.url)
+    assert "its own --data-dir" in failure("--port", 0, "--data-dir", grid.folder / "a", "--grid", grid.nats.url)
     (config := tmp_path / "b.toml").write_text(f'[models.tiny]\nsource = "{reciter}"\ntenant = "acme"')
     assert "the node a serves tiny from" in failure(*grid.arguments("b", "--config", config))
     assert computed_by(complete(grid["a"], "tiny", bearer(new_key(grid["a"], "other")))) == "a"

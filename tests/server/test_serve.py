@@ -1,10 +1,13 @@
 """`substrate serve` as an operator meets it."""
 
+import contextlib
 import json
+import os
 import shutil
 import signal
 import socket
 import stat
+import subprocess
 import time
 
 import httpx
@@ -15,7 +18,8 @@ from substrate.core.errors import SetupError
 from substrate.core.sizes import parse_size
 from substrate.server.settings import parse_models
 from tests.support.checkpoints import RECITAL, make_checkpoint
-from tests.support.servers import run_command, serving
+from tests.support.grids import free_ports
+from tests.support.servers import COMMAND, run_command, serving
 
 LONG = {"model": "tiny", "prompt": "a", "max_tokens": 2000, "n": 16, "ignore_eos": True, "stream": True}
 
@@ -53,6 +57,54 @@ def test_while_it_compiles_it_is_alive_but_not_ready_and_a_signal_ends_it(tiny, 
         server.process.terminate()
         assert server.process.wait() == 0
         assert "Traceback" not in server.log.read_text()
+
+
+def test_a_second_server_on_a_data_folder_is_refused_until_the_first_is_killed_though_its_child_lives(tiny, tmp_path):
+    def files():
+        return {path.name: (path.stat().st_mtime_ns, path.read_bytes()) for path in data.iterdir()}
+
+    (stuck := tmp_path / "cc").write_text("#!/bin/sh\nwhile kill -0 $PPID; do sleep 0.1; done\n")
+    stuck.chmod(0o755)
+    with serving(f"m={tiny}", "--data-dir", data := tmp_path / "data", until="compiling", CC=str(stuck)) as first:
+        (builder,) = psutil.Process(first.process.pid).children()
+        first.process.send_signal(signal.SIGSTOP)
+        (tmp_path / "link").symlink_to(data)
+        before, second = files(), run_command("serve", "--port", 0, "--data-dir", tmp_path / "link")
+        assert (second.returncode, files()) == (1, before)
+        assert second.stderr.startswith(f"error: another server is using {tmp_path / 'link'}; stop it")
+    try:
+        with serving("--data-dir", data):
+            assert builder.is_running()
+    finally:
+        builder.kill()
+
+
+def test_commands_that_come_before_the_server_answers_or_has_its_models_wait(reciter, tmp_path):
+    def start(*words):
+        process = subprocess.Popen([*COMMAND, *map(str, words)], env=environment, stdout=-1, stderr=-1, text=True)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        return process
+
+    # The server cannot read its config, nor then compile, until this test writes into a pipe.
+    os.mkfifo(config := tmp_path / "site.toml")
+    os.mkfifo(go := tmp_path / "go")
+    (compiler := tmp_path / "cc").write_text(f'#!/bin/sh\n[ -p {go} ] && cat {go} && rm {go}\nexec gcc "$@"\n')
+    compiler.chmod(0o755)
+    (port,), environment = free_ports(1), os.environ | {"CC": str(compiler), "XDG_STATE_HOME": str(tmp_path)}
+    environment["SUBSTRATE_BASE_URL"] = f"http://127.0.0.1:{port}"
+    assert "no server runs there yet" in run_command("chat", "--model", "m", "Hello", **environment).stderr
+    with contextlib.ExitStack() as stack:
+        start("serve", f"m={reciter}", "--config", config, "--port", port, "--grpc-port", 0, "--data-dir", tmp_path)
+        with config.open("w"):
+            keys, first = start("keys", "add", "t"), start("chat", "--max-tokens", 2, "Hello")
+            assert {each.stderr.readline() for each in (keys, first)} == {"waiting: the server is starting\n"}
+        assert keys.wait() == 0
+        by_name = start("chat", "--model", "m", "--max-tokens", 2, "Hello")
+        assert first.stderr.readline().startswith("waiting: the server is loading its models")
+        assert by_name.stderr.readline().startswith("waiting: model 'm' is still loading")
+        go.write_text("")
+        assert (first.wait(), by_name.wait()) == (0, 0)
 
 
 def test_a_first_start_shows_progress_and_its_key_and_a_restart_does_neither(tmp_path):

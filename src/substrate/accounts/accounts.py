@@ -1,8 +1,7 @@
-"""The parts of the accounts, over one file, and the task that keeps that file and memory in step."""
+"""The parts of the accounts, over one file, and the task that stores usage and denials in it."""
 
 import asyncio
 import contextlib
-import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -15,7 +14,6 @@ from substrate.accounts.meter import Meter
 from substrate.accounts.records import Key
 from substrate.accounts.register import Register
 from substrate.core.clock import now_ms
-from substrate.core.errors import UnavailableError
 from substrate.core.faults import log
 from substrate.store.database import read_sql
 from substrate.store.sharing import SHARING_1
@@ -23,7 +21,6 @@ from substrate.store.store import Schema, Store
 
 _SCHEMA = Schema("accounts", [SHARING_1 + read_sql(__package__, "accounts_1")], durable=True)
 _FLUSH_S = 0.04  # with the time of a commit, what a killed process can lose of the meter; that is promised to be 0.1 s
-_STALE_S = 1.0  # for so long, a change by another server that shares the file may go unseen
 
 
 class Accounts:
@@ -32,7 +29,7 @@ class Accounts:
         self.stores = meter.store, contents.store
         self._allowances: dict[str, Allowance] = defaultdict(Allowance)  # by key
         self.on_use: Callable[[str, int, int], None] | None = None  # hears what a key takes of its rate limits
-        self._stirred, self._refreshed = asyncio.Event(), time.monotonic()
+        self._stirred = asyncio.Event()
 
     def tab_for(self, key: Key) -> Tab:
         return Tab(now_ms(), key, self._allowances[key.id], self.meter.spent, self.register.prices, self.on_use)
@@ -45,20 +42,12 @@ class Accounts:
         """There may be something to store. The task sleeps until then, so that an idle server does."""
         self._stirred.set()
 
-    def catch_up(self) -> None:
-        """Before a key is checked. It reads the file only after a lull, since the task does on a busy server."""
-        self.stir()
-        if time.monotonic() - self._refreshed > _STALE_S:
-            self._refreshed = time.monotonic()
-            with contextlib.suppress(UnavailableError):  # what is in memory serves meanwhile
-                self.register.book.refresh_now()
-
     async def flush(self) -> None:
         """What a failing disk does not take goes on waiting."""
         await self.meter.unstored.flush()
         await self.audit.unstored_denials.flush()
 
-    async def keep_in_step(self, closing: asyncio.Event) -> None:
+    async def keep_storing(self, closing: asyncio.Event) -> None:
         is_last = False
         while not is_last:
             await self._stirred.wait()
@@ -68,10 +57,6 @@ class Accounts:
             await self.flush()
             if self.meter.unstored or self.audit.unstored_denials:
                 self.stir()
-            if time.monotonic() - self._refreshed > _STALE_S / 2:
-                self._refreshed = time.monotonic()
-                with contextlib.suppress(UnavailableError):
-                    await self.register.book.refresh()
 
 
 @contextlib.asynccontextmanager
@@ -83,7 +68,7 @@ async def open_accounts(
         register, closing = Register(open_book(store), admin_key), asyncio.Event()
         contents = stack.enter_context(contextlib.closing(Contents(data_dir / "contents.sqlite", register.book)))
         accounts = Accounts(register, Meter(store), Audit(store), contents)
-        task = asyncio.create_task(accounts.keep_in_step(closing))
+        task = asyncio.create_task(accounts.keep_storing(closing))
         try:
             yield accounts
         finally:

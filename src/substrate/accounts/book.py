@@ -22,50 +22,40 @@ class Book:
     name, keys = "register", "SELECT kind || ' ' || name FROM register ORDER BY kind = 'key', serial"
 
     def __init__(self, store: Store) -> None:
-        self.store, self._serial, self._changing = store, 0, asyncio.Lock()
+        self.store, self._changing = store, asyncio.Lock()
         self._followers: list[Follower] = []
 
     def follow(self, follower: Follower) -> None:
         """It is told of all that there is, and then of each change."""
         self._followers.append(follower)
-        for serial, kind, name, body in self.store.load(lambda database: _news(database, 0)):
+        query = "SELECT kind, name, body FROM register ORDER BY serial"
+        for kind, name, body in self.store.load(lambda database: database.execute(query).fetchall()):
             try:
                 _offer(follower, kind, name, body)
             except (ValueError, msgspec.DecodeError) as error:
                 raise damaged(self.store.path, f"the {kind} {name!r} cannot be read") from error
-            self._serial = serial
-
-    async def refresh(self) -> None:
-        """Another server may share the file."""
-        self._take(await self.store.read(lambda database: _news(database, self._serial)))
-
-    def refresh_now(self) -> None:
-        self._take(self.store.read_now(lambda database: _news(database, self._serial)))
 
     def stored(self, kind: str, field: str) -> dict[str, Any]:
-        """One field of each record, by its name, for any thread. On an idle server, memory may be behind the file."""
+        """One field of each record, by its name, for any thread. It includes records that no follower could read."""
         query = "SELECT name, json_extract(body, ?) FROM register WHERE kind = ?"
         return dict(self.store.read_now(lambda database: database.execute(query, (f"$.{field}", kind)).fetchall()))
 
     async def change(self, decide: Callable[[], Records]) -> None:
         """`decide` runs when the followers are up to date, maybe more than once. They have the change on return."""
 
-        def write(database: sqlite3.Connection) -> list[Any]:
-            for (kind, name), record in records.items():
-                put_record(database, kind, name, encode_record(record))
+        await asyncio.shield(self._change(decide))  # a change is stored even if its caller hangs up
+
+    async def _change(self, decide: Callable[[], Records]) -> None:
+        def write(database: sqlite3.Connection) -> None:
+            for kind, name, body in rows:
+                put_record(database, kind, name, body)
                 note_unsent(database, self.name, f"{kind} {name}")
-            return _news(database, self._serial)
 
         async with self._changing:
-            await self.refresh()
-            records = decide()
-            self._take(await self.store.apply(write))
-
-    def _take(self, rows: list[Any]) -> None:
-        for serial, kind, name, body in rows:
-            if serial > self._serial:  # or a later read came back first
-                self._tell(kind, name, body)
-                self._serial = serial
+            rows = [(kind, name, encode_record(record)) for (kind, name), record in decide().items()]
+            await self.store.apply(write)
+            for row in rows:
+                self._tell(*row)
 
     def _tell(self, kind: str, name: str, body: str | None) -> None:
         for follower in self._followers:
@@ -87,8 +77,3 @@ def _offer(follower: Follower, kind: str, name: str, body: str | None) -> None:
         follower(kind, name, body)
     except msgspec.ValidationError:
         log.warning("the %s %r is from a newer Substrate, and is passed over", kind, name)
-
-
-def _news(database: sqlite3.Connection, after: int) -> list[Any]:
-    query = "SELECT serial, kind, name, body FROM register WHERE serial > ? ORDER BY serial"
-    return database.execute(query, (after,)).fetchall()

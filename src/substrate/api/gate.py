@@ -62,11 +62,11 @@ class Gate:
     def admit(self, exchange: Exchange, access: Access, route: str | None) -> None:
         """`route` is for the audit log, so it must be our own words and not the caller's."""
         if access.roles:
-            self.accounts.catch_up()
             try:
                 self._check_key(exchange, access)
             except RequestError as error:
                 self.accounts.audit.add_denial(exchange.entry(DENIED, error, route))
+                self.accounts.stir()
                 raise
             SHARE.set(exchange.key.tenant)
         if exchange.headers.get("x-request-id", "") not in ("", exchange.id):

@@ -105,7 +105,7 @@ class Bridge:
             courier.route, self._tasks[new.id] = new, asyncio.create_task(courier.run())
 
     def _is_declared(self, id: str) -> bool:
-        """Nothing is erased on a guess, and another server that shares the folder may be ahead of this one."""
+        """Nothing is erased on a guess: the file also has the routes that are not yet read, or cannot be."""
         if any(route.id == id for route in self.routes.values()):
             return True
         try:

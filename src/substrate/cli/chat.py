@@ -39,7 +39,7 @@ def chat(
     json
         Print each answer whole, as a line of JSON.
     """
-    model = model or connection.first_model()
+    model = connection.ready_model(model)
     messages = [{"role": "system", "content": system}] if system else []
     with Client(api_key=connection.key, base_url=connection.base_url) as client:
 

@@ -29,8 +29,7 @@ def ensure_admin_key(data_dir: Path) -> tuple[str, bool]:
                 json.dump({"version": _FORMAT_VERSION, "key": f"sk-{secrets.token_hex(24)}"}, file)
                 file.flush()
                 os.fsync(file.fileno())
-                with contextlib.suppress(FileExistsError):  # another server was quicker
-                    os.link(file.name, path)
+                os.link(file.name, path)
         return _read(path), made
     except OSError as error:
         raise SetupError(f"cannot keep the admin key in {data_dir}: {error.strerror}; see --data-dir") from error

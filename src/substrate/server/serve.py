@@ -16,6 +16,7 @@ from substrate.api.grpc.server import make_server
 from substrate.core.admin_key import announced, ensure_admin_key
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
+from substrate.core.locks import end_starting, sole_use_of
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
 from substrate.node.means import on_the_card, on_the_processor
@@ -48,6 +49,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(sole_use_of(settings.data_dir))
         listener = stack.enter_context(listen(settings.host, settings.port, "--port"))
         make_means = on_the_card if settings.on_a_card else on_the_processor
         means = replace(make_means(settings.threads, settings.memory, settings.weights), speculates=settings.speculates)
@@ -60,8 +62,9 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         if grid and not await _unless_stopped(asyncio.create_task(grid.join()), stop):
             return
         grpc_address = await _start_grpc(gate, settings, host, stack)
-        await stack.enter_async_context(serving_http(make_app(gate), listener, tls.for_http if tls else None))
         stack.enter_context(announced(port, settings.data_dir))
+        await stack.enter_async_context(serving_http(make_app(gate), listener, tls.for_http if tls else None))
+        end_starting()
         watcher.listening(f"{scheme}://{host_and_port(host, port)}", grpc_address, admin_key, key_is_new)
 
         await stack.enter_async_context(node.running())

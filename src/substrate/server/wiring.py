@@ -2,17 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Iterator
-from pathlib import Path
-
-import filelock
+from collections.abc import AsyncIterator
 
 from substrate.accounts.accounts import open_accounts
 from substrate.accounts.book import Book
 from substrate.api.gate import Gate
 from substrate.bridge.bridge import Bridge
 from substrate.bridge.gauges import watch_bridge
-from substrate.core.errors import SetupError
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.uptime import Uptime
 from substrate.grid.grid import Grid
@@ -31,8 +27,6 @@ async def assemble(settings: Settings, means: Means, admin_key: str, url: str = 
     async with contextlib.AsyncExitStack() as stack:
         joining, grid = settings.grid, None
         bus = joining and Bus(joining.urls, joining.tls, Secret(admin_key))
-        if joining:
-            stack.enter_context(_sole_use_of(settings.data_dir))
         evaluation = Evaluation(settings.data_dir, settings.retention, settings.node)
         stack.push_async_callback(evaluation.close)
         metrics = evaluation.metrics
@@ -54,16 +48,3 @@ async def assemble(settings: Settings, means: Means, admin_key: str, url: str = 
         gate.prober.report_to(metrics)
         stack.push_async_callback(gate.close)
         yield gate
-
-
-@contextlib.contextmanager
-def _sole_use_of(data_dir: Path) -> Iterator[None]:
-    try:
-        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        held = filelock.FileLock(data_dir / "node.lock", blocking=False).acquire()
-    except filelock.Timeout:
-        raise SetupError(f"another node is using {data_dir}; each node of a Grid needs its own --data-dir") from None
-    except OSError as error:
-        raise SetupError(f"cannot use {data_dir}: {error.strerror}; see --data-dir") from error
-    with held:
-        yield

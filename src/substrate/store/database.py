@@ -34,7 +34,7 @@ def open_database(path: Path, migrations: Sequence[str]) -> sqlite3.Connection:
         database.execute("PRAGMA journal_size_limit = 8388608")
         database.execute("PRAGMA secure_delete = ON")  # a row may hold a password
         with database:
-            database.execute("BEGIN IMMEDIATE")  # servers that share the file migrate one after the other
+            database.execute("BEGIN IMMEDIATE")
             _migrate(database, migrations)
     except BaseException:
         database.close()

@@ -15,5 +15,5 @@ async def alive(http: web.Request) -> web.Response:
 
 async def ready(http: web.Request) -> web.Response:
     if reason := http.app[GATE].dispatcher.unready:
-        raise UnavailableError(reason)
+        raise UnavailableError(reason, code="model_loading" if "loading its models" in reason else None)
     return json_response({"status": "ready"})

@@ -60,7 +60,8 @@ def bench(
         duration_s = parse_seconds(duration)
     except ValueError as error:
         raise RequestError(f"--duration: {error}") from None
-    model = model or connection.first_model()
+    connection.wait_until_loaded()  # a compile beside the load would spoil its figures
+    model = connection.ready_model(model)
     workload = Workload(connection.url, connection.headers, model, prompt_tokens, max_tokens)
     if rate and budget_ms:
         uvloop.run(closed_loop(workload, 1, 1))  # a server that is down or refuses the request is an error, not a score

@@ -55,12 +55,6 @@ class SharedBook(Book):
     async def run(self) -> None:
         await self._stream.persist(self._follow)
 
-    async def refresh(self) -> None:
-        """Changes come by themselves."""
-
-    def refresh_now(self) -> None:
-        """Likewise."""
-
     async def change(self, decide: Callable[[], Records]) -> None:
         def stamped() -> list[Line]:
             stamp = max(self._stamp + 1, int(time.time() * 1000))
