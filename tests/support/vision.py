@@ -20,7 +20,8 @@ DETR, SAM = "facebook/detr-resnet-50", "facebook/sam2.1-hiera-tiny"
 
 
 def photograph(name):
-    return Image.open(Path(skimage.data.__file__).with_name(name)).convert("RGB")
+    """Without its colour profile, which transformers would ignore."""
+    return Image.fromarray(np.asarray(Image.open(Path(skimage.data.__file__).with_name(name)).convert("RGB")))
 
 
 def from_a_phone(image):

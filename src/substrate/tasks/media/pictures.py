@@ -1,19 +1,30 @@
-"""Reads an image file as a viewer shows it: upright, in RGB, and on white."""
+"""Reads an image file as a viewer shows it: upright, in sRGB, and on white."""
 
 import base64
 import contextlib
+import ctypes
 import io
+import itertools
+import logging
+import re
+import struct
 import warnings
 from collections.abc import Iterator
 
-import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+import av
+from PIL import ExifTags, Image, UnidentifiedImageError, _imaging
+from PIL import TiffImagePlugin as Tiff
 
 from substrate.core.errors import RequestError, SubstrateError
+from substrate.tasks.media.colours import UnsupportedImageError, in_srgb
+from substrate.tasks.media.heif import Heic, is_heic
 
 MAX_PIXELS = 80_000_000
 _BULKY_PIXELS = 9_000_000  # more than a 4K frame; decoding takes 8 bytes for each
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")  # not TIFF, whose library prints what it reads of a bad file
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "TIFF")  # that Pillow reads
+_FAX_CODINGS = ("tiff_ccitt", "group3", "group4")
+_JPEG_END, _JPEG_SCAN = b"\xff\xd9", b"\xff\xda"
+_MAX_SCANS = 1000
 _SLICE = 2**16  # of base64; decoding holds the interpreter's lock, and the event loop gets it between two slices
 
 # By EXIF orientation. From 5 on, the picture is stored on its side.
@@ -27,8 +38,10 @@ _UPRIGHTING = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# Pillow warns of what is wrong with a file, and may quote it.
+# Pillow and libtiff report what is wrong with a file, and may quote it. Pillow turns off only libtiff's warnings.
 warnings.filterwarnings("ignore", module=r"PIL\.")
+logging.getLogger("PIL").setLevel(logging.CRITICAL)
+ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
 
 
 class Picture:
@@ -37,18 +50,19 @@ class Picture:
     def __init__(self, source: str | bytes, name: str, param: str) -> None:
         self._name, self._param = name, param
         self.file = source if isinstance(source, bytes) else self._from_base64(source)
-        with self._opened() as image:
-            width, height = image.size
+        with self._reading():
+            width, height = (image := _opened(self.file)).size
             if width * height > MAX_PIXELS:
                 raise self._refusal(f"has {width} × {height} pixels; the limit is {MAX_PIXELS:,}")
+            if (coded := max(_coded_pixels(image), width * height)) > MAX_PIXELS:
+                raise self._refusal(f"has tiles of {coded:,} pixels in all; the limit is {MAX_PIXELS:,}")
             self._orientation = _orientation(image)
         self.size = (height, width) if self._orientation >= 5 else (width, height)
-        self.bulky = width * height > _BULKY_PIXELS
+        self.bulky = coded > _BULKY_PIXELS
 
     def decode(self) -> Image.Image:
-        with self._opened() as image:
-            shown = _in_rgb(image)
-            image.close()
+        with self._reading():
+            shown = in_srgb(_decoded(self.file))
         return shown if self._orientation == 1 else shown.transpose(_UPRIGHTING[self._orientation])
 
     def _from_base64(self, text: str) -> bytes:
@@ -68,13 +82,15 @@ class Picture:
         return file.getvalue()
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Image.Image]:
+    def _reading(self) -> Iterator[None]:
         try:
-            yield Image.open(io.BytesIO(self.file), formats=_FORMATS)
+            yield
         except Image.DecompressionBombError:
             raise self._refusal(f"has far more than the limit of {MAX_PIXELS:,} pixels") from None
         except UnidentifiedImageError:
-            raise self._refusal(f"is not an image in one of these formats: {', '.join(_FORMATS)}") from None
+            raise self._refusal(f"is not an image in one of these formats: {', '.join(_FORMATS)}, HEIC") from None
+        except UnsupportedImageError as error:
+            raise self._refusal(str(error)) from None
         except SubstrateError:
             raise
         except Exception:  # each decoder fails in ways of its own
@@ -84,21 +100,92 @@ class Picture:
         return RequestError(f"{self._name} {reason}", code="invalid_image", param=self._param)
 
 
-def _orientation(image: Image.Image) -> int:
+def _opened(file: bytes) -> Image.Image | Heic:
+    """Of several pages, frames or views, the first."""
+    if is_heic(file):
+        return Heic(file)
+    image = Image.open(io.BytesIO(file), formats=_FORMATS)
+    if isinstance(image, Tiff.TiffImageFile) and image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 1:
+        raise UnsupportedImageError("begins with a thumbnail, as a camera's raw file does; send the developed picture")
+    return image
+
+
+def _coded_pixels(image: Image.Image | Heic) -> int:
+    """Tiles may reach far past the edges of their image."""
+    if isinstance(image, Heic):
+        return image.coded_pixels
+    if isinstance(image, Tiff.TiffImageFile) and Tiff.TILEWIDTH in (tags := image.tag_v2):
+        sides = (Tiff.IMAGEWIDTH, Tiff.TILEWIDTH), (Tiff.IMAGELENGTH, Tiff.TILELENGTH)
+        width, height = (-(-int(tags[whole]) // int(tags[tile])) * int(tags[tile]) for whole, tile in sides)
+        return width * height
+    return 0
+
+
+def _orientation(image: Image.Image | Heic) -> int:
     """As in a browser, EXIF data is ignored if it is damaged, or if it follows a PNG's pixels."""
+    if isinstance(image, Heic | Tiff.TiffImageFile):  # their readers turn them
+        return 1
     with contextlib.suppress(Exception):
         if (orientation := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in _UPRIGHTING:
             return int(orientation)
     return 1
 
 
-def _in_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits of grey, not scale them
-        return Image.fromarray((np.clip(np.asarray(image), 0, 65535) >> 8).astype(np.uint8)).convert("RGB")
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with contextlib.suppress(ImageCms.PyCMSError):  # a viewer ignores a profile that it cannot use
-            srgb = ImageCms.createProfile("sRGB")
-            return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _decoded(file: bytes) -> Image.Image:
+    if isinstance(image := _opened(file), Heic):
+        return image.decode()
+    if image.format in ("JPEG", "MPO"):
+        return _decoded_jpeg(file)
+    if isinstance(image, Tiff.TiffImageFile):
+        _check_strips(image, file)
+    image.load()
+    return image
+
+
+def _check_strips(image: Tiff.TiffImageFile, file: bytes) -> None:
+    """Pillow leaves rows black that have no strip, and libtiff leaves those unwritten that a fax's strip lacks."""
+    width, height = image.size
+    boxes = (tile.extents for tile in image.tile if tile.extents)
+    if sum((right - left) * (bottom - top) for left, top, right, bottom in boxes) < width * height:
+        raise ValueError
+    if image.info["compression"] in _FAX_CODINGS and Tiff.TILEWIDTH not in image.tag_v2:  # FFmpeg reads no tiles
+        decoder = av.CodecContext.create("tiff", "r")
+        decoder.options, decoder.thread_count = {"err_detect": "explode", "max_pixels": str(2 * MAX_PIXELS)}, 1
+        decoder.decode(av.Packet(file))
+
+
+def _decoded_jpeg(file: bytes) -> Image.Image:
+    """A file may lack its end marker, but no pixels.
+
+    libjpeg fails without the marker, and with it fills in what is missing as mid-grey. So a file that fails or ends in
+    that grey is read twice more, with different bytes after its data. Those change the pixels only if some are missing.
+    """
+    image, end = Image.open(stream := io.BytesIO(file), formats=["JPEG"]), len(file)
+    first_scan, components = file.rfind(_JPEG_SCAN, 0, stream.tell()), len(image.getbands())
+    with contextlib.suppress(OSError):
+        if set(image.crop((image.width - 1, image.height - 1, *image.size)).tobytes()) - {127, 128}:
+            return image
+        end = file.find(_JPEG_END, first_scan) % (len(file) + 1)
+    data = file[:end].rstrip(b"\xff")
+    if end == len(file) and _coefficients(data, first_scan) < 64 * components:
+        raise ValueError
+    # If the data ends where a restart marker is due, bytes are read only after that marker.
+    places = [data.rfind(bytes([0xFF, 0xD0 + number]), first_scan) for number in range(8)]
+    restart = bytes([0xFF, 0xD0 + (places.index(max(places)) + 1) % 8 * (max(places) > 0)])
+    image, other = (
+        Image.open(io.BytesIO(data + filler + restart + filler + _JPEG_END), formats=["JPEG"])
+        for filler in (b"\0" * 64, b"\xb6\x6d\xdb\x9a" * 16)
+    )
+    if image.tobytes() != other.tobytes():
+        raise ValueError
+    return image
+
+
+def _coefficients(jpeg: bytes, first_scan: int) -> int:
+    """How many of a block's coefficients, in all components, the scans bring to their last bit."""
+    count = 0
+    for scan in itertools.islice(re.compile(_JPEG_SCAN).finditer(jpeg, first_scan), _MAX_SCANS):
+        components = jpeg[scan.end() + 2]
+        first, last, bits = struct.unpack_from("3B", jpeg, scan.end() + 3 + 2 * components)
+        count += 0 if bits & 15 else components * (last - first + 1)
+    return count
