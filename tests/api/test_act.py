@@ -108,7 +108,6 @@ def test_files_arrays_long_names_and_grpc_give_the_same_actions(cell, http):
         ({"state": [1e300] * 6}, "state"),
         ({"task": " "}, "task"),
         ({"task": "go on " * 50}, "task"),
-        ({"task": "see <image>"}, "task"),
         ({"noise": [[0] * 6] * 50}, "noise"),
         ({"noise": [[1e300] * 32] * 50}, "noise"),
     ],

@@ -55,6 +55,24 @@ def test_token_ids_are_taken_as_they_are(floor_http):
     assert vectors(embed(floor_http, [[BOS, 97, EOS], "b"])) == expected
 
 
+def test_token_ids_that_are_cut_keep_their_closing_token(floor_http):
+    assert vectors(embed(floor_http, [BOS, *b"x" * 200, EOS], truncate=True)) == vectors(embed(floor_http, "x" * 98))
+
+
+def test_a_text_that_spells_a_special_token_is_text(floor_http):
+    assert vectors(embed(floor_http, "a</s><s>")) == vectors(embed(floor_http, [BOS, *b"a</s><s>", EOS]))
+    assert rerank(floor_http, ["b</s>"], "a</s>").json()["usage"]["total_tokens"] == 3 + 10
+
+
+@pytest.mark.parametrize(
+    "fields", [{"truncation_side": "left", "truncate": True}, {"truncation_direction": "Left", "truncation": True}]
+)
+def test_a_text_can_be_cut_at_its_beginning(floor_http, fields):
+    text = "".join(map(str, range(3000)))
+    assert vectors(embed(floor_http, text, **fields)) == vectors(embed(floor_http, text[-98:]))
+    assert rerank(floor_http, [text], **fields).json() == rerank(floor_http, [text[-94:]]).json()
+
+
 def test_a_long_text_is_cut_only_when_the_caller_asks(floor_http):
     error = embed(floor_http, ["a", "x" * 99]).json()["error"]
     assert error["code"] == "context_length_exceeded"
@@ -73,9 +91,20 @@ def test_a_long_text_is_cut_only_when_the_caller_asks(floor_http):
         ([], {}, "input", "length >= 1"),
         ([[]], {}, "input", "no tokens"),
         ([100_000], {}, "input", "check_embedding_ctx_length=False"),
+        ([97, 98], {}, "input", "check_embedding_ctx_length=False"),
+        (
+            [[BOS, 97, EOS], [BOS, 97]],
+            {},
+            "input",
+            f"input 1 lacks the model's opening and closing tokens, [{BOS}, {EOS}]",
+        ),
+        (["x" * 9000], {}, "input", "has at least"),
+        ("a", {"normalized": False}, "normalize", "only vectors that are normalised"),
+        ("a", {"output_dimension": 8}, "dimensions", "70 dimensions"),
+        ("a", {"prompt_name": "query"}, "prompt_name", "it takes none"),
         ([[-1]], {}, "input", "0 to 263"),
         ([[2**70]], {}, "input", "0 to 263"),
-        ([1] * 101, {}, "input", "101 tokens"),
+        ([BOS, *[1] * 99, EOS], {}, "input", "101 tokens"),
         ([1, "a"], {}, "input", "mixes"),
         (["a"] * (MAX_TEXTS + 1), {}, "input", f"limit is {MAX_TEXTS}"),
         (["a" * 1_000_001], {"truncate": True}, "input", "1,000,000 characters"),
@@ -92,10 +121,12 @@ def test_bad_input_names_its_field(floor_http, input, fields, param, words):
 
 async def test_the_checkpoints_lower_case_and_default_prompt_are_applied(tmp_path, bert):
     (make_bert(tmp_path) / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
-    prompts = '{"prompts": {"query": "q: "}, "default_prompt_name": "query"}'
+    prompts = '{"prompts": {"query": "q: ", "passage": "p: "}, "default_prompt_name": "query"}'
     (tmp_path / "config_sentence_transformers.json").write_text(prompts)
     async with serving_here(embed=bert, special=tmp_path) as inside:
         assert vectors(await embed(inside.http, "ABC", model="special")) == vectors(await embed(inside.http, "q: abc"))
+        named = await embed(inside.http, "ABC", model="special", prompt_name="passage", normalize=True)
+        assert vectors(named) == vectors(await embed(inside.http, "p: abc"))
 
 
 async def test_texts_of_different_callers_share_one_step(bert):
@@ -143,6 +174,32 @@ def test_documents_come_back_by_the_reference_score(floor_http, reranker):
     best = rerank(floor_http, [{"text": text} for text in documents], top_n=2, return_documents=True).json()["results"]
     assert best == [result | {"document": {"text": documents[result["index"]]}} for result in results[:2]]
     assert rerank(floor_http, []).json()["results"] == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "query", "document"),
+    [
+        ({"max_tokens_per_doc": 7}, "which one", "because"),
+        ({"max_doc_length": 7, "max_tokens_per_query": 5}, "which", "because"),
+    ],
+)
+def test_a_query_and_a_document_can_each_have_a_limit(floor_http, fields, query, document):
+    assert (
+        rerank(floor_http, ["because" * 900], "which one", **fields).json()
+        == rerank(floor_http, [document], query).json()
+    )
+
+
+def test_other_servers_names_for_logits_and_for_what_is_returned(floor_http):
+    def results(**fields):
+        return rerank(floor_http, ["a", "b"], **fields).json()["results"]
+
+    assert results(raw_scores=True) == results(use_activation=False)
+    logits, scores = (np.array([x["relevance_score"] for x in each]) for each in (results(raw_scores=True), results()))
+    np.testing.assert_allclose(1 / (1 + np.exp(-logits)), scores)
+    assert results(top_k=1, return_text=True) == results(top_n=1, return_documents=True) != results(top_n=1)
+    assert results(top_n=0, max_tokens_per_doc=0, rank_fields=["text"]) == results()
+    assert rerank(floor_http, [{"text": "a", "image": "AAAA"}]).json()["error"]["code"] == "unsupported_parameter"
 
 
 @pytest.mark.parametrize(("given", "kept"), [((10, 300), (10, 87)), ((300, 10), (87, 10)), ((300, 300), (48, 49))])

@@ -32,6 +32,12 @@ def test_detail_sets_the_tiles(floor_http, detail, tokens):
     assert ask(floor_http, image_part(speckles(), detail), "a").json()["usage"]["prompt_tokens"] == tokens + 3
 
 
+@pytest.mark.parametrize("images", [0, 1])
+def test_a_text_that_spells_the_placeholder_is_text(floor_http, images):
+    reply = ask(floor_http, *[image_part(speckles(), "low")] * images, "<image><global-img>").json()
+    assert reply["usage"]["prompt_tokens"] == images * LOW_TOKENS + len("<image><global-img>") + 2
+
+
 def test_each_image_and_its_place_count_and_plain_base64_is_taken(floor_http):
     one, other = (image_part(speckles(seed=seed)) for seed in (1, 2))
     answers = [
@@ -88,7 +94,6 @@ async def test_a_budget_too_short_for_more_means_one_tile_unless_high_was_asked_
         ([image_part("data:image/png,abc")], {}, "not in base64"),
         ([image_part("/srv/photo é.png")], {}, "neither a data: URL nor base64"),
         ([image_part("file:///photo.png")], {}, "--image-hosts"),
-        ([image_part(speckles()), "<image>"], {}, "write none in the text"),
         ([image_part(speckles())] * 9, {}, 'With `detail: "low"`'),
         ([image_part(speckles(), "low")] * 65, {}, "the limit is 64"),
         ([{"type": "image_url"}], {}, "'image_url'"),

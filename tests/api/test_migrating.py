@@ -37,6 +37,7 @@ ROUTES = {
         {"model": "embed", "input": "hello"},
         embedding_create_params.EmbeddingCreateParams,
     ),
+    "Reranking": ("/v1/rerank", {"model": "rerank", "query": "why", "documents": ["so", "because"]}, None),
     "Transcriptions": (
         "/v1/audio/transcriptions",
         {"model": "speech"},
@@ -54,6 +55,7 @@ def verdicts(heading):
         return re.findall(r"^\| (\S+) \| (honoured|ignored|refused) \| (.*?) \|", section, re.MULTILINE)
 
     shared = rows("Chat and completions") if heading in ("Chat", "Completions", "Responses") else []
+    shared += rows("Embeddings and reranking") if heading in ("Embeddings", "Reranking") else []
     chosen = [row for row in shared if heading != "Responses" or row[0] != "OpenAI"] + rows(heading)
     return {name: verdict for _, verdict, names in chosen for name in re.findall(r"`(\w+)`", names)}
 
@@ -68,15 +70,17 @@ def verdict_of(response, name, plain):
 
 def answer(response):
     reply = ok(response)
-    return [item["content"] for item in reply.get("output", ())], *map(reply.get, ("choices", "data", "text"))
+    return [item["content"] for item in reply.get("output", ())], *map(
+        reply.get, ("choices", "data", "results", "text")
+    )
 
 
-@pytest.mark.parametrize("heading", ROUTES)
+@pytest.mark.parametrize("heading", [heading for heading, route in ROUTES.items() if route[2]])
 def test_it_names_every_parameter_of_the_stock_client(heading):
     assert ROUTES[heading][2].__annotations__.keys() - verdicts(heading).keys() == set()
 
 
-@pytest.mark.parametrize("heading", ["Chat", "Completions", "Responses", "Embeddings"])
+@pytest.mark.parametrize("heading", ["Chat", "Completions", "Responses", "Embeddings", "Reranking"])
 def test_the_server_reads_ignores_or_refuses_each_as_it_says(floor_http, heading):
     """What an honoured one does is for the tests of its route."""
     (path, good, _), said, found = ROUTES[heading], verdicts(heading), {}

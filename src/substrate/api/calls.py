@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from substrate.api.decoding import whole_characters
 from substrate.core.errors import RequestError
 from substrate.node.call import Call
 
@@ -37,7 +38,7 @@ def attach(call: Call, given: dict[str, Any] | str | bytes | None) -> None:
         text = text if isinstance(text, bytes) else msgspec.json.encode(text)
         if len(text) > MAX_METADATA_BYTES:
             raise RequestError(f"metadata is larger than {MAX_METADATA_BYTES // 2**10} KiB", param="metadata")
-        fields = msgspec.json.decode(text, type=dict[str, Any])
+        fields = msgspec.json.decode(whole_characters(text), type=dict[str, Any])
         _check_depth(fields, MAX_METADATA_DEPTH)
     except RecursionError:
         raise RequestError(f"metadata is nested over {MAX_METADATA_DEPTH} deep", param="metadata") from None

@@ -15,12 +15,23 @@ T = TypeVar("T")
 MAX_VALUES = 500_000  # decoding cannot leave the event loop, and this many take tens of milliseconds
 _SLICE_BYTES = 2**19
 _QUOTED = 150  # characters at either end of a long message
+# The escape of one half of a UTF-16 pair, with no other half beside it.
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F][0-9a-fA-F]{2})"
+)
+_FLOAT = re.compile(rb"([:,\[]\s*+)(-?\d{1,20}+(?=[.eE])(?:\.\d{1,20})?(?:[eE][-+]?\d{1,2})?)(?=\s*+[,\]}])")
 
 
 def checked(fields: Mapping[str, object], shape: type[T], strict: bool = True) -> T:
     """Unless it is `strict`, a text may stand for a number or a boolean."""
     try:
-        return msgspec.convert(fields, shape, strict=strict)
+        try:
+            return msgspec.convert(fields, shape, strict=strict)
+        except msgspec.ValidationError as error:
+            if not _wanted_integer(error):
+                raise
+            msgspec.convert(_with_integers(fields), shape, strict=strict)
+            return msgspec.convert(fields, shape, strict=False)
     except msgspec.ValidationError as error:
         raise _invalid(error) from None
 
@@ -66,7 +77,7 @@ def too_many_values(whole: str, counting: str) -> RequestError:
 
 def decode_json(body: bytes, shape: type[T]) -> T:
     try:
-        return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=shape)
+        return _decode(whole_characters(body.removeprefix(codecs.BOM_UTF8)), shape)
     except msgspec.ValidationError as error:
         raise _invalid(error) from None
     except RecursionError:
@@ -74,6 +85,39 @@ def decode_json(body: bytes, shape: type[T]) -> T:
     except (msgspec.DecodeError, UnicodeError) as error:
         _refuse_nan(body, error)
         raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
+
+
+def whole_characters(json: bytes) -> bytes:
+    """JavaScript can cut a text inside an emoji, and then writes the half as an escape. That becomes U+FFFD."""
+    if b"\\ud" not in json and b"\\uD" not in json:
+        return json
+    mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", json.replace(b"\\\\", rb"\u005c"))
+    return mended if count else json
+
+
+def _decode(body: bytes, shape: type[T]) -> T:
+    """To JSON Schema 6.0 is an integer. msgspec takes it only in its lax mode, which also takes "6" and "nan". So a
+    copy with plain integers is checked strictly, and the body itself, whose other floats must stay, is read laxly."""
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except msgspec.ValidationError as error:
+        if not _wanted_integer(error):
+            raise
+    plain = _FLOAT.sub(lambda x: x[1] + b"%d" % float(x[2]) if float(x[2]).is_integer() else x[0], body, MAX_VALUES)
+    msgspec.json.decode(plain, type=shape)
+    return msgspec.json.decode(body, type=shape, strict=False)
+
+
+def _wanted_integer(error: msgspec.ValidationError) -> bool:
+    return bool(re.match(r"Expected `[^`]*\bint\b[^`]*`, got `float`", str(error)))
+
+
+def _with_integers(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {name: _with_integers(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_integers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _refuse_nan(body: bytes, error: Exception) -> None:

@@ -26,6 +26,9 @@ class EmbedRequest(Request[Vectors]):
     inputs: tuple[str | tuple[int, ...], ...]
     truncate_to: int | None = None  # cut longer texts to this or to the model's length, instead of refusing them
     dimensions: int | None = None
+    keep_end: bool = False  # a text that is cut loses its beginning
+    normalized: bool | None = None  # what the caller expects of the vectors
+    prompt_name: str | None = None  # of one of the checkpoint's prompts, in place of its default
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,15 @@ class RerankRequest(Request[Vectors]):
     query: str
     documents: tuple[str, ...]
     truncate_to: int | None = None
+    keep_end: bool = False
+    query_tokens: int | None = None  # a longer query is cut to so many, whatever `truncate_to` says
+    document_tokens: int | None = None
 
 
-def rank(parts: Iterable[Vectors]) -> list[dict[str, Any]]:
-    """A reranker's documents, the most relevant first."""
+def rank(parts: Iterable[Vectors], raw: bool = False) -> list[dict[str, Any]]:
+    """A reranker's documents, the most relevant first. A `raw` score is the logit itself."""
     logits = [logit for part in parts for logit in memoryview(part.values).cast("f")]
     return [
-        {"index": index, "relevance_score": 1 / (1 + math.exp(min(-logits[index], 700)))}
+        {"index": index, "relevance_score": logits[index] if raw else 1 / (1 + math.exp(min(-logits[index], 700)))}
         for index in sorted(range(len(logits)), key=lambda index: -logits[index])
     ]

@@ -34,6 +34,8 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     thinking: bool | None = None  # None leaves it to the template
+    add_generation_prompt: bool = True  # the template opens a turn for the answer
+    continue_final_message: bool = False  # the answer goes on from the last message's text, and no turn is opened
 
     def with_images(self, change: Callable[[Image], Image]) -> "Conversation":
         def changed(message: Message) -> Message:

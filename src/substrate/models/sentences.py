@@ -48,6 +48,7 @@ class Sentences:
     max_length: int
     lower_case: bool
     prefix: str  # the default prompt, which goes before every text
+    prompts: dict[str, str]  # that a request may name instead
 
 
 def read_sentences(checkpoint: Checkpoint) -> Sentences:
@@ -62,22 +63,25 @@ def read_sentences(checkpoint: Checkpoint) -> Sentences:
     if (chosen := prompts.default_prompt_name) and chosen not in prompts.prompts:
         raise SetupError(f"{checkpoint}: config_sentence_transformers.json has no prompt named {chosen!r}, its default")
     prefix = prompts.prompts[chosen] if chosen else ""
+    pooling, pools_prompt = _read_pooling(checkpoint, paths["Pooling"]) if "Pooling" in paths else ("mean", True)
+    if prefix and not pools_prompt:
+        raise SetupError(f"{checkpoint}: leaving the default prompt out of the pooling is not supported")
     return Sentences(
-        pooling=_read_pooling(checkpoint, paths["Pooling"], prefix) if "Pooling" in paths else "mean",
+        pooling=pooling,
         normalized="Normalize" in paths,
         max_length=reading.max_seq_length or int(max(2, min(MAX_POSITIONS, tokenizer.model_max_length or math.inf))),
         lower_case=reading.do_lower_case,
         prefix=prefix,
+        prompts={name: text for name, text in prompts.prompts.items() if pools_prompt or not text},
     )
 
 
-def _read_pooling(checkpoint: Checkpoint, folder: str, prefix: str) -> Pooling:
+def _read_pooling(checkpoint: Checkpoint, folder: str) -> tuple[Pooling, bool]:
+    """And whether it covers a prompt's tokens."""
     name = str(PurePath(PurePath(folder).name, "config.json"))
     settings = checkpoint.read_json(name)
     named = settings.get("pooling_mode")
     modes = [ours for mode, flag, ours in _MODES if named in (mode, [mode]) or settings.get(f"pooling_mode_{flag}")]
     if len(modes) != 1:
         raise SetupError(f"{checkpoint}: {name} must choose one of {', '.join(mode for mode, _, _ in _MODES)}")
-    if prefix and settings.get("include_prompt") is False:
-        raise SetupError(f"{checkpoint}: {name}: leaving the default prompt out of the pooling is not supported")
-    return modes[0]
+    return modes[0], settings.get("include_prompt") is not False

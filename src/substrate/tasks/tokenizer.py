@@ -1,20 +1,198 @@
-"""Opens a checkpoint's tokenizer."""
+"""Opens a checkpoint's tokenizer, keeps callers' text from becoming control tokens, and tokenizes only what can fit."""
 
-from tokenizers import Tokenizer
+import contextlib
+import re
+import threading
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import msgspec
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from substrate.core.errors import SetupError
 from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.media.resources import stop_if_abandoned
+
+# The library finds added tokens first, and normalises what is between them. So this mark, which our normaliser deletes,
+# keeps a spelling from being found and leaves no trace. It has no case and needs no quoting, so templates pass it on.
+BREAK = "^~`"
+TAG = re.compile(r"[<\[][^<>\[\]]{1,80}[>\]]")
+
+# Cutting a text changes at most so many tokens before the cut: WordPiece reads a word of up to 100 characters as one.
+_UNSETTLED_TOKENS = 128
+# Tokenizing takes about 300 bytes for each character while it runs, so longer texts go through it one at a time.
+_CHARACTERS_AT_A_TIME = 2**15
+_ONE_LONG_TEXT = threading.Lock()
 
 
-def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    """Without the truncation and the padding that it may have been saved with."""
-    description = checkpoint.read_text("tokenizer.json")
+class _Added(msgspec.Struct):
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool | None = None
+    special: bool = False
+
+    def to_token(self, special: bool) -> AddedToken:
+        normalized = not special if self.normalized is None else self.normalized
+        return AddedToken(**msgspec.structs.asdict(self) | {"normalized": normalized, "special": special})
+
+
+class _Listed(msgspec.Struct):
+    added_tokens_decoder: dict[int, _Added] = {}
+    additional_special_tokens: list[str | _Added] | None = None
+    extra_special_tokens: list[str | _Added] | dict[str, str | _Added] | None = None
+
+
+class TokenizerSettings:
+    """The tokens that tokenizer_config.json and special_tokens_map.json name, read as transformers reads them."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        fields = checkpoint.read_json("tokenizer_config.json", optional=True)
+        if "added_tokens_decoder" not in fields:
+            fields |= checkpoint.read_json("special_tokens_map.json", optional=True)
+        try:
+            listed = msgspec.convert(fields, _Listed, str_keys=True)
+            given = {name: x for name, x in fields.items() if name.endswith("_token") and isinstance(x, str | dict)}
+            named = msgspec.convert(given, dict[str, str | _Added])
+        except msgspec.ValidationError as error:
+            raise SetupError(f"{checkpoint}: the tokenizer's settings are damaged: {error}") from error
+        extra = listed.extra_special_tokens or listed.additional_special_tokens or []
+        if isinstance(extra, dict):
+            named, extra = named | extra, []
+        self._added = [token for _, token in sorted(listed.added_tokens_decoder.items())]
+        # A token that has no id yet gets the next, so the order matters.
+        order = ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token", *named]
+        special = [*(named[name] for name in order if name in named), *extra]
+        self._special = [_Added(x) if isinstance(x, str) else x for x in special]
+        self.named = {name: text for name, x in named.items() if (text := x if isinstance(x, str) else x.content)}
+
+    def add_to(self, tokenizer: Tokenizer) -> None:
+        present = {repr(token) for token in tokenizer.get_added_tokens_decoder().values()}
+        listed = [x for x in self._added if repr(x.to_token(x.special)) not in present]
+        tokenizer.add_tokens([x.to_token(x.special or x.content in self.named.values()) for x in listed])
+        known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        tokenizer.add_tokens([x.to_token(special=True) for x in self._special if x.content not in known])
+
+
+def open_tokenizer(checkpoint: Checkpoint, tags_are_structure: bool = False) -> Tokenizer:
+    """Without the truncation and the padding that it may have been saved with, and ready for an `Escaper`'s text.
+
+    In a chat model, added tokens such as <think> may be structure though they are not flagged as special.
+    """
+    description, settings = checkpoint.read_text("tokenizer.json"), TokenizerSettings(checkpoint)
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(description)
+        if not tokenizer.get_vocab_size():
+            raise ValueError("it has no tokens")
+        settings.add_to(tokenizer)
+        added = tokenizer.get_added_tokens_decoder().values()
+        _match_only_verbatim(tokenizer, [x for x in added if x.special or (tags_are_structure and is_tag(x.content))])
     except Exception as error:  # the library raises nothing narrower
         raise SetupError(f"{checkpoint}: tokenizer.json is damaged: {error}") from error
-    if not tokenizer.get_vocab_size():
-        raise SetupError(f"{checkpoint}: tokenizer.json has no tokens")
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def is_tag(spelling: str) -> bool:
+    return bool(TAG.fullmatch(spelling))
+
+
+def _match_only_verbatim(tokenizer: Tokenizer, tokens: list[AddedToken]) -> None:
+    """Closes the other two ways to these tokens: a match after normalising, and a piece of the model's own."""
+    tokenizer.add_tokens([AddedToken(**x.__getstate__() | {"normalized": False}) for x in tokens if x.normalized])
+    bare = Tokenizer(tokenizer.model)
+    bare.normalizer, bare.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+    known = (x.content for x in tokens if len(x.content) > 1 and bare.token_to_id(x.content) is not None)
+    # XLM-RoBERTa's pieces include </s>. A word that is split after the first character cannot become that piece.
+    if pieces := [piece for piece in known if bare.token_to_id(piece) in bare.encode(piece).ids]:
+        firsts = Regex("|".join(f"{re.escape(piece[0])}(?={re.escape(piece[1:])})" for piece in pieces))
+        splits = [tokenizer.pre_tokenizer, pre_tokenizers.Split(firsts, "merged_with_previous")]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split for split in splits if split is not None])
+    steps = [normalizers.Replace(BREAK, ""), tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+
+
+def verbatim(text: str) -> str:
+    """For a text whose control tokens are meant. If it holds `BREAK` by chance, that is kept."""
+    return text.replace(BREAK, BREAK[0] + BREAK + BREAK[1:])
+
+
+class Escaper:
+    """Marks a caller's text so that it tokenizes as text, whatever a template then trims from it or joins to it."""
+
+    def __init__(self, tokenizer: Tokenizer, structure: Collection[str] = ()) -> None:
+        """`structure` has the added tokens that are control tokens without being flagged as special."""
+        added = tokenizer.get_added_tokens_decoder().values()
+        self.controls = {token.content for token in added if token.special or token.content in structure}
+        self._starts = sorted({x[0] if x[0] in "<[" else x for x in self.controls})
+        self._insides = {x[1:-1] for x in self.controls if is_tag(x)}
+        # Other added tokens are ordinary words, as Gemma's <table> is, and must still be found.
+        words = {token.content for token in added} - self.controls
+        self._words = {broken: word for word in words if (broken := self._broken(word)) != word}
+        shapes = [TAG.pattern, *(re.escape(broken) for broken in self._words if not is_tag(broken))]
+        self._may_be_word = re.compile("|".join(shapes))
+
+    def text(self, text: str) -> str:
+        text = self._broken(verbatim(text))
+        return self._may_be_word.sub(lambda x: self._words.get(x[0], x[0]), text) if self._words else text
+
+    def name(self, name: str) -> str:
+        """For a text that a template may put in angle brackets of its own, as some do with a schema's keys."""
+        inside, bracket, rest = self.text(name).partition(">")
+        return inside + BREAK * (inside in self._insides) + bracket + rest
+
+    def _broken(self, text: str) -> str:
+        for start in self._starts:
+            text = text.replace(start, start[0] + BREAK + start[1:])
+        return text
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    ids: list[int]
+    whole: bool  # or else the text has more than these, which are more than were asked for
+
+
+def encode_up_to(
+    tokenizer: Tokenizer, texts: Iterable[str], most: int, *, from_end: bool = False, framed: bool = False
+) -> Iterator[Tokens]:
+    """Each text's tokens. Of a text with far more than `most`, only its beginning or its end is read."""
+    enough = most + _UNSETTLED_TOKENS
+    step = min(6 * enough, _CHARACTERS_AT_A_TIME)  # prose has four or five characters to a token
+
+    def part(text: str, start: int, end: int) -> str:
+        return text[max(len(text) - end, 0) : len(text) - start] if from_end else text[start:end]
+
+    def encode(*parts: str) -> list[list[int]]:
+        with _ONE_LONG_TEXT if max(map(len, parts)) > _CHARACTERS_AT_A_TIME else contextlib.nullcontext():
+            stop_if_abandoned()
+            # Of the library's calls, only those for a batch let go of the GIL.
+            return [each.ids for each in tokenizer.encode_batch_fast(parts, add_special_tokens=framed)]
+
+    def read_on(text: str, ids: list[int]) -> Tokens:
+        """Tokens counted part by part tell how far to read. Only those of one unbroken reading are exact."""
+        end, target = step, enough
+        while end < len(text) and len(ids) <= enough:
+            count = len(ids)
+            while end < len(text) and count <= target:
+                count, end = count + len(encode(part(text, end, end + step))[0]), end + step
+            ids, target = encode(part(text, 0, end))[0], 2 * target
+        if end >= len(text):
+            return Tokens(ids, whole=True)
+        return Tokens(ids[_UNSETTLED_TOKENS:] if from_end else ids[:-_UNSETTLED_TOKENS], whole=False)
+
+    for batch in _batches(texts, step):
+        yield from map(read_on, batch, encode(*(part(text, 0, step) for text in batch)))
+
+
+def _batches(texts: Iterable[str], step: int) -> Iterator[list[str]]:
+    batch, size = list[str](), 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + min(len(text), step)) >= _CHARACTERS_AT_A_TIME:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -10,11 +10,11 @@ from msgspec import Meta
 from substrate.api.calls import Refused, check_supported
 from substrate.api.http.bodies import read_call
 from substrate.api.openai import tools as shared
-from substrate.api.openai.messages import ChatMessage
+from substrate.api.openai.messages import ChatMessage, to_messages
 from substrate.api.openai.parameters import Alternatives, Parameters
 from substrate.api.openai.replies import finite, reply, token_text
 from substrate.core.errors import RequestError
-from substrate.core.generation import Conversation, Delta
+from substrate.core.generation import Conversation, Delta, GenerateRequest
 from substrate.core.tools import CallPiece, Tool, ToolChoice
 from substrate.node.call import Call
 
@@ -44,6 +44,8 @@ class TemplateOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
+    honoured = "add_generation_prompt", "continue_final_message"
+
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=10_000)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -52,6 +54,8 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     top_logprobs: Alternatives | None = None
     reasoning_effort: shared.Effort | None = None
     reasoning: Refused = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     chat_template_kwargs: TemplateOptions | None = None
     tool_choice: shared.Mode | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
@@ -67,17 +71,32 @@ async def create(http: web.Request, call: Call) -> web.StreamResponse:
         raise RequestError("top_logprobs needs `logprobs: true`", param="top_logprobs")
     offered = shared.to_tools([each.to_function("tools") for each in body.tools or ()])
     choice, thinking = _choice_of(body, offered), (body.chat_template_kwargs or TemplateOptions()).enable_thinking
+    continued = bool(body.continue_final_message or body.messages[-1].prefix)
     conversation = Conversation(
-        tuple(message.to_message() for message in body.messages),
+        to_messages(body.messages),
         offered if choice.names else (),
         shared.wants_thinking(body.reasoning_effort) if thinking is None else thinking,
+        add_generation_prompt=body.add_generation_prompt is not False and not continued,
+        continue_final_message=continued,
     )
     request = body.to_request(
         (conversation,),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         alternatives=(body.top_logprobs or 0) if body.logprobs else None,
     )
-    return await reply(http, call, body, replace(request, tool_choice=choice), _ChatShape(bool(body.logprobs)))
+    request = replace(request, tool_choice=choice)
+    if continued:
+        _check_continuable(body, request)
+    return await reply(http, call, body, request, _ChatShape(bool(body.logprobs)))
+
+
+def _check_continuable(body: ChatParameters, request: GenerateRequest) -> None:
+    if body.add_generation_prompt:
+        message = "an answer either continues the last message or opens a turn; leave out add_generation_prompt"
+        raise RequestError(message, param="add_generation_prompt")
+    if request.schema or request.tool_choice.required:
+        message = "a schema or a forced call shapes an answer from its start, so it cannot continue a message"
+        raise RequestError(message, code="unsupported_parameter", param="continue_final_message")
 
 
 def _choice_of(body: ChatParameters, offered: tuple[Tool, ...]) -> ToolChoice:

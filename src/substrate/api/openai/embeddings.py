@@ -12,18 +12,17 @@ from substrate.api.http.bodies import read_call
 from substrate.api.http.context import EXCHANGE, GATE
 from substrate.api.http.replies import json_response
 from substrate.api.openai.parameters import TextsOrTokens, texts_or_tokens
-from substrate.api.texts import MAX_TEXTS, TextParameters
+from substrate.api.texts import MAX_TEXTS, UNSUPPORTED, TextParameters
 from substrate.core.embedding import EmbedRequest
 from substrate.core.errors import RequestError
 from substrate.node.call import Call
 
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "add_special_tokens": (True,),
-    "truncation_side": ("right",),
+_UNSUPPORTED: dict[str, tuple[object, ...]] = UNSUPPORTED | {
     "embed_dtype": ("float32",),
     "endianness": ("native", "little"),
-    "options": ({},),
-    **dict.fromkeys(("messages", "normalize", "use_activation"), ()),
+    **dict.fromkeys(("embedding_type", "embedding_types", "output_dtype"), ("float", ["float"])),
+    **dict.fromkeys(("late_chunking", "return_multivector", "return_tokenized_input"), (False,)),
+    **dict.fromkeys(("messages", "inputs", "images", "input_type", "task", "max_tokens"), ()),
 }
 Unsupported = msgspec.defstruct(
     "UnsupportedEmbedding", [(name, Refused, None) for name in _UNSUPPORTED], bases=(TextParameters,), kw_only=True
@@ -34,12 +33,21 @@ class EmbeddingParameters(Unsupported, kw_only=True):  # type: ignore[misc, vali
     input: TextsOrTokens
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
+    output_dimension: Annotated[int, Meta(ge=1)] | None = None  # Cohere's
+    prompt_name: Annotated[str, Meta(max_length=1000)] | None = None  # TEI's
+    normalize: bool | None = None  # TEI's
+    normalized: bool | None = None  # Jina's
+    use_activation: bool | None = None  # vLLM's
 
     def to_request(self) -> EmbedRequest:
         check_supported(self, _UNSUPPORTED)
         if len(inputs := texts_or_tokens(self.input, "input")) > MAX_TEXTS:
             raise RequestError(f"input has {len(inputs)} texts; the limit is {MAX_TEXTS}", param="input")
-        return EmbedRequest(self.model, inputs, self.truncate_to, self.dimensions)
+        normalized = next((x for x in (self.normalize, self.normalized, self.use_activation) if x is not None), None)
+        dimensions = self.dimensions or self.output_dimension
+        return EmbedRequest(
+            self.model, inputs, self.truncate_to, dimensions, self.keep_end, normalized, self.prompt_name
+        )
 
 
 async def create(http: web.Request, call: Call) -> web.Response:

@@ -1,5 +1,8 @@
 """A conversation's messages, as chat spells them."""
 
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,6 +18,9 @@ from substrate.core.tools import ToolCall
 Detail = Literal["auto", "low", "high", "original"]
 Label = Annotated[str, Meta(max_length=1000)]
 
+_TEXT_PARTS = "text", "input_text", "output_text"
+_THINKING_PARTS = "thinking", "reasoning", "redacted_thinking"  # the last is sealed for another server's model
+
 
 class ImageUrl(msgspec.Struct):
     url: str
@@ -24,10 +30,21 @@ class ImageUrl(msgspec.Struct):
         return Image(self.url, "high" if self.detail == "original" else self.detail or "auto")
 
 
+class Thought(msgspec.Struct):
+    text: str = ""
+
+
 class Part(msgspec.Struct):
     type: Kind
     text: str | None = None
     image_url: ImageUrl | str | None = None
+    refusal: str | None = None
+    thinking: str | list[Thought] | None = None  # Anthropic's is a text, and Mistral's a list
+    reasoning: str | None = None
+
+    def to_thinking(self) -> str:
+        given = self.thinking or self.reasoning or self.text or ""
+        return given if isinstance(given, str) else "".join(each.text for each in given)
 
 
 class FunctionCall(msgspec.Struct):
@@ -36,8 +53,8 @@ class FunctionCall(msgspec.Struct):
 
 
 class ChatToolCall(msgspec.Struct):
-    id: Label
     function: FunctionCall
+    id: Label | None = None
     type: Kind | None = None
 
 
@@ -49,6 +66,9 @@ class ChatMessage(msgspec.Struct):
     tool_call_id: Label | None = None
     reasoning_content: str | None = None
     reasoning: str | dict[str, Any] | None = None
+    thinking: str | dict[str, Any] | None = None  # Ollama's
+    refusal: str | None = None
+    prefix: bool | None = None  # Mistral's and DeepSeek's continue_final_message
     function_call: Refused = None
     images: Refused = None
     audio: Refused = None
@@ -62,22 +82,42 @@ class ChatMessage(msgspec.Struct):
             raise RequestError(message, code="unsupported_parameter", param="messages")
         if self.role != "assistant" and (self.content is None or self.tool_calls):
             raise RequestError(f"a {self.role} message needs content, and takes no tool_calls", param="messages")
-        if self.role == "tool" and not self.tool_call_id:
-            raise RequestError("a tool message needs the tool_call_id that it answers", param="messages")
-        parts = list(map(_part, self.content)) if isinstance(self.content, list) else [self.content or ""]
+        given = self.content if isinstance(self.content, list) else [Part("text", self.content or self.refusal or "")]
+        thinking_parts = _THINKING_PARTS if self.role == "assistant" else ()
+        thoughts = "\n".join(filter(None, (part.to_thinking() for part in given if part.type in thinking_parts)))
+        reasonings = self.reasoning_content, self.reasoning, self.thinking, thoughts
         return Message(
             "system" if self.role == "developer" else self.role,
-            join_content(*parts),
+            join_content(*(_part(part) for part in given if part.type not in thinking_parts)),
             self.name,
             tuple(map(_call, self.tool_calls or ())),
             self.tool_call_id,
-            self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else None),
+            next((each for each in reasonings if each and isinstance(each, str)), None),
         )
 
 
+def to_messages(given: Iterable[ChatMessage]) -> tuple[Message, ...]:
+    """Some servers give calls no ids. Such a call gets one from its place, and results answer the calls in order."""
+    messages, waiting = list[Message](), OrderedDict[str | None, None]()
+    for place, message in enumerate(each.to_message() for each in given):
+        if message.calls:
+            calls = tuple(replace(call, id=call.id or f"call_{place}_{n}") for n, call in enumerate(message.calls))
+            message, waiting = replace(message, calls=calls), OrderedDict.fromkeys(call.id for call in calls)
+        elif message.role == "tool" and not message.call_id:
+            if not waiting:
+                raise RequestError("a tool message needs the tool_call_id that it answers", param="messages")
+            message = replace(message, call_id=waiting.popitem(last=False)[0])
+        else:
+            waiting.pop(message.call_id, None)
+        messages.append(message)
+    return tuple(messages)
+
+
 def _part(part: Part) -> str | Image:
-    if part.type == "text" and part.text is not None:
+    if part.type in _TEXT_PARTS and part.text is not None:
         return part.text
+    if part.type == "refusal" and part.refusal is not None:
+        return part.refusal
     if part.type == "image_url" and part.image_url is not None:
         return (ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url).to_image()
     message = f"a part of type {part.type!r} is not taken; send `text` or `image_url`, each with the field of that name"
@@ -88,5 +128,5 @@ def _call(call: ChatToolCall) -> ToolCall:
     check_type(call.type or "function", "messages")
     given = call.function.arguments or ""
     return ToolCall(
-        call.id, call.function.name, given if isinstance(given, str) else msgspec.json.encode(given).decode()
+        call.id or "", call.function.name, given if isinstance(given, str) else msgspec.json.encode(given).decode()
     )

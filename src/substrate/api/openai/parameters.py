@@ -1,6 +1,6 @@
 """The fields that chat and completions share. Any of them may be null, which means its default."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
@@ -89,6 +89,8 @@ class ResponseFormat(msgspec.Struct):
 
 
 class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, call-arg]
+    honoured: ClassVar[tuple[str, ...]] = ()  # those of the unsupported fields that one route does read
+
     token_budget_ms: float | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -111,7 +113,8 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
         self, prompts: tuple[Prompt, ...], max_tokens: int | None, alternatives: int | None, echo: bool = False
     ) -> GenerateRequest:
         n = self.n or 1
-        check_supported(self, _UNSUPPORTED | {"best_of": (n,)})
+        unsupported = {name: harmless for name, harmless in _UNSUPPORTED.items() if name not in self.honoured}
+        check_supported(self, unsupported | {"best_of": (n,)})
         if len(prompts) * n > MAX_CHOICES:
             raise RequestError(f"this asks for {len(prompts) * n} choices; the limit is {MAX_CHOICES}", param="prompt")
         given = {name: value for name in Sampling.__slots__ if (value := getattr(self, name)) is not None}

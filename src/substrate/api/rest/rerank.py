@@ -6,39 +6,65 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
+from substrate.api.calls import Refused, check_supported
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import EXCHANGE, GATE
 from substrate.api.http.replies import json_response
-from substrate.api.texts import MAX_TEXTS, TextParameters
+from substrate.api.texts import MAX_TEXTS, UNSUPPORTED, TextParameters
 from substrate.core.embedding import RerankRequest, Vectors, rank
+from substrate.core.errors import RequestError
 from substrate.node.answer import Answer
 from substrate.node.call import Call
+
+Count = Annotated[int, Meta(ge=0)]  # 0 sets no limit
+
+_UNSUPPORTED: dict[str, tuple[object, ...]] = UNSUPPORTED | {
+    "rank_fields": (["text"], []),
+    "max_chunks_per_doc": (1,),
+    **dict.fromkeys(("relevant_spans", "return_embeddings"), (False,)),
+    **dict.fromkeys(("activation", "softmax"), (True,)),
+}
+Unsupported = msgspec.defstruct(
+    "UnsupportedReranking", [(name, Refused, None) for name in _UNSUPPORTED], bases=(TextParameters,), kw_only=True
+)
 
 
 class Document(msgspec.Struct):
     text: str
+    image: Refused = None
 
 
-class RerankParameters(TextParameters, kw_only=True):
+class RerankParameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, call-arg]
     query: str
     documents: Annotated[list[str | Document], Meta(max_length=MAX_TEXTS)]
-    top_n: Annotated[int, Meta(ge=1)] | None = None
+    top_n: Count | None = None
+    top_k: Count | None = None  # Voyage's
     return_documents: bool | None = None
+    return_text: bool | None = None  # TEI's
+    raw_scores: bool | None = None  # TEI's
+    use_activation: bool | None = None  # vLLM's
+    max_tokens_per_query: Count | None = None
+    max_tokens_per_doc: Count | None = None
+    max_doc_length: Count | None = None  # Jina's
 
     def to_request(self) -> RerankRequest:
+        check_supported(self, _UNSUPPORTED)
+        if any(isinstance(each, Document) and each.image for each in self.documents):
+            raise RequestError("a document takes text only", code="unsupported_parameter", param="documents")
         documents = tuple(each if isinstance(each, str) else each.text for each in self.documents)
-        return RerankRequest(self.model, self.query, documents, self.truncate_to)
+        limits = self.max_tokens_per_query or None, self.max_tokens_per_doc or self.max_doc_length or None
+        return RerankRequest(self.model, self.query, documents, self.truncate_to, self.keep_end, *limits)
 
 
 async def create(http: web.Request, call: Call) -> web.Response:
     body = await read_call(http, call, RerankParameters)
     answer = await http.app[GATE].infer(call, request := body.to_request(), http[EXCHANGE].budget(body.budget_ms))
-    results = await ranked(answer, body.top_n)
-    if body.return_documents:
+    results = await ranked(answer, body.top_n or body.top_k, raw=bool(body.raw_scores) or body.use_activation is False)
+    if body.return_documents or body.return_text:
         results = [each | {"document": {"text": request.documents[each["index"]]}} for each in results]
     usage = {"total_tokens": answer.usage.input_tokens}
     return json_response({"model": body.model, "results": results, "usage": usage})
 
 
-async def ranked(answer: Answer[Vectors], top_n: int | None) -> list[dict[str, Any]]:
-    return rank([part async for parts in answer for part in parts])[:top_n]
+async def ranked(answer: Answer[Vectors], top_n: int | None, raw: bool = False) -> list[dict[str, Any]]:
+    return rank([part async for parts in answer for part in parts], raw)[: top_n or None]

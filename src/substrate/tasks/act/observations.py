@@ -15,7 +15,7 @@ from substrate.models.tensors import Tensors
 from substrate.tasks.act.cameras import Frame, short_name
 from substrate.tasks.act.processing import Processing
 from substrate.tasks.media.patches import Patches
-from substrate.tasks.tokenizer import open_tokenizer
+from substrate.tasks.tokenizer import Escaper, open_tokenizer
 
 Floats = NDArray[np.float32]
 
@@ -46,6 +46,7 @@ class ObservationReader:
         self._tokenizer = open_tokenizer(
             checkpoint.named_by_config(processing.tokenizer_name or "") if own else policy.backbone_files
         )
+        self._escaper = Escaper(self._tokenizer, [self._tokenizer.id_to_token(policy.backbone.image_token_id)])
         self.max_tokens = min(processing.max_tokens or 2**31, policy.config.tokenizer_max_length)
         tensors = Tensors(checkpoint, weights := [policy.state_matrix, policy.state_bias])
         # The graph scales every row of the prefix, and the state's must not be.
@@ -77,14 +78,12 @@ class ObservationReader:
         if not task.strip():
             raise RequestError("the task is empty; say what the robot should do", param="task")
         task += "\n" if self._processing.ends_with_newline and not task.endswith("\n") else ""
-        tokens = self._tokenizer.encode(task[:_MAX_TASK_CHARACTERS]).ids
+        tokens = self._tokenizer.encode(self._escaper.text(task[:_MAX_TASK_CHARACTERS])).ids
         if len(tokens) > self.max_tokens or len(task) > _MAX_TASK_CHARACTERS:
             message = f"the task has at least {len(tokens)} tokens, and the policy takes {self.max_tokens}"
             raise RequestError(message, code="context_length_exceeded", param="task")
-        if any(
-            token == self.policy.backbone.image_token_id or token >= self.policy.text.vocab_size for token in tokens
-        ):
-            raise RequestError("the task spells a token that is not for text, such as <image>", param="task")
+        if max(tokens, default=0) >= self.policy.text.vocab_size:
+            raise RequestError("the task has a word that the tokenizer knows and the policy does not", param="task")
         return list(tokens)
 
     def _frames_of(self, request: ActRequest) -> list[Frame]:

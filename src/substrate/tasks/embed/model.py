@@ -1,6 +1,5 @@
 """An embedding model and a reranker, as the node sees them. A request is one job, however many texts it has."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -14,7 +13,7 @@ from substrate.scheduler.jobs import Demand, Errand
 from substrate.tasks.contract import Caller, Job
 from substrate.tasks.embed.texts import TextReader
 from substrate.tasks.engines.encoder import Encoder
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.media.resources import in_background, stop_if_abandoned
 
 # Products are as fast with this many rows as they get, and the rest of a step is left for other callers' texts.
 _BUNDLE_ROWS = 384
@@ -58,17 +57,15 @@ class _TextEncoder:
         self.engines = (Encoder(program),)
 
     async def _open(self, reading: Iterator[Span], size: int, caller: Caller[Vectors]) -> list[Texts]:
-        wanted = True
-
         def make_job() -> Texts:
-            spans = list(itertools.takewhile(lambda _: wanted, reading))
+            spans = []
+            for span in reading:
+                stop_if_abandoned()
+                spans.append(span)
             caller.usage.input_tokens = sum(len(span.tokens) for span in spans)
             return Texts(spans, self.engines[0], caller.emit)
 
-        try:
-            return [make_job() if size < _SHORT_CHARACTERS else await in_background(make_job)]
-        finally:
-            wanted = False  # or the thread would read on for a caller who has left
+        return [make_job() if size < _SHORT_CHARACTERS else await in_background(make_job)]
 
 
 class EmbeddingModel(_TextEncoder):
@@ -78,6 +75,9 @@ class EmbeddingModel(_TextEncoder):
         if request.dimensions not in (None, width := self.engines[0].program.width):
             message = f"{request.model} gives vectors of {width} dimensions, and no other number"
             raise RequestError(message, code="unsupported_parameter", param="dimensions")
+        if request.normalized not in (None, normalized := self._reader.sentences.normalized):
+            message = f"{request.model} gives only vectors that are {'' if normalized else 'not '}normalised"
+            raise RequestError(message, code="unsupported_parameter", param="normalize")
         size = sum(len(text) + 20 for text in request.inputs)
         return await self._open(self._reader.read_inputs(request), size, caller)
 

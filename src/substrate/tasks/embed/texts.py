@@ -1,5 +1,6 @@
 """Turns texts, or pairs of a query and a document, into an encoder's sequences, and refuses those too long for it."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 
 from tokenizers import Tokenizer
@@ -10,13 +11,15 @@ from substrate.core.embedding import EmbedRequest, RerankRequest
 from substrate.core.errors import RequestError
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.sentences import read_sentences
-from substrate.tasks.tokenizer import open_tokenizer
+from substrate.tasks.tokenizer import Escaper, Tokens, encode_up_to, open_tokenizer
 
-# A text is tokenized whole even if it is then cut, at about a second for each million characters.
+# White space gives no tokens, so all of a text may have to be read: a second for each million characters.
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_REQUEST_CHARACTERS = 16_000_000
-_AT_A_TIME = 16
 _TOO_LONG = "context_length_exceeded"
+_OWN_IDS = (
+    "ids must come from this model's own tokenizer, so send text (in LangChain: check_embedding_ctx_length=False)"
+)
 
 
 class Frame:
@@ -35,40 +38,53 @@ class Frame:
         self._second_segment_from_end = sample.type_ids.count(1) - sample.sequence_ids.count(1)
         self._has_segments = 1 in sample.type_ids
 
+    def inside(self, tokens: Sequence[int]) -> list[int] | None:
+        """One text's own tokens, or None if these lack the frame."""
+        opening, closing = self._parts
+        text = list(tokens[len(opening) : len(tokens) - len(closing)])
+        return text if [*opening, *text, *closing] == list(tokens) else None
+
     def around(self, *texts: list[int]) -> Span:
-        tokens = list(self._parts[0])
+        tokens = array("i", self._parts[0])  # a tenth of a list's size, and a request may have millions
         for text, after in zip(texts, self._parts[1:], strict=True):
-            tokens += text + after
+            tokens.extend(text + after)
         second = self._second_segment_from_end + len(texts[-1]) if self._has_segments else 0
         return Span(tokens, second_segment=len(tokens) - second)
 
 
 class TextReader:
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
-        self._tokenizer, self._sentences, self._limits = open_tokenizer(checkpoint), read_sentences(checkpoint), limits
-        self._single, self._pair = Frame(self._tokenizer, 1), Frame(self._tokenizer, 2)
+        self.tokenizer, self.sentences, self._limits = open_tokenizer(checkpoint), read_sentences(checkpoint), limits
+        self._single, self._pair = Frame(self.tokenizer, 1), Frame(self.tokenizer, 2)
+        self._escaper = Escaper(self.tokenizer)
 
     def read_inputs(self, request: EmbedRequest) -> Iterator[Span]:
-        room = self._room(request, self._single)
-        texts = self._encode([self._sentences.prefix + x for x in request.inputs if isinstance(x, str)], "input")
+        room, strings = self._room(request, self._single), [x for x in request.inputs if isinstance(x, str)]
+        texts = self._encode(strings, "input", room, request.keep_end, prefix=self._prefix(request))
         for index, given in enumerate(request.inputs):
-            if isinstance(given, str):
-                text = next(texts)
-                self._check_length(request, self._single.length + len(text), f"input {index}", "input")
-                span = self._single.around(text[:room])
-            else:
-                self._check_length(request, len(given), f"input {index}", "input")
-                span = Span(given[: room + self._single.length])
-            yield self._checked(span, index, "input")
+            text = next(texts) if isinstance(given, str) else self._given_ids(given, index)
+            self._check_length(request, self._single, [text], f"input {index}", "input")
+            yield self._checked(self._single.around(_cut(text.ids, room, request.keep_end)), index, "input")
 
     def read_pairs(self, request: RerankRequest) -> Iterator[Span]:
-        room = self._room(request, self._pair)
-        (query,) = self._encode([request.query], "query")
-        for index, document in enumerate(self._encode(request.documents, "documents")):
-            length = self._pair.length + len(query) + len(document)
-            self._check_length(request, length, f"the query with document {index}", "documents")
-            kept = query[: max(room - len(document), room // 2)]  # the longer of the two is cut first
-            yield self._checked(self._pair.around(kept, document[: room - len(kept)]), index, "documents")
+        room, keep_end = self._room(request, self._pair), request.keep_end
+        (query,) = self._encode([request.query], "query", room, keep_end, most=request.query_tokens)
+        documents = self._encode(request.documents, "documents", room, keep_end, most=request.document_tokens)
+        for index, document in enumerate(documents):
+            self._check_length(request, self._pair, [query, document], f"the query with document {index}", "documents")
+            kept = _cut(query.ids, max(room - len(document.ids), room // 2), keep_end)  # the longer is cut first
+            span = self._pair.around(kept, _cut(document.ids, room - len(kept), keep_end))
+            yield self._checked(span, index, "documents")
+
+    def _prefix(self, request: EmbedRequest) -> str:
+        if request.prompt_name is None:
+            return self.sentences.prefix
+        if request.prompt_name not in (prompts := self.sentences.prompts):
+            message = f"{request.model} takes no prompt of that name; it takes {', '.join(prompts) or 'none'}"
+            raise RequestError(message, param="prompt_name")
+        if not all(isinstance(each, str) for each in request.inputs):
+            raise RequestError("a prompt goes before texts, not before token ids", param="prompt_name")
+        return prompts[request.prompt_name]
 
     def _room(self, request: EmbedRequest | RerankRequest, frame: Frame) -> int:
         limit = min(request.truncate_to or self._limits.context, self._limits.context)
@@ -76,24 +92,48 @@ class TextReader:
             raise RequestError(f"{limit} tokens leave no room for text", param="truncate_prompt_tokens")
         return limit - frame.length
 
-    def _encode(self, texts: Sequence[str], param: str) -> Iterator[list[int]]:
+    def _encode(
+        self, texts: Sequence[str], param: str, room: int, keep_end: bool, prefix: str = "", most: int | None = None
+    ) -> Iterator[Tokens]:
+        """A text counts as only `most` of its tokens, if that is given."""
         if max(map(len, texts), default=0) > MAX_TEXT_CHARACTERS or sum(map(len, texts)) > MAX_REQUEST_CHARACTERS:
             limits = f"{MAX_TEXT_CHARACTERS:,} characters in a text, and {MAX_REQUEST_CHARACTERS:,} in all"
             raise RequestError(f"{param} is too long; the limits are {limits}", code=_TOO_LONG, param=param)
-        for first in range(0, len(texts), _AT_A_TIME):
-            some = [text.lower() if self._sentences.lower_case else text for text in texts[first : first + _AT_A_TIME]]
-            yield from (text.ids for text in self._tokenizer.encode_batch_fast(some, add_special_tokens=False))
+        cased = str.lower if self.sentences.lower_case else str
+        escaped = (cased(prefix) + self._escaper.text(cased(text)) for text in texts)
+        for text in encode_up_to(self.tokenizer, escaped, min(most or room, room), from_end=keep_end):
+            yield Tokens(_cut(text.ids, most, keep_end), whole=True) if most and len(text.ids) >= most else text
 
-    def _check_length(self, request: EmbedRequest | RerankRequest, length: int, what: str, param: str) -> None:
+    def _given_ids(self, ids: Sequence[int], index: int) -> Tokens:
+        if not ids:
+            raise RequestError(f"input {index} has no tokens", param="input")
+        if min(ids) < 0 or max(ids) >= self._limits.tokens:
+            message = f"input {index} has a token id outside the model's 0 to {self._limits.tokens - 1}"
+            raise RequestError(f"{message}; {_OWN_IDS}", param="input")
+        if (text := self._single.inside(ids)) is None:
+            frame = self._single.around([]).tokens
+            message = f"input {index} lacks the model's opening and closing tokens, {list(frame)}"
+            raise RequestError(f"{message}; {_OWN_IDS}", param="input")
+        return Tokens(text, whole=True)
+
+    def _check_length(
+        self, request: EmbedRequest | RerankRequest, frame: Frame, texts: list[Tokens], what: str, param: str
+    ) -> None:
+        length = frame.length + sum(len(text.ids) for text in texts)
         if length > self._limits.context and not request.truncate_to:
-            message = f"{what} has {length} tokens; {request.model} takes {self._limits.context}"
+            count = f"{length}" if all(text.whole for text in texts) else f"at least {length}"
+            message = f"{what} has {count} tokens; {request.model} takes {self._limits.context}"
             raise RequestError(f"{message}. Split it, or set `truncate: true` to cut it", code=_TOO_LONG, param=param)
 
     def _checked(self, span: Span, index: int, param: str) -> Span:
         if not span.tokens:
             raise RequestError(f"{param} {index} has no tokens", param=param)
-        if min(span.tokens) < 0 or max(span.tokens) >= self._limits.tokens:
-            message = f"{param} {index} has a token id outside the model's 0 to {self._limits.tokens - 1}"
-            advice = "ids must come from this model's own tokenizer, so send text"
-            raise RequestError(f"{message}; {advice} (in LangChain: check_embedding_ctx_length=False)", param=param)
+        if max(span.tokens) >= self._limits.tokens:
+            raise RequestError(
+                f"{param} {index} has a word that the tokenizer knows and the model does not", param=param
+            )
         return span
+
+
+def _cut(tokens: list[int], count: int, keep_end: bool) -> list[int]:
+    return tokens[max(len(tokens) - count, 0) :] if keep_end else tokens[:count]

@@ -8,9 +8,10 @@ from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.forms import Forms
 from substrate.tasks.generate.template import ChatTemplate
 from substrate.tasks.generate.vocabulary import Vocabulary
+from substrate.tasks.tokenizer import verbatim
 
-# A text up to this long is always tokenized, so that its refusal can give the exact count.
-_COUNTED_CHARACTERS = 500_000
+# A conversation up to this long is always rendered, since its template may leave much of it out.
+_RENDERED_CHARACTERS = 500_000
 
 Render = Callable[[Conversation], str]
 
@@ -42,11 +43,23 @@ class PromptReader:
     def _tokenize(self, prompt: Prompt, render: Render, model: str, context: int, param: str) -> list[int]:
         if isinstance(prompt, tuple):
             return list(prompt)
-        text = prompt if isinstance(prompt, str) else render(prompt)
-        at_least = len(text) // self.vocabulary.longest_token
-        if at_least > context and len(text) > _COUNTED_CHARACTERS:
-            raise _too_long(f"at least {at_least} tokens", model, context, param)
-        return self.vocabulary.encode(text, framed=isinstance(prompt, str))
+        if isinstance(prompt, Conversation):
+            size = _characters(prompt)
+            if size > _RENDERED_CHARACTERS and (at_least := size // self.vocabulary.longest_token) > context:
+                raise _too_long(f"at least {at_least} tokens", model, context, param)
+        text = verbatim(prompt) if isinstance(prompt, str) else render(prompt)
+        tokens = self.vocabulary.encode_up_to(text, context, framed=isinstance(prompt, str))
+        if not tokens.whole:
+            raise _too_long(f"at least {len(tokens.ids)} tokens", model, context, param)
+        return tokens.ids
+
+
+def _characters(conversation: Conversation) -> int:
+    texts: list[object] = [text for x in conversation.tools for text in (x.description, x.parameters)]
+    for message in conversation.messages:
+        texts += message.content if isinstance(message.content, tuple) else [message.content]
+        texts += message.name, message.reasoning, *(call.arguments for call in message.calls)
+    return sum(len(text) for text in texts if isinstance(text, str))
 
 
 def is_short(request: GenerateRequest) -> bool:
@@ -58,7 +71,7 @@ def is_short(request: GenerateRequest) -> bool:
         elif prompt.tools or any(m.calls or m.reasoning for m in prompt.messages):
             return False
         else:
-            size += sum(len(m.content) + 50 for m in prompt.messages)
+            size += _characters(prompt) + 50 * len(prompt.messages)
     return size < 1000 and not request.schema
 
 

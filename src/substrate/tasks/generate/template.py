@@ -4,19 +4,28 @@ import json
 import re
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import minijinja
 
 from substrate.core.errors import RequestError, SetupError
-from substrate.core.generation import Conversation, Message
-from substrate.core.tools import ToolCall
+from substrate.core.generation import Content, Conversation, Message
+from substrate.core.tools import Tool, ToolCall
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.dialects import described, dialect_of
 from substrate.tasks.generate.vocabulary import Vocabulary
+from substrate.tasks.tokenizer import BREAK, Escaper
 
 # Instructions for one rendering: thousands of messages fit, and a template that never ends is stopped in a second.
 _FUEL = 10_000_000
+# These are structure even where the template does not write them: a dialect or the model itself does.
+_USUAL_TAGS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
+_ANSWER_GOES_HERE = f"{BREAK}answer{BREAK}"
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+# Some servers leave the thinking at the start of an answer's text. The prompt may have opened it, or a limit cut it.
+_INLINE_THINKING = re.compile(r"(\s*<think>)(.*?)(</think>|\Z)|()(.*?\n)(</think>)(?=\n|\Z)", re.DOTALL)
 
 
 class ChatTemplate:
@@ -31,9 +40,11 @@ class ChatTemplate:
             tests={"iterable": lambda value: isinstance(value, Iterable)},  # this engine's own says that none is
             globals={"raise_exception": _refuse, "strftime_now": time.strftime, **vocabulary.special_tokens},
         )
-        source = _find_source(checkpoint, vocabulary.settings)
+        source = _find_source(checkpoint)
         self._exists = source is not None
         self.source, self.dialect = source or "", dialect_of(source or "")
+        escaper = vocabulary.escaper("".join([self.source, _USUAL_TAGS, *self.dialect.marks]))
+        self._escaper = _ConversationEscaper(escaper)
         try:
             # transformers adds a `generation` block, which marks the answers for training and renders as it is.
             plain = re.sub(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})", r"\1\2with\3", source or "")
@@ -42,10 +53,12 @@ class ChatTemplate:
             raise SetupError(f"{checkpoint}: its chat template is damaged: {error.message}") from error
 
     def render(self, conversation: Conversation) -> str:
+        """The prompt, in which the caller's texts are escaped: only the template's own control tokens will be found."""
         if not self._exists:
             raise RequestError("this model has no chat template; send its prompt to /v1/completions", param="model")
         try:
-            return self._environment.render_template("chat", **self._variables(self.dialect.adapt(conversation)))
+            conversation = self._escaper.conversation(conversation)
+            return self._continued(conversation) if conversation.continue_final_message else self._fill(conversation)
         except RecursionError:
             _refuse("a tool or a call is nested too deeply")
         except minijinja.TemplateError as error:
@@ -53,11 +66,28 @@ class ChatTemplate:
         except (TypeError, ValueError) as error:  # it misused one of the functions above
             _refuse(str(error))
 
+    def _fill(self, conversation: Conversation) -> str:
+        return self._environment.render_template("chat", **self._variables(self.dialect.adapt(conversation)))
+
+    def _continued(self, conversation: Conversation) -> str:
+        """Up to the end of the last message's text. If the template trims that text, so is the prompt."""
+        *earlier, last = conversation.messages
+        *parts, end = (last.content,) if isinstance(last.content, str) else last.content
+        if last.calls or not isinstance(end, str):
+            raise RequestError("only a last message that ends in text can be continued", param="continue_final_message")
+        end += _ANSWER_GOES_HERE + " "
+        messages = (*earlier, replace(last, content=(*parts, end) if parts else end))
+        whole = self._fill(replace(conversation, messages=messages, add_generation_prompt=False))
+        prompt, found, rest = whole.rpartition(_ANSWER_GOES_HERE)
+        if not found:
+            _refuse("it leaves out the last one, which was to be continued")
+        return prompt if rest.startswith(" ") else prompt.rstrip()
+
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         tools = [{"type": "function", "function": described(tool)} for tool in conversation.tools]
         variables = {"messages": list(map(self._message, conversation.messages)), "tools": tools or None}
         thinking = {} if conversation.thinking is None else {"enable_thinking": conversation.thinking}
-        return variables | thinking | {"add_generation_prompt": True}
+        return variables | thinking | {"add_generation_prompt": conversation.add_generation_prompt}
 
     def _message(self, message: Message) -> object:
         """Templates tell a field that is missing from one that is empty."""
@@ -72,6 +102,58 @@ class ChatTemplate:
         return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
 
 
+class _ConversationEscaper:
+    """Escapes every text that a caller wrote, before a dialect or the template adds its own."""
+
+    def __init__(self, escaper: Escaper) -> None:
+        self._text, self._name = escaper.text, escaper.name
+
+    def conversation(self, given: Conversation) -> Conversation:
+        messages, tools = tuple(map(self._message, given.messages)), tuple(map(self._tool, given.tools))
+        return replace(given, messages=messages, tools=tools)
+
+    def _message(self, given: Message) -> Message:
+        return replace(
+            given,
+            content=self._content(given),
+            name=given.name and self._name(given.name),
+            calls=tuple(map(self._call, given.calls)),
+            call_id=given.call_id and self._name(given.call_id),
+            reasoning=given.reasoning and self._text(given.reasoning),
+        )
+
+    def _content(self, given: Message) -> Content:
+        if not isinstance(text := given.content, str):
+            return tuple(self._text(part) if isinstance(part, str) else part for part in text)
+        if given.role == "assistant" and not given.reasoning and (found := _INLINE_THINKING.match(text)):
+            # These two tags are the model's own, and the template finds the thinking by them.
+            opening, thinking, closing = (group for group in found.groups() if group is not None)
+            return opening + self._text(thinking) + closing + self._text(text[found.end() :])
+        return self._text(text)
+
+    def _tool(self, given: Tool) -> Tool:
+        description = given.description and self._text(given.description)
+        parameters = given.parameters and self._json(given.parameters)
+        return replace(given, name=self._name(given.name), description=description, parameters=parameters)
+
+    def _call(self, given: ToolCall) -> ToolCall:
+        arguments = self._json(given.arguments)
+        return replace(given, id=self._name(given.id), name=self._name(given.name), arguments=arguments)
+
+    def _json(self, text: str) -> str:
+        """Its strings are escaped by their values, since JSON can spell a character in several ways."""
+
+        def escaped(string: re.Match[str]) -> str:
+            safe = self._name(_HALF_CHARACTER.sub("\ufffd", value := json.loads(string[0])))
+            return string[0] if safe == value else json.dumps(safe, ensure_ascii=string[0].isascii())
+
+        try:
+            json.loads(text)
+        except ValueError:  # it was cut short, and the template gets it as a text
+            return self._text(text)
+        return _JSON_STRING.sub(escaped, text)
+
+
 def _call(call: ToolCall) -> object:
     try:
         arguments = json.loads(call.arguments or "{}")
@@ -80,9 +162,10 @@ def _call(call: ToolCall) -> object:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _find_source(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
+def _find_source(checkpoint: Checkpoint) -> str | None:
     if checkpoint.has("chat_template.jinja"):
         return checkpoint.read_text("chat_template.jinja")
+    settings = checkpoint.read_json("tokenizer_config.json", optional=True)
     source = (settings | checkpoint.read_json("chat_template.json", optional=True)).get("chat_template")
     if isinstance(source, list):
         named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")

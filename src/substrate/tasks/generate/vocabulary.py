@@ -1,10 +1,9 @@
 """A checkpoint's tokenizer: text to tokens, and each token to its bytes."""
 
 import re
-from typing import Any
 
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.tokenizer import open_tokenizer
+from substrate.tasks.tokenizer import TAG, Escaper, TokenizerSettings, Tokens, encode_up_to, is_tag, open_tokenizer
 
 # Byte-level tokenizers spell a printable byte as itself, and each of the others as a character from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -16,7 +15,7 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer = open_tokenizer(checkpoint)
+        self._tokenizer = open_tokenizer(checkpoint, tags_are_structure=True)
         self._added = self._tokenizer.get_added_tokens_decoder()
         self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
         self._letter = self.encode("a", framed=False)[-1:]
@@ -24,11 +23,7 @@ class Vocabulary:
         self.longest_token = max(len(self._tokenizer.id_to_token(token) or "") for token in range(size)) or 1
         self._spelled: dict[int, bytes] = {}  # a cached method would be a cycle, and keep the tokenizer after a swap
 
-        self.settings = checkpoint.read_json("tokenizer_config.json", optional=True)
-        named = checkpoint.read_json("special_tokens_map.json", optional=True) | self.settings
-        self.special_tokens = {
-            name: text for name, value in named.items() if name.endswith("_token") and (text := _text_of(value))
-        }
+        self.special_tokens = TokenizerSettings(checkpoint).named
         self._start = self._tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
         named_end = self._tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))
         self.ends = set[int]() if named_end is None else {named_end}
@@ -37,12 +32,27 @@ class Vocabulary:
             self.ends |= {end for end in (listed if isinstance(listed, list) else [listed]) if isinstance(end, int)}
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
+        """Of a short text. The control tokens that it spells are found, unless it has been through an `escaper`."""
+        return self.encode_up_to(text, 2**31, framed=framed).ids
+
+    def encode_up_to(self, text: str, most: int, *, framed: bool) -> Tokens:
         """`framed` adds what the tokenizer puts around a text, such as BOS, unless the text has its own."""
-        # Of the library's calls, only those for a batch let go of the GIL.
-        tokens: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids
-        if framed and tokens[:2] == [self._start] * 2 and self.encode(text, framed=False)[:2] != tokens[:2]:
-            return tokens[1:]
+        (tokens,) = encode_up_to(self._tokenizer, [text], most, framed=framed)
+        if framed and tokens.ids[:2] == [self._start] * 2 and self._begins_with_one_start(text):
+            del tokens.ids[0]
         return tokens
+
+    def _begins_with_one_start(self, text: str) -> bool:
+        return self.encode_up_to(text, 2, framed=False).ids[:2] != [self._start] * 2
+
+    def escaper(self, written: str = "") -> Escaper:
+        """A tag that is not flagged as special is still a control token if it has <|bars|> or is in `written`, if it
+        ends an answer or has a name in the settings, or if it closes a special one, as Phi-3's </s> does."""
+        closing = (f"</{token.content[1:]}" for token in self._added.values() if token.special)
+        ending = (token.content for number, token in self._added.items() if number in self.ends)
+        known = {*TAG.findall(written), *self.special_tokens.values(), *closing, *ending}
+        tags = (token.content for token in self._added.values() if is_tag(token.content))
+        return Escaper(self._tokenizer, {tag for tag in tags if tag[1] in "|｜" or tag in known})
 
     def spells_like(self, other: "Vocabulary") -> bool:
         """But for control tokens, which relatives often add to."""
@@ -67,9 +77,7 @@ class Vocabulary:
         if self.is_control(token):
             return b""
         piece = self.spell(token)
-        if first and piece.startswith(b" ") and not self.decode([token]).startswith(" "):
-            return piece[1:]
-        return piece
+        return self.decode([token]).encode() if first and piece.startswith(b" ") and not self._byte_level else piece
 
     def spell(self, token: int) -> bytes:
         if token not in self._spelled:
@@ -78,15 +86,10 @@ class Vocabulary:
 
     def _spell(self, token: int) -> bytes:
         name: str = self._tokenizer.id_to_token(token) or ""  # a model may have more rows than its tokenizer has tokens
-        if token in self._added and not _FALLBACK_BYTE.fullmatch(name):
-            return name.encode()
-        if self._byte_level and _BYTE_OF.keys() >= set(name):
+        if self._byte_level and _BYTE_OF.keys() >= set(name) and not self.is_control(token):
             return bytes(_BYTE_OF[character] for character in name)
         if byte := _FALLBACK_BYTE.fullmatch(name):
             return bytes.fromhex(byte[1])
+        if self.is_control(token):
+            return name.encode()
         return self.decode([*self._letter, token]).removeprefix(self.decode(self._letter)).encode()
-
-
-def _text_of(value: Any) -> str | None:
-    text = value.get("content") if isinstance(value, dict) else value
-    return text if isinstance(text, str) else None

@@ -1,8 +1,10 @@
 """The threads that read requests' inputs, and the memory that waiting inputs may take. Tenants share both."""
 
+import asyncio
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import ClassVar, TypeVar
 
 from substrate.core.errors import UnavailableError
@@ -17,10 +19,22 @@ MAX_HELD_BYTES = 2 * 2**30  # by one tenant
 _THREADS = FairThreads(8, "substrate-media", niceness=5)
 # For work that needs hundreds of megabytes while it runs. Small images and recordings do not wait behind it.
 _BULKY_THREADS = FairThreads(2, "substrate-bulky", niceness=5)
+_ABANDONED = ContextVar[threading.Event]("abandoned")
 
 
 async def in_background(function: Callable[..., T], *arguments: object, bulky: bool = False) -> T:
-    return await (_BULKY_THREADS if bulky else _THREADS).run(function, *arguments)
+    before = _ABANDONED.set(abandoned := threading.Event())
+    try:
+        return await (_BULKY_THREADS if bulky else _THREADS).run(function, *arguments)
+    finally:
+        abandoned.set()
+        _ABANDONED.reset(before)
+
+
+def stop_if_abandoned() -> None:
+    """Long work in the background calls this between its parts. It raises once nobody waits for the result."""
+    if (abandoned := _ABANDONED.get(None)) and abandoned.is_set():
+        raise asyncio.CancelledError
 
 
 class Lease:

@@ -65,8 +65,8 @@ class VisionLanguageModel(LanguageModel):
         def render(conversation: Conversation) -> str:
             first, *others = self._reader.template.render(conversation).split(MARK)
             if len(others) != len(images):
-                message = f"the messages have {len(images)} images and {len(others)} {MARK} marks"
-                raise RequestError(f"{message}; each image brings its own, so write none in the text", param="messages")
+                message = f"the model's chat template shows {len(others)} of these {len(images)} images"
+                raise RequestError(f"{message}; send images in a user's message", param="messages")
             return first + "".join(tiling.spell(image.grid) + text for image, text in zip(images, others, strict=True))
 
         try:
