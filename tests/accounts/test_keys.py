@@ -1,5 +1,6 @@
 """Keys and their terms, tenants and the audit log, through the admin routes."""
 
+import asyncio
 import json
 import time
 
@@ -8,7 +9,7 @@ import pytest
 
 from substrate.accounts.audit import DENIED
 from tests.support.admin import bearer, complete, new_key, ok, refusal
-from tests.support.servers import serving, until
+from tests.support.servers import eventually, serving, serving_here, until
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +82,27 @@ def test_past_its_rate_a_key_is_told_how_long_to_wait(server, http, limit):
     assert refused.value.code == "rate_limit_exceeded"
     assert 0 < int(refused.value.response.headers["retry-after"]) <= 60
     assert server.trace(refused.value.response)["outcome"] == "refused"
+
+
+@pytest.mark.parametrize("ending", ["hangs up", "misses"])
+async def test_work_that_is_not_billed_counts_against_the_rate_and_waiting_does_not(tiny, ending):
+    async with serving_here(tiny=tiny, speculates=False) as inside:
+        http, long = inside.http, {"prompt": "x" * 500, "max_tokens": 400}
+        ran, waited = [bearer(await new_key(http, "t", tokens_per_minute=1000)) for _ in range(2)]
+        inside.device.shut_after(10)
+        first = asyncio.create_task(complete(http, "tiny", ran, **long, budget_ms=5000 if ending == "misses" else None))
+        await eventually(lambda: not inside.device.gate.is_set())
+        second = asyncio.create_task(complete(http, "tiny", waited, **long))
+        await eventually(lambda: inside.node.job_count == 2)
+        second.cancel()
+        if ending == "misses":
+            assert (await first).status_code == 504
+        first.cancel()
+        await eventually(lambda: not inside.node.job_count)
+        inside.device.shut_after(-1)
+        inside.device.gate.set()
+        assert refusal(await complete(http, "tiny", ran, **long))[:2] == (429, "rate_limit_exceeded")
+        ok(await complete(http, "tiny", waited, prompt="x" * 900))
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,22 @@
 """Budgets over HTTP. Each is ample or impossible, or the device is held, so that no test depends on speed."""
 
 import asyncio
+import contextlib
+import re
 
 import openai
 import pytest
 
+from substrate import AsyncClient
+from substrate.scheduler.costs import Outlook
+from tests.support.admin import bearer, new_key, ok, refusal
 from tests.support.checkpoints import RECITAL
 from tests.support.servers import KEY, eventually, serving_here
 
 AMPLE = 600_000
 SHORT = {"model": "tiny", "prompt": "a", "max_tokens": 2, "ignore_eos": True}
 CHAT = {"model": "reciter", "messages": [{"role": "user", "content": "a"}], "temperature": 0}
+ENDLESS = {"model": "tiny", "logit_bias": {65: 100}, "budget_ms": 2500}
 
 
 def post(inside, id, path="/v1/completions", **body):
@@ -75,13 +81,79 @@ async def test_an_accepted_request_that_cannot_finish_gets_504_and_is_dropped(ti
         await eventually(lambda: not inside.pages_held())
 
 
-async def test_without_max_tokens_an_answer_ends_at_its_deadline_with_what_it_has(tiny):
+@contextlib.asynccontextmanager
+async def stalling_after_30_tokens(tiny):
     async with serving_here(tiny=tiny, speculates=False) as inside:
         inside.device.shut_after(30)
-        body = CHAT | {"model": "tiny", "logit_bias": {65: 100}, "budget_ms": 1500}
-        (choice,) = (await post(inside, "open", "/v1/chat/completions", **body)).json()["choices"]
+        yield inside
+
+
+async def test_text_that_its_deadline_cuts_is_sent_and_metered_and_is_a_miss(tiny):
+    async with stalling_after_30_tokens(tiny) as inside:
+        response = await post(inside, "open", "/v1/chat/completions", **CHAT | ENDLESS)
+        (choice,) = response.json()["choices"]
         assert (choice["message"]["content"], choice["finish_reason"]) == ("A" * 30, "length")
-        assert (await inside.trace("open"))["outcome"] == "answered"
+        assert response.headers["Substrate-Outcome"] == "missed"
+        trace = await inside.trace("open")
+        assert (trace["outcome"], trace["on_time"], trace["error"]) == ("missed", False, "budget_exceeded")
+        assert (trace["output_tokens"], trace["cost"]) == (30, 0)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 99}}}},
+        {"tools": [{"type": "function", "function": {"name": "f"}}]},
+    ],
+)
+async def test_half_an_answer_under_a_schema_or_a_tool_is_a_504(tiny, form):
+    async with stalling_after_30_tokens(tiny) as inside:
+        response = await post(inside, "half", "/v1/chat/completions", **CHAT | ENDLESS | form)
+        assert (response.status_code, response.json()["error"]["code"]) == (504, "budget_exceeded")
+        assert (await inside.trace("half"))["output_tokens"] > 16
+
+
+async def test_the_sdk_falls_back_from_an_answer_that_was_cut(tiny):
+    async with (
+        stalling_after_30_tokens(tiny) as inside,
+        AsyncClient(api_key=KEY, base_url=str(inside.http.base_url)) as client,
+    ):
+        assert await client.generate(input="a", fallback=lambda: "Mine.", **ENDLESS) == "Mine."
+
+
+def test_an_open_answer_is_admitted_on_the_length_of_its_tenants_earlier_ones(http):
+    def expected(headers, **more):
+        refused = http.post("/v1/chat/completions", json=CHAT | {"budget_ms": 0.01} | more, headers=headers)
+        return int(re.search(r"expected to take (\d+) tokens", refused.json()["error"]["message"])[1])
+
+    mine, others = (bearer(new_key(http, tenant)) for tenant in ("forecast-a", "forecast-b"))
+    length = ok(http.post("/v1/chat/completions", json=CHAT, headers=mine))["usage"]["completion_tokens"]
+    assert (expected(mine), expected(mine, stop="x"), expected(others)) == (length, 128, 128)
+
+
+@pytest.mark.parametrize("fields", [{"max_tokens": 1}, {"max_tokens": 900}, {}, {"stream": True}])
+async def test_the_budget_that_an_idle_server_names_is_then_accepted(tiny, fields, monkeypatch):
+    async with serving_here(tiny=tiny) as inside:
+        scheduler, body = inside.node._worker._scheduler, CHAT | {"model": "tiny"} | fields
+        monkeypatch.setattr(scheduler._slowdown, "outlook", lambda *_: Outlook(30, 40, 100))  # slow, and steady
+        monkeypatch.setattr(scheduler, "needs_probe", lambda _: False)
+        error = (await post(inside, "short", "/v1/chat/completions", **body, budget_ms=0.01)).json()["error"]
+        assert f"about {error['predicted_ms']} ms even with nothing in its way" in error["message"]
+        again = await post(inside, "named", "/v1/chat/completions", **body, budget_ms=error["predicted_ms"])
+        assert again.status_code != 503
+        assert (await inside.trace("short"))["predicted_ms"] == error["predicted_ms"]
+
+
+async def test_a_refusal_tells_other_work_from_the_requests_own_size(tiny):
+    async with serving_here(tiny=tiny, pages=40) as inside:
+        inside.device.gate.clear()
+        long = SHORT | {"max_tokens": 400, "budget_ms": AMPLE}
+        assert "a lower n or max_tokens" in refusal(await post(inside, "many", **long, n=2))[2]
+        first = post(inside, "first", **long)
+        await eventually(lambda: inside.node.job_count > 1 or inside.node._worker._deadlines)
+        assert "beside the requests already accepted" in refusal(await post(inside, "second", **long))[2]
+        assert "beside the work already accepted" in refusal(await post(inside, "quick", **SHORT, budget_ms=0.01))[2]
+        first.cancel()
 
 
 async def test_with_max_tokens_an_answer_is_never_shortened(tiny):

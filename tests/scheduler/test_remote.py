@@ -97,7 +97,7 @@ def test_best_effort_work_waits_for_promises_and_is_not_starved_by_them():
 
 
 def test_nothing_is_promised_of_an_upstream_that_has_never_answered():
-    assert Remote(Allotments()).admit(0, Flight(1, 10, Promise(0, 10**6, 1, 0, None))).refusal == "time"
+    assert Remote(Allotments()).admit(0, Flight(1, 10, Promise(0, 10**6, 1, 0, None))).refusal == "unmeasured"
 
 
 def test_a_flood_leaves_the_load_at_which_a_reserving_tenant_is_on_time():

@@ -86,8 +86,8 @@ class Tab:
                 raise _wait(f"this key may use {limit} tokens a minute", wait_s)
         self._change(tokens, price.of(most))
 
-    def settle(self, billed: Usage) -> None:
-        self._change(billed.input_tokens + billed.output_tokens, 0)
+    def settle(self, computed: Usage) -> None:
+        self._change(computed.input_tokens + computed.output_tokens, 0)
 
     def _change(self, tokens: int, cost: int) -> None:
         if self._key.tokens_per_minute:

@@ -14,7 +14,7 @@ from substrate.api.calls import attach
 from substrate.api.exchange import Exchange
 from substrate.api.images import Fetcher
 from substrate.bridge.bridge import Bridge
-from substrate.core.budget import Budget
+from substrate.core.budget import OUTCOME_HEADER, Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault, without_frames
@@ -124,6 +124,7 @@ class Gate:
         headers = {"Substrate-Node": node, "x-request-id": exchange.id, "Server-Timing": timing}
         if answer and answer.delivered and not answer.error:
             headers["Substrate-Usage"] = ", ".join(f"{name}={n}" for name, n in answer.usage.counts().items())
+            headers |= {OUTCOME_HEADER: "missed"} if answer.was_cut else {}
         return headers
 
     async def close(self) -> None:

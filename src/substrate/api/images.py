@@ -12,7 +12,7 @@ from yarl import URL
 from substrate.core.errors import RequestError
 from substrate.core.requests import MAX_BODY_BYTES, Event, Image, Request
 from substrate.node.answer import Answer
-from substrate.node.promises import reading_in_time
+from substrate.node.promises import in_time
 from substrate.tasks.media.resources import Lease
 
 _PATIENCE_S = 30
@@ -41,7 +41,7 @@ class Fetcher:
         }
         files: dict[Image, Image] = {}
         room, lease = MAX_BODY_BYTES, Lease()
-        async with reading_in_time(answer):
+        async with in_time(answer, "fetching the images"):
             for image, url in urls.items():
                 files[image] = dataclasses.replace(image, source=(file := await self._fetch(url, room, lease)))
                 room -= len(file)

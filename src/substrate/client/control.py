@@ -86,7 +86,7 @@ class ControlLoop(Generic[T]):
         def fallback() -> Actions:
             """It runs while the SDK handles the error."""
             if isinstance(error := sys.exception(), BudgetError) and error.predicted_ms:
-                self._needed_s = min(1.2 * error.predicted_ms / 1000, 60)
+                self._needed_s = min(error.predicted_ms / 1000, 60)
             return []
 
         actions: Actions = []

@@ -14,6 +14,7 @@ from substrate.client.prober import Prober
 from substrate.client.ranking import Ranking
 from substrate.client.reporter import Reporter
 from substrate.client.tls import context_from_environment
+from substrate.core.budget import OUTCOME_HEADER
 from substrate.core.errors import BudgetError, UnavailableError
 
 
@@ -76,4 +77,8 @@ class Service:
         except UnavailableError:
             self._ranking.demote(url)
             raise
+        if response.headers.get(OUTCOME_HEADER) == "missed":
+            raise BudgetError(
+                "the answer was not whole at its deadline; a longer budget or a `max_tokens` would end it"
+            )
         return response

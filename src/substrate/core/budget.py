@@ -6,6 +6,7 @@ from numbers import Real
 from substrate.core.errors import RequestError
 
 MAX_BUDGET_MS = 24 * 3600 * 1000
+OUTCOME_HEADER = "Substrate-Outcome"  # says "missed" on an answer that its deadline cut
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,7 +46,7 @@ class BudgetError(SubstrateError):
 
     status = 504
     code = "budget_exceeded"
-    predicted_ms: float | None = None  # of a refusal: about the budget that would have been accepted
+    predicted_ms: float | None = None  # of a refusal: a budget that would have been accepted, if one is known
 
 
 class SetupError(SubstrateError):

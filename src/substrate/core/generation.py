@@ -82,6 +82,7 @@ class Delta:
     token: int | None = None  # that the step drew, by which another node can go on
     reasoning: str | None = None  # None if the token was no part of the thinking
     calls: tuple[CallPiece, ...] = ()
+    is_cut: bool = False  # the deadline ended the choice here
 
     @property
     def is_empty(self) -> bool:
@@ -126,6 +127,15 @@ class GenerateRequest(Request[Delta]):
     resumed: tuple[tuple[int, ...], ...] = ()  # for each choice, the tokens that its caller has had already
     schema: str | None = None  # of JSON, which the answer must fit
     tool_choice: ToolChoice = ToolChoice()  # noqa: RUF009  (it is frozen)
+
+    @property
+    def open_form(self) -> int | None:
+        thinking = first.thinking if isinstance(first := self.prompts[0], Conversation) else None
+        return hash((self.schema, self.tool_choice, self.stop, thinking)) if self.max_tokens is None else None
+
+    @property
+    def must_be_whole(self) -> bool:
+        return bool(self.max_tokens is not None or self.schema or self.tool_choice.names)
 
     @property
     def images(self) -> list[Image]:

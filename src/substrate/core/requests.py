@@ -41,6 +41,16 @@ class Request(Generic[Event]):
         return None
 
     @property
+    def open_form(self) -> int | None:
+        """If it sets no limit on its answer's length: a hash that requests with similar answers have in common."""
+        return None
+
+    @property
+    def must_be_whole(self) -> bool:
+        """Whether the first part of its answer is of no use."""
+        return True
+
+    @property
     def images(self) -> list[Image]:
         return []
 

@@ -7,7 +7,7 @@ from typing import Generic, Self
 
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
-from substrate.core.errors import SubstrateError
+from substrate.core.errors import BudgetError, SubstrateError
 from substrate.core.requests import Event, Usage
 from substrate.core.shares import HOUSE
 
@@ -30,6 +30,9 @@ class Answer(Generic[Event]):
         self.predicted_ms: float | None = None
         self.first_token_ms: float | None = None
         self.fell_behind = False
+        self.was_cut = False  # by its deadline, and sent as far as it had come
+        self.has_begun = False  # some of it has been computed, or may have been
+        self.expected_outputs = 0  # a high forecast, if its request sets no limit
         self.queue_ms = 0.0  # accepted, and waiting while the device did other work
         self.compute_ms = 0.0  # in steps, whoever shared them, from planning each to committing it
         self.device_ms = 0.0  # the device's own part of that
@@ -44,8 +47,18 @@ class Answer(Generic[Event]):
         self._changed = asyncio.Event()
 
     @property
+    def missed(self) -> bool:
+        """It was accepted, and was not whole at its deadline."""
+        return self.was_cut or bool(self.error and self.error.code == BudgetError.code)
+
+    @property
     def backlogged(self) -> bool:
         return len(self._events) >= MAX_BACKLOG
+
+    @property
+    def longest_choice(self) -> int:
+        """In tokens. An event is one token, but for an upstream's, which may hold several."""
+        return max([*self._emitted.values(), self.usage.output_tokens // max(len(self._emitted), 1)])
 
     def note_accepted(self, at_ms: float) -> None:
         self._waiting_since_ms = at_ms
@@ -69,13 +82,12 @@ class Answer(Generic[Event]):
         self._spelled_tokens = self.usage.output_tokens - self._held_back.total()
         elapsed_ms = now_ms() - self.arrived_ms
         self.first_token_ms = self.first_token_ms or elapsed_ms
-        budget = self.budget
-        if budget.streamed and budget.promised:
-            index = self._emitted[choice]
-            self._emitted[choice] += 1
-            if budget.token_budget_ms if index else budget.budget_ms:
-                due_ms = (budget.budget_ms or self.first_token_ms) + index * (budget.token_budget_ms or 0)
-                self.fell_behind |= elapsed_ms > due_ms
+        self.was_cut |= getattr(event, "is_cut", False)
+        budget, index = self.budget, self._emitted[choice]
+        self._emitted[choice] += 1
+        if budget.streamed and (budget.token_budget_ms if index else budget.budget_ms):
+            due_ms = (budget.budget_ms or self.first_token_ms) + index * (budget.token_budget_ms or 0)
+            self.fell_behind |= elapsed_ms > due_ms
         self._events.append(event)
         self._changed.set()
 

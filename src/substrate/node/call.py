@@ -14,6 +14,7 @@ from substrate.core.requests import Request, Usage
 from substrate.core.traces import MAX_NAME_LENGTH, Outcome, Trace
 from substrate.node.answer import Answer
 from substrate.node.card import Cards
+from substrate.node.forecasts import Forecast
 from substrate.node.residency.served import Served
 from substrate.node.view import View, check_kind
 
@@ -36,6 +37,7 @@ class Call:
     time: float = field(default_factory=time.time)
     held: tuple[int, int, int] = 0, 0, 0  # the arguments of its last `hold`
     lightened: bool = False
+    forecast: Forecast | None = None  # that its answer's length is told to
     on_leaving: Callable[[], object] | None = None
 
     def open(self, cards: Cards, request: Request[Any], budget: Budget) -> None:
@@ -59,7 +61,7 @@ class Call:
         error = answer.error or (raised if isinstance(raised, Exception) else None)
         outcome = self._outcome(error, latency_ms)
         billed = self._billed(outcome)
-        self.tab.settle(billed or Usage())
+        self.tab.settle(answer.usage if billed or answer.has_begun else Usage())  # or hanging up would be free
         trace = Trace(
             id=self.id,
             time=self.time,
@@ -79,7 +81,11 @@ class Call:
             input_tokens=answer.usage.input_tokens,
             output_tokens=(billed or answer.usage).output_tokens,
             outcome=outcome,
-            error=getattr(error, "code", SubstrateError.code) if error else None,
+            error=getattr(error, "code", SubstrateError.code)
+            if error
+            else BudgetError.code
+            if answer.was_cut
+            else None,
             on_time=self._on_time(outcome, latency_ms),
             key=self.key.id,
             cost=self.tab.price.of(billed) if billed else None,
@@ -90,7 +96,7 @@ class Call:
         answer = self.answer
         if outcome == "cancelled" and answer.sent_tokens is not None:
             return replace(answer.usage, output_tokens=answer.sent_tokens)
-        return answer.usage if outcome == "answered" else None
+        return answer.usage if outcome == "answered" or (answer.was_cut and answer.delivered) else None
 
     def _on_time(self, outcome: Outcome, latency_ms: float) -> bool | None:
         answer, budget = self.answer, self.answer.budget
@@ -111,6 +117,8 @@ class Call:
             return "refused"
         if error and not isinstance(error, ConnectionError):
             return "missed" if isinstance(error, BudgetError) else "failed"
+        if answer.was_cut:
+            return "missed"
         if answer.delivered:
             return "answered"
         # The caller's clock started before ours, so one that waited out its budget hangs up a little early.

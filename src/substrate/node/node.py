@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 from substrate.core.budget import Budget
+from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, RequestError, UnavailableError
 from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Event, Request
@@ -102,14 +103,17 @@ class Node:
         try:
             yield
         finally:
+            answer = call.answer
             if call.on_leaving:
                 call.on_leaving()
                 call.on_leaving = None
+            if call.forecast and answer.longest_choice and (answer.missed or (answer.delivered and not answer.error)):
+                call.forecast.learn(answer.longest_choice, is_whole=not answer.missed)
             if served := call.served:
-                (served.model if isinstance(served.model, Relay) else self._worker).cancel(call.answer)
+                (served.model if isinstance(served.model, Relay) else self._worker).cancel(answer)
                 self._residency.release(served)
                 call.served = None
-            self._lines.leave(call.answer)
+            self._lines.leave(answer)
             self._in_flight -= 1
             self._idle.set()
 
@@ -133,6 +137,9 @@ class Node:
         assert served
         if not served.resident:
             await self._residency.bring_back(served, call.answer)
+        if (form := request.open_form) is not None:
+            call.forecast = served.forecasts.find(call.key.tenant, form)
+            call.answer.expected_outputs = call.forecast.tokens(now_ms())
         if isinstance(served.model, Relay):
             assert isinstance(request, GenerateRequest)
             call.hold(*served.model.estimate(request))
@@ -167,7 +174,7 @@ class Node:
         )
         while True:
             try:
-                async with promises.reading_in_time(answer):
+                async with promises.in_time(answer, "reading the input"):
                     jobs = await model.open(request, caller)
                 tokens = [job.tokens_to_write for job in jobs]
                 call.hold(sum(needed for needed, _ in tokens), sum(most for _, most in tokens))

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+import math
+from collections.abc import AsyncIterator
 from typing import Any
 
 from substrate.core.budget import Budget
@@ -12,65 +13,95 @@ from substrate.node.answer import Answer
 from substrate.scheduler.jobs import Demand, Promise, Verdict
 from substrate.tasks.contract import Job
 
+# A refusal names this much more than was needed just then, since the estimate of the device's speed moves.
+_HEADROOM = 1.25
+# A request may always be read for so long, so that even the refusal of a tiny budget can say what would do.
+_LEAST_READING_MS = 20
 
-def last_moment_ms(answer: Answer[Any], jobs: Sequence[Job] = (), open_ended: bool = False) -> float | None:
-    """When the answer, or word that there is none, must leave for the caller to have it by its deadline.
 
-    An answer that runs until it is cut short always takes all of its time, so it gets more room for the way back.
-    """
-    if (budget_ms := answer.budget.budget_ms) is None:
-        return None
-    open_ended = not answer.budget.streamed and (open_ended or any(job.outputs[0] < job.outputs[1] for job in jobs))
-    lead_ms = min(max(budget_ms / 25, 8), 50) if open_ended else min(max(budget_ms / 100, 3), 20)
-    return answer.arrived_ms + budget_ms - min(lead_ms, budget_ms / 5)
+def last_moment_ms(answer: Answer[Any]) -> float | None:
+    """When the answer, or word that there is none, must leave for the caller to have it by its deadline."""
+    budget_ms = answer.budget.budget_ms
+    return None if budget_ms is None else answer.arrived_ms + budget_ms - _way_back_ms(answer, budget_ms)
+
+
+def _way_back_ms(answer: Answer[Any], budget_ms: float) -> float:
+    """An answer that its deadline may cut gets more, since all of it is then still to be sent."""
+    may_be_cut = answer.expected_outputs and not answer.budget.streamed
+    return min(min(max(budget_ms / 25, 8), 50) if may_be_cut else min(max(budget_ms / 100, 3), 20), budget_ms / 5)
 
 
 @contextlib.asynccontextmanager
-async def reading_in_time(answer: Answer[Any]) -> AsyncIterator[None]:
-    """Refuses a request if reading its input alone takes its whole budget."""
+async def in_time(answer: Answer[Any], activity: str) -> AsyncIterator[None]:
+    """Refuses a request if what must be done before its admission takes its whole budget."""
     due_ms = last_moment_ms(answer)
     try:
-        async with asyncio.timeout(due_ms and (due_ms - now_ms()) / 1000):
+        async with asyncio.timeout(due_ms and (max(due_ms, answer.arrived_ms + _LEAST_READING_MS) - now_ms()) / 1000):
             yield
     except TimeoutError:
-        raise refusal(Verdict("time", 2 * (now_ms() - answer.arrived_ms)), answer.budget) from None
+        raise spent(activity, answer.budget) from None
 
 
 def promise_for(answer: Answer[Any], job: Job, demand: Demand, due_ms: float | None) -> Promise | None:
     budget, (needed, most) = answer.budget, job.outputs
     if not budget.promised:
         return None
-    outputs = 1 if budget.streamed else needed
+    outputs = 1 if budget.streamed else min(max(needed, answer.expected_outputs), most)
     final_length = demand.length + (most if budget.token_budget_ms else outputs) - 1
     pace_ms = budget.token_budget_ms and max(budget.token_budget_ms, 1e-6)  # so that its rate stays finite
     return Promise(answer.arrived_ms, due_ms, outputs, final_length, pace_ms)
 
 
-def refusal(verdict: Verdict, budget: Budget) -> SubstrateError:
-    if verdict.refusal == "queue":
-        return UnavailableError("the queue is full; try again shortly", code="overloaded")
-    predicted_ms = verdict.predicted_ms or 0.0
-    if verdict.refusal == "pages":
-        message = "there is no room beside the requests already accepted; a lower max_tokens needs less"
-    elif verdict.refusal == "share":
-        message = "this tenant has had more than its share of the device, and others are waiting; try again shortly"
-    elif verdict.refusal == "pace" or not budget.budget_ms:
-        message = f"a token every {budget.token_budget_ms:g} ms cannot be kept beside the work already accepted"
-    else:
-        message = f"this needs a budget of about {predicted_ms:.0f} ms just now, and has {budget.budget_ms:g} ms"
-    return _unmeetable(message, predicted_ms)
+def refusal(verdict: Verdict, answer: Answer[Any]) -> SubstrateError:
+    """It names the obstacle, and a budget or a pace only where a longer one would help."""
+    budget, needed_ms = answer.budget, (verdict.predicted_ms or 0) * _HEADROOM
+    company = "beside the work already accepted or reserved" if verdict.is_crowded else "even with nothing in its way"
+    match verdict.refusal:
+        case "queue":
+            return UnavailableError("the queue is full; try again shortly", code="overloaded")
+        case "pace" if budget.token_budget_ms:
+            pace_ms = answer.predicted_ms = math.ceil(10 * needed_ms) / 10
+            message = f"this needs {pace_ms:g} ms for a token {company}, and has {budget.token_budget_ms:g} ms"
+            return _unmeetable(message, pace_ms)
+        case "time" if budget.budget_ms:
+            budget_ms = answer.predicted_ms = _with_way_back(answer, needed_ms)
+            message = f"this needs a budget of about {budget_ms} ms {company}, and has {budget.budget_ms:g} ms"
+            if answer.expected_outputs and not budget.streamed:
+                message += f"; without max_tokens, its answer is expected to take {answer.expected_outputs} tokens"
+            return _unmeetable(message, budget_ms)
+        case "pages" if verdict.is_crowded:
+            message = "there is no room beside the requests already accepted; a lower max_tokens needs less"
+        case "pages":
+            message = "there is no room to promise so many choices of this length; a lower n or max_tokens needs less"
+        case "share":
+            message = "this tenant has had more than its share of the device, and others are waiting; try again shortly"
+        case "unmeasured":
+            message = "the upstream has not answered yet, so nothing is known of its speed; try again shortly"
+        case _:
+            message = "this would make requests late that are already accepted; try again shortly"
+    return _unmeetable(message, verdict.predicted_ms and _with_way_back(answer, needed_ms))
 
 
-def not_resident(name: str, wait_ms: float, budget: Budget) -> BudgetError:
-    message = f"model {name!r} is not resident; its load has begun, and needs more than {budget.budget_ms:g} ms"
-    return _unmeetable(message, wait_ms)
+def not_resident(name: str, wait_ms: float, answer: Answer[Any]) -> BudgetError:
+    budget_ms = _with_way_back(answer, max(now_ms() - answer.arrived_ms + wait_ms, answer.budget.budget_ms or 0))
+    message = f"model {name!r} is not resident; its load has begun, and alone needs a budget of about {budget_ms} ms"
+    return _unmeetable(message, budget_ms)
+
+
+def spent(activity: str, budget: Budget) -> BudgetError:
+    """What the rest would have needed is not known, so it names no budget."""
+    return _unmeetable(f"{activity} takes more than the budget of {budget.budget_ms:g} ms", None)
 
 
 def missed(budget: Budget) -> BudgetError:
     return BudgetError(f"the request was accepted, but could not be answered within {budget.budget_ms:g} ms")
 
 
-def _unmeetable(message: str, predicted_ms: float) -> BudgetError:
+def _with_way_back(answer: Answer[Any], needed_ms: float) -> int:
+    return math.ceil(needed_ms + _way_back_ms(answer, needed_ms * 5 / 4))
+
+
+def _unmeetable(message: str, predicted_ms: float | None) -> BudgetError:
     error = BudgetError(message, status=503, code="budget_unmeetable")
-    error.predicted_ms = round(predicted_ms, 1)
+    error.predicted_ms = predicted_ms
     return error

@@ -73,9 +73,9 @@ class Relay:
     def submit(self, request: GenerateRequest, answer: Answer[Delta], teaches: bool = True) -> None:
         """Accepts the request, or raises why not."""
         budget, now, promise = answer.budget, now_ms(), None
-        due_ms = promises.last_moment_ms(answer, open_ended=request.max_tokens is None)
+        due_ms = promises.last_moment_ms(answer)
         if budget.promised:
-            outputs = 1 if budget.streamed else max(request.max_tokens or SHORTEST_OPEN_ANSWER, 1)
+            outputs = 1 if budget.streamed else request.max_tokens or max(answer.expected_outputs, SHORTEST_OPEN_ANSWER)
             promise = Promise(answer.arrived_ms, due_ms, outputs, 0, budget.token_budget_ms)
         choices, prompt_tokens = len(request.prompts) * request.n, wire.estimate_tokens(request)
         flight = Flight(choices, prompt_tokens, promise, answer.share, teaches=teaches)
@@ -84,7 +84,7 @@ class Relay:
         if verdict.refusal:
             if self._remote.idle and not self._probing and now - self._probed_ms > _PROBE_EVERY_MS:
                 self._probed_ms, self._probing = now, asyncio.create_task(self._probe())
-            raise promises.refusal(verdict, budget)
+            raise promises.refusal(verdict, answer)
         answer.note_accepted(now)
         self._by_answer[answer] = self._by_flight[flight] = relayed = _Relayed(request, answer, flight)
         if due_ms is not None:
@@ -104,6 +104,7 @@ class Relay:
 
     def _send(self, flights: Sequence[Flight]) -> None:
         for relayed in map(self._by_flight.__getitem__, flights):
+            relayed.answer.has_begun, relayed.answer.usage.input_tokens = True, relayed.flight.prompt_tokens
             relayed.task = asyncio.create_task(self._run(relayed))
 
     async def _run(self, relayed: _Relayed) -> None:
@@ -130,7 +131,6 @@ class Relay:
 
     def _take(self, relayed: _Relayed, deltas: Sequence[Delta], counts: wire.Counts | None) -> None:
         answer, flight, usage = relayed.answer, relayed.flight, relayed.answer.usage
-        usage.input_tokens = usage.input_tokens or flight.prompt_tokens
         for delta in deltas:
             if not 0 <= delta.choice < flight.choices:
                 raise wire.failure("sent a choice that nobody asked for")
@@ -149,16 +149,15 @@ class Relay:
             self._send(self._remote.take_sendable(now) if is_first else ())
 
     def _expire(self, relayed: _Relayed) -> None:
-        """A stream that has begun is never dropped, and an answer without `max_tokens` ends where it stands."""
+        """A stream that has begun is never dropped, and text without `max_tokens` is sent as far as it has come."""
         answer, unfinished = relayed.answer, sorted(set(range(relayed.flight.choices)) - relayed.finished)
         if answer.budget.streamed and answer.first_token_ms:
             return
-        least = relayed.request.max_tokens or SHORTEST_OPEN_ANSWER
-        if any(relayed.pieces[choice] < least for choice in unfinished):
+        if any(relayed.request.must_be_whole or relayed.pieces[x] < SHORTEST_OPEN_ANSWER for x in unfinished):
             self.cancel(answer, promises.missed(answer.budget))
             return
         for choice in unfinished:
-            answer.emit(Delta(choice, "", (), "length"))
+            answer.emit(Delta(choice, "", (), "length", is_cut=True))
         self.cancel(answer)
 
     async def _probe(self) -> None:

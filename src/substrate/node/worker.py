@@ -99,7 +99,7 @@ class Worker:
         answer.note_accepted(now)
         self._answers |= dict.fromkeys(jobs, answer)
         self._jobs[answer] = set(jobs)
-        if (due_ms := promises.last_moment_ms(answer, jobs)) is not None:
+        if (due_ms := promises.last_moment_ms(answer)) is not None:
             self._deadlines[answer] = asyncio.get_running_loop().call_later((due_ms - now) / 1000, self._expire, answer)
         self._wake.set()
         self._tick()
@@ -108,6 +108,7 @@ class Worker:
         answer.end(error)
         if deadline := self._deadlines.pop(answer, None):
             deadline.cancel()
+        answer.has_begun = answer.has_begun or self.has_begun(answer)
         if jobs := self._jobs.pop(answer, None):
             for job in jobs:
                 del self._answers[job]
@@ -149,7 +150,7 @@ class Worker:
             raise UnavailableError(self.fault)
         if answer.error:  # it was replaced while it was being read
             raise answer.error
-        due_ms, asked = promises.last_moment_ms(answer, jobs), {}
+        due_ms, asked = promises.last_moment_ms(answer), {}
         for job in jobs:
             if answer.budget.promised:
                 job.use_cache()
@@ -164,7 +165,7 @@ class Worker:
                 job.release()
             if self._scheduler.needs_probe(now_ms()):
                 self._begin_probe(engine)
-            raise promises.refusal(verdict, answer.budget)
+            raise promises.refusal(verdict, answer)
 
     def _begin_probe(self, engine: Engine) -> Answer[None]:
         self.submit(engine, [engine.probe()], answer := Answer[None]())

@@ -68,7 +68,8 @@ class Admission(Generic[Job]):
         pages = memory.promised_pages(lane, [entry for entry in promised + newcomers if entry.lane is lane])
         if not has_room(own, len(promised), len(newcomers), MAX_PROMISED) or pages + pages_held > lane.pages:
             verdict, agenda = planner.weigh([], newcomers[:1], self.wait_ms, None)
-            return Verdict("pages", verdict.predicted_ms), agenda
+            is_crowded = len(newcomers) <= MAX_PROMISED and memory.promised_pages(lane, newcomers) <= lane.pages
+            return Verdict("pages", verdict.predicted_ms, is_crowded), agenda
         # The running step is paused if others are due before its jobs; failing that, all wait for it.
         verdict, agenda = planner.weigh(promised, newcomers, self.wait_ms, None if self.can_pause else running)
         if verdict.refusal and running and any(stretch.plan is running for stretch in agenda.stretches[1:]):

@@ -43,6 +43,14 @@ class Caution:
     ride_rows: int = 2**31  # a long job rides only in steps of up to so many rows
     keeps_paces: bool = True
 
+    def guard_ms(self, budget_ms: float) -> float:
+        """At most a quarter of the budget: under a stall that long, refusing every short budget would help nobody."""
+        return min(self.stall_ms + self.margin * budget_ms, budget_ms / 4)
+
+    def budget_leaving(self, usable_ms: float) -> float:
+        """The least budget that has so much time outside its guard."""
+        return min((usable_ms + self.stall_ms) / (1 - self.margin), usable_ms * 4 / 3)
+
 
 @dataclass(frozen=True, slots=True)
 class Hold:
@@ -190,11 +198,10 @@ class Agenda(Generic[Job]):
         return held_ms
 
     def _guard_ms(self, entry: Entry[Job]) -> float:
-        """At most a quarter of the budget: under a stall that long, refusing every short budget would help nobody."""
         promise = entry.promise
         assert promise
         budget_ms = promise.pace_ms if entry.pacing or promise.due_ms is None else promise.due_ms - promise.arrived_ms
-        return min(self.caution.stall_ms + self.caution.margin * (budget_ms or 0), (budget_ms or 0) / 4)
+        return self.caution.guard_ms(budget_ms or 0)
 
     def _room(self) -> list[float]:
         """For each stretch, how much longer it could be before some job is late."""

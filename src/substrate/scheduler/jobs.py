@@ -87,8 +87,10 @@ class Promise:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    refusal: Literal["queue", "time", "pace", "pages", "share"] | None = None
+    # The last two are an upstream's: it would make others late whatever its own budget; nothing is known of its speed.
+    refusal: Literal["queue", "time", "pace", "pages", "share", "harm", "unmeasured"] | None = None
     predicted_ms: float | None = None  # about the least budget that would be taken; for a refused pace, pace
+    is_crowded: bool = False  # it was weighed beside other promises or reservations, and not by itself
 
 
 @dataclass(eq=False, slots=True)

@@ -33,19 +33,20 @@ class Planner(Generic[Job]):
         assert promise
         caution = Caution(self.outlook.high, self.outlook.stall_ms, _MARGIN)
         agenda = self._lay_out(promised + newcomers, caution, wait_ms, first)
-        predicted_ms = None
+        predicted_ms, is_crowded = None, bool(promised or self.holds or first)
         if promise.due_ms is not None:
             predicted_ms = promise.due_ms - promise.arrived_ms - min(agenda.slack_ms[entry] for entry in newcomers)
         if promise.pace_ms and agenda.pace_load > 1:
-            return Verdict("pace", promise.pace_ms * agenda.pace_load), agenda
+            return Verdict("pace", promise.pace_ms * agenda.pace_load, is_crowded), agenda
         if promise.due_ms is None:  # a pace alone: other streams are safe if the rates fit
             budget_ms, harmed = 0.0, [entry for entry in agenda.late if not entry.pacing]
         else:  # a job that is due before the newcomers is never delayed by them, so it may be at risk already
             budget_ms = promise.due_ms - promise.arrived_ms
             harmed = [entry for entry in agenda.late if self._deadline(entry) >= promise.due_ms]
         if harmed:
-            short_ms = -min(agenda.slack_ms[entry] for entry in harmed)
-            return Verdict("time", budget_ms + short_ms / (1 - sum(hold.part for hold in self.holds))), agenda
+            short_ms = -min(agenda.slack_ms[entry] for entry in harmed) / (1 - sum(hold.part for hold in self.holds))
+            needed_ms = caution.budget_leaving(budget_ms - caution.guard_ms(budget_ms) + short_ms)
+            return Verdict("time", needed_ms, is_crowded), agenda
         return Verdict(None, predicted_ms), agenda
 
     def choose(self, promised: list[Entry[Job]]) -> tuple[Agenda[Job], list[Entry[Job]]]:

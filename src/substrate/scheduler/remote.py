@@ -14,7 +14,6 @@ from substrate.scheduler.jobs import Promise, Verdict
 from substrate.scheduler.latency import Latency, Speed
 from substrate.scheduler.scheduler import MAX_BEST_EFFORT
 
-_UNKNOWN_MS = 60_000.0  # what is predicted of an upstream that has never answered
 _REMEMBERED_MS = 10_000  # for so long, room is left for a reserving share's next request
 _BURST = 2  # of such requests
 
@@ -57,7 +56,7 @@ class Remote:
             self._waiting[flight] = None
             return Verdict()
         if not self.latency.known:
-            return Verdict("time" if promise.due_ms else "pace", _UNKNOWN_MS)
+            return Verdict("unmeasured")
         # A place is kept for best-effort work that waits, or a steady flow of promises would starve it.
         kept = bool(self._waiting) and all(each.promise for each in self._flying)
         flight.sent_ms, load = now_ms, self._load + flight.choices + kept
@@ -66,11 +65,11 @@ class Remote:
             self._latest[flight.share] = dataclasses.replace(flight)
         predicted_ms = _done_ms(flight, now_ms, speed) - promise.arrived_ms
         if promise.pace_ms and speed.pace_ms > promise.pace_ms:
-            return Verdict("pace", speed.pace_ms)
+            return Verdict("pace", speed.pace_ms, not self.idle)
         if not _on_time(flight, now_ms, speed):
-            return Verdict("time", predicted_ms)
+            return Verdict("time", predicted_ms, not self.idle)
         if self._would_break(now_ms, speed):
-            return Verdict("pages", predicted_ms)
+            return Verdict("harm", predicted_ms, is_crowded=True)
         if self._would_crowd_out(now_ms, flight):
             return Verdict("share", predicted_ms)
         self._send(now_ms, flight)

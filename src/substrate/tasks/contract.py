@@ -40,7 +40,7 @@ class Job(Protocol):
         return
 
     def cut_short(self) -> bool:
-        """Ends the answer where it stands, if that is acceptable."""
+        """At the deadline: ends the answer where it stands, if its caller can use that. It is a miss all the same."""
         return False
 
     def release(self) -> None:

@@ -18,7 +18,7 @@ async def forward(ending):
 
     async def send_to_a_slow_reader(_):
         assert not answer.error  # and so its frame holds the answer, as a node's does
-        async with promises.reading_in_time(late):
+        async with promises.in_time(late, "reading"):
             await asyncio.Event().wait()
 
     answer, late, caller = Answer(), Answer(), Caller(lambda frame: None, lambda load: None)

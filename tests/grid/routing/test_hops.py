@@ -14,7 +14,7 @@ from tests.support import kinds
 from tests.support.admin import bearer, complete, new_key, ok, refusal
 from tests.support.grids import computed_by, grid_of
 from tests.support.rpc import connected
-from tests.support.servers import AUTHORIZED, named, until
+from tests.support.servers import AUTHORIZED, eventually, named, until
 
 VARYING = {"id", "created", "created_at", "prompt_tokens_details", "cached_tokens"}
 
@@ -104,6 +104,20 @@ def test_a_keys_limits_hold_for_work_done_elsewhere(grid):
     key = bearer(new_key(grid["front"], "small", tokens_per_minute=100))
     assert refusal(complete(grid["front"], "chat", key, max_tokens=500))[:2] == (429, "rate_limit_exceeded")
     assert computed_by(complete(grid["front"], "chat", key)) == "back"
+
+
+async def test_a_caller_that_leaves_has_used_what_the_other_node_computed(grid):
+    def pages_held():
+        return float(grid["back"].get("/metrics").text.split("\nsubstrate_cache_pages_held ")[1].split()[0])
+
+    async with httpx.AsyncClient(base_url=grid.servers["front"].url, headers=AUTHORIZED, timeout=60) as http:
+        call = asyncio.create_task(complete(http, "chat", {"x-request-id": "left"}, max_tokens=1900, n=64))
+        await eventually(lambda: pages_held() > 64 * 6)  # twice what the prompts need
+        call.cancel()
+        await asyncio.wait([call])
+    trace = until(lambda: (found := grid["front"].get("/v1/traces/left")).is_success and found.json())
+    assert (trace["outcome"], trace["cost"]) == ("cancelled", None)
+    assert trace["output_tokens"] > 64
 
 
 async def test_the_link_takes_no_key_in_place_of_a_nodes_proof(grid):

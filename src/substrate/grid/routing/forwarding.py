@@ -10,7 +10,7 @@ from typing import Any
 
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
-from substrate.core.errors import BudgetError, SubstrateError, UnavailableError
+from substrate.core.errors import SUPERSEDED, BudgetError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault, without_frames
 from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request
@@ -19,12 +19,12 @@ from substrate.grid.peers.member import Member
 from substrate.grid.peers.messages import Accepted, Output, Work
 from substrate.node import promises
 from substrate.node.call import Call
-from substrate.scheduler.jobs import Verdict
 
 _PASSING = {"shutting_down", "model_loading", "model_not_found", "model_unavailable", "unavailable", LostError.code}
 ELSEWHERE = {"budget_unmeetable", "overloaded", *_PASSING}  # errors after which another node is worth a try
 _MAX_LOSSES = 4  # or a request that kills its node would go on to kill them all
 REPAIR_MS = 60_000  # a request without a deadline waits so long for its model to be served again
+_FINDING = "the way to a node that holds the model"
 _WAY_MS = 1.0  # beside the wire's own time
 
 
@@ -48,6 +48,7 @@ class Forwarding:
 
     async def run(self, nodes: Iterator[Member], refusal: SubstrateError | None) -> None:
         answer, error = self._answer, None
+        answer.expected_outputs = 0  # the other node makes its own forecast, and cuts the answer before this deadline
         try:
             async with self._deadline:
                 if due_ms := promises.last_moment_ms(answer):
@@ -56,14 +57,15 @@ class Forwarding:
         except asyncio.CancelledError:  # its caller has left; the task would keep this error, and so the prompt
             return
         except TimeoutError:
-            late = Verdict("time", 2 * (now_ms() - answer.arrived_ms))
-            error = promises.missed(self._budget) if self._accepted else promises.refusal(late, self._budget)
+            error = promises.missed(self._budget) if self._accepted else promises.spent(_FINDING, self._budget)
         except SubstrateError as final:
             error = without_frames(final)
         except Exception as fault:
             error = error_for_fault("a request could not be passed on", fault)
         if error and error.code == "budget_unmeetable" and self._accepted and self._budget.budget_ms:
             error = promises.missed(self._budget)  # the node that had promised it was lost
+        if error and error.code == SUPERSEDED:  # which it can be only before its first step
+            answer.has_begun = False
         if isinstance(error, BudgetError) and error.predicted_ms:
             answer.predicted_ms = error.predicted_ms
         answer.end(error)
@@ -109,7 +111,7 @@ class Forwarding:
         if self._sent:
             budget, spent_ms = Budget(None, budget.token_budget_ms, streamed=True), 0
         elif budget.budget_ms and spent_ms >= budget.budget_ms:
-            raise promises.refusal(Verdict("time", 2 * spent_ms), budget)
+            raise promises.spent(_FINDING, budget)
         member.requests += 1
         with member.call(Work(key.tenant, key.role, self._to_send(bool(repeats)), budget, spent_ms)) as replies:
             self._note(member, await replies.next())
@@ -145,7 +147,7 @@ class Forwarding:
             raise UnavailableError(
                 "the stream's node was lost, and its model has been swapped since", code="stream_lost"
             )
-        answer.node, self._accepted = member.name, True
+        answer.node, self._accepted, answer.has_begun = member.name, True, True
         self._note_accepted(member)
 
     def _take(self, output: Output, repeats: dict[int, deque[str]]) -> None:
@@ -176,4 +178,4 @@ class Forwarding:
 
 def _hopelessness(error: SubstrateError) -> tuple[bool, float]:
     """Of several refusals, the caller hears the one that came closest."""
-    return error.code in _PASSING, getattr(error, "predicted_ms", None) or 0
+    return error.code in _PASSING, getattr(error, "predicted_ms", None) or math.inf

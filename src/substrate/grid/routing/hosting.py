@@ -12,13 +12,17 @@ from substrate.node.answer import Answer
 from substrate.node.call import Call
 from substrate.node.node import Node
 
+_UNTOLD_TOKENS = 8
+
 
 async def compute(node: Node, work: Work, reply: Reply) -> Output:
-    """An answer that is not streamed travels whole, so that a loss halfway leaves nothing to undo."""
+    """An answer that is not streamed travels whole, so that a loss halfway leaves nothing to undo. Its usage goes
+    ahead of it, to count against the key's rate if the caller leaves or the deadline passes."""
     SHARE.set(work.tenant)
     key, answer, events = Key(id="", tenant=work.tenant, role=work.role), Answer[Any](work.tenant), []
     answer.arrived_ms -= work.spent_ms
     call = Call("", key, Tab(0, key, Allowance(), lambda _: 0, {}), answer, work.request.kind)
+    told = 0
     with node.attend(call):
         await node.infer(call, work.request, work.budget)
         reply.say(Accepted(call.version, answer.predicted_ms, call.held, call.lightened))
@@ -28,6 +32,9 @@ async def compute(node: Node, work: Work, reply: Reply) -> Output:
                 await reply.may_go_on.wait()
             else:
                 events += some
+                if answer.usage.output_tokens >= told + _UNTOLD_TOKENS:
+                    told = answer.usage.output_tokens
+                    reply.say(_output(answer, []))
     return _output(answer, events)
 
 

@@ -82,9 +82,9 @@ class Residency:
         wait_ms = wait_ms if self._could_fit(missing) else max(wait_ms, PATIENCE_S * 1000)
         self._begin(served)
         if (due_ms := promises.last_moment_ms(answer)) and now_ms() + wait_ms > due_ms:
-            raise promises.not_resident(served.name, wait_ms, answer.budget)
+            raise promises.not_resident(served.name, wait_ms, answer)
         try:
-            async with promises.reading_in_time(answer):
+            async with promises.in_time(answer, f"loading {served.name!r}"):
                 await self.load(served)
         except SetupError:
             message = f"model {served.name!r} could not be loaded again; the server's log says why"

@@ -10,6 +10,7 @@ from substrate.backends.contract import Loadable
 from substrate.compiler.formats import WeightFormat
 from substrate.node.blueprints.contract import Built, Footprint, Sites
 from substrate.node.card import Card
+from substrate.node.forecasts import Forecasts
 from substrate.node.listing import Listing
 from substrate.node.relay import Relay
 from substrate.tasks.act.model import Policy
@@ -28,6 +29,7 @@ class Served:
     context: int = 0  # when it has all the cache that it wants
     sites: Sites = field(default_factory=dict)
     since: float = field(default_factory=time.time)
+    forecasts: Forecasts = field(default_factory=Forecasts)
     built: Built = field(init=False)
     # It is made at the first load, and outlives evictions, with its tokenizer and all that is known of its costs.
     model: Model | Relay = field(init=False)

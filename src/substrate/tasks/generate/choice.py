@@ -17,7 +17,7 @@ from substrate.tasks.generate.sampler import Sampler
 from substrate.tasks.generate.transcript import Transcript
 from substrate.tasks.generate.vocabulary import Vocabulary
 
-# What a budget must cover when the request sets no `max_tokens`.
+# Without `max_tokens`, a budget and a key's limits must cover at least this many tokens.
 SHORTEST_OPEN_ANSWER = 16
 
 
@@ -80,9 +80,11 @@ class Choice(Job):
             self._usage.cached_tokens += skipped if self._counts_cached else 0
 
     def cut_short(self) -> bool:
-        if not self._ended and len(self._sequence.tokens) - self._prompt_length >= self.outputs[0]:
+        has_enough = len(self._sequence.tokens) - self._prompt_length >= self.outputs[0]
+        if has_enough and not (self._ended or self._request.must_be_whole):
             self._ended = True
-            self._emit(Delta(self._index, *self._transcript.add(self._reply.rest(), None, last=True), "length"))
+            text, scores = self._transcript.add(self._reply.rest(), None, last=True)
+            self._emit(Delta(self._index, text, scores, "length", is_cut=True))
         return self._ended
 
     def release(self) -> None:
