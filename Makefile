@@ -19,8 +19,7 @@ MAKEFLAGS += --jobs=3
 .PHONY: run grid test test-full lint benchmark soak $(TEST_PROGRAMS) $(FULL_PROGRAMS) $(PEER_PROGRAMS)
 
 run: .venv/.server
-	exec $(BIN)/substrate serve chat=HuggingFaceTB/SmolLM2-360M-Instruct \
-		embed=sentence-transformers/all-MiniLM-L6-v2 --show-key $(ARGS)
+	exec $(BIN)/substrate serve $(if $(findstring --config,$(ARGS)),,--config examples/site.toml) --show-key $(ARGS)
 
 grid: .venv/.server | nats-server
 	exec $(BIN)/python deploy/local_grid.py $(ARGS)

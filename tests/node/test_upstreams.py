@@ -9,7 +9,7 @@ from aiohttp import web
 
 from substrate.core.errors import SetupError
 from substrate.node.listing import Listing
-from tests.support.admin import complete, ok, put, refusal, rows
+from tests.support.admin import bearer, cached_tokens, complete, new_key, ok, put, refusal, rows
 from tests.support.checkpoints import RECITAL
 from tests.support.media import image_part, speckles
 from tests.support.servers import KEY, eventually, serving, serving_here
@@ -18,6 +18,8 @@ HELLO = [{"role": "user", "content": "payroll"}]
 WORD = {"choices": [{"index": 0, "delta": {"content": "word "}}]}
 END = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
 HEALTHY = [WORD, WORD, WORD, END]
+STRICT = [*HEALTHY]  # it refuses the fields that it does not know
+LLAMA, OLLAMA = ([each | {"system_fingerprint": mark} for each in HEALTHY] for mark in ("b7120-3c585b3", "fp_ollama"))
 
 
 @pytest.fixture(scope="module")
@@ -32,10 +34,13 @@ class Scripted:
     """Each step of its script is an event to send, bytes, a whole response, "hang" or "drop"."""
 
     def __init__(self, script):
-        self.script, self.open, self.paths = script, 0, []
+        self.script, self.open, self.paths, self.bodies = script, 0, [], []
 
     async def answer(self, request):
         self.paths.append(request.path)
+        self.bodies.append(body := await request.json())
+        if "cache_salt" in body and self.script is STRICT:
+            return web.Response(status=422)
         self.open += 1
         try:
             return await self._play(request, web.StreamResponse(headers={"Content-Type": "text/event-stream"}))
@@ -125,6 +130,70 @@ async def test_a_budget_that_it_cannot_keep_is_refused():
         response = await chat(inside.http, max_tokens=100_000, budget_ms=20_000)
         assert refusal(response)[:2] == (503, "budget_unmeetable")
         assert response.json()["error"]["predicted_ms"] > 20_000
+
+
+@pytest.mark.parametrize(
+    ("script", "fields", "sent"),
+    [
+        (HEALTHY, {}, {}),
+        (HEALTHY, {"top_k": 0, "min_p": 0, "temperature": 1}, {"top_k": -1, "min_p": 0, "temperature": 1}),
+        (HEALTHY, {"repetition_penalty": 1}, {"repetition_penalty": 1}),
+        (
+            HEALTHY,
+            {"reasoning_effort": "low"},
+            {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": True}},
+        ),
+        (LLAMA, {"repetition_penalty": 1.2}, {"repeat_penalty": 1.2, "repeat_last_n": -1}),
+        (
+            OLLAMA,
+            {"reasoning_effort": "minimal"},
+            {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": False}},
+        ),
+    ],
+)
+async def test_what_was_chosen_is_sent_in_the_upstreams_spelling_and_nothing_else(script, fields, sent):
+    async with behind_a_script(["drop"]) as (inside, upstream):  # so that this request is the first that it answers
+        upstream.script = script
+        ok(await chat(inside.http, **fields))
+    always = {"model", "messages", "stream", "stream_options", "cache_salt"}
+    assert {name: value for name, value in upstream.bodies[-1].items() if name not in always} == sent
+
+
+async def test_what_ollama_would_ignore_is_refused():
+    async with behind_a_script(OLLAMA) as (inside, _):
+        for name, value in {"top_k": 0, "min_p": 0.1, "repetition_penalty": 1.1, "n": 2, "logit_bias": {1: 1}}.items():
+            error = (await chat(inside.http, **{name: value})).json()["error"]
+            assert (error["code"], error["param"]) == ("unsupported_parameter", name)
+
+
+def test_tenants_do_not_find_each_others_prefixes_at_an_upstream(front):
+    with front.http() as http:
+        first, second = (bearer(new_key(http, tenant)) for tenant in ("first", "second"))
+        found = [cached_tokens(complete(http, "tiny", key, prompt="secret " * 9)) for key in (first, second, first)]
+    assert found == [0, 0, 48]
+
+
+async def test_an_upstream_with_no_salt_is_served_and_llama_server_then_keeps_no_prefix_for_two_tenants():
+    async with behind_a_script(STRICT) as (inside, upstream):
+        ok(await chat(inside.http))
+        assert sum("cache_salt" in body for body in upstream.bodies) == 1
+        upstream.script = LLAMA
+        ok(await chat(inside.http))
+        assert "cache_prompt" not in upstream.bodies[-1]
+        other = bearer(await new_key(inside.http, "other"))
+        ok(await inside.http.post("/v1/chat/completions", json={"model": "far", "messages": HELLO}, headers=other))
+        assert upstream.bodies[-1]["cache_prompt"] is False
+
+
+async def test_text_that_an_upstream_has_not_ended_by_the_deadline_is_a_miss():
+    async with behind_a_script(upstream_timeout="1h") as (inside, upstream):
+        asked = {}, {"response_format": {"type": "json_object"}}
+        for form in asked:  # short answers first, so that it accepts
+            await chat(inside.http, **form)
+        upstream.script = [*[WORD] * 20, "hang"]
+        text, half = await asyncio.gather(*(chat(inside.http, budget_ms=3000, **form) for form in asked))
+        assert (ok(text)["choices"][0]["finish_reason"], text.headers["Substrate-Outcome"]) == ("length", "missed")
+        assert refusal(half)[:2] == (504, "budget_exceeded")
 
 
 async def test_without_usage_the_pieces_are_counted():

@@ -1,7 +1,7 @@
 """What every inference request says of itself: its model, its budget, and the metadata that goes with its result."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
@@ -20,6 +20,11 @@ class CallParameters(msgspec.Struct, kw_only=True):
     model: Annotated[str, Meta(max_length=4096)]
     budget_ms: float | None = None
     metadata: dict[str, Any] | None = None
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Its model's, in each field that it has and left out."""
+        left_out = {name: value for name, value in defaults.items() if getattr(self, name, True) is None}
+        return msgspec.structs.replace(self, **left_out) if left_out else self
 
 
 def check_supported(body: object, harmless: Mapping[str, tuple[object, ...]]) -> None:

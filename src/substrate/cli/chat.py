@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 
-from substrate.cli.connection import Connection
+from substrate.cli.connection import Connection, path_of
 from substrate.cli.flags import Whole
 from substrate.cli.output import print_result, remark
 from substrate.client.synchronous import Client
@@ -15,7 +15,7 @@ def chat(
     model: str | None = None,
     system: str | None = None,
     max_tokens: Whole | None = None,
-    temperature: float = 0.3,
+    temperature: float | None = None,
     budget_ms: float | None = None,
     json: bool = False,
     connection: Connection = Connection(),
@@ -33,13 +33,15 @@ def chat(
     max_tokens
         The longest answer.
     temperature
-        0 always takes the likeliest token.
+        0 always takes the likeliest token. By default the model's, or 0.3 if it has none.
     budget_ms
         Ask for the whole answer within this time. If it cannot be had, the command says so and fails.
     json
         Print each answer whole, as a line of JSON.
     """
     model = connection.ready_model(model)
+    if temperature is None:
+        temperature = connection.get(path_of("/v1/models", model)).get("defaults", {}).get("temperature", 0.3)
     messages = [{"role": "system", "content": system}] if system else []
     with Client(api_key=connection.key, base_url=connection.base_url) as client:
 

@@ -1,8 +1,12 @@
 """substrate models"""
 
+import contextlib
 import os
+import re
 import threading
+import tomllib
 from concurrent.futures import Future, wait
+from json import loads
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,6 +46,7 @@ def add(
     base: str | None = None,
     draft: str | None = None,
     batch: Annotated[bool | None, Parameter(negative="--no-batch")] = None,
+    defaults: str | None = None,
     tenant: str | None = None,
     pinned: Annotated[bool | None, Parameter(negative="--no-pinned")] = None,
     idle: str | None = None,
@@ -68,6 +73,9 @@ def add(
         The source of a smaller model with the same vocabulary, whose guesses make this one faster.
     batch
         Lets different requests share a step of an .onnx file, whose rows must not affect each other.
+    defaults
+        Fields for requests that leave them out, like 'temperature=0.3,top_p=0.9' or a JSON object. A swap keeps what
+        was set; "" clears it.
     tenant
         The only tenant that may see and use it. A swap keeps what was set; "" makes it everybody's.
     pinned
@@ -92,7 +100,9 @@ def add(
     body: dict[str, object] = {"source": _whole_path(source), "draft": draft and _whole_path(draft), "weights": weights}
     body |= {"base": base, "batch": batch, "tenant": tenant, "pinned": pinned, "idle": idle}
     body |= {"upstream_model": upstream_model, "upstream_key": upstream_key, "upstream_timeout": upstream_timeout}
-    row = _put(connection, name, body | {"replicas": replicas})
+    row = _put(
+        connection, name, body | {"replicas": replicas, "defaults": None if defaults is None else _fields(defaults)}
+    )
     private = f", to {row['tenant']} alone" if row["tenant"] else ""
     print_result(row, json, f"{name} serves version {row['version']}{private}")
 
@@ -141,6 +151,19 @@ def _put(connection: Connection, name: str, body: object) -> Any:
 def _note(row: Row) -> Row:
     progress = row["progress"]
     return {"note": f"{progress['activity']} {progress['fraction']:.0%}" if progress else row["error"] or ""}
+
+
+def _fields(text: str) -> object:
+    """Pairs are read as the configuration file's inline table, so a text goes in quotes unless it is one word."""
+    with contextlib.suppress(ValueError):
+        return loads(text)
+    pairs = re.sub(
+        r"=\s*(?!true\b|false\b)([A-Za-z][\w-]*)\s*(?=,|$)", r'="\1"', text.strip().removeprefix("{").removesuffix("}")
+    )
+    try:
+        return tomllib.loads(f"fields = {{{pairs}}}")["fields"]
+    except tomllib.TOMLDecodeError:
+        raise RequestError("--defaults takes pairs like temperature=0.3,top_p=0.9, or a JSON object") from None
 
 
 def _whole_path(source: str) -> str:

@@ -89,7 +89,7 @@ def generate(model: str, input: Input, options: GenerateOptions, *, stream: bool
     return Call(model, ROUTES["generate"], body, lambda reply: str(reply["choices"][0]["message"]["content"]))
 
 
-def embed(model: str, input: str | Iterable[str], truncate: bool) -> Call[Any]:
+def embed(model: str, input: str | Iterable[str], truncate: bool | None) -> Call[Any]:
     def read(reply: Any) -> Any:
         files = (base64.b64decode(item["embedding"]) for item in reply["data"])
         vectors = [list(struct.unpack(f"<{len(file) // 4}f", file[: len(file) // 4 * 4])) for file in files]
@@ -101,7 +101,9 @@ def embed(model: str, input: str | Iterable[str], truncate: bool) -> Call[Any]:
     )
 
 
-def rerank(model: str, query: str, documents: Iterable[str], top_n: int | None, truncate: bool) -> Call[list[Ranked]]:
+def rerank(
+    model: str, query: str, documents: Iterable[str], top_n: int | None, truncate: bool | None
+) -> Call[list[Ranked]]:
     def read(reply: Any) -> list[Ranked]:
         return [Ranked(result["index"], result["relevance_score"]) for result in reply["results"]]
 

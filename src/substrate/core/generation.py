@@ -127,6 +127,10 @@ class GenerateRequest(Request[Delta]):
     resumed: tuple[tuple[int, ...], ...] = ()  # for each choice, the tokens that its caller has had already
     schema: str | None = None  # of JSON, which the answer must fit
     tool_choice: ToolChoice = ToolChoice()  # noqa: RUF009  (it is frozen)
+    # Only an upstream needs these two. It has defaults of its own for the fields of `sampling` that nobody chose.
+    chosen: tuple[str, ...] = ()
+    effort: str | None = None
+    cache_salt: str = ""  # it shares cached prefixes only with its tenant's requests that have the same
 
     @property
     def open_form(self) -> int | None:

@@ -20,6 +20,7 @@ class Card:
     renames: Mapping[str, str] | None = None  # of its cameras
     signature: Signature | None = None  # of a model that takes plain tensors
     is_down: bool = False  # its process is being started again
+    defaults: Mapping[str, Any] | None = None  # the operator's, over the checkpoint's
 
 
 class Cards(Protocol):

@@ -183,7 +183,7 @@ class Catalog:
     async def _check(self, change: Change, held: contextlib.AsyncExitStack) -> tuple[Served, Checked]:
         name, listing, old = change.name, change.listing, self.served.get(change.name)
         if old:
-            listing = listing.staying_like(old.listing.pinned, old.listing.idle)
+            listing = listing.inheriting(old.listing.pinned, old.listing.idle, old.listing.defaults)
         new = Served(name, listing, self._base_for(name, listing))
         held.enter_context(self._residency.holding(new))
         checked = await self._loader.check(new, old, change.progress)

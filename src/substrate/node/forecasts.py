@@ -26,7 +26,7 @@ class Forecast:
     def tokens(self, now_ms: float) -> int:
         self._unconfirmed_ms += min(max(now_ms - self._asked_ms, 0), _MOST_FOR_A_REQUEST_MS)
         self._asked_ms = now_ms
-        return math.ceil(self._high * 0.5 ** (self._unconfirmed_ms / _HALF_LIFE_MS))
+        return math.ceil(self._high * math.exp2(-self._unconfirmed_ms / _HALF_LIFE_MS))
 
     def learn(self, tokens: int, is_whole: bool) -> None:
         """An answer that missed its deadline would have been longer, and is taken to have been half done."""

@@ -26,7 +26,7 @@ class Lines:
         if not (line := self._lines.get(newest)) or newest.error:
             return
         worker, older = self._worker, itertools.takewhile(lambda answer: answer is not newest, self._lines)
-        waiting = [each for each in older if self._lines[each] == line and not (each.error or worker.has_begun(each))]
+        waiting = [each for each in older if self._lines[each] == line and not (each.error or each.has_begun)]
         spared = next((each for each in waiting if spare_one and not worker.has_accepted(each)), None)
         for answer in waiting:
             if answer is not spared:

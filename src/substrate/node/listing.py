@@ -11,6 +11,7 @@ from substrate.accounts.records import check_tenant_name
 from substrate.compiler.formats import WeightFormat
 from substrate.core.clock import parse_seconds
 from substrate.core.errors import RequestError, SetupError
+from substrate.node.defaults import Defaults
 
 _UPSTREAM_TIMEOUT_S = 120.0
 
@@ -27,6 +28,7 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     upstream_key: str | None = None
     upstream_timeout: str | float | None = None
     batch: bool | None = None  # whether different requests may share a step of an ONNX file
+    defaults: Defaults | None = None  # None keeps what it had
 
     @property
     def is_upstream(self) -> bool:
@@ -40,10 +42,11 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     def upstream_timeout_s(self) -> float:
         return _seconds(self.upstream_timeout, "upstream_timeout") or _UPSTREAM_TIMEOUT_S
 
-    def staying_like(self, pinned: bool | None, idle: str | float | None) -> "Listing":
-        """A swap that says nothing of staying in memory keeps the old version's terms."""
+    def inheriting(self, pinned: bool | None, idle: str | float | None, defaults: Defaults | None) -> "Listing":
+        """A swap that says nothing of staying in memory, or of defaults, keeps the old version's terms."""
         is_silent = self.pinned is None and self.idle is None and not self.is_upstream
-        return msgspec.structs.replace(self, pinned=pinned, idle=idle) if is_silent else self
+        kept = msgspec.structs.replace(self, pinned=pinned, idle=idle) if is_silent else self
+        return msgspec.structs.replace(kept, defaults=defaults) if self.defaults is None else kept
 
     def checked(self, folder: Path) -> "Listing":
         """With a source that lies in `folder` as a whole path. An error's `param` is the key that is at fault."""

@@ -169,7 +169,8 @@ class Node:
             foresee=foresee,
             end_with=answer.end_with,
             is_waiting=lambda: not answer.error,
-            scope=call.key.tenant.encode() + b"\0",  # or the time to a first token would tell of another's prompts
+            # Or the time to a first token would tell of another's prompts.
+            scope=repr((call.key.tenant, getattr(request, "cache_salt", ""))).encode(),
             speculates=self._speculates,
         )
         while True:

@@ -111,7 +111,7 @@ class Relay:
         answer, since_ms = relayed.answer, now_ms()
         error: SubstrateError | None = None
         try:
-            async with contextlib.aclosing(self._upstream.generate(relayed.request)) as events:
+            async with contextlib.aclosing(self._upstream.generate(relayed.request, answer.share)) as events:
                 async for deltas, counts in events:
                     answer.note_run(since_ms, now := now_ms(), now - since_ms)
                     since_ms = now

@@ -1,6 +1,7 @@
 """The list of models as an admin reads and changes it, on a node that stands alone."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from substrate.core.errors import RequestError
 from substrate.node.listing import Listing
@@ -30,6 +31,7 @@ class Row:
     replicas: int | None = None
     upstream_model: str | None = None
     batch: bool | None = None
+    defaults: dict[str, Any] | None = None
     progress: Activity | None = None
     error: str | None = None
 
@@ -77,4 +79,5 @@ def row_for(name: str, listing: Listing) -> Row:
         idle=listing.idle_s,
         upstream_model=listing.upstream_model,
         batch=listing.batch,
+        defaults=listing.defaults.fields if listing.defaults else None,
     )

@@ -1,7 +1,9 @@
 """The models as one key sees them. Another tenant's private model is no different from one that does not exist."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from substrate.accounts.records import Key
 from substrate.core.errors import RequestError, UnavailableError
@@ -33,6 +35,13 @@ class View:
         if not self._allows(name):
             raise RequestError(f"this key may not use {name!r}", status=403, code="model_not_allowed", param="model")
         return self._cards.card(name)
+
+    def defaults(self, name: str, kind: str) -> Mapping[str, Any]:
+        """Empty for a request that will be refused, which is done later and with its trace."""
+        with contextlib.suppress(UnavailableError):
+            if self.has(name) and (card := self._cards.card(name)).kind == kind:
+                return card.defaults or {}
+        return {}
 
     def of_kind(self, name: str, kind: Kind) -> Card:
         check_kind(card := self.find(name), kind)

@@ -108,7 +108,6 @@ class Worker:
         answer.end(error)
         if deadline := self._deadlines.pop(answer, None):
             deadline.cancel()
-        answer.has_begun = answer.has_begun or self.has_begun(answer)
         if jobs := self._jobs.pop(answer, None):
             for job in jobs:
                 del self._answers[job]
@@ -119,10 +118,6 @@ class Worker:
 
     def has_accepted(self, answer: Answer[Any]) -> bool:
         return answer in self._jobs
-
-    def has_begun(self, answer: Answer[Any]) -> bool:
-        in_step = any(job in plan.turns for job in self._jobs.get(answer, ()) for plan in self._batches)
-        return in_step or answer.compute_ms > 0
 
     def fail_all(self, reason: str) -> None:
         self.fault = reason
@@ -183,6 +178,8 @@ class Worker:
                     self.cancel(answer, failure)
                 self._scheduler.finished(started_ms, {}, as_planned=False)
                 return started_ms
+            for job in plan.turns:
+                self._answers[job].has_begun = True
         batch = self._batches[plan]
         busy_before_ms = batch.step.busy_ms
         watchdog = asyncio.get_running_loop().call_later(STALL_S, self.fail_all, _STALLED)

@@ -10,6 +10,7 @@ import msgspec
 
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
+from substrate.node.defaults import Defaults
 from substrate.node.listing import Listing
 from substrate.server import checks
 from substrate.server.toml_file import read_toml
@@ -67,7 +68,9 @@ def _listing(name: str, given: object, folder: Path) -> Listing:
         raise SetupError(f"{key}: a model has a name, and is a table with a source")
     if name in Listing.__struct_fields__ and isinstance(given, str):
         raise SetupError(f"{key}: this goes in a model's own table, [models.NAME]")
-    if inner := next((inner for inner, value in table.items() if isinstance(value, dict)), None):
+    if inner := next(
+        (inner for inner, value in table.items() if isinstance(value, dict) and inner != "defaults"), None
+    ):
         raise SetupError(f'{key}.{inner}: a name with a dot goes in quotes, as in [models."{name}.{inner}"]')
     listing = _convert(table, Listing, f"{key}.")
     try:
@@ -87,10 +90,16 @@ def _convert(table: dict[str, Any], shape: type[S], prefix: str) -> S:
             raise SetupError(f"{prefix}{key[:100]}: there is no such key; {_advice(name, value, list(fields), prefix)}")
         if name in values:
             raise SetupError(f"{prefix}{key}: it is given twice, with dashes and without")
+        if name == "defaults":
+            if not isinstance(value, dict):
+                raise SetupError(f"{prefix}{key}: it takes a table, like {{temperature = 0.3}}")
+            values[name] = _convert(value, Defaults, f"{prefix}{key}.")
+            continue
         try:
             values[name] = msgspec.convert(value, fields[name].type, strict=False)
-        except msgspec.ValidationError:
-            raise SetupError(f"{prefix}{key}: it takes {_wanted(fields[name].type, value)}") from None
+        except msgspec.ValidationError as error:
+            fault = str(error) if shape is Defaults else f"it takes {_wanted(fields[name].type, value)}"
+            raise SetupError(f"{prefix}{key}: {fault}") from None
     for name, field in fields.items():
         if field.required and name not in values:
             raise SetupError(f"{prefix}{name}: it is missing")

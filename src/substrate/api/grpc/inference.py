@@ -13,6 +13,7 @@ from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.openai.audio import AudioParameters
 from substrate.api.openai.embeddings import EmbeddingParameters
 from substrate.api.openai.parameters import Parameters
+from substrate.api.openai.tools import wants_thinking
 from substrate.api.rest.act import ActParameters
 from substrate.api.rest.rerank import RerankParameters, ranked
 from substrate.api.rest.vision import DetectParameters, SegmentParameters
@@ -22,6 +23,7 @@ from substrate.core.requests import Image
 from substrate.core.transcription import Heard, TranscribeRequest
 from substrate.core.vision import Box
 from substrate.node.answer import Answer
+from substrate.node.defaults import Effort
 
 _SIDES = "left", "top", "right", "bottom"
 
@@ -36,6 +38,7 @@ class _GenerateParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     messages: Annotated[list[_Message], Meta(max_length=10_000)] = []  # noqa: RUF012  (msgspec copies it)
     prompt: str | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    reasoning_effort: Effort | None = None  # only from the model's defaults
     detail: Literal["auto", "low", "high"] = "auto"
 
     def conversation(self) -> Conversation:
@@ -43,7 +46,10 @@ class _GenerateParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
             images = [Image(file, self.detail) for file in message.images]
             return (*images, message.content) if images else message.content
 
-        return Conversation(tuple(Message(message.role, content(message)) for message in self.messages))
+        return Conversation(
+            tuple(Message(message.role, content(message)) for message in self.messages),
+            thinking=wants_thinking(self.reasoning_effort),
+        )
 
 
 async def _list_models(rpc: Rpc, _: Any) -> object:
@@ -155,7 +161,7 @@ async def _act(rpc: Rpc, message: Any) -> object:
 def _fields(rpc: Rpc, message: Any) -> dict[str, Any]:
     rpc.call.model = message.model or None
     attach(rpc.call, (fields := fields_of(message)).pop("metadata", None))
-    return fields
+    return {**rpc.models.defaults(message.model, rpc.call.kind), **fields}
 
 
 def _file(fields: dict[str, Any], name: str) -> bytes:

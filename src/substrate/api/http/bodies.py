@@ -2,13 +2,14 @@
 
 import contextlib
 import io
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from aiohttp import web
 
 from substrate.api.calls import CallParameters, attach
 from substrate.api.decoding import check_values, decode_json
-from substrate.api.http.context import EXCHANGE
+from substrate.api.http.context import EXCHANGE, GATE
 from substrate.core.errors import RequestError
 from substrate.core.requests import MAX_BODY_BYTES
 from substrate.node.call import Call
@@ -33,7 +34,11 @@ async def read_call(http: web.Request, call: Call, shape: type[C]) -> C:
             _note(call, decode_json(text, CallParameters))
         raise
     _note(call, body)
-    return body
+    return body.with_defaults(defaults_for(http, call))
+
+
+def defaults_for(http: web.Request, call: Call) -> Mapping[str, Any]:
+    return http.app[GATE].models_for(http[EXCHANGE]).defaults(call.model or "", call.kind)
 
 
 def _note(call: Call, body: CallParameters) -> None:

@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from substrate.api.calls import attach
 from substrate.api.decoding import checked
+from substrate.api.http.bodies import defaults_for
 from substrate.api.http.context import EXCHANGE, GATE
 from substrate.api.http.events import send_events
 from substrate.api.http.forms import read_form
@@ -50,8 +51,8 @@ async def translate(http: web.Request, call: Call) -> web.StreamResponse:
 
 async def _listen(http: web.Request, call: Call, translate: bool) -> web.StreamResponse:
     form = await read_form(http)
-    body = checked(form.fields, AudioParameters, strict=False)
-    call.model = body.model
+    call.model = str(form.fields.get("model", ""))
+    body = checked({**defaults_for(http, call), **form.fields}, AudioParameters, strict=False)
     attach(call, str(form.fields.get("metadata", "")))
     attach(call, {name[9:-1]: x for name, x in form.fields.items() if name.startswith("metadata[")})  # OpenAI's way
     if not form.file:

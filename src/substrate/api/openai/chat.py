@@ -17,6 +17,7 @@ from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, Delta, GenerateRequest
 from substrate.core.tools import CallPiece, Tool, ToolChoice
 from substrate.node.call import Call
+from substrate.node.defaults import Effort
 
 
 class ChatTool(msgspec.Struct):
@@ -52,7 +53,7 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     echo: bool | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
-    reasoning_effort: shared.Effort | None = None
+    reasoning_effort: Effort | None = None
     reasoning: Refused = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

@@ -23,4 +23,5 @@ def _card(card: Card) -> object:
         "owned_by": "substrate",
         "kind": card.kind,
         "max_model_len": card.context or None,
+        "defaults": card.defaults or {},
     } | dict(card.interface or {})

@@ -9,14 +9,12 @@ from substrate.api.calls import CallParameters, Refused, check_supported
 from substrate.api.openai.tools import to_schema
 from substrate.core.errors import RequestError
 from substrate.core.generation import GenerateRequest, Prompt, Sampling
+from substrate.node.defaults import Effort, Penalty, RepetitionPenalty, Share, Stops, Temperature, TopK
 
 MAX_CHOICES = 128
 MAX_IMAGES = 64
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
-Share = Annotated[float, Meta(ge=0, le=1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Stop = Annotated[str, Meta(max_length=1000)]
 TextsOrTokens = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
 
 # Other servers' fields that would change the answer, with the values at which they would not.
@@ -58,7 +56,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "add_special_tokens": (),
     "include_reasoning": (True,),
     "thinking_token_budget": (-1,),
-    **dict.fromkeys(("moderation", "structural_tag", "prompt_embeds", "logprob_token_ids", "cache_salt"), ()),
+    **dict.fromkeys(("moderation", "structural_tag", "prompt_embeds", "logprob_token_ids"), ()),
     **dict.fromkeys(("repetition_detection", "kv_transfer_params", "ec_transfer_params", "think"), ()),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_prompt_text"), (False,)),
     **dict.fromkeys(("watermarking", "raw", "truncate", "shift"), (False,)),
@@ -97,17 +95,22 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     best_of: int | None = None
     response_format: ResponseFormat | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] | None = None
+    stop: Stops | None = None
     ignore_eos: bool | None = None
+    cache_salt: Annotated[str, Meta(max_length=1000)] | None = None
     seed: int | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
     top_p: Share | None = None
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=4096)] | None = None
+
+    @property
+    def effort(self) -> Effort | None:
+        return getattr(self, "reasoning_effort", None)
 
     def to_request(
         self, prompts: tuple[Prompt, ...], max_tokens: int | None, alternatives: int | None, echo: bool = False
@@ -130,6 +133,9 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
             alternatives=alternatives,
             echo=echo,
             schema=self.response_format.to_schema() if self.response_format else None,
+            chosen=tuple(given),
+            effort=self.effort,
+            cache_salt=self.cache_salt or "",
         )
         check_images(request, "messages")
         return request

@@ -10,11 +10,11 @@ from msgspec import Meta
 
 from substrate.core.errors import RequestError
 from substrate.core.tools import Tool, ToolChoice
+from substrate.node.defaults import Effort
 
 MAX_TOOLS = 256
 MAX_SCHEMA_BYTES = 2**20  # of the answer's, and of all tools' together
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Mode = Literal["none", "auto", "required"]
 Kind = Annotated[str, Meta(max_length=100)]
 

@@ -32,6 +32,7 @@ _OF_EVERY_REPLY = {
 }
 _OF_SOME_REPLIES = {
     "Substrate-Usage": "The tokens that were metered; not on a stream.",
+    "Substrate-Outcome": "`missed`, on text that its deadline has cut.",
     "Retry-After": "Seconds to wait, where a later try can succeed.",
     "x-should-retry": "`false`, where a budget or a limit was not met and waiting does not help.",
     "Substrate-Code": "The error's code, for which this protocol's body has no room.",
@@ -120,7 +121,7 @@ def _responses(operation: Operation, error: type, access: Access, schemas: _Sche
         "4XX": ("The request or its key is at fault.", error),
         "5XX": ("The server cannot answer, or not within the budget.", error),
     }
-    of_success = ["Substrate-Usage"] if access.traced else []
+    of_success = ["Substrate-Usage", "Substrate-Outcome"] if access.traced else []
     of_error = ["Retry-After", "x-should-retry", *(["Substrate-Code"] if error is PlainErrorReply else [])]
     success = {"200": response("Success.", operation.reply, others, of_success)} if operation.reply or others else {}
     return success | {

@@ -1,6 +1,6 @@
 """The replies of OpenAI's routes, as far as this server fills them."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from substrate.core.requests import Kind
 
@@ -16,6 +16,7 @@ class Model(TypedDict):
     owned_by: str
     kind: Kind
     max_model_len: int | None
+    defaults: dict[str, Any]
     cameras: NotRequired[list[str]]
     state_size: NotRequired[int]
     action_size: NotRequired[int]

@@ -4,6 +4,7 @@ Every request is sent as a stream. That shows its first token and its pace, and 
 """
 
 import base64
+import dataclasses
 from typing import Annotated, Any
 
 import msgspec
@@ -13,7 +14,6 @@ from substrate.core.generation import Conversation, Delta, FinishReason, Generat
 from substrate.core.requests import Image
 from substrate.core.tools import CallPiece, Tool, new_call_id
 
-_OPTIONAL = ("top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _FINISHES: dict[str, FinishReason] = {"length": "length", "tool_calls": "tool_calls"}
 _IMAGE_TYPES = {"iVBOR": "png", "R0lGO": "gif", "UklGR": "webp"}  # by how their base64 begins
 
@@ -72,6 +72,7 @@ class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: Counts | None = None
     error: Any = None
+    system_fingerprint: Any = None
 
 
 class _Refusal(msgspec.Struct):
@@ -82,15 +83,15 @@ class _Refusal(msgspec.Struct):
     error: "_Refusal | str | None" = None
 
 
-def encode(request: GenerateRequest, model: str) -> tuple[str, bytes]:
-    """The route and the body. What was left at its default is sent only if servers differ in theirs."""
-    sampling, default = request.sampling, Sampling()
-    body: dict[str, object] = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
-    body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
-    body |= {name: value for name in _OPTIONAL if (value := getattr(sampling, name)) != getattr(default, name)}
-    body |= {"max_tokens": request.max_tokens, "seed": sampling.seed, "n": request.n if request.n > 1 else None}
-    wishes = {"stop": request.stop, "logit_bias": sampling.logit_bias, "ignore_eos": request.ignore_eos}
-    body |= {name: value for name, value in (wishes | {"echo": request.echo}).items() if value}
+def encode(request: GenerateRequest, model: str) -> tuple[str, dict[str, Any]]:
+    """The route, and the body as vLLM spells it. Sampling that nobody chose is left to the upstream's own defaults."""
+    sampling, unset = dataclasses.asdict(request.sampling), dataclasses.asdict(Sampling())
+    body: dict[str, Any] = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+    body |= {name: value for name, value in sampling.items() if name in request.chosen or value != unset[name]}
+    body |= {"top_k": -1} if body.get("top_k") == 0 else {}  # which every server that has top_k takes for "off"
+    wishes = {"stop": request.stop, "logit_bias": request.sampling.logit_bias, "ignore_eos": request.ignore_eos}
+    body |= {name: value or None for name, value in (wishes | {"echo": request.echo}).items()}
+    body |= {"max_tokens": request.max_tokens, "n": request.n if request.n > 1 else None}
     if request.schema:
         wanted = {"name": "answer", "schema": msgspec.Raw(request.schema.encode())}
         body["response_format"] = {"type": "json_schema", "json_schema": wanted}
@@ -101,12 +102,13 @@ def encode(request: GenerateRequest, model: str) -> tuple[str, bytes]:
             body |= {"tool_choice": "required" if choice.required else "auto", "parallel_tool_calls": choice.parallel}
         if first.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": first.thinking}
+            body["reasoning_effort"] = request.effort if first.thinking else None
         if request.alternatives is not None:
             body |= {"logprobs": True, "top_logprobs": request.alternatives}
     else:
         route = "completions"
         body |= {"prompt": request.prompts if request.prompts[1:] else first, "logprobs": request.alternatives}
-    return route, msgspec.json.encode({name: value for name, value in body.items() if value is not None})
+    return route, {name: value for name, value in body.items() if value is not None}
 
 
 def estimate_tokens(request: GenerateRequest) -> int:
@@ -125,8 +127,8 @@ def estimate_tokens(request: GenerateRequest) -> int:
     return count
 
 
-def decode(data: bytes) -> tuple[list[Delta], Counts | None]:
-    """One event of its stream."""
+def decode(data: bytes) -> tuple[list[Delta], Counts | None, object]:
+    """One event of its stream, and the fingerprint of the server that it bears."""
     try:
         chunk = msgspec.json.decode(data, type=_Chunk)
         deltas = [delta for choice in chunk.choices or () if (delta := _delta(choice))]
@@ -134,7 +136,7 @@ def decode(data: bytes) -> tuple[list[Delta], Counts | None]:
         raise failure("sent a piece that is not in the form of OpenAI's API") from None
     if chunk.error or any(choice.finish_reason in ("error", "abort") for choice in chunk.choices or ()):
         raise failure("reported an error in the middle of its answer")
-    return deltas, chunk.usage
+    return deltas, chunk.usage, chunk.system_fingerprint
 
 
 def error_of(status: int, body: bytes) -> SubstrateError:

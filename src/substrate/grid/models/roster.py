@@ -21,6 +21,7 @@ from substrate.grid.peers.members import Members
 from substrate.grid.peers.messages import Look, Settle, Trial, Tried
 from substrate.grid.shared.records import ModelRecord, Records
 from substrate.node.catalog import check_no_adapters, no_such_model
+from substrate.node.defaults import Defaults
 from substrate.node.listing import Listing
 from substrate.node.roster import Row, row_for
 from substrate.node.threads import in_thread
@@ -106,7 +107,7 @@ class GridRoster:
         old = self._row(name)
         if listing.tenant is None:
             listing = structs.replace(listing, tenant=old.tenant)
-        return listing.staying_like(old.pinned or None, old.idle)
+        return listing.inheriting(old.pinned or None, old.idle, msgspec.convert(old.defaults, Defaults | None))
 
     def _nodes_for(self, record: ModelRecord) -> list[Member]:
         """For its trial. One that holds the old version comes first, since it can tell whether the new one fits in."""

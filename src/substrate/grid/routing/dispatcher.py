@@ -1,6 +1,7 @@
 """The one call that every protocol makes, in a Grid: the request is served here, or forwarded to another node."""
 
 import asyncio
+import dataclasses
 import hashlib
 import itertools
 import random
@@ -74,9 +75,15 @@ class Dispatcher:
                 if error.code not in ELSEWHERE or not (first := next(nodes, None)):
                     raise
                 refusal = without_frames(error)
-        forwarding = Forwarding(call, request, route, is_coming, note_accepted)
+        forwarding = Forwarding(call, self._to_forward(request), route, is_coming, note_accepted)
         forwarded = asyncio.create_task(forwarding.run(itertools.chain([first] if first else [], nodes), refusal))
         return call.answer
+
+    def _to_forward(self, request: Request[Any]) -> Request[Any]:
+        """Without what only an upstream needs, since a node that is not upgraded yet refuses an unknown field."""
+        if isinstance(request, GenerateRequest) and self._cards.card(request.model).context:  # an upstream has none
+            return dataclasses.replace(request, chosen=(), effort=None)
+        return request
 
 
 def _gist_of(tenant: str, request: Request[Any]) -> Gist:

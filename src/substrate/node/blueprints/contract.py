@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from substrate.compiler.formats import WeightFormat
 from substrate.compiler.lower import Site
@@ -48,6 +48,11 @@ class Blueprint(Protocol):
 
     @property
     def sites(self) -> Sites:
+        return {}
+
+    @property
+    def sampling(self) -> Mapping[str, Any]:
+        """The fields of a request that its checkpoint has defaults for."""
         return {}
 
     @property

@@ -1,8 +1,9 @@
 """A language model together with a smaller one that drafts for it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
@@ -35,6 +36,10 @@ class DraftedBlueprint(Blueprint):
     @property
     def sites(self) -> Sites:
         return self._main.sites
+
+    @property
+    def sampling(self) -> Mapping[str, Any]:
+        return self._main.sampling
 
     def footprint(self, built: Built | None = None) -> Footprint:
         main, draft = self._main.footprint(built and self._built[0]), self._draft.footprint(built and self._built[1])

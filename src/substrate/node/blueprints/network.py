@@ -1,7 +1,8 @@
 """What the blueprints of our own compiler share, whichever device they are for: graphs, plans and a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from typing import Any
 
 from substrate.compiler.cache import content_digest
 from substrate.compiler.formats import BITS, PAGE_ROWS, WeightFormat
@@ -11,6 +12,7 @@ from substrate.models.architectures import build_network
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.tensors import Tensors
 from substrate.node.blueprints.contract import Blueprint, Footprint, Sites, version_of
+from substrate.node.defaults import sampling_of
 from substrate.tasks.act.model import Policy
 from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.contract import Model
@@ -40,6 +42,10 @@ class NetworkBlueprint(Blueprint):
     def sites(self) -> Sites:
         """A policy has none: LeRobot's adapters replace whole layers and statistics too."""
         return {} if self.kind == "act" else {plan.site_layout: list(plan.sites) for plan in self.plans}
+
+    @property
+    def sampling(self) -> Mapping[str, Any]:
+        return sampling_of(self.checkpoint) if self.kind == "generate" else {}
 
     @property
     def text_vocabulary(self) -> Vocabulary | None:

@@ -45,6 +45,12 @@ class Loader:
         self._connections = Connections()
 
     async def check(self, new: Served, old: Served | None, progress: Progress) -> Checked:
+        checked = await self._check_source(new, old, progress)
+        if new.listing.defaults:
+            new.listing.defaults.check(checked.kind)
+        return checked
+
+    async def _check_source(self, new: Served, old: Served | None, progress: Progress) -> Checked:
         if new.listing.is_upstream:
             return Checked("generate", partial(self._connect, new, progress), lambda _: asyncio.sleep(0))
         if base := new.base:
@@ -59,7 +65,7 @@ class Loader:
         new.weights, new.sites = blueprint.weights, await in_thread(lambda: blueprint.sites)
         if new.listing.weights not in (None, new.weights):
             raise SetupError(f"{source.place} has {new.weights or 'its own'} weights; leave them out", param="weights")
-        new.context = blueprint.context
+        new.context, new.sampling = blueprint.context, await in_thread(lambda: blueprint.sampling)
         self._reserve(new, old, blueprint.footprint())
 
         async def build() -> None:

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from substrate.backends.contract import Loadable
 from substrate.compiler.formats import WeightFormat
@@ -28,6 +28,7 @@ class Served:
     weights: WeightFormat | None = None
     context: int = 0  # when it has all the cache that it wants
     sites: Sites = field(default_factory=dict)
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # that its checkpoint asks for
     since: float = field(default_factory=time.time)
     forecasts: Forecasts = field(default_factory=Forecasts)
     built: Built = field(init=False)
@@ -45,12 +46,26 @@ class Served:
     @property
     def card(self) -> Card:
         model = self.model
-        card = Card(self.name, model.kind, model.version, model.context, self.since, self.listing.base)
+        card = Card(
+            self.name,
+            model.kind,
+            model.version,
+            model.context,
+            self.since,
+            self.listing.base,
+            defaults=self.defaults or None,
+        )
         if isinstance(model, Policy):
             return replace(card, interface=model.interface, renames=model.reader.renames)
         if isinstance(model, TensorModel):
             return replace(card, signature=model.signature, is_down=model.engines[0].program.is_down)
         return card
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """An adapter begins with its base's."""
+        own = self.listing.defaults.fields if self.listing.defaults else {}
+        return {**(self.base.defaults if self.base else self.sampling), **own}
 
     @property
     def with_base(self) -> tuple["Served", ...]:

@@ -1,10 +1,12 @@
 """The fields of a request for a response."""
 
 import dataclasses
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from substrate.api.openai import tools as shared
 from substrate.api.openai.parameters import Parameters, check_images
@@ -12,6 +14,7 @@ from substrate.api.openai.responses.items import Item, needs_storage, to_message
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest
 from substrate.core.tools import Tool, ToolChoice
+from substrate.node.defaults import Effort
 
 _STORED = {
     "previous_response_id": "send the earlier items in `input`",
@@ -46,7 +49,7 @@ class Text(msgspec.Struct):
 
 
 class Reasoning(msgspec.Struct):
-    effort: shared.Effort | None = None
+    effort: Effort | None = None
     mode: str | None = None
 
 
@@ -69,6 +72,18 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     top_logprobs: Any = None
     context_management: Any = None
 
+    @property
+    def effort(self) -> Effort | None:
+        return self.reasoning.effort if self.reasoning else None
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Two of them have other names here."""
+        own = {"max_output_tokens": defaults.get("max_tokens")}
+        body: Self = Parameters.with_defaults(self, {**defaults, **own})
+        if self.effort or not (effort := defaults.get("reasoning_effort")):
+            return body
+        return replace(body, reasoning=replace(self.reasoning or Reasoning(), effort=effort))
+
     def to_generation(self) -> GenerateRequest:
         self._check_supported()
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
@@ -77,7 +92,7 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
         for tool in self.tools or ():
             shared.check_type(tool.type, "tools")
         choice = self._choice(offered := shared.to_tools(self.tools or ()))
-        thinking = shared.wants_thinking(self.reasoning.effort if self.reasoning else None)
+        thinking = shared.wants_thinking(self.effort)
         conversation = Conversation(to_messages(self.instructions, items), offered if choice.names else (), thinking)
         request, wanted = self.to_request((), self.max_output_tokens, None), self.text.format if self.text else None
         schema = shared.to_schema(wanted.type, wanted.schema, "text") if wanted else None
