@@ -47,7 +47,7 @@ class Reader(contextlib.ExitStack):
     def _type(self, code):
         for place, part in enumerate(_SERVE.split(_INSTALL.sub("", code))):
             if place % 2:
-                line = _line_of_make_run() if part == "make run" else part
+                line = self._line_of_make_run() if part == "make run" else part
                 self.serve(*shlex.split(self._adapted(line).replace("\\\n", ""), comments=True)[2:])
             elif part.strip():
                 self._run_in_shell(self._adapted(part), is_refused="# refused" in part)
@@ -76,6 +76,7 @@ class Reader(contextlib.ExitStack):
         assert not strangers, "an example may call only what its test has started"
         return _KEPT_BUDGET.sub(r"\g<1>\g<2>000", code)
 
-
-def _line_of_make_run():
-    return re.search(r"substrate serve (.*\\\n)*.*(?= \$\(ARGS\))", (ROOT / "Makefile").read_text())[0]
+    def _line_of_make_run(self):
+        config = re.search(r"substrate serve .*--config (\S+)\) --show-key", (ROOT / "Makefile").read_text())[1]
+        Path("make-run.toml").write_text(self._adapted((ROOT / config).read_text()))
+        return "substrate serve --config make-run.toml --show-key"
