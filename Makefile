@@ -8,7 +8,9 @@ SPEECH := /usr/share/pocketsphinx/test/data
 CLIENTS := .venv/triton/installed .venv/openpi/installed
 FRAMEWORKS := .venv/frameworks/installed
 NODE_CLIENT := .venv/node/installed
-TEST_PROGRAMS := nats-server mosquitto chromium promtool qemu-aarch64 openssl gcc
+# Ubuntu's package of Chromium only fetches a snap, which cannot see the tests' files.
+BROWSER := $(if $(filter ubuntu,$(shell . /etc/os-release && echo $$ID $$ID_LIKE)),.venv/chromium/installed,chromium)
+TEST_PROGRAMS := nats-server mosquitto promtool qemu-aarch64 openssl gcc
 FULL_PROGRAMS := bird ip strace systemd-analyze git
 PEER_PROGRAMS := cmake g++
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -16,7 +18,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 # The installs wait for the network and the disk, so they go side by side.
 MAKEFLAGS += --jobs=3
 
-.PHONY: run grid test test-full lint benchmark soak $(TEST_PROGRAMS) $(FULL_PROGRAMS) $(PEER_PROGRAMS)
+.PHONY: run grid test test-full lint benchmark soak chromium $(TEST_PROGRAMS) $(FULL_PROGRAMS) $(PEER_PROGRAMS)
 
 run: .venv/.server
 	exec $(BIN)/substrate serve $(if $(findstring --config,$(ARGS)),,--config examples/site.toml) --show-key $(ARGS)
@@ -24,12 +26,12 @@ run: .venv/.server
 grid: .venv/.server | nats-server
 	exec $(BIN)/python deploy/local_grid.py $(ARGS)
 
-test test-full: lint | $(TEST_PROGRAMS) $(SPEECH) $(CLIENTS) $(BIN)/helm
+test test-full: lint | $(TEST_PROGRAMS) $(BROWSER) $(SPEECH) $(CLIENTS)
 
 test:
 	$(PYTEST) -m "not full" $(ARGS)
 
-test-full: | $(FULL_PROGRAMS) $(FRAMEWORKS) $(NODE_CLIENT) $(BIN)/grpcurl
+test-full: | $(FULL_PROGRAMS) $(FRAMEWORKS) $(NODE_CLIENT) $(BIN)/grpcurl $(BIN)/helm
 	$(PYTEST) $(ARGS)
 
 lint: .venv/.test
@@ -70,7 +72,12 @@ $(CLIENTS) $(FRAMEWORKS): .venv/%/installed: | $(BIN)/pip
 	$(@D)/bin/python -m pip install $($*)
 	touch $@
 
-# Programs that Debian has: the one on the PATH, or else its package.
+.venv/chromium/installed: .venv/.test
+	flock Makefile $(BIN)/playwright install-deps chromium-headless-shell
+	PLAYWRIGHT_BROWSERS_PATH="$(CURDIR)/$(@D)" $(BIN)/playwright install chromium-headless-shell
+	touch $@
+
+# Programs that Debian and Ubuntu have: the one on the PATH, or else its package.
 PACKAGES = $@
 gcc: PACKAGES := gcc libc6-dev
 promtool: PACKAGES := prometheus
@@ -80,14 +87,14 @@ ip: PACKAGES := iproute2
 systemd-analyze: PACKAGES := systemd
 nats-server mosquitto bird: SERVICE = $@
 promtool: SERVICE := prometheus
-$(TEST_PROGRAMS) $(FULL_PROGRAMS) $(PEER_PROGRAMS):
+chromium $(TEST_PROGRAMS) $(FULL_PROGRAMS) $(PEER_PROGRAMS):
 	@PATH="$$PATH:/usr/sbin"; command -v $@ >/dev/null || $(from_debian)
 
 $(SPEECH): PACKAGES := pocketsphinx-testdata
 $(SPEECH):
 	@$(from_debian)
 
-# Programs that Debian lacks: the one on the PATH, or else conda-forge's.
+# Programs that only `test-full` needs, and Debian lacks: the one on the PATH, or else conda-forge's.
 $(BIN)/grpcurl: PACKAGES := grpcurl
 $(BIN)/helm: PACKAGES := kubernetes-helm
 $(BIN)/grpcurl $(BIN)/helm: | $(BIN)/pip

@@ -1,6 +1,9 @@
 """Real Chromium. Whatever a test does, its page must fetch nothing from outside, run no name and log no error."""
 
+import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -11,8 +14,12 @@ PATIENCE_MS = 60_000
 @pytest.fixture(scope="module")
 def browser():
     """Playwright runs an event loop in this thread, which must end before another module's async tests begin."""
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "these tests need chromium on PATH"
+    chromium = None
+    if (own := Path(sys.prefix, "chromium")).exists():  # where `make test` puts Playwright's, on Ubuntu
+        os.environ["PLAYWRIGHT_BROWSERS_PATH"] = str(own)
+    else:
+        chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+        assert chromium, "these tests need chromium on PATH"
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])

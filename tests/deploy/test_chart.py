@@ -24,6 +24,8 @@ NATS = shutil.which("nats-server") or "/usr/sbin/nats-server"
 EVERYTHING = {"autoscaling": {"enabled": True}, "podMonitor": {"enabled": True}}
 PASSWORD = "12e3"  # NATS would take it for a number, if it could
 
+pytestmark = pytest.mark.full  # Debian has no Helm
+
 
 def helm(*arguments, **values):
     given = json.dumps({"image": "substrate:test"} | values)

@@ -115,6 +115,19 @@ def test_make_installs_what_a_machine_lacks_or_names_it(tmp_path, target, script
     assert (len(said), line in said[0], done.returncode == 0) == (1, True, line.startswith("install"))
 
 
+@pytest.mark.parametrize("system", ["debian", "ubuntu", "linuxmint\nID_LIKE='ubuntu debian'"])
+def test_make_test_needs_nothing_of_conda_forge_and_on_ubuntu_no_snap(tmp_path, system):
+    def plan(target):
+        return subprocess.check_output(["make", "--dry-run", target], cwd=tmp_path, env={"PATH": os.defpath}, text=True)
+
+    (tmp_path / "os-release").write_text(f"ID={system}\n")
+    (tmp_path / "Makefile").write_text((ROOT / "Makefile").read_text().replace("/etc/os-release", "./os-release"))
+    (tmp_path / "pyproject.toml").touch()
+    quick = plan("test")
+    assert ("micromamba" in quick, "kubernetes-helm" in plan("test-full")) == (False, True)
+    assert ("recommends chromium" in quick, "playwright install" in quick) == (system == "debian", system != "debian")
+
+
 @dataclass
 class User:
     """An ordinary one, even if the tests run as root. Its home is new, and its PATH has git and no compiler."""
