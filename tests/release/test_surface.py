@@ -1,4 +1,4 @@
-"""What a release has made public stays. `python -m tests.release.test_surface` adds new names to surface.txt."""
+"""What the manual shows stays, but for the changelog's breaks. `python -m tests.release.test_surface` records it."""
 
 import re
 import tempfile
@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.release.surface import read_surface
+from tests.release.manual import breaks, read_manual, shown, unexplained
+from tests.release.surface import ROOT, read_surface
 from tests.support.admin import complete, ok
 from tests.support.checkpoints import make_checkpoint
 from tests.support.destinations import Hook, declare
@@ -22,14 +23,15 @@ def recorded():
     return {subject: set(facts.split()) for subject, facts in entries}
 
 
-def breaks(old, new):
-    found = [f"{subject} is gone" for subject in old.keys() - new.keys()]
-    for subject in old.keys() & new.keys():
-        known = {"", *(fact.partition(":")[0] for fact in old[subject])}
-        found += [f"{subject}: {x} is gone" for x in old[subject] - new[subject] if not x.startswith("needs:")]
-        needs = [fact.removeprefix("needs:") for fact in new[subject] - old[subject] if fact.startswith("needs:")]
-        found += [f"{subject} now needs {name}" for name in needs if name.rpartition(".")[0] in known]
-    return sorted(found)
+def unexplained_breaks(surface):
+    return list(map(str, unexplained(breaks(recorded(), surface), (ROOT / "CHANGELOG.md").read_text())))
+
+
+def to_record(surface):
+    """A name stays promised when the manual stops showing it."""
+    old, new = recorded(), shown(surface, read_manual(ROOT))
+    kept = (subject for subject in surface if subject in old or subject in new)
+    return {subject: surface[subject] & {*old.get(subject, ()), *new.get(subject, ())} for subject in kept}
 
 
 def surface_of_a_busy_node(tiny):
@@ -50,14 +52,43 @@ def surface(tiny):
     return surface_of_a_busy_node(tiny)
 
 
-def test_nothing_public_has_gone_or_changed(surface):
-    assert breaks(recorded(), surface) == []
+def test_nothing_public_has_gone_or_changed_unless_the_changelog_explains_it(surface):
+    assert unexplained_breaks(surface) == []
 
 
-def test_nothing_has_become_public_by_accident(surface):
+def test_all_that_the_manual_shows_is_recorded(surface):
     record = recorded()
-    new = {subject: facts - record.get(subject, set()) for subject, facts in surface.items()}
+    new = {subject: facts - record.get(subject, set()) for subject, facts in to_record(surface).items()}
     assert {subject: facts for subject, facts in new.items() if facts or subject not in record} == {}, __doc__
+
+
+def test_only_what_the_manual_shows_is_pinned():
+    surface = {
+        "POST /v1/{name}/run takes": {"a_b:string", "a_b.c:string", "d=on", "d=off", "needs:e", "from:admin"},
+        "POST /v1/other takes": {"a_b:string"},
+        "command substrate run": {"--a-b", "--e"},
+    }
+    assert shown(surface, "/v1/NAME/run a_b d on") == {
+        "POST /v1/{name}/run takes": {"a_b:string", "d=on", "needs:e", "from:admin"},
+        "command substrate run": {"--a-b"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("changelog", "is_explained"),
+    [
+        ("## Unreleased\n\n### Breaks\n\n- `POST /v1/f` has lost\n  `b`; use `c`.\n\n### Fixes\n", True),
+        ("## Unreleased\n\n### Breaks\n\n- `POST /v1/f` has lost b.", False),
+        ("## Unreleased\n\n### Breaks\n\n- `POST /v1/f` has lost `x`.", False),
+        ("## Unreleased\n\n### Breaks\n\n- `POST /v1/f/g` has lost `b`.", False),
+        ("## Unreleased\n\n### Breaks\n\n- `POST /v1/f` is slower.\n- `b` is gone elsewhere.", False),
+        ("## Unreleased\n\n### Breaks\n\n### Fixes\n\n- `POST /v1/f` has lost `b`.", False),
+        ("## Unreleased\n\n## 0.2.0\n\n### Breaks\n\n- `POST /v1/f` has lost `b`.", False),
+    ],
+)
+def test_a_break_is_taken_only_if_one_unreleased_item_names_it(changelog, is_explained):
+    found = breaks({"POST /v1/f takes": {"a:string", "b:object", "b.x:string"}}, {"POST /v1/f takes": {"a:string"}})
+    assert (len(found), unexplained(found, changelog)) == (2, [] if is_explained else found)
 
 
 @pytest.mark.parametrize(
@@ -66,21 +97,24 @@ def test_nothing_has_become_public_by_accident(surface):
         ({"f": {"a:string", "needs:a", "b:object"}}, []),
         ({"f": {"a:string", "b:object"}, "g": {"needs:x"}}, []),
         ({"f": {"a:string", "needs:a", "b:object", "c:object", "needs:c.x"}}, []),
-        ({}, ["f is gone"]),
-        ({"f": {"a:integer", "needs:a", "b:object"}}, ["f: a:string is gone"]),
-        ({"f": {"a:string", "needs:a", "b:object", "needs:b"}}, ["f now needs b"]),
-        ({"f": {"a:string", "needs:a", "b:object", "needs:b.x"}}, ["f now needs b.x"]),
+        ({}, ["it is gone"]),
+        ({"f": {"a:integer", "needs:a", "b:object"}}, ["a:string is gone"]),
+        ({"f": {"a:string", "needs:a", "b:object", "needs:b"}}, ["it now needs b"]),
+        ({"f": {"a:string", "needs:a", "b:object", "needs:b.x"}}, ["it now needs b.x"]),
     ],
 )
 def test_a_break_is_told_from_an_addition(now, found):
-    assert breaks({"f": {"a:string", "needs:a", "b:object"}}, now) == found
+    assert [each.what for each in breaks({"f": {"a:string", "needs:a", "b:object"}}, now)] == found
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         today = surface_of_a_busy_node(make_checkpoint(Path(folder)))
-    if broken := breaks(recorded(), today):
-        raise SystemExit("\n".join(["These would break a release's callers:", *broken]))
+    if broken := unexplained_breaks(today):
+        raise SystemExit(
+            "\n".join(["These would break a release's callers, and CHANGELOG.md does not say so:", *broken])
+        )
+    today = to_record(today)
     wrap = textwrap.TextWrapper(120, "  ", "  ", break_long_words=False, break_on_hyphens=False).wrap
     lines = [line for subject in sorted(today) for line in (subject, *wrap(" ".join(sorted(today[subject]))))]
     RECORD.write_text("\n".join(lines) + "\n")
