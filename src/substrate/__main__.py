@@ -18,6 +18,10 @@ def main() -> None:
             from substrate.core.locks import begin_starting
 
             begin_starting()
+        if sys.argv[1:2] in (["serve"], ["compile"]):
+            from substrate.core.authorities import keep_public_authorities
+
+            keep_public_authorities()
         from substrate.cli import run
 
         run()

@@ -179,6 +179,16 @@ def test_a_broker_gets_its_password_only_over_tls_that_is_trusted(tiny, tmp_path
             until(lambda: broker.taken)
 
 
+@pytest.mark.parametrize("version", ["5", "3.1.1"])
+def test_a_broker_that_refuses_an_empty_client_id_gets_the_results_of_two_routes(http, tmp_path, version):
+    with contextlib.closing(Mosquitto(tmp_path, "allow_zero_length_clientid false").start()) as broker:
+        for name in "ab":
+            ok(declare(http, name, broker.url, topic=name, mqtt_version=version))
+        ask(http)
+        rows = [route_when(http, name, lambda row: row["delivered"] or row["error"]) for name in "ab"]
+        assert [(row["delivered"], row["failures"]) for row in rows] == [(1, 0), (1, 0)]
+
+
 def test_a_broker_of_the_older_protocol_is_named_as_such_and_then_served(http, tmp_path):
     own, port = free_ports(2)
     settings = f'server_name: n, listen: "127.0.0.1:{own}", mqtt {{listen: "127.0.0.1:{port}"}}'

@@ -6,6 +6,7 @@ erased as delivered.
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -47,7 +48,9 @@ class _Connection:
         self._loop, self._thread, self._greeted = asyncio.get_running_loop(), thread, asyncio.Event()
         self._acks: dict[int, asyncio.Future[str | None]] = {}  # each with why it is a refusal, if it is one
         protocol = MQTTv311 if route.mqtt_version == "3.1.1" else MQTTv5
-        self._client = client = Client(CallbackAPIVersion.VERSION2, protocol=protocol, reconnect_on_failure=False)
+        # A broker need take only ids of 1 to 23 letters and digits, and ends a connection whose id another has.
+        id = f"substrate{secrets.token_hex(7)}"
+        self._client = client = Client(CallbackAPIVersion.VERSION2, id, protocol=protocol, reconnect_on_failure=False)
         client.on_connect = lambda _, __, ___, reason, terms: self._tell(self._note_greeting, reason, terms)
         client.on_publish = lambda _, __, number, reason, ___: self._tell(self._note_ack, number, reason)
         client.on_disconnect = lambda _, __, ___, why, ____: self._tell(self.end, f"the broker hung up: {why}")
