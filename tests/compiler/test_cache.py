@@ -1,16 +1,23 @@
+import ctypes
+import hashlib
 import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import pytest
+import xxhash
 
 from substrate.compiler.build import build_library
-from substrate.compiler.cache import cached
+from substrate.compiler.cache import cached, checksum, content_digest
 from substrate.core.errors import SetupError
+from substrate.core.folders import cache_folder
 from substrate.node.blueprints.sources import Source
 from tests.support.checkpoints import make_checkpoint
+from tests.support.rot import cut_short, reported, rot
 
 KILLED_WHILE_WRITING = """
 import os
@@ -29,9 +36,42 @@ def test_a_killed_build_leaves_nothing_that_is_trusted():
     assert cached("test", ["killed"], lambda path: path.write_text("whole")).read_text() == "whole"
 
 
-def test_an_entry_cut_short_is_made_again():
-    cached("test", ["cut"], lambda path: path.write_text("whole")).write_text("wh")
-    assert cached("test", ["cut"], lambda path: path.write_text("whole")).read_text() == "whole"
+@pytest.mark.parametrize("suffix", ["", ".sums", ".other"])
+@pytest.mark.parametrize("harm", [rot, cut_short, lambda path: path.write_bytes(b""), lambda x: x.write_text("{}")])
+def test_an_entry_is_made_again_with_one_line_if_any_file_of_it_is_damaged(harm, suffix, caplog):
+    def entry():
+        def make(path):
+            made.extend(each.write_text("whole") for each in (path, path.with_suffix(".other")))
+
+        return cached("test", [suffix, repr(harm)], make, lambda path: [path.with_suffix(".other")])
+
+    made = []
+    harm((path := entry()).with_suffix(suffix))
+    assert [entry().with_suffix(each).read_text() for each in ("", ".other")] == ["whole", "whole"]
+    assert (len(made), reported(caplog)) == (4, [str(path)])
+
+
+def test_a_checksum_covers_every_piece_of_a_large_file(tmp_path):
+    (path := tmp_path / "large").write_bytes(data := np.random.default_rng(0).bytes(2**25 + 5))
+    assert checksum(path) == xxhash.xxh3_128_hexdigest(data)
+
+
+def test_a_damaged_digest_is_not_believed(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (path := tmp_path / "file").write_text("weights")
+    content_digest(path)
+    rot(min(tmp_path.glob("substrate/hashes/*")))
+    assert content_digest(path) == hashlib.sha256(b"weights").hexdigest()
+
+
+@pytest.mark.full
+def test_a_program_is_not_linked_with_a_damaged_runtime(caplog, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    build_library("int first;")
+    for path in (runtimes := cache_folder() / "runtimes").glob("?" * 32):
+        path.write_bytes(path.read_bytes()[::-1])
+    assert ctypes.CDLL(build_library("int second;"))
+    assert [Path(each).parent for each in reported(caplog)] == [runtimes]
 
 
 def test_builders_that_race_build_once():

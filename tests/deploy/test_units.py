@@ -53,7 +53,7 @@ def test_a_first_start_does_nothing_that_the_unit_forbids(tiny, tmp_path, monkey
         server.stop()
     calls = (tmp_path / "calls").read_text()
 
-    assert re.search(rf"mmap\(.*PROT_EXEC.*<{own}/substrate/programs", calls)
+    assert re.search(r"mmap\(.*PROT_EXEC.*</memfd:", calls)
     assert set(re.findall(r"^\d+ +(\w+)\(", calls, re.MULTILINE)) - system_calls(setting("SystemCallFilter")) == set()
     assert set(re.findall(r"socket\((AF_\w+)", calls)) <= set(setting("RestrictAddressFamilies"))
     assert not re.findall(r"mmap\(.*PROT_WRITE\|PROT_EXEC.*|mprotect\(.*PROT_EXEC.*", calls)  # MemoryDenyWriteExecute

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from substrate.cli.output import remark
+from substrate.core.faults import log_to_standard_error
 
 
 class ProgressDisplay:
@@ -44,6 +45,6 @@ class ProgressDisplay:
 
 
 def configure_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log_to_standard_error()
     logging.getLogger("substrate").setLevel(logging.INFO)
     huggingface_hub.utils.logging.get_logger().propagate = False

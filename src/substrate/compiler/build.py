@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import NamedTuple
 
 from substrate.compiler.cache import cached
 from substrate.core.errors import SetupError
-from substrate.core.folders import cache_folder
 from substrate.core.progress import Progress, silent
 
 KERNELS = Path(__file__).with_name("kernels")
@@ -59,18 +59,29 @@ def build_library(source: str, instruction_set: str = "portable", progress: Prog
         raise SetupError(f"{instruction_set} is for {target.machine}, and this machine is {machine}; compile it on one")
     (compiler, identity), flags = _compiler(), [*FLAGS, *target.flags]
 
+    def run_compiler(code: str, folder: str) -> None:
+        Path(folder, "program.c").write_text(code)
+        command = [*compiler, *flags, f"-I{KERNELS}", "program.c", "-shared", "-o", "program.so", "-lm", "-lpthread"]
+        zig_caches = {"ZIG_GLOBAL_CACHE_DIR": f"{folder}/zig", "ZIG_LOCAL_CACHE_DIR": folder}
+        result = subprocess.run(command, cwd=folder, env=os.environ | zig_caches, capture_output=True, text=True)
+        if result.returncode:
+            reason = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip())
+            raise SetupError(f"the C compiler failed with status {result.returncode}: {reason}")
+
+    def build_runtime(archive: Path) -> None:
+        """zig takes seconds to build what it links into every library. Its own cache would keep that unchecked."""
+        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(archive, "w") as kept:
+            run_compiler("", folder)
+            for path in Path(folder).glob("zig/[bho]/**/*"):  # `z` is large, and needed only for this build
+                kept.write(path, path.relative_to(folder))
+
     def build(library: Path) -> None:
         progress("compiling", 0)
         # Built aside: a compiler that outlives a killed server must not write into the next one's entry.
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "program.c").write_text(source)
-            linking = ["-shared", "-o", "program.so", "-lm", "-lpthread"]
-            command = [*compiler, *flags, f"-I{KERNELS}", "program.c", *linking]
-            zig_caches = {"ZIG_GLOBAL_CACHE_DIR": str(cache_folder().absolute() / "zig"), "ZIG_LOCAL_CACHE_DIR": folder}
-            result = subprocess.run(command, cwd=folder, env=os.environ | zig_caches, capture_output=True, text=True)
-            if result.returncode:
-                reason = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip())
-                raise SetupError(f"the C compiler failed with status {result.returncode}: {reason}")
+            if identity.startswith("zig "):
+                shutil.unpack_archive(cached("runtimes", [*flags, identity, machine], build_runtime), folder, "zip")
+            run_compiler(source, folder)
             shutil.copyfile(Path(folder, "program.so"), library)
         progress("compiling", 1)
 

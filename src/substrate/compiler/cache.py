@@ -1,28 +1,48 @@
-"""The cache of built files. An entry is named by a hash of all that it was made from, and is either whole or absent."""
+"""The cache of built files. An entry is named by a hash of all that it was made from, and is checked at each use."""
 
+import ctypes
+import errno
 import hashlib
+import mmap
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import msgspec
+import numpy as np
+import xxhash
 from filelock import FileLock
+from numpy.typing import NDArray
 
 from substrate.core.building import begin_building
 from substrate.core.errors import SetupError
+from substrate.core.faults import log
 from substrate.core.folders import cache_folder
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MADV_POPULATE_READ = 22
+_PIECE_BYTES = 2**25  # of a file that are resident while it is checked
 
-def cached(kind: str, ingredients: Iterable[str], make: Callable[[Path], object]) -> Path:
-    """The file that `make` writes, made now unless an earlier process finished it."""
+
+def cached(
+    kind: str,
+    ingredients: Iterable[str],
+    make: Callable[[Path], object],
+    others: Callable[[Path], Iterable[Path]] = lambda _: (),
+) -> Path:
+    """The file that `make` writes, made now unless the cache has it undamaged.
+
+    Where `make` writes more files into the cache, `others` lists them, and they are checked with it.
+    """
     key = hashlib.sha256("\0".join(ingredients).encode(errors="surrogateescape")).hexdigest()[:32]
     path = cache_folder() / kind / key
     try:
-        if not _is_whole(path):
+        if not _keep_if_whole(path):
             begin_building()
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
-                if not _is_whole(path):
-                    _make(path, make)
+                if not _keep_if_whole(path):
+                    _make(path, make, others)
     except OSError as error:
         cause = f"cannot write to the cache in {cache_folder()}: {error.strerror}"
         raise SetupError(f"{cause}; XDG_CACHE_HOME chooses another place", code="storage_failed") from error
@@ -31,34 +51,93 @@ def cached(kind: str, ingredients: Iterable[str], make: Callable[[Path], object]
 
 def content_digest(path: Path) -> str:
     """A file's SHA-256, remembered for as long as the file is untouched, since a checkpoint takes long to read."""
+    return _remembered(path)[0]
 
-    def digest() -> str:
+
+def has_digest(path: Path, digest: str) -> bool:
+    """Unlike `content_digest`, this reads the file again, and so finds damage that left its times as they were."""
+    try:
+        return _remembered(path) == [digest, checksum(path)]
+    except OSError:
+        return False
+
+
+def checksum(path: Path) -> str:
+    """XXH3, which runs about as fast as memory. The file is read through a mapping, as a program reads its weights, so
+    that the kernel caches it in huge pages."""
+    hasher, size = xxhash.xxh3_128(), path.stat().st_size
+    for start in range(0, size, _PIECE_BYTES):
+        hasher.update(_read_in(map_file(path, start, min(_PIECE_BYTES, size - start))))
+    return hasher.hexdigest()
+
+
+def checksum_of_mapping(mapping: NDArray[np.uint8]) -> str:
+    """It is resident afterwards."""
+    return xxhash.xxh3_128_hexdigest(_read_in(mapping))
+
+
+def map_file(path: Path, start: int = 0, size: int = 0) -> NDArray[np.uint8]:
+    with path.open("rb") as file:
+        mapping = np.frombuffer(mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ, offset=start), np.uint8)
+    _advise(mapping, mmap.MADV_HUGEPAGE)  # a kernel without huge pages is only slower
+    return mapping
+
+
+def _read_in(mapping: NDArray[np.uint8]) -> memoryview:
+    """A page that the disk cannot give, or that was cut off the file, is an OSError here. Touching it is a SIGBUS."""
+    if _advise(mapping, _MADV_POPULATE_READ) and ctypes.get_errno() == errno.EFAULT:
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+    return mapping.data
+
+
+def _advise(mapping: NDArray[np.uint8], advice: int) -> int:
+    """Python's own `madvise` would keep the GIL while the disk is read."""
+    return int(_LIBC.madvise(ctypes.c_void_p(mapping.ctypes.data), ctypes.c_size_t(len(mapping)), advice))
+
+
+def _remembered(path: Path) -> list[str]:
+    """Its SHA-256, and its checksum at that time."""
+
+    def both() -> str:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return f"{hashlib.file_digest(file, 'sha256').hexdigest()} {checksum(path)}"
 
     stat = path.stat()
     identity = path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
     try:
-        return cached("digests", map(str, identity), lambda out: out.write_text(digest())).read_text()
+        return cached("hashes", map(str, identity), lambda out: out.write_text(both())).read_text().split()
     except SetupError:  # a node with a full disk can still hand a model to the Grid
-        return digest()
+        return both().split()
 
 
-def _is_whole(path: Path) -> bool:
-    """The size is written last. It also shows an entry that was cut short later, by a copy for example."""
-    try:
-        return path.with_suffix(".size").read_bytes() == b"%d" % path.stat().st_size
-    except FileNotFoundError:
+def _keep_if_whole(path: Path) -> bool:
+    """An entry's list of checksums is written last, so one without it was never finished. A damaged one is deleted."""
+    listed, files = path.with_suffix(".sums"), {}
+    if not listed.exists():
         return False
+    try:
+        sums = msgspec.json.decode(listed.read_bytes(), type=dict[str, str])
+        files = {cache_folder() / name: each for name, each in sums.items() if ".." not in name and name[:1] != "/"}
+        if path in files and all(checksum(file) == each for file, each in files.items()):
+            return True
+    except (OSError, ValueError, msgspec.DecodeError):
+        pass
+    if path.exists():  # or it was deleted, which is allowed
+        log.warning("%s is damaged, and is made again", path)
+    for file in (listed, *files):
+        file.unlink(missing_ok=True)
+    return False
 
 
-def _make(path: Path, make: Callable[[Path], object]) -> None:
+def _make(path: Path, make: Callable[[Path], object], others: Callable[[Path], Iterable[Path]]) -> None:
     partial = path.with_suffix(".partial")
     try:
         make(partial)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
-        path.with_suffix(".size").write_bytes(b"%d" % path.stat().st_size)
+        sums = {str(each.relative_to(cache_folder())): checksum(each) for each in (path, *others(path))}
+        partial.write_bytes(msgspec.json.encode(sums))
+        partial.replace(path.with_suffix(".sums"))
     finally:
         partial.unlink(missing_ok=True)

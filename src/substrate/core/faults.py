@@ -11,6 +11,10 @@ E = TypeVar("E", bound=BaseException)
 log = logging.getLogger("substrate")
 
 
+def log_to_standard_error() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+
+
 def log_fault(what: str, error: BaseException) -> None:
     log.error("%s: %s at\n%s", what, type(error).__name__, "".join(traceback.format_tb(error.__traceback__)).rstrip())
 

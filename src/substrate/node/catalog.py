@@ -6,7 +6,7 @@ it began on, so the old one is freed by whichever of them ends last.
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -57,6 +57,7 @@ class Catalog:
         self._stored = model_list.stored()
         # What the start has still to load.
         self.expected = {**model_list.declared, **model_list.still_private, **self._stored}
+        self._starting: dict[str, Change] = {}  # how far each of them has come
         # Changes build side by side, and then load one at a time: two might each hold the room that the other needs.
         self._switching = asyncio.Lock()
 
@@ -74,6 +75,16 @@ class Catalog:
     def owner_of(self, name: str) -> str | None:
         listing = served.listing if (served := self.served.get(name)) else self.listings.get(name)
         return (listing.tenant or "") if listing else None
+
+    def on_damage(self, fetch_again: Callable[[str], Awaitable[None]]) -> None:
+        """It is called with the name of an evicted model that fails to load, before that is built again."""
+        self._residency.fetch_again = fetch_again
+
+    def change_of(self, name: str) -> Change | None:
+        """The load that is under way: a swap's, an add's or the start's."""
+        if name in self.expected:
+            return self._starting.get(name) or Change(name, self.expected[name])
+        return next((each for each in self.changes if each.name == name), None)
 
     def card(self, name: str) -> Card:
         return self.find(name).card
@@ -106,7 +117,7 @@ class Catalog:
                 with self._failing_at_start(name):
                     new = Served(name, listing, self._base_for(name, listing))
                     with self._residency.holding(new):
-                        all_checked[new] = await self._loader.check(new, None, progress_of(name))
+                        all_checked[new] = await self._loader.check(new, None, self._noting(new, progress_of(name)))
                         self._residency.hold(new)
             for new, checked in all_checked.items():
                 with self._failing_at_start(new.name), contextlib.ExitStack() as stack:
@@ -155,6 +166,15 @@ class Catalog:
         for change in self.changes:
             change.task.cancel()
         await self._loader.close()
+
+    def _noting(self, new: Served, show: Progress) -> Progress:
+        change = self._starting[new.name] = Change(new.name, new.listing)
+
+        def progress(activity: str, fraction: float) -> None:
+            change.progress(activity, fraction)
+            show(activity, fraction)
+
+        return progress
 
     async def _change(self, change: Change, earlier: list[asyncio.Task[Served]]) -> Served:
         if earlier:

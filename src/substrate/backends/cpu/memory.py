@@ -6,7 +6,9 @@ import mmap
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+
+from substrate.compiler.cache import checksum_of_mapping, map_file
+from substrate.core.errors import SetupError
 
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -27,26 +29,35 @@ class Memory:
 
 
 class MappedFile:
-    """It stays mapped while it is unloaded, so it comes back as it was even if the file has been deleted."""
+    """A file of the cache. It stays mapped while it is unloaded, so it comes back even if the file has been deleted."""
 
     def __init__(self, path: Path) -> None:
-        self._bytes = map_file(path)
-        self.address: int = self._bytes.ctypes.data
+        self._path, self._checksum = path, ""
+        self._map()
 
     def load(self) -> None:
-        """Reads it in now, so that no step waits for the disk."""
-        self._bytes[:: mmap.PAGESIZE].max()
+        """Reads it in now, so that no step waits for the disk, and makes sure that it is what it was at first."""
+        if not self._checksum:
+            self._checksum = checksum_of_mapping(self.bytes)
+        elif not self._is_whole():
+            with contextlib.suppress(OSError, ValueError):  # the second is for an empty file
+                self._map()  # the cache may have a new copy by now
+            if not self._is_whole():
+                raise SetupError(f"{self._path} is damaged")
 
     def unload(self) -> None:
-        give_back(self.address, len(self._bytes))
+        give_back(self.address, len(self.bytes))
 
+    def _map(self) -> None:
+        self.bytes = map_file(self._path)
+        self.address: int = self.bytes.ctypes.data
 
-def map_file(path: Path) -> NDArray[np.uint8]:
-    with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    with contextlib.suppress(OSError):  # a kernel without huge pages is only slower
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
+    def _is_whole(self) -> bool:
+        mapping = self.bytes.base.obj  # type: ignore[union-attr]
+        try:
+            return mapping.size() == len(mapping) and checksum_of_mapping(self.bytes) == self._checksum
+        except OSError:
+            return False
 
 
 def give_back(address: int, size: int) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 from substrate.backends.contract import Draw, Span
 from substrate.backends.cpu.ceilings import Ceilings
 from substrate.backends.cpu.device import CpuDevice
-from substrate.backends.cpu.memory import Memory, map_file
+from substrate.backends.cpu.memory import Memory
 from substrate.backends.cpu.program import CpuProgram
+from substrate.compiler.cache import map_file
 from substrate.compiler.demands import StepShape, demands_of, name_of
 from substrate.compiler.formats import PAGE_ROWS, round_up
 from substrate.compiler.limits import Limits

@@ -29,18 +29,21 @@ def functions_of(script: Script) -> dict[str, Any]:
 
 
 def build_script(script: Script, capability: int, progress: Progress = silent) -> None:
-    """Fills Triton's cache, so that `compile_entry` is quick. Our own entry is only a mark."""
+    """Fills Triton's cache, so that `compile_entry` is quick. Our own entry is a mark with Triton's checksums."""
+    folders: set[Path] = set()
 
     def build(mark: Path) -> None:
         functions, entries = functions_of(script), script.entries
         for index, entry in enumerate(entries):
             progress("compiling", index / len(entries))
-            compile_entry(functions[entry.name], entry, capability)
+            kernel = compile_entry(functions[entry.name], entry, capability)
+            folders.update(cache_folder() / "triton" / Path(x).parent.name for x in kernel.metadata_group.values())
         progress("compiling", 1)
         mark.touch()
 
     kernels = [path.read_text() for path in sorted(_KERNELS.glob("*.py"))]
-    cached("triton-marks", [script.source, repr(script.entries), *kernels, f"{triton.__version__} {capability}"], build)
+    ingredients = [script.source, repr(script.entries), *kernels, f"{triton.__version__} {capability}"]
+    cached("triton-marks", ingredients, build, lambda _: [x for each in folders for x in each.iterdir() if x.is_file()])
 
 
 def compile_entry(function: Any, entry: Entry, capability: int) -> Any:

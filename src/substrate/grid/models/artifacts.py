@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,8 +15,9 @@ from nats.js.errors import NotFoundError
 from nats.js.object_store import ObjectStore
 
 from substrate.backends.onnx.child import files_of
-from substrate.compiler.cache import content_digest
+from substrate.compiler.cache import content_digest, has_digest
 from substrate.core.errors import SetupError, UnavailableError
+from substrate.core.faults import log
 from substrate.core.progress import Progress, silent
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.records import ModelRecord
@@ -88,6 +90,8 @@ class Artifacts:
             bucket = await (self.open_bucket() if region == self._region else self._bucket_of(region))
             for name, path in files.items():
                 if await _size_in(bucket, digests[name]) is None:
+                    if not await in_thread(partial(has_digest, path, digests[name])):  # or every node would get it
+                        raise UnavailableError(f"{name} does not match its checksum", code="model_unavailable")
                     with path.open("rb") as file:
                         await bucket.put(digests[name], file)
 
@@ -99,20 +103,20 @@ class Artifacts:
         """Files are checked where they will stay, so the loader finds their digests in the cache."""
         files = {name: self._folder_of(record) / name for name in record.files}
         try:
+            damaged = await _delete_damaged(files, record.files)
             for name, path in files.items():
+                if name in damaged:
+                    log.warning("%s is damaged, and is fetched again", path)
                 if not path.exists():
                     self._folder.mkdir(mode=0o700, exist_ok=True)
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    partial = path.with_name(f"{path.name}.{record.revision}")
+                    unfinished = path.with_name(f"{path.name}.{record.revision}")
                     try:
-                        await self._download(record.files[name], [self._region, *regions], partial, progress)
-                        partial.rename(path)
+                        await self._download(record.files[name], [self._region, *regions], unfinished, progress)
+                        unfinished.rename(path)
                     finally:
-                        partial.unlink(missing_ok=True)
-            digests = await in_thread(lambda: digests_of(files))
-            if damaged := [name for name in files if digests[name] != record.files[name]]:
-                for name in damaged:
-                    files[name].unlink()
+                        unfinished.unlink(missing_ok=True)
+            if damaged := await _delete_damaged(files, record.files):
                 raise UnavailableError(f"{damaged[0]} does not match its checksum", code="model_unavailable")
         except OSError as error:
             raise UnavailableError(
@@ -171,6 +175,14 @@ class Artifacts:
 
 def digests_of(files: Mapping[str, Path]) -> dict[str, str]:
     return {name: content_digest(path) for name, path in files.items()}
+
+
+async def _delete_damaged(files: Mapping[str, Path], digests: Mapping[str, str]) -> list[str]:
+    """Returns their names."""
+    damaged = await in_thread(lambda: [x for x in files if files[x].exists() and not has_digest(files[x], digests[x])])
+    for name in damaged:
+        files[name].unlink(missing_ok=True)
+    return damaged
 
 
 def _bucket(region: str) -> str:

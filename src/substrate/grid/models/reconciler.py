@@ -48,6 +48,7 @@ class Reconciler:
         self._trials: dict[str, float] = {}  # until when
         self._spare_since: dict[str, float] = {}
         self._has_begun = False
+        self._catalog.on_damage(self._fetch_again)
 
     def stock(self) -> Stock:
         rows, stock = Roster(self._node).rows(), {}
@@ -174,6 +175,10 @@ class Reconciler:
             with contextlib.suppress(SubstrateError):
                 await self._catalog.remove(name)
         self._held.pop(name, None)
+
+    async def _fetch_again(self, name: str) -> None:
+        if record := self._held.get(name):
+            await self._artifacts.fetch(record, [record.region, *self._members.regions], silent)
 
     def _drop(self, name: str) -> None:
         async def drop() -> None:

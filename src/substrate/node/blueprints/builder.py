@@ -16,7 +16,8 @@ import msgspec
 from substrate.core.building import NotBuiltError, from_caches_only
 from substrate.core.children import child_environment
 from substrate.core.errors import SetupError
-from substrate.core.progress import Progress
+from substrate.core.faults import log_to_standard_error
+from substrate.core.progress import Progress, silent
 from substrate.node.blueprints.sources import Source
 from substrate.node.threads import in_thread
 
@@ -45,6 +46,12 @@ async def after_building(step: Callable[[], T], source: Source, progress: Progre
         return await in_thread(quickly)
     except NotBuiltError:
         raise SetupError(f"{source.place} changed while it was being read; add it once it is whole") from None
+
+
+async def build_again(source: Source) -> None:
+    """Replaces the damaged files of a model that was built before."""
+    earlier = msgspec.structs.replace(source, newest=False)
+    await after_building(lambda: earlier.read().build(silent), earlier, silent, gently=False)
 
 
 async def _build_in_child(source: Source, progress: Progress, gently: bool) -> None:
@@ -86,6 +93,7 @@ def _follow(child: subprocess.Popen[bytes], source: Source, progress: Progress) 
 
 def _main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that half-written files are removed
+    log_to_standard_error()
     place, source = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=tuple[bytes, Source])
 
     def say(line: _Line) -> None:

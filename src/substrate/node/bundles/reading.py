@@ -82,12 +82,10 @@ class BundleBlueprint(Blueprint):
             self._unpack(folder, progress)
             mark.touch()
 
-        folder = (mark := cached("bundles", [content_digest(self._path)], make)).with_suffix(".files")
-        sizes = {folder / name: member.bytes for name, member in self.manifest.members.items()}
-        if not all(path.is_file() and path.stat().st_size == size for path, size in sizes.items()):
-            mark.unlink(missing_ok=True)
-            cached("bundles", [content_digest(self._path)], make)
-        return folder
+        def members(mark: Path) -> list[Path]:
+            return [path for path in mark.with_suffix(".files").rglob("*") if path.is_file()]
+
+        return cached("bundles", [content_digest(self._path)], make, members).with_suffix(".files")
 
     def _unpack(self, folder: Path, progress: Progress) -> None:
         with zipfile.ZipFile(self._path) as archive:

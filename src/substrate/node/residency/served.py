@@ -9,6 +9,7 @@ from typing import Any, Literal
 from substrate.backends.contract import Loadable
 from substrate.compiler.formats import WeightFormat
 from substrate.node.blueprints.contract import Built, Footprint, Sites
+from substrate.node.blueprints.sources import Source
 from substrate.node.card import Card
 from substrate.node.forecasts import Forecasts
 from substrate.node.listing import Listing
@@ -31,6 +32,7 @@ class Served:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # that its checkpoint asks for
     since: float = field(default_factory=time.time)
     forecasts: Forecasts = field(default_factory=Forecasts)
+    source: Source | None = None  # of its files, should they have to be built again
     built: Built = field(init=False)
     # It is made at the first load, and outlives evictions, with its tokenizer and all that is known of its costs.
     model: Model | Relay = field(init=False)
