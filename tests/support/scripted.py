@@ -78,7 +78,8 @@ def make_scripted(folder, family):
 
 def function(name, **properties):
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
-    return {"name": name, "description": f"Sets the {name}.", "parameters": parameters}
+    closed = {"additionalProperties": False}  # or noise would go on inventing arguments
+    return {"name": name, "description": f"Sets the {name}.", "parameters": parameters | closed}
 
 
 FUNCTIONS = [

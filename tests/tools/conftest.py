@@ -1,5 +1,7 @@
 import pytest
 
+from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.generate.prompts import PromptReader
 from tests.support.scripted import FAMILIES, make_scripted
 from tests.support.servers import named, serving
 
@@ -7,6 +9,11 @@ from tests.support.servers import named, serving
 @pytest.fixture(scope="session")
 def families(tmp_path_factory):
     return {name: make_scripted(tmp_path_factory.mktemp(name), name) for name in FAMILIES}
+
+
+@pytest.fixture(scope="module")
+def readers(families):
+    return {name: PromptReader(Checkpoint.open(str(folder))) for name, folder in families.items()}
 
 
 @pytest.fixture(scope="module")

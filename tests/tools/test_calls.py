@@ -12,6 +12,7 @@ from tests.support.scripted import FAMILIES, SCHEMAS, TOOLS
 
 ASKING = [{"role": "user", "content": "Open it."}]
 NAMED = {"type": "function", "function": {"name": "valve"}}
+STRICT = {"name": "f", "strict": True}
 
 
 def ask(stock, model, **fields):
@@ -125,8 +126,8 @@ def test_an_upstream_gets_the_tools_and_its_calls_and_thinking_come_back(site, s
         ({"tools": [{"type": "function", "name": "x"}]}, "tools", "goes in `function`"),
         ({"tools": TOOLS * 2}, "tools", "two tools are named valve"),
         ({"tools": [{"type": "function", "function": {"name": 'a" | "b'}}]}, "tools", "letters, digits"),
-        ({"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]}, "tools", "of f cannot"),
-        ({"tools": [*TOOLS, {"function": {"name": "f", "parameters": {"$ref": "#/no"}}}]}, "tools", "of f cannot"),
+        ({"tools": [{"function": STRICT | {"parameters": {"type": "string"}}}]}, "tools", "of f cannot"),
+        ({"tools": [*TOOLS, {"function": STRICT | {"parameters": {"$ref": "#/no"}}}]}, "tools", "of f cannot"),
         ({"tools": TOOLS[1:], "tool_choice": NAMED}, "tool_choice", "not among the tools"),
         ({"tools": [], "tool_choice": "required"}, "tool_choice", "no tool"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "messages", "tool_call_id"),
@@ -137,11 +138,3 @@ def test_a_mistake_is_named(stock, fields, param, words):
     with pytest.raises(openai.BadRequestError) as raised:
         ask(stock, "qwen", **fields)
     assert (raised.value.param, words in raised.value.message) == (param, True)
-
-
-@pytest.mark.parametrize(("part", "words"), [({"uniqueItems": True}, "uniqueItems"), ({"pattern": "(?!a)"}, "regex")])
-def test_a_keyword_that_cannot_be_enforced_is_refused_only_in_a_strict_tool(stock, part, words):
-    function = {"name": "f", "parameters": {"properties": {"a": part}}}
-    assert ask(stock, "plain", tools=[{"type": "function", "function": function}]).choices[0].message.content
-    with pytest.raises(openai.BadRequestError, match=words):
-        ask(stock, "plain", tools=[{"type": "function", "function": function | {"strict": True}}])

@@ -4,17 +4,14 @@ import json
 
 import jsonschema
 import numpy as np
-import pytest
 import referencing
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from substrate.backends.contract import Draw
-from substrate.core.errors import RequestError
+from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, join_deltas
 from substrate.core.tools import Tool, ToolCall, ToolChoice
-from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.generate.prompts import PromptReader
 from substrate.tasks.generate.reply import Reply
 from tests.support.damage import ODD_VALUES, edited
 from tests.support.schemas import CASES, record
@@ -31,13 +28,11 @@ SCHEMAS = st.sampled_from(list(CASES.values())).flatmap(lambda x: edited(x, ODD_
 CLOSERS = [*b'"}]', 257]  # which the made-up model favours, so that its answers end
 
 
-@pytest.fixture(scope="module")
-def readers(families):
-    return {name: PromptReader(Checkpoint.open(str(folder))) for name, folder in families.items()}
-
-
 def answer(reader, request, random, begun=()):
-    """The text and the calls of a model that writes `begun`, and then whatever its masks allow. None if it goes on."""
+    """The text and the calls of a model that writes `begun`, and then whatever its masks allow.
+
+    None if it goes on, or fails the check at its end.
+    """
     reply, vocabulary, parts, begun = (
         Reply(reader.forms.form_for(request, [62], WIDTH)),
         reader.vocabulary,
@@ -54,6 +49,12 @@ def answer(reader, request, random, begun=()):
         ends = token in vocabulary.ends
         parts.append(reply.add(None, b"") if ends else reply.add(token, vocabulary.output(token, first=False)))
         if ends or reply.is_whole:
+            try:
+                for each in reply.checks(is_stopped=False):
+                    each.run()
+            except SubstrateError as error:
+                assert error.code == "schema_mismatch"
+                return None
             (whole,) = join_deltas(Delta(0, "", calls=each.calls) for each in parts)
             return b"".join(each.text for each in parts) + reply.rest(), whole.calls
     return None
@@ -91,7 +92,7 @@ def test_in_every_dialect_a_call_names_a_tool_and_fits_its_parameters(readers, f
     try:
         said = answer(readers[family], request, data.draw(st.randoms(use_true_random=True)), begun)
     except RequestError as error:
-        assert error.code == "invalid_schema"
+        assert error.code == "invalid_schema" and strict
         return
     if said:
         assert len(said[1]) == 1 or (parallel and said[1])

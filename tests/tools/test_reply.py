@@ -11,10 +11,8 @@ from hypothesis import strategies as st
 
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, join_deltas
 from substrate.core.tools import Tool, ToolCall, ToolChoice
-from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate import dialects
 from substrate.tasks.generate.calls import CallReader
-from substrate.tasks.generate.prompts import PromptReader
 from substrate.tasks.generate.reply import Reply
 from tests.support.scripted import FUNCTIONS, TOOLS
 
@@ -30,11 +28,6 @@ SPELLINGS = {
 }
 
 
-@pytest.fixture(scope="module")
-def readers(families):
-    return {name: PromptReader(Checkpoint.open(str(folder))) for name, folder in families.items()}
-
-
 def sorted_out(reader, text, prompt=">"):
     chat = Conversation((), (Tool("f", parameters="{}"),))
     request, encode = GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",))), reader.vocabulary.encode
@@ -47,7 +40,7 @@ def sorted_out(reader, text, prompt=">"):
 
 @given(st.lists(ARGUMENTS, min_size=1, max_size=3), st.lists(st.integers(0, 300), max_size=20))
 def test_calls_are_read_alike_wherever_their_tokens_are_cut(calls, cuts):
-    texts, reader = [json.dumps(each, ensure_ascii=False) for each in calls], CallReader()
+    texts, reader = [json.dumps(each, ensure_ascii=False) for each in calls], CallReader({})
     whole = "".join(SPELLINGS["qwen"] % text for text in texts).encode()
     places = [0, *sorted(cuts), len(whole) + 300]
     deltas = [Delta(0, "", calls=reader.read(whole[a:b])) for a, b in itertools.pairwise(places)]

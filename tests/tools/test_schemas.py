@@ -6,11 +6,13 @@ import threading
 from typing import Literal
 
 import jsonschema
+import openai
 import pydantic
 import pytest
 
-from substrate import Client
+from substrate import Client, SubstrateError
 from substrate.tasks.generate.grammar import guide
+from substrate.tasks.generate.grammar.checks import Check
 from substrate.tasks.generate.grammar.matcher import Matcher
 from tests.support.admin import complete, ok, refusal
 from tests.support.schemas import FLAG, record
@@ -70,26 +72,23 @@ def test_an_object_gets_no_properties_but_its_own_unless_it_says_so(http):
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        ({"type": "text"}, "Invalid type"),
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "text"}, '"text" as `type`'),
         ({"type": "string", "pattern": "("}, "regex"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "satisf"),
         ({"$ref": "file:///etc/hostname"}, "does not fetch"),
         ({"$ref": "#"}, "nothing fits it"),
         ({"type": "string", "pattern": "a?" * 2048}, "too complex"),
-        (chain(5000, lambda ref: {"$ref": ref}), "references"),
+        ({"allOf": [{"anyOf": [{"minimum": n}, {"maximum": n}]} for n in range(40)]}, "100,000 steps"),
+        (record(next={"$ref": "#"}), "without end"),
         (nested(500), "nested"),
         ({"properties": {str(n): {} for n in range(1001)}}, "1,000 properties"),
         ({"enum": list(range(50_001))}, "50,000 values"),
         ({"const": {"title": "a" * 5000}}, "4,096 characters"),
         ({"const": {str(n): 1 for n in range(40_000)}}, "1,000 properties"),
         ({"allOf": [{"required": [f"{m} {n}" for n in range(1000)]} for m in range(40)]}, "5,000 properties"),
-        ({"enum": [1234567890123456789]}, "rounded"),
-        ({"type": "object", "minProperties": 2}, "repeating"),
-        ({"oneOf": [record(a=FLAG), record(a=FLAG, b=FLAG)]}, "oneOf"),
         ({"description": "a" * 2**20}, "the limit is 1,048,576"),
     ],
-    ids=range(18),
+    ids=range(15),
 )
 def test_a_schema_that_is_invalid_huge_or_unsupported_is_refused_with_the_reason(http, schema, words):
     status, code, message = refusal(complete(http, "plain", **fitting(schema)))
@@ -99,9 +98,9 @@ def test_a_schema_that_is_invalid_huge_or_unsupported_is_refused_with_the_reason
 @pytest.mark.parametrize(
     "schema",
     [
-        chain(495, lambda ref: {"$ref": ref}),
+        chain(5000, lambda ref: {"$ref": ref}),
         chain(330, lambda ref: {"anyOf": [{"$ref": ref}, {"type": "null"}]}),
-        chain(330, lambda ref: {"properties": {"a": {"$ref": ref}}}),
+        chain(3000, lambda ref: {"properties": {"a": {"$ref": ref}}}),
         {"properties": {str(n): {} for n in range(1000)}},
         nested(62),
         {"allOf": [{"required": [f"{m} {n}" for n in range(990)]} for m in range(5)]},
@@ -129,6 +128,48 @@ def test_what_pydantic_and_zod_write_is_served(http, schema):
     bias = {ord("}"): 100, ord("t"): 50, ord('"'): 20}
     (choice,) = ok(complete(http, "plain", max_tokens=200, logit_bias=bias, **fitting(schema)))["choices"]
     jsonschema.validate(json.loads(choice["text"]), schema)
+
+
+NOT_TRUE = {"type": "boolean", "not": {"const": True}}
+CHAT = {"model": "plain", "messages": [{"role": "user", "content": "x"}], "temperature": 0}
+
+
+def test_an_answer_that_fails_the_check_is_an_error_on_every_route_and_never_looks_whole(site, stock, http):
+    true, false = ({"logit_bias": {ord(letter): 100}} for letter in "tf")
+    choices = stock.chat.completions.create(**CHAT, **false, **fitting(NOT_TRUE), n=3).choices
+    assert [(x.message.content, x.finish_reason) for x in choices] == [("false", "stop")] * 3
+    response = complete(http, "plain", **true, **fitting(NOT_TRUE), max_tokens=9, n=2)
+    assert refusal(response)[:2] == (500, "schema_mismatch") and "true" not in response.text
+    assert [site.trace(response)[name] for name in ("outcome", "error")] == ["failed", "schema_mismatch"]
+
+    tool = {"name": "f", "strict": True, "parameters": record(a=NOT_TRUE)}
+    calling = {"tools": [{"type": "function", "function": tool}], "tool_choice": "required"}
+    for fields in (fitting(NOT_TRUE), calling | {"parallel_tool_calls": False}):
+        stream, seen = stock.chat.completions.create(**CHAT, **true, **fields, stream=True), []
+        with pytest.raises(openai.APIError, match="fails `not`"):
+            seen.extend(chunk.choices[0].finish_reason for chunk in stream)
+        assert set(seen) == {None} and site.trace(stream.response)["outcome"] == "failed"
+    text = {"format": {"type": "json_schema", "name": "n", "schema": NOT_TRUE}}
+    with pytest.raises(openai.APIError, match="fails `not`"):
+        list(stock.responses.create(model="plain", input="x", text=text, extra_body=true, stream=True))
+    with Client(api_key=KEY, base_url=site.url) as client:
+        assert client.generate("plain", "x", fallback=lambda: "own", **true, **fitting(NOT_TRUE)) == "own"
+
+
+def test_a_stop_string_that_cuts_the_json_is_an_error(http):
+    fields = {"max_tokens": 20, **fitting({"const": {"a": "b"}})}
+    status, code, message = refusal(complete(http, "plain", stop=":", **fields))
+    assert (status, code, "`stop`" in message) == (500, "schema_mismatch", True)
+    assert ok(complete(http, "plain", stop="\n\n", **fields))["choices"][0]["text"] == '{"a": "b"}'
+
+
+def test_a_check_that_would_never_end_is_ended_and_the_next_one_runs():
+    endless = chain(60, lambda ref: {"allOf": [{"$ref": ref}, {"not": {"not": {"$ref": ref}}}]})
+    backtracking = {"items": {"not": {"pattern": r"^(?=a)(a|a+)+\1b"}}}
+    for schema, answer in ((endless, 1), (backtracking, ["a" * 60] * 5000)):
+        with pytest.raises(SubstrateError, match="does not fit"):
+            Check("it", json.dumps(schema), json.dumps(answer)).run()
+    Check("it", json.dumps(NOT_TRUE), "false").run()
 
 
 async def test_constrained_and_free_requests_share_steps_and_neither_changes_the_other(families):

@@ -13,7 +13,7 @@ from substrate.core.tools import Tool, ToolChoice
 from substrate.node.defaults import Effort
 
 MAX_TOOLS = 256
-MAX_SCHEMA_BYTES = 2**20  # of the answer's, and of all tools' together
+MAX_SCHEMA_BYTES = 2**20  # of the answer's, and of all strict tools' together
 
 Mode = Literal["none", "auto", "required"]
 Kind = Annotated[str, Meta(max_length=100)]
@@ -22,7 +22,7 @@ Kind = Annotated[str, Meta(max_length=100)]
 class Function(msgspec.Struct, kw_only=True):
     name: Annotated[str, Meta(max_length=128)] = ""
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: dict[str, Any] | tuple[()] | None = None  # PHP and Lua write an empty object as a list
     strict: bool | None = None
 
 
@@ -41,7 +41,7 @@ def to_tools(functions: Sequence[Function]) -> tuple[Tool, ...]:
     tools = [
         Tool(x.name, x.description, _text(x.parameters) if x.parameters else None, bool(x.strict)) for x in functions
     ]
-    _check_size(sum(len(tool.parameters or "") for tool in tools), "tools")
+    _check_size(sum(len(tool.parameters or "") for tool in tools if tool.strict), "tools")
     return tuple(tools)
 
 

@@ -45,7 +45,7 @@ class Choice(Job):
         elif caller.speculates:
             self.guesser = Quoter(sequence.tokens)
         self._transcript, self._reply = Transcript(request.stop), Reply(form) if form else PlainReply()
-        self._ended = False
+        self._ended, self._caller, self._form = False, caller, form
         # To echo a prompt with its log-probabilities, each of its rows scores the token that follows.
         self._scoring = request.echo and request.alternatives is not None
         self._prompt_scores = [self._score(sequence.tokens[0], None)] if self._scoring else []
@@ -117,7 +117,7 @@ class Choice(Job):
             if self._request.echo and len(self._sequence.tokens) == self._prompt_length:
                 self._echo()
             if not self._ended:
-                self._emit(self._append(pick.token, pick))
+                self._send(self._append(pick.token, pick))
                 self._prepare(on_the_loop=True)
         length = len(sequence.tokens)
         if self._may_guess and sequence.computed == length - 1 >= self._prompt_length:
@@ -144,6 +144,13 @@ class Choice(Job):
     def _prepare(self, on_the_loop: bool) -> None:
         if not self._ended:
             self._reply.prepare(on_the_loop)
+
+    def _send(self, delta: Delta) -> None:
+        is_whole = delta.finish_reason in ("stop", "tool_calls")
+        if is_whole and self._form and (checks := self._reply.checks(self._transcript.stopped)):
+            self._form.endings.hold(delta, checks, self._caller)
+        else:
+            self._emit(delta)
 
     def _echo(self) -> None:
         text = self._prompt if isinstance(self._prompt, str) else self._vocabulary.decode(self._sequence.tokens)

@@ -9,6 +9,8 @@ from substrate.core.generation import Conversation, Message, join_content
 from substrate.core.tools import Tool
 
 MAX_CALLS = 32  # in one answer
+# With one of these, a schema may want properties that it does not list.
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf", "if"}
 
 
 class Dialect:
@@ -22,18 +24,22 @@ class Dialect:
         return [self.marks[0]]
 
     def grammar(self, names: Sequence[str], parallel: bool) -> str:
-        """In Lark's notation. `@s0` is the first tool's parameters, and SPACE a little white space."""
+        """In Lark's notation. `s0` is the first tool's parameters, and SPACE a little white space."""
         start = f"start: (SPACE? tagged){{1,{MAX_CALLS if parallel else 1}}}"
         return f'{start}\ntagged: "<tool_call>" SPACE? call SPACE? "</tool_call>"\n{self._call_rule(names)}'
 
     def adapt(self, conversation: Conversation) -> Conversation:
         return conversation
 
+    def echoes(self, tool: Tool) -> set[str]:
+        """The names in a call that are no arguments, but copied from the tool's definition."""
+        return set()
+
     def _heads(self, name: str) -> list[str]:
         return [f'{{"name": "{name}", "arguments": ']
 
     def _call_rule(self, names: Sequence[str]) -> str:
-        calls = (f'({" | ".join(map(json.dumps, self._heads(name)))}) @s{at} "}}"' for at, name in enumerate(names))
+        calls = (f'({" | ".join(map(json.dumps, self._heads(name)))}) s{at} "}}"' for at, name in enumerate(names))
         return f"call: {' | '.join(calls)}"
 
 
@@ -91,6 +97,16 @@ class Taught(Dialect):
                 turns.append([message])
             may_join = message is not given
         return replace(conversation, messages=tuple(map(_joined, turns)), tools=())
+
+    def echoes(self, tool: Tool) -> set[str]:
+        """A model that was never trained to call often goes on after its arguments with `"type": "string"`."""
+        schema = json.loads(tool.parameters or "{}")
+        listed, required = schema.get("properties"), schema.get("required")
+        if not listed or not isinstance(listed, dict) or schema.keys() & _OPEN_ENDED:
+            return set()
+        keywords = {keyword for each in (schema, *listed.values()) if isinstance(each, dict) for keyword in each}
+        arguments = {*listed, *map(str, required if isinstance(required, list) else ())}
+        return (keywords | {"name", "description", "parameters", "arguments"}) - arguments
 
 
 def dialect_of(template: str) -> Dialect:

@@ -3,21 +3,23 @@
 import asyncio
 import codecs
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from substrate.backends.contract import Draw
 from substrate.core.tools import CallPiece
 from substrate.tasks.generate.calls import CallReader
+from substrate.tasks.generate.grammar.checks import Check, Endings, mismatch
+from substrate.tasks.generate.grammar.grammars import Grammar
 from substrate.tasks.generate.grammar.guide import Guide
-from substrate.tasks.generate.grammar.matcher import Matcher
+from substrate.tasks.generate.grammar.names import has_repeats
 
 
 @dataclass(frozen=True, slots=True)
 class Form:
     """What the choices of one request have in common."""
 
-    answer: Matcher | None
-    calls: Matcher | None
+    answer: Grammar | None
+    calls: Grammar | None
     must_call: bool
     openers: Sequence[bytes]
     opens_anywhere: bool
@@ -26,6 +28,7 @@ class Form:
     thinks_from: int | None  # the token with which it may begin to think
     thinks_until: int | None
     is_thinking: bool  # the prompt has begun that already
+    endings: Endings = field(default_factory=Endings)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +74,10 @@ class PlainReply:
         """The text that it still holds, once the answer has ended."""
         return b""
 
+    def checks(self, is_stopped: bool) -> list[Check]:
+        """What is left to check of an answer that has ended, by itself or at a stop string. Raises if it cannot fit."""
+        return []
+
 
 class Reply(PlainReply):
     def __init__(self, form: Form) -> None:
@@ -79,6 +86,7 @@ class Reply(PlainReply):
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held, self._has_begun = b"", False  # of the thinking, and then of the text
         self._calls: CallReader | None = None
+        self._json = bytearray()
 
     @property
     def has_calls(self) -> bool:
@@ -115,14 +123,16 @@ class Reply(PlainReply):
         if self._is_thinking:
             self._hold(piece)
             return Parts(reasoning=self._decoder.decode(self._release(len(self._held.rstrip()))))
-        self._guide.take(token)
         piece = self._form.marks.get(-1 if token is None else token, piece)
+        self._guide.take(token, piece)
         if self._calls:
             return Parts(calls=self._calls.read(piece))
+        if self._form.answer:
+            self._json += piece
         self._hold(piece)
         start, is_whole = self._find_opener()
-        if is_whole and self._guide.open_calls(opened := self._held[start:]):
-            text, self._calls, self.held_back = self._held[:start].rstrip(), CallReader(), 0
+        if is_whole and self._form.calls and self._guide.open_calls(opened := self._held[start:]):
+            text, self._calls, self.held_back = self._held[:start].rstrip(), CallReader(self._form.calls.echoes), 0
             self._held = b""
             return Parts(text, calls=self._calls.read(opened))
         if is_whole or not self._form.openers:
@@ -131,6 +141,23 @@ class Reply(PlainReply):
 
     def rest(self) -> bytes:
         return b"" if self._is_thinking or self._form.must_call else self._release(len(self._held))
+
+    def checks(self, is_stopped: bool) -> list[Check]:
+        form, checks = self._form, []
+        if self._calls and form.calls:
+            strict = form.calls.strict
+            written = [(f"a call of {name}", strict[name], text) for name, text in self._calls.whole if name in strict]
+        elif form.answer and not form.must_call:
+            if is_stopped:
+                raise mismatch("the answer", "a `stop` string ended it before its JSON was whole; leave `stop` out")
+            written = [("the answer", form.answer.strict[None], self._json.decode(errors="replace"))]
+        else:
+            return []
+        for what, schema, text in written:
+            if self._guide.names.has_repeated and has_repeats(text):
+                raise mismatch(what, "an object in it has a name twice")
+            checks += [Check(what, schema, text)] if schema else []
+        return checks
 
     def _hold(self, piece: bytes) -> None:
         self._held = self._held + piece if self._has_begun else (self._held + piece).lstrip()

@@ -15,7 +15,9 @@ import numpy as np
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError
 from substrate.core.shares import SHARE
-from substrate.tasks.generate.grammar.matcher import Mask, Matcher
+from substrate.tasks.generate.grammar.grammars import Grammar
+from substrate.tasks.generate.grammar.matcher import Mask
+from substrate.tasks.generate.grammar.names import Names
 from substrate.tasks.media.resources import in_background
 
 LOOP_PART = 0.2
@@ -26,11 +28,13 @@ _paid_off_ms = defaultdict[str, float](float)  # by tenant: when the time that i
 class Guide:
     """Where the model may either answer or call, both grammars are live until a token tells them apart."""
 
-    def __init__(self, answer: Matcher | None, calls: Matcher | None, must_call: bool) -> None:
+    def __init__(self, answer: Grammar | None, calls: Grammar | None, must_call: bool) -> None:
         self.mask: Mask | None = None
         self.pending: asyncio.Future[None] | None = None
-        self._calls, self._context = calls and calls.copy(), contextvars.copy_context()
-        self._live = [answer.copy()] if answer and not must_call else []
+        self.names, self._context = Names(), contextvars.copy_context()
+        self._calls, self._spare = calls.matcher.copy() if calls else None, calls.spare if calls else None
+        self._taken: list[int] = []
+        self._live = [answer.matcher.copy()] if answer and not must_call else []
         self._live += [self._calls] if self._calls and (answer or must_call) else []
 
     @property
@@ -39,16 +43,18 @@ class Guide:
 
     @property
     def has_ended(self) -> bool:
-        return self.is_live and all(each.has_ended for each in self._live)
+        return self.is_live and all(each.has_ended for each in self._live) and not self._needs_spare
 
-    def take(self, token: int | None) -> None:
+    def take(self, token: int | None, piece: bytes) -> None:
         """None is the answer's end."""
-        if token is not None:
+        if token is not None and self._live:
             if self._live[1:]:
                 self._live = [each for each in self._live if each.allows(token)] or self._live
             for matcher in self._live:
                 matcher.take(token)
-        if error := next(filter(None, (each.error for each in self._live)), None):
+            self._taken.append(token)
+            self.names.read(piece)
+        if (error := next(filter(None, (each.error for each in self._live)), None)) and not self._needs_spare:
             message = f"the schema is too complex to follow, or nothing fits it: {error[:200]}"
             raise RequestError(message, code="invalid_schema")
 
@@ -56,22 +62,37 @@ class Guide:
         """The model has written what begins a call. False if that cannot be one."""
         if not self._live and self._calls and self._calls.allows(*(tokens := self._calls.lexicon.tokenize(text))):
             self._calls.take(*tokens)
+            self._taken += tokens
+            self.names.read(text)
         elif not self._calls or self._calls not in self._live:
             return False
         self._live = [self._calls]
         return True
 
     def prepare(self) -> None:
-        self.mask = functools.reduce(np.bitwise_or, [each.mask() for each in self._live]) if self._live else None
+        self._make_mask()
+        if self._spare and self._needs_spare:
+            self._calls, self._spare = self._spare(), None
+            self._calls.take(*self._taken)
+            self._live = [self._calls]
+            self._make_mask()
 
     def prepare_soon(self) -> None:
         """On the event loop. Until `pending` is None again, nothing else may be called."""
         tenant, started_ms = self._context.run(SHARE.get), now_ms()
-        if _paid_off_ms[tenant] > started_ms + _BURST_MS / LOOP_PART:
+        if has_time := _paid_off_ms[tenant] <= started_ms + _BURST_MS / LOOP_PART:
+            self._make_mask()
+            _paid_off_ms[tenant] = max(_paid_off_ms[tenant], started_ms) + (now_ms() - started_ms) / LOOP_PART
+        if not has_time or self._needs_spare:
             self.pending = asyncio.create_task(self._prepare_aside(), context=self._context)
-            return
-        self.prepare()
-        _paid_off_ms[tenant] = max(_paid_off_ms[tenant], started_ms) + (now_ms() - started_ms) / LOOP_PART
+
+    @property
+    def _needs_spare(self) -> bool:
+        return bool(self._spare and self._calls and self._live == [self._calls] and self._calls.error)
+
+    def _make_mask(self) -> None:
+        mask = functools.reduce(np.bitwise_or, [each.mask() for each in self._live])
+        self.mask = self.names.without_repeats(mask, self._live[0].lexicon.closers)
 
     async def _prepare_aside(self) -> None:
         try:

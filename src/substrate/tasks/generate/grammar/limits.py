@@ -1,15 +1,15 @@
-"""What a request's schemas may hold. llguidance compiles by recursion, along references and along an object's members,
-and a schema that overflows its stack ends the process."""
+"""What a request's schemas may hold, which bounds the time, the memory and the stack that compiling them takes."""
 
 from dataclasses import dataclass
 
 MAX_VALUES = 50_000
 MAX_DEPTH = 64
 MAX_MEMBERS = 5000  # properties, and the parts of constants, tuples and intersections
-MAX_PROPERTIES = 1000  # of one object; the time to compile them grows with their square
+MAX_PROPERTIES = 1000  # of one object; llguidance gives up where 2,000 things could come next
 MAX_TEXT_LENGTH = 4096  # of a name, a pattern or a constant
-MAX_REFERENCE_DEPTHS = 2000  # of one schema; no chain of references is deeper than all of them together
-MAX_EXACT = 2**53 - 1  # its numbers are floats
+MAX_STEPS = 100_000  # in merging references and branches, whose combinations can grow exponentially
+MAX_PROBING_S = 2.0  # of a processor, in finding the scalars that llguidance cannot compile
+MAX_EXACT = 2**53 - 1  # llguidance's numbers are floats
 
 _PROSE = ("description", "title", "examples", "default", "$comment")
 
@@ -24,12 +24,17 @@ class Allowance:
 
     values: int = 0
     members: int = 0
+    steps: int = 0
+
+    def work(self, steps: int) -> None:
+        self.steps += steps
+        _check(self.steps, MAX_STEPS, "its references and branches take over {} steps to combine")
 
     def take(self, schema: object) -> None:
-        reference_depths, waiting = 0, [(schema, "", "", 1, False)]
+        waiting = [(schema, "", "", 1, False)]
         while waiting:
             value, key, outer, depth, is_constant = waiting.pop()
-            self.values, reference_depths = self.values + 1, reference_depths + depth * (key == "$ref")
+            self.values += 1
             is_constant |= key == "const" and outer != "properties"
             self.members += (members := _members(value, key, is_constant))
             text = value if isinstance(value, str) and (is_constant or key not in _PROSE) else ""
@@ -37,10 +42,7 @@ class Allowance:
             _check(self.values + len(waiting), MAX_VALUES, "there are over {} values")
             _check(members, MAX_PROPERTIES, "an object or a tuple in it has over {} properties or parts")
             _check(self.members, MAX_MEMBERS, "there are over {} properties, and parts of constants")
-            _check(reference_depths, MAX_REFERENCE_DEPTHS, "the depths of its references add up to over {}")
             _check(max(len(key), len(text)), MAX_TEXT_LENGTH, "a name, a pattern or a constant is over {} characters")
-            if is_constant and isinstance(value, int):
-                _check(abs(value), MAX_EXACT, "a constant past {} would be rounded; make it a string")
             if isinstance(value, dict):
                 waiting += [(each, name, key, depth + 1, is_constant) for name, each in value.items()]
             elif isinstance(value, list):

@@ -75,6 +75,10 @@ class Lexicon:
     def __init__(self, pieces: Sequence[bytes | None], ends: Collection[int]) -> None:
         self.library, self.words = _library(), -(-len(pieces) // 32)
         spelled = [piece if piece and piece[0] != _CONTROL[0] else _CONTROL for piece in pieces]
+        self.closers: dict[bytes, list[int]] = {}  # the tokens with a quotation mark, by what comes before it
+        for token, piece in enumerate(spelled):
+            if b'"' in piece:
+                self.closers.setdefault(piece.partition(b'"')[0], []).append(token)
         lengths, stops = np.array(list(map(len, spelled)), np.uint32), np.array(sorted(ends) or [_NO_TOKEN], np.uint32)
         init = _TokenizerInit(ctypes.sizeof(_TokenizerInit), len(pieces), stops[0], lengths.ctypes.data)
         init.token_bytes, init.use_greedy_tokenize_fn = b"".join(spelled), True

@@ -1,81 +1,233 @@
-"""Readies a caller's JSON schema for llguidance. But for `loosen`, what fits the result fits the original."""
+"""Rewrites a caller's JSON schema in the words of draft 2020-12, whatever draft or library wrote it.
 
+The grammar and the check at an answer's end both read the result. It has only keywords that constrain, each with a
+value of the right type, and every `$ref` in it is `#/$defs/N`.
+"""
+
+import graphlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import unquote, urljoin
 
-from substrate.tasks.generate.grammar.limits import MAX_DEPTH, MAX_EXACT, Allowance, SchemaError
+from substrate.tasks.generate.grammar.limits import MAX_DEPTH, Allowance, SchemaError
+from substrate.tasks.generate.grammar.patterns import CHECKED_FORMATS, FORMAT_PATTERNS, portable
 
 Schema = dict[str, Any]
 
-# One line with the usual spaces, so that no model can lose itself in white space.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_FORMATS = "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
-_UUID4 = "^[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
-_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+TYPES = "null", "boolean", "integer", "number", "string", "array", "object"
+BOUNDS = "minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"
+
+_TYPE_NAMES = {name: name for name in TYPES} | {
+    "none": "null",
+    "bool": "boolean",
+    "int": "integer",
+    "long": "integer",
+    "float": "number",
+    "double": "number",
+    "str": "string",
+    "list": "array",
+    "tuple": "array",
+    "dict": "object",
+}
+_TYPE_OF = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+_COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
+_ONE_SCHEMA = {"items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"}
+_ONE_SCHEMA |= {"unevaluatedItems", "unevaluatedProperties"}
+_REFERENCES = "$ref", "$dynamicRef", "$recursiveRef"
+_WRONG = object()
 
 
-def readied(text: str, allowance: Allowance, lenient: bool = False) -> Schema:
-    """`lenient` passes over the keywords that cannot be enforced."""
+def normalised(text: str, allowance: Allowance, lenient: bool) -> Schema:
+    """A keyword that makes no sense is an error, unless this is `lenient`. Then it is left out."""
     try:
-        allowance.take(schema := json.loads(text))
+        allowance.take(document := json.loads(text))
     except RecursionError:
         raise SchemaError(f"it is nested over {MAX_DEPTH} deep") from None
-    for part in _parts(schema):
-        _respell(part)
-        if not lenient and isinstance(least := part.get("minProperties"), int) and least > 1:
-            raise SchemaError("a minProperties above 1 could be met by repeating a name")
-    return dict(schema, **{"x-guidance": _LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}})
+    return _Rewriter(document, lenient).rewrite()
 
 
-def close_objects(schema: Schema) -> None:
-    """An object that lists its properties gets no others, unless it says so. Weak models invent them for ever."""
-    parts = list(_parts(schema))
-    # Where one object is described in several places, each lists only some of its properties.
-    if any(
-        "allOf" in x or (x.keys() & {"$ref", "anyOf", "oneOf"} and x.keys() & {"properties", "required"}) for x in parts
-    ):
-        return
-    for part in parts:
-        properties, required = part.get("properties"), part.get("required", [])
-        is_open = part.keys() & {"additionalProperties", "patternProperties", "minProperties"}
-        if isinstance(properties, dict) and isinstance(required, list) and not is_open:
-            part["additionalProperties"] = not all(isinstance(name, str) and name in properties for name in required)
+def target_of(reference: str, root: Schema) -> Schema | bool:
+    target: Schema | bool = root["$defs"][reference.rpartition("/")[2]]
+    return target
 
 
-def loosen(schema: Schema) -> None:
-    """Takes out the keywords of which only some values can be enforced, such as a pattern that looks ahead."""
-    for part in _parts(schema):
-        for name in ("pattern", "multipleOf", *_BOUNDS):
-            part.pop(name, None)
+class _Rewriter:
+    def __init__(self, document: Schema, lenient: bool) -> None:
+        self._document, self._lenient = document, lenient
+        self._targets: list[object] = [document]
+        self._numbers = {id(document): 0}
+        self._named: dict[str, object] = {}  # by `$id`, anchor, or place in a `$defs` at any depth
+
+    def rewrite(self) -> Schema:
+        definitions = {str(at): self._schema(each, "$ref") for at, each in enumerate(self._targets)}  # the list grows
+        leads_to = {name: set(_bare_references(each)) for name, each in definitions.items()}
+        try:
+            graphlib.TopologicalSorter(leads_to).prepare()
+        except graphlib.CycleError:
+            raise SchemaError(
+                "a $ref leads back to itself with no object or list between, so nothing fits it"
+            ) from None
+        return {"$ref": "#/$defs/0", "$defs": definitions}
+
+    def _schema(self, given: object, keyword: str) -> Schema | bool:
+        if isinstance(given, bool) or given == []:
+            return given is not False
+        if isinstance(given, str) and given.lower() in _TYPE_NAMES:
+            given = {"type": given}
+        if not isinstance(given, dict):
+            self._reject(f"{keyword} holds something that is not a schema")
+            return True
+        schema: Schema = {}
+        for name, value in _modernised(given).items():
+            if (value := self._keyword(name, value)) is _WRONG:
+                self._reject(f"JSON Schema does not allow {json.dumps(given.get(name))[:100]} as `{name}`")
+            elif value is not None:
+                schema[name] = value
+        more = [{"$ref": found} for name in _REFERENCES if (found := self._reference(given.get(name)))]
+        more += [{"enum": [given["const"]]}] if "const" in given else []
+        if isinstance(name := given.get("format"), str) and name in FORMAT_PATTERNS:
+            more.append({"pattern": FORMAT_PATTERNS[name]})
+        if more:
+            schema["allOf"] = [*more, *schema.get("allOf", ())]
+        if self._lenient and "enum" in schema and "type" in schema:
+            _reconcile_enum(schema)
+        if schema.get("not") in ({}, True):  # zod's `never`
+            return False
+        return {"anyOf": [schema, {"type": ["null"]}]} if given.get("nullable") is True else schema
+
+    def _keyword(self, name: str, value: Any) -> Any:
+        """None for one that constrains nothing."""
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if value is None or (value == [] and name != "enum"):  # PHP and Lua write an empty object as a list
+            return None
+        if name in _ONE_SCHEMA:
+            return self._schema(value, name)
+        if name in _COUNTS:
+            return int(value) if is_number and 0 <= value < 2**64 and value == int(value) else _WRONG
+        if name in BOUNDS or name == "multipleOf":
+            return value if is_number and (name != "multipleOf" or value > 0) else _WRONG
+        match name:
+            case "type":
+                names = [str(each).lower() for each in (value if isinstance(value, list) else [value])]
+                return sorted({_TYPE_NAMES[x] for x in names}) if _TYPE_NAMES.keys() >= set(names) else _WRONG
+            case "anyOf" | "oneOf" | "allOf" | "prefixItems":
+                return [self._schema(each, name) for each in value] if isinstance(value, list) else _WRONG
+            case "properties" | "patternProperties" | "dependentSchemas" if isinstance(value, dict):
+                spell: Callable[[str], str] = portable if name == "patternProperties" else str
+                return {spell(key): self._schema(each, name) for key, each in value.items()}
+            case "dependentRequired" if isinstance(value, dict) and all(map(_are_names, value.values())):
+                return {key: list(dict.fromkeys(names)) for key, names in value.items()}
+            case "required" if _are_names(value):
+                return list(dict.fromkeys(value))
+            case "enum" if isinstance(value, list) and (value or not self._lenient):
+                return value
+            case "pattern" if isinstance(value, str):
+                return portable(value)
+            case "uniqueItems" if isinstance(value, bool):
+                return value or None
+            case "format":
+                return value if value in CHECKED_FORMATS else None
+            case "properties" | "patternProperties" | "dependentSchemas" | "dependentRequired":
+                return _WRONG
+            case "required" | "enum" | "pattern" | "uniqueItems":
+                return _WRONG
+        return None
+
+    def _reference(self, reference: object) -> str | None:
+        if reference is None:
+            return None
+        if (target := self._find(reference) if isinstance(reference, str) else None) is None:
+            self._reject("a $ref leads to nothing in the schema, and the server does not fetch others")
+            return None
+        if id(target) not in self._numbers:
+            self._numbers[id(target)] = len(self._targets)
+            self._targets.append(target)
+        return f"#/$defs/{self._numbers[id(target)]}"
+
+    def _find(self, reference: str) -> object:
+        """Tools that nest one schema in another leave its `$defs` where they were, and its references too."""
+        address, _, fragment = reference.partition("#")
+        if not address and (found := _follow(self._document, unquote(fragment))) is not None:
+            return found
+        if not self._named:
+            self._named = {"": self._document} | dict(reversed(list(_names_in(self._document))))
+        resource = self._named.get(address)
+        if resource is None and isinstance(base := self._document.get("$id"), str):
+            try:
+                resource = self._named.get(urljoin(base, address))
+            except ValueError:
+                return None
+        if resource is None:
+            return None
+        found = _follow(resource, unquote(fragment))
+        return self._named.get(f"#{unquote(fragment)}") if found is None else found
+
+    def _reject(self, fault: str) -> None:
+        if not self._lenient:
+            raise SchemaError(fault)
 
 
-def has_one_of(schema: Schema) -> bool:
-    return any("oneOf" in part for part in _parts(schema))
+def _modernised(given: Schema) -> Schema:
+    """What drafts 3 to 7 spell in another way."""
+    schema = dict(given)
+    if isinstance(given.get("items"), list) and given["items"]:
+        schema |= {"prefixItems": given["items"], "items": given.get("additionalItems")}
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(given.get(exclusive), bool):
+            schema[exclusive] = schema.pop(bound, None) if given[exclusive] else None
+    if isinstance(given.get("required"), bool):  # it speaks of this value's place in its object
+        del schema["required"]
+    if isinstance(properties := given.get("properties"), dict) and _are_names(named := schema.get("required") or []):
+        marked = [name for name, each in properties.items() if isinstance(each, dict) and each.get("required") is True]
+        schema["required"] = named + marked
+    if isinstance(needs := given.get("dependencies"), dict):
+        schema["dependentSchemas"] = {name: {"required": x} if isinstance(x, list) else x for name, x in needs.items()}
+    return schema
 
 
-def _respell(part: Schema) -> None:
-    """What Pydantic and zod write, in words that llguidance knows."""
-    if part.get("propertyNames") == {"type": "string"}:
-        del part["propertyNames"]
-    if isinstance(branches := part.get("anyOf"), list):
-        part["anyOf"] = [each for each in branches if each != {"not": {}}]
-    if part.get("format") == "uuid4":
-        part.setdefault("pattern", _UUID4)
-    if part.get("format") not in _FORMATS:  # any other is a note, and constrains nothing
-        part.pop("format", None)
-    for name, sign in _BOUNDS.items():
-        if isinstance(bound := part.get(name), int | float) and sign * bound > MAX_EXACT:
-            part[name] = sign * MAX_EXACT
+def _reconcile_enum(schema: Schema) -> None:
+    """If no value of an `enum` has the schema's type, its writer meant it for a list's items, or mistook the type."""
+    found = {_TYPE_OF.get(type(each), "object") for each in schema["enum"]}
+    if not found & {*schema["type"], *["integer"] * ("number" in schema["type"])}:
+        if "array" in schema["type"]:
+            schema["items"] = {"enum": schema.pop("enum")}
+        else:
+            del schema["type"]
 
 
-def _parts(schema: object) -> Iterator[Schema]:
-    if not isinstance(schema, dict):
-        return
-    yield schema
-    inner = [schema.get("items"), schema.get("additionalProperties")]
-    for key in ("properties", "patternProperties", "$defs", "definitions", "prefixItems", "anyOf", "oneOf", "allOf"):
-        group = schema.get(key)
-        inner += group.values() if isinstance(group, dict) else group if isinstance(group, list) else ()
-    for each in inner:
-        yield from _parts(each)
+def _are_names(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)
+
+
+def _follow(value: object, pointer: str) -> object:
+    if pointer and not pointer.startswith("/"):
+        return None
+    for step in pointer.split("/")[1:]:
+        if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        else:
+            value = value.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(value, dict) else None
+    return value
+
+
+def _names_in(value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for keyword, mark in (("$id", ""), ("id", ""), ("$anchor", "#"), ("$dynamicAnchor", "#")):
+            if isinstance(name := value.get(keyword), str):
+                yield mark + name.removesuffix("#"), value
+        for keyword in ("$defs", "definitions"):
+            if isinstance(group := value.get(keyword), dict):
+                yield from ((f"#/{keyword}/{name}", each) for name, each in group.items())
+    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _names_in(each)
+
+
+def _bare_references(schema: Schema | bool) -> Iterator[str]:
+    """Those that apply to the same value as the schema does, and not to a part of it."""
+    if isinstance(schema, dict):
+        if "$ref" in schema:
+            yield schema["$ref"].rpartition("/")[2]
+        inner = [each for name in ("allOf", "anyOf", "oneOf") for each in schema.get(name, ())]
+        for each in (*inner, *(schema.get(name, True) for name in ("not", "if", "then", "else"))):
+            yield from _bare_references(each)

@@ -1,0 +1,106 @@
+"""Checks a whole answer against what its grammar could not enforce.
+
+A caller's pattern can backtrack for years, and its references can take as long or overflow a stack. So the check runs
+in a child process, which is ended if it takes too long. One that is idle is kept for the next check, and ends with the
+server, when its input closes.
+"""
+
+import contextlib
+import functools
+import json
+import queue
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from substrate.core.children import child_environment
+from substrate.core.errors import SubstrateError
+from substrate.core.generation import Delta
+from substrate.tasks.contract import Caller
+from substrate.tasks.generate.grammar import checker
+from substrate.tasks.generate.grammar.limits import SchemaError
+from substrate.tasks.media.resources import in_background
+
+_idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue(4)
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    what: str
+    schema: str
+    text: str
+
+    def run(self) -> None:
+        try:
+            keyword = _ask(self.schema, self.text)
+        except SchemaError as error:
+            raise mismatch(self.what, str(error)) from None
+        if keyword:
+            raise mismatch(self.what, f"it fails `{keyword}`, which can be checked only once it is whole")
+
+
+class Endings:
+    """The last deltas of a request's choices, each held back until it is checked. So no wrong answer looks whole."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Delta, Sequence[Check]]] = deque()
+
+    def hold(self, delta: Delta, checks: Sequence[Check], caller: Caller[Delta]) -> None:
+        self._waiting.append((delta, checks))
+        caller.end_with(functools.partial(self._release, caller))
+
+    async def _release(self, caller: Caller[Delta]) -> Delta:
+        delta, checks = self._waiting.popleft()
+        for check in checks:
+            await in_background(check.run)
+        if self._waiting:
+            caller.end_with(functools.partial(self._release, caller))
+        return delta
+
+
+def mismatch(what: str, reason: str) -> SubstrateError:
+    """The request was sound and the model failed it, so this is no RequestError. It never quotes the answer."""
+    return SubstrateError(f"{what} does not fit its schema: {reason}", code="schema_mismatch")
+
+
+def check_schema(schema: str) -> None:
+    """That answers can be checked against it. Like a check, this blocks."""
+    if keyword := _ask(schema, None):
+        raise SchemaError("a pattern in it is no valid regex" if keyword == "format" else f"see its `{keyword}`")
+
+
+def _ask(schema: str, text: str | None) -> str | None:
+    """The keyword that fails."""
+    child = _take_child()
+    assert child.stdin and child.stdout
+    line = b""
+    with contextlib.suppress(BrokenPipeError):
+        child.stdin.write(json.dumps([schema, text]).encode() + b"\n")
+        child.stdin.flush()
+        line = child.stdout.readline()
+    if not line:
+        child.communicate()
+        raise SchemaError(f"it is too complex to check in {checker.CPU_LIMIT_S:g} s")
+    try:
+        _idle.put_nowait(child)
+    except queue.Full:
+        child.communicate()
+    keyword: str | None = json.loads(line)
+    return keyword
+
+
+def _take_child() -> subprocess.Popen[bytes]:
+    with contextlib.suppress(queue.Empty):
+        while (child := _idle.get_nowait()).poll() is not None:
+            child.communicate()
+        return child
+    return subprocess.Popen(
+        [sys.executable, "-P", checker.__file__],
+        env=child_environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,  # a traceback could quote the answer
+        process_group=0,  # Ctrl-C is for the server, which lets running requests finish
+    )

@@ -1,0 +1,224 @@
+"""Writes shapes as grammars, in llguidance's dialect of Lark.
+
+A rule named `x::_` carries a number of 64 bits. An object's rules keep in it which of its properties have come, which
+lets them come in any order, each once, with rules of a size that is linear in their count.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from substrate.tasks.generate.grammar.shapes import (
+    MAX_COUNTED,
+    Items,
+    LongInteger,
+    Member,
+    Members,
+    Scalar,
+    Shape,
+    Value,
+    is_possible,
+    most_items,
+    possible_others,
+)
+
+# One line with the usual spaces, so that no model can lose itself in white space.
+_LAYOUT = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allow_general_unicode_escapes": True,
+}
+_ANY_STRING = Scalar('{"type": ["string"]}')
+_PLAIN_STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'  # with \u, a listed name would have a second spelling
+
+# llguidance follows a grammar's rules by recursion, and a chain of 2,000 overflows its stack and ends the process.
+# It links one grammar to another without that. So a value that is deep, or that several others hold, gets its own.
+_MAX_RULE_DEPTH = 24
+_MAX_REPEATS = 2**30
+
+# The bits of an object's number: how many of its ordered properties have come, how many optional ones, and which.
+_TURN, _COUNT, _FLAGS = "[0:13]", f"[13:{13 + MAX_COUNTED.bit_length()}]", range(13 + MAX_COUNTED.bit_length(), 64)
+
+
+def scalar_grammar(schema: dict[str, object]) -> dict[str, object]:
+    return {"json_schema": schema | {"x-guidance": _LAYOUT}}
+
+
+def grammars_for(frame: str, roots: Sequence[Value]) -> list[dict[str, object]]:
+    """`frame` has the rule `start`, and in it `s0` stands for the first of the roots."""
+    return _Writer(roots).grammars(frame)
+
+
+class _Writer:
+    def __init__(self, roots: Sequence[Value]) -> None:
+        self._roots, self._holders = roots, _count_holders(roots)
+        self._scalars: dict[Scalar, str] = {}
+        self._apart: dict[Value, str] = {}
+        self._waiting: list[Value] = []
+        self._lines: list[str] = []  # of the grammar that is being written
+        self._rules = 0
+
+    def grammars(self, frame: str) -> list[dict[str, object]]:
+        self._lines = [frame]
+        for index, root in enumerate(self._roots):
+            self._add(f"s{index}", [self._symbol(root, 0)])
+        grammars: list[dict[str, object]] = [{"lark_grammar": "\n".join(self._lines)}]
+        for value in self._waiting:  # the list grows
+            self._lines = []
+            self._add("start", self._alternatives(value, 0))
+            grammars.append({"name": self._apart[value], "lark_grammar": "\n".join(self._lines)})
+        return grammars + [{"name": name} | scalar_grammar(json.loads(x.schema)) for x, name in self._scalars.items()]
+
+    def _add(self, name: str, alternatives: Sequence[str]) -> str:
+        self._lines.append(f"{name}: {' | '.join(alternatives)}")
+        return name
+
+    def _new_name(self) -> str:
+        self._rules += 1
+        return f"r{self._rules}"
+
+    def _symbol(self, shape: Shape, depth: int) -> str:
+        match shape:
+            case Scalar():
+                return "@" + self._scalars.setdefault(shape, f"scalar{len(self._scalars)}")
+            case LongInteger():
+                return f'"{shape.value}"'
+            case Items():
+                return self._items(shape, depth)
+            case Members():
+                return self._members(shape, depth)
+        if len(shape.shapes) == 1 and isinstance(shape.shapes[0], Scalar):
+            return self._symbol(shape.shapes[0], depth)
+        if depth >= _MAX_RULE_DEPTH or self._holders[shape] > 1:
+            if shape not in self._apart:
+                self._apart[shape] = f"value{len(self._apart)}"
+                self._waiting.append(shape)
+            return f"@{self._apart[shape]}"
+        alternatives = self._alternatives(shape, depth + 1)
+        return self._add(self._new_name(), alternatives) if alternatives[1:] else alternatives[0]
+
+    def _alternatives(self, value: Value, depth: int) -> list[str]:
+        return [self._symbol(shape, depth) for shape in value.shapes if is_possible(shape)]
+
+    def _items(self, items: Items, depth: int) -> str:
+        name, most = self._new_name(), most_items(items)
+        empty = ['"[" "]"'] * (items.least == 0)
+        if most == 0:
+            return self._add(name, empty)
+        if not items.first:
+            item = self._symbol(items.rest, depth)
+            return self._add(name, [*empty, f'"[" {item} {_more(item, items.least, most)} "]"'])
+        turns = [(f"eq(_, {at})", each) for at, each in enumerate(items.first[:most])]
+        turns += [(f"ge(_, {len(turns)})", items.rest)] * (most is None or most > len(turns))
+        self._add(f"{name}i::_", [f"{self._symbol(x, depth)} {name}n::incr(_) %if {turn}" for turn, x in turns])
+        has_room = "true" if most is None else f"lt(_, {most})"
+        self._add(f"{name}n::_", [f'"]" %if ge(_, {items.least})', f'", " {name}i::_ %if {has_room}'])
+        return self._add(name, [*empty, f'"[" {name}i::0'])
+
+    def _members(self, members: Members, depth: int) -> str:
+        name, (opening, closing) = self._new_name(), map(_quoted, members.brackets)
+        required = [self._member(each, depth) for each in members.listed if each.is_required]
+        optional, other = [], None
+        if members.most != 0:
+            optional = [self._member(x, depth) for x in members.listed if x.value.is_possible and not x.is_required]
+            other = self._other(members, depth)
+        empty = [f"{opening} {closing}"] * (not required and not members.least)
+        if not optional and not other and (members.is_ordered or not required[1:]):
+            return self._add(name, [" ".join([opening, ' ", " '.join(required), closing])])
+        if other and not optional and not required:
+            return self._add(name, [*empty, f"{opening} {other} {_more(other, members.least, members.most)} {closing}"])
+        self._any_order(name, members, required, optional, other)
+        return self._add(name, [*empty, f"{opening} {name}m::0"])
+
+    def _any_order(
+        self, name: str, members: Members, required: list[str], optional: list[str], other: str | None
+    ) -> None:
+        """Writes the rule for a member, `NAMEm`, and that for what may come next, `NAMEn`.
+
+        Once the flags run out, required members keep their order, and only `Names` keeps optional ones from repeating.
+        """
+        free = [] if members.is_ordered else required[: len(_FLAGS)]
+        ordered, flags = required[len(free) :], _FLAGS[len(free) :][: len(optional)]
+        is_counted = bool(members.least or members.most is not None)
+        has_room = [f"lt({_COUNT}, {members.most})"] * (members.most is not None)
+        has_required = [f"eq({_TURN}, {len(ordered)})", *_all_set(_FLAGS[: len(free)])]
+        after = f"{name}c" if is_counted else f"{name}n"
+
+        turns = [f"{x} {name}n::set_bit({bit}) %if bit_clear({bit})" for x, bit in zip(free, _FLAGS, strict=False)]
+        turns += [f"{x} {name}n::incr({_TURN}) %if eq({_TURN}, {at})" for at, x in enumerate(ordered)]
+        for member, bit in zip(optional, flags, strict=False):
+            turns.append(f"{member} {after}::set_bit({bit}) %if {_all_of([f'bit_clear({bit})', *has_room])}")
+        turns += [f"{member} {after}::_ %if {_all_of(has_room)}" for member in optional[len(flags) :]]
+        if other:  # a small model that may begin with any name copies the schema out, and never gets to what it must
+            may_come = _all_of(has_room + has_required + ["ne(_, 0)"] * bool(members.echoes and optional))
+            turns.append(f"{other} {after}::_ %if {may_come}")
+            if members.echoes:
+                echo = self._add(self._new_name().upper(), list(map(_name, sorted(members.echoes))))
+                turns.append(f'{echo} ": " "null" "}}" %if {may_come}')
+        self._add(f"{name}m::_", turns)
+        if is_counted:
+            self._add(f"{name}c::_", [f"{name}n::incr({_COUNT})"])
+
+        may_add = has_room if other or optional[len(flags) :] else [*has_room, f"not({_all_of(_all_set(flags))})"]
+        may_end = _all_of(has_required + [f"ge({_COUNT}, {members.least})"] * is_counted)
+        may_go_on = f"or(not({_all_of(has_required)}), {_all_of(may_add)})"
+        self._add(f"{name}n::_", [f'"{members.brackets[1]}" %if {may_end}', f'", " {name}m::_ %if {may_go_on}'])
+
+    def _member(self, member: Member, depth: int) -> str:
+        value = self._symbol(member.value, depth)
+        return value if member.name is None else f'{_name(member.name)} ": " {value}'
+
+    def _other(self, members: Members, depth: int) -> str | None:
+        alternatives = []
+        for name, value in possible_others(members):
+            if name or not members.listed:
+                symbol = self._symbol(name or _ANY_STRING, depth)
+            else:
+                listed = " | ".join(map(_name, [*(each.name or "" for each in members.listed), *members.echoes]))
+                symbol = self._add(self._new_name().upper(), [f"{_PLAIN_STRING} & ~({listed})"])
+            alternatives.append(f'{symbol} ": " {self._symbol(value, depth)}')
+        return self._add(self._new_name(), alternatives) if alternatives else None
+
+
+def _count_holders(roots: Sequence[Value]) -> Counter[Value]:
+    holders, waiting = Counter[Value](), list(roots)
+    while waiting:
+        holders[value := waiting.pop()] += 1
+        if holders[value] == 1:
+            waiting += (each for shape in value.shapes for each in _held_by(shape))
+    return holders
+
+
+def _held_by(shape: Shape) -> Iterator[Value]:
+    match shape:
+        case Value():
+            yield shape
+        case Items():
+            yield from (*shape.first, shape.rest)
+        case Members():
+            yield from (each.value for each in shape.listed)
+            yield from (each for pair in shape.others for each in pair if each)
+
+
+def _more(item: str, least: int, most: int | None) -> str:
+    """What follows the first of so many items."""
+    fewest = min(max(least - 1, 0), _MAX_REPEATS)
+    return "" if most == 1 else f'(", " {item}){{{fewest},{"" if most is None or most > _MAX_REPEATS else most - 1}}}'
+
+
+def _all_set(bits: range) -> list[str]:
+    return [f"is_ones([{bits.start}:{bits.stop}])"] if bits else []
+
+
+def _all_of(conditions: Sequence[str]) -> str:
+    first, *others = conditions or ["true"]
+    return f"and({first}, {_all_of(others)})" if others else first
+
+
+def _name(name: str) -> str:
+    return _quoted(json.dumps(name, ensure_ascii=False))
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text)
