@@ -100,13 +100,14 @@ def test_a_schema_that_is_invalid_huge_or_unsupported_is_refused_with_the_reason
     [
         chain(5000, lambda ref: {"$ref": ref}),
         chain(330, lambda ref: {"anyOf": [{"$ref": ref}, {"type": "null"}]}),
-        chain(3000, lambda ref: {"properties": {"a": {"$ref": ref}}}),
+        chain(330, lambda ref: {"properties": {"a": {"$ref": ref}}}),
+        chain(2500, lambda ref: {"type": "array", "items": {"$ref": ref}}),
         {"properties": {str(n): {} for n in range(1000)}},
         nested(62),
         {"allOf": [{"required": [f"{m} {n}" for n in range(990)]} for m in range(5)]},
         {"type": "string", "pattern": "^" + "[ab]" * 1023},
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_schema_just_within_the_limits_is_served(http, schema):
     ok(complete(http, "plain", **fitting(schema)))

@@ -119,9 +119,11 @@ def test_required_properties_keep_their_order_and_get_no_others_except_in_a_tool
 
 def test_what_a_model_copies_from_a_tools_definition_is_no_argument_and_ends_the_call(readers):
     form = form_of(readers["plain"], record(["name"], city=WORD, name=WORD), "tool")
-    assert outcome(form, {"city": "Rome", "name": "x", "types": 1, "type": None}) == dict(
-        city="Rome", name="x", types=1
-    )
+    assert outcome(form, {"city": "Rome", "name": "x", "types": 1, "type": None}) == {
+        "city": "Rome",
+        "name": "x",
+        "types": 1,
+    }
     assert outcome(form, {"city": "Rome", "type": "string"}) == outcome(form, {"x": 1, "city": "Rome"}) == FORBIDDEN
     inviting = form_of(readers["plain"], record(city=WORD) | {"additionalProperties": True}, "tool")
     assert outcome(inviting, {"city": "Rome", "type": "string"}) == {"city": "Rome", "type": "string"}
@@ -184,12 +186,12 @@ EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za
         ({"type": "string", "not": {"const": "a"}}, ["b"], [1], ["a"]),
         (
             record(x=FLAG) | {"if": record(x={"const": True}), "then": record(y=FLAG)},
-            [dict(x=True, y=True)],
+            [{"x": True, "y": True}],
             [],
-            [dict(x=True)],
+            [{"x": True}],
         ),
         ({"patternProperties": {"^x": FLAG}}, [{"x1": True}], [{"x1": 1}], []),
-        ({"type": "object", "propertyNames": {"maxLength": 1}, "minProperties": 2}, [dict(a=1, b=2)], [dict(a=1)], []),
+        ({"type": "object", "propertyNames": {"maxLength": 1}, "minProperties": 2}, [{"a": 1, "b": 2}], [{"a": 1}], []),
     ],
     ids=range(21),
 )

@@ -144,7 +144,7 @@ def _to_check(schema: Schema, shapes: Shapes) -> str | None:
 
 def _fault_of(matcher: Matcher) -> str | None:
     matcher.mask()  # some faults show only now
-    return (error := matcher.error) and " ".join(error.split())[:300]
+    return (error := matcher.error) and error.partition("\n")[0][:300]  # the rest quotes our own rules
 
 
 @contextlib.contextmanager
