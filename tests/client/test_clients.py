@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from substrate import AsyncClient, Client, RequestError, UnavailableError
+from substrate import AsyncClient, Client, RequestError, SubstrateError, UnavailableError
 from tests.support.checkpoints import RECITAL
 from tests.support.servers import KEY
 
@@ -56,3 +56,13 @@ def test_the_sdk_works_without_the_servers_packages_and_the_command_says_what_it
     script = f"{hide}; import substrate.__main__; substrate.Client(api_key='k'); substrate.__main__.main()"
     (line,) = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()
     assert 'pip install ".[server]"' in line
+
+
+def test_half_a_json_answer_is_never_returned(server):
+    asked = {"model": "tiny", "input": "a", "max_tokens": 5}
+    asked["response_format"] = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 99}}}
+    with Client(api_key=KEY, base_url=server.url) as client:
+        assert client.generate(**asked, fallback=lambda: "{}") == "{}"
+        for call in (client.generate, client.stream):
+            with pytest.raises(SubstrateError, match="before its JSON was whole"):
+                list(call(**asked))

@@ -72,7 +72,7 @@ class AsyncClient:
                 for piece in as_pieces(value):
                     yield piece
             return
-        async with aclosing(self._service.pieces(response)) as pieces:
+        async with aclosing(self._service.pieces(response, attempt.call.wants_json)) as pieces:
             async for piece in pieces:
                 yield piece
 

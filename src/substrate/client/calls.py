@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 from substrate.client.media import Media, audio_file, camera_image, image_url
 from substrate.client.vision import Mask
+from substrate.client.wire import check_whole
 from substrate.core.acting import Actions
 from substrate.core.errors import RequestError
 from substrate.core.requests import ROUTES
@@ -76,6 +77,7 @@ class Call(Generic[R]):
     body: bytes
     read: Callable[[Any], R]  # from the reply's JSON
     content_type: str = "application/json"
+    wants_json: bool = False  # so a text that is cut short is no answer
 
 
 def generate(model: str, input: Input, options: GenerateOptions, *, stream: bool) -> Call[str]:
@@ -86,7 +88,13 @@ def generate(model: str, input: Input, options: GenerateOptions, *, stream: bool
     if images is not None:
         messages = _with_images(messages, images if isinstance(images, list | tuple) else [images], detail)
     body = _json(model=model, messages=messages, stream=stream, **fields)
-    return Call(model, ROUTES["generate"], body, lambda reply: str(reply["choices"][0]["message"]["content"]))
+    wants_json = dict(fields.get("response_format") or {}).get("type", "text") != "text"
+
+    def read(reply: Any) -> str:
+        check_whole(choice := reply["choices"][0], wants_json)
+        return str(choice["message"]["content"])
+
+    return Call(model, ROUTES["generate"], body, read, wants_json=wants_json)
 
 
 def embed(model: str, input: str | Iterable[str], truncate: bool | None) -> Call[Any]:

@@ -40,8 +40,8 @@ class Service:
                     raise
         return await self._post_to(last, attempt, wire.TIMEOUT)
 
-    async def pieces(self, response: httpx.Response) -> AsyncGenerator[str]:
-        reader = wire.StreamReader()
+    async def pieces(self, response: httpx.Response, wants_json: bool) -> AsyncGenerator[str]:
+        reader = wire.StreamReader(wants_json)
         async with aclosing(response):
             with wire.reaching(str(response.url)):
                 async for data in response.aiter_bytes():

@@ -68,7 +68,7 @@ class Client:
         budget = Budget(budget_ms, token_budget_ms, streamed=True)
         attempt = Attempt(lambda: calls.generate(model, input, options, stream=True), budget, fallback, metadata)
         try:
-            pieces = self._service.pieces(self._post(attempt))
+            pieces = self._service.pieces(self._post(attempt), attempt.call.wants_json)
         except (SubstrateError, TimeoutError) as error:
             yield from as_pieces(attempt.give_up(error, self._service.reporter.report))
             return

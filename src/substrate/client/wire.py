@@ -49,10 +49,18 @@ def error_of(response: httpx.Response) -> SubstrateError:
         return _error({"message": f"{response.url} answered {response.status_code}"}, response.status_code)
 
 
+def check_whole(choice: Mapping[str, Any], wants_json: bool) -> None:
+    """The SDK gives only the text, so its caller could not tell half an object from a whole one."""
+    if wants_json and choice.get("finish_reason") == "length":
+        message = "the answer reached `max_tokens` or the model's context before its JSON was whole"
+        raise SubstrateError(message, code="answer_incomplete", param="max_tokens")
+
+
 class StreamReader:
     """Reads server-sent events from bytes. Only a newline ends a line: text may hold U+2028 and its like."""
 
-    def __init__(self) -> None:
+    def __init__(self, wants_json: bool = False) -> None:
+        self._wants_json = wants_json
         self._rest = b""
         self._done = False
 
@@ -69,6 +77,8 @@ class StreamReader:
                 event = json.loads(value)
                 if "error" in event:
                     raise _error(event["error"], _status_in_stream(event["error"]))
+                for choice in event["choices"]:
+                    check_whole(choice, self._wants_json)
                 text = "".join(choice["delta"].get("content") or "" for choice in event["choices"])
             if text:
                 yield text
