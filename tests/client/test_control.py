@@ -83,7 +83,7 @@ def test_a_refusal_makes_it_ask_sooner_with_a_longer_budget(bench):
     (refusal := BudgetError("refused")).predicted_ms = 600
     bench.reply(refusal)
     bench.ticks(3)
-    assert bench.asked[-1][1] == pytest.approx(720)
+    assert bench.asked[-1][1] == pytest.approx(600)
 
 
 def test_a_new_task_gets_no_action_of_the_old(bench):

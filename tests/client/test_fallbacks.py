@@ -34,7 +34,7 @@ def test_an_answer_in_time_needs_no_fallback_and_a_mistake_is_never_hidden_by_on
         for budget_ms in (0, -1, float("nan"), "300"):
             with pytest.raises(RequestError, match="budget_ms"):
                 client.generate("reciter", "a", budget_ms=budget_ms, fallback=local)
-        with pytest.raises(BudgetError, match="cannot be kept") as caught:
+        with pytest.raises(BudgetError, match="ms for a token") as caught:
             next(client.stream("reciter", "a", budget_ms=600_000, token_budget_ms=1e-4))
         assert caught.value.predicted_ms > 0
 
