@@ -10,7 +10,7 @@ from msgspec import Meta
 from substrate.api.calls import Refused, check_supported
 from substrate.api.http.bodies import read_call
 from substrate.api.openai import tools as shared
-from substrate.api.openai.messages import ChatMessage, to_messages
+from substrate.api.openai.messages import ChatMessage, with_call_ids
 from substrate.api.openai.parameters import Alternatives, Parameters
 from substrate.api.openai.replies import finite, reply, token_text
 from substrate.core.errors import RequestError
@@ -55,6 +55,11 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     top_logprobs: Alternatives | None = None
     reasoning_effort: Effort | None = None
     reasoning: Refused = None
+    max_output_tokens: Refused = None  # this and the next four are other routes'
+    instructions: Refused = None
+    text: Refused = None
+    previous_response_id: Refused = None
+    prompt: Refused = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: TemplateOptions | None = None
@@ -65,7 +70,8 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
 
 async def create(http: web.Request, call: Call) -> web.StreamResponse:
     body = await read_call(http, call, ChatParameters)
-    check_supported(body, {"reasoning": ({},)})
+    check_supported(body, {"reasoning": ({},), "text": ({},), "instructions": ("",), "prompt": ("",)})
+    check_supported(body, {"max_output_tokens": (), "previous_response_id": ()})
     if body.echo:
         raise RequestError("echo is for /v1/completions only", code="unsupported_parameter", param="echo")
     if body.top_logprobs and not body.logprobs:
@@ -74,7 +80,7 @@ async def create(http: web.Request, call: Call) -> web.StreamResponse:
     choice, thinking = _choice_of(body, offered), (body.chat_template_kwargs or TemplateOptions()).enable_thinking
     continued = bool(body.continue_final_message or body.messages[-1].prefix)
     conversation = Conversation(
-        to_messages(body.messages),
+        with_call_ids((message.to_message() for message in body.messages), "messages"),
         offered if choice.names else (),
         shared.wants_thinking(body.reasoning_effort) if thinking is None else thinking,
         add_generation_prompt=body.add_generation_prompt is not False and not continued,

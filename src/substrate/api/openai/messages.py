@@ -96,16 +96,16 @@ class ChatMessage(msgspec.Struct):
         )
 
 
-def to_messages(given: Iterable[ChatMessage]) -> tuple[Message, ...]:
+def with_call_ids(given: Iterable[Message], param: str) -> tuple[Message, ...]:
     """Some servers give calls no ids. Such a call gets one from its place, and results answer the calls in order."""
     messages, waiting = list[Message](), OrderedDict[str | None, None]()
-    for place, message in enumerate(each.to_message() for each in given):
+    for place, message in enumerate(given):
         if message.calls:
             calls = tuple(replace(call, id=call.id or f"call_{place}_{n}") for n, call in enumerate(message.calls))
             message, waiting = replace(message, calls=calls), OrderedDict.fromkeys(call.id for call in calls)
         elif message.role == "tool" and not message.call_id:
             if not waiting:
-                raise RequestError("a tool message needs the tool_call_id that it answers", param="messages")
+                raise RequestError("a tool's result needs the tool_call_id or call_id that it answers", param=param)
             message = replace(message, call_id=waiting.popitem(last=False)[0])
         else:
             waiting.pop(message.call_id, None)

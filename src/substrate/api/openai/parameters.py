@@ -62,7 +62,15 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("watermarking", "raw", "truncate", "shift"), (False,)),
     **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "vllm_xargs", "options"), ({},)),
     **dict.fromkeys(("documents", "logits_processors", "images", "context"), ([],)),
-    **dict.fromkeys(("format", "system", "template"), ("",)),
+    **dict.fromkeys(("format", "system", "template", "guided_whitespace_pattern", "regex", "ebnf"), ("",)),
+    **dict.fromkeys(("dynatemp_range", "n_probs", "n_indent", "top_a", "min_new_tokens", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("top_n_sigma", "adaptive_target", "t_max_predict_ms"), (0, -1)),
+    **dict.fromkeys(("min_keep", "n_cmpl", "tfs_z", "num_beams"), (0, 1)),
+    **dict.fromkeys(("post_sampling_probs", "return_tokens", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("samplers", "lora", "response_fields", "stop_sequences", "stop_regex"), ([],)),
+    **dict.fromkeys(("max_new_tokens", "num_predict", "do_sample", "enable_thinking", "thinking", "lora_path"), ()),
+    "repeat_last_n": (-1,),
+    "reasoning_format": ("auto", "deepseek"),
 }
 Unsupported = msgspec.defstruct(
     "Unsupported", [(name, Refused, None) for name in _UNSUPPORTED], bases=(CallParameters,), kw_only=True
