@@ -54,6 +54,7 @@ def test_while_it_compiles_it_is_alive_but_not_ready_and_a_signal_ends_it(tiny, 
     with serving(f"tiny={tiny}", until="compiling", CC=str(stuck)) as server, server.http() as http:
         assert (http.get("/healthz").status_code, http.get("/readyz").status_code) == (200, 503)
         assert http.post("/v1/completions", json=LONG).json()["error"]["code"] == "model_loading"
+        assert http.get("/v1/admin/models").json()["data"][0]["progress"]["activity"] == "compiling"
         server.process.terminate()
         assert server.process.wait() == 0
         assert "Traceback" not in server.log.read_text()

@@ -54,7 +54,7 @@ class Roster:
 
     def _row(self, name: str, listing: Listing) -> Row:
         catalog = self._catalog
-        served, change = catalog.served.get(name), next((each for each in catalog.changes if each.name == name), None)
+        served, change = catalog.served.get(name), catalog.change_of(name)
         resident = bool(served and served.resident)
         return replace(
             row_for(name, listing),

@@ -14,8 +14,10 @@ from substrate.node.means import Means
 from substrate.server.config import Options
 from substrate.server.settings import settle
 from substrate.server.wiring import assemble
+from tests.support import graphs
 from tests.support.grids import grid_of
-from tests.support.servers import KEY, GatedDevice
+from tests.support.rot import reported, rot
+from tests.support.servers import KEY, GatedDevice, eventually
 
 
 @contextlib.asynccontextmanager
@@ -75,3 +77,16 @@ async def test_files_that_no_model_names_leave_the_object_store(tiny, monkeypatc
                 monkeypatch.setattr(artifacts, "ABANDONED_S", age_s * 9999)
                 await own.sweep(needed)
                 assert {each.name for each in await bucket.list(ignore_deletes=True)} == needed | left
+
+
+async def test_a_fetched_file_that_is_damaged_during_an_eviction_is_fetched_again(tmp_path, caplog):
+    source = graphs.saved(tmp_path, graphs.LOOKUP)
+    with grid_of() as grid:
+        async with joined(grid) as gate:
+            await gate.roster.put("o", Listing(str(source), idle=0.05), None)
+            served = gate.node.catalog.served["o"]
+            await eventually(lambda: not served.loaded)
+            rot(fetched := served.built.files["model"])
+            with (residency := gate.node._residency).holding(served):
+                await residency.load(served)
+                assert (fetched.read_bytes(), reported(caplog)) == (source.read_bytes(), [str(fetched)])

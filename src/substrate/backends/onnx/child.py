@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from substrate.backends.onnx import messages
-from substrate.compiler.cache import content_digest
+from substrate.compiler.cache import checksum, content_digest
 from substrate.core.children import child_environment
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
@@ -75,8 +75,8 @@ class Child:
 class Keeper:
     """Keeps one child alive. Linux ends a child with the thread that started it, so they all start on this one."""
 
-    def __init__(self, path: Path, digest: str, threads: int, examine: bool) -> None:
-        self._path, self._digest, self._threads = path, digest, threads
+    def __init__(self, path: Path, checksums: list[str], threads: int, examine: bool) -> None:
+        self._path, self._checksums, self._threads = path, checksums, threads
         self._closed = False
         # The newest child, or why there is none; and what is done when there is a newer.
         self.state: tuple[Child | str, Future[None]] = "", _pending()
@@ -109,7 +109,7 @@ class Keeper:
 
     def _start(self, examine: bool) -> Child | str:
         try:
-            if digest_of(self._path) != self._digest:
+            if checksums_of(self._path) != self._checksums:
                 return "the file has changed; add the model again to serve the new one"
             child = Child(self._path, self._threads, examine)
         except (OSError, SetupError) as error:
@@ -132,6 +132,11 @@ def files_of(path: Path) -> list[Path]:
 
 def digest_of(path: Path) -> str:
     return "".join(map(content_digest, files_of(path)))
+
+
+def checksums_of(path: Path) -> list[str]:
+    """Unlike a digest, they are not remembered, so they also show damage that left the file's times as they were."""
+    return list(map(checksum, files_of(path)))
 
 
 def _pending() -> Future[None]:

@@ -10,7 +10,7 @@ import weakref
 from pathlib import Path
 
 from substrate.backends.contract import GuestStep
-from substrate.backends.onnx.child import Child, Keeper, digest_of
+from substrate.backends.onnx.child import Child, Keeper, checksums_of
 from substrate.backends.onnx.messages import Message, Signature
 from substrate.core.clock import now_ms
 from substrate.core.errors import SetupError, SubstrateError, UnavailableError
@@ -22,7 +22,7 @@ _MAX_WASTED_S = 1.0  # about what a new process costs
 
 class OnnxProgram:
     def __init__(self, path: Path, threads: int, examine: bool = True) -> None:
-        self._path, self._threads, self._digest = path.absolute(), threads, digest_of(path)
+        self._path, self._threads, self._checksums = path.absolute(), threads, checksums_of(path)
         self.signature = self._start(examine)
 
     def load(self) -> None:
@@ -40,7 +40,7 @@ class OnnxProgram:
         return OnnxStep(self._keeper, feeds)
 
     def _start(self, examine: bool) -> Signature:
-        self._keeper = Keeper(self._path, self._digest, self._threads, examine)
+        self._keeper = Keeper(self._path, self._checksums, self._threads, examine)
         if isinstance(child := self._keeper.state[0], str):
             raise SetupError(f"{self._path} cannot be served: {child}")
         self._stop = weakref.finalize(self, self._keeper.close)

@@ -59,7 +59,7 @@ class Loader:
                 new.built = await self.build_adapter(new.listing, base, progress)
 
             return Checked(base.model.kind, build_adapter, partial(self._adapt, new))
-        source = self._source(new.listing)
+        source = new.source = self._source(new.listing)
         blueprint = await self._built(partial(source.read, progress), source, progress)
         assert not isinstance(blueprint, AdapterBlueprint)
         new.weights, new.sites = blueprint.weights, await in_thread(lambda: blueprint.sites)
@@ -116,6 +116,7 @@ class Loader:
     def _adapted(self, new: Served, adapter: Loadable) -> AdaptedModel:
         base = new.with_base[0].model
         assert not isinstance(base, Relay)
+        new.source = self._source(new.listing, new.with_base[0].sites)
         return AdaptedModel(base, adapter, version_of([base.version, new.built.version]))
 
     async def _connect(self, new: Served, progress: Progress) -> None:

@@ -3,7 +3,7 @@ needed, or after its idle time, and comes back with its next request."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from substrate.backends.contract import Loadable
@@ -13,6 +13,7 @@ from substrate.core.errors import SetupError, UnavailableError
 from substrate.core.faults import log
 from substrate.node import promises
 from substrate.node.answer import Answer
+from substrate.node.blueprints.builder import build_again
 from substrate.node.residency.memory import Room
 from substrate.node.residency.served import Served
 from substrate.node.threads import in_thread
@@ -29,6 +30,8 @@ class Residency:
         self._resident: set[Served] = set()  # or being loaded
         self._unloading: set[asyncio.Future[None]] = set()
         self._changed = asyncio.Event()
+        # A Grid sets this, to replace the damaged files of a model's source.
+        self.fetch_again: Callable[[str], Awaitable[None]] = lambda _: asyncio.sleep(0)
 
     def hold(self, served: Served) -> None:
         for each in served.with_base:
@@ -99,18 +102,27 @@ class Residency:
         return [each.loading for each in served.with_base if each.loading]
 
     async def _load(self, served: Served, make_model: Callable[[], Model] | None) -> None:
-        def load() -> None:
+        def load() -> float:
+            started_ms = now_ms()
             if make_model:
                 served.model = make_model()
             for part in served.parts:
                 part.load()
+            return now_ms() - started_ms
 
         try:
             await self._make_room(served)
             await asyncio.gather(*self._unloading)
-            started_ms = now_ms()
-            await in_thread(load)
-            served.loaded, served.load_ms = True, now_ms() - started_ms
+            try:
+                served.load_ms = await in_thread(load)
+            except SetupError:
+                if make_model or not served.source:
+                    raise
+                # Its files may have been damaged while it was evicted.
+                await self.fetch_again(served.name)
+                await build_again(served.source)
+                served.load_ms = await in_thread(load)
+            served.loaded = True
             self._share()
         except Exception as error:
             if served.stage == "listed" and isinstance(error, SetupError):
