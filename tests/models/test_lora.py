@@ -1,5 +1,6 @@
 """Adapters that peft saved, in compiled programs, against peft in float32; and what their files may say."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -7,11 +8,13 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from substrate.backends.contract import Span
 from substrate.compiler.build import best_instruction_set, usable_instruction_sets
 from substrate.core.errors import SetupError
 from substrate.models.checkpoint import Checkpoint
+from substrate.models.provenance import are_other_models
 from substrate.tasks.see.tiling import Tiling
 from tests.support.adapters import load_adapter, make_adapter
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
@@ -37,7 +40,7 @@ def trained(model, folder, **settings):
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.3 / parameter.shape[1] ** 0.5)
-    model.save_pretrained(folder, save_embedding_layers=False)
+    model.save_pretrained(folder)
     return model
 
 
@@ -135,8 +138,8 @@ async def test_a_row_is_identical_alone_and_among_other_adapters(device, tiny, t
     ("changes", "words"),
     [
         ({"use_dora": True}, "use_dora = True is not supported"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save = ['lm_head'] is not supported"),
-        ({"bias": "all"}, "bias = all is not"),
+        ({"edit": lambda x: x.update({"score.weight": np.ones(2, "f")})}, "score.weight is a tensor that the base"),
+        ({"edit": lambda x: x.update({"lm_head.weight": np.ones((9, 2), "f")})}, "if tokens were added"),
         ({"peft_type": "IA3"}, "peft_type = IA3 is not"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights = pissa is not"),
         ({"r": 5}, "has rank 4, and adapter_config.json says 5"),
@@ -167,3 +170,54 @@ def test_what_cannot_be_honoured_is_refused_by_name(tiny, tmp_path, changes, wor
 def test_an_adapter_for_another_base_is_refused_with_the_tensor(tiny, tmp_path, other, words):
     with pytest.raises(SetupError, match=words):
         load_adapter(make_adapter(tmp_path / "adapter", make_checkpoint(tmp_path / "other", **other)), tiny)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("base", "settings", "copy"),
+    [
+        ("tiny", {"target_modules": ["lm_head"]}, "lm_head.base_layer.weight"),
+        ("tiny", {"modules_to_save": ["embed_tokens", "norm"]}, "embed_tokens.weight"),
+        ("bert", {"target_modules": ["query"], "bias": "all"}, "query.base_layer.bias"),
+        ("whisper", {"target_modules": ["q_proj"], "modules_to_save": ["proj_out"]}, "proj_out.weight"),
+    ],
+)
+def test_a_copy_of_the_bases_tensor_is_taken_unless_it_has_changed(request, tmp_path, base, settings, copy, dtype):
+    kind = {"tiny": "AutoModelForCausalLM", "bert": "AutoModel", "whisper": "AutoModelForSpeechSeq2Seq"}[base]
+    base = request.getfixturevalue(base)
+    trained(getattr(transformers, kind).from_pretrained(base, dtype=dtype), tmp_path, **settings)
+    load_adapter(tmp_path, base)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    tensors[name := next(name for name in tensors if name.endswith(copy))].view(-1)[-1] += 0.1
+    save_file(tensors, file)
+    with pytest.raises(SetupError, match=f"{name} differs from the base's.*merge_and_unload"):
+        load_adapter(tmp_path, base)
+
+
+def test_an_adapter_that_names_other_weights_is_refused_and_one_whose_base_has_moved_is_not(tmp_path):
+    own, other = (make_checkpoint(tmp_path / str(seed), seed=seed) for seed in (1, 2))
+    trained(transformers.LlamaForCausalLM.from_pretrained(own), adapter := tmp_path / "adapter")
+    with pytest.raises(SetupError, match=f"was trained on {own}, and its base {other} has other weights"):
+        load_adapter(adapter, other)
+    moved = shutil.copytree(own, tmp_path / "moved")
+    transformers.LlamaForCausalLM.from_pretrained(own, dtype=torch.float16).save_pretrained(moved)
+    load_adapter(adapter, moved)
+    shutil.rmtree(own)
+    load_adapter(adapter, moved)
+
+
+@pytest.mark.parametrize(
+    ("named", "are_other"),
+    [
+        ("meta-llama/Llama-3.1-8B", True),
+        ("meta-llama/Meta-Llama-3-8B-Instruct", True),
+        ("unsloth/Meta-Llama-3.1-8B-bnb-4bit", True),
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", False),
+        ("unsloth/Meta-Llama-3.1-8B-Instruct-unsloth-bnb-4bit", False),
+        ("acme/our-chat", False),
+        ("./Llama-3.1-8B", False),
+        ("/models/Llama-3.1-8B", False),
+    ],
+)
+def test_ids_alone_refuse_only_what_cannot_be_a_copy(named, are_other):
+    assert are_other_models(named, "meta-llama/Llama-3.1-8B-Instruct") == are_other

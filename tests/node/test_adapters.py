@@ -63,6 +63,10 @@ async def test_adapters_move_with_their_base_or_stop_its_swap(tiny, adapters, tm
         ok(await put(http, "tiny", newer, weights="bf16"))
         assert scores(await complete(http, "a")) == pytest.approx(scores(await complete(http, "expected")), abs=0.2)
 
+        own = make_adapter(tmp_path / "own", newer, base_model_name_or_path=str(newer))
+        ok(await put(http, "a", own, base="tiny"))
+        assert f"was trained on {newer}" in refusal(await put(http, "tiny", tiny, weights="bf16"))[2]
+
         assert refusal(await http.delete("/v1/admin/models/tiny"))[:2] == (409, "conflict")
         for name in ("a", "tiny"):
             ok(await http.delete(f"/v1/admin/models/{name}"))

@@ -31,6 +31,14 @@ def cached_snapshot(source: str, names: Collection[str]) -> Path | None:
     return next((Path(path).parent for name in _CONFIGS if isinstance(path := found.get(name), str)), None)
 
 
+def cached_folder(source: str, revision: str | None) -> Path | None:
+    """Whatever an earlier download has left, with no network."""
+    with contextlib.suppress(ValueError):  # it is no id
+        if isinstance(config := huggingface_hub.try_to_load_from_cache(source, "config.json", revision=revision), str):
+            return Path(config).parent
+    return None
+
+
 def fetch_snapshot(source: str, names: Collection[str], progress: Progress) -> Path:
     """The folder of the newest revision, with those of `names` that it has. With no hub, that of the last download."""
     try:

@@ -18,19 +18,22 @@ from substrate.models.tensors import FLOAT_TYPES, LARGEST, Found, list_tensors, 
 
 MAX_RANK = 512
 WEIGHTS_FILE = "adapter_model.safetensors"
+MERGE_IT = "merge the adapter into its base with peft's merge_and_unload, and serve that as a model"
 
 Alpha = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
 
 # With any of these, an adapter is more than two matrices for each layer.
 _UNSUPPORTED = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "modules_to_save", "trainable_token_indices"),
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "trainable_token_indices"),
     *("target_parameters", "layer_replication", "alora_invocation_tokens"),
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
 # The other ways to begin change the base's own weights, so the adapter is right only on top of that change.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
 _NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
-_TIED_HEADS = ("lm_head", "language_model.lm_head", "proj_out")  # which a graph knows by the name of its embedding
+# One of the base's own tensors, which PEFT saves for a head or an embedding, `modules_to_save` and `bias`.
+_COPY = re.compile(r"(?:base_model\.model\.)?(?P<module>(?!.*\blora_).+?)(\.base_layer)?\.(?P<part>weight|bias)")
+TIED_HEADS = ("lm_head", "language_model.lm_head", "proj_out")  # which a graph knows by the name of its embedding
 # An embedding never passes through BERT's pooler, nor a text through Gemma's vision tower.
 _UNUSED = re.compile(r".*pooler\.dense|(model\.)?vision_tower\..*")
 
@@ -45,7 +48,7 @@ class Config(msgspec.Struct, frozen=True):
 
 class Lora:
     def __init__(self, checkpoint: Checkpoint, layers: Collection[Weight], progress: Progress) -> None:
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self._refuse_variants(checkpoint.read_json(ADAPTER_CONFIG))
         self.config = checkpoint.read_as(ADAPTER_CONFIG, Config)
         try:
@@ -55,23 +58,28 @@ class Lora:
             raise SetupError(f"{checkpoint}: a rank_pattern or alpha_pattern {error}") from error
         self.file = checkpoint.fetch(WEIGHTS_FILE, progress)
         self.modules: dict[Weight, str] = {}  # the layers that it changes, and its own names for them
+        self.copies: dict[str, tuple[str, tuple[int, ...]]] = {}  # each with the base's name for it, and its shape
         self._halves: dict[tuple[str, str], str] = {}
         by_name = {name.removesuffix(".weight"): layer.whole for layer in layers for name in spellings(layer.name)}
         for layer in layers:
             if layer.name.endswith("embed_tokens.weight"):
-                by_name |= dict.fromkeys(_TIED_HEADS, layer)
+                by_name |= dict.fromkeys(TIED_HEADS, layer)
         found = list_tensors(checkpoint, self.file)
-        for name, (_, dtype) in found.items():
-            if not (parts := _NAME.fullmatch(name)):
-                raise self._misfit(name, "is not the A or B of a linear layer, and an adapter can change nothing else")
+        for name, (shape, dtype) in found.items():
+            if not (parts := _NAME.fullmatch(name) or (_COPY.fullmatch(name) if shape and all(shape) else None)):
+                raise self.misfit(name, f"is not the A or B of a linear layer, and cannot be applied; {MERGE_IT}")
             if dtype not in FLOAT_TYPES:
-                raise self._misfit(name, f"is {dtype}; it must be BF16, F16 or F32")
-            if (module := parts["module"]) in by_name:
+                raise self.misfit(name, f"is {dtype}; it must be BF16, F16 or F32")
+            module = parts["module"]
+            if parts.re is _COPY:
+                if not _UNUSED.fullmatch(module):
+                    self.copies[name] = f"{module}.{parts['part']}", shape
+            elif module in by_name:
                 self.modules[by_name[module]], self._halves[module, parts["half"]] = module, name
             elif "experts" in module.split("."):
-                raise self._misfit(name, "is for an expert, which an adapter cannot change; merge it into its base")
+                raise self.misfit(name, "is for an expert, which an adapter cannot change; merge it into its base")
             elif not _UNUSED.fullmatch(module):
-                raise self._misfit(name, "is for a layer that the base does not have; is it for another base?")
+                raise self.misfit(name, "is for a layer that the base does not have; is it for another base?")
         if not self.modules:
             raise SetupError(f"{checkpoint}: {self.file.name} holds no LoRA tensors")
         for layer, module in self.modules.items():
@@ -80,32 +88,30 @@ class Lora:
     def read(self, layer: Weight) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """A, [rank, inputs], with the adapter's scale in it; and B, [outputs, rank]."""
         module = self.modules[layer.whole]
-        a, b = (read_tensor(self._checkpoint, self.file, self._halves[module, half]) for half in "AB")
+        a, b = (read_tensor(self.checkpoint, self.file, self._halves[module, half]) for half in "AB")
         if (rank := self._ranks.value_for(module)) != len(a):
-            raise self._misfit(self._halves[module, "A"], f"has rank {len(a)}, and {ADAPTER_CONFIG} says {rank}")
+            raise self.misfit(self._halves[module, "A"], f"has rank {len(a)}, and {ADAPTER_CONFIG} says {rank}")
         a = a * np.float32(self._alphas.value_for(module) / (math.sqrt(rank) if self.config.use_rslora else rank))
         if float(np.abs(a).max()) * float(np.abs(b).max()) >= LARGEST:
-            raise self._misfit(module, "is damaged: its A, its B and its alpha make huge weights together")
+            raise self.misfit(module, "is damaged: its A, its B and its alpha make huge weights together")
         return a, b[layer.first : layer.first + layer.shape[0]]
+
+    def misfit(self, name: str, fault: str) -> SetupError:
+        return SetupError(f"{self.checkpoint}: {name[:300]} {fault}")
 
     def _refuse_variants(self, config: Mapping[str, Any]) -> None:
         plain: dict[str, tuple[object, ...]] = dict.fromkeys(_UNSUPPORTED, (None, False, [], {}))
-        plain = {"peft_type": ("LORA",), "bias": ("none", None), "init_lora_weights": _PLAIN_STARTS} | plain
+        plain = {"peft_type": ("LORA",), "init_lora_weights": _PLAIN_STARTS} | plain
         for name, harmless in plain.items():
             if (value := config.get(name, harmless[0])) not in harmless:
-                advice = "merge it into its base with peft's merge_and_unload, and serve that as a model"
-                raise SetupError(f"{self._checkpoint}: {name} = {str(value)[:100]} is not supported; {advice}")
+                raise SetupError(f"{self.checkpoint}: {name} = {str(value)[:100]} is not supported; {MERGE_IT}")
 
     def _check_shapes(self, layer: Weight, module: str, found: Found) -> None:
         if not ((a := self._halves.get((module, "A"))) and (b := self._halves.get((module, "B")))):
-            raise self._misfit(module, "needs both a lora_A and a lora_B")
+            raise self.misfit(module, "needs both a lora_A and a lora_B")
         rank = next(iter(found[a][0]), 0)
         for name, needed in {a: (rank, layer.inputs), b: (layer.shape[0], rank)}.items():
             if (shape := found[name][0]) != needed:
-                raise self._misfit(name, f"has shape {shape}, not {needed}; is it for another base?")
+                raise self.misfit(name, f"has shape {shape}, not {needed}; is it for another base?")
         if not 1 <= rank <= MAX_RANK:
-            raise self._misfit(a, f"has rank {rank}; the limit is {MAX_RANK}")
-
-    def _misfit(self, name: str, fault: str) -> SetupError:
-        advice = "; save it with save_embedding_layers=False" if ".base_layer." in name else ""
-        return SetupError(f"{self._checkpoint}: {name[:300]} {fault}{advice}")
+            raise self.misfit(a, f"has rank {rank}; the limit is {MAX_RANK}")

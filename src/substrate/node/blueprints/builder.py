@@ -49,7 +49,7 @@ async def after_building(step: Callable[[], T], source: Source, progress: Progre
 
 
 async def build_again(source: Source) -> None:
-    """Replaces the damaged files of a model that was built before."""
+    """For a model that was built before: repeats its checks, and replaces those of its files that are damaged."""
     earlier = msgspec.structs.replace(source, newest=False)
     await after_building(lambda: earlier.read().build(silent), earlier, silent, gently=False)
 

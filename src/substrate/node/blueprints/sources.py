@@ -29,6 +29,7 @@ class Source(msgspec.Struct, frozen=True):
     capability: int = 0  # of the card that will run it; 0 for the processor
     draft: bytes = b""  # the place of a smaller model, as the file system spells it
     batch: bool = False  # whether different requests may share a step of an ONNX file
+    base: bytes = b""  # the place of an adapter's base, spelt as `draft` is
 
     def read(self, progress: Progress = silent) -> Blueprint | AdapterBlueprint:
         try:
@@ -47,7 +48,7 @@ class Source(msgspec.Struct, frozen=True):
         path = Path(os.path.expanduser(self.place))  # noqa: PTH111  (Path's raises for an unknown user)
         target = target_for(self.capability)
         if self.base_sites:
-            return AdapterBlueprint(self._open(progress), self.base_sites, target.packing)
+            return AdapterBlueprint(self._open(progress), self.base_sites, target.packing, os.fsdecode(self.base))
         if is_onnx_file(self.place):
             return OnnxBlueprint(path, self.threads, self.batch)
         if path.is_file():

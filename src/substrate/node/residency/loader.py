@@ -14,8 +14,8 @@ from substrate.core.faults import log
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
 from substrate.node.blueprints.adapter import AdapterBlueprint
-from substrate.node.blueprints.builder import after_building
-from substrate.node.blueprints.contract import Blueprint, Built, Footprint, Sites, version_of
+from substrate.node.blueprints.builder import after_building, build_again
+from substrate.node.blueprints.contract import Blueprint, Built, Footprint, version_of
 from substrate.node.blueprints.sources import Source
 from substrate.node.listing import Listing
 from substrate.node.means import Means
@@ -77,7 +77,7 @@ class Loader:
         if not base.sites:
             message = f"{base.name} takes no adapters: it is not a compiled text, image or speech model"
             raise SetupError(message, param="base")
-        source = self._source(listing, base.sites)
+        source = self._source(listing, base)
         return await self._built(lambda: source.read(progress).build(progress), source, progress)
 
     async def rebase(self, new: Served, old: Served, progress: Progress) -> None:
@@ -87,6 +87,9 @@ class Loader:
             new.built = await self.build_adapter(new.listing, new.base, progress)
             await self._adapt(new, old)
             return
+        place = new.listing.source  # an id, or the whole path of a folder that may have been deleted since
+        if not place.startswith("/") or await in_thread(partial(os.path.isdir, place)):
+            await build_again(self._source(new.listing, new.base))  # which checks it against the new weights
         new.built, new.footprint, new.load_ms = old.built, old.footprint, old.load_ms
         new.model = self._adapted(new, old.model.adapter)
         self._residency.room.known.add(new)
@@ -94,11 +97,12 @@ class Loader:
     async def close(self) -> None:
         await self._connections.close()
 
-    def _source(self, listing: Listing, base_sites: Sites | None = None) -> Source:
+    def _source(self, listing: Listing, base: Served | None = None) -> Source:
         means, newest = self._means, not self.starting
         weights, draft = listing.weights or means.weights, os.fsencode(listing.draft or "")
         batch = bool(listing.batch)
-        return Source(listing.source, weights, means.threads, base_sites, newest, means.capability, draft, batch)
+        sites, place = (base.sites, os.fsencode(base.listing.source)) if base else (None, b"")
+        return Source(listing.source, weights, means.threads, sites, newest, means.capability, draft, batch, place)
 
     async def _load(self, new: Served, blueprint: Blueprint, progress: Progress, old: Served | None) -> None:
         self._reserve(new, old, blueprint.footprint(new.built))
@@ -116,7 +120,7 @@ class Loader:
     def _adapted(self, new: Served, adapter: Loadable) -> AdaptedModel:
         base = new.with_base[0].model
         assert not isinstance(base, Relay)
-        new.source = self._source(new.listing, new.with_base[0].sites)
+        new.source = self._source(new.listing, new.base)
         return AdaptedModel(base, adapter, version_of([base.version, new.built.version]))
 
     async def _connect(self, new: Served, progress: Progress) -> None:
