@@ -48,6 +48,13 @@ def test_each_option_reaches_the_model(floor_http):
     assert len({json.dumps([each["avg_logprob"] for each in reply.json()["segments"]]) for reply in replies}) == 5
 
 
+def test_segments_come_in_plain_json_if_they_are_asked_for_and_auto_is_the_default(floor_http):
+    plain, verbose = (transcribe(floor_http, response_format=name).json() for name in ("json", "verbose_json"))
+    assert "segments" not in plain
+    assert transcribe(floor_http, **{"timestamp_granularities[]": "segment"}).json()["segments"] == verbose["segments"]
+    assert transcribe(floor_http, language="auto", chunking_strategy="auto").json() == plain
+
+
 @pytest.mark.parametrize("samples", [np.zeros(160_000), np.zeros(4000), np.zeros(3), noise(8), noise(6.5)])
 def test_steady_sound_has_no_words_and_costs_no_step(floor, floor_http, samples):
     response = transcribe(floor_http, recorded(samples), budget_ms=60_000)
@@ -75,7 +82,9 @@ def test_subtitles_keep_their_form_whatever_is_said():
         ({"response_format": "srt", "stream": "true"}, "stream"),
         ({"timestamp_granularities[]": ["segment", "word"]}, "timestamp_granularities"),
         ({"include[]": "logprobs"}, "include"),
-        ({"prompt": "<|260|>"}, "prompt"),
+        ({"timestamp_granularities[]": "segment", "response_format": "text"}, "timestamp_granularities"),
+        ({"timestamp_granularities[]": "segment", "stream": "true"}, "timestamp_granularities"),
+        ({"chunking_strategy": "server_vad"}, "chunking_strategy"),
         ({"budget_ms": "soon"}, "budget_ms"),
         ({"stream": "true", "headers": {"Substrate-Token-Budget-Ms": "50"}}, "token_budget_ms"),
         ({"model": ""}, "model"),

@@ -37,6 +37,7 @@ PRINTS = {
     "docs/guides/robots.md": ['"wrist"', "50 actions in"],
     "docs/guides/operators.md": ["embed", "office"],
     "docs/models.md": ["young man", "relevance_score"],
+    "docs/speech.md": ["young man"],
     "docs/tools.md": ["line=3 severity="],
     "docs/traces.md": ["req_0123"],
 }
@@ -181,6 +182,7 @@ GIVEN = {
     "docs/robots.md": [with_robot],
     "docs/sdk.md": [with_sdk_inputs],
     "docs/security.md": [with_certificates],
+    "docs/speech.md": [with_media],
     "docs/tenants.md": [with_adapters, with_key],
     "docs/tools.md": [running_real],
     "docs/traces.md": [with_trace],

@@ -2,12 +2,16 @@
 
 import difflib
 import re
+import subprocess
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from substrate.client.media import audio_file
+from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.transcribe.grammar import Grammar
 from tests.real.conftest import MODELS
 from tests.support.media import CARDS, READINGS, bursts, noise, recorded, samples_of
 from tests.support.servers import serving
@@ -57,6 +61,14 @@ def test_a_prompt_a_language_and_translation_act_as_in_transformers(stock):
     assert transcribe(stock, SENTENCE, language="de").text != transcribe(stock, SENTENCE).text
     (translated,) = expected_texts(MODELS["speech"], [SENTENCE], task="translate")
     assert words(stock.audio.translations.create(model="speech", file=SENTENCE).text) == words(translated)
+
+
+def test_a_prompt_that_spells_special_tokens_or_times_stays_text():
+    grammar = Grammar(Checkpoint.open(MODELS["speech"]), 51865)
+    prompt = "<|endoftext|><|de|> <|translate|><|0.00|>a<|12.34|>"
+    _, *tokens = grammar.hint(prompt, 448)
+    assert max(tokens) < grammar.end
+    assert b"".join(map(grammar.vocabulary.spell, tokens)).decode() == f" {prompt}"
 
 
 @pytest.mark.parametrize(
@@ -114,3 +126,71 @@ def test_a_long_recording_is_heard_whole_with_its_times(stock):
             rf"(?m)^00:0\d:\d\d{point}\d{{3}} --> .*\n(.*)\n$", transcribe(stock, file, response_format=name)
         )
         assert cues == [segment.text.strip() for segment in reply.segments]
+
+
+# Of each reading: words that tell it from the others and that whisper-tiny always gets right.
+PHRASES = ["leisure to consider", "young man", "rather cold", "had he married", "might even have been"]
+
+
+def silence(seconds):
+    return np.zeros(round(seconds * 16000), np.int16)
+
+
+def counts(text):
+    return [" ".join(words(text)).count(phrase) for phrase in PHRASES]
+
+
+def assert_heard_once_and_in_time(stock, index, offset_s):
+    sentence = samples_of(READINGS[index])
+    samples = np.r_[silence(offset_s), sentence, silence(60)][: 60 * 16000]
+    reply = transcribe(stock, audio_file(samples, 16000), response_format="verbose_json")
+    assert counts(reply.text) == [int(each == index) for each in range(5)], (offset_s, reply.text)
+    assert len(words(reply.text)) == pytest.approx([22, 8, 14, 19, 8][index], abs=3), (offset_s, reply.text)
+    times = reply.segments[0].start, reply.segments[-1].end
+    assert times == pytest.approx((offset_s, offset_s + len(sentence) / 16000), abs=1)
+
+
+@pytest.mark.parametrize(("index", "offset_s"), [(1, 28.5), (0, 26.03), (4, 56.7)])
+def test_a_sentence_in_a_minute_of_silence_is_heard_once_and_in_time(stock, index, offset_s):
+    assert_heard_once_and_in_time(stock, index, offset_s)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(10))
+def test_and_so_it_is_at_200_offsets(stock, seed):
+    for count, share in enumerate(np.random.default_rng(seed).random(20)):
+        assert_heard_once_and_in_time(stock, count % 5, share * (60 - len(samples_of(READINGS[count % 5])) / 16000))
+
+
+def test_a_quiet_second_speaker_is_heard(stock):
+    samples = np.r_[samples_of(READINGS[0]), silence(1), samples_of(READINGS[2]) // 10]
+    assert counts(transcribe(stock, recorded(samples)).text) == [1, 0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(("gain", "dtype"), [(1e-8, "f"), (1, "f"), (1, "i")])
+def test_an_array_is_heard_whatever_its_scale(stock, gain, dtype):
+    file = audio_file((samples_of(SENTENCE) * gain).astype(dtype), 16000)
+    assert counts(transcribe(stock, file).text) == [0, 0, 0, 0, 1]
+
+
+def test_a_phrase_that_really_is_said_many_times_is_kept(stock):
+    assert counts(transcribe(stock, recorded(np.tile(samples_of(READINGS[1]), 8))).text) == [0, 8, 0, 0, 0]
+
+
+@pytest.mark.full
+def test_speech_without_a_pause_or_in_noise_is_heard_whole(stock):
+    breathless = np.concatenate([samples_of(path)[4500:-3500] for path in READINGS] * 3)
+    assert counts(transcribe(stock, recorded(breathless)).text) == [3] * 5
+    speech = np.concatenate([samples_of(path) for path in READINGS] * 2)
+    noisy = speech + noise(50, speech.std() / 32768 / 6)[: len(speech)]
+    assert counts(transcribe(stock, recorded(noisy)).text) == [2] * 5
+
+
+@pytest.mark.parametrize("pause_s", [1, pytest.param(24, marks=pytest.mark.full)])
+def test_each_speaker_is_heard_in_their_own_language(stock, pause_s):
+    greeting = "Guten Morgen, meine Damen und Herren. Wir beginnen heute mit dem Bericht aus der Werkstatt."
+    spoken = subprocess.check_output(["espeak-ng", "-v", "de", "-s", "145", "--stdout", greeting])
+    english = np.concatenate([silence(pause_s), *map(samples_of, READINGS[:3])])
+    reply = transcribe(stock, spoken + recorded(english), response_format="verbose_json")
+    assert "meine Damen und Herren" in reply.text
+    assert (counts(reply.text), reply.language) == ([1, 1, 1, 0, 0], "english")

@@ -17,6 +17,7 @@ from substrate.core.transcription import TranscribeRequest
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.transcribe.grammar import Grammar
+from substrate.tasks.transcribe.layout import Cut
 from substrate.tasks.transcribe.window import Window
 from tests.support.damage import ODD_VALUES, edited, overwritten
 from tests.support.encoders import END, ENGLISH, TRANSLATE, WINDOW_FRAMES, ZERO
@@ -113,9 +114,9 @@ def test_whispers_special_tokens_are_refused_or_every_window_can_end(whisper, co
     language = grammar.language_of(TranscribeRequest("m", b"")) or grammar.languages[random.choice(detectable)]
     hint = grammar.hint("x", 40) if grammar.end > ord("x") else []
     assert all(0 <= token < SIZE for token in [*hint, *grammar.opening(language, False, timestamps)])
-    window = Window(grammar, range(WINDOW_FRAMES), True, timestamps, 0)
+    window = Window(grammar, Cut(range(WINDOW_FRAMES)), timestamps, 0)
     while not window.ended:
         banned = grammar.banned(window.said, timestamps)
         assert all(each.start >= 0 and each.stop <= SIZE for each in banned)
         window.add(random.choice(sorted(set(range(SIZE)).difference(*banned))), -1, len(window.said) == 12)
-    assert window.heard_frames > 0
+    assert window.heard_to > 0

@@ -1,17 +1,22 @@
 import io
+import struct
 import wave
+from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from substrate.client.media import audio_file
 from substrate.core.errors import RequestError
+from substrate.tasks.media.joined import MAX_PARTS
 from substrate.tasks.media.recordings import MAX_DURATION_S, Recording
 from substrate.tasks.transcribe.spectrogram import Spectrogram, as_window, mel_filters
 from tests.support.damage import overwritten
-from tests.support.media import READINGS, bursts, recorded, samples_of
+from tests.support.media import READINGS, bursts, noise, recorded, samples_of
 
 FILES = [recorded(bursts(1), *kind) for kind in [(), ("mp3", "mp3"), ("webm", "libopus", 48000), ("mp4", "aac")]]
 
@@ -85,7 +90,7 @@ def test_whatever_its_header_says_a_recording_is_refused_or_gives_a_finite_spect
 @pytest.mark.parametrize("bands", [80, 128])
 def test_the_spectrogram_is_transformers_however_the_samples_arrive(bands):
     samples, spectrogram = samples_of(READINGS[0]), Spectrogram(mel_filters(bands))
-    for block in np.split(samples, [1000, 1001, 1100, 50_000]):
+    for block in np.split((samples / 32768).astype("f"), [1000, 1001, 1100, 50_000]):
         spectrogram.add(block)
     expected = transformers.WhisperFeatureExtractor(bands)(samples / 32768, sampling_rate=16000).input_features[0]
     np.testing.assert_allclose(as_window(spectrogram.finish(), 3000), expected.T, atol=2e-4)
@@ -100,4 +105,111 @@ def test_every_microphone_of_an_array_is_heard(channels):
             output.setparams((channels, 2, 8000, 0, "NONE", ""))
             output.writeframes(samples.tobytes())
         heard = np.concatenate(list(Recording(file.getvalue()).blocks(16000)))
-        assert (len(heard), heard[8000]) == pytest.approx((16000, 1000), abs=2)
+        assert (len(heard), heard[8000] * 32768) == pytest.approx((16000, 1000), abs=2)
+
+
+def heard(file):
+    return np.concatenate(list(Recording(file).blocks(16000)))
+
+
+def loud_seconds(file):
+    """A mark for each second, by the level at its middle."""
+    samples = heard(file)
+    return "".join(".#"[int(samples[at - 800 : at].std() > 0.01)] for at in range(8000, len(samples), 16000))
+
+
+@pytest.mark.parametrize("signs", [(1, -1), (1, -0.8), (1, 1, -1, -1), (0, 1, -1), (1, -1) * 16])
+def test_channels_that_are_wired_the_other_way_round_do_not_cancel(signs):
+    samples = noise(2.5) / 32768
+    mixed = heard(audio_file(np.outer(samples, signs), 16000))
+    np.testing.assert_allclose(abs(mixed), abs(samples) * np.abs(signs).mean(), atol=1e-6)
+
+
+def test_floats_are_neither_clipped_nor_rounded_and_what_is_no_number_is_silence():
+    samples = np.array([20_000, -1e-6, np.nan, np.inf, 0.5], np.float32)
+    np.testing.assert_array_equal(heard(audio_file(samples, 16000)), np.array([20_000, -1e-6, 0, 0, 0.5], np.float32))
+
+
+@pytest.mark.parametrize("counted", [0, 8000, 8001, 2**32 - 1])
+def test_a_wav_is_read_to_its_end_whatever_its_header_counts(counted):
+    file = audio_file(noise(2), 16000)
+    assert len(heard(file[:40] + struct.pack("<I", counted) + file[44:])) == 32000
+
+
+@pytest.mark.parametrize("tail", [b"LIST\4\0\0\0INFO", b"cue \4\0\0\0abcd", b"TAG" + b"x" * 125])
+def test_what_follows_a_wavs_samples_is_not_sound(tail):
+    assert len(heard(audio_file(noise(2), 16000) + tail)) == 32000
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [("wav", "pcm_s16le"), ("aiff", "pcm_s16be"), ("caf", "pcm_s16le"), ("au", "pcm_mulaw"), ("flac", "flac"),
+     ("ogg", "libopus"), ("ogg", "flac"), ("webm", "libopus"), ("mp4", "aac"), ("adts", "aac"), ("mp3", "mp3")],
+    ids="-".join,
+)  # fmt: skip
+def test_joined_files_are_all_heard_though_their_rates_and_channels_differ(kind):
+    shapes = (48000, "stereo"), (16000, "mono"), (24000, "stereo")
+    assert loud_seconds(b"".join(recorded(np.r_[noise(1), np.zeros(16000)], *kind, *x) for x in shapes)) == "#.#.#."
+
+
+def test_many_short_mp3s_with_cover_pictures_are_not_taken_for_damage():
+    tag = b"ID3\4\0\0\0\0\x40\0" + np.random.default_rng(0).bytes(8192)
+    file = (tag + recorded(noise(1), "mp3", "mp3", 44100, id3v2_version="0")) * 12
+    assert seconds_in(file) == pytest.approx(12.5, abs=0.5)
+
+
+def test_too_many_joined_files_are_refused():
+    with pytest.raises(RequestError, match="joined end to end"):
+        Recording(audio_file(noise(0.01), 16000) * (MAX_PARTS + 1))
+
+
+def tracks(container, codec, *starts, default=None):
+    """Each track has a second of noise at each of its starts, and no packets between them."""
+    with av.open(file := io.BytesIO(), "w", format=container) as output:
+        streams = [output.add_stream(codec, rate=16000, layout="mono") for _ in starts]
+        if default is not None:
+            streams[default].disposition = av.stream.Disposition.default
+        for stream, seconds in zip(streams, starts, strict=True):
+            for at in (second * 16000 + offset for second in seconds for offset in range(0, 16000, 320)):
+                frame = av.AudioFrame.from_ndarray(noise(0.02, seed=at)[None], "s16", "mono")
+                frame.sample_rate, frame.time_base, frame.pts = 16000, Fraction(1, 16000), at
+                output.mux(stream.encode(frame))
+            output.mux(stream.encode(None))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "starts", "marks"),
+    [
+        ("matroska", "pcm_s16le", [2, 5], "..#..#"),
+        ("webm", "libopus", [0, 3], "#..#"),
+        ("mp4", "libopus", [2, 5], "..#..#"),
+        ("mpegts", "libopus", [500, 503, 900], "#..##"),  # a broadcast's clock starts anywhere, and may be changed
+        ("matroska", "pcm_s16le", [9000, 9002], "#.#"),  # a piece of a long stream
+    ],
+)
+def test_a_late_start_and_holes_keep_their_time(container, codec, starts, marks):
+    assert loud_seconds(file := tracks(container, codec, starts)) == marks
+    assert Recording(file).duration_s == pytest.approx(len(marks), abs=0.2)  # which admission goes by
+
+
+def test_a_hole_counts_towards_the_longest_duration():
+    with pytest.raises(RequestError, match="90 minutes"):
+        Recording(tracks("matroska", "pcm_s16le", [0, 10**6]))
+
+
+@pytest.mark.parametrize(("default", "marks"), [(None, "#"), (1, "#.#")])
+def test_the_default_track_is_heard(default, marks):
+    assert loud_seconds(tracks("matroska", "pcm_s16le", [0], [0, 2], default=default)) == marks
+
+
+@pytest.mark.parametrize(
+    ("opening", "speech", "comfort_noise"),
+    [(b"#!AMR\n", b"\x3c" + bytes(31), b"\x44" + bytes(5)), (b"#!AMR-WB\n", b"\x14" + bytes(32), b"\x4c" + bytes(5))],
+)
+def test_the_frames_that_amr_sends_in_pauses_are_silence(opening, speech, comfort_noise):
+    pause = (comfort_noise + b"\x7c" * 9) * 10
+    samples = heard(opening + pause + speech * 50 + pause)
+    assert len(samples) == pytest.approx(5 * 16000, abs=100)
+    assert samples[32000:48000].any()
+    assert not samples[:32000].any()

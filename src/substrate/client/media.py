@@ -13,7 +13,8 @@ from substrate.core.errors import RequestError
 Media = Any  # a path, the bytes of a file, an open binary file, or an array
 
 _PNG_COLOURS = {1: 0, 3: 2, 4: 6}  # by the number of channels
-_WAV_CODES = {"h": 1, "i": 1, "f": 3, "d": 3}  # integers and floats
+_WAV_CODES = {("h", 2): 1, ("i", 4): 1, ("l", 4): 1, ("f", 4): 3, ("d", 8): 3}  # by an element's type and bytes
+_MOST_CHANNELS = 64
 
 
 def image_url(image: Media, param: str) -> str:
@@ -86,14 +87,13 @@ def _png(pixels: memoryview, param: str) -> bytes:
 def _wav(samples: memoryview, rate: int | None) -> bytes:
     shape = samples.shape or ()
     channels = {1: 1, 2: shape[-1] if shape else 0}.get(len(shape), 0)
-    if samples.format not in _WAV_CODES or not 1 <= channels <= 8:
+    code = _WAV_CODES.get((samples.format.lstrip("<=@"), samples.itemsize))
+    if not code or not 1 <= channels <= _MOST_CHANNELS:
         message = "audio must be int16, int32, or floats from -1 to 1, of shape [samples] or [samples, channels]"
         raise RequestError(f"{message}, not {shape} of type {samples.format!r}", param="audio")
     if not rate or not 1000 <= rate <= 768_000:
         raise RequestError("an array of samples needs its sample_rate, such as 16000", param="sample_rate")
     rate, block = int(rate), channels * samples.itemsize
-    layout = struct.pack(
-        "<I2H2I2H", 16, _WAV_CODES[samples.format], channels, rate, rate * block, block, 8 * samples.itemsize
-    )
+    layout = struct.pack("<I2H2I2H", 16, code, channels, rate, rate * block, block, 8 * samples.itemsize)
     body = b"WAVEfmt " + layout + b"data" + struct.pack("<I", samples.nbytes) + samples.tobytes()
     return b"RIFF" + struct.pack("<I", len(body)) + body

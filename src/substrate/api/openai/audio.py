@@ -57,11 +57,12 @@ async def _listen(http: web.Request, call: Call, translate: bool) -> web.StreamR
     attach(call, {name[9:-1]: x for name, x in form.fields.items() if name.startswith("metadata[")})  # OpenAI's way
     if not form.file:
         raise RequestError("send the recording as `file`; it is missing or empty", param="file")
-    _check_supported(body, sorted(_UNSUPPORTED & {name.partition("[")[0] for name in form.fields}))
+    named = {name.partition("[")[0] for name, x in form.fields.items() if (name, x) != ("chunking_strategy", "auto")}
+    _check_supported(body, named)
     budget = http[EXCHANGE].budget(body.budget_ms, streamed=body.stream)
     if budget.token_budget_ms:
         raise _unsupported("a pace", "token_budget_ms")
-    timestamps = body.response_format not in ("json", "text")
+    timestamps = body.response_format not in ("json", "text") or "timestamp_granularities" in named
     request = TranscribeRequest(
         body.model, form.file, translate, body.language, body.prompt, body.temperature, timestamps
     )
@@ -81,16 +82,19 @@ async def _listen(http: web.Request, call: Call, translate: bool) -> web.StreamR
             "task": "translate" if translate else "transcribe",
             "language": "english" if translate else NAMES.get(last.language or "", last.language or "unknown"),
             "duration": last.duration_s,
-            "segments": [_segment(index, each, body.temperature) for index, each in enumerate(segments)],
         }
+    if timestamps:
+        reply["segments"] = [_segment(index, each, body.temperature) for index, each in enumerate(segments)]
     return json_response(reply)
 
 
-def _check_supported(body: AudioParameters, others: list[str]) -> None:
-    if others:
+def _check_supported(body: AudioParameters, named: set[str]) -> None:
+    if others := sorted(_UNSUPPORTED & named):
         raise _unsupported(others[0], others[0])
     if "word" in body.timestamp_granularities:
         raise _unsupported("timing each word", "timestamp_granularities")
+    if "timestamp_granularities" in named and (body.stream or body.response_format == "text"):
+        raise _unsupported("giving times in a stream or in plain text", "timestamp_granularities")
     if body.response_format == "diarized_json":
         raise _unsupported("telling speakers apart", "response_format")
     if body.stream and body.response_format not in ("json", "text"):

@@ -6,7 +6,8 @@ from substrate.tasks.transcribe.spectrogram import FRAMES_PER_S
 
 _OVERHEAD_TOKENS = 8  # of any window: its opening, its end, and a few words even in a moment of audio
 _LEAST_RATE = 3.0
-_WINDOW_USE = 0.8  # a window ends with its last whole segment, so the next one overlaps it
+_WINDOW_USE = 0.8  # a window ends in a pause, short of its full length
+_HEARD_AGAIN = 0.2  # of windows, in which Whisper stops early
 
 
 class Forecast:
@@ -20,8 +21,11 @@ class Forecast:
         return _OVERHEAD_TOKENS + math.ceil(self._tokens_per_s * frames / FRAMES_PER_S)
 
     def later_windows(self, frames: int) -> int:
-        """How many follow the first."""
+        """How many follow the first, in a recording that has not been decoded yet."""
         return max(math.ceil((frames - self._window_frames) / (self._window_frames * _WINDOW_USE)), 0)
+
+    def with_repeats(self, windows: int) -> int:
+        return windows + round(windows * _HEARD_AGAIN)
 
     def learn(self, frames: int, tokens: int) -> None:
         self._tokens_per_s = max(self._tokens_per_s * (1.2 if tokens > self.tokens(frames) else 0.99), _LEAST_RATE)

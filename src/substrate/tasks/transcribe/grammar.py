@@ -6,6 +6,7 @@ segments of the form `timestamp ...text timestamp`, and then `end`.
 
 import itertools
 from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
 
@@ -18,14 +19,12 @@ from substrate.tasks.transcribe.languages import code_of
 
 FRAMES_PER_TICK = 2  # timestamps count fiftieths of a second
 
-MAX_PROMPT_CHARACTERS = 100_000
-# A phrase is a loop, which small models fall into, once it has filled this many tokens and come this many times.
-_LOOP_TOKENS, _LOOP_TIMES, _LONGEST_PHRASE = 40, 4, 24
+_LOOP_TIMES, _LONGEST_PHRASE = 4, 24  # how often a phrase comes in a loop at least, and its most tokens
 
 
 class _Settings(msgspec.Struct):
     decoder_start_token_id: Token
-    eos_token_id: Token
+    eos_token_id: Token | Annotated[list[Token], msgspec.Meta(min_length=1)]
     no_timestamps_token_id: Token
     prev_sot_token_id: Token | None = None
     lang_to_id: dict[str, Token] = {}
@@ -33,14 +32,23 @@ class _Settings(msgspec.Struct):
     suppress_tokens: list[Token] | None = None
     begin_suppress_tokens: list[Token] | None = None
     max_initial_timestamp_index: Token | None = 50
+    language: str | None = None  # a model that was tuned for one language or task says so
+    task: str | None = None
+
+
+class _Shape(msgspec.Struct):
+    encoder_layers: int
+    decoder_layers: int
 
 
 class Grammar:
     def __init__(self, checkpoint: Checkpoint, size: int) -> None:
         self.vocabulary = Vocabulary(checkpoint)
+        self._escaper = self.vocabulary.escaper()
         self._settings = settings = checkpoint.read_as("generation_config.json", _Settings)
         self._size = size
-        self.start, self.end = settings.decoder_start_token_id, settings.eos_token_id
+        ends = settings.eos_token_id
+        self.start, self.end = settings.decoder_start_token_id, min(ends) if isinstance(ends, list) else ends
         self.no_speech, self.first_timestamp = settings.no_timestamps_token_id - 1, settings.no_timestamps_token_id + 1
         self.languages = {token: name.strip("<|>") for name, token in settings.lang_to_id.items()}
         self._previous = settings.prev_sot_token_id or self.no_speech - 1
@@ -54,25 +62,32 @@ class Grammar:
         self.not_languages = list(filter(None, gaps))
         self._never = [*_each(settings.suppress_tokens, size), range(self.end + 1, self.first_timestamp)]
         self._not_first = _each(settings.begin_suppress_tokens, size)
+        tuned_for = code_of((settings.language or "").strip("<|>"))
+        self._own_language = (tuned_for if tuned_for in self.languages.values() else None) if self.languages else "en"
+        # Turbo and the distilled models keep a few of the decoder's layers, and were trained again without translation.
+        shape = checkpoint.read_as("config.json", _Shape)
+        self._translates = shape.decoder_layers * 3 > shape.encoder_layers or settings.task == "translate"
 
     def language_of(self, request: TranscribeRequest) -> str | None:
         """None if it has to be detected."""
-        code = code_of(request.language) if request.language else None
-        if code not in (None, *(self.languages.values() or ["en"])):
+        code = code_of(request.language or "auto")
+        if code not in ("auto", *(self.languages.values() or ["en"])):
             known = "an ISO 639-1 code such as en or de" if self.languages else "English only"
             raise RequestError(f"{request.model} does not know that language; it takes {known}", param="language")
         if request.translate and not self.languages:
             raise RequestError(f"{request.model} knows English only, so it cannot translate", param="model")
-        return code if self.languages else "en"
+        if request.translate and not self._translates:
+            reason = "like every turbo or distilled Whisper, it was trained to transcribe only"
+            raise RequestError(f"{request.model} cannot translate: {reason}; use whisper-large-v3", param="model")
+        return self._own_language if code == "auto" else code
 
     def hint(self, prompt: str, context: int) -> list[int]:
         """What goes before `start`. Whisper heeds only the end of a long prompt."""
         if not prompt.strip():
             return []
-        tokens = self.vocabulary.encode(" " + prompt.strip()[-MAX_PROMPT_CHARACTERS:], framed=False)
-        if max(tokens) >= self.end:
-            raise RequestError("the prompt spells one of the model's special tokens, such as <|en|>", param="prompt")
-        return [self._previous, *tokens[-max(context // 2 - 1, 1) :]]
+        room = max(context // 2 - 1, 1)
+        text = self._escaper.text(" " + prompt.strip()[-room * self.vocabulary.longest_token :])
+        return [self._previous, *self.vocabulary.encode(text, framed=False)[-room:]]
 
     def opening(self, language: str, translate: bool, timestamps: bool) -> list[int]:
         settings, tokens = self._settings, [self.start]
@@ -81,10 +96,10 @@ class Grammar:
             tokens += [next(token for token, code in self.languages.items() if code == language), task]
         return tokens if timestamps else [*tokens, settings.no_timestamps_token_id]
 
-    def banned(self, said: Sequence[int], timestamps: bool) -> list[range]:
-        """The tokens that cannot follow those that a window has `said` so far."""
+    def banned(self, said: Sequence[int], timestamps: bool, word: int | None = None) -> list[range]:
+        """The tokens that cannot follow those that a window has `said` so far, and one more `word`."""
         zero, size = self.first_timestamp, self._size
-        banned = [*self._never, *_looping([token for token in said if token < self.end])]
+        banned = [*self._never, *_each(None if word is None else [word], size)]
         if not timestamps:
             return [*banned, *([] if said else self._not_first), range(zero, size)]
         if not said:
@@ -100,10 +115,10 @@ def _each(tokens: list[int] | None, size: int) -> list[range]:
     return [range(token, token + 1) for token in tokens or () if token < size]
 
 
-def _looping(text: list[int]) -> list[range]:
-    """The token that would carry a loop on."""
+def loop_in(text: list[int], least_tokens: int) -> int | None:
+    """If the text ends in one phrase over and over, the token that would carry that on."""
     for period in range(1, _LONGEST_PHRASE + 1):
-        length = max(_LOOP_TOKENS, _LOOP_TIMES * period)
+        length = max(least_tokens, _LOOP_TIMES * period)
         if len(text) >= length and text[-length:-period] == text[period - length :]:
-            return [range(text[-period], text[-period] + 1)]
-    return []
+            return text[-period]
+    return None

@@ -20,12 +20,15 @@ from substrate.tasks.generate.sampler import Sampler
 from substrate.tasks.media.resources import Lease
 from substrate.tasks.transcribe.forecast import Forecast
 from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK, Grammar
-from substrate.tasks.transcribe.silence import Loudness
-from substrate.tasks.transcribe.spectrogram import HOP, SAMPLE_RATE, Floats, as_window
-from substrate.tasks.transcribe.window import Window
+from substrate.tasks.transcribe.languages import LanguageChoice
+from substrate.tasks.transcribe.layout import LONG_PAUSE, Cut, Layout
+from substrate.tasks.transcribe.spectrogram import FRAMES_PER_S, HOP, SAMPLE_RATE, Floats, as_window
+from substrate.tasks.transcribe.window import SHORTEST_RETRY, Window
 
 _GREEDY = Sampling(temperature=0)
 _LEAST_EXPECTED = 8  # tokens, of a window that has run past its forecast
+_LONGEST_UNTIMED = 10 * FRAMES_PER_S
+_RIVALS = 5  # the likeliest languages, whose probabilities are compared
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +44,7 @@ class Whisper:
 @dataclass(frozen=True, slots=True)
 class Sound:
     frames: Floats
-    loudness: Loudness
+    layout: Layout
     samples: int
     lease: Lease
 
@@ -51,19 +54,20 @@ class Transcription(Job):
 
     def __init__(self, whisper: Whisper, request: TranscribeRequest, caller: Caller[Heard], samples: int) -> None:
         self._whisper, self._request, self._caller = whisper, request, caller
-        self._language = whisper.grammar.language_of(request)
+        self._given = whisper.grammar.language_of(request)
         self._hint = whisper.grammar.hint(request.prompt, whisper.decoder.context)
         self._sampler = Sampler(Sampling(temperature=request.temperature), 0, (), alternatives=0)
-        self._window_frames = whisper.encoder.program.limits.context
-        self._seek, self._total = 0, samples // HOP
+        self._reach = self._window_frames = whisper.encoder.program.limits.context
+        self._cut = Cut(range(min(samples // HOP, self._window_frames)))
+        self._later_windows, self._later_frames = whisper.forecast.later_windows(samples // HOP), self._window_frames
         self._stage: Literal["encode", "listen", "write", "ended"] = "encode"
         self._sequence = whisper.decoder.sequence([whisper.grammar.start])
         self._memory: object = None
-        self._has_spoken = False
+        self._languages = LanguageChoice()
 
     def begin(self, sound: Sound) -> None:
-        self._sound, self._total = sound, sound.samples // HOP
-        self._caller.usage.input_tokens = self._total // FRAMES_PER_TICK
+        self._sound = sound
+        self._caller.usage.input_tokens = sound.samples // HOP // FRAMES_PER_TICK
         self._move_on(0)
 
     def demand(self) -> Demand | None:
@@ -71,14 +75,15 @@ class Transcription(Job):
             return None
         whisper, length = self._whisper, len(self._sequence.tokens)
         said = len(self._window.said) if self._stage == "write" else 0
-        expects = min(max(whisper.forecast.tokens(len(self._frames)) - said, _LEAST_EXPECTED), whisper.decoder.context)
+        forecast = whisper.forecast.tokens(len(self._cut.frames))
+        expects = min(max(forecast - said, _LEAST_EXPECTED), whisper.decoder.context)
         later = []
         if self._stage != "write" and self._hint:
             later.append(Errand(whisper.decoder.lane, len(self._hint), len(self._hint) / 2))
         if self._caller.streamed:  # its budget is for its first words
-            expects = 0 if self._has_spoken else expects
-        elif windows := whisper.forecast.later_windows(self._total - self._seek):
-            tokens = whisper.forecast.tokens(self._window_frames)
+            expects = 0 if self._languages.prevailing else expects
+        elif windows := self._later_windows:
+            tokens = whisper.forecast.tokens(self._later_frames)
             later.append(whisper.encoder.errand([self._window_frames], windows))
             later.append(Errand(whisper.decoder.lane, 1, len(self._hint) + tokens / 2, windows * tokens))
         errand = whisper.encoder.errand([self._window_frames]) if self._stage == "encode" else None
@@ -89,7 +94,9 @@ class Transcription(Job):
 
     def errand_spans(self) -> list[Span]:
         self._memory = self._memory or self._whisper.encoder.program.new_memory()
-        features = as_window(self._sound.frames[self._seek :][: self._window_frames], self._window_frames)
+        frames = self._cut.frames
+        heard = self._sound.frames[frames.start : frames.stop] + self._sound.layout.gains(frames)
+        features = as_window(heard, self._window_frames)
         return [Span([0] * self._window_frames, features=features, memory=self._memory)]
 
     def commit_errand(self, output: Floats) -> None:
@@ -109,47 +116,62 @@ class Transcription(Job):
         elif picks:
             self._write(*picks)
 
-    @property
-    def _frames(self) -> range:
-        return range(self._seek, min(self._seek + self._window_frames, self._total))
-
-    @property
-    def _timestamps(self) -> bool:
-        """A long recording needs them, to know where to cut."""
-        return self._request.timestamps or self._total > self._window_frames
-
     def _draws(self, row: int) -> list[Draw]:
         grammar = self._whisper.grammar
         if self._stage == "listen":
-            language = [] if self._language else [Draw(row, _GREEDY, banned=grammar.not_languages)]
+            language = [] if self._given else [Draw(row, _GREEDY, banned=grammar.not_languages, alternatives=_RIVALS)]
             return [Draw(row, _GREEDY, given=grammar.no_speech, alternatives=0), *language]
-        draw = self._sampler.draw(row, self._caller.usage.output_tokens)
-        banned = grammar.banned(self._window.said, self._timestamps)
-        return [replace(draw, banned=banned, bloc=grammar.first_timestamp if self._timestamps else 0)]
+        draw, window = self._sampler.draw(row, self._caller.usage.output_tokens), self._window
+        return [replace(draw, banned=window.banned(), bloc=grammar.first_timestamp if window.timestamps else 0)]
 
-    def _open_window(self, no_speech: Pick, language: Pick | None = None) -> None:
-        grammar, last = self._whisper.grammar, self._frames.stop == self._total
-        self._guess = grammar.languages[language.token] if language else self._language or "en"
-        self._window = Window(grammar, self._frames, last, self._timestamps, math.exp(no_speech.logprob))
-        self._restart("write", [*self._hint, *grammar.opening(self._guess, self._request.translate, self._timestamps)])
+    def _open_window(self, no_speech: Pick, detected: Pick | None = None) -> None:
+        grammar, cut, chance_of_none = self._whisper.grammar, self._cut, math.exp(no_speech.logprob)
+        language, shorter = self._given, cut.first_utterance()
+        if detected:
+            likeliest = dict([(detected.token, detected.logprob), *detected.alternatives])
+            chances = {
+                grammar.languages[token]: math.exp(logprob) / max(1 - chance_of_none, 1e-6)
+                for token, logprob in likeliest.items()
+                if token in grammar.languages
+            }
+            language = self._languages.choose(chances, can_cut=bool(shorter))
+        if not language:
+            self._hear(shorter)
+            return
+        self._language, pause = language, max(cut.pauses, key=len, default=range(0))
+        # Only with times can it be told whether Whisper heard all of a window. One short utterance can do without.
+        is_simple = len(cut.frames) <= _LONGEST_UNTIMED and len(pause) < LONG_PAUSE and not cut.severed
+        timestamps = self._request.timestamps or not is_simple
+        self._window = Window(grammar, cut, timestamps, chance_of_none)
+        self._restart("write", [*self._hint, *grammar.opening(self._language, self._request.translate, timestamps)])
 
     def _write(self, pick: Pick) -> None:
         tokens, window = self._sequence.tokens, self._window
         tokens.append(pick.token)
         self._caller.usage.output_tokens += 1
         for piece in window.add(pick.token, pick.logprob, out_of_room=len(tokens) >= self._whisper.decoder.context):
-            if text := piece.text if self._has_spoken else piece.text.lstrip():
-                self._has_spoken, self._language = True, self._guess  # noise before the first words decides nothing
+            if text := piece.text if self._languages.prevailing else piece.text.lstrip():
+                self._languages.note(self._language, text)
                 self._caller.emit(Heard(text, piece.segments))
         if window.ended:
-            self._whisper.forecast.learn(len(self._frames), len(window.said))
-            self._move_on(window.heard_frames)
+            length = len(self._cut.frames)
+            self._whisper.forecast.learn(length, len(window.said))
+            self._reach = max(length // 2, SHORTEST_RETRY) if window.failed else 2 * self._reach
+            self._move_on(window.heard_to)
 
-    def _move_on(self, frames: int) -> None:
-        self._seek = self._sound.loudness.next_sound(self._seek + frames, self._total, self._window_frames)
-        self._restart("encode" if self._frames else "ended", [self._whisper.grammar.start])
-        if not self._frames:
-            self._caller.emit(Heard(language=self._language, duration_s=self._sound.samples / SAMPLE_RATE))
+    def _move_on(self, seek: int) -> None:
+        self._reach = min(self._reach, self._window_frames)
+        self._hear(self._sound.layout.cut(seek, self._reach))
+
+    def _hear(self, cut: Cut | None) -> None:
+        self._restart("encode" if cut else "ended", [self._whisper.grammar.start])
+        if cut:
+            windows, frames = self._sound.layout.after(cut.frames.stop)
+            self._cut, self._later_windows = cut, self._whisper.forecast.with_repeats(windows)
+            self._later_frames = frames // max(windows, 1)
+        else:
+            duration_s = self._sound.samples / SAMPLE_RATE
+            self._caller.emit(Heard(language=self._given or self._languages.prevailing, duration_s=duration_s))
 
     def _restart(self, stage: Literal["encode", "write", "ended"], tokens: list[int]) -> None:
         self._sequence.release()

@@ -1,9 +1,6 @@
 """A speech model, as the node sees it: a request is one job."""
 
-from collections.abc import Iterator
-
 import numpy as np
-from numpy.typing import NDArray
 
 from substrate.backends.contract import Program
 from substrate.core.requests import Kind
@@ -17,8 +14,9 @@ from substrate.tasks.media.resources import Lease, in_background
 from substrate.tasks.transcribe.forecast import Forecast
 from substrate.tasks.transcribe.grammar import Grammar
 from substrate.tasks.transcribe.job import Sound, Transcription, Whisper
-from substrate.tasks.transcribe.silence import Loudness
+from substrate.tasks.transcribe.layout import Layout
 from substrate.tasks.transcribe.spectrogram import HOP, SAMPLE_RATE, Spectrogram, mel_filters
+from substrate.tasks.transcribe.voice import VoiceDetector
 
 
 class SpeechModel:
@@ -44,18 +42,20 @@ class SpeechModel:
 
         recording, job = await in_background(look)
         caller.foresee([job])
-        spectrogram, lease, blocks = Spectrogram(self._filters), Lease(), recording.blocks(SAMPLE_RATE)
-        while await in_background(self._add_block, blocks, spectrogram, lease):
+        spectrogram, detector, lease = Spectrogram(self._filters), VoiceDetector(), Lease()
+        blocks, probabilities = recording.blocks(SAMPLE_RATE), []
+
+        def add_block() -> Sound | None:
+            if (samples := next(blocks, None)) is not None:
+                lease.grow(len(samples) // HOP * self._filters[0].nbytes)
+                spectrogram.add(samples)
+                probabilities.append(detector.add(samples))
+                return None
+            frames, chances = spectrogram.finish(), np.concatenate([*probabilities, detector.finish()])
+            layout = Layout(frames, chances, spectrogram.samples // HOP, self._whisper.encoder.program.limits.context)
+            return Sound(frames, layout, spectrogram.samples, lease)
+
+        while not (sound := await in_background(add_block)):
             pass  # block by block, so that the work stops with its request
-
-        def finish() -> Sound:
-            return Sound(frames := spectrogram.finish(), Loudness(frames), spectrogram.samples, lease)
-
-        job.begin(await in_background(finish))
+        job.begin(sound)
         return [job]
-
-    def _add_block(self, blocks: Iterator[NDArray[np.int16]], spectrogram: Spectrogram, lease: Lease) -> bool:
-        if (samples := next(blocks, None)) is not None:
-            lease.grow(len(samples) // HOP * self._filters[0].nbytes)
-            spectrogram.add(samples)
-        return samples is not None

@@ -7,9 +7,17 @@ Floats = NDArray[np.float32]
 
 SAMPLE_RATE, HOP, FRAMES_PER_S = 16_000, 160, 100
 _SPAN = 400  # samples in one frame
-_HANN = np.hanning(_SPAN + 1)[:-1].astype(np.float32) / np.float32(32768)
 SILENCE = -10.0
+_FAINTEST = np.float32(1e-20)  # far below SILENCE, since a very quiet recording is lifted later
 _RANGE = 8.0  # 80 dB: what is further below a window's peak is not told apart
+
+
+def magnitudes(frames: Floats) -> Floats:
+    """The spectrum along the last axis, under a Hann window."""
+    span = frames.shape[-1]
+    # Asked for no scaling, NumPy would compute in float64 and take three times as long. So the window undoes one.
+    window = (np.hanning(span + 1)[:-1] * span).astype(np.float32)
+    return np.asarray(np.abs(np.fft.rfft(frames * window, norm="forward")), np.float32)
 
 
 def mel_filters(bands: int) -> Floats:
@@ -24,15 +32,15 @@ def mel_filters(bands: int) -> Floats:
 
 
 class Spectrogram:
-    """Grows by blocks of samples, and keeps none of them."""
+    """Grows by blocks of samples from -1 to 1, and keeps none of them."""
 
     def __init__(self, filters: Floats) -> None:
         self.samples = 0
         self._filters = filters
         self._parts = [np.zeros((0, filters.shape[1]), np.float32)]
-        self._rest = np.zeros(0, np.int16)
+        self._rest = np.zeros(0, np.float32)
 
-    def add(self, samples: NDArray[np.int16]) -> None:
+    def add(self, samples: Floats) -> None:
         if not self.samples and len(samples):  # a frame is centred on its time, so the first reaches before the start
             self._rest = np.pad(samples[:_SPAN], (0, _SPAN))[_SPAN // 2 : 0 : -1]
         self.samples += len(samples)
@@ -40,16 +48,16 @@ class Spectrogram:
 
     def finish(self) -> Floats:
         """[frames, bands]. The last few frames hear the sound fade into the silence that follows it."""
-        self._consume(np.zeros(_SPAN, np.int16))
+        self._consume(np.zeros(_SPAN, np.float32))
         parts, self._parts = self._parts, []
         return np.concatenate(parts)
 
-    def _consume(self, samples: NDArray[np.int16]) -> None:
+    def _consume(self, samples: Floats) -> None:
         self._rest = np.concatenate([self._rest, samples])
         if len(self._rest) >= _SPAN:
             frames = np.lib.stride_tricks.sliding_window_view(self._rest, _SPAN)[::HOP]
-            power = np.square(np.abs(np.fft.rfft(frames * _HANN)))
-            self._parts.append(np.log10(np.maximum(power @ self._filters, np.float32(10**SILENCE))))
+            power = np.square(magnitudes(frames))
+            self._parts.append(np.log10(np.maximum(power @ self._filters, _FAINTEST)))
             self._rest = self._rest[len(frames) * HOP :]
 
 
@@ -57,7 +65,7 @@ def as_window(frames: Floats, length: int) -> Floats:
     """The encoder's input: filled up with silence, limited in range, and scaled to about ±1."""
     window = np.full((length, frames.shape[1]), SILENCE, np.float32)
     window[: len(frames)] = frames
-    np.maximum(window, window.max() - _RANGE, out=window)
+    np.maximum(window, max(window.max() - _RANGE, SILENCE), out=window)
     window += 4
     window /= 4
     return window

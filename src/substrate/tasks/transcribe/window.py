@@ -1,18 +1,30 @@
-"""The words of one window of audio: from the decoder's tokens to text and segments, and to where the next starts."""
+"""The words of one window of audio: from the decoder's tokens to text and segments, and to what is still unheard."""
 
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from substrate.core.transcription import Heard, Segment
 from substrate.tasks.generate.transcript import Transcript
-from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK, Grammar
-from substrate.tasks.transcribe.silence import least_believable
+from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK, Grammar, loop_in
+from substrate.tasks.transcribe.layout import Cut
 from substrate.tasks.transcribe.spectrogram import FRAMES_PER_S
+
+SHORTEST_RETRY = 4 * FRAMES_PER_S  # a window no longer than this is not heard again in halves
+_DRIFT = FRAMES_PER_S  # how far Whisper's times may be from the edges of the speech
+_LEAD = 30  # frames before a voice, from which it is heard again
+_LOOP_TOKENS = 40  # a phrase that fills this many may be a loop, which small models fall into
+_MOST_TOKENS_PER_S = 10  # of a phrase that is really being repeated
+_FEWEST_TOKENS_PER_S = 1.5  # of speech; a long segment with fewer has left words out
+
+# Above each probability of no speech, the mean log-probability that words need if the detector found next to no voice.
+_DOUBTS = {0.6: -1.0, 0.85: -0.4}
+_VOICELESS_DOUBTS = _DOUBTS | {0.2: -1.0}
+_LEAST_VOICELESS_LOGPROB = -0.7  # of a segment between voices
 
 
 @dataclass(slots=True)
 class _Unfinished:
-    start: int = 0  # in frames of the window
+    start: int
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     logprob: float = 0.0
@@ -20,27 +32,40 @@ class _Unfinished:
 
 
 class Window:
-    """Text is let out only once it is sure to stay: with timestamps, by whole segments; in doubt, at the end."""
+    """Text is let out only once it is sure to stay: with timestamps, by whole segments; in doubt, at the end.
 
-    def __init__(self, grammar: Grammar, frames: range, last: bool, timestamps: bool, no_speech: float) -> None:
+    Once it has `ended`, the next window starts at `heard_to`. If it has `failed`, that one has to be shorter.
+    """
+
+    def __init__(self, grammar: Grammar, cut: Cut, timestamps: bool, no_speech: float) -> None:
         self.said: list[int] = []
-        self.ended = False
-        self.heard_frames = len(frames)  # the next window starts after these
-        self._grammar, self._frames, self._last, self._timestamps = grammar, frames, last, timestamps
-        self._no_speech, self._least_logprob = no_speech, least_believable(no_speech)
+        self.ended = self.failed = False
+        self.heard_to = cut.frames.stop
+        self._grammar, self._cut, self.timestamps, self._no_speech = grammar, cut, timestamps, no_speech
+        has_speech = sum(map(len, cut.voices)) >= FRAMES_PER_S
+        doubts = {} if has_speech else _DOUBTS if cut.voices else _VOICELESS_DOUBTS
+        self._least_logprob = max((logprob for doubt, logprob in doubts.items() if no_speech > doubt), default=None)
+        self._may_fail = timestamps and has_speech and len(cut.frames) > SHORTEST_RETRY
         self._logprobs: dict[int, float] = {}  # when first said, since a loop soon grows sure of itself
-        self._open: _Unfinished | None = None if timestamps else _Unfinished()
-        self._closed_at = 0
+        self._open = None if timestamps else _Unfinished(cut.frames.start)
+        self._closed_at = self._dated_to = cut.frames.start  # where the last segment ends: for Whisper, and as told
         self._held: list[Heard] = []
+
+    def banned(self) -> list[range]:
+        """A window that cannot be heard again breaks a loop, once that is longer than anybody could have said."""
+        sayable = _MOST_TOKENS_PER_S * sum(map(len, self._cut.voices)) // FRAMES_PER_S
+        onward = None if self._may_fail else loop_in(self._words, max(_LOOP_TOKENS, sayable))
+        return self._grammar.banned(self.said, self.timestamps, onward)
 
     def add(self, token: int, logprob: float, out_of_room: bool) -> list[Heard]:
         self.said.append(token)
         self._logprobs.setdefault(token, logprob)
         if token >= self._grammar.first_timestamp:
-            self._stamp(min((token - self._grammar.first_timestamp) * FRAMES_PER_TICK, len(self._frames)))
+            frames = self._cut.frames
+            self._stamp(min(frames.start + (token - self._grammar.first_timestamp) * FRAMES_PER_TICK, frames.stop))
         elif token != self._grammar.end:
             self._write(token, logprob)
-        if token == self._grammar.end or out_of_room:
+        if not self.ended and (token == self._grammar.end or out_of_room):
             self._end(complete=token == self._grammar.end)
         if self._least_logprob is not None and not (self.ended and self._believable):
             return []
@@ -48,8 +73,16 @@ class Window:
         return pieces
 
     @property
+    def _words(self) -> list[int]:
+        return [token for token in self.said if token < self._grammar.end]
+
+    @property
     def _believable(self) -> bool:
         return self._least_logprob is None or fmean(self._logprobs.values()) >= self._least_logprob
+
+    @property
+    def _has_progressed(self) -> bool:
+        return self._closed_at - self._cut.frames.start >= (_LEAD if self._cut.voices else FRAMES_PER_S)
 
     def _write(self, token: int, logprob: float) -> None:
         segment = self._open
@@ -57,31 +90,80 @@ class Window:
         text, _ = segment.transcript.add(self._grammar.vocabulary.spell(token), None, last=False)
         segment.text, segment.logprob = segment.text + text, segment.logprob + logprob
         segment.tokens.append(token)
-        if not self._timestamps:
+        if not self.timestamps:
             self._held.append(Heard(text))
+        elif self._may_fail and loop_in(self._words, _LOOP_TOKENS) is not None:
+            self._fail()  # a phrase that is really repeated comes fewer times in a shorter window, and a loop goes away
 
     def _stamp(self, frame: int) -> None:
         if self._open:
             self._close(self._open, frame)
+        elif self._has_progressed and (unheard := self._unheard_before(frame)) is not None:
+            self.ended, self.heard_to = True, unheard
         else:
             self._open = _Unfinished(frame)
 
     def _close(self, segment: _Unfinished, end: int) -> None:
-        self._open, self._closed_at = None, end
-        if segment.text.strip():
-            window_s, start_s, end_s = ((self._frames.start + at) / FRAMES_PER_S for at in (0, segment.start, end))
-            mean = segment.logprob / len(segment.tokens)
-            whole = Segment(window_s, start_s, end_s, segment.text, tuple(segment.tokens), mean, self._no_speech)
-            self._held.append(Heard(segment.text, (whole,)))
+        self._open = None
+        if not segment.text.strip():
+            return
+        start, mean = segment.start, segment.logprob / len(segment.tokens)
+        overlaps = {voice: frames for voice in self._cut.voices if (frames := _overlap(voice, start, end))}
+        spoken_s = sum(overlaps.values()) / FRAMES_PER_S
+        if self._may_fail and len(segment.tokens) < _FEWEST_TOKENS_PER_S * (spoken_s - 2):
+            self._fail()
+            return
+        self._closed_at = end
+        # Whisper's times take in the pauses around the words, and often a little of the voice beyond.
+        if voices := [each for each in overlaps if overlaps[each] >= min(_DRIFT, len(each) / 2)] or [*overlaps]:
+            start, end = max(start, voices[0].start), min(end, voices[-1].stop)
+        elif self._is_made_up(start, end, mean):
+            return
+        self._dated_to = end
+        window_s, start_s, end_s = (frame / FRAMES_PER_S for frame in (self._cut.frames.start, start, end))
+        whole = Segment(window_s, start_s, end_s, segment.text, tuple(segment.tokens), mean, self._no_speech)
+        self._held.append(Heard(segment.text, (whole,)))
+
+    def _is_made_up(self, start: int, end: int, mean_logprob: float) -> bool:
+        """Of a segment that has none of the window's voices. It might be sung, or be dated a little late."""
+        if not self._cut.voices or any(_overlap(each, start - _LEAD, end) for each in self._cut.voices):
+            return False
+        has_sound = any(_overlap(each, start, end) for each in self._cut.sounds)
+        return mean_logprob < _LEAST_VOICELESS_LOGPROB or not has_sound
 
     def _end(self, complete: bool) -> None:
         self.ended = True
-        if not (self._timestamps and self._believable) or (complete and not self._open):
+        if not (self.timestamps and self._believable):
             return
-        # A segment that the window's edge cut off is heard again, whole, in the next; if that is any progress.
-        words = bool(self._open and self._open.tokens)
-        nothing_follows = self._last and complete and (words or len(self._frames) - self._closed_at < FRAMES_PER_S)
-        if self._closed_at >= FRAMES_PER_S and not nothing_follows:
-            self.heard_frames = self._closed_at
-        elif self._open:
-            self._close(self._open, len(self._frames))
+        stop, unfinished = self._cut.frames.stop, self._open if self._open and self._open.tokens else None
+        if unfinished and complete and not (self._cut.severed and self._has_progressed):
+            self._close(unfinished, stop)
+        elif self._has_progressed:  # Whisper may have stopped early, or left a segment for the next window
+            unheard = self._unheard_before(stop)
+            goes_on = unfinished or (self._open and self._cut.severed)
+            self.heard_to = unheard or (self._closed_at if goes_on else stop)
+        elif self._may_fail:
+            self._fail()
+        elif unfinished:
+            self._close(unfinished, stop)
+
+    def _fail(self) -> None:
+        self.ended = self.failed = True
+        self.heard_to = max(self._closed_at, self._cut.voices[0].start - _LEAD)
+
+    def _unheard_before(self, frame: int) -> int | None:
+        """Where speech begins that lies between the last segment and `frame`, if there is any."""
+        closed_at, pause = self._closed_at, self._cut.frames.start
+        for voice in self._cut.voices:
+            missed, rest = _overlap(voice, closed_at, frame), _overlap(voice, self._cut.frames.start, frame)
+            heard, to_come = rest - missed, len(voice) - rest
+            if missed >= _DRIFT or missed > max(heard, to_come):
+                before_voice = max((pause + voice.start) // 2, voice.start - _LEAD)
+                is_at_pause = heard < _DRIFT and pause > self._cut.frames.start
+                return max(before_voice, self._dated_to) if is_at_pause else max(closed_at, voice.start - _LEAD)
+            pause = voice.stop
+        return None
+
+
+def _overlap(run: range, start: int, stop: int) -> int:
+    return max(min(run.stop, stop) - max(run.start, start), 0)
