@@ -75,6 +75,14 @@ async def behind_a_script(script=HEALTHY, **listing):
         await runner.cleanup()
 
 
+def saying(text):
+    return {"choices": [{"index": 0, "delta": {"content": text}}]}
+
+
+def calling(name, arguments):
+    return {"choices": [{"index": 0, "delta": {"tool_calls": [{"function": {"name": name, "arguments": arguments}}]}}]}
+
+
 def chat(http, model="far", **fields):
     return http.post("/v1/chat/completions", json={"model": model, "messages": HELLO} | fields)
 
@@ -188,12 +196,35 @@ async def test_an_upstream_with_no_salt_is_served_and_llama_server_then_keeps_no
 async def test_text_that_an_upstream_has_not_ended_by_the_deadline_is_a_miss():
     async with behind_a_script(upstream_timeout="1h") as (inside, upstream):
         asked = {}, {"response_format": {"type": "json_object"}}
+        upstream.script = [saying("{}"), END]
         for form in asked:  # short answers first, so that it accepts
             await chat(inside.http, **form)
         upstream.script = [*[WORD] * 20, "hang"]
         text, half = await asyncio.gather(*(chat(inside.http, budget_ms=3000, **form) for form in asked))
         assert (ok(text)["choices"][0]["finish_reason"], text.headers["Substrate-Outcome"]) == ("length", "missed")
         assert refusal(half)[:2] == (504, "budget_exceeded")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_answer_that_ignores_its_schema_or_its_tools_is_an_error(stream):
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    shaped = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    tools = {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]}
+    async with behind_a_script() as (inside, upstream):
+        for fields, said, code in [
+            (shaped, saying('{"a": [1, 2]}'), None),
+            (shaped, saying('{"a": [1, 1]}'), "schema_mismatch"),
+            (shaped, WORD, "schema_mismatch"),
+            (tools, WORD, None),
+            (tools | {"tool_choice": "required"}, WORD, "upstream_failed"),
+            (tools, calling("f", '{"a": []}'), None),
+            (tools, calling("f", '{"a": 1}'), "schema_mismatch"),
+            (tools, calling("g", "{}"), "upstream_failed"),
+        ]:
+            upstream.script = [said, END]
+            response = await chat(inside.http, stream=stream, **fields)
+            assert (await inside.trace(response.headers["x-request-id"]))["error"] == code
+            assert ('"finish_reason":"stop"' in response.text) == (code is None)
 
 
 async def test_without_usage_the_pieces_are_counted():

@@ -12,7 +12,7 @@ from substrate.backends.upstream.client import Upstream
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.faults import error_for_fault, without_frames
-from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling
+from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, join_deltas
 from substrate.core.requests import Kind
 from substrate.core.shares import Allotments
 from substrate.node import promises
@@ -22,6 +22,8 @@ from substrate.scheduler.latency import LONG_PROMPT
 from substrate.scheduler.remote import Flight, Remote
 from substrate.tasks.contract import Engine
 from substrate.tasks.generate.choice import SHORTEST_OPEN_ANSWER
+from substrate.tasks.generate.grammar.checks import check_unguided
+from substrate.tasks.media.resources import in_background
 
 _PROBE_EVERY_MS = 1000  # at most
 _PROBE_PATIENCE_S = 10
@@ -35,6 +37,7 @@ class _Relayed:
     flight: Flight
     pieces: Counter[int] = field(default_factory=Counter)  # by choice; one is taken for a token until it says
     finished: set[int] = field(default_factory=set)
+    said: list[Delta] = field(default_factory=list)  # of an answer that is to be checked
     task: asyncio.Task[None] | None = None
     deadline: asyncio.TimerHandle | None = None
 
@@ -115,6 +118,7 @@ class Relay:
                 async for deltas, counts in events:
                     answer.note_run(since_ms, now := now_ms(), now - since_ms)
                     since_ms = now
+                    await _check_endings(relayed, deltas)
                     self._take(relayed, deltas, counts)
                     if answer.backlogged:
                         relayed.flight.teaches, caught_up = False, asyncio.Event()
@@ -180,6 +184,31 @@ class Relay:
             raise wire.failure(f"has not answered for {patience_s:g} s") from None
         finally:
             self.cancel(answer)
+
+
+async def _check_endings(relayed: _Relayed, deltas: Sequence[Delta]) -> None:
+    """An upstream may pass over a schema or a required call, so a choice's end waits until it is seen to fit."""
+    request = relayed.request
+    if not (request.schema or request.tool_choice.names):
+        return
+    relayed.said += deltas
+    ended = {delta.choice for delta in deltas if delta.finish_reason in ("stop", "tool_calls")}
+    for whole in join_deltas(delta for delta in relayed.said if delta.choice in ended) if ended else ():
+        await in_background(_check_whole, request, whole)
+
+
+def _check_whole(request: GenerateRequest, whole: Delta) -> None:
+    tools = first.tools if isinstance(first := request.prompts[0], Conversation) else ()
+    strict = {tool.name: tool.parameters for tool in tools if tool.strict}
+    if request.tool_choice.required and not whole.calls:
+        raise wire.failure("made no call, though one was required")
+    if request.schema and not whole.calls:
+        check_unguided("the upstream's answer", request.schema, whole.text)
+    for call in whole.calls:
+        if call.name not in request.tool_choice.names:
+            raise wire.failure("called a tool that it was not offered")
+        if schema := strict.get(call.name):
+            check_unguided(f"the upstream's call of {call.name}", schema, call.arguments)
 
 
 def _credible(tokens: int | None) -> int:

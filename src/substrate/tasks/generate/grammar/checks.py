@@ -20,7 +20,8 @@ from substrate.core.errors import SubstrateError
 from substrate.core.generation import Delta
 from substrate.tasks.contract import Caller
 from substrate.tasks.generate.grammar import checker
-from substrate.tasks.generate.grammar.limits import SchemaError
+from substrate.tasks.generate.grammar.limits import Allowance, SchemaError
+from substrate.tasks.generate.grammar.schemas import normalised
 from substrate.tasks.media.resources import in_background
 
 _idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue(4)
@@ -63,6 +64,18 @@ class Endings:
 def mismatch(what: str, reason: str) -> SubstrateError:
     """The request was sound and the model failed it, so this is no RequestError. It never quotes the answer."""
     return SubstrateError(f"{what} does not fit its schema: {reason}", code="schema_mismatch")
+
+
+def check_unguided(what: str, schema: str, text: str) -> None:
+    """Of a text that no grammar of ours has shaped, against a schema as its caller wrote it."""
+    try:
+        json.loads(text)
+        schema = json.dumps(normalised(schema, Allowance(), lenient=True))
+    except (ValueError, RecursionError):
+        raise mismatch(what, "it is not JSON") from None
+    except SchemaError as error:
+        raise mismatch(what, str(error)) from None
+    Check(what, schema, text).run()
 
 
 def check_schema(schema: str) -> None:
