@@ -10,7 +10,7 @@ FRAMEWORKS := .venv/frameworks/installed
 NODE_CLIENT := .venv/node/installed
 # Ubuntu's package of Chromium only fetches a snap, which cannot see the tests' files.
 BROWSER := $(if $(filter ubuntu,$(shell . /etc/os-release && echo $$ID $$ID_LIKE)),.venv/chromium/installed,chromium)
-TEST_PROGRAMS := nats-server mosquitto promtool qemu-aarch64 openssl gcc
+TEST_PROGRAMS := nats-server mosquitto promtool qemu-aarch64 openssl gcc espeak-ng
 FULL_PROGRAMS := bird ip strace systemd-analyze git
 PEER_PROGRAMS := cmake g++
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
