@@ -129,15 +129,14 @@ def test_a_full_outbox_keeps_what_it_has_and_says_what_it_drops(site, http, hook
     assert not route_when(http, "roomy", lambda row: row["backlog"] == 10)["full"]
 
 
-def test_a_full_disk_stops_no_answer_and_is_reported(tiny, hook):
+def test_results_wait_for_a_full_disk_and_a_stop_before_it_has_room_reports_their_loss(tiny, hook):
     with serving(f"chat={tiny}") as server, server.http() as http:
         ok(declare(http, "r", hook.start().url))
-        limit = (process := psutil.Process(server.process.pid)).rlimit(resource.RLIMIT_FSIZE)
-        process.rlimit(resource.RLIMIT_FSIZE, (2000, limit[1]))
+        psutil.Process(server.process.pid).rlimit(resource.RLIMIT_FSIZE, (4000, resource.RLIM_INFINITY))
         ask(http)
-        assert route_when(http, "r", lambda row: row["dropped"])["full"]
-        process.rlimit(resource.RLIMIT_FSIZE, limit)
-        hook.result_of(ask(http))
+        assert route_when(http, "r", lambda row: row["backlog"])["dropped"] == 0
+        server.stop()
+        assert "the route r is dropping results: the server stops before" in server.log.read_text()
 
 
 def test_a_broker_that_denies_a_topic_or_a_size_loses_nothing(http, tmp_path):

@@ -117,7 +117,7 @@ def ask(http, hook, keys):
 
 
 def bundle_manifest(scratch, hub):
-    """A bundle is served only by the release that made it, but a later one reads this to say so."""
+    """It stands for the bundle, whose native code could run on only some of the machines that test."""
     run_command("compile", SOURCE, "--out", scratch / "bundle", **hub).check_returncode()
     with zipfile.ZipFile(scratch / "bundle") as bundle:
         return bundle.read("bundle.json")

@@ -8,7 +8,8 @@ import httpx
 import msgspec
 import pytest
 
-from substrate.node.bundles.manifest import Manifest
+from substrate.node.blueprints.sources import Source
+from substrate.node.bundles.manifest import Manifest, fingerprint
 from tests.release.stored import DATA, offline_hub, site
 from tests.support.admin import bearer, complete, ok, refusal
 from tests.support.destinations import route_when
@@ -73,3 +74,10 @@ def test_the_manifest_of_its_bundle_is_read_whole(release):
     text = (release / "bundle.json").read_bytes()
     read = msgspec.to_builtins(msgspec.json.decode(text, type=Manifest))
     assert as_recorded(read, json.loads(text)) == json.loads(text)
+
+
+@each_release
+def test_the_programs_in_its_bundle_are_still_those_that_the_server_calls(release, tiny):
+    """If this fails, its bundles would be refused, and need a migration."""
+    read = msgspec.json.decode((release / "bundle.json").read_bytes(), type=Manifest)
+    assert fingerprint(Source(str(tiny), read.weights).read()) == read.fingerprint

@@ -74,8 +74,7 @@ def test_requests_are_served_changes_are_refused_and_every_record_is_stored_late
             for number in range(COUNT):
                 ok(complete(http, "chat", owner | {"x-request-id": str(number)}))
                 assert complete(http, "chat", bearer("sk-wrong")).status_code == 401
-            assert route_when(http, "mes", lambda row: row["dropped"] == COUNT)["backlog"] == 0
-            assert metric(http, "bridge_dropped_total") == {"mes": COUNT}
+            assert route_when(http, "mes", lambda row: row["backlog"] == COUNT)["error"].startswith("the disk is full")
             until(lambda: metric(http, "records_lost_total") == {"contents": COUNT})
             assert waiting(http) == {"traces": COUNT, "usage": COUNT, "audit": len(changes) + COUNT}
             until(lambda: metric(http, "write_failures_total").keys() >= {"traces", "accounts", "contents", "outbox"})
@@ -90,7 +89,8 @@ def test_requests_are_served_changes_are_refused_and_every_record_is_stored_late
         assert all_that_is_set(http) == before
 
         ok(complete(http, "chat", owner | {"x-request-id": "after"}))
-        assert [hook.result_of("after")] == hook.taken
+        row = route_when(http, "mes", lambda row: row["delivered"] == COUNT + 1)
+        assert (row["dropped"], row["error"], len({each["id"] for each in hook.taken})) == (0, None, COUNT + 1)
         assert until(lambda: http.get("/v1/contents", headers=owner).text).count('"kind"') == 1
         ok(new_key(http, "other"))
         ok(put(http, "new", spare))

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import functools
 import secrets
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,13 +18,23 @@ from substrate.bridge.outbox import Outbox
 from substrate.bridge.results import encode_result
 from substrate.bridge.routes import Route, RouteTerms, declared
 from substrate.core.backlogs import Backlog
-from substrate.core.errors import RequestError, UnavailableError
+from substrate.core.errors import RequestError, SubstrateError, UnavailableError
 from substrate.core.faults import log
 from substrate.core.traces import Trace
 
 MAX_ROUTES = 256
 _MAX_WAITING = 10_000  # results, for a disk that is slow
+_MAX_HELD_BYTES = 64 * 2**20  # of results in memory, for a disk that is full
+_RETRY_S = 1.0
 _LAST_RESULTS_S = 5.0
+
+
+class _Held(NamedTuple):
+    """A result that the disk did not take."""
+
+    couriers: Sequence[Courier]
+    id: str
+    body: bytes
 
 
 class Bridge:
@@ -32,6 +43,8 @@ class Bridge:
         self._book = book
         self._couriers: dict[str, Courier] = {}  # by id, as are the tasks
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._held: deque[_Held] = deque()
+        self._held_bytes, self._retrying = 0, set[asyncio.Task[None]]()
         self._outbox = Outbox(data_dir / "outbox.sqlite", self._is_declared)
         self.store = self._outbox.store
         book.follow(self._take)
@@ -69,7 +82,15 @@ class Bridge:
             return
         body = functools.partial(encode_result, id := f"msg_{secrets.token_hex(16)}", trace, metadata, events)
         stored, loop = self._outbox.add([each.route for each in couriers], id, body), asyncio.get_running_loop()
-        stored.add_done_callback(lambda _: loop.call_soon_threadsafe(_note_stored, couriers, stored))
+
+        def note_end(_: object) -> None:
+            """It runs on the outbox's thread, where encoding holds up no request."""
+            if isinstance(stored.exception(), UnavailableError):
+                loop.call_soon_threadsafe(self._hold, _Held(couriers, id, body()))
+            else:
+                loop.call_soon_threadsafe(_note_stored, couriers, stored)
+
+        stored.add_done_callback(note_end)
 
     async def close(self) -> None:
         """Destinations that are well get a moment for the last results, since a node may never start again."""
@@ -78,11 +99,47 @@ class Bridge:
                 await asyncio.sleep(0)  # the last calls' results are on their way
                 while self.store.waiting or any(x.backlog and not x.error for x in self.backlogs.values()):  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
-        await asyncio.gather(*(task for task in self._tasks.values() if task.cancel()), return_exceptions=True)
+        tasks = *self._tasks.values(), *self._retrying
+        await asyncio.gather(*(task for task in tasks if task.cancel()), return_exceptions=True)
         self._outbox.close()
+        while self._held:
+            for courier in self._let_go().couriers:
+                courier.note_dropped("the server stops before its disk has room", was_counted=False)
         for name, each in self.backlogs.items():
             if each.backlog:
                 log.warning("%d results for the route %s wait until this node is started again", each.backlog, name)
+
+    def _hold(self, result: _Held) -> None:
+        if self._held_bytes + len(result.body) > _MAX_HELD_BYTES:
+            for courier in result.couriers:
+                courier.note_dropped("the disk is full, and too many wait in memory", was_counted=False)
+            return
+        self._held.append(result)
+        self._count(result, 1)
+        if len(self._held) == 1:
+            self._retrying.add(task := asyncio.create_task(self._store_held()))
+            task.add_done_callback(self._retrying.discard)
+
+    async def _store_held(self) -> None:
+        while self._held:
+            couriers, id, body = self._held[0]
+            stored = self._outbox.add([each.route for each in couriers], id, functools.partial(bytes, body))
+            try:
+                await asyncio.wrap_future(stored)
+            except SubstrateError as error:
+                if isinstance(error, UnavailableError):
+                    await asyncio.sleep(_RETRY_S)
+                    continue
+            _note_stored(self._let_go().couriers, stored)
+
+    def _let_go(self) -> _Held:
+        self._count(result := self._held.popleft(), -1)
+        return result
+
+    def _count(self, result: _Held, sign: int) -> None:
+        self._held_bytes += sign * len(result.body)
+        for courier in result.couriers:
+            courier.held += sign
 
     def _find(self, name: str) -> Route:
         if not (route := self.routes.get(name)):

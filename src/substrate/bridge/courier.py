@@ -22,6 +22,7 @@ _FULL_S = 60.0  # for so long after a result was dropped, the outbox is shown as
 class Courier:
     def __init__(self, route: Route, outbox: Outbox) -> None:
         self.route, self._outbox, self._stirred = route, outbox, asyncio.Event()
+        self.held = 0  # results that wait in memory for room on the disk
         self._error: str | None = None
         self._failures = self._unstored = 0
         self._full_until = self._quiet_until = 0.0
@@ -30,7 +31,8 @@ class Courier:
     def backlog(self) -> Backlog:
         tally, is_full = self._outbox.tally(self.route), time.monotonic() < self._full_until
         counts = tally.delivered, self._failures, tally.dropped + self._unstored
-        return Backlog(tally.backlog, tally.bytes, tally.oldest, *counts, is_full, self._error)
+        error = "the disk is full, so results wait in memory" if self.held else self._error
+        return Backlog(tally.backlog + self.held, tally.bytes, tally.oldest, *counts, is_full, error)
 
     def note_added(self) -> None:
         self._stirred.set()
