@@ -55,8 +55,11 @@ def breaks(old, new):
         known = {"", *(fact.partition(":")[0] for fact in old[subject])}
         left = {path[:end] for path in map(path_of, new[subject]) for end in range(len(path) + 1)}
         for fact in old[subject] - new[subject]:
-            if not fact.startswith("needs:"):  # the changelog may name the outermost field that is gone
-                path = path_of(fact)
+            path = path_of(fact)
+            # A field may get a type, or become optional in protobuf, which sends the same bytes.
+            is_refined = (fact.endswith(":any") and path in left) or f"{fact}?" in new[subject]
+            if not (fact.startswith("needs:") or is_refined):
+                # The changelog names the outermost field that is gone.
                 name = next((x for end, x in enumerate(path, 1) if path[:end] not in left), "".join(path[-1:]))
                 found.append(Break(subject, f"{fact} is gone", name))
         needs = [fact.removeprefix("needs:") for fact in new[subject] - old[subject] if fact.startswith("needs:")]

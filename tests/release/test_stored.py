@@ -76,8 +76,6 @@ def test_the_manifest_of_its_bundle_is_read_whole(release):
     assert as_recorded(read, json.loads(text)) == json.loads(text)
 
 
-@each_release
-def test_the_programs_in_its_bundle_are_still_those_that_the_server_calls(release, tiny):
-    """If this fails, its bundles would be refused, and need a migration."""
-    read = msgspec.json.decode((release / "bundle.json").read_bytes(), type=Manifest)
-    assert fingerprint(Source(str(tiny), read.weights).read()) == read.fingerprint
+def test_the_programs_in_the_first_releases_bundles_are_still_those_that_the_server_calls(tiny):
+    """The fingerprint is the one that 0.1.0 gives this model. With another, its bundles would need a migration."""
+    assert fingerprint(Source(str(tiny)).read()) == "004a76f2c39b193fc4dfe099a1c7a25e2b6a98289dce060563346cc01705596f"

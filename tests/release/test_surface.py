@@ -62,6 +62,11 @@ def test_all_that_the_manual_shows_is_recorded(surface):
     assert {subject: facts for subject, facts in new.items() if facts or subject not in record} == {}, __doc__
 
 
+def test_a_field_may_get_a_type_or_become_optional_but_may_not_go_or_change_its_number():
+    old, new = {"a:any", "b:any", "c=1:bool", "d=2:bool"}, {"a:boolean", "c=1:bool?", "d=3:bool"}
+    assert [each.name for each in breaks({"f": old}, {"f": new})] == ["b", "d"]
+
+
 def test_only_what_the_manual_shows_is_pinned():
     surface = {
         "POST /v1/{name}/run takes": {"a_b:string", "a_b.c:string", "d=on", "d=off", "needs:e", "from:admin"},
