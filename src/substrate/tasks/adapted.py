@@ -1,17 +1,76 @@
 """A model with an adapter. Its jobs are its base's, in the base's lanes, so they share steps with all the others."""
 
+import copy
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from substrate.backends.contract import Loadable
+from substrate.core.errors import SetupError
+from substrate.models.checkpoint import Checkpoint
+from substrate.models.sentences import read_sentences
 from substrate.tasks.contract import Caller, Job, Model
+from substrate.tasks.embed.model import EmbeddingModel, Reranker
+from substrate.tasks.generate.model import LanguageModel
+from substrate.tasks.generate.template import find_template
+from substrate.tasks.generate.vocabulary import listed_ends
+from substrate.tasks.tokenizer import TokenizerSettings, open_tokenizer
+
+_MERGE = "merge it into its base with peft's merge_and_unload, and serve the result as a model"
+
+
+class TextSettings:
+    """What an adapter's own folder says of how its text is read. Its base's files stand in for those that it lacks."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name, self._template, self._ends = str(checkpoint), find_template(checkpoint), listed_ends(checkpoint)
+        self._named = TokenizerSettings(checkpoint).named
+        padding = self._named.pop("pad_token", None)  # trainers often add one, and no prompt has it
+        self._sentences = read_sentences(checkpoint) if checkpoint.has("modules.json") else None
+        self._pieces, self._added = None, dict[str, int]()
+        if checkpoint.has("tokenizer.json"):
+            self._pieces = _digest_of_pieces(tokenizer := open_tokenizer(checkpoint))
+            added = tokenizer.get_added_tokens_decoder().items()
+            self._added = {token.content: number for number, token in added if token.content != padding}
+
+    @property
+    def version(self) -> str:
+        """All that changes an answer, which for most adapters is nothing."""
+        return "".join(map(repr, filter(None, (self._template, sorted(self._named.items()), sorted(self._ends)))))
+
+    def applied_to(self, base: Model) -> Model:
+        if isinstance(base, EmbeddingModel | Reranker):
+            self._check_tokenizer(base.reader.tokenizer)
+            if self._sentences not in (None, base.reader.sentences):
+                raise SetupError(f"{self._name}: its pooling, prompts or length are not its base's; {_MERGE}")
+        elif isinstance(base, LanguageModel):
+            self._check_tokenizer((vocabulary := base.reader.vocabulary).tokenizer)
+            base = copy.copy(base)  # with the same engines
+            vocabulary = vocabulary.with_names(self._named, self._ends)
+            base.reader = base.reader.with_template(self._template, vocabulary, self._name)
+        return base
+
+    def _check_tokenizer(self, base: Tokenizer) -> None:
+        known = {token.content: number for number, token in base.get_added_tokens_decoder().items()}
+        new = [token for token, number in self._added.items() if known.get(token) != number]
+        if new := new or [token for token in self._named.values() if base.token_to_id(token) is None]:
+            raise SetupError(f"{self._name}: its tokenizer has the token {new[0]!r}, unlike its base's; {_MERGE}")
+        if self._pieces and self._pieces != _digest_of_pieces(base):
+            raise SetupError(f"{self._name}: its tokenizer has another vocabulary than its base's; {_MERGE}")
+
+
+def _digest_of_pieces(tokenizer: Tokenizer) -> bytes:
+    pieces = map(tokenizer.model.id_to_token, range(tokenizer.get_vocab_size(with_added_tokens=False)))
+    return hashlib.sha256("\0".join(piece or "" for piece in pieces).encode()).digest()
 
 
 class AdaptedModel:
-    def __init__(self, base: Model, adapter: Loadable, version: str) -> None:
+    def __init__(self, base: Model, adapter: Loadable, version: str, text: TextSettings | None = None) -> None:
         self.kind, self.engines, self.version = base.kind, base.engines, version
-        self.adapter, self._base = adapter, base
+        self.adapter, self._base = adapter, text.applied_to(base) if text else base
 
     @property
     def context(self) -> int:

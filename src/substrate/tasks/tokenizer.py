@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
@@ -35,7 +36,12 @@ class _Added(msgspec.Struct):
 
     def to_token(self, special: bool) -> AddedToken:
         normalized = not special if self.normalized is None else self.normalized
-        return AddedToken(**msgspec.structs.asdict(self) | {"normalized": normalized, "special": special})
+        return _like(self, normalized=normalized, special=special)
+
+
+def _like(token: _Added | AddedToken, *, normalized: bool, special: bool) -> AddedToken:
+    edges: dict[str, Any] = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip")}
+    return AddedToken(token.content, normalized=normalized, special=special, **edges)
 
 
 class _Listed(msgspec.Struct):
@@ -101,7 +107,7 @@ def is_tag(spelling: str) -> bool:
 
 def _match_only_verbatim(tokenizer: Tokenizer, tokens: list[AddedToken]) -> None:
     """Closes the other two ways to these tokens: a match after normalising, and a piece of the model's own."""
-    tokenizer.add_tokens([AddedToken(**x.__getstate__() | {"normalized": False}) for x in tokens if x.normalized])
+    tokenizer.add_tokens([_like(x, normalized=False, special=x.special) for x in tokens if x.normalized])
     bare = Tokenizer(tokenizer.model)
     bare.normalizer, bare.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
     known = (x.content for x in tokens if len(x.content) > 1 and bare.token_to_id(x.content) is not None)

@@ -10,6 +10,7 @@ from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
 from substrate.models.lora import Lora
 from substrate.models.provenance import StoredWeights, check_copies, check_named_base, checkpoint_at
 from substrate.node.blueprints.contract import Built, Sites, version_of
+from substrate.tasks.adapted import TextSettings
 
 
 class AdapterBlueprint:
@@ -22,7 +23,8 @@ class AdapterBlueprint:
         lora = Lora(self._checkpoint, [site.weight for sites in self._sites.values() for site in sites], progress)
         self._check_base(lora)
         files = {layout: compile_patches(sites, lora, self._packing, progress) for layout, sites in self._sites.items()}
-        return Built(version_of([repr(lora.config), content_digest(lora.file)]), files)
+        text = TextSettings(self._checkpoint)
+        return Built(version_of([repr(lora.config), content_digest(lora.file), text.version]), files, text)
 
     def _check_base(self, lora: Lora) -> None:
         if not (base := checkpoint_at(self._base)):

@@ -11,6 +11,7 @@ from substrate.compiler.formats import WeightFormat
 from substrate.compiler.lower import Site
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
+from substrate.tasks.adapted import TextSettings
 from substrate.tasks.contract import Model
 from substrate.tasks.generate.vocabulary import Vocabulary
 
@@ -35,6 +36,7 @@ class Footprint:
 class Built:
     version: str
     files: Mapping[str, Path]
+    text: TextSettings | None = None  # an adapter's own
 
     @property
     def bytes(self) -> int:

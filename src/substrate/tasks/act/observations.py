@@ -46,7 +46,7 @@ class ObservationReader:
         self._tokenizer = open_tokenizer(
             checkpoint.named_by_config(processing.tokenizer_name or "") if own else policy.backbone_files
         )
-        self._escaper = Escaper(self._tokenizer, [self._tokenizer.id_to_token(policy.backbone.image_token_id)])
+        self._escaper = Escaper(self._tokenizer, [self._tokenizer.id_to_token(policy.backbone.image_token_id) or ""])
         self.max_tokens = min(processing.max_tokens or 2**31, policy.config.tokenizer_max_length)
         tensors = Tensors(checkpoint, weights := [policy.state_matrix, policy.state_bias])
         # The graph scales every row of the prefix, and the state's must not be.

@@ -53,7 +53,7 @@ class Texts(Job):
 
 class _TextEncoder:
     def __init__(self, reader: TextReader, version: str, program: Program) -> None:
-        self.version, self.context, self._reader = version, program.limits.context, reader
+        self.version, self.context, self.reader = version, program.limits.context, reader
         self.engines = (Encoder(program),)
 
     async def _open(self, reading: Iterator[Span], size: int, caller: Caller[Vectors]) -> list[Texts]:
@@ -75,11 +75,11 @@ class EmbeddingModel(_TextEncoder):
         if request.dimensions not in (None, width := self.engines[0].program.width):
             message = f"{request.model} gives vectors of {width} dimensions, and no other number"
             raise RequestError(message, code="unsupported_parameter", param="dimensions")
-        if request.normalized not in (None, normalized := self._reader.sentences.normalized):
+        if request.normalized not in (None, normalized := self.reader.sentences.normalized):
             message = f"{request.model} gives only vectors that are {'' if normalized else 'not '}normalised"
             raise RequestError(message, code="unsupported_parameter", param="normalize")
         size = sum(len(text) + 20 for text in request.inputs)
-        return await self._open(self._reader.read_inputs(request), size, caller)
+        return await self._open(self.reader.read_inputs(request), size, caller)
 
 
 class Reranker(_TextEncoder):
@@ -87,4 +87,4 @@ class Reranker(_TextEncoder):
 
     async def open(self, request: RerankRequest, caller: Caller[Vectors]) -> list[Texts]:
         size = len(request.query) + sum(len(text) + 20 for text in request.documents)
-        return await self._open(self._reader.read_pairs(request), size, caller)
+        return await self._open(self.reader.read_pairs(request), size, caller)

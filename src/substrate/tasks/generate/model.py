@@ -18,7 +18,7 @@ class LanguageModel:
     kind: Kind = "generate"
 
     def __init__(self, reader: PromptReader, version: str, program: Program) -> None:
-        self.version, self.decoder, self._reader = version, Decoder(program), reader
+        self.version, self.decoder, self.reader = version, Decoder(program), reader
         self.engines: list[Engine] = [self.decoder]
         self._drafter: Drafter | None = None
 
@@ -38,11 +38,11 @@ class LanguageModel:
         return await in_background(self._make_choices, request, caller)
 
     def _make_choices(self, request: GenerateRequest, caller: Caller[Delta]) -> list[Choice]:
-        prompts = self._reader.read(request, self.decoder.program.width, context := self.context)
+        prompts = self.reader.read(request, self.decoder.program.width, context := self.context)
         caller.usage.input_tokens = sum(map(len, prompts))
         sequences = (self.decoder.sequence(tokens, scope=caller.scope) for tokens in prompts for _ in range(request.n))
-        form = self._reader.forms.form_for(request, prompts[0], self.decoder.program.width)
+        form = self.reader.forms.form_for(request, prompts[0], self.decoder.program.width)
         return [
-            Choice(index, request, sequence, context, self._reader.vocabulary, form, caller, self._drafter)
+            Choice(index, request, sequence, context, self.reader.vocabulary, form, caller, self._drafter)
             for index, sequence in enumerate(sequences)
         ]

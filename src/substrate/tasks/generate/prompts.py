@@ -1,12 +1,14 @@
 """Turns a request's prompts into tokens, and refuses those that the model cannot take."""
 
+import copy
 from collections.abc import Callable, Iterable
+from typing import Self
 
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest, Prompt
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.forms import Forms
-from substrate.tasks.generate.template import ChatTemplate
+from substrate.tasks.generate.template import ChatTemplate, find_template
 from substrate.tasks.generate.vocabulary import Vocabulary
 from substrate.tasks.tokenizer import verbatim
 
@@ -18,9 +20,24 @@ Render = Callable[[Conversation], str]
 
 class PromptReader:
     def __init__(self, checkpoint: Checkpoint, content_in_parts: bool = False) -> None:
-        self.vocabulary = Vocabulary(checkpoint)
-        self.template = ChatTemplate(checkpoint, self.vocabulary, content_in_parts)
-        self.forms = Forms(self.vocabulary, self.template)
+        self._use(Vocabulary(checkpoint), find_template(checkpoint), str(checkpoint), content_in_parts)
+
+    def with_template(self, source: str | None, vocabulary: Vocabulary, owner: str) -> Self:
+        """Itself, if nothing would differ: a reader's grammars keep an index of the whole vocabulary."""
+        source, ours = source or self.template.source, self.vocabulary
+        if (source, vocabulary.special_tokens, vocabulary.ends) == (
+            self.template.source,
+            ours.special_tokens,
+            ours.ends,
+        ):
+            return self
+        other = copy.copy(self)
+        other._use(vocabulary, source or None, owner, self.template.in_parts)
+        return other
+
+    def _use(self, vocabulary: Vocabulary, source: str | None, owner: str, content_in_parts: bool) -> None:
+        self.vocabulary, self.template = vocabulary, ChatTemplate(source, owner, vocabulary, content_in_parts)
+        self.forms = Forms(vocabulary, self.template)
 
     def read(
         self, request: GenerateRequest, vocabulary_size: int, context: int, render: Render | None = None

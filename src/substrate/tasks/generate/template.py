@@ -29,8 +29,8 @@ _INLINE_THINKING = re.compile(r"(\s*<think>)(.*?)(</think>|\Z)|()(.*?\n)(</think
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint, vocabulary: Vocabulary, content_in_parts: bool = False) -> None:
-        self._in_parts = content_in_parts
+    def __init__(self, source: str | None, owner: str, vocabulary: Vocabulary, content_in_parts: bool) -> None:
+        self.in_parts = content_in_parts
         self._environment = minijinja.Environment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -40,7 +40,6 @@ class ChatTemplate:
             tests={"iterable": lambda value: isinstance(value, Iterable)},  # this engine's own says that none is
             globals={"raise_exception": _refuse, "strftime_now": time.strftime, **vocabulary.special_tokens},
         )
-        source = _find_source(checkpoint)
         self._exists = source is not None
         self.source, self.dialect = source or "", dialect_of(source or "")
         escaper = vocabulary.escaper("".join([self.source, _USUAL_TAGS, *self.dialect.marks]))
@@ -50,7 +49,7 @@ class ChatTemplate:
             plain = re.sub(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})", r"\1\2with\3", source or "")
             self._environment.add_template("chat", plain)
         except minijinja.TemplateError as error:
-            raise SetupError(f"{checkpoint}: its chat template is damaged: {error.message}") from error
+            raise SetupError(f"{owner}: its chat template is damaged: {error.message}") from error
 
     def render(self, conversation: Conversation) -> str:
         """The prompt, in which the caller's texts are escaped: only the template's own control tokens will be found."""
@@ -96,7 +95,7 @@ class ChatTemplate:
         return {"role": message.role, "content": self._content(message)} | {name: x for name, x in more.items() if x}
 
     def _content(self, message: Message) -> object:
-        if not self._in_parts:
+        if not self.in_parts:
             return message.content
         parts = [message.content] if isinstance(message.content, str) else message.content
         return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
@@ -162,7 +161,7 @@ def _call(call: ToolCall) -> object:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _find_source(checkpoint: Checkpoint) -> str | None:
+def find_template(checkpoint: Checkpoint) -> str | None:
     if checkpoint.has("chat_template.jinja"):
         return checkpoint.read_text("chat_template.jinja")
     settings = checkpoint.read_json("tokenizer_config.json", optional=True)

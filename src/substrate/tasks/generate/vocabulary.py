@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer: text to tokens, and each token to its bytes."""
 
+import copy
 import re
 
 from substrate.models.checkpoint import Checkpoint
@@ -15,21 +16,27 @@ _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer = open_tokenizer(checkpoint, tags_are_structure=True)
-        self._added = self._tokenizer.get_added_tokens_decoder()
-        self._byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        self.tokenizer = open_tokenizer(checkpoint, tags_are_structure=True)
+        self._added = self.tokenizer.get_added_tokens_decoder()
+        self._byte_level = "ByteLevel" in repr(self.tokenizer.decoder)
         self._letter = self.encode("a", framed=False)[-1:]
-        size = self._tokenizer.get_vocab_size()
-        self.longest_token = max(len(self._tokenizer.id_to_token(token) or "") for token in range(size)) or 1
+        size = self.tokenizer.get_vocab_size()
+        self.longest_token = max(len(self.tokenizer.id_to_token(token) or "") for token in range(size)) or 1
         self._spelled: dict[int, bytes] = {}  # a cached method would be a cycle, and keep the tokenizer after a swap
 
         self.special_tokens = TokenizerSettings(checkpoint).named
-        self._start = self._tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
-        named_end = self._tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))
-        self.ends = set[int]() if named_end is None else {named_end}
-        for name in ("config.json", "generation_config.json"):
-            listed = checkpoint.read_json(name, optional=True).get("eos_token_id")
-            self.ends |= {end for end in (listed if isinstance(listed, list) else [listed]) if isinstance(end, int)}
+        self._start = self.tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
+        named_end = self.tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))
+        self.ends = listed_ends(checkpoint) | ({named_end} - {None})
+
+    def with_names(self, special_tokens: dict[str, str], ends: set[int]) -> "Vocabulary":
+        """The same tokenizer, with other names for its special tokens and more tokens that end an answer."""
+        other = copy.copy(self)
+        other.special_tokens = self.special_tokens | special_tokens
+        other.ends = (
+            self.ends | ends | ({self.tokenizer.token_to_id(other.special_tokens.get("eos_token", ""))} - {None})
+        )
+        return other
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """Of a short text. The control tokens that it spells are found, unless it has been through an `escaper`."""
@@ -37,7 +44,7 @@ class Vocabulary:
 
     def encode_up_to(self, text: str, most: int, *, framed: bool) -> Tokens:
         """`framed` adds what the tokenizer puts around a text, such as BOS, unless the text has its own."""
-        (tokens,) = encode_up_to(self._tokenizer, [text], most, framed=framed)
+        (tokens,) = encode_up_to(self.tokenizer, [text], most, framed=framed)
         if framed and tokens.ids[:2] == [self._start] * 2 and self._begins_with_one_start(text):
             del tokens.ids[0]
         return tokens
@@ -52,18 +59,18 @@ class Vocabulary:
         ending = (token.content for number, token in self._added.items() if number in self.ends)
         known = {*TAG.findall(written), *self.special_tokens.values(), *closing, *ending}
         tags = (token.content for token in self._added.values() if is_tag(token.content))
-        return Escaper(self._tokenizer, {tag for tag in tags if tag[1] in "|｜" or tag in known})
+        return Escaper(self.tokenizer, {tag for tag in tags if tag[1] in "|｜" or tag in known})
 
     def spells_like(self, other: "Vocabulary") -> bool:
         """But for control tokens, which relatives often add to."""
-        return bool(self._tokenizer.get_vocab(False) == other._tokenizer.get_vocab(False))
+        return bool(self.tokenizer.get_vocab(False) == other.tokenizer.get_vocab(False))
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens))
+        return str(self.tokenizer.decode(tokens))
 
     def token_for(self, text: str) -> int | None:
         """The one that was added to spell just that."""
-        return token if (token := self._tokenizer.token_to_id(text)) in self._added else None
+        return token if (token := self.tokenizer.token_to_id(text)) in self._added else None
 
     def text_of(self, token: int) -> bytes | None:
         """For a walk through all of them, so it is not remembered."""
@@ -85,7 +92,7 @@ class Vocabulary:
         return self._spelled[token]
 
     def _spell(self, token: int) -> bytes:
-        name: str = self._tokenizer.id_to_token(token) or ""  # a model may have more rows than its tokenizer has tokens
+        name: str = self.tokenizer.id_to_token(token) or ""  # a model may have more rows than its tokenizer has tokens
         if self._byte_level and _BYTE_OF.keys() >= set(name) and not self.is_control(token):
             return bytes(_BYTE_OF[character] for character in name)
         if byte := _FALLBACK_BYTE.fullmatch(name):
@@ -93,3 +100,9 @@ class Vocabulary:
         if self.is_control(token):
             return name.encode()
         return self.decode([*self._letter, token]).removeprefix(self.decode(self._letter)).encode()
+
+
+def listed_ends(checkpoint: Checkpoint) -> set[int]:
+    names = "config.json", "generation_config.json"
+    listed = [checkpoint.read_json(name, optional=True).get("eos_token_id") for name in names]
+    return {end for each in listed for end in (each if isinstance(each, list) else [each]) if isinstance(end, int)}

@@ -59,18 +59,18 @@ class VisionLanguageModel(LanguageModel):
         return choices
 
     def _lay_out(self, request: GenerateRequest, caller: Caller[Delta]) -> tuple[list[_Shown], list[SeeingChoice]]:
-        tiling, vocabulary, context = self._tiling, self._reader.vocabulary, self.context
+        tiling, vocabulary, context = self._tiling, self.reader.vocabulary, self.context
         images = [_Shown(number, image, tiling) for number, image in enumerate(request.images, 1)]
 
         def render(conversation: Conversation) -> str:
-            first, *others = self._reader.template.render(conversation).split(MARK)
+            first, *others = self.reader.template.render(conversation).split(MARK)
             if len(others) != len(images):
                 message = f"the model's chat template shows {len(others)} of these {len(images)} images"
                 raise RequestError(f"{message}; send images in a user's message", param="messages")
             return first + "".join(tiling.spell(image.grid) + text for image, text in zip(images, others, strict=True))
 
         try:
-            (tokens,) = self._reader.read(request, self.decoder.program.width, context, render)
+            (tokens,) = self.reader.read(request, self.decoder.program.width, context, render)
         except RequestError as error:
             if error.code == "context_length_exceeded" and any(image.count > 1 for image in images):
                 error.message += f'. With `detail: "low"` an image takes about {tiling.rows}'
@@ -82,7 +82,7 @@ class VisionLanguageModel(LanguageModel):
         marks = {image.tiles[0].start: image.digest + bytes(f"{image.grid}", "ascii") for image in images}
         caller.usage.input_tokens, caller.usage.cached_tokens = len(tokens), 0
         sequences = (self.decoder.sequence(tokens, marks, caller.scope) for _ in range(request.n))
-        form = self._reader.forms.form_for(request, tokens, self.decoder.program.width)
+        form = self.reader.forms.form_for(request, tokens, self.decoder.program.width)
         return images, [
             SeeingChoice(tiles, self._encoder, index, request, sequence, context, vocabulary, form, caller)
             for index, sequence in enumerate(sequences)
