@@ -66,6 +66,11 @@ def test_the_sdk_gets_the_reference_actions_in_the_robots_units(cell, policy):
         client.act("arm", **OBSERVATION | {"state": np.full(6, np.nan)}, fallback=list)
 
 
+def test_a_task_that_spells_the_image_token_is_text(cell, http):
+    spelled, plain = (cell.trace(act(http, task=task))["input_tokens"] for task in ("see <image>", "see (image)"))
+    assert spelled == plain
+
+
 def test_files_arrays_long_names_and_grpc_give_the_same_actions(cell, http):
     expected = act(http).json()["actions"]
     top, wrist = OBSERVATION["images"]["top"], OBSERVATION["images"]["wrist"].transpose(2, 0, 1)

@@ -13,7 +13,7 @@ from substrate.models.checkpoint import Checkpoint
 from tests.real.conftest import MODELS
 from tests.support.checkpoints import make_checkpoint
 from tests.support.encoders import make_bert
-from tests.support.servers import named, serving
+from tests.support.servers import named, serving, until
 
 PROSE = " ".join((Path(__file__).parents[1] / "data/prose.txt").read_text().encode("ascii", "ignore").decode().split())
 DENSE = "1, 2; " * 200_000  # nearly a token to a character
@@ -85,8 +85,7 @@ def test_memory_rises_by_under_200_mib_and_falls_again(server, case):
     (make, status), resident = CASES[case], psutil.Process(server.process.pid).memory_info
     before = resident().rss
     statuses, peak = post_all(server, make())
-    print(f"{case}: {(peak - before) / MIB:.0f} MiB at most, and {(resident().rss - before) / MIB:.0f} after")
     assert statuses == {status}
     assert peak - before < 200 * MIB
-    while resident().rss - before > 40 * MIB:  # at the latest when the server next tidies up, which it does each minute
-        time.sleep(0.1)
+    until(lambda: resident().rss - before < 30 * MIB)
+    print(f"{case}: {(peak - before) / MIB:.0f} MiB more at the peak")

@@ -9,6 +9,7 @@ import weakref
 import pytest
 
 from substrate.server import garbage
+from substrate.tasks.media.resources import Lease
 from tests.support.servers import eventually
 
 # In a process of its own, since it changes the allocator. It prints how many MiB stayed resident.
@@ -51,6 +52,22 @@ async def test_a_cycle_is_collected_once_the_server_is_quiet(monkeypatch):
         task.cancel()
         gc.enable()
     assert was_there[:4] == [True] * 4
+
+
+async def test_the_heap_is_trimmed_once_after_large_inputs_have_gone(monkeypatch):
+    trims = []
+    monkeypatch.setattr(garbage, "LULL_S", 0)
+    monkeypatch.setattr(garbage, "trim_heap", lambda: trims.append(Lease.held))
+    monkeypatch.setattr(Lease, "held", 0)
+    task = asyncio.create_task(garbage.collect_when_quiet(lambda: 0))
+    await asyncio.sleep(0.01)
+    lease = Lease(2**20)
+    await asyncio.sleep(0.01)
+    del lease
+    await eventually(lambda: trims)
+    await asyncio.sleep(0.01)
+    task.cancel()
+    assert trims == [0]
 
 
 @pytest.mark.parametrize("work", ["pictures_in_a_thread", "bodies_between_what_stays"])

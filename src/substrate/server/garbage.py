@@ -8,9 +8,11 @@ import gc
 from collections.abc import Callable
 
 from substrate.backends.cpu.memory import keep_large_blocks_off_the_heap, trim_heap
+from substrate.tasks.media.resources import Lease
 
 EVERY_S = 60.0
 FEW_REQUESTS = 64  # walking a full queue takes 0.1 s
+LULL_S = 1.0  # without a large input, so that a camera's or a robot's stream of them is never held up
 
 
 def set_aside_what_is_loaded() -> None:
@@ -23,8 +25,23 @@ def set_aside_what_is_loaded() -> None:
 
 
 async def collect_when_quiet(request_count: Callable[[], int]) -> None:
+    trimming = asyncio.create_task(_trim_after_large_inputs())
+    try:
+        while True:
+            await asyncio.sleep(EVERY_S)
+            if request_count() <= FEW_REQUESTS:
+                gc.collect()
+                trim_heap()
+    finally:
+        trimming.cancel()
+
+
+async def _trim_after_large_inputs() -> None:
+    """Reading them leaves tens of megabytes free in the threads' heaps."""
+    trimmed = Lease.ever_held
     while True:
-        await asyncio.sleep(EVERY_S)
-        if request_count() <= FEW_REQUESTS:
-            gc.collect()
+        before, was_held = Lease.ever_held, Lease.held
+        await asyncio.sleep(LULL_S)
+        if trimmed != before == Lease.ever_held and not was_held:
+            trimmed = before
             trim_heap()

@@ -143,7 +143,8 @@ class _ConversationEscaper:
         """Its strings are escaped by their values, since JSON can spell a character in several ways."""
 
         def escaped(string: re.Match[str]) -> str:
-            safe = self._name(_HALF_CHARACTER.sub("\ufffd", value := json.loads(string[0])))
+            value = json.loads(string[0]) if "\\" in string[0] else string[0][1:-1]
+            safe = self._name(_HALF_CHARACTER.sub("\ufffd", value))
             return string[0] if safe == value else json.dumps(safe, ensure_ascii=string[0].isascii())
 
         try:
@@ -173,7 +174,9 @@ def find_template(checkpoint: Checkpoint) -> str | None:
 
 
 def _refuse(reason: str) -> NoReturn:
-    raise RequestError(f"the model's chat template refuses these messages: {reason}", param="messages")
+    raise RequestError(
+        f"the model's chat template refuses these messages: {reason.replace(BREAK, '')}", param="messages"
+    )
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

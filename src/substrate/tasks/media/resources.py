@@ -41,6 +41,7 @@ class Lease:
     """A part of MAX_HELD_BYTES, which is given back when nothing refers to it any more."""
 
     held = 0
+    ever_held = 0  # it only grows
     _held_by: ClassVar[Counter[str]] = Counter()
     _lock = threading.RLock()
 
@@ -60,5 +61,6 @@ class Lease:
 
     def _add(self, size: int) -> None:
         Lease.held += size
+        Lease.ever_held += max(size, 0)
         self._held_by[self._share] += size
         self._size += size
