@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from substrate.api.decoding import checked, decode_json
+from substrate.api.open_inference.bodies import Body
 from substrate.api.openai.messages import ChatMessage, to_messages
 from substrate.core.errors import RequestError
 from substrate.core.generation import Message
@@ -33,6 +34,7 @@ def read(*messages):
         ({}, {"continue_final_message": True}),
         ({}, {"continue_final_message": True, "add_generation_prompt": False}),
         ({"prefix": True}, {}),
+        ({"prefix": True}, {"tools": [{"type": "function", "function": {"name": "f"}}]}),
     ],
 )
 def test_an_answer_goes_on_from_a_half_written_one(http, message, fields):
@@ -110,6 +112,11 @@ def test_a_whole_float_is_an_integer_and_nothing_else_is_loosened(read):
         with pytest.raises(RequestError) as raised:
             read(text)
         assert raised.value.param == param
+
+
+def test_a_tensors_shape_may_have_them_too():
+    (tensor,) = decode_json(b'{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1.0, 3]}]}', Body).inputs
+    assert repr(tensor.spec().shape) == "(1, 3)"
 
 
 def test_routes_take_both(floor_http):

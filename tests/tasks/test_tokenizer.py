@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from substrate.core.errors import RequestError, SetupError
-from substrate.core.generation import Conversation, Message
+from substrate.core.generation import Conversation, GenerateRequest, Message
 from substrate.core.tools import Tool, ToolCall
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.prompts import PromptReader
@@ -139,6 +139,15 @@ def test_a_continued_message_ends_the_prompt_as_the_template_writes_it(with_temp
     assert tokens_of(reader, chat) == [*end.encode(), END_OF_TURN, *end.encode()]
     with pytest.raises(RequestError, match="leaves out the last one"):
         tokens_of(with_template("{{ messages[0].content }}"), chat)
+
+
+@pytest.mark.parametrize(
+    ("begun", "is_thinking"), [("<think>Let me", True), ("<think>Hm</think>It", False), ("It", False)]
+)
+def test_thinking_goes_on_if_the_continued_message_has_left_it_open(readers, begun, is_thinking):
+    messages = Message("assistant", "<think>Cut"), Message("user", "<think>"), Message("assistant", begun)
+    chat, reader = Conversation(messages, continue_final_message=True), readers["qwen"]
+    assert reader.forms.form_for(GenerateRequest("m", (chat,)), tokens_of(reader, chat), 264).is_thinking == is_thinking
 
 
 def test_a_control_token_that_is_also_a_piece_or_is_matched_once_normalised_stays_text(tmp_path):

@@ -29,8 +29,8 @@ class Input(msgspec.Struct):
 
     def spec(self) -> TensorSpec:
         try:
-            shape = msgspec.json.decode(memoryview(self.shape)[:_MAX_SHAPE_BYTES], type=tuple[int, ...])
-        except msgspec.DecodeError:
+            shape = decode_json(bytes(memoryview(self.shape)[:_MAX_SHAPE_BYTES]), tuple[int, ...])
+        except RequestError:
             message = f"the shape of input {self.name[:200]!r} must be a short list of whole numbers"
             raise RequestError(message, code="invalid_tensor", param="inputs") from None
         return TensorSpec(self.name, self.datatype, shape)

@@ -121,7 +121,7 @@ class Loader:
         base = new.with_base[0].model
         assert not isinstance(base, Relay)
         new.source = self._source(new.listing, new.base)
-        return AdaptedModel(base, adapter, version_of([base.version, new.built.version]))
+        return AdaptedModel(base, adapter, version_of([base.version, new.built.version]), new.built.text)
 
     async def _connect(self, new: Served, progress: Progress) -> None:
         listing, model = new.listing, new.listing.upstream_model or new.name

@@ -172,7 +172,8 @@ class Choice(Job):
 
     def _append(self, token: int, pick: Pick | None) -> Delta:
         tokens = self._sequence.tokens
-        opens_message = len(tokens) == self._prompt_length and isinstance(self._prompt, Conversation)
+        is_new_message = isinstance(self._prompt, Conversation) and not self._prompt.continue_final_message
+        opens_message = is_new_message and len(tokens) == self._prompt_length
         tokens.append(token)
         self._sampler.note(token)
         self.guesser.note(token)

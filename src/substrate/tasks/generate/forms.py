@@ -25,6 +25,8 @@ class Forms:
         if not (request.schema or choice.names or opening is not None):
             return None
         tail, grammars = prompt[-_TAIL:], self._grammars
+        if continues := bool(chat and chat.continue_final_message):  # its thinking may have begun long before the end
+            tail = [token for token in prompt if token in (opening, closing) or token in self._ends][-1:]
         return Form(
             answer=grammars.for_answer(request.schema, width) if request.schema else None,
             calls=grammars.for_calls(chat.tools, choice, width) if chat and choice.names else None,
@@ -36,4 +38,5 @@ class Forms:
             thinks_from=None if opening in tail or closing in tail else opening,
             thinks_until=closing,
             is_thinking=opening in tail and closing not in tail,
+            continues=continues,
         )

@@ -28,6 +28,7 @@ class Form:
     thinks_from: int | None  # the token with which it may begin to think
     thinks_until: int | None
     is_thinking: bool  # the prompt has begun that already
+    continues: bool = False  # the prompt ends inside a message, so white space at the start is part of the answer
     endings: Endings = field(default_factory=Endings)
 
 
@@ -84,7 +85,7 @@ class Reply(PlainReply):
         self._form, self._guide = form, Guide(form.answer, form.calls, form.must_call)
         self._thinks_from, self._is_thinking = form.thinks_from, form.is_thinking
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held, self._has_begun = b"", False  # of the thinking, and then of the text
+        self._held, self._has_begun = b"", form.continues  # of the thinking, and then of the text
         self._calls: CallReader | None = None
         self._json = bytearray()
 
