@@ -26,17 +26,18 @@ class Vocabulary:
 
         self.special_tokens = TokenizerSettings(checkpoint).named
         self._start = self.tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
-        named_end = self.tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))
-        self.ends = listed_ends(checkpoint) | ({named_end} - {None})
+        self.ends = listed_ends(checkpoint) | self._named_end()
 
     def with_names(self, special_tokens: dict[str, str], ends: set[int]) -> "Vocabulary":
         """The same tokenizer, with other names for its special tokens and more tokens that end an answer."""
         other = copy.copy(self)
         other.special_tokens = self.special_tokens | special_tokens
-        other.ends = (
-            self.ends | ends | ({self.tokenizer.token_to_id(other.special_tokens.get("eos_token", ""))} - {None})
-        )
+        other.ends = self.ends | ends | other._named_end()
         return other
+
+    def _named_end(self) -> set[int]:
+        end = self.tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))
+        return set() if end is None else {end}
 
     def encode(self, text: str, *, framed: bool) -> list[int]:
         """Of a short text. The control tokens that it spells are found, unless it has been through an `escaper`."""
