@@ -80,6 +80,7 @@ def test_files_arrays_long_names_and_grpc_give_the_same_actions(cell, http):
     }
     assert act(http, images=raw).json()["actions"] == expected != act(http, seed=8).json()["actions"]
     assert act(http, seed=None).json() != act(http, seed=None).json()
+    assert act(http, noise=CASE["noise"][0].tolist()).json()["error"]["param"] == "seed"
     images = [
         {"camera": "top", "data": FILES["top"]},
         {"camera": "wrist", "data": wrist.tobytes(), "shape": wrist.shape},
@@ -113,8 +114,8 @@ def test_files_arrays_long_names_and_grpc_give_the_same_actions(cell, http):
         ({"state": [1e300] * 6}, "state"),
         ({"task": " "}, "task"),
         ({"task": "go on " * 50}, "task"),
-        ({"noise": [[0] * 6] * 50}, "noise"),
-        ({"noise": [[1e300] * 32] * 50}, "noise"),
+        ({"seed": None, "noise": [[0] * 6] * 50}, "noise"),
+        ({"seed": None, "noise": [[1e300] * 32] * 50}, "noise"),
     ],
 )
 def test_a_wrong_observation_names_its_field(http, changes, param):
@@ -231,7 +232,8 @@ async def test_a_wrong_frame_is_told_why_and_leaves_the_socket_open(cell):
             assert words in await socket.receive_str()
         await socket.send_bytes(messages.encode(FRAME | {"top": np.ones((1, 3, 4, 4), np.float32)}))
         assert "actions" in msgpack.unpackb(await socket.receive_bytes())
-        for path, status in {"absent": 404, "arm?budget_ms=soon": 400, "arm?side=image": 400}.items():
+        queries = "budget_ms=soon", "side=image", "state=a&state=b", "task=a&prompt=b"
+        for path, status in ({"absent": 404} | {f"arm?{query}": 400 for query in queries}).items():
             with pytest.raises(aiohttp.WSServerHandshakeError) as caught:
                 await session.ws_connect(f"/v1/openpi/{path}")
             assert caught.value.status == status

@@ -20,6 +20,8 @@ class Keys:
     def __init__(self, given: Mapping[str, str], cameras: Sequence[str], renames: Mapping[str, str]) -> None:
         self._cameras, self._renames = cameras, renames
         self._given = {_plain(name): key for name, key in given.items()}
+        if len(self._given) < len(given):
+            raise RequestError("the URL gives one input twice, under two of its names")
         if unknown := self._given.keys() - {"prompt", "state", *self._cameras}:
             known = ", ".join(["budget_ms", "prompt", "state", *self._cameras])
             raise RequestError(f"the URL has {min(unknown)[:200]!r}; it takes {known}")

@@ -24,6 +24,8 @@ _HEARTBEAT_S = 60  # a robot that is silent for so long is pinged, and dropped i
 class _Robot:
     def __init__(self, http: web.Request) -> None:
         self._gate, self._model, query = http.app[GATE], http.match_info["model"], dict(http.query)
+        if twice := [name for name in query if len(http.query.getall(name)) > 1]:
+            raise RequestError(f"the URL has {twice[0][:200]!r} twice; a state's keys go in one, between commas")
         policy = models_for(http).of_kind(self._model, "act")
         assert policy.interface
         self._budget_ms = _budget_ms(query.pop("budget_ms", None))

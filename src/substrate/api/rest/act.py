@@ -11,6 +11,7 @@ from substrate.api.http.bodies import read_call
 from substrate.api.http.context import EXCHANGE, GATE
 from substrate.api.http.replies import json_response
 from substrate.core.acting import Actions, ActRequest
+from substrate.core.errors import RequestError
 from substrate.core.requests import Image, Usage
 from substrate.core.tensors import Tensor, TensorSpec
 from substrate.node.call import Call
@@ -32,6 +33,8 @@ class ActParameters(CallParameters, kw_only=True):
     robot: Annotated[str, Meta(max_length=200)] | None = None
 
     def to_request(self) -> ActRequest:
+        if self.seed is not None and self.noise is not None:
+            raise RequestError("give a seed or the noise itself, not both", param="seed")
         cameras = {name: _image(name, each) for name, each in self.images.items()}
         state = [float("nan") if value is None else value for value in self.state]
         return ActRequest(self.model, self.task, state, cameras, self.seed, self.noise, self.robot or None)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from substrate.api.calls import CallParameters, Refused
+from substrate.api.calls import CallParameters, Refused, check_supported
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import EXCHANGE, GATE
 from substrate.api.http.replies import json_response
@@ -23,8 +23,19 @@ Coordinate = Annotated[float, Meta(ge=-1e9, le=1e9)]
 class DetectParameters(CallParameters, kw_only=True):
     image: str
     threshold: Annotated[float, Meta(ge=0, le=1)] | None = None
+    # Other detectors' names for the threshold, and their ways to choose among objects.
+    confidence: Refused = None
+    conf: Refused = None
+    score_threshold: Refused = None
+    classes: Refused = None
+    candidate_labels: Refused = None
+    top_k: Refused = None
+    max_det: Refused = None
+    iou: Refused = None
 
     def to_request(self, file: bytes | None = None) -> DetectRequest:
+        _refuse_slips(self, dict.fromkeys(("confidence", "conf", "score_threshold"), "give threshold"))
+        check_supported(self, dict.fromkeys(("classes", "candidate_labels", "top_k", "max_det", "iou"), ()))
         return DetectRequest(self.model, Image(file or self.image), 0.5 if self.threshold is None else self.threshold)
 
 
@@ -38,17 +49,31 @@ class SegmentParameters(CallParameters, kw_only=True):
     # Other servers' names for what is a point's third number here. Ignored, they would turn a mask inside out.
     labels: Refused = None
     point_labels: Refused = None
-    # And slips that would get the whole scene.
+    input_labels: Refused = None
+    # Slips, and other libraries' names for prompts, which would all get the whole scene.
     box: Refused = None
+    bboxes: Refused = None
+    input_boxes: Refused = None
     point: Refused = None
+    point_coords: Refused = None
+    input_points: Refused = None
+    # Their other prompts, and their ways to choose among masks.
+    text: Refused = None
+    prompt: Refused = None
+    mask_input: Refused = None
+    multimask_output: Refused = None
+    threshold: Refused = None
+    pred_iou_thresh: Refused = None
+    stability_score_thresh: Refused = None
 
     def to_request(self, file: bytes | None = None) -> SegmentRequest:
-        if self.labels is not None or self.point_labels is not None:
+        if any(each is not None for each in (self.labels, self.point_labels, self.input_labels)):
             message = "give a point that lies outside the object as [x, y, 0], and no list of labels"
             raise RequestError(message, code="unsupported_parameter", param="labels")
-        for slip, name in (("box", "boxes"), ("point", "points")):
-            if getattr(self, slip) is not None:
-                raise RequestError(f"there is no field {slip}; give a list of {name}", param=slip)
+        _refuse_slips(self, dict.fromkeys(("box", "bboxes", "input_boxes"), "give a list of boxes"))
+        _refuse_slips(self, dict.fromkeys(("point", "point_coords", "input_points"), "give a list of points"))
+        others = "text", "prompt", "mask_input", "threshold", "pred_iou_thresh", "stability_score_thresh"
+        check_supported(self, dict.fromkeys(others, ()) | {"multimask_output": (False,)})
         if self.points and self.boxes:
             raise RequestError("give points or boxes, not both", param="points")
         whole_scene = self.points is None and self.boxes is None  # an empty list asks for no mask
@@ -85,6 +110,12 @@ async def segment(http: web.Request, call: Call) -> web.Response:
     body = await read_call(http, call, SegmentParameters)
     masks = await http.app[GATE].result(call, body.to_request(), http[EXCHANGE].budget(body.budget_ms))
     return json_response(SegmentReply(body.model, masks, call.answer.usage))
+
+
+def _refuse_slips(body: CallParameters, advice: dict[str, str]) -> None:
+    for name, words in advice.items():
+        if getattr(body, name) is not None:
+            raise RequestError(f"there is no field {name}; {words}", param=name)
 
 
 def _click(point: object) -> Click:
