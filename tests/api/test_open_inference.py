@@ -79,6 +79,9 @@ def test_a_wrong_tensor_is_told_what_the_model_expects(http, channel, change, si
         ([X], {}, "either `data` or"),
         ([X | {"data": [1, 2]}], {}, "(2 values)"),
         ([X | {"data": [1, None, "a"]}], {}, "no FP32"),
+        ([X | {"data": [1, "NaN", "2"]}], {}, "no FP32"),
+        ([X | {"data": [1, 2, 3]}], {"parameters": {"sequence_start": True}}, "sequence_start"),
+        ([X | {"data": [1, 2, 3], "parameters": {"content_type": "base64"}}], {}, "base64"),
         ([X | {"data": [1, 2, 1e99]}], {}, "no FP32"),
         ([X | {"data": {"a": 1}}], {}, "no FP32"),
         ([X | {"data": [1, 2, 3], "shape": [1.5]}], {}, "whole numbers"),
@@ -116,18 +119,44 @@ def test_nested_json_is_read_in_row_major_order(rows, columns, indent):
     assert tensor.data == array.tobytes()
 
 
-def test_typed_contents_are_answered_with_typed_contents(channel):
+@pytest.mark.parametrize(
+    ("fields", "typed", "raw"),
+    [
+        ({}, True, True),  # Triton's Java, Scala and Node examples read the raw form, and KServe's `data` the typed
+        ({"parameters": {"binary_data_output": {"bool_param": True}}}, False, True),
+        ({"parameters": {"binary_data_output": {"bool_param": False}}}, True, False),
+        (
+            {"outputs": [{"name": "y"}, {"name": "total", "parameters": {"binary_data": {"bool_param": True}}}]},
+            False,
+            True,
+        ),
+    ],
+)
+def test_typed_contents_are_answered_in_both_forms_unless_one_is_asked_for(channel, fields, typed, raw):
     inputs = [X | {"contents": {"fp32_contents": [1, 1, 1]}}]
-    reply = channel.call(TENSORS, "ModelInfer", model_name="acme/affine", inputs=inputs)
-    assert [list(each.contents.fp32_contents) for each in reply.outputs] == [[1, 2, 3], [6]]
+    reply, expected = (
+        channel.call(TENSORS, "ModelInfer", model_name="acme/affine", inputs=inputs, **fields),
+        [[1, 2, 3], [6]],
+    )
+    assert [list(each.contents.fp32_contents) for each in reply.outputs] == (expected if typed else [[], []])
+    assert [np.frombuffer(each, "<f4").tolist() for each in reply.raw_output_contents] == expected * raw
+
+
+def test_floats_that_are_not_finite_travel_in_json_as_strings(http):
+    assert values(post(http, X | {"data": [3e38, 3e38, -3e38]}))[1:] == ["Infinity", "-Infinity"]
+    assert values(post(http, X | {"data": ["NaN", "-Infinity", 1]})) == ["NaN", "-Infinity", 3]
+
+
+def test_typed_contents_of_the_wrong_kind_or_size_are_refused(channel):
     inputs = [X | {"contents": {"int_contents": [1, 1, 1]}}]
     assert "fp32_contents" in channel.start(TENSORS, "ModelInfer", model_name="acme/affine", inputs=inputs).details()
     inputs = [X | {"datatype": "BYTES", "contents": {"bytes_contents": [b""] * 500_001}}]
     assert "500,000" in channel.start(TENSORS, "ModelInfer", model_name="acme/affine", inputs=inputs).details()
 
 
-def test_the_timeout_parameter_is_the_budget(own, http):
-    trace = own.trace(post(http, X | {"data": [1, 2, 3]}, parameters={"timeout": 30_000_000}))
+@pytest.mark.parametrize("parameters", [{"timeout": 30_000_000}, {"budget_ms": 30_000, "timeout": 40_000_000}])
+def test_a_parameter_may_be_the_budget(own, http, parameters):
+    trace = own.trace(post(http, X | {"data": [1, 2, 3]}, parameters=parameters))
     assert trace.items() >= {"kind": "infer", "model": "acme/affine", "budget_ms": 30_000, "on_time": True}.items()
 
 

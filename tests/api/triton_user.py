@@ -57,6 +57,11 @@ for options in [{}] if protocol == "grpc" else [{}, {"binary_data": False}]:
         got = [each.decode() if isinstance(each, bytes) else each for each in result.as_numpy(f"out_{name}")[0]]
         assert got == array[0].tolist(), name
 
+if protocol == "http":
+    odd, spelled = np.float32([[np.nan, np.inf, -np.inf]]), [triton.InferRequestedOutput("y", binary_data=False)]
+    result = client.infer("acme/affine", [given("x", odd)], outputs=spelled, headers=dict(keyed["headers"]))
+    np.testing.assert_array_equal(result.as_numpy("y"), odd)
+
 assert "send a key" in refusal(client.infer, "acme/affine", small)
 assert "takes 'x' FP32 [-1, 3]" in refusal(client.infer, "acme/affine", [given("x", np.ones((1, 3)))], **keyed)
 assert "needs a budget" in refusal(client.infer, "acme/affine", small, timeout=1, **keyed)

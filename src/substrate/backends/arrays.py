@@ -1,5 +1,6 @@
 """Between named tensors and NumPy's arrays. Numbers are not copied."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -30,5 +31,13 @@ def as_json(tensor: Tensor) -> object:
     if tensor.spec.datatype == "BYTES":
         return [each.decode() for each in split_strings(tensor.data)]
     values = np.frombuffer(tensor.data, DATATYPES[tensor.spec.datatype])
-    slices = (values[at : at + _SLICE_VALUES].tolist() for at in range(0, len(values), _SLICE_VALUES))
+    slices = (_spelled(values[at : at + _SLICE_VALUES]) for at in range(0, len(values), _SLICE_VALUES))
     return msgspec.Raw(b"[%b]" % b",".join(msgspec.json.encode(each)[1:-1] for each in slices))
+
+
+def _spelled(values: NDArray[Any]) -> list[object]:
+    """JSON has no NaN or infinity. They become the strings of protobuf's JSON, which NumPy reads as numbers."""
+    listed: list[object] = values.tolist()
+    for index in np.flatnonzero(~np.isfinite(values)):
+        listed[index] = json.dumps(listed[index])
+    return listed

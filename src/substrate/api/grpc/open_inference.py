@@ -57,7 +57,7 @@ async def _infer(rpc: Rpc, message: Any) -> object:
     parameters = [_parameters(each.parameters) for each in (message, *message.inputs, *message.outputs)]
     attach(rpc.call, parameters[0].metadata)
     protocol.check_parameters(parameters)
-    budget = rpc.budget(parameters[0].budget_ms)
+    budget = rpc.budget(parameters[0].tightest_budget_ms)
     rpc.gate.dispatcher.check(rpc.call, TensorRequest(name, ()), budget)
     raw = bool(message.raw_input_contents)
     inputs = _raw_inputs(message) if raw else await in_background(_typed_inputs, message)
@@ -66,9 +66,13 @@ async def _infer(rpc: Rpc, message: Any) -> object:
 
     described = [protocol.describe(tensor.spec) for tensor in outputs]
     response = rpc.response_class(model_name=name, model_version=protocol.VERSION, id=message.id, outputs=described)
-    if raw or any(tensor.spec.datatype not in _CONTENTS for tensor in outputs):
+    wishes = [each.binary_data for each in parameters[1 + len(message.inputs) :]] + [parameters[0].binary_data_output]
+    wish = next((each for each in wishes if each is not None), True if raw else None)
+    can_be_typed = all(tensor.spec.datatype in _CONTENTS for tensor in outputs)
+    # Typed inputs get both forms: Triton's examples read only the raw one, and KServe's `data` only the typed one.
+    if wish is not False or not can_be_typed:
         response.raw_output_contents.extend(bytes(tensor.data) for tensor in outputs)
-    else:
+    if not wish and can_be_typed:
         await in_background(_fill_contents, response, outputs)
     return response
 

@@ -13,6 +13,7 @@ from substrate.core.tensors import DATATYPES, Tensor, TensorSpec, join_strings
 
 _SLICE_BYTES = 2**15
 _MAX_SHAPE_BYTES = 4096
+_NOT_FINITE = b'"NaN"', b'"Infinity"', b'"-Infinity"'  # as outputs spell them
 
 
 class Input(msgspec.Struct):
@@ -97,7 +98,9 @@ def _from_json(spec: TensorSpec, text: bytes) -> memoryview:
         return memoryview(b"")
     if spec.datatype == "BYTES":
         return join_strings(_strings(spec, text))
-    if b'"' in text:
+    if b'"' in text and not (
+        spec.datatype.startswith("FP") and text.count(b'"') == 2 * sum(map(text.count, _NOT_FINITE))
+    ):
         raise bad_input(spec, f"holds a value that is no {spec.datatype}")
     return pack_numbers(spec, _numbers(text, {"B": bool, "F": float}.get(spec.datatype[0], int)))
 

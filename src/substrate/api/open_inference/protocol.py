@@ -17,31 +17,40 @@ from substrate.node.view import View
 
 VERSION = "1"  # a name has one model at a time, and Triton's callers ask for this by habit
 PLATFORM = "onnxruntime_onnx"
+_TRITONS_OWN = "shared_memory_region", "classification", "sequence_id", "sequence_start", "sequence_end", "priority"
 
 
 class Parameters(msgspec.Struct):
     """Those of a request and of its tensors. Others change nothing, and are ignored."""
 
     timeout: float | None = None  # in microseconds
-    binary_data_output: bool = False
+    budget_ms: float | None = None
+    binary_data_output: bool | None = None
     binary_data: bool | None = None
     binary_data_size: int | None = None
     shared_memory_region: str | None = None
     classification: int | None = None
     sequence_id: int | str | None = None
+    sequence_start: bool | None = None
+    sequence_end: bool | None = None
     priority: int | None = None
+    content_type: str | None = None  # MLServer's. Most of its values only say which Python type the values had
     metadata: str | None = None  # JSON, since a parameter is no object
 
     @property
-    def budget_ms(self) -> float | None:
-        return min(self.timeout / 1000, MAX_BUDGET_MS) if self.timeout else None
+    def tightest_budget_ms(self) -> float | None:
+        timeout_ms = min(self.timeout / 1000, MAX_BUDGET_MS) if self.timeout else None
+        return min((each for each in (self.budget_ms, timeout_ms) if each is not None), default=None)
 
 
 def check_parameters(given: Iterable[Parameters]) -> None:
     for each in given:
-        for name in ("shared_memory_region", "classification", "sequence_id", "priority"):
+        for name in _TRITONS_OWN:
             if getattr(each, name):
                 raise RequestError(f"Triton's {name} is not supported", code="unsupported_parameter", param=name)
+        if each.content_type == "base64":
+            message = "the content_type base64 is not supported; send the text itself"
+            raise RequestError(message, code="unsupported_parameter", param="content_type")
 
 
 def unsupported(extension: str) -> RequestError:

@@ -101,7 +101,7 @@ async def _infer(http: web.Request, call: Call) -> web.StreamResponse:
     attach(call, body.parameters.metadata if body.parameters else None)
     attach(call, bytes(body.metadata) if is_given(body.metadata) else None)
     protocol.check_parameters(body.all_parameters)
-    budget = http[EXCHANGE].budget(body.budget_ms, body.parameters.budget_ms if body.parameters else None)
+    budget = http[EXCHANGE].budget(body.budget_ms, body.parameters.tightest_budget_ms if body.parameters else None)
     http.app[GATE].dispatcher.check(call, TensorRequest(name, ()), budget)
     inputs = await _aside(len(text), read_inputs, body.inputs, binary)
     request = TensorRequest(name, inputs, tuple(dict.fromkeys(output.name for output in body.outputs or ())))
