@@ -3,16 +3,21 @@
 import asyncio
 import contextlib
 import signal
+from pathlib import Path
 
 import numpy as np
 import onnx
 import psutil
 import pytest
 
-from substrate.backends.onnx.child import digest_of
-from substrate.backends.onnx.program import OnnxProgram
+from substrate.backends.onnx.files import Copy, digest_of
 from substrate.core.errors import SetupError
+from substrate.node.blueprints.contract import Footprint
+from substrate.node.blueprints.foreign import BorrowingFootprint, OnnxBlueprint
+from substrate.node.listing import Listing
 from substrate.node.model_list import ModelList
+from substrate.node.residency.memory import SERVER_BYTES, Room
+from substrate.node.residency.served import Served
 from tests.support import graphs
 from tests.support.admin import ok, put
 from tests.support.graphs import infer, values
@@ -24,7 +29,7 @@ FOR_EVER = np.array(2**62)
 def process_of(path, parent=None):
     for child in psutil.Process(parent).children():
         with contextlib.suppress(psutil.Error):
-            if str(path) in child.cmdline():
+            if any(word.endswith(f"/{path.name}") for word in child.cmdline()):
                 return child
     return None
 
@@ -37,13 +42,13 @@ async def counting(inside, path):
     return call, process
 
 
-async def at_once(inside, model, name, arrays):
+async def at_once(inside, model, requests):
     """The replies to requests that all wait behind one other, and the number of steps that they take."""
     inside.device.gate.clear()
-    first = asyncio.create_task(infer(inside.http, model, **{name: arrays[0]}))
+    first = asyncio.create_task(infer(inside.http, model, **requests[0]))
     await eventually(lambda: inside.device.waiting)
-    calls = asyncio.gather(*(infer(inside.http, model, **{name: each}) for each in arrays))
-    await eventually(lambda: inside.node.job_count == len(arrays) + 1)
+    calls = asyncio.gather(*(infer(inside.http, model, **each) for each in requests))
+    await eventually(lambda: inside.node.job_count == len(requests) + 1)
     steps = inside.device.steps
     inside.device.gate.set()
     assert (await first).status_code == 200
@@ -54,7 +59,7 @@ async def test_with_batch_callers_share_a_step_and_one_bad_row_fails_alone(tmp_p
     async with serving_here() as inside:
         assert ok(await put(inside.http, "lookup", graphs.saved(tmp_path, graphs.LOOKUP), batch=True))["batch"] is True
         for asked, expected in [([[1], [2, 0], [1]], [200] * 3), ([[1], [7], [2]], [200, 400, 200])]:
-            responses, steps = await at_once(inside, "lookup", "index", list(map(np.array, asked)))
+            responses, steps = await at_once(inside, "lookup", [{"index": np.array(each)} for each in asked])
             assert ([response.status_code for response in responses], steps) == (expected, 1)
             for each, response in zip(asked, responses, strict=True):
                 assert each == [7] or values(response) == [10 * (index + 1) for index in each]
@@ -66,7 +71,7 @@ async def test_without_batch_no_caller_changes_the_answer_of_another(tmp_path):
     async with serving_here() as inside:
         ok(await put(inside.http, "scaled", path := graphs.saved(tmp_path, text), batch=True))
         assert not ok(await put(inside.http, "scaled", path))["batch"]
-        responses, steps = await at_once(inside, "scaled", "x", [np.float32([50]), np.float32([400])])
+        responses, steps = await at_once(inside, "scaled", [{"x": np.float32([x])} for x in (50, 400)])
         assert (list(map(values, responses)), steps) == ([[0.5], [1]], 2)
 
 
@@ -140,19 +145,105 @@ async def test_a_run_that_never_ends_is_ended(tmp_path, monkeypatch):
         assert values(await infer(inside.http, "counter", turns=np.array(2))) == [2]
 
 
+async def test_a_version_answers_the_same_whatever_becomes_of_its_files(tmp_path):
+    (weights := tmp_path / "model" / "parts" / "table").parent.mkdir(parents=True)
+    weights.write_bytes(np.float32([1, 2, 3]).tobytes())
+    path = with_weights_at(tmp_path / "model", "parts/table")
+    async with serving_here(lookup=Listing(str(path), idle=0.05)) as inside:
+        with weights.open("r+b") as file:
+            file.write(np.float32([4, 5, 6]).tobytes())
+        path.unlink()
+        await eventually(lambda: not (inside.node.catalog.served["lookup"].loaded or process_of(path)))
+        assert values(await infer(inside.http, "lookup", index=np.array([1]))) == [2]
+        version = inside.node.catalog.served["lookup"].model.version
+        assert ok(await put(inside.http, "lookup", with_weights_at(path.parent, "parts/table")))["version"] != version
+        assert values(await infer(inside.http, "lookup", index=np.array([1]))) == [5]
+
+
+def test_a_copy_goes_with_its_last_user_or_after_its_server_was_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    first = Copy(path := graphs.saved(tmp_path, graphs.LOOKUP))
+    (left := first.path.parent.with_name("left")).mkdir()
+    second = Copy(path).path
+    assert (first.path.read_bytes(), left.exists(), second.exists()) == (path.read_bytes(), False, False)
+
+
 async def test_a_restart_serves_no_other_file_under_the_old_version(tmp_path):
     async with serving_here(lookup=(path := graphs.saved(tmp_path, graphs.LOOKUP))) as inside:
-        original = path.read_bytes()
-        onnx.save(graphs.parsed(graphs.LOOKUP.replace("20", "21")), path)
+        copy = next(Path(word) for word in process_of(path).cmdline() if word.endswith(".onnx"))
+        onnx.save(graphs.parsed(graphs.LOOKUP.replace("20", "21")), copy)
         process_of(path).kill()
         assert (await infer(inside.http, "lookup", index=np.array([1]))).status_code == 503
         await eventually(lambda: inside.node.catalog.served["lookup"].model.engines[0].program.is_down)
         assert (await inside.http.get("/v2/models/lookup/ready")).json()["ready"] is False
-        path.write_bytes(original)
+        copy.write_bytes(path.read_bytes())
         async with asyncio.timeout(60):
             while (response := await infer(inside.http, "lookup", index=np.array([1]))).is_error:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
         assert values(response) == [20]
+
+
+async def test_an_input_with_a_default_may_be_sent_and_is_no_row_of_a_batch(tmp_path):
+    text = "(float[n] x, float[k] gains) => (float[n] y) <float[1] gains = {1}> { g = ReduceSum(gains) y = Mul(x, g) }"
+    async with serving_here(gain=Listing(str(graphs.saved(tmp_path, text)), batch=True)) as inside:
+        x = np.float32([2])
+        given = [{"x": x}, {"gains": np.float32([3]), "x": x}, {"x": x, "gains": np.float32([5])}, {"x": x}]
+        responses, steps = await at_once(inside, "gain", given)
+        assert (list(map(values, responses)), steps) == ([[2], [6], [10], [2]], 1)
+        refused = await infer(inside.http, "gain", x=x, gains=np.array([3]))
+        assert refused.json()["error"].endswith("takes 'x' FP32 [-1], and optionally 'gains' FP32 [-1]")
+
+
+# It fills so many MiB, and holds them for as many turns as it is given.
+FILLER = """(int64[1] mib, int64 turns) => (float total) <int64[1] more = {262144}, bool go = {1}> {
+    count = Mul(mib, more)
+    ones = ConstantOfShape<value = float[1] {1}>(count)
+    least = ReduceMin<keepdims = 0>(ones)
+    after = Loop(turns, go, least) <body = body (int64 i, bool on, float a) => (bool still, float b)
+        { still = Identity(on) b = Identity(a) }>
+    late = Cast<to = 7>(after)
+    total = Gather(ones, late)
+}"""
+
+
+def fill(inside, model, mib, turns=1):
+    return infer(inside.http, model, mib=np.array([mib]), turns=np.array(turns))
+
+
+def mib_of(process):
+    return process.memory_info().rss / 2**20
+
+
+async def test_what_a_model_computes_with_is_limited_by_memory_and_given_back(tmp_path):
+    async with serving_here(memory=2**30, filler=(path := graphs.saved(tmp_path, FILLER))) as inside:
+        before = mib_of(process := process_of(path))
+        refused = await fill(inside, "filler", 800)
+        assert (refused.status_code, "more than the 763 MiB" in refused.text) == (413, True), refused.text
+        assert values(await fill(inside, "filler", 700)) == [1]
+        assert mib_of(process) < before + 20
+        assert values(await fill(inside, "filler", 100)) == [1]
+        await eventually(lambda: mib_of(process) < before + 20)
+        assert process_of(path) == process
+
+
+async def test_models_share_one_pool_and_a_step_that_was_given_up_leaves_it(tmp_path):
+    path, other = graphs.saved(tmp_path, FILLER), graphs.saved(tmp_path, FILLER + " ")
+    async with serving_here(memory=2**30, one=path, other=other) as inside:
+        before = mib_of(process := process_of(path))
+        holding = asyncio.create_task(fill(inside, "one", 500, FOR_EVER))
+        await eventually(lambda: mib_of(process) > before + 490)
+        assert values(await fill(inside, "other", 100)) == [1]
+        assert (await fill(inside, "other", 500)).headers["Substrate-Code"] == "overloaded"
+        holding.cancel()
+        await eventually(lambda: process_of(path) not in (None, process))
+        assert values(await fill(inside, "other", 500)) == [1]
+
+
+def test_the_pool_gets_the_part_of_one_more_cache():
+    chat = Served("chat", Listing(""), footprint=Footprint(page_bytes=2**20, least_pages=1, most_pages=10_000))
+    small = Served("small", Listing(""), footprint=Footprint(page_bytes=2**20, least_pages=1, most_pages=101))
+    files = [Served(name, Listing(""), footprint=BorrowingFootprint()) for name in "ab"]
+    assert [*Room(SERVER_BYTES + 1002 * 2**20).share([chat, small, *files]).values()] == [101, 451, 450, 450]
 
 
 def test_a_paused_process_does_not_outlive_a_killed_server(tmp_path):
@@ -184,8 +275,9 @@ async def test_a_file_reads_weights_in_its_own_folder_and_nowhere_else(tmp_path)
     (folder / "link").symlink_to(outside)
     (folder / "up").symlink_to(tmp_path)
     for location in (outside, "../outside", "link", "up/outside"):
-        with pytest.raises(SetupError, match=r"(?i)escapes|absolute"):
-            OnnxProgram(with_weights_at(folder, location), 1, examine=False)
+        blueprint = OnnxBlueprint(with_weights_at(folder, location), 1, batch=False)
+        with pytest.raises(SetupError, match=f"^{path} cannot be served"):
+            blueprint.load(blueprint.build(), 0)
 
 
 async def test_the_probabilities_of_scikit_learn_come_as_a_tensor(tmp_path):
@@ -228,10 +320,12 @@ async def test_a_long_operator_that_was_given_up_ends_with_its_process_and_fails
     path = graphs.saved(tmp_path, text + " y = ReduceMax<keepdims = 0>(m) }")
     async with serving_here(square=path) as inside:
         memory = (process := process_of(path)).memory_info().rss
-        call = asyncio.create_task(infer(inside.http, "square", shape=np.array([16_000, 16_000])))
+        call = asyncio.create_task(
+            infer(inside.http, "square", {"x-request-id": "long"}, shape=np.array([16_000, 16_000]))
+        )
         await eventually(lambda: process.memory_info().rss > memory + 1.05 * 4 * 16_000**2)
         call.cancel()
-        await eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        assert (await inside.trace("long"))["outcome"] == "cancelled"
         assert values(await infer(inside.http, "square", shape=np.array([8, 8]))) == [8]
         assert process_of(path) != process
 

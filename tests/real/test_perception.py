@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 from safetensors.numpy import save_file
@@ -18,7 +19,7 @@ from substrate.node.blueprints.sources import Source
 from tests.support.media import saved
 from tests.support.openapi import Checker
 from tests.support.rpc import OURS, connected
-from tests.support.servers import KEY, serving, serving_here
+from tests.support.servers import KEY, serving, serving_here, until
 from tests.support.vision import (
     DETR,
     SAM,
@@ -173,6 +174,9 @@ def test_a_short_budget_is_refused_and_falls_back(eyes, client):
         ({"boxes": [[700, 5, 800, 9]]}, "boxes"),
         ({"boxes": [1, 1, 2, 2]}, "boxes"),
         ({"box": [1, 1, 2, 2]}, "box"),
+        ({"input_points": [[1, 1]]}, "input_points"),
+        ({"text": "the cup"}, "text"),
+        ({"multimask_output": True}, "multimask_output"),
         ({"image": base64.b64encode(saved(Image.new("L", (40_000, 1)))).decode()}, "image"),
         ({"points_per_side": 33}, "points_per_side"),
         ({"model": "detect"}, "model"),
@@ -183,6 +187,19 @@ def test_bad_input_names_its_field(eyes, fields, param):
         body = {"model": "segment", "image": base64.b64encode(COFFEE).decode()} | fields
         response = http.post("/v1/vision/segment", json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize("fields", [{"conf": 0.9}, {"classes": ["cup"]}, {"top_k": 1}])
+def test_the_fields_of_other_detectors_are_refused(eyes, fields):
+    with eyes.http() as http:
+        response = http.post("/v1/vision/detect", json={"model": "detect", "image": ""} | fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, *fields)
+
+
+def test_both_give_back_what_they_computed_with(eyes, client):
+    """Each of the detector and the image encoder holds over 400 MiB more while it runs."""
+    client.segment("segment", COFFEE, boxes=client.detect("detect", COFFEE)[:1])
+    until(lambda: max(each.memory_info().rss for each in psutil.Process(eyes.process.pid).children()) < 350 * 2**20)
 
 
 @pytest.mark.parametrize(("example", "words"), [("detect", "cup"), ("segment", "pixels")])

@@ -33,7 +33,9 @@ def parsed(text):
 
 
 def saved(folder, text):
-    onnx.save(parsed(text), path := folder / f"{hashlib.sha256(text.encode()).hexdigest()[:8]}.onnx")
+    """Under a name of its own, by which its process can be told from those of other tests."""
+    name = hashlib.sha256(f"{folder} {text}".encode()).hexdigest()[:8]
+    onnx.save(parsed(text), path := folder / f"{name}.onnx")
     return path
 
 

@@ -1,6 +1,7 @@
 """A customer's own ONNX model, as the node sees it: named tensors in, named tensors out."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -48,6 +49,7 @@ class TensorModel:
 
     def __init__(self, version: str, program: OnnxProgram, batch: bool) -> None:
         self.version, self.signature = version, replace(program.signature, batches=batch)
+        self._inputs = {spec.name: spec for spec in (*self.signature.inputs, *self.signature.defaults)}
         if batch:
             _check_rows(self.signature)
         examples = list(map(_example, self.signature.examples))
@@ -62,16 +64,18 @@ class TensorModel:
                 raise self._refusal(request, f"input {tensor.spec} {fault}")
         (runner,), specs = self.engines, [tensor.spec for tensor in request.inputs]
         example = _example(specs)
-        rows = specs[0].shape[0] if self.signature.batches else 1
+        rows = (
+            next(x.shape[0] for x in specs if x.name == self.signature.inputs[0].name) if self.signature.batches else 1
+        )
         caller.usage.input_tokens = _tokens(request.inputs)
         return [Inference(request, runner.errand(example.size, rows), caller)]
 
     def _check_names(self, request: TensorRequest) -> None:
-        given, wanted = [tensor.spec.name for tensor in request.inputs], [spec.name for spec in self.signature.inputs]
-        if unknown := set(given).difference(wanted):
+        given = Counter(tensor.spec.name for tensor in request.inputs)
+        if unknown := given.keys() - self._inputs.keys():
             raise self._refusal(request, f"there is no input {min(unknown)[:200]!r}")
-        for name in wanted:
-            if (count := given.count(name)) != 1:
+        for name in (*(spec.name for spec in self.signature.inputs), *given):
+            if (count := given[name]) != 1:
                 raise self._refusal(request, f"input {name!r} is {'given twice' if count else 'missing'}")
         if unknown := set(request.outputs).difference(spec.name for spec in self.signature.outputs):
             message = (
@@ -80,7 +84,7 @@ class TensorModel:
             raise RequestError(message, code="invalid_tensor", param="outputs")
 
     async def _fault_of(self, tensor: Tensor) -> str | None:
-        given, wanted = tensor.spec, next(spec for spec in self.signature.inputs if spec.name == tensor.spec.name)
+        given, wanted = tensor.spec, self._inputs[tensor.spec.name]
         if given.datatype != wanted.datatype:
             return "has the wrong type"
         # ONNX Runtime reports an input of any rank as it does a scalar.
@@ -100,6 +104,8 @@ class TensorModel:
 
     def _refusal(self, request: TensorRequest, fault: str) -> RequestError:
         message = f"{fault}; {request.model} takes {_listed(self.signature.inputs)}"
+        if defaults := self.signature.defaults:
+            message += f", and optionally {_listed(defaults[:20])}" + ", ..." * (len(defaults) > 20)
         return RequestError(message, code="invalid_tensor", param="inputs")
 
 

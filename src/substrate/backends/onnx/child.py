@@ -13,7 +13,9 @@ from pathlib import Path
 import msgspec
 
 from substrate.backends.onnx import messages
-from substrate.compiler.cache import checksum, content_digest
+from substrate.backends.onnx.files import checksums_of
+from substrate.backends.onnx.files import files_of as files_of
+from substrate.backends.onnx.memory import HEAP_SETTINGS, Allowance, Heap
 from substrate.core.children import child_environment
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
@@ -21,18 +23,21 @@ from substrate.core.faults import log
 _BUFFER_BYTES = 2**20  # an image goes in one piece, which takes too little time to hold up the event loop
 _MOST_DELAY_S = 30  # between tries at a file that no longer loads
 
+_Greeting = tuple[messages.Signature, Heap] | str
+
 
 class Child:
-    def __init__(self, path: Path, threads: int, examine: bool) -> None:
+    def __init__(self, path: Path, threads: int, allowance: Allowance, examine: bool) -> None:
         """Returns once it has loaded the file, or has failed to."""
         self._link, theirs = socket.socketpair()
         for end in (self._link, theirs):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         arguments = [str(theirs.fileno()), str(path), str(threads), "examine" if examine else "load"]
+        arguments += [str(allowance.own), str(allowance.pool.size)]
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "substrate.backends.onnx.host", *arguments],
-                env=child_environment(),
+                env=child_environment() | HEAP_SETTINGS,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # ONNX Runtime's errors quote their inputs
@@ -43,12 +48,22 @@ class Child:
             line = lines.readline()
         self._link.setblocking(False)
         self.crashed = not line.endswith(b"\n")
-        self.greeting: messages.Signature | str = (
-            f"ONNX Runtime {self.fate()}" if self.crashed else msgspec.json.decode(line, type=messages.Signature | str)
+        self.greeting: _Greeting = (
+            f"ONNX Runtime {self.fate()}" if self.crashed else msgspec.json.decode(line, type=_Greeting)
         )
+        self.allowance = allowance
         self._sending, self._receiving = asyncio.Lock(), asyncio.Lock()
         self.asked = self.answered = 0  # steps
         self.wasted_ms = 0.0  # on a step that was given up, since its last answer
+
+    @property
+    def heap(self) -> Heap:
+        assert not isinstance(self.greeting, str)
+        return self.greeting[1]
+
+    @property
+    def borrowed(self) -> int:
+        return 0 if self.crashed else max(self.heap.held - self.allowance.own, 0)
 
     async def exchange(self, feeds: messages.Message) -> messages.Message:
         """Raises ConnectionError if it dies or talks nonsense. Locks keep an exchange behind one given up."""
@@ -75,8 +90,8 @@ class Child:
 class Keeper:
     """Keeps one child alive. Linux ends a child with the thread that started it, so they all start on this one."""
 
-    def __init__(self, path: Path, checksums: list[str], threads: int, examine: bool) -> None:
-        self._path, self._checksums, self._threads = path, checksums, threads
+    def __init__(self, path: Path, checksums: list[str], threads: int, allowance: Allowance, examine: bool) -> None:
+        self._path, self._checksums, self._threads, self._allowance = path, checksums, threads, allowance
         self._closed = False
         # The newest child, or why there is none; and what is done when there is a newer.
         self.state: tuple[Child | str, Future[None]] = "", _pending()
@@ -110,8 +125,8 @@ class Keeper:
     def _start(self, examine: bool) -> Child | str:
         try:
             if checksums_of(self._path) != self._checksums:
-                return "the file has changed; add the model again to serve the new one"
-            child = Child(self._path, self._threads, examine)
+                return "its file in the cache has changed; add the model again"
+            child = Child(self._path, self._threads, self._allowance, examine)
         except (OSError, SetupError) as error:
             return str(error)
         if isinstance(child.greeting, str):
@@ -123,20 +138,6 @@ class Keeper:
     def _announce(self, child: Child | str) -> None:
         awaited, self.state = self.state[1], (child, _pending())
         awaited.set_result(None)
-
-
-def files_of(path: Path) -> list[Path]:
-    """It, and the weights that exporters put beside a large one."""
-    return [path, *(each for ending in (".data", "_data") if (each := Path(f"{path}{ending}")).is_file())]
-
-
-def digest_of(path: Path) -> str:
-    return "".join(map(content_digest, files_of(path)))
-
-
-def checksums_of(path: Path) -> list[str]:
-    """Unlike a digest, they are not remembered, so they also show damage that left the file's times as they were."""
-    return list(map(checksum, files_of(path)))
 
 
 def _pending() -> Future[None]:

@@ -14,24 +14,19 @@ from pathlib import Path
 import msgspec
 
 from substrate.backends.onnx import messages
+from substrate.backends.onnx.memory import IDLE_S, Heap
 
 _NICENESS = 5  # that of the compiled programs' threads
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
-def main(descriptor: str, path: str, threads: str, examine: str) -> None:
+def main(descriptor: str, path: str, threads: str, examine: str, own_bytes: str, pool_bytes: str) -> None:
     _become_expendable()
     from onnxruntime import RunOptions  # after that, so that all of its threads are as nice
 
     from substrate.backends.onnx.session import Session, reason_of
 
     link = socket.socket(fileno=int(descriptor))
-    try:
-        session = Session(path, int(threads))
-        greeting: messages.Signature | str = session.signature(examine == "examine")
-    except Exception as error:
-        greeting = reason_of(error)
-    link.sendall(msgspec.json.encode(greeting) + b"\n")
     waiting: queue.SimpleQueue[tuple[messages.Message, RunOptions]] = queue.SimpleQueue()
 
     def listen() -> None:
@@ -41,12 +36,32 @@ def main(descriptor: str, path: str, threads: str, examine: str) -> None:
             while feeds := messages.receive(link):
                 options.terminate = True
                 waiting.put((feeds, options := RunOptions()))
+                del feeds  # or they would stay until the next step
         finally:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
+    try:
+        session, heap = Session(path, int(threads)), Heap.after_loading(os.getpid())
+        heap.limit(int(own_bytes) + int(pool_bytes))
+        signature = session.signature(examine == "examine")
+    except Exception as error:
+        link.sendall(msgspec.json.encode(reason_of(error)) + b"\n")
+        return
+    heap.give_back()
+    link.sendall(msgspec.json.encode((signature, heap)) + b"\n")
     while True:
-        messages.send(link, session.answer(*waiting.get()))
+        try:
+            step = waiting.get(timeout=IDLE_S)
+        except queue.Empty:
+            heap.give_back()
+            step = waiting.get()
+        answer = session.answer(*step)
+        del step
+        heap.give_back_if_large(int(own_bytes))  # before the answer, since another model's step may follow it at once
+        messages.send(link, answer)
+        del answer
+        heap.give_back_if_large(int(own_bytes))
 
 
 def _become_expendable() -> None:

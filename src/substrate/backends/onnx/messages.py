@@ -22,6 +22,7 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     examples: tuple[tuple[TensorSpec, ...], ...] = ()  # inputs that it was seen to run on
     batches: bool = False  # its operator lets requests share a step; the file itself cannot show that they may
+    defaults: tuple[TensorSpec, ...] = ()  # further inputs, which a request may leave out
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """An ONNX file as a program. Its step runs while its process does: SIGSTOP pauses it, within any operator.
 
-A step that is given up stays paused, and so costs nothing, until the next one takes its place. It then ends with the
-operator that it is in; or with its process, if that takes long.
+A step that is given up stays paused, and so takes no time, until the next one takes its place. It then ends with the
+operator that it is in; or with its process, if that takes long, or if it holds borrowed memory and no other comes.
 """
 
 import asyncio
@@ -10,19 +10,24 @@ import weakref
 from pathlib import Path
 
 from substrate.backends.contract import GuestStep
-from substrate.backends.onnx.child import Child, Keeper, checksums_of
+from substrate.backends.onnx.child import Child, Keeper
+from substrate.backends.onnx.files import Copy, checksums_of
+from substrate.backends.onnx.memory import IDLE_S, OUT_OF_MEMORY, Allowance
 from substrate.backends.onnx.messages import Message, Signature
 from substrate.core.clock import now_ms
-from substrate.core.errors import SetupError, SubstrateError, UnavailableError
+from substrate.core.errors import RequestError, SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault
 
 MAX_RUN_S = 100.0  # after which its process is taken to hang
 _MAX_WASTED_S = 1.0  # about what a new process costs
 
+_borrowers: weakref.WeakSet[Child] = weakref.WeakSet()  # that held borrowed memory when they last stopped
+
 
 class OnnxProgram:
-    def __init__(self, path: Path, threads: int, examine: bool = True) -> None:
-        self._path, self._threads, self._checksums = path.absolute(), threads, checksums_of(path)
+    def __init__(self, file: Path | Copy, threads: int, allowance: Allowance, examine: bool = True) -> None:
+        self._file, self._path = file, (file.path if isinstance(file, Copy) else file).absolute()
+        self._threads, self.allowance, self._checksums = threads, allowance, checksums_of(self._path)
         self.signature = self._start(examine)
 
     def load(self) -> None:
@@ -40,12 +45,12 @@ class OnnxProgram:
         return OnnxStep(self._keeper, feeds)
 
     def _start(self, examine: bool) -> Signature:
-        self._keeper = Keeper(self._path, self._checksums, self._threads, examine)
+        self._keeper = Keeper(self._path, self._checksums, self._threads, self.allowance, examine)
         if isinstance(child := self._keeper.state[0], str):
             raise SetupError(f"{self._path} cannot be served: {child}")
         self._stop = weakref.finalize(self, self._keeper.close)
-        assert isinstance(child.greeting, Signature)
-        return child.greeting
+        assert not isinstance(child.greeting, str)
+        return child.greeting[0]
 
 
 class OnnxStep(GuestStep):
@@ -55,6 +60,7 @@ class OnnxStep(GuestStep):
         self.delayed = False  # by a restart or an earlier step, so that its time says nothing of its own
         self._keeper, self._feeds = keeper, feeds
         self._running: tuple[Child, int, asyncio.Task[None]] | None = None  # with the number of steps before it
+        self._lent = 0  # bytes of the pool that others held when it last ran
 
     async def run(self) -> bool:
         self._paused: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -69,7 +75,24 @@ class OnnxStep(GuestStep):
                 self._running[0].process.send_signal(signal.SIGSTOP)
 
     def free(self) -> None:
+        if self._running and not self._running[2].done():
+            asyncio.get_running_loop().call_later(IDLE_S, _end_if_hoarding, *self._running[:2])
         self.result = ()
+
+    def error_for(self, reason: str) -> SubstrateError:
+        """For a feed that the model could not run on."""
+        if reason != OUT_OF_MEMORY:
+            return RequestError(f"the model cannot run on this input: {reason}", param="inputs")
+        assert self._running
+        own, pool = (allowance := self._running[0].allowance).own, allowance.pool.size
+        if self._lent > pool / 2:
+            message = "other requests hold the memory that this one needs; try again shortly"
+            return UnavailableError(message, code="overloaded")
+        message = (
+            f"this input needs more than the {(own + pool - self._lent) // 2**20:,} MiB that the model may compute"
+        )
+        message += " with; send less at a time, or start the server with a higher --memory"
+        return RequestError(message, status=413, code="request_too_large")
 
     async def _begin(self) -> None:
         child, news = self._keeper.state
@@ -86,14 +109,23 @@ class OnnxStep(GuestStep):
     async def _go_on(self, child: Child, earlier: int, exchange: asyncio.Task[None]) -> None:
         started_ms, behind = now_ms(), child.answered < earlier
         left_s = _MAX_WASTED_S - child.wasted_ms / 1000 if behind else MAX_RUN_S - self.busy_ms / 1000
+        self._limit(child)
         child.process.send_signal(signal.SIGCONT)
         done, _ = await asyncio.wait([exchange, self._paused], timeout=left_s, return_when=asyncio.FIRST_COMPLETED)
         self.busy_ms += (ran_ms := now_ms() - started_ms)
+        (_borrowers.add if child.borrowed else _borrowers.discard)(child)
         if still_behind := child.answered < earlier:
             child.wasted_ms += ran_ms
         if not done and behind == still_behind:
             child.process.kill()
             await asyncio.wait([exchange, self._paused], return_when=asyncio.FIRST_COMPLETED)
+
+    def _limit(self, child: Child) -> None:
+        """The inputs come on top, since waiting inputs have a limit of their own."""
+        self._lent = sum(each.borrowed for each in _borrowers if each is not child)
+        inputs = sum(len(tensor.data) for feed in self._feeds for tensor in feed.tensors)
+        if not child.crashed:
+            child.heap.limit(child.allowance.own + max(child.allowance.pool.size - self._lent, 0) + inputs)
 
     async def _exchange(self, child: Child, earlier: int) -> None:
         try:
@@ -108,6 +140,12 @@ class OnnxStep(GuestStep):
         except Exception as fault:  # half a message may have gone
             child.crashed, self.result = True, error_for_fault("a step could not be sent", fault)
             child.process.kill()
+
+
+def _end_if_hoarding(child: Child, earlier: int) -> None:
+    if child.answered <= earlier == child.asked - 1 and child.borrowed:
+        child.crashed = True
+        child.process.kill()
 
 
 def _down(message: str) -> UnavailableError:

@@ -13,6 +13,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from substrate.backends.arrays import as_array, as_tensor
+from substrate.backends.onnx.memory import OUT_OF_MEMORY
 from substrate.backends.onnx.messages import Feed, Message, Signature
 from substrate.core.tensors import DATATYPES, TensorSpec
 
@@ -30,10 +31,15 @@ class Session:
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # both keep the largest step's memory
         options.add_session_config_entry("session.force_spinning_stop", "1")  # another model's step comes next
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self._inputs = tuple(map(_spec, self._session.get_inputs()))
         self._outputs = tuple(map(_spec, self._session.get_outputs()))
+        self._defaults: list[TensorSpec] = []
+        for value in self._session.get_overridable_initializers():
+            with contextlib.suppress(ValueError):  # of a type that cannot be sent, so it keeps its default
+                self._defaults.append(_spec(value))
 
     def signature(self, examine: bool) -> Signature:
         options = onnxruntime.RunOptions()
@@ -41,13 +47,15 @@ class Session:
         timer.start()
         examples = tuple(self._find_examples(options)) if examine else ()
         timer.cancel()
-        return Signature(self._inputs, self._outputs, examples)
+        return Signature(self._inputs, self._outputs, examples, defaults=tuple(self._defaults))
 
     def answer(self, feeds: Message, options: onnxruntime.RunOptions) -> Message:
         """Feeds that differ only in their number of rows run together. If that fails, each learns its own fate."""
         alike, results = defaultdict(list), dict[int, Feed]()
         for index, feed in enumerate(feeds):
-            alike[frozenset((x.spec.name, x.spec.shape[1:]) for x in feed.tensors), feed.outputs].append(index)
+            if len(feed.tensors) == len(self._inputs):  # an input that has a default need not have rows
+                shapes = frozenset((x.spec.name, x.spec.shape[1:]) for x in feed.tensors)
+                alike[shapes, feed.outputs].append(index)
         for indices in (each for each in alike.values() if len(each) > 1):
             with contextlib.suppress(Exception):
                 given, names = [_arrays(feeds[index]) for index in indices], feeds[indices[0]].outputs
@@ -82,6 +90,8 @@ class Session:
 def reason_of(error: Exception) -> str:
     """In one line, without the places in ONNX Runtime's source."""
     text = " ".join(str(error).split()) or type(error).__name__
+    if isinstance(error, MemoryError) or re.search("bad_alloc|MemoryError|Unable to allocate|Could not allocate", text):
+        return OUT_OF_MEMORY
     return _SOURCE_PLACES.sub("", text)[:600]
 
 

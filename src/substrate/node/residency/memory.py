@@ -3,11 +3,14 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from substrate.backends.onnx.memory import POOL_PAGE_BYTES
 from substrate.core.errors import SetupError
 from substrate.node.blueprints.contract import Footprint
+from substrate.node.blueprints.foreign import BorrowingFootprint
 from substrate.node.residency.served import Served
 
 SERVER_BYTES = 180 * 2**20  # Python and its libraries
+_FAIR_POOL_BYTES = 512 * 2**20  # for ONNX Runtime to compute with, which are worth evicting another model for
 
 
 class Room:
@@ -55,30 +58,35 @@ class Room:
         return replace(footprint, least_pages=pages, fair_pages=pages, most_pages=pages)
 
     def most_pages(self, served: Served) -> int:
-        footprint = served.footprint
+        if isinstance(footprint := served.footprint, BorrowingFootprint):
+            return max(self.memory - self.needed({served, *self.pinned()}), 0) // POOL_PAGE_BYTES
         return footprint.most_pages and min(footprint.most_pages, self.memory // footprint.page_bytes)
 
     def share(self, resident: Collection[Served]) -> dict[Served, int]:
         """Equal parts of what the weights leave. What one model has no use for goes to the others, and last of all to
-        a version that a swap is bringing in or has taken out."""
+        a version that a swap is bringing in or has taken out. The pool of all ONNX models counts as one cache that
+        has a use for everything."""
 
         def wanted(served: Served) -> int:
             return self.most_pages(served) - served.footprint.least_pages
 
         left, pages = max(self.memory - self.needed(resident), 0), dict[Served, int]()
-        caching = sorted(filter(self.most_pages, resident), key=lambda each: wanted(each) * each.footprint.page_bytes)
+        borrowers = [each for each in resident if isinstance(each.footprint, BorrowingFootprint)]
+        caching = [each for each in resident if each.footprint.most_pages and self.most_pages(each)]
+        caching.sort(key=lambda each: wanted(each) * each.footprint.page_bytes)
         serving = {each.name for each in resident if each.stage == "listed"}
         twins = [each for each in caching if each.stage != "listed" and each.name in serving]
         for group in ([each for each in caching if each not in twins], twins):
             for index, each in enumerate(group):
-                more = min(left // (len(group) - index) // each.footprint.page_bytes, wanted(each))
+                more = min(left // (len(group) - index + bool(borrowers)) // each.footprint.page_bytes, wanted(each))
                 pages[each], left = each.footprint.least_pages + more, left - more * each.footprint.page_bytes
-        return pages
+        return pages | dict.fromkeys(borrowers, left // POOL_PAGE_BYTES)
 
     def needed(self, resident: Iterable[Served], fairly: bool = False) -> int:
         return SERVER_BYTES + sum(each.footprint.kept_bytes for each in self.known) + _bytes_of(resident, fairly)
 
 
 def _bytes_of(models: Iterable[Served], fairly: bool = False) -> int:
-    footprints = (each.footprint for each in models)
-    return sum(x.fixed_bytes + x.page_bytes * (x.fair_pages if fairly else x.least_pages) for x in footprints)
+    footprints = [each.footprint for each in models]
+    pool = _FAIR_POOL_BYTES if fairly and any(isinstance(x, BorrowingFootprint) for x in footprints) else 0
+    return pool + sum(x.fixed_bytes + x.page_bytes * (x.fair_pages if fairly else x.least_pages) for x in footprints)

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from substrate.backends.arrays import as_array, as_tensor
+from substrate.backends.onnx.memory import POOL_PAGE_BYTES
 from substrate.backends.onnx.messages import Feed
 from substrate.backends.onnx.program import OnnxProgram, OnnxStep
 from substrate.core.clock import now_ms
-from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.errors import SubstrateError
 from substrate.core.faults import without_frames
 from substrate.core.tensors import DATATYPES, Tensor, TensorSpec
 from substrate.scheduler.jobs import Demand, Errand, Lane
@@ -55,7 +56,7 @@ class RunnerBatch:
         for (job, _), feed in zip(self.turns, result, strict=True):
             try:
                 if feed.error:
-                    raise RequestError(f"the model cannot run on this input: {feed.error}", param="inputs")
+                    raise self.step.error_for(feed.error)
                 self.runner.note_done(job)
                 job.take(feed.tensors)
             except SubstrateError as error:
@@ -70,6 +71,9 @@ class Runner(Engine):
         self.program, self.lane = program, Lane(max_rows, max_rows, foreign=True)
         self._latest = examples[0] if examples else None
         self._examples, self._probed_ms = examples, now_ms()
+
+    def allow(self, pages: int) -> None:
+        self.program.allowance.pool.size = pages * POOL_PAGE_BYTES
 
     def errand(self, size: int, rows: int = 1, count: int = 1) -> Errand:
         rows = min(max(rows, 1), self.lane.max_rows)
