@@ -171,12 +171,14 @@ def test_a_copy_goes_with_its_last_user_or_after_its_server_was_killed(tmp_path,
 async def test_a_restart_serves_no_other_file_under_the_old_version(tmp_path):
     async with serving_here(lookup=(path := graphs.saved(tmp_path, graphs.LOOKUP))) as inside:
         copy = next(Path(word) for word in process_of(path).cmdline() if word.endswith(".onnx"))
-        onnx.save(graphs.parsed(graphs.LOOKUP.replace("20", "21")), copy)
+        original = path.read_bytes()
+        for each in (copy, path):
+            onnx.save(graphs.parsed(graphs.LOOKUP.replace("20", "21")), each)
         process_of(path).kill()
         assert (await infer(inside.http, "lookup", index=np.array([1]))).status_code == 503
         await eventually(lambda: inside.node.catalog.served["lookup"].model.engines[0].program.is_down)
         assert (await inside.http.get("/v2/models/lookup/ready")).json()["ready"] is False
-        copy.write_bytes(path.read_bytes())
+        path.write_bytes(original)
         async with asyncio.timeout(60):
             while (response := await infer(inside.http, "lookup", index=np.array([1]))).is_error:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)

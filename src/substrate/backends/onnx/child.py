@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from substrate.backends.onnx import messages
-from substrate.backends.onnx.files import checksums_of
+from substrate.backends.onnx.files import Copy, checksums_of, path_of
 from substrate.backends.onnx.files import files_of as files_of
 from substrate.backends.onnx.memory import HEAP_SETTINGS, Allowance, Heap
 from substrate.core.children import child_environment
@@ -90,8 +90,11 @@ class Child:
 class Keeper:
     """Keeps one child alive. Linux ends a child with the thread that started it, so they all start on this one."""
 
-    def __init__(self, path: Path, checksums: list[str], threads: int, allowance: Allowance, examine: bool) -> None:
-        self._path, self._checksums, self._threads, self._allowance = path, checksums, threads, allowance
+    def __init__(
+        self, file: Path | Copy, checksums: list[str], threads: int, allowance: Allowance, examine: bool
+    ) -> None:
+        self._file, self._path = file, path_of(file)
+        self._checksums, self._threads, self._allowance = checksums, threads, allowance
         self._closed = False
         # The newest child, or why there is none; and what is done when there is a newer.
         self.state: tuple[Child | str, Future[None]] = "", _pending()
@@ -124,8 +127,11 @@ class Keeper:
 
     def _start(self, examine: bool) -> Child | str:
         try:
-            if checksums_of(self._path) != self._checksums:
-                return "its file in the cache has changed; add the model again"
+            if not (whole := self._is_whole()) and isinstance(self._file, Copy):
+                self._file.fill()
+                whole = self._is_whole()
+            if not whole:
+                return "its file in the cache is damaged; add the model again"
             child = Child(self._path, self._threads, self._allowance, examine)
         except (OSError, SetupError) as error:
             return str(error)
@@ -134,6 +140,9 @@ class Keeper:
             child.fate()
             return child.greeting
         return child
+
+    def _is_whole(self) -> bool:
+        return self._path.exists() and checksums_of(self._path) == self._checksums
 
     def _announce(self, child: Child | str) -> None:
         awaited, self.state = self.state[1], (child, _pending())

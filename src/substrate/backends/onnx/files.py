@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from substrate.compiler.cache import checksum, content_digest
@@ -44,14 +44,25 @@ class Copy:
     writing a new version over the old would change its answers or stop it.
     """
 
-    def __init__(self, path: Path) -> None:
-        try:
-            self.path = self._new_folder(cache_folder() / "onnx") / path.name
-            for each in files_of(path):
-                (target := self.path.parent / each.relative_to(path.parent)).parent.mkdir(parents=True, exist_ok=True)
+    def __init__(self, original: Path) -> None:
+        self._original = original
+        with self._writing():
+            self.path = self._new_folder(cache_folder() / "onnx") / original.name
+        self.fill()
+
+    def fill(self) -> None:
+        with self._writing():
+            for each in files_of(self._original):
+                target = self.path.parent / each.relative_to(self._original.parent)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(each, target)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
-            cause = f"cannot copy {path} to the cache in {cache_folder()}: {error.strerror}"
+            cause = f"cannot copy {self._original} to the cache in {cache_folder()}: {error.strerror}"
             raise SetupError(f"{cause}; XDG_CACHE_HOME chooses another place", code="storage_failed") from error
 
     def _new_folder(self, parent: Path) -> Path:
@@ -65,6 +76,10 @@ class Copy:
             folder = Path(tempfile.mkdtemp(dir=parent))
             weakref.finalize(self, _remove, folder, _lock(folder, fcntl.LOCK_EX))
         return folder
+
+
+def path_of(file: Path | Copy) -> Path:
+    return (file.path if isinstance(file, Copy) else file).absolute()
 
 
 def _locations(path: Path) -> set[Path]:

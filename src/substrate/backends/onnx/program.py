@@ -11,7 +11,7 @@ from pathlib import Path
 
 from substrate.backends.contract import GuestStep
 from substrate.backends.onnx.child import Child, Keeper
-from substrate.backends.onnx.files import Copy, checksums_of
+from substrate.backends.onnx.files import Copy, checksums_of, path_of
 from substrate.backends.onnx.memory import IDLE_S, OUT_OF_MEMORY, Allowance
 from substrate.backends.onnx.messages import Message, Signature
 from substrate.core.clock import now_ms
@@ -26,7 +26,7 @@ _borrowers: weakref.WeakSet[Child] = weakref.WeakSet()  # that held borrowed mem
 
 class OnnxProgram:
     def __init__(self, file: Path | Copy, threads: int, allowance: Allowance, examine: bool = True) -> None:
-        self._file, self._path = file, (file.path if isinstance(file, Copy) else file).absolute()
+        self._file, self._path = file, path_of(file)
         self._threads, self.allowance, self._checksums = threads, allowance, checksums_of(self._path)
         self.signature = self._start(examine)
 
@@ -45,7 +45,7 @@ class OnnxProgram:
         return OnnxStep(self._keeper, feeds)
 
     def _start(self, examine: bool) -> Signature:
-        self._keeper = Keeper(self._path, self._checksums, self._threads, self.allowance, examine)
+        self._keeper = Keeper(self._file, self._checksums, self._threads, self.allowance, examine)
         if isinstance(child := self._keeper.state[0], str):
             raise SetupError(f"{self._path} cannot be served: {child}")
         self._stop = weakref.finalize(self, self._keeper.close)
