@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from substrate.api.decoding import checked, decode_json
 from substrate.api.open_inference.bodies import Body
-from substrate.api.openai.messages import ChatMessage, to_messages
+from substrate.api.openai.messages import ChatMessage, with_call_ids
 from substrate.core.errors import RequestError
 from substrate.core.generation import Message
 from tests.support.admin import ok
@@ -25,7 +25,7 @@ def chat(http, *messages, **fields):
 
 
 def read(*messages):
-    return to_messages(msgspec.convert(messages, list[ChatMessage]))
+    return with_call_ids((each.to_message() for each in msgspec.convert(messages, list[ChatMessage])), "messages")
 
 
 @pytest.mark.parametrize(
