@@ -87,6 +87,7 @@ async def test_a_fetched_file_that_is_damaged_during_an_eviction_is_fetched_agai
             served = gate.node.catalog.served["o"]
             await eventually(lambda: not served.loaded)
             rot(fetched := served.built.files["model"])
+            rot(served.parts[0]._path)  # the copy that it runs from
             with (residency := gate.node._residency).holding(served):
                 await residency.load(served)
                 assert (fetched.read_bytes(), reported(caplog)) == (source.read_bytes(), [str(fetched)])

@@ -14,7 +14,6 @@ import msgspec
 
 from substrate.backends.onnx import messages
 from substrate.backends.onnx.files import Copy, checksums_of, path_of
-from substrate.backends.onnx.files import files_of as files_of
 from substrate.backends.onnx.memory import HEAP_SETTINGS, Allowance, Heap
 from substrate.core.children import child_environment
 from substrate.core.errors import SetupError

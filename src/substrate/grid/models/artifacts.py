@@ -14,7 +14,7 @@ import msgspec
 from nats.js.errors import NotFoundError
 from nats.js.object_store import ObjectStore
 
-from substrate.backends.onnx.child import files_of
+from substrate.backends.onnx.files import files_of
 from substrate.compiler.cache import content_digest, has_digest
 from substrate.core.errors import SetupError, UnavailableError
 from substrate.core.faults import log
@@ -47,7 +47,7 @@ def _files_of_source(listing: Listing) -> tuple[dict[str, Path], str]:
     if listing.is_upstream:
         return {}, ""
     if (path := Path(listing.source)).is_file():
-        return {each.name: each for each in files_of(path)}, path.name
+        return {str(each.relative_to(path.parent)): each for each in files_of(path)}, path.name
     if listing.source.lower().endswith(".onnx") and not path.is_dir():
         raise SetupError(f"there is no file {listing.source}")
     checkpoint = Checkpoint.open(listing.source)
