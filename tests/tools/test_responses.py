@@ -4,10 +4,12 @@ import base64
 import json
 
 import jsonschema
+import msgspec
 import openai
 import pydantic
 import pytest
 
+from substrate.api.openai.responses.items import Item, to_messages
 from substrate.api.openai.responses.output import Output
 from substrate.core.generation import Delta
 from substrate.core.requests import Usage
@@ -67,6 +69,37 @@ def test_a_responses_output_goes_back_in_with_the_tools_result(stock, model):
     assert isinstance(second.output_parsed, Verdict)
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_call_comes_back_with_its_namespace_and_goes_in_again_with_it(stock, streamed):
+    tools = [TOOLS[0], *({"type": "namespace", "name": x, "description": "Pipes.", "tools": TOOLS} for x in "ab")]
+
+    def call(items, **choice):
+        fields = {"model": "plain", "input": items, "tools": tools, "tool_choice": choice, "temperature": 0}
+        if not streamed:
+            return stock.responses.create(**fields).output[0]
+        events = list(stock.responses.create(**fields, stream=True))
+        made = events[-1].response.output[0]
+        assert {(x.item.namespace, x.item.name) for x in events if hasattr(x, "item")} == {(made.namespace, made.name)}
+        return made
+
+    asked = [{"role": "user", "content": "x"}]
+    made = call(asked, type="function", name="valve", namespace="b")
+    assert (made.namespace, made.name, call(asked, type="function", name="valve").namespace) == ("b", "valve", None)
+    items = [*asked, made, {"type": "function_call_output", "call_id": made.call_id, "output": "done"}]
+    assert call(items, type="function", name="valve_group").namespace in ("a", "b")
+
+
+def test_a_history_that_another_server_began_is_read():
+    call = {"type": "function_call", "call_id": "", "namespace": "mcp__docs__", "name": "look", "arguments": {"a": 1}}
+    parts = [{"type": "thinking", "thinking": "Hm."}, {"type": "refusal", "refusal": "No."}]
+    results = [{"type": "function_call_output", "call_id": "", "output": text} for text in "12"]
+    items = msgspec.convert([{"role": "assistant", "content": parts}, call, call, *results], list[Item])
+    said, *answered = to_messages(None, items)
+    assert (said.reasoning, said.content) == ("Hm.", "No.")
+    assert {(each.name, each.arguments) for each in said.calls} == {("mcp__docs__look", '{"a":1}')}
+    assert [each.call_id for each in answered] == list({each.id: None for each in said.calls})
+
+
 def test_an_image_counts_as_it_does_in_chat(stock):
     url = f"data:image/png;base64,{base64.b64encode(saved(speckles())).decode()}"
     part = {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
@@ -124,7 +157,7 @@ async def test_a_failure_in_mid_stream_raises_in_the_stock_client(tiny):
 
 def test_the_pieces_of_two_calls_may_come_by_turns():
     pieces = CallPiece(0, "{", "a", "f"), CallPiece(1, "[", "b", "g"), CallPiece(0, "}"), CallPiece(1, "]")
-    output = Output({}, Usage())
+    output = Output({}, Usage(), {})
     for delta in (*(Delta(0, "", calls=(piece,)) for piece in pieces), Delta(0, "", finish_reason="tool_calls")):
         list(output.add(delta))
     calls = [(each["call_id"], each["arguments"], each["status"]) for each in output.response["output"]]

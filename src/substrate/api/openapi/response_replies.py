@@ -27,6 +27,7 @@ class OutputItem(TypedDict):
     content: NotRequired[list[OutputPart]]
     summary: NotRequired[tuple[()]]
     call_id: NotRequired[str]
+    namespace: NotRequired[str]
     name: NotRequired[str]
     arguments: NotRequired[str]
 

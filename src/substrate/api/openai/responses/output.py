@@ -1,7 +1,7 @@
 """Builds a response from a generation's deltas, and tells of each step in it as an event."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -27,6 +27,7 @@ class _Item:
     kind: _Kind
     index: int
     call: CallPiece | None
+    called: Body  # a call's name, and its namespace if it has one
     suffix: str = field(default_factory=lambda: secrets.token_hex(12))
     pieces: list[str] = field(default_factory=list)
     status: str = "in_progress"
@@ -45,16 +46,16 @@ class _Item:
     def body(self) -> Body:
         body: Body = {"id": self.place["item_id"], "type": self.kind, "status": self.status}
         if self.call:
-            return body | {"call_id": self.call.id, "name": self.call.name, "arguments": "".join(self.pieces)}
+            return body | {"call_id": self.call.id, **self.called, "arguments": "".join(self.pieces)}
         content: list[Body] = [] if self.status == "in_progress" else [self.part]
         more: Body = {"role": "assistant"} if self.kind == "message" else {"summary": []}
         return body | {"content": content} | more
 
 
 class Output:
-    def __init__(self, head: Body, usage: Usage) -> None:
-        """`head` has the response's fields that never change."""
-        self._head, self._usage, self._items = head, usage, list[_Item]()
+    def __init__(self, head: Body, usage: Usage, places: Mapping[str, tuple[str, str]]) -> None:
+        """`head` has the response's fields that never change, and `places` the functions that are in a namespace."""
+        self._head, self._usage, self._places, self._items = head, usage, places, list[_Item]()
         self._calls: dict[int, _Item] = {}
         self._events = self._reasoning_tokens = 0
         self._status = "in_progress"
@@ -108,7 +109,9 @@ class Output:
         if not item or item.kind != kind:
             if self._items and not self._items[-1].call:
                 yield from self._close(self._items[-1], "completed")
-            self._items.append(item := _Item(kind, len(self._items), call))
+            place = self._places.get(name := (call and call.name) or "")
+            called = {"namespace": place[0], "name": place[1]} if place else {"name": name}
+            self._items.append(item := _Item(kind, len(self._items), call, called))
             yield self._event("output_item.added", output_index=item.index, item=item.body)
             if call:
                 self._calls[call.index] = item
@@ -119,7 +122,7 @@ class Output:
             yield self._text_event(item, "delta", delta=text)
 
     def _close(self, item: _Item, status: str) -> Iterator[Body]:
-        item.status, name = status, {"name": item.call.name} if item.call else {}
+        item.status, name = status, {"name": item.called["name"]} if item.call else {}
         yield self._text_event(item, "done", **name, **{_NAMES[item.kind][2]: "".join(item.pieces)})
         if not item.call:
             yield self._event("content_part.done", **item.place, part=item.part)

@@ -1,16 +1,16 @@
 """The fields of a request for a response."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
 from substrate.api.openai import tools as shared
+from substrate.api.openai.chat import TemplateOptions
 from substrate.api.openai.parameters import Parameters, check_images
-from substrate.api.openai.responses.items import Item, needs_storage, to_messages
+from substrate.api.openai.responses.items import Item, full_name, needs_storage, to_messages
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest
 from substrate.core.tools import Tool, ToolChoice
@@ -25,13 +25,32 @@ _STORED = {
 }
 
 
-class ResponseTool(shared.Function, kw_only=True):
+class ResponseFunction(shared.Function, kw_only=True):
     type: shared.Kind
+
+
+class ResponseTool(ResponseFunction, kw_only=True):
+    """A function, or a namespace of some."""
+
+    tools: Annotated[list[ResponseFunction], Meta(max_length=shared.MAX_TOOLS)] | msgspec.UnsetType = msgspec.UNSET
+
+    def to_functions(self) -> list[ResponseFunction]:
+        """A model knows no namespaces. It reads the description of one with its first function."""
+        if self.type != "namespace":
+            shared.check_type(self.type, "tools")
+            return [self]
+        functions = []
+        for at, each in enumerate(self.tools or ()):
+            shared.check_type(each.type, "tools")
+            description = "\n".join(filter(None, (None if at else self.description, each.description)))
+            functions.append(replace(each, name=full_name(self.name, each.name), description=description or None))
+        return functions
 
 
 class ResponseToolChoice(msgspec.Struct, omit_defaults=True):
     type: shared.Kind
     name: Annotated[str, Meta(max_length=128)] = ""
+    namespace: Annotated[str, Meta(max_length=128)] | None = None
     mode: shared.Mode | None = None
     tools: Annotated[list["ResponseToolChoice"], Meta(max_length=shared.MAX_TOOLS)] | None = None
 
@@ -63,6 +82,11 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     tool_choice: shared.Mode | ResponseToolChoice | None = None
     parallel_tool_calls: bool | None = None
     include: list[str] | None = None
+    # Chat's names, which its callers bring along, and under which a model has its defaults.
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: TemplateOptions | None = None
     # Each of these is refused, unless it asks for nothing.
     previous_response_id: Any = None
     conversation: Any = None
@@ -71,34 +95,36 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     truncation: Any = None
     top_logprobs: Any = None
     context_management: Any = None
+    logprobs: Any = None
+    echo: Any = None
+    messages: Any = None
 
     @property
     def effort(self) -> Effort | None:
-        return self.reasoning.effort if self.reasoning else None
+        return (self.reasoning and self.reasoning.effort) or self.reasoning_effort
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """Two of them have other names here."""
-        own = {"max_output_tokens": defaults.get("max_tokens")}
-        body: Self = Parameters.with_defaults(self, {**defaults, **own})
-        if self.effort or not (effort := defaults.get("reasoning_effort")):
-            return body
-        return replace(body, reasoning=replace(self.reasoning or Reasoning(), effort=effort))
+    @property
+    def places(self) -> dict[str, tuple[str, str]]:
+        """The namespace and the name of each function that has both, by its full name."""
+        return {full_name(x.name, y.name): (x.name, y.name) for x in self.tools or () for y in x.tools or ()}
 
     def to_generation(self) -> GenerateRequest:
         self._check_supported()
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         if not items:
             raise RequestError("input must be a text, or a list of items", param="input")
-        for tool in self.tools or ():
-            shared.check_type(tool.type, "tools")
-        choice = self._choice(offered := shared.to_tools(self.tools or ()))
-        thinking = shared.wants_thinking(self.effort)
+        functions = [each for tool in self.tools or () for each in tool.to_functions()]
+        if len(functions) > shared.MAX_TOOLS:
+            raise RequestError(f"there are {len(functions)} functions; the limit is {shared.MAX_TOOLS}", param="tools")
+        choice = self._choice(offered := shared.to_tools(functions))
+        thinking = (self.chat_template_kwargs or TemplateOptions()).enable_thinking
+        thinking = shared.wants_thinking(self.effort) if thinking is None else thinking
         conversation = Conversation(to_messages(self.instructions, items), offered if choice.names else (), thinking)
-        request, wanted = self.to_request((), self.max_output_tokens, None), self.text.format if self.text else None
+        request = self.to_request((), self.max_output_tokens or self.max_completion_tokens or self.max_tokens, None)
+        wanted = self.text.format if self.text else None
         schema = shared.to_schema(wanted.type, wanted.schema, "text") if wanted else None
-        check_images(
-            request := dataclasses.replace(request, prompts=(conversation,), tool_choice=choice, schema=schema), "input"
-        )
+        request = dataclasses.replace(request, prompts=(conversation,), tool_choice=choice, schema=schema)
+        check_images(request, "input")
         return request
 
     def _check_supported(self) -> None:
@@ -113,6 +139,9 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
             "text.verbosity": self.text and self.text.verbosity not in (None, "medium"),
             "reasoning.mode": self.reasoning and self.reasoning.mode not in (None, "standard"),
             "response_format": self.response_format,
+            "logprobs": self.logprobs,
+            "echo": self.echo,
+            "messages": self.messages,
             "n": self.n not in (None, 1),
         }
         for name in filter(asked.get, asked):
@@ -123,8 +152,17 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     def _choice(self, offered: tuple[Tool, ...]) -> ToolChoice:
         if not isinstance(given := self.tool_choice or "auto", ResponseToolChoice):
             return shared.to_choice(offered, given, None, self.parallel_tool_calls)
+        known, places = {tool.name for tool in offered}, self.places
+
+        def names_of(named: ResponseToolChoice) -> list[str]:
+            if named.type == "namespace":
+                return [name for name, place in places.items() if place[0] == named.name] or [named.name]
+            shared.check_type(named.type, "tool_choice")
+            if (full := full_name(named.namespace, named.name)) in known:
+                return [full]
+            return [name for name, place in places.items() if place[1] == full] or [full]
+
         if given.type == "allowed_tools":
-            names = [each.name for each in given.tools or ()]
+            names = [name for each in given.tools or () for name in names_of(each)]
             return shared.to_choice(offered, given.mode or "auto", names, self.parallel_tool_calls)
-        shared.check_type(given.type, "tool_choice")
-        return shared.to_choice(offered, "required", [given.name], parallel=False)
+        return shared.to_choice(offered, "required", names_of(given), parallel=False)

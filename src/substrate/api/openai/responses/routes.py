@@ -4,13 +4,14 @@ import secrets
 import time
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import EXCHANGE, GATE
 from substrate.api.http.events import send_events
 from substrate.api.http.replies import json_response
 from substrate.api.openai.responses.output import Body, Output
-from substrate.api.openai.responses.parameters import ResponseParameters, TextFormat
+from substrate.api.openai.responses.parameters import Reasoning, ResponseParameters, TextFormat
 from substrate.core.errors import RequestError
 from substrate.core.generation import GenerateRequest
 from substrate.node.call import Call
@@ -20,7 +21,7 @@ _OWN_NAMES = {"messages": "input", "response_format": "text"}  # of the fields t
 
 async def create(http: web.Request, call: Call) -> web.StreamResponse:
     body = await read_call(http, call, ResponseParameters)
-    output = Output(_head(body, request := body.to_generation()), call.answer.usage)
+    output = Output(_head(body, request := body.to_generation()), call.answer.usage, body.places)
     budget = http[EXCHANGE].budget(body.budget_ms, token_budget_ms=body.token_budget_ms, streamed=bool(body.stream))
     try:
         answer = await http.app[GATE].infer(call, request, budget)
@@ -49,11 +50,11 @@ def _head(body: ResponseParameters, request: GenerateRequest) -> Body:
         "created_at": int(time.time()),
         "model": body.model,
         "instructions": body.instructions,
-        "max_output_tokens": body.max_output_tokens,
+        "max_output_tokens": request.max_tokens,
         "metadata": body.metadata or {},
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "previous_response_id": None,
-        "reasoning": body.reasoning,
+        "reasoning": replace(body.reasoning or Reasoning(), effort=body.effort) if body.effort else body.reasoning,
         "store": False,
         "temperature": request.sampling.temperature,
         "text": {"format": wanted},
