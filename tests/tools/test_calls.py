@@ -138,3 +138,16 @@ def test_a_mistake_is_named(stock, fields, param, words):
     with pytest.raises(openai.BadRequestError) as raised:
         ask(stock, "qwen", **fields)
     assert (raised.value.param, words in raised.value.message) == (param, True)
+
+
+@pytest.mark.parametrize("off", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}])
+def test_chats_ways_to_turn_thinking_off_work_on_responses_and_are_refused_on_completions(stock, off):
+    response = stock.responses.create(model="qwen", input="x", temperature=0, max_output_tokens=2, extra_body=off)
+    assert response.output_text == "Ok"
+    with pytest.raises(openai.BadRequestError, match="not supported"):
+        stock.completions.create(model="qwen", prompt="x", extra_body=off)
+
+
+def test_a_stop_string_can_be_the_end_of_the_thinking(stock):
+    (choice,) = ask(stock, "qwen", temperature=0, stop="</think>").choices
+    assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == ("Hm", "", "stop")

@@ -9,7 +9,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, join_deltas
+from substrate.backends.contract import Draw
+from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, join_deltas
 from substrate.core.tools import Tool, ToolCall, ToolChoice
 from substrate.tasks.generate import dialects
 from substrate.tasks.generate.calls import CallReader
@@ -28,8 +29,8 @@ SPELLINGS = {
 }
 
 
-def sorted_out(reader, text, prompt=">"):
-    chat = Conversation((), (Tool("f", parameters="{}"),))
+def sorted_out(reader, text, prompt=">", **options):
+    chat = Conversation((), (Tool("f", parameters="{}"),), **options)
     request, encode = GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",))), reader.vocabulary.encode
     reply = Reply(reader.forms.form_for(request, encode(prompt, framed=False), 264))
     parts = [reply.add(x, reader.vocabulary.output(x, first=False)) for x in encode(text, framed=False)]
@@ -90,6 +91,19 @@ def test_many_results_are_joined_without_copying_the_earlier_ones_each_time(monk
 def test_thinking_that_the_prompt_began_is_apart_and_a_call_in_it_is_none(readers):
     said, whole = sorted_out(readers["qwen"], "\n<tool_call> é?\n</think>\n\nYes <think>", prompt="<think>\n")
     assert (whole.reasoning, said, whole.calls) == ("<tool_call> é?", "Yes <think>", ())
+
+
+def test_a_message_that_is_continued_keeps_the_space_before_its_next_word(readers):
+    assert sorted_out(readers["qwen"], " more", continue_final_message=True)[0] == " more"
+
+
+@pytest.mark.parametrize(("prompt", "allowed"), [([259, 10], {260}), ([62], set(range(264)) - {259})])
+def test_thinking_is_turned_off_though_the_template_cannot_do_that(readers, prompt, allowed):
+    request = GenerateRequest("m", (Conversation((), thinking=False),))
+    reply = Reply(readers["qwen"].forms.form_for(request, prompt, 264))
+    assert set(range(264)).difference(*reply.shape(Draw(0, Sampling())).banned) == allowed
+    reply.add(min(allowed), b"")
+    assert not reply.shape(Draw(0, Sampling())).banned and reply.add(65, b"A").text.endswith(b"A")
 
 
 @pytest.mark.parametrize("family", ["qwen", "llama", "mistral"])

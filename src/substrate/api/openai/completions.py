@@ -2,11 +2,13 @@
 
 import codecs
 from collections import Counter, defaultdict
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from aiohttp import web
 from msgspec import Meta
 
+from substrate.api.calls import Refused, check_supported
 from substrate.api.http.bodies import read_call
 from substrate.api.openai.parameters import Alternatives, Parameters, TextsOrTokens, texts_or_tokens
 from substrate.api.openai.replies import finite, reply, token_text
@@ -15,6 +17,13 @@ from substrate.core.generation import Delta, TokenScore
 from substrate.node.call import Call
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route alone
+# Other routes' fields, with the values at which they would change nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "tool_choice": ("none", "auto"),
+    "top_logprobs": (0,),
+    "chat_template_kwargs": ({},),
+    **dict.fromkeys(("reasoning_effort", "messages", "max_output_tokens"), ()),
+}
 
 
 class CompletionParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
@@ -22,18 +31,31 @@ class CompletionParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
     logprobs: Alternatives | None = None
     echo: bool | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     tools: list[Any] | None = None
+    tool_choice: Refused = None
+    top_logprobs: Refused = None
+    chat_template_kwargs: Refused = None
+    reasoning_effort: Refused = None
+    messages: Refused = None
+    max_output_tokens: Refused = None
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """A raw prompt has no template that an effort could steer."""
+        body: Self = Parameters.with_defaults(self, {**defaults, "reasoning_effort": None})
+        return body
 
 
 async def create(http: web.Request, call: Call) -> web.StreamResponse:
     body = await read_call(http, call, CompletionParameters)
+    check_supported(body, _UNSUPPORTED)
     if body.tools:
         raise RequestError(
             "tools need a conversation; use /v1/chat/completions", code="unsupported_parameter", param="tools"
         )
     if body.max_tokens == 0 and not body.echo:
         raise RequestError("max_tokens must be at least 1, unless echo is set", param="max_tokens")
-    max_tokens = _DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens
+    max_tokens = body.max_completion_tokens or (_DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens)
     request = body.to_request(texts_or_tokens(body.prompt, "prompt"), max_tokens, body.logprobs, bool(body.echo))
     return await reply(http, call, body, request, _CompletionShape(body.logprobs is not None))
 

@@ -45,6 +45,8 @@ class Choice(Job):
         elif caller.speculates:
             self.guesser = Quoter(sequence.tokens)
         self._transcript, self._reply = Transcript(request.stop), Reply(form) if form else PlainReply()
+        # A control token adds no text, so a stop string that spells one has to be found as the token.
+        self._ends = {*map(vocabulary.token_for, request.stop), *(() if request.ignore_eos else vocabulary.ends)}
         self._ended, self._caller, self._form = False, caller, form
         # To echo a prompt with its log-probabilities, each of its rows scores the token that follows.
         self._scoring = request.echo and request.alternatives is not None
@@ -180,7 +182,7 @@ class Choice(Job):
         self._usage.output_tokens += 1
 
         reply = self._reply
-        if is_end := token in self._vocabulary.ends and (reply.is_guided or not self._request.ignore_eos):
+        if is_end := token in (self._vocabulary.ends if reply.is_guided else self._ends):
             parts, score = reply.add(None, b""), None
         else:
             parts = reply.add(token, self._vocabulary.output(token, first=opens_message))

@@ -27,6 +27,10 @@ class Forms:
         tail, grammars = prompt[-_TAIL:], self._grammars
         if continues := bool(chat and chat.continue_final_message):  # its thinking may have begun long before the end
             tail = [token for token in prompt if token in (opening, closing) or token in self._ends][-1:]
+        is_thinking, unthinking = opening in tail and closing not in tail, list[range]()
+        # Not every template can turn thinking off. Then the model may not begin it, or has to end it at once.
+        if chat and chat.thinking is False and opening is not None and closing is not None:
+            unthinking = [range(closing), range(closing + 1, width)] if is_thinking else [range(opening, opening + 1)]
         return Form(
             answer=grammars.for_answer(request.schema, width) if request.schema else None,
             calls=grammars.for_calls(chat.tools, choice, width) if chat and choice.names else None,
@@ -37,6 +41,7 @@ class Forms:
             ends=[range(end, end + 1) for end in self._ends if 0 <= end < width],
             thinks_from=None if opening in tail or closing in tail else opening,
             thinks_until=closing,
-            is_thinking=opening in tail and closing not in tail,
+            is_thinking=is_thinking,
+            unthinking=[each for each in unthinking if each],
             continues=continues,
         )

@@ -28,6 +28,7 @@ class Form:
     thinks_from: int | None  # the token with which it may begin to think
     thinks_until: int | None
     is_thinking: bool  # the prompt has begun that already
+    unthinking: Sequence[range]  # tokens that may not come first, if it was asked not to think
     continues: bool = False  # the prompt ends inside a message, so white space at the start is part of the answer
     endings: Endings = field(default_factory=Endings)
 
@@ -86,6 +87,7 @@ class Reply(PlainReply):
         self._thinks_from, self._is_thinking = form.thinks_from, form.is_thinking
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held, self._has_begun = b"", form.continues  # of the thinking, and then of the text
+        self._unthinking = form.unthinking
         self._calls: CallReader | None = None
         self._json = bytearray()
 
@@ -110,6 +112,8 @@ class Reply(PlainReply):
             (self._guide.prepare_soon if on_the_loop else self._guide.prepare)()
 
     def shape(self, draw: Draw) -> Draw:
+        if self._unthinking:
+            return replace(draw, banned=self._unthinking, allowed=self._guide.mask)
         if self._is_thinking:
             return replace(draw, banned=self._form.ends) if self._guide.is_live else draw
         if (mask := self._guide.mask) is not None and (token := self._thinks_from) is not None:
@@ -118,6 +122,7 @@ class Reply(PlainReply):
 
     def add(self, token: int | None, piece: bytes) -> Parts:
         begins, self._thinks_from = token is not None and token == self._thinks_from, None
+        self._unthinking = ()
         if begins or (self._is_thinking and token == self._form.thinks_until):
             self._is_thinking, self._held, self._has_begun = begins, b"", False
             return Parts(reasoning="")

@@ -84,10 +84,10 @@ class _Rewriter:
                 self._reject(f"JSON Schema does not allow {json.dumps(given.get(name))[:100]} as `{name}`")
             elif value is not None:
                 schema[name] = value
-        more = [{"$ref": found} for name in _REFERENCES if (found := self._reference(given.get(name)))]
+        more: list[Schema] = [{"$ref": found} for name in _REFERENCES if (found := self._reference(given.get(name)))]
         more += [{"enum": [given["const"]]}] if "const" in given else []
-        if isinstance(name := given.get("format"), str) and name in FORMAT_PATTERNS:
-            more.append({"pattern": FORMAT_PATTERNS[name]})
+        if pattern := FORMAT_PATTERNS.get(str(given.get("format"))):
+            more.append({"pattern": pattern})
         if more:
             schema["allOf"] = [*more, *schema.get("allOf", ())]
         if self._lenient and "enum" in schema and "type" in schema:
