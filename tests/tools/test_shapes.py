@@ -88,8 +88,12 @@ def orders(value):
     return [value]
 
 
+def has_few_orders(value):
+    return len(list(orders(value))) <= 6
+
+
 @settings(max_examples=60)
-@given(st.recursive(SCALARS, around, max_leaves=5), st.lists(VALUES, min_size=4, max_size=4))
+@given(st.recursive(SCALARS, around, max_leaves=5), st.lists(VALUES.filter(has_few_orders), min_size=4, max_size=4))
 def test_a_tool_that_is_not_strict_takes_just_what_json_schema_does(readers, part, values):
     form = form_of(readers["plain"], schema := record(["v"], v=part), "tool")
     for arguments in ({"v": value} for value in values):
@@ -155,6 +159,15 @@ def test_a_tool_in_any_dialect_is_served_and_held_to_what_can_be_understood(read
     form = form_of(readers["plain"], record(a=part), "tool")
     assert (outcome(form, {"a": good}), outcome(form, {})) == ({"a": good}, FORBIDDEN)
     assert bad is None or outcome(form, {"a": bad}) == FORBIDDEN
+
+
+def test_where_llguidance_gives_up_halfway_only_a_strict_tool_fails(readers):
+    """Once `a` has begun, over 2,000 things could come next."""
+    schema = record(a={"anyOf": [record(**{str(number): {}}) for number in range(2100)]}, b=NUMBER)
+    arguments, form = {"a": {"7": 1}, "b": 2}, form_of(readers["plain"], schema, "tool")
+    assert (outcome(form, arguments), outcome(form, {"a": {"7": 1}})) == (arguments, FORBIDDEN)
+    with pytest.raises(SubstrateError, match="too complex to follow"):
+        outcome(form_of(readers["plain"], schema, "strict"), arguments)
 
 
 Colour = enum.Enum("Colour", {"red": "red", "blue": "blue"})

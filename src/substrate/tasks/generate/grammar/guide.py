@@ -6,6 +6,7 @@ and past that its masks are made in a thread, while their choices sit out.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 from collections import defaultdict
@@ -16,6 +17,7 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError
 from substrate.core.shares import SHARE
 from substrate.tasks.generate.grammar.grammars import Grammar
+from substrate.tasks.generate.grammar.limits import SchemaError
 from substrate.tasks.generate.grammar.matcher import Mask
 from substrate.tasks.generate.grammar.names import Names
 from substrate.tasks.media.resources import in_background
@@ -72,10 +74,12 @@ class Guide:
     def prepare(self) -> None:
         self._make_mask()
         if self._spare and self._needs_spare:
-            self._calls, self._spare = self._spare(), None
-            self._calls.take(*self._taken)
-            self._live = [self._calls]
-            self._make_mask()
+            spare, self._spare = self._spare, None
+            with contextlib.suppress(SchemaError, RequestError):  # then the next token raises the first error
+                self._calls = spare()
+                self._calls.take(*self._taken)
+                self._live = [self._calls]
+                self._make_mask()
 
     def prepare_soon(self) -> None:
         """On the event loop. Until `pending` is None again, nothing else may be called."""

@@ -6,7 +6,7 @@ lets them come in any order, each once, with rules of a size that is linear in t
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from substrate.tasks.generate.grammar.shapes import (
     MAX_COUNTED,
@@ -57,6 +57,7 @@ class _Writer:
         self._apart: dict[Value, str] = {}
         self._waiting: list[Value] = []
         self._lines: list[str] = []  # of the grammar that is being written
+        self._terminals: dict[str, str] = {}  # likewise
         self._rules = 0
 
     def grammars(self, frame: str) -> list[dict[str, object]]:
@@ -65,7 +66,7 @@ class _Writer:
             self._add(f"s{index}", [self._symbol(root, 0)])
         grammars: list[dict[str, object]] = [{"lark_grammar": "\n".join(self._lines)}]
         for value in self._waiting:  # the list grows
-            self._lines = []
+            self._lines, self._terminals = [], {}
             self._add("start", self._alternatives(value, 0))
             grammars.append({"name": self._apart[value], "lark_grammar": "\n".join(self._lines)})
         return grammars + [{"name": name} | scalar_grammar(json.loads(x.schema)) for x, name in self._scalars.items()]
@@ -73,6 +74,15 @@ class _Writer:
     def _add(self, name: str, alternatives: Sequence[str]) -> str:
         self._lines.append(f"{name}: {' | '.join(alternatives)}")
         return name
+
+    def _terminal(self, definition: str) -> str:
+        """Reading the rules is most of llguidance's time to compile, so each of these is written once."""
+        if definition not in self._terminals:
+            self._terminals[definition] = self._add(self._new_name().upper(), [definition])
+        return self._terminals[definition]
+
+    def _any_of(self, names: Collection[str]) -> str:
+        return self._terminal(" | ".join(map(_name, sorted(names))))
 
     def _new_name(self) -> str:
         self._rules += 1
@@ -142,7 +152,7 @@ class _Writer:
         ordered, flags = required[len(free) :], _FLAGS[len(free) :][: len(optional)]
         is_counted = bool(members.least or members.most is not None)
         has_room = [f"lt({_COUNT}, {members.most})"] * (members.most is not None)
-        has_required = [f"eq({_TURN}, {len(ordered)})", *_all_set(_FLAGS[: len(free)])]
+        has_required = [f"eq({_TURN}, {len(ordered)})"] * bool(ordered) + _all_set(_FLAGS[: len(free)])
         after = f"{name}c" if is_counted else f"{name}n"
 
         turns = [f"{x} {name}n::set_bit({bit}) %if bit_clear({bit})" for x, bit in zip(free, _FLAGS, strict=False)]
@@ -151,18 +161,19 @@ class _Writer:
             turns.append(f"{member} {after}::set_bit({bit}) %if {_all_of([f'bit_clear({bit})', *has_room])}")
         turns += [f"{member} {after}::_ %if {_all_of(has_room)}" for member in optional[len(flags) :]]
         if other:  # a small model that may begin with any name copies the schema out, and never gets to what it must
-            may_come = _all_of(has_room + has_required + ["ne(_, 0)"] * bool(members.echoes and optional))
+            may_come = _all_of(
+                has_room + has_required + ["ne(_, 0)"] * bool(members.echoes and optional and not required)
+            )
             turns.append(f"{other} {after}::_ %if {may_come}")
             if members.echoes:
-                echo = self._add(self._new_name().upper(), list(map(_name, sorted(members.echoes))))
-                turns.append(f'{echo} ": " "null" "}}" %if {may_come}')
+                turns.append(f'{self._any_of(members.echoes)} ": " "null" "}}" %if {may_come}')
         self._add(f"{name}m::_", turns)
         if is_counted:
             self._add(f"{name}c::_", [f"{name}n::incr({_COUNT})"])
 
         may_add = has_room if other or optional[len(flags) :] else [*has_room, f"not({_all_of(_all_set(flags))})"]
         may_end = _all_of(has_required + [f"ge({_COUNT}, {members.least})"] * is_counted)
-        may_go_on = f"or(not({_all_of(has_required)}), {_all_of(may_add)})"
+        may_go_on = f"or(not({_all_of(has_required)}), {_all_of(may_add)})" if may_add else "true"
         self._add(f"{name}n::_", [f'"{members.brackets[1]}" %if {may_end}', f'", " {name}m::_ %if {may_go_on}'])
 
     def _member(self, member: Member, depth: int) -> str:
@@ -175,8 +186,9 @@ class _Writer:
             if name or not members.listed:
                 symbol = self._symbol(name or _ANY_STRING, depth)
             else:
-                listed = " | ".join(map(_name, [*(each.name or "" for each in members.listed), *members.echoes]))
-                symbol = self._add(self._new_name().upper(), [f"{_PLAIN_STRING} & ~({listed})"])
+                taken = [_name(each.name or "") for each in members.listed]
+                taken += [self._any_of(members.echoes)] if members.echoes else []
+                symbol = self._terminal(f"{self._terminal(_PLAIN_STRING)} & ~({' | '.join(taken)})")
             alternatives.append(f'{symbol} ": " {self._symbol(value, depth)}')
         return self._add(self._new_name(), alternatives) if alternatives else None
 
