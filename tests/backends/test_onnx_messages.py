@@ -7,6 +7,7 @@ import struct
 
 import msgspec
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ from substrate.backends.onnx.messages import Feed
 from substrate.backends.onnx.program import OnnxProgram
 from substrate.core.tensors import DATATYPES
 from tests.support import graphs
+from tests.support.servers import eventually
 from tests.support.spoiling import quick_and_long, spoiled, spoiled_bytes
 
 SHAPES = numpy_st.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
@@ -71,4 +73,11 @@ async def test_a_process_that_talks_nonsense_fails_its_step_and_is_replaced(tmp_
     assert step.result.code == "model_crashed"
     await asyncio.wait_for((step := program.prepare(feeds)).run(), 60)
     assert as_array(step.result[0].tensors[0]) == [20]
+
+    step.pause()  # just too late, which must not leave the process unable to give its memory back
+    process = psutil.Process(program._keeper.state[0].process.pid)
+    await eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+    monkeypatch.setattr("substrate.backends.onnx.program.IDLE_S", 0)
+    step.free()
+    await eventually(lambda: process.status() != psutil.STATUS_STOPPED)
     program.unload()

@@ -60,6 +60,7 @@ class OnnxStep(GuestStep):
         self.delayed = False  # by a restart or an earlier step, so that its time says nothing of its own
         self._keeper, self._feeds = keeper, feeds
         self._running: tuple[Child, int, asyncio.Task[None]] | None = None  # with the number of steps before it
+        self._was_stopped = False
         self._lent = 0  # bytes of the pool that others held when it last ran
 
     async def run(self) -> bool:
@@ -72,11 +73,12 @@ class OnnxStep(GuestStep):
         if not self._paused.done():
             self._paused.set_result(None)
             if self._running:
+                self._was_stopped = True
                 self._running[0].process.send_signal(signal.SIGSTOP)
 
     def free(self) -> None:
-        if self._running and not self._running[2].done():
-            asyncio.get_running_loop().call_later(IDLE_S, _end_if_hoarding, *self._running[:2])
+        if self._running and self._was_stopped:
+            asyncio.get_running_loop().call_later(IDLE_S, _reclaim, *self._running[:2])
         self.result = ()
 
     def error_for(self, reason: str) -> SubstrateError:
@@ -142,8 +144,13 @@ class OnnxStep(GuestStep):
             child.process.kill()
 
 
-def _end_if_hoarding(child: Child, earlier: int) -> None:
-    if child.answered <= earlier == child.asked - 1 and child.borrowed:
+def _reclaim(child: Child, earlier: int) -> None:
+    """A stopped process gives no memory back, and it stays stopped if no step has come since this one."""
+    if child.asked > earlier + 1:
+        return
+    if child.answered == child.asked:
+        child.process.send_signal(signal.SIGCONT)
+    elif child.borrowed:
         child.crashed = True
         child.process.kill()
 
