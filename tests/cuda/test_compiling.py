@@ -6,11 +6,12 @@ import json
 
 import pytest
 
-from substrate.compiler.cuda.build import compile_entry, functions_of
+from substrate.compiler.cuda.build import build_script, compile_entry, functions_of
 from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, rows, sample, step
 from substrate.compiler.cuda.tiles import shared_bytes
 from substrate.node.blueprints.sources import Source
 from tests.support.architectures import save_model
+from tests.support.rot import reported, rot
 from tests.support.shapes import LLAMAS
 
 WRITTEN = {
@@ -85,3 +86,16 @@ def test_published_shapes_fit_the_card_and_stream_their_weights(tmp_path, model_
             products.append("cp.async.cg" in kernel.asm["ptx"])  # which copies 16 bytes at a time, past the registers
     assert products
     assert all(products) or capability != 90
+
+
+@pytest.mark.full
+def test_a_damaged_kernel_in_tritons_cache_is_compiled_again(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (script,) = Source(str(tiny), capability=90).read().scripts
+    monkeypatch.setattr(type(script), "entries", script.entries[:1])
+    build_script(script, 90)
+    (kernel,) = tmp_path.glob("substrate/triton/*/*.cubin")
+    whole = kernel.read_bytes()
+    rot(kernel)
+    build_script(script, 90)
+    assert (kernel.read_bytes(), len(reported(caplog))) == (whole, 1)

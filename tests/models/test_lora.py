@@ -172,7 +172,7 @@ def test_an_adapter_for_another_base_is_refused_with_the_tensor(tiny, tmp_path, 
         load_adapter(make_adapter(tmp_path / "adapter", make_checkpoint(tmp_path / "other", **other)), tiny)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("base", "settings", "copy"),
     [

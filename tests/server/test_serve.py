@@ -90,7 +90,8 @@ def test_commands_that_come_before_the_server_answers_or_has_its_models_wait(rec
     # The server cannot read its config, nor then compile, until this test writes into a pipe.
     os.mkfifo(config := tmp_path / "site.toml")
     os.mkfifo(go := tmp_path / "go")
-    (compiler := tmp_path / "cc").write_text(f'#!/bin/sh\n[ -p {go} ] && cat {go} && rm {go}\nexec gcc "$@"\n')
+    script = f'#!/bin/sh\n[ -p {go} ] && cat {go} && rm {go}\nexec gcc "$@" -O0 -DINLINE=static\n'
+    (compiler := tmp_path / "cc").write_text(script)
     compiler.chmod(0o755)
     (port,), environment = free_ports(1), os.environ | {"CC": str(compiler), "XDG_STATE_HOME": str(tmp_path)}
     environment["SUBSTRATE_BASE_URL"] = f"http://127.0.0.1:{port}"
