@@ -165,6 +165,8 @@ def test_and_so_it_is_at_200_offsets(stock, seed):
 def test_a_quiet_second_speaker_is_heard(stock):
     samples = np.r_[samples_of(READINGS[0]), silence(1), samples_of(READINGS[2]) // 10]
     assert counts(transcribe(stock, recorded(samples)).text) == [1, 0, 1, 0, 0]
+    close_behind = np.r_[samples_of(READINGS[4])[:-2000], samples_of(READINGS[2])[3000:] // 4]
+    assert counts(transcribe(stock, recorded(close_behind)).text) == [0, 0, 1, 0, 1]
 
 
 @pytest.mark.parametrize(("gain", "dtype"), [(1e-8, "f"), (1, "f"), (1, "i")])

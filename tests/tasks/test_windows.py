@@ -102,6 +102,13 @@ def test_whatever_is_allowed_gives_ordered_segments_and_progress(grammar, random
     assert window.heard_to > 0 or (window.failed and frames > SHORTEST_RETRY)
 
 
+@pytest.mark.parametrize(("text", "let_out"), [("too few", ""), ("enough for five seconds", "enough for five seconds")])
+def test_without_timestamps_too_few_words_are_held_back_and_written_again(grammar, text, let_out):
+    window = Window(grammar, Cut(range(600), [range(500)]), False, 0)
+    pieces = [piece for token in [*text.encode(), END] for piece in window.add(token, -0.2, False)]
+    assert ("".join(piece.text for piece in pieces), window.needs_timestamps) == (let_out, not let_out)
+
+
 def test_a_loop_is_broken_only_when_nobody_could_have_said_it(grammar):
     def is_broken(times, voice_s):
         window = Window(grammar, Cut(range(900), [range(voice_s * 100)]), False, 0)

@@ -21,7 +21,7 @@ from substrate.tasks.media.resources import Lease
 from substrate.tasks.transcribe.forecast import Forecast
 from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK, Grammar
 from substrate.tasks.transcribe.languages import LanguageChoice
-from substrate.tasks.transcribe.layout import LONG_PAUSE, Cut, Layout
+from substrate.tasks.transcribe.layout import Cut, Layout
 from substrate.tasks.transcribe.spectrogram import FRAMES_PER_S, HOP, SAMPLE_RATE, Floats, as_window
 from substrate.tasks.transcribe.window import SHORTEST_RETRY, Window
 
@@ -138,11 +138,14 @@ class Transcription(Job):
         if not language:
             self._hear(shorter)
             return
-        self._language, pause = language, max(cut.pauses, key=len, default=range(0))
+        self._language, self._no_speech = language, chance_of_none
         # Only with times can it be told whether Whisper heard all of a window. One short utterance can do without.
-        is_simple = len(cut.frames) <= _LONGEST_UNTIMED and len(pause) < LONG_PAUSE and not cut.severed
-        timestamps = self._request.timestamps or not is_simple
-        self._window = Window(grammar, cut, timestamps, chance_of_none)
+        is_simple = len(cut.frames) <= _LONGEST_UNTIMED and len(cut.voices) <= 1 and not cut.severed
+        self._start_writing(timestamps=self._request.timestamps or not is_simple)
+
+    def _start_writing(self, timestamps: bool) -> None:
+        grammar = self._whisper.grammar
+        self._window = Window(grammar, self._cut, timestamps, self._no_speech)
         self._restart("write", [*self._hint, *grammar.opening(self._language, self._request.translate, timestamps)])
 
     def _write(self, pick: Pick) -> None:
@@ -153,7 +156,9 @@ class Transcription(Job):
             if text := piece.text if self._languages.prevailing else piece.text.lstrip():
                 self._languages.note(self._language, text)
                 self._caller.emit(Heard(text, piece.segments))
-        if window.ended:
+        if window.ended and window.needs_timestamps:
+            self._start_writing(timestamps=True)
+        elif window.ended:
             length = len(self._cut.frames)
             self._whisper.forecast.learn(length, len(window.said))
             self._reach = max(length // 2, SHORTEST_RETRY) if window.failed else 2 * self._reach

@@ -19,7 +19,7 @@ from substrate.tasks.transcribe.voice import CHUNK
 # A voice lasts while its probability is over the first, and must be over the second in three chunks.
 _MAYBE, _SURELY, _LEAST_VOICE = 0.3, 0.5, 3 * CHUNK // HOP
 _LEAST_PAUSE = 25
-LONG_PAUSE = 50  # as between sentences or speakers
+_LONG_PAUSE = 50  # as between sentences or speakers
 _BREAK = 4 * FRAMES_PER_S  # speech after a pause this long gets a new window, since Whisper loses its place in one
 _MARGIN = 50  # heard before and after a window's sound, for the soft edges of words
 
@@ -42,15 +42,11 @@ class Cut:
     sounds: Sequence[range] = ()  # voices included
     severed: bool = False  # it had to end in the middle of a sound
 
-    @property
-    def pauses(self) -> list[range]:
-        return [range(before.stop, after.start) for before, after in pairwise(self.voices)]
-
     def first_utterance(self) -> "Cut | None":
         """Up to the first long pause that follows enough speech to tell its language by, if there is one."""
-        for pause in self.pauses:
+        for pause in (range(before.stop, after.start) for before, after in pairwise(self.voices)):
             start, stop = self.frames.start, pause.start + min(len(pause) // 2, _MARGIN)
-            if len(pause) >= LONG_PAUSE and sum(map(len, voices := _within(self.voices, start, stop))) >= FRAMES_PER_S:
+            if len(pause) >= _LONG_PAUSE and sum(map(len, voices := _within(self.voices, start, stop))) >= FRAMES_PER_S:
                 return Cut(range(start, stop), voices, _within(self.sounds, start, stop))
         return None
 
@@ -71,7 +67,7 @@ class Layout:
             self._voiced[run.start : run.stop] = is_sure
         self._voices = _runs(self._voiced, 1)
         rising = np.pad(np.repeat(_rising(10 * np.log10(power), window // _BLOCK), _BLOCK), (0, _BLOCK))[:length]
-        self._sounds = [run for run in _runs(rising | self._voiced, LONG_PAUSE) if self._is_worth_hearing(run)]
+        self._sounds = [run for run in _runs(rising | self._voiced, _LONG_PAUSE) if self._is_worth_hearing(run)]
 
         cuts: list[range] = []
         while cut := self.cut(cuts[-1].stop if cuts else 0, window):
@@ -119,13 +115,13 @@ class Layout:
 
     def _is_worth_hearing(self, sound: range) -> bool:
         """A click is not, nor the last breath of a sound that has been heard."""
-        return len(sound) >= LONG_PAUSE or int(self._voiced[sound.start : sound.stop].sum()) >= _LEAST_VOICE
+        return len(sound) >= _LONG_PAUSE or int(self._voiced[sound.start : sound.stop].sum()) >= _LEAST_VOICE
 
     def _best_stop(self, among: range) -> int:
         """The latest place that is well inside a pause. In speech without one, the quietest moment."""
         voiced = self._voiced[among.start : among.stop]
         if pauses := _runs(~voiced, 1):
-            pause = max(reversed(pauses), key=lambda each: min(len(each), LONG_PAUSE))
+            pause = max(reversed(pauses), key=lambda each: min(len(each), _LONG_PAUSE))
             if len(pause) >= _LEAST_PAUSE:
                 return among.start + pause.stop - min(len(pause) // 2, _MARGIN)
         first = among.start // _BLOCK

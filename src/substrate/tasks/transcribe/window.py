@@ -15,6 +15,7 @@ _LEAD = 30  # frames before a voice, from which it is heard again
 _LOOP_TOKENS = 40  # a phrase that fills this many may be a loop, which small models fall into
 _MOST_TOKENS_PER_S = 10  # of a phrase that is really being repeated
 _FEWEST_TOKENS_PER_S = 1.5  # of speech; a long segment with fewer has left words out
+_USUAL_TOKENS_PER_S = 2.5  # slow speech; without timestamps, fewer are the only sign that Whisper stopped early
 
 # Above each probability of no speech, the mean log-probability that words need if the detector found next to no voice.
 _DOUBTS = {0.6: -1.0, 0.85: -0.4}
@@ -42,7 +43,8 @@ class Window:
         self.ended = self.failed = False
         self.heard_to = cut.frames.stop
         self._grammar, self._cut, self.timestamps, self._no_speech = grammar, cut, timestamps, no_speech
-        has_speech = sum(map(len, cut.voices)) >= FRAMES_PER_S
+        self._speech_s = sum(map(len, cut.voices)) / FRAMES_PER_S
+        has_speech = self._speech_s >= 1
         doubts = {} if has_speech else _DOUBTS if cut.voices else _VOICELESS_DOUBTS
         self._least_logprob = max((logprob for doubt, logprob in doubts.items() if no_speech > doubt), default=None)
         self._may_fail = timestamps and has_speech and len(cut.frames) > SHORTEST_RETRY
@@ -53,7 +55,7 @@ class Window:
 
     def banned(self) -> list[range]:
         """A window that cannot be heard again breaks a loop, once that is longer than anybody could have said."""
-        sayable = _MOST_TOKENS_PER_S * sum(map(len, self._cut.voices)) // FRAMES_PER_S
+        sayable = int(_MOST_TOKENS_PER_S * self._speech_s)
         onward = None if self._may_fail else loop_in(self._words, max(_LOOP_TOKENS, sayable))
         return self._grammar.banned(self.said, self.timestamps, onward)
 
@@ -67,10 +69,15 @@ class Window:
             self._write(token, logprob)
         if not self.ended and (token == self._grammar.end or out_of_room):
             self._end(complete=token == self._grammar.end)
-        if self._least_logprob is not None and not (self.ended and self._believable):
+        if self.needs_timestamps or (self._least_logprob is not None and not (self.ended and self._believable)):
             return []
         pieces, self._held = self._held, []
         return pieces
+
+    @property
+    def needs_timestamps(self) -> bool:
+        """It has none, and so far too few words for its speech. If it ends like this, it is written again."""
+        return not self.timestamps and len(self.said) < _USUAL_TOKENS_PER_S * (self._speech_s - 1)
 
     @property
     def _words(self) -> list[int]:
