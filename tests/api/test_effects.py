@@ -39,7 +39,7 @@ FIELDS = [
     ("logit_bias", {97: 100}, ALL, {}),
     ("ignore_eos", False, ALL, ENDS),
     ("stop", ["b"], ALL, LETTERS),
-    ("stop", ["ab", "ca"], ALL, LETTERS),
+    ("stop", ["aa", "bb", "cc"], ALL, LETTERS),
     ("stop", ["<eot>"], ALL, ENDS),
     ("stop", ["b"], "chat completions", LETTERS | {"n": 2}),
     ("stop", ["b"], "completions", LETTERS | {"echo": True}),
