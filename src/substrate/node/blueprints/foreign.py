@@ -23,7 +23,7 @@ CONVERTED: dict[str, Kind] = {"detr": "detect", "sam2": "segment", "sam2_video":
 _PARTS: dict[Kind, tuple[Part, ...]] = {"detect": ("detector",), "segment": ("image encoder", "mask decoder")}
 _PROCESS_BYTES = 80 * 2**20  # Python, NumPy and ONNX Runtime
 # What a program computes with before it borrows: enough for DETR-R50 and SAM 2.1 tiny, and for a small customer's file.
-_OWN_MIB = {"detector": 620, "image encoder": 1000, "mask decoder": 240, "model": 20}
+_OWN_MIB = {"detector": 620, "image encoder": 1100, "mask decoder": 440, "model": 20}
 
 
 class BorrowingFootprint(Footprint):
