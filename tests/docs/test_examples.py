@@ -36,7 +36,7 @@ PRINTS = {
     "docs/guides/callers.md": ['"id":"embed"', "No story: ", "budget_ms_for_99", "budget_unmeetable but possible in"],
     "docs/guides/robots.md": ['"wrist"', "50 actions in"],
     "docs/guides/operators.md": ["embed", "office"],
-    "docs/models.md": ["young man", "relevance_score"],
+    "docs/models.md": ["relevance_score"],
     "docs/speech.md": ["young man"],
     "docs/tools.md": ["line=3 severity="],
     "docs/traces.md": ["req_0123"],

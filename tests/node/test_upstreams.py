@@ -151,6 +151,7 @@ async def test_a_budget_that_it_cannot_keep_is_refused():
             {"reasoning_effort": "low"},
             {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": True}},
         ),
+        (HEALTHY, {"add_generation_prompt": False}, {"add_generation_prompt": False, "continue_final_message": False}),
         (LLAMA, {"repetition_penalty": 1.2}, {"repeat_penalty": 1.2, "repeat_last_n": -1}),
         (
             OLLAMA,
@@ -223,7 +224,11 @@ async def test_an_answer_that_ignores_its_schema_or_its_tools_is_an_error(stream
         ]:
             upstream.script = [said, END]
             response = await chat(inside.http, stream=stream, **fields)
-            assert (await inside.trace(response.headers["x-request-id"]))["error"] == code
+            trace = await inside.trace(response.headers["x-request-id"])
+            assert (trace["error"], trace["cost"] is not None) == (
+                code,
+                not code or (stream and code == "schema_mismatch"),
+            )
             assert ('"finish_reason":"stop"' in response.text) == (code is None)
 
 

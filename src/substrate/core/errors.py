@@ -1,6 +1,7 @@
 """Every error that Substrate means to raise. The server sends them, and the SDK raises them again."""
 
 SUPERSEDED = "superseded"  # the code for a request that a newer one has replaced, which is nobody's mistake
+SCHEMA_MISMATCH = "schema_mismatch"  # for a sound request whose answer does not fit its schema
 
 
 class SubstrateError(Exception):

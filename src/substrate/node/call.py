@@ -9,7 +9,7 @@ from substrate.accounts.limits import Tab
 from substrate.accounts.records import Key
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
-from substrate.core.errors import SUPERSEDED, BudgetError, LimitError, RequestError, SubstrateError
+from substrate.core.errors import SCHEMA_MISMATCH, SUPERSEDED, BudgetError, LimitError, RequestError, SubstrateError
 from substrate.core.requests import Request, Usage
 from substrate.core.traces import MAX_NAME_LENGTH, Outcome, Trace
 from substrate.node.answer import Answer
@@ -60,7 +60,7 @@ class Call:
         latency_ms = now_ms() - answer.arrived_ms
         error = answer.error or (raised if isinstance(raised, Exception) else None)
         outcome = self._outcome(error, latency_ms)
-        billed = self._billed(outcome)
+        billed = self._billed(outcome, error)
         self.tab.settle(answer.usage if billed or answer.has_begun else Usage())  # or hanging up would be free
         trace = Trace(
             id=self.id,
@@ -92,9 +92,12 @@ class Call:
         )
         return trace, billed
 
-    def _billed(self, outcome: Outcome) -> Usage | None:
+    def _billed(self, outcome: Outcome, error: Exception | None) -> Usage | None:
         answer = self.answer
-        if outcome == "cancelled" and answer.sent_tokens is not None:
+        # A caller can bring either about at will, once it has all but the end of a stream.
+        if (
+            outcome == "cancelled" or getattr(error, "code", None) == SCHEMA_MISMATCH
+        ) and answer.sent_tokens is not None:
             return replace(answer.usage, output_tokens=answer.sent_tokens)
         return answer.usage if outcome == "answered" or (answer.was_cut and answer.delivered) else None
 

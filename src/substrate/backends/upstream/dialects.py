@@ -26,6 +26,7 @@ def spelled(body: dict[str, Any], dialect: Dialect, is_shared: bool) -> dict[str
         unheard = [name for name in _NOT_IN_OLLAMA if name in body]
         unheard += ["tool_choice"] * (body.get("tool_choice") == "required")
         unheard += ["parallel_tool_calls"] * (body.get("parallel_tool_calls") is False)
+        unheard += ["add_generation_prompt"] * (body.get("continue_final_message") is False)
         for name in unheard:
             message = f"this model's upstream is Ollama, which would ignore this {name}; leave it out"
             raise RequestError(message, code="unsupported_parameter", param=name)

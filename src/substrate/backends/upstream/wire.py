@@ -100,6 +100,8 @@ def encode(request: GenerateRequest, model: str) -> tuple[str, dict[str, Any]]:
         if (choice := request.tool_choice).names:  # not every server takes a name, so it gets just those tools
             body["tools"] = [_tool(tool) for tool in first.tools if tool.name in choice.names]
             body |= {"tool_choice": "required" if choice.required else "auto", "parallel_tool_calls": choice.parallel}
+        if not first.add_generation_prompt:
+            body |= {"add_generation_prompt": False, "continue_final_message": first.continue_final_message}
         if first.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": first.thinking}
             body["reasoning_effort"] = request.effort if first.thinking else None

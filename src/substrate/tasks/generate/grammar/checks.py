@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from substrate.core.children import child_environment
-from substrate.core.errors import SubstrateError
+from substrate.core.errors import SCHEMA_MISMATCH, SubstrateError
 from substrate.core.generation import Delta
 from substrate.tasks.contract import Caller
 from substrate.tasks.generate.grammar import checker
@@ -63,7 +63,7 @@ class Endings:
 
 def mismatch(what: str, reason: str) -> SubstrateError:
     """The request was sound and the model failed it, so this is no RequestError. It never quotes the answer."""
-    return SubstrateError(f"{what} does not fit its schema: {reason}", code="schema_mismatch")
+    return SubstrateError(f"{what} does not fit its schema: {reason}", code=SCHEMA_MISMATCH)
 
 
 def check_unguided(what: str, schema: str, text: str) -> None:
