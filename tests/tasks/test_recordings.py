@@ -152,6 +152,24 @@ def test_joined_files_are_all_heard_though_their_rates_and_channels_differ(kind)
     assert loud_seconds(b"".join(recorded(np.r_[noise(1), np.zeros(16000)], *kind, *x) for x in shapes)) == "#.#.#."
 
 
+@pytest.mark.parametrize(
+    "kind", [("wav", "pcm_s16le"), ("flac", "flac"), ("ogg", "libopus"), ("webm", "libopus"), ("mp4", "aac")]
+)
+def test_the_start_of_another_header_does_not_spoil_a_recording(kind):
+    file = recorded(noise(2), *kind)
+    for length in range(30, 61, 3):
+        assert loud_seconds(file + file[:length]) == "##", length
+
+
+def test_a_header_may_come_twice_but_a_lost_recording_is_not_passed_over():
+    file = recorded(noise(2), "webm", "libopus", live="1")
+    header = file[: file.index(b"\x1f\x43\xb6\x75")]  # up to the first cluster
+    assert loud_seconds(header + file) == "##"
+    for damaged in (header + header, file + header[:60] + bytes(50_000)):
+        with pytest.raises(RequestError, match="damaged"):
+            heard(damaged)
+
+
 def test_many_short_mp3s_with_cover_pictures_are_not_taken_for_damage():
     tag = b"ID3\4\0\0\0\0\x40\0" + np.random.default_rng(0).bytes(8192)
     file = (tag + recorded(noise(1), "mp3", "mp3", 44100, id3v2_version="0")) * 12

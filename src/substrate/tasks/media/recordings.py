@@ -18,6 +18,7 @@ Samples = NDArray[np.float32]
 MAX_DURATION_S = 90 * 60
 _BLOCK_S = 20
 _FORGIVEN_PACKETS = 3  # a recording that was stopped abruptly, or has a tag at its end, has one that will not decode
+_HEADER_BYTES = 2**14  # with its tags and padding
 _AMR_PAUSE_BYTES = 6  # a frame no longer than this stands for silence, and FFmpeg does not decode it
 _LOUDEST = 2.0**31  # floats are meant to end at 1, but some programs store integers' values in them
 
@@ -36,6 +37,8 @@ class Recording:
         self.duration_s = 0.0
         if len(self._parts) > MAX_PARTS:
             raise _refusal(f"is over {MAX_PARTS:,} recordings joined end to end; send it in parts")
+        if len(self._parts) > 1:
+            self._parts = [part for part in self._parts if not _is_stray_header(part)] or self._parts
         for part in self._parts:
             with _opened(part) as (container, stream):
                 clock = _Clock(container)
@@ -138,6 +141,17 @@ def _mono(frame: av.AudioFrame) -> Samples:
     opposed = products[loudest] < -0.3 * np.sqrt(products.diagonal() * products[loudest, loudest])
     signs = np.where(opposed == opposed[0], 1, -1)
     return np.asarray(channels @ (signs / len(signs)).astype(np.float32))
+
+
+def _is_stray_header(part: bytes) -> bool:
+    """A recorder that is started again, or stopped at once, leaves a header or the start of one with no sound."""
+    if len(part) > _HEADER_BYTES:
+        return False
+    try:
+        with _opened(part):
+            return False
+    except RequestError:
+        return True
 
 
 @contextlib.contextmanager
