@@ -98,7 +98,7 @@ def test_extreme_but_meaningful_values_are_served(http, change):
         (b"", 400),
         (b"[]", 400),
         (b'{"model": "tiny", "prompt": "\xff"}', 400),
-        (b'{"model": "tiny", "prompt": "\\ud800"}', 400),
+        (b'{"model": "tiny", "prompt": "\\ud800"}', 200),
         (b'{"model": "tiny", "prompt": "a", "temperature": NaN}', 400),
         (b'{"model": "tiny", "prompt": "a", "x": ' + b"[" * 100_000, 400),
         (b'{"model": "tiny", "prompt": [' + b"[]," * 200_000 + b"[]]}", 413),

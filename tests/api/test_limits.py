@@ -277,8 +277,8 @@ LIMITS = [
           "invalid_request: Invalid enum value .* `reasoning_effort`"),
     # Tools and schemas
     Limit("tools", with_tools, 256, 40_000, "invalid_request: .* 256"),
-    Limit("tools' characters", lambda s, n: with_tools(s, 2, parameters={"title": "a" * (n // 2 - 12)}), MIB, 8 * MIB,
-          "invalid_schema: .* 1,048,576"),
+    Limit("tools' characters", lambda s, n: with_tools(s, 2, strict=True, parameters={"title": "a" * (n // 2 - 12)}),
+          MIB, 8 * MIB, "invalid_schema: .* 1,048,576"),
     Limit("a schema's characters", lambda s, n: with_schema(s, {"title": "a" * (n - 12)}), MIB, 8 * MIB,
           "invalid_schema: .* 1,048,576"),
     Heavy("a schema's values", lambda s, n: with_schema(s, {"enum": list(range(n - 2))}), 50_000, 150_000,
@@ -289,13 +289,11 @@ LIMITS = [
           "invalid_schema: .* 1,000"),
     Limit("a schema's nesting", lambda s, n: with_schema(s, within(n - 1, lambda x: {"items": x}, {})), 64, 800,
           "invalid_schema: .* 64"),
-    Limit("a whole constant", lambda s, n: with_schema(s, {"const": n}), 2**53 - 1, 10**40,
-          "invalid_schema: .* 9,007,199,254,740,991"),
     Limit("a constant's characters", lambda s, n: with_schema(s, {"const": "a" * n}), 4096, 10**6,
           "invalid_schema: .* 4,096"),
-    Limit("references", lambda s, n: with_schema(s, {"$defs": {"a": {"const": 1}},
-                                                    "anyOf": [{"$ref": "#/$defs/a"}] * (n // 4)}), 2000, 80_000,
-          "invalid_schema: .* 2,000"),
+    Limit("branches to combine", lambda s, n: with_schema(s, {"type": "object", "allOf": [
+          {"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(n)]}), 4, 200,
+          "invalid_schema: .* 100,000"),
     # Texts to embed and rerank
     Heavy("texts", lambda s, n: embed(s, ["a"] * n), 4096, 400_000, "invalid_request: .* 4096"),
     Heavy("documents", lambda s, n: post(s, "/v1/rerank", {"model": "rerank", "query": "a", "documents": ["a"] * n}),

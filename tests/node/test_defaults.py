@@ -65,6 +65,20 @@ def test_every_protocol_takes_them(site):
             client.embed("embed", LONG, truncate=False)
 
 
+def test_a_default_never_fails_a_request_that_would_be_served_without_it(site, tiny):
+    pair = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+    with site.http() as http:
+        context = ok(http.get("/v1/models/chat"))["max_model_len"]
+        ok(put(http, "wide", tiny, defaults={"stop": ",", "max_tokens": context - 30}))
+        wanted = {"type": "json_schema", "json_schema": {"schema": pair}}
+        assert json.loads(answer(http, model="wide", response_format=wanted)[0]) == [1, 1]
+        body = {"model": "wide", "input": "a", "text": {"format": {"type": "json_schema", "schema": pair}}}
+        assert json.loads(ok(http.post("/v1/responses", json=body))["output"][0]["content"][0]["text"]) == [1, 1]
+        long = {"model": "wide", "prompt": [65] * (context - 5), "ignore_eos": True, "stop": []}
+        assert ok(http.post("/v1/completions", json=long))["usage"]["completion_tokens"] == 5
+        assert refusal(http.post("/v1/completions", json=long | {"max_tokens": 6}))[1] == "context_length_exceeded"
+
+
 def test_a_swap_keeps_them_unless_it_gives_its_own(site, tiny):
     def add(*flags):
         done = run_command("models", "add", "other", tiny, *flags, "--base-url", site.url, "--api-key", KEY, "--json")

@@ -217,10 +217,10 @@ async def test_an_answer_that_ignores_its_schema_or_its_tools_is_an_error(stream
             (shaped, saying('{"a": [1, 1]}'), "schema_mismatch"),
             (shaped, WORD, "schema_mismatch"),
             (tools, WORD, None),
-            (tools | {"tool_choice": "required"}, WORD, "upstream_failed"),
+            (tools | {"tool_choice": "required"}, WORD, "schema_mismatch"),
             (tools, calling("f", '{"a": []}'), None),
             (tools, calling("f", '{"a": 1}'), "schema_mismatch"),
-            (tools, calling("g", "{}"), "upstream_failed"),
+            (tools, calling("g", "{}"), "schema_mismatch"),
         ]:
             upstream.script = [said, END]
             response = await chat(inside.http, stream=stream, **fields)
@@ -229,6 +229,7 @@ async def test_an_answer_that_ignores_its_schema_or_its_tools_is_an_error(stream
                 code,
                 not code or (stream and code == "schema_mismatch"),
             )
+            assert response.headers.get("x-should-retry") == ("false" if code and not stream else None)
             assert ('"finish_reason":"stop"' in response.text) == (code is None)
 
 

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from substrate.core.errors import RequestError, SetupError
 from substrate.core.generation import Conversation, GenerateRequest, Message
+from substrate.core.tools import ToolCall
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.prompts import PromptReader
 from tests.support.checkpoints import BOS, END_OF_TURN
@@ -87,3 +88,10 @@ def test_sentencepiece_tokens_are_spelled_with_their_spaces_and_bytes(folder):
     assert b"".join(vocabulary.output(token, first=i == 0) for i, token in enumerate(tokens)).decode() == "aa é a"
     assert vocabulary.output(2, first=False) == b" a"
     assert vocabulary.output(200, first=False) == b""
+
+
+@pytest.mark.parametrize("call", [ToolCall("<" * 1000, "f", ""), ToolCall("1", "<" * 1000, "")])
+def test_a_history_of_calls_that_is_far_too_long_is_refused_before_it_is_rendered(tiny, call):
+    request = GenerateRequest("m", (Conversation((Message("assistant", "", calls=(call,) * 1000),)),))
+    with pytest.raises(RequestError, match="at least"):
+        PromptReader(Checkpoint.open(str(tiny))).read(request, 264, 2048, render=pytest.fail)

@@ -77,7 +77,13 @@ def too_many_values(whole: str, counting: str) -> RequestError:
 
 def decode_json(body: bytes, shape: type[T]) -> T:
     try:
-        return _decode(whole_characters(body.removeprefix(codecs.BOM_UTF8)), shape)
+        body = body.removeprefix(codecs.BOM_UTF8)
+        try:
+            return _decode(body, shape)
+        except msgspec.DecodeError as error:  # only now, since the search is slower than decoding
+            if isinstance(error, msgspec.ValidationError) or (mended := whole_characters(body)) is body:
+                raise
+        return _decode(body := mended, shape)
     except msgspec.ValidationError as error:
         raise _invalid(error) from None
     except RecursionError:
@@ -91,7 +97,7 @@ def whole_characters(json: bytes) -> bytes:
     """JavaScript can cut a text inside an emoji, and then writes the half as an escape. That becomes U+FFFD."""
     if b"\\ud" not in json and b"\\uD" not in json:
         return json
-    mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", json.replace(b"\\\\", rb"\u005c"))
+    mended, count = _LONE_SURROGATE.subn(rb"\\ufffd", json.replace(b"\\\\", rb"\u005c"), MAX_VALUES)
     return mended if count else json
 
 

@@ -94,9 +94,9 @@ class Call:
 
     def _billed(self, outcome: Outcome, error: Exception | None) -> Usage | None:
         answer = self.answer
-        # A caller can bring either about at will, once it has all but the end of a stream.
+        # A caller can bring each of these about at will, once it has all but the end of a stream.
         if (
-            outcome == "cancelled" or getattr(error, "code", None) == SCHEMA_MISMATCH
+            outcome in ("cancelled", "invalid") or getattr(error, "code", None) == SCHEMA_MISMATCH
         ) and answer.sent_tokens is not None:
             return replace(answer.usage, output_tokens=answer.sent_tokens)
         return answer.usage if outcome == "answered" or (answer.was_cut and answer.delivered) else None

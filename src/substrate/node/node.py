@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
 
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
@@ -148,7 +150,11 @@ class Node:
         try:
             await self._submit(served.model, call, request)
         except RequestError as error:
-            if error.code == "context_length_exceeded" and self._residency.is_squeezed(served):
+            if error.code != "context_length_exceeded":
+                raise
+            if open_ended := _without_default_limit(request, served):
+                return await self.infer(call, open_ended, budget)
+            if self._residency.is_squeezed(served):
                 message = f"while a model is being swapped, {error.message}; try again shortly"
                 raise UnavailableError(message, code="overloaded") from None
             raise
@@ -193,3 +199,11 @@ class Node:
         while self._in_flight:
             self._idle.clear()
             await self._idle.wait()
+
+
+def _without_default_limit(request: Request[Any], served: Served) -> Request[Any] | None:
+    """A model's default `max_tokens` refuses no prompt. One that leaves less room gets the rest of the context."""
+    limit = served.defaults.get("max_tokens")
+    if limit and isinstance(request, GenerateRequest) and (request.max_tokens, len(request.prompts)) == (limit, 1):
+        return dataclasses.replace(request, max_tokens=None)
+    return None

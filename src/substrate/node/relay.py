@@ -22,7 +22,7 @@ from substrate.scheduler.latency import LONG_PROMPT
 from substrate.scheduler.remote import Flight, Remote
 from substrate.tasks.contract import Engine
 from substrate.tasks.generate.choice import SHORTEST_OPEN_ANSWER
-from substrate.tasks.generate.grammar.checks import check_unguided
+from substrate.tasks.generate.grammar.checks import check_unguided, mismatch
 from substrate.tasks.media.resources import in_background
 
 _PROBE_EVERY_MS = 1000  # at most
@@ -201,12 +201,12 @@ def _check_whole(request: GenerateRequest, whole: Delta) -> None:
     tools = first.tools if isinstance(first := request.prompts[0], Conversation) else ()
     strict = {tool.name: tool.parameters for tool in tools if tool.strict}
     if request.tool_choice.required and not whole.calls:
-        raise wire.failure("made no call, though one was required")
+        raise mismatch("the upstream's answer", "it has no call, though one was required")
     if request.schema and not whole.calls:
         check_unguided("the upstream's answer", request.schema, whole.text)
     for call in whole.calls:
         if call.name not in request.tool_choice.names:
-            raise wire.failure("called a tool that it was not offered")
+            raise mismatch("the upstream's call", "it is of a tool that was not offered")
         if schema := strict.get(call.name):
             check_unguided(f"the upstream's call of {call.name}", schema, call.arguments)
 

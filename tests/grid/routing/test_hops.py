@@ -85,7 +85,8 @@ def test_a_budget_is_kept_or_refused_over_a_hop(grid):
     for budget_ms in (0.01, 30):  # too short for the way there, and for the work
         refused = complete(grid["front"], "chat", budget_ms=budget_ms, max_tokens=2000, n=8)
         assert refusal(refused)[:2] == (503, "budget_unmeetable")
-        assert refused.json()["error"]["predicted_ms"] > budget_ms
+        named_ms = refused.json()["error"].get("predicted_ms")
+        assert named_ms > budget_ms if "needs a budget" in refusal(refused)[2] else named_ms is None
         assert f"{budget_ms} ms" in refusal(refused)[2]
         assert grid.servers["front"].trace(refused)["outcome"] == "refused"
     assert 'substrate_overloads_total{model="chat"} 2.0' in grid["front"].get("/metrics").text

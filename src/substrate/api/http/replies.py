@@ -6,7 +6,14 @@ from typing import NotRequired, TypedDict
 import msgspec
 from aiohttp import web
 
-from substrate.core.errors import BudgetError, LimitError, RequestError, SubstrateError, UnavailableError
+from substrate.core.errors import (
+    SCHEMA_MISMATCH,
+    BudgetError,
+    LimitError,
+    RequestError,
+    SubstrateError,
+    UnavailableError,
+)
 
 
 class Error(TypedDict):
@@ -51,6 +58,6 @@ def _advice(error: SubstrateError) -> dict[str, str]:
     """Stock clients try again unless they are told not to, even long after a deadline."""
     if isinstance(error, LimitError) and error.retry_after_s:
         return {"Retry-After": str(math.ceil(error.retry_after_s))}
-    if isinstance(error, BudgetError | LimitError):
+    if isinstance(error, BudgetError | LimitError) or error.code == SCHEMA_MISMATCH:
         return {"x-should-retry": "false"}
     return {"Retry-After": "1"} if isinstance(error, UnavailableError) else {}

@@ -1,6 +1,7 @@
 """The fields that chat and completions share. Any of them may be null, which means its default."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 from msgspec import Meta
@@ -119,6 +120,14 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
     @property
     def effort(self) -> Effort | None:
         return getattr(self, "reasoning_effort", None)
+
+    @property
+    def wants_json(self) -> bool:
+        return bool(self.response_format and self.response_format.type != "text")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """A model's `stop` is for text. It could only cut JSON."""
+        return CallParameters.with_defaults(self, {**defaults, "stop": None} if self.wants_json else defaults)
 
     def to_request(
         self, prompts: tuple[Prompt, ...], max_tokens: int | None, alternatives: int | None, echo: bool = False

@@ -75,7 +75,8 @@ def _characters(conversation: Conversation) -> int:
     texts: list[object] = [text for x in conversation.tools for text in (x.description, x.parameters)]
     for message in conversation.messages:
         texts += message.content if isinstance(message.content, tuple) else [message.content]
-        texts += message.name, message.reasoning, *(call.arguments for call in message.calls)
+        texts += message.name, message.reasoning, message.call_id
+        texts += (text for call in message.calls for text in (call.id, call.name, call.arguments))
     return sum(len(text) for text in texts if isinstance(text, str))
 
 

@@ -104,6 +104,10 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
         return (self.reasoning and self.reasoning.effort) or self.reasoning_effort
 
     @property
+    def wants_json(self) -> bool:
+        return bool(self.text and self.text.format and self.text.format.type != "text")
+
+    @property
     def places(self) -> dict[str, tuple[str, str]]:
         """The namespace and the name of each function that has both, by its full name."""
         return {full_name(x.name, y.name): (x.name, y.name) for x in self.tools or () for y in x.tools or ()}
