@@ -121,6 +121,39 @@ def test_required_properties_keep_their_order_and_get_no_others_except_in_a_tool
     assert outcome(tool, dict(list(whole.items())[:-1])) == FORBIDDEN
 
 
+def wide(count, **more):
+    return {"properties": {f"n{at}": NUMBER for at in range(count)}, "additionalProperties": False} | more
+
+
+def numbered(*places):
+    return dict.fromkeys((f"n{at}" for at in places), 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("count", [47, 70, 1000])
+def test_no_listed_name_can_be_begun_twice_however_many_there_are(readers, kind, count):
+    form = form_of(readers["plain"], wide(count, type="object", required=["n1"]), kind)
+    value = numbered(46, 44, count - 5, 1, count - 2, 0, count - 1)
+    assert outcome(form, value) == value
+    for name in value:
+        assert outcome(form, b'%b, "%b": 1}' % (json.dumps(value)[:-1].encode(), name.encode())) == FORBIDDEN
+
+
+def test_a_lone_optional_property_is_counted(readers):
+    assert outcome(form_of(readers["plain"], wide(1, minProperties=1), "answer"), numbered(0)) == numbered(0)
+    schema = record(a=NUMBER) | {"additionalProperties": NUMBER, "minProperties": 2, "maxProperties": 2}
+    form = form_of(readers["plain"], schema, "answer")
+    assert outcome(form, {"a": 1, "b": 1}) == {"a": 1, "b": 1}
+    assert outcome(form, {"a": 1}) == outcome(form, {"a": 1, "b": 1, "c": 1}) == FORBIDDEN
+
+
+def test_a_wide_object_is_led_into_no_dead_end(readers):
+    form = form_of(readers["plain"], wide(70, minProperties=68), "answer")
+    for value in (numbered(*range(49, 70), *range(49)), numbered(*range(67), 69)):
+        assert outcome(form, value) == value
+    assert outcome(form, numbered(69, *range(69))) == outcome(form, numbered(*range(67))) == FORBIDDEN
+
+
 def test_what_a_model_copies_from_a_tools_definition_is_no_argument_and_ends_the_call(readers):
     form = form_of(readers["plain"], record(["name"], city=WORD, name=WORD), "tool")
     assert outcome(form, {"city": "Rome", "name": "x", "types": 1, "type": None}) == {

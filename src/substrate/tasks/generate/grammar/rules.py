@@ -4,6 +4,7 @@ A rule named `x::_` carries a number of 64 bits. An object's rules keep in it wh
 lets them come in any order, each once, with rules of a size that is linear in their count.
 """
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -36,9 +37,9 @@ _PLAIN_STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'  # with \u, a listed 
 # It links one grammar to another without that. So a value that is deep, or that several others hold, gets its own.
 _MAX_RULE_DEPTH = 24
 _MAX_REPEATS = 2**30
-
-# The bits of an object's number: how many of its ordered properties have come, how many optional ones, and which.
-_TURN, _COUNT, _FLAGS = "[0:13]", f"[13:{13 + MAX_COUNTED.bit_length()}]", range(13 + MAX_COUNTED.bit_length(), 64)
+_NUMBER_BITS = 64
+# llguidance skips a rule that only leads to another and has no condition, and so loses what it does to the number.
+_ALWAYS = "ge(_, 0)"
 
 
 def scalar_grammar(schema: dict[str, object]) -> dict[str, object]:
@@ -146,20 +147,31 @@ class _Writer:
     ) -> None:
         """Writes the rule for a member, `NAMEm`, and that for what may come next, `NAMEn`.
 
-        Once the flags run out, required members keep their order, and only `Names` keeps optional ones from repeating.
+        A member that has a flag may come at any time. Once the flags run out, the other required ones keep their order,
+        and so do the other optional ones, which are called late here. The number has three counters before its flags:
+        of the late members that have come or were passed over, of the ordered required ones, and of all optional ones.
         """
-        free = [] if members.is_ordered else required[: len(_FLAGS)]
-        ordered, flags = required[len(free) :], _FLAGS[len(free) :][: len(optional)]
         is_counted = bool(members.least or members.most is not None)
-        has_room = [f"lt({_COUNT}, {members.most})"] * (members.most is not None)
-        has_required = [f"eq({_TURN}, {len(ordered)})"] * bool(ordered) + _all_set(_FLAGS[: len(free)])
+        ends = [*itertools.accumulate(x.bit_length() for x in (len(optional), len(required), MAX_COUNTED * is_counted))]
+        passed, turn, count = (f"[{start}:{end}]" for start, end in itertools.pairwise([0, *ends]))
+        bits = range(ends[-1], _NUMBER_BITS)
+        free = [] if members.is_ordered else required[: len(bits)]
+        ordered, flags = required[len(free) :], bits[len(free) :][: len(optional)]
+        late = optional[len(flags) :]
+        has_room = [f"lt({count}, {members.most})"] * (members.most is not None)
+        has_required = [f"eq({turn}, {len(ordered)})"] * bool(ordered) + _all_set(bits[: len(free)])
         after = f"{name}c" if is_counted else f"{name}n"
 
-        turns = [f"{x} {name}n::set_bit({bit}) %if bit_clear({bit})" for x, bit in zip(free, _FLAGS, strict=False)]
-        turns += [f"{x} {name}n::incr({_TURN}) %if eq({_TURN}, {at})" for at, x in enumerate(ordered)]
+        turns = [f"{x} {name}n::set_bit({bit}) %if bit_clear({bit})" for x, bit in zip(free, bits, strict=False)]
+        turns += [f"{x} {name}n::incr({turn}) %if eq({turn}, {at})" for at, x in enumerate(ordered)]
         for member, bit in zip(optional, flags, strict=False):
             turns.append(f"{member} {after}::set_bit({bit}) %if {_all_of([f'bit_clear({bit})', *has_room])}")
-        turns += [f"{member} {after}::_ %if {_all_of(has_room)}" for member in optional[len(flags) :]]
+        for at, member in enumerate(late):
+            may_come = _all_of([f"le({passed}, {at})", *has_room])
+            if not other and (needed := members.least - len(late) + at) > 0:  # enough must be left for minProperties
+                may_come = f"and({may_come}, or(eq({passed}, {at}), ge({count}, {needed})))"
+            turns.append(f"{member} {name}p{at}::bit_and({2**_NUMBER_BITS - 2 ** ends[0]:#x}) %if {may_come}")
+            self._add(f"{name}p{at}::_", [f"{after}::bit_or({at + 1:#x}) %if {_ALWAYS}"])
         if other:  # a small model that may begin with any name copies the schema out, and never gets to what it must
             may_come = _all_of(
                 has_room + has_required + ["ne(_, 0)"] * bool(members.echoes and optional and not required)
@@ -169,10 +181,11 @@ class _Writer:
                 turns.append(f'{self._any_of(members.echoes)} ": " "null" "}}" %if {may_come}')
         self._add(f"{name}m::_", turns)
         if is_counted:
-            self._add(f"{name}c::_", [f"{name}n::incr({_COUNT})"])
+            self._add(f"{name}c::_", [f"{name}n::incr({count}) %if {_ALWAYS}"])
 
-        may_add = has_room if other or optional[len(flags) :] else [*has_room, f"not({_all_of(_all_set(flags))})"]
-        may_end = _all_of(has_required + [f"ge({_COUNT}, {members.least})"] * is_counted)
+        has_optional = _all_set(flags) + [f"eq({passed}, {len(late)})"] * bool(late)
+        may_add = has_room if other else [*has_room, f"not({_all_of(has_optional)})"]
+        may_end = _all_of(has_required + [f"ge({count}, {members.least})"] * is_counted)
         may_go_on = f"or(not({_all_of(has_required)}), {_all_of(may_add)})" if may_add else "true"
         self._add(f"{name}n::_", [f'"{members.brackets[1]}" %if {may_end}', f'", " {name}m::_ %if {may_go_on}'])
 
