@@ -1,5 +1,7 @@
 import ctypes
+import errno
 import hashlib
+import os
 import shutil
 import subprocess
 import sys
@@ -49,6 +51,33 @@ def test_an_entry_is_made_again_with_one_line_if_any_file_of_it_is_damaged(harm,
     harm((path := entry()).with_suffix(suffix))
     assert [entry().with_suffix(each).read_text() for each in ("", ".other")] == ["whole", "whole"]
     assert (len(made), reported(caplog)) == (4, [str(path)])
+
+
+def test_a_slow_check_deletes_nothing_that_another_has_made_again(monkeypatch):
+    def entry():
+        return cached("test", ["slow"], lambda path: made.append(path.write_text("whole")))
+
+    def overtaken(path):
+        monkeypatch.setattr("substrate.compiler.cache.checksum", checksum)
+        damaged = checksum(path)
+        entry()
+        return damaged
+
+    made = []
+    rot(entry())
+    monkeypatch.setattr("substrate.compiler.cache.checksum", overtaken)
+    assert (entry().read_text(), len(made)) == ("whole", 2)
+
+
+def test_running_out_of_descriptors_is_no_damage(monkeypatch):
+    def refuse(_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    path = cached("test", ["descriptors"], lambda path: path.write_text("whole"))
+    monkeypatch.setattr("substrate.compiler.cache.checksum", refuse)
+    with pytest.raises(SetupError, match="Too many open files"):
+        cached("test", ["descriptors"], lambda path: path.write_text("other"))
+    assert (path.read_text(), path.with_suffix(".sums").exists()) == ("whole", True)
 
 
 def test_a_checksum_covers_every_piece_of_a_large_file(tmp_path):

@@ -1,11 +1,12 @@
 """The cache of built files. An entry is named by a hash of all that it was made from, and is checked at each use."""
 
+import contextlib
 import ctypes
 import errno
 import hashlib
 import mmap
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -37,11 +38,14 @@ def cached(
     key = hashlib.sha256("\0".join(ingredients).encode(errors="surrogateescape")).hexdigest()[:32]
     path = cache_folder() / kind / key
     try:
-        if not _keep_if_whole(path):
-            begin_building()
+        if not _is_whole(path):
+            if not path.with_suffix(".sums").exists():  # a server must not wait for the lock of a build
+                begin_building()
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(path.with_suffix(".lock")):
-                if not _keep_if_whole(path):
+                if not _is_whole(path):
+                    _discard(path)
+                    begin_building()
                     _make(path, make, others)
     except OSError as error:
         cause = f"cannot write to the cache in {cache_folder()}: {error.strerror}"
@@ -110,23 +114,38 @@ def _remembered(path: Path) -> list[str]:
         return both().split()
 
 
-def _keep_if_whole(path: Path) -> bool:
-    """An entry's list of checksums is written last, so one without it was never finished. A damaged one is deleted."""
-    listed, files = path.with_suffix(".sums"), {}
-    if not listed.exists():
-        return False
-    try:
-        sums = msgspec.json.decode(listed.read_bytes(), type=dict[str, str])
-        files = {cache_folder() / name: each for name, each in sums.items() if ".." not in name and name[:1] != "/"}
-        if path in files and all(checksum(file) == each for file, each in files.items()):
-            return True
-    except (OSError, ValueError, msgspec.DecodeError):
-        pass
-    if path.exists():  # or it was deleted, which is allowed
-        log.warning("%s is damaged, and is made again", path)
-    for file in (listed, *files):
-        file.unlink(missing_ok=True)
+def _is_whole(path: Path) -> bool:
+    """An entry's list of checksums is written last, so one without it was never finished."""
+    with _ignoring_damage():
+        sums = _sums(path)
+        return path in sums and all(checksum(file) == each for file, each in sums.items())
     return False
+
+
+def _discard(path: Path) -> None:
+    """Only under the entry's lock, or it could delete what another process has just made again."""
+    files = [listed := path.with_suffix(".sums")]
+    with _ignoring_damage():
+        files += _sums(path)
+    if listed.exists() and path.exists():  # or it was deleted, which is allowed
+        log.warning("%s is damaged, and is made again", path)
+    for file in files:
+        file.unlink(missing_ok=True)
+
+
+def _sums(path: Path) -> dict[Path, str]:
+    sums = msgspec.json.decode(path.with_suffix(".sums").read_bytes(), type=dict[str, str])
+    return {cache_folder() / name: each for name, each in sums.items() if ".." not in name and name[:1] != "/"}
+
+
+@contextlib.contextmanager
+def _ignoring_damage() -> Iterator[None]:
+    """Running out of descriptors or memory says nothing about a file."""
+    try:
+        yield
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise
 
 
 def _make(path: Path, make: Callable[[Path], object], others: Callable[[Path], Iterable[Path]]) -> None:
