@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from substrate.backends.onnx.files import Copy, digest_of
+from substrate.backends.onnx.memory import OUT_OF_MEMORY
+from substrate.backends.onnx.session import reason_of
 from substrate.core.errors import SetupError
 from substrate.node.blueprints.contract import Footprint
 from substrate.node.blueprints.foreign import BorrowingFootprint, OnnxBlueprint
@@ -228,12 +230,23 @@ async def test_what_a_model_computes_with_is_limited_by_memory_and_given_back(tm
         assert process_of(path) == process
 
 
+async def test_earlier_steps_leave_all_of_the_pool_to_a_later_one(tmp_path):
+    async with serving_here(memory=2**30, filler=graphs.saved(tmp_path, FILLER)) as inside:
+        for mib in (*[250] * 10, 30, 700, 5, 400, 31, 100, 20, 700):
+            assert values(await fill(inside, "filler", mib)) == [1]
+
+
+def test_an_error_that_had_no_memory_to_be_written_in_is_put_down_to_memory():
+    cut = "[ONNXRuntimeError] : 6 : RUNTIME_EXCEPTION : Non-zero status"
+    assert reason_of(RuntimeError(cut)) == OUT_OF_MEMORY != reason_of(RuntimeError(f"{cut} code returned"))
+
+
 async def test_models_share_one_pool_and_a_step_that_was_given_up_leaves_it(tmp_path):
     path, other = graphs.saved(tmp_path, FILLER), graphs.saved(tmp_path, FILLER + " ")
     async with serving_here(memory=2**30, one=path, other=other) as inside:
         before = mib_of(process := process_of(path))
-        holding = asyncio.create_task(fill(inside, "one", 500, FOR_EVER))
-        await eventually(lambda: mib_of(process) > before + 490)
+        holding = asyncio.create_task(fill(inside, "one", 250, FOR_EVER))
+        await eventually(lambda: mib_of(process) > before + 240)
         assert values(await fill(inside, "other", 100)) == [1]
         assert (await fill(inside, "other", 500)).headers["Substrate-Code"] == "overloaded"
         holding.cancel()
@@ -270,13 +283,14 @@ def with_weights_at(folder, location):
 
 async def test_a_file_reads_weights_in_its_own_folder_and_nowhere_else(tmp_path):
     (outside := tmp_path / "outside").write_bytes(np.float32([7, 8, 9]).tobytes())
-    path = with_weights_at(folder := tmp_path / "model", "weights")
+    path = with_weights_at(folder := tmp_path / "model", "parts/../weights")
+    (folder / "parts").mkdir()
     (folder / "weights").write_bytes(np.float32([1, 2, 3]).tobytes())
     async with serving_here(lookup=path) as inside:
         assert values(await infer(inside.http, "lookup", index=np.array([1]))) == [2]
     (folder / "link").symlink_to(outside)
     (folder / "up").symlink_to(tmp_path)
-    for location in (outside, "../outside", "link", "up/outside"):
+    for location in (outside, "../outside", "parts/../../outside", "link", "up/outside"):
         blueprint = OnnxBlueprint(with_weights_at(folder, location), 1, batch=False)
         with pytest.raises(SetupError, match=f"^{path} cannot be served"):
             blueprint.load(blueprint.build(), 0)

@@ -23,7 +23,8 @@ def files_of(path: Path) -> list[Path]:
     """It, and then the files of weights that it names. Those that lie outside its folder are left out."""
     # Hugging Face's cache has a folder of links, which all lead into one other folder.
     folders = path.parent.resolve(), path.resolve().parent
-    named = {path.parent / name for name in _locations(path) if not (name.is_absolute() or ".." in name.parts)}
+    relative = (name for name in _locations(path) if not name.is_absolute())
+    named = {path.parent / name for name in relative if ".." not in Path(os.path.normpath(name)).parts}
     present = sorted(filter(os.path.isfile, named - {path}))
     return [path, *(each for each in present if any(map(each.resolve().is_relative_to, folders)))]
 

@@ -15,10 +15,13 @@ OUT_OF_MEMORY = "it needs more memory than --memory leaves"
 POOL_PAGE_BYTES = 2**20  # a node deals out its memory in pages
 IDLE_S = 2.0  # without a step, after which a child gives back all that it computed with
 # Every thread uses one heap, which can all be given back. Huge pages make it cheap to fill that heap again.
-HEAP_SETTINGS = {"GLIBC_TUNABLES": "glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1"}
+# No small block is kept aside for reuse: one near the heap's end would leave all before it mapped, and so counted.
+_TUNABLES = ("arena_max=1", "hugetlb=1", "tcache_count=0", "mxfast=0")
+HEAP_SETTINGS = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in _TUNABLES)}
 
 _MOST_KEPT = 256 * 2**20  # of what it has borrowed, from one step to the next
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_MAPPED_APART_BYTES = 32 * 2**20  # a block this large gets a mapping of its own, so it leaves no hole in the heap
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
@@ -44,9 +47,9 @@ class Heap:
 
     @classmethod
     def after_loading(cls, pid: int) -> "Heap":
-        """For the child itself. From here on, glibc reuses what is freed, and holds it until `give_back`."""
+        """For the child itself. From here on, glibc holds the smaller blocks that are freed until `give_back`."""
         (libc := ctypes.CDLL(None)).malloc_trim(0)
-        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_APART_BYTES)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
         return cls(pid, *_sizes(pid))
 

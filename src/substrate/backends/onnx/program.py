@@ -86,14 +86,12 @@ class OnnxStep(GuestStep):
         if reason != OUT_OF_MEMORY:
             return RequestError(f"the model cannot run on this input: {reason}", param="inputs")
         assert self._running
-        own, pool = (allowance := self._running[0].allowance).own, allowance.pool.size
-        if self._lent > pool / 2:
+        if self._lent:
             message = "other requests hold the memory that this one needs; try again shortly"
             return UnavailableError(message, code="overloaded")
-        message = (
-            f"this input needs more than the {(own + pool - self._lent) // 2**20:,} MiB that the model may compute"
-        )
-        message += " with; send less at a time, or start the server with a higher --memory"
+        mib = ((allowance := self._running[0].allowance).own + allowance.pool.size) // 2**20
+        message = f"this input needs more than the {mib:,} MiB that the model may compute with; "
+        message += "send less at a time, or start the server with a higher --memory"
         return RequestError(message, status=413, code="request_too_large")
 
     async def _begin(self) -> None:

@@ -22,6 +22,8 @@ _EXAMINATION_S = 30
 _GUESSES = (64, 224, 16, 3, 1)  # for the sizes that a file leaves open
 _TYPES = {"float16": "FP16", "float": "FP32", "double": "FP64", "string": "BYTES"}
 _SOURCE_PLACES = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[.*?\])? ")
+# The last is what is left of ONNX Runtime's message when there is no memory to write more of it.
+_NO_MEMORY = re.compile("bad_alloc|MemoryError|Unable to allocate|Could not allocate|Non-zero status$")
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -90,7 +92,7 @@ class Session:
 def reason_of(error: Exception) -> str:
     """In one line, without the places in ONNX Runtime's source."""
     text = " ".join(str(error).split()) or type(error).__name__
-    if isinstance(error, MemoryError) or re.search("bad_alloc|MemoryError|Unable to allocate|Could not allocate", text):
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
         return OUT_OF_MEMORY
     return _SOURCE_PLACES.sub("", text)[:600]
 
