@@ -179,6 +179,18 @@ def test_a_phrase_that_really_is_said_many_times_is_kept(stock):
     assert counts(transcribe(stock, recorded(np.tile(samples_of(READINGS[1]), 8))).text) == [0, 8, 0, 0, 0]
 
 
+def test_a_short_phrase_between_pauses_is_counted_right(stock):
+    text = transcribe(stock, recorded(np.tile(np.r_[samples_of(CARDS[0]), silence(1)], 6))).text
+    assert words(text).count("clubs") == 6
+
+
+def test_speech_that_opens_with_the_prompts_words_is_kept(stock):
+    two = recorded(np.r_[samples_of(READINGS[1]), silence(0.5), samples_of(READINGS[4])])
+    assert counts(transcribe(stock, two, prompt="He was not an ill-disposed young man.").text) == [0, 1, 0, 0, 1]
+    assert "Mr. John Dashwood had" in transcribe(stock, READINGS[0], prompt="Mr. John Dashwood").text
+    assert "Mister Jon Dashwood had" in transcribe(stock, READINGS[0], prompt="Mister Jon Dashwood, Elinor").text
+
+
 @pytest.mark.full
 def test_speech_without_a_pause_or_in_noise_is_heard_whole(stock):
     breathless = np.concatenate([samples_of(path)[4500:-3500] for path in READINGS] * 3)
@@ -196,3 +208,12 @@ def test_each_speaker_is_heard_in_their_own_language(stock, pause_s):
     reply = transcribe(stock, spoken + recorded(english), response_format="verbose_json")
     assert "meine Damen und Herren" in reply.text
     assert (counts(reply.text), reply.language) == ([1, 1, 1, 0, 0], "english")
+
+
+def test_a_short_second_language_amid_english_is_not_made_into_english(stock, tmp_path):
+    greeting = "Guten Morgen, wie geht es Ihnen heute? Das Wetter ist sehr schön."
+    subprocess.run(["espeak-ng", "-v", "de", "-s", "160", "-w", tmp_path / "de.wav", greeting], check=True)
+    before, after = np.r_[samples_of(READINGS[1]), silence(0.8)], np.r_[silence(0.8), samples_of(READINGS[4])]
+    text = transcribe(stock, recorded(before) + (tmp_path / "de.wav").read_bytes() + recorded(after)).text
+    assert "Guten Morgen" in text
+    assert counts(text) == [0, 1, 0, 0, 1]

@@ -15,7 +15,7 @@ from substrate.tasks.transcribe.forecast import Forecast
 from substrate.tasks.transcribe.grammar import Grammar
 from substrate.tasks.transcribe.languages import LanguageChoice, code_of
 from substrate.tasks.transcribe.layout import Cut
-from substrate.tasks.transcribe.window import SHORTEST_RETRY, Window
+from substrate.tasks.transcribe.window import SHORTEST_RETRY, Window, echo_of, words_of
 from tests.support.encoders import END, GERMAN, PREVIOUS, WINDOW_FRAMES, ZERO
 
 SIZE = ZERO + WINDOW_FRAMES // 2 + 1
@@ -71,6 +71,7 @@ def test_times_are_those_of_the_voices_and_words_in_silence_are_dropped(grammar)
         ((0, END), "in halves"),
         ((0, "a", 10, END), "in halves"),  # too few words for so much speech
         ((0, "no " * 14, 10, END), "in halves"),
+        ((0, "one " * 4, 9.4, END), "in halves"),  # a count across pauses cannot be trusted
     ],
 )
 def test_speech_that_whisper_passes_over_is_heard_again(grammar, said, heard_to):
@@ -107,6 +108,50 @@ def test_without_timestamps_too_few_words_are_held_back_and_written_again(gramma
     window = Window(grammar, Cut(range(600), [range(500)]), False, 0)
     pieces = [piece for token in [*text.encode(), END] for piece in window.add(token, -0.2, False)]
     assert ("".join(piece.text for piece in pieces), window.needs_timestamps) == (let_out, not let_out)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "opening", "echo"),
+    [("Mr. John Dashwood", "And mr John Dash", "mr john"), ("Ask Elinor", "Elinor had then", "elinor"),
+     ("the pallet, the dock", "And then the man", ""), ("今天天气", "天气很好", "天 气")],
+)  # fmt: skip
+def test_an_echo_is_a_run_of_the_prompts_words_or_its_last_one(prompt, opening, echo):
+    assert " ".join(echo_of(words_of(prompt), words_of(opening))) == echo
+
+
+@pytest.mark.parametrize(("text", "let_out"), [("So, Al ran", "So, Al ran"), ("ran", "")])
+def test_words_are_held_back_until_the_echo_is_among_them(grammar, text, let_out):
+    window = Window(grammar, Cut(range(200), [range(150)]), False, 0, echo=["al"])
+    pieces = [piece for token in [*text.encode(), END] for piece in window.add(token, -0.2, False)]
+    assert ("".join(piece.text for piece in pieces), window.skipped_echo) == (let_out, not let_out)
+
+
+@pytest.mark.parametrize(
+    ("logprobs", "may_be_mixed", "expected"),
+    [
+        ((-0.2, -0.2, -1.5), True, ("ab", 370)),
+        ((-0.2, -0.6, -1.5), True, ("a", 170)),  # the shaky one goes with it
+        ((-1.5, -0.2, -0.2), True, ("", 0)),
+        ((-0.6, -0.2, -0.6), True, ("abc", None)),
+        ((-0.2, -0.2, -1.5), False, ("abc", None)),
+    ],
+)
+def test_an_improbable_segment_is_heard_again_for_its_language(grammar, logprobs, may_be_mixed, expected):
+    voices, pieces = [range(at, at + 120) for at in (0, 200, 400)], []
+    window = Window(grammar, Cut(range(550), voices, voices), True, 0, may_be_mixed=may_be_mixed)
+    for voice, letter, logprob in zip(voices, b"abc", logprobs, strict=True):
+        for token in (ZERO + voice.start // 2, letter, ZERO + voice.stop // 2):
+            pieces += [] if window.ended else window.add(token, logprob, False)
+    pieces += [] if window.ended else window.add(END, 0, False)
+    assert ("".join(piece.text for piece in pieces), window.heard_to if window.seems_foreign else None) == expected
+
+
+def test_suspicions_end_after_two_in_vain():
+    choice, allowed = LanguageChoice(), []
+    for chances in ({"en": 0.9}, {"de": 0.45, "da": 0.3}, {"en": 0.9}, {"en": 0.9}):
+        choice.suspect("en")
+        allowed.append((choice.choose(chances, can_cut=True, speech_s=4), choice.may_suspect))
+    assert allowed == [("en", True), ("de", True), ("en", True), ("en", False)]
 
 
 def test_a_loop_is_broken_only_when_nobody_could_have_said_it(grammar):

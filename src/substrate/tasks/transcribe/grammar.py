@@ -89,6 +89,9 @@ class Grammar:
         text = self._escaper.text(" " + prompt.strip()[-room * self.vocabulary.longest_token :])
         return [self._previous, *self.vocabulary.encode(text, framed=False)[-room:]]
 
+    def text_of(self, tokens: Sequence[int]) -> str:
+        return b"".join(self.vocabulary.spell(token) for token in tokens if token < self.end).decode(errors="ignore")
+
     def opening(self, language: str, translate: bool, timestamps: bool) -> list[int]:
         settings, tokens = self._settings, [self.start]
         if self.languages:

@@ -1,7 +1,8 @@
 """One recording, window by window. Each window takes three stages.
 
 It is encoded, as an errand. Then one row of the decoder tells whether it holds speech and in which language, before any
-prompt can sway that. Then its words are generated.
+prompt can sway that. Then its words are generated. With a prompt there is a peek before that: the first few words are
+written without it, to tell whether it makes Whisper skip them.
 """
 
 import math
@@ -23,7 +24,7 @@ from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK, Grammar
 from substrate.tasks.transcribe.languages import LanguageChoice
 from substrate.tasks.transcribe.layout import Cut, Layout
 from substrate.tasks.transcribe.spectrogram import FRAMES_PER_S, HOP, SAMPLE_RATE, Floats, as_window
-from substrate.tasks.transcribe.window import SHORTEST_RETRY, Window
+from substrate.tasks.transcribe.window import OPENING_TOKENS, SHORTEST_RETRY, Window, echo_of, words_of
 
 _GREEDY = Sampling(temperature=0)
 _LEAST_EXPECTED = 8  # tokens, of a window that has run past its forecast
@@ -60,10 +61,12 @@ class Transcription(Job):
         self._reach = self._window_frames = whisper.encoder.program.limits.context
         self._cut = Cut(range(min(samples // HOP, self._window_frames)))
         self._later_windows, self._later_frames = whisper.forecast.later_windows(samples // HOP), self._window_frames
-        self._stage: Literal["encode", "listen", "write", "ended"] = "encode"
+        self._stage: Literal["encode", "listen", "peek", "write", "ended"] = "encode"
         self._sequence = whisper.decoder.sequence([whisper.grammar.start])
         self._memory: object = None
         self._languages = LanguageChoice()
+        self._is_suspect = False  # the window is heard again for the sake of its language
+        self._peeked: list[int] = []
 
     def begin(self, sound: Sound) -> None:
         self._sound = sound
@@ -113,6 +116,8 @@ class Transcription(Job):
         self._sequence.advance(len(span.tokens), publish=False)  # its rows depend on the audio too
         if self._stage == "listen":
             self._open_window(*picks)
+        elif picks and self._stage == "peek":
+            self._peek(*picks)
         elif picks:
             self._write(*picks)
 
@@ -121,6 +126,8 @@ class Transcription(Job):
         if self._stage == "listen":
             language = [] if self._given else [Draw(row, _GREEDY, banned=grammar.not_languages, alternatives=_RIVALS)]
             return [Draw(row, _GREEDY, given=grammar.no_speech, alternatives=0), *language]
+        if self._stage == "peek":
+            return [Draw(row, _GREEDY, banned=grammar.banned(self._peeked, timestamps=False))]
         draw, window = self._sampler.draw(row, self._caller.usage.output_tokens), self._window
         return [replace(draw, banned=window.banned(), bloc=grammar.first_timestamp if window.timestamps else 0)]
 
@@ -134,19 +141,34 @@ class Transcription(Job):
                 for token, logprob in likeliest.items()
                 if token in grammar.languages
             }
-            language = self._languages.choose(chances, can_cut=bool(shorter))
+            language = self._languages.choose(chances, can_cut=bool(shorter), speech_s=cut.speech_s)
         if not language:
             self._hear(shorter)
             return
         self._language, self._no_speech = language, chance_of_none
+        self._peeked, self._is_prompted = [], True
+        if self._hint and cut.voices:
+            self._restart("peek", grammar.opening(language, self._request.translate, timestamps=False))
+        else:
+            self._start_writing()
+
+    def _peek(self, pick: Pick) -> None:
+        self._sequence.tokens.append(pick.token)
+        self._peeked.append(pick.token)
+        out_of_room = len(self._sequence.tokens) >= self._whisper.decoder.context
+        if pick.token == self._whisper.grammar.end or len(self._peeked) == OPENING_TOKENS or out_of_room:
+            self._start_writing()
+
+    def _start_writing(self, timestamps: bool = False) -> None:
+        grammar, cut = self._whisper.grammar, self._cut
         # Only with times can it be told whether Whisper heard all of a window. One short utterance can do without.
         is_simple = len(cut.frames) <= _LONGEST_UNTIMED and len(cut.voices) <= 1 and not cut.severed
-        self._start_writing(timestamps=self._request.timestamps or not is_simple)
-
-    def _start_writing(self, timestamps: bool) -> None:
-        grammar = self._whisper.grammar
-        self._window = Window(grammar, self._cut, timestamps, self._no_speech)
-        self._restart("write", [*self._hint, *grammar.opening(self._language, self._request.translate, timestamps)])
+        timestamps = timestamps or self._request.timestamps or not is_simple
+        hint = self._hint if self._is_prompted else []
+        echo = echo_of(words_of(grammar.text_of(hint)), words_of(grammar.text_of(self._peeked))) if hint else ()
+        may_be_mixed = not (self._given or self._is_suspect) and self._languages.may_suspect
+        self._window = Window(grammar, cut, timestamps, self._no_speech, echo, may_be_mixed)
+        self._restart("write", [*hint, *grammar.opening(self._language, self._request.translate, timestamps)])
 
     def _write(self, pick: Pick) -> None:
         tokens, window = self._sequence.tokens, self._window
@@ -156,17 +178,25 @@ class Transcription(Job):
             if text := piece.text if self._languages.prevailing else piece.text.lstrip():
                 self._languages.note(self._language, text)
                 self._caller.emit(Heard(text, piece.segments))
-        if window.ended and window.needs_timestamps:
+        if window.skipped_echo:
+            self._is_prompted = False
+            self._start_writing()
+        elif window.ended and window.needs_timestamps:
             self._start_writing(timestamps=True)
         elif window.ended:
             length = len(self._cut.frames)
             self._whisper.forecast.learn(length, len(window.said))
             self._reach = max(length // 2, SHORTEST_RETRY) if window.failed else 2 * self._reach
+            self._is_suspect = window.seems_foreign or (self._is_suspect and window.failed)
             self._move_on(window.heard_to)
 
     def _move_on(self, seek: int) -> None:
         self._reach = min(self._reach, self._window_frames)
-        self._hear(self._sound.layout.cut(seek, self._reach))
+        cut = self._sound.layout.cut(seek, self._reach)
+        if cut and self._is_suspect:
+            self._languages.suspect(self._language)
+            cut = cut.first_utterance() or cut
+        self._hear(cut)
 
     def _hear(self, cut: Cut | None) -> None:
         self._restart("encode" if cut else "ended", [self._whisper.grammar.start])
@@ -178,6 +208,6 @@ class Transcription(Job):
             duration_s = self._sound.samples / SAMPLE_RATE
             self._caller.emit(Heard(language=self._given or self._languages.prevailing, duration_s=duration_s))
 
-    def _restart(self, stage: Literal["encode", "write", "ended"], tokens: list[int]) -> None:
+    def _restart(self, stage: Literal["encode", "peek", "write", "ended"], tokens: list[int]) -> None:
         self._sequence.release()
         self._stage, self._sequence = stage, self._whisper.decoder.sequence(tokens)

@@ -53,6 +53,7 @@ _CODES = {name: code for code, name in NAMES.items()} | _ALIASES
 _SURELY_ONE = 0.9
 _MOST_VAIN_CUTS = 2  # after these, the doubt is taken to be about one language that has close relatives
 _LEAST_TO_CHANGE, _ODDS_TO_CHANGE = 0.5, 4  # or a single word, or such a relative, would change the language
+_SENTENCE_S, _LEAST_TO_CHANGE_ON_SENTENCE = 3, 0.4  # a new language shares its probability with its relatives
 
 
 def code_of(language: str) -> str:
@@ -67,17 +68,27 @@ class LanguageChoice:
     def __init__(self) -> None:
         self._text_bytes = Counter[str]()
         self._mixed: str | None = None  # the likeliest language of the window that was just cut short
-        self._vain_cuts = 0
+        self._vain_cuts = self._vain_suspicions = 0
 
     @property
     def prevailing(self) -> str | None:
         """The language of most of the words so far."""
         return max(self._text_bytes, key=self._text_bytes.__getitem__, default=None)
 
+    @property
+    def may_suspect(self) -> bool:
+        """In noise every segment is written badly, and hearing them all again would not help."""
+        return self._vain_suspicions < _MOST_VAIN_CUTS
+
+    def suspect(self, language: str) -> None:
+        """The next window is an utterance that was written badly in this language."""
+        self._mixed = language
+        self._vain_suspicions += 1  # until it proves right
+
     def note(self, language: str, text: str) -> None:
         self._text_bytes[language] += len(text.encode())
 
-    def choose(self, chances: dict[str, float], can_cut: bool) -> str | None:
+    def choose(self, chances: dict[str, float], can_cut: bool, speech_s: float = 0) -> str | None:
         """None if the window may hold two languages, so that its first words had better be heard alone."""
         best = max(chances, key=chances.__getitem__)
         mixed, self._mixed = self._mixed, None
@@ -85,6 +96,8 @@ class LanguageChoice:
             self._mixed = best
             return None
         usual = mixed or self.prevailing or best
-        is_new = chances[best] >= max(_LEAST_TO_CHANGE, _ODDS_TO_CHANGE * chances.get(usual, 0)) and best != usual
+        least = _LEAST_TO_CHANGE_ON_SENTENCE if speech_s >= _SENTENCE_S else _LEAST_TO_CHANGE
+        is_new = chances[best] >= max(least, _ODDS_TO_CHANGE * chances.get(usual, 0)) and best != usual
         self._vain_cuts = 0 if is_new else self._vain_cuts + bool(mixed)
+        self._vain_suspicions = 0 if is_new else self._vain_suspicions
         return best if is_new else usual

@@ -42,6 +42,10 @@ class Cut:
     sounds: Sequence[range] = ()  # voices included
     severed: bool = False  # it had to end in the middle of a sound
 
+    @property
+    def speech_s(self) -> float:
+        return sum(map(len, self.voices)) / FRAMES_PER_S
+
     def first_utterance(self) -> "Cut | None":
         """Up to the first long pause that follows enough speech to tell its language by, if there is one."""
         for pause in (range(before.stop, after.start) for before, after in pairwise(self.voices)):

@@ -1,6 +1,9 @@
 """The words of one window of audio: from the decoder's tokens to text and segments, and to what is still unheard."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from statistics import fmean
 
 from substrate.core.transcription import Heard, Segment
@@ -13,6 +16,7 @@ SHORTEST_RETRY = 4 * FRAMES_PER_S  # a window no longer than this is not heard a
 _DRIFT = FRAMES_PER_S  # how far Whisper's times may be from the edges of the speech
 _LEAD = 30  # frames before a voice, from which it is heard again
 _LOOP_TOKENS = 40  # a phrase that fills this many may be a loop, which small models fall into
+_MISCOUNTED_TOKENS = 8  # a phrase that is repeated across pauses, and fills this many, is easily miscounted
 _MOST_TOKENS_PER_S = 10  # of a phrase that is really being repeated
 _FEWEST_TOKENS_PER_S = 1.5  # of speech; a long segment with fewer has left words out
 _USUAL_TOKENS_PER_S = 2.5  # slow speech; without timestamps, fewer are the only sign that Whisper stopped early
@@ -21,6 +25,14 @@ _USUAL_TOKENS_PER_S = 2.5  # slow speech; without timestamps, fewer are the only
 _DOUBTS = {0.6: -1.0, 0.85: -0.4}
 _VOICELESS_DOUBTS = _DOUBTS | {0.2: -1.0}
 _LEAST_VOICELESS_LOGPROB = -0.7  # of a segment between voices
+
+# With whisper-tiny, clear English measured -0.05 to -0.5, and German or Spanish that was taken for it -0.95 to -1.6.
+_FOREIGN_LOGPROB = -0.9
+_SHAKY_LOGPROB = -0.5  # a segment under this may have taken in the first words of a foreign one that follows
+
+OPENING_TOKENS = 8  # these are first written without the prompt
+_ECHO_WITHIN = OPENING_TOKENS + 6  # the prompt may spell the same words in more tokens
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # in Chinese and Japanese, each character
 
 
 @dataclass(slots=True)
@@ -35,15 +47,24 @@ class _Unfinished:
 class Window:
     """Text is let out only once it is sure to stay: with timestamps, by whole segments; in doubt, at the end.
 
-    Once it has `ended`, the next window starts at `heard_to`. If it has `failed`, that one has to be shorter.
+    Once it has `ended`, the next window starts at `heard_to`. If it has `failed`, that one has to be shorter. If
+    it `seems_foreign`, which only one that `may_be_mixed` can, that one has to be a single utterance.
     """
 
-    def __init__(self, grammar: Grammar, cut: Cut, timestamps: bool, no_speech: float) -> None:
+    def __init__(
+        self,
+        grammar: Grammar,
+        cut: Cut,
+        timestamps: bool,
+        no_speech: float,
+        echo: Sequence[str] = (),
+        may_be_mixed: bool = False,
+    ) -> None:
         self.said: list[int] = []
-        self.ended = self.failed = False
+        self.ended = self.failed = self.seems_foreign = False
         self.heard_to = cut.frames.stop
         self._grammar, self._cut, self.timestamps, self._no_speech = grammar, cut, timestamps, no_speech
-        self._speech_s = sum(map(len, cut.voices)) / FRAMES_PER_S
+        self._speech_s = cut.speech_s
         has_speech = self._speech_s >= 1
         doubts = {} if has_speech else _DOUBTS if cut.voices else _VOICELESS_DOUBTS
         self._least_logprob = max((logprob for doubt, logprob in doubts.items() if no_speech > doubt), default=None)
@@ -52,6 +73,8 @@ class Window:
         self._open = None if timestamps else _Unfinished(cut.frames.start)
         self._closed_at = self._dated_to = cut.frames.start  # where the last segment ends: for Whisper, and as told
         self._held: list[Heard] = []
+        self._echo, self._may_be_mixed = echo, may_be_mixed and timestamps
+        self._before_shaky: tuple[int, int] | None = None  # `_closed_at` and `_dated_to`, before the segments held
 
     def banned(self) -> list[range]:
         """A window that cannot be heard again breaks a loop, once that is longer than anybody could have said."""
@@ -69,6 +92,11 @@ class Window:
             self._write(token, logprob)
         if not self.ended and (token == self._grammar.end or out_of_room):
             self._end(complete=token == self._grammar.end)
+        if self._echo:
+            spelled = words_of(self._grammar.text_of(self._words))
+            self._echo = () if " ".join(self._echo) in " ".join(spelled) else self._echo
+        if self._echo or (self._before_shaky and not self.ended):
+            return []
         if self.needs_timestamps or (self._least_logprob is not None and not (self.ended and self._believable)):
             return []
         pieces, self._held = self._held, []
@@ -78,6 +106,11 @@ class Window:
     def needs_timestamps(self) -> bool:
         """It has none, and so far too few words for its speech. If it ends like this, it is written again."""
         return not self.timestamps and len(self.said) < _USUAL_TOKENS_PER_S * (self._speech_s - 1)
+
+    @property
+    def skipped_echo(self) -> bool:
+        """It lacks the words that open the speech and are in the prompt too, so it is written again without that."""
+        return bool(self._echo) and (self.ended or len(self._words) >= _ECHO_WITHIN)
 
     @property
     def _words(self) -> list[int]:
@@ -99,8 +132,14 @@ class Window:
         segment.tokens.append(token)
         if not self.timestamps:
             self._held.append(Heard(text))
-        elif self._may_fail and loop_in(self._words, _LOOP_TOKENS) is not None:
+        elif self._may_fail and self._repeats(segment):
             self._fail()  # a phrase that is really repeated comes fewer times in a shorter window, and a loop goes away
+
+    def _repeats(self, segment: _Unfinished) -> bool:
+        may_span_pauses = sum(voice.stop > segment.start for voice in self._cut.voices) > 1
+        if may_span_pauses and loop_in(segment.tokens, _MISCOUNTED_TOKENS) is not None:
+            return True
+        return loop_in(self._words, _LOOP_TOKENS) is not None
 
     def _stamp(self, frame: int) -> None:
         if self._open:
@@ -120,6 +159,11 @@ class Window:
         if self._may_fail and len(segment.tokens) < _FEWEST_TOKENS_PER_S * (spoken_s - 2):
             self._fail()
             return
+        if self._may_be_mixed:
+            is_shaky = mean < _SHAKY_LOGPROB
+            self._before_shaky = (self._before_shaky or (self._closed_at, self._dated_to)) if is_shaky else None
+            if mean < _FOREIGN_LOGPROB and spoken_s >= 1 and self._ends_as_foreign(end):
+                return
         self._closed_at = end
         # Whisper's times take in the pauses around the words, and often a little of the voice beyond.
         if voices := [each for each in overlaps if overlaps[each] >= min(_DRIFT, len(each) / 2)] or [*overlaps]:
@@ -130,6 +174,20 @@ class Window:
         window_s, start_s, end_s = (frame / FRAMES_PER_S for frame in (self._cut.frames.start, start, end))
         whole = Segment(window_s, start_s, end_s, segment.text, tuple(segment.tokens), mean, self._no_speech)
         self._held.append(Heard(segment.text, (whole,)))
+
+    def _ends_as_foreign(self, end: int) -> bool:
+        """Takes back the shaky segments up to `end`, unless a window for their speech would be this one again."""
+        assert self._before_shaky
+        kept = self._closed_at, self._dated_to
+        self._closed_at, self._dated_to = self._before_shaky
+        unheard = self._unheard_before(end)
+        if unheard is None or not (self._has_progressed or self._cut.first_utterance()):
+            self._closed_at, self._dated_to = kept
+            return False
+        self.ended = self.seems_foreign = True
+        self.heard_to = unheard
+        self._held = [each for each in self._held if each.segments[0].end_s <= self._dated_to / FRAMES_PER_S]
+        return True
 
     def _is_made_up(self, start: int, end: int, mean_logprob: float) -> bool:
         """Of a segment that has none of the window's voices. It might be sung, or be dated a little late."""
@@ -170,6 +228,16 @@ class Window:
                 return max(before_voice, self._dated_to) if is_at_pause else max(closed_at, voice.start - _LEAD)
             pause = voice.stop
         return None
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
+
+
+def echo_of(prompt: Sequence[str], opening: Sequence[str]) -> Sequence[str]:
+    """Words of the prompt with which the speech opens. Whisper may take them to be written already, and skip them."""
+    start, _, size = SequenceMatcher(None, opening, prompt, autojunk=False).find_longest_match()
+    return opening[start : start + size] if size > 1 else [word for word in prompt[-1:] if word in opening[:2]]
 
 
 def _overlap(run: range, start: int, stop: int) -> int:
