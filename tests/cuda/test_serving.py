@@ -28,7 +28,7 @@ def no_room(*_):
 async def test_it_serves_and_outlives_loads_that_fail(tmp_path, card, monkeypatch, tiny):
     monkeypatch.setattr(cuda, "build_script", lambda *_: None)  # test_compiling.py has that
     folder, affine = make_reciter(tmp_path / "reciter", **SMALL), graphs.saved(tmp_path, graphs.AFFINE)
-    async with serving_here(means=on_the_card(1, 2**30, "int8"), chat=folder, affine=affine) as server:
+    async with serving_here(means=on_the_card(1, 2**31, "int8"), chat=folder, affine=affine) as server:
 
         async def say(model="chat"):
             body = {"model": model, "messages": [{"role": "user", "content": "?"}], "temperature": 0, "max_tokens": 2}
@@ -49,7 +49,7 @@ async def test_it_serves_and_outlives_loads_that_fail(tmp_path, card, monkeypatc
         (huge := make_checkpoint(tmp_path / "huge") / "config.json").write_text(
             huge.read_text().replace("264", "999999").replace("96", "960")
         )
-        assert "GiB of memory, and there is 1.00 GiB" in (await add("huge", huge.parent)).text
+        assert "GiB of memory, and there is 2.00 GiB" in (await add("huge", huge.parent)).text
         monkeypatch.setattr(resident, "allocate", no_room)
         monkeypatch.setattr(room, "allocate", no_room)
         failed, said = await asyncio.gather(add("chat", tiny), say())

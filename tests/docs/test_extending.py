@@ -14,6 +14,7 @@ from substrate.graph.evaluate import Given
 from substrate.models.checkpoint import Checkpoint
 from substrate.node.blueprints import targets
 from tests.support import architectures
+from tests.support.checkpoints import BOS, EOS
 from tests.support.programs import load_program, logits_of, random_tokens, reference, reference_logits, relative_error
 from tests.support.servers import serving_here
 
@@ -46,7 +47,7 @@ async def test_the_architecture_gives_transformers_logits_in_numpy_and_compiled(
 async def test_the_back_end_answers_on_a_node(bert, monkeypatch):
     from substrate.node.blueprints.plain import PlainBlueprint
 
-    texts = [random_tokens(count, count) for count in (3, 40, 9)]
+    texts = [[BOS, *random_tokens(count, count), EOS] for count in (3, 40, 9)]
     expected = np.vstack([reference(bert, Given(tokens)) for tokens in texts])
     monkeypatch.setattr(targets, "read_checkpoint", lambda checkpoint, weights, _: PlainBlueprint(checkpoint, weights))
     async with serving_here(embed=bert) as inside:

@@ -1,6 +1,7 @@
 """Seeded LoRA adapters in PEFT's format. tests/models/test_lora.py has those that peft itself saves."""
 
 import json
+import os
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -28,6 +29,6 @@ def make_adapter(folder, base, seed=0, rank=4, strength=0.5, edit=None, **config
 
 def load_adapter(folder, base, weights="int8", capability=0):
     sites = Source(str(base), weights).read().sites
-    files = Source(str(folder), base_sites=sites, capability=capability, base=bytes(base)).read().build().files
+    files = Source(str(folder), base_sites=sites, capability=capability, base=os.fsencode(base)).read().build().files
     (adapter := Means(None, 1, 0, capability=capability).open_adapter(files)).load()
     return adapter

@@ -37,11 +37,16 @@ async def collect_when_quiet(request_count: Callable[[], int]) -> None:
 
 
 async def _trim_after_large_inputs() -> None:
-    """Reading them leaves tens of megabytes free in the threads' heaps."""
-    trimmed = Lease.ever_held
-    while True:
-        before, was_held = Lease.ever_held, Lease.held
-        await asyncio.sleep(LULL_S)
-        if trimmed != before == Lease.ever_held and not was_held:
-            trimmed = before
-            trim_heap()
+    """Reading them leaves tens of megabytes free in the threads' heaps. An idle server is not woken."""
+    loop, grown = asyncio.get_running_loop(), asyncio.Event()
+    Lease.on_growth = lambda: grown.is_set() or loop.call_soon_threadsafe(grown.set)
+    try:
+        while await grown.wait():
+            while grown.is_set() or Lease.held:
+                grown.clear()
+                await asyncio.sleep(LULL_S)
+            await asyncio.sleep(LULL_S)  # until their requests have let go of all that was made from them
+            if not grown.is_set():
+                trim_heap()
+    finally:
+        Lease.on_growth = None

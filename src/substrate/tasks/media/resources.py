@@ -41,7 +41,7 @@ class Lease:
     """A part of MAX_HELD_BYTES, which is given back when nothing refers to it any more."""
 
     held = 0
-    ever_held = 0  # it only grows
+    on_growth: ClassVar[Callable[[], object] | None] = None  # it may be called in any thread
     _held_by: ClassVar[Counter[str]] = Counter()
     _lock = threading.RLock()
 
@@ -54,6 +54,8 @@ class Lease:
             if size and not has_room(self._held_by[self._share], Lease.held, size, MAX_HELD_BYTES):
                 raise UnavailableError("too many large inputs are waiting; try again shortly", code="overloaded")
             self._add(size)
+        if size and Lease.on_growth:
+            Lease.on_growth()
 
     def __del__(self) -> None:
         with self._lock:
@@ -61,6 +63,5 @@ class Lease:
 
     def _add(self, size: int) -> None:
         Lease.held += size
-        Lease.ever_held += max(size, 0)
         self._held_by[self._share] += size
         self._size += size

@@ -91,6 +91,9 @@ class Layout:
             stop = breaks[0] - margin
         elif stop < self._length:
             stop = self._best_stop(range(stop - reach // 3, stop))
+            for tail in _within(self._voices, stop, self._length, most=1):
+                if len(tail) < _LEAST_VOICE:  # too short for a window of its own
+                    stop = tail.stop if tail.stop <= start + reach else tail.stop - _LEAST_PAUSE
         last = _within(self._sounds, start, stop)[-1]
         stop = stop if stop - last.stop <= 2 * margin else last.stop + margin
         voices = _within(self._voices, start, stop)
