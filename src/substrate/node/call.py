@@ -60,7 +60,8 @@ class Call:
         latency_ms = now_ms() - answer.arrived_ms
         error = answer.error or (raised if isinstance(raised, Exception) else None)
         outcome = self._outcome(error, latency_ms)
-        billed = self._billed(outcome, error)
+        code = getattr(error, "code", SubstrateError.code) if error else None
+        billed = self._billed(outcome, code)
         self.tab.settle(answer.usage if billed or answer.has_begun else Usage())  # or hanging up would be free
         trace = Trace(
             id=self.id,
@@ -81,23 +82,17 @@ class Call:
             input_tokens=answer.usage.input_tokens,
             output_tokens=(billed or answer.usage).output_tokens,
             outcome=outcome,
-            error=getattr(error, "code", SubstrateError.code)
-            if error
-            else BudgetError.code
-            if answer.was_cut
-            else None,
+            error=code or (BudgetError.code if answer.was_cut else None),
             on_time=self._on_time(outcome, latency_ms),
             key=self.key.id,
             cost=self.tab.price.of(billed) if billed else None,
         )
         return trace, billed
 
-    def _billed(self, outcome: Outcome, error: Exception | None) -> Usage | None:
+    def _billed(self, outcome: Outcome, code: str | None) -> Usage | None:
         answer = self.answer
         # A caller can bring each of these about at will, once it has all but the end of a stream.
-        if (
-            outcome in ("cancelled", "invalid") or getattr(error, "code", None) == SCHEMA_MISMATCH
-        ) and answer.sent_tokens is not None:
+        if (outcome in ("cancelled", "invalid") or code == SCHEMA_MISMATCH) and answer.sent_tokens is not None:
             return replace(answer.usage, output_tokens=answer.sent_tokens)
         return answer.usage if outcome == "answered" or (answer.was_cut and answer.delivered) else None
 
