@@ -56,14 +56,14 @@ def figures(times, name, peer):
 def program_embedder(device):
     """The work that ONNX Runtime is given: it tokenizes and runs, with no scheduler and no trace."""
     model = load_model(servers.MODELS["embed"])
-    (program := model.engines[0].program).load()
+    (program := model.runners[0].program).load()
 
     async def embed(batch):
         vectors = []
         caller = Caller(vectors.append, Usage(), False, print, print, bool)
         (job,) = await model.open(EmbedRequest("embed", tuple(batch)), caller)
         while job.demand():
-            job.commit_errand(await output_of(device, program, job.errand_spans()))
+            job.commit_encoded(await output_of(device, program, job.encoder_spans()))
         return np.frombuffer(b"".join(each.values for each in vectors), "<f4").reshape(len(batch), -1)
 
     return embed

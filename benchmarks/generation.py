@@ -19,7 +19,7 @@ from substrate.cli.bench.load import closed_loop
 from substrate.cli.bench.summary import summarise
 from substrate.compiler.build import best_instruction_set
 from substrate.compiler.formats import PAGE_ROWS, round_up
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 
 # name: streams, requests, prompt tokens, answer tokens, and the figure that counts
 SCENARIOS = {

@@ -31,7 +31,7 @@ from substrate.compiler.cuda.formats import packed_bytes
 from substrate.compiler.formats import BITS
 from substrate.compiler.lower import Lookup
 from substrate.core.errors import SetupError
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.support import programs
 from tests.support.checkpoints import make_checkpoint
 from tests.support.shapes import LLAMAS, write_all_but_weights

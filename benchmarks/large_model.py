@@ -31,7 +31,7 @@ from substrate.compiler.lower import Lookup
 from substrate.compiler.plan import packed_bytes
 from substrate.models.architectures import build_network
 from substrate.models.checkpoint import INDEX, Checkpoint
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.support.shapes import LLAMAS, write_all_but_weights
 
 SHARD_BYTES = 2**30

@@ -8,8 +8,8 @@ import uvloop
 
 from substrate.backends.cuda import card
 from substrate.core.progress import silent
-from substrate.node.blueprints.cuda import CudaBlueprint
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.cuda import CudaBlueprint
+from substrate.registry.blueprints.sources import Source
 from substrate.server.config import Options
 from substrate.server.serve import serve
 from substrate.server.settings import settle

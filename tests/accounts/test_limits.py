@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.accounts.limits import Allowance, Tab
+from substrate.accounts.limits import Allowance
 from substrate.accounts.records import Key, Price
 from substrate.core.errors import LimitError
 from substrate.core.requests import Usage
@@ -17,17 +17,15 @@ tokens = st.integers(1, 80)
 
 class Account:
     def __init__(self, **terms):
-        self.key, self.allowance, self.spent = Key(id="k", tenant="t", **terms), Allowance(), 0
+        self.key, self.allowance, self.spent = Key(id="k", tenant="t", **terms), Allowance(lambda _: self.spent), 0
 
     def begin(self, now_ms, usage):
-        tab = Tab(now_ms, self.key, self.allowance, lambda _: self.spent, PRICES)
-        tab.open("adapter", "base")
-        tab.hold(now_ms, usage, usage)
-        return tab
+        self.allowance.check(self.key, self.allowance.count_request(now_ms, self.key))
+        return self.allowance.hold(now_ms, self.key, PRICES["base"], usage, usage)
 
-    def end(self, tab, usage):
-        tab.settle(usage)
-        self.spent += tab.price.of(usage)
+    def end(self, held, usage):
+        self.allowance.settle(self.key, held, usage)
+        self.spent += PRICES["base"].of(usage)
 
 
 @given(st.lists(st.tuples(st.floats(0, 5000), tokens), max_size=100))

@@ -12,11 +12,9 @@ import aiohttp
 import httpx
 import pytest
 
-from substrate.accounts.limits import Allowance, Tab
-from substrate.accounts.register import ADMIN
 from substrate.core.requests import Usage
-from substrate.node.answer import Answer
-from substrate.node.call import Call
+from substrate.frontend.call import Call
+from substrate.frontend.gate import trace_of
 from tests.support import kinds
 from tests.support.admin import bearer, complete, new_key, ok
 from tests.support.rpc import connected, keyed
@@ -41,7 +39,7 @@ def counts_in(header):
 
 
 def events_in(text):
-    return [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
+    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
 
 
 def draw_request(draw):
@@ -132,10 +130,9 @@ async def test_a_cancelled_stream_costs_what_was_written_to_its_socket(tiny, ste
 
 @pytest.mark.parametrize(("sent", "billed"), [(None, None), (0, Usage(10, 0)), (3, Usage(10, 3))])
 async def test_a_stream_that_was_sent_only_its_echo_pays_for_its_input(sent, billed):
-    answer = Answer(ADMIN.tenant)
-    answer.usage, answer.sent_tokens = Usage(10, 5), sent
-    call = Call("id", ADMIN, Tab(0, ADMIN, Allowance(), lambda key: 0, {}), answer, "generate")
-    assert call.close("node", None)[1] == billed
+    call = Call()
+    call.usage, call.sent_tokens = Usage(10, 5), sent
+    assert trace_of(call, "node", None)[1] == billed
 
 
 def test_every_kind_is_metered_as_its_reply_says_over_both_protocols(every_kind):

@@ -4,8 +4,8 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.accounts.book import encode_record
-from substrate.accounts.limits import Allowance, Tab
+from substrate.accounts.limits import Allowance
+from substrate.accounts.record_store import encode_record
 from substrate.accounts.records import Key, KeyTerms, Price
 from substrate.core.errors import LimitError
 from substrate.core.requests import Usage
@@ -40,10 +40,10 @@ def test_a_keys_first_request_is_admitted_exactly_if_its_limits_have_room(fields
         return
     key = msgspec.convert(fields | {"id": "k", "tenant": "t"}, Key)
     assert msgspec.json.decode(encode_record(key), type=Key) == key
-    tab = Tab(0, key, Allowance(), lambda _: 0, {"m": Price(input=3)})
+    allowance = Allowance()
     try:
-        tab.open("m")
-        tab.hold(0, Usage(tokens), Usage(tokens))
+        allowance.check(key, allowance.count_request(0, key))
+        allowance.hold(0, key, Price(input=3), Usage(tokens), Usage(tokens))
         was_admitted = True
     except LimitError:
         was_admitted = False

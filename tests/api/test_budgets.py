@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from substrate import AsyncClient
-from substrate.scheduler.costs import Outlook
+from substrate.engine.scheduler.costs import Outlook
 from tests.support.admin import bearer, new_key, ok, refusal
 from tests.support.checkpoints import RECITAL
 from tests.support.servers import KEY, eventually, serving_here

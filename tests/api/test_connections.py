@@ -9,8 +9,9 @@ import grpc
 import httpx
 import pytest
 
-from substrate.api import connections, gate
+from substrate.api import connections
 from substrate.api.http import events
+from substrate.frontend import gate
 from substrate.tasks.media import resources
 from tests.support.admin import bearer, complete, new_key, ok, refusal
 from tests.support.rpc import KEYED, OURS

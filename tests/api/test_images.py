@@ -7,7 +7,7 @@ import contextlib
 import pytest
 from aiohttp import web
 
-from substrate.scheduler.costs import Rates
+from substrate.engine.scheduler.costs import Rates
 from substrate.tasks.media.resources import Lease
 from tests.support.encoders import TILE_ROWS
 from tests.support.media import image_part, saved, showing, speckles
@@ -75,8 +75,8 @@ async def test_choices_and_callers_that_outgrow_the_cache_get_the_same_answers(i
 
 async def test_a_budget_too_short_for_more_means_one_tile_unless_high_was_asked_for(idefics, monkeypatch):
     async with serving_here(see=idefics) as inside:
-        monkeypatch.setattr(Rates, "errand_ms", lambda *_: 100_000)
-        monkeypatch.setattr("substrate.scheduler.costs.Slowdown.learn", lambda *_: None)
+        monkeypatch.setattr(Rates, "encoder_ms", lambda *_: 100_000)
+        monkeypatch.setattr("substrate.engine.scheduler.costs.Slowdown.learn", lambda *_: None)
         for seed, (budget_ms, tokens) in enumerate([(400_000, LOW_TOKENS), (4_000_000, HIGH_TOKENS)]):
             response = await ask(inside.http, image_part(speckles(seed=seed)), budget_ms=budget_ms)
             assert response.json()["usage"]["prompt_tokens"] == tokens + 2
@@ -138,7 +138,7 @@ async def test_an_image_is_fetched_only_from_a_listed_host(idefics, monkeypatch)
         assert "answered 302" in (await ask(inside.http, image_part(f"http://{listed}/moved"))).text
         assert visits == ["/photo", "/moved"]
         assert (await ask(inside.http, image_part(f"http://{listed}/hang"), budget_ms=200)).status_code == 503
-        monkeypatch.setattr("substrate.api.images.MAX_BODY_BYTES", 1000)
+        monkeypatch.setattr("substrate.frontend.images.MAX_BODY_BYTES", 1000)
         assert "larger than" in (await ask(inside.http, image_part(f"http://{listed}/photo"))).text
         monkeypatch.setattr("substrate.tasks.media.resources.MAX_HELD_BYTES", 100)
         assert (await ask(inside.http, image_part(f"http://{listed}/photo"))).json()["error"]["code"] == "overloaded"

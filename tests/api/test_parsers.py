@@ -20,7 +20,6 @@ from yarl import URL
 
 from substrate.accounts.register import Peer
 from substrate.api import decoding
-from substrate.api.exchange import Exchange
 from substrate.api.grpc import messages as protobuf
 from substrate.api.grpc import schema
 from substrate.api.http import queries
@@ -32,6 +31,7 @@ from substrate.api.openpi.keys import Keys
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.errors import RequestError
 from substrate.core.tensors import DATATYPES, split_strings
+from substrate.frontend.call import Call
 from substrate.tasks.media.pictures import Picture
 from tests.support import kinds
 from tests.support.fuzzing import SCALARS, damaged, in_pieces, json_values
@@ -271,7 +271,7 @@ NUMBERS = st.floats().map(str) | st.text("0123456789.e-+_ ,٣nainf", max_size=8)
 def test_a_budget_header_is_its_number_or_is_named(text, header):
     field = header.removeprefix("substrate-").replace("-", "_")
     try:
-        budget = Exchange({header: text}, Peer()).budget(streamed=True)
+        budget = Call({header: text}, Peer()).read_budget(streamed=True)
     except RequestError as error:
         assert error.param == field
     else:

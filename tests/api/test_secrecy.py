@@ -13,8 +13,8 @@ import httpx
 import msgpack
 import pytest
 
-from substrate.api.access import INFERENCE
 from substrate.api.app import _TABLE
+from substrate.frontend.access import INFERENCE
 from tests.support import kinds
 from tests.support.admin import bearer, new_key
 from tests.support.rpc import OURS, connected, keyed

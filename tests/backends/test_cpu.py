@@ -4,7 +4,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.backends.cpu.device import CpuDevice
 from tests.support.programs import GREEDY, OUT_OF_RANGE, load_program, logits_of, random_tokens, scored_span
 
@@ -39,7 +39,7 @@ async def test_a_step_paused_again_and_again_for_others_gives_the_same_bits(tiny
         expected = await logits_of(device, program, TOKENS[:256])
         paused_in = set()
         while len(paused_in) < 4:
-            step = program.prepare([Span(TOKENS[:256], 0, range(64, 80), [Draw(255, GREEDY)])])
+            step = program.prepare([Span(TOKENS[:256], 0, range(64, 80), [SampleRequest(255, GREEDY)])])
             while True:
                 running = asyncio.create_task(device.run(step))
                 await asyncio.sleep(0)

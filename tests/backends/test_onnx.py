@@ -14,12 +14,12 @@ from substrate.backends.onnx.files import Copy, digest_of
 from substrate.backends.onnx.memory import OUT_OF_MEMORY
 from substrate.backends.onnx.session import reason_of
 from substrate.core.errors import SetupError
-from substrate.node.blueprints.contract import Footprint
-from substrate.node.blueprints.foreign import BorrowingFootprint, OnnxBlueprint
-from substrate.node.listing import Listing
-from substrate.node.model_list import ModelList
-from substrate.node.residency.memory import SERVER_BYTES, Room
-from substrate.node.residency.served import Served
+from substrate.registry.blueprints.contract import Footprint
+from substrate.registry.blueprints.foreign import BorrowingFootprint, OnnxBlueprint
+from substrate.registry.listing import Listing
+from substrate.registry.memory import SERVER_BYTES, MemoryBudget
+from substrate.registry.model_list import ModelList
+from substrate.registry.served import Served
 from tests.support import graphs
 from tests.support.admin import ok, put
 from tests.support.graphs import infer, values
@@ -178,7 +178,7 @@ async def test_a_restart_serves_no_other_file_under_the_old_version(tmp_path):
             onnx.save(graphs.parsed(graphs.LOOKUP.replace("20", "21")), each)
         process_of(path).kill()
         assert (await infer(inside.http, "lookup", index=np.array([1]))).status_code == 503
-        await eventually(lambda: inside.node.catalog.served["lookup"].model.engines[0].program.is_down)
+        await eventually(lambda: inside.node.catalog.served["lookup"].model.runners[0].program.is_down)
         assert (await inside.http.get("/v2/models/lookup/ready")).json()["ready"] is False
         path.write_bytes(original)
         async with asyncio.timeout(60):
@@ -258,7 +258,7 @@ def test_the_pool_gets_the_part_of_one_more_cache():
     chat = Served("chat", Listing(""), footprint=Footprint(page_bytes=2**20, least_pages=1, most_pages=10_000))
     small = Served("small", Listing(""), footprint=Footprint(page_bytes=2**20, least_pages=1, most_pages=101))
     files = [Served(name, Listing(""), footprint=BorrowingFootprint()) for name in "ab"]
-    assert [*Room(SERVER_BYTES + 1002 * 2**20).share([chat, small, *files]).values()] == [101, 451, 450, 450]
+    assert [*MemoryBudget(SERVER_BYTES + 1002 * 2**20).share([chat, small, *files]).values()] == [101, 451, 450, 450]
 
 
 def test_a_paused_process_does_not_outlive_a_killed_server(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.core.generation import Sampling
 from tests.support.checkpoints import make_checkpoint
 from tests.support.programs import GREEDY, load_program, log_softmax
@@ -35,7 +35,7 @@ async def test_draws_follow_the_distribution(tiny, device, options):
     repeated, drawn = range(0, 264, 2), []
     nudges = [(token, True, 0.0) for token in repeated]
     for first in range(0, count, 64):  # evenly spread numbers give each token its share, to within one draw
-        draws = [Draw(0, sampling, (i + 0.5) / count, nudges) for i in range(first, first + 64)]
+        draws = [SampleRequest(0, sampling, (i + 0.5) / count, nudges) for i in range(first, first + 64)]
         picks, logits = await draw(device, program, draws)
         drawn += [pick.token for pick in picks]
 
@@ -54,8 +54,8 @@ async def test_draws_follow_the_distribution(tiny, device, options):
 
 
 async def test_log_probabilities_are_the_models_own(tiny, device):
-    biased = Draw(0, Sampling(temperature=0.2), 0.5, [(9, False, 100.0)], alternatives=20)
-    picks, logits = await draw(device, load_program(tiny), [biased, Draw(0, GREEDY, given=3, alternatives=0)])
+    biased = SampleRequest(0, Sampling(temperature=0.2), 0.5, [(9, False, 100.0)], alternatives=20)
+    picks, logits = await draw(device, load_program(tiny), [biased, SampleRequest(0, GREEDY, given=3, alternatives=0)])
     expected = log_softmax(logits)
     assert [(pick.token, pick.logprob) for pick in picks] == [(t, pytest.approx(expected[t], abs=1e-5)) for t in (9, 3)]
     assert picks[0].alternatives == [(t, pytest.approx(expected[t], abs=1e-5)) for t in np.argsort(-logits)[:20]]
@@ -66,7 +66,9 @@ async def test_logits_that_overflow_give_no_token(tmp_path, device):
         for name in tensors:
             tensors[name] *= 1e13
 
-    picks, logits = await draw(device, load_program(make_checkpoint(tmp_path, edit=inflate)), [Draw(0, GREEDY)])
+    picks, logits = await draw(
+        device, load_program(make_checkpoint(tmp_path, edit=inflate)), [SampleRequest(0, GREEDY)]
+    )
     assert not np.isfinite(logits).all()
     assert picks[0].token == -1
 
@@ -74,9 +76,9 @@ async def test_logits_that_overflow_give_no_token(tmp_path, device):
 async def test_only_allowed_tokens_are_drawn_however_the_others_are_favoured(tiny, device):
     program, allowed = load_program(tiny), np.zeros(9, np.uint32)
     allowed[[0, 4, 8]] = 1 << 31, 1, 1 << 7
-    draws = [Draw(0, Sampling(2), (i + 0.5) / 63, [(5, False, 100.0)], allowed=allowed) for i in range(63)]
-    picks, logits = await draw(device, program, [Draw(0, GREEDY, allowed=allowed), *draws])
+    draws = [SampleRequest(0, Sampling(2), (i + 0.5) / 63, [(5, False, 100.0)], allowed=allowed) for i in range(63)]
+    picks, logits = await draw(device, program, [SampleRequest(0, GREEDY, allowed=allowed), *draws])
     assert {pick.token for pick in picks} == {31, 128, 263}
     assert picks[0].token == max((31, 128, 263), key=lambda token: logits[token])
     with pytest.raises(ValueError, match="mask"):
-        await draw(device, program, [Draw(0, GREEDY, allowed=allowed[:8])])
+        await draw(device, program, [SampleRequest(0, GREEDY, allowed=allowed[:8])])

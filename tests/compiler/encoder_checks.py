@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.backends.cpu import memory
 from substrate.backends.cpu.device import CpuDevice
 from substrate.graph.evaluate import Given
@@ -50,7 +50,10 @@ async def check_whisper(device, folder, weights, instruction_set):
     assert relative_error(await output_of(device, decoder, spans), np.vstack(expected)) < TOLERANCE[weights]
 
     last = decoder.width - 1
-    draws = [Draw(0, GREEDY, banned=[range(last)], bloc=1), Draw(0, GREEDY, banned=[range(1, last + 1)], bloc=last)]
+    draws = [
+        SampleRequest(0, GREEDY, banned=[range(last)], bloc=1),
+        SampleRequest(0, GREEDY, banned=[range(1, last + 1)], bloc=last),
+    ]
     assert await device.run(step := decoder.prepare([replace(spans[0], draws=draws)]))
     assert [pick.token for pick in step.picks()] == [last, 0]
 

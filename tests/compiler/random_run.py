@@ -55,7 +55,7 @@ async def run_random_steps(folder, weights, instruction_set=None, rounds=1, rows
 
 async def _check_against_the_graph(device, program, graph, tensors, noise):
     limits = program.limits
-    tokens = noise.integers(limits.tokens, size=min(limits.short_length or 40, limits.context)).tolist()
+    tokens = noise.integers(limits.tokens, size=min(limits.longrope_threshold or 40, limits.context)).tolist()
     span = scored_span(tokens, 0, range(PAGES)) if limits.decodes else Span(tokens)
     assert typical_error(await output_of(device, program, [span]), evaluate(graph, tensors.read, Given(tokens))) < 0.03
 

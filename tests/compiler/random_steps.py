@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.core.generation import Sampling
 from tests.support.programs import log_softmax, visible
 
@@ -143,7 +143,7 @@ class RandomSteps:
         )
         nudged = self.random.sample(range(width), min(pick([0, 0, 1, 9, width]), width))
         allowed = np.packbits(self.noise.random(-(-width // 32) * 32) < pick([0, 0.01, 0.5, 1])).view(np.uint32)
-        return Draw(
+        return SampleRequest(
             row,
             sampling,
             uniform=pick([0, 1 - 2**-24, 1 - 2**-53, self.random.random()]),
@@ -178,7 +178,7 @@ class RandomSteps:
                 ),
             )
             if self.limits.decodes and self.program.width > 32
-            else Draw(0, Sampling())
+            else SampleRequest(0, Sampling())
         )
         return replace(
             span,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.backends.cpu import memory
 from substrate.backends.cpu.device import CpuDevice
 from substrate.core.generation import Sampling
@@ -26,7 +26,9 @@ def any_draw(row, vocabulary):
         repetition_penalty=pick([0.01, 1, 100]),
     )
     nudges = [(token, pick([True, False]), pick([-100, 100])) for token in pick([[], [0, vocabulary - 1]])]
-    return Draw(row, sampling, pick([0, 0.5, 1 - 2**-24]), nudges, pick([None, vocabulary - 1]), pick([None, 0, 20]))
+    return SampleRequest(
+        row, sampling, pick([0, 0.5, 1 - 2**-24]), nudges, pick([None, vocabulary - 1]), pick([None, 0, 20])
+    )
 
 
 async def main(folder, weights, instruction_set, fault=None):
@@ -39,7 +41,7 @@ async def main(folder, weights, instruction_set, fault=None):
         await device.run(program.prepare([Span([0] * 16, 0, [PAGES])]))
 
     adapters = [load_adapter(make_adapter(Path(folder, str(r)), folder, rank=r), folder, weights) for r in (3, 40)]
-    tokens = random_tokens(program.limits.short_length or 140)
+    tokens = random_tokens(program.limits.longrope_threshold or 140)
     logits = await logits_of(device, program, tokens, chunk=47, pages=range(PAGES)[::-1])
     assert relative_error(logits, reference_logits(folder, tokens)) < 0.5
     for lengths in ([1], [256], [255, 1], [4] * 64, [1] * 64, [3, 17, 1, 2, 33]):

@@ -17,7 +17,7 @@ from substrate.compiler.build import build_library
 from substrate.compiler.cache import cached, checksum, content_digest
 from substrate.core.errors import SetupError
 from substrate.core.folders import cache_folder
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.support.checkpoints import make_checkpoint
 from tests.support.rot import cut_short, reported, rot
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.compiler.build import best_instruction_set
 from tests.compiler.encoder_checks import CHECKS, check_bert
 from tests.support.encoders import WINDOW_FRAMES, make_bert
@@ -36,7 +36,13 @@ async def test_each_pooling_and_head_gives_the_reference_output(tmp_path, device
 
 @pytest.mark.parametrize(
     "spans",
-    [[Span([0] * 101)], [Span([0], 1)], [Span([264])], [Span([0] * 100)] * 6, [Span([0], draws=[Draw(0, GREEDY)])]],
+    [
+        [Span([0] * 101)],
+        [Span([0], 1)],
+        [Span([264])],
+        [Span([0] * 100)] * 6,
+        [Span([0], draws=[SampleRequest(0, GREEDY)])],
+    ],
 )
 def test_a_text_encoder_refuses_what_it_cannot_hold(bert, spans):
     with pytest.raises(ValueError, match="out of range"):

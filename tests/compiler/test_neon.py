@@ -13,7 +13,7 @@ from substrate.compiler.build import FLAGS, INSTRUCTION_SETS, KERNELS, build_lib
 from substrate.compiler.emit import emit
 from substrate.compiler.plan import row_bytes
 from substrate.core.errors import SetupError
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.support.programs import load_program, logits_of, random_tokens, relative_error
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from substrate.compiler.build import INSTRUCTION_SETS
 from substrate.compiler.pipeline import compile_program
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.support.programs import tensors_of
 
 OF_THIS_MACHINE = [name for name, each in INSTRUCTION_SETS.items() if each.machine == os.uname().machine]

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.backends.cpu.device import CpuDevice
 from substrate.compiler.build import best_instruction_set, usable_instruction_sets
 from substrate.compiler.lower import Stack
@@ -141,7 +141,7 @@ async def test_scores_that_are_not_finite_give_no_token(tmp_path, device):
             weight *= 1e13
 
     program = load_program(save_model(tmp_path, "qwen3_moe", overflow), pages=PAGES)
-    await device.run(step := program.prepare([Span(TOKENS[:9], 0, [0], [Draw(8, GREEDY)])]))
+    await device.run(step := program.prepare([Span(TOKENS[:9], 0, [0], [SampleRequest(8, GREEDY)])]))
     assert step.picks()[0].token == -1
 
 

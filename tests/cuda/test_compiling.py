@@ -9,7 +9,7 @@ import pytest
 from substrate.compiler.cuda.build import build_script, compile_entry, functions_of
 from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, rows, sample, step
 from substrate.compiler.cuda.tiles import shared_bytes
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.support.architectures import save_model
 from tests.support.rot import reported, rot
 from tests.support.shapes import LLAMAS

@@ -9,7 +9,7 @@ from substrate.backends.contract import Span
 from substrate.graph.evaluate import Given, evaluate
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.lora import Lora
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.compiler.encoder_checks import CHECKS
 from tests.support.adapters import load_adapter, make_adapter
 from tests.support.architectures import SETTINGS, SHORT_LENGTH, save_model

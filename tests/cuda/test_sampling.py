@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.core.generation import Sampling
 from tests.support.checkpoints import make_checkpoint
 from tests.support.programs import GREEDY, load_on_the_card, log_softmax
@@ -34,7 +34,7 @@ async def test_a_draw_takes_the_token_under_its_random_number(wordy, device):
     ]
     repeated = range(0, WORDS, 2)
     nudges = [(token, True, 0.0) for token in repeated]
-    draws = [Draw(0, Sampling(**each), uniform, nudges) for each in options for uniform in (0.37, 0.993)]
+    draws = [SampleRequest(0, Sampling(**each), uniform, nudges) for each in options for uniform in (0.37, 0.993)]
     picks, logits = await draw(device, wordy, draws)
     for each, pick in zip(draws, picks, strict=True):
         processors = transformers.LogitsProcessorList(
@@ -56,13 +56,13 @@ async def test_masks_bans_and_biases_choose_and_leave_log_probabilities_alone(wo
     allowed, some = np.zeros(-(-WORDS // 32), np.uint32), (31, 128, 8487)
     allowed[[0, 4, 265]] = 1 << 31, 1, 1 << 7
     draws = [
-        Draw(0, Sampling(temperature=0.2), 0.5, [(9, False, 100.0)], alternatives=20),
-        Draw(0, GREEDY, given=3, alternatives=0),
-        Draw(0, GREEDY, nudges=[(5, False, 100.0)], allowed=allowed),
-        Draw(0, GREEDY, nudges=[(5, False, 100.0)], banned=[range(8300), range(8400, WORDS)]),
-        Draw(0, GREEDY, banned=[range(8, 4000)], bloc=8),
-        Draw(0, GREEDY, nudges=[(5, False, 100.0)], bloc=8),
-        *(Draw(0, Sampling(50), uniform, allowed=allowed) for uniform in (0.0, 0.5, 0.9999999)),
+        SampleRequest(0, Sampling(temperature=0.2), 0.5, [(9, False, 100.0)], alternatives=20),
+        SampleRequest(0, GREEDY, given=3, alternatives=0),
+        SampleRequest(0, GREEDY, nudges=[(5, False, 100.0)], allowed=allowed),
+        SampleRequest(0, GREEDY, nudges=[(5, False, 100.0)], banned=[range(8300), range(8400, WORDS)]),
+        SampleRequest(0, GREEDY, banned=[range(8, 4000)], bloc=8),
+        SampleRequest(0, GREEDY, nudges=[(5, False, 100.0)], bloc=8),
+        *(SampleRequest(0, Sampling(50), uniform, allowed=allowed) for uniform in (0.0, 0.5, 0.9999999)),
     ]
     picks, logits = await draw(device, wordy, draws)
     best = [max(tokens, key=logits.item) for tokens in (some, range(8300, 8400), range(4000, WORDS))]
@@ -77,6 +77,8 @@ async def test_logits_that_overflow_give_no_token(tmp_path, device):
         for name in tensors:
             tensors[name] *= 1e13
 
-    picks, logits = await draw(device, make_checkpoint(tmp_path, edit=inflate), [Draw(0, GREEDY, alternatives=2)])
+    picks, logits = await draw(
+        device, make_checkpoint(tmp_path, edit=inflate), [SampleRequest(0, GREEDY, alternatives=2)]
+    )
     assert not np.isfinite(logits).all()
     assert picks[0].token == -1

@@ -8,10 +8,10 @@ import torch
 
 from substrate.backends.cuda import resident, room
 from substrate.core.errors import SetupError, UnavailableError
-from substrate.node.blueprints import cuda
-from substrate.node.blueprints.sources import Source
-from substrate.node.bundles.writing import write_bundle
-from substrate.node.means import on_the_card
+from substrate.registry.blueprints import cuda
+from substrate.registry.blueprints.sources import Source
+from substrate.registry.bundles.writing import write_bundle
+from substrate.registry.means import on_the_card
 from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import RECITAL, make_checkpoint, make_reciter

@@ -12,7 +12,7 @@ import pytest
 from substrate.backends.contract import Span
 from substrate.graph.evaluate import Given
 from substrate.models.checkpoint import Checkpoint
-from substrate.node.blueprints import targets
+from substrate.registry.blueprints import targets
 from tests.support import architectures
 from tests.support.checkpoints import BOS, EOS
 from tests.support.programs import load_program, logits_of, random_tokens, reference, reference_logits, relative_error
@@ -45,7 +45,7 @@ async def test_the_architecture_gives_transformers_logits_in_numpy_and_compiled(
 
 
 async def test_the_back_end_answers_on_a_node(bert, monkeypatch):
-    from substrate.node.blueprints.plain import PlainBlueprint
+    from substrate.registry.blueprints.plain import PlainBlueprint
 
     texts = [[BOS, *random_tokens(count, count), EOS] for count in (3, 40, 9)]
     expected = np.vstack([reference(bert, Given(tokens)) for tokens in texts])
@@ -58,10 +58,10 @@ async def test_the_back_end_answers_on_a_node(bert, monkeypatch):
 
 
 async def test_the_back_ends_step_pauses_and_goes_on(bert, device):
-    from substrate.node.blueprints.plain import PlainBlueprint
+    from substrate.registry.blueprints.plain import PlainBlueprint
 
     blueprint, spans = PlainBlueprint(Checkpoint.open(str(bert)), "int8"), [Span([1, 2]), Span([3])]
-    (program := blueprint.load(blueprint.build(), 0).engines[0].program).load()
+    (program := blueprint.load(blueprint.build(), 0).runners[0].program).load()
     running = asyncio.create_task(device.run(step := program.prepare(spans)))
     await asyncio.sleep(0)
     device.pause()

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from substrate.evaluation.objective import standing
 from substrate.evaluation.uptime import Uptime
-from substrate.node import prober
-from substrate.node.listing import Listing
+from substrate.frontend import prober
+from substrate.registry.listing import Listing
 from tests.support.admin import new_key, ok, rows
 from tests.support.servers import eventually, named, serving, serving_here, until
 
@@ -64,7 +64,7 @@ def test_a_new_server_is_probed_at_once_and_that_is_no_use_of_it(every_kind):
 async def test_the_probe_runs_a_step_of_any_kind(every_kind):
     for name, source in every_kind.items():
         async with serving_here(**{name: source}) as inside:
-            engine, before = inside.node.catalog.served[name].engines[0], inside.device.steps
+            engine, before = inside.node.catalog.served[name].runners[0], inside.device.steps
             engine._probed_ms = -1e9  # an ONNX model was measured just now, and so would not be again
             assert await inside.node.probe()
             assert inside.device.steps > before, name
@@ -73,7 +73,7 @@ async def test_the_probe_runs_a_step_of_any_kind(every_kind):
 async def test_only_minutes_in_which_the_device_answers_are_up(tiny, monkeypatch):
     monkeypatch.setattr(prober, "MINUTE_S", 0.2)
     async with serving_here(m=tiny) as inside:
-        probe, days = inside.gate.prober, inside.gate.uptime.days["default"]
+        probe, days = inside.site.prober, inside.site.uptime.days["default"]
         running = asyncio.create_task(probe.run())
         await eventually(lambda: days)
         inside.device.gate.clear()
@@ -89,9 +89,9 @@ async def test_only_minutes_in_which_the_device_answers_are_up(tiny, monkeypatch
 async def test_the_probe_neither_keeps_a_model_resident_nor_loads_one(tiny, monkeypatch):
     monkeypatch.setattr(prober, "MINUTE_S", 0.1)
     async with serving_here(m=Listing(str(tiny), idle=1)) as inside:
-        running = asyncio.create_task(inside.gate.prober.run())
+        running = asyncio.create_task(inside.site.prober.run())
         await eventually(lambda: not inside.node.catalog.served["m"].loaded)
-        before = dict(days := inside.gate.uptime.days["default"])
+        before = dict(days := inside.site.uptime.days["default"])
         await eventually(lambda: days != before)
         assert not rows(await inside.http.get("/v1/admin/models"))["m"]["resident"]
         running.cancel()

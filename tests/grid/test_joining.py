@@ -6,7 +6,7 @@ import pytest
 
 from substrate.core.errors import SetupError
 from substrate.grid import grid as wiring
-from substrate.node.means import Means
+from substrate.registry.means import Means
 from substrate.server.config import Options
 from substrate.server.settings import settle
 from substrate.server.wiring import assemble
@@ -52,9 +52,9 @@ def test_a_node_that_cannot_be_reached_is_named_and_its_keys_use_still_counts(gr
 
 async def joining_error(tmp_path, device, **options):
     settings = settle([], Options(data_dir=str(tmp_path), **options), None)
-    async with assemble(settings, Means(device, 1, 2**30), KEY) as gate:
+    async with assemble(settings, Means(device, 1, 2**30), KEY) as site:
         with pytest.raises(SetupError) as raised:
-            await gate.grid.join()
+            await site.grid.join()
     return raised.value.message
 
 

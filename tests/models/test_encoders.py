@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 from substrate.core.errors import SetupError
 from substrate.graph.evaluate import Given
 from substrate.models.checkpoint import Checkpoint
-from substrate.node.blueprints.sources import Source
-from substrate.tasks.see.tiling import Tiling
+from substrate.registry.blueprints.sources import Source
+from substrate.tasks.vision_language.tiling import Tiling
 from tests.support.encoders import IMAGE_TOKEN, TILE_ROWS, WINDOW_FRAMES, make_bert
 from tests.support.media import speckles
 from tests.support.programs import reference

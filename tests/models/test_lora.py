@@ -15,7 +15,7 @@ from substrate.compiler.build import best_instruction_set, usable_instruction_se
 from substrate.core.errors import SetupError
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.provenance import are_other_models
-from substrate.tasks.see.tiling import Tiling
+from substrate.tasks.vision_language.tiling import Tiling
 from tests.support.adapters import load_adapter, make_adapter
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
 from tests.support.encoders import IMAGE_TOKEN, TILE_ROWS, WINDOW_FRAMES

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.support.architectures import SETTINGS, SHORT_LENGTH, save_model, their_logits, their_model
 from tests.support.checkpoints import make_checkpoint
 from tests.support.programs import log_softmax, random_tokens
@@ -49,7 +49,7 @@ async def test_windows_let_a_small_cache_serve_long_prompts_to_the_same_bits(tmp
         alone = [(await complete(inside, prompt, 8))[0] for prompt in prompts]
         together = await asyncio.gather(*(complete(inside, prompt, 8) for prompt in prompts))
         assert [scores for scores, _ in together] == alone
-        inside.node.catalog.served["tiny"].engines[0].allow(384)
+        inside.node.catalog.served["tiny"].runners[0].allow(384)
         await complete(inside, prompts[0][:300], 8)
         scores, cached = await complete(inside, prompts[0], 8)
         assert scores == alone[0] and cached >= 288
@@ -57,7 +57,7 @@ async def test_windows_let_a_small_cache_serve_long_prompts_to_the_same_bits(tmp
     np.testing.assert_allclose(alone[0], expected(tmp_path, prompts[0], 8), atol=0.02)
 
 
-async def test_an_answer_that_outgrows_longropes_short_length_is_computed_again(tmp_path):
+async def test_an_answer_that_outgrows_longropes_longrope_threshold_is_computed_again(tmp_path):
     prompt = random_tokens(SHORT_LENGTH - 4)
     async with serving_here(weights="bf16", tiny=save_model(tmp_path, "phi3")) as inside:
         scores, _ = await complete(inside, prompt, 10)
@@ -71,7 +71,7 @@ def test_packing_holds_far_less_than_the_checkpoint(tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 24}
     folder = make_checkpoint(tmp_path, **sizes)
     code = (
-        "import sys; from substrate.node.blueprints.sources import Source; from pathlib import Path\n"
+        "import sys; from substrate.registry.blueprints.sources import Source; from pathlib import Path\n"
         "peak = lambda: int(Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0]) * 1024\n"
         "blueprint = Source(sys.argv[1]).read(); before = peak(); blueprint.build(); print(peak() - before)"
     )

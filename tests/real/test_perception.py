@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 from substrate import AsyncClient, BudgetError, Client, draw
 from substrate.core.errors import SetupError
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.support.media import saved
 from tests.support.openapi import Checker
 from tests.support.rpc import OURS, connected

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from substrate import Client
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.support.adapters import load_adapter
 from tests.support.programs import load_program, log_softmax, logits_of
 from tests.support.servers import KEY, serving

@@ -6,8 +6,8 @@ import transformers
 
 from substrate.core.generation import Conversation, Image, Message
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.see.model import SightReader
-from substrate.tasks.see.tiling import MARK
+from substrate.tasks.vision_language.model import VisionPromptReader
+from substrate.tasks.vision_language.tiling import MARK
 from tests.real.conftest import MODELS
 from tests.support.media import image_part, label, showing, speckles
 
@@ -21,7 +21,7 @@ def processor():
 
 @pytest.fixture(scope="module")
 def reader():
-    return SightReader(Checkpoint.open(MODELS["see"]))
+    return VisionPromptReader(Checkpoint.open(MODELS["see"]))
 
 
 def processed(processor, image, split):

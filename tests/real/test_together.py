@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 from tests.real.conftest import MODELS
 from tests.support.media import READINGS, label
 from tests.support.servers import KEY

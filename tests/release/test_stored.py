@@ -8,8 +8,8 @@ import httpx
 import msgspec
 import pytest
 
-from substrate.node.blueprints.sources import Source
-from substrate.node.bundles.manifest import Manifest, fingerprint
+from substrate.registry.blueprints.sources import Source
+from substrate.registry.bundles.manifest import Manifest, fingerprint
 from tests.release.stored import DATA, offline_hub, site
 from tests.support.admin import bearer, complete, ok, refusal
 from tests.support.destinations import route_when

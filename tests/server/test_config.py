@@ -8,7 +8,7 @@ import pytest
 
 from substrate.cli.serve import Flags
 from substrate.core.errors import SetupError
-from substrate.node.listing import Listing
+from substrate.registry.listing import Listing
 from substrate.server.config import Options
 from substrate.server.settings import settle
 from tests.support.adapters import make_adapter

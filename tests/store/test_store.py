@@ -46,15 +46,15 @@ async def stored(store):
 
 
 async def test_what_is_put_outlasts_a_failing_disk_up_to_a_limit_and_what_is_awaited_is_refused(store):
-    arrears = store.arrears["numbers"]
+    pending = store.pending["numbers"]
     with failing(store):
         for number in range(ROOM + 7):
-            store.put(functools.partial(insert, number=number), arrears)
+            store.put(functools.partial(insert, number=number), pending)
         with pytest.raises(UnavailableError, match=r"numbers cannot be stored just now: .*readonly"):
             await store.apply(functools.partial(insert, number=-1))
-        assert (store.waiting, arrears.waiting, arrears.lost) == (ROOM, ROOM, 7)
+        assert (store.waiting, pending.waiting, pending.lost) == (ROOM, ROOM, 7)
     assert await stored(store) == list(range(ROOM))
-    assert (arrears.waiting, arrears.lost) == (0, 7)
+    assert (pending.waiting, pending.lost) == (0, 7)
 
 
 async def test_the_limit_holds_at_the_moment_of_a_failure_too(store):
@@ -81,24 +81,24 @@ async def test_after_a_failure_an_idle_store_is_tidied_again_without_waiting_for
 
 
 async def test_a_change_that_is_itself_at_fault_is_counted_as_lost_and_holds_up_no_other(store):
-    arrears = store.arrears["numbers"]
+    pending = store.pending["numbers"]
     for number in (1, None, 2**70, 2):
-        store.put(functools.partial(insert, number=number), arrears)
+        store.put(functools.partial(insert, number=number), pending)
     assert await stored(store) == [1, 2]
-    assert (arrears.waiting, arrears.lost) == (0, 2)
+    assert (pending.waiting, pending.lost) == (0, 2)
 
 
 async def test_a_buffer_holds_so_many_rows_and_goes_on_adding_to_those(store):
-    buffer = Buffer(store, arrears := store.arrears["numbers"], operator.add, insert)
+    buffer = Buffer(store, pending := store.pending["numbers"], operator.add, insert)
     with failing(store):
         for turn in (1, 2):
             for key in range(ROOM + 7):
                 buffer.add(key, key)
             await buffer.flush()
-            assert (len(buffer), arrears.waiting, arrears.lost) == (ROOM, turn * ROOM, turn * 7)
+            assert (len(buffer), pending.waiting, pending.lost) == (ROOM, turn * ROOM, turn * 7)
     await buffer.flush()
     assert sorted(await stored(store)) == [2 * key for key in range(ROOM)]
-    assert (len(buffer), arrears.waiting, arrears.lost) == (0, 0, 14)
+    assert (len(buffer), pending.waiting, pending.lost) == (0, 0, 14)
 
 
 async def test_on_a_failing_disk_denials_do_not_take_the_room_of_an_admins_action(tmp_path, monkeypatch):

@@ -6,8 +6,8 @@ import os
 import numpy as np
 from safetensors.numpy import save_file
 
-from substrate.node.blueprints.sources import Source
-from substrate.node.means import Means
+from substrate.registry.blueprints.sources import Source
+from substrate.registry.means import Means
 
 
 def make_adapter(folder, base, seed=0, rank=4, strength=0.5, edit=None, **config):

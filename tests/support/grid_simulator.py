@@ -1,7 +1,7 @@
 """Real routers and real schedulers, one of each for every node, on a virtual clock. A seed replays a run exactly.
 
 Every request is one embedding with a budget. A node has a device and an event loop, each of which does one thing at a
-time. The simulator plays the parts of `grid/trip.py` and `node/worker.py`. It leaves out the time that hearing
+time. The simulator plays the parts of `grid/trip.py` and `engine/loop.py`. It leaves out the time that hearing
 heartbeats and copying traces take.
 """
 
@@ -13,14 +13,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from substrate.core.shares import Allotments
+from substrate.engine.scheduler.jobs import Demand, EncoderTask, Promise, Queue
+from substrate.engine.scheduler.scheduler import Scheduler
 from substrate.grid.peers.member import BEAT_MS, LOST_TICKS, TICK_MS
 from substrate.grid.routing.router import Gist, Router
-from substrate.scheduler.jobs import Demand, Errand, Lane, Promise
-from substrate.scheduler.scheduler import Scheduler
 
 GIST = Gist("embed")
 LOCAL_MS, NEIGHBOUR_MS = 0.3, 15  # round trips: in a region, and for each place round a ring of regions
-LEAD_MS = 3  # as node/promises.py keeps for the way back
+LEAD_MS = 3  # as frontend/promises.py keeps for the way back
 MOVE_MS = 1000  # until the callers of a lost region reach another
 
 
@@ -76,15 +76,17 @@ class View:
 class Node:
     def __init__(self, grid, region, name):
         self.grid, self.region, self.name, self.is_dead = grid, region, name, False
-        self.lane, self.scheduler = Lane(512, 512), Scheduler(Allotments())
+        self.queue, self.scheduler = Queue(512, 512), Scheduler(Allotments())
         self.jobs, self.loop_free_ms, self.loop_ms, self.device_ms = set(), 0.0, 0.0, 0.0
         self._running, self._left_ms, self._run_number, self._started_ms = None, {}, 0, 0.0
         now_ms = -10_000.0
         for rows in (4, 64, 384) * 3:
-            self.scheduler.admit(now_ms, self.lane, {"probe": (Demand(errand=Errand(self.lane, rows, rows)), None)})
+            self.scheduler.admit(
+                now_ms, self.queue, {"probe": (Demand(encoder_task=EncoderTask(self.queue, rows, rows)), None)}
+            )
             now_ms += self._cost_ms(self.scheduler.next_step(now_ms))
             self.scheduler.finished(now_ms, {"probe": None})
-        self.scheduler.calibrate(self.lane)
+        self.scheduler.calibrate(self.queue)
         self.scheduler.take_freed()
         self.beat()
 
@@ -92,7 +94,7 @@ class Node:
         now_ms = self.grid.now_ms
         if not self.is_dead:
             self.beat_at_ms, self.beat_requests = now_ms, len(self.jobs)
-            self.beat_step_ms = self.scheduler.step_ms(now_ms, self.lane)
+            self.beat_step_ms = self.scheduler.step_ms(now_ms, self.queue)
             self.grid.at(now_ms + BEAT_MS * (1 if now_ms else self.grid.draw.random()), self.beat)
 
     def loop(self, cost_ms, action, *arguments):
@@ -104,13 +106,15 @@ class Node:
     def admit(self, job):
         grid, request, rows = self.grid, job.request, self.grid.costs.rows
         due_ms = request.at_ms + grid.budget_ms - LEAD_MS - job.view.round_trip_ms / 2
-        asked = {job: (Demand(errand=Errand(self.lane, rows, rows)), Promise(request.at_ms, due_ms, 1, 0))}
+        asked = {job: (Demand(encoder_task=EncoderTask(self.queue, rows, rows)), Promise(request.at_ms, due_ms, 1, 0))}
         if self.is_dead:
             return
-        if self.scheduler.admit(grid.now_ms, self.lane, asked).refusal:
+        if self.scheduler.admit(grid.now_ms, self.queue, asked).refusal:
             self._reply(job, grid.try_next)
             if self.scheduler.needs_probe(grid.now_ms):
-                self.scheduler.admit(grid.now_ms, self.lane, {"probe": (Demand(errand=Errand(self.lane, 8, 8)), None)})
+                self.scheduler.admit(
+                    grid.now_ms, self.queue, {"probe": (Demand(encoder_task=EncoderTask(self.queue, 8, 8)), None)}
+                )
         else:
             self.jobs.add(job)
             grid.at(due_ms, self._expire, job)

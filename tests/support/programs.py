@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.backends.cpu.program import CpuProgram
 from substrate.compiler.pipeline import compile_program
 from substrate.core.generation import Sampling
 from substrate.graph.evaluate import Given, evaluate
 from substrate.models.tensors import Tensors
-from substrate.node.blueprints.sources import Source
+from substrate.registry.blueprints.sources import Source
 
 GREEDY = Sampling(temperature=0)
 # For the tiny Llama, with 128 pages.
@@ -26,13 +26,13 @@ OUT_OF_RANGE = [
     [Span([0], 0, [])],
     [Span([0], 20, []), Span([0], 0, [0, 1])],
     [Span([0] * 257, 0, range(17))],
-    [Span([0], 0, [0], [Draw(0, GREEDY)] * 65)],
-    [Span([0], 0, [0], [Draw(1, GREEDY)])],
-    [Span([0], 0, [0], [Draw(0, GREEDY, given=264)])],
-    [Span([0], 0, [0], [Draw(0, GREEDY, alternatives=21)])],
-    [Span([0], 0, [0], [Draw(0, GREEDY, nudges=[(264, False, 1)])])],
-    [Span([0], 0, [0], [Draw(0, GREEDY, banned=[range(200, 265)])])],
-    [Span([0], 0, [0], [Draw(0, GREEDY, bloc=264)])],
+    [Span([0], 0, [0], [SampleRequest(0, GREEDY)] * 65)],
+    [Span([0], 0, [0], [SampleRequest(1, GREEDY)])],
+    [Span([0], 0, [0], [SampleRequest(0, GREEDY, given=264)])],
+    [Span([0], 0, [0], [SampleRequest(0, GREEDY, alternatives=21)])],
+    [Span([0], 0, [0], [SampleRequest(0, GREEDY, nudges=[(264, False, 1)])])],
+    [Span([0], 0, [0], [SampleRequest(0, GREEDY, banned=[range(200, 265)])])],
+    [Span([0], 0, [0], [SampleRequest(0, GREEDY, bloc=264)])],
     [Span([0], 0, [0], features=np.zeros((1, 96), np.float32))],
 ]
 
@@ -77,7 +77,7 @@ async def output_of(device, program, spans):
 
 
 def scored_span(tokens, position, pages):
-    return Span(tokens, position, pages, [Draw(row, GREEDY) for row in range(len(tokens))])
+    return Span(tokens, position, pages, [SampleRequest(row, GREEDY) for row in range(len(tokens))])
 
 
 async def logits_of(device, program, tokens, chunk=64, pages=None, adapter=None):

@@ -34,7 +34,7 @@ CASES = {
     "Is 'I love it' positive?": record(sentiment=one_of("positive", "neutral", "negative"), confidence=SHARE),
     "List some fruits.": some(text(20), 5, 2),
     "Is water wet?": FLAG,
-    "Pick a colour.": one_of("red", "grün", "青", 7, None),
+    "SampledToken a colour.": one_of("red", "grün", "青", 7, None),
     "Give a part number.": record(part={"type": "string", "pattern": "^[A-Z]{3}-[0-9]{4}$"}),
     "When is the meeting?": record(day={"type": "string", "format": "date"}, minutes=whole(5, 120)),
     "Describe a server.": record(address={"type": "string", "format": "ipv4"}, port=whole(1, 65535), tls=FLAG),

@@ -17,12 +17,12 @@ import openai
 
 from substrate.api.app import make_app
 from substrate.api.connections import serving_http
-from substrate.api.gate import Gate
 from substrate.api.grpc.server import make_server
+from substrate.api.site import Site
 from substrate.backends.cpu.device import CpuDevice
 from substrate.core.progress import silent
-from substrate.node.listing import Listing
-from substrate.node.means import Means
+from substrate.registry.listing import Listing
+from substrate.registry.means import Means
 from substrate.server.config import Options
 from substrate.server.settings import settle
 from substrate.server.wiring import assemble
@@ -133,17 +133,21 @@ class GatedDevice(CpuDevice):
 
 @dataclass
 class Inside:
-    gate: Gate
+    site: Site
     device: GatedDevice
     http: httpx.AsyncClient
     grpc_address: str
 
     @property
     def node(self):
-        return self.gate.node
+        return self.site.node
+
+    @property
+    def gate(self):
+        return self.site.gate
 
     def pages_held(self, name="tiny"):
-        return self.node.catalog.served[name].model.engines[0].pages.held
+        return self.node.catalog.served[name].model.runners[0].pages.held
 
     async def trace(self, id):
         async with asyncio.timeout(60):
@@ -162,21 +166,21 @@ async def serving_here(
         listings = {name: x if isinstance(x, Listing) else Listing(str(x)) for name, x in sources.items()}
         settings = settle([], Options(data_dir=folder, node="test", image_hosts=list(image_hosts)), None)
         means = means or Means(GatedDevice(), 2, memory, weights, speculates=speculates)
-        gate = await stack.enter_async_context(assemble(replace(settings, models=listings), means, KEY))
-        node = gate.node
+        site = await stack.enter_async_context(assemble(replace(settings, models=listings), means, KEY))
+        node = site.node
         await stack.enter_async_context(node.running())
         await node.catalog.start(lambda _: silent)
         for served in node.catalog.served.values() if pages else ():
             if served.footprint.most_pages:
-                served.engines[0].allow(pages)
-        grpc_port = (grpc_server := make_server(gate)).add_insecure_port("127.0.0.1:0")
+                served.runners[0].allow(pages)
+        grpc_port = (grpc_server := make_server(site.gate)).add_insecure_port("127.0.0.1:0")
         await grpc_server.start()
         stack.push_async_callback(grpc_server.stop, 0)
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        await stack.enter_async_context(serving_http(make_app(gate), listener, shutdown_s=0.1))
+        await stack.enter_async_context(serving_http(make_app(site), listener, shutdown_s=0.1))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         http = await stack.enter_async_context(httpx.AsyncClient(base_url=url, headers=AUTHORIZED, timeout=120))
-        yield Inside(gate, means.device, http, f"127.0.0.1:{grpc_port}")
+        yield Inside(site, means.device, http, f"127.0.0.1:{grpc_port}")
 
 
 def until(find):

@@ -1,6 +1,6 @@
 """The real scheduler, on a virtual clock and a device with noisy costs. A seed replays a run exactly.
 
-The simulator plays the worker's part, and checks every step against the lane's limits as it goes.
+The simulator plays the worker's part, and checks every step against the queue's limits as it goes.
 """
 
 import heapq
@@ -10,15 +10,15 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from substrate.core.shares import HOUSE, Allotments
-from substrate.scheduler.costs import work_of
-from substrate.scheduler.jobs import Demand, Draft, Errand, Lane, Promise
-from substrate.scheduler.scheduler import Scheduler
+from substrate.core.shares import SERVER_SHARE, Allotments
+from substrate.engine.scheduler.costs import work_of
+from substrate.engine.scheduler.jobs import Demand, Draft, EncoderTask, Promise, Queue
+from substrate.engine.scheduler.scheduler import Scheduler
 
 PAUSE_MS = 0.3
 PROBES = [Demand(1, 1), Demand(8, 8, True), Demand(32, 32), Demand(32, 32, True), Demand(1, 2048), Demand(24, 2048)]
-ENCODERS = [Lane(512, 512), Lane(1024, 1), Lane(512, 512, foreign=True)]  # for texts, tiles and tensors
-DRAFTS = Lane(256, 64, 16)  # a model a tenth of the size
+ENCODERS = [Queue(512, 512), Queue(1024, 1), Queue(512, 512, foreign=True)]  # for texts, tiles and tensors
+DRAFTS = Queue(256, 64, 16)  # a model a tenth of the size
 
 
 def true_ms(work):
@@ -34,18 +34,18 @@ class Request:
     outputs: int = 8
     budget_ms: float | None = None  # for the whole answer; with a pace, for the first output
     pace_ms: float | None = None
-    lane: int = 0
+    queue: int = 0
     dense: bool = False
     hang_up_ms: float | None = None
-    errands: int = 0  # that come before the prompt
-    errand_rows: int = 0
-    errand_lane: int = 2
-    share: str = HOUSE
+    encoder_tasks: int = 0  # that come before the prompt
+    encoder_rows: int = 0
+    encoder_queue: int = 2
+    share: str = SERVER_SHARE
     claims: float = 0  # the chance that it gives for each guess,
     luck: float = 0  # and the true one
-    drafts: bool = False  # its guesses come from steps in the draft lane
+    drafts: bool = False  # its guesses come from steps in the draft queue
     # What became of it:
-    errands_done: int = 0
+    encoder_tasks_done: int = 0
     computed: int = 0
     drafted: int = 0
     output_times: list = field(default_factory=list)
@@ -64,9 +64,9 @@ class Request:
 
     def demand(self):
         length = self.prompt + len(self.output_times)
-        if left := self.errands - self.errands_done:
-            errand = Errand(ENCODERS[self.errand_lane - 2], self.errand_rows, self.errand_rows, left)
-            return Demand(length, length, self.dense, errand)
+        if left := self.encoder_tasks - self.encoder_tasks_done:
+            encoder_task = EncoderTask(ENCODERS[self.encoder_queue - 2], self.encoder_rows, self.encoder_rows, left)
+            return Demand(length, length, self.dense, encoder_task)
         if len(self.output_times) >= self.outputs:
             return None
         is_streaming = self.claims and self.output_times and self.computed == length - 1
@@ -74,7 +74,7 @@ class Request:
         chances = tuple(self.claims**n for n in range(1, (min(self.drafted, most) if self.drafts else most) + 1))
         offer = Draft(DRAFTS, Demand(1, length), self.claims ** (self.drafted + 1), 64)
         draft = offer if self.drafts and self.drafted < most else None
-        return Demand(length - self.computed, length, self.dense, guesses=chances, draft=draft)
+        return Demand(length - self.computed, length, self.dense, draft_chances=chances, draft=draft)
 
     def promise(self):
         if self.budget_ms or self.pace_ms:
@@ -87,22 +87,26 @@ class Simulator:
     def __init__(
         self, seed=0, noise=0.12, pages=4096, slowdown=lambda now_ms: 1, encoders=False, drafts=False, **allotments
     ):
-        self.lanes = [Lane(256, 64, 16, pages), Lane(256, 64, 16, pages), *ENCODERS * encoders]
+        self.queues = [Queue(256, 64, 16, pages), Queue(256, 64, 16, pages), *ENCODERS * encoders]
         self.scheduler, self.spent_ms = Scheduler(Allotments(**allotments)), Counter()
         self.now_ms, self.pauses, self.best_effort_ms = -10_000.0, 0, 0.0
         self._random, self._noise, self._slowdown = random.Random(seed), noise, slowdown
         self._events, self._order, self._live, self._left_ms = [], itertools.count(), set(), {}
-        errands = [(ENCODERS[0], 4), (ENCODERS[0], 64), (ENCODERS[0], 384), (ENCODERS[1], 1024)]
-        errands += [(ENCODERS[2], 64)] * 3
-        probes = [(lane, Demand(errand=Errand(lane, rows, rows))) for lane, rows in errands] if encoders else []
-        for lane, probe in [*probes, *itertools.product([*self.lanes[:2], *[DRAFTS] * drafts], PROBES * 3)]:
-            if lane.pages_for(probe.length) > pages:
+        encoder_tasks = [(ENCODERS[0], 4), (ENCODERS[0], 64), (ENCODERS[0], 384), (ENCODERS[1], 1024)]
+        encoder_tasks += [(ENCODERS[2], 64)] * 3
+        probes = (
+            [(queue, Demand(encoder_task=EncoderTask(queue, rows, rows))) for queue, rows in encoder_tasks]
+            if encoders
+            else []
+        )
+        for queue, probe in [*probes, *itertools.product([*self.queues[:2], *[DRAFTS] * drafts], PROBES * 3)]:
+            if queue.pages_for(probe.length) > pages:
                 probe = Demand(probe.rows, pages * 16, probe.dense)
-            self.scheduler.admit(self.now_ms, lane, {"probe": (probe, None)})
+            self.scheduler.admit(self.now_ms, queue, {"probe": (probe, None)})
             self.now_ms += self._cost_ms(self.scheduler.next_step(self.now_ms))
             self.scheduler.finished(self.now_ms, {"probe": None})
-        for lane in [*self.lanes, *[DRAFTS] * drafts]:
-            self.scheduler.calibrate(lane)
+        for queue in [*self.queues, *[DRAFTS] * drafts]:
+            self.scheduler.calibrate(queue)
         self.scheduler.take_freed()
 
     def run(self, requests):
@@ -144,10 +148,10 @@ class Simulator:
         del self._left_ms[plan]
         live = [job for job in plan.turns if job in self._live]
         for job in live:
-            if job.errands_done < job.errands:
-                job.errands_done += 1
+            if job.encoder_tasks_done < job.encoder_tasks:
+                job.encoder_tasks_done += 1
                 continue
-            job.drafted = job.drafted + 1 if plan.lane is DRAFTS else 0
+            job.drafted = job.drafted + 1 if plan.queue is DRAFTS else 0
             for row in range(0 if job.drafted else plan.turns[job]):
                 job.computed += 1
                 if job.computed == job.prompt + len(job.output_times):
@@ -160,35 +164,35 @@ class Simulator:
                 self._end(job, "answered")
 
     def _check(self, plan):
-        lane, demands = plan.lane, [(job.demand(), rows) for job, rows in plan.turns.items()]
-        demands = [(demand.draft.demand if lane is DRAFTS else demand, rows) for demand, rows in demands]
+        queue, demands = plan.queue, [(job.demand(), rows) for job, rows in plan.turns.items()]
+        demands = [(demand.draft.demand if queue is DRAFTS else demand, rows) for demand, rows in demands]
         for demand, rows in demands:
-            if errand := demand.errand:
-                assert (rows, lane) == (errand.rows, errand.lane)
+            if encoder_task := demand.encoder_task:
+                assert (rows, queue) == (encoder_task.rows, encoder_task.queue)
             else:
-                assert 0 < rows <= demand.rows + len(demand.guesses)
-        assert plan.work[2] <= lane.max_outputs
+                assert 0 < rows <= demand.rows + len(demand.draft_chances)
+        assert plan.work[2] <= queue.max_outputs
         assert not any(job in other.turns for other in self._left_ms for job in plan.turns)
-        assert not (lane.foreign and any(other.lane is lane for other in self._left_ms))
+        assert not (queue.foreign and any(other.queue is queue for other in self._left_ms))
         assert plan.work == work_of(demands)
-        assert 0 < plan.work[1] <= lane.max_rows
-        assert sum(rows if job.dense else 1 for job, rows in plan.turns.items()) <= lane.max_outputs  # if all skip
+        assert 0 < plan.work[1] <= queue.max_rows
+        assert sum(rows if job.dense else 1 for job, rows in plan.turns.items()) <= queue.max_outputs  # if all skip
         in_steps = {
-            job: rows for step in (plan, *self._left_ms) for job, rows in step.turns.items() if step.lane is lane
+            job: rows for step in (plan, *self._left_ms) for job, rows in step.turns.items() if step.queue is queue
         }
-        holders = [job for job in self._live | in_steps.keys() if self.lanes[job.lane] is lane]
-        assert sum(lane.pages_for(job.computed + in_steps.get(job, 0)) for job in holders) <= lane.pages
+        holders = [job for job in self._live | in_steps.keys() if self.queues[job.queue] is queue]
+        assert sum(queue.pages_for(job.computed + in_steps.get(job, 0)) for job in holders) <= queue.pages
 
     def _cost_ms(self, plan):
-        speed = self._slowdown(self.now_ms) / (10 if plan.lane is DRAFTS else 1)
+        speed = self._slowdown(self.now_ms) / (10 if plan.queue is DRAFTS else 1)
         return true_ms(plan.work) * speed * self._random.lognormvariate(0, self._noise)
 
     def _arrive(self, request):
         jobs = {request: (request.demand(), request.promise())}
-        if self.scheduler.admit(self.now_ms, self.lanes[request.lane], jobs, request.share).refusal:
+        if self.scheduler.admit(self.now_ms, self.queues[request.queue], jobs, request.share).refusal:
             request.ends.append("refused")
             if self.scheduler.needs_probe(self.now_ms):
-                self._arrive(Request(self.now_ms, 8, 1, lane=min(request.lane, 1)))
+                self._arrive(Request(self.now_ms, 8, 1, queue=min(request.queue, 1)))
             return
         self._live.add(request)
         if request.budget_ms:
@@ -235,4 +239,4 @@ def poisson(rate, seconds, seed=0, **request):
 
 
 def alone_ms(**request):
-    return Simulator(noise=0, encoders="errands" in request).run([Request(0, **request)])[0].ended_ms
+    return Simulator(noise=0, encoders="encoder_tasks" in request).run([Request(0, **request)])[0].ended_ms

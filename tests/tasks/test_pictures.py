@@ -18,7 +18,7 @@ from substrate.tasks.act.cameras import Frame
 from substrate.tasks.act.processing import Units
 from substrate.tasks.media.colours import with_code_points
 from substrate.tasks.media.pictures import Picture
-from substrate.tasks.see.tiling import MARK, Tiling
+from substrate.tasks.vision_language.tiling import MARK, Tiling
 from tests.support.damage import overwritten
 from tests.support.media import saved, speckles
 

@@ -8,7 +8,7 @@ import referencing
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from substrate.backends.contract import Draw
+from substrate.backends.contract import SampleRequest
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, join_deltas
 from substrate.core.tools import Tool, ToolCall, ToolChoice
@@ -41,7 +41,7 @@ def answer(reader, request, random, begun=()):
     )
     for _ in range(400):
         reply.prepare(on_the_loop=False)
-        draw = reply.shape(Draw(0, Sampling()))
+        draw = reply.shape(SampleRequest(0, Sampling()))
         mask = np.ones(WIDTH) if draw.allowed is None else np.unpackbits(draw.allowed.view(np.uint8), bitorder="little")
         allowed = sorted(set(np.flatnonzero(mask).tolist()).difference(*draw.banned)) or [0]
         favoured = [each for each in (*CLOSERS, 260) if each in allowed and random.random() < 0.4]

@@ -9,7 +9,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from substrate.backends.contract import Draw
+from substrate.backends.contract import SampleRequest
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, join_deltas
 from substrate.core.tools import Tool, ToolCall, ToolChoice
 from substrate.tasks.generate import dialects
@@ -101,9 +101,9 @@ def test_a_message_that_is_continued_keeps_the_space_before_its_next_word(reader
 def test_thinking_is_turned_off_though_the_template_cannot_do_that(readers, prompt, allowed):
     request = GenerateRequest("m", (Conversation((), thinking=False),))
     reply = Reply(readers["qwen"].forms.form_for(request, prompt, 264))
-    assert set(range(264)).difference(*reply.shape(Draw(0, Sampling())).banned) == allowed
+    assert set(range(264)).difference(*reply.shape(SampleRequest(0, Sampling())).banned) == allowed
     reply.add(min(allowed), b"")
-    assert not reply.shape(Draw(0, Sampling())).banned and reply.add(65, b"A").text.endswith(b"A")
+    assert not reply.shape(SampleRequest(0, Sampling())).banned and reply.add(65, b"A").text.endswith(b"A")
 
 
 @pytest.mark.parametrize("family", ["qwen", "llama", "mistral"])

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from substrate.backends.contract import Draw
+from substrate.backends.contract import SampleRequest
 from substrate.core.errors import SubstrateError
 from substrate.core.generation import Conversation, GenerateRequest, Sampling
 from substrate.core.tools import Tool, ToolChoice
@@ -43,7 +43,7 @@ def outcome(form, value):
             break
         reply.prepare(on_the_loop=False)
         word, bit = divmod(257 if token is None else token, 32)
-        if not int(reply.shape(Draw(0, Sampling())).allowed[word]) >> bit & 1:
+        if not int(reply.shape(SampleRequest(0, Sampling())).allowed[word]) >> bit & 1:
             return FORBIDDEN
         parts = reply.add(token, b"" if token is None else bytes([token]))
         said += "".join(each.arguments for each in parts.calls).encode() + parts.text

@@ -7,11 +7,10 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from substrate.accounts.audit import Audit, prune_denials
-from substrate.accounts.book import Book
 from substrate.accounts.contents import Contents
-from substrate.accounts.limits import Allowance, Tab
+from substrate.accounts.limits import Allowance
 from substrate.accounts.meter import Meter
-from substrate.accounts.records import Key
+from substrate.accounts.record_store import RecordStore
 from substrate.accounts.register import Register
 from substrate.core.clock import now_ms
 from substrate.core.faults import log
@@ -27,16 +26,16 @@ class Accounts:
     def __init__(self, register: Register, meter: Meter, audit: Audit, contents: Contents) -> None:
         self.register, self.meter, self.audit, self.contents = register, meter, audit, contents
         self.stores = meter.store, contents.store
-        self._allowances: dict[str, Allowance] = defaultdict(Allowance)  # by key
-        self.on_use: Callable[[str, int, int], None] | None = None  # hears what a key takes of its rate limits
+        self.on_use: Callable[[str, int, int], None] = lambda *_: None  # hears what a key takes of its rate limits
+        self.allowances = defaultdict[str, Allowance](lambda: Allowance(meter.spent, self._note_use))  # by key
         self._stirred = asyncio.Event()
-
-    def tab_for(self, key: Key) -> Tab:
-        return Tab(now_ms(), key, self._allowances[key.id], self.meter.spent, self.register.prices, self.on_use)
 
     def note_use_elsewhere(self, id: str, requests: int, tokens: int) -> None:
         if key := self.register.keys.get(id):
-            self._allowances[id].add(now_ms(), key, requests, tokens)
+            self.allowances[id].add(now_ms(), key, requests, tokens)
+
+    def _note_use(self, id: str, requests: int, tokens: int) -> None:
+        self.on_use(id, requests, tokens)
 
     def stir(self) -> None:
         """There may be something to store. The task sleeps until then, so that an idle server does."""
@@ -61,12 +60,14 @@ class Accounts:
 
 @contextlib.asynccontextmanager
 async def open_accounts(
-    data_dir: Path, admin_key: str, open_book: Callable[[Store], Book] = Book
+    data_dir: Path, admin_key: str, open_records: Callable[[Store], RecordStore] = RecordStore
 ) -> AsyncIterator[Accounts]:
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(contextlib.closing(Store(data_dir / "accounts.sqlite", _SCHEMA, prune_denials)))
-        register, closing = Register(open_book(store), admin_key), asyncio.Event()
-        contents = stack.enter_context(contextlib.closing(Contents(data_dir / "contents.sqlite", register.book)))
+        register, closing = Register(open_records(store), admin_key), asyncio.Event()
+        contents = stack.enter_context(
+            contextlib.closing(Contents(data_dir / "contents.sqlite", register.record_store))
+        )
         accounts = Accounts(register, Meter(store), Audit(store), contents)
         task = asyncio.create_task(accounts.keep_storing(closing))
         try:
@@ -76,6 +77,6 @@ async def open_accounts(
             accounts.stir()
             await task
             if accounts.meter.unstored:
-                log.error("the usage of %d requests could not be stored", store.arrears[Meter.name].waiting)
+                log.error("the usage of %d requests could not be stored", store.pending[Meter.name].waiting)
             if denials := len(accounts.audit.unstored_denials):
                 log.error("%d denials of the audit log could not be stored", denials)

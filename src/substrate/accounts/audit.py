@@ -40,13 +40,13 @@ class Audit:
     row_type: Any = Entry
 
     def __init__(self, store: Store) -> None:
-        self.store, self._arrears, self._minute = store, store.arrears[self.name], 0
+        self.store, self._pending, self._minute = store, store.pending[self.name], 0
         self._denials: dict[tuple[str | None, ...], Entry] = {}  # this minute's
         # Apart from the actions, so that while the disk is full, no flood of denials takes their room.
-        self.unstored_denials = Buffer[Entry](store, self._arrears, _with_higher_count, _write)
+        self.unstored_denials = Buffer[Entry](store, self._pending, _with_higher_count, _write)
 
     def add(self, entry: Entry) -> None:
-        if not self.store.put(functools.partial(_write, entry=entry), self._arrears):
+        if not self.store.put(functools.partial(_write, entry=entry), self._pending):
             log.error("an entry of the audit log is lost: %s by %s", entry.action, entry.key)
 
     def add_denial(self, entry: Entry) -> None:

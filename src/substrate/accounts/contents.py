@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from substrate.accounts.book import Book
+from substrate.accounts.record_store import RecordStore
 from substrate.core.errors import UnavailableError
 from substrate.core.generation import Delta, join_deltas
 from substrate.core.traces import Trace
@@ -29,11 +29,11 @@ _SCHEMA = Schema("contents", [read_sql(__package__, "contents_1")], scrubbed=Tru
 
 
 class Contents:
-    def __init__(self, path: Path, book: Book) -> None:
-        self._book, self._swept = book, 0.0
+    def __init__(self, path: Path, record_store: RecordStore) -> None:
+        self._record_store, self._swept = record_store, 0.0
         self._waiting: dict[str, set[Future[None]]] = defaultdict(set)
         self.store = Store(path, _SCHEMA, self._sweep)
-        self._arrears = self.store.arrears["contents"]
+        self._pending = self.store.pending["contents"]
 
     def add(self, trace: Trace, request: object, events: Sequence[Any]) -> None:
         """It may be large, so it does not wait out a failing disk."""
@@ -50,11 +50,11 @@ class Contents:
 
         def note_end(stored: Future[None]) -> None:
             waiting.discard(stored)
-            self._arrears.note_ended(was_stored=not stored.exception())
+            self._pending.note_ended(was_stored=not stored.exception())
 
-        self._arrears.note_added()
+        self._pending.note_added()
         if len(waiting := self._waiting[trace.tenant]) >= _MAX_WAITING:
-            self._arrears.note_ended(was_stored=False)
+            self._pending.note_ended(was_stored=False)
             return
         waiting.add(stored := self.store.submit(write))
         stored.add_done_callback(note_end)
@@ -92,7 +92,7 @@ class Contents:
 
     def _keep_s(self) -> Mapping[str, float | None]:
         """For how long each tenant's are kept. It reads a file."""
-        return self._book.stored("tenant", "keep_content_s")
+        return self._record_store.stored("tenant", "keep_content_s")
 
     def _sweep(self, database: sqlite3.Connection) -> float:
         if abs((now := time.time()) - self._swept) < _SWEEP_S:

@@ -42,7 +42,7 @@ class Meter:
 
     def __init__(self, store: Store) -> None:
         self.store, self._run = store, secrets.token_hex(8)
-        self.unstored = Buffer[_Row](store, store.arrears[self.name], _summed, _write)
+        self.unstored = Buffer[_Row](store, store.pending[self.name], _summed, _write)
         query, periods = "SELECT * FROM spending WHERE period IN (?, ?, ?)", tuple(_periods(_hour()).values())
         rows = store.load(lambda database: database.execute(query, periods).fetchall())
         self._spent = Counter({(period, key): cost for period, key, cost in rows})

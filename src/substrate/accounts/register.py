@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from substrate.accounts.book import Book, Records
+from substrate.accounts.record_store import Records, RecordStore
 from substrate.accounts.records import MAX_RESERVED, Key, KeyTerms, Price, StoredPrice, Tenant, check_tenant_name
 from substrate.core.errors import RequestError, UnavailableError
 from substrate.core.networks import Address, Network, parse_network
@@ -29,7 +29,7 @@ class Peer:
 
 
 class Register:
-    def __init__(self, book: Book, admin_key: str) -> None:
+    def __init__(self, record_store: RecordStore, admin_key: str) -> None:
         self.tenants = {ADMIN.tenant: Tenant(name=ADMIN.tenant)}
         self.keys: dict[str, Key] = {}
         self.prices: dict[str, Price] = {}
@@ -38,8 +38,8 @@ class Register:
         self._networks: dict[str, list[Network]] = {}
         self._certified: dict[str, str] = {}  # the tenant of each name on a certificate
         self._unreadable: set[tuple[str, str]] = set()  # by kind and name
-        self.book = book
-        book.follow(self._take)
+        self.record_store = record_store
+        record_store.follow(self._take)
 
     def find(self, secret: str) -> Key | None:
         """By its digest, so the time taken says nothing of any key."""
@@ -71,7 +71,7 @@ class Register:
             new = {} if tenant in self.tenants else {("tenant", tenant): self._new_tenant(tenant)}
             return {**new, ("key", id): key}
 
-        await self.book.change(decide)
+        await self.record_store.change(decide)
         return key, secret
 
     async def change_key(self, id: str, **changes: Any) -> Key:
@@ -82,7 +82,7 @@ class Register:
                 raise RequestError("the key has been revoked, for good; make another", status=409, code="conflict")
             return {} if key.revoked else {("key", id): replace(key, **changes)}
 
-        await self.book.change(decide)
+        await self.record_store.change(decide)
         return self.keys[id]
 
     async def change_tenant(self, name: str, **changes: Any) -> Tenant:
@@ -101,11 +101,11 @@ class Register:
                     raise RequestError(message, status=409, code="conflict", param="certificates")
             return {("tenant", name): tenant}
 
-        await self.book.change(decide)
+        await self.record_store.change(decide)
         return self.tenants[name]
 
     async def set_price(self, model: str, price: Price | None) -> None:
-        await self.book.change(lambda: {("price", model): price})
+        await self.record_store.change(lambda: {("price", model): price})
 
     def check_spelling(self, name: str) -> None:
         folded = name.casefold()

@@ -5,12 +5,10 @@ from typing import cast
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from substrate.api import access
 from substrate.api.admin import audit, keys, nodes, prices, routes, tenants
 from substrate.api.admin import models as model_list
 from substrate.api.console import files as console
-from substrate.api.gate import Gate
-from substrate.api.http.context import GATE, inference
+from substrate.api.http.context import GATE, SITE, inference
 from substrate.api.http.guard import ACCESS, add_headers, guard
 from substrate.api.http.queries import taking_only
 from substrate.api.open_inference import rest as tensors
@@ -21,8 +19,10 @@ from substrate.api.openapi.operations import OPERATIONS
 from substrate.api.openapi.route import describing
 from substrate.api.openpi.socket import serve_robot
 from substrate.api.rest import act, health, link, own_key, rerank, retention, traces, usage, vision
+from substrate.api.site import Site
 from substrate.api.status import page as status
 from substrate.core.requests import MAX_BODY_BYTES, ROUTES
+from substrate.frontend import access
 from substrate.grid.peers.link import ROUTE
 
 _TABLE: dict[access.Access, list[web.RouteDef]] = {
@@ -98,16 +98,16 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
 _STRICT = access.ANY_KEY, access.OWNER_READS, access.OWNER_ACTS, access.ADMIN_READS, access.ADMIN_ACTS
 
 
-def make_app(gate: Gate) -> web.Application:
+def make_app(site: Site) -> web.Application:
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
-    app[GATE] = gate
+    app[SITE], app[GATE] = site, site.gate
     table = _TABLE | {each: list(map(_with_only_its_query, _TABLE[each])) for each in _STRICT}
     app[ACCESS] = {route.handler: access for access, group in table.items() for route in group}
     app.on_response_prepare.append(add_headers)
     app.add_routes(route for group in table.values() for route in group)
-    if gate.grid:
+    if site.grid:
         app.router.add_get(ROUTE, link.attend, allow_head=False)
-        app.on_shutdown.append(gate.grid.hang_up)
+        app.on_shutdown.append(site.grid.hang_up)
         app[ACCESS] = {**app[ACCESS], link.attend: access.OPEN}  # it has a check of its own
     return app
 

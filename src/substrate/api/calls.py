@@ -8,8 +8,9 @@ from msgspec import Meta
 
 from substrate.api.decoding import whole_characters
 from substrate.core.errors import RequestError
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 
+METADATA_HEADER = "substrate-metadata"
 MAX_METADATA_BYTES = 2**16
 MAX_METADATA_DEPTH = 16
 
@@ -34,7 +35,7 @@ def check_supported(body: object, harmless: Mapping[str, tuple[object, ...]]) ->
             raise RequestError(f"{name} is not supported; leave it out", code="unsupported_parameter", param=name)
 
 
-def attach(call: Call, given: dict[str, Any] | str | bytes | None) -> None:
+def attach(call: Call[Any], given: dict[str, Any] | str | bytes | None) -> None:
     """Where a protocol has only text, that is JSON."""
     if not given:
         return

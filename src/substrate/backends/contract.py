@@ -15,7 +15,7 @@ from substrate.core.generation import Sampling
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SampleRequest:
     """Asks for the token that follows one row of a span."""
 
     row: int
@@ -40,17 +40,17 @@ class Span:
     tokens: Sequence[int]
     position: int = 0
     pages: Sequence[int] = ()
-    draws: Sequence[Draw] = ()
+    draws: Sequence[SampleRequest] = ()
     features: NDArray[Any] | None = None  # one row for each token
     memory: object = None  # from `Program.new_memory`
     second_segment: int = 2**31 - 1  # the position at which the second text of a pair begins
     recalled: int = 0  # the filled rows of a memory that is partly filled
     adapter: "Loadable | None" = None
-    is_long: bool = False  # the whole sequence is past its program's `short_length`
+    is_long: bool = False  # the whole sequence is past its program's `longrope_threshold`
 
 
 @dataclass(frozen=True, slots=True)
-class Pick:
+class SampledToken:
     token: int  # -1 if the logits were not finite
     logprob: float = 0.0
     alternatives: Sequence[tuple[int, float]] = ()
@@ -60,12 +60,12 @@ class Pick:
 PICK = struct.Struct(f"if{MAX_ALTERNATIVES}i{MAX_ALTERNATIVES}f")
 
 
-def read_picks(written: bytes, spans: Sequence[Span], width: int) -> list[Pick]:
+def read_picks(written: bytes, spans: Sequence[Span], width: int) -> list[SampledToken]:
     picks, draws = [], (draw for span in spans for draw in span.draws)
     for draw, (token, logprob, *top) in zip(draws, PICK.iter_unpack(written), strict=True):
         count = min(draw.alternatives or 0, width)
         likeliest = list(zip(top[:count], top[MAX_ALTERNATIVES:], strict=False)) if count else ()
-        picks.append(Pick(token, logprob, likeliest))
+        picks.append(SampledToken(token, logprob, likeliest))
     return picks
 
 
@@ -76,7 +76,7 @@ class Step(Protocol):
     def busy_ms(self) -> float:
         """Time on the device so far, pauses left out."""
 
-    def picks(self) -> list[Pick]:
+    def picks(self) -> list[SampledToken]:
         """One for each draw, in order, once the step has ended."""
 
     def output(self) -> NDArray[np.float32]:

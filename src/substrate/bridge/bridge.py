@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from substrate.accounts.book import Book, Records
+from substrate.accounts.record_store import Records, RecordStore
 from substrate.bridge.courier import Courier
 from substrate.bridge.outbox import Outbox
 from substrate.bridge.results import encode_result
@@ -38,16 +38,16 @@ class _Held(NamedTuple):
 
 
 class Bridge:
-    def __init__(self, data_dir: Path, book: Book) -> None:
+    def __init__(self, data_dir: Path, record_store: RecordStore) -> None:
         self.routes: dict[str, Route] = {}  # it is replaced whole, since the outbox's thread reads it
-        self._book = book
+        self._record_store = record_store
         self._couriers: dict[str, Courier] = {}  # by id, as are the tasks
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._held: deque[_Held] = deque()
         self._held_bytes, self._retrying = 0, set[asyncio.Task[None]]()
         self._outbox = Outbox(data_dir / "outbox.sqlite", self._is_declared)
         self.store = self._outbox.store
-        book.follow(self._take)
+        record_store.follow(self._take)
 
     @property
     def backlogs(self) -> dict[str, Backlog]:
@@ -67,11 +67,11 @@ class Bridge:
                 raise RequestError(f"there are {MAX_ROUTES} routes, which is the limit", status=409, code="conflict")
             return {("route", name): declared(name, terms, self.routes.get(name))}
 
-        await self._book.change(decide)
+        await self._record_store.change(decide)
         return self._find(name)
 
     async def remove(self, name: str) -> None:
-        await self._book.change(lambda: {("route", self._find(name).name): None})
+        await self._record_store.change(lambda: {("route", self._find(name).name): None})
 
     def offer(self, trace: Trace, metadata: Mapping[str, Any], events: Sequence[Any]) -> None:
         if not (couriers := [each for each in self._couriers.values() if each.route.takes(trace)]):
@@ -166,7 +166,7 @@ class Bridge:
         if any(route.id == id for route in self.routes.values()):
             return True
         try:
-            return id in self._book.stored("route", "id").values()
+            return id in self._record_store.stored("route", "id").values()
         except UnavailableError:
             return True
 

@@ -16,9 +16,9 @@ from substrate.compiler.emit import emit
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
 from substrate.models.checkpoint import Checkpoint
-from substrate.node.blueprints.checkpoints import read_checkpoint
-from substrate.node.blueprints.compiled import CompiledBlueprint
-from substrate.node.bundles.writing import write_bundle
+from substrate.registry.blueprints.checkpoints import read_checkpoint
+from substrate.registry.blueprints.compiled import CompiledBlueprint
+from substrate.registry.bundles.writing import write_bundle
 
 
 def compile_model(

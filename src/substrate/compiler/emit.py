@@ -127,9 +127,9 @@ class _KernelWriter:
                     "nothing": "0",
                 }
                 return f"embed({out}, {self._matrix(table)}, {index[by]});"
-            case ops.Angles(frequencies, gain, after_memory, short_length, long_frequencies), []:
+            case ops.Angles(frequencies, gain, after_memory, longrope_threshold, long_frequencies), []:
                 position = f"{place}.position" + (f" + {place}.span->recalled" if after_memory else "")
-                if_long = f"{place}.span->is_long ? {_floats(long_frequencies)} : " if short_length else ""
+                if_long = f"{place}.span->is_long ? {_floats(long_frequencies)} : " if longrope_threshold else ""
                 return f"angles({out}, {if_long}{_floats(frequencies)}, {_float(gain)}, {position}, {n});"
             case ops.Features(first, of), []:
                 return f"features({out}, {place}, {first}, {of}, {n});"

@@ -25,7 +25,7 @@ class Limits:
     memory_bytes: int  # of each sequence's cross-attention
     max_recalled: int  # the most filled rows that a sequence's memory may have, if it must say how many; or 0
     windows: tuple[int, ...]  # of each table of the cache; 0 for one that keeps every position
-    short_length: int  # a sequence that is longer has other keys and values at every position; or 0
+    longrope_threshold: int  # a sequence that is longer has other keys and values at every position; or 0
 
     @property
     def max_spans(self) -> int:
@@ -49,8 +49,8 @@ def limits_of(graph: ops.Graph) -> Limits:
     tensors = ops.in_order(graph.outputs)
     tables = [x.op.table.shape[0] for x in tensors if isinstance(x.op, ops.Embed) and x.op.by == "token"]
     given = next((x for x in tensors if isinstance(x.op, ops.Features | ops.Pixels | ops.Overlay)), None)
-    memories = [x.op.memory for x in tensors if isinstance(x.op, ops.Memorize | ops.Recall)]
-    partial = [x.op.memory.rows for x in tensors if isinstance(x.op, ops.Recall) and x.op.memory.partly_filled]
+    memories = [x.op.memory for x in tensors if isinstance(x.op, ops.StoreCrossKV | ops.CrossAttention)]
+    partial = [x.op.memory.rows for x in tensors if isinstance(x.op, ops.CrossAttention) and x.op.memory.partly_filled]
     features = None
     if given:
         width = given.op.of if isinstance(given.op, ops.Features) else given.width
@@ -67,5 +67,5 @@ def limits_of(graph: ops.Graph) -> Limits:
         memory_bytes=sum(map(memory_bytes, memories)),
         max_recalled=min(partial) - graph.context if partial else 0,
         windows=tables_of(graph).windows,
-        short_length=max((x.op.short_length for x in tensors if isinstance(x.op, ops.Angles)), default=0),
+        longrope_threshold=max((x.op.longrope_threshold for x in tensors if isinstance(x.op, ops.Angles)), default=0),
     )

@@ -172,19 +172,19 @@ def lower(graph: ops.Graph, bits: int) -> Lowered:
                 filled[number] = max(filled[number], layer.offset + cache_bytes(keys.width, head_size))
                 op = Attend(layer, queries.width // keys.width, scale, sight)
                 inputs = (queries, *_write(layer, keys, values))
-            case ops.Recall(memory, scale):
+            case ops.CrossAttention(memory, scale):
                 (queries, *own), layer = inputs, _layer_of(memory)
                 of_memory: Literal["memory", "recalled"] = "recalled" if memory.partly_filled else "memory"
                 op = Attend(layer, tensor.width // memory.width, scale, "earlier" if own else of_memory)
                 inputs = (queries, *_write(layer, *own)) if own else inputs
-            case ops.Memorize(memory):
+            case ops.StoreCrossKV(memory):
                 inputs = _write(_layer_of(memory), *inputs)
         lowered[tensor] = dataclasses.replace(tensor, op=op, inputs=inputs, width=width)
 
     ends = [lowered[x] for x in outputs]
-    output = next((x for x in ends if not isinstance(x.op, ops.Memorize)), None)
+    output = next((x for x in ends if not isinstance(x.op, ops.StoreCrossKV)), None)
     ordered = ops.in_order([ends[0].then(Sample())] if graph.decodes else ends)
-    return Lowered([x for x in ordered if not isinstance(x.op, ops.Memorize)], output, max(filled))
+    return Lowered([x for x in ordered if not isinstance(x.op, ops.StoreCrossKV)], output, max(filled))
 
 
 def memory_bytes(memory: ops.Memory) -> int:
@@ -199,7 +199,7 @@ def _sensitive_weights(tensors: list[Tensor]) -> set[Weight]:
     quarter of all, which only a small model, being the most hurt, is given.
     """
     products = {x: x.op.matrix for x in tensors if isinstance(x.op, ops.Linear)}
-    values = (x.inputs[-1] for x in tensors if isinstance(x.op, ops.Attention | ops.Memorize))
+    values = (x.inputs[-1] for x in tensors if isinstance(x.op, ops.Attention | ops.StoreCrossKV))
     chosen = [*products][-1:] + [x.inputs[0] if isinstance(x.op, ops.Bias) else x for x in values]
     chosen += [x for x in products if isinstance(x.inputs[0].op, ops.Multiply | ops.Gelu) and x.width < _LARGE_WIDTH]
     return {products[x] for x in chosen if x in products} | {x.op.table for x in tensors if isinstance(x.op, ops.Embed)}
@@ -216,7 +216,9 @@ def _write(layer: CacheLayer, keys: Tensor, values: Tensor) -> tuple[Tensor, Ten
 def _select_early(logits: Tensor) -> Tensor:
     """Selects the drawn rows as soon as no attention needs the others."""
     tensors = ops.in_order([logits])
-    for_all_rows = {x for x in tensors if not x.inputs or isinstance(x.op, ops.Attention | ops.Recall | ops.Overlay)}
+    for_all_rows = {
+        x for x in tensors if not x.inputs or isinstance(x.op, ops.Attention | ops.CrossAttention | ops.Overlay)
+    }
     for tensor in reversed(tensors):
         if tensor in for_all_rows:
             for_all_rows.update(tensor.inputs)

@@ -3,8 +3,8 @@
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-HOUSE = ""  # the share of the server's own work, such as warming a model up
-SHARE = ContextVar("share", default=HOUSE)  # whose request the running task serves
+SERVER_SHARE = ""  # the share of the server's own work, such as warming a model up
+SHARE = ContextVar("share", default=SERVER_SHARE)  # whose request the running task serves
 
 
 @dataclass(slots=True)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from substrate.core.threads import TenantSemaphore
 from substrate.core.traces import Fallback, Trace
-from substrate.core.turnstile import Turnstile
 from substrate.evaluation.blocks import pack_one
 from substrate.evaluation.metrics import Metrics
 from substrate.evaluation.report import Row, report
@@ -54,16 +54,16 @@ class SharedTraces:
 class Evaluation:
     def __init__(self, data_dir: Path, retention: Retention, node: str) -> None:
         self.metrics = Metrics()
-        self.retention, self._reporting, self._spans = retention, Turnstile(1), None
+        self.retention, self._reporting, self._spans = retention, TenantSemaphore(1), None
         if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
             from substrate.evaluation.spans import Spans  # its libraries cost memory
 
             self._spans = Spans(node)
         self.store = Store(data_dir / "traces.sqlite", Schema("traces", MIGRATIONS), self._tidy)
-        self.shared, self._arrears = SharedTraces(self.store), self.store.arrears["traces"]
+        self.shared, self._pending = SharedTraces(self.store), self.store.pending["traces"]
 
     def record(self, trace: Trace, traceparent: str | None) -> None:
-        self.store.put(functools.partial(add_trace, record=secrets.token_bytes(16), trace=trace), self._arrears)
+        self.store.put(functools.partial(add_trace, record=secrets.token_bytes(16), trace=trace), self._pending)
         self.metrics.count(trace)
         if self._spans:
             self._spans.send(trace, traceparent)

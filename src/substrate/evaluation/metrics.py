@@ -58,15 +58,15 @@ class Metrics:
         self._registry.register(Watched())
 
     def watch_stores(self, *stores: Store) -> None:
-        arrears = {kind: each for store in stores for kind, each in store.arrears.items()}
+        pending = {kind: each for store in stores for kind, each in store.pending.items()}
         self.watch_each(
             "write_failures_total", "Commits that failed.", "file", lambda: {x.path.stem: x.failures for x in stores}
         )
         self.watch_each(
-            "records_waiting", "Records not yet stored.", "kind", lambda: {k: x.waiting for k, x in arrears.items()}
+            "records_waiting", "Records not yet stored.", "kind", lambda: {k: x.waiting for k, x in pending.items()}
         )
         self.watch_each(
-            "records_lost_total", "Records never stored.", "kind", lambda: {k: x.lost for k, x in arrears.items()}
+            "records_lost_total", "Records never stored.", "kind", lambda: {k: x.lost for k, x in pending.items()}
         )
 
     def count(self, trace: Trace) -> None:

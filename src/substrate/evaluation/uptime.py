@@ -28,7 +28,7 @@ class Uptime:
     def __init__(self, data_dir: Path) -> None:
         self.days: dict[str, dict[int, int]] = defaultdict(dict)  # by region and day: a bit for each minute
         self.store = Store(data_dir / "uptime.sqlite", _SCHEMA, lambda _: IDLE_S)
-        self._arrears = self.store.arrears[self.name]
+        self._pending = self.store.pending[self.name]
         self._remember(self.store.load(lambda database: database.execute("SELECT * FROM days").fetchall()))
 
     def note_up(self, region: str, minute: int) -> None:
@@ -40,7 +40,7 @@ class Uptime:
 
         day, bit = divmod(minute, DAY_MINUTES)
         self._remember([row := (region, day, (1 << bit).to_bytes(DAY_MINUTES // 8, "little"))])
-        self.store.put(write, self._arrears)
+        self.store.put(write, self._pending)
 
     def rows(self, database: sqlite3.Connection, keys: Sequence[str]) -> list[_Row]:
         return [tuple(row) for key in keys for row in database.execute(_OF_A_DAY, json.loads(key))]

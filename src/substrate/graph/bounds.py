@@ -29,7 +29,11 @@ def within_bounds(graph: ops.Graph) -> ops.Graph:
 
 def _head_size(tensor: ops.Tensor) -> int:
     match tensor.op:
-        case ops.Attention(size) | ops.Memorize(ops.Memory(head_size=size)) | ops.Recall(ops.Memory(head_size=size)):
+        case (
+            ops.Attention(size)
+            | ops.StoreCrossKV(ops.Memory(head_size=size))
+            | ops.CrossAttention(ops.Memory(head_size=size))
+        ):
             return size
         case ops.RmsNorm(gain) if gain.shape[0] < tensor.width:
             return gain.shape[0]

@@ -46,8 +46,8 @@ def _begin(tensor: ops.Tensor, read: Read, given: Given) -> Any:
         case ops.Pixels(scales, shifts):
             by_channel = np.asarray(given.features).reshape(-1, len(scales))
             return (by_channel * scales + shifts).reshape(-1, tensor.width)
-        case ops.Angles(frequencies, gain, after_memory, short_length, long_frequencies):
-            frequencies = long_frequencies if 0 < short_length < len(positions) else frequencies
+        case ops.Angles(frequencies, gain, after_memory, longrope_threshold, long_frequencies):
+            frequencies = long_frequencies if 0 < longrope_threshold < len(positions) else frequencies
             positions += len(next(iter(given.memories.values()))[0]) if after_memory else 0
             turns = np.outer(positions.astype(np.float32), np.array(frequencies, np.float32))
             return np.hstack([np.cos(turns), np.sin(turns)]) * gain
@@ -108,10 +108,10 @@ def _apply(op: ops.Op, inputs: list[Floats], read: Read, given: Given) -> Any:
             return y
         case ops.Combine(), [x, routes]:
             return np.einsum("rc,rcw->rw", np.hsplit(routes, 2)[1], x.reshape(len(routes), -1, x.shape[1]))
-        case ops.Memorize(memory), [keys, values]:
+        case ops.StoreCrossKV(memory), [keys, values]:
             given.memories[memory] = keys, values
             return keys
-        case ops.Recall(memory, scale), [queries, *own]:
+        case ops.CrossAttention(memory, scale), [queries, *own]:
             keys, values = (np.vstack([left, *own[i : i + 1]]) for i, left in enumerate(given.memories[memory]))
             return _attend(queries * scale, keys, values, memory.head_size, len(given.memories[memory][0]))
         case ops.Window(size, stride, before), [x]:

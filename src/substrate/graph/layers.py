@@ -112,9 +112,9 @@ def angles(frequencies: Sequence[float], gain: float = 1.0, *, after_memory: boo
     return Tensor(ops.Angles(tuple(frequencies), gain, after_memory), (), 2 * len(frequencies))
 
 
-def angles_by_length(short: Sequence[float], long: Sequence[float], gain: float, short_length: int) -> Tensor:
-    """A sequence takes the `long` frequencies, for all of its rows, once it has more than `short_length`."""
-    return Tensor(ops.Angles(tuple(short), gain, False, short_length, tuple(long)), (), 2 * len(short))
+def angles_by_length(short: Sequence[float], long: Sequence[float], gain: float, longrope_threshold: int) -> Tensor:
+    """A sequence takes the `long` frequencies, for all of its rows, once it has more than `longrope_threshold`."""
+    return Tensor(ops.Angles(tuple(short), gain, False, longrope_threshold, tuple(long)), (), 2 * len(short))
 
 
 def rotate(x: Tensor, by: Tensor, head_size: int) -> Tensor:
@@ -168,13 +168,13 @@ def combine(copies: Tensor, routes: Tensor) -> Tensor:
 
 def memorize(keys: Tensor, values: Tensor, memory: Memory) -> Tensor:
     """The encoder's half of cross-attention."""
-    return keys.then(ops.Memorize(memory), values)
+    return keys.then(ops.StoreCrossKV(memory), values)
 
 
 def recall(queries: Tensor, memory: Memory, own: tuple[Tensor, Tensor] | None = None) -> Tensor:
     """The decoder's half: every query attends to all of the memory, and to those of its `own` keys and values that
     are not later. A partly filled memory has room for them."""
-    return queries.then(ops.Recall(memory, memory.head_size**-0.5), *own or ())
+    return queries.then(ops.CrossAttention(memory, memory.head_size**-0.5), *own or ())
 
 
 def window(x: Tensor, size: int, stride: int = 1, before: int = 0) -> Tensor:

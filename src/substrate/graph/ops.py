@@ -154,7 +154,7 @@ class Angles(Op):
     frequencies: tuple[float, ...]
     gain: float
     after_memory: bool = False
-    short_length: int = 0  # all the rows of a sequence that is longer than this take the other frequencies
+    longrope_threshold: int = 0  # all the rows of a sequence that is longer than this take the other frequencies
     long_frequencies: tuple[float, ...] = ()
 
 
@@ -206,12 +206,12 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Memorize(Op):
+class StoreCrossKV(Op):
     memory: Memory
 
 
 @dataclass(frozen=True)
-class Recall(Op):
+class CrossAttention(Op):
     memory: Memory
     scale: float
 

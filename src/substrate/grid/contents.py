@@ -5,9 +5,9 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from substrate.accounts.book import Book
-from substrate.accounts.book import Records as Changes
 from substrate.accounts.contents import Contents
+from substrate.accounts.record_store import Records as Changes
+from substrate.accounts.record_store import RecordStore
 from substrate.core.errors import RequestError, SubstrateError, UnavailableError
 from substrate.core.traces import Trace
 from substrate.grid.peers.calls import Reply
@@ -19,8 +19,8 @@ _MAX_OWED = 1000  # by one node to one tenant, so that the record fits a message
 
 
 class GridContents:
-    def __init__(self, own: Contents, book: Book, records: Records, members: Members) -> None:
-        self._own, self._book, self._records, self._members = own, book, records, members
+    def __init__(self, own: Contents, record_store: RecordStore, records: Records, members: Members) -> None:
+        self._own, self._record_store, self._records, self._members = own, record_store, records, members
 
     def add(self, trace: Trace, request: object, events: Sequence[Any]) -> None:
         if self._is_allowed_here(trace.tenant):
@@ -63,7 +63,7 @@ class GridContents:
             except SubstrateError:
                 away.append(member.name)
         if away:
-            await self._book.change(note_owed)
+            await self._record_store.change(note_owed)
         return deleted
 
     def owing(self, tenant: str) -> list[str]:
@@ -86,7 +86,7 @@ class GridContents:
                 for id, before in each.before.items():
                     await self._own.delete(each.tenant, id or None, before)
             if owed:
-                await self._book.change(note_done)
+                await self._record_store.change(note_done)
 
     def _is_allowed_here(self, tenant: str) -> bool:
         return (here := self._members.me.record.region) in self._records.regions_for(tenant, here)

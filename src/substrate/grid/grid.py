@@ -10,17 +10,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from substrate.accounts.accounts import Accounts
-from substrate.accounts.book import Records as Changes
+from substrate.accounts.record_store import Records as Changes
 from substrate.bridge.bridge import Bridge
 from substrate.core.errors import RequestError, SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import log, log_fault
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.uptime import Uptime
+from substrate.frontend.node import Node
 from substrate.grid.contents import GridContents
+from substrate.grid.models.admin import GridModelAdmin
 from substrate.grid.models.artifacts import Artifacts
 from substrate.grid.models.cards import GridCards
 from substrate.grid.models.reconciler import Reconciler
-from substrate.grid.models.roster import GridRoster
 from substrate.grid.peers import codec, messages
 from substrate.grid.peers.calls import Callee, Caller, Reply, Send
 from substrate.grid.peers.enrolment import Enrolment
@@ -30,13 +31,12 @@ from substrate.grid.peers.members import Members
 from substrate.grid.routing.dispatcher import Dispatcher
 from substrate.grid.routing.hosting import compute
 from substrate.grid.settings import GridSettings
-from substrate.grid.shared.book import UNCHANGED, SharedBook
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.feed import Feed
+from substrate.grid.shared.record_store import UNCHANGED, SharedRecordStore
 from substrate.grid.shared.records import NodeRecord, Records, decode_model
 from substrate.grid.shared.stream import Stream
-from substrate.node.listing import Listing
-from substrate.node.node import Node
+from substrate.registry.listing import Listing
 
 FIRST_JOIN_S = 15.0  # for NATS, which may be starting too
 _REJOIN_S = 3.0
@@ -66,19 +66,19 @@ class Grid:
             declared={name: node.catalog.owner_of(name) or "" for name in declared},
             tenant=settings.tenant,
         )
-        book, retention = accounts.register.book, evaluation.retention
-        assert isinstance(book, SharedBook)
+        record_store, retention = accounts.register.record_store, evaluation.retention
+        assert isinstance(record_store, SharedRecordStore)
         self.bus, self._settings, self._own = bus, settings, own
-        self._node, self._accounts, self._book, self._bridge = node, accounts, book, bridge
+        self._node, self._accounts, self._record_store, self._bridge = node, accounts, record_store, bridge
         self._records = records = Records(accounts.register)
         self.members = members = Members(own, records, bus, accounts)
         artifacts = Artifacts(bus, data_dir / "models", own.region)
         self._reconciler = reconciler = Reconciler(node, declared, members, records, artifacts)
         self.cards = GridCards(members, records)
         self.dispatcher = Dispatcher(node, members, self.cards)
-        self.roster = GridRoster(book, records, members, self.cards, artifacts)
-        self._enrolment = Enrolment(own, book, records, members, artifacts)
-        self.contents = GridContents(accounts.contents, book, records, members)
+        self.model_admin = GridModelAdmin(record_store, records, members, self.cards, artifacts)
+        self._enrolment = Enrolment(own, record_store, records, members, artifacts)
+        self.contents = GridContents(accounts.contents, record_store, records, members)
         limits = {"max_age": min(retention.age_s, 10**9), "max_bytes": retention.size_bytes}
         self._feeds = [Feed(evaluation.shared, Stream(bus, "traces", **limits), compacts=False)]
         changing = accounts.meter, accounts.audit, uptime
@@ -89,7 +89,7 @@ class Grid:
         self._has_joined = False
 
         accounts.on_use = self._heartbeat.note_use
-        book.announce = lambda last, lines: members.ask_all(messages.Changed(last, lines), patience_s=1)
+        record_store.announce = lambda last, lines: members.ask_all(messages.Changed(last, lines), patience_s=1)
         self._callee = self._callee_for(lambda frame: caller.receive(frame))
         members.me.caller = caller = Caller(self._callee.receive, members.me.note_load)
         watch = evaluation.metrics.watch
@@ -98,12 +98,12 @@ class Grid:
 
     async def join(self) -> None:
         """A node that has been in the Grid before starts without NATS too."""
-        self._spawn(self.bus.run(self.members.hear), self._book.run(), self.members.run(self._settings.tls))
-        loop, has_a_copy = asyncio.get_running_loop(), self._book.has_a_copy
+        self._spawn(self.bus.run(self.members.hear), self._record_store.run(), self.members.run(self._settings.tls))
+        loop, has_a_copy = asyncio.get_running_loop(), self._record_store.has_a_copy
         limit = loop.time() + (_REJOIN_S if has_a_copy else FIRST_JOIN_S)
         while True:
             try:
-                await self._book.carry_over()
+                await self._record_store.carry_over()
                 await self._enrolment.check_name()
                 for feed in self._feeds:
                     await feed.stream.open()
@@ -135,7 +135,7 @@ class Grid:
         await self._tell_of(state="ready")
         for name in sorted(brought.keys() - self._records.models.keys(), key=lambda name: bool(brought[name].base)):
             try:
-                await self.roster.put(name, brought[name], None)
+                await self.model_admin.put(name, brought[name], None)
             except SubstrateError as error:
                 log.warning("%s is not in the Grid's list until a later start: %s", name, error.message)
 
@@ -173,7 +173,7 @@ class Grid:
             link.end()
 
     async def change_node(self, name: str, **changes: Any) -> None:
-        await self._book.change(lambda: {("node", name): replace(self._find(name), **changes)})
+        await self._record_store.change(lambda: {("node", name): replace(self._find(name), **changes)})
 
     async def remove_node(self, name: str) -> None:
         def decide() -> Changes:
@@ -182,7 +182,7 @@ class Grid:
             owed = {("erasure", key): None for key, each in self._records.erasures.items() if each.node == name}
             return {**owed, ("node", name): None}
 
-        await self._book.change(decide)
+        await self._record_store.change(decide)
 
     def _find(self, name: str) -> NodeRecord:
         if not (record := self._records.nodes.get(name)):
@@ -201,7 +201,7 @@ class Grid:
             case messages.Hello(known):
                 return me.beat, None if known == me.beat.stock else me.stock
             case messages.Changed(last, lines):
-                await self._book.hear(last, lines)
+                await self._record_store.hear(last, lines)
             case messages.Trial(record):
                 try:
                     return await self._reconciler.try_out(decode_model(record))
@@ -242,8 +242,8 @@ class Grid:
         while True:
             await self.contents.delete_owed()
             with contextlib.suppress(SubstrateError):
-                if self._book.may_have_unsent:
-                    await self._book.carry_over()
+                if self._record_store.may_have_unsent:
+                    await self._record_store.carry_over()
                 await self._enrolment.renew()
             await asyncio.sleep(1)
 

@@ -10,8 +10,8 @@ import msgspec
 
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
-from substrate.node.defaults import Defaults
-from substrate.node.listing import Listing
+from substrate.registry.defaults import Defaults
+from substrate.registry.listing import Listing
 from substrate.server import checks
 from substrate.server.toml_file import read_toml
 

@@ -11,15 +11,15 @@ from typing import Protocol
 
 from substrate.api.app import make_app
 from substrate.api.connections import MAX_CONNECTIONS, serving_http
-from substrate.api.gate import Gate
 from substrate.api.grpc.server import make_server
+from substrate.api.site import Site
 from substrate.core.admin_key import announced, ensure_admin_key
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.core.locks import end_starting, sole_use_of
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
-from substrate.node.means import on_the_card, on_the_processor
+from substrate.registry.means import on_the_card, on_the_processor
 from substrate.server import garbage
 from substrate.server.settings import Settings
 from substrate.server.sockets import host_and_port, listen, own_host
@@ -57,43 +57,43 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         (host, port), tls = listener.getsockname()[:2], settings.tls
         scheme = "https" if tls else "http"
         reachable = settings.grid and f"{scheme}://{host_and_port(own_host(host, settings.grid.urls[0]), port)}"
-        gate = await stack.enter_async_context(assemble(settings, means, admin_key, reachable or ""))
-        node, grid = gate.node, gate.grid
+        site = await stack.enter_async_context(assemble(settings, means, admin_key, reachable or ""))
+        node, grid = site.node, site.grid
         if grid and not await _unless_stopped(asyncio.create_task(grid.join()), stop):
             return
-        grpc_address = await _start_grpc(gate, settings, host, stack)
+        grpc_address = await _start_grpc(site, settings, host, stack)
         stack.enter_context(announced(port, settings.data_dir))
-        await stack.enter_async_context(serving_http(make_app(gate), listener, tls.for_http if tls else None))
+        await stack.enter_async_context(serving_http(make_app(site), listener, tls.for_http if tls else None))
         end_starting()
         watcher.listening(f"{scheme}://{host_and_port(host, port)}", grpc_address, admin_key, key_is_new)
 
         await stack.enter_async_context(node.running())
-        loading = asyncio.create_task(_load(gate, watcher))
+        loading = asyncio.create_task(_load(site, watcher))
         if await _unless_stopped(loading, stop):
             watcher.ready({name: served.model.kind for name, served in node.catalog.served.items()}, means.device_name)
-            probing = asyncio.create_task(gate.prober.run())
+            probing = asyncio.create_task(site.prober.run())
             collecting = asyncio.create_task(garbage.collect_when_quiet(lambda: node.request_count))
             await stop.wait()
             probing.cancel()
             collecting.cancel()
         stop.clear()
         log.info("stopping once the running requests have finished")
-        await _unless_stopped(asyncio.create_task(_drain(gate)), stop, DRAIN_S)
+        await _unless_stopped(asyncio.create_task(_drain(site)), stop, DRAIN_S)
 
 
-async def _drain(gate: Gate) -> None:
-    if gate.grid:
-        await gate.grid.leave()
-    await gate.node.drain()
+async def _drain(site: Site) -> None:
+    if site.grid:
+        await site.grid.leave()
+    await site.node.drain()
 
 
-async def _load(gate: Gate, watcher: Watcher) -> None:
-    async with gate.grid.loading() if gate.grid else contextlib.nullcontext():
-        await gate.node.catalog.start(watcher.progress)
+async def _load(site: Site, watcher: Watcher) -> None:
+    async with site.grid.loading() if site.grid else contextlib.nullcontext():
+        await site.node.catalog.start(watcher.progress)
     garbage.set_aside_what_is_loaded()
 
 
-async def _start_grpc(gate: Gate, settings: Settings, host: str, stack: contextlib.AsyncExitStack) -> str:
+async def _start_grpc(site: Site, settings: Settings, host: str, stack: contextlib.AsyncExitStack) -> str:
     """Returns its address. The port is tried with a socket of our own, since gRPC does not say why it fails."""
     if (port := settings.grpc_port) is None:
         port = DEFAULT_GRPC_PORT if settings.port else 0
@@ -104,7 +104,7 @@ async def _start_grpc(gate: Gate, settings: Settings, host: str, stack: contextl
             raise
         log.warning("port %d is taken, so gRPC gets another; --grpc-port chooses one", port)
         port = 0
-    server = make_server(gate)
+    server = make_server(site.gate)
     address = host_and_port(host, port)
     port = server.add_secure_port(address, settings.tls.for_grpc) if settings.tls else server.add_insecure_port(address)
     await server.start()

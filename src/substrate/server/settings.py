@@ -18,8 +18,8 @@ from substrate.core.folders import data_folder
 from substrate.core.networks import Network
 from substrate.evaluation.traces import Retention
 from substrate.grid.settings import DEFAULT_REGION, GridSettings
-from substrate.node.listing import Listing
-from substrate.node.machine import usable_threads
+from substrate.registry.listing import Listing
+from substrate.registry.machine import usable_threads
 from substrate.server import checks
 from substrate.server.arguments import split_model
 from substrate.server.config import Options, key_of_model, read_config

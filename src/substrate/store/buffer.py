@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Generic, TypeVar
 
 from substrate.core.errors import SubstrateError
-from substrate.store.arrears import Arrears
+from substrate.store.pending import PendingCount
 from substrate.store.store import MAX_WAITING, Store
 
 Row = TypeVar("Row")
@@ -21,22 +21,22 @@ class Buffer(Generic[Row]):
     def __init__(
         self,
         store: Store,
-        arrears: Arrears,
+        pending: PendingCount,
         join: Callable[[Row, Row], Row],
         write: Callable[[sqlite3.Connection, Row], None],
     ) -> None:
-        self._store, self._arrears, self._join, self._write = store, arrears, join, write
+        self._store, self._pending, self._join, self._write = store, pending, join, write
         self._rows: dict[Hashable, tuple[Row, int]] = {}  # each with the number of changes that are joined in it
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def add(self, key: Hashable, row: Row) -> None:
-        self._arrears.note_added()
+        self._pending.note_added()
         if key in self._rows or len(self._rows) < MAX_WAITING:
             self._keep(key, row, 1)
         else:
-            self._arrears.note_ended(was_stored=False)
+            self._pending.note_ended(was_stored=False)
 
     async def flush(self) -> None:
         for _ in range(0, len(self._rows), _AT_ONCE):
@@ -47,7 +47,7 @@ class Buffer(Generic[Row]):
                 for key, (row, changes) in some.items():
                     self._keep(key, row, changes)
                 return
-            self._arrears.note_ended(was_stored=True, count=sum(changes for _, changes in some.values()))
+            self._pending.note_ended(was_stored=True, count=sum(changes for _, changes in some.values()))
 
     def _keep(self, key: Hashable, row: Row, changes: int) -> None:
         held = self._rows.get(key)

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 from substrate.core.errors import SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault, log, log_fault
-from substrate.core.turnstile import FairThreads
-from substrate.store.arrears import Arrears
+from substrate.core.threads import FairThreads
 from substrate.store.database import damaged, open_database, open_for_reading
+from substrate.store.pending import PendingCount
 
 T = TypeVar("T")
 Change = Callable[[sqlite3.Connection], T]
-_Listener = Future[Any] | Arrears | None  # hears how a change has ended
+_Listener = Future[Any] | PendingCount | None  # hears how a change has ended
 
 IDLE_S = 3600.0  # records grow old on an idle server too
 MAX_WAITING = 50_000  # about 40 MB of traces
@@ -46,7 +46,7 @@ class Store:
         """
         self.path, self._schema, self._tidy, self._note_commit = path, schema, tidy, note_commit
         self.commits = self.failures = 0
-        self.arrears: dict[str, Arrears] = defaultdict(Arrears)  # by the kind of record
+        self.pending: dict[str, PendingCount] = defaultdict(PendingCount)  # by the kind of record
         self._waiting: deque[tuple[Change[Any], _Listener]] = deque()
         self._queued = self._ended = 0  # the queue's own length is too low while a failure is sorting it
         self._changed, self._awaited = threading.Event(), threading.Event()
@@ -68,14 +68,14 @@ class Store:
     def waiting(self) -> int:
         return self._queued - self._ended
 
-    def put(self, change: Change[object], arrears: Arrears | None = None) -> bool:
+    def put(self, change: Change[object], pending: PendingCount | None = None) -> bool:
         """It waits in memory for as long as the disk fails. False if too many do, and then it is lost."""
-        if arrears:
-            arrears.note_added()
+        if pending:
+            pending.note_added()
         if has_room := self.waiting < MAX_WAITING:
-            self._queue(change, arrears)
-        elif arrears:
-            arrears.note_ended(was_stored=False)
+            self._queue(change, pending)
+        elif pending:
+            pending.note_ended(was_stored=False)
         return has_room
 
     def submit(self, change: Change[T]) -> Future[T]:
@@ -163,7 +163,7 @@ class Store:
         for (_, listener), result in zip(changes, results, strict=True):
             self._waiting.popleft()
             self._ended += 1
-            if isinstance(listener, Arrears):
+            if isinstance(listener, PendingCount):
                 listener.note_ended(was_stored=not isinstance(result, SubstrateError))
             elif listener:
                 (listener.set_exception if isinstance(result, SubstrateError) else listener.set_result)(result)

@@ -1,4 +1,4 @@
-"""A model with an adapter. Its jobs are its base's, in the base's lanes, so they share steps with all the others."""
+"""A model with an adapter. Its jobs are its base's, in the base's queues, so they share steps with all the others."""
 
 import copy
 import dataclasses
@@ -10,9 +10,10 @@ from tokenizers import Tokenizer
 
 from substrate.backends.contract import Loadable
 from substrate.core.errors import SetupError
+from substrate.engine.contract import Job
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.sentences import read_sentences
-from substrate.tasks.contract import Caller, Job, Model
+from substrate.tasks.contract import Caller, Model
 from substrate.tasks.embed.model import EmbeddingModel, Reranker
 from substrate.tasks.generate.model import LanguageModel
 from substrate.tasks.generate.template import find_template
@@ -48,7 +49,7 @@ class TextSettings:
                 raise SetupError(f"{self._name}: its pooling, prompts or length are not its base's; {_MERGE}")
         elif isinstance(base, LanguageModel):
             self._check_tokenizer((vocabulary := base.reader.vocabulary).tokenizer)
-            base = copy.copy(base)  # with the same engines
+            base = copy.copy(base)  # with the same runners
             vocabulary = vocabulary.with_names(self._named, self._ends)
             base.reader = base.reader.with_template(self._template, vocabulary, self._name)
         return base
@@ -69,7 +70,7 @@ def _digest_of_pieces(tokenizer: Tokenizer) -> bytes:
 
 class AdaptedModel:
     def __init__(self, base: Model, adapter: Loadable, version: str, text: TextSettings | None = None) -> None:
-        self.kind, self.engines, self.version = base.kind, base.engines, version
+        self.kind, self.runners, self.version = base.kind, base.runners, version
         self.adapter, self._base = adapter, text.applied_to(base) if text else base
 
     @property

@@ -1,97 +1,16 @@
 """What a kind of work offers the node. The node and the scheduler know nothing else about it."""
 
-import asyncio
-import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
-from substrate.backends.contract import GuestStep, Loadable, Span, Step
-from substrate.core.errors import SubstrateError
 from substrate.core.requests import Event, Kind, Usage
-from substrate.scheduler.jobs import Demand, Lane
-
-
-class Job(Protocol):
-    """The part of a request that goes through the device one step after another. By default it has no cache."""
-
-    adapter: Loadable | None = None
-
-    def demand(self) -> Demand | None:
-        """None once it has ended."""
-
-    @property
-    def outputs(self) -> tuple[int, int]:
-        """How many outputs make an acceptable answer, and how many it may give at most."""
-        return 1, 1
-
-    @property
-    def tokens_to_write(self) -> tuple[int, int]:
-        """Likewise, the tokens that are held against its key's limits before it runs."""
-        return 0, 0
-
-    @property
-    def pending(self) -> asyncio.Future[None] | None:
-        """Work off the device that its next step has to wait for."""
-        return None
-
-    def use_cache(self) -> None:
-        """Takes hold of what a cache has for it already, so that admission does not count on computing that."""
-        return
-
-    def cut_short(self) -> bool:
-        """At the deadline: ends the answer where it stands, if its caller can use that. It is a miss all the same."""
-        return False
-
-    def release(self) -> None:
-        """Gives back its pages. If it runs again, it starts from its first row."""
-        return
+from substrate.engine.contract import Job, Runner
 
 
 def pixel_tokens(width: int, height: int) -> int:
     """What an image counts for with a model that has no tokens: one for each 32 × 32 pixels that the model sees."""
     return -(-width // 32) * -(-height // 32)
-
-
-def adapted(span: Span, job: Job) -> Span:
-    return dataclasses.replace(span, adapter=job.adapter) if job.adapter else span
-
-
-class Batch(Protocol):
-    @property
-    def step(self) -> Step | GuestStep: ...
-
-    @property
-    def rows(self) -> int:
-        """Fewer than were planned, if some were found in a cache or the step's time is for another reason unusual."""
-
-    def commit(self) -> dict[Job, SubstrateError]:
-        """Takes the ended step's results into its jobs, which have not moved on till now. Returns those that failed."""
-
-
-class Engine(Protocol):
-    """One program of a model: it makes the steps of one lane."""
-
-    lane: Lane
-    program: Loadable
-
-    @property
-    def pages_held(self) -> int:
-        """Of its cache, by jobs. With no request under way, any is a leak."""
-        return 0
-
-    def allow(self, pages: int) -> None:
-        """Sets how many pages its cache may fill, if it has one. With 0, its program is about to be unloaded."""
-        return
-
-    def batch(self, turns: Sequence[tuple[Any, int]]) -> Batch:
-        """One step, with at most so many rows of each of its own kind of job."""
-
-    def probes(self) -> Sequence[Job]:
-        """Jobs that answer nobody. Each is one step, and their shapes differ enough to tell what each part costs."""
-
-    def probe(self) -> Job:
-        """A short one, to see how fast the device is just now."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,8 +39,8 @@ class Model(Protocol):
     def context(self) -> int: ...
 
     @property
-    def engines(self) -> Sequence[Engine]:
-        """Its jobs belong to the first, and run their errands on any."""
+    def runners(self) -> Sequence[Runner]:
+        """Its jobs belong to the first, and run their encoder tasks on any."""
 
     async def open(self, request: Any, caller: Caller[Any]) -> Sequence[Job]:
         """Checks a request of its own kind, and makes its jobs. With none, the answer is already whole."""

@@ -11,10 +11,11 @@ from substrate.backends.onnx.program import OnnxProgram
 from substrate.core.requests import Kind
 from substrate.core.tensors import Tensor
 from substrate.core.vision import Detection, DetectRequest
+from substrate.engine.contract import Job
+from substrate.engine.onnx import Example, OnnxRunner, finite_arrays
+from substrate.engine.scheduler.jobs import Demand, EncoderTask
 from substrate.models.checkpoint import Checkpoint
-from substrate.scheduler.jobs import Demand, Errand
-from substrate.tasks.contract import Caller, Job, pixel_tokens
-from substrate.tasks.engines.runner import Example, Runner, finite_arrays
+from substrate.tasks.contract import Caller, pixel_tokens
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.pixels import PixelSettings, Side, pixel_specs
 from substrate.tasks.media.resources import Lease, in_background
@@ -55,9 +56,9 @@ class DetectorSettings:
 
 
 class Detecting(Job):
-    def __init__(self, errand: Errand, finish: Callable[[Sequence[Tensor]], None], lease: Lease) -> None:
+    def __init__(self, encoder_task: EncoderTask, finish: Callable[[Sequence[Tensor]], None], lease: Lease) -> None:
         self.inputs: list[Tensor] = []
-        self._demand: Demand | None = Demand(errand=errand)
+        self._demand: Demand | None = Demand(encoder_task=encoder_task)
         self._finish, self._lease = finish, lease
 
     def demand(self) -> Demand | None:
@@ -77,11 +78,11 @@ class Detector:
 
     def __init__(self, settings: DetectorSettings, version: str, program: OnnxProgram) -> None:
         self.version, self._settings = version, settings
-        self.engines = (Runner(program, [_example(settings.size_for(640, 480))]),)
+        self.runners = (OnnxRunner(program, [_example(settings.size_for(640, 480))]),)
 
     async def open(self, request: DetectRequest, caller: Caller[list[Detection]]) -> list[Detecting]:
         picture = await in_background(Picture, request.image.source, "the image", "image")
-        size, (runner,) = self._settings.size_for(*picture.size), self.engines
+        size, (runner,) = self._settings.size_for(*picture.size), self.runners
         example = _example(size)
 
         def finish(outputs: Sequence[Tensor]) -> None:
@@ -90,7 +91,7 @@ class Detector:
             caller.emit(objects)
 
         caller.usage.input_tokens = pixel_tokens(*size)
-        job = Detecting(runner.errand(example.size), finish, Lease(2 * len(picture.file) + 3 * example.size))
+        job = Detecting(runner.encoder_task(example.size), finish, Lease(2 * len(picture.file) + 3 * example.size))
         caller.foresee([job])
         job.inputs = await in_background(self._settings.pixels.inputs, picture, size, bulky=picture.bulky)
         return [job]

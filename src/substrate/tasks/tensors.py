@@ -12,9 +12,10 @@ from substrate.backends.onnx.program import OnnxProgram
 from substrate.core.errors import RequestError, SetupError
 from substrate.core.requests import Kind
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, split_strings
-from substrate.scheduler.jobs import Demand, Errand
-from substrate.tasks.contract import Caller, Job
-from substrate.tasks.engines.runner import Example, Runner
+from substrate.engine.contract import Job
+from substrate.engine.onnx import Example, OnnxRunner
+from substrate.engine.scheduler.jobs import Demand, EncoderTask
+from substrate.tasks.contract import Caller
 from substrate.tasks.media.resources import Lease, in_background
 
 MAX_STRINGS = 500_000
@@ -26,9 +27,9 @@ _TOKEN_VALUES = 1024
 
 
 class Inference(Job):
-    def __init__(self, request: TensorRequest, errand: Errand, caller: Caller[tuple[Tensor, ...]]) -> None:
+    def __init__(self, request: TensorRequest, encoder_task: EncoderTask, caller: Caller[tuple[Tensor, ...]]) -> None:
         self._feed, self._caller = Feed(request.inputs, request.outputs), caller
-        self._demand: Demand | None = Demand(errand=errand)
+        self._demand: Demand | None = Demand(encoder_task=encoder_task)
         self._lease = Lease(sum(len(tensor.data) for tensor in request.inputs))
 
     def demand(self) -> Demand | None:
@@ -55,20 +56,20 @@ class TensorModel:
         examples = list(map(_example, self.signature.examples))
         row_values = examples[0].size if examples else 1
         max_rows = min(max(_BATCH_VALUES // row_values, 1), _MAX_BATCH_ROWS) if batch else 1
-        self.engines = (Runner(program, examples, max_rows),)
+        self.runners = (OnnxRunner(program, examples, max_rows),)
 
     async def open(self, request: TensorRequest, caller: Caller[tuple[Tensor, ...]]) -> list[Inference]:
         self._check_names(request)
         for tensor in request.inputs:
             if fault := await self._fault_of(tensor):
                 raise self._refusal(request, f"input {tensor.spec} {fault}")
-        (runner,), specs = self.engines, [tensor.spec for tensor in request.inputs]
+        (runner,), specs = self.runners, [tensor.spec for tensor in request.inputs]
         example = _example(specs)
         rows = (
             next(x.shape[0] for x in specs if x.name == self.signature.inputs[0].name) if self.signature.batches else 1
         )
         caller.usage.input_tokens = _tokens(request.inputs)
-        return [Inference(request, runner.errand(example.size, rows), caller)]
+        return [Inference(request, runner.encoder_task(example.size, rows), caller)]
 
     def _check_names(self, request: TensorRequest) -> None:
         given = Counter(tensor.spec.name for tensor in request.inputs)

@@ -5,8 +5,8 @@ from substrate.core.generation import Conversation, Delta, GenerateRequest, Mess
 from substrate.core.requests import Image, Usage
 from substrate.core.tensors import Tensor, TensorRequest, TensorSpec
 from substrate.grid.peers.messages import Beat, Failure, Hello, Holding, Output, Work
-from substrate.node.card import Card
-from substrate.node.roster import Row
+from substrate.registry.admin import Row
+from substrate.registry.card import Card
 
 _CHAT = Conversation((Message("user", ("Open?", Image(b"\x89PNG", "low"))),))
 _SAMPLING = Sampling(temperature=0.5, logit_bias={7: -1.0}, seed=2**70)

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from substrate.core.budget import Budget
+from substrate.frontend import promises
+from substrate.frontend.call import Call
 from substrate.grid.peers.calls import Caller
 from substrate.grid.routing.forwarding import Forwarding
-from substrate.node import promises
-from substrate.node.answer import Answer
 from tests.support.cycles import leaving_no_cycles
 
 
@@ -21,11 +21,10 @@ async def forward(ending):
         async with promises.in_time(late, "reading"):
             await asyncio.Event().wait()
 
-    answer, late, caller = Answer(), Answer(), Caller(lambda frame: None, lambda load: None)
+    answer, late, caller = Call(), Call(), Caller(lambda frame: None, lambda load: None)
     answer.budget, late.budget = Budget(60_000), Budget(1)
-    call = SimpleNamespace(answer=answer, key=SimpleNamespace(tenant="acme", role="user"))
     member = SimpleNamespace(call=caller.ask, round_trip_ms=0, requests=0)
-    forwarding = Forwarding(call, SimpleNamespace(model="m"), lambda: iter(()), lambda: False, print)
+    forwarding = Forwarding(answer, SimpleNamespace(model="m"), lambda: iter(()), lambda: False, print)
     if ending == "refused":
         forwarding._send_to = send_to_a_slow_reader
     task = asyncio.create_task(forwarding.run(iter([member]), None))

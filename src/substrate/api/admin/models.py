@@ -7,11 +7,11 @@ import msgspec
 from aiohttp import web
 
 from substrate.api.http.bodies import read_json
-from substrate.api.http.context import GATE, note_for_audit
+from substrate.api.http.context import GATE, SITE, note_for_audit
 from substrate.api.http.replies import json_response
 from substrate.core.errors import RequestError, SetupError
 from substrate.core.traces import MAX_NAME_LENGTH
-from substrate.node.listing import Listing
+from substrate.registry.listing import Listing
 
 
 class ModelTerms(Listing, frozen=True, forbid_unknown_fields=True):
@@ -19,7 +19,7 @@ class ModelTerms(Listing, frozen=True, forbid_unknown_fields=True):
 
 
 async def list_models(http: web.Request) -> web.Response:
-    rows = http.app[GATE].roster.rows()
+    rows = http.app[SITE].model_admin.rows()
     return json_response({"data": [rows[name] for name in sorted(rows)]})
 
 
@@ -32,7 +32,7 @@ async def put_model(http: web.Request) -> web.Response:
         noted = msgspec.structs.replace(body, source=listing.source, upstream_key=None)
         note_for_audit(http, name, **msgspec.to_builtins(noted))
         http.app[GATE].accounts.register.check_spelling(listing.tenant or "")
-        row = await http.app[GATE].roster.put(name, listing, body.replicas)
+        row = await http.app[SITE].model_admin.put(name, listing, body.replicas)
     except SetupError as error:
         if error.code == "storage_failed":
             raise
@@ -43,8 +43,8 @@ async def put_model(http: web.Request) -> web.Response:
 
 async def delete_model(http: web.Request) -> web.Response:
     gate, name = http.app[GATE], http.match_info["name"]
-    note_for_audit(http, name if name in gate.cards.names else None)
-    await gate.roster.remove(name)
+    note_for_audit(http, name if name in gate.dispatcher.cards.names else None)
+    await http.app[SITE].model_admin.remove(name)
     return json_response({"name": name, "deleted": True})
 
 

@@ -7,11 +7,11 @@ from aiohttp import web
 
 from substrate.accounts.records import check_tenant_name
 from substrate.api.decoding import changes_in
-from substrate.api.gate import Gate
 from substrate.api.http.bodies import read_json
-from substrate.api.http.context import GATE, note_for_audit
+from substrate.api.http.context import GATE, SITE, note_for_audit
 from substrate.api.http.replies import json_response
 from substrate.core.errors import RequestError
+from substrate.frontend.gate import Gate
 from substrate.grid.grid import Grid
 from substrate.grid.peers.member import Member
 from substrate.grid.peers.messages import State
@@ -40,8 +40,8 @@ class NodeRow(msgspec.Struct):
 
 
 async def list_nodes(http: web.Request) -> web.Response:
-    gate = http.app[GATE]
-    rows = list(map(_row, gate.grid.members)) if gate.grid else [_row_alone(gate)]
+    site = http.app[SITE]
+    rows = list(map(_row, site.grid.members)) if site.grid else [_row_alone(site.gate)]
     return json_response({"data": sorted(rows, key=lambda row: (row.region, row.name))})
 
 
@@ -63,7 +63,7 @@ async def remove_node(http: web.Request) -> web.Response:
 
 
 def _grid(http: web.Request) -> Grid:
-    if not (grid := http.app[GATE].grid):
+    if not (grid := http.app[SITE].grid):
         raise RequestError("this server stands alone; see --grid", status=409, code="conflict")
     return grid
 

@@ -9,7 +9,7 @@ from yarl import URL
 
 from substrate.api.decoding import changes_in
 from substrate.api.http.bodies import read_json
-from substrate.api.http.context import GATE, note_for_audit
+from substrate.api.http.context import GATE, SITE, note_for_audit
 from substrate.api.http.replies import json_response
 from substrate.bridge.routes import Route, RouteTerms
 from substrate.core.backlogs import Backlog
@@ -19,7 +19,8 @@ from substrate.grid.peers.messages import Backlogs
 
 async def list_routes(http: web.Request) -> web.Response:
     gate = http.app[GATE]
-    by_node = await gate.grid.members.ask_all(Backlogs(), patience_s=1) if gate.grid else {"": gate.bridge.backlogs}
+    grid = http.app[SITE].grid
+    by_node = await grid.members.ask_all(Backlogs(), patience_s=1) if grid else {"": gate.bridge.backlogs}
     reached: list[Mapping[str, Backlog]] = [each for each in by_node.values() if each is not None]
     rows = [
         _row(route) | asdict(sum((each[name] for each in reached if name in each), Backlog()))

@@ -7,10 +7,10 @@ from aiohttp import web
 
 from substrate.accounts.records import MAX_RESERVED, Tenant, TenantTerms, check_tenant_name
 from substrate.api.decoding import changes_in
-from substrate.api.gate import Gate
 from substrate.api.http.bodies import read_json
-from substrate.api.http.context import GATE, note_for_audit
+from substrate.api.http.context import GATE, SITE, note_for_audit
 from substrate.api.http.replies import json_response
+from substrate.api.site import Site
 from substrate.core.errors import RequestError
 
 
@@ -28,15 +28,16 @@ async def change_tenant(http: web.Request) -> web.Response:
     if changes.get("certificates") and not getattr(http.get_extra_info("sslcontext"), "verify_mode", None):
         message = "this server asks for no client certificate, so no key of the tenant would work; see --tls-client-ca"
         raise RequestError(message, status=409, code="conflict", param="certificates")
-    _check_regions(http.app[GATE], name, changes.get("regions", ()))
+    _check_regions(http.app[SITE], name, changes.get("regions", ()))
     return json_response(_row(await http.app[GATE].accounts.register.change_tenant(name, **changes)))
 
 
-def _check_regions(gate: Gate, name: str, regions: Sequence[str]) -> None:
+def _check_regions(site: Site, name: str, regions: Sequence[str]) -> None:
     """A slip of the pen would leave the tenant with no node."""
-    if regions and not gate.grid:
+    gate, grid = site.gate, site.grid
+    if regions and not grid:
         raise RequestError("regions needs a Grid, and this server stands alone; see --grid", param="regions")
-    known = {each.record.region for each in gate.grid.members} if gate.grid else set()
+    known = {each.record.region for each in grid.members} if grid else set()
     had = tenant.regions if (tenant := gate.accounts.register.tenants.get(name)) else ()
     if unknown := sorted({*regions} - known - {*had}):
         message = f"no node is in the region {unknown[0]!r}; the Grid has: {', '.join(sorted(known))}"

@@ -22,8 +22,8 @@ from substrate.core.generation import Conversation, Delta, Message
 from substrate.core.requests import Image
 from substrate.core.transcription import Heard, TranscribeRequest
 from substrate.core.vision import Box
-from substrate.node.answer import Answer
-from substrate.node.defaults import Effort
+from substrate.frontend.call import Call
+from substrate.registry.defaults import Effort
 
 _SIDES = "left", "top", "right", "bottom"
 
@@ -69,7 +69,7 @@ async def _generate_stream(rpc: Rpc, message: Any) -> None:
         await rpc.send(**_generated(deltas, rpc))
 
 
-async def _start_generation(rpc: Rpc, message: Any, streamed: bool) -> Answer[Delta]:
+async def _start_generation(rpc: Rpc, message: Any, streamed: bool) -> Call[Delta]:
     body = checked(_fields(rpc, message), _GenerateParameters)
     if bool(body.messages) == (body.prompt is not None):
         raise RequestError("give either messages or a prompt", param="messages")
@@ -107,7 +107,7 @@ async def _transcribe_stream(rpc: Rpc, message: Any) -> None:
         await rpc.send(**_heard(pieces, rpc, message.timestamps))
 
 
-async def _start_transcription(rpc: Rpc, message: Any, streamed: bool) -> Answer[Heard]:
+async def _start_transcription(rpc: Rpc, message: Any, streamed: bool) -> Call[Heard]:
     body = checked(fields := _fields(rpc, message), AudioParameters)
     if (budget := rpc.budget(body.budget_ms, streamed=streamed)).token_budget_ms:
         raise RequestError("a pace is not supported for speech", code="unsupported_parameter", param="token_budget_ms")
@@ -175,7 +175,7 @@ def _box(box: Box) -> object:
 
 
 def _usage(rpc: Rpc) -> object:
-    return rpc.call.answer.usage.counts()
+    return rpc.call.usage.counts()
 
 
 METHODS = {

@@ -12,17 +12,17 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from substrate.accounts.register import Peer
-from substrate.api.access import CALLERS, Access
-from substrate.api.exchange import Exchange
-from substrate.api.gate import Gate, as_error
+from substrate.api.calls import METADATA_HEADER, attach
 from substrate.api.grpc.messages import parse
 from substrate.api.peers import origin
 from substrate.core.budget import MAX_BUDGET_MS, Budget
 from substrate.core.errors import BudgetError, LimitError, RequestError, SubstrateError
 from substrate.core.networks import Network, parse_address
 from substrate.core.requests import Kind
-from substrate.node.call import Call
-from substrate.node.view import View
+from substrate.frontend.access import CALLERS, Access
+from substrate.frontend.call import Call
+from substrate.frontend.gate import Gate, as_error
+from substrate.frontend.view import View
 
 MESSAGE_S = 120.0  # for a whole message, since gRPC does not tell how much of one has come
 _KEYLESS_BYTES = 4096  # a health check has a service's name at most, and one that watches keeps it
@@ -45,24 +45,23 @@ _MAX_DETAILS = 2000  # characters, even when escaped: a client drops a reply wit
 
 
 class Rpc:
-    """One call. `call` is there if its method is an inference."""
+    """gRPC's side of one call."""
 
-    call: Call
     response_class: Any
 
     def __init__(self, gate: Gate, context: Any) -> None:
         metadata = tuple(context.invocation_metadata())
         self.gate, self._context = gate, context
-        self.exchange = Exchange(dict(metadata), _peer_of(context, metadata, gate.proxies))
+        self.call = Call[Any](dict(metadata), _peer_of(context, metadata, gate.proxies))
         left_s = context.time_remaining()
         self._deadline_ms = None if left_s is None else min(max(left_s * 1000, 0.001), MAX_BUDGET_MS)
 
     @property
     def models(self) -> View:
-        return self.gate.models_for(self.exchange)
+        return self.gate.models_for(self.call)
 
     def budget(self, budget_ms: float | None, token_budget_ms: float | None = None, streamed: bool = False) -> Budget:
-        return self.exchange.budget(budget_ms, self._deadline_ms, token_budget_ms=token_budget_ms, streamed=streamed)
+        return self.call.read_budget(budget_ms, self._deadline_ms, token_budget_ms=token_budget_ms, streamed=streamed)
 
     async def send(self, **fields: object) -> None:
         """One response of a stream."""
@@ -71,15 +70,14 @@ class Rpc:
     async def write(self, response: Any) -> None:
         if self._context.done():
             raise ConnectionError
-        if self.exchange.answer:
-            self.exchange.answer.note_sent()
+        self.call.note_sent()
         try:
             await self._context.write(response.SerializeToString())
         except grpc.aio.BaseError:
             raise ConnectionError from None
 
     def trailers(self) -> list[tuple[str, str]]:
-        return [(name.lower(), value) for name, value in self.gate.reply_headers(self.exchange).items()]
+        return [(name.lower(), value) for name, value in self.call.reply_headers(self.gate.node.name).items()]
 
     async def fail(self, error: SubstrateError) -> None:
         facts = {"substrate-code": error.code, "substrate-param": _OWN_NAMES.get(error.param or "", error.param)}
@@ -107,13 +105,14 @@ def handler_for(gate: Gate, descriptor: Any, method: Method) -> Any:
     request_class, response_class = GetMessageClass(descriptor.input_type), GetMessageClass(descriptor.output_type)
 
     async def answer(rpc: Rpc, messages: AsyncIterator[bytes]) -> bytes | None:
-        gate.admit(rpc.exchange, method.access, descriptor.full_name)
+        gate.admit(rpc.call, method.access, descriptor.full_name)
         rpc.response_class = response_class
         with contextlib.ExitStack() as stack:
             if method.kind:
-                rpc.call = stack.enter_context(gate.attend(rpc.exchange, method.kind))
+                stack.enter_context(gate.attend(rpc.call, method.kind))
+                attach(rpc.call, rpc.call.headers.get(METADATA_HEADER))
             elif method.access.roles:
-                stack.enter_context(gate.keeping_open(rpc.exchange))
+                stack.enter_context(gate.keeping_open(rpc.call))
             response = await method.run(rpc, await parse(await _read(rpc, messages, method.access), request_class))
             response = response_class(**response) if isinstance(response, dict) else response
             return None if response is None else bytes(response.SerializeToString())
@@ -152,7 +151,7 @@ async def _read(rpc: Rpc, messages: AsyncIterator[bytes], access: Access) -> byt
         raise ConnectionError from None
     if not access.roles and len(data) > _KEYLESS_BYTES:
         raise RequestError(f"a health check takes up to {_KEYLESS_BYTES:,} bytes", status=413, code="request_too_large")
-    rpc.exchange.hold(len(data))
+    rpc.call.hold_bytes(len(data))
     return data
 
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from substrate.api.access import OPEN
 from substrate.api.calls import attach
 from substrate.api.decoding import checked
 from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.open_inference import protocol
 from substrate.core.errors import RequestError
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, join_strings, split_strings
+from substrate.frontend.access import OPEN
 from substrate.tasks.media.resources import in_background
 from substrate.tasks.tensors import MAX_STRINGS
 

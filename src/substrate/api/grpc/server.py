@@ -9,14 +9,14 @@ from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 from substrate.api import connections
-from substrate.api.access import ANY_KEY, OPEN
-from substrate.api.gate import MAX_OPEN, Gate
 from substrate.api.grpc import inference, open_inference, schema
 from substrate.api.grpc.messages import parse
 from substrate.api.grpc.methods import Method, Rpc, behaviour, handler_for
 from substrate.api.open_inference.protocol import unsupported
 from substrate.core.errors import RequestError
 from substrate.core.requests import MAX_BODY_BYTES
+from substrate.frontend.access import ANY_KEY, OPEN
+from substrate.frontend.gate import MAX_OPEN, Gate
 
 _WATCH_EVERY_S = 0.25
 _OPTIONS = {
@@ -40,7 +40,7 @@ async def _check_health(rpc: Rpc, request: Any) -> object:
 
 async def _watch_health(rpc: Rpc, request: Any) -> None:
     status = None
-    with rpc.gate.keeping_open(rpc.exchange):
+    with rpc.gate.keeping_open(rpc.call):
         while True:
             if status != (status := _health_of(rpc, request.service)):
                 await rpc.send(status=status)
@@ -74,13 +74,13 @@ class _Others(grpc.GenericRpcHandler):  # type: ignore[misc]
         service, _, name = details.method.lstrip("/").partition("/")
 
         async def answer(rpc: Rpc, messages: AsyncIterator[bytes]) -> None:
-            self._gate.admit(rpc.exchange, ANY_KEY, None)
+            self._gate.admit(rpc.call, ANY_KEY, None)
             if service == open_inference.SERVICE:
                 raise unsupported(name)
             if (service, name) != (reflection.SERVICE_NAME, "ServerReflectionInfo"):
                 raise RequestError("there is no such method", status=501, code="unknown_route")
             questions = (await parse(data, ServerReflectionRequest) async for data in messages)
-            with self._gate.keeping_open(rpc.exchange):
+            with self._gate.keeping_open(rpc.call):
                 async for response in self._mirror.ServerReflectionInfo(questions, None):
                     await rpc.write(response)
 

@@ -9,10 +9,10 @@ from aiohttp import web
 
 from substrate.api.calls import CallParameters, attach
 from substrate.api.decoding import check_values, decode_json
-from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.context import CALL, GATE
 from substrate.core.errors import RequestError
 from substrate.core.requests import MAX_BODY_BYTES
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 
 T = TypeVar("T")
 C = TypeVar("C", bound=CallParameters)
@@ -25,7 +25,7 @@ async def read_json(http: web.Request, shape: type[T]) -> T:
     return decode_json(body, shape)
 
 
-async def read_call(http: web.Request, call: Call, shape: type[C]) -> C:
+async def read_call(http: web.Request, call: Call[Any], shape: type[C]) -> C:
     await check_values(text := await read_body(http))
     try:
         body = decode_json(text, shape)
@@ -37,22 +37,22 @@ async def read_call(http: web.Request, call: Call, shape: type[C]) -> C:
     return body.with_defaults(defaults_for(http, call))
 
 
-def defaults_for(http: web.Request, call: Call) -> Mapping[str, Any]:
-    return http.app[GATE].models_for(http[EXCHANGE]).defaults(call.model or "", call.kind)
+def defaults_for(http: web.Request, call: Call[Any]) -> Mapping[str, Any]:
+    return http.app[GATE].models_for(http[CALL]).defaults(call.model or "", call.kind)
 
 
-def _note(call: Call, body: CallParameters) -> None:
+def _note(call: Call[Any], body: CallParameters) -> None:
     call.model = body.model
     attach(call, body.metadata)
 
 
 async def read_body(http: web.Request) -> bytes:
-    body, exchange, size = io.BytesIO(), http[EXCHANGE], http.content_length or 0
+    body, call, size = io.BytesIO(), http[CALL], http.content_length or 0
     http.content.set_read_chunk_size(_READ_BYTES)
     try:
         while size <= MAX_BODY_BYTES and (chunk := await http.content.readany()):
             size = max(size, body.tell() + body.write(chunk))
-            exchange.hold(len(chunk))
+            call.hold_bytes(len(chunk))
     except web.RequestPayloadError as error:
         raise RequestError(f"the body cannot be read: {error}") from None
     if size > MAX_BODY_BYTES:

@@ -1,4 +1,4 @@
-"""What a route finds on its request: the gate, the exchange, and a place for what the audit log should say."""
+"""What a route finds on its request: the gate, its call, and a place for what the audit log should say."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -6,27 +6,30 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from substrate.api.exchange import Exchange
-from substrate.api.gate import Gate
+from substrate.api.calls import METADATA_HEADER, attach
+from substrate.api.site import Site
 from substrate.core.requests import Kind
-from substrate.node.call import Call
-from substrate.node.view import View
+from substrate.frontend.call import Call
+from substrate.frontend.gate import Gate
+from substrate.frontend.view import View
 
 GATE = web.AppKey("gate", Gate)
-EXCHANGE = web.RequestKey("exchange", Exchange)
+SITE = web.AppKey("site", Site)
+CALL: web.RequestKey[Call[Any]] = web.RequestKey("call")
 NOTED: web.RequestKey[tuple[str | None, dict[str, Any]]] = web.RequestKey("noted")
 
 
-def inference(kind: Kind, route: Callable[[web.Request, Call], Awaitable[web.StreamResponse]]) -> Handler:
+def inference(kind: Kind, route: Callable[[web.Request, Call[Any]], Awaitable[web.StreamResponse]]) -> Handler:
     async def handler(http: web.Request) -> web.StreamResponse:
-        with http.app[GATE].attend(http[EXCHANGE], kind) as call:
+        with http.app[GATE].attend(call := http[CALL], kind):
+            attach(call, http.headers.get(METADATA_HEADER))
             return await route(http, call)
 
     return handler
 
 
 def models_for(http: web.Request) -> View:
-    return http.app[GATE].models_for(http[EXCHANGE])
+    return http.app[GATE].models_for(http[CALL])
 
 
 def has_hung_up(http: web.Request) -> bool:

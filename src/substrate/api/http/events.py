@@ -6,19 +6,19 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from substrate.api.gate import as_error
 from substrate.api.http.context import has_hung_up
 from substrate.api.http.replies import error_body
 from substrate.core.errors import SubstrateError
 from substrate.core.requests import Event
-from substrate.node.answer import Answer
+from substrate.frontend.call import Call
+from substrate.frontend.gate import as_error
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 async def send_events(
     http: web.Request,
-    answer: Answer[Event],
+    answer: Call[Event],
     bodies: Callable[[Event], Iterable[object]],
     last_bodies: Callable[[], Iterable[object]] = tuple,
     failure_body: Callable[[SubstrateError], object] = error_body,

@@ -9,7 +9,7 @@ from email.utils import collapse_rfc2231_value
 from aiohttp import BodyPartReader, MultipartReader, web
 from aiohttp.http import HttpProcessingError
 
-from substrate.api.http.context import EXCHANGE
+from substrate.api.http.context import CALL
 from substrate.core.errors import RequestError
 
 MAX_FORM_BYTES = 256 * 2**20
@@ -83,7 +83,7 @@ def _add_field(form: Form, name: str, value: str) -> None:
 async def _read(http: web.Request, part: BodyPartReader, limit: int) -> bytes:
     content = io.BytesIO()
     while not part.at_eof():
-        http[EXCHANGE].hold(content.write(await part.read_chunk(2**18)))
+        http[CALL].hold_bytes(content.write(await part.read_chunk(2**18)))
         if http.content.total_bytes > MAX_FORM_BYTES:  # its length may not have been announced
             raise _too_large("the body", MAX_FORM_BYTES)
         if content.tell() > limit:

@@ -8,14 +8,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from substrate.accounts.register import Peer
-from substrate.api.access import ANY_KEY, Access
 from substrate.api.connections import Connection
-from substrate.api.exchange import Exchange
-from substrate.api.gate import as_error
-from substrate.api.http.context import EXCHANGE, GATE, NOTED, has_hung_up
+from substrate.api.http.context import CALL, GATE, NOTED, has_hung_up
 from substrate.api.http.replies import error_response
 from substrate.api.peers import origin
 from substrate.core.errors import RequestError, SubstrateError
+from substrate.frontend.access import ANY_KEY, Access
+from substrate.frontend.call import Call
+from substrate.frontend.gate import as_error
 
 ACCESS: web.AppKey[Mapping[Any, Access]] = web.AppKey("access")  # by handler
 
@@ -26,17 +26,17 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     assert isinstance(connection, Connection)
     connection.begin(request.content)
     address = origin(connection.peer.address, request.headers.getall("X-Forwarded-For", ()), gate.proxies)
-    request[EXCHANGE] = exchange = Exchange(request.headers, Peer(address, connection.peer.names))
+    request[CALL] = call = Call[Any](request.headers, Peer(address, connection.peer.names))
     access, resource = request.app[ACCESS].get(request.match_info.handler, ANY_KEY), request.match_info.route.resource
     route = f"{request.method} {resource.canonical}" if resource and request.match_info.route.method != "*" else None
     try:
-        gate.admit(exchange, access, route)
+        gate.admit(call, access, route)
         if not access.roles:
             return await handler(request)
         connection.vouch()
         if access.traced:  # which counts it as open
             return await handler(request)
-        with gate.keeping_open(exchange):
+        with gate.keeping_open(call):
             return await (_audited(request, handler, route or "") if access.audited else handler(request))
     except web.HTTPException as refusal:
         message = f"{request.method} {request.path}: {refusal.reason}"
@@ -49,7 +49,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 async def add_headers(http: web.Request, response: web.StreamResponse) -> None:
-    response.headers.update(http.app[GATE].reply_headers(http.get(EXCHANGE) or Exchange({}, Peer())))
+    response.headers.update((http.get(CALL) or Call()).reply_headers(http.app[GATE].node.name))
 
 
 def _error_for(http: web.Request, fault: Exception) -> SubstrateError:
@@ -68,7 +68,7 @@ async def _audited(http: web.Request, handler: Handler, action: str) -> web.Stre
         except Exception as fault:
             result = _error_for(http, fault)
         target, details = http.get(NOTED, (None, {}))
-        entry = http[EXCHANGE].entry(action, result if isinstance(result, SubstrateError) else None, target, details)
+        entry = http[CALL].audit_entry(action, result if isinstance(result, SubstrateError) else None, target, details)
         http.app[GATE].accounts.audit.add(entry)
         return result
 

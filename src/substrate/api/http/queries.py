@@ -6,11 +6,11 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from substrate.api.access import MONITORS
-from substrate.api.http.context import EXCHANGE
+from substrate.api.http.context import CALL
 from substrate.api.http.replies import json_response
 from substrate.core.clock import parse_typed_time
 from substrate.core.errors import RequestError
+from substrate.frontend.access import MONITORS
 
 T = TypeVar("T")
 S = TypeVar("S", bound=str)
@@ -42,7 +42,7 @@ def taking_only(names: Collection[str], handler: Handler) -> Handler:
 
 def tenant_of(http: web.Request) -> str | None:
     """Whose records are wanted; None for everybody's."""
-    key, wanted = http[EXCHANGE].key, http.query.get("tenant")
+    key, wanted = http[CALL].key, http.query.get("tenant")
     if key.role in MONITORS.roles:
         return wanted
     if wanted not in (None, key.tenant):

@@ -12,8 +12,8 @@ from substrate.backends.onnx.messages import Signature
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.tensors import DATATYPES, TensorSpec
-from substrate.node.node import Node
-from substrate.node.view import View
+from substrate.frontend.node import Node
+from substrate.frontend.view import View
 
 VERSION = "1"  # a name has one model at a time, and Triton's callers ask for this by habit
 PLATFORM = "onnxruntime_onnx"

@@ -8,13 +8,13 @@ from aiohttp import web
 from substrate.api.calls import attach
 from substrate.api.decoding import check_values, decode_json
 from substrate.api.http.bodies import read_body
-from substrate.api.http.context import EXCHANGE, GATE, inference, models_for
+from substrate.api.http.context import GATE, inference, models_for
 from substrate.api.http.replies import json_response
 from substrate.api.open_inference import protocol
 from substrate.api.open_inference.bodies import Body, is_given, read_inputs, write_outputs
 from substrate.core.errors import RequestError
 from substrate.core.tensors import TensorRequest
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 from substrate.tasks.media.resources import in_background
 
 T = TypeVar("T")
@@ -91,7 +91,7 @@ async def _refuse(http: web.Request) -> web.Response:
     raise protocol.unsupported(_EXTENSIONS[http.match_info["extension"]])
 
 
-async def _infer(http: web.Request, call: Call) -> web.StreamResponse:
+async def _infer(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     name, version = _named(http)
     call.model = name
     protocol.check_version(name, version)
@@ -101,7 +101,7 @@ async def _infer(http: web.Request, call: Call) -> web.StreamResponse:
     attach(call, body.parameters.metadata if body.parameters else None)
     attach(call, bytes(body.metadata) if is_given(body.metadata) else None)
     protocol.check_parameters(body.all_parameters)
-    budget = http[EXCHANGE].budget(body.budget_ms, body.parameters.tightest_budget_ms if body.parameters else None)
+    budget = call.read_budget(body.budget_ms, body.parameters.tightest_budget_ms if body.parameters else None)
     http.app[GATE].dispatcher.check(call, TensorRequest(name, ()), budget)
     inputs = await _aside(len(text), read_inputs, body.inputs, binary)
     request = TensorRequest(name, inputs, tuple(dict.fromkeys(output.name for output in body.outputs or ())))

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from aiohttp import web
@@ -11,15 +11,14 @@ from msgspec import Meta
 from substrate.api.calls import attach
 from substrate.api.decoding import checked
 from substrate.api.http.bodies import defaults_for
-from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.context import GATE
 from substrate.api.http.events import send_events
 from substrate.api.http.forms import read_form
 from substrate.api.http.replies import json_response
 from substrate.api.openai.subtitles import srt, vtt
 from substrate.core.errors import RequestError
 from substrate.core.transcription import Heard, Segment, TranscribeRequest
-from substrate.node.answer import Answer
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 from substrate.tasks.transcribe.languages import NAMES
 
 _UNSUPPORTED = {
@@ -41,15 +40,15 @@ class AudioParameters(msgspec.Struct):
     stream: bool = False
 
 
-async def transcribe(http: web.Request, call: Call) -> web.StreamResponse:
+async def transcribe(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     return await _listen(http, call, translate=False)
 
 
-async def translate(http: web.Request, call: Call) -> web.StreamResponse:
+async def translate(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     return await _listen(http, call, translate=True)
 
 
-async def _listen(http: web.Request, call: Call, translate: bool) -> web.StreamResponse:
+async def _listen(http: web.Request, call: Call[Any], translate: bool) -> web.StreamResponse:
     form = await read_form(http)
     call.model = str(form.fields.get("model", ""))
     body = checked({**defaults_for(http, call), **form.fields}, AudioParameters, strict=False)
@@ -59,7 +58,7 @@ async def _listen(http: web.Request, call: Call, translate: bool) -> web.StreamR
         raise RequestError("send the recording as `file`; it is missing or empty", param="file")
     named = {name.partition("[")[0] for name, x in form.fields.items() if (name, x) != ("chunking_strategy", "auto")}
     _check_supported(body, named)
-    budget = http[EXCHANGE].budget(body.budget_ms, streamed=body.stream)
+    budget = call.read_budget(body.budget_ms, streamed=body.stream)
     if budget.token_budget_ms:
         raise _unsupported("a pace", "token_budget_ms")
     timestamps = body.response_format not in ("json", "text") or "timestamp_granularities" in named
@@ -105,7 +104,7 @@ def _unsupported(what: str, param: str) -> RequestError:
     return RequestError(f"{what} is not supported for speech; see `{param}`", code="unsupported_parameter", param=param)
 
 
-async def _stream(http: web.Request, answer: Answer[Heard]) -> web.StreamResponse:
+async def _stream(http: web.Request, answer: Call[Heard]) -> web.StreamResponse:
     texts: list[str] = []
 
     def deltas(piece: Heard) -> list[object]:

@@ -1,7 +1,7 @@
 """/v1/chat/completions"""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
@@ -16,8 +16,8 @@ from substrate.api.openai.replies import finite, reply, token_text
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, Delta, GenerateRequest
 from substrate.core.tools import CallPiece, Tool, ToolChoice
-from substrate.node.call import Call
-from substrate.node.defaults import Effort
+from substrate.frontend.call import Call
+from substrate.registry.defaults import Effort
 
 
 class ChatTool(msgspec.Struct):
@@ -68,7 +68,7 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     tools: Annotated[list[ChatTool], Meta(max_length=shared.MAX_TOOLS)] | None = None
 
 
-async def create(http: web.Request, call: Call) -> web.StreamResponse:
+async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body = await read_call(http, call, ChatParameters)
     check_supported(body, {"reasoning": ({},), "text": ({},), "instructions": ("",), "prompt": ("",)})
     check_supported(body, {"max_output_tokens": (), "previous_response_id": ()})

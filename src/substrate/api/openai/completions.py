@@ -14,7 +14,7 @@ from substrate.api.openai.parameters import Alternatives, Parameters, TextsOrTok
 from substrate.api.openai.replies import finite, reply, token_text
 from substrate.core.errors import RequestError
 from substrate.core.generation import Delta, TokenScore
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route alone
 # Other routes' fields, with the values at which they would change nothing.
@@ -46,7 +46,7 @@ class CompletionParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
         return body
 
 
-async def create(http: web.Request, call: Call) -> web.StreamResponse:
+async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body = await read_call(http, call, CompletionParameters)
     check_supported(body, _UNSUPPORTED)
     if body.tools:

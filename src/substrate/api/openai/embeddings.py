@@ -1,7 +1,7 @@
 """/v1/embeddings"""
 
 import base64
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from aiohttp import web
@@ -9,13 +9,13 @@ from msgspec import Meta
 
 from substrate.api.calls import Refused, check_supported
 from substrate.api.http.bodies import read_call
-from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.context import GATE
 from substrate.api.http.replies import json_response
 from substrate.api.openai.parameters import TextsOrTokens, texts_or_tokens
 from substrate.api.texts import MAX_TEXTS, UNSUPPORTED, TextParameters
 from substrate.core.embedding import EmbedRequest
 from substrate.core.errors import RequestError
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = UNSUPPORTED | {
     "embed_dtype": ("float32",),
@@ -50,9 +50,9 @@ class EmbeddingParameters(Unsupported, kw_only=True):  # type: ignore[misc, vali
         )
 
 
-async def create(http: web.Request, call: Call) -> web.Response:
+async def create(http: web.Request, call: Call[Any]) -> web.Response:
     body = await read_call(http, call, EmbeddingParameters)
-    answer = await http.app[GATE].infer(call, body.to_request(), http[EXCHANGE].budget(body.budget_ms))
+    answer = await http.app[GATE].infer(call, body.to_request(), call.read_budget(body.budget_ms))
 
     data: list[msgspec.Raw] = []  # encoded as they come, so that a large batch never holds up the event loop
     async for events in answer:

@@ -4,7 +4,7 @@ from aiohttp import web
 
 from substrate.api.http.context import models_for
 from substrate.api.http.replies import json_response
-from substrate.node.card import Card
+from substrate.registry.card import Card
 
 
 async def list_models(http: web.Request) -> web.Response:

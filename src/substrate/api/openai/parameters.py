@@ -10,7 +10,7 @@ from substrate.api.calls import CallParameters, Refused, check_supported
 from substrate.api.openai.tools import to_schema
 from substrate.core.errors import RequestError
 from substrate.core.generation import GenerateRequest, Prompt, Sampling
-from substrate.node.defaults import Effort, Penalty, RepetitionPenalty, Share, Stops, Temperature, TopK
+from substrate.registry.defaults import Effort, Penalty, RepetitionPenalty, Share, Stops, Temperature, TopK
 
 MAX_CHOICES = 128
 MAX_IMAGES = 64

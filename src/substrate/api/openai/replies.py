@@ -2,18 +2,17 @@
 
 import secrets
 import time
-from typing import Protocol
+from typing import Any, Protocol
 
 from aiohttp import web
 
-from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.context import GATE
 from substrate.api.http.events import send_events
 from substrate.api.http.replies import json_response
 from substrate.api.openai.parameters import Parameters
 from substrate.core.generation import Delta, GenerateRequest, join_deltas
 from substrate.core.requests import Usage
-from substrate.node.answer import Answer
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 
 
 class Shape(Protocol):
@@ -27,7 +26,7 @@ class Shape(Protocol):
 
 
 async def reply(
-    http: web.Request, call: Call, parameters: Parameters, request: GenerateRequest, shape: Shape
+    http: web.Request, call: Call[Any], parameters: Parameters, request: GenerateRequest, shape: Shape
 ) -> web.StreamResponse:
     head = {
         "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
@@ -35,7 +34,7 @@ async def reply(
         "created": int(time.time()),
         "model": request.model,
     }
-    budget = http[EXCHANGE].budget(
+    budget = call.read_budget(
         parameters.budget_ms, token_budget_ms=parameters.token_budget_ms, streamed=bool(parameters.stream)
     )
     answer = await http.app[GATE].infer(call, request, budget)
@@ -48,7 +47,7 @@ async def reply(
 
 
 async def _stream(
-    http: web.Request, answer: Answer[Delta], head: dict[str, object], shape: Shape, with_usage: bool
+    http: web.Request, answer: Call[Delta], head: dict[str, object], shape: Shape, with_usage: bool
 ) -> web.StreamResponse:
     thought, head = 0, head | {"usage": None} if with_usage else head
 

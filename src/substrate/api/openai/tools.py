@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from substrate.core.errors import RequestError
 from substrate.core.tools import Tool, ToolChoice
-from substrate.node.defaults import Effort
+from substrate.registry.defaults import Effort
 
 MAX_TOOLS = 256
 MAX_SCHEMA_BYTES = 2**20  # of the answer's, and of all strict tools' together

@@ -9,12 +9,12 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from substrate.api.access import Access
 from substrate.api.http.replies import ErrorReply, PlainErrorReply
 from substrate.api.openapi.operation import EVENTS, JSON, Operation
 from substrate.api.openapi.operations import OPERATIONS
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.traces import MAX_NAME_LENGTH
+from substrate.frontend.access import Access
 
 Table = Mapping[Access, Iterable[web.RouteDef]]
 

@@ -34,7 +34,7 @@ from substrate.bridge.routes import RouteTerms
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.traces import Outcome, Trace
 from substrate.evaluation.blocks import NAMES
-from substrate.node.roster import Row
+from substrate.registry.admin import Row
 
 
 class AudioForm(AudioParameters, kw_only=True):

@@ -3,20 +3,22 @@
 import asyncio
 import contextlib
 import secrets
+from typing import Any
 
 import numpy as np
 from aiohttp import WSCloseCode, WSMessage, WSMsgType, web
 
-from substrate.api.access import INFERENCE
-from substrate.api.exchange import Exchange
-from substrate.api.gate import as_error
-from substrate.api.http.context import EXCHANGE, GATE, models_for
+from substrate.api.calls import METADATA_HEADER, attach
+from substrate.api.http.context import CALL, GATE, models_for
 from substrate.api.openpi import messages
 from substrate.api.openpi.keys import Keys
 from substrate.core.errors import RequestError
 from substrate.core.requests import MAX_BODY_BYTES
+from substrate.frontend.access import INFERENCE
+from substrate.frontend.call import Call
+from substrate.frontend.gate import as_error
 
-_FOR_EACH_FRAME = "authorization", "substrate-metadata", "substrate-budget-ms"  # of the handshake's headers
+_FOR_EACH_FRAME = "authorization", METADATA_HEADER, "substrate-budget-ms"  # of the handshake's headers
 _MAX_UNANSWERED = 256  # past that, the robot's frames wait in its socket
 _HEARTBEAT_S = 60  # a robot that is silent for so long is pinged, and dropped if it does not answer in half of that
 
@@ -29,11 +31,11 @@ class _Robot:
         policy = models_for(http).of_kind(self._model, "act")
         assert policy.interface
         self._budget_ms = _budget_ms(query.pop("budget_ms", None))
-        http[EXCHANGE].budget(self._budget_ms)  # a wrong one is refused while that can still be a status
+        http[CALL].read_budget(self._budget_ms)  # a wrong one is refused while that can still be a status
         self._keys = Keys(query, policy.interface["cameras"], policy.renames or {})
         self._name = f"openpi {secrets.token_hex(8)}"
         self._headers = {name: http.headers[name] for name in _FOR_EACH_FRAME if name in http.headers}
-        self._peer = http[EXCHANGE].peer
+        self._peer = http[CALL].peer
         self.shut_out = False
         self.metadata = {"model": self._model, "version": policy.version} | dict(policy.interface)
 
@@ -43,14 +45,15 @@ class _Robot:
         The key is checked again each time, since a connection may outlive it or its terms.
         """
         try:
-            self._gate.admit(exchange := Exchange(self._headers, self._peer), INFERENCE, "openpi")
-            with self._gate.attend(exchange, "act") as call:
+            self._gate.admit(call := Call[Any](self._headers, self._peer), INFERENCE, "openpi")
+            with self._gate.attend(call, "act"):
+                attach(call, self._headers.get(METADATA_HEADER))
                 call.model = self._model
                 if frame.type != WSMsgType.BINARY:
                     raise RequestError("an observation must be a binary frame of msgpack")
-                exchange.hold(len(frame.data))
+                call.hold_bytes(len(frame.data))
                 request = self._keys.request(self._model, messages.decode(frame.data), self._name)
-                actions = await self._gate.result(call, request, exchange.budget(self._budget_ms))
+                actions = await self._gate.result(call, request, call.read_budget(self._budget_ms))
             return messages.encode({"actions": np.array(actions, np.float32)})
         except Exception as fault:
             error = as_error(fault)

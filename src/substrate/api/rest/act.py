@@ -1,6 +1,6 @@
 """/v1/act"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
@@ -8,13 +8,13 @@ from msgspec import Meta
 
 from substrate.api.calls import CallParameters
 from substrate.api.http.bodies import read_call
-from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.context import GATE
 from substrate.api.http.replies import json_response
 from substrate.core.acting import Actions, ActRequest
 from substrate.core.errors import RequestError
 from substrate.core.requests import Image, Usage
 from substrate.core.tensors import Tensor, TensorSpec
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 
 MAX_CAMERAS = 64
 
@@ -46,10 +46,10 @@ class ActReply(msgspec.Struct):
     usage: Usage
 
 
-async def act(http: web.Request, call: Call) -> web.Response:
+async def act(http: web.Request, call: Call[Any]) -> web.Response:
     body = await read_call(http, call, ActParameters)
-    actions = await http.app[GATE].result(call, body.to_request(), http[EXCHANGE].budget(body.budget_ms))
-    return json_response(ActReply(body.model, actions, call.answer.usage))
+    actions = await http.app[GATE].result(call, body.to_request(), call.read_budget(body.budget_ms))
+    return json_response(ActReply(body.model, actions, call.usage))
 
 
 def _image(name: str, given: str | RawImage) -> Image | Tensor:

@@ -8,13 +8,12 @@ from msgspec import Meta
 
 from substrate.api.calls import Refused, check_supported
 from substrate.api.http.bodies import read_call
-from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.context import GATE
 from substrate.api.http.replies import json_response
 from substrate.api.texts import MAX_TEXTS, UNSUPPORTED, TextParameters
 from substrate.core.embedding import RerankRequest, Vectors, rank
 from substrate.core.errors import RequestError
-from substrate.node.answer import Answer
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 
 Count = Annotated[int, Meta(ge=0)]  # 0 sets no limit
 
@@ -56,9 +55,9 @@ class RerankParameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-t
         return RerankRequest(self.model, self.query, documents, self.truncate_to, self.keep_end, *limits)
 
 
-async def create(http: web.Request, call: Call) -> web.Response:
+async def create(http: web.Request, call: Call[Any]) -> web.Response:
     body = await read_call(http, call, RerankParameters)
-    answer = await http.app[GATE].infer(call, request := body.to_request(), http[EXCHANGE].budget(body.budget_ms))
+    answer = await http.app[GATE].infer(call, request := body.to_request(), call.read_budget(body.budget_ms))
     results = await ranked(answer, body.top_n or body.top_k, raw=bool(body.raw_scores) or body.use_activation is False)
     if body.return_documents or body.return_text:
         results = [each | {"document": {"text": request.documents[each["index"]]}} for each in results]
@@ -66,5 +65,5 @@ async def create(http: web.Request, call: Call) -> web.Response:
     return json_response({"model": body.model, "results": results, "usage": usage})
 
 
-async def ranked(answer: Answer[Vectors], top_n: int | None, raw: bool = False) -> list[dict[str, Any]]:
+async def ranked(answer: Call[Vectors], top_n: int | None, raw: bool = False) -> list[dict[str, Any]]:
     return rank([part async for parts in answer for part in parts], raw)[: top_n or None]

@@ -5,7 +5,7 @@ from aiohttp import web
 
 from substrate.api.http import queries
 from substrate.api.http.bodies import read_json
-from substrate.api.http.context import EXCHANGE, GATE, note_for_audit
+from substrate.api.http.context import CALL, GATE, SITE, note_for_audit
 from substrate.api.http.replies import json_response
 from substrate.core.clock import parse_seconds
 from substrate.core.errors import RequestError, SubstrateError
@@ -33,13 +33,13 @@ async def put_retention(http: web.Request) -> web.Response:
     note_for_audit(http, tenant, keep_for=keep_s)
     await accounts.register.change_tenant(tenant, keep_content_s=keep_s)
     if not keep_s:
-        await http.app[GATE].contents.delete(tenant)
+        await http.app[SITE].contents.delete(tenant)
     return await get_retention(http)
 
 
 async def export_contents(http: web.Request) -> web.StreamResponse:
     note_for_audit(http, tenant := _own_tenant(http))
-    pages = http.app[GATE].contents.export(tenant, *queries.since_until(http))
+    pages = http.app[SITE].contents.export(tenant, *queries.since_until(http))
     lines = await anext(pages, b"")  # until then, an error can still be a status
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson", "Cache-Control": "no-store"})
     await response.prepare(http)
@@ -58,8 +58,8 @@ async def delete_contents(http: web.Request) -> web.Response:
     if http.body_exists:
         raise RequestError("this takes no body; name one request's id in the path, or none to delete all")
     note_for_audit(http, tenant := _own_tenant(http))
-    deleted = await http.app[GATE].contents.delete(tenant, id := http.match_info.get("id"))
-    pending = grid.contents.owing(tenant) if (grid := http.app[GATE].grid) else []
+    deleted = await http.app[SITE].contents.delete(tenant, id := http.match_info.get("id"))
+    pending = grid.contents.owing(tenant) if (grid := http.app[SITE].grid) else []
     if id and not (deleted or pending):
         raise RequestError("no content is kept under this id", status=404, code="content_not_found", param="id")
     note_for_audit(http, tenant, deleted=deleted)
@@ -67,7 +67,7 @@ async def delete_contents(http: web.Request) -> web.Response:
 
 
 def _own_tenant(http: web.Request) -> str:
-    if http.query.get("tenant", tenant := http[EXCHANGE].key.tenant) != tenant:
+    if http.query.get("tenant", tenant := http[CALL].key.tenant) != tenant:
         message = "a tenant's content is reached only with its own owner key"
         raise RequestError(message, status=403, code="permission_denied", param="tenant")
     return tenant

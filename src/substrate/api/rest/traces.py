@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from substrate.api.http import queries
 from substrate.api.http.bodies import read_json
-from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.context import CALL, GATE
 from substrate.api.http.replies import json_response
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.clock import parse_duration, parse_time
@@ -55,7 +55,7 @@ async def report_fallbacks(http: web.Request) -> web.Response:
         except ValueError as error:
             raise RequestError(str(error), param="time") from None
         fallbacks.append(Fallback(each.id, when, each.model, each.budget_ms, each.reason or "unknown"))
-    await http.app[GATE].evaluation.add_fallbacks(http[EXCHANGE].key.tenant, fallbacks)
+    await http.app[GATE].evaluation.add_fallbacks(http[CALL].key.tenant, fallbacks)
     return json_response({"accepted": len(fallbacks)})
 
 

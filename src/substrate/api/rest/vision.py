@@ -7,12 +7,12 @@ from msgspec import Meta, Struct
 
 from substrate.api.calls import CallParameters, Refused, check_supported
 from substrate.api.http.bodies import read_call
-from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.context import GATE
 from substrate.api.http.replies import json_response
 from substrate.core.errors import RequestError
 from substrate.core.requests import Image, Usage
 from substrate.core.vision import Click, Detection, DetectRequest, Mask, SegmentRequest
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 
 MAX_OBJECTS = 256
 MAX_POINTS = 64  # of one object
@@ -100,16 +100,16 @@ class SegmentReply(Struct):
     usage: Usage
 
 
-async def detect(http: web.Request, call: Call) -> web.Response:
+async def detect(http: web.Request, call: Call[Any]) -> web.Response:
     body = await read_call(http, call, DetectParameters)
-    objects = await http.app[GATE].result(call, body.to_request(), http[EXCHANGE].budget(body.budget_ms))
-    return json_response(DetectReply(body.model, objects, call.answer.usage))
+    objects = await http.app[GATE].result(call, body.to_request(), call.read_budget(body.budget_ms))
+    return json_response(DetectReply(body.model, objects, call.usage))
 
 
-async def segment(http: web.Request, call: Call) -> web.Response:
+async def segment(http: web.Request, call: Call[Any]) -> web.Response:
     body = await read_call(http, call, SegmentParameters)
-    masks = await http.app[GATE].result(call, body.to_request(), http[EXCHANGE].budget(body.budget_ms))
-    return json_response(SegmentReply(body.model, masks, call.answer.usage))
+    masks = await http.app[GATE].result(call, body.to_request(), call.read_budget(body.budget_ms))
+    return json_response(SegmentReply(body.model, masks, call.usage))
 
 
 def _refuse_slips(body: CallParameters, advice: dict[str, str]) -> None:

@@ -9,10 +9,10 @@ import minijinja
 import msgspec
 from aiohttp import web
 
-from substrate.api.gate import Gate
 from substrate.api.http import queries
-from substrate.api.http.context import GATE
+from substrate.api.http.context import SITE
 from substrate.api.http.replies import json_response
+from substrate.api.site import Site
 from substrate.evaluation import objective
 
 _TEMPLATES = minijinja.Environment(templates={"page.html": (files(__package__) / "page.html").read_text()})
@@ -25,23 +25,23 @@ _HEADERS = {
 
 
 async def show(http: web.Request) -> web.Response:
-    wanted, gate, now_s = queries.choice(http, "format", ("json", "html")), http.app[GATE], int(time.time())
+    wanted, site, now_s = queries.choice(http, "format", ("json", "html")), http.app[SITE], int(time.time())
     if wanted == "html" or (not wanted and "text/html" in http.headers.get("Accept", "")):
-        return web.Response(text=_page(gate, now_s), content_type="text/html", headers=_HEADERS)
-    return json_response(_report(gate, now_s), headers=_HEADERS)
+        return web.Response(text=_page(site, now_s), content_type="text/html", headers=_HEADERS)
+    return json_response(_report(site, now_s), headers=_HEADERS)
 
 
 @functools.lru_cache(1)
-def _page(gate: Gate, now_s: int) -> str:
+def _page(site: Site, now_s: int) -> str:
     clock = time.strftime("%Y-%m-%d %H:%M", time.gmtime(now_s))
-    return _TEMPLATES.render_template("page.html", clock=clock, **_report(gate, now_s))
+    return _TEMPLATES.render_template("page.html", clock=clock, **_report(site, now_s))
 
 
 @functools.lru_cache(1)
-def _report(gate: Gate, now_s: int) -> dict[str, Any]:
+def _report(site: Site, now_s: int) -> dict[str, Any]:
     regions = [
-        {"name": name, "up": is_up} | msgspec.to_builtins(objective.standing(gate.uptime.days[name], now_s))
-        for name, is_up in sorted(_regions(gate).items())
+        {"name": name, "up": is_up} | msgspec.to_builtins(objective.standing(site.uptime.days[name], now_s))
+        for name, is_up in sorted(_regions(site).items())
     ]
     return {
         "time": now_s,
@@ -52,10 +52,10 @@ def _report(gate: Gate, now_s: int) -> dict[str, Any]:
     }
 
 
-def _regions(gate: Gate) -> dict[str, bool]:
+def _regions(site: Site) -> dict[str, bool]:
     """Those that have nodes, and whether one of these is ready just now."""
-    regions = {gate.region: gate.prober.was_answered and not gate.dispatcher.unready}
-    for peer in gate.grid.members.peers.values() if gate.grid else ():
+    regions = {site.region: site.prober.was_answered and not site.gate.dispatcher.unready}
+    for peer in site.grid.members.peers.values() if site.grid else ():
         is_ready = peer.healthy and peer.beat.state == "ready" and not peer.record.drained
         regions[peer.record.region] = regions.get(peer.record.region, False) or is_ready
     return regions

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.backends.cpu.ceilings import Ceilings
 from substrate.backends.cpu.device import CpuDevice
 from substrate.backends.cpu.memory import Memory
@@ -94,7 +94,7 @@ def _span(program: CpuProgram, rows: int, position: int, pages: range, memory: o
         dtype, width = limits.features
         features = np.random.default_rng(0).integers(2, size=(rows, width)).astype(dtype)
     tokens = [row % limits.tokens for row in range(position, position + rows)]
-    draws = [Draw(rows - 1, Sampling(temperature=0))] if limits.decodes else []
+    draws = [SampleRequest(rows - 1, Sampling(temperature=0))] if limits.decodes else []
     return Span(tokens, position, pages, draws, features, memory, recalled=limits.max_recalled)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import PICK, Draw, Pick, Span, read_picks
+from substrate.backends.contract import PICK, SampledToken, SampleRequest, Span, read_picks
 from substrate.backends.cpu import abi
 from substrate.backends.cpu.adapter import CpuAdapter
 from substrate.backends.cpu.libraries import build_pool, open_library
@@ -137,7 +137,7 @@ class CpuStep:
     def busy_ms(self) -> float:
         return float(self.run.busy_ns / 1e6)
 
-    def picks(self) -> list[Pick]:
+    def picks(self) -> list[SampledToken]:
         return read_picks(self._picks.raw, self._spans, self._program.width)
 
     def output(self) -> NDArray[np.float32]:
@@ -152,7 +152,7 @@ class CpuStep:
         self._spare.append(self._space)
 
 
-def _pack_draw(draw: Draw, first_row: int, width: int, nudges: list[bytes]) -> bytes:
+def _pack_draw(draw: SampleRequest, first_row: int, width: int, nudges: list[bytes]) -> bytes:
     """Adds the draw's own to `nudges`."""
     sampling, first_nudge = draw.sampling, len(nudges)
     nudges += [abi.NUDGE.pack(token, 1, repeated, bias) for token, repeated, bias in draw.nudges]

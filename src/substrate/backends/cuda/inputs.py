@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from substrate.backends.contract import Draw, Span
+from substrate.backends.contract import SampleRequest, Span
 from substrate.backends.cuda.adapter import CudaAdapter
 from substrate.backends.cuda.room import Memory
 from substrate.compiler.formats import MAX_ALTERNATIVES, PAGE_ROWS
@@ -93,7 +93,7 @@ class InputWriter:
             raise ValueError("a span's adapter is for another program")
         return adapter.copies[self._site_layout].data_ptr()
 
-    def _draw(self, draw: Draw, first_row: int, words: bytearray) -> bytes:
+    def _draw(self, draw: SampleRequest, first_row: int, words: bytearray) -> bytes:
         """Adds its lists to `words`."""
         width, sampling = self._width, draw.sampling
         _check(0 <= (draw.given or 0) < width and 0 <= draw.bloc < width, "a scored token or a bloc")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import PICK, Pick, Span, read_picks
+from substrate.backends.contract import PICK, SampledToken, Span, read_picks
 from substrate.backends.cuda.card import Call, Card
 from substrate.backends.cuda.inputs import InputWriter
 from substrate.backends.cuda.resident import Resident, buffer_bytes
@@ -83,7 +83,7 @@ class CudaStep:
         self.busy_ms, self.ended = busy_ms, True
         self._results = self._resident.landing[: self._result_bytes].numpy().tobytes()
 
-    def picks(self) -> list[Pick]:
+    def picks(self) -> list[SampledToken]:
         return read_picks(self._results, self._spans, self._program.width)
 
     def output(self) -> NDArray[np.float32]:

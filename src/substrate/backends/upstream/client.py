@@ -16,7 +16,7 @@ from substrate.backends.upstream import wire
 from substrate.backends.upstream.dialects import Dialect, dialect_of, spelled
 from substrate.core.errors import RequestError
 from substrate.core.generation import Delta, GenerateRequest
-from substrate.core.shares import HOUSE
+from substrate.core.shares import SERVER_SHARE
 
 _CONNECT_S = 10
 _KEEP_ALIVE_S = 2  # under the 5 of vLLM and llama-server, or a request could meet a connection as it is closed
@@ -66,7 +66,7 @@ class Upstream:
         If the upstream's first word shows that the request should have been spelled otherwise, it is sent again. As a
         rule that happens only to the first measurement.
         """
-        self._tenants |= {tenant} - {HOUSE}
+        self._tenants |= {tenant} - {SERVER_SHARE}
         salted = self._takes_salt is not False
         for tries_left in (2, 1, 0):
             async with contextlib.aclosing(self._exchange(*self._encode(request, tenant, salted))) as events:

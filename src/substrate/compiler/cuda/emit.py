@@ -115,8 +115,11 @@ class KernelWriter:
             case lower.Lookup(table, by, offset), []:
                 index = f"rows.table_index(step, row, {tensor.fold}, {by!r}) + {offset}"
                 return f"matmul.look_up({name_of(table)}, {index}, {tile}, {_sizes(table)})"
-            case ops.Angles(frequencies, gain, after_memory, short_length, long_frequencies), []:
-                speeds, how = name_of(Constants(frequencies + long_frequencies)), f"{after_memory}, {short_length > 0}"
+            case ops.Angles(frequencies, gain, after_memory, longrope_threshold, long_frequencies), []:
+                speeds, how = (
+                    name_of(Constants(frequencies + long_frequencies)),
+                    f"{after_memory}, {longrope_threshold > 0}",
+                )
                 return f"rows.angles(step, {speeds}, row, column, {len(frequencies)}, {how}) * {float(gain)}"
             case ops.Features(first, of), []:
                 return f"rows.read({name_of('features')} + {first}, {of}, row, {tile})"

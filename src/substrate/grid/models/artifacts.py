@@ -23,11 +23,11 @@ from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.records import ModelRecord
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.lora import WEIGHTS_FILE
-from substrate.node.blueprints.checkpoints import read_checkpoint
-from substrate.node.blueprints.compiled import CompiledBlueprint
-from substrate.node.blueprints.drafted import blaming_the_draft
-from substrate.node.listing import Listing
-from substrate.node.threads import in_thread
+from substrate.registry.blueprints.checkpoints import read_checkpoint
+from substrate.registry.blueprints.compiled import CompiledBlueprint
+from substrate.registry.blueprints.drafted import blaming_the_draft
+from substrate.registry.listing import Listing
+from substrate.registry.threads import in_thread
 
 _STALL_S = 15
 _DRAFT = "draft"  # the folder, among a model's files, of its draft's

@@ -8,7 +8,7 @@ from substrate.grid.peers.member import Member
 from substrate.grid.peers.members import Members
 from substrate.grid.peers.messages import Holding
 from substrate.grid.shared.records import Records
-from substrate.node.card import Card
+from substrate.registry.card import Card
 
 _MAX_REMEMBERED = 10_000
 

@@ -13,14 +13,14 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.core.faults import error_for_fault, log
 from substrate.core.progress import silent
+from substrate.frontend.node import Node
 from substrate.grid.models.artifacts import Artifacts
 from substrate.grid.models.planner import Planner
 from substrate.grid.peers.members import Members
 from substrate.grid.peers.messages import Holding, Stock, Tried
 from substrate.grid.shared.records import ModelRecord, Records
-from substrate.node.listing import Listing
-from substrate.node.node import Node
-from substrate.node.roster import Activity, Roster, row_for
+from substrate.registry.admin import Activity, ModelAdmin, row_for
+from substrate.registry.listing import Listing
 
 _EVERY_S = 0.5
 SPARE_MS = 10_000  # a replica goes once it has been one too many for so long
@@ -51,7 +51,7 @@ class Reconciler:
         self._catalog.on_damage(self._fetch_again)
 
     def stock(self) -> Stock:
-        rows, stock = Roster(self._node).rows(), {}
+        rows, stock = ModelAdmin(self._node.name, self._catalog).rows(), {}
         for name, (record, activity) in self._loading.items():
             row = rows.get(name) or row_for(name, record.listing)
             rows[name] = replace(row, progress=row.progress or activity)

@@ -27,10 +27,10 @@ from substrate.core import (
 )
 from substrate.grid.peers import messages
 from substrate.grid.peers.calls import Frame
-from substrate.node import card, roster
+from substrate.registry import admin, card
 
 _CORE = acting, backlogs, budget, embedding, generation, requests, tensors, tools, transcription, vision
-_MODULES = *_CORE, messages, card, roster
+_MODULES = *_CORE, messages, card, admin
 _CLASSES = {x for each in _MODULES for x in vars(each).values() if isinstance(x, type) and dataclasses.is_dataclass(x)}
 _DEFAULTS = {each: {x.name: x.default for x in dataclasses.fields(each)} for each in (*_CLASSES, Signature)}
 # A value of one of these types is a list: the type's mark, and then what it is made from.

@@ -5,8 +5,8 @@ import contextlib
 
 from msgspec.structs import replace
 
-from substrate.accounts.book import Book
-from substrate.accounts.book import Records as Changes
+from substrate.accounts.record_store import Records as Changes
+from substrate.accounts.record_store import RecordStore
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.grid.models.artifacts import Artifacts
 from substrate.grid.peers.member import BEAT_MS
@@ -15,8 +15,16 @@ from substrate.grid.shared.records import NodeRecord, Records
 
 
 class Enrolment:
-    def __init__(self, own: NodeRecord, book: Book, records: Records, members: Members, artifacts: Artifacts) -> None:
-        self._own, self._book, self._records, self._members, self._artifacts = own, book, records, members, artifacts
+    def __init__(
+        self, own: NodeRecord, record_store: RecordStore, records: Records, members: Members, artifacts: Artifacts
+    ) -> None:
+        self._own, self._record_store, self._records, self._members, self._artifacts = (
+            own,
+            record_store,
+            records,
+            members,
+            artifacts,
+        )
         self._earlier: NodeRecord | None = None  # what it was listed as before this run
         self._has_withdrawn = False
 
@@ -34,7 +42,7 @@ class Enrolment:
 
         own = self._own
         await self._artifacts.open_bucket()
-        await self._book.change(decide)
+        await self._record_store.change(decide)
 
     async def renew(self) -> None:
         """If the node started without NATS, or NATS has lost its record."""
@@ -47,7 +55,7 @@ class Enrolment:
         self._has_withdrawn = True
         with contextlib.suppress(SubstrateError):
             if self._is_listed():
-                await self._book.change(lambda: {("node", self._own.name): self._earlier})
+                await self._record_store.change(lambda: {("node", self._own.name): self._earlier})
 
     def _is_listed(self) -> bool:
         return bool((listed := self._records.nodes.get(self._own.name)) and listed.run == self._own.run)

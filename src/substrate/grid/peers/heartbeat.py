@@ -6,13 +6,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from substrate.bridge.bridge import Bridge
+from substrate.frontend.node import Node
 from substrate.grid.peers import codec
 from substrate.grid.peers.member import BEAT_MS
 from substrate.grid.peers.members import Members
 from substrate.grid.peers.messages import Beat, State, Stock
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.feed import Feed
-from substrate.node.node import Node
 
 _USED_BEATS = 4  # a key's use is repeated in so many, since a node may not hear them all
 _BUSY_RISE_MS, _BUSY_FALL_MS = 5000, 60_000  # so a model gains a replica quickly, and loses it slowly

@@ -9,8 +9,8 @@ from substrate.compiler.formats import WeightFormat
 from substrate.core import errors
 from substrate.core.budget import Budget
 from substrate.core.requests import Request, Usage
-from substrate.node.card import Card
-from substrate.node.roster import Row
+from substrate.registry.admin import Row
+from substrate.registry.card import Card
 
 State = Literal["loading", "ready", "leaving", "faulty"]
 

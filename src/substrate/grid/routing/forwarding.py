@@ -14,11 +14,11 @@ from substrate.core.errors import SUPERSEDED, BudgetError, SubstrateError, Unava
 from substrate.core.faults import error_for_fault, without_frames
 from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request
+from substrate.frontend import promises
+from substrate.frontend.call import Call
 from substrate.grid.peers.calls import LostError, Replies
 from substrate.grid.peers.member import Member
 from substrate.grid.peers.messages import Accepted, Output, Work
-from substrate.node import promises
-from substrate.node.call import Call
 
 _PASSING = {"shutting_down", "model_loading", "model_not_found", "model_unavailable", "unavailable", LostError.code}
 ELSEWHERE = {"budget_unmeetable", "overloaded", *_PASSING}  # errors after which another node is worth a try
@@ -31,13 +31,13 @@ _WAY_MS = 1.0  # beside the wire's own time
 class Forwarding:
     def __init__(
         self,
-        call: Call,
+        call: Call[Any],
         request: Request[Any],
         route: Callable[[], Iterator[Member]],
         is_coming: Callable[[], bool],
         note_accepted: Callable[[Member], None],
     ) -> None:
-        self._call, self._answer, self._budget = call, call.answer, call.answer.budget
+        self._call, self._budget = call, call.budget
         self._route, self._is_coming, self._note_accepted = route, is_coming, note_accepted
         if isinstance(request, GenerateRequest) and self._budget.streamed and request.sampling.seed is None:
             sampling = dataclasses.replace(request.sampling, seed=secrets.randbits(31))
@@ -47,11 +47,11 @@ class Forwarding:
         self._sent: dict[int, list[tuple[str, int | None]]] = defaultdict(list)  # by choice: each text and token
 
     async def run(self, nodes: Iterator[Member], refusal: SubstrateError | None) -> None:
-        answer, error = self._answer, None
-        answer.expected_outputs = 0  # the other node makes its own forecast, and cuts the answer before this deadline
+        call, error = self._call, None
+        call.expected_outputs = 0  # the other node makes its own forecast, and cuts the answer before this deadline
         try:
             async with self._deadline:
-                if due_ms := promises.last_moment_ms(answer):
+                if due_ms := promises.last_moment_ms(call):
                     self._deadline.reschedule(asyncio.get_running_loop().time() + (due_ms - now_ms()) / 1000)
                 error = await self._travel(nodes, refusal)
         except asyncio.CancelledError:  # its caller has left; the task would keep this error, and so the prompt
@@ -65,10 +65,10 @@ class Forwarding:
         if error and error.code == "budget_unmeetable" and self._accepted and self._budget.budget_ms:
             error = promises.missed(self._budget)  # the node that had promised it was lost
         if error and error.code == SUPERSEDED:  # which it can be only before its first step
-            answer.has_begun = False
+            call.has_begun = False
         if isinstance(error, BudgetError) and error.predicted_ms:
-            answer.predicted_ms = error.predicted_ms
-        answer.end(error)
+            call.predicted_ms = error.predicted_ms
+        call.end(error)
 
     async def _travel(self, nodes: Iterator[Member], refusal: SubstrateError | None) -> SubstrateError | None:
         losses, waiting_since_ms = 0, now_ms()
@@ -106,8 +106,8 @@ class Forwarding:
         return UnavailableError(message, code="model_unavailable")
 
     async def _send_to(self, member: Member) -> None:
-        key, answer, budget, repeats = self._call.key, self._answer, self._budget, self._repeats()
-        spent_ms = now_ms() - answer.arrived_ms + member.round_trip_ms + _WAY_MS
+        key, call, budget, repeats = self._call.key, self._call, self._budget, self._repeats()
+        spent_ms = now_ms() - call.arrived_ms + member.round_trip_ms + _WAY_MS
         if self._sent:
             budget, spent_ms = Budget(None, budget.token_budget_ms, streamed=True), 0
         elif budget.budget_ms and spent_ms >= budget.budget_ms:
@@ -117,7 +117,7 @@ class Forwarding:
             self._note(member, await replies.next())
             while not replies.ended:
                 self._take(await replies.next(), repeats)
-                if answer.backlogged and not replies.ended:
+                if call.backlogged and not replies.ended:
                     await self._wait_for_reader(replies)
 
     def _repeats(self) -> dict[int, deque[str]]:
@@ -137,26 +137,26 @@ class Forwarding:
         return dataclasses.replace(request, resumed=tuple(tuple(x or 0 for _, x in self._sent[n]) for n in choices))
 
     def _note(self, member: Member, accepted: Accepted) -> None:
-        call, answer = self._call, self._answer
+        call = self._call
         if not self._sent:
-            call.hold(*accepted.held)
+            call.hold_tokens(*accepted.held)
             call.version, self._lightened = accepted.version, accepted.lightened
-            answer.predicted_ms = accepted.predicted_ms
-            answer.usage.input_tokens = accepted.held[2]
+            call.predicted_ms = accepted.predicted_ms
+            call.usage.input_tokens = accepted.held[2]
         elif accepted.version != call.version:
             raise UnavailableError(
                 "the stream's node was lost, and its model has been swapped since", code="stream_lost"
             )
-        answer.node, self._accepted, answer.has_begun = member.name, True, True
+        call.node, self._accepted, call.has_begun = member.name, True, True
         self._note_accepted(member)
 
     def _take(self, output: Output, repeats: dict[int, deque[str]]) -> None:
-        answer, usage = self._answer, self._answer.usage
-        answer.queue_ms, answer.compute_ms, answer.device_ms = output.queue_ms, output.compute_ms, output.device_ms
+        call, usage = self._call, self._call.usage
+        call.queue_ms, call.compute_ms, call.device_ms = output.queue_ms, output.compute_ms, output.device_ms
         usage.input_tokens, usage.output_tokens = output.usage.input_tokens, output.usage.output_tokens
         usage.cached_tokens = output.usage.cached_tokens if not self._sent else usage.cached_tokens
         if not self._budget.streamed:
-            answer.first_token_ms = min(output.first_token_ms or math.inf, now_ms() - answer.arrived_ms)
+            call.first_token_ms = min(output.first_token_ms or math.inf, now_ms() - call.arrived_ms)
         for event in output.events:
             if self._budget.streamed:
                 if said := repeats.get(choice := getattr(event, "choice", 0)):
@@ -165,12 +165,12 @@ class Forwarding:
                         raise UnavailableError(message, code="stream_lost")
                     continue
                 self._sent[choice].append((event.text, getattr(event, "token", None)))
-            answer.emit(event)
+            call.emit(event)
         if self._sent and self._deadline.when() and not self._deadline.expired():
             self._deadline.reschedule(None)
 
     async def _wait_for_reader(self, replies: Replies) -> None:
-        self._answer.on_caught_up = (caught_up := asyncio.Event()).set
+        self._call.on_caught_up = (caught_up := asyncio.Event()).set
         replies.hold(True)
         await caught_up.wait()
         replies.hold(False)

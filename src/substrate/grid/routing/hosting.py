@@ -3,14 +3,12 @@
 import dataclasses
 from typing import Any
 
-from substrate.accounts.limits import Allowance, Tab
 from substrate.accounts.records import Key
 from substrate.core.shares import SHARE
+from substrate.frontend.call import Call
+from substrate.frontend.node import Node
 from substrate.grid.peers.calls import Reply
 from substrate.grid.peers.messages import Accepted, Output, Work
-from substrate.node.answer import Answer
-from substrate.node.call import Call
-from substrate.node.node import Node
 
 _UNTOLD_TOKENS = 8
 
@@ -19,25 +17,24 @@ async def compute(node: Node, work: Work, reply: Reply) -> Output:
     """An answer that is not streamed travels whole, so that a loss halfway leaves nothing to undo. Its usage goes
     ahead of it, to count against the key's rate if the caller leaves or the deadline passes."""
     SHARE.set(work.tenant)
-    key, answer, events = Key(id="", tenant=work.tenant, role=work.role), Answer[Any](work.tenant), []
-    answer.arrived_ms -= work.spent_ms
-    call = Call("", key, Tab(0, key, Allowance(), lambda _: 0, {}), answer, work.request.kind)
-    told = 0
+    call, events, told = Call[Any](), list[Any](), 0
+    call.key = Key(id="", tenant=work.tenant, role=work.role)
+    call.arrived_ms -= work.spent_ms
     with node.attend(call):
         await node.infer(call, work.request, work.budget)
-        reply.say(Accepted(call.version, answer.predicted_ms, call.held, call.lightened))
-        async for some in answer:
+        reply.say(Accepted(call.version, call.predicted_ms, call.held_tokens, call.lightened))
+        async for some in call:
             if work.budget.streamed:
-                reply.say(_output(answer, some))
+                reply.say(_output(call, some))
                 await reply.may_go_on.wait()
             else:
                 events += some
-                if answer.usage.output_tokens >= told + _UNTOLD_TOKENS:
-                    told = answer.usage.output_tokens
-                    reply.say(_output(answer, []))
-    return _output(answer, events)
+                if call.usage.output_tokens >= told + _UNTOLD_TOKENS:
+                    told = call.usage.output_tokens
+                    reply.say(_output(call, []))
+    return _output(call, events)
 
 
-def _output(answer: Answer[Any], events: list[Any]) -> Output:
-    times = answer.first_token_ms, answer.queue_ms, answer.compute_ms, answer.device_ms
-    return Output(events, dataclasses.replace(answer.usage), *times)
+def _output(call: Call[Any], events: list[Any]) -> Output:
+    times = call.first_token_ms, call.queue_ms, call.compute_ms, call.device_ms
+    return Output(events, dataclasses.replace(call.usage), *times)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from substrate.accounts.register import Register
 from substrate.compiler.formats import WeightFormat
-from substrate.node.listing import Listing
+from substrate.registry.listing import Listing
 
 
 class NodeRecord(Struct, frozen=True, kw_only=True):
@@ -56,7 +56,7 @@ class Records:
         self.erasures: dict[str, Erasure] = {}
         self.on_change: Callable[[str], None] = lambda kind: None
         self._register = register
-        register.book.follow(self._take)
+        register.record_store.follow(self._take)
 
     def regions_for(self, tenant: str, otherwise: str) -> Collection[str]:
         return (found.regions if (found := self._register.tenants.get(tenant)) else ()) or (otherwise,)

@@ -1,5 +1,5 @@
-"""A policy, as the node sees it. A request is an errand for each camera, one for the prefix, and one for each step of
-the flow. Robots share the steps of the last two."""
+"""A policy, as the node sees it. A request is an encoder task for each camera, one for the prefix, and one for each
+step of the flow. Robots share the steps of the last two."""
 
 import hashlib
 from typing import Any
@@ -9,10 +9,11 @@ import numpy as np
 from substrate.backends.contract import Program, Span
 from substrate.core.acting import Actions, ActRequest
 from substrate.core.requests import Kind
-from substrate.scheduler.jobs import Demand
+from substrate.engine.contract import Job
+from substrate.engine.encoder import Encoder
+from substrate.engine.scheduler.jobs import Demand
 from substrate.tasks.act.observations import Floats, Observation, ObservationReader
-from substrate.tasks.contract import Caller, Job
-from substrate.tasks.engines.encoder import Encoder
+from substrate.tasks.contract import Caller
 from substrate.tasks.media.resources import Lease, in_background
 
 
@@ -24,7 +25,7 @@ class Policy:
     ) -> None:
         self.reader, self.context, self.times = reader, reader.max_tokens, reader.times()
         self.version = hashlib.sha256(version.encode() + reader.digest).hexdigest()[: len(version)]
-        self.engines = self.expert, self.vision, self.prefix = Encoder(expert), Encoder(vision), Encoder(prefix)
+        self.runners = self.expert, self.vision, self.prefix = Encoder(expert), Encoder(vision), Encoder(prefix)
 
     @property
     def interface(self) -> dict[str, Any]:
@@ -58,21 +59,21 @@ class Acting(Job):
         self._cameras, self._chunk = len(observation.frames), observation.noise
         self._rows = np.zeros((len(self._tokens), len(observation.state_row)), np.float32)
         self._rows[-1] = observation.state_row
-        self._memory, self._done = policy.expert.program.new_memory(), 0  # errands
+        self._memory, self._done = policy.expert.program.new_memory(), 0  # encoder tasks
         held = sum(2 * frame.bytes + 12 * policy.reader.patches.side**2 for frame in observation.frames)
         self._lease = Lease(held + policy.expert.program.limits.memory_bytes)
 
     def demand(self) -> Demand | None:
         policy, past_cameras = self._policy, self._done - self._cameras
-        errands = (
-            policy.vision.errand([len(policy.reader.patches.places)], -past_cameras),
-            policy.prefix.errand([len(self._tokens)], int(past_cameras <= 0)),
-            policy.expert.errand([len(self._chunk)], len(policy.times) - max(past_cameras - 1, 0)),
+        encoder_tasks = (
+            policy.vision.encoder_task([len(policy.reader.patches.places)], -past_cameras),
+            policy.prefix.encoder_task([len(self._tokens)], int(past_cameras <= 0)),
+            policy.expert.encoder_task([len(self._chunk)], len(policy.times) - max(past_cameras - 1, 0)),
         )
-        left = [errand for errand in errands if errand.count > 0]
-        return Demand(errand=left[0], later=tuple(left[1:])) if left else None
+        left = [encoder_task for encoder_task in encoder_tasks if encoder_task.count > 0]
+        return Demand(encoder_task=left[0], later=tuple(left[1:])) if left else None
 
-    def errand_spans(self) -> list[Span]:
+    def encoder_spans(self) -> list[Span]:
         if self._done < self._cameras:
             return [Span(self._policy.reader.patches.places, features=self.squares[self._done])]
         if self._done == self._cameras:
@@ -81,7 +82,7 @@ class Acting(Job):
         rows = np.hstack([self._chunk, np.tile(time, (len(self._chunk), 1))])
         return [Span([0] * len(rows), features=rows, memory=self._memory, recalled=len(self._tokens))]
 
-    def commit_errand(self, output: Floats) -> None:
+    def commit_encoded(self, output: Floats) -> None:
         if self._done < self._cameras:
             self._rows[self._done * len(output) :][: len(output)] = output
         elif self._done > self._cameras:

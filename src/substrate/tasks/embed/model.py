@@ -9,10 +9,11 @@ from substrate.backends.contract import Program, Span
 from substrate.core.embedding import EmbedRequest, RerankRequest, Vectors
 from substrate.core.errors import RequestError
 from substrate.core.requests import Kind
-from substrate.scheduler.jobs import Demand, Errand
-from substrate.tasks.contract import Caller, Job
+from substrate.engine.contract import Job
+from substrate.engine.encoder import Encoder
+from substrate.engine.scheduler.jobs import Demand, EncoderTask
+from substrate.tasks.contract import Caller
 from substrate.tasks.embed.texts import TextReader
-from substrate.tasks.engines.encoder import Encoder
 from substrate.tasks.media.resources import in_background, stop_if_abandoned
 
 # Products are as fast with this many rows as they get, and the rest of a step is left for other callers' texts.
@@ -21,7 +22,7 @@ _SHORT_CHARACTERS = 1000  # reading these takes less time than handing them to a
 
 
 class Texts(Job):
-    """Its texts go through the encoder in order, one bundle for each errand."""
+    """Its texts go through the encoder in order, one bundle for each encoder task."""
 
     def __init__(self, spans: Sequence[Span], encoder: Encoder, emit: Callable[[Vectors], None]) -> None:
         self._emit = emit
@@ -35,18 +36,18 @@ class Texts(Job):
         self._left: list[tuple[list[Span], Demand]] = []  # the last bundle first
         rows, pairs = 0, 0.0
         for count, bundle in enumerate(reversed(bundles)):
-            errand = encoder.errand([len(span.tokens) for span in bundle])
-            later = (Errand(encoder.lane, rows // count, pairs / rows, count),) if count else ()
-            self._left.append((bundle, Demand(errand=errand, later=later)))
-            rows, pairs = rows + errand.rows, pairs + errand.rows * errand.keys
+            encoder_task = encoder.encoder_task([len(span.tokens) for span in bundle])
+            later = (EncoderTask(encoder.queue, rows // count, pairs / rows, count),) if count else ()
+            self._left.append((bundle, Demand(encoder_task=encoder_task, later=later)))
+            rows, pairs = rows + encoder_task.rows, pairs + encoder_task.rows * encoder_task.keys
 
     def demand(self) -> Demand | None:
         return self._left[-1][1] if self._left else None
 
-    def errand_spans(self) -> list[Span]:
+    def encoder_spans(self) -> list[Span]:
         return self._left[-1][0]
 
-    def commit_errand(self, output: NDArray[np.float32]) -> None:
+    def commit_encoded(self, output: NDArray[np.float32]) -> None:
         self._left.pop()
         self._emit(Vectors(output.astype("<f4").tobytes(), output.shape[1]))
 
@@ -54,7 +55,7 @@ class Texts(Job):
 class _TextEncoder:
     def __init__(self, reader: TextReader, version: str, program: Program) -> None:
         self.version, self.context, self.reader = version, program.limits.context, reader
-        self.engines = (Encoder(program),)
+        self.runners = (Encoder(program),)
 
     async def _open(self, reading: Iterator[Span], size: int, caller: Caller[Vectors]) -> list[Texts]:
         def make_job() -> Texts:
@@ -63,7 +64,7 @@ class _TextEncoder:
                 stop_if_abandoned()
                 spans.append(span)
             caller.usage.input_tokens = sum(len(span.tokens) for span in spans)
-            return Texts(spans, self.engines[0], caller.emit)
+            return Texts(spans, self.runners[0], caller.emit)
 
         return [make_job() if size < _SHORT_CHARACTERS else await in_background(make_job)]
 
@@ -72,7 +73,7 @@ class EmbeddingModel(_TextEncoder):
     kind: Kind = "embed"
 
     async def open(self, request: EmbedRequest, caller: Caller[Vectors]) -> list[Texts]:
-        if request.dimensions not in (None, width := self.engines[0].program.width):
+        if request.dimensions not in (None, width := self.runners[0].program.width):
             message = f"{request.model} gives vectors of {width} dimensions, and no other number"
             raise RequestError(message, code="unsupported_parameter", param="dimensions")
         if request.normalized not in (None, normalized := self.reader.sentences.normalized):

@@ -4,16 +4,17 @@ import asyncio
 import dataclasses
 from collections.abc import Sequence as Items
 
-from substrate.backends.contract import Draw, Pick, Span
+from substrate.backends.contract import SampledToken, SampleRequest, Span
 from substrate.core.errors import UnavailableError
 from substrate.core.generation import Conversation, Delta, FinishReason, GenerateRequest, TokenScore
-from substrate.scheduler.jobs import Demand
-from substrate.tasks.contract import Caller, Job
-from substrate.tasks.engines.sequence import Sequence
+from substrate.engine.contract import Job
+from substrate.engine.sampler import Sampler
+from substrate.engine.scheduler.jobs import Demand
+from substrate.engine.sequence import Sequence
+from substrate.tasks.contract import Caller
 from substrate.tasks.generate.drafter import Drafter, Drafting
-from substrate.tasks.generate.guesses import MOST_GUESSES, Guesser, Quoter
+from substrate.tasks.generate.proposers import MAX_DRAFT_TOKENS, PromptLookup, Proposer
 from substrate.tasks.generate.reply import Form, PlainReply, Reply
-from substrate.tasks.generate.sampler import Sampler
 from substrate.tasks.generate.transcript import Transcript
 from substrate.tasks.generate.vocabulary import Vocabulary
 
@@ -39,11 +40,11 @@ class Choice(Job):
         self._prompt_length = len(sequence.tokens)
         self._final_length = context if request.max_tokens is None else self._prompt_length + request.max_tokens
         self._sampler = Sampler(request.sampling, index % request.n, sequence.tokens, request.alternatives)
-        self.guesser = Guesser()
+        self.proposer = Proposer()
         if caller.speculates and drafter:
-            self.guesser = Drafting(drafter, sequence.tokens, caller.scope, self._sampler, self._final_length)
+            self.proposer = Drafting(drafter, sequence.tokens, caller.scope, self._sampler, self._final_length)
         elif caller.speculates:
-            self.guesser = Quoter(sequence.tokens)
+            self.proposer = PromptLookup(sequence.tokens)
         self._transcript, self._reply = Transcript(request.stop), Reply(form) if form else PlainReply()
         # A control token adds no text, so a stop string that spells one has to be found as the token.
         self._ends = {*map(vocabulary.token_for, request.stop), *(() if request.ignore_eos else vocabulary.ends)}
@@ -63,9 +64,9 @@ class Choice(Job):
     def demand(self) -> Demand | None:
         if self._ended:
             return None
-        length, guesser = len(self._sequence.tokens), self.guesser
+        length, proposer = len(self._sequence.tokens), self.proposer
         rows = length - self._sequence.computed
-        return Demand(rows, length, self._scoring, guesses=guesser.chances, draft=guesser.offer)
+        return Demand(rows, length, self._scoring, draft_chances=proposer.chances, draft=proposer.offer)
 
     @property
     def tokens_to_write(self) -> tuple[int, int]:
@@ -91,7 +92,7 @@ class Choice(Job):
 
     def release(self) -> None:
         self._sequence.release()
-        self.guesser.release()
+        self.proposer.release()
         self._counts_cached = False  # finding its own pages again is no saving
 
     def span(self, rows: int) -> Span:
@@ -101,16 +102,16 @@ class Choice(Job):
         sequence.make_room(end - start)
         drawn = range(max(start, self._first_drawn), end)
         draws = [self._draw(position - start, position + 1) for position in drawn]
-        guesses = self.guesser.guesses[: rows - 1]  # it has some only when one row is left
+        guesses = self.proposer.draft_tokens[: rows - 1]  # it has some only when one row is left
         draws += [self._sampler.draw(row, end + row) for row in range(1, len(guesses) + 1)]
         return Span(sequence.tokens[start:end] + guesses, start, sequence.pages, draws)
 
-    def commit(self, span: Span, picks: Items[Pick]) -> None:
+    def commit(self, span: Span, picks: Items[SampledToken]) -> None:
         sequence = self._sequence
         sequence.advance(known := min(len(span.tokens), len(sequence.tokens) - span.position))
         for draw, pick in zip(span.draws, picks, strict=False):
             if draw.row >= known:
-                if span.tokens[draw.row] != sequence.tokens[-1] or not self._may_guess:
+                if span.tokens[draw.row] != sequence.tokens[-1] or not self._may_draft:
                     break
                 sequence.advance(1)
             if draw.given is not None:
@@ -122,13 +123,13 @@ class Choice(Job):
                 self._send(self._append(pick.token, pick))
                 self._prepare(on_the_loop=True)
         length = len(sequence.tokens)
-        if self._may_guess and sequence.computed == length - 1 >= self._prompt_length:
-            self.guesser.renew(min(sequence.rows_to_spare(), self._final_length - length - 1, MOST_GUESSES))
+        if self._may_draft and sequence.computed == length - 1 >= self._prompt_length:
+            self.proposer.renew(min(sequence.rows_to_spare(), self._final_length - length - 1, MAX_DRAFT_TOKENS))
         else:
-            self.guesser.release()
+            self.proposer.release()
 
     @property
-    def _may_guess(self) -> bool:
+    def _may_draft(self) -> bool:
         """A penalty or a grammar makes each draw depend on the one before."""
         return not (self._ended or self._sampler.penalises or self._reply.is_guided)
 
@@ -137,11 +138,13 @@ class Choice(Job):
         """The first row whose logits are still needed."""
         return len(self._prompt_scores if self._scoring else self._sequence.tokens) - 1
 
-    def _draw(self, row: int, position: int) -> Draw:
+    def _draw(self, row: int, position: int) -> SampleRequest:
         if position == len(self._sequence.tokens):
             return self._reply.shape(self._sampler.draw(row, position))
         request = self._request
-        return Draw(row, request.sampling, given=self._sequence.tokens[position], alternatives=request.alternatives)
+        return SampleRequest(
+            row, request.sampling, given=self._sequence.tokens[position], alternatives=request.alternatives
+        )
 
     def _prepare(self, on_the_loop: bool) -> None:
         if not self._ended:
@@ -172,13 +175,13 @@ class Choice(Job):
         for token in tokens:
             self._append(token, None)
 
-    def _append(self, token: int, pick: Pick | None) -> Delta:
+    def _append(self, token: int, pick: SampledToken | None) -> Delta:
         tokens = self._sequence.tokens
         is_new_message = isinstance(self._prompt, Conversation) and not self._prompt.continue_final_message
         opens_message = is_new_message and len(tokens) == self._prompt_length
         tokens.append(token)
         self._sampler.note(token)
-        self.guesser.note(token)
+        self.proposer.note(token)
         self._usage.output_tokens += 1
 
         reply = self._reply
@@ -197,7 +200,7 @@ class Choice(Job):
         held_back = 0 if finish else self._transcript.held_back + reply.held_back
         return Delta(self._index, text, scores, finish, held_back, token, parts.reasoning, parts.calls)
 
-    def _score(self, token: int, pick: Pick | None) -> TokenScore:
+    def _score(self, token: int, pick: SampledToken | None) -> TokenScore:
         spell = self._vocabulary.spell
         alternatives = tuple((spell(other), logprob) for other, logprob in pick.alternatives) if pick else ()
         in_text = not self._vocabulary.is_control(token)

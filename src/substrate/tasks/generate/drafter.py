@@ -9,13 +9,13 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass, replace
 from typing import Any
 
-from substrate.backends.contract import Draw, Pick, Program, Span
+from substrate.backends.contract import Program, SampledToken, SampleRequest, Span
 from substrate.core.errors import SetupError, SubstrateError
-from substrate.scheduler.jobs import Demand, Draft
-from substrate.tasks.contract import Job
-from substrate.tasks.engines.decoder import Decoder, DecoderBatch, DecoderJob
-from substrate.tasks.generate.guesses import Guesser, Odds, Quoter
-from substrate.tasks.generate.sampler import Sampler
+from substrate.engine.contract import Job
+from substrate.engine.decoder import Decoder, DecoderBatch, DecoderJob
+from substrate.engine.sampler import Sampler
+from substrate.engine.scheduler.jobs import Demand, Draft
+from substrate.tasks.generate.proposers import Odds, PromptLookup, Proposer
 
 # How often a guess is right, by the fifth that the draft model's own probability for it lies in; and then in all.
 _DRAFT_ODDS = 0.25, 0.45, 0.6, 0.75, 0.95, 0.7
@@ -34,15 +34,15 @@ class Drafter(Decoder):
     def claim(self, drafting: "Drafting", length: int) -> bool:
         """The scheduler holds no pages here, so whoever comes first has them."""
         self._claims.pop(drafting, None)
-        pages = self.lane.pages_for(length)
-        longest = min(self.context, self.program.limits.short_length or self.context)
+        pages = self.queue.pages_for(length)
+        longest = min(self.context, self.program.limits.longrope_threshold or self.context)
         if fits := 0 < length < longest and pages + sum(self._claims.values()) <= self.program.cache_pages:
             self._claims[drafting] = pages
         return fits
 
     def batch(self, turns: Items[tuple[Any, int]]) -> DecoderBatch:
-        """Of choices, for each of which its guesser runs; or of probes."""
-        batch = super().batch([(getattr(job, "guesser", job), rows) for job, rows in turns])
+        """Of choices, for each of which its proposer runs; or of probes."""
+        batch = super().batch([(getattr(job, "proposer", job), rows) for job, rows in turns])
         return _DraftBatch(batch.step, batch.spans)
 
 
@@ -59,13 +59,13 @@ class _DraftBatch(DecoderBatch):
         return failures
 
 
-class Drafting(Guesser, DecoderJob):
+class Drafting(Proposer, DecoderJob):
     """One choice's side of it."""
 
     def __init__(self, drafter: Drafter, tokens: list[int], scope: bytes, sampler: Sampler, final_length: int) -> None:
         """`tokens` is the choice's own list, which grows."""
         super().__init__()
-        self._drafter, self._sampler, self._quoter = drafter, sampler, Quoter(tokens)
+        self._drafter, self._sampler, self._lookup = drafter, sampler, PromptLookup(tokens)
         self._sequence = drafter.sequence([], scope=scope)
         self._sequence.tokens = tokens
         self._first_length, self._final_length, self._most = len(tokens), final_length, 0
@@ -74,36 +74,36 @@ class Drafting(Guesser, DecoderJob):
 
     @property
     def offer(self) -> Draft | None:
-        if len(self.guesses) >= self._most:
+        if len(self.draft_tokens) >= self._most:
             return None
         chance = self._odds.of(_IN_ALL) * (self.chances[-1] if self.chances else 1)
         length = len(self._sequence.tokens)  # an answer is taken to go on for about as long again
         horizon = min(max(length - self._first_length, _LEAST_HORIZON), self._final_length - length)
-        return Draft(self._drafter.lane, self.demand(), chance, horizon)
+        return Draft(self._drafter.queue, self.demand(), chance, horizon)
 
     def note(self, token: int) -> None:
-        self._quoter.note(token)
+        self._lookup.note(token)
         if self._kinds:
-            hit = self.guesses[-len(self._kinds)] == token
+            hit = self.draft_tokens[-len(self._kinds)] == token
             for kind in self._kinds.pop(0), _IN_ALL:
                 self._odds.learn(kind, hit)
             self._kinds = self._kinds if hit else []
 
     def renew(self, most: int) -> None:
-        sequence, quoter = self._sequence, self._quoter
-        quoter.renew(most)
+        sequence, lookup = self._sequence, self._lookup
+        lookup.renew(most)
         self._most, self._kinds = 0, []
         if self._has_failed or not self._drafter.claim(self, len(sequence.tokens) + most):
             sequence.release()
-        elif not quoter.chances or quoter.chances[0] < _SURE_QUOTE:
-            self.guesses, self.chances, self._most = [], (), most
+        elif not lookup.chances or lookup.chances[0] < _SURE_QUOTE:
+            self.draft_tokens, self.chances, self._most = [], (), most
             if not sequence.computed:
                 sequence.skip_cached(len(sequence.tokens) - 1)
             return
-        self.guesses, self.chances = quoter.guesses, quoter.chances
+        self.draft_tokens, self.chances = lookup.draft_tokens, lookup.chances
 
     def release(self) -> None:
-        self.guesses, self.chances, self._kinds, self._most = [], (), [], 0
+        self.draft_tokens, self.chances, self._kinds, self._most = [], (), [], 0
         self._sequence.release()
         self._drafter.claim(self, 0)
 
@@ -113,24 +113,24 @@ class Drafting(Guesser, DecoderJob):
 
     def demand(self) -> Demand:
         length = len(self._sequence.tokens)
-        return Demand(1 if self.guesses else length - self._sequence.computed, length + len(self.guesses))
+        return Demand(1 if self.draft_tokens else length - self._sequence.computed, length + len(self.draft_tokens))
 
     def span(self, rows: int) -> Span:
         sequence, end = self._sequence, self.demand().length
-        if self.guesses:
-            start, tokens = end - 1, self.guesses[-1:]
+        if self.draft_tokens:
+            start, tokens = end - 1, self.draft_tokens[-1:]
         else:
             start, tokens = sequence.computed, sequence.tokens[sequence.computed : sequence.computed + rows]
             sequence.make_room(len(tokens))
         # With the model's own random number, the two agree more often than by chance.
-        draws: list[Draw] = [replace(self._sampler.draw(len(tokens) - 1, end), nudges=(), alternatives=0)]
+        draws: list[SampleRequest] = [replace(self._sampler.draw(len(tokens) - 1, end), nudges=(), alternatives=0)]
         known = self._drafter.program.limits.tokens  # two models may pad one vocabulary differently
         return Span([token % known for token in tokens], start, sequence.pages, draws * (start + len(tokens) == end))
 
-    def commit(self, span: Span, picks: Items[Pick]) -> None:
-        if not self.guesses:
+    def commit(self, span: Span, picks: Items[SampledToken]) -> None:
+        if not self.draft_tokens:
             self._sequence.advance(len(span.tokens))
         for pick in picks:
             self._kinds.append(kind := min(int(math.exp(pick.logprob) * _IN_ALL), _IN_ALL - 1))
-            self.guesses.append(pick.token % self._drafter.tokens)
+            self.draft_tokens.append(pick.token % self._drafter.tokens)
             self.chances += (self._odds.of(kind) * (self.chances[-1] if self.chances else 1),)

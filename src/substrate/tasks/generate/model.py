@@ -6,8 +6,9 @@ from substrate.backends.contract import Program
 from substrate.core.errors import RequestError
 from substrate.core.generation import Delta, GenerateRequest
 from substrate.core.requests import Kind
-from substrate.tasks.contract import Caller, Engine, Job
-from substrate.tasks.engines.decoder import Decoder
+from substrate.engine.contract import Job, Runner
+from substrate.engine.decoder import Decoder
+from substrate.tasks.contract import Caller
 from substrate.tasks.generate.choice import Choice
 from substrate.tasks.generate.drafter import Drafter
 from substrate.tasks.generate.prompts import PromptReader, is_short
@@ -19,12 +20,12 @@ class LanguageModel:
 
     def __init__(self, reader: PromptReader, version: str, program: Program) -> None:
         self.version, self.decoder, self.reader = version, Decoder(program), reader
-        self.engines: list[Engine] = [self.decoder]
+        self.runners: list[Runner] = [self.decoder]
         self._drafter: Drafter | None = None
 
     def draft_with(self, smaller: "LanguageModel") -> None:
         self._drafter = Drafter(smaller.decoder.program, self.decoder.program.limits.tokens)
-        self.engines.append(self._drafter)
+        self.runners.append(self._drafter)
 
     @property
     def context(self) -> int:

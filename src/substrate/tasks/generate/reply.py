@@ -5,7 +5,7 @@ import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from substrate.backends.contract import Draw
+from substrate.backends.contract import SampleRequest
 from substrate.core.tools import CallPiece
 from substrate.tasks.generate.calls import CallReader
 from substrate.tasks.generate.grammar.checks import Check, Endings, mismatch
@@ -65,7 +65,7 @@ class PlainReply:
     def prepare(self, on_the_loop: bool) -> None:
         """For the next draw."""
 
-    def shape(self, draw: Draw) -> Draw:
+    def shape(self, draw: SampleRequest) -> SampleRequest:
         return draw
 
     def add(self, token: int | None, piece: bytes) -> Parts:
@@ -111,7 +111,7 @@ class Reply(PlainReply):
         if self._guide.is_live and not self._is_thinking:
             (self._guide.prepare_soon if on_the_loop else self._guide.prepare)()
 
-    def shape(self, draw: Draw) -> Draw:
+    def shape(self, draw: SampleRequest) -> SampleRequest:
         if self._unthinking:
             return replace(draw, banned=self._unthinking, allowed=self._guide.mask)
         if self._is_thinking:

@@ -9,7 +9,7 @@ from typing import ClassVar, TypeVar
 
 from substrate.core.errors import UnavailableError
 from substrate.core.shares import SHARE, has_room
-from substrate.core.turnstile import FairThreads
+from substrate.core.threads import FairThreads
 
 T = TypeVar("T")
 

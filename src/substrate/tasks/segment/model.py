@@ -9,9 +9,10 @@ from substrate.core.errors import RequestError
 from substrate.core.requests import Kind, Usage
 from substrate.core.tensors import Tensor
 from substrate.core.vision import Mask, SegmentRequest
-from substrate.scheduler.jobs import Demand
-from substrate.tasks.contract import Caller, Job, pixel_tokens
-from substrate.tasks.engines.runner import Example, Runner, finite_arrays
+from substrate.engine.contract import Job
+from substrate.engine.onnx import Example, OnnxRunner, finite_arrays
+from substrate.engine.scheduler.jobs import Demand
+from substrate.tasks.contract import Caller, pixel_tokens
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.pixels import PixelSettings, pixel_specs
 from substrate.tasks.media.resources import Lease, in_background
@@ -22,7 +23,9 @@ MAX_SIDE = 32_768  # enlarging a mask takes some kilobytes for each column
 
 
 class Segmenting(Job):
-    def __init__(self, encoder: Runner, decoder: Runner, steps: list[Prompts], whole_scene: bool, lease: Lease) -> None:
+    def __init__(
+        self, encoder: OnnxRunner, decoder: OnnxRunner, steps: list[Prompts], whole_scene: bool, lease: Lease
+    ) -> None:
         self.pixels: list[Tensor] = []
         self._encoder, self._decoder, self._steps, self._whole_scene = encoder, decoder, steps, whole_scene
         self._features: Sequence[Tensor] = ()
@@ -33,9 +36,11 @@ class Segmenting(Job):
         if not self._steps:
             return None
         steps = self._steps[1:] if self._features else self._steps
-        later = (self._decoder.errand(max(each.count for each in steps), count=len(steps)),) if steps else ()
-        errand = self._decoder.errand(self._steps[0].count) if self._features else self._encoder.errand(1)
-        return Demand(errand=errand, later=later)
+        later = (self._decoder.encoder_task(max(each.count for each in steps), count=len(steps)),) if steps else ()
+        encoder_task = (
+            self._decoder.encoder_task(self._steps[0].count) if self._features else self._encoder.encoder_task(1)
+        )
+        return Demand(encoder_task=encoder_task, later=later)
 
     def feed(self) -> Feed:
         return Feed([*self._features, *self._steps[0].inputs] if self._features else self.pixels)
@@ -68,7 +73,10 @@ class Segmenter:
             Example([*features, replace(points, shape=(count, 2, 2)), replace(labels, shape=(count, 2))], count)
             for count in (1, PROMPTS_PER_STEP)
         ]
-        self.engines = Runner(encoder, [Example(pixel_specs(self._side, self._side), 1)]), Runner(decoder, prompts)
+        self.runners = (
+            OnnxRunner(encoder, [Example(pixel_specs(self._side, self._side), 1)]),
+            OnnxRunner(decoder, prompts),
+        )
 
     async def open(self, request: SegmentRequest, caller: Caller[list[Mask]]) -> list[Segmenting]:
         picture = await in_background(Picture, request.image.source, "the image", "image")
@@ -80,7 +88,7 @@ class Segmenter:
             caller.emit([])
             return []
         lease = Lease(2 * len(picture.file) + 3 * self._side**2)
-        job = Segmenting(*self.engines, steps, request.points_per_side > 0, lease)
+        job = Segmenting(*self.runners, steps, request.points_per_side > 0, lease)
         caller.usage.input_tokens = pixel_tokens(self._side, self._side)
         caller.foresee([job])
         job.pixels = await in_background(self._settings.inputs, picture, (self._side, self._side), bulky=picture.bulky)

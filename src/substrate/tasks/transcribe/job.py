@@ -1,8 +1,8 @@
 """One recording, window by window. Each window takes three stages.
 
-It is encoded, as an errand. Then one row of the decoder tells whether it holds speech and in which language, before any
-prompt can sway that. Then its words are generated. With a prompt there is a peek before that: the first few words are
-written without it, to tell whether it makes Whisper skip them.
+It is encoded, as an encoder task. Then one row of the decoder tells whether it holds speech and in which language,
+before any prompt can sway that. Then its words are generated. With a prompt there is a peek before that: the first few
+words are written without it, to tell whether it makes Whisper skip them.
 """
 
 import math
@@ -10,14 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from substrate.backends.contract import Draw, Pick, Span
+from substrate.backends.contract import SampledToken, SampleRequest, Span
 from substrate.core.generation import Sampling
 from substrate.core.transcription import Heard, TranscribeRequest
-from substrate.scheduler.jobs import Demand, Errand
-from substrate.tasks.contract import Caller, Job
-from substrate.tasks.engines.decoder import Decoder
-from substrate.tasks.engines.encoder import Encoder
-from substrate.tasks.generate.sampler import Sampler
+from substrate.engine.contract import Job
+from substrate.engine.decoder import Decoder
+from substrate.engine.encoder import Encoder
+from substrate.engine.sampler import Sampler
+from substrate.engine.scheduler.jobs import Demand, EncoderTask
+from substrate.tasks.contract import Caller
 from substrate.tasks.media.resources import Lease
 from substrate.tasks.transcribe.forecast import Forecast
 from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK, Grammar
@@ -82,27 +83,29 @@ class Transcription(Job):
         expects = min(max(forecast - said, _LEAST_EXPECTED), whisper.decoder.context)
         later = []
         if self._stage != "write" and self._hint:
-            later.append(Errand(whisper.decoder.lane, len(self._hint), len(self._hint) / 2))
+            later.append(EncoderTask(whisper.decoder.queue, len(self._hint), len(self._hint) / 2))
         if self._caller.streamed:  # its budget is for its first words
             expects = 0 if self._languages.prevailing else expects
         elif windows := self._later_windows:
             tokens = whisper.forecast.tokens(self._later_frames)
-            later.append(whisper.encoder.errand([self._window_frames], windows))
-            later.append(Errand(whisper.decoder.lane, 1, len(self._hint) + tokens / 2, windows * tokens))
-        errand = whisper.encoder.errand([self._window_frames]) if self._stage == "encode" else None
-        return Demand(length - self._sequence.computed, length, errand=errand, later=tuple(later), expects=expects)
+            later.append(whisper.encoder.encoder_task([self._window_frames], windows))
+            later.append(EncoderTask(whisper.decoder.queue, 1, len(self._hint) + tokens / 2, windows * tokens))
+        encoder_task = whisper.encoder.encoder_task([self._window_frames]) if self._stage == "encode" else None
+        return Demand(
+            length - self._sequence.computed, length, encoder_task=encoder_task, later=tuple(later), expects=expects
+        )
 
     def release(self) -> None:
         self._sequence.release()
 
-    def errand_spans(self) -> list[Span]:
+    def encoder_spans(self) -> list[Span]:
         self._memory = self._memory or self._whisper.encoder.program.new_memory()
         frames = self._cut.frames
         heard = self._sound.frames[frames.start : frames.stop] + self._sound.layout.gains(frames)
         features = as_window(heard, self._window_frames)
         return [Span([0] * self._window_frames, features=features, memory=self._memory)]
 
-    def commit_errand(self, output: Floats) -> None:
+    def commit_encoded(self, output: Floats) -> None:
         self._stage = "listen"
 
     def span(self, rows: int) -> Span:
@@ -112,7 +115,7 @@ class Transcription(Job):
         draws = self._draws(end - start - 1) if end == len(sequence.tokens) else []
         return Span(sequence.tokens[start:end], start, sequence.pages, draws, memory=self._memory)
 
-    def commit(self, span: Span, picks: Sequence[Pick]) -> None:
+    def commit(self, span: Span, picks: Sequence[SampledToken]) -> None:
         self._sequence.advance(len(span.tokens), publish=False)  # its rows depend on the audio too
         if self._stage == "listen":
             self._open_window(*picks)
@@ -121,17 +124,19 @@ class Transcription(Job):
         elif picks:
             self._write(*picks)
 
-    def _draws(self, row: int) -> list[Draw]:
+    def _draws(self, row: int) -> list[SampleRequest]:
         grammar = self._whisper.grammar
         if self._stage == "listen":
-            language = [] if self._given else [Draw(row, _GREEDY, banned=grammar.not_languages, alternatives=_RIVALS)]
-            return [Draw(row, _GREEDY, given=grammar.no_speech, alternatives=0), *language]
+            language = (
+                [] if self._given else [SampleRequest(row, _GREEDY, banned=grammar.not_languages, alternatives=_RIVALS)]
+            )
+            return [SampleRequest(row, _GREEDY, given=grammar.no_speech, alternatives=0), *language]
         if self._stage == "peek":
-            return [Draw(row, _GREEDY, banned=grammar.banned(self._peeked, timestamps=False))]
+            return [SampleRequest(row, _GREEDY, banned=grammar.banned(self._peeked, timestamps=False))]
         draw, window = self._sampler.draw(row, self._caller.usage.output_tokens), self._window
         return [replace(draw, banned=window.banned(), bloc=grammar.first_timestamp if window.timestamps else 0)]
 
-    def _open_window(self, no_speech: Pick, detected: Pick | None = None) -> None:
+    def _open_window(self, no_speech: SampledToken, detected: SampledToken | None = None) -> None:
         grammar, cut, chance_of_none = self._whisper.grammar, self._cut, math.exp(no_speech.logprob)
         language, shorter = self._given, cut.first_utterance()
         if detected:
@@ -152,7 +157,7 @@ class Transcription(Job):
         else:
             self._start_writing()
 
-    def _peek(self, pick: Pick) -> None:
+    def _peek(self, pick: SampledToken) -> None:
         self._sequence.tokens.append(pick.token)
         self._peeked.append(pick.token)
         out_of_room = len(self._sequence.tokens) >= self._whisper.decoder.context
@@ -170,7 +175,7 @@ class Transcription(Job):
         self._window = Window(grammar, cut, timestamps, self._no_speech, echo, may_be_mixed)
         self._restart("write", [*hint, *grammar.opening(self._language, self._request.translate, timestamps)])
 
-    def _write(self, pick: Pick) -> None:
+    def _write(self, pick: SampledToken) -> None:
         tokens, window = self._sequence.tokens, self._window
         tokens.append(pick.token)
         self._caller.usage.output_tokens += 1

@@ -5,10 +5,10 @@ import numpy as np
 from substrate.backends.contract import Program
 from substrate.core.requests import Kind
 from substrate.core.transcription import Heard, TranscribeRequest
-from substrate.scheduler.jobs import Lane
+from substrate.engine.decoder import Decoder
+from substrate.engine.encoder import Encoder
+from substrate.engine.scheduler.jobs import Queue
 from substrate.tasks.contract import Caller
-from substrate.tasks.engines.decoder import Decoder
-from substrate.tasks.engines.encoder import Encoder
 from substrate.tasks.media.recordings import Recording
 from substrate.tasks.media.resources import Lease, in_background
 from substrate.tasks.transcribe.forecast import Forecast
@@ -29,9 +29,9 @@ class SpeechModel:
         # One step may take two draws for each job.
         whole = -(-limits.context // program.page_rows)
         seats = min(program.cache_pages // whole, limits.max_draws // 2)
-        decoder = Decoder(program, Lane(limits.max_rows, seats, page_rows=2 * limits.context, pages=seats), whole)
+        decoder = Decoder(program, Queue(limits.max_rows, seats, page_rows=2 * limits.context, pages=seats), whole)
         self._whisper = Whisper(Encoder(encoder), decoder, grammar, Forecast(encoder.limits.context))
-        self.engines = decoder, self._whisper.encoder
+        self.runners = decoder, self._whisper.encoder
         assert encoder.limits.features
         self._filters = mel_filters(encoder.limits.features[1])
 

@@ -14,7 +14,7 @@ from substrate.api.openai.responses.items import Item, full_name, needs_storage,
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest
 from substrate.core.tools import Tool, ToolChoice
-from substrate.node.defaults import Effort
+from substrate.registry.defaults import Effort
 
 _STORED = {
     "previous_response_id": "send the earlier items in `input`",

@@ -2,27 +2,28 @@
 
 import secrets
 import time
+from typing import Any
 
 from aiohttp import web
 from msgspec.structs import replace
 
 from substrate.api.http.bodies import read_call
-from substrate.api.http.context import EXCHANGE, GATE
+from substrate.api.http.context import GATE
 from substrate.api.http.events import send_events
 from substrate.api.http.replies import json_response
 from substrate.api.openai.responses.output import Body, Output
 from substrate.api.openai.responses.parameters import Reasoning, ResponseParameters, TextFormat
 from substrate.core.errors import RequestError
 from substrate.core.generation import GenerateRequest
-from substrate.node.call import Call
+from substrate.frontend.call import Call
 
 _OWN_NAMES = {"messages": "input", "response_format": "text"}  # of the fields that a model may find fault with
 
 
-async def create(http: web.Request, call: Call) -> web.StreamResponse:
+async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body = await read_call(http, call, ResponseParameters)
-    output = Output(_head(body, request := body.to_generation()), call.answer.usage, body.places)
-    budget = http[EXCHANGE].budget(body.budget_ms, token_budget_ms=body.token_budget_ms, streamed=bool(body.stream))
+    output = Output(_head(body, request := body.to_generation()), call.usage, body.places)
+    budget = call.read_budget(body.budget_ms, token_budget_ms=body.token_budget_ms, streamed=bool(body.stream))
     try:
         answer = await http.app[GATE].infer(call, request, budget)
         if body.stream:

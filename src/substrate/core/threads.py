@@ -1,0 +1,51 @@
+"""Keeps one tenant's slow work from filling the threads that all tenants use."""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from substrate.core.shares import SHARE
+
+T = TypeVar("T")
+
+
+class TenantSemaphore:
+    """Each share may have `count` things under way. Its next waits for one of its own to end."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._places = weakref.WeakValueDictionary[tuple[object, str], asyncio.Semaphore]()
+
+    async def run(self, start: Callable[[], Future[T]]) -> T:
+        """The place is held until the work has ended, though its caller may have hung up."""
+        loop = asyncio.get_running_loop()
+        places = self._places.setdefault((loop, SHARE.get()), asyncio.Semaphore(self._count))
+
+        def leave(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(places.release)
+
+        await places.acquire()
+        (future := start()).add_done_callback(leave)
+        return await asyncio.wrap_future(future)
+
+
+class FairThreads:
+    """A share gets `count` threads, and as many again are there for the others."""
+
+    def __init__(self, count: int, name: str, niceness: int = 0) -> None:
+        self._pool = ThreadPoolExecutor(2 * count, name, initializer=os.nice, initargs=(niceness,))
+        self._semaphore = TenantSemaphore(count)
+
+    async def run(self, function: Callable[..., T], *arguments: object) -> T:
+        return await self._semaphore.run(
+            lambda: self._pool.submit(contextvars.copy_context().run, function, *arguments)
+        )
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)

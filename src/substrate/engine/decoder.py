@@ -1,0 +1,135 @@
+"""The runner of a program that continues sequences, a token at a time, over a paged cache."""
+
+import bisect
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Protocol
+
+from substrate.backends.contract import Program, SampledToken, SampleRequest, Span, Step
+from substrate.compiler.limits import Limits
+from substrate.core.errors import SubstrateError
+from substrate.core.faults import without_frames
+from substrate.core.generation import Sampling
+from substrate.engine.contract import Job, Runner, adapted
+from substrate.engine.pages import Pages
+from substrate.engine.scheduler.jobs import Demand, Queue
+from substrate.engine.sequence import Marks, Sequence
+
+
+class DecoderJob(Job, Protocol):
+    def span(self, rows: int) -> Span: ...
+
+    def commit(self, span: Span, picks: Items[SampledToken]) -> None:
+        """A pick for each draw; but those of its guesses, the rows past its demand, may end early."""
+
+
+@dataclass(frozen=True, slots=True)
+class DecoderBatch:
+    step: Step
+    spans: dict[DecoderJob, Span]
+
+    @property
+    def rows(self) -> int:
+        return sum(len(span.tokens) for span in self.spans.values())
+
+    def commit(self) -> dict[Job, SubstrateError]:
+        picks = iter(self.step.picks())
+        failures: dict[Job, SubstrateError] = {}
+        for job, span in self.spans.items():
+            own = list(islice(picks, len(span.draws)))
+            try:
+                job.commit(span, _finite(own, span, job))
+            except SubstrateError as error:
+                failures[job] = without_frames(error)
+        return failures
+
+
+def _finite(picks: list[SampledToken], span: Span, job: Job) -> list[SampledToken]:
+    """A guess whose logits are not finite counts as wrong. If it was right, its row fails again as a true one."""
+    for index, pick in enumerate(picks):
+        if pick.token < 0:
+            if (demand := job.demand()) and span.draws[index].row >= demand.rows:
+                return picks[:index]
+            raise SubstrateError("the model's logits are not finite; its weights may be damaged")
+    return picks
+
+
+def queue_of(limits: Limits, page_rows: int) -> Queue:
+    return Queue(limits.max_rows, limits.max_draws, page_rows, windows=limits.windows)
+
+
+class Decoder(Runner):
+    program: Program
+
+    def __init__(self, program: Program, queue: Queue | None = None, unit: int = 1) -> None:
+        """One of the queue's pages stands for `unit` of the program's."""
+        self.program, self._own_queue = program, queue_of(program.limits, program.page_rows)
+        self.queue = queue or replace(self._own_queue, pages=program.cache_pages)
+        self._unit, self._most = unit, self.queue.pages
+        self.pages = Pages(program.cache_pages, program.discard)
+        self.allow(program.cache_pages)
+
+    @property
+    def pages_held(self) -> int:
+        return self.pages.held
+
+    def allow(self, pages: int) -> None:
+        if not pages:
+            self.pages = Pages(self.program.cache_pages, self.program.discard)
+            return
+        self.context = bisect.bisect(range(1, self.program.limits.context + 1), pages, key=self._own_queue.pages_for)
+        self.queue.pages = min(pages // self._unit, self._most)
+        self.pages.allow(pages)
+
+    def sequence(self, tokens: Items[int], marks: Marks | None = None, scope: bytes = b"") -> Sequence:
+        limits = self.program.limits
+        return Sequence(
+            tokens, self.pages, self.program.page_rows, marks, scope, limits.windows, limits.longrope_threshold
+        )
+
+    def batch(self, turns: Items[tuple[DecoderJob, int]]) -> DecoderBatch:
+        spans = {job: job.span(rows) for job, rows in turns}
+        if longrope_threshold := self.program.limits.longrope_threshold:
+            long = (job for job in spans if (demand := job.demand()) and demand.length > longrope_threshold)
+            spans |= {job: replace(spans[job], is_long=True) for job in long}
+        return DecoderBatch(self.program.prepare([adapted(x, job) for job, x in spans.items() if x.tokens]), spans)
+
+    def probes(self) -> list["_Probe"]:
+        far = min(self.context, 2048)
+        shapes = [(1, 1, False), (8, 8, True), (32, 32, False), (32, 32, True), (1, far, False), (24, far, False)]
+        return [self._probe(*shape) for shape in shapes]
+
+    def probe(self) -> "_Probe":
+        return self._probe(8, 8, dense=False)
+
+    def _probe(self, rows: int, length: int, dense: bool) -> "_Probe":
+        rows = min(rows, self.context, self.queue.max_outputs if dense else rows)
+        tokens = [row % self.program.limits.tokens for row in range(rows)]  # equal ones would choose the same experts
+        demand = Demand(rows, min(length, self.context), dense)
+        return _Probe(demand, self.sequence(tokens), self.program.new_memory())
+
+
+class _Probe(Job):
+    """It reads pages as they are, and publishes none."""
+
+    def __init__(self, demand: Demand, sequence: Sequence, memory: object) -> None:
+        self._demand: Demand | None = demand
+        self._sequence, self._memory = sequence, memory
+
+    def demand(self) -> Demand | None:
+        return self._demand
+
+    def release(self) -> None:
+        self._sequence.release()
+
+    def span(self, rows: int) -> Span:
+        assert self._demand
+        sequence = self._sequence
+        sequence.computed = self._demand.length - rows
+        sequence.make_room(rows)
+        draws = [SampleRequest(row, Sampling(), 0.5) for row in range(0 if self._demand.dense else rows - 1, rows)]
+        return Span(sequence.tokens[:rows], sequence.computed, sequence.pages, draws, memory=self._memory)
+
+    def commit(self, span: Span, picks: Items[SampledToken]) -> None:
+        self._demand = None

@@ -1,0 +1,96 @@
+"""The runner of a program that takes sequences whole: texts, windows of audio, tiles of an image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.backends.contract import Program, Span, Step
+from substrate.core.errors import SubstrateError
+from substrate.core.faults import without_frames
+from substrate.engine.contract import Job, Runner, adapted
+from substrate.engine.scheduler.jobs import Demand, EncoderTask, Queue
+
+
+class EncoderJob(Job, Protocol):
+    def encoder_spans(self) -> Sequence[Span]:
+        """The sequences of its next encoder task; none, if that is no longer needed."""
+
+    def commit_encoded(self, output: NDArray[np.float32]) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class EncoderBatch:
+    step: Step
+    spans: dict[EncoderJob, Sequence[Span]]
+
+    @property
+    def rows(self) -> int:
+        return sum(len(span.tokens) for spans in self.spans.values() for span in spans)
+
+    def commit(self) -> dict[Job, SubstrateError]:
+        output, failures = self.step.output(), dict[Job, SubstrateError]()
+        each = len(output) // max(sum(map(len, self.spans.values())), 1)  # every sequence gives as many rows
+        for job, spans in self.spans.items():
+            own, output = output[: len(spans) * each], output[len(spans) * each :]
+            try:
+                if not np.isfinite(own).all():
+                    raise SubstrateError("the model's output is not finite; its weights may be damaged")
+                if spans:
+                    job.commit_encoded(own)
+            except SubstrateError as error:
+                failures[job] = without_frames(error)
+        return failures
+
+
+class Encoder(Runner):
+    program: Program
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.queue = Queue(program.limits.max_rows, program.limits.max_spans)
+
+    def encoder_task(self, lengths: Sequence[int], count: int = 1) -> EncoderTask:
+        """`count` steps, each of sequences with these lengths."""
+        return EncoderTask(self.queue, sum(lengths), sum(n * n for n in lengths) / sum(lengths), count)
+
+    def batch(self, turns: Sequence[tuple[EncoderJob, int]]) -> EncoderBatch:
+        spans = {job: job.encoder_spans() for job, _ in turns}
+        return EncoderBatch(self.program.prepare([adapted(x, job) for job, own in spans.items() for x in own]), spans)
+
+    def probes(self) -> list["_Probe"]:
+        limits = self.program.limits
+        if limits.features:  # media come in one size
+            return [self.probe()]
+        return [_Probe(self, [min(n, limits.context)] * count) for n, count in [(4, 1), (16, 1), (16, 16), (384, 1)]]
+
+    def probe(self) -> "_Probe":
+        limits = self.program.limits
+        return _Probe(self, [limits.context if limits.features else min(16, limits.context)])
+
+
+class _Probe(Job):
+    def __init__(self, encoder: Encoder, lengths: list[int]) -> None:
+        self._program, self._lengths = encoder.program, lengths
+        self._demand: Demand | None = Demand(encoder_task=encoder.encoder_task(lengths))
+
+    def demand(self) -> Demand | None:
+        return self._demand
+
+    def encoder_spans(self) -> list[Span]:
+        def span(rows: int) -> Span:
+            features = self._program.limits.features
+            given = np.ones((rows, features[1]), features[0]) if features else None
+            return Span(
+                [0] * rows,
+                features=given,
+                memory=self._program.new_memory(),
+                recalled=self._program.limits.max_recalled,
+            )
+
+        return list(map(span, self._lengths))
+
+    def commit_encoded(self, output: NDArray[np.float32]) -> None:
+        self._demand = None

@@ -1,0 +1,128 @@
+"""The runner of an ONNX program. A job's turn is one feed of tensors."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.backends.arrays import as_array, as_tensor
+from substrate.backends.onnx.memory import POOL_PAGE_BYTES
+from substrate.backends.onnx.messages import Feed
+from substrate.backends.onnx.program import OnnxProgram, OnnxStep
+from substrate.core.clock import now_ms
+from substrate.core.errors import SubstrateError
+from substrate.core.faults import without_frames
+from substrate.core.tensors import DATATYPES, Tensor, TensorSpec
+from substrate.engine.contract import Job, Runner
+from substrate.engine.scheduler.jobs import Demand, EncoderTask, Queue
+
+_PROBE_EVERY_MS = 10_000  # at most, since one is as long as a whole request
+
+
+class OnnxJob(Job, Protocol):
+    def feed(self) -> Feed: ...
+
+    def take(self, outputs: Sequence[Tensor]) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """The shapes of a feed, and its size: any number that the time to run it grows with."""
+
+    inputs: Sequence[TensorSpec]
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class OnnxBatch:
+    runner: "OnnxRunner"
+    step: OnnxStep
+    turns: Sequence[tuple[OnnxJob, int]]
+
+    @property
+    def rows(self) -> int:
+        """None count if its time should not be learned from."""
+        result = self.step.result
+        usual = not (self.step.delayed or isinstance(result, SubstrateError) or any(feed.error for feed in result))
+        return sum(rows for _, rows in self.turns) if usual else 0
+
+    def commit(self) -> dict[Job, SubstrateError]:
+        if isinstance(result := self.step.result, SubstrateError):
+            return {job: copy.copy(result) for job, _ in self.turns}
+        failures: dict[Job, SubstrateError] = {}
+        for (job, _), feed in zip(self.turns, result, strict=True):
+            try:
+                if feed.error:
+                    raise self.step.error_for(feed.error)
+                self.runner.note_done(job)
+                job.take(feed.tensors)
+            except SubstrateError as error:
+                failures[job] = without_frames(error)
+        return failures
+
+
+class OnnxRunner(Runner):
+    program: OnnxProgram
+
+    def __init__(self, program: OnnxProgram, examples: Sequence[Example], max_rows: int = 1) -> None:
+        self.program, self.queue = program, Queue(max_rows, max_rows, foreign=True)
+        self._latest = examples[0] if examples else None
+        self._examples, self._probed_ms = examples, now_ms()
+
+    def allow(self, pages: int) -> None:
+        self.program.allowance.pool.size = pages * POOL_PAGE_BYTES
+
+    def encoder_task(self, size: int, rows: int = 1, count: int = 1) -> EncoderTask:
+        rows = min(max(rows, 1), self.queue.max_rows)
+        return EncoderTask(self.queue, rows, max(size, 1) / rows, count)
+
+    def batch(self, turns: Sequence[tuple[OnnxJob, int]]) -> OnnxBatch:
+        return OnnxBatch(self, self.program.prepare([job.feed() for job, _ in turns]), turns)
+
+    def note_done(self, job: OnnxJob) -> None:
+        """A refusal has this shape measured again. The refused one itself might be of any cost."""
+        if (demand := job.demand()) and (encoder_task := demand.encoder_task):
+            self._latest = Example(
+                [tensor.spec for tensor in job.feed().tensors], round(encoder_task.rows * encoder_task.keys)
+            )
+
+    def probes(self) -> list["_Probe"]:
+        return [_Probe(self, example) for example in self._examples]
+
+    def probe(self) -> "_Probe":
+        if now_ms() - self._probed_ms < _PROBE_EVERY_MS:
+            return _Probe(self, None)
+        self._probed_ms = now_ms()
+        return _Probe(self, self._latest)
+
+
+def finite_arrays(outputs: Sequence[Tensor]) -> list[NDArray[Any]]:
+    arrays = list(map(as_array, outputs))
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise SubstrateError("the model's output is not finite; its weights may be damaged")
+    return arrays
+
+
+class _Probe(Job):
+    def __init__(self, runner: OnnxRunner, example: Example | None) -> None:
+        self._inputs = example.inputs if example else ()
+        self._demand = Demand(encoder_task=runner.encoder_task(example.size)) if example else None
+
+    def demand(self) -> Demand | None:
+        return self._demand
+
+    def feed(self) -> Feed:
+        return Feed(
+            [
+                as_tensor(
+                    spec.name, np.full(spec.shape, "1" if spec.datatype == "BYTES" else 1, DATATYPES[spec.datatype])
+                )
+                for spec in self._inputs
+            ]
+        )
+
+    def take(self, outputs: Sequence[Tensor]) -> None:
+        self._demand = None

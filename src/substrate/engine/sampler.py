@@ -1,0 +1,38 @@
+"""One choice's side of sampling: its random numbers and its penalties. The program does the arithmetic."""
+
+import dataclasses
+import hashlib
+import secrets
+from collections import Counter
+from collections.abc import Iterable
+
+from substrate.backends.contract import SampleRequest
+from substrate.core.generation import Sampling
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, choice: int, prompt: Iterable[int], alternatives: int | None) -> None:
+        self._sampling = dataclasses.replace(sampling, top_k=min(max(sampling.top_k, 0), 2**31 - 1))
+        self._alternatives = alternatives
+        self._stream = f"{secrets.randbits(128) if sampling.seed is None else sampling.seed} {choice}"
+        self._repeats = sampling.repetition_penalty != 1
+        self.penalises = bool(self._repeats or sampling.presence_penalty or sampling.frequency_penalty)
+        self._counts: Counter[int] = Counter()
+        self._nudges = {token: (token, False, bias) for token, bias in sampling.logit_bias.items()}
+        if self._repeats:  # as in transformers, this penalty covers the prompt; OpenAI's two do not
+            self._nudges |= {token: (token, True, sampling.logit_bias.get(token, 0.0)) for token in prompt}
+
+    def draw(self, row: int, position: int) -> SampleRequest:
+        """The random number depends on seed, choice and position alone, so batching and recomputing change nothing."""
+        uniform = 0.0
+        if self._sampling.temperature:
+            bits = hashlib.blake2b(f"{self._stream} {position}".encode(), digest_size=3).digest()
+            uniform = int.from_bytes(bits) / 2**24
+        return SampleRequest(row, self._sampling, uniform, list(self._nudges.values()), alternatives=self._alternatives)
+
+    def note(self, token: int) -> None:
+        if self.penalises:
+            sampling = self._sampling
+            self._counts[token] += 1
+            penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
+            self._nudges[token] = token, self._repeats, sampling.logit_bias.get(token, 0.0) - penalty

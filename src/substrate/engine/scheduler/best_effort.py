@@ -1,0 +1,70 @@
+"""Chooses the queue and the rows of jobs that have no deadline. The choice is made afresh for every step."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from substrate.engine.scheduler.agenda import PlannedSteps, fit_rows
+from substrate.engine.scheduler.costs import Rates
+from substrate.engine.scheduler.jobs import Job, JobState, Queue
+
+# Enough rows that the products are bound by arithmetic, few enough that the streams in the step barely notice.
+CHUNK_BESIDE_STREAMS = 32
+# While other queues wait, a step is paused after this long. Much less, and refilling the processor's caches would show.
+TURN_MS = 25.0
+
+
+class Turns:
+    """Queues share best-effort time equally, however long their steps are. One that was idle has saved none up."""
+
+    def __init__(self) -> None:
+        self._served_ms: dict[Queue, float] = {}
+        self._least_ms = 0.0
+
+    def next(self, waiting: Collection[Queue]) -> Queue | None:
+        for queue in waiting:
+            self._served_ms[queue] = max(self._served_ms.get(queue, 0), self._least_ms)
+        if first := min(waiting, key=self._served_ms.__getitem__, default=None):
+            self._least_ms = self._served_ms[first]
+        return first
+
+    def charge(self, queue: Queue, ms: float) -> None:
+        self._served_ms[queue] = self._served_ms.get(queue, 0) + ms
+
+    def forget(self, queue: Queue) -> None:
+        self._served_ms.pop(queue, None)
+
+
+def fill(
+    step: PlannedSteps[Job], ready: Sequence[JobState[Job]], rates: Rates, room_ms: float = math.inf
+) -> dict[Job, int]:
+    """The step's turns, with as many more as fit. Jobs that are one row from an output go first."""
+    if any(entry.demand.encoder_task for entry in ready):
+        return _fill_with_encoder_tasks(step, ready, rates, room_ms)
+    turns, rows, outputs = dict(step.turns), step.queue.max_rows - step.rows, step.queue.max_outputs - step.outputs
+    streams = [entry for entry in ready if entry.demand.rows == 1]
+    prompts = sorted((entry for entry in ready if entry.demand.rows > 1), key=lambda entry: entry.rank)
+    chunk = CHUNK_BESIDE_STREAMS if turns or streams else rows
+    for entry in (*streams, *prompts):
+        demand = entry.demand
+        wanted = min(demand.rows, rows, outputs if demand.dense else rows, chunk if demand.rows > 1 else 1)
+        taken, given, added_ms = fit_rows(rates, entry, demand.length - demand.rows, wanted if outputs else 0, room_ms)
+        if taken:
+            turns[entry.job] = taken
+            rows, outputs, room_ms = rows - taken, outputs - given, room_ms - added_ms
+            chunk -= taken if demand.rows > 1 else 0
+    return turns
+
+
+def _fill_with_encoder_tasks(
+    step: PlannedSteps[Job], ready: Sequence[JobState[Job]], rates: Rates, room_ms: float
+) -> dict[Job, int]:
+    turns, rows = dict(step.turns), step.queue.max_rows - step.rows
+    for entry in sorted(ready, key=lambda entry: entry.rank):
+        if (
+            (encoder_task := entry.demand.encoder_task)
+            and encoder_task.rows <= rows
+            and (ms := rates.encoder_ms(encoder_task)) <= room_ms
+        ):
+            turns[entry.job] = encoder_task.rows
+            rows, room_ms = rows - encoder_task.rows, room_ms - ms
+    return turns

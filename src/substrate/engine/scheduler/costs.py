@@ -1,0 +1,147 @@
+"""Predicts how long a step takes: what its shape costs on its program, times how slow the device is just now.
+
+The two are learned apart, so that a machine that slows down is noticed in a few steps, for every program at once.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from substrate.engine.scheduler.jobs import Demand, EncoderTask
+
+Work = tuple[float, ...]
+
+_LEARNING_RATE = 0.05
+_PULL = 0.1  # back to the calibrated rates, or they and the slowdown could drift apart for ever
+
+_RECENT_MS = 250  # the memory of the slowdown "just now"
+_USUAL_MS = 5000  # of the slowdown that is assumed when there are no recent steps
+_USUAL_WEIGHT_MS = 15  # which counts as this much recent work, so that one short step is not the whole story
+_PEAK_MS = 1500  # of the worst slowdown and the worst stall
+_QUANTILE = 0.9  # of one step's error. Errors of several steps partly cancel, so a job's quantile is higher.
+_SPREAD_LIMITS = 1.3, 1.7  # the least allows for a burst of requests, which itself slows the device
+
+
+def keys_seen(position: float, windows: Sequence[int]) -> float:
+    """By a row, on average over the layers."""
+    return sum(min(position, window or position) for window in windows) / len(windows) if any(windows) else position
+
+
+def work_of(turns: Iterable[tuple[Demand, int]], windows: Sequence[int] = ()) -> Work:
+    """A step's shape: 1 for reading the weights, rows, outputs, pairs of a row and a key, and positions read."""
+    rows = outputs = pairs = positions = 0.0
+    for demand, taken in turns:
+        rows += taken
+        if encoder_task := demand.encoder_task:
+            outputs, pairs, positions = outputs + 1, pairs + taken * encoder_task.keys, positions + encoder_task.keys
+            continue
+        end = demand.length - demand.rows + taken
+        outputs += taken if demand.dense else max(taken - demand.rows + 1, 0)  # each guess has its own
+        pairs += taken * keys_seen(end - taken / 2, windows)
+        positions += keys_seen(end, windows)
+    return 1.0, rows, outputs, pairs, positions
+
+
+class Rates:
+    """One program's milliseconds for each unit of `work_of`, at a slowdown of 1."""
+
+    def __init__(self, windows: Sequence[int] = ()) -> None:
+        self._windows = windows if any(windows) else ()
+        self._rates = [1.0, 0.1, 0.1, 1e-4, 1e-3]  # only until it is calibrated
+        self._calibrated: list[float] | None = None
+        self._samples: dict[Work, list[float]] = {}
+
+    @property
+    def gauges_device(self) -> bool:
+        """Whether a step that takes longer than predicted means that the device is slow."""
+        return self._calibrated is not None
+
+    @property
+    def step_ms(self) -> float:
+        return self._rates[0]
+
+    def of(self, work: Work) -> float:
+        return _dot(self._rates, work)
+
+    def turn_ms(self, rows: int, end: float, outputs: int) -> float:
+        """What a job adds to a step with `rows` rows that end at position `end`."""
+        _, row, output, pair, position = self._rates
+        middle = end - rows / 2
+        if self._windows:
+            middle, end = keys_seen(middle, self._windows), keys_seen(end, self._windows)
+        return rows * (row + pair * middle) + outputs * output + end * position
+
+    def encoder_ms(self, encoder_task: EncoderTask) -> float:
+        """What one of its turns adds to a step."""
+        _, row, output, pair, position = self._rates
+        return encoder_task.rows * (row + pair * encoder_task.keys) + output + encoder_task.keys * position
+
+    def calibrate(self) -> None:
+        """Fits the steps seen so far by least relative squares. Multiplicative updates keep every rate positive."""
+        shapes = [[x / median(times) for x in work] for work, times in self._samples.items()]
+        rates = [0.2 / max(column) for column in zip(*shapes, strict=True)]
+        floors = [rate / 10 for rate in rates]  # noise may hide a rate, and one at zero could never be learned
+        for _ in range(300):
+            fits = [_dot(rates, shape) for shape in shapes]
+            columns = zip(rates, floors, zip(*shapes, strict=True), strict=True)
+            rates = [max(rate * sum(column) / _dot(fits, column), floor) for rate, floor, column in columns]
+        self._rates, self._calibrated, self._samples = rates, list(rates), {}
+
+    def learn(self, work: Work, cost_ms: float) -> None:
+        """Each rate takes the part of the error that matches its part of the prediction."""
+        if self._calibrated is None:
+            self._samples.setdefault(work, []).append(cost_ms)
+            return
+        predicted = self.of(work)
+        error = min(cost_ms / predicted - 1, 0.5)
+        for i, (rate, x, calibrated) in enumerate(zip(self._rates, work, self._calibrated, strict=True)):
+            pull = _PULL * math.log(rate / calibrated)
+            self._rates[i] *= math.exp(_LEARNING_RATE * rate * x / predicted * (error - pull))
+
+    def learn_unfinished(self, work: Work, spent_ms: float) -> None:
+        """Its steps that do end teach it enough."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outlook:
+    likely: float  # the slowdown to expect
+    high: float  # and to plan for
+    stall_ms: float  # the longest that a recent step ran past even that
+
+
+class Slowdown:
+    """The device's real time over its predicted time. Every memory here fades with the clock, not with the number of
+    steps, so the estimate recovers even while it makes the scheduler refuse everything."""
+
+    def __init__(self) -> None:
+        self.measured_ms = -math.inf
+        self._real_ms = self._predicted_ms = self._stall_ms = 0.0
+        self._usual = self._peak = 1.0
+        self._spread = 1.4
+
+    def outlook(self, now_ms: float, running_ms: float = 0, predicted_ms: float = 0) -> Outlook:
+        """A running step that is overdue counts at once, as if it had ended now."""
+        age = now_ms - self.measured_ms
+        recent, peaks = math.exp(-age / _RECENT_MS), math.exp(-age / _PEAK_MS)
+        real = self._real_ms * recent + self._usual * _USUAL_WEIGHT_MS
+        predicted = self._predicted_ms * recent + _USUAL_WEIGHT_MS
+        likely = max(real / predicted, (real + running_ms) / (predicted + predicted_ms))
+        high = (likely + max(self._peak - likely, 0) * peaks) * self._spread
+        return Outlook(likely, high, self._stall_ms * peaks)
+
+    def learn(self, now_ms: float, real_ms: float, predicted_ms: float) -> None:
+        before, age = self.outlook(now_ms), now_ms - self.measured_ms
+        ratio, recent = real_ms / predicted_ms, math.exp(-age / _RECENT_MS)
+        self.measured_ms = now_ms
+        self._real_ms = self._real_ms * recent + real_ms
+        self._predicted_ms = self._predicted_ms * recent + predicted_ms
+        self._usual += (min(ratio, 3 * self._usual) - self._usual) * min(1 - math.exp(-age / _USUAL_MS), 0.3)
+        self._stall_ms = max(before.stall_ms, real_ms - predicted_ms * before.high)
+        self._peak = max(before.high / self._spread, self.outlook(now_ms).likely)
+        self._spread += 0.02 * (_QUANTILE - (ratio <= before.likely * self._spread))
+        self._spread = min(max(self._spread, _SPREAD_LIMITS[0]), _SPREAD_LIMITS[1])
+
+
+def _dot(a: Sequence[float], b: Sequence[float]) -> float:
+    return sum(x * y for x, y in zip(a, b, strict=True))

@@ -1,0 +1,75 @@
+"""The costs of a foreign program, of which nothing is known but that a larger input takes longer.
+
+Its time is looked up among the sizes that it has run. A surprise from it says nothing about the device, so one odd
+model cannot make the scheduler refuse the others.
+"""
+
+import bisect
+import math
+from collections import deque
+from statistics import median
+
+from substrate.engine.scheduler.costs import Rates, Work
+from substrate.engine.scheduler.jobs import EncoderTask, Queue
+
+_BANDS_PER_DOUBLING = 4
+_SAMPLES = 5  # of each band
+# A small step's time is mostly fixed, so it says little of a far larger one. That gets a try, and is then known.
+_FARTHEST_GUESS = 16
+
+
+class Curve(Rates):
+    """A step's size is its rows times their keys."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bands: dict[int, deque[tuple[float, float]]] = {}
+        self._points: list[tuple[float, float]] = []  # each band's median size and time, by size
+
+    @property
+    def gauges_device(self) -> bool:
+        return False
+
+    @property
+    def step_ms(self) -> float:
+        return min((ms for _, ms in self._points), default=1.0) / 2
+
+    def of(self, work: Work) -> float:
+        return self._at(_size_of(work))
+
+    def encoder_ms(self, encoder_task: EncoderTask) -> float:
+        return self._at(encoder_task.rows * encoder_task.keys) - self.step_ms
+
+    def calibrate(self) -> None:
+        """Every step has counted already."""
+
+    def learn(self, work: Work, cost_ms: float) -> None:
+        band = round(_BANDS_PER_DOUBLING * math.log2(_size_of(work)))
+        self._bands.setdefault(band, deque(maxlen=_SAMPLES)).append((_size_of(work), cost_ms))
+        self._points = sorted(
+            (median(size for size, _ in samples), median(ms for _, ms in samples)) for samples in self._bands.values()
+        )
+
+    def learn_unfinished(self, work: Work, spent_ms: float) -> None:
+        """Or a size that is always cut off by its deadline would always be accepted."""
+        if spent_ms > self.of(work):
+            self.learn(work, spent_ms)
+
+    def _at(self, size: float) -> float:
+        """Level below the smallest size, straight between two, and in proportion above the largest."""
+        if not self._points:
+            return 1.0
+        index = bisect.bisect(self._points, (size, 0.0))
+        if index == len(self._points):
+            return self._points[-1][1] * min(size / self._points[-1][0], _FARTHEST_GUESS)
+        (low, low_ms), (high, high_ms) = self._points[max(index - 1, 0)], self._points[index]
+        return low_ms + (high_ms - low_ms) * (size - low) / (high - low) if index else high_ms
+
+
+class RatesByQueue(dict[Queue, Rates]):
+    def __missing__(self, queue: Queue) -> Rates:
+        return self.setdefault(queue, Curve() if queue.foreign else Rates(queue.windows))
+
+
+def _size_of(work: Work) -> float:
+    return work[3]

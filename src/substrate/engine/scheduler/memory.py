@@ -1,0 +1,59 @@
+"""Who holds a queue's pages. A promise is sure of all that it may need, and lends what it does not need yet."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+
+from substrate.core.shares import Allotments
+from substrate.engine.scheduler.jobs import Job, JobState, Queue
+
+
+def promised_pages(queue: Queue, entries: Collection[JobState[Job]]) -> int:
+    return sum(queue.pages_for(entry.promise.final_length) for entry in entries if entry.promise)
+
+
+def in_fair_order(queue: Queue, entries: list[JobState[Job]], allotments: Allotments) -> list[JobState[Job]]:
+    """By the pages that a job's own share wants before it, beyond its reservation and over its weight; then by age."""
+    if all(entry.share == entries[0].share for entry in entries):
+        return entries
+    wanted, places = Counter[str](), {}
+    for entry in entries:
+        reserved = allotments.reserved.get(entry.share, 0) * queue.pages if entry.demand.length else 0
+        places[entry] = max(wanted[entry.share] - reserved, wanted[entry.share] / 1000) / allotments.weight(entry.share)
+        wanted[entry.share] += queue.pages_for(entry.demand.length) or 1
+    return sorted(entries, key=places.__getitem__)
+
+
+def give_pages(
+    queue: Queue, entries: Collection[JobState[Job]], evict: Callable[[JobState[Job]], None]
+) -> list[JobState[Job]]:
+    """Gives jobs the pages for their next rows, promised jobs first and then in order, at the cost of the last.
+    Returns the jobs without a deadline that can run. The first of them is never evicted by another, so all end."""
+    # What was accepted when the queue had more pages may still use them.
+    longest = queue.pages_for(max((entry.demand.length for entry in entries), default=0))
+    free = max(queue.pages, promised_pages(queue, entries), longest) - sum(entry.pages for entry in entries)
+    victims = [entry for entry in entries if entry.pages and not entry.promise]
+    victims.sort(key=lambda entry: entry.held or entry.cancelled)
+    ready: list[JobState[Job]] = []
+    for entry in sorted(entries, key=lambda entry: not entry.promise):
+        if not entry.promise and len(ready) >= queue.max_outputs:
+            break
+        if entry.held or entry.cancelled or entry.plan:
+            continue
+        wanted = queue.pages_for(entry.demand.length) - entry.pages
+        # A newcomer leaves a page for each older job to grow into, or it would be evicted again at once.
+        spare = 0 if entry.pages or entry.promise else len(ready)
+        while wanted + spare > free and victims and _may_evict(entry, victims[-1], ready):
+            free += victims[-1].pages
+            evict(victims.pop())
+        if wanted + spare <= free:
+            free, entry.pages = free - wanted, entry.pages + wanted
+            if entry.due_ms is None:
+                ready.append(entry)
+        elif not entry.pages:
+            break  # nobody later starts before it
+    return ready
+
+
+def _may_evict(entry: JobState[Job], victim: JobState[Job], ready: list[JobState[Job]]) -> bool:
+    """Evicting a job from a paused step throws that step away, which only a promise is worth."""
+    return bool(entry.promise) or not (victim is entry or victim.plan or victim in ready)

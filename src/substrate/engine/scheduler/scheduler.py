@@ -1,0 +1,332 @@
+"""The one owner of the device, as a state machine that is told the time.
+
+A job with a promise is accepted only if an agenda exists in which it, and every job that it could delay, is on time.
+Each step is the first of an agenda laid out afresh. Jobs without a deadline ride along where there is slack, get the
+device when nothing is due, and are owed a twentieth of it whatever is due.
+"""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import Generic
+
+from substrate.core.shares import SERVER_SHARE, Allotments, has_room
+from substrate.engine.scheduler import best_effort, memory
+from substrate.engine.scheduler.admission import Admission
+from substrate.engine.scheduler.agenda import BEST_EFFORT_SHARE, Agenda, PlannedSteps
+from substrate.engine.scheduler.costs import Slowdown, work_of
+from substrate.engine.scheduler.curves import RatesByQueue
+from substrate.engine.scheduler.jobs import Demand, Job, JobState, Promise, Queue, StepPlan, Verdict
+from substrate.engine.scheduler.planner import Planner
+from substrate.engine.scheduler.shares import Shares
+from substrate.engine.scheduler.speculation import plan_step
+
+MAX_BEST_EFFORT = 1024  # of one share
+_MAX_PAUSED = 8  # of one queue, since each holds its scratch
+
+_LEAST_SLICE_MS = 2.0  # best-effort work is not started for less
+_LEAD_MS = 60.0  # a paced stream gets this far ahead before it lets best-effort work lead
+
+Asked = Mapping[Job, tuple[Demand, Promise | None]]
+
+
+class Scheduler(Generic[Job]):
+    def __init__(self, allotments: Allotments) -> None:
+        self.pause_at_ms = math.inf  # when `tick` will next ask for a pause
+        self._entries: dict[Job, JobState[Job]] = {}  # oldest first
+        self._rates = RatesByQueue()
+        self._slowdown = Slowdown()
+        self._running: StepPlan[Job] | None = None
+        self._started_ms = 0.0
+        self._paused: list[StepPlan[Job]] = []
+        self._turns = best_effort.Turns()
+        self._shares = Shares(allotments)
+        self._rows_served = 0
+        self._owed_ms = 0.0  # to best-effort work
+        self._freed_jobs: list[Job] = []
+        self._abandoned: list[StepPlan[Job]] = []
+
+    def admit(self, now_ms: float, queue: Queue, jobs: Asked[Job], share: str = SERVER_SHARE) -> Verdict:
+        """Takes all of a request's jobs, or none."""
+        entries = self._entries_for(queue, jobs, share)
+        verdict, pause_at_ms, in_the_way = self._consider(now_ms, entries)
+        if not verdict.refusal:
+            for plan in in_the_way:
+                self._drop(plan)
+            self._entries |= {entry.job: entry for entry in entries}
+            self.pause_at_ms = min(self.pause_at_ms, pause_at_ms)
+        return verdict
+
+    def foresee(self, now_ms: float, queue: Queue, jobs: Asked[Job], share: str = SERVER_SHARE) -> Verdict:
+        """What `admit` would say."""
+        return self._consider(now_ms, self._entries_for(queue, jobs, share))[0]
+
+    def cancel(self, job: Job) -> None:
+        entry = self._entries[job]
+        entry.cancelled, entry.promise, entry.due_ms = True, None, None
+        if not entry.plan:
+            self._remove(entry)
+        elif all(member.cancelled for member in self._members(entry.plan)):
+            self._drop(entry.plan)
+
+    def hold(self, job: Job, held: bool) -> None:
+        """A held job gets no rows. Unless it has a promise, it is the first to lose its pages."""
+        self._entries[job].held = held
+
+    def next_step(self, now_ms: float) -> StepPlan[Job] | None:
+        ready = self._give_pages()
+        agenda, lost = self._planner(now_ms).choose(self._promised())
+        first = agenda.stretches[0] if agenda.stretches else None
+
+        # Best-effort work's turn goes to the queue that has had least: to its paused step, or to a new one.
+        resumable = {p.queue: p for p in self._paused if not any(stretch.plan is p for stretch in agenda.stretches)}
+        ready, in_turn = self._in_turn(ready, resumable)
+        for entry in lost:  # they may yet be lucky, in the slack
+            ready[entry.next_queue] += [] if entry.plan else [entry]
+        taken = {stretch.queue for stretch in agenda.stretches if stretch.queue.foreign}  # it could not be overtaken
+        queues = [*(ready | resumable)]
+        queue = self._turns.next(
+            [x for x in queues if x in in_turn or (ready[x] and (x in resumable or x not in taken))]
+        )
+        self._owed_ms = self._owed_ms if queue else 0.0
+        slice_ms = self._slice_ms(now_ms, agenda)
+        can_ride = first and first.queue is queue and not first.plan and queue not in resumable
+        if queue and slice_ms >= _LEAST_SLICE_MS and not (can_ride and self._owed_ms < _LEAST_SLICE_MS):
+            turns = (
+                {}
+                if queue in resumable
+                else best_effort.fill(PlannedSteps(queue, 1, 0), ready[queue], self._rates[queue])
+            )
+            plan = resumable.get(queue) or self._plan(queue, turns, slice_ms / agenda.caution.slowdown)
+            return self._start(now_ms, plan, min(slice_ms, best_effort.TURN_MS) if len(queues) > 1 else slice_ms)
+        if not first:
+            return None
+        return self._start(now_ms, first.plan or self._with_riders(first, ready[first.queue], agenda, slice_ms))
+
+    def tick(self, now_ms: float) -> bool:
+        """Whether the running step should pause now."""
+        return self._running is not None and now_ms >= self.pause_at_ms
+
+    def paused(self, now_ms: float, as_planned: bool = True) -> None:
+        plan = self._stop(now_ms)
+        plan.as_planned = as_planned
+        self._paused.append(plan)
+        if plan.dropped:
+            self._abandon(plan)
+
+    def finished(self, now_ms: float, demands: Mapping[Job, Demand | None], as_planned: bool = True) -> None:
+        """`demands` says what each job of the step wants next; None if it has ended. A step that found rows in a
+        cache was not `as_planned`, and its time teaches nothing."""
+        plan = self._stop(now_ms)
+        rates, likely = self._rates[plan.queue], self._slowdown.outlook(now_ms).likely
+        if as_planned and plan.was_timed_well and plan.spent_ms > 0:
+            if rates.gauges_device:
+                self._slowdown.learn(now_ms, plan.spent_ms, rates.of(plan.work))
+            rates.learn(plan.work, plan.spent_ms / likely)
+        self._rows_served += sum(plan.turns.values())
+        for entry in self._members(plan):
+            entry.plan = None
+            if entry.cancelled or not (demand := demands[entry.job]):
+                self._remove(entry)
+            else:
+                entry.demand = demand
+                entry.after_step(now_ms)
+
+    def take_freed(self) -> tuple[list[Job], list[StepPlan[Job]]]:
+        """Jobs whose pages must be freed before another step is made, and paused steps that will never resume."""
+        freed = self._freed_jobs, self._abandoned
+        self._freed_jobs, self._abandoned = [], []
+        return freed
+
+    def calibrate(self, queue: Queue) -> None:
+        """Sets a queue's costs from the steps that it has run so far."""
+        self._rates[queue].calibrate()
+
+    def forget(self, queue: Queue) -> None:
+        """No job will come for it again."""
+        self._rates.pop(queue, None)
+        self._turns.forget(queue)
+
+    def step_ms(self, now_ms: float, queue: Queue) -> float:
+        """Of a step of one short prompt, just now."""
+        work = work_of([(Demand(32, 32), 32)], queue.windows)
+        return self._rates[queue].of(work) * self._slowdown.outlook(now_ms).likely
+
+    def needs_probe(self, now_ms: float) -> bool:
+        """Whether it is judging by old measurements, with nothing running to renew them."""
+        return not self._running and not self._entries and now_ms - self._slowdown.measured_ms > 100
+
+    def _entries_for(self, queue: Queue, jobs: Asked[Job], share: str) -> list[JobState[Job]]:
+        entries = [JobState(job, queue, d, self._rows_served + d.all_rows, p, share) for job, (d, p) in jobs.items()]
+        for entry in entries:
+            if promise := entry.promise:
+                entry.due_ms = promise.due_ms
+                entry.due_length = entry.demand.length + (entry.demand.expects or promise.outputs)
+        return entries
+
+    def _consider(self, now_ms: float, newcomers: list[JobState[Job]]) -> tuple[Verdict, float, list[StepPlan[Job]]]:
+        """A best-effort step in a foreign queue is waited for if there is time. If not, it must be thrown away."""
+        verdict, pause_at_ms = self._weigh(now_ms, newcomers)
+        queues = {queue for entry in newcomers for queue in entry.demand.encoder_queues if queue.foreign}
+        begun = (plan for plan in (self._running, *self._paused) if plan and plan.queue in queues)
+        in_the_way = [plan for plan in begun if not any(entry.promise for entry in self._members(plan))]
+        if verdict.refusal == "time" and in_the_way:
+            return *self._weigh(now_ms, newcomers, in_the_way), in_the_way
+        return verdict, pause_at_ms, []
+
+    def _weigh(
+        self, now_ms: float, newcomers: list[JobState[Job]], without: Collection[StepPlan[Job]] = ()
+    ) -> tuple[Verdict, float]:
+        """The verdict, and when the running step should pause for them."""
+        if not newcomers[0].promise:
+            waiting = [entry.share for entry in self._entries.values() if not entry.promise]
+            fits = has_room(waiting.count(newcomers[0].share), len(waiting), len(newcomers), MAX_BEST_EFFORT)
+            return Verdict(None if fits else "queue"), self._end_of_turn(newcomers[0].next_queue)
+        planner, due_ms = self._planner(now_ms, without), newcomers[0].due_ms
+        running = self._running if self._running in planner.spent_ms else None
+        can_pause = not running or sum(plan.queue is running.queue for plan in self._paused) < _MAX_PAUSED
+        idle = not self._entries
+        admission = Admission(planner, self._shares, self._promised(), self._owed_ms, running, can_pause, idle)
+        verdict, agenda = admission.weigh(newcomers)
+        if verdict.refusal or not agenda:
+            return verdict, math.inf
+        if due_ms is None:
+            return verdict, self._end_of_turn(newcomers[0].next_queue)
+        if not running or agenda.stretches[0].plan is running:
+            return verdict, math.inf
+        # A step that is nearly over may end, so that its jobs can ride in the next.
+        grace_ms = min(agenda.spare_ms, (due_ms - now_ms) / 10)
+        rest_ms = self._rates[running.queue].of(running.work) * planner.outlook.high - planner.spent_ms[running]
+        return verdict, now_ms + (grace_ms if rest_ms < grace_ms else 0)
+
+    def _end_of_turn(self, queue: Queue) -> float:
+        """When the running step should give way to best-effort work in `queue`."""
+        plan = self._running
+        yields = plan and plan.queue is not queue and all(entry.due_ms is None for entry in self._members(plan))
+        return self._started_ms + best_effort.TURN_MS if yields else math.inf
+
+    def _give_pages(self) -> dict[Queue, list[JobState[Job]]]:
+        """Returns the jobs without a deadline that can run, by the queue of their next step."""
+        holders: dict[Queue, list[JobState[Job]]] = defaultdict(list)
+        ready: dict[Queue, list[JobState[Job]]] = defaultdict(list)
+        places: dict[tuple[Queue, str], int] = defaultdict(int)
+        for entry in self._entries.values():
+            if not (entry.pages or entry.promise or entry.plan or entry.held):
+                places[entry.queue, entry.share] += 1
+                if places[entry.queue, entry.share] > entry.queue.max_outputs:  # no step reaches so far into a queue
+                    continue
+            holders[entry.queue].append(entry)
+        allotments = self._shares.allotments
+        for queue, entries in holders.items():
+            for entry in memory.give_pages(queue, memory.in_fair_order(queue, entries, allotments), self._evict):
+                ready[entry.next_queue].append(entry)
+        return ready
+
+    def _in_turn(
+        self, ready: dict[Queue, list[JobState[Job]]], resumable: Mapping[Queue, StepPlan[Job]]
+    ) -> tuple[dict[Queue, list[JobState[Job]]], set[Queue]]:
+        """The ready jobs, and the queues of the paused steps, of the shares whose turn it is."""
+        paused = {queue: {entry.share for entry in self._members(plan)} for queue, plan in resumable.items()}
+        waiting = {entry.share for entries in ready.values() for entry in entries}.union(*paused.values())
+        shares = self._shares.whose_turn(waiting)
+        ready = defaultdict(
+            list, {queue: [x for x in entries if x.share in shares] for queue, entries in ready.items()}
+        )
+        return ready, {queue for queue, members in paused.items() if not members.isdisjoint(shares)}
+
+    def _with_riders(
+        self, step: PlannedSteps[Job], ready: list[JobState[Job]], agenda: Agenda[Job], slice_ms: float
+    ) -> StepPlan[Job]:
+        """Slack that riders use is lost to the promises still to come, so they get little of it."""
+        rates, slowdown = self._rates[step.queue], agenda.caution.slowdown
+        room_ms = max(min(agenda.spare_ms / 4 / slowdown, rates.step_ms), min(slice_ms, agenda.spare_ms) / slowdown)
+        return self._plan(step.queue, best_effort.fill(step, ready, rates, room_ms), step.step_ms + room_ms)
+
+    def _slice_ms(self, now_ms: float, agenda: Agenda[Job]) -> float:
+        """How long best-effort work may have the device to itself."""
+        if not agenda.stretches:
+            return math.inf
+        soonest = next(iter(agenda.slack_ms))
+        assert soonest.due_ms is not None
+        spare_ms = agenda.spare_ms
+        if all(entry.pacing for entry in agenda.slack_ms) and min(spare_ms, soonest.due_ms - now_ms) > _LEAD_MS:
+            return spare_ms - _LEAD_MS / 2
+        if self._shares.is_ahead(now_ms, soonest.share):  # its promises wait, as far as they and reservations can
+            last_ms = max(entry.due_ms or 0 for entry in agenda.slack_ms) - now_ms
+            if spare_ms > _LEAD_MS + last_ms * max(sum(self._shares.allotments.reserved.values()), 0.25):
+                return best_effort.TURN_MS
+        return min(self._owed_ms, spare_ms + (soonest.due_ms - now_ms) * BEST_EFFORT_SHARE)
+
+    def _promised(self) -> list[JobState[Job]]:
+        return [entry for entry in self._entries.values() if entry.promise]
+
+    def _planner(self, now_ms: float, without: Collection[StepPlan[Job]] = ()) -> Planner[Job]:
+        spent_ms, outlook = {plan: plan.spent_ms for plan in self._paused}, self._slowdown.outlook(now_ms)
+        if plan := self._running:
+            spent_ms[plan] = plan.spent_ms + now_ms - self._started_ms
+            if (rates := self._rates[plan.queue]).gauges_device and plan.was_timed_well:
+                outlook = self._slowdown.outlook(now_ms, spent_ms[plan], rates.of(plan.work))
+        spent_ms = {plan: ms for plan, ms in spent_ms.items() if not (plan.dropped or plan in without)}
+        return Planner(now_ms, self._rates, outlook, spent_ms, sheltered=self._shares.within_reservation(now_ms))
+
+    def _plan(self, queue: Queue, turns: dict[Job, int], limit_ms: float) -> StepPlan[Job]:
+        """Guesses may make it as long as `limit_ms`."""
+        by_entry = {self._entries[job]: rows for job, rows in turns.items()}
+        plan = plan_step(queue, by_entry, self._rates, limit_ms)
+        for entry in self._members(plan):
+            entry.plan = plan
+        return plan
+
+    def _start(self, now_ms: float, plan: StepPlan[Job], slice_ms: float = math.inf) -> StepPlan[Job]:
+        if plan in self._paused:
+            self._paused.remove(plan)
+        plan.slivers += slice_ms < best_effort.TURN_MS / 2
+        self._running, self._started_ms, self.pause_at_ms = plan, now_ms, now_ms + slice_ms
+        return plan
+
+    def _stop(self, now_ms: float) -> StepPlan[Job]:
+        plan, ran_ms = self._running, now_ms - self._started_ms
+        assert plan
+        self._running, self.pause_at_ms = None, math.inf
+        plan.spent_ms += ran_ms
+        spent_ms, on_promises_ms = defaultdict[str, float](float), defaultdict[str, float](float)
+        for entry in self._members(plan):
+            spent_ms[entry.share] += (ms := ran_ms * plan.turns[entry.job] / plan.work[1])
+            on_promises_ms[entry.share] += 0 if entry.due_ms is None else ms
+        self._shares.charge(now_ms, spent_ms, on_promises_ms)
+        best_effort_ms = max(ran_ms - sum(on_promises_ms.values()), 0)
+        for queue in {plan.queue, entry.next_queue}:  # a draft is also part of the turn of the queue that it drafts for
+            self._turns.charge(queue, min(best_effort_ms, 2 * best_effort.TURN_MS))  # more ran with nobody waiting
+        self._owed_ms = max(self._owed_ms + ran_ms * BEST_EFFORT_SHARE - best_effort_ms, 0)
+        return plan
+
+    def _members(self, plan: StepPlan[Job]) -> Iterable[JobState[Job]]:
+        return [self._entries[job] for job in plan.turns]
+
+    def _drop(self, plan: StepPlan[Job]) -> None:
+        plan.dropped = True
+        if plan is self._running:
+            self.pause_at_ms = -math.inf
+        else:
+            self._abandon(plan)
+
+    def _abandon(self, plan: StepPlan[Job]) -> None:
+        if plan.as_planned and plan.was_timed_well:
+            self._rates[plan.queue].learn_unfinished(plan.work, plan.spent_ms)
+        self._paused.remove(plan)
+        self._abandoned.append(plan)
+        for entry in self._members(plan):
+            entry.plan = None
+            if entry.cancelled:
+                self._remove(entry)
+
+    def _evict(self, entry: JobState[Job]) -> None:
+        if entry.plan:
+            self._abandon(entry.plan)
+        entry.pages, entry.demand = 0, dataclasses.replace(entry.demand, rows=entry.demand.length)
+        self._freed_jobs.append(entry.job)
+
+    def _remove(self, entry: JobState[Job]) -> None:
+        del self._entries[entry.job]
+        self._freed_jobs.append(entry.job)

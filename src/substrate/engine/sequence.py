@@ -1,0 +1,110 @@
+"""A sequence of tokens, and the pages that hold the keys and values of those computed so far."""
+
+from collections.abc import Iterable, Mapping
+
+from substrate.engine.pages import Pages, page_key
+
+# What the rows depend on besides their tokens, such as an image, by the position from which they do.
+Marks = Mapping[int, bytes]
+
+_GONE = -1  # in the place of a page that has left its table's window
+
+
+class Sequence:
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        pool: Pages,
+        page_rows: int,
+        marks: Marks | None = None,
+        scope: bytes = b"",
+        windows: tuple[int, ...] = (0,),
+        longrope_threshold: int = 0,
+    ) -> None:
+        """`windows` and `longrope_threshold` are its program's limits."""
+        self.tokens = list(tokens)
+        self.computed = 0
+        self.pages: list[int] = []  # one of each table, and so again for every `page_rows` positions
+        self._pool, self._page_rows, self._marks = pool, page_rows, marks or {}
+        self._windows, self._longrope_threshold = windows, longrope_threshold
+        self._keys = [scope]  # the key before the first page, and then each page's
+        self._began_again = False
+
+    def skip_cached(self, limit: int) -> int:
+        """Takes over published pages, up to position `limit`. Returns the number of rows that this saves."""
+        before, start = self.computed, self.computed // self._page_rows
+        if (end := self._cached_until(start, limit // self._page_rows)) == start:
+            return 0
+        self.computed = end * self._page_rows
+        unfilled = self.pages[start * len(self._windows) :]
+        self.pages[start * len(self._windows) :] = [
+            self._pool.share(self._key(index, table)) if index >= self._first_seen(window, self.computed) else _GONE
+            for index in range(start, end)
+            for table, window in enumerate(self._windows)
+        ]
+        self._give_back(unfilled)
+        self._slide(before)
+        return 0 if self._began_again else self.computed - before
+
+    def make_room(self, rows: int) -> None:
+        while (index := len(self.pages) // len(self._windows)) * self._page_rows < self.computed + rows:
+            for window in self._windows:
+                self.pages.append(self._pool.take() if index >= self._first_seen(window, self.computed) else _GONE)
+
+    def rows_to_spare(self) -> int:
+        """After its last token's: those that need no further page, and that stay on this side of its short length."""
+        spare, short = -len(self.tokens) % self._page_rows, self._longrope_threshold - len(self.tokens)
+        return min(spare, short) if short >= 0 else spare
+
+    def advance(self, rows: int, publish: bool = True) -> None:
+        """Only now do pages leave a window, so a step that is dropped can be made again."""
+        before, tables = self.computed, len(self._windows)
+        self.computed += rows
+        for index in range(before // self._page_rows, self.computed // self._page_rows) if publish else ():
+            for table in range(tables):
+                self._pool.publish(self.pages[index * tables + table], self._key(index, table))
+        if any(self._windows):
+            self._slide(before)
+        if self.computed == self._longrope_threshold == len(self.tokens):  # its next token changes every key and value
+            self.release()
+            self._began_again = True
+
+    def release(self) -> None:
+        self._give_back(self.pages)
+        self.pages, self.computed = [], 0
+
+    def _first_seen(self, window: int, position: int) -> int:
+        """The index of the first page that the row at `position` attends to."""
+        return max(position + 1 - window, 0) // self._page_rows if window else 0
+
+    def _cached_until(self, start: int, limit: int) -> int:
+        """The last index of a page from whose first row it could go on. What lies before a window may be missing."""
+        end, missing = start, dict[int, int]()  # by window, the last page that is
+        for index in range(start, limit):
+            for table, window in enumerate(self._windows):
+                if not self._pool.has(self._key(index, table)):
+                    missing[window] = index
+            if 0 in missing:
+                break
+            if all(gap < self._first_seen(window, (index + 1) * self._page_rows) for window, gap in missing.items()):
+                end = index + 1
+        return end
+
+    def _slide(self, before: int) -> None:
+        """Gives back the pages that the row at `before` saw, and that its next row does not."""
+        left = []
+        for table, window in enumerate(self._windows):
+            for index in range(self._first_seen(window, before), self._first_seen(window, self.computed)):
+                left.append(self.pages[place := index * len(self._windows) + table])
+                self.pages[place] = _GONE
+        self._give_back(left)
+
+    def _give_back(self, pages: list[int]) -> None:
+        self._pool.release([page for page in pages if page != _GONE])
+
+    def _key(self, index: int, table: int) -> bytes:
+        for page in range(len(self._keys) - 1, index + 1):
+            start, end = page * self._page_rows, (page + 1) * self._page_rows
+            marks = (mark for position, mark in self._marks.items() if start <= position < end)
+            self._keys.append(page_key(b"".join([self._keys[-1], *marks]), self.tokens[start:end]))
+        return b"%b%d,%d" % (self._keys[index + 1], table, 0 < self._longrope_threshold < len(self.tokens))

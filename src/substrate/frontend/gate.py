@@ -1,0 +1,246 @@
+"""What a request goes through whatever its protocol: its key and limits first, and its trace and the meter last."""
+
+import asyncio
+import contextlib
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from substrate.accounts.accounts import Accounts
+from substrate.accounts.audit import DENIED
+from substrate.bridge.bridge import Bridge
+from substrate.core.budget import Budget
+from substrate.core.clock import now_ms
+from substrate.core.errors import (
+    SCHEMA_MISMATCH,
+    SUPERSEDED,
+    BudgetError,
+    LimitError,
+    RequestError,
+    SubstrateError,
+    UnavailableError,
+)
+from substrate.core.faults import error_for_fault, without_frames
+from substrate.core.networks import Network
+from substrate.core.requests import Event, Kind, Request, Usage
+from substrate.core.shares import SHARE, has_room
+from substrate.core.traces import MAX_NAME_LENGTH, Outcome, Trace
+from substrate.evaluation.evaluation import Evaluation
+from substrate.frontend.access import Access
+from substrate.frontend.call import Call
+from substrate.frontend.images import Fetcher
+from substrate.frontend.node import Node
+from substrate.frontend.view import View
+from substrate.registry.card import Cards
+
+MAX_OPEN = 4096  # requests of one tenant
+
+_REFUSALS = {"budget_unmeetable", "overloaded", "model_loading", "shutting_down"}
+
+
+class Dispatcher(Protocol):
+    """A node that stands alone, or a Grid, which chooses among its nodes."""
+
+    @property
+    def cards(self) -> Cards: ...
+
+    @property
+    def unready(self) -> str | None:
+        """Why a load balancer should send nothing here."""
+
+    def check(self, call: Call[Any], request: Request[Any], budget: Budget) -> None: ...
+
+    async def infer(self, call: Call[Any], request: Request[Any], budget: Budget) -> None: ...
+
+
+class ContentStore(Protocol):
+    def add(self, trace: Trace, request: Request[Any] | None, events: Sequence[Any]) -> None: ...
+
+
+class Gate:
+    def __init__(
+        self,
+        node: Node,
+        dispatcher: Dispatcher,
+        accounts: Accounts,
+        contents: ContentStore,
+        evaluation: Evaluation,
+        bridge: Bridge,
+        image_hosts: Collection[str] = (),
+        proxies: Sequence[Network] = (),
+    ) -> None:
+        self.node, self.dispatcher, self.accounts, self.evaluation = node, dispatcher, accounts, evaluation
+        self.bridge, self.proxies, self._contents = bridge, proxies, contents
+        self._fetcher, self._open_by, self._open = Fetcher(image_hosts), Counter[str](), 0
+
+    def admit(self, call: Call[Any], access: Access, route: str | None) -> None:
+        """`route` is for the audit log, so it must be our own words and not the caller's."""
+        if access.roles:
+            try:
+                self._check_key(call, access)
+            except RequestError as error:
+                self.accounts.audit.add_denial(call.audit_entry(DENIED, error, route))
+                self.accounts.stir()
+                raise
+            SHARE.set(call.key.tenant)
+        if call.headers.get("x-request-id", "") not in ("", call.id):
+            raise RequestError("x-request-id must be at most 200 printable ASCII characters", param="x-request-id")
+
+    @contextlib.contextmanager
+    def keeping_open(self, call: Call[Any]) -> Iterator[None]:
+        """Counts it among its tenant's open requests, so that one tenant cannot take every connection or all memory."""
+        tenant = call.key.tenant
+        if not has_room(self._open_by[tenant], self._open, 1, MAX_OPEN):
+            raise UnavailableError("this tenant has too many requests open; try again shortly", code="overloaded")
+        self._open_by[tenant], self._open = self._open_by[tenant] + 1, self._open + 1
+        try:
+            yield
+        finally:
+            call.release_bytes()
+            self._open_by[tenant], self._open = self._open_by[tenant] - 1, self._open - 1
+
+    def models_for(self, call: Call[Any]) -> View:
+        return View(self.dispatcher.cards, call.key)
+
+    @contextlib.contextmanager
+    def attend(self, call: Call[Any], kind: Kind) -> Iterator[None]:
+        """Encloses an inference, which ends in one trace and is metered once. An invalid one counts as a request."""
+        key = call.key
+        is_retained = bool(self.accounts.register.keep_content_s(key.tenant))
+        call.kind, call.kept = kind, [] if is_retained or self.bridge.routes_for(key.tenant) else None
+        call.allowance, call.prices = self.accounts.allowances[key.id], self.accounts.register.prices
+        call.rate_wait_s = call.allowance.count_request(now_ms(), key)
+        with self.node.attend(call):
+            try:
+                with self.keeping_open(call):
+                    yield
+            finally:
+                raised = sys.exception()  # a caller that has gone is no error of its request's
+                self._record(call, None if isinstance(raised, ConnectionError) else raised, is_retained)
+
+    async def infer(self, call: Call[Any], request: Request[Event], budget: Budget) -> Call[Event]:
+        """Returns the call once it is accepted, for its events to be read; or raises why it is not."""
+        if request.images:
+            self.dispatcher.check(call, request, budget)
+            request = await self._fetcher.with_files(request, call)
+        await self.dispatcher.infer(call, request, budget)
+        return call
+
+    async def result(self, call: Call[Any], request: Request[Event], budget: Budget) -> Event:
+        """For a request whose answer is one event."""
+        (event,) = [event async for events in await self.infer(call, request, budget) for event in events]
+        return event
+
+    async def close(self) -> None:
+        await self._fetcher.close()
+
+    def _check_key(self, call: Call[Any], access: Access) -> None:
+        scheme, _, secret = call.headers.get("authorization", "").partition(" ")
+        if scheme.lower() not in ("bearer", "api-key") or not secret.strip():
+            raise RequestError("send a key, as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
+        if not (key := self.accounts.register.find(secret.strip())):
+            raise RequestError("the key is wrong", status=401, code="invalid_api_key")
+        call.key = key
+        self.accounts.register.check(key, call.peer)
+        if key.role not in access.roles:
+            message = f"this needs a key with the role {' or '.join(access.roles)}, and this key's is {key.role}"
+            raise RequestError(message, status=403, code="permission_denied")
+
+    def _record(self, call: Call[Any], raised: BaseException | None, is_retained: bool) -> None:
+        if call.model and not call.version and not self.models_for(call).has(call.model):
+            call.model = None  # it could be anything, a prompt too
+        trace, billed = trace_of(call, self.node.name, raised)
+        call.settle(call.usage if billed or call.has_begun else Usage())  # or hanging up would be free
+        if billed:
+            self.accounts.meter.add(call.key, call.model or "", trace.node or "", billed, trace.cost or 0)
+            self.accounts.stir()
+        # It was asked for when the request came, and still is.
+        if billed and is_retained and self.accounts.register.keep_content_s(trace.tenant):
+            self._contents.add(trace, call.request, call.kept or ())
+        loop = asyncio.get_running_loop()  # the rest is for after the reply has left
+        loop.call_soon(self.evaluation.record, trace, call.headers.get("traceparent"))
+        if call.kept is not None:
+            loop.call_soon(self.bridge.offer, trace, call.metadata, call.kept)
+        call.request, call.kept, call.metadata = None, None, {}
+
+
+def as_error(fault: Exception) -> SubstrateError:
+    error = fault if isinstance(fault, SubstrateError) else error_for_fault("a request failed", fault)
+    without_frames(fault)
+    return error
+
+
+def trace_of(call: Call[Any], own_node: str, raised: BaseException | None) -> tuple[Trace, Usage | None]:
+    """And what is to be metered, if anything is."""
+    budget, latency_ms = call.budget, now_ms() - call.arrived_ms
+    error = call.error or (raised if isinstance(raised, Exception) else None)
+    outcome = _outcome(call, error, latency_ms)
+    code = getattr(error, "code", SubstrateError.code) if error else None
+    billed = _billed(call, outcome, code)
+    trace = Trace(
+        id=call.id,
+        time=call.time,
+        tenant=call.key.tenant,
+        model=call.model and call.model[:MAX_NAME_LENGTH],
+        version=call.version,
+        kind=call.kind,
+        node=call.node or own_node,
+        budget_ms=budget.budget_ms,
+        token_budget_ms=budget.token_budget_ms,
+        streamed=budget.streamed,
+        predicted_ms=_rounded(call.predicted_ms),
+        queue_ms=_rounded(call.queue_ms),
+        compute_ms=_rounded(call.compute_ms),
+        first_token_ms=_rounded(call.first_token_ms),
+        latency_ms=_rounded(latency_ms),
+        input_tokens=call.usage.input_tokens,
+        output_tokens=(billed or call.usage).output_tokens,
+        outcome=outcome,
+        error=code or (BudgetError.code if call.was_cut else None),
+        on_time=_on_time(call, outcome, latency_ms),
+        key=call.key.id,
+        cost=call.price.of(billed) if billed else None,
+    )
+    return trace, billed
+
+
+def _outcome(call: Call[Any], error: Exception | None, latency_ms: float) -> Outcome:
+    if getattr(error, "code", None) == SUPERSEDED:
+        return "cancelled"
+    if isinstance(error, RequestError):
+        return "invalid"
+    if isinstance(error, LimitError) or (isinstance(error, SubstrateError) and error.code in _REFUSALS):
+        return "refused"
+    if error and not isinstance(error, ConnectionError):
+        return "missed" if isinstance(error, BudgetError) else "failed"
+    if call.was_cut:
+        return "missed"
+    if call.delivered:
+        return "answered"
+    # The caller's clock started before ours, so one that waited out its budget hangs up a little early.
+    budget_ms = call.budget.budget_ms
+    waited_out = budget_ms and latency_ms >= budget_ms - min(max(budget_ms / 20, 10), budget_ms / 4)
+    return "missed" if waited_out and not (call.budget.streamed and call.first_token_ms) else "cancelled"
+
+
+def _billed(call: Call[Any], outcome: Outcome, code: str | None) -> Usage | None:
+    # A caller can bring each of these about at will, once it has all but the end of a stream.
+    if (outcome in ("cancelled", "invalid") or code == SCHEMA_MISMATCH) and call.sent_tokens is not None:
+        return replace(call.usage, output_tokens=call.sent_tokens)
+    return call.usage if outcome == "answered" or (call.was_cut and call.delivered) else None
+
+
+def _on_time(call: Call[Any], outcome: Outcome, latency_ms: float) -> bool | None:
+    budget = call.budget
+    begun = budget.streamed and call.first_token_ms is not None
+    if not budget.promised or outcome == "invalid" or (outcome == "cancelled" and not begun):
+        return None
+    if outcome not in ("answered", "cancelled"):
+        return False
+    return not call.fell_behind if budget.streamed else latency_ms <= (budget.budget_ms or 0)
+
+
+def _rounded(ms: float | None) -> float | None:
+    return ms and round(ms, 2)

@@ -1,0 +1,107 @@
+"""Between a request's budget and the scheduler's promises: what is asked for, and how a refusal is worded."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator
+from typing import Any
+
+from substrate.core.budget import Budget
+from substrate.core.clock import now_ms
+from substrate.core.errors import BudgetError, SubstrateError, UnavailableError
+from substrate.engine.contract import Job
+from substrate.engine.scheduler.jobs import Demand, Promise, Verdict
+from substrate.frontend.call import Call
+
+# A refusal names this much more than was needed just then, since the estimate of the device's speed moves.
+_HEADROOM = 1.25
+# A request may always be read for so long, so that even the refusal of a tiny budget can say what would do.
+_LEAST_READING_MS = 20
+
+
+def last_moment_ms(call: Call[Any]) -> float | None:
+    """When the answer, or word that there is none, must leave for the caller to have it by its deadline."""
+    budget_ms = call.budget.budget_ms
+    return None if budget_ms is None else call.arrived_ms + budget_ms - _way_back_ms(call, budget_ms)
+
+
+def _way_back_ms(call: Call[Any], budget_ms: float) -> float:
+    """An answer that its deadline may cut gets more, since all of it is then still to be sent."""
+    may_be_cut = call.expected_outputs and not call.budget.streamed
+    return min(min(max(budget_ms / 25, 8), 50) if may_be_cut else min(max(budget_ms / 100, 3), 20), budget_ms / 5)
+
+
+@contextlib.asynccontextmanager
+async def in_time(call: Call[Any], activity: str) -> AsyncIterator[None]:
+    """Refuses a request if what must be done before its admission takes its whole budget."""
+    due_ms = last_moment_ms(call)
+    try:
+        async with asyncio.timeout(due_ms and (max(due_ms, call.arrived_ms + _LEAST_READING_MS) - now_ms()) / 1000):
+            yield
+    except TimeoutError:
+        raise spent(activity, call.budget) from None
+
+
+def promise_for(call: Call[Any], job: Job, demand: Demand, due_ms: float | None) -> Promise | None:
+    budget, (needed, most) = call.budget, job.outputs
+    if not budget.promised:
+        return None
+    outputs = 1 if budget.streamed else min(max(needed, call.expected_outputs), most)
+    final_length = demand.length + (most if budget.token_budget_ms else outputs) - 1
+    pace_ms = budget.token_budget_ms and max(budget.token_budget_ms, 1e-6)  # so that its rate stays finite
+    return Promise(call.arrived_ms, due_ms, outputs, final_length, pace_ms)
+
+
+def refusal(verdict: Verdict, call: Call[Any]) -> SubstrateError:
+    """It names the obstacle, and a budget or a pace only where a longer one would help."""
+    budget, needed_ms = call.budget, (verdict.predicted_ms or 0) * _HEADROOM
+    company = "beside the work already accepted or reserved" if verdict.is_crowded else "even with nothing in its way"
+    match verdict.refusal:
+        case "queue":
+            return UnavailableError("the queue is full; try again shortly", code="overloaded")
+        case "pace" if budget.token_budget_ms:
+            pace_ms = call.predicted_ms = math.ceil(10 * needed_ms) / 10
+            message = f"this needs {pace_ms:g} ms for a token {company}, and has {budget.token_budget_ms:g} ms"
+            return _unmeetable(message, pace_ms)
+        case "time" if budget.budget_ms:
+            budget_ms = call.predicted_ms = _with_way_back(call, needed_ms)
+            message = f"this needs a budget of about {budget_ms} ms {company}, and has {budget.budget_ms:g} ms"
+            if call.expected_outputs and not budget.streamed:
+                message += f"; without max_tokens, its answer is expected to take {call.expected_outputs} tokens"
+            return _unmeetable(message, budget_ms)
+        case "pages" if verdict.is_crowded:
+            message = "there is no room beside the requests already accepted; a lower max_tokens needs less"
+        case "pages":
+            message = "there is no room to promise so many choices of this length; a lower n or max_tokens needs less"
+        case "share":
+            message = "this tenant has had more than its share of the device, and others are waiting; try again shortly"
+        case "unmeasured":
+            message = "the upstream has not answered yet, so nothing is known of its speed; try again shortly"
+        case _:
+            message = "this would make requests late that are already accepted; try again shortly"
+    return _unmeetable(message, verdict.predicted_ms and _with_way_back(call, needed_ms))
+
+
+def not_resident(name: str, wait_ms: float, call: Call[Any]) -> BudgetError:
+    budget_ms = _with_way_back(call, max(now_ms() - call.arrived_ms + wait_ms, call.budget.budget_ms or 0))
+    message = f"model {name!r} is not resident; its load has begun, and alone needs a budget of about {budget_ms} ms"
+    return _unmeetable(message, budget_ms)
+
+
+def spent(activity: str, budget: Budget) -> BudgetError:
+    """What the rest would have needed is not known, so it names no budget."""
+    return _unmeetable(f"{activity} takes more than the budget of {budget.budget_ms:g} ms", None)
+
+
+def missed(budget: Budget) -> BudgetError:
+    return BudgetError(f"the request was accepted, but could not be answered within {budget.budget_ms:g} ms")
+
+
+def _with_way_back(call: Call[Any], needed_ms: float) -> int:
+    return math.ceil(needed_ms + _way_back_ms(call, needed_ms * 5 / 4))
+
+
+def _unmeetable(message: str, predicted_ms: float | None) -> BudgetError:
+    error = BudgetError(message, status=503, code="budget_unmeetable")
+    error.predicted_ms = predicted_ms
+    return error

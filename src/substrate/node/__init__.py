@@ -1,1 +1,0 @@
-"""One machine: its resident models, and the worker that feeds its device."""

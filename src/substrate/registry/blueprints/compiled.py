@@ -1,0 +1,40 @@
+"""From a checkpoint to a model that is compiled for the processor."""
+
+from substrate.backends.cpu.libraries import build_pool
+from substrate.backends.cpu.program import CpuProgram
+from substrate.compiler.formats import WeightFormat
+from substrate.compiler.pipeline import Compiled, compile_program
+from substrate.core.progress import Progress, silent
+from substrate.models.checkpoint import Checkpoint
+from substrate.models.tensors import Tensors
+from substrate.registry.blueprints.contract import Built, Footprint
+from substrate.registry.blueprints.network import NetworkBlueprint
+from substrate.tasks.contract import Model
+
+# A processor cannot keep more than this busy, so a larger cache would only collect old prefixes.
+_USEFUL_CACHE_TOKENS = 65_536
+
+
+class CompiledBlueprint(NetworkBlueprint):
+    def __init__(self, checkpoint: Checkpoint, weights: WeightFormat, instruction_set: str | None = None) -> None:
+        super().__init__(checkpoint, weights)
+        self._instruction_set = instruction_set
+
+    def footprint(self, built: Built | None = None) -> Footprint:
+        return self.footprint_of(lambda plan: plan.weights_bytes + plan.scratch_bytes, _USEFUL_CACHE_TOKENS)
+
+    def compile(self, progress: Progress = silent) -> list[Compiled]:
+        tensors = Tensors(self.checkpoint, self.network.weights, progress)
+        return [compile_program(plan, tensors, self._instruction_set, progress) for plan in self.plans]
+
+    def build(self, progress: Progress = silent) -> Built:
+        self.read_task()
+        compiled, files = self.compile(progress), {"pool": build_pool(progress)}
+        for index, each in enumerate(compiled):
+            files |= {f"program-{index}": each.library, f"weights-{index}": each.weights}
+        return Built(self.find_version(), files)
+
+    def load(self, built: Built, cache_pages: int) -> Model:
+        files = built.files
+        compiled = (Compiled(plan, files[f"program-{i}"], files[f"weights-{i}"]) for i, plan in enumerate(self.plans))
+        return self.read_task()(built.version, *(CpuProgram(each, cache_pages, files["pool"]) for each in compiled))

@@ -1,0 +1,87 @@
+"""From a source to a model that ONNX Runtime runs: a customer's own file, or a checkpoint that is converted."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from substrate.backends.onnx.files import Copy, digest_of, files_of
+from substrate.backends.onnx.memory import POOL_PAGE_BYTES, Allowance, Pool
+from substrate.backends.onnx.program import OnnxProgram
+from substrate.convert.conversion import Part, convert
+from substrate.core.errors import SetupError
+from substrate.core.progress import Progress, silent
+from substrate.core.requests import Kind
+from substrate.models.checkpoint import Checkpoint
+from substrate.registry.blueprints.contract import Blueprint, Built, Footprint, version_of
+from substrate.tasks.contract import Model
+from substrate.tasks.detect import Detector, DetectorSettings
+from substrate.tasks.media.pixels import PixelSettings
+from substrate.tasks.segment.model import Segmenter
+from substrate.tasks.tensors import TensorModel
+
+CONVERTED: dict[str, Kind] = {"detr": "detect", "sam2": "segment", "sam2_video": "segment"}
+_PARTS: dict[Kind, tuple[Part, ...]] = {"detect": ("detector",), "segment": ("image encoder", "mask decoder")}
+_PROCESS_BYTES = 80 * 2**20  # Python, NumPy and ONNX Runtime
+# What a program computes with before it borrows: enough for DETR-R50 and SAM 2.1 tiny, and for a small customer's file.
+_OWN_MIB = {"detector": 620, "image encoder": 1100, "mask decoder": 440, "model": 20}
+
+
+class BorrowingFootprint(Footprint):
+    """Of a model that computes in the pool that ONNX Runtime's processes share. Its pages are the size of that pool."""
+
+
+def _footprint(parts: Sequence[str], weights_bytes: int) -> Footprint:
+    return BorrowingFootprint(0, weights_bytes + sum(_PROCESS_BYTES + _OWN_MIB[part] * 2**20 for part in parts))
+
+
+class OnnxBlueprint(Blueprint):
+    kind: Kind = "infer"
+
+    def __init__(self, path: Path, threads: int, batch: bool) -> None:
+        self._path, self._threads, self._batch = path, threads, batch
+        if not self._path.is_file():
+            raise SetupError(f"there is no file {path}")
+        if not (whole := str(self._path.absolute())).isprintable():
+            raise SetupError(f"ONNX Runtime cannot open {whole!r}; give it a path of printable UTF-8")
+        self._bytes = sum(each.stat().st_size for each in files_of(path))
+
+    def footprint(self, built: Built | None = None) -> Footprint:
+        return _footprint(["model"], self._bytes)
+
+    def build(self, progress: Progress = silent) -> Built:
+        return Built(version_of(digest_of(self._path)), {"model": self._path})
+
+    def load(self, built: Built, cache_pages: int) -> Model:
+        copy, allowance = Copy(self._path), Allowance(_OWN_MIB["model"] * 2**20, Pool(cache_pages * POOL_PAGE_BYTES))
+        if self.build().version != built.version:
+            raise SetupError(f"{self._path} changed while it was being read; add it once it is whole")
+        try:
+            return TensorModel(built.version, OnnxProgram(copy, self._threads, allowance), self._batch)
+        except SetupError as error:
+            message = error.message.replace(str(copy.path.parent), str(self._path.parent))
+            raise SetupError(message, param=error.param) from None
+
+
+class ConvertedBlueprint(Blueprint):
+    def __init__(self, checkpoint: Checkpoint, kind: Kind, threads: int) -> None:
+        self.checkpoint, self.kind, self._threads = checkpoint, kind, threads
+        self._make_model: Callable[..., Model] = (
+            partial(Detector, DetectorSettings(checkpoint))
+            if kind == "detect"
+            else partial(Segmenter, checkpoint.read_preprocessor("image_processor", PixelSettings))
+        )
+
+    def footprint(self, built: Built | None = None) -> Footprint:
+        return _footprint(_PARTS[self.kind], built.bytes if built else 0)
+
+    def build(self, progress: Progress = silent) -> Built:
+        files: dict[str, Path] = {part: convert(self.checkpoint, part, progress) for part in _PARTS[self.kind]}
+        return Built(version_of([self.checkpoint.settings_digest(), *map(digest_of, files.values())]), files)
+
+    def load(self, built: Built, cache_pages: int) -> Model:
+        pool = Pool(cache_pages * POOL_PAGE_BYTES)
+        programs = (
+            OnnxProgram(built.files[part], self._threads, Allowance(_OWN_MIB[part] * 2**20, pool), examine=False)
+            for part in _PARTS[self.kind]
+        )
+        return self._make_model(built.version, *programs)

@@ -1,0 +1,101 @@
+"""What the blueprints of our own compiler share, whichever device they are for: graphs, plans and a task."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+from substrate.compiler.cache import content_digest
+from substrate.compiler.formats import BITS, PAGE_ROWS, WeightFormat
+from substrate.compiler.plan import Plan, Sizes, plan_program
+from substrate.core.progress import Progress, silent
+from substrate.engine.decoder import queue_of
+from substrate.models.architectures import build_network
+from substrate.models.checkpoint import Checkpoint
+from substrate.models.tensors import Tensors
+from substrate.registry.blueprints.contract import Blueprint, Footprint, Sites, version_of
+from substrate.registry.defaults import sampling_of
+from substrate.tasks.act.model import Policy
+from substrate.tasks.act.observations import ObservationReader
+from substrate.tasks.contract import Model
+from substrate.tasks.embed.model import EmbeddingModel, Reranker
+from substrate.tasks.embed.texts import TextReader
+from substrate.tasks.generate.model import LanguageModel
+from substrate.tasks.generate.prompts import PromptReader
+from substrate.tasks.generate.vocabulary import Vocabulary
+from substrate.tasks.transcribe.grammar import Grammar
+from substrate.tasks.vision_language.model import VisionLanguageModel, VisionPromptReader
+
+_LEAST_CACHE_TOKENS = 512
+_FAIR_CACHE_TOKENS = 4096
+_BYTES_FOR_A_TOKEN = 500  # in a tokenizer
+
+
+class NetworkBlueprint(Blueprint):
+    def __init__(self, checkpoint: Checkpoint, weights: WeightFormat, sizes: Sizes | None = None) -> None:
+        self.checkpoint, self.network = checkpoint, build_network(checkpoint)
+        self.plans = [plan_program(graph, BITS[weights], sizes) for graph in self.network.graphs]
+        self.kind, self.weights = self.network.kind, weights
+        self.context = self.network.graph.context if self.network.graph.decodes else 0
+        self._make_model: Callable[..., Model] | None = None
+
+    @property
+    def sites(self) -> Sites:
+        """A policy has none: LeRobot's adapters replace whole layers and statistics too."""
+        return {} if self.kind == "act" else {plan.site_layout: list(plan.sites) for plan in self.plans}
+
+    @property
+    def sampling(self) -> Mapping[str, Any]:
+        return sampling_of(self.checkpoint) if self.kind == "generate" else {}
+
+    @property
+    def text_vocabulary(self) -> Vocabulary | None:
+        return self._prompts.vocabulary if self.kind == "generate" and not self.network.media_encoder else None
+
+    def footprint_of(self, bytes_of: Callable[[Plan], int], useful_tokens: int) -> Footprint:
+        kept = _BYTES_FOR_A_TOKEN * max(plan.limits.tokens for plan in self.plans)
+        fixed = sum(map(bytes_of, self.plans))
+        if not (limits := self.plans[0].limits).decodes:
+            return Footprint(kept, fixed)
+        # With its part of a sequence's cross-attention, which a job that has lost its pages keeps too.
+        page_bytes = self.plans[0].page_bytes + 2 * limits.memory_bytes * PAGE_ROWS // limits.context
+        pages_for, tables = queue_of(limits, PAGE_ROWS).pages_for, len(limits.windows)
+        whole = pages_for(limits.context)
+        least, fair = (
+            whole if limits.memory_bytes else min(whole + tables, pages_for(tokens))
+            for tokens in (_LEAST_CACHE_TOKENS, _FAIR_CACHE_TOKENS)
+        )
+        most = max(useful_tokens // PAGE_ROWS * tables, whole + tables)
+        return Footprint(kept, fixed, page_bytes, least, fair, most)
+
+    def find_version(self, progress: Progress = silent) -> str:
+        """The same on every device, so that the nodes of a Grid can take over each other's streams."""
+        files = Tensors(self.checkpoint, self.network.weights, progress).files
+        return version_of([self.checkpoint.settings_digest(), str(self.weights), *map(content_digest, files)])
+
+    def read_task(self) -> Callable[..., Model]:
+        """Reads the tokenizer and its like, once. What it returns makes the model from its version and programs."""
+        self._make_model = self._make_model or self._task()
+        return self._make_model
+
+    @cached_property
+    def _prompts(self) -> PromptReader:
+        return PromptReader(self.checkpoint)
+
+    def _task(self) -> Callable[..., Model]:
+        checkpoint, limits = self.checkpoint, self.plans[0].limits
+        match self.kind:
+            case "generate" if self.network.media_encoder:
+                return partial(VisionLanguageModel, VisionPromptReader(checkpoint))
+            case "generate":
+                return partial(LanguageModel, self._prompts)
+            case "embed":
+                return partial(EmbeddingModel, TextReader(checkpoint, limits))
+            case "rerank":
+                return partial(Reranker, TextReader(checkpoint, limits))
+            case "act":
+                return partial(Policy, ObservationReader(checkpoint))
+            case "transcribe":
+                from substrate.tasks.transcribe.model import SpeechModel  # only speech needs PyAV
+
+                return partial(SpeechModel, Grammar(checkpoint, limits.tokens))
+        raise TypeError(f"no compiled model can {self.kind}")

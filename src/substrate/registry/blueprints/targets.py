@@ -1,0 +1,55 @@
+"""All that differs, in reading and loading a model, from one kind of device to another."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from substrate.backends.contract import Loadable
+from substrate.backends.cpu.adapter import CpuAdapter
+from substrate.compiler.formats import WeightFormat
+from substrate.compiler.patches import Packing, for_a_card, for_the_processor
+from substrate.models.checkpoint import Checkpoint
+from substrate.registry.blueprints.checkpoints import read_checkpoint, read_foreign
+from substrate.registry.blueprints.contract import Blueprint
+
+
+class Target(Protocol):
+    runs_compiled_bundles: bool
+    packing: Packing  # of an adapter's weights
+
+    def read(self, checkpoint: Checkpoint, weights: WeightFormat, threads: int) -> Blueprint: ...
+
+    def open_adapter(self, files: Mapping[str, Path]) -> Loadable: ...
+
+
+def target_for(capability: int) -> Target:
+    """`capability` is a card's, or 0 for the processor."""
+    return _Card(capability) if capability else _Processor()
+
+
+class _Processor(Target):
+    def __init__(self) -> None:
+        self.runs_compiled_bundles, self.packing = True, for_the_processor
+
+    def read(self, checkpoint: Checkpoint, weights: WeightFormat, threads: int) -> Blueprint:
+        return read_checkpoint(checkpoint, weights, threads)
+
+    def open_adapter(self, files: Mapping[str, Path]) -> Loadable:
+        return CpuAdapter(files)
+
+
+class _Card(Target):
+    """Its imports wait until they are needed, since they bring in PyTorch."""
+
+    def __init__(self, capability: int) -> None:
+        self.runs_compiled_bundles, self.packing, self._capability = False, for_a_card, capability
+
+    def read(self, checkpoint: Checkpoint, weights: WeightFormat, threads: int) -> Blueprint:
+        from substrate.registry.blueprints.cuda import CudaBlueprint
+
+        return read_foreign(checkpoint, threads) or CudaBlueprint(checkpoint, weights, self._capability)
+
+    def open_adapter(self, files: Mapping[str, Path]) -> Loadable:
+        from substrate.backends.cuda import adapter, card
+
+        return adapter.CudaAdapter(card.the_card(), files)

@@ -1,0 +1,125 @@
+"""Checks a bundle, unpacks it into the cache, and serves it from there."""
+
+import os
+import shutil
+import zipfile
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from substrate.compiler.build import usable_instruction_sets
+from substrate.compiler.cache import cached, content_digest
+from substrate.core.errors import SetupError
+from substrate.core.progress import Progress, silent
+from substrate.models.checkpoint import Checkpoint
+from substrate.registry.blueprints.checkpoints import read_checkpoint
+from substrate.registry.blueprints.compiled import CompiledBlueprint
+from substrate.registry.blueprints.contract import Blueprint, Built, Footprint, Sites
+from substrate.registry.blueprints.targets import Target
+from substrate.registry.bundles import manifest
+from substrate.registry.bundles.manifest import Manifest, Versioned
+from substrate.tasks.contract import Model
+from substrate.tasks.generate.vocabulary import Vocabulary
+
+_MAX_MANIFEST_BYTES = 2**20
+_DAMAGE = KeyError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile  # what zipfile raises for it
+
+
+class _Bundled(Checkpoint):
+    def named_by_config(self, source: str) -> Checkpoint:
+        return _Bundled(self.source, self.folder / manifest.folder_for_named(source))
+
+
+class BundleBlueprint(Blueprint):
+    def __init__(self, path: Path, threads: int, progress: Progress, target: Target) -> None:
+        self._path, self.manifest = path, _read_manifest(path)
+        if self.manifest.processor and not target.runs_compiled_bundles:
+            raise SetupError(f"{path} holds programs for a processor; serve its checkpoint, or use --device cpu")
+        self._check_processor()
+        self._folder = self._unpacked(progress)
+        checkpoint = _Bundled(str(path), self._folder / "checkpoint")
+        self._inner = read_checkpoint(checkpoint, self.manifest.weights, threads)
+        self.kind, self.weights, self.context = self._inner.kind, self._inner.weights, self._inner.context
+        if manifest.fingerprint(self._inner) != self.manifest.fingerprint:
+            raise SetupError(
+                f"{path} was made by another Substrate ({self.manifest.made_by}), whose programs this one "
+                f"({version('substrate-inference')}) cannot run; make it again with `substrate compile --out`"
+            )
+
+    @property
+    def sites(self) -> Sites:
+        return self._inner.sites
+
+    @property
+    def text_vocabulary(self) -> Vocabulary | None:
+        return self._inner.text_vocabulary
+
+    def footprint(self, built: Built | None = None) -> Footprint:
+        return self._inner.footprint(built)
+
+    def build(self, progress: Progress = silent) -> Built:
+        if isinstance(self._inner, CompiledBlueprint):
+            self._inner.read_task()
+        return Built(self.manifest.version, {path.name: path for path in (self._folder / "built").iterdir()})
+
+    def load(self, built: Built, cache_pages: int) -> Model:
+        return self._inner.load(built, cache_pages)
+
+    def _check_processor(self) -> None:
+        wanted, machine, usable = self.manifest.processor, os.uname().machine, usable_instruction_sets()
+        if wanted and (wanted.machine != machine or wanted.instruction_set not in usable):
+            raise SetupError(
+                f"{self._path} is for {wanted.machine} with {wanted.instruction_set}, and this processor is {machine} "
+                f"with {usable[0]}; make it on such a machine, with `substrate compile --instruction-set {usable[0]}`"
+            )
+
+    def _unpacked(self, progress: Progress) -> Path:
+        """The cache's entry is an empty mark, which is made once the folder beside it is whole."""
+
+        def make(mark: Path) -> None:
+            shutil.rmtree(folder := mark.with_suffix(".files"), ignore_errors=True)
+            self._unpack(folder, progress)
+            mark.touch()
+
+        def members(mark: Path) -> list[Path]:
+            return [path for path in mark.with_suffix(".files").rglob("*") if path.is_file()]
+
+        return cached("bundles", [content_digest(self._path)], make, members).with_suffix(".files")
+
+    def _unpack(self, folder: Path, progress: Progress) -> None:
+        with zipfile.ZipFile(self._path) as archive:
+            for index, (name, member) in enumerate(self.manifest.members.items()):
+                progress("checking and unpacking", index / len(self.manifest.members))
+                try:
+                    entry = archive.getinfo(name)
+                    plain = (entry.compress_type, entry.file_size) == (zipfile.ZIP_STORED, member.bytes)
+                    whole = plain and manifest.member_of(Path(archive.extract(entry, folder))) == member
+                except _DAMAGE:
+                    whole = False
+                if not whole:
+                    shutil.rmtree(folder, ignore_errors=True)
+                    raise SetupError(f"{self._path} is damaged: {name} does not match its checksum; copy it again")
+        progress("checking and unpacking", 1)
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.getinfo(manifest.NAME).compress_type != zipfile.ZIP_STORED:
+                raise zipfile.BadZipFile
+            with archive.open(manifest.NAME) as file:
+                text, names = file.read(_MAX_MANIFEST_BYTES), archive.namelist()
+        if (found := msgspec.json.decode(text, type=Versioned).format) > manifest.FORMAT:
+            raise SetupError(f"{path} has format {found}, from a newer Substrate; this one reads {manifest.FORMAT}")
+        read = msgspec.json.decode(text, type=Manifest)
+    except (*_DAMAGE, msgspec.DecodeError) as error:
+        raise SetupError(
+            f"{path} is a file, and no whole bundle; name the folder that holds config.json and the weights, "
+            "or copy the bundle again"
+        ) from error
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    if unlisted := set(names).difference(read.members, [manifest.NAME]):
+        raise SetupError(f"{path} is damaged: {manifest.NAME} does not list {min(unlisted)[:200]!r}; copy it again")
+    return read

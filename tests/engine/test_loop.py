@@ -1,0 +1,158 @@
+"""The worker with real programs, driven through the node and, where the caller's view matters, through HTTP."""
+
+import asyncio
+import contextlib
+import json
+import logging
+
+import openai
+import pytest
+
+from substrate.accounts.register import ADMIN
+from substrate.core.budget import Budget
+from substrate.core.generation import GenerateRequest, Sampling
+from substrate.engine import loop as worker
+from substrate.frontend import call as calls
+from substrate.frontend.call import Call
+from tests.support.programs import random_tokens
+from tests.support.servers import KEY, eventually, serving_here
+
+ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 2000, "ignore_eos": True}
+
+
+def request(seed, prompt_length=40, max_tokens=40, **sampling):
+    prompts = (tuple(random_tokens(prompt_length, seed)),)
+    return GenerateRequest(
+        "tiny", prompts, Sampling(seed=seed, **sampling), max_tokens, ignore_eos=True, alternatives=0
+    )
+
+
+@contextlib.asynccontextmanager
+async def answering(node, request):
+    call = Call()
+    call.key = ADMIN
+    with node.attend(call):
+        await node.infer(call, request, Budget())
+        yield call
+
+
+async def scores(node, request):
+    async with answering(node, request) as answer:
+        return [score async for deltas in answer for delta in deltas for score in delta.scores]
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"top_p": 0.9, "repetition_penalty": 1.3}])
+async def test_answers_are_the_same_alone_in_a_crowd_and_in_a_cache_too_small(tiny, sampling):
+    requests = [request(seed, 10 + 7 * seed, 60, **sampling) for seed in range(16)]
+    async with serving_here(tiny=tiny, speculates=False) as inside:
+        alone = [await scores(inside.node, each) for each in requests]
+        steps_alone = inside.device.steps
+    for pages in (512, 14):
+        async with serving_here(pages, tiny=tiny) as inside:
+            assert await asyncio.gather(*(scores(inside.node, each) for each in requests)) == alone
+            assert inside.pages_held() == 0
+            assert pages == 14 or inside.device.steps < steps_alone / 8
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("queued", [False, True])
+async def test_a_caller_that_disconnects_stops_its_work_and_frees_its_pages(tiny, stream, queued):
+    async with serving_here(tiny=tiny) as inside:
+        inside.device.gate.clear()
+        calls = []
+        for count in range(1, 2 + queued):
+            calls.append(asyncio.create_task(inside.http.post("/v1/completions", json=ENDLESS | {"stream": stream})))
+            await eventually(lambda count=count: inside.device.waiting and inside.node._in_flight == count)
+        for call in calls:
+            call.cancel()
+        await eventually(lambda: not inside.node._in_flight)
+        assert inside.pages_held() == 1  # the step that is under way still writes to it
+        steps = inside.device.steps
+        inside.device.gate.set()
+        await eventually(lambda: not inside.pages_held())
+        await asyncio.sleep(0.05)
+        assert inside.device.steps == steps + 1
+        while len(traces := (await inside.http.get("/v1/traces")).json()["data"]) < len(calls):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        assert [trace["outcome"] for trace in traces] == ["cancelled"] * len(calls)
+
+
+async def test_a_slow_reader_is_held_without_holding_up_others_and_loses_nothing(tiny):
+    slow = request(0, max_tokens=3 * calls.MAX_BACKLOG)
+    async with serving_here(tiny=tiny) as inside, answering(inside.node, slow) as answer:
+        expected = await scores(inside.node, slow)
+        assert answer.usage.output_tokens == calls.MAX_BACKLOG
+        assert [score async for deltas in answer for delta in deltas for score in delta.scores] == expected
+
+
+async def test_a_dead_worker_fails_streams_health_and_newcomers_and_logs_no_content(tiny, caplog):
+    async with serving_here(tiny=tiny) as inside:
+        stock = openai.AsyncOpenAI(base_url=f"{inside.http.base_url}/v1", api_key=KEY, max_retries=0)
+        stream = await stock.completions.create(
+            model="tiny", prompt="a", max_tokens=2000, stream=True, logit_bias={65: 100}
+        )
+        inside.device.fault = RuntimeError("secret".upper())
+        with pytest.raises(openai.APIError, match="worker has died"):
+            async for _ in stream:
+                pass
+        await stock.close()
+        assert (await inside.http.get("/healthz")).status_code == 503
+        assert (await inside.http.post("/v1/completions", json=ENDLESS)).status_code == 503
+    assert "RuntimeError" in caplog.text
+    assert "SECRET" not in caplog.text
+
+
+async def test_a_hung_device_fails_callers_and_health_until_it_answers_again(tiny, monkeypatch):
+    async with serving_here(tiny=tiny) as inside:
+        with monkeypatch.context() as patch:
+            patch.setattr(worker, "STALL_S", 0.05)
+            inside.device.gate.clear()
+            response = await inside.http.post("/v1/completions", json=ENDLESS | {"stream": True})
+        assert (response.status_code, (await inside.http.get("/healthz")).status_code) == (503, 503)
+        inside.device.gate.set()
+        await eventually(lambda: not inside.node.fault)
+        assert len(await scores(inside.node, request(0))) == 40
+
+
+async def test_a_full_queue_answers_overloaded(tiny):
+    async with serving_here(tiny=tiny) as inside:
+        inside.device.gate.clear()
+        calls = [asyncio.create_task(inside.http.post("/v1/completions", json=ENDLESS | {"n": 128})) for _ in range(9)]
+        response = await next(asyncio.as_completed(calls))
+        assert (response.status_code, response.json()["error"]["code"]) == (503, "overloaded")
+        assert "Retry-After" in response.headers
+        for call in calls:
+            call.cancel()
+
+
+async def test_a_fault_in_a_handler_is_a_500_that_leaks_nothing(tiny, caplog, monkeypatch):
+    async with serving_here(tiny=tiny) as inside:
+        monkeypatch.setattr(inside.node, "infer", lambda call, request, budget: {}[request.prompts[0]])
+        with caplog.at_level(logging.DEBUG, "substrate"):
+            response = await inside.http.post("/v1/completions", json=ENDLESS | {"prompt": "secret".upper()})
+    assert response.status_code == 500
+    assert "KeyError" in caplog.text
+    assert "SECRET" not in caplog.text + json.dumps(response.json())
+
+
+@pytest.mark.parametrize("budget_ms", [None, 600_000])
+async def test_a_chunk_that_the_cache_carries_to_its_end_finds_room_for_its_output(tiny, budget_ms):
+    async with serving_here(4096, tiny=tiny) as inside:
+        inside.device.shut_after(3)
+        streams = ENDLESS | {"prompt": [5], "n": 64, "max_tokens": 40, "budget_ms": budget_ms and 2 * budget_ms}
+        calls = [asyncio.create_task(inside.http.post("/v1/completions", json=streams))]
+        await eventually(lambda: not inside.device.gate.is_set())
+        siblings = ENDLESS | {"prompt": random_tokens(270), "n": 2, "max_tokens": 2, "budget_ms": budget_ms}
+        calls.append(asyncio.create_task(inside.http.post("/v1/completions", json=siblings)))
+        await eventually(lambda: inside.node.job_count == 66)
+        inside.device.gate.set()
+        assert [response.status_code for response in await asyncio.gather(*calls)] == [200, 200]
+
+
+async def test_a_step_that_cannot_be_made_fails_only_its_own_requests(tiny, monkeypatch):
+    async with serving_here(tiny=tiny) as inside:
+        with monkeypatch.context() as patch:
+            patch.setattr(inside.node.catalog.served["tiny"].model.decoder.program, "prepare", lambda spans: 1 / 0)
+            assert (await inside.http.post("/v1/completions", json=ENDLESS)).status_code == 500
+        assert len(await scores(inside.node, request(0))) == 40
+        assert inside.pages_held() == 0
