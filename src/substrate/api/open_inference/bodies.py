@@ -1,12 +1,12 @@
 """The bodies of an inference over REST: JSON, which the bytes of some tensors may follow."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import msgspec
 
 from substrate.api.decoding import MAX_VALUES, count_marks, decode_json
-from substrate.api.open_inference.protocol import Parameters, bad_input, describe, pack_numbers
+from substrate.api.open_inference.protocol import VERSION, Parameters, bad_input, describe, pack_numbers
 from substrate.backends.arrays import as_json
 from substrate.core.errors import RequestError
 from substrate.core.tensors import DATATYPES, Tensor, TensorSpec, join_strings
@@ -63,6 +63,22 @@ class Body(msgspec.Struct):
         return bool(self.parameters and self.parameters.binary_data_output) if own is None else own
 
 
+class OutputTensor(msgspec.Struct):
+    """Its data is flat, in row-major order. A number that is not finite is "NaN", "Infinity" or "-Infinity"."""
+
+    name: str
+    datatype: str
+    shape: list[int]
+    data: list[bool | float | str | None]
+
+
+class InferReply(msgspec.Struct):
+    model_name: str
+    model_version: str
+    outputs: list[OutputTensor]
+    id: str | msgspec.UnsetType = msgspec.UNSET
+
+
 def is_given(value: msgspec.Raw) -> bool:
     return bytes(memoryview(value)[:4]) not in (b"", b"null")
 
@@ -81,15 +97,15 @@ def read_inputs(inputs: Sequence[Input], binary: memoryview) -> tuple[Tensor, ..
     return tuple(tensors)
 
 
-def write_outputs(head: dict[str, Any], outputs: Sequence[Tensor], body: Body) -> tuple[bytes, list[memoryview]]:
-    entries, binary = [], []
+def write_outputs(model: str, outputs: Sequence[Tensor], body: Body) -> tuple[bytes, list[memoryview]]:
+    entries, binary = list[Any](), []
     for tensor in outputs:
-        if body.wants_binary(tensor.spec.name):
-            entries.append(describe(tensor.spec) | {"parameters": {"binary_data_size": len(tensor.data)}})
+        if body.wants_binary((spec := tensor.spec).name):  # the reply is then no JSON, and OpenAPI has no schema for it
+            entries.append(describe(spec) | {"parameters": {"binary_data_size": len(tensor.data)}})
             binary.append(tensor.data)
         else:
-            entries.append(describe(tensor.spec) | {"data": as_json(tensor)})
-    return msgspec.json.encode(head | {"outputs": entries}), binary
+            entries.append(OutputTensor(spec.name, spec.datatype, [*spec.shape], cast(Any, as_json(tensor))))
+    return msgspec.json.encode(InferReply(model, VERSION, entries, body.id or msgspec.UNSET)), binary
 
 
 def _from_json(spec: TensorSpec, text: bytes) -> memoryview:

@@ -1,9 +1,9 @@
-"""What its REST and gRPC forms share. Both spell a reply's fields alike, so a reply here is a plain dict."""
+"""What its REST and gRPC forms share. Both spell a reply's fields alike."""
 
 import io
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version as version_of
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -43,6 +43,52 @@ class Parameters(msgspec.Struct):
         return min((each for each in (self.budget_ms, timeout_ms) if each is not None), default=None)
 
 
+class ServerMetadata(msgspec.Struct):
+    name: str
+    version: str
+    extensions: list[str]
+
+    @classmethod
+    def here(cls) -> Self:
+        return cls("substrate", version_of("substrate-inference"), ["binary_tensor_data", "model_configuration"])
+
+
+class ModelMetadata(msgspec.Struct):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+
+    @classmethod
+    def of(cls, models: View, name: str, version: str) -> Self:
+        signature = _signature(models, name, version)
+        return cls(name, [VERSION], PLATFORM, [*signature.inputs], [*signature.outputs])
+
+
+class TensorConfig(msgspec.Struct):
+    name: str
+    data_type: str
+    dims: list[int]
+
+
+class ModelConfig(msgspec.Struct):
+    name: str
+    platform: str
+    backend: str
+    max_batch_size: int  # 0 says that the shapes are whole, with their first axis
+    input: list[TensorConfig]
+    output: list[TensorConfig]
+
+    @classmethod
+    def of(cls, models: View, name: str, version: str) -> Self:
+        def tensors(specs: Sequence[TensorSpec]) -> list[TensorConfig]:
+            return [TensorConfig(x.name, f"TYPE_{x.datatype}".replace("BYTES", "STRING"), [*x.shape]) for x in specs]
+
+        signature = _signature(models, name, version)
+        return cls(name, PLATFORM, "onnxruntime", 0, tensors(signature.inputs), tensors(signature.outputs))
+
+
 def check_parameters(given: Iterable[Parameters]) -> None:
     for each in given:
         for name in _TRITONS_OWN:
@@ -63,9 +109,8 @@ def check_version(name: str, version: str) -> None:
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
 
-def server_metadata() -> dict[str, Any]:
-    extensions = ["binary_tensor_data", "model_configuration"]
-    return {"name": "substrate", "version": version_of("substrate-inference"), "extensions": extensions}
+def server_metadata() -> object:
+    return msgspec.to_builtins(ServerMetadata.here())
 
 
 def is_ready(node: Node, models: View, name: str, version: str) -> bool:
@@ -77,22 +122,12 @@ def is_ready(node: Node, models: View, name: str, version: str) -> bool:
     return not (node.fault or card.is_down)
 
 
-def model_metadata(models: View, name: str, version: str) -> dict[str, Any]:
-    signature = _signature(models, name, version)
-    inputs, outputs = (list(map(describe, specs)) for specs in (signature.inputs, signature.outputs))
-    return {"name": name, "versions": [VERSION], "platform": PLATFORM, "inputs": inputs, "outputs": outputs}
+def model_metadata(models: View, name: str, version: str) -> object:
+    return msgspec.to_builtins(ModelMetadata.of(models, name, version))
 
 
-def model_config(models: View, name: str, version: str) -> dict[str, Any]:
-    """A `max_batch_size` of 0 says that the shapes are whole, with their first axis."""
-
-    def tensors(specs: Sequence[TensorSpec]) -> list[object]:
-        types = ("TYPE_STRING" if spec.datatype == "BYTES" else f"TYPE_{spec.datatype}" for spec in specs)
-        return [{"name": x.name, "data_type": each, "dims": x.shape} for x, each in zip(specs, types, strict=True)]
-
-    signature = _signature(models, name, version)
-    head = {"name": name, "platform": PLATFORM, "backend": "onnxruntime", "max_batch_size": 0}
-    return head | {"input": tensors(signature.inputs), "output": tensors(signature.outputs)}
+def model_config(models: View, name: str, version: str) -> object:
+    return msgspec.to_builtins(ModelConfig.of(models, name, version))
 
 
 def describe(spec: TensorSpec) -> dict[str, Any]:

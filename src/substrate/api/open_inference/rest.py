@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import msgspec
 from aiohttp import web
 
 from substrate.api.calls import attach
@@ -36,6 +37,18 @@ _EXTENSIONS = {
 }
 
 
+class Live(msgspec.Struct):
+    live: bool
+
+
+class Ready(msgspec.Struct):
+    ready: bool
+
+
+class ModelReady(Ready):
+    name: str
+
+
 def health_routes() -> list[web.RouteDef]:
     return [web.get("/v2/health/live", _live), web.get("/v2/health/ready", _ready)]
 
@@ -58,15 +71,15 @@ def routes() -> list[web.RouteDef]:
 
 
 async def _server(http: web.Request) -> web.Response:
-    return json_response(protocol.server_metadata())
+    return json_response(protocol.ServerMetadata.here())
 
 
 async def _live(http: web.Request) -> web.Response:
-    return json_response({"live": (live := not http.app[GATE].node.fault)}, 200 if live else 503)
+    return json_response(Live(live := not http.app[GATE].node.fault), 200 if live else 503)
 
 
 async def _ready(http: web.Request) -> web.Response:
-    return json_response({"ready": (ready := not http.app[GATE].dispatcher.unready)}, 200 if ready else 503)
+    return json_response(Ready(ready := not http.app[GATE].dispatcher.unready), 200 if ready else 503)
 
 
 async def _model_ready(http: web.Request) -> web.Response:
@@ -74,20 +87,20 @@ async def _model_ready(http: web.Request) -> web.Response:
     protocol.check_version(name, version)
     models_for(http).find(name)
     ready = protocol.is_ready(http.app[GATE].node, models_for(http), name, version)
-    return json_response({"name": name, "ready": ready}, 200 if ready else 503)
+    return json_response(ModelReady(ready, name), 200 if ready else 503)
 
 
 async def _metadata(http: web.Request) -> web.Response:
-    return json_response(protocol.model_metadata(models_for(http), *_named(http)))
+    return json_response(protocol.ModelMetadata.of(models_for(http), *_named(http)))
 
 
 async def _config(http: web.Request) -> web.Response:
-    return json_response(protocol.model_config(models_for(http), *_named(http)))
+    return json_response(protocol.ModelConfig.of(models_for(http), *_named(http)))
 
 
 async def _refuse(http: web.Request) -> web.Response:
     if http.method == "GET" and (name := http.path.removeprefix("/v2/models/")) in models_for(http).served:
-        return json_response(protocol.model_metadata(models_for(http), name, ""))
+        return json_response(protocol.ModelMetadata.of(models_for(http), name, ""))
     raise protocol.unsupported(_EXTENSIONS[http.match_info["extension"]])
 
 
@@ -107,9 +120,8 @@ async def _infer(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     request = TensorRequest(name, inputs, tuple(dict.fromkeys(output.name for output in body.outputs or ())))
     outputs = await http.app[GATE].result(call, request, budget)
 
-    head = {"model_name": name, "model_version": protocol.VERSION} | ({"id": body.id} if body.id else {})
     spelled = sum(len(tensor.data) for tensor in outputs if not body.wants_binary(tensor.spec.name))
-    return await _send(http, *await _aside(4 * spelled, write_outputs, head, outputs, body))
+    return await _send(http, *await _aside(4 * spelled, write_outputs, name, outputs, body))
 
 
 def _named(http: web.Request) -> tuple[str, str]:

@@ -50,15 +50,32 @@ class EmbeddingParameters(Unsupported, kw_only=True):  # type: ignore[misc, vali
         )
 
 
+class Embedding(msgspec.Struct, tag_field="object", tag="embedding"):
+    """In base64, it is little-endian float32."""
+
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingUsage(msgspec.Struct):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class Embeddings(msgspec.Struct, tag_field="object", tag="list"):
+    model: str
+    data: list[Embedding]
+    usage: EmbeddingUsage
+
+
 async def create(http: web.Request, call: Call[Any]) -> web.Response:
     body = await read_call(http, call, EmbeddingParameters)
     answer = await http.app[GATE].infer(call, body.to_request(), call.read_budget(body.budget_ms))
 
-    data: list[msgspec.Raw] = []  # encoded as they come, so that a large batch never holds up the event loop
+    data: list[Any] = []  # encoded as they come, so that a large batch never holds up the event loop
     async for events in answer:
         for row in (row for vectors in events for row in vectors.rows()):
             spelled = base64.b64encode(row).decode() if body.encoding_format == "base64" else row.cast("f").tolist()
-            entry = {"object": "embedding", "index": len(data), "embedding": spelled}
-            data.append(msgspec.Raw(msgspec.json.encode(entry)))
-    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), answer.usage.input_tokens)
-    return json_response({"object": "list", "model": body.model, "data": data, "usage": usage})
+            data.append(msgspec.Raw(msgspec.json.encode(Embedding(len(data), spelled))))
+    tokens = answer.usage.input_tokens
+    return json_response(Embeddings(body.model, data, EmbeddingUsage(tokens, tokens)))

@@ -153,26 +153,6 @@ class Completion(_Generation):
     usage: NotRequired[CompletionUsage | None]
 
 
-class Embedding(TypedDict):
-    """In base64, it is little-endian float32."""
-
-    object: Literal["embedding"]
-    index: int
-    embedding: list[float] | str
-
-
-class EmbeddingUsage(TypedDict):
-    prompt_tokens: int
-    total_tokens: int
-
-
-class Embeddings(TypedDict):
-    object: Literal["list"]
-    model: str
-    data: list[Embedding]
-    usage: EmbeddingUsage
-
-
 class DurationUsage(TypedDict):
     type: Literal["duration"]
     seconds: int

@@ -13,17 +13,17 @@ from substrate.api.admin.nodes import NodeRow, NodeTerms
 from substrate.api.admin.prices import NewPrice
 from substrate.api.http.queries import MAX_PAGE
 from substrate.api.http.replies import ErrorReply, PlainErrorReply
-from substrate.api.open_inference.bodies import Body
-from substrate.api.open_inference.rest import JSON_LENGTH
+from substrate.api.open_inference.bodies import Body, InferReply
+from substrate.api.open_inference.protocol import ModelConfig, ModelMetadata, ServerMetadata
+from substrate.api.open_inference.rest import JSON_LENGTH, Live, ModelReady, Ready
 from substrate.api.openai.audio import AudioParameters
 from substrate.api.openai.chat import ChatParameters
 from substrate.api.openai.completions import CompletionParameters
-from substrate.api.openai.embeddings import EmbeddingParameters
+from substrate.api.openai.embeddings import EmbeddingParameters, Embeddings
 from substrate.api.openai.responses.parameters import ResponseParameters
 from substrate.api.openapi import openai_replies as openai
 from substrate.api.openapi import own_replies as own
 from substrate.api.openapi import response_replies as responses
-from substrate.api.openapi import tensor_replies as tensors
 from substrate.api.openapi.operation import Operation
 from substrate.api.rest.act import ActParameters, ActReply
 from substrate.api.rest.rerank import RerankParameters
@@ -102,13 +102,13 @@ def _stored_response(id: str) -> Operation:
 
 def _tensor_model(path: str, suffix: str) -> dict[str, Operation]:
     return {
-        f"GET {path}": Operation(f"get_tensor_model{suffix}", "An ONNX model's tensors", tensors.ModelMetadata),
-        f"GET {path}/config": Operation(f"get_config{suffix}", "Its tensors, in Triton's words", tensors.ModelConfig),
-        f"GET {path}/ready": _probe(f"is_model_ready{suffix}", "Whether a model is ready", tensors.ModelReady),
+        f"GET {path}": Operation(f"get_tensor_model{suffix}", "An ONNX model's tensors", ModelMetadata),
+        f"GET {path}/config": Operation(f"get_config{suffix}", "Its tensors, in Triton's words", ModelConfig),
+        f"GET {path}/ready": _probe(f"is_model_ready{suffix}", "Whether a model is ready", ModelReady),
         f"POST {path}/infer": Operation(
             f"infer{suffix}",
             "Run an ONNX model on tensors",
-            tensors.InferReply,
+            InferReply,
             Body,
             headers={JSON_LENGTH: Annotated[int, Meta(ge=0, description="If the bytes of tensors follow the JSON.")]},
             other_types=["application/octet-stream"],
@@ -134,7 +134,7 @@ OPERATIONS = {
     "GET /v1/responses/{id}": _stored_response("get_response"),
     "POST /v1/responses/{id}": _stored_response("change_response"),
     "DELETE /v1/responses/{id}": _stored_response("delete_response"),
-    "POST /v1/embeddings": Operation("embed", "A vector for each text", openai.Embeddings, EmbeddingParameters),
+    "POST /v1/embeddings": Operation("embed", "A vector for each text", Embeddings, EmbeddingParameters),
     "POST /v1/rerank": Operation("rerank", "Order documents by relevance", own.RerankReply, RerankParameters),
     "POST /v1/audio/transcriptions": _speech("transcribe", "The words in a recording"),
     "POST /v1/audio/translations": _speech("translate", "The words in a recording, in English"),
@@ -150,9 +150,9 @@ OPERATIONS = {
     "GET /v1/models": Operation("list_models", "The models that this key may use", openai.Models),
     "GET /v1/models/{name}": Operation("get_model", "One model", openai.Model),
     # The Open Inference Protocol
-    "GET /v2": Operation("get_server", "The server's name and extensions", tensors.ServerMetadata),
-    "GET /v2/health/live": _probe("is_server_live", "Whether the server is alive", tensors.Live),
-    "GET /v2/health/ready": _probe("is_server_ready", "Whether the server is ready", tensors.Ready),
+    "GET /v2": Operation("get_server", "The server's name and extensions", ServerMetadata),
+    "GET /v2/health/live": _probe("is_server_live", "Whether the server is alive", Live),
+    "GET /v2/health/ready": _probe("is_server_ready", "Whether the server is ready", Ready),
     **_tensor_model("/v2/models/{name}", ""),
     **_tensor_model("/v2/models/{name}/versions/{version}", "_of_version"),
     "* /v2/{extension}{rest}": _extension("repository", "POST /v2/repository/index"),
