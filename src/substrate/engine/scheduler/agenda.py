@@ -90,10 +90,10 @@ class PlannedSteps(Generic[Job]):
 class Pacing(Generic[Job]):
     """The device time that paced streams need, beyond each one's next output. A queue's streams share their steps."""
 
-    def __init__(self, rates: Mapping[Queue, Rates]) -> None:
+    def __init__(self, rates: Mapping[Queue, Rates], gap_ms: float) -> None:
         self.load = 0.0
         self.load_of: dict[str, float] = defaultdict(float)  # by share
-        self._rates = rates
+        self._rates, self._gap_ms = rates, gap_ms
         self._offset_ms = 0.0
         self._queues: dict[Queue, tuple[int, float]] = {}  # streams, and steps a millisecond
 
@@ -104,7 +104,7 @@ class Pacing(Generic[Job]):
         steps = before + 1 / pace_ms if streams % entry.queue.max_outputs == 0 else max(before, 1 / pace_ms)
         self._queues[entry.queue] = streams + 1, steps
         length = min(entry.demand.length + _PACE_HORIZON, entry.promise.final_length)
-        load = rates.turn_ms(1, length, 1) / pace_ms + rates.step_ms * (steps - before)
+        load = rates.turn_ms(1, length, 1) / pace_ms + (rates.step_ms + self._gap_ms) * (steps - before)
         self.load += load
         self.load_of[entry.share] += load
         self._offset_ms += load * since_ms
@@ -119,13 +119,15 @@ class Agenda(Generic[Job]):
         now_ms: float,
         rates: Mapping[Queue, Rates],
         caution: Caution,
+        gap_ms: float,
         spent_ms: Mapping[StepPlan[Job], float],
         holds: Sequence[Hold],
         sheltered: Collection[str],
     ) -> None:
         self.stretches: list[PlannedSteps[Job]] = []
         self.slack_ms: dict[JobState[Job], float] = {}  # each job's when it was placed; negative if it is late
-        self.pacing: Pacing[Job] = Pacing(rates)
+        self._gap_ms = gap_ms / caution.slowdown
+        self.pacing: Pacing[Job] = Pacing(rates, self._gap_ms)
         self.work_ms = 0.0  # of all the stretches
         self.booked_ms: dict[str, float] = defaultdict(float)  # what each share's jobs add to that
         self._longest: dict[Queue, int] = defaultdict(int)  # the most steps of a job that is far back
@@ -179,10 +181,19 @@ class Agenda(Generic[Job]):
             if stretch.plan is plan:
                 return index
         whole_ms = self._rates[plan.queue].of(plan.work)
-        rest_ms = max(whole_ms - self._spent_ms[plan] / self.caution.slowdown, whole_ms / 10)
+        spent_ms = 0 if self._repeated(plan) else self._spent_ms[plan]  # a pause would drop a repeat that has begun
+        rest_ms = max(whole_ms - spent_ms / self.caution.slowdown, whole_ms / 10) + self._gap_ms
         self.stretches.append(PlannedSteps(plan.queue, 1, rest_ms, plan))
         self.work_ms += rest_ms
         return len(self.stretches) - 1
+
+    def _repeated(self, plan: StepPlan[Job]) -> int:
+        """How many whole steps a running plan has surely done, beside the one that it is in."""
+        step_ms = self._rates[plan.queue].of(plan.work) * self.caution.slowdown
+        return min(int(self._spent_ms[plan] / step_ms), plan.repeats)
+
+    def _empty_step_ms(self, queue: Queue) -> float:
+        return self._rates[queue].step_ms + self._gap_ms
 
     def _real(self, planned_ms: float) -> float:
         return planned_ms * self.caution.slowdown / (1 - BEST_EFFORT_SHARE)
@@ -221,6 +232,7 @@ class Agenda(Generic[Job]):
         done = 0
         if entry.plan and entry.plan.queue is entry.queue and not encoder_task:
             done = min(entry.plan.turns[entry.job], demand.rows)  # any more are guesses, which may be wrong
+            done += entry.plan.repeats and self._repeated(entry.plan)
         index = self._place_rows(entry, demand.length - demand.rows + done, max(index + 1, start))
         for encoder_task in demand.later:
             index = self._book(encoder_task, encoder_task.count, index)
@@ -238,7 +250,7 @@ class Agenda(Generic[Job]):
         outputs = demand.rows if demand.dense else 1
         weight_reads = steps - shared + shared / min(_FAR_BATCH, queue.max_outputs)
         weight_reads += max(demand.rows / queue.max_rows, (outputs - 1) / queue.max_outputs)
-        cost_ms = rates.turn_ms(demand.rows, demand.length, outputs) + weight_reads * rates.step_ms
+        cost_ms = rates.turn_ms(demand.rows, demand.length, outputs) + weight_reads * self._empty_step_ms(queue)
         cost_ms += (steps - 1) * rates.turn_ms(1, demand.length + steps / 2, 1)
         self.stretches.append(PlannedSteps(queue, 1, cost_ms, rows=queue.max_rows))
         self.work_ms += cost_ms
@@ -252,8 +264,8 @@ class Agenda(Generic[Job]):
             if stretch.queue is queue and not stretch.plan and has_room:
                 stretch.add(entry.job, encoder_task.rows, 1, added_ms)
                 return index
-        self.stretches.append(PlannedSteps(queue, 1, self._rates[queue].step_ms))
-        self.work_ms += self._rates[queue].step_ms
+        self.stretches.append(PlannedSteps(queue, 1, self._empty_step_ms(queue)))
+        self.work_ms += self.stretches[-1].step_ms
         self.stretches[-1].add(entry.job, encoder_task.rows, 1, added_ms)
         return len(self.stretches) - 1
 
@@ -263,18 +275,18 @@ class Agenda(Generic[Job]):
             return last
         queue, rates = encoder_task.queue, self._rates[encoder_task.queue]
         self.stretches.append(
-            PlannedSteps(queue, count, rates.step_ms + rates.encoder_ms(encoder_task), rows=queue.max_rows)
+            PlannedSteps(queue, count, self._empty_step_ms(queue) + rates.encoder_ms(encoder_task), rows=queue.max_rows)
         )
         self.work_ms += count * self.stretches[-1].step_ms
         return len(self.stretches) - 1
 
     def _place_rows(self, entry: JobState[Job], position: int, index: int) -> int:
         """In the stretches from `index` on."""
-        queue, stretches, rates = entry.queue, self.stretches, self._rates[entry.queue]
+        queue, stretches = entry.queue, self.stretches
         room, used_ms = self._room(), 0.0
         while position < entry.due_length - 1:
             if index == len(stretches):
-                stretches.append(PlannedSteps(queue, 2**31, rates.step_ms))
+                stretches.append(PlannedSteps(queue, 2**31, self._empty_step_ms(queue)))
                 room.append(math.inf)
             stretch = stretches[index]
             if stretch.queue is queue and not stretch.plan:

@@ -4,6 +4,7 @@ The two are learned apart, so that a machine that slows down is noticed in a few
 """
 
 import math
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -21,6 +22,10 @@ _USUAL_WEIGHT_MS = 15  # which counts as this much recent work, so that one shor
 _PEAK_MS = 1500  # of the worst slowdown and the worst stall
 _QUANTILE = 0.9  # of one step's error. Errors of several steps partly cancel, so a job's quantile is higher.
 _SPREAD_LIMITS = 1.3, 1.7  # the least allows for a burst of requests, which itself slows the device
+_OUTLIER = 3  # a step that takes this many times its high estimate is believed only if the step before did too
+_MOST_STALL_MS = 50
+_UNNOTICED_MS = 50  # a busy engine may take this long to notice that a step has ended
+_GAPS = 32  # that are remembered
 
 
 def keys_seen(position: float, windows: Sequence[int]) -> float:
@@ -108,6 +113,7 @@ class Outlook:
     likely: float  # the slowdown to expect
     high: float  # and to plan for
     stall_ms: float  # the longest that a recent step ran past even that
+    gap_ms: float = 0.0  # that the device waits for the engine's Python, for each run
 
 
 class Slowdown:
@@ -119,6 +125,9 @@ class Slowdown:
         self._real_ms = self._predicted_ms = self._stall_ms = 0.0
         self._usual = self._peak = 1.0
         self._spread = 1.4
+        self._was_outlier = False
+        self._gaps: deque[float] = deque(maxlen=_GAPS)
+        self._least_gap_ms = self._gap_ms = 0.0
 
     def outlook(self, now_ms: float, running_ms: float = 0, predicted_ms: float = 0) -> Outlook:
         """A running step that is overdue counts at once, as if it had ended now."""
@@ -126,18 +135,27 @@ class Slowdown:
         recent, peaks = math.exp(-age / _RECENT_MS), math.exp(-age / _PEAK_MS)
         real = self._real_ms * recent + self._usual * _USUAL_WEIGHT_MS
         predicted = self._predicted_ms * recent + _USUAL_WEIGHT_MS
-        likely = max(real / predicted, (real + running_ms) / (predicted + predicted_ms))
+        likely = max(real / predicted, (real + running_ms - _UNNOTICED_MS) / (predicted + predicted_ms))
         high = (likely + max(self._peak - likely, 0) * peaks) * self._spread
-        return Outlook(likely, high, self._stall_ms * peaks)
+        return Outlook(likely, high, self._stall_ms * peaks, max(self._gap_ms * recent, self._least_gap_ms))
+
+    def learn_gap(self, gap_ms: float) -> None:
+        self._gaps.append(max(gap_ms, 0))
+        gaps = sorted(self._gaps)
+        self._least_gap_ms, self._gap_ms = gaps[0], gaps[(len(gaps) - 1) // 2]
 
     def learn(self, now_ms: float, real_ms: float, predicted_ms: float) -> None:
         before, age = self.outlook(now_ms), now_ms - self.measured_ms
+        is_outlier = real_ms > _OUTLIER * before.high * predicted_ms
+        if is_outlier and not self._was_outlier:
+            real_ms = before.high * predicted_ms
+        self._was_outlier = is_outlier
         ratio, recent = real_ms / predicted_ms, math.exp(-age / _RECENT_MS)
         self.measured_ms = now_ms
         self._real_ms = self._real_ms * recent + real_ms
         self._predicted_ms = self._predicted_ms * recent + predicted_ms
         self._usual += (min(ratio, 3 * self._usual) - self._usual) * min(1 - math.exp(-age / _USUAL_MS), 0.3)
-        self._stall_ms = max(before.stall_ms, real_ms - predicted_ms * before.high)
+        self._stall_ms = max(before.stall_ms, min(real_ms - predicted_ms * before.high, _MOST_STALL_MS))
         self._peak = max(before.high / self._spread, self.outlook(now_ms).likely)
         self._spread += 0.02 * (_QUANTILE - (ratio <= before.likely * self._spread))
         self._spread = min(max(self._spread, _SPREAD_LIMITS[0]), _SPREAD_LIMITS[1])

@@ -7,7 +7,7 @@ model cannot make the scheduler refuse the others.
 import bisect
 import math
 from collections import deque
-from statistics import median
+from statistics import median_low
 
 from substrate.engine.scheduler.costs import Rates, Work
 from substrate.engine.scheduler.jobs import EncoderTask, Queue
@@ -47,7 +47,7 @@ class Curve(Rates):
         band = round(_BANDS_PER_DOUBLING * math.log2(_size_of(work)))
         self._bands.setdefault(band, deque(maxlen=_SAMPLES)).append((_size_of(work), cost_ms))
         self._points = sorted(
-            (median(size for size, _ in samples), median(ms for _, ms in samples)) for samples in self._bands.values()
+            (median_low(size for size, _ in band), median_low(ms for _, ms in band)) for band in self._bands.values()
         )
 
     def learn_unfinished(self, work: Work, spent_ms: float) -> None:

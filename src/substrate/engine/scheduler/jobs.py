@@ -54,6 +54,7 @@ class Demand:
     # With one row to do, it may take more, which guess its next outputs: for each, the chance that it gives one.
     draft_chances: tuple[float, ...] = ()
     draft: "Draft | None" = None
+    repeats: int = 0  # further one-row steps that it could take after its next, with no Python and no new page
 
     @property
     def encoder_queues(self) -> list[Queue]:
@@ -93,6 +94,7 @@ class Verdict:
     refusal: Literal["queue", "time", "pace", "pages", "share", "harm", "unmeasured"] | None = None
     predicted_ms: float | None = None  # about the least budget that would be taken; for a refused pace, pace
     is_crowded: bool = False  # it was weighed beside other promises or reservations, and not by itself
+    stands_ms: float = 0.0  # for so long, its share's requests that are no smaller and have no more time are refused
 
 
 @dataclass(eq=False, slots=True)
@@ -102,7 +104,8 @@ class StepPlan(Generic[Job]):
     queue: Queue
     turns: dict[Job, int]  # each job's number of rows
     work: tuple[float, ...]  # see costs.work_of
-    spent_ms: float = 0.0  # before its present run
+    repeats: int = 0  # the device may run it so many further times, feeding each job's output into its next row
+    spent_ms: float = 0.0  # on the device, before its present run
     as_planned: bool = True  # or its time so far teaches nothing
     slivers: int = 0  # runs so short that stopping and starting took much of them
     dropped: bool = False  # it is thrown away as soon as it pauses

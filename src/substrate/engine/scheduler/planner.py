@@ -83,7 +83,8 @@ class Planner(Generic[Job]):
     def _lay_out(
         self, promised: list[JobState[Job]], caution: Caution, wait_ms: float = 0, first: StepPlan[Job] | None = None
     ) -> Agenda[Job]:
-        agenda = Agenda(self.now_ms + wait_ms, self.rates, caution, self.spent_ms, self.holds, self.sheltered)
+        start_ms, gap_ms = self.now_ms + wait_ms, self.outlook.gap_ms
+        agenda = Agenda(start_ms, self.rates, caution, gap_ms, self.spent_ms, self.holds, self.sheltered)
         if first:
             agenda.add_rest_of(first)
         due = [(self._deadline(entry), entry) for entry in promised if entry.due_ms is not None and not entry.held]

@@ -8,7 +8,7 @@ device when nothing is due, and are owed a twentieth of it whatever is due.
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Generic
 
 from substrate.core.shares import SERVER_SHARE, Allotments, has_room
@@ -27,6 +27,7 @@ _MAX_PAUSED = 8  # of one queue, since each holds its scratch
 
 _LEAST_SLICE_MS = 2.0  # best-effort work is not started for less
 _LEAD_MS = 60.0  # a paced stream gets this far ahead before it lets best-effort work lead
+_FROZEN_MS = 100.0  # a run that ends this much later than expected was not running all the while
 
 Asked = Mapping[Job, tuple[Demand, Promise | None]]
 
@@ -34,6 +35,7 @@ Asked = Mapping[Job, tuple[Demand, Promise | None]]
 class Scheduler(Generic[Job]):
     def __init__(self, allotments: Allotments) -> None:
         self.pause_at_ms = math.inf  # when `tick` will next ask for a pause
+        self.should_stop_repeating = False  # the running plan should end with the step that it is in
         self._entries: dict[Job, JobState[Job]] = {}  # oldest first
         self._rates = RatesByQueue()
         self._slowdown = Slowdown()
@@ -55,7 +57,7 @@ class Scheduler(Generic[Job]):
             for plan in in_the_way:
                 self._drop(plan)
             self._entries |= {entry.job: entry for entry in entries}
-            self.pause_at_ms = min(self.pause_at_ms, pause_at_ms)
+            self.pause_at_ms, self.should_stop_repeating = min(self.pause_at_ms, pause_at_ms), True
         return verdict
 
     def foresee(self, now_ms: float, queue: Queue, jobs: Asked[Job], share: str = SERVER_SHARE) -> Verdict:
@@ -65,6 +67,7 @@ class Scheduler(Generic[Job]):
     def cancel(self, job: Job) -> None:
         entry = self._entries[job]
         entry.cancelled, entry.promise, entry.due_ms = True, None, None
+        self.should_stop_repeating |= entry.plan is self._running
         if not entry.plan:
             self._remove(entry)
         elif all(member.cancelled for member in self._members(entry.plan)):
@@ -72,6 +75,7 @@ class Scheduler(Generic[Job]):
 
     def hold(self, job: Job, held: bool) -> None:
         """A held job gets no rows. Unless it has a promise, it is the first to lose its pages."""
+        self.should_stop_repeating |= self._entries[job].held != held
         self._entries[job].held = held
 
     def next_step(self, now_ms: float) -> StepPlan[Job] | None:
@@ -99,32 +103,43 @@ class Scheduler(Generic[Job]):
                 else best_effort.fill(PlannedSteps(queue, 1, 0), ready[queue], self._rates[queue])
             )
             plan = resumable.get(queue) or self._plan(queue, turns, slice_ms / agenda.caution.slowdown)
-            return self._start(now_ms, plan, min(slice_ms, best_effort.TURN_MS) if len(queues) > 1 else slice_ms)
+            slice_ms = min(slice_ms, best_effort.TURN_MS) if len(queues) > 1 else slice_ms
+            return self._start(now_ms, self._repeat(plan, agenda, slice_ms), slice_ms)
         if not first:
             return None
-        return self._start(now_ms, first.plan or self._with_riders(first, ready[first.queue], agenda, slice_ms))
+        plan = first.plan or self._with_riders(first, ready[first.queue], agenda, slice_ms)
+        steps = first.count if plan.turns == first.turns else 1
+        return self._start(now_ms, self._repeat(plan, agenda, agenda.spare_ms / 4, steps))
 
     def tick(self, now_ms: float) -> bool:
         """Whether the running step should pause now."""
         return self._running is not None and now_ms >= self.pause_at_ms
 
-    def paused(self, now_ms: float, as_planned: bool = True) -> None:
-        plan = self._stop(now_ms)
-        plan.as_planned = as_planned
+    def paused(self, now_ms: float, as_planned: bool = True, device_ms: float | None = None) -> None:
+        """`device_ms` is the time of this run on the device's own clock. The rest of it was the engine's."""
+        plan = self._stop(now_ms, device_ms)
+        plan.as_planned, plan.repeats = as_planned, 0
         self._paused.append(plan)
         if plan.dropped:
             self._abandon(plan)
 
-    def finished(self, now_ms: float, demands: Mapping[Job, Demand | None], as_planned: bool = True) -> None:
-        """`demands` says what each job of the step wants next; None if it has ended. A step that found rows in a
-        cache was not `as_planned`, and its time teaches nothing."""
-        plan = self._stop(now_ms)
+    def finished(
+        self,
+        now_ms: float,
+        demands: Mapping[Job, Demand | None],
+        as_planned: bool = True,
+        device_ms: float | None = None,
+        steps: int = 1,
+    ) -> None:
+        """The plan ran `steps` whole times. `demands` says what each of its jobs wants next; None if it has ended. A
+        run that found rows in a cache, or was paused in a repeat, was not `as_planned`, and teaches nothing."""
+        plan = self._stop(now_ms, device_ms)
         rates, likely = self._rates[plan.queue], self._slowdown.outlook(now_ms).likely
         if as_planned and plan.was_timed_well and plan.spent_ms > 0:
             if rates.gauges_device:
-                self._slowdown.learn(now_ms, plan.spent_ms, rates.of(plan.work))
-            rates.learn(plan.work, plan.spent_ms / likely)
-        self._rows_served += sum(plan.turns.values())
+                self._slowdown.learn(now_ms, plan.spent_ms, steps * rates.of(plan.work))
+            rates.learn(plan.work, plan.spent_ms / steps / likely)
+        self._rows_served += steps * sum(plan.turns.values())
         for entry in self._members(plan):
             entry.plan = None
             if entry.cancelled or not (demand := demands[entry.job]):
@@ -182,7 +197,7 @@ class Scheduler(Generic[Job]):
         if not newcomers[0].promise:
             waiting = [entry.share for entry in self._entries.values() if not entry.promise]
             fits = has_room(waiting.count(newcomers[0].share), len(waiting), len(newcomers), MAX_BEST_EFFORT)
-            return Verdict(None if fits else "queue"), self._end_of_turn(newcomers[0].next_queue)
+            return Verdict(None if fits else "queue"), self._end_of_turn(now_ms, newcomers[0].next_queue)
         planner, due_ms = self._planner(now_ms, without), newcomers[0].due_ms
         running = self._running if self._running in planner.spent_ms else None
         can_pause = not running or sum(plan.queue is running.queue for plan in self._paused) < _MAX_PAUSED
@@ -192,19 +207,32 @@ class Scheduler(Generic[Job]):
         if verdict.refusal or not agenda:
             return verdict, math.inf
         if due_ms is None:
-            return verdict, self._end_of_turn(newcomers[0].next_queue)
+            return verdict, self._end_of_turn(now_ms, newcomers[0].next_queue)
         if not running or agenda.stretches[0].plan is running:
             return verdict, math.inf
         # A step that is nearly over may end, so that its jobs can ride in the next.
         grace_ms = min(agenda.spare_ms, (due_ms - now_ms) / 10)
-        rest_ms = self._rates[running.queue].of(running.work) * planner.outlook.high - planner.spent_ms[running]
+        rest_ms = self._rates[running.queue].of(running.work) * planner.outlook.high
+        rest_ms -= 0 if running.repeats else planner.spent_ms[running]
         return verdict, now_ms + (grace_ms if rest_ms < grace_ms else 0)
 
-    def _end_of_turn(self, queue: Queue) -> float:
+    def _repeat(self, plan: StepPlan[Job], agenda: Agenda[Job], free_ms: float, steps: int = 1) -> StepPlan[Job]:
+        """Lets a step of decoding run the `steps` times that the agenda has it, or as often as fits in `free_ms`.
+        While any other job waits, the choice is made afresh after a turn."""
+        members = self._members(plan)
+        most = min(x.demand.repeats if x.demand.rows == 1 and x.queue is plan.queue else 0 for x in members)
+        if most and plan.work[1] == len(members) and plan not in self._paused:
+            step_ms = self._rates[plan.queue].of(plan.work) * agenda.caution.slowdown
+            others_wait = any(entry.plan is not plan and not entry.held for entry in self._entries.values())
+            run_ms = min(max(steps * step_ms, free_ms), best_effort.TURN_MS if others_wait else math.inf)
+            plan.repeats = max(int(min(run_ms / step_ms - 0.999, most)), 0)
+        return plan
+
+    def _end_of_turn(self, now_ms: float, queue: Queue) -> float:
         """When the running step should give way to best-effort work in `queue`."""
         plan = self._running
         yields = plan and plan.queue is not queue and all(entry.due_ms is None for entry in self._members(plan))
-        return self._started_ms + best_effort.TURN_MS if yields else math.inf
+        return (now_ms if plan.repeats else self._started_ms) + best_effort.TURN_MS if plan and yields else math.inf
 
     def _give_pages(self) -> dict[Queue, list[JobState[Job]]]:
         """Returns the jobs without a deadline that can run, by the queue of their next step."""
@@ -266,7 +294,7 @@ class Scheduler(Generic[Job]):
         if plan := self._running:
             spent_ms[plan] = plan.spent_ms + now_ms - self._started_ms
             if (rates := self._rates[plan.queue]).gauges_device and plan.was_timed_well:
-                outlook = self._slowdown.outlook(now_ms, spent_ms[plan], rates.of(plan.work))
+                outlook = self._slowdown.outlook(now_ms, spent_ms[plan], rates.of(plan.work) * (1 + plan.repeats))
         spent_ms = {plan: ms for plan, ms in spent_ms.items() if not (plan.dropped or plan in without)}
         return Planner(now_ms, self._rates, outlook, spent_ms, sheltered=self._shares.within_reservation(now_ms))
 
@@ -283,13 +311,19 @@ class Scheduler(Generic[Job]):
             self._paused.remove(plan)
         plan.slivers += slice_ms < best_effort.TURN_MS / 2
         self._running, self._started_ms, self.pause_at_ms = plan, now_ms, now_ms + slice_ms
+        self.should_stop_repeating = False
         return plan
 
-    def _stop(self, now_ms: float) -> StepPlan[Job]:
+    def _stop(self, now_ms: float, device_ms: float | None) -> StepPlan[Job]:
         plan, ran_ms = self._running, now_ms - self._started_ms
         assert plan
         self._running, self.pause_at_ms = None, math.inf
-        plan.spent_ms += ran_ms
+        plan.spent_ms += ran_ms if device_ms is None else device_ms
+        if device_ms is not None:
+            self._slowdown.learn_gap(ran_ms - device_ms)
+        if (rates := self._rates[plan.queue]).gauges_device and ran_ms > _FROZEN_MS:  # no share is charged for a freeze
+            expected_ms = rates.of(plan.work) * (1 + plan.repeats) * self._slowdown.outlook(now_ms).high
+            ran_ms = min(ran_ms, _FROZEN_MS + 2 * expected_ms)
         spent_ms, on_promises_ms = defaultdict[str, float](float), defaultdict[str, float](float)
         for entry in self._members(plan):
             spent_ms[entry.share] += (ms := ran_ms * plan.turns[entry.job] / plan.work[1])
@@ -301,7 +335,7 @@ class Scheduler(Generic[Job]):
         self._owed_ms = max(self._owed_ms + ran_ms * BEST_EFFORT_SHARE - best_effort_ms, 0)
         return plan
 
-    def _members(self, plan: StepPlan[Job]) -> Iterable[JobState[Job]]:
+    def _members(self, plan: StepPlan[Job]) -> list[JobState[Job]]:
         return [self._entries[job] for job in plan.turns]
 
     def _drop(self, plan: StepPlan[Job]) -> None:
