@@ -16,6 +16,7 @@ from substrate.tasks.media import resources
 from tests.support.admin import bearer, complete, new_key, ok, refusal
 from tests.support.rpc import KEYED, OURS
 from tests.support.servers import KEY, eventually, serving_here
+from tests.support.stalls import check_that_time_counts_from_arrival
 
 HEAD = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
 
@@ -63,6 +64,10 @@ async def test_a_slow_answer_is_no_slow_sender(impatient, tiny):
         inside.device.gate.clear()
         asyncio.get_running_loop().call_later(1.5, inside.device.gate.set)
         ok(await complete(inside.http, "tiny"))
+
+
+def test_a_request_that_waited_for_a_frozen_server_is_traced_from_its_arrival(server):
+    check_that_time_counts_from_arrival(server, "tiny")
 
 
 async def test_connections_without_a_key_make_room_for_those_with_one(monkeypatch):

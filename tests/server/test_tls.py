@@ -17,6 +17,7 @@ from substrate.server.tls import load_tls
 from tests.support.admin import bearer, new_key, ok, refusal
 from tests.support.rpc import OURS, Channel, connected, keyed
 from tests.support.servers import AUTHORIZED, KEY, run_command, serving
+from tests.support.stalls import check_that_time_counts_from_arrival
 
 
 @pytest.fixture(scope="module")
@@ -142,3 +143,7 @@ def test_a_listed_proxy_is_believed_over_http_and_grpc():
         channel.call(OURS, "ListModels", metadata=keyed(inside))
         with pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
             channel.call(OURS, "ListModels", metadata=keyed(outside))
+
+
+def test_a_request_that_waited_for_a_frozen_server_is_traced_from_its_arrival(server, pems):
+    check_that_time_counts_from_arrival(server, "chat", context_for(pems))

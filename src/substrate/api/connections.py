@@ -1,10 +1,11 @@
-"""HTTP's connections: how many there may be, and how long a silent one is waited for."""
+"""HTTP's connections: how many there may be, how long a silent one is waited for, and when a request began."""
 
 import asyncio
 import contextlib
 import logging
 import socket
 import ssl
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 from aiohttp import StreamReader, web
 
 from substrate.accounts.register import Peer
+from substrate.api.arrival import StampedPlain, StampedTls, Stamps, stamp_packets
+from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError
 from substrate.core.networks import parse_address
 
@@ -19,6 +22,8 @@ MAX_CONNECTIONS = 10_000
 PATIENCE_S = 20.0  # for a handshake, for a request's head, and for each LEAST_BYTES of its body
 LEAST_BYTES = 10_000
 IDLE_S = 75.0  # longer than the SDK and most proxies keep a connection, so that they are the ones to close it
+_READ_BYTES = 2**17  # at a time. aiohttp stops reading once twice as much is untaken, so one turn of the loop is short
+_PROMPT_MS = 100  # a request that follows the TLS handshake so soon was waiting for it
 _UNREAD_MS = 120_000  # the longest that a caller may leave a reply unread or unacknowledged
 
 # aiohttp logs a malformed request by quoting it. Its sender gets a 400, and our own faults are logged by us.
@@ -38,13 +43,20 @@ class _Crowd:
 class Connection(web.RequestHandler):
     def __init__(self, server: web.Server, crowd: _Crowd) -> None:
         loop = asyncio.get_running_loop()
-        super().__init__(server, loop=loop, keepalive_timeout=IDLE_S, access_log=_SILENT, logger=_SILENT)
+        super().__init__(
+            server, loop=loop, keepalive_timeout=IDLE_S, read_bufsize=_READ_BYTES, access_log=_SILENT, logger=_SILENT
+        )
+        self.stamps = Stamps()
+        self._arrivals_ms: deque[float] = deque()  # of the requests whose heads are whole, until they begin
+        self._head_ms: float | None = None  # the arrival of one whose head is not
+        self._last_body: StreamReader | None = None
         self.peer, self._crowd, self._received, self._resting = Peer(), crowd, 0, False
         self._timer: asyncio.TimerHandle | None = None
         self._counted: asyncio.Transport | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self._made_ms, self._handshake_waited_ms = now_ms(), self.stamps.waited_ms
         self.peer, self._counted, crowd = _peer_of(transport), transport, self._crowd
         crowd.count += 1
         spare = next(iter(crowd.strangers or crowd.idle), self)
@@ -55,6 +67,7 @@ class Connection(web.RequestHandler):
 
     def connection_lost(self, error: BaseException | None) -> None:
         self._leave()
+        self._last_body = None  # which refers to this
         super().connection_lost(error)
 
     def data_received(self, data: bytes) -> None:
@@ -62,12 +75,25 @@ class Connection(web.RequestHandler):
         if data and self._resting:
             self._resting = False
             self._after_patience(self._drop)
+        is_between = self._head_ms is None and (not self._last_body or self._last_body.is_eof())
+        if is_between and data[:4].strip():  # some clients send an empty line after a body
+            self._head_ms = self.stamps.arrived_ms
+            if not self._last_body and self._head_ms < self._made_ms + _PROMPT_MS:
+                self._head_ms -= self._handshake_waited_ms
+        waiting = len(self._messages)
         super().data_received(data)
+        for _ in range(waiting, len(self._messages)):
+            self._arrivals_ms.append(self._head_ms or self.stamps.arrived_ms)
+            self._head_ms, self._last_body = None, self._messages[-1][1]
 
-    def begin(self, body: StreamReader) -> None:
-        """A request's head has come."""
+    def begin(self, body: StreamReader) -> float:
+        """A request's head has come. Returns when its first byte did."""
         self._resting = False
         self._watch(body, self._received - LEAST_BYTES)
+        arrived_ms = self.stamps.arrived_ms
+        while len(self._arrivals_ms) > len(self._messages):  # aiohttp answers a few by itself, and those never begin
+            arrived_ms = self._arrivals_ms.popleft()
+        return arrived_ms
 
     def vouch(self) -> None:
         """That request has a good key."""
@@ -122,10 +148,14 @@ async def serving_http(
         server = runner.server
         assert server
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MS)  # connections inherit it
-        options: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": PATIENCE_S} if tls else {}
-        accepting = await asyncio.get_running_loop().create_server(
-            lambda: Connection(server, crowd), sock=listener, backlog=socket.SOMAXCONN, **options
-        )
+        stamp_packets(listener)
+        buffer = memoryview(bytearray(_READ_BYTES))
+
+        def connect() -> asyncio.BaseProtocol:
+            stamps = (connection := Connection(server, crowd)).stamps
+            return StampedTls(connection, stamps, tls, PATIENCE_S) if tls else StampedPlain(connection, stamps, buffer)
+
+        accepting = await asyncio.get_running_loop().create_server(connect, sock=listener, backlog=socket.SOMAXCONN)
         with contextlib.closing(accepting):
             yield
     finally:

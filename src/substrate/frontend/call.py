@@ -76,8 +76,11 @@ class Call(Generic[Event]):
     _reader: asyncio.Future[None] | None = None
     _make_last: Callable[[], Awaitable[Event]] | None = None
 
-    def __init__(self, headers: Mapping[str, str] = {}, peer: Peer | None = None) -> None:
-        self.headers, self.peer, self.arrived_ms, self.time = headers, peer or Peer(), now_ms(), time.time()
+    def __init__(
+        self, headers: Mapping[str, str] = {}, peer: Peer | None = None, arrived_ms: float | None = None
+    ) -> None:
+        self.headers, self.peer, self.arrived_ms = headers, peer or Peer(), arrived_ms or now_ms()
+        self.time = time.time() - (now_ms() - self.arrived_ms) / 1000
         given = headers.get("x-request-id")
         self.id = given if given and _REQUEST_ID.fullmatch(given) else f"req_{secrets.token_hex(16)}"
         self.metadata: dict[str, Any] = {}  # the caller's, which only the bridge passes on

@@ -23,7 +23,9 @@ def inference(kind: Kind, route: Callable[[web.Request, Call[Any]], Awaitable[we
     async def handler(http: web.Request) -> web.StreamResponse:
         with http.app[GATE].attend(call := http[CALL], kind):
             attach(call, http.headers.get(METADATA_HEADER))
-            return await route(http, call)
+            await (response := await route(http, call)).prepare(http)
+            await response.write_eof()  # here, so that the trace counts to the last byte
+            return response
 
     return handler
 

@@ -24,9 +24,9 @@ ACCESS: web.AppKey[Mapping[Any, Access]] = web.AppKey("access")  # by handler
 async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     gate, connection = request.app[GATE], request.protocol
     assert isinstance(connection, Connection)
-    connection.begin(request.content)
+    arrived_ms = connection.begin(request.content)
     address = origin(connection.peer.address, request.headers.getall("X-Forwarded-For", ()), gate.proxies)
-    request[CALL] = call = Call[Any](request.headers, Peer(address, connection.peer.names))
+    request[CALL] = call = Call[Any](request.headers, Peer(address, connection.peer.names), arrived_ms)
     access, resource = request.app[ACCESS].get(request.match_info.handler, ANY_KEY), request.match_info.route.resource
     route = f"{request.method} {resource.canonical}" if resource and request.match_info.route.method != "*" else None
     try:

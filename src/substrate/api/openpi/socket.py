@@ -9,6 +9,7 @@ import numpy as np
 from aiohttp import WSCloseCode, WSMessage, WSMsgType, web
 
 from substrate.api.calls import METADATA_HEADER, attach
+from substrate.api.connections import Connection
 from substrate.api.http.context import CALL, GATE, models_for
 from substrate.api.openpi import messages
 from substrate.api.openpi.keys import Keys
@@ -39,13 +40,13 @@ class _Robot:
         self.shut_out = False
         self.metadata = {"model": self._model, "version": policy.version} | dict(policy.interface)
 
-    async def answer(self, frame: WSMessage) -> bytes | str:
+    async def answer(self, frame: WSMessage, arrived_ms: float) -> bytes | str:
         """An error is text, and leaves the connection open, since the stock client never makes another.
 
         The key is checked again each time, since a connection may outlive it or its terms.
         """
         try:
-            self._gate.admit(call := Call[Any](self._headers, self._peer), INFERENCE, "openpi")
+            self._gate.admit(call := Call[Any](self._headers, self._peer, arrived_ms), INFERENCE, "openpi")
             with self._gate.attend(call, "act"):
                 attach(call, self._headers.get(METADATA_HEADER))
                 call.model = self._model
@@ -62,7 +63,8 @@ class _Robot:
 
 
 async def serve_robot(http: web.Request) -> web.WebSocketResponse:
-    robot = _Robot(http)
+    robot, connection = _Robot(http), http.protocol
+    assert isinstance(connection, Connection)
     socket = web.WebSocketResponse(max_msg_size=MAX_BODY_BYTES, compress=False, heartbeat=_HEARTBEAT_S)
     if not socket.can_prepare(http):
         raise RequestError("this route is a WebSocket; /v1/act takes a plain request")
@@ -73,7 +75,7 @@ async def serve_robot(http: web.Request) -> web.WebSocketResponse:
     try:
         async for frame in socket:
             if frame.type != WSMsgType.ERROR:
-                tasks.add(reply := asyncio.create_task(robot.answer(frame)))
+                tasks.add(reply := asyncio.create_task(robot.answer(frame, connection.stamps.arrived_ms)))
                 reply.add_done_callback(tasks.discard)
                 await replies.put(reply)
             del frame  # or an idle connection would keep its last images
