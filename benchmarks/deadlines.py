@@ -1,6 +1,6 @@
-"""Are budgets kept? Everything is measured by the client, on SmolLM2-135M.
+"""Are budgets kept? Everything is measured by the client, on SmolLM2-135M and all-MiniLM-L6-v2.
 
-    python -m benchmarks.deadlines [--seconds 20] [SCENARIO ...]
+    python -m benchmarks.deadlines [--seconds 20] [--source OTHER_CHECKOUT/src] [SCENARIO ...]
 
 A request is a 24-token prompt and an 8-token answer. Its budget is a multiple of its time alone, and load is a
 multiple of capacity, which is the rate with six in flight and no budget. Both are measured again before each row,
@@ -22,7 +22,7 @@ from statistics import mean, median
 import httpx
 import uvloop
 
-from benchmarks import servers
+from benchmarks import disturbances, servers
 from substrate import Client
 from substrate.cli.bench.load import closed_loop, open_session
 from substrate.cli.bench.poisson import open_loop
@@ -203,7 +203,8 @@ def _hog(own_session):
     return subprocess.Popen([sys.executable, "-Sc", spin], start_new_session=own_session)
 
 
-SCENARIOS = {each.__name__: each for each in (load, budgets, mixed, peer, pace, overhead, rival, fallback)}
+_SMOOTH = load, budgets, mixed, peer, pace, overhead, rival, fallback
+SCENARIOS = {each.__name__: each for each in (*disturbances.SCENARIOS, *_SMOOTH)}
 
 
 def main():
@@ -211,11 +212,14 @@ def main():
     parser.add_argument("scenarios", nargs="*", default=list(SCENARIOS), help=", ".join(SCENARIOS))
     parser.add_argument("--seconds", type=float, default=20, help="for each row")
     parser.add_argument("--threads", type=int, default=servers.THREADS, help="of the servers")
+    parser.add_argument("--source", help="the src folder of another checkout, for the servers to run")
     options = parser.parse_args()
+    if options.source:
+        os.environ["PYTHONPATH"] = options.source
     servers.THREADS = options.threads
     print(servers.hardware())
     gc.freeze()
-    with servers.substrate(servers.SMALL) as server:
+    with servers.substrate({name: servers.MODELS[name] for name in ("chat", "embed")}) as server:
         for name in options.scenarios:
             print(f"\n{name}")
             uvloop.run(SCENARIOS[name](server, options.seconds))

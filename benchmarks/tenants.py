@@ -9,7 +9,6 @@ import argparse
 import asyncio
 import contextlib
 import gc
-import json
 import multiprocessing
 import os
 import random
@@ -25,6 +24,7 @@ import uvloop
 
 from benchmarks import servers
 from benchmarks.deadlines import measure
+from benchmarks.offers import Pool, arrivals, post
 from substrate.cli.bench.poisson import open_loop
 from substrate.cli.bench.summary import score
 from substrate.cli.tables import print_table
@@ -54,44 +54,24 @@ def admin_of(server):
     return httpx.Client(base_url=server.url, headers=bearer(servers.KEY), timeout=60)
 
 
-class Flooder(asyncio.Protocol):
-    """It shares the server's cores, as a real one would not, so it does no more than it must."""
-
-    def __init__(self, idle, statuses):
-        self.idle, self.statuses = idle, statuses
-
-    def connection_made(self, transport):
-        self.transport = transport
-
-    def data_received(self, data):
-        if data.startswith(b"HTTP/"):
-            self.statuses.append(int(data[9:12]))
-            self.idle.append(self.transport)
-
-
 def send_flood(workload, budgets_ms, rate, seconds):
     """In a process of its own, so that it does not slow the other tenant's client. Returns the statuses."""
-    url, idle, statuses = httpx.URL(workload.url), [], []
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: {workload.headers['Authorization']}\r\n"
-    bodies = (
-        json.dumps(workload.body() | {"budget_ms": random.choice(budgets_ms)}) for _ in range(int(rate * seconds))
-    )
-    requests = [f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode() for body in bodies]
 
-    async def send():
-        loop, due_s, opened = asyncio.get_running_loop(), time.perf_counter(), []
-        for request in requests:
-            await asyncio.sleep((due_s := due_s + random.expovariate(rate)) - time.perf_counter())
-            if not idle:
-                opened.append((await loop.create_connection(lambda: Flooder(idle, statuses), url.host, url.port))[0])
-                idle.append(opened[-1])
-            idle.pop().write(request)
-        for transport in opened:
-            transport.close()
+    def request():
+        body = workload.body() | {"budget_ms": random.choice(budgets_ms)}
+        return post("/v1/completions", body, workload.headers["Authorization"])
 
-    gc.freeze()
-    uvloop.run(send())
-    return statuses
+    async def run():
+        async with Pool(workload.url) as pool:
+            timed = [(at_s, request()) for at_s in arrivals(rate, seconds)]
+            gc.freeze()
+            started_s, replies = time.perf_counter(), []
+            for at_s, each in timed:
+                await asyncio.sleep(started_s + at_s - time.perf_counter())
+                replies.append(pool.ask(each))
+            return [reply.result().status for reply in replies if reply.done()]  # it hangs up on the rest
+
+    return uvloop.run(run())
 
 
 async def flood(seconds):
