@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from substrate.api.http import forms
-from substrate.api.openai.subtitles import srt, vtt
+from substrate.api.openai.audio import srt, vtt
 from substrate.core.transcription import Segment
 from substrate.tasks.media import resources
 from tests.support.media import bursts, noise, recorded, saved, speckles

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from substrate.api.openai.responses.items import Item, to_messages
-from substrate.api.openai.responses.output import Output
+from substrate.api.openai.responses.output import Output, Response
 from substrate.core.generation import Delta
 from substrate.core.requests import Usage
 from substrate.core.tools import CallPiece
@@ -157,8 +157,8 @@ async def test_a_failure_in_mid_stream_raises_in_the_stock_client(tiny):
 
 def test_the_pieces_of_two_calls_may_come_by_turns():
     pieces = CallPiece(0, "{", "a", "f"), CallPiece(1, "[", "b", "g"), CallPiece(0, "}"), CallPiece(1, "]")
-    output = Output({}, Usage(), {})
+    output = Output(Response(**dict.fromkeys(Response.__struct_fields__)), Usage(), {})
     for delta in (*(Delta(0, "", calls=(piece,)) for piece in pieces), Delta(0, "", finish_reason="tool_calls")):
         list(output.add(delta))
-    calls = [(each["call_id"], each["arguments"], each["status"]) for each in output.response["output"]]
+    calls = [(each.call_id, each.arguments, each.status) for each in output.response.output]
     assert calls == [("a", "{}", "completed"), ("b", "[]", "completed")]

@@ -5,7 +5,7 @@ from typing import cast
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from substrate.api.admin import audit, keys, nodes, prices, routes, tenants
+from substrate.api.admin import accounts, nodes, routes
 from substrate.api.admin import models as model_list
 from substrate.api.console import files as console
 from substrate.api.http.context import GATE, SITE, inference
@@ -14,11 +14,10 @@ from substrate.api.http.queries import taking_only
 from substrate.api.open_inference import rest as tensors
 from substrate.api.openai import audio, chat, completions, embeddings, models
 from substrate.api.openai.responses import routes as responses
-from substrate.api.openapi.document import name_of
+from substrate.api.openapi.document import describing, name_of
 from substrate.api.openapi.operations import OPERATIONS
-from substrate.api.openapi.route import describing
 from substrate.api.openpi.socket import serve_robot
-from substrate.api.rest import act, health, link, own_key, rerank, retention, traces, usage, vision
+from substrate.api.rest import act, health, link, rerank, retention, traces, usage, vision
 from substrate.api.site import Site
 from substrate.api.status import page as status
 from substrate.core.requests import MAX_BODY_BYTES, ROUTES
@@ -55,7 +54,7 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         *tensors.routes(),
     ],
     access.ANY_KEY: [
-        web.get("/v1/key", own_key.get_key),
+        web.get("/v1/key", usage.get_key),
         web.get("/v1/traces", traces.list_traces),
         web.get("/v1/traces/{id:.+}", traces.get_trace),
         web.get("/v1/report", traces.report),
@@ -73,25 +72,25 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
     access.ADMIN_READS: [
         web.get("/v1/admin/models", model_list.list_models),
         web.get("/v1/admin/nodes", nodes.list_nodes),
-        web.get("/v1/admin/keys", keys.list_keys),
-        web.get("/v1/admin/tenants", tenants.list_tenants),
-        web.get("/v1/admin/prices", prices.list_prices),
+        web.get("/v1/admin/keys", accounts.list_keys),
+        web.get("/v1/admin/tenants", accounts.list_tenants),
+        web.get("/v1/admin/prices", accounts.list_prices),
         web.get("/v1/admin/routes", routes.list_routes),
-        web.get("/v1/admin/audit", audit.list_entries),
+        web.get("/v1/admin/audit", accounts.list_entries),
     ],
     access.ADMIN_ACTS: [
         web.put("/v1/admin/models/{name:.+}", model_list.put_model),
         web.delete("/v1/admin/models/{name:.+}", model_list.delete_model),
         web.patch("/v1/admin/nodes/{name}", nodes.change_node),
         web.delete("/v1/admin/nodes/{name}", nodes.remove_node),
-        web.post("/v1/admin/keys", keys.add_key),
-        web.patch("/v1/admin/keys/{id}", keys.change_key),
-        web.delete("/v1/admin/keys/{id}", keys.revoke_key),
-        web.patch("/v1/admin/tenants/{name:.+}", tenants.change_tenant),
+        web.post("/v1/admin/keys", accounts.add_key),
+        web.patch("/v1/admin/keys/{id}", accounts.change_key),
+        web.delete("/v1/admin/keys/{id}", accounts.revoke_key),
+        web.patch("/v1/admin/tenants/{name:.+}", accounts.change_tenant),
         web.put("/v1/admin/routes/{name:.+}", routes.put_route),
         web.delete("/v1/admin/routes/{name:.+}", routes.delete_route),
-        web.put("/v1/admin/prices/{model:.+}", prices.put_price),
-        web.delete("/v1/admin/prices/{model:.+}", prices.delete_price),
+        web.put("/v1/admin/prices/{model:.+}", accounts.put_price),
+        web.delete("/v1/admin/prices/{model:.+}", accounts.delete_price),
     ],
 }
 # The other routes are for stock clients, browsers and probes, which add parameters of their own.

@@ -9,6 +9,7 @@ from aiohttp import web
 from substrate.api.http.bodies import read_json
 from substrate.api.http.context import GATE, SITE, note_for_audit
 from substrate.api.http.replies import json_response
+from substrate.api.rows import Deleted, Rows
 from substrate.core.errors import RequestError, SetupError
 from substrate.core.traces import MAX_NAME_LENGTH
 from substrate.registry.listing import Listing
@@ -20,7 +21,7 @@ class ModelTerms(Listing, frozen=True, forbid_unknown_fields=True):
 
 async def list_models(http: web.Request) -> web.Response:
     rows = http.app[SITE].model_admin.rows()
-    return json_response({"data": [rows[name] for name in sorted(rows)]})
+    return json_response(Rows([rows[name] for name in sorted(rows)]))
 
 
 async def put_model(http: web.Request) -> web.Response:
@@ -45,7 +46,7 @@ async def delete_model(http: web.Request) -> web.Response:
     gate, name = http.app[GATE], http.match_info["name"]
     note_for_audit(http, name if name in gate.dispatcher.cards.names else None)
     await http.app[SITE].model_admin.remove(name)
-    return json_response({"name": name, "deleted": True})
+    return json_response(Deleted(name, True))
 
 
 def check_model_name(name: str) -> None:

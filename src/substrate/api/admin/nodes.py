@@ -10,6 +10,7 @@ from substrate.api.decoding import changes_in
 from substrate.api.http.bodies import read_json
 from substrate.api.http.context import GATE, SITE, note_for_audit
 from substrate.api.http.replies import json_response
+from substrate.api.rows import Deleted, Rows
 from substrate.core.errors import RequestError
 from substrate.frontend.gate import Gate
 from substrate.grid.grid import Grid
@@ -42,7 +43,7 @@ class NodeRow(msgspec.Struct):
 async def list_nodes(http: web.Request) -> web.Response:
     site = http.app[SITE]
     rows = list(map(_row, site.grid.members)) if site.grid else [_row_alone(site.gate)]
-    return json_response({"data": sorted(rows, key=lambda row: (row.region, row.name))})
+    return json_response(Rows(sorted(rows, key=lambda row: (row.region, row.name))))
 
 
 async def change_node(http: web.Request) -> web.Response:
@@ -59,7 +60,7 @@ async def change_node(http: web.Request) -> web.Response:
 async def remove_node(http: web.Request) -> web.Response:
     await _grid(http).remove_node(name := http.match_info["name"])
     note_for_audit(http, name)
-    return json_response({"name": name, "deleted": True})
+    return json_response(Deleted(name, True))
 
 
 def _grid(http: web.Request) -> Grid:

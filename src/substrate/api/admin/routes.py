@@ -1,20 +1,48 @@
 """/v1/admin/routes, of the bridge."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, fields
+from typing import Annotated, Any
 
 from aiohttp import web
+from msgspec import UNSET, Meta, UnsetType
 from yarl import URL
 
 from substrate.api.decoding import changes_in
 from substrate.api.http.bodies import read_json
 from substrate.api.http.context import GATE, SITE, note_for_audit
 from substrate.api.http.replies import json_response
-from substrate.bridge.routes import Route, RouteTerms
+from substrate.api.rows import Deleted, Rows
+from substrate.bridge.routes import Ending, Route, RouteTerms
 from substrate.core.backlogs import Backlog
 from substrate.core.errors import RequestError
 from substrate.grid.peers.messages import Backlogs
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Route:
+    name: str
+    tenant: str | None
+    url: str
+    model: str | None
+    outcomes: list[Ending]
+    outbox_bytes: int
+    topic: str | None
+    mqtt_version: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeclaredRoute(_Route):
+    secret: Annotated[str, Meta(description="A webhook's, if it is new.")] | UnsetType = UNSET
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteRow(_Route, Backlog):
+    pass
+
+
+class Routes(Rows[RouteRow]):
+    unreached: list[str]
 
 
 async def list_routes(http: web.Request) -> web.Response:
@@ -23,10 +51,10 @@ async def list_routes(http: web.Request) -> web.Response:
     by_node = await grid.members.ask_all(Backlogs(), patience_s=1) if grid else {"": gate.bridge.backlogs}
     reached: list[Mapping[str, Backlog]] = [each for each in by_node.values() if each is not None]
     rows = [
-        _row(route) | asdict(sum((each[name] for each in reached if name in each), Backlog()))
+        RouteRow(**_row(route), **asdict(sum((each[name] for each in reached if name in each), Backlog())))
         for name, route in sorted(gate.bridge.routes.items())
     ]
-    return json_response({"data": rows, "unreached": sorted(node for node, each in by_node.items() if each is None)})
+    return json_response(Routes(rows, sorted(node for node, each in by_node.items() if each is None)))
 
 
 async def put_route(http: web.Request) -> web.Response:
@@ -39,16 +67,15 @@ async def put_route(http: web.Request) -> web.Response:
         raise RequestError(message, status=404, code="tenant_not_found", param="tenant")
     row = _row(route := await gate.bridge.put(name, terms))
     note_for_audit(http, name, **row | {"url": str(URL(route.url).origin())})  # a path may be a secret too
-    shown = {"secret": route.secret} if route.secret and not (old and old.secret == route.secret) else {}
-    return json_response(row | shown, headers={"Cache-Control": "no-store"})
+    shown = route.secret if route.secret and not (old and old.secret == route.secret) else UNSET
+    return json_response(DeclaredRoute(**row, secret=shown), headers={"Cache-Control": "no-store"})
 
 
 async def delete_route(http: web.Request) -> web.Response:
     await http.app[GATE].bridge.remove(name := http.match_info["name"])
     note_for_audit(http, name)
-    return json_response({"name": name, "deleted": True})
+    return json_response(Deleted(name, True))
 
 
 def _row(route: Route) -> dict[str, Any]:
-    terms = {name: getattr(route, name) for name in RouteTerms.__struct_fields__ if name != "secret"}
-    return {"name": route.name} | terms | {"url": route.shown_url}
+    return {each.name: getattr(route, each.name) for each in fields(_Route)} | {"url": route.shown_url}

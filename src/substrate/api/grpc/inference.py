@@ -12,8 +12,7 @@ from substrate.api.grpc.messages import fields_of
 from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.openai.audio import AudioParameters
 from substrate.api.openai.embeddings import EmbeddingParameters
-from substrate.api.openai.parameters import Parameters
-from substrate.api.openai.tools import wants_thinking
+from substrate.api.openai.parameters import Parameters, wants_thinking
 from substrate.api.rest.act import ActParameters
 from substrate.api.rest.rerank import RerankParameters, ranked
 from substrate.api.rest.vision import DetectParameters, SegmentParameters

@@ -1,12 +1,13 @@
 """/v1/audio/transcriptions and /v1/audio/translations"""
 
+import html
 import math
 import zlib
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-import msgspec
 from aiohttp import web
-from msgspec import Meta
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from substrate.api.calls import attach
 from substrate.api.decoding import checked
@@ -15,7 +16,6 @@ from substrate.api.http.context import GATE
 from substrate.api.http.events import send_events
 from substrate.api.http.forms import read_form
 from substrate.api.http.replies import json_response
-from substrate.api.openai.subtitles import srt, vtt
 from substrate.core.errors import RequestError
 from substrate.core.transcription import Heard, Segment, TranscribeRequest
 from substrate.frontend.call import Call
@@ -29,7 +29,7 @@ _UNSUPPORTED = {
 _TEXT_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
 
-class AudioParameters(msgspec.Struct):
+class AudioParameters(Struct):
     model: Annotated[str, Meta(max_length=4096)]
     budget_ms: float | None = None
     language: Annotated[str, Meta(max_length=100)] | None = None
@@ -38,6 +38,49 @@ class AudioParameters(msgspec.Struct):
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt", "diarized_json"] = "json"
     timestamp_granularities: list[Literal["segment", "word"]] | Literal["segment", "word"] = "segment"
     stream: bool = False
+
+
+class DurationUsage(Struct, tag="duration"):
+    seconds: int
+
+
+class TranscriptSegment(Struct):
+    id: int
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class Transcript(Struct):
+    """The optional fields are those of `verbose_json`."""
+
+    text: str
+    usage: DurationUsage
+    task: Literal["transcribe", "translate"] | UnsetType = UNSET
+    language: str | UnsetType = UNSET
+    duration: float | UnsetType = UNSET
+    segments: list[TranscriptSegment] | UnsetType = UNSET
+
+
+class TranscriptDelta(Struct, tag="transcript.text.delta"):
+    delta: str
+
+
+class TokenUsage(Struct, tag="tokens"):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+
+
+class TranscriptDone(Struct, tag="transcript.text.done"):
+    text: str
+    usage: TokenUsage
 
 
 async def transcribe(http: web.Request, call: Call[Any]) -> web.StreamResponse:
@@ -74,16 +117,13 @@ async def _listen(http: web.Request, call: Call[Any], translate: bool) -> web.St
     if content_type := _TEXT_TYPES.get(body.response_format):
         content = {"srt": srt(segments), "vtt": vtt(segments), "text": text + "\n"}[body.response_format]
         return web.Response(text=content, content_type=content_type)
-    last = pieces[-1]
-    reply: dict[str, object] = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(last.duration_s or 0)}}
+    language, duration_s = pieces[-1].language or "unknown", pieces[-1].duration_s or 0.0
+    reply = Transcript(text, DurationUsage(math.ceil(duration_s)))
     if body.response_format == "verbose_json":
-        reply |= {
-            "task": "translate" if translate else "transcribe",
-            "language": "english" if translate else NAMES.get(last.language or "", last.language or "unknown"),
-            "duration": last.duration_s,
-        }
+        reply.task, reply.duration = "translate" if translate else "transcribe", duration_s
+        reply.language = "english" if translate else NAMES.get(language, language)
     if timestamps:
-        reply["segments"] = [_segment(index, each, body.temperature) for index, each in enumerate(segments)]
+        reply.segments = [_segment(index, each, body.temperature) for index, each in enumerate(segments)]
     return json_response(reply)
 
 
@@ -109,27 +149,49 @@ async def _stream(http: web.Request, answer: Call[Heard]) -> web.StreamResponse:
 
     def deltas(piece: Heard) -> list[object]:
         texts.append(piece.text)
-        return [{"type": "transcript.text.delta", "delta": piece.text}] if piece.text else []
+        return [TranscriptDelta(piece.text)] if piece.text else []
 
     def done() -> list[object]:
         heard, said = answer.usage.input_tokens, answer.usage.output_tokens
-        usage = {"type": "tokens", "input_tokens": heard, "output_tokens": said, "total_tokens": heard + said}
-        return [{"type": "transcript.text.done", "text": "".join(texts), "usage": usage}]
+        return [TranscriptDone("".join(texts), TokenUsage(heard, said, heard + said))]
 
     return await send_events(http, answer, deltas, done)
 
 
-def _segment(index: int, segment: Segment, temperature: float) -> object:
+def _segment(index: int, segment: Segment, temperature: float) -> TranscriptSegment:
     text = segment.text.encode()
-    return {
-        "id": index,
-        "seek": round(segment.window_s * 100),
-        "start": segment.start_s,
-        "end": segment.end_s,
-        "text": segment.text,
-        "tokens": segment.tokens,
-        "temperature": temperature,
-        "avg_logprob": segment.mean_logprob,
-        "compression_ratio": len(text) / len(zlib.compress(text)),
-        "no_speech_prob": segment.no_speech,
-    }
+    return TranscriptSegment(
+        id=index,
+        seek=round(segment.window_s * 100),
+        start=segment.start_s,
+        end=segment.end_s,
+        text=segment.text,
+        tokens=list(segment.tokens),
+        temperature=temperature,
+        avg_logprob=segment.mean_logprob,
+        compression_ratio=len(text) / len(zlib.compress(text)),
+        no_speech_prob=segment.no_speech,
+    )
+
+
+def srt(segments: Sequence[Segment]) -> str:
+    cues = (f"{number}\n{_times(each, ',')}\n{_line(each)}\n\n" for number, each in enumerate(segments, 1))
+    return "".join(cues)
+
+
+def vtt(segments: Sequence[Segment]) -> str:
+    cues = (f"{_times(each, '.')}\n{html.escape(_line(each), quote=False)}\n\n" for each in segments)
+    return "WEBVTT\n\n" + "".join(cues)
+
+
+def _line(segment: Segment) -> str:
+    """A blank line would end the cue, and an arrow would begin another."""
+    return " ".join(segment.text.split()).replace("-->", "→")
+
+
+def _times(segment: Segment, point: str) -> str:
+    def clock(seconds: float) -> str:
+        minutes, ms = divmod(round(seconds * 1000), 60_000)
+        return f"{minutes // 60:02}:{minutes % 60:02}:{ms // 1000:02}{point}{ms % 1000:03}"
+
+    return f"{clock(segment.start_s)} --> {clock(segment.end_s)}"

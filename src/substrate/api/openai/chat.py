@@ -1,46 +1,174 @@
-"""/v1/chat/completions"""
+"""/v1/chat/completions: a conversation's messages, the request's other fields, and the reply."""
 
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from substrate.api.calls import Refused, check_supported
 from substrate.api.http.bodies import read_call
-from substrate.api.openai import tools as shared
-from substrate.api.openai.messages import ChatMessage, with_call_ids
-from substrate.api.openai.parameters import Alternatives, Parameters
-from substrate.api.openai.replies import finite, reply, token_text
+from substrate.api.openai.parameters import (
+    MAX_TOOLS,
+    Alternatives,
+    Function,
+    Kind,
+    Mode,
+    Parameters,
+    check_type,
+    to_choice,
+    to_tools,
+    wants_thinking,
+)
+from substrate.api.openai.replies import CompletionUsage, Generation, finite, reply, token_text
 from substrate.core.errors import RequestError
-from substrate.core.generation import Conversation, Delta, GenerateRequest
-from substrate.core.tools import CallPiece, Tool, ToolChoice
+from substrate.core.generation import Conversation, Delta, FinishReason, GenerateRequest, Message, join_content
+from substrate.core.requests import Image
+from substrate.core.tools import Tool, ToolCall, ToolChoice
 from substrate.frontend.call import Call
 from substrate.registry.defaults import Effort
 
+Detail = Literal["auto", "low", "high", "original"]
+Label = Annotated[str, Meta(max_length=1000)]
 
-class ChatTool(msgspec.Struct):
-    type: shared.Kind = "function"
-    function: shared.Function | None = None
+_TEXT_PARTS = "text", "input_text", "output_text"
+_THINKING_PARTS = "thinking", "reasoning", "redacted_thinking"  # the last is sealed for another server's model
 
-    def to_function(self, param: str) -> shared.Function:
-        shared.check_type(self.type, param)
+
+class ImageUrl(Struct):
+    url: str
+    detail: Detail | None = None
+
+    def to_image(self) -> Image:
+        return Image(self.url, "high" if self.detail == "original" else self.detail or "auto")
+
+
+class Thought(Struct):
+    text: str = ""
+
+
+class Part(Struct):
+    type: Kind
+    text: str | None = None
+    image_url: ImageUrl | str | None = None
+    refusal: str | None = None
+    thinking: str | list[Thought] | None = None  # Anthropic's is a text, and Mistral's a list
+    reasoning: str | None = None
+
+    def to_thinking(self) -> str:
+        given = self.thinking or self.reasoning or self.text or ""
+        return given if isinstance(given, str) else "".join(each.text for each in given)
+
+
+class FunctionCall(Struct):
+    name: Label
+    arguments: str | dict[str, Any] | None = None  # Ollama's callers send an object
+
+
+class ChatToolCall(Struct):
+    function: FunctionCall
+    id: Label | None = None
+    type: Kind | None = None
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    tool_calls: list[ChatToolCall] | None = None
+    tool_call_id: Label | None = None
+    reasoning_content: str | None = None
+    reasoning: str | dict[str, Any] | None = None
+    thinking: str | dict[str, Any] | None = None  # Ollama's
+    refusal: str | None = None
+    prefix: bool | None = None  # Mistral's and DeepSeek's continue_final_message
+    function_call: Refused = None
+    images: Refused = None
+    audio: Refused = None
+
+    def to_message(self) -> Message:
+        if self.function_call:
+            message = "function_call is not supported; send tool_calls"
+            raise RequestError(message, code="unsupported_parameter", param="messages")
+        if self.images or self.audio:
+            message = "a message takes no `images` or `audio`; send an image as an image_url part of its content"
+            raise RequestError(message, code="unsupported_parameter", param="messages")
+        if self.role != "assistant" and (self.content is None or self.tool_calls):
+            raise RequestError(f"a {self.role} message needs content, and takes no tool_calls", param="messages")
+        given = self.content if isinstance(self.content, list) else [Part("text", self.content or self.refusal or "")]
+        thinking_parts = _THINKING_PARTS if self.role == "assistant" else ()
+        thoughts = "\n".join(filter(None, (part.to_thinking() for part in given if part.type in thinking_parts)))
+        reasonings = self.reasoning_content, self.reasoning, self.thinking, thoughts
+        return Message(
+            "system" if self.role == "developer" else self.role,
+            join_content(*(_part(part) for part in given if part.type not in thinking_parts)),
+            self.name,
+            tuple(map(_call, self.tool_calls or ())),
+            self.tool_call_id,
+            next((each for each in reasonings if each and isinstance(each, str)), None),
+        )
+
+
+def with_call_ids(given: Iterable[Message], param: str) -> tuple[Message, ...]:
+    """Some servers give calls no ids. Such a call gets one from its place, and results answer the calls in order."""
+    messages, waiting = list[Message](), OrderedDict[str | None, None]()
+    for place, message in enumerate(given):
+        if message.calls:
+            calls = tuple(replace(call, id=call.id or f"call_{place}_{n}") for n, call in enumerate(message.calls))
+            message, waiting = replace(message, calls=calls), OrderedDict.fromkeys(call.id for call in calls)
+        elif message.role == "tool" and not message.call_id:
+            if not waiting:
+                raise RequestError("a tool's result needs the tool_call_id or call_id that it answers", param=param)
+            message = replace(message, call_id=waiting.popitem(last=False)[0])
+        else:
+            waiting.pop(message.call_id, None)
+        messages.append(message)
+    return tuple(messages)
+
+
+def _part(part: Part) -> str | Image:
+    if part.type in _TEXT_PARTS and part.text is not None:
+        return part.text
+    if part.type == "refusal" and part.refusal is not None:
+        return part.refusal
+    if part.type == "image_url" and part.image_url is not None:
+        return (ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url).to_image()
+    message = f"a part of type {part.type!r} is not taken; send `text` or `image_url`, each with the field of that name"
+    raise RequestError(message, param="messages")
+
+
+def _call(call: ChatToolCall) -> ToolCall:
+    check_type(call.type or "function", "messages")
+    given = call.function.arguments or ""
+    return ToolCall(
+        call.id or "", call.function.name, given if isinstance(given, str) else msgspec.json.encode(given).decode()
+    )
+
+
+class ChatTool(Struct):
+    type: Kind = "function"
+    function: Function | None = None
+
+    def to_function(self, param: str) -> Function:
+        check_type(self.type, param)
         if not self.function:
             raise RequestError('a function goes in `function`: {"type": "function", "function": {...}}', param=param)
         return self.function
 
 
-class AllowedTools(msgspec.Struct):
-    mode: shared.Mode
-    tools: Annotated[list[ChatTool], Meta(max_length=shared.MAX_TOOLS)]
+class AllowedTools(Struct):
+    mode: Mode
+    tools: Annotated[list[ChatTool], Meta(max_length=MAX_TOOLS)]
 
 
 class ChatToolChoice(ChatTool):
     allowed_tools: AllowedTools | None = None
 
 
-class TemplateOptions(msgspec.Struct, forbid_unknown_fields=True):
+class TemplateOptions(Struct, forbid_unknown_fields=True):
     enable_thinking: bool | None = None
 
 
@@ -63,9 +191,86 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: TemplateOptions | None = None
-    tool_choice: shared.Mode | ChatToolChoice | None = None
+    tool_choice: Mode | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    tools: Annotated[list[ChatTool], Meta(max_length=shared.MAX_TOOLS)] | None = None
+    tools: Annotated[list[ChatTool], Meta(max_length=MAX_TOOLS)] | None = None
+
+
+class Alternative(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ScoredToken(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(Struct):
+    content: list[ScoredToken]
+    refusal: None
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str
+
+
+class MadeCall(Struct, tag="function"):
+    id: str
+    function: CalledFunction
+
+
+class AssistantMessage(Struct, tag_field="role", tag="assistant"):
+    content: str | None
+    refusal: None
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[MadeCall] | UnsetType = UNSET
+
+
+class ChatChoice(Struct):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+
+
+class ChatCompletion(Generation, tag="chat.completion"):
+    choices: list[ChatChoice]
+    usage: CompletionUsage
+
+
+class FunctionDelta(Struct):
+    arguments: str
+    name: str | UnsetType = UNSET
+
+
+class CallDelta(Struct):
+    """Only a call's first has its id, type and name."""
+
+    index: int
+    function: FunctionDelta
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+
+
+class ChatDelta(Struct):
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType = UNSET
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[CallDelta] | UnsetType = UNSET
+
+
+class ChatChunkChoice(Struct):
+    index: int
+    delta: ChatDelta
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class ChatChunk(Generation, tag="chat.completion.chunk"):
+    choices: list[ChatChunkChoice]
+    usage: CompletionUsage | UnsetType | None = UNSET
 
 
 async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
@@ -76,13 +281,13 @@ async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
         raise RequestError("echo is for /v1/completions only", code="unsupported_parameter", param="echo")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs `logprobs: true`", param="top_logprobs")
-    offered = shared.to_tools([each.to_function("tools") for each in body.tools or ()])
+    offered = to_tools([each.to_function("tools") for each in body.tools or ()])
     choice, thinking = _choice_of(body, offered), (body.chat_template_kwargs or TemplateOptions()).enable_thinking
     continued = bool(body.continue_final_message or body.messages[-1].prefix)
     conversation = Conversation(
         with_call_ids((message.to_message() for message in body.messages), "messages"),
         offered if choice.names else (),
-        shared.wants_thinking(body.reasoning_effort) if thinking is None else thinking,
+        wants_thinking(body.reasoning_effort) if thinking is None else thinking,
         add_generation_prompt=body.add_generation_prompt is not False and not continued,
         continue_final_message=continued,
     )
@@ -108,61 +313,53 @@ def _check_continuable(body: ChatParameters, request: GenerateRequest) -> None:
 
 def _choice_of(body: ChatParameters, offered: tuple[Tool, ...]) -> ToolChoice:
     if not isinstance(given := body.tool_choice or "auto", ChatToolChoice):
-        return shared.to_choice(offered, given, None, body.parallel_tool_calls)
+        return to_choice(offered, given, None, body.parallel_tool_calls)
     if allowed := given.allowed_tools:
         names = [each.to_function("tool_choice").name for each in allowed.tools]
-        return shared.to_choice(offered, allowed.mode, names, body.parallel_tool_calls)
-    return shared.to_choice(offered, "required", [given.to_function("tool_choice").name], parallel=False)
+        return to_choice(offered, allowed.mode, names, body.parallel_tool_calls)
+    return to_choice(offered, "required", [given.to_function("tool_choice").name], parallel=False)
 
 
 class _ChatShape:
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, whole_type, chunk_type = "chatcmpl", ChatCompletion, ChatChunk
 
     def __init__(self, with_logprobs: bool) -> None:
         self._with_logprobs = with_logprobs
         self._begun: set[int] = set()
 
-    def whole(self, choice: Delta) -> object:
-        message: dict[str, object] = {"role": "assistant", "content": choice.text, "refusal": None}
-        if choice.reasoning:
-            message["reasoning_content"] = choice.reasoning
-        if choice.calls:
-            message |= {"content": choice.text or None, "tool_calls": list(map(_call, choice.calls))}
-        return self._choice(choice, message=message)
+    def whole(self, choice: Delta) -> ChatChoice:
+        calls = [MadeCall(each.id or "", CalledFunction(each.name or "", each.arguments)) for each in choice.calls]
+        content = choice.text or (None if calls else "")
+        message = AssistantMessage(content, None, choice.reasoning or UNSET, calls or UNSET)
+        return ChatChoice(choice.choice, message, self._logprobs(choice), choice.finish_reason or "stop")
 
-    def chunks(self, delta: Delta) -> list[object]:
+    def chunks(self, delta: Delta) -> Iterator[ChatChunkChoice]:
         """As OpenAI sends them: the role, the text and the finish each in a chunk of its own."""
-        chunks = []
-        if delta.choice not in self._begun:
-            self._begun.add(delta.choice)
-            chunks.append(self._choice(Delta(delta.choice, ""), delta={"role": "assistant", "content": ""}))
+        if (index := delta.choice) not in self._begun:
+            self._begun.add(index)
+            yield ChatChunkChoice(index, ChatDelta("assistant", ""), None, None)
         if delta.reasoning:
-            chunks.append(self._choice(Delta(delta.choice, ""), delta={"reasoning_content": delta.reasoning}))
+            yield ChatChunkChoice(index, ChatDelta(reasoning_content=delta.reasoning), None, None)
         if delta.text or delta.scores:
-            chunks.append(self._choice(Delta(delta.choice, "", delta.scores), delta={"content": delta.text}))
+            logprobs = self._logprobs(delta) if delta.scores else None
+            yield ChatChunkChoice(index, ChatDelta(content=delta.text), logprobs, None)
         for piece in delta.calls:
-            calls = [{"index": piece.index} | _call(piece)]
-            chunks.append(self._choice(Delta(delta.choice, ""), delta={"tool_calls": calls}))
+            call = CallDelta(piece.index, FunctionDelta(piece.arguments))
+            if piece.id is not None:
+                call.id, call.type, call.function.name = piece.id, "function", piece.name or ""
+            yield ChatChunkChoice(index, ChatDelta(tool_calls=[call]), None, None)
         if delta.finish_reason:
-            chunks.append(self._choice(Delta(delta.choice, "", (), delta.finish_reason), delta={}))
-        return chunks
+            yield ChatChunkChoice(index, ChatDelta(), None, delta.finish_reason)
 
-    def _choice(self, source: Delta, **content: object) -> object:
-        logprobs = None
-        if self._with_logprobs and (source.scores or "message" in content):
-            scores = [
-                _entry(score.token, score.logprob or 0) | {"top_logprobs": [_entry(*top) for top in score.alternatives]}
-                for score in source.scores
-            ]
-            logprobs = {"content": scores, "refusal": None}
-        return {"index": source.choice, **content, "logprobs": logprobs, "finish_reason": source.finish_reason}
+    def _logprobs(self, delta: Delta) -> ChatLogprobs | None:
+        if not self._with_logprobs:
+            return None
+        scored = [
+            ScoredToken(*_spelled(x.token, x.logprob or 0), [Alternative(*_spelled(*top)) for top in x.alternatives])
+            for x in delta.scores
+        ]
+        return ChatLogprobs(scored, None)
 
 
-def _call(piece: CallPiece) -> dict[str, object]:
-    if piece.id is None:
-        return {"function": {"arguments": piece.arguments}}
-    return {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": piece.arguments}}
-
-
-def _entry(token: bytes, logprob: float) -> dict[str, object]:
-    return {"token": token_text(token), "logprob": finite(logprob), "bytes": list(token)}
+def _spelled(token: bytes, logprob: float) -> tuple[str, float, list[int]]:
+    return token_text(token), finite(logprob), list(token)

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from aiohttp import web
-from msgspec import Meta
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from substrate.api.calls import Refused, check_supported
 from substrate.api.http.bodies import read_call
 from substrate.api.openai.parameters import Alternatives, Parameters, TextsOrTokens, texts_or_tokens
-from substrate.api.openai.replies import finite, reply, token_text
+from substrate.api.openai.replies import CompletionUsage, Generation, finite, reply, token_text
 from substrate.core.errors import RequestError
-from substrate.core.generation import Delta, TokenScore
+from substrate.core.generation import Delta, FinishReason, TokenScore
 from substrate.frontend.call import Call
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route alone
@@ -46,6 +46,27 @@ class CompletionParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
         return body
 
 
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class Completion(Generation, tag="text_completion"):
+    """Also one chunk of a stream."""
+
+    choices: list[CompletionChoice]
+    usage: CompletionUsage | UnsetType | None = UNSET
+
+
 async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body = await read_call(http, call, CompletionParameters)
     check_supported(body, _UNSUPPORTED)
@@ -61,7 +82,7 @@ async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
 
 
 class _CompletionShape:
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix, whole_type, chunk_type = "cmpl", Completion, Completion
 
     def __init__(self, with_logprobs: bool) -> None:
         self._with_logprobs = with_logprobs
@@ -70,30 +91,22 @@ class _CompletionShape:
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
         )
 
-    def whole(self, choice: Delta) -> object:
+    def whole(self, choice: Delta) -> CompletionChoice:
         logprobs = self._logprobs(choice) if self._with_logprobs else None
-        return {
-            "index": choice.choice,
-            "text": choice.text,
-            "logprobs": logprobs,
-            "finish_reason": choice.finish_reason,
-        }
+        return CompletionChoice(choice.choice, choice.text, logprobs, choice.finish_reason)
 
-    def chunks(self, delta: Delta) -> list[object]:
+    def chunks(self, delta: Delta) -> list[CompletionChoice]:
         return [self.whole(delta)] if delta.text or delta.scores or delta.finish_reason else []
 
-    def _logprobs(self, delta: Delta) -> object:
+    def _logprobs(self, delta: Delta) -> CompletionLogprobs:
         offsets = []
         for score in delta.scores:
             offsets.append(self._characters[delta.choice])
             if score.in_text:
                 self._characters[delta.choice] += len(self._decoders[delta.choice].decode(score.token))
-        return {
-            "tokens": [token_text(score.token) for score in delta.scores],
-            "token_logprobs": [None if score.logprob is None else finite(score.logprob) for score in delta.scores],
-            "top_logprobs": [_likeliest(score) for score in delta.scores],
-            "text_offset": offsets,
-        }
+        tokens = [token_text(score.token) for score in delta.scores]
+        logprobs = [None if score.logprob is None else finite(score.logprob) for score in delta.scores]
+        return CompletionLogprobs(tokens, logprobs, list(map(_likeliest, delta.scores)), offsets)
 
 
 def _likeliest(score: TokenScore) -> dict[str, float] | None:

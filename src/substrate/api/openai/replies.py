@@ -2,9 +2,11 @@
 
 import secrets
 import time
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from aiohttp import web
+from msgspec import UNSET, Struct, UnsetType
 
 from substrate.api.http.context import GATE
 from substrate.api.http.events import send_events
@@ -15,60 +17,65 @@ from substrate.core.requests import Usage
 from substrate.frontend.call import Call
 
 
+class CachedTokens(Struct):
+    cached_tokens: int
+
+
+class ReasoningTokens(Struct):
+    reasoning_tokens: int
+
+
+class CompletionUsage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CachedTokens
+    completion_tokens_details: ReasoningTokens | UnsetType = UNSET
+
+
+class Generation(Struct, tag_field="object"):
+    id: str
+    created: int
+    model: str
+
+
 class Shape(Protocol):
     id_prefix: str
-    whole_object: str
-    chunk_object: str
+    whole_type: Any  # each is a Generation, whose next fields are `choices` and `usage`
+    chunk_type: Any
 
     def whole(self, choice: Delta) -> object: ...
 
-    def chunks(self, delta: Delta) -> list[object]: ...
+    def chunks(self, delta: Delta) -> Iterable[object]: ...
 
 
 async def reply(
-    http: web.Request, call: Call[Any], parameters: Parameters, request: GenerateRequest, shape: Shape
+    http: web.Request, call: Call[Any], body: Parameters, request: GenerateRequest, shape: Shape
 ) -> web.StreamResponse:
-    head = {
-        "id": f"{shape.id_prefix}-{secrets.token_hex(12)}",
-        "object": shape.chunk_object if parameters.stream else shape.whole_object,
-        "created": int(time.time()),
-        "model": request.model,
-    }
-    budget = call.read_budget(
-        parameters.budget_ms, token_budget_ms=parameters.token_budget_ms, streamed=bool(parameters.stream)
-    )
+    head = f"{shape.id_prefix}-{secrets.token_hex(12)}", int(time.time()), request.model
+    budget = call.read_budget(body.budget_ms, token_budget_ms=body.token_budget_ms, streamed=bool(body.stream))
     answer = await http.app[GATE].infer(call, request, budget)
-    if parameters.stream:
-        with_usage = bool(parameters.stream_options and parameters.stream_options.include_usage)
-        return await _stream(http, answer, head, shape, with_usage)
-    deltas = [delta async for some in answer for delta in some]
-    usage = _usage(answer.usage, sum(delta.reasoning is not None for delta in deltas))
-    return json_response(head | {"choices": list(map(shape.whole, join_deltas(deltas))), "usage": usage})
-
-
-async def _stream(
-    http: web.Request, answer: Call[Delta], head: dict[str, object], shape: Shape, with_usage: bool
-) -> web.StreamResponse:
-    thought, head = 0, head | {"usage": None} if with_usage else head
+    if not body.stream:
+        deltas = [delta async for some in answer for delta in some]
+        usage = _usage(answer.usage, sum(delta.reasoning is not None for delta in deltas))
+        return json_response(shape.whole_type(*head, list(map(shape.whole, join_deltas(deltas))), usage))
+    with_usage, reasoning_tokens = bool(body.stream_options and body.stream_options.include_usage), 0
 
     def chunks(delta: Delta) -> list[object]:
-        nonlocal thought
-        thought += delta.reasoning is not None
-        return [head | {"choices": [chunk]} for chunk in shape.chunks(delta)]
+        nonlocal reasoning_tokens
+        reasoning_tokens += delta.reasoning is not None
+        return [shape.chunk_type(*head, [choice], None if with_usage else UNSET) for choice in shape.chunks(delta)]
 
     def last() -> list[object]:
-        return [head | {"choices": [], "usage": _usage(answer.usage, thought)}] if with_usage else []
+        return [shape.chunk_type(*head, [], _usage(answer.usage, reasoning_tokens))] if with_usage else []
 
     return await send_events(http, answer, chunks, last)
 
 
-def _usage(usage: Usage, reasoning_tokens: int) -> object:
-    return {
-        "prompt_tokens": usage.input_tokens,
-        "completion_tokens": usage.output_tokens,
-        "total_tokens": usage.input_tokens + usage.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    } | ({"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}} if reasoning_tokens else {})
+def _usage(usage: Usage, reasoning_tokens: int) -> CompletionUsage:
+    counts = usage.input_tokens, usage.output_tokens, usage.input_tokens + usage.output_tokens
+    details = ReasoningTokens(reasoning_tokens) if reasoning_tokens else UNSET
+    return CompletionUsage(*counts, CachedTokens(usage.cached_tokens), details)
 
 
 def finite(logprob: float) -> float:

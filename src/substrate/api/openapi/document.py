@@ -1,7 +1,9 @@
-"""Writes the OpenAPI 3.1 document."""
+"""Writes and serves the OpenAPI 3.1 document."""
 
+import asyncio
+import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -10,8 +12,7 @@ from aiohttp import web
 from msgspec import Meta
 
 from substrate.api.http.replies import ErrorReply, PlainErrorReply
-from substrate.api.openapi.operation import EVENTS, JSON, Operation
-from substrate.api.openapi.operations import OPERATIONS
+from substrate.api.openapi.operations import EVENTS, JSON, OPERATIONS, Operation
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.traces import MAX_NAME_LENGTH
 from substrate.frontend.access import Access
@@ -37,6 +38,16 @@ _OF_SOME_REPLIES = {
     "x-should-retry": "`false`, where a budget or a limit was not met and waiting does not help.",
     "Substrate-Code": "The error's code, for which this protocol's body has no room.",
 }
+
+
+def describing(table: Callable[[], Table]) -> web.RouteDef:
+    """It is written in a thread when first asked for. `table` is a function, since this route is one of its own."""
+    document = functools.cache(lambda: write_document(table()))
+
+    async def get(_: web.Request) -> web.Response:
+        return web.Response(body=await asyncio.to_thread(document), content_type=JSON)
+
+    return web.get("/openapi.json", get)
 
 
 def write_document(table: Table) -> bytes:

@@ -1,5 +1,7 @@
 """The description of every route, by its method and path."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -7,34 +9,64 @@ from msgspec import Meta
 from substrate.accounts.audit import Entry
 from substrate.accounts.meter import GROUPS, Span
 from substrate.accounts.records import TenantTerms
-from substrate.api.admin.keys import KeyChanges, NewKey
+from substrate.api.admin.accounts import (
+    DeletedPrice,
+    KeyChanges,
+    KeyRow,
+    MadeKey,
+    NewKey,
+    NewPrice,
+    PriceRow,
+    TenantRow,
+)
 from substrate.api.admin.models import ModelTerms
 from substrate.api.admin.nodes import NodeRow, NodeTerms
-from substrate.api.admin.prices import NewPrice
+from substrate.api.admin.routes import DeclaredRoute, Routes
 from substrate.api.http.queries import MAX_PAGE
 from substrate.api.http.replies import ErrorReply, PlainErrorReply
 from substrate.api.open_inference.bodies import Body, InferReply
 from substrate.api.open_inference.protocol import ModelConfig, ModelMetadata, ServerMetadata
 from substrate.api.open_inference.rest import JSON_LENGTH, Live, ModelReady, Ready
-from substrate.api.openai.audio import AudioParameters
-from substrate.api.openai.chat import ChatParameters
-from substrate.api.openai.completions import CompletionParameters
+from substrate.api.openai.audio import AudioParameters, Transcript, TranscriptDelta, TranscriptDone
+from substrate.api.openai.chat import ChatChunk, ChatCompletion, ChatParameters
+from substrate.api.openai.completions import Completion, CompletionParameters
 from substrate.api.openai.embeddings import EmbeddingParameters, Embeddings
+from substrate.api.openai.models import Model, Models
+from substrate.api.openai.responses.output import RESPONSE_EVENTS, Response
 from substrate.api.openai.responses.parameters import ResponseParameters
-from substrate.api.openapi import openai_replies as openai
-from substrate.api.openapi import own_replies as own
-from substrate.api.openapi import response_replies as responses
-from substrate.api.openapi.operation import Operation
 from substrate.api.rest.act import ActParameters, ActReply
-from substrate.api.rest.rerank import RerankParameters
-from substrate.api.rest.retention import RetentionTerms
-from substrate.api.rest.traces import FallbackReports
+from substrate.api.rest.health import Health
+from substrate.api.rest.rerank import RerankParameters, RerankReply
+from substrate.api.rest.retention import DeletedContents, Retention, RetentionTerms
+from substrate.api.rest.traces import Accepted, FallbackReports, ReportRow
+from substrate.api.rest.usage import OwnKey, UsageRow
 from substrate.api.rest.vision import DetectParameters, DetectReply, SegmentParameters, SegmentReply
+from substrate.api.rows import Deleted, Page, Rows
+from substrate.api.status.page import Status
 from substrate.bridge.routes import RouteTerms
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.traces import Outcome, Trace
 from substrate.evaluation.blocks import NAMES
 from substrate.registry.admin import Row
+
+JSON = "application/json"
+EVENTS = "text/event-stream"
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    id: str  # which a generated client names its method by
+    summary: str
+    reply: Any = None  # in JSON; a tuple of types is any one of them
+    body: Any = None
+    body_type: str = JSON
+    query: Mapping[str, Any] = field(default_factory=dict)
+    headers: Mapping[str, Any] = field(default_factory=dict)
+    events: Any = None  # the data of each, if it can stream
+    named_events: bool = False  # which have an error of their own, and no [DONE] after them
+    other_types: Sequence[str] = ()  # of a reply that is neither JSON nor events
+    statuses: Mapping[str, tuple[str, Any]] = field(default_factory=dict)  # any others, with their meaning and reply
+    shown_as: str | None = None  # one method and path that stands for a route which matches many
 
 
 class AudioForm(AudioParameters, kw_only=True):
@@ -77,8 +109,8 @@ def _generation(id: str, summary: str, reply: type, body: type, events: Any, nam
 
 
 def _speech(id: str, summary: str) -> Operation:
-    events, texts = (openai.TranscriptDelta, openai.TranscriptDone), ["text/plain", "text/vtt"]
-    return Operation(id, summary, openai.Transcript, AudioForm, "multipart/form-data", events=events, other_types=texts)
+    events, texts = (TranscriptDelta, TranscriptDone), ["text/plain", "text/vtt"]
+    return Operation(id, summary, Transcript, AudioForm, "multipart/form-data", events=events, other_types=texts)
 
 
 def _probe(id: str, summary: str, reply: type) -> Operation:
@@ -118,24 +150,22 @@ def _tensor_model(path: str, suffix: str) -> dict[str, Operation]:
 
 OPERATIONS = {
     "POST /v1/chat/completions": _generation(
-        "create_chat", "Answer a conversation", openai.ChatCompletion, ChatParameters, openai.ChatChunk
+        "create_chat", "Answer a conversation", ChatCompletion, ChatParameters, ChatChunk
     ),
-    "POST /v1/completions": _generation(
-        "complete", "Continue a text", openai.Completion, CompletionParameters, openai.Completion
-    ),
+    "POST /v1/completions": _generation("complete", "Continue a text", Completion, CompletionParameters, Completion),
     "POST /v1/responses": _generation(
         "create_response",
         "Answer a list of items",
-        responses.Response,
+        Response,
         ResponseParameters,
-        responses.EVENTS,
+        RESPONSE_EVENTS,
         named=True,
     ),
     "GET /v1/responses/{id}": _stored_response("get_response"),
     "POST /v1/responses/{id}": _stored_response("change_response"),
     "DELETE /v1/responses/{id}": _stored_response("delete_response"),
     "POST /v1/embeddings": Operation("embed", "A vector for each text", Embeddings, EmbeddingParameters),
-    "POST /v1/rerank": Operation("rerank", "Order documents by relevance", own.RerankReply, RerankParameters),
+    "POST /v1/rerank": Operation("rerank", "Order documents by relevance", RerankReply, RerankParameters),
     "POST /v1/audio/transcriptions": _speech("transcribe", "The words in a recording"),
     "POST /v1/audio/translations": _speech("translate", "The words in a recording, in English"),
     "POST /v1/vision/detect": Operation("detect", "The boxes in an image", DetectReply, DetectParameters),
@@ -147,8 +177,8 @@ OPERATIONS = {
         query=_ROBOT,
         statuses={"101": ("Frames of msgpack follow.", None)},
     ),
-    "GET /v1/models": Operation("list_models", "The models that this key may use", openai.Models),
-    "GET /v1/models/{name}": Operation("get_model", "One model", openai.Model),
+    "GET /v1/models": Operation("list_models", "The models that this key may use", Models),
+    "GET /v1/models/{name}": Operation("get_model", "One model", Model),
     # The Open Inference Protocol
     "GET /v2": Operation("get_server", "The server's name and extensions", ServerMetadata),
     "GET /v2/health/live": _probe("is_server_live", "Whether the server is alive", Live),
@@ -160,54 +190,54 @@ OPERATIONS = {
     "* /v2/models/{name}/{extension}/setting": _extension("trace", "GET /v2/models/{name}/trace/setting"),
     "POST /v2/models/{name}/{extension}": _extension("generate", "POST /v2/models/{name}/generate"),
     # A tenant's records
-    "GET /v1/key": Operation("get_own_key", "The key that asks", own.OwnKey),
-    "GET /v1/traces": Operation("list_traces", "Traces, newest first", own.Page[Trace], query=_TRACES | _PAGE),
+    "GET /v1/key": Operation("get_own_key", "The key that asks", OwnKey),
+    "GET /v1/traces": Operation("list_traces", "Traces, newest first", Page[Trace], query=_TRACES | _PAGE),
     "GET /v1/traces/{id}": Operation("get_trace", "One trace", Trace, query=_TENANT),
     "POST /v1/traces/fallbacks": Operation(
-        "report_fallbacks", "Report that a caller did without answers", own.Accepted, FallbackReports
+        "report_fallbacks", "Report that a caller did without answers", Accepted, FallbackReports
     ),
-    "GET /v1/report": Operation("get_report", "Whether budgets were kept", own.Rows[own.ReportRow], query=_REPORT),
+    "GET /v1/report": Operation("get_report", "Whether budgets were kept", Rows[ReportRow], query=_REPORT),
     "GET /v1/usage": Operation(
-        "get_usage", "Tokens and their cost", own.Rows[own.UsageRow], query=_USAGE, other_types=["text/csv"]
+        "get_usage", "Tokens and their cost", Rows[UsageRow], query=_USAGE, other_types=["text/csv"]
     ),
-    "GET /v1/retention": Operation("get_retention", "For how long content is kept", own.Retention, query=_OWN),
+    "GET /v1/retention": Operation("get_retention", "For how long content is kept", Retention, query=_OWN),
     "PUT /v1/retention": Operation(
-        "set_retention", "Keep content for a time, or none", own.Retention, RetentionTerms, query=_OWN
+        "set_retention", "Keep content for a time, or none", Retention, RetentionTerms, query=_OWN
     ),
     "GET /v1/contents": Operation(
         "export_contents", "The content that is kept", query=_TIMES | _OWN, other_types=["application/x-ndjson"]
     ),
-    "DELETE /v1/contents": Operation("delete_contents", "Delete all the content", own.DeletedContents, query=_OWN),
+    "DELETE /v1/contents": Operation("delete_contents", "Delete all the content", DeletedContents, query=_OWN),
     "DELETE /v1/contents/{id}": Operation(
-        "delete_content", "Delete one request's content", own.DeletedContents, query=_OWN
+        "delete_content", "Delete one request's content", DeletedContents, query=_OWN
     ),
     # Administration
-    "GET /v1/admin/models": Operation("list_listings", "Every model and its source", own.Rows[Row]),
+    "GET /v1/admin/models": Operation("list_listings", "Every model and its source", Rows[Row]),
     "PUT /v1/admin/models/{name}": Operation("put_model", "Add or swap a model", Row, ModelTerms),
-    "DELETE /v1/admin/models/{name}": Operation("delete_model", "Remove a model", own.Deleted),
-    "GET /v1/admin/nodes": Operation("list_nodes", "The nodes", own.Rows[NodeRow]),
+    "DELETE /v1/admin/models/{name}": Operation("delete_model", "Remove a model", Deleted),
+    "GET /v1/admin/nodes": Operation("list_nodes", "The nodes", Rows[NodeRow]),
     "PATCH /v1/admin/nodes/{name}": Operation("change_node", "Change a node's given terms", NodeRow, NodeTerms),
-    "DELETE /v1/admin/nodes/{name}": Operation("remove_node", "Take a node out of the Grid", own.Deleted),
-    "GET /v1/admin/keys": Operation("list_keys", "The keys", own.Rows[own.KeyRow], query=_TENANT),
-    "POST /v1/admin/keys": Operation("add_key", "Make a key, and its tenant if that is new", own.MadeKey, NewKey),
-    "PATCH /v1/admin/keys/{id}": Operation("change_key", "Change a key's given terms", own.KeyRow, KeyChanges),
-    "DELETE /v1/admin/keys/{id}": Operation("revoke_key", "Revoke a key", own.KeyRow),
-    "GET /v1/admin/tenants": Operation("list_tenants", "The tenants", own.Rows[own.TenantRow]),
+    "DELETE /v1/admin/nodes/{name}": Operation("remove_node", "Take a node out of the Grid", Deleted),
+    "GET /v1/admin/keys": Operation("list_keys", "The keys", Rows[KeyRow], query=_TENANT),
+    "POST /v1/admin/keys": Operation("add_key", "Make a key, and its tenant if that is new", MadeKey, NewKey),
+    "PATCH /v1/admin/keys/{id}": Operation("change_key", "Change a key's given terms", KeyRow, KeyChanges),
+    "DELETE /v1/admin/keys/{id}": Operation("revoke_key", "Revoke a key", KeyRow),
+    "GET /v1/admin/tenants": Operation("list_tenants", "The tenants", Rows[TenantRow]),
     "PATCH /v1/admin/tenants/{name}": Operation(
-        "change_tenant", "Change a tenant's given terms", own.TenantRow, TenantTerms
+        "change_tenant", "Change a tenant's given terms", TenantRow, TenantTerms
     ),
-    "GET /v1/admin/prices": Operation("list_prices", "The prices", own.Rows[own.PriceRow]),
-    "PUT /v1/admin/prices/{model}": Operation("put_price", "Set a model's price", own.PriceRow, NewPrice),
-    "DELETE /v1/admin/prices/{model}": Operation("delete_price", "Remove a model's price", own.DeletedPrice),
-    "GET /v1/admin/routes": Operation("list_routes", "The bridge's routes and their backlogs", own.Routes),
-    "PUT /v1/admin/routes/{name}": Operation("put_route", "Send results somewhere", own.DeclaredRoute, RouteTerms),
-    "DELETE /v1/admin/routes/{name}": Operation("delete_route", "Remove a route of the bridge", own.Deleted),
-    "GET /v1/admin/audit": Operation("list_audit", "The audit log", own.Page[Entry], query=_TIMES | _PAGE),
+    "GET /v1/admin/prices": Operation("list_prices", "The prices", Rows[PriceRow]),
+    "PUT /v1/admin/prices/{model}": Operation("put_price", "Set a model's price", PriceRow, NewPrice),
+    "DELETE /v1/admin/prices/{model}": Operation("delete_price", "Remove a model's price", DeletedPrice),
+    "GET /v1/admin/routes": Operation("list_routes", "The bridge's routes and their backlogs", Routes),
+    "PUT /v1/admin/routes/{name}": Operation("put_route", "Send results somewhere", DeclaredRoute, RouteTerms),
+    "DELETE /v1/admin/routes/{name}": Operation("delete_route", "Remove a route of the bridge", Deleted),
+    "GET /v1/admin/audit": Operation("list_audit", "The audit log", Page[Entry], query=_TIMES | _PAGE),
     # The server itself
-    "GET /healthz": Operation("is_alive", "Whether the process works", own.Health),
-    "GET /readyz": Operation("is_ready", "Whether it should get requests", own.Health),
+    "GET /healthz": Operation("is_alive", "Whether the process works", Health),
+    "GET /readyz": Operation("is_ready", "Whether it should get requests", Health),
     "GET /status": Operation(
-        "get_status", "Uptime", own.Status, query={"format": Literal["json", "html"]}, other_types=["text/html"]
+        "get_status", "Uptime", Status, query={"format": Literal["json", "html"]}, other_types=["text/html"]
     ),
     "GET /metrics": Operation("get_metrics", "Metrics for Prometheus", other_types=["text/plain"]),
     "GET /openapi.json": Operation("get_openapi", "This document", dict[str, Any]),

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from substrate.api.calls import Refused, check_supported
 from substrate.api.http.bodies import read_call
@@ -28,7 +28,7 @@ Unsupported = msgspec.defstruct(
 )
 
 
-class Document(msgspec.Struct):
+class Document(Struct, omit_defaults=True):
     text: str
     image: Refused = None
 
@@ -55,14 +55,30 @@ class RerankParameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-t
         return RerankRequest(self.model, self.query, documents, self.truncate_to, self.keep_end, *limits)
 
 
+class Ranked(Struct):
+    index: int
+    relevance_score: float
+    document: Document | UnsetType = UNSET
+
+
+class RerankUsage(Struct):
+    total_tokens: int
+
+
+class RerankReply(Struct):
+    model: str
+    results: list[Ranked]
+    usage: RerankUsage
+
+
 async def create(http: web.Request, call: Call[Any]) -> web.Response:
     body = await read_call(http, call, RerankParameters)
     answer = await http.app[GATE].infer(call, request := body.to_request(), call.read_budget(body.budget_ms))
-    results = await ranked(answer, body.top_n or body.top_k, raw=bool(body.raw_scores) or body.use_activation is False)
-    if body.return_documents or body.return_text:
-        results = [each | {"document": {"text": request.documents[each["index"]]}} for each in results]
-    usage = {"total_tokens": answer.usage.input_tokens}
-    return json_response({"model": body.model, "results": results, "usage": usage})
+    raw = bool(body.raw_scores) or body.use_activation is False
+    results = [Ranked(**each) for each in await ranked(answer, body.top_n or body.top_k, raw)]
+    for each in results if body.return_documents or body.return_text else ():
+        each.document = Document(request.documents[each.index])
+    return json_response(RerankReply(body.model, results, RerankUsage(answer.usage.input_tokens)))
 
 
 async def ranked(answer: Call[Vectors], top_n: int | None, raw: bool = False) -> list[dict[str, Any]]:

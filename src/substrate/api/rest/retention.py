@@ -1,7 +1,7 @@
 """/v1/retention and /v1/contents. They reach the key's own tenant alone, an admin's too."""
 
-import msgspec
 from aiohttp import web
+from msgspec import UNSET, Struct, UnsetType
 
 from substrate.api.http import queries
 from substrate.api.http.bodies import read_json
@@ -11,16 +11,27 @@ from substrate.core.clock import parse_seconds
 from substrate.core.errors import RequestError, SubstrateError
 
 
-class RetentionTerms(msgspec.Struct, forbid_unknown_fields=True):
+class RetentionTerms(Struct, forbid_unknown_fields=True):
     keep_for: str | float | None
+
+
+class Retention(Struct):
+    tenant: str
+    keep_for: float | None
+    routes: list[str]
+
+
+class DeletedContents(Struct):
+    """`pending` names the nodes of a Grid that have yet to delete theirs."""
+
+    deleted: int
+    pending: list[str] | UnsetType = UNSET
 
 
 async def get_retention(http: web.Request) -> web.Response:
     gate, tenant = http.app[GATE], _own_tenant(http)
     routes = sorted(route.name for route in gate.bridge.routes_for(tenant))
-    return json_response(
-        {"tenant": tenant, "keep_for": gate.accounts.register.keep_content_s(tenant), "routes": routes}
-    )
+    return json_response(Retention(tenant, gate.accounts.register.keep_content_s(tenant), routes))
 
 
 async def put_retention(http: web.Request) -> web.Response:
@@ -63,7 +74,7 @@ async def delete_contents(http: web.Request) -> web.Response:
     if id and not (deleted or pending):
         raise RequestError("no content is kept under this id", status=404, code="content_not_found", param="id")
     note_for_audit(http, tenant, deleted=deleted)
-    return json_response({"deleted": deleted} | ({"pending": pending} if pending else {}))
+    return json_response(DeletedContents(deleted, pending or UNSET))
 
 
 def _own_tenant(http: web.Request) -> str:

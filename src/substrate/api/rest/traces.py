@@ -3,14 +3,14 @@
 import time
 from typing import Annotated, get_args
 
-import msgspec
 from aiohttp import web
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from substrate.api.http import queries
 from substrate.api.http.bodies import read_json
 from substrate.api.http.context import CALL, GATE
 from substrate.api.http.replies import json_response
+from substrate.api.rows import Group, Page, rows_of
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.clock import parse_duration, parse_time
 from substrate.core.errors import RequestError
@@ -21,7 +21,7 @@ from substrate.evaluation.traces import Selection
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 
 
-class FallbackReport(msgspec.Struct):
+class FallbackReport(Struct):
     id: Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
     time: float | str | None = None
     model: Name | None = None
@@ -29,14 +29,40 @@ class FallbackReport(msgspec.Struct):
     reason: Name | None = None
 
 
-class FallbackReports(msgspec.Struct):
+class FallbackReports(Struct):
     data: Annotated[list[FallbackReport], Meta(max_length=10_000)]
+
+
+class Accepted(Struct):
+    accepted: int
+
+
+class ReportRow(Group, kw_only=True):
+    offered: int
+    budgeted: int
+    on_time: int
+    late: int
+    answered: int
+    refused: int
+    missed: int
+    cancelled: int
+    invalid: int
+    failed: int
+    unreachable: int
+    fell_back: int
+    latency_ms_p50: float | None
+    latency_ms_p90: float | None
+    latency_ms_p99: float | None
+    budget_ms_for_99: float | None
+    budget_ms_p50: float | None
+    budget_used_p50: float | None
+    budget_used_p99: float | None
 
 
 async def list_traces(http: web.Request) -> web.Response:
     limit = queries.page_size(http)
     traces = await http.app[GATE].evaluation.traces(_selection(http), http.query.get("after"), limit + 1)
-    return queries.page(traces, limit)
+    return json_response(Page.of(traces, limit))
 
 
 async def get_trace(http: web.Request) -> web.Response:
@@ -56,13 +82,13 @@ async def report_fallbacks(http: web.Request) -> web.Response:
             raise RequestError(str(error), param="time") from None
         fallbacks.append(Fallback(each.id, when, each.model, each.budget_ms, each.reason or "unknown"))
     await http.app[GATE].evaluation.add_fallbacks(http[CALL].key.tenant, fallbacks)
-    return json_response({"accepted": len(fallbacks)})
+    return json_response(Accepted(len(fallbacks)))
 
 
 async def report(http: web.Request) -> web.Response:
     by, period_s = queries.groups(http, NAMES, ["model"]), queries.query(http, "period", parse_duration)
     rows = await http.app[GATE].evaluation.report(_selection(http), by, period_s)
-    return json_response({"data": rows})
+    return json_response(await rows_of(ReportRow, rows))
 
 
 async def metrics(http: web.Request) -> web.Response:

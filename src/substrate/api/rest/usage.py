@@ -1,4 +1,4 @@
-"""/v1/usage"""
+"""/v1/key and /v1/usage: what the key that asks may do, and what its tenant has used."""
 
 import csv
 import io
@@ -7,12 +7,37 @@ from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from aiohttp import web
+from msgspec import UNSET, UnsetType
 
 from substrate.accounts.meter import FIGURES, GROUPS, Span, grouped_by
+from substrate.accounts.records import KeyTerms
 from substrate.api.http import queries
-from substrate.api.http.context import GATE
+from substrate.api.http.context import CALL, GATE
 from substrate.api.http.replies import json_response
+from substrate.api.rows import Group, rows_of
 from substrate.tasks.media.resources import in_background
+
+
+class OwnKey(KeyTerms, frozen=True, kw_only=True):
+    id: str
+    tenant: str
+    spent: int
+
+
+async def get_key(http: web.Request) -> web.Response:
+    key = http[CALL].key
+    terms = {name: getattr(key, name) for name in KeyTerms.__struct_fields__}
+    row = OwnKey(**terms, id=key.id, tenant=key.tenant, spent=http.app[GATE].accounts.meter.spent(key))
+    return json_response(row, headers={"Cache-Control": "no-store"})
+
+
+class UsageRow(Group, kw_only=True):
+    key: str | UnsetType = UNSET
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    cost: int
 
 
 async def get_usage(http: web.Request) -> web.Response:
@@ -22,7 +47,7 @@ async def get_usage(http: web.Request) -> web.Response:
     as_csv = queries.choice(http, "format", ("json", "csv")) == "csv"
     rows = await http.app[GATE].accounts.meter.read(only, *queries.since_until(http), by, span)
     if not as_csv:
-        return json_response({"data": rows})
+        return json_response(await rows_of(UsageRow, rows))
     columns = [*grouped_by(by, span), *FIGURES]
     return web.Response(text=await in_background(_csv, columns, rows), content_type="text/csv")
 

@@ -2,8 +2,8 @@
 
 import functools
 import time
+from dataclasses import dataclass, fields
 from importlib.resources import files
-from typing import Any
 
 import minijinja
 import msgspec
@@ -24,6 +24,20 @@ _HEADERS = {
 }
 
 
+@dataclass(frozen=True)
+class Region(objective.Standing):
+    name: str
+    up: bool
+
+
+class Status(msgspec.Struct):
+    time: int
+    objective_percent: float
+    window_days: int
+    error_budget_minutes: float
+    regions: list[Region]
+
+
 async def show(http: web.Request) -> web.Response:
     wanted, site, now_s = queries.choice(http, "format", ("json", "html")), http.app[SITE], int(time.time())
     if wanted == "html" or (not wanted and "text/html" in http.headers.get("Accept", "")):
@@ -34,22 +48,16 @@ async def show(http: web.Request) -> web.Response:
 @functools.lru_cache(1)
 def _page(site: Site, now_s: int) -> str:
     clock = time.strftime("%Y-%m-%d %H:%M", time.gmtime(now_s))
-    return _TEMPLATES.render_template("page.html", clock=clock, **_report(site, now_s))
+    return _TEMPLATES.render_template("page.html", clock=clock, **msgspec.to_builtins(_report(site, now_s)))
 
 
 @functools.lru_cache(1)
-def _report(site: Site, now_s: int) -> dict[str, Any]:
-    regions = [
-        {"name": name, "up": is_up} | msgspec.to_builtins(objective.standing(site.uptime.days[name], now_s))
-        for name, is_up in sorted(_regions(site).items())
-    ]
-    return {
-        "time": now_s,
-        "objective_percent": objective.OBJECTIVE_PERCENT,
-        "window_days": objective.WINDOW_DAYS,
-        "error_budget_minutes": objective.BUDGET_MINUTES,
-        "regions": regions,
-    }
+def _report(site: Site, now_s: int) -> Status:
+    regions = []
+    for name, is_up in sorted(_regions(site).items()):
+        standing = objective.standing(site.uptime.days[name], now_s)
+        regions.append(Region(**{x.name: getattr(standing, x.name) for x in fields(standing)}, name=name, up=is_up))
+    return Status(now_s, objective.OBJECTIVE_PERCENT, objective.WINDOW_DAYS, objective.BUDGET_MINUTES, regions)
 
 
 def _regions(site: Site) -> dict[str, bool]:

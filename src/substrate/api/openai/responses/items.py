@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from substrate.api.openai.messages import Detail, ImageUrl, Label, Part, Thought, with_call_ids
-from substrate.api.openai.tools import Kind
+from substrate.api.openai.chat import Detail, ImageUrl, Label, Part, Thought, with_call_ids
+from substrate.api.openai.parameters import Kind
 from substrate.core.errors import RequestError
 from substrate.core.generation import Content, Message, join_content
 from substrate.core.requests import Image

@@ -7,9 +7,20 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from substrate.api.openai import tools as shared
 from substrate.api.openai.chat import TemplateOptions
-from substrate.api.openai.parameters import Parameters, check_images
+from substrate.api.openai.parameters import (
+    MAX_TOOLS,
+    Function,
+    Kind,
+    Mode,
+    Parameters,
+    check_images,
+    check_type,
+    to_choice,
+    to_schema,
+    to_tools,
+    wants_thinking,
+)
 from substrate.api.openai.responses.items import Item, full_name, needs_storage, to_messages
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest
@@ -25,34 +36,34 @@ _STORED = {
 }
 
 
-class ResponseFunction(shared.Function, kw_only=True):
-    type: shared.Kind
+class ResponseFunction(Function, kw_only=True):
+    type: Kind
 
 
 class ResponseTool(ResponseFunction, kw_only=True):
     """A function, or a namespace of some."""
 
-    tools: Annotated[list[ResponseFunction], Meta(max_length=shared.MAX_TOOLS)] | msgspec.UnsetType = msgspec.UNSET
+    tools: Annotated[list[ResponseFunction], Meta(max_length=MAX_TOOLS)] | msgspec.UnsetType = msgspec.UNSET
 
     def to_functions(self) -> list[ResponseFunction]:
         """A model knows no namespaces. It reads the description of one with its first function."""
         if self.type != "namespace":
-            shared.check_type(self.type, "tools")
+            check_type(self.type, "tools")
             return [self]
         functions = []
         for at, each in enumerate(self.tools or ()):
-            shared.check_type(each.type, "tools")
+            check_type(each.type, "tools")
             description = "\n".join(filter(None, (None if at else self.description, each.description)))
             functions.append(replace(each, name=full_name(self.name, each.name), description=description or None))
         return functions
 
 
 class ResponseToolChoice(msgspec.Struct, omit_defaults=True):
-    type: shared.Kind
+    type: Kind
     name: Annotated[str, Meta(max_length=128)] = ""
     namespace: Annotated[str, Meta(max_length=128)] | None = None
-    mode: shared.Mode | None = None
-    tools: Annotated[list["ResponseToolChoice"], Meta(max_length=shared.MAX_TOOLS)] | None = None
+    mode: Mode | None = None
+    tools: Annotated[list["ResponseToolChoice"], Meta(max_length=MAX_TOOLS)] | None = None
 
 
 class TextFormat(msgspec.Struct, omit_defaults=True):
@@ -78,8 +89,8 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
     text: Text | None = None
     reasoning: Reasoning | None = None
-    tools: Annotated[list[ResponseTool], Meta(max_length=shared.MAX_TOOLS)] | None = None
-    tool_choice: shared.Mode | ResponseToolChoice | None = None
+    tools: Annotated[list[ResponseTool], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Mode | ResponseToolChoice | None = None
     parallel_tool_calls: bool | None = None
     include: list[str] | None = None
     # Chat's names, which its callers bring along, and under which a model has its defaults.
@@ -118,15 +129,15 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
         if not items:
             raise RequestError("input must be a text, or a list of items", param="input")
         functions = [each for tool in self.tools or () for each in tool.to_functions()]
-        if len(functions) > shared.MAX_TOOLS:
-            raise RequestError(f"there are {len(functions)} functions; the limit is {shared.MAX_TOOLS}", param="tools")
-        choice = self._choice(offered := shared.to_tools(functions))
+        if len(functions) > MAX_TOOLS:
+            raise RequestError(f"there are {len(functions)} functions; the limit is {MAX_TOOLS}", param="tools")
+        choice = self._choice(offered := to_tools(functions))
         thinking = (self.chat_template_kwargs or TemplateOptions()).enable_thinking
-        thinking = shared.wants_thinking(self.effort) if thinking is None else thinking
+        thinking = wants_thinking(self.effort) if thinking is None else thinking
         conversation = Conversation(to_messages(self.instructions, items), offered if choice.names else (), thinking)
         request = self.to_request((), self.max_output_tokens or self.max_completion_tokens or self.max_tokens, None)
         wanted = self.text.format if self.text else None
-        schema = shared.to_schema(wanted.type, wanted.schema, "text") if wanted else None
+        schema = to_schema(wanted.type, wanted.schema, "text") if wanted else None
         request = dataclasses.replace(request, prompts=(conversation,), tool_choice=choice, schema=schema)
         check_images(request, "input")
         return request
@@ -155,18 +166,18 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
 
     def _choice(self, offered: tuple[Tool, ...]) -> ToolChoice:
         if not isinstance(given := self.tool_choice or "auto", ResponseToolChoice):
-            return shared.to_choice(offered, given, None, self.parallel_tool_calls)
+            return to_choice(offered, given, None, self.parallel_tool_calls)
         known, places = {tool.name for tool in offered}, self.places
 
         def names_of(named: ResponseToolChoice) -> list[str]:
             if named.type == "namespace":
                 return [name for name, place in places.items() if place[0] == named.name] or [named.name]
-            shared.check_type(named.type, "tool_choice")
+            check_type(named.type, "tool_choice")
             if (full := full_name(named.namespace, named.name)) in known:
                 return [full]
             return [name for name, place in places.items() if place[1] == full] or [full]
 
         if given.type == "allowed_tools":
             names = [name for each in given.tools or () for name in names_of(each)]
-            return shared.to_choice(offered, given.mode or "auto", names, self.parallel_tool_calls)
-        return shared.to_choice(offered, "required", names_of(given), parallel=False)
+            return to_choice(offered, given.mode or "auto", names, self.parallel_tool_calls)
+        return to_choice(offered, "required", names_of(given), parallel=False)

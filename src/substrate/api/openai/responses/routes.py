@@ -11,7 +11,7 @@ from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
 from substrate.api.http.events import send_events
 from substrate.api.http.replies import json_response
-from substrate.api.openai.responses.output import Body, Output
+from substrate.api.openai.responses.output import Output, Response, ResponseText
 from substrate.api.openai.responses.parameters import Reasoning, ResponseParameters, TextFormat
 from substrate.core.errors import RequestError
 from substrate.core.generation import GenerateRequest
@@ -42,25 +42,28 @@ async def refuse_stored(http: web.Request) -> web.Response:
     raise RequestError(message, status=404, code="response_not_found")
 
 
-def _head(body: ResponseParameters, request: GenerateRequest) -> Body:
+def _head(body: ResponseParameters, request: GenerateRequest) -> Response:
     """A response repeats its request's settings."""
-    wanted = (body.text and body.text.format) or TextFormat("text")
-    return {
-        "id": f"resp_{secrets.token_hex(12)}",
-        "object": "response",
-        "created_at": int(time.time()),
-        "model": body.model,
-        "instructions": body.instructions,
-        "max_output_tokens": request.max_tokens,
-        "metadata": body.metadata or {},
-        "parallel_tool_calls": body.parallel_tool_calls is not False,
-        "previous_response_id": None,
-        "reasoning": replace(body.reasoning or Reasoning(), effort=body.effort) if body.effort else body.reasoning,
-        "store": False,
-        "temperature": request.sampling.temperature,
-        "text": {"format": wanted},
-        "tool_choice": body.tool_choice or "auto",
-        "tools": body.tools or [],
-        "top_p": request.sampling.top_p,
-        "truncation": "disabled",
-    }
+    return Response(
+        id=f"resp_{secrets.token_hex(12)}",
+        created_at=int(time.time()),
+        model=body.model,
+        status="in_progress",
+        error=None,
+        incomplete_details=None,
+        output=[],
+        usage=None,
+        instructions=body.instructions,
+        max_output_tokens=request.max_tokens,
+        metadata=body.metadata or {},
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+        previous_response_id=None,
+        reasoning=replace(body.reasoning or Reasoning(), effort=body.effort) if body.effort else body.reasoning,
+        store=False,
+        temperature=request.sampling.temperature,
+        text=ResponseText((body.text and body.text.format) or TextFormat("text")),
+        tool_choice=body.tool_choice or "auto",
+        tools=body.tools or [],
+        top_p=request.sampling.top_p,
+        truncation="disabled",
+    )
