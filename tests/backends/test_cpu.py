@@ -4,8 +4,11 @@ import contextlib
 import numpy as np
 import pytest
 
-from substrate.backends.contract import SampleRequest, Span
+from substrate.backends.contract import Feed, SampleRequest, Span
 from substrate.backends.cpu.device import CpuDevice
+from substrate.core.generation import Sampling
+from tests.compiler.random_steps import PAGES, RandomSteps
+from tests.support.adapters import load_adapter, make_adapter
 from tests.support.programs import GREEDY, OUT_OF_RANGE, load_program, logits_of, random_tokens, scored_span
 
 TOKENS = random_tokens(280)
@@ -50,6 +53,40 @@ async def test_a_step_paused_again_and_again_for_others_gives_the_same_bits(tiny
                 paused_in.add(step.run.phase)
                 np.testing.assert_array_equal(await logits_of(device, program, TOKENS[:3]), expected[:3])
             np.testing.assert_array_equal(step.output(), expected[255:])
+
+
+async def test_a_repeated_step_gives_the_bits_of_single_steps_in_company_and_when_paused(tiny, tmp_path, device):
+    steps = RandomSteps(device, load_program(tiny, pages=PAGES), 0, [load_adapter(make_adapter(tmp_path, tiny), tiny)])
+    assert max([await steps.check_repeats() for _ in range(30)]) > 8
+
+
+async def repeated(device, program, position=0, **how):
+    """The tokens of a run that would take 40 steps, if nothing ended it."""
+    span = Span([65], position, range(program.cache_pages), [SampleRequest(0, Sampling(), 0.5)])
+    step = program.prepare_repeated([span], [Feed([i * 0.37 % 1 for i in range(39)], **how)])
+    assert await device.run(step)
+    return [step.picks(index)[0].token for index in range(step.steps)]
+
+
+async def test_a_run_ends_at_the_end_of_its_page_at_an_end_token_and_where_it_quotes(tiny, device):
+    program = load_program(tiny)
+    tokens = await repeated(device, program)
+    assert len(tokens) == 16 and len(set(tokens[:6])) == 6
+    assert len(await repeated(device, program, position=29)) == 3
+    assert await repeated(device, program, ends={300, tokens[4]}) == tokens[:5]
+    assert await repeated(device, program, history=[*tokens[3:6], 65], match=3) == tokens[:6]
+    assert await repeated(device, program, history=[*tokens[3:6], 65], match=4) == tokens
+
+
+async def test_a_run_ends_at_logits_that_are_not_finite(tiny, device):
+    (program := load_program(tiny)).cache.bytes[:] = 0xFF  # the keys and values of earlier rows are NaN
+    assert await repeated(device, program, position=3) == [-1]
+
+
+async def test_a_run_that_is_stopped_ends_with_a_whole_step(tiny, device):
+    step = load_program(tiny).prepare_repeated([Span([65], 0, [0], [SampleRequest(0, GREEDY)])], [Feed([0] * 9)])
+    step.stop()
+    assert await device.run(step) and step.steps == 1
 
 
 @pytest.mark.parametrize("spans", OUT_OF_RANGE)

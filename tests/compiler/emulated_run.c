@@ -7,17 +7,17 @@
 int main(int count, char **arguments) {
     static _Alignas(64) uint8_t scratch[SCRATCH_BYTES], cache[PAGES * PAGE_BYTES];
     static int32_t tokens[CHUNK], row_spans[CHUNK], pages[PAGES];
-    static Draw draws[CHUNK];
-    static Pick picks[CHUNK];
+    static SampleRequest requests[CHUNK];
+    static SampledToken sampled[CHUNK];
     const uint8_t *weights = mmap(NULL, WEIGHTS_BYTES, PROT_READ, MAP_PRIVATE, open(arguments[1], O_RDONLY), 0);
     for (int i = 0; i < PAGES; i++) pages[i] = PAGES - 1 - i;
-    for (int i = 0; i < CHUNK; i++) draws[i] = (Draw){.row = i, .given = -1, .alternatives = -1};
+    for (int i = 0; i < CHUNK; i++) requests[i] = (SampleRequest){.row = i, .given = -1, .alternatives = -1};
     const int stopped = eventfd(0, 0);
     Pool *pool = pool_open(2, stopped);
     for (int position = 0, rows; (rows = fread(tokens, sizeof *tokens, CHUNK, stdin)); position += rows) {
-        const Span span = {.rows = rows, .position = position};
-        const Step step = {weights, scratch, cache, &span, tokens, row_spans, pages, draws, NULL, picks,
-                           .span_count = 1, .row_count = rows, .page_count = PAGES, .draw_count = rows,
+        Span span = {.rows = rows, .position = position};
+        const Step step = {weights, scratch, cache, &span, tokens, row_spans, pages, requests, NULL, sampled,
+                           .span_count = 1, .row_count = rows, .page_count = PAGES, .request_count = rows,
                            .cache_pages = PAGES};
         if (program_check(&step)) return 1;
         Run run = {program_count_tiles, program_run_tile, &step, program_phases, -1};

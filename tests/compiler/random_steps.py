@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from substrate.backends.contract import SampleRequest, Span
+from substrate.backends.contract import Feed, SampleRequest, Span
 from substrate.core.generation import Sampling
 from tests.support.programs import log_softmax, visible
 
@@ -46,6 +46,36 @@ class RandomSteps:
         assert not cache or np.array_equal(cache.bytes, after)
         for span, own in zip(spans, alone, strict=True):
             assert not span.memory or np.array_equal(span.memory.bytes, own.memory.bytes)
+
+    async def check_repeats(self):
+        """A repeated step, paused at random, against single steps. Returns how many steps it took."""
+        cache, pages = self.program.cache, iter(self.random.sample(range(_SHARED_PAGES, PAGES), 100))
+        spans = [self._span(1, pages, 0) for _ in range(self.random.choice([1, 1, 2, 5]))]
+        spans = [replace(span, features=None, draws=[self._draw(0)]) for span in spans]
+        feeds = [
+            Feed(self.noise.random(20).tolist(), range(self.random.choice([0, 9])), span.tokens * 3, match)
+            for span in spans
+            for match in [self.random.choice([0, 2, 3, 30])]
+        ]
+        before, step = cache.bytes.copy(), self.program.prepare_repeated(spans, feeds)
+        while not step.ended:
+            running = asyncio.create_task(self.device.run(step))
+            await asyncio.sleep(0)
+            sum(range(self.random.randrange(100_000)))
+            self.device.pause()
+            await running
+        after, cache.bytes[:] = cache.bytes.copy(), before
+        for index in range(step.steps):
+            _, sampled = await self._run(spans)
+            assert sampled == step.picks(index)
+            spans = [
+                replace(span, tokens=[each.token], position=span.position + 1, draws=[request])
+                for span, each, feed in zip(spans, sampled, feeds, strict=True)
+                for request in [replace(span.draws[0], uniform=feed.uniforms[index])]
+            ]
+        assert np.array_equal(cache.bytes, after)
+        step.free()
+        return step.steps
 
     async def check_any_weights(self):
         """The numbers mean nothing, but every token exists."""

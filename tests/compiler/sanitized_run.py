@@ -56,7 +56,9 @@ async def main(folder, weights, instruction_set, fault=None):
         device.pause()
         assert await running or await device.run(step)
         assert all(0 <= pick.token <= last for pick in step.picks())
-    await RandomSteps(device, program, len(tokens) + last, adapters, rows=24).check_company()
+    await (steps := RandomSteps(device, program, len(tokens) + last, adapters, rows=24)).check_company()
+    for _ in range(2):
+        await steps.check_repeats()
     device.close()
 
 

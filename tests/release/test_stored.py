@@ -1,6 +1,8 @@
 """Every release's data folder opens whole. record.py makes one; a released one is never changed."""
 
 import base64
+import ctypes
+import hashlib
 import json
 import shutil
 
@@ -8,14 +10,34 @@ import httpx
 import msgspec
 import pytest
 
+from substrate.backends.cpu import abi
+from substrate.compiler import layout
+from substrate.compiler.pack import PACKING_VERSION
 from substrate.registry.blueprints.sources import Source
-from substrate.registry.bundles.manifest import Manifest, fingerprint
+from substrate.registry.bundles.manifest import CALLS_VERSION, Manifest, is_callable, relied_on
 from tests.release.stored import DATA, offline_hub, site
 from tests.support.admin import bearer, complete, ok, refusal
+from tests.support.architectures import SETTINGS, save_model
 from tests.support.destinations import route_when
 from tests.support.servers import until
 
 each_release = pytest.mark.parametrize("release", sorted(DATA.iterdir()), ids=lambda path: path.name)
+# Digests of `relied_on` for each test model, from the plans that the code of 0.1.0 makes.
+PLANNED_BY_THE_FIRST_RELEASE = {
+    "bert": "81186fd7f31be3bc",
+    "gemma3": "9bfb199f6ef3b388",
+    "gemma3_text": "1b34b3f096ba40ff",
+    "idefics": "7162d6c8b9c5cbfa",
+    "mistral": "87340c1780456780",
+    "phi3": "6c922a4c3275dec2",
+    "policy": "003cbb2ae2a4058b",
+    "qwen2": "184f0cacc8d376ae",
+    "qwen3": "a6ba5e5109ba10fb",
+    "qwen3_moe": "7c1cfcdeb28e8ffa",
+    "reranker": "52b02e6a186341a0",
+    "tiny": "9811957cdb78c743",
+    "whisper": "4197944b3cd3b9be",
+}
 
 
 def as_recorded(found, recorded):
@@ -76,6 +98,36 @@ def test_the_manifest_of_its_bundle_is_read_whole(release):
     assert as_recorded(read, json.loads(text)) == json.loads(text)
 
 
-def test_the_programs_in_the_first_releases_bundles_are_still_those_that_the_server_calls(tiny):
-    """The fingerprint is the one that 0.1.0 gives this model. With another, its bundles would need a migration."""
-    assert fingerprint(Source(str(tiny)).read()) == "004a76f2c39b193fc4dfe099a1c7a25e2b6a98289dce060563346cc01705596f"
+def test_the_first_releases_bundle_is_still_accepted(tiny):
+    stored = msgspec.json.decode((DATA / "0.1.0" / "bundle.json").read_bytes(), type=Manifest)
+    assert is_callable(stored, Source(str(tiny)).read())
+    assert not is_callable(stored, Source(str(tiny), "int4").read())
+
+
+def test_steps_are_still_laid_out_as_the_first_releases_programs_read_them():
+    """If this or the next test fails, `is_callable` accepts bundles that the server can no longer run."""
+
+    def fields(structure):
+        return " ".join(f"{name}:{ctypes.sizeof(kind)}" for name, kind in structure._fields_)
+
+    assert (CALLS_VERSION, PACKING_VERSION) == (1, 1)
+    structures = layout.Step, layout.Span, layout.SampleRequest, layout.LogitBias, layout.SampledToken, abi.Run
+    assert list(map(fields, structures)) == [
+        "weights:8 scratch:8 cache:8 spans:8 tokens:8 row_spans:8 pages:8 requests:8 biases:8 sampled:8 "
+        "span_count:4 row_count:4 page_count:4 request_count:4 bias_count:4 cache_pages:4 adapted:4",
+        "features:8 cross_kv:8 adapter:8 first_row:4 rows:4 position:4 table:4 second_segment:4 cross_filled:4 "
+        "is_long:4",
+        "allowed:8 row:4 given:4 alternatives:4 first_bias:4 bias_count:4 bloc:4 top_k:4 "
+        "temperature:4 top_p:4 min_p:4 repetition_penalty:4 uniform:4",
+        "token:4 count:4 repeated:4 bias:4",
+        "token:4 logprob:4 top_tokens:80 top_logprobs:80",
+        "count_tiles:8 run_tile:8 step:8 phases:4 phase:4 busy_ns:8 opened_ns:8 left:2048",
+    ]
+
+
+@pytest.mark.parametrize("name", PLANNED_BY_THE_FIRST_RELEASE)
+def test_programs_are_still_given_the_memory_that_the_first_release_planned(request, tmp_path, name):
+    folder = save_model(tmp_path, name) if name in SETTINGS else request.getfixturevalue(name)
+    plans = [plan for weights in ("int8", "int4", "bf16") for plan in Source(str(folder), weights).read().plans]
+    digest = hashlib.sha256(msgspec.json.encode(list(map(relied_on, plans)))).hexdigest()
+    assert digest[:16] == PLANNED_BY_THE_FIRST_RELEASE[name]

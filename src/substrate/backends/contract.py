@@ -1,15 +1,13 @@
 """What every back end offers: programs that prepare steps, and a device that runs and pauses them."""
 
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.compiler.formats import MAX_ALTERNATIVES
 from substrate.compiler.limits import Limits
 from substrate.core.generation import Sampling
 
@@ -56,17 +54,15 @@ class SampledToken:
     alternatives: Sequence[tuple[int, float]] = ()
 
 
-# As kernels write one: the token and its log-probability, then the likeliest tokens and theirs.
-PICK = struct.Struct(f"if{MAX_ALTERNATIVES}i{MAX_ALTERNATIVES}f")
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """Lets a span of one row and one sample request go on without Python, each sampled token becoming its next row."""
 
-
-def read_picks(written: bytes, spans: Sequence[Span], width: int) -> list[SampledToken]:
-    picks, draws = [], (draw for span in spans for draw in span.draws)
-    for draw, (token, logprob, *top) in zip(draws, PICK.iter_unpack(written), strict=True):
-        count = min(draw.alternatives or 0, width)
-        likeliest = list(zip(top[:count], top[MAX_ALTERNATIVES:], strict=False)) if count else ()
-        picks.append(SampledToken(token, logprob, likeliest))
-    return picks
+    uniforms: Sequence[float]  # the random number of each further step
+    ends: Collection[int] = ()  # the run ends after any of these tokens
+    history: Sequence[int] = ()  # the sequence so far
+    match: int = 0  # it also ends once so many last tokens occur earlier in the sequence too
+    is_watched: bool = False  # Python wants each token as soon as it is made
 
 
 class Step(Protocol):
@@ -83,6 +79,21 @@ class Step(Protocol):
         """An encoder's result for all the spans, in order; or a decoder's logits for each draw."""
 
     def free(self) -> None: ...
+
+
+class RepeatedStep(Step, Protocol):
+    """It ends early at a page's end, at logits that are not finite, and as its feeds say."""
+
+    on_progress: Callable[[], None]  # called when a step is whole and the run goes on, if a feed is watched
+
+    @property
+    def steps(self) -> int:
+        """How many are whole. Their tokens can be read while the run goes on."""
+
+    def picks(self, step: int = 0) -> list[SampledToken]: ...
+
+    def stop(self) -> None:
+        """Makes the step that is under way the last."""
 
 
 class GuestStep(ABC):
@@ -113,8 +124,12 @@ class Program(Loadable, Protocol):
     width: int  # of its output
     page_rows: int
     cache_pages: int
+    can_repeat: bool
 
     def prepare(self, spans: Sequence[Span]) -> Step: ...
+
+    def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> RepeatedStep:
+        """Only if it `can_repeat`. Each span has its feed."""
 
     def discard(self, page: int) -> None:
         """Gives back the memory of a page of its cache, until that is written again."""

@@ -85,11 +85,8 @@ def build_library(source: str, instruction_set: str = "portable", progress: Prog
             shutil.copyfile(Path(folder, "program.so"), library)
         progress("compiling", 1)
 
-    return cached("programs", [source, *kernel_headers(), *flags, identity, machine], build)
-
-
-def kernel_headers() -> list[str]:
-    return [header.read_text() for header in sorted(KERNELS.glob("*.h"))]
+    headers = [header.read_text() for header in sorted(KERNELS.glob("*.h"))]
+    return cached("programs", [source, *headers, *flags, identity, machine], build)
 
 
 def _compiler() -> tuple[list[str], str]:

@@ -64,8 +64,8 @@ def _add_product(demands: Demands, matrix: lower.Matrix, rows: int, matrices: in
 def _seen(plan: Plan, op: lower.Attend, rows: int, position: int) -> list[int]:
     """How many positions each row of a sequence attends to."""
     memory = op.layer.memory
-    if memory and op.sight in ("memory", "recalled"):
-        return [memory.rows if op.sight == "memory" else plan.limits.max_recalled] * rows
+    if memory and op.sight in ("cross_all", "cross_filled"):
+        return [memory.rows if op.sight == "cross_all" else plan.limits.max_recalled] * rows
     if op.sight != "earlier":
         return [rows] * rows
     before, window = (plan.limits.max_recalled, 0) if memory else (0, plan.limits.windows[op.layer.table])

@@ -17,10 +17,7 @@ from substrate.graph.ops import Tensor
 _WRITTEN_IN_PLACE = (lower.Quantize, lower.Pad, lower.Sample)
 _ELEMENTS: dict[type[ops.Op], str] = {lower.Quantize: "Group", ops.Route: "Routing"}
 # The limits that kernels/check.h has under the same name.
-_NAMED_ALIKE = (
-    *("max_rows", "max_spans", "max_draws", "context", "tokens", "fold"),
-    *("decodes", "needs_features", "max_recalled"),
-)
+_NAMED_ALIKE = "max_rows", "max_spans", "context", "tokens", "decodes", "needs_features"
 
 
 def emit(plan: Plan, instruction_set: str) -> str:
@@ -52,7 +49,8 @@ def emit(plan: Plan, instruction_set: str) -> str:
 def _limits(plan: Plan) -> str:
     limits = plan.limits
     values = {name: int(getattr(limits, name)) for name in _NAMED_ALIKE}
-    values |= {"logits": plan.width, "needs_memory": int(limits.memory_bytes > 0)}
+    values |= {"logits": plan.width, "needs_cross_kv": int(limits.memory_bytes > 0)}
+    values |= {"max_samples": limits.max_draws, "row_stride": limits.fold, "max_cross_filled": limits.max_recalled}
     tables = f".tables = {len(limits.windows)}, .windows = (const int[]){{{', '.join(map(str, limits.windows))}}}"
     return ", ".join([*(f".{name} = {value}" for name, value in values.items()), tables])
 
@@ -107,7 +105,7 @@ class _KernelWriter:
                 matrices = f"{self._matrix(stack)}, {packed_bytes(stack.matrix(0))}"
                 return f"expert_matmul({out}, {matrices}, {self._buffer(x)}, {self._buffer(tensor.inputs[1])}, t);"
             case lower.Attend(layer, sharing, scale, sight):
-                queries, how = f"{self._rows_of(x)}, {x.fold}", f"{sharing}, {_float(scale)}, SEE_{sight.upper()}"
+                queries, how = f"{self._rows_of(x)}, {x.fold}", f"{sharing}, {_float(scale)}, MASK_{sight.upper()}"
                 return f"attend({out}, step, {self._layer(layer)}, {queries}, {how}, t);"
         raise TypeError(f"no kernel for {tensor.op}")
 
@@ -128,7 +126,7 @@ class _KernelWriter:
                 }
                 return f"embed({out}, {self._matrix(table)}, {index[by]});"
             case ops.Angles(frequencies, gain, after_memory, longrope_threshold, long_frequencies), []:
-                position = f"{place}.position" + (f" + {place}.span->recalled" if after_memory else "")
+                position = f"{place}.position" + (f" + {place}.span->cross_filled" if after_memory else "")
                 if_long = f"{place}.span->is_long ? {_floats(long_frequencies)} : " if longrope_threshold else ""
                 return f"angles({out}, {if_long}{_floats(frequencies)}, {_float(gain)}, {position}, {n});"
             case ops.Features(first, of), []:
@@ -138,7 +136,7 @@ class _KernelWriter:
             case ops.Pixels(scales, shifts), []:
                 return f"pixels({out}, {place}, {_floats(scales)}, {_floats(shifts)}, {len(scales)}, {n});"
             case lower.Select(), [x]:
-                return f"memcpy({out}, {self._row(x, 'step->draws[row].row')}, {n} * sizeof(float));"
+                return f"memcpy({out}, {self._row(x, 'step->requests[row].row')}, {n} * sizeof(float));"
             case ops.Dispatch(), [x, routes]:
                 source = f"{self._buffer(routes)}->entries[row].row"
                 return f"memcpy({out}, {self._row(x, source)}, {n} * sizeof(float));"
@@ -234,7 +232,7 @@ class _KernelWriter:
 
 
 def _fold(fold: int) -> str:
-    return {lower.PER_DRAW: "PER_DRAW", ops.PER_SEQUENCE: "PER_SEQUENCE"}.get(fold, str(fold))
+    return {lower.PER_DRAW: "PER_SAMPLE", ops.PER_SEQUENCE: "PER_SEQUENCE"}.get(fold, str(fold))
 
 
 def _place(tensor: Tensor, row: str = "row") -> str:

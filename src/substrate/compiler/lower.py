@@ -16,6 +16,7 @@ from substrate.graph.ops import Op, Tensor, Weight
 from substrate.models.lora import MAX_RANK
 
 # The `fold` of a tensor that has one row for each draw.
+CrossMask = Literal["cross_all", "cross_filled"]  # all of the cross-attention keys, or those that are filled
 PER_DRAW = -1
 # Of a `Routing` in kernels/experts.h: its head, and each of its entries.
 _ROUTING_WORDS, _ENTRY_WORDS = 1, 6
@@ -114,7 +115,7 @@ class Attend(Op):
     layer: CacheLayer
     sharing: int  # query heads for each KV head
     scale: float
-    sight: ops.Sight | Literal["memory", "recalled"]  # all of a memory, or the part that is filled
+    sight: ops.Sight | CrossMask
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ def lower(graph: ops.Graph, bits: int) -> Lowered:
                 inputs = (queries, *_write(layer, keys, values))
             case ops.CrossAttention(memory, scale):
                 (queries, *own), layer = inputs, _layer_of(memory)
-                of_memory: Literal["memory", "recalled"] = "recalled" if memory.partly_filled else "memory"
+                of_memory: CrossMask = "cross_filled" if memory.partly_filled else "cross_all"
                 op = Attend(layer, tensor.width // memory.width, scale, "earlier" if own else of_memory)
                 inputs = (queries, *_write(layer, *own)) if own else inputs
             case ops.StoreCrossKV(memory):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Protocol
 
-from substrate.backends.contract import Program, SampledToken, SampleRequest, Span, Step
+from substrate.backends.contract import Feed, Program, RepeatedStep, SampledToken, SampleRequest, Span, Step
 from substrate.compiler.limits import Limits
 from substrate.core.errors import SubstrateError
 from substrate.core.faults import without_frames
@@ -16,12 +16,23 @@ from substrate.engine.pages import Pages
 from substrate.engine.scheduler.jobs import Demand, Queue
 from substrate.engine.sequence import Marks, Sequence
 
+_NOT_FINITE = "the model's logits are not finite; its weights may be damaged"
+
 
 class DecoderJob(Job, Protocol):
     def span(self, rows: int) -> Span: ...
 
     def commit(self, span: Span, picks: Items[SampledToken]) -> None:
         """A pick for each draw; but those of its guesses, the rows past its demand, may end early."""
+
+
+class RepeatingJob(DecoderJob, Protocol):
+    """One whose demand offers repeats."""
+
+    def feed(self, repeats: int) -> Feed: ...
+
+    def follow(self, sampled: Items[SampledToken]) -> bool:
+        """Commits a step of one row for each. False once it can use no more of this run, as after a stop string."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,13 +56,42 @@ class DecoderBatch:
         return failures
 
 
+class RepeatedBatch:
+    """A step that the device repeats by itself. What is whole of it can be committed at any time."""
+
+    def __init__(self, step: RepeatedStep, jobs: Items[RepeatingJob]) -> None:
+        self.step, self.rows = step, len(jobs)
+        self.steps = 0  # committed so far
+        self._following = dict(enumerate(jobs))
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether every job can use a further step."""
+        return len(self._following) == self.rows
+
+    def commit(self) -> dict[Job, SubstrateError]:
+        steps = [self.step.picks(index) for index in range(self.steps, self.step.steps)]
+        self.steps += len(steps)
+        failures: dict[Job, SubstrateError] = {}
+        for index, job in list(self._following.items()) if steps else ():
+            finite = [step[index] for step in steps if step[index].token >= 0]  # any other ends the run
+            try:
+                if not job.follow(finite):
+                    del self._following[index]
+                elif len(finite) < len(steps):
+                    raise SubstrateError(_NOT_FINITE)
+            except SubstrateError as error:
+                failures[self._following.pop(index)] = without_frames(error)
+        return failures
+
+
 def _finite(picks: list[SampledToken], span: Span, job: Job) -> list[SampledToken]:
     """A guess whose logits are not finite counts as wrong. If it was right, its row fails again as a true one."""
     for index, pick in enumerate(picks):
         if pick.token < 0:
             if (demand := job.demand()) and span.draws[index].row >= demand.rows:
                 return picks[:index]
-            raise SubstrateError("the model's logits are not finite; its weights may be damaged")
+            raise SubstrateError(_NOT_FINITE)
     return picks
 
 
@@ -89,11 +129,18 @@ class Decoder(Runner):
         )
 
     def batch(self, turns: Items[tuple[DecoderJob, int]]) -> DecoderBatch:
-        spans = {job: job.span(rows) for job, rows in turns}
-        if longrope_threshold := self.program.limits.longrope_threshold:
-            long = (job for job in spans if (demand := job.demand()) and demand.length > longrope_threshold)
-            spans |= {job: replace(spans[job], is_long=True) for job in long}
-        return DecoderBatch(self.program.prepare([adapted(x, job) for job, x in spans.items() if x.tokens]), spans)
+        spans = {job: self._span(job, rows) for job, rows in turns}
+        return DecoderBatch(self.program.prepare([span for span in spans.values() if span.tokens]), spans)
+
+    def repeat(self, jobs: Items[RepeatingJob], repeats: int) -> RepeatedBatch:
+        """A step with one row of each job, and up to so many more."""
+        spans, feeds = [self._span(job, 1) for job in jobs], [job.feed(repeats) for job in jobs]
+        return RepeatedBatch(self.program.prepare_repeated(spans, feeds), jobs)
+
+    def _span(self, job: DecoderJob, rows: int) -> Span:
+        span, threshold = adapted(job.span(rows), job), self.program.limits.longrope_threshold
+        is_long = threshold and (demand := job.demand()) and demand.length > threshold
+        return replace(span, is_long=True) if is_long else span
 
     def probes(self) -> list["_Probe"]:
         far = min(self.context, 2048)

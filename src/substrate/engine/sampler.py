@@ -18,21 +18,23 @@ class Sampler:
         self._repeats = sampling.repetition_penalty != 1
         self.penalises = bool(self._repeats or sampling.presence_penalty or sampling.frequency_penalty)
         self._counts: Counter[int] = Counter()
-        self._nudges = {token: (token, False, bias) for token, bias in sampling.logit_bias.items()}
+        self._biases = {token: (token, False, bias) for token, bias in sampling.logit_bias.items()}
         if self._repeats:  # as in transformers, this penalty covers the prompt; OpenAI's two do not
-            self._nudges |= {token: (token, True, sampling.logit_bias.get(token, 0.0)) for token in prompt}
+            self._biases |= {token: (token, True, sampling.logit_bias.get(token, 0.0)) for token in prompt}
 
     def draw(self, row: int, position: int) -> SampleRequest:
+        biases = list(self._biases.values())
+        return SampleRequest(row, self._sampling, self.uniform(position), biases, alternatives=self._alternatives)
+
+    def uniform(self, position: int) -> float:
         """The random number depends on seed, choice and position alone, so batching and recomputing change nothing."""
-        uniform = 0.0
-        if self._sampling.temperature:
-            bits = hashlib.blake2b(f"{self._stream} {position}".encode(), digest_size=3).digest()
-            uniform = int.from_bytes(bits) / 2**24
-        return SampleRequest(row, self._sampling, uniform, list(self._nudges.values()), alternatives=self._alternatives)
+        if not self._sampling.temperature:
+            return 0.0
+        return int.from_bytes(hashlib.blake2b(f"{self._stream} {position}".encode(), digest_size=3).digest()) / 2**24
 
     def note(self, token: int) -> None:
         if self.penalises:
             sampling = self._sampling
             self._counts[token] += 1
             penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
-            self._nudges[token] = token, self._repeats, sampling.logit_bias.get(token, 0.0) - penalty
+            self._biases[token] = token, self._repeats, sampling.logit_bias.get(token, 0.0) - penalty

@@ -1,24 +1,8 @@
-"""Python's view of the structures in compiler/kernels/step.h and pool.c."""
+"""Python's view of pool.c."""
 
 import ctypes
-import struct
 
 MAX_THREADS = 256
-
-SPAN = struct.Struct("3P7i4x")
-DRAW = struct.Struct("P7i5f")
-NUDGE = struct.Struct("3if")
-
-
-class Step(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("weights", "scratch", "cache")),
-        *((name, ctypes.c_char_p) for name in ("spans", "tokens", "row_spans", "pages", "draws", "nudges")),
-        ("picks", ctypes.c_void_p),
-        *((f"{name}_count", ctypes.c_int32) for name in ("span", "row", "page", "draw", "nudge")),
-        ("cache_pages", ctypes.c_int32),
-        ("adapted", ctypes.c_int32),
-    )
 
 
 class Run(ctypes.Structure):

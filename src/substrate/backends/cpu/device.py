@@ -10,7 +10,7 @@ from pathlib import Path
 
 from substrate.backends.contract import Device, Step
 from substrate.backends.cpu.libraries import open_library
-from substrate.backends.cpu.program import CpuStep
+from substrate.backends.cpu.program import CpuStep, RepeatedCpuStep
 from substrate.core.errors import SetupError
 
 
@@ -20,7 +20,7 @@ class CpuDevice(Device):
 
     def __init__(self, threads: int) -> None:
         self._threads, self._pool = threads, ctypes.c_void_p()
-        self._stopped_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._stopped_fd, self._progress_fd = (os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(2))
         self._loop: asyncio.AbstractEventLoop | None = None
         self._running: tuple[CpuStep, asyncio.Future[bool]] | None = None
 
@@ -32,6 +32,9 @@ class CpuDevice(Device):
         if (loop := asyncio.get_running_loop()) is not self._loop:
             self._loop = loop
             loop.add_reader(self._stopped_fd, self._on_stopped)
+            loop.add_reader(self._progress_fd, self._on_progress)
+        if isinstance(step, RepeatedCpuStep):
+            step.repeats.progress_fd = self._progress_fd if step.is_watched else -1
         stopped: asyncio.Future[bool] = loop.create_future()
         self._running = step, stopped  # also keeps the step alive if the caller is cancelled
         self._library.pool_submit(self._pool, ctypes.byref(step.run))
@@ -44,10 +47,12 @@ class CpuDevice(Device):
     def close(self) -> None:
         if self._loop and not self._loop.is_closed():
             self._loop.remove_reader(self._stopped_fd)
+            self._loop.remove_reader(self._progress_fd)
         if self._pool:
             self._library.pool_close(self._pool)
         self._pool = ctypes.c_void_p()
         os.close(self._stopped_fd)
+        os.close(self._progress_fd)
 
     def _open_pool(self, library: Path) -> None:
         self._library = open_library(library)
@@ -55,6 +60,11 @@ class CpuDevice(Device):
         self._pool = ctypes.c_void_p(self._library.pool_open(self._threads, self._stopped_fd))
         if not self._pool:
             raise SetupError(f"the system does not allow {self._threads} more threads")
+
+    def _on_progress(self) -> None:
+        os.eventfd_read(self._progress_fd)
+        if self._running and isinstance(step := self._running[0], RepeatedCpuStep):
+            step.on_progress()
 
     def _on_stopped(self) -> None:
         os.eventfd_read(self._stopped_fd)

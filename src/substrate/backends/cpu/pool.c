@@ -37,7 +37,7 @@ typedef struct {
 
 /* A step's progress. It belongs to the step, so others can run while it is paused. abi.py mirrors it. */
 typedef struct {
-    int (*count_tiles)(const void *step, int phase);
+    int (*count_tiles)(const void *step, int phase); /* called once for each phase, while no tile runs */
     void (*run_tile)(const void *step, int phase, int tile);
     const void *step;
     int32_t phases, phase; /* starts at -1; the step has ended when it reaches `phases` */

@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import PICK, SampledToken, Span, read_picks
+from substrate.backends.contract import Feed, RepeatedStep, SampledToken, Span
+from substrate.backends.cuda.adapter import CudaAdapter
 from substrate.backends.cuda.card import Call, Card
-from substrate.backends.cuda.inputs import InputWriter
+from substrate.backends.cuda.checks import check_step
 from substrate.backends.cuda.resident import Resident, buffer_bytes
-from substrate.backends.cuda.room import Memories, loading
+from substrate.backends.cuda.room import Memories, Memory, loading
 from substrate.backends.cuda.weights import Read
+from substrate.backends.packing import SAMPLED_BYTES, pack_step, read_sampled
+from substrate.compiler import layout
 from substrate.compiler.cuda.formats import stride_of
 from substrate.compiler.cuda.launches import Script
 from substrate.compiler.formats import PAGE_ROWS
@@ -23,7 +26,7 @@ def fixed_bytes(plan: Plan) -> int:
 
 
 class CudaProgram:
-    page_rows = PAGE_ROWS
+    page_rows, can_repeat = PAGE_ROWS, False
 
     def __init__(
         self, card: Card, script: Script, open_weights: Callable[[], Read], cache_pages: int, memories: Memories
@@ -32,7 +35,7 @@ class CudaProgram:
         self.card, self.plan, self.limits = card, script.plan, script.plan.limits
         self.width, self.cache_pages = self.plan.width, self.limits.cache_pages(cache_pages)
         self._script, self._open_weights, self._memories = script, open_weights, memories
-        self._writer = InputWriter(self.plan, self.cache_pages)
+        self._site_layout = self.plan.site_layout
         self._resident: Resident | None = None
 
     def load(self) -> None:
@@ -55,10 +58,26 @@ class CudaProgram:
 
     def prepare(self, spans: Sequence[Span]) -> "CudaStep":
         assert self._resident
-        words = self._writer.write(spans)
+        check_step(spans, self.limits, self.width, self.cache_pages)
+        words = pack_step(spans, self.limits, self.width, self._locate, movable=True)
         rows, draws = sum(len(span.tokens) for span in spans), sum(len(span.draws) for span in spans)
         rung = next(rung for rung in self._script.rungs if rung >= max(rows, draws))
         return CudaStep(self, self._resident, spans, words, rung, self.plan.output_rows(rows, len(spans), draws))
+
+    def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> RepeatedStep:
+        raise TypeError("the GPU takes single steps")
+
+    def _locate(self, span: Span) -> tuple[int, int]:
+        cross_kv = adapter = 0
+        if size := self.limits.memory_bytes:
+            if not isinstance(span.memory, Memory) or span.memory.size != size:
+                raise ValueError("a span's input is out of range")
+            cross_kv = span.memory.address
+        if span.adapter:
+            if not isinstance(span.adapter, CudaAdapter) or self._site_layout not in span.adapter.copies:
+                raise ValueError("a span's adapter is for another program")
+            adapter = span.adapter.copies[self._site_layout].data_ptr()
+        return cross_kv, adapter
 
 
 class CudaStep:
@@ -71,7 +90,7 @@ class CudaStep:
         self._program, self._resident, self._spans, self._words, self._rung = program, resident, spans, words, rung
         self._adapters = [getattr(span.adapter, "copies", None) for span in spans]
         self._shape = outputs, stride_of(program.plan.output) if program.plan.output else 0
-        self._result_bytes = outputs * (PICK.size if program.limits.decodes else 4 * self._shape[1])
+        self._result_bytes = outputs * (SAMPLED_BYTES if program.limits.decodes else 4 * self._shape[1])
         self._results = b""
 
     def begin(self) -> Call:
@@ -84,7 +103,8 @@ class CudaStep:
         self._results = self._resident.landing[: self._result_bytes].numpy().tobytes()
 
     def picks(self) -> list[SampledToken]:
-        return read_picks(self._results, self._spans, self._program.width)
+        written = (layout.SampledToken * sum(len(span.draws) for span in self._spans)).from_buffer_copy(self._results)
+        return read_sampled(written, self._spans, self._program.width)
 
     def output(self) -> NDArray[np.float32]:
         """A decoder's logits last only until its next step."""

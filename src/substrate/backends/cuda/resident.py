@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from substrate.backends.contract import PICK, Span
+from substrate.backends.contract import Span
 from substrate.backends.cuda.card import Call, Card
-from substrate.backends.cuda.inputs import most_bytes
+from substrate.backends.cuda.checks import MAX_BANS
 from substrate.backends.cuda.room import allocate
 from substrate.backends.cuda.weights import Read, pack
+from substrate.backends.packing import SAMPLED_BYTES, most_bytes
 from substrate.compiler.cuda.build import functions_of
 from substrate.compiler.cuda.formats import packed_bytes, tensor_bytes
 from substrate.compiler.cuda.launches import Launch, Script
@@ -26,10 +27,10 @@ def buffer_bytes(plan: Plan, cache_pages: int) -> dict[Buffer, int]:
     limits = plan.limits
     dtype, width = limits.features or ("B", 0)
     return {
-        "step": most_bytes(plan),
+        "step": most_bytes(limits, plan.width, plan.width + MAX_BANS),
         "cache": cache_pages * plan.page_bytes,
         "features": limits.max_rows * width * np.dtype(dtype).itemsize,
-        "picks": limits.max_draws * PICK.size,
+        "sampled": limits.max_draws * SAMPLED_BYTES,
     }
 
 
@@ -43,7 +44,7 @@ class Resident:
         for item, offset in plan.weights.items():
             pack(item, read, self._weights[offset : offset + packed_bytes(item)])
         # A decoder's logits stay on the card.
-        self._results = self._buffers["picks"] if plan.limits.decodes else self.output
+        self._results = self._buffers["sampled"] if plan.limits.decodes else self.output
         self.landing = card.pinned(max(len(self._results), 16))
 
         functions = functions_of(script)

@@ -8,6 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from substrate.compiler.build import KERNELS
 from substrate.compiler.cache import cached
 from substrate.compiler.cuda.launches import Entry, Script
 from substrate.compiler.cuda.tiles import shared_bytes
@@ -41,7 +42,7 @@ def build_script(script: Script, capability: int, progress: Progress = silent) -
         progress("compiling", 1)
         mark.touch()
 
-    kernels = [path.read_text() for path in sorted(_KERNELS.glob("*.py"))]
+    kernels = [path.read_text() for path in (*sorted(_KERNELS.glob("*.py")), KERNELS / "step.h")]
     ingredients = [script.source, repr(script.entries), *kernels, f"{triton.__version__} {capability}"]
     cached("triton-marks", ingredients, build, lambda _: [x for each in folders for x in each.iterdir() if x.is_file()])
 

@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 
 from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, rows, sample
-from substrate.compiler.cuda.kernels.step import count_rows, drawn_row, span_of
+from substrate.compiler.cuda.kernels.step import count_rows, sampled_row, span_of
 '''
 
 
@@ -43,7 +43,7 @@ class KernelWriter:
                 return [count, f"experts.route({name_of(first)}, {self._rows_of(x)}, count, {how})"]
             case lower.Sample(), [x]:
                 rows = ", ".join(f"{name_of(each)} + down * {stride_of(each)}" for each in (first, x))
-                call = f"sample.sample({name_of('picks')}, {rows}, step, down, {x.width}, {tile.lanes})"
+                call = f"sample.sample({name_of('sampled')}, {rows}, step, down, {x.width}, {tile.lanes})"
                 return [count, "if down < count:", f"    {call}"]
         finding, placing = self._attention_tile() if self._kernel.attention else self._plain_tile()
         work = [line for tensor in self._kernel.tensors for line in self._compute(tensor)]
@@ -131,7 +131,7 @@ class KernelWriter:
                 rest = f"column - {left.width}, inside & (column >= {left.width})"
                 return f"{on_left} + rows.read({self._rows_of(right)}, row, {rest})"
             case lower.Select(), [x]:
-                return f"rows.read({self._rows_of(x)}, drawn_row(step, row), {tile})"
+                return f"rows.read({self._rows_of(x)}, sampled_row(step, row), {tile})"
             case ops.Dispatch(), [x, _]:
                 return f"rows.read({self._rows_of(x)}, row // {tensor.copies}, {tile})"
             case ops.Combine(), [x, routes]:

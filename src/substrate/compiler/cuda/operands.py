@@ -25,7 +25,7 @@ class Place(Index):
     """A multiple of 16."""
 
 
-Buffer = Literal["step", "cache", "features", "picks"]  # a program has one of each
+Buffer = Literal["step", "cache", "features", "sampled"]  # a program has one of each
 Operand = Buffer | Tensor | Packed | Constants | Index
 
 
@@ -40,6 +40,6 @@ def type_of(operand: Operand, limits: Limits) -> str:
             return "*fp32"
         case "features":
             return "*u8" if limits.features and limits.features[0] == "uint8" else "*fp32"
-        case "step" | "picks":
+        case "step" | "sampled":
             return "*i32"
     return "*bf16" if operand == "cache" else "*u8"

@@ -16,15 +16,16 @@ typedef struct {
 
 /* A site's `bits` are 8 or 16. */
 typedef struct {
-    int index, bits, fold;
+    int index, bits, row_stride;
 } Site;
 
 /* With 8 bits, a panel's scales follow its codes. */
 INLINE int panel_bytes(int bits, int rank) { return bits == 8 ? (rank + 2) * PANEL : 2 * rank * PANEL; }
 
 INLINE const uint8_t *adapter_of(const Step *step, Site site, int row) {
-    if (site.fold == PER_SEQUENCE) return step->spans[row].adapter;
-    return step->spans[step->row_spans[site.fold == PER_DRAW ? step->draws[row].row : row * site.fold]].adapter;
+    if (site.row_stride == PER_SEQUENCE) return step->spans[row].adapter;
+    const int own_row = site.row_stride == PER_SAMPLE ? step->requests[row].row : row * site.row_stride;
+    return step->spans[step->row_spans[own_row]].adapter;
 }
 
 INLINE Patch patch_of(const uint8_t *adapter, Site site) {

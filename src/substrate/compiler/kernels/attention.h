@@ -18,10 +18,10 @@ enum {
     KEY_BLOCK = 128,  /* positions between two corrections of the running softmax */
 };
 
-/* One layer's place: in the cache, or else in the `memory_rows` rows of a sequence's memory. */
+/* One layer's place: in the cache, or else in the `cross_rows` rows of a sequence's cross-attention. */
 typedef struct {
     int64_t offset, page_bytes;
-    int head_size, memory_rows;
+    int head_size, cross_rows;
     int table, tables, window;
 } Layer;
 
@@ -29,7 +29,7 @@ INLINE int head_halves(Layer layer) { return PAGE_ROWS * ROUND_UP(layer.head_siz
 
 INLINE half *keys_at(const Step *step, Layer layer, const Span *span, int position, int head) {
     const int index = position / PAGE_ROWS, listed = span->table + index * layer.tables + layer.table;
-    uint8_t *page = layer.memory_rows ? span->memory + index * layer.page_bytes
+    uint8_t *page = layer.cross_rows ? span->cross_kv + index * layer.page_bytes
                                       : step->cache + step->pages[listed] * layer.page_bytes;
     return (half *)(page + layer.offset) + 2 * head * head_halves(layer);
 }
@@ -37,7 +37,8 @@ INLINE half *keys_at(const Step *step, Layer layer, const Span *span, int positi
 /* Stores the keys or the values of the heads that lie in columns [column, column + n) of one row. */
 INLINE void write_cache(const Step *step, Layer layer, int values, Place place, const float *x, int column, int n) {
     const int size = layer.head_size, padded = ROUND_UP(size, 16);
-    const int position = place.position + (layer.memory_rows ? place.span->recalled : 0), slot = position % PAGE_ROWS;
+    const int position = place.position + (layer.cross_rows ? place.span->cross_filled : 0);
+    const int slot = position % PAGE_ROWS;
     for (int first = 0; first < n; first += size) {
         half *keys = keys_at(step, layer, place.span, position, (column + first) / size);
         half rounded[MAX_HEAD_SIZE];
@@ -162,32 +163,32 @@ INLINE void attend_queries(const Step *step, Layer layer, Queries *s, int count)
     }
 }
 
-enum { SEE_ALL, SEE_EARLIER, SEE_SEGMENTS, SEE_MEMORY, SEE_RECALLED };
+enum { MASK_ALL, MASK_EARLIER, MASK_SEGMENTS, MASK_CROSS_ALL, MASK_CROSS_FILLED };
 
 /* How many positions a row attends to. */
-INLINE int seen_from(Place place, Layer layer, int sight) {
-    switch (sight) {
-    case SEE_EARLIER: return (layer.memory_rows ? place.span->recalled : 0) + place.position + 1;
-    case SEE_SEGMENTS: return MAX(place.position + 1, MIN(place.span->second_segment, place.length));
-    case SEE_MEMORY: return layer.memory_rows;
-    case SEE_RECALLED: return place.span->recalled;
+INLINE int seen_from(Place place, Layer layer, int mask) {
+    switch (mask) {
+    case MASK_EARLIER: return (layer.cross_rows ? place.span->cross_filled : 0) + place.position + 1;
+    case MASK_SEGMENTS: return MAX(place.position + 1, MIN(place.span->second_segment, place.length));
+    case MASK_CROSS_ALL: return layer.cross_rows;
+    case MASK_CROSS_FILLED: return place.span->cross_filled;
     default: return place.length;
     }
 }
 
 /* A tile is a few rows, and the `sharing` query heads of one KV head. */
 INLINE void attend(float *out, int out_stride, const Step *step, Layer layer, const float *queries, int stride,
-                   int fold, int sharing, float scale, int sight, Tile t) {
+                   int row_stride, int sharing, float scale, int mask, Tile t) {
     const int size = layer.head_size;
     Queries s;
     s.head = t.column / (sharing * size);
     for (int done = 0, count; done < t.rows * sharing; done += count) {
-        s.span = place_of(step, t.row + done / sharing, fold).span;
+        s.span = place_of(step, t.row + done / sharing, row_stride).span;
         for (count = 0; count < QUERIES && done + count < t.rows * sharing; count++) {
             const int row = t.row + (done + count) / sharing, column = t.column + (done + count) % sharing * size;
-            const Place place = place_of(step, row, fold);
+            const Place place = place_of(step, row, row_stride);
             if (place.span != s.span) break;
-            s.seen[count] = seen_from(place, layer, sight);
+            s.seen[count] = seen_from(place, layer, mask);
             for (int i = 0; i < size; i++) s.query[count][i] = queries[row * stride + column + i] * scale;
         }
         switch (count) {

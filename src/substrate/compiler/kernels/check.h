@@ -3,11 +3,11 @@
 #include "step.h"
 
 typedef struct {
-    int max_rows, max_spans, max_draws, context;
-    int tokens, logits; /* how many can be looked up, and drawn */
-    int fold;           /* a sequence's rows are a multiple of this */
-    int decodes, needs_features, needs_memory;
-    int max_recalled;
+    int max_rows, max_spans, max_samples, context;
+    int tokens, logits; /* how many can be looked up, and sampled */
+    int row_stride;     /* a sequence's rows are a multiple of this */
+    int decodes, needs_features, needs_cross_kv;
+    int max_cross_filled;
     int tables; /* of the cache */
     const int *windows;
 } Limits;
@@ -26,15 +26,17 @@ static int has_pages(const Step *step, const Span *span, Limits limits) {
 static const char *check_span(const Step *step, int index, int first_row, Limits limits) {
     const Span *span = step->spans + index;
     if (span->first_row != first_row || !within(span->rows, 1, step->row_count - first_row + 1)) return "a span";
-    if (span->rows % limits.fold) return "a span's length";
+    if (span->rows % limits.row_stride) return "a span's length";
     if (!within(span->position, 0, limits.context - span->rows + 1) || (span->position && !limits.decodes))
         return "a position";
     const int64_t table_end = MIN(index + 1 < step->span_count ? span[1].table : INT32_MAX, step->page_count);
     const int64_t listed = (int64_t)((span->position + span->rows - 1) / PAGE_ROWS + 1) * limits.tables;
     if (!within(span->table, 0, table_end - listed + 1)) return "a position";
     if (!has_pages(step, span, limits)) return "a page";
-    if ((limits.needs_features && !span->features) || (limits.needs_memory && !span->memory)) return "a span's input";
-    if (!within(span->recalled, limits.max_recalled > 0, limits.max_recalled + 1)) return "a memory's length";
+    if ((limits.needs_features && !span->features) || (limits.needs_cross_kv && !span->cross_kv))
+        return "a span's input";
+    if (!within(span->cross_filled, limits.max_cross_filled > 0, limits.max_cross_filled + 1))
+        return "the length of cross-attention";
     if (span->second_segment < 0) return "a segment";
     for (int row = first_row; row < first_row + span->rows; row++) {
         if (step->row_spans[row] != index) return "a row's span";
@@ -43,13 +45,13 @@ static const char *check_span(const Step *step, int index, int first_row, Limits
     return NULL;
 }
 
-static const char *check_draw(const Step *step, const Draw *draw, Limits limits) {
-    if (!within(draw->row, 0, step->row_count)) return "a draw's row";
-    if (!within(draw->given, -1, limits.logits)) return "a scored token";
-    if (!within(draw->bloc, 0, limits.logits)) return "a bloc of tokens";
-    if (!within(draw->alternatives, -1, MAX_ALTERNATIVES + 1)) return "the number of alternatives";
-    if (draw->nudge_count < 0 || !within(draw->first_nudge, 0, (int64_t)step->nudge_count - draw->nudge_count + 1))
-        return "a draw's biases";
+static const char *check_request(const Step *step, const SampleRequest *request, Limits limits) {
+    if (!within(request->row, 0, step->row_count)) return "a sample request's row";
+    if (!within(request->given, -1, limits.logits)) return "a scored token";
+    if (!within(request->bloc, 0, limits.logits)) return "a bloc of tokens";
+    if (!within(request->alternatives, -1, MAX_ALTERNATIVES + 1)) return "the number of alternatives";
+    if (request->bias_count < 0 || !within(request->first_bias, 0, (int64_t)step->bias_count - request->bias_count + 1))
+        return "a sample request's biases";
     return NULL;
 }
 
@@ -57,16 +59,16 @@ static const char *check_draw(const Step *step, const Draw *draw, Limits limits)
 static const char *check_step(const Step *step, Limits limits) {
     if (!within(step->row_count, 0, limits.max_rows + 1)) return "the number of rows";
     if (!within(step->span_count, 0, limits.max_spans + 1)) return "the number of sequences";
-    if (!within(step->draw_count, 0, limits.max_draws + 1)) return "the number of draws";
+    if (!within(step->request_count, 0, limits.max_samples + 1)) return "the number of sample requests";
     const char *fault;
     int rows = 0;
     for (int i = 0; i < step->span_count; rows += step->spans[i++].rows)
         if ((fault = check_span(step, i, rows, limits))) return fault;
     if (rows != step->row_count) return "the number of rows";
-    for (const Nudge *nudge = step->nudges; nudge < step->nudges + step->nudge_count; nudge++)
-        if (nudge->count < 0 || !within(nudge->token, 0, (int64_t)limits.logits - nudge->count + 1))
+    for (const LogitBias *entry = step->biases; entry < step->biases + step->bias_count; entry++)
+        if (entry->count < 0 || !within(entry->token, 0, (int64_t)limits.logits - entry->count + 1))
             return "a biased token";
-    for (int i = 0; i < step->draw_count; i++)
-        if ((fault = check_draw(step, step->draws + i, limits))) return fault;
+    for (int i = 0; i < step->request_count; i++)
+        if ((fault = check_request(step, step->requests + i, limits))) return fault;
     return NULL;
 }

@@ -14,15 +14,15 @@ typedef struct {
     float weight;
     int32_t row, expert; /* by copy */
     int32_t first, count; /* by run: its copies */
-} Entry;
+} RouteEntry;
 
 typedef struct {
     int32_t runs;
-    Entry entries[];
+    RouteEntry entries[];
 } Routing;
 
 /* Leaves each expert in `copy`. Ties go to the first, and scores that are not finite still choose real experts. */
-INLINE void choose_experts(Entry *choices, const float *scores, int experts, int chosen, int normalized) {
+INLINE void choose_experts(RouteEntry *choices, const float *scores, int experts, int chosen, int normalized) {
     uint8_t taken[experts];
     memset(taken, 0, experts);
     for (int rank = 0; rank < chosen; rank++) {
@@ -41,7 +41,7 @@ INLINE void choose_experts(Entry *choices, const float *scores, int experts, int
 
 /* For all the rows of a step at once. */
 INLINE void route(Routing *out, const float *scores, int stride, int experts, int chosen, int normalized, int rows) {
-    Entry *entries = out->entries;
+    RouteEntry *entries = out->entries;
     int counts[experts], next[experts];
     memset(counts, 0, sizeof counts);
     for (int row = 0; row < rows; row++)
@@ -51,7 +51,7 @@ INLINE void route(Routing *out, const float *scores, int stride, int experts, in
     for (int e = 0, first = 0; e < experts; first += counts[e++]) {
         next[e] = first;
         for (int done = 0; done < counts[e]; done += RUN_ROWS) {
-            Entry *run = entries + out->runs++;
+            RouteEntry *run = entries + out->runs++;
             run->first = first + done, run->count = MIN(RUN_ROWS, counts[e] - done);
         }
     }
@@ -69,10 +69,10 @@ INLINE void expert_matmul(float *out, int stride, Matrix m, int64_t bytes, const
 }
 
 INLINE void combine(float *out, const float *copies, int stride, const Routing *routing, int row, int chosen, int n) {
-    const Entry *choices = routing->entries + row * chosen;
+    const RouteEntry *choices = routing->entries + row * chosen;
     for (int i = 0; i < n; i += LANES) {
         vec sum = {0};
-        for (const Entry *choice = choices; choice < choices + chosen; choice++)
+        for (const RouteEntry *choice = choices; choice < choices + chosen; choice++)
             sum = multiply_add(load(copies + (int64_t)choice->copy * stride + i), splat(choice->weight), sum);
         store(out + i, sum);
     }

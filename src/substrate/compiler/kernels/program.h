@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "check.h"
 #include "experts.h"
+#include "repeat.h"
 #include "sample.h"
 #include "sequences.h"
 
@@ -18,7 +19,7 @@ enum { ROW_MAJOR, COLUMN_MAJOR, BY_EXPERT };
 
 typedef struct {
     void (*run)(const Step *step, const int64_t *at, Tile t);
-    int when, fold, order, tile_rows, tile_columns, width;
+    int when, row_stride, order, tile_rows, tile_columns, width;
     const int64_t *at;
 } Kernel;
 
@@ -28,15 +29,15 @@ typedef struct {
     const Kernel *kernels;
 } Phase;
 
-#define KERNEL(run, when, fold, order, rows, columns, width, ...) \
-    {run, when, fold, order, rows, columns, width, (const int64_t[]){__VA_ARGS__}}
+#define KERNEL(run, when, row_stride, order, rows, columns, width, ...) \
+    {run, when, row_stride, order, rows, columns, width, (const int64_t[]){__VA_ARGS__}}
 #define PHASE(...) {sizeof((Kernel[]){__VA_ARGS__}) / sizeof(Kernel), (const Kernel[]){__VA_ARGS__}}
 
 INLINE int rows_of(const Kernel *k, const Step *step) {
     if (k->when == IF_ADAPTED && !step->adapted) return 0;
-    return k->fold == PER_DRAW ? step->draw_count
-           : k->fold == PER_SEQUENCE ? step->span_count
-                                     : step->row_count / k->fold;
+    return k->row_stride == PER_SAMPLE ? step->request_count
+           : k->row_stride == PER_SEQUENCE ? step->span_count
+                                     : step->row_count / k->row_stride;
 }
 
 INLINE const Routing *routing_of(const Kernel *k, const Step *step) {
@@ -65,7 +66,7 @@ INLINE void run_tile(const Phase *phase, const Step *step, int tile) {
             const int column = (k->order == COLUMN_MAJOR ? tile / down : tile % across) * k->tile_columns;
             Tile t = {row, MIN(k->tile_rows, rows_of(k, step) - row), column, MIN(k->tile_columns, k->width - column)};
             if (k->order == BY_EXPERT) {
-                const Entry *run = routing_of(k, step)->entries + band;
+                const RouteEntry *run = routing_of(k, step)->entries + band;
                 t.row = run->first, t.rows = run->count;
             }
             k->run(step, k->at, t);

@@ -53,17 +53,17 @@ INLINE float highest_floor(const float *weights, int n, float wanted, int counti
     return low.value;
 }
 
-/* Applies top-k, top-p and min-p in that order, each as a floor on the weights, and draws from what is left. */
-static int draw_weighted(const float *weights, int n, const Draw *draw) {
+/* Applies top-k, top-p and min-p in that order, each as a floor on the weights, and samples from what is left. */
+static int sample_weighted(const float *weights, int n, const SampleRequest *request) {
     float floor = FLT_MIN;
-    if (draw->top_k > 0 && draw->top_k < n) floor = fmaxf(floor, highest_floor(weights, n, draw->top_k, 1));
-    if (draw->top_p < 1)
-        floor = fmaxf(floor, highest_floor(weights, n, draw->top_p * measure(weights, n, floor, 0), 0));
-    floor = fmaxf(floor, draw->min_p);
+    if (request->top_k > 0 && request->top_k < n) floor = fmaxf(floor, highest_floor(weights, n, request->top_k, 1));
+    if (request->top_p < 1)
+        floor = fmaxf(floor, highest_floor(weights, n, request->top_p * measure(weights, n, floor, 0), 0));
+    floor = fmaxf(floor, request->min_p);
 
     double total = 0;
     for (int i = 0; i < n; i += LANES) total += measure(weights + i, LANES, floor, 0);
-    double left = draw->uniform * total;
+    double left = request->uniform * total;
     int first = 0;
     for (; first + LANES < n; first += LANES) {
         float part = measure(weights + first, LANES, floor, 0);
@@ -72,15 +72,16 @@ static int draw_weighted(const float *weights, int n, const Draw *draw) {
     }
     for (int i = first; i < MIN(first + LANES, n); i++)
         if (weights[i] >= floor && (left -= weights[i]) < 0) return i;
-    return find(weights, n, 1); /* rounding carried the draw past the end */
+    return find(weights, n, 1); /* rounding carried the random number past the end */
 }
 
-static void nudge_logits(float *logits, const Draw *draw, const Nudge *nudges) {
-    for (const Nudge *nudge = nudges + draw->first_nudge, *end = nudge + draw->nudge_count; nudge < end; nudge++) {
-        const float penalty = nudge->repeated ? draw->repetition_penalty : 1, bias = nudge->bias;
-        for (float *x = logits + nudge->token, *last = x + nudge->count; x < last; x++) {
-            const float nudged = (*x > 0 ? *x / penalty : *x * penalty) + bias;
-            *x = MAX(MIN(nudged, FLT_MAX), -FLT_MAX);
+static void bias_logits(float *logits, const SampleRequest *request, const LogitBias *biases) {
+    const LogitBias *first = biases + request->first_bias;
+    for (const LogitBias *entry = first; entry < first + request->bias_count; entry++) {
+        const float penalty = entry->repeated ? request->repetition_penalty : 1, bias = entry->bias;
+        for (float *x = logits + entry->token, *last = x + entry->count; x < last; x++) {
+            const float biased = (*x > 0 ? *x / penalty : *x * penalty) + bias;
+            *x = MAX(MIN(biased, FLT_MAX), -FLT_MAX);
         }
     }
 }
@@ -101,41 +102,42 @@ static void keep_allowed(float *logits, int n, const uint32_t *allowed) {
     }
 }
 
-static int choose_token(float *work, const float *logits, int n, float peak, const Draw *draw, const Nudge *nudges) {
-    if (draw->nudge_count || draw->bloc || draw->allowed) {
+static int choose_token(float *work, const float *logits, int n, float peak, const SampleRequest *request,
+                        const LogitBias *biases) {
+    if (request->bias_count || request->bloc || request->allowed) {
         memcpy(work, logits, n * sizeof(float));
-        nudge_logits(work, draw, nudges);
-        if (draw->allowed) keep_allowed(work, n, draw->allowed);
-        if (draw->bloc) favour_bloc(work, n, draw->bloc);
+        bias_logits(work, request, biases);
+        if (request->allowed) keep_allowed(work, n, request->allowed);
+        if (request->bloc) favour_bloc(work, n, request->bloc);
         logits = work, peak = peak_of(work, n);
     }
-    if (draw->temperature == 0) return find(logits, n, peak);
-    weigh(work, logits, n, peak, draw->temperature);
-    return draw_weighted(work, n, draw);
+    if (request->temperature == 0) return find(logits, n, peak);
+    weigh(work, logits, n, peak, request->temperature);
+    return sample_weighted(work, n, request);
 }
 
-static void list_likeliest(Pick *pick, const float *logits, int n, int wanted, float log_total) {
+static void list_likeliest(SampledToken *sampled, const float *logits, int n, int wanted, float log_total) {
     int listed = 0;
     for (int token = 0; token < n && wanted; token++) {
-        if (listed == wanted && logits[token] <= logits[pick->top_tokens[wanted - 1]]) continue;
+        if (listed == wanted && logits[token] <= logits[sampled->top_tokens[wanted - 1]]) continue;
         int place = listed < wanted ? listed++ : wanted - 1;
-        for (; place && logits[pick->top_tokens[place - 1]] < logits[token]; place--)
-            pick->top_tokens[place] = pick->top_tokens[place - 1];
-        pick->top_tokens[place] = token;
+        for (; place && logits[sampled->top_tokens[place - 1]] < logits[token]; place--)
+            sampled->top_tokens[place] = sampled->top_tokens[place - 1];
+        sampled->top_tokens[place] = token;
     }
-    for (int i = 0; i < listed; i++) pick->top_logprobs[i] = logits[pick->top_tokens[i]] - log_total;
+    for (int i = 0; i < listed; i++) sampled->top_logprobs[i] = logits[sampled->top_tokens[i]] - log_total;
 }
 
 /* Log-probabilities are the model's own: they see no penalty, bias or temperature. */
 static void sample(float *work, const Step *step, int index, const float *logits, int n) {
-    const Draw *draw = step->draws + index;
-    Pick *pick = step->picks + index;
+    const SampleRequest *request = step->requests + index;
+    SampledToken *sampled = step->sampled + index;
     const float peak = peak_of(logits, n);
-    pick->token = -1;
+    sampled->token = -1;
     if (isnan(peak)) return;
-    pick->token = draw->given >= 0 ? draw->given : choose_token(work, logits, n, peak, draw, step->nudges);
-    if (draw->alternatives < 0) return;
+    sampled->token = request->given >= 0 ? request->given : choose_token(work, logits, n, peak, request, step->biases);
+    if (request->alternatives < 0) return;
     const float log_total = peak + logf(weigh(work, logits, n, peak, 1));
-    pick->logprob = logits[pick->token] - log_total;
-    list_likeliest(pick, logits, n, draw->alternatives, log_total);
+    sampled->logprob = logits[sampled->token] - log_total;
+    list_likeliest(sampled, logits, n, request->alternatives, log_total);
 }

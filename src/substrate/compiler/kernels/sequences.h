@@ -30,9 +30,9 @@ INLINE void window(float *out, const float *x, int stride, Place place, int size
 
 enum { POOL_FIRST, POOL_LAST, POOL_MEAN, POOL_MEAN_SQRT, POOL_WEIGHTED_MEAN, POOL_MAX };
 
-INLINE void pool(float *out, const float *all_rows, int stride, const Span *span, int fold, int mode, int n) {
-    const int rows = span->rows / fold;
-    const float *x = all_rows + (int64_t)(span->first_row / fold + (mode == POOL_LAST ? rows - 1 : 0)) * stride;
+INLINE void pool(float *out, const float *all_rows, int stride, const Span *span, int row_stride, int mode, int n) {
+    const int rows = span->rows / row_stride;
+    const float *x = all_rows + (int64_t)(span->first_row / row_stride + (mode == POOL_LAST ? rows - 1 : 0)) * stride;
     for (int i = 0; i < n; i += LANES) {
         vec v = load(x + i);
         for (int r = 1; r < rows && mode > POOL_LAST; r++) {

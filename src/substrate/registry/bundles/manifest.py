@@ -3,23 +3,26 @@
 Under `checkpoint/` are the small files that the model reads, and under `built/` is all that was built from the rest.
 """
 
+import ctypes
 import hashlib
+from dataclasses import astuple
 from pathlib import Path
 from urllib.parse import quote
 
 import msgspec
 
-from substrate.backends.cpu.libraries import POOL_SOURCE
-from substrate.compiler.build import kernel_headers
-from substrate.compiler.emit import emit
+from substrate.backends.cpu import abi
+from substrate.compiler import layout
 from substrate.compiler.formats import WeightFormat
 from substrate.compiler.pack import PACKING_VERSION
+from substrate.compiler.plan import Plan, row_bytes
 from substrate.convert.conversion import CONVERSION_VERSION
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.foreign import ConvertedBlueprint
 
 NAME = "bundle.json"
-FORMAT = 1
+FORMAT = 2
+CALLS_VERSION = 1  # rises when a field of the kernels' or the pool's structures changes its meaning
 
 
 class Versioned(msgspec.Struct):
@@ -47,12 +50,29 @@ class Manifest(Versioned):
 
 
 def fingerprint(blueprint: CompiledBlueprint | ConvertedBlueprint) -> str:
-    """The server plans a bundle's programs afresh, and calls them by that plan. This is equal only if that is safe."""
-    parts = [str(CONVERSION_VERSION)]
-    if isinstance(blueprint, CompiledBlueprint):
-        programs = (emit(plan, "portable") for plan in blueprint.plans)
-        parts = [str(PACKING_VERSION), POOL_SOURCE.read_text(), *kernel_headers(), *programs]
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+    """The server plans a bundle's programs afresh, and calls them by that plan. This covers all that those calls rely
+    on, and nothing else: the kernels and the pool may change, since a bundle brings its own."""
+    if isinstance(blueprint, ConvertedBlueprint):
+        return hashlib.sha256(str(CONVERSION_VERSION).encode()).hexdigest()
+    structures = [[ctypes.sizeof(field[1]) for field in each._fields_] for each in (*layout.STRUCTURES, abi.Run)]
+    facts = CALLS_VERSION, PACKING_VERSION, structures, list(map(relied_on, blueprint.plans))
+    return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
+
+
+def relied_on(plan: Plan) -> object:
+    """The sizes of what the server allocates, where it finds the output, and the order of an adapter's parts."""
+    output = plan.output and (plan.scratch[plan.output], row_bytes(plan.output), plan.width, plan.output.fold)
+    sites = [(site.weight.name, site.weight.shape, site.weight.part, site.bits) for site in plan.sites]
+    return astuple(plan.limits), plan.weights_bytes, plan.scratch_bytes, plan.page_bytes, output, sites
+
+
+def is_callable(manifest: Manifest, blueprint: CompiledBlueprint | ConvertedBlueprint) -> bool:
+    """Format 1 fingerprinted the text of the kernels, which has changed since. Only 0.1.0 wrote it, and
+    tests/release/test_stored.py shows that the server still calls programs as that release did."""
+    if manifest.format != 1 or isinstance(blueprint, ConvertedBlueprint):
+        return manifest.fingerprint == fingerprint(blueprint)
+    packed = [member.bytes for name, member in sorted(manifest.members.items()) if name.startswith("built/weights-")]
+    return manifest.made_by == "0.1.0" and packed == [plan.weights_bytes for plan in blueprint.plans]
 
 
 def member_of(path: Path) -> Member:

@@ -41,7 +41,7 @@ class BundleBlueprint(Blueprint):
         checkpoint = _Bundled(str(path), self._folder / "checkpoint")
         self._inner = read_checkpoint(checkpoint, self.manifest.weights, threads)
         self.kind, self.weights, self.context = self._inner.kind, self._inner.weights, self._inner.context
-        if manifest.fingerprint(self._inner) != self.manifest.fingerprint:
+        if not manifest.is_callable(self.manifest, self._inner):
             raise SetupError(
                 f"{path} was made by another Substrate ({self.manifest.made_by}), whose programs this one "
                 f"({version('substrate-inference')}) cannot run; make it again with `substrate compile --out`"

@@ -8,15 +8,17 @@ import triton
 import triton.language as tl
 
 from substrate.compiler.cuda.kernels.step import (
+    CROSS_FILLED,
+    CROSS_KV,
     FIRST_ROW,
-    MEMORY,
     PAGE_ROWS,
-    PAGES_AT,
-    RECALLED,
+    PAGES,
     SECOND_SEGMENT,
     SPAN_ROWS,
+    TABLE,
     address_at,
     length_of,
+    listed,
     position_of,
     span_of,
 )
@@ -38,9 +40,9 @@ def keys_at(
     """The values lie 16 rows further on. A memory has no tables."""
     index = position // PAGE_ROWS
     if TABLES == 0:
-        page = (address_at(span + MEMORY) // 16 * 16).to(tl.pointer_type(tl.bfloat16)) + index * PAGE
+        page = (address_at(span + CROSS_KV) // 16 * 16).to(tl.pointer_type(tl.bfloat16)) + index * PAGE
     else:
-        page = cache + tl.load(step + tl.load(span + PAGES_AT) + index * TABLES + table).to(tl.int64) * PAGE
+        page = cache + tl.load(listed(step, PAGES) + tl.load(span + TABLE) + index * TABLES + table).to(tl.int64) * PAGE
     return page + place + (2 * head * PAGE_ROWS + position % PAGE_ROWS) * PADDED
 
 
@@ -64,7 +66,7 @@ def write_cache(
     span = span_of(step, row, FOLD)
     position = position_of(span, row, FOLD)
     if TABLES == 0:
-        position += tl.load(span + RECALLED)
+        position += tl.load(span + CROSS_FILLED)
     keys = keys_at(step, cache, place, table, span, position, head, PAGE, TABLES, PADDED)
     tl.store(keys + VALUES * PAGE_ROWS * PADDED + tl.arange(0, x.shape[1])[None, :], x.to(tl.bfloat16), inside)
 
@@ -80,19 +82,19 @@ def rows_led_by(step: tl.tensor, row: tl.tensor, count: tl.tensor, FOLD: tl.cons
 
 @triton.jit
 def seen_from(
-    span: tl.tensor, row: tl.tensor, FOLD: tl.constexpr, SIGHT: tl.constexpr, MEMORY_ROWS: tl.constexpr
+    span: tl.tensor, row: tl.tensor, FOLD: tl.constexpr, MASK: tl.constexpr, CROSS_ROWS: tl.constexpr
 ) -> tl.tensor:
     """The end of the positions that each row attends to."""
     seen = position_of(span, row, FOLD) + 1
-    if SIGHT == "earlier":
-        if MEMORY_ROWS > 0:
-            seen += tl.load(span + RECALLED)
-    elif SIGHT == "segments":
+    if MASK == "earlier":
+        if CROSS_ROWS > 0:
+            seen += tl.load(span + CROSS_FILLED)
+    elif MASK == "segments":
         seen = tl.maximum(seen, tl.minimum(tl.load(span + SECOND_SEGMENT), length_of(span, FOLD)))
-    elif SIGHT == "memory":
-        seen = tl.zeros_like(row) + MEMORY_ROWS
-    elif SIGHT == "recalled":
-        seen = tl.zeros_like(row) + tl.load(span + RECALLED)
+    elif MASK == "cross_all":
+        seen = tl.zeros_like(row) + CROSS_ROWS
+    elif MASK == "cross_filled":
+        seen = tl.zeros_like(row) + tl.load(span + CROSS_FILLED)
     else:
         seen = tl.zeros_like(row) + length_of(span, FOLD)
     return seen

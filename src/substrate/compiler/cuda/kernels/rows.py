@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 
 from substrate.compiler.cuda.kernels.step import (
+    CROSS_FILLED,
+    FEATURES,
     FIRST_ROW,
-    HAS_FEATURES,
     IS_LONG,
     PER_SEQUENCE,
-    RECALLED,
     SECOND_SEGMENT,
+    address_at,
     length_of,
     position_of,
     span_of,
@@ -75,7 +76,7 @@ def angles(
     span = span_of(step, row, 1)
     position, index = position_of(span, row, 1), column % HALF
     if AFTER_MEMORY:
-        position += tl.load(span + RECALLED)
+        position += tl.load(span + CROSS_FILLED)
     if BY_LENGTH:
         index = index + HALF * tl.load(span + IS_LONG)
     turn = position.to(tl.float32) * tl.load(frequencies + index)
@@ -109,7 +110,7 @@ def table_index(step: tl.tensor, row: tl.tensor, FOLD: tl.constexpr, BY: tl.cons
 
 @triton.jit
 def is_overlaid(step: tl.tensor, row: tl.tensor, TOKEN: tl.constexpr) -> tl.tensor:
-    return (token_of(step, row) == TOKEN) & (tl.load(span_of(step, row, 1) + HAS_FEATURES) != 0)
+    return (token_of(step, row) == TOKEN) & (address_at(span_of(step, row, 1) + FEATURES) != 0)
 
 
 @triton.jit

@@ -6,13 +6,11 @@ Threads read what others have written, so every pass that writes ends at a barri
 import triton
 import triton.language as tl
 
-from substrate.compiler import formats
 from substrate.compiler.cuda.kernels import step as given
-from substrate.compiler.cuda.kernels.step import draw_of, float_at
+from substrate.compiler.cuda.kernels.step import float_at, listed, request_of
 
-MAX_ALTERNATIVES = tl.constexpr(formats.MAX_ALTERNATIVES)
 _LOWEST, _LEAST = tl.constexpr(-3.4e38), tl.constexpr(1.2e-38)  # of float32
-_ONE = tl.constexpr(0x3F800000)  # its bits
+_ONE, _MINUS_INFINITY = tl.constexpr(0x3F800000), tl.constexpr(-0x800000)  # their bits
 
 
 @triton.jit
@@ -82,19 +80,20 @@ def highest_floor(
 
 
 @triton.jit
-def draw_weighted(
-    weights: tl.tensor, draw: tl.tensor, likeliest: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+def sample_weighted(
+    weights: tl.tensor, request: tl.tensor, likeliest: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Applies top-k, top-p and min-p in that order, each as a floor on the weights, and draws from what is left."""
-    floor, top_k, top_p = tl.full((), _LEAST, tl.float32), tl.load(draw + given.TOP_K), float_at(draw + given.TOP_P)
+    """Applies top-k, top-p and min-p in that order, each as a floor on the weights, and samples from what is left."""
+    floor = tl.full((), _LEAST, tl.float32)
+    top_k, top_p = tl.load(request + given.TOP_K), float_at(request + given.TOP_P)
     if (top_k > 0) & (top_k < N):
         floor = tl.maximum(floor, highest_floor(weights, top_k.to(tl.float32), True, N, BLOCK))
     if top_p < 1:
         wanted = top_p * measure(weights, floor, False, N, BLOCK)
         floor = tl.maximum(floor, highest_floor(weights, wanted, False, N, BLOCK))
-    floor = tl.maximum(floor, float_at(draw + given.MIN_P))
+    floor = tl.maximum(floor, float_at(request + given.MIN_P))
 
-    left = float_at(draw + given.UNIFORM) * measure(weights, floor, False, N, BLOCK)
+    left = float_at(request + given.UNIFORM) * measure(weights, floor, False, N, BLOCK)
     found, first = tl.full((), N, tl.int32), tl.full((), 0, tl.int32)
     while (found == N) & (first < N):
         token = first + tl.arange(0, BLOCK)
@@ -104,7 +103,7 @@ def draw_weighted(
         if left < part:
             found = tl.min(tl.where((kept > 0) & (tl.cumsum(kept, 0) > left), token, N))
         left, first = left - part, first + BLOCK
-    return tl.where(found == N, likeliest, found)  # rounding may carry a draw past the end
+    return tl.where(found == N, likeliest, found)  # rounding may carry the random number past the end
 
 
 @triton.jit
@@ -117,28 +116,33 @@ def ban(work: tl.tensor, start: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr) 
 
 @triton.jit
 def shape_logits(
-    work: tl.tensor, logits: tl.tensor, step: tl.tensor, draw: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+    work: tl.tensor, logits: tl.tensor, step: tl.tensor, request: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Writes them as a draw's nudges, bans, mask and bloc leave them."""
-    allowed, nudges = tl.load(draw + given.ALLOWED_AT), tl.load(draw + given.NUDGES)
+    """Writes them as a request's biases, bans, mask and bloc leave them."""
+    allowed, entries = tl.load(request + given.ALLOWED) >> 2, tl.load(request + given.BIAS_COUNT)
+    first_entry = listed(step, given.BIASES) + tl.load(request + given.FIRST_BIAS) * given.BIAS_WORDS
+    biases = entries  # those before the bans
+    while tl.load(first_entry + (biases - 1) * given.BIAS_WORDS + given.BIAS, biases > 0, 0) == _MINUS_INFINITY:
+        biases -= 1
     for first in range(0, N, BLOCK):
         token = first + tl.arange(0, BLOCK)
         bits = tl.load(step + allowed + token // 32, (token < N) & (allowed > 0), -1)
         value = tl.where(bits >> token % 32 & 1 == 1, tl.load(logits + token, token < N), _LOWEST)
         tl.store(work + token, value, token < N)
     tl.debug_barrier()
-    for first in range(0, nudges, BLOCK):
+    for first in range(0, biases, BLOCK):
         index = first + tl.arange(0, BLOCK)
-        nudge = step + tl.load(draw + given.NUDGES_AT) + 3 * tl.minimum(index, nudges - 1)
-        token, penalty = tl.load(nudge), tl.where(tl.load(nudge + 1) != 0, float_at(draw + given.REPETITION_PENALTY), 1)
+        entry = first_entry + given.BIAS_WORDS * tl.minimum(index, biases - 1)
+        token = tl.load(entry + given.BIASED)
+        penalty = tl.where(tl.load(entry + given.REPEATED) != 0, float_at(request + given.REPETITION_PENALTY), 1)
         bits, value = tl.load(step + allowed + token // 32, allowed > 0, -1), tl.load(logits + token)
-        nudged = tl.where(value > 0, value / penalty, value * penalty) + float_at(nudge + 2)
-        tl.store(work + token, tl.clamp(nudged, _LOWEST, -_LOWEST), (index < nudges) & (bits >> token % 32 & 1 == 1))
+        biased = tl.where(value > 0, value / penalty, value * penalty) + float_at(entry + given.BIAS)
+        tl.store(work + token, tl.clamp(biased, _LOWEST, -_LOWEST), (index < biases) & (bits >> token % 32 & 1 == 1))
     tl.debug_barrier()
-    for each in range(tl.load(draw + given.BANS)):
-        ends = step + tl.load(draw + given.BANS_AT) + 2 * each
-        ban(work, tl.load(ends), tl.load(ends + 1), BLOCK)
-    bloc = tl.load(draw + given.BLOC)
+    for each in range(biases, entries):
+        start = tl.load(first_entry + each * given.BIAS_WORDS + given.BIASED)
+        ban(work, start, start + tl.load(first_entry + each * given.BIAS_WORDS + given.COUNT), BLOCK)
+    bloc = tl.load(request + given.BLOC)
     if bloc > 0:
         rival, _token, _finite = best_of(work, bloc, float("inf"), 0, BLOCK)
         if weigh(None, work, bloc, rival, 1.0, N, BLOCK) > 1:
@@ -147,7 +151,7 @@ def shape_logits(
 
 @triton.jit
 def sample(
-    picks: tl.tensor,
+    sampled: tl.tensor,
     work: tl.tensor,
     logits: tl.tensor,
     step: tl.tensor,
@@ -156,28 +160,27 @@ def sample(
     BLOCK: tl.constexpr,
 ) -> None:
     """Log-probabilities are the model's own: they see no penalty, bias or temperature."""
-    draw, pick = draw_of(step, index), picks + index * (2 + 2 * MAX_ALTERNATIVES)
+    request, out = request_of(step, index), sampled + index * given.SAMPLED_WORDS
     peak, likeliest, is_finite = best_of(logits, N, float("inf"), 0, BLOCK)
-    token, alternatives = tl.load(draw + given.GIVEN), tl.load(draw + given.ALTERNATIVES)
+    token, alternatives = tl.load(request + given.GIVEN), tl.load(request + given.ALTERNATIVES)
     if is_finite & (token < 0):
         shaped, shaped_peak, token = logits, peak, likeliest
-        changes = tl.load(draw + given.NUDGES) + tl.load(draw + given.BANS) + tl.load(draw + given.BLOC)
-        if changes + tl.load(draw + given.ALLOWED_AT) > 0:
-            shape_logits(work, logits, step, draw, N, BLOCK)
+        if tl.load(request + given.BIAS_COUNT) + tl.load(request + given.BLOC) + tl.load(request + given.ALLOWED) > 0:
+            shape_logits(work, logits, step, request, N, BLOCK)
             shaped = work
             shaped_peak, token, _finite = best_of(work, N, float("inf"), 0, BLOCK)
-        temperature = float_at(draw + given.TEMPERATURE)
+        temperature = float_at(request + given.TEMPERATURE)
         if temperature > 0:
             weigh(work, shaped, 0, shaped_peak, tl.maximum(temperature, 1e-30), N, BLOCK)
-            token = draw_weighted(work, draw, token, N, BLOCK)
-    tl.store(pick, tl.where(is_finite, token, -1))
+            token = sample_weighted(work, request, token, N, BLOCK)
+    tl.store(out + given.TOKEN, tl.where(is_finite, token, -1))
 
     logprob = tl.full((), 0, tl.float32)
     if is_finite & (alternatives >= 0):
         log_total = peak + tl.log(weigh(None, logits, 0, peak, 1.0, N, BLOCK))
         logprob = tl.load(logits + token) - log_total
         for place in range(tl.minimum(alternatives, N)):
-            tl.store(pick + 2 + place, likeliest)
-            tl.store(pick + 2 + MAX_ALTERNATIVES + place, (peak - log_total).to(tl.int32, bitcast=True))
+            tl.store(out + given.TOP_TOKENS + place, likeliest)
+            tl.store(out + given.TOP_LOGPROBS + place, (peak - log_total).to(tl.int32, bitcast=True))
             peak, likeliest, _all_finite = best_of(logits, N, peak, likeliest, BLOCK)
-    tl.store(pick + 1, logprob.to(tl.int32, bitcast=True))
+    tl.store(out + given.LOGPROB, logprob.to(tl.int32, bitcast=True))

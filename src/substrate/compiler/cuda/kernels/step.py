@@ -1,61 +1,83 @@
-"""Reads what a step is given: one array of 32-bit words, which backends/cuda/inputs.py writes."""
+"""Reads what a step is given: the structures of compiler/kernels/step.h, as one array of 32-bit words.
+
+A pointer from one part of that array to another counts bytes from its start.
+"""
+
+import ctypes
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from substrate.compiler import formats, lower
+from substrate.compiler import formats, layout, lower
 from substrate.graph import ops
+
+
+def _words(structure: Any, *fields: str) -> list[tl.constexpr]:
+    """Where each of these fields is, and then the size of the whole."""
+    places = (*(getattr(structure, field).offset for field in fields), ctypes.sizeof(structure))
+    return [tl.constexpr(place // 4) for place in places]
+
 
 PAGE_ROWS = tl.constexpr(formats.PAGE_ROWS)
 PER_DRAW, PER_SEQUENCE = tl.constexpr(lower.PER_DRAW), tl.constexpr(ops.PER_SEQUENCE)
 
-# The head. A name that ends in _AT is a place in the array. Then each row has its token and its span's place.
-ROWS, SPANS, DRAWS, ADAPTED, SPANS_AT, DRAWS_AT, HEAD_WORDS = map(tl.constexpr, range(7))
-# A span. Its memory and its adapter are addresses, of two words each.
-MEMORY, ADAPTER = tl.constexpr(0), tl.constexpr(2)
-FIRST_ROW, SPAN_ROWS, POSITION, PAGES_AT, SECOND_SEGMENT, RECALLED, IS_LONG, HAS_FEATURES, SPAN_WORDS = map(
-    tl.constexpr, range(4, 13)
-)
-# A draw. From its temperature on, it holds floats.
-DRAWN_ROW, GIVEN, ALTERNATIVES, NUDGES_AT, NUDGES, BANS_AT, BANS, ALLOWED_AT, BLOC, TOP_K = map(tl.constexpr, range(10))
-TEMPERATURE, TOP_P, MIN_P, REPETITION_PENALTY, UNIFORM, DRAW_WORDS = map(tl.constexpr, range(10, 16))
+SPANS, TOKENS, ROW_SPANS, PAGES, _ = _words(layout.Step, "spans", "tokens", "row_spans", "pages")
+REQUESTS, BIASES, ADAPTED, _ = _words(layout.Step, "requests", "biases", "adapted")
+ROW_COUNT, SPAN_COUNT, REQUEST_COUNT, _ = _words(layout.Step, "row_count", "span_count", "request_count")
+FEATURES, CROSS_KV, ADAPTER, FIRST_ROW, _ = _words(layout.Span, "features", "cross_kv", "adapter", "first_row")
+SPAN_ROWS, POSITION, TABLE, SECOND_SEGMENT, _ = _words(layout.Span, "rows", "position", "table", "second_segment")
+CROSS_FILLED, IS_LONG, SPAN_WORDS = _words(layout.Span, "cross_filled", "is_long")
+ALLOWED, SAMPLED_ROW, GIVEN, ALTERNATIVES, _ = _words(layout.SampleRequest, "allowed", "row", "given", "alternatives")
+FIRST_BIAS, BIAS_COUNT, BLOC, TOP_K, _ = _words(layout.SampleRequest, "first_bias", "bias_count", "bloc", "top_k")
+TEMPERATURE, TOP_P, MIN_P, _ = _words(layout.SampleRequest, "temperature", "top_p", "min_p")
+REPETITION_PENALTY, UNIFORM, REQUEST_WORDS = _words(layout.SampleRequest, "repetition_penalty", "uniform")
+BIASED, COUNT, REPEATED, BIAS, BIAS_WORDS = _words(layout.LogitBias, "token", "count", "repeated", "bias")
+TOKEN, LOGPROB, _ = _words(layout.SampledToken, "token", "logprob")
+TOP_TOKENS, TOP_LOGPROBS, SAMPLED_WORDS = _words(layout.SampledToken, "top_tokens", "top_logprobs")
+
+
+@triton.jit
+def listed(step: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    """The list that one of the step's pointers leads to."""
+    return step + (tl.load(step + FIELD) >> 2)
 
 
 @triton.jit
 def count_rows(step: tl.tensor, FOLD: tl.constexpr) -> tl.tensor:
     if FOLD == PER_DRAW:
-        count = tl.load(step + DRAWS)
+        count = tl.load(step + REQUEST_COUNT)
     elif FOLD == PER_SEQUENCE:
-        count = tl.load(step + SPANS)
+        count = tl.load(step + SPAN_COUNT)
     else:
-        count = tl.load(step + ROWS) // FOLD
+        count = tl.load(step + ROW_COUNT) // FOLD
     return count
 
 
 @triton.jit
 def token_of(step: tl.tensor, row: tl.tensor) -> tl.tensor:
-    return tl.load(step + HEAD_WORDS + 2 * row)
+    return tl.load(listed(step, TOKENS) + row)
 
 
 @triton.jit
-def draw_of(step: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return step + tl.load(step + DRAWS_AT) + index * DRAW_WORDS
+def request_of(step: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return listed(step, REQUESTS) + index * REQUEST_WORDS
 
 
 @triton.jit
-def drawn_row(step: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return tl.load(draw_of(step, index) + DRAWN_ROW)
+def sampled_row(step: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tl.load(request_of(step, index) + SAMPLED_ROW)
 
 
 @triton.jit
 def span_of(step: tl.tensor, row: tl.tensor, FOLD: tl.constexpr) -> tl.tensor:
     if FOLD == PER_DRAW:
-        at = tl.load(step + HEAD_WORDS + 2 * drawn_row(step, row) + 1)
+        index = tl.load(listed(step, ROW_SPANS) + sampled_row(step, row))
     elif FOLD == PER_SEQUENCE:
-        at = tl.load(step + SPANS_AT) + row * SPAN_WORDS
+        index = row
     else:
-        at = tl.load(step + HEAD_WORDS + 2 * row * FOLD + 1)
-    return step + at
+        index = tl.load(listed(step, ROW_SPANS) + row * FOLD)
+    return listed(step, SPANS) + index * SPAN_WORDS
 
 
 @triton.jit
