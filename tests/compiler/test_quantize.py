@@ -1,12 +1,13 @@
 import re
 from importlib.resources import files
 
+import ml_dtypes
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from substrate.compiler.quantize import INT4_LEVELS, MAX_HALF_NORM, round_to_int4, round_to_int8
+from substrate.compiler.quantize import INT4_LEVELS, MAX_HALF_NORM, as_bf16, round_to_int4, round_to_int8
 
 GROUPS = arrays(np.float32, (4, 32), elements=st.floats(-(2.0**40), 2.0**40, width=32))
 
@@ -40,3 +41,9 @@ def test_the_kernels_have_the_same_levels():
     header = (files("substrate.compiler") / "kernels" / "formats.h").read_text()
     levels = re.search(r"INT4_LEVELS\[16\] = {(.*)}", header)[1]
     assert [int(level) - 128 for level in levels.split(",")] == INT4_LEVELS.tolist()
+
+
+def test_every_bfloat16_is_rounded_to_as_ml_dtypes_does_from_both_sides_and_from_ties():
+    bits = np.arange(2**16, dtype=np.uint32)[:, None] << 16 | np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], "u4")
+    values = bits.view(np.float32)[np.isfinite(bits.view(np.float32))]
+    np.testing.assert_array_equal(as_bf16(values), values.astype(ml_dtypes.bfloat16).view(np.uint8))

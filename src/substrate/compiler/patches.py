@@ -4,7 +4,6 @@ import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
 from substrate.compiler.cache import cached, content_digest
@@ -12,7 +11,7 @@ from substrate.compiler.cuda.formats import DEPTH
 from substrate.compiler.formats import BLOCK_BYTES, PANEL, STRIPES, round_up
 from substrate.compiler.lower import Site
 from substrate.compiler.pack import PACKING_VERSION
-from substrate.compiler.quantize import Bytes, Floats, pack_matrix, pack_panels
+from substrate.compiler.quantize import Bytes, Floats, as_bf16, pack_matrix, pack_panels
 from substrate.core.progress import Progress
 from substrate.models.lora import Lora
 
@@ -28,7 +27,7 @@ def for_the_processor(a: Floats, b: Floats, bits: int) -> tuple[Bytes, Bytes]:
 
 def for_a_card(a: Floats, b: Floats, bits: int) -> tuple[Bytes, Bytes]:
     a = np.pad(a, [(0, 0), (0, -a.shape[1] % DEPTH)])
-    return a.astype(ml_dtypes.bfloat16, "C").view(np.uint8), b.astype(ml_dtypes.bfloat16, "C").view(np.uint8)
+    return as_bf16(a), as_bf16(b)
 
 
 def compile_patches(sites: Sequence[Site], lora: Lora, packing: Packing, progress: Progress) -> Path:

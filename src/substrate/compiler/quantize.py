@@ -9,7 +9,6 @@ bits. If neither side's half is longer than 181, Cauchy-Schwarz keeps that sum w
 
 import functools
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -80,6 +79,12 @@ def round_to_int4(groups: Floats) -> tuple[Bytes, Floats]:
     return best_codes, best_scales
 
 
+def as_bf16(x: Floats) -> Bytes:
+    """Finite values, rounded to the nearest bfloat16 and from a tie to the even one."""
+    bits = np.ascontiguousarray(x, np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(np.uint8)
+
+
 def _half_norm(groups: Floats) -> Floats:
     squares = np.square(groups) @ _HALVES
     norm: Floats = np.sqrt(np.maximum(squares[:, 0], squares[:, 1]))
@@ -94,4 +99,4 @@ def _bf16_at_least(x: Floats) -> Floats:
 def _bf16_words(x: Floats) -> Bytes:
     """The last axis, of 16 values, as bfloat16 with values j and j + 8 side by side."""
     pairs = x.reshape(*x.shape[:-1], 2, PANEL // 2).swapaxes(-1, -2)
-    return pairs.astype(ml_dtypes.bfloat16, order="C").reshape(x.shape).view(np.uint8)
+    return as_bf16(pairs.reshape(x.shape))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -117,12 +117,22 @@ def list_tensors(checkpoint: Checkpoint, path: Path) -> Found:
 def read_tensor(
     checkpoint: Checkpoint, path: Path, name: str, rows: slice | tuple[int, slice] = slice(None)
 ) -> NDArray[np.float32]:
-    # Opened for each read, so that the pages already read do not stay mapped and count as our memory.
-    with _opened(checkpoint, path) as file:
-        values = np.asarray(file.get_slice(name)[rows], np.float32)
+    values = np.asarray(read_array(checkpoint, path, name, rows), np.float32)
     if not np.abs(values).max() < LARGEST:
         raise SetupError(f"{checkpoint}: {name} is damaged: it holds NaN, infinite or huge values")
     return values
+
+
+def read_array(checkpoint: Checkpoint, path: Path, name: str, rows: Any = ...) -> NDArray[Any]:
+    """In its stored type, except that bfloat16, which NumPy lacks, becomes the float32 whose upper half it is."""
+    # Opened for each read, so that the pages already read do not stay mapped and count as our memory.
+    with _opened(checkpoint, path) as file, path.open("rb") as raw:
+        if (stored := file.get_slice(name)).get_dtype() != "BF16":
+            return np.asarray(file.get_tensor(name) if rows is ... else stored[rows])
+        header = msgspec.json.decode(raw.read(int.from_bytes(raw.read(8), "little")), type=dict[str, msgspec.Raw])
+        start = raw.tell() + msgspec.json.decode(header[name])["data_offsets"][0]
+        halves = np.memmap(raw, "<u2", "r", start, tuple(stored.get_shape()))[rows]
+        return np.asarray(np.left_shift(halves, 16, dtype=np.uint32)).view(np.float32)
 
 
 @contextlib.contextmanager
