@@ -15,7 +15,7 @@ import httpx
 
 from substrate.cli.bench.load import Workload
 from substrate.core.folders import cache_folder
-from substrate.registry.machine import usable_threads
+from substrate.core.machine import usable_threads
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODELS = {

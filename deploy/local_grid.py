@@ -17,7 +17,7 @@ from substrate.core.admin_key import ensure_admin_key
 from substrate.core.errors import SetupError
 from substrate.core.folders import data_folder
 from substrate.core.locks import begin_starting, end_starting, sole_use_of
-from substrate.registry.machine import usable_memory, usable_threads
+from substrate.core.machine import usable_memory, usable_threads
 
 CHAT, EMBED = "chat=HuggingFaceTB/SmolLM2-135M-Instruct", "embed=sentence-transformers/all-MiniLM-L6-v2"
 NODES = {"a": [CHAT], "b": [CHAT, EMBED], "c": [EMBED]}

@@ -93,12 +93,12 @@ async def test_work_that_is_not_billed_counts_against_the_rate_and_waiting_does_
         first = asyncio.create_task(complete(http, "tiny", ran, **long, budget_ms=5000 if ending == "misses" else None))
         await eventually(lambda: not inside.device.gate.is_set())
         second = asyncio.create_task(complete(http, "tiny", waited, **long))
-        await eventually(lambda: inside.node.job_count == 2)
+        await eventually(lambda: inside.job_count == 2)
         second.cancel()
         if ending == "misses":
             assert (await first).status_code == 504
         first.cancel()
-        await eventually(lambda: not inside.node.job_count)
+        await eventually(lambda: not inside.job_count)
         inside.device.shut_after(-1)
         inside.device.gate.set()
         assert refusal(await complete(http, "tiny", ran, **long))[:2] == (429, "rate_limit_exceeded")

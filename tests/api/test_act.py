@@ -142,7 +142,7 @@ async def test_robots_share_steps_and_get_what_they_would_alone(policy):
         steps = inside.device.steps
         inside.device.gate.clear()
         calls = asyncio.gather(*(act(inside.http, **each) for each in asked))
-        await eventually(lambda: inside.node.job_count == 4)
+        await eventually(lambda: inside.job_count == 4)
         inside.device.gate.set()
         assert [response.json() for response in await calls] == alone
         assert inside.device.steps - steps < 2 * 13
@@ -154,9 +154,9 @@ async def test_the_newest_observation_replaces_a_waiting_one_of_its_robot_and_ne
         calls = []
         for id, robot, jobs in [("running", "a", 1), ("other", "b", 2), ("waiting", "a", 3)]:
             calls.append(asyncio.create_task(act(inside.http, {"x-request-id": id}, robot=robot)))
-            await eventually(lambda jobs=jobs: inside.node.job_count == jobs and inside.device.waiting)
+            await eventually(lambda jobs=jobs: inside.job_count == jobs and inside.device.waiting)
         assert (await act(inside.http, robot="a", state=[])).status_code == 400
-        assert inside.node.job_count == 3
+        assert inside.job_count == 3
         calls.append(asyncio.create_task(act(inside.http, robot="a")))
         assert (await calls[2]).json()["error"]["code"] == "superseded"
         inside.device.gate.set()
@@ -200,9 +200,9 @@ async def test_a_socket_answers_every_frame_in_order_and_stops_when_it_closes(po
 
         inside.device.gate.clear()
         await socket.send_bytes(msgpack.packb(FRAME))
-        await eventually(lambda: inside.node.job_count == 1)
+        await eventually(lambda: inside.job_count == 1)
         await socket.close()
-        await eventually(lambda: inside.node.job_count == 0)
+        await eventually(lambda: inside.job_count == 0)
         inside.device.gate.set()
         await eventually(lambda: Lease.held == 0)
 

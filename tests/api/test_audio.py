@@ -140,9 +140,9 @@ async def test_recordings_that_wait_for_room_or_lose_it_get_the_same_words(whisp
         alone = [(await transcribe(inside.http, file)).json() for file in files]
         inside.device.shut_after(6)
         calls = [asyncio.create_task(transcribe(inside.http, file)) for file in files[:3]]
-        await eventually(lambda: inside.node.job_count == 3 and inside.device.waiting)
+        await eventually(lambda: inside.job_count == 3 and inside.device.waiting)
         calls.append(asyncio.create_task(transcribe(inside.http, files[3], budget_ms=3_600_000)))
-        await eventually(lambda: inside.node.job_count == 4)
+        await eventually(lambda: inside.job_count == 4)
         inside.device.gate.set()
         assert [response.json() for response in await asyncio.gather(*calls)] == alone
         assert inside.pages_held("speech") == 0

@@ -134,7 +134,7 @@ def test_an_open_answer_is_admitted_on_the_length_of_its_tenants_earlier_ones(ht
 @pytest.mark.parametrize("fields", [{"max_tokens": 1}, {"max_tokens": 900}, {}, {"stream": True}])
 async def test_the_budget_that_an_idle_server_names_is_then_accepted(tiny, fields, monkeypatch):
     async with serving_here(tiny=tiny) as inside:
-        scheduler, body = inside.node._worker._scheduler, CHAT | {"model": "tiny"} | fields
+        scheduler, body = inside.engine.steps._scheduler, CHAT | {"model": "tiny"} | fields
         monkeypatch.setattr(scheduler._slowdown, "outlook", lambda *_: Outlook(30, 40, 100))  # slow, and steady
         monkeypatch.setattr(scheduler, "needs_probe", lambda _: False)
         error = (await post(inside, "short", "/v1/chat/completions", **body, budget_ms=0.01)).json()["error"]
@@ -150,7 +150,7 @@ async def test_a_refusal_tells_other_work_from_the_requests_own_size(tiny):
         long = SHORT | {"max_tokens": 400, "budget_ms": AMPLE}
         assert "a lower n or max_tokens" in refusal(await post(inside, "many", **long, n=2))[2]
         first = post(inside, "first", **long)
-        await eventually(lambda: inside.node.job_count > 1 or inside.node._worker._deadlines)
+        await eventually(lambda: inside.job_count > 1 or inside.engine.steps._deadlines)
         assert "beside the requests already accepted" in refusal(await post(inside, "second", **long))[2]
         assert "beside the work already accepted" in refusal(await post(inside, "quick", **SHORT, budget_ms=0.01))[2]
         first.cancel()
@@ -188,10 +188,10 @@ async def test_an_urgent_request_pauses_a_long_step_which_then_gives_the_same_an
 
 async def test_a_caller_that_hangs_up_as_its_budget_ends_has_missed(tiny, monkeypatch):
     async with serving_here(tiny=tiny) as inside:
-        monkeypatch.setattr(inside.node._worker, "_expire", lambda answer: None)  # the caller's timer is first
+        monkeypatch.setattr(inside.engine.steps, "_expire", lambda answer: None)  # the caller's timer is first
         inside.device.gate.clear()
         calls = post(inside, "waited", **SHORT, budget_ms=400), post(inside, "left", **SHORT, budget_ms=AMPLE)
-        await eventually(lambda: inside.node.job_count == 2)
+        await eventually(lambda: inside.job_count == 2)
         await asyncio.sleep(0.4)
         for call in calls:
             call.cancel()

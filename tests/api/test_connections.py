@@ -85,10 +85,10 @@ async def test_one_tenant_cannot_hold_every_open_request(monkeypatch, tiny):
         greedy = bearer(await new_key(inside.http, "greedy"))
         inside.device.gate.clear()
         running = [asyncio.ensure_future(complete(inside.http, "tiny", greedy)) for _ in range(3)]
-        await eventually(lambda: inside.node.job_count == 3)
+        await eventually(lambda: inside.job_count == 3)
         assert refusal(await complete(inside.http, "tiny", greedy))[:2] == (503, "overloaded")
         running.append(asyncio.ensure_future(complete(inside.http, "tiny")))
-        await eventually(lambda: inside.node.job_count == 4)
+        await eventually(lambda: inside.job_count == 4)
         inside.device.gate.set()
         assert all(response.is_success for response in await asyncio.gather(*running))
 
@@ -141,7 +141,7 @@ async def test_a_large_request_counts_against_its_tenants_memory_until_it_ends(m
 
         inside.device.gate.clear()
         waiting = asyncio.ensure_future(code_of_large())
-        await eventually(lambda: inside.node.job_count == 1)
+        await eventually(lambda: inside.job_count == 1)
         assert await asyncio.wait_for(code_of_large(), 60) == "overloaded"
         inside.device.gate.set()
         assert [await waiting, await code_of_large()] == [None, None]

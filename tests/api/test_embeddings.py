@@ -133,7 +133,7 @@ async def test_texts_of_different_callers_share_one_step(bert):
     async with serving_here(embed=bert) as inside:
         inside.device.gate.clear()
         calls = [asyncio.create_task(embed(inside.http, "x" * n)) for n in range(12)]
-        await eventually(lambda: inside.node.job_count == 12)
+        await eventually(lambda: inside.job_count == 12)
         before = inside.device.steps
         inside.device.gate.set()
         together = [vectors(response) for response in await asyncio.gather(*calls)]

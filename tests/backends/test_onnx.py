@@ -50,7 +50,7 @@ async def at_once(inside, model, requests):
     first = asyncio.create_task(infer(inside.http, model, **requests[0]))
     await eventually(lambda: inside.device.waiting)
     calls = asyncio.gather(*(infer(inside.http, model, **each) for each in requests))
-    await eventually(lambda: inside.node.job_count == len(requests) + 1)
+    await eventually(lambda: inside.job_count == len(requests) + 1)
     steps = inside.device.steps
     inside.device.gate.set()
     assert (await first).status_code == 200
@@ -126,7 +126,7 @@ async def test_a_killed_process_fails_only_what_it_held_and_is_replaced(tmp_path
     async with serving_here(counter=path, lookup=other) as inside:
         held, process = await counting(inside, path)
         waiting = asyncio.create_task(infer(inside.http, "counter", turns=np.array(3)))
-        await eventually(lambda: inside.node.job_count == 2)
+        await eventually(lambda: inside.job_count == 2)
         process.kill()
         assert ((await held).status_code, (await held).headers["Substrate-Code"]) == (503, "model_crashed")
         assert values(await infer(inside.http, "lookup", index=np.array([1]))) == [20]
@@ -178,7 +178,7 @@ async def test_a_restart_serves_no_other_file_under_the_old_version(tmp_path):
             onnx.save(graphs.parsed(graphs.LOOKUP.replace("20", "21")), each)
         process_of(path).kill()
         assert (await infer(inside.http, "lookup", index=np.array([1]))).status_code == 503
-        await eventually(lambda: inside.node.catalog.served["lookup"].model.runners[0].program.is_down)
+        await eventually(lambda: inside.model("lookup").runners[0].program.is_down)
         assert (await inside.http.get("/v2/models/lookup/ready")).json()["ready"] is False
         path.write_bytes(original)
         async with asyncio.timeout(60):

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 import torch
+from substrate.registry.means import on_the_card
 
 from substrate.backends.cuda import resident, room
 from substrate.core.errors import SetupError, UnavailableError
 from substrate.registry.blueprints import cuda
 from substrate.registry.blueprints.sources import Source
 from substrate.registry.bundles.writing import write_bundle
-from substrate.registry.means import on_the_card
 from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import RECITAL, make_checkpoint, make_reciter

@@ -144,7 +144,7 @@ async def test_a_chunk_that_the_cache_carries_to_its_end_finds_room_for_its_outp
         await eventually(lambda: not inside.device.gate.is_set())
         siblings = ENDLESS | {"prompt": random_tokens(270), "n": 2, "max_tokens": 2, "budget_ms": budget_ms}
         calls.append(asyncio.create_task(inside.http.post("/v1/completions", json=siblings)))
-        await eventually(lambda: inside.node.job_count == 66)
+        await eventually(lambda: inside.job_count == 66)
         inside.device.gate.set()
         assert [response.status_code for response in await asyncio.gather(*calls)] == [200, 200]
 

@@ -40,13 +40,13 @@ def requests(prompt_length=21, max_tokens=90):
 async def answers_of(listing, asked, speculates=True, pages=None):
     """Each alone, and then all at once; and the steps that the model itself took for the first."""
     async with serving_here(pages, speculates=speculates, tiny=listing) as inside:
-        engines, steps = inside.node.catalog.served["tiny"].runners, []
+        engines, steps = inside.model("tiny").runners, []
         engines[0].batch = lambda turns, batch=engines[0].batch: steps.append(turns) or batch(turns)
         alone = [await scores(inside.node, asked[0])]
         first_steps = len(steps)
         alone += [await scores(inside.node, each) for each in asked[1:]]
         assert await asyncio.gather(*(scores(inside.node, each) for each in asked)) == alone
-        await eventually(lambda: not inside.node.pages_held)
+        await eventually(lambda: not inside.pages_held())
         return alone, first_steps
 
 
@@ -100,7 +100,7 @@ async def test_a_draft_that_fails_costs_no_answer_but_stops_a_load(tiny, monkeyp
 async def test_logits_that_are_not_finite_fail_a_request_only_on_a_true_row(tiny):
     asked, spoilt = requests()[0], []
     async with serving_here(tiny=Listing(str(tiny), draft=str(tiny))) as inside:
-        expected, decoder = await scores(inside.node, asked), inside.node.catalog.served["tiny"].runners[0]
+        expected, decoder = await scores(inside.node, asked), inside.model("tiny").runners[0]
 
         def spoiling(turns, batch=decoder.batch):
             step = (made := batch(turns)).step
@@ -122,15 +122,15 @@ async def test_logits_that_are_not_finite_fail_a_request_only_on_a_true_row(tiny
 
 async def test_the_node_counts_the_pages_that_a_model_and_its_draft_hold(tiny, bert):
     async with serving_here(tiny=Listing(str(tiny), draft=str(tiny)), embed=bert) as inside:
-        engines = inside.node.catalog.served["tiny"].runners
+        engines = inside.model("tiny").runners
         for engine, rows in zip(engines, (40, 1), strict=True):
             engine.sequence([]).make_room(rows)
-        assert inside.node.pages_held == 3 + 1
+        assert inside.pages_held() == 3 + 1
 
 
 async def test_a_choice_that_cannot_guess_takes_none_of_the_drafts_cache(tiny):
     async with serving_here(tiny=Listing(str(tiny), draft=str(tiny))) as inside:
-        drafter, lengths = inside.node.catalog.served["tiny"].runners[1], []
+        drafter, lengths = inside.model("tiny").runners[1], []
         drafter.claim = lambda drafting, length: lengths.append(length)
         await scores(inside.node, requests()[2])
         assert set(lengths) == {0}

@@ -64,7 +64,7 @@ def test_a_new_server_is_probed_at_once_and_that_is_no_use_of_it(every_kind):
 async def test_the_probe_runs_a_step_of_any_kind(every_kind):
     for name, source in every_kind.items():
         async with serving_here(**{name: source}) as inside:
-            engine, before = inside.node.catalog.served[name].runners[0], inside.device.steps
+            engine, before = inside.model(name).runners[0], inside.device.steps
             engine._probed_ms = -1e9  # an ONNX model was measured just now, and so would not be again
             assert await inside.node.probe()
             assert inside.device.steps > before, name
@@ -80,7 +80,7 @@ async def test_only_minutes_in_which_the_device_answers_are_up(tiny, monkeypatch
         await eventually(lambda: inside.device.waiting and not probe.was_answered)
         before, probe.was_answered = dict(days), True
         await eventually(lambda: not probe.was_answered)
-        assert days == before and inside.node.job_count <= 1
+        assert days == before and inside.job_count <= 1
         inside.device.gate.set()
         await eventually(lambda: days != before)
         running.cancel()

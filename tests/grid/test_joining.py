@@ -3,10 +3,10 @@
 import socket
 
 import pytest
+from substrate.registry.means import Means
 
 from substrate.core.errors import SetupError
 from substrate.grid import grid as wiring
-from substrate.registry.means import Means
 from substrate.server.config import Options
 from substrate.server.settings import settle
 from substrate.server.wiring import assemble

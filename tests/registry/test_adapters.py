@@ -32,7 +32,7 @@ async def test_adapters_and_their_base_share_steps_and_answer_as_they_do_alone(t
         inside.device.gate.clear()
         steps, calls = inside.device.steps, [complete(http, name, max_tokens=30) for name in names]
         together = asyncio.gather(*calls)
-        await eventually(lambda: inside.node.job_count == 3)
+        await eventually(lambda: inside.job_count == 3)
         inside.device.gate.set()
         assert list(map(scores, await together)) == alone
         assert inside.device.steps - steps < 35

@@ -40,7 +40,7 @@ async def test_a_running_request_finishes_on_the_old_version_which_is_then_freed
         async with http.stream("POST", "/v1/completions", json=body) as running:
             assert ok(await put(http, "tiny", newer))["version"] == versions[0]
             after = await complete(http, "tiny")
-            assert (scores(after), cached_tokens(after), inside.node.job_count) == (new, 0, 16)
+            assert (scores(after), cached_tokens(after), inside.job_count) == (new, 0, 16)
             assert new != old
             assert (await running.aread()).count(b'"finish_reason":"length"') == 16
         assert [(await inside.trace(x.headers["x-request-id"]))["version"] for x in (after, running)] == versions

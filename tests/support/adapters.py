@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from substrate.registry.blueprints.sources import Source
-from substrate.registry.means import Means
+from substrate.registry.blueprints.targets import target_for
 
 
 def make_adapter(folder, base, seed=0, rank=4, strength=0.5, edit=None, **config):
@@ -30,5 +30,5 @@ def make_adapter(folder, base, seed=0, rank=4, strength=0.5, edit=None, **config
 def load_adapter(folder, base, weights="int8", capability=0):
     sites = Source(str(base), weights).read().sites
     files = Source(str(folder), base_sites=sites, capability=capability, base=os.fsencode(base)).read().build().files
-    (adapter := Means(None, 1, 0, capability=capability).open_adapter(files)).load()
+    (adapter := target_for(capability).adapter(files).make()).load()
     return adapter

@@ -41,7 +41,7 @@ def load_program(source, weights="int8", instruction_set=None, pages=128, index=
     if instruction_set == "cuda":
         return load_on_the_card(source, weights, pages, index)
     blueprint = Source(str(source), weights).read()
-    return CpuProgram(compile_program(blueprint.plans[index], tensors_of(blueprint), instruction_set), pages)
+    return CpuProgram(compile_program(blueprint.plans[index], tensors_of(blueprint), instruction_set).executable, pages)
 
 
 def load_on_the_card(source, weights="bf16", pages=128, index=0):

@@ -20,9 +20,13 @@ from substrate.api.connections import serving_http
 from substrate.api.grpc.server import make_server
 from substrate.api.site import Site
 from substrate.backends.cpu.device import CpuDevice
+from substrate.core.faults import log_fault
 from substrate.core.progress import silent
+from substrate.engine.engine import Engine
+from substrate.engine.process import DeviceSpec
+from substrate.engine.protocol import Hardware
+from substrate.ipc.channel import socket_pair
 from substrate.registry.listing import Listing
-from substrate.registry.means import Means
 from substrate.server.config import Options
 from substrate.server.settings import settle
 from substrate.server.wiring import assemble
@@ -131,10 +135,34 @@ class GatedDevice(CpuDevice):
         return await super().run(step)
 
 
+class EnginesHere:
+    """Launches engines in the test's own event loop, where it can reach their devices and their models."""
+
+    def __init__(self, open_device=lambda spec: (GatedDevice(), Hardware(spec.name))):
+        self._open_device, self.running, self.devices = open_device, {}, {}
+
+    def __call__(self, spec, speculates):
+        async def run():
+            try:
+                await engine.run()
+            except Exception as fault:
+                log_fault("the engine failed", fault)
+
+        def stop():
+            task.cancel()
+            task.add_done_callback(lambda _: device.close())
+            return "ended"
+
+        (ours, theirs), (device, hardware) = socket_pair(), self._open_device(spec)
+        self.running[spec.name] = engine = Engine(theirs, device, hardware, speculates)
+        self.devices[spec.name], task = device, asyncio.create_task(run())
+        return ours, stop
+
+
 @dataclass
 class Inside:
     site: Site
-    device: GatedDevice
+    engines: EnginesHere
     http: httpx.AsyncClient
     grpc_address: str
 
@@ -146,8 +174,27 @@ class Inside:
     def gate(self):
         return self.site.gate
 
+    @property
+    def device(self):
+        return next(iter(self.engines.devices.values()))
+
+    @property
+    def engine(self):
+        return next(iter(self.engines.running.values()))
+
+    @property
+    def job_count(self):
+        return self.engine.steps.job_count
+
+    def model(self, name="tiny"):
+        """The engine's half."""
+        return self.engine.models[self.node.catalog.served[name].in_engines.number]
+
+    def allow(self, name, pages):
+        self.node.residency.allow(self.node.catalog.served[name], pages)
+
     def pages_held(self, name="tiny"):
-        return self.node.catalog.served[name].model.runners[0].pages.held
+        return sum(runner.pages_held for runner in self.model(name).runners)
 
     async def trace(self, id):
         async with asyncio.timeout(60):
@@ -158,21 +205,23 @@ class Inside:
 
 @contextlib.asynccontextmanager
 async def serving_here(
-    pages=None, image_hosts=(), weights="int8", memory=2**40, means=None, speculates=True, **sources
+    pages=None, image_hosts=(), weights="int8", memory=2**40, devices=("cpu",), engines=None, speculates=True, **sources
 ):
     """A test that counts on one token a step turns speculation off."""
     async with contextlib.AsyncExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        folder, engines = stack.enter_context(tempfile.TemporaryDirectory()), engines or EnginesHere()
         listings = {name: x if isinstance(x, Listing) else Listing(str(x)) for name, x in sources.items()}
-        settings = settle([], Options(data_dir=folder, node="test", image_hosts=list(image_hosts)), None)
-        means = means or Means(GatedDevice(), 2, memory, weights, speculates=speculates)
-        site = await stack.enter_async_context(assemble(replace(settings, models=listings), means, KEY))
-        node = site.node
-        await stack.enter_async_context(node.running())
+        options = Options(data_dir=folder, node="test", image_hosts=list(image_hosts), weights=weights)
+        specs = tuple(DeviceSpec(name, 2) for name in devices)
+        settings = replace(
+            settle([], options, None), models=listings, memory=memory, speculates=speculates, devices=specs
+        )
+        site = await stack.enter_async_context(assemble(settings, KEY, launch=engines))
+        stack.push_async_callback((node := site.node).close)
         await node.catalog.start(lambda _: silent)
         for served in node.catalog.served.values() if pages else ():
             if served.footprint.most_pages:
-                served.runners[0].allow(pages)
+                node.residency.allow(served, pages)
         grpc_port = (grpc_server := make_server(site.gate)).add_insecure_port("127.0.0.1:0")
         await grpc_server.start()
         stack.push_async_callback(grpc_server.stop, 0)
@@ -180,7 +229,7 @@ async def serving_here(
         await stack.enter_async_context(serving_http(make_app(site), listener, shutdown_s=0.1))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         http = await stack.enter_async_context(httpx.AsyncClient(base_url=url, headers=AUTHORIZED, timeout=120))
-        yield Inside(site, means.device, http, f"127.0.0.1:{grpc_port}")
+        yield Inside(site, engines, http, f"127.0.0.1:{grpc_port}")
 
 
 def until(find):

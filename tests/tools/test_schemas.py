@@ -184,7 +184,7 @@ async def test_constrained_and_free_requests_share_steps_and_neither_changes_the
         apart, before = inside.device.steps - before, inside.device.steps
         inside.device.gate.clear()
         together = asyncio.gather(*both())
-        await eventually(lambda: inside.node.job_count == 2)
+        await eventually(lambda: inside.job_count == 2)
         inside.device.gate.set()
         assert [ok(each)["choices"] for each in await together] == alone
         assert inside.device.steps - before < apart - 10
@@ -203,7 +203,7 @@ async def test_masks_past_a_tenants_allowance_are_made_aside_while_others_go_on(
         monkeypatch.setitem(guide._paid_off_ms, "admin", float("inf"))
         inside.device.gate.clear()
         slow = asyncio.ensure_future(complete(inside.http, "m", **fields))
-        await eventually(lambda: inside.node.job_count)
+        await eventually(lambda: inside.job_count)
         monkeypatch.setattr(Matcher, "mask", held_up)
         inside.device.gate.set()
         await eventually(lambda: waiting)

@@ -143,6 +143,7 @@ class Register:
         self._certified |= {each.lower(): name for each in tenant.certificates}
         self.tenants[name], self.allotments.weights[name] = tenant, tenant.weight
         self.allotments.reserved.pop(name, None)
+        self.allotments.revision += 1
         if tenant.reserved:
             self.allotments.reserved[name] = tenant.reserved
 

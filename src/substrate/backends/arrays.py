@@ -1,6 +1,7 @@
 """Between named tensors and NumPy's arrays. Numbers are not copied."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -8,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from substrate.core.tensors import DATATYPES, Tensor, TensorSpec, join_strings, split_strings
+
+Carried = list[tuple[TensorSpec, NDArray[np.uint8]]]  # tensors in a parcel, which shares arrays and copies the rest
 
 _SLICE_VALUES = 2**12
 _DATATYPE_OF = {np.dtype(code): name for name, code in DATATYPES.items()}
@@ -24,6 +27,14 @@ def as_tensor(name: str, array: NDArray[Any]) -> Tensor:
     if spec.datatype == "BYTES":
         return Tensor(spec, join_strings(each.encode() for each in array.flat))
     return Tensor(spec, array.ravel().view(np.uint8).data)
+
+
+def as_carried(tensors: Iterable[Tensor]) -> Carried:
+    return [(tensor.spec, np.frombuffer(tensor.data, np.uint8)) for tensor in tensors]
+
+
+def from_carried(carried: Carried) -> list[Tensor]:
+    return [Tensor(spec, array.data) for spec, array in carried]
 
 
 def as_json(tensor: Tensor) -> object:

@@ -46,6 +46,7 @@ def add(
     base: str | None = None,
     draft: str | None = None,
     batch: Annotated[bool | None, Parameter(negative="--no-batch")] = None,
+    device: str | None = None,
     defaults: str | None = None,
     tenant: str | None = None,
     pinned: Annotated[bool | None, Parameter(negative="--no-pinned")] = None,
@@ -73,6 +74,8 @@ def add(
         The source of a smaller model with the same vocabulary, whose guesses make this one faster.
     batch
         Lets different requests share a step of an .onnx file, whose rows must not affect each other.
+    device
+        The one of the server's devices that runs it, like cuda or cpu:0-7. By default a GPU, or else every processor.
     defaults
         Fields for requests that leave them out, like 'temperature=0.3,top_p=0.9' or a JSON object. A swap keeps what
         was set; "" clears it.
@@ -98,7 +101,7 @@ def add(
     if "://" in source:
         upstream_key = upstream_key or os.environ.get("SUBSTRATE_UPSTREAM_KEY")
     body: dict[str, object] = {"source": _whole_path(source), "draft": draft and _whole_path(draft), "weights": weights}
-    body |= {"base": base, "batch": batch, "tenant": tenant, "pinned": pinned, "idle": idle}
+    body |= {"base": base, "batch": batch, "device": device, "tenant": tenant, "pinned": pinned, "idle": idle}
     body |= {"upstream_model": upstream_model, "upstream_key": upstream_key, "upstream_timeout": upstream_timeout}
     row = _put(
         connection, name, body | {"replicas": replicas, "defaults": None if defaults is None else _fields(defaults)}

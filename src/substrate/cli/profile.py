@@ -9,7 +9,7 @@ from substrate.backends.cpu.profile import Profile, profile_program
 from substrate.compiler.build import usable_instruction_sets
 from substrate.compiler.pipeline import Compiled
 from substrate.core.errors import SetupError
-from substrate.registry.machine import usable_threads
+from substrate.core.machine import usable_threads
 
 
 def print_profiles(programs: Sequence[Compiled], instruction_set: str, json: bool) -> None:

@@ -1,7 +1,7 @@
 """substrate serve"""
 
 from dataclasses import asdict, dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 import uvloop
 from cyclopts import Parameter
@@ -31,11 +31,12 @@ class Flags:
     data_dir
         Where the server keeps what it stores. By default, ~/.local/share/substrate.
     threads
-        Threads that run the models. By default, one for each core that this process may use.
+        Threads that run the models, in all. By default, one for each core that this process may use.
     weights
         The number format of the weights. By default, int8.
     device
-        What runs the models. `cuda` is an NVIDIA GPU, and has not yet run on one; `auto` is the processor.
+        What runs the models; give it again for each further engine. `cpu` and `auto` are the processor, with an engine
+        for each NUMA node; `cpu:0-7` is a group of cores; `cuda` is an NVIDIA GPU, and has not yet run on one.
     speculation
         Whether steps may check guesses at a stream's next tokens, which changes no answer. By default they may.
     memory
@@ -74,7 +75,7 @@ class Flags:
     data_dir: str | None = None
     threads: Whole | None = None
     weights: WeightFormat | None = None
-    device: Literal["auto", "cpu", "cuda"] | None = None
+    device: Annotated[list[str] | None, Parameter(negative=())] = None
     speculation: Annotated[bool | None, Parameter(negative="--no-speculation")] = None
     memory: str | None = None
     node: str | None = None

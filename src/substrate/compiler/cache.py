@@ -53,6 +53,14 @@ def cached(
     return path
 
 
+def is_undamaged(file: Path) -> bool:
+    """Whether the entry that it belongs to is as it was made. Nothing is known against a file outside the cache."""
+    if not file.is_relative_to(cache_folder()):
+        return True
+    kind, name, *_ = file.relative_to(cache_folder()).parts
+    return _is_whole(cache_folder() / kind / name.partition(".")[0])
+
+
 def content_digest(path: Path) -> str:
     """A file's SHA-256, remembered for as long as the file is untouched, since a checkpoint takes long to read."""
     return _remembered(path)[0]

@@ -7,7 +7,7 @@ from substrate.compiler.build import best_instruction_set, build_library
 from substrate.compiler.cache import cached, content_digest
 from substrate.compiler.emit import emit
 from substrate.compiler.pack import PACKING_VERSION, pack_weights
-from substrate.compiler.plan import Plan
+from substrate.compiler.plan import Executable, Plan, row_bytes
 from substrate.core.progress import Progress, silent
 from substrate.models.tensors import Tensors
 
@@ -17,6 +17,13 @@ class Compiled:
     plan: Plan
     library: Path
     weights: Path
+
+    @property
+    def executable(self) -> Executable:
+        plan, output = self.plan, self.plan.output
+        sizes = len(plan.phases), plan.scratch_bytes, plan.page_bytes
+        place = (plan.scratch[output], row_bytes(output), output.fold) if output else None
+        return Executable(self.library, self.weights, plan.limits, plan.width, *sizes, plan.site_layout, place)
 
 
 def compile_program(

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from substrate.compiler import lower
 from substrate.compiler.formats import BLOCK_BYTES, GROUP, GROUP_BYTES, STRIPES, groups_of, round_up
@@ -52,10 +53,27 @@ class Plan:
 
     def output_rows(self, rows: int, spans: int, draws: int) -> int:
         """Of a step that has so many of each."""
-        if not self.output:
-            return 0
-        counts = {lower.PER_DRAW: draws, PER_SEQUENCE: spans}
-        return counts[self.output.fold] if self.output.fold in counts else rows // self.output.fold
+        return rows_for(self.output.fold, rows, spans, draws) if self.output else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Executable:
+    """A program's files, and as much of its plan as running it takes."""
+
+    library: Path
+    weights: Path
+    limits: Limits
+    width: int
+    phases: int
+    scratch_bytes: int
+    page_bytes: int
+    site_layout: str
+    output: tuple[int, int, int] | None  # its offset in the scratch, the bytes of a row, and its `fold`
+
+
+def rows_for(fold: int, rows: int, spans: int, draws: int) -> int:
+    counts = {lower.PER_DRAW: draws, PER_SEQUENCE: spans}
+    return counts[fold] if fold in counts else rows // fold
 
 
 def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None) -> Plan:

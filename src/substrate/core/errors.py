@@ -1,5 +1,7 @@
 """Every error that Substrate means to raise. The server sends them, and the SDK raises them again."""
 
+from dataclasses import dataclass
+
 SUPERSEDED = "superseded"  # the code for a request that a newer one has replaced, which is nobody's mistake
 SCHEMA_MISMATCH = "schema_mismatch"  # for a sound request whose answer does not fit its schema
 
@@ -54,3 +56,38 @@ class SetupError(SubstrateError):
     """The operator must change something: a checkpoint, an option, or the machine."""
 
     code = "setup_failed"
+
+
+def mismatch(what: str, reason: str) -> SubstrateError:
+    """The request was sound and the model failed it, so this is no RequestError. It never quotes the answer."""
+    return SubstrateError(f"{what} does not fit its schema: {reason}", code=SCHEMA_MISMATCH)
+
+
+def superseded() -> SubstrateError:
+    return SubstrateError("a newer observation from the same robot has replaced this one", status=409, code=SUPERSEDED)
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """An error on its way to another process or node."""
+
+    kind: str
+    message: str
+    status: int
+    code: str
+    param: str | None
+    predicted_ms: float | None
+
+    @staticmethod
+    def of(error: SubstrateError) -> "Failure":
+        predicted_ms = getattr(error, "predicted_ms", None)
+        message = error.message.encode(errors="backslashreplace").decode()  # a path may be any bytes
+        return Failure(type(error).__name__, message, error.status, error.code, error.param, predicted_ms)
+
+    def as_error(self) -> SubstrateError:
+        kinds = {kind.__name__: kind for kind in SubstrateError.__subclasses__()}
+        kind = kinds.get(self.kind, SubstrateError)
+        error = kind(self.message, status=self.status, code=self.code, param=self.param)
+        if isinstance(error, BudgetError):
+            error.predicted_ms = self.predicted_ms
+        return error

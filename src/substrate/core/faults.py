@@ -29,3 +29,9 @@ def without_frames(error: E) -> E:
     """For an error that is kept. Its frames would hold the prompt and the model, as a rule in a cycle."""
     error.__traceback__ = error.__context__ = error.__cause__ = None
     return error
+
+
+def as_error(fault: Exception) -> SubstrateError:
+    error = fault if isinstance(fault, SubstrateError) else error_for_fault("a request failed", fault)
+    without_frames(fault)
+    return error

@@ -7,12 +7,13 @@ SERVER_SHARE = ""  # the share of the server's own work, such as warming a model
 SHARE = ContextVar("share", default=SERVER_SHARE)  # whose request the running task serves
 
 
-@dataclass(slots=True)
+@dataclass
 class Allotments:
     """What the admin has given each tenant. The accounts keep it current, and the schedulers read it."""
 
     weights: dict[str, float] = field(default_factory=dict)
     reserved: dict[str, float] = field(default_factory=dict)  # fractions, and only those above 0
+    revision: int = 0  # counts the changes, so that each engine is told of them
 
     def weight(self, share: str) -> float:
         return self.weights.get(share, 1.0)

@@ -1,9 +1,10 @@
-"""Keeps one tenant's slow work from filling the threads that all tenants use."""
+"""Runs what blocks off the event loop, and keeps one tenant's slow work from filling the threads that all use."""
 
 import asyncio
 import contextlib
 import contextvars
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -49,3 +50,18 @@ class FairThreads:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """In a daemon thread, so that a signal need not wait for it."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            result.set_result(function())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return asyncio.wrap_future(result)

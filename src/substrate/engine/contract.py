@@ -2,11 +2,13 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Sequence
+from typing import Any, ClassVar, Protocol
 
 from substrate.backends.contract import GuestStep, Loadable, Span, Step
 from substrate.core.errors import SubstrateError
+from substrate.engine.request import EngineRequest
 from substrate.engine.scheduler.jobs import Demand, Queue
 
 
@@ -22,11 +24,6 @@ class Job(Protocol):
     def outputs(self) -> tuple[int, int]:
         """How many outputs make an acceptable answer, and how many it may give at most."""
         return 1, 1
-
-    @property
-    def tokens_to_write(self) -> tuple[int, int]:
-        """Likewise, the tokens that are held against its key's limits before it runs."""
-        return 0, 0
 
     @property
     def pending(self) -> asyncio.Future[None] | None:
@@ -73,6 +70,11 @@ class Runner(Protocol):
         """Of its cache, by jobs. With no request under way, any is a leak."""
         return 0
 
+    @property
+    def is_down(self) -> bool:
+        """Its program has a process of its own, which is being started again."""
+        return False
+
     def allow(self, pages: int) -> None:
         """Sets how many pages its cache may fill, if it has one. With 0, its program is about to be unloaded."""
         return
@@ -85,3 +87,23 @@ class Runner(Protocol):
 
     def probe(self) -> Job:
         """A short one, to see how fast the device is just now."""
+
+
+class EngineModel(ABC):
+    """The engine's half of a model. The other half prepares its `Inputs`, and finishes what its jobs emit."""
+
+    Inputs: ClassVar[type]
+    runners: Sequence[Runner]  # its jobs belong to the first, and run their encoder tasks on any
+    signatures: Sequence[object] = ()  # of its ONNX programs, which only loading them shows
+
+    @abstractmethod
+    def jobs(self, inputs: Any, request: EngineRequest) -> list[Any] | Awaitable[list[Any]]:
+        """With none, the answer is already whole. If making them takes long, it is done in a thread."""
+
+    def load(self) -> None:
+        for runner in self.runners:
+            runner.program.load()
+
+    def unload(self) -> None:
+        for runner in self.runners:
+            runner.program.unload()

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Protocol
 
 from substrate.backends.contract import Feed, Program, RepeatedStep, SampledToken, SampleRequest, Span, Step
+from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.limits import Limits
 from substrate.core.errors import SubstrateError
 from substrate.core.faults import without_frames
@@ -99,13 +100,18 @@ def queue_of(limits: Limits, page_rows: int) -> Queue:
     return Queue(limits.max_rows, limits.max_draws, page_rows, windows=limits.windows)
 
 
+def context_of(limits: Limits, pages: int) -> int:
+    """The longest sequence that a cache of so many pages can hold."""
+    return bisect.bisect(range(1, limits.context + 1), pages, key=queue_of(limits, PAGE_ROWS).pages_for)
+
+
 class Decoder(Runner):
     program: Program
 
     def __init__(self, program: Program, queue: Queue | None = None, unit: int = 1) -> None:
         """One of the queue's pages stands for `unit` of the program's."""
-        self.program, self._own_queue = program, queue_of(program.limits, program.page_rows)
-        self.queue = queue or replace(self._own_queue, pages=program.cache_pages)
+        self.program = program
+        self.queue = queue or replace(queue_of(program.limits, program.page_rows), pages=program.cache_pages)
         self._unit, self._most = unit, self.queue.pages
         self.pages = Pages(program.cache_pages, program.discard)
         self.allow(program.cache_pages)
@@ -118,7 +124,7 @@ class Decoder(Runner):
         if not pages:
             self.pages = Pages(self.program.cache_pages, self.program.discard)
             return
-        self.context = bisect.bisect(range(1, self.program.limits.context + 1), pages, key=self._own_queue.pages_for)
+        self.context = context_of(self.program.limits, pages)
         self.queue.pages = min(pages // self._unit, self._most)
         self.pages.allow(pages)
 

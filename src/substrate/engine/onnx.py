@@ -72,6 +72,10 @@ class OnnxRunner(Runner):
         self._latest = examples[0] if examples else None
         self._examples, self._probed_ms = examples, now_ms()
 
+    @property
+    def is_down(self) -> bool:
+        return self.program.is_down
+
     def allow(self, pages: int) -> None:
         self.program.allowance.pool.size = pages * POOL_PAGE_BYTES
 

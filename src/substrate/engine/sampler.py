@@ -1,8 +1,6 @@
 """One choice's side of sampling: its random numbers and its penalties. The program does the arithmetic."""
 
-import dataclasses
 import hashlib
-import secrets
 from collections import Counter
 from collections.abc import Iterable
 
@@ -11,10 +9,8 @@ from substrate.core.generation import Sampling
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, choice: int, prompt: Iterable[int], alternatives: int | None) -> None:
-        self._sampling = dataclasses.replace(sampling, top_k=min(max(sampling.top_k, 0), 2**31 - 1))
-        self._alternatives = alternatives
-        self._stream = f"{secrets.randbits(128) if sampling.seed is None else sampling.seed} {choice}"
+    def __init__(self, sampling: Sampling, seed: str, prompt: Iterable[int], alternatives: int | None) -> None:
+        self._sampling, self._stream, self._alternatives = sampling, seed, alternatives
         self._repeats = sampling.repetition_penalty != 1
         self.penalises = bool(self._repeats or sampling.presence_penalty or sampling.frequency_penalty)
         self._counts: Counter[int] = Counter()

@@ -4,8 +4,8 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, Self
 
 from substrate.accounts.audit import Entry
 from substrate.accounts.limits import Allowance, Held
@@ -19,10 +19,8 @@ from substrate.core.shares import SERVER_SHARE
 from substrate.core.traces import MAX_NAME_LENGTH
 from substrate.frontend.view import View, check_kind
 from substrate.registry.card import Cards
+from substrate.registry.served import Served
 from substrate.tasks.media.resources import Lease
-
-if TYPE_CHECKING:
-    from substrate.registry.served import Served
 
 # A reader this many events behind gets no more rows until it catches up, which bounds its memory.
 MAX_BACKLOG = 512
@@ -47,7 +45,7 @@ class Call(Generic[Event]):
     version: str | None = None
     request: Request[Any] | None = None
     budget = Budget()
-    served: "Served | None" = None  # the version that it holds
+    served: Served | None = None  # the version that it holds
     expected_outputs = 0  # a high forecast, if its request sets no limit
     held_tokens = 0, 0, 0  # the arguments of its last `hold_tokens`
     lightened = False  # a lighter request was accepted in its place
@@ -74,7 +72,6 @@ class Call(Generic[Event]):
     _bytes = _spelled_tokens = _taken_tokens = 0
     _lease: Lease | None = None
     _reader: asyncio.Future[None] | None = None
-    _make_last: Callable[[], Awaitable[Event]] | None = None
 
     def __init__(
         self, headers: Mapping[str, str] = {}, peer: Peer | None = None, arrived_ms: float | None = None
@@ -89,7 +86,6 @@ class Call(Generic[Event]):
         self._events: list[Event] = []
         self._emitted: dict[int, int] = {}  # by choice
         self._held_back: dict[int, int] = {}  # by choice: tokens whose text is in no event yet
-        self._waiting_since_ms = self.arrived_ms
 
     def open(self, cards: Cards, request: Request[Any], budget: Budget) -> None:
         """Notes what it asks for, and checks that its key may."""
@@ -153,18 +149,6 @@ class Call(Generic[Event]):
         """In tokens. An event is one token, but for an upstream's, which may hold several."""
         return max([*self._emitted.values(), self.usage.output_tokens // max(len(self._emitted), 1)])
 
-    def note_accepted(self, at_ms: float) -> None:
-        self._waiting_since_ms = at_ms
-
-    def note_run(self, started_ms: float, stopped_ms: float, device_ms: float) -> None:
-        self.queue_ms += max(started_ms - self._waiting_since_ms, 0)
-        self.compute_ms += stopped_ms - started_ms
-        self.device_ms += device_ms
-        self._waiting_since_ms = stopped_ms
-
-    def end_with(self, make_last: Callable[[], Awaitable[Event]]) -> None:
-        self._make_last = make_last
-
     def emit(self, event: Event) -> None:
         """With those before it, it holds the output tokens that `usage` has by now, but for any that it holds back."""
         if self.has_ended:
@@ -195,11 +179,6 @@ class Call(Generic[Event]):
         """All that has come since the last time. An error is raised after the events that came before it."""
         while not self._events:
             if self.has_ended:
-                make_last, self._make_last = self._make_last, None
-                if make_last and not self.error:
-                    self._events = [await make_last()]
-                    self.first_token_ms = self.first_token_ms or now_ms() - self.arrived_ms
-                    break
                 self.delivered = True
                 raise self.error or StopAsyncIteration
             self._reader = asyncio.get_running_loop().create_future()

@@ -22,7 +22,6 @@ from substrate.core.errors import (
     SubstrateError,
     UnavailableError,
 )
-from substrate.core.faults import error_for_fault, without_frames
 from substrate.core.networks import Network
 from substrate.core.requests import Event, Kind, Request, Usage
 from substrate.core.shares import SHARE, has_room
@@ -164,12 +163,6 @@ class Gate:
         if call.kept is not None:
             loop.call_soon(self.bridge.offer, trace, call.metadata, call.kept)
         call.request, call.kept, call.metadata = None, None, {}
-
-
-def as_error(fault: Exception) -> SubstrateError:
-    error = fault if isinstance(fault, SubstrateError) else error_for_fault("a request failed", fault)
-    without_frames(fault)
-    return error
 
 
 def trace_of(call: Call[Any], own_node: str, raised: BaseException | None) -> tuple[Trace, Usage | None]:

@@ -9,14 +9,13 @@ from typing import Any
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, SubstrateError, UnavailableError
-from substrate.engine.contract import Job
-from substrate.engine.scheduler.jobs import Demand, Promise, Verdict
+from substrate.engine.scheduler.jobs import Verdict
 from substrate.frontend.call import Call
 
 # A refusal names this much more than was needed just then, since the estimate of the device's speed moves.
 _HEADROOM = 1.25
-# A request may always be read for so long, so that even the refusal of a tiny budget can say what would do.
-_LEAST_READING_MS = 20
+# A request may always take so long to read or to weigh, so that even a tiny budget's refusal can say what would do.
+LEAST_WAIT_MS = 20
 
 
 def last_moment_ms(call: Call[Any]) -> float | None:
@@ -36,20 +35,10 @@ async def in_time(call: Call[Any], activity: str) -> AsyncIterator[None]:
     """Refuses a request if what must be done before its admission takes its whole budget."""
     due_ms = last_moment_ms(call)
     try:
-        async with asyncio.timeout(due_ms and (max(due_ms, call.arrived_ms + _LEAST_READING_MS) - now_ms()) / 1000):
+        async with asyncio.timeout(due_ms and (max(due_ms, call.arrived_ms + LEAST_WAIT_MS) - now_ms()) / 1000):
             yield
     except TimeoutError:
         raise spent(activity, call.budget) from None
-
-
-def promise_for(call: Call[Any], job: Job, demand: Demand, due_ms: float | None) -> Promise | None:
-    budget, (needed, most) = call.budget, job.outputs
-    if not budget.promised:
-        return None
-    outputs = 1 if budget.streamed else min(max(needed, call.expected_outputs), most)
-    final_length = demand.length + (most if budget.token_budget_ms else outputs) - 1
-    pace_ms = budget.token_budget_ms and max(budget.token_budget_ms, 1e-6)  # so that its rate stays finite
-    return Promise(call.arrived_ms, due_ms, outputs, final_length, pace_ms)
 
 
 def refusal(verdict: Verdict, call: Call[Any]) -> SubstrateError:

@@ -1,4 +1,4 @@
-"""What the worker is to the device, this is to an upstream: it admits requests, runs them and keeps deadlines."""
+"""What an engine is to a device, this is to an upstream: it admits requests, runs them and keeps deadlines."""
 
 import asyncio
 import contextlib
@@ -6,23 +6,23 @@ import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from substrate.backends.upstream import wire
 from substrate.backends.upstream.client import Upstream
 from substrate.core.clock import now_ms
-from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.errors import RequestError, SubstrateError, mismatch
 from substrate.core.faults import error_for_fault, without_frames
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, join_deltas
 from substrate.core.requests import Kind
 from substrate.core.shares import Allotments
-from substrate.engine.contract import Runner
 from substrate.engine.scheduler.jobs import Promise
 from substrate.engine.scheduler.latency import LONG_PROMPT
 from substrate.engine.scheduler.remote import Flight, Remote
 from substrate.frontend import promises
 from substrate.frontend.call import Call
-from substrate.tasks.generate.choice import SHORTEST_OPEN_ANSWER
-from substrate.tasks.generate.grammar.checks import check_unguided, mismatch
+from substrate.tasks.generate.grammar.checks import check_unguided
+from substrate.tasks.generate.job import SHORTEST_OPEN_ANSWER
 from substrate.tasks.media.resources import in_background
 
 _PROBE_EVERY_MS = 1000  # at most
@@ -35,6 +35,7 @@ class _Relayed:
     request: GenerateRequest
     call: Call[Delta]
     flight: Flight
+    accepted_ms: float
     pieces: Counter[int] = field(default_factory=Counter)  # by choice; one is taken for a token until it says
     finished: set[int] = field(default_factory=set)
     said: list[Delta] = field(default_factory=list)  # of an answer that is to be checked
@@ -45,7 +46,6 @@ class _Relayed:
 class Relay:
     kind: Kind = "generate"
     context = 0  # the upstream refuses what is too long
-    runners: Sequence[Runner] = ()
 
     def __init__(self, upstream: Upstream, version: str, allotments: Allotments) -> None:
         self.version, self._upstream, self._remote = version, upstream, Remote(allotments)
@@ -67,13 +67,14 @@ class Relay:
             await self._measure(words=LONG_PROMPT)
         await asyncio.gather(*(self._measure() for _ in range(4)), return_exceptions=True)
 
-    def estimate(self, request: GenerateRequest) -> tuple[int, int, int]:
-        """The output tokens that it needs and the most that it may have, and its input tokens."""
+    async def submit(self, call: Call[Any], request: GenerateRequest) -> None:
         choices, given = len(request.prompts) * request.n, request.max_tokens
         needed, most = (SHORTEST_OPEN_ANSWER, _LONGEST_OPEN_ANSWER) if given is None else (given, given)
-        return choices * needed, choices * most, wire.estimate_tokens(request)
+        call.hold_tokens(choices * needed, choices * most, wire.estimate_tokens(request))
+        call.on_leaving.append(lambda: self.cancel(call))
+        self._admit(request, call)
 
-    def submit(self, request: GenerateRequest, call: Call[Delta], teaches: bool = True) -> None:
+    def _admit(self, request: GenerateRequest, call: Call[Delta], teaches: bool = True) -> None:
         """Accepts the request, or raises why not."""
         budget, now, promise = call.budget, now_ms(), None
         due_ms = promises.last_moment_ms(call)
@@ -88,8 +89,7 @@ class Relay:
             if self._remote.idle and not self._probing and now - self._probed_ms > _PROBE_EVERY_MS:
                 self._probed_ms, self._probing = now, asyncio.create_task(self._probe())
             raise promises.refusal(verdict, call)
-        call.note_accepted(now)
-        self._by_call[call] = self._by_flight[flight] = relayed = _Relayed(request, call, flight)
+        self._by_call[call] = self._by_flight[flight] = relayed = _Relayed(request, call, flight, now)
         if due_ms is not None:
             relayed.deadline = asyncio.get_running_loop().call_later((due_ms - now) / 1000, self._expire, relayed)
         self._send([flight] if promise else self._remote.take_sendable(now))
@@ -112,12 +112,12 @@ class Relay:
 
     async def _run(self, relayed: _Relayed) -> None:
         call, since_ms = relayed.call, now_ms()
+        call.queue_ms = since_ms - relayed.accepted_ms
         error: SubstrateError | None = None
         try:
             async with contextlib.aclosing(self._upstream.generate(relayed.request, call.key.tenant)) as events:
                 async for deltas, counts in events:
-                    call.note_run(since_ms, now := now_ms(), now - since_ms)
-                    since_ms = now
+                    call.compute_ms = call.device_ms = now_ms() - since_ms
                     await _check_endings(relayed, deltas)
                     self._take(relayed, deltas, counts)
                     if call.backlogged:
@@ -175,7 +175,7 @@ class Relay:
         text = f"{secrets.token_hex(2)} {'the ' * words}Count from 1 to 50: 1, 2, 3,"  # which no cache has
         prompt = Conversation((Message("user", text),)) if self._chats else text
         request = GenerateRequest("", (prompt,), Sampling(temperature=0), max_tokens=SHORTEST_OPEN_ANSWER)
-        self.submit(request, call := Call[Delta](), teaches)
+        self._admit(request, call := Call[Delta](), teaches)
         try:
             async with asyncio.timeout(patience_s):
                 async for _ in call:

@@ -81,23 +81,24 @@ class Channel(Generic[Sent, Received]):
                 self._unsent.popleft()
         self._is_flushing = False
 
-    def poll(self) -> None:
-        """Takes in one packet, if one has come."""
+    def poll(self) -> bool:
+        """Takes in one packet, and says whether one had come."""
         if self.is_closed:
-            return
+            return False
         try:
             packet, files, *_ = socket.recv_fds(self._end, _PACKET_BYTES, _PACKET_FILES)
         except BlockingIOError:
-            return
+            return False
         except ConnectionError:
             packet, files = b"", []
         if not packet:
             self.close()
             self._on_closed()
-            return
+            return False
         self._arrived = deque(map(Parcel, files))
         for message in self._decoder.decode(packet):
             self._receive(message)
+        return True
 
     def close(self) -> None:
         if not self.is_closed:

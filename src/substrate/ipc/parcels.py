@@ -11,6 +11,7 @@ import os
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from types import GenericAlias
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -18,6 +19,7 @@ import msgspec
 import numpy as np
 
 T = TypeVar("T")
+Made = TypeVar("Made", covariant=True)
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,23 +41,12 @@ class Parcel:
             os.close(self.content)
 
 
+NOTHING = Parcel(b"")
+
+
 def pack(value: object) -> Parcel:
     """The copying of large arrays lets go of the GIL, so a thread can do it without holding up the event loop."""
-    parts: list[bytes | memoryview] = []
-    size = 0
-
-    def take_apart(item: Any) -> object:
-        nonlocal size
-        if isinstance(item, range):
-            return item.start, item.stop
-        offset, data = size, np.ascontiguousarray(item).reshape(-1).view(np.uint8).data
-        parts.extend((data, padding := bytes(-len(data) % _ALIGNMENT)))
-        size += len(data) + len(padding)
-        return item.dtype.str, item.shape, offset
-
-    head = msgspec.msgpack.encode(value, enc_hook=take_apart)
-    parts += head, size.to_bytes(_OFFSET_BYTES)
-    if size + len(head) < INLINE_BYTES:
+    if sum(map(len, parts := _parts_of(value))) < INLINE_BYTES:
         return Parcel(b"".join(parts))
     parcel = Parcel(descriptor := os.memfd_create("substrate-parcel"))
     with open(descriptor, "wb", closefd=False) as file:
@@ -70,6 +61,8 @@ def unpack(parcel: Parcel, expected: type[T]) -> T:
     def put_together(kind: type, item: Any) -> object:
         if kind is range:
             return range(*item)
+        if kind is Path:
+            return Path(os.fsdecode(item))
         dtype, shape, offset = item
         if np.dtype(dtype).hasobject:
             raise TypeError("an array of objects cannot travel")
@@ -77,6 +70,25 @@ def unpack(parcel: Parcel, expected: type[T]) -> T:
 
     head = data[int.from_bytes(data[-_OFFSET_BYTES:]) : -_OFFSET_BYTES]
     return msgspec.msgpack.decode(head, type=expected, dec_hook=put_together)
+
+
+def _parts_of(value: object) -> list[bytes | memoryview]:
+    parts: list[bytes | memoryview] = []
+    size = 0
+
+    def take_apart(item: Any) -> object:
+        nonlocal size
+        if isinstance(item, range):
+            return item.start, item.stop
+        if isinstance(item, Path):
+            return os.fsencode(item)
+        offset, data = size, np.ascontiguousarray(item).reshape(-1).view(np.uint8).data
+        parts.extend((data, padding := bytes(-len(data) % _ALIGNMENT)))
+        size += len(data) + len(padding)
+        return item.dtype.str, item.shape, offset
+
+    head = msgspec.msgpack.encode(value, enc_hook=take_apart)
+    return [*parts, head, size.to_bytes(_OFFSET_BYTES)]
 
 
 _REMOTE: dict[str, Callable[..., Any]] = {}
@@ -89,21 +101,21 @@ def remote(function: F) -> F:
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe(Generic[T]):
+class Recipe(Generic[Made]):
     """A call of something `remote`, to be made in another process, which imports its module only then."""
 
     name: str
     arguments: bytes
 
-    def make(self) -> T:
+    def make(self) -> Made:
         function, types = find_remote(self.name)
-        made: T = function(*msgspec.msgpack.decode(self.arguments, type=types))
+        made: Made = function(*unpack(Parcel(self.arguments), types))
         return made
 
 
 def recipe(function: Callable[P, T], *arguments: P.args, **_: P.kwargs) -> Recipe[T]:
     """Every argument is given, by position."""
-    return Recipe(f"{function.__module__}:{function.__name__}", msgspec.msgpack.encode(arguments))
+    return Recipe(f"{function.__module__}:{function.__name__}", b"".join(_parts_of(arguments)))
 
 
 @functools.cache

@@ -31,6 +31,7 @@ class Row:
     replicas: int | None = None
     upstream_model: str | None = None
     batch: bool | None = None
+    device: str | None = None
     defaults: dict[str, Any] | None = None
     progress: Activity | None = None
     error: str | None = None
@@ -79,5 +80,6 @@ def row_for(name: str, listing: Listing) -> Row:
         idle=listing.idle_s,
         upstream_model=listing.upstream_model,
         batch=listing.batch,
+        device=listing.device,
         defaults=listing.defaults.fields if listing.defaults else None,
     )

@@ -29,6 +29,7 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     upstream_timeout: str | float | None = None
     batch: bool | None = None  # whether different requests may share a step of an ONNX file
     defaults: Defaults | None = None  # None keeps what it had
+    device: str | None = None  # one of the server's, or `cpu` for all of its groups of cores
 
     @property
     def is_upstream(self) -> bool:
@@ -72,11 +73,11 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
 
     def _check_keys(self) -> None:
         if self.is_upstream:
-            what, senseless = "an upstream", ["weights", "base", "idle", "draft", "batch"]
+            what, senseless = "an upstream", ["weights", "base", "idle", "draft", "batch", "device"]
         else:
             what = "an adapter" if self.base is not None else "a source that is no URL"
             senseless = ["upstream_model", "upstream_key", "upstream_timeout"]
-            senseless += [] if self.base is None else ["weights", "draft", "batch"]
+            senseless += [] if self.base is None else ["weights", "draft", "batch", "device"]
         for key in senseless:
             if getattr(self, key) is not None:
                 raise SetupError(f"{what} takes no {key}", param=key)

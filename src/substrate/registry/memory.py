@@ -9,19 +9,24 @@ from substrate.registry.blueprints.contract import Footprint
 from substrate.registry.blueprints.foreign import BorrowingFootprint
 from substrate.registry.served import Served
 
-SERVER_BYTES = 180 * 2**20  # Python and its libraries
+SERVER_BYTES = 220 * 2**20  # Python and its libraries, in the front end and in one engine
+_ENGINE_BYTES = 50 * 2**20  # in each further one
 _FAIR_POOL_BYTES = 512 * 2**20  # for ONNX Runtime to compute with, which are worth evicting another model for
 
 
 class MemoryBudget:
-    def __init__(self, memory: int) -> None:
-        self.memory = memory
+    def __init__(self, memory: int, engines: int = 1) -> None:
+        self.memory, self._own_bytes = memory, SERVER_BYTES + (engines - 1) * _ENGINE_BYTES
+        self.resident: set[Served] = set()  # or being loaded
         self.known: set[Served] = set()  # every version, resident or not
 
     def pinned(self, among: Iterable[Served] | None = None) -> set[Served]:
         """A pinned adapter pins its base."""
         models = self.known if among is None else among
         return {part for each in models if each.listing.pinned and each.stage != "outgoing" for part in each.with_base}
+
+    def evictable(self) -> set[Served]:
+        return {each for each in self.resident if not each.holders} - self.pinned()
 
     def fits(self, resident: Iterable[Served], fairly: bool = False) -> bool:
         return self.needed(resident, fairly) <= self.memory
@@ -80,10 +85,11 @@ class MemoryBudget:
             for index, each in enumerate(group):
                 more = min(left // (len(group) - index + bool(borrowers)) // each.footprint.page_bytes, wanted(each))
                 pages[each], left = each.footprint.least_pages + more, left - more * each.footprint.page_bytes
-        return pages | dict.fromkeys(borrowers, left // POOL_PAGE_BYTES)
+        pools = len({each.engines[0] for each in borrowers if each.engines}) or 1  # engines compute at the same time
+        return pages | dict.fromkeys(borrowers, left // POOL_PAGE_BYTES // pools)
 
     def needed(self, resident: Iterable[Served], fairly: bool = False) -> int:
-        return SERVER_BYTES + sum(each.footprint.kept_bytes for each in self.known) + _bytes_of(resident, fairly)
+        return self._own_bytes + sum(each.footprint.kept_bytes for each in self.known) + _bytes_of(resident, fairly)
 
 
 def _bytes_of(models: Iterable[Served], fairly: bool = False) -> int:

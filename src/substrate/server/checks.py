@@ -13,6 +13,7 @@ from substrate.accounts.records import check_tenant_name
 from substrate.api.admin.models import check_model_name
 from substrate.backends.cpu.abi import MAX_THREADS
 from substrate.core.errors import RequestError
+from substrate.core.machine import parse_cores, spell_cores
 from substrate.core.networks import Network, parse_network
 from substrate.core.sizes import parse_size
 
@@ -72,6 +73,27 @@ def hosts(given: str | Sequence[str]) -> tuple[str, ...]:
         if not _is_host(host):
             raise ValueError(f"it takes a host like cameras.example.com or 10.0.0.7:8080, and not {host!r}")
     return listed
+
+
+def devices(given: str | Sequence[str]) -> tuple[str, ...]:
+    names = tuple(name.strip().lower() for name in ([given] if isinstance(given, str) else given))
+    free = os.sched_getaffinity(0)
+    for name in names:
+        if name.startswith("cpu:"):
+            if taken := (cores := parse_cores(name[4:])) - os.sched_getaffinity(0):
+                raise ValueError(
+                    f"this process may use cores {spell_cores(os.sched_getaffinity(0))}, and not {min(taken)}"
+                )
+        elif name in ("auto", "cpu"):
+            cores = os.sched_getaffinity(0)
+        elif name == "cuda":
+            continue
+        else:
+            raise ValueError(f"it takes auto, cpu, cuda or a group of cores like cpu:0-7, and not {name[:40]!r}")
+        if cores - free:
+            raise ValueError(f"core {min(cores - free)} is in two devices")
+        free -= cores
+    return names or ("auto",)
 
 
 def networks(given: str | Sequence[str]) -> tuple[Network, ...]:

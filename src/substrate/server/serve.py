@@ -6,7 +6,6 @@ import resource
 import signal
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Protocol
 
 from substrate.api.app import make_app
@@ -19,7 +18,6 @@ from substrate.core.faults import log
 from substrate.core.locks import end_starting, sole_use_of
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
-from substrate.registry.means import on_the_card, on_the_processor
 from substrate.server import garbage
 from substrate.server.settings import Settings
 from substrate.server.sockets import host_and_port, listen, own_host
@@ -51,13 +49,11 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(sole_use_of(settings.data_dir))
         listener = stack.enter_context(listen(settings.host, settings.port, "--port"))
-        make_means = on_the_card if settings.on_a_card else on_the_processor
-        means = replace(make_means(settings.threads, settings.memory, settings.weights), speculates=settings.speculates)
         admin_key, key_is_new = ensure_admin_key(settings.data_dir)
         (host, port), tls = listener.getsockname()[:2], settings.tls
         scheme = "https" if tls else "http"
         reachable = settings.grid and f"{scheme}://{host_and_port(own_host(host, settings.grid.urls[0]), port)}"
-        site = await stack.enter_async_context(assemble(settings, means, admin_key, reachable or ""))
+        site = await stack.enter_async_context(assemble(settings, admin_key, reachable or ""))
         node, grid = site.node, site.grid
         if grid and not await _unless_stopped(asyncio.create_task(grid.join()), stop):
             return
@@ -67,10 +63,11 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         end_starting()
         watcher.listening(f"{scheme}://{host_and_port(host, port)}", grpc_address, admin_key, key_is_new)
 
-        await stack.enter_async_context(node.running())
+        stack.push_async_callback(node.close)
         loading = asyncio.create_task(_load(site, watcher))
         if await _unless_stopped(loading, stop):
-            watcher.ready({name: served.model.kind for name, served in node.catalog.served.items()}, means.device_name)
+            devices = " and ".join(each.hardware.name for each in node.engines)
+            watcher.ready({name: served.model.kind for name, served in node.catalog.served.items()}, devices)
             probing = asyncio.create_task(site.prober.run())
             collecting = asyncio.create_task(garbage.collect_when_quiet(lambda: node.request_count))
             await stop.wait()
@@ -88,6 +85,7 @@ async def _drain(site: Site) -> None:
 
 
 async def _load(site: Site, watcher: Watcher) -> None:
+    await asyncio.gather(*(each.started() for each in site.node.engines))
     async with site.grid.loading() if site.grid else contextlib.nullcontext():
         await site.node.catalog.start(watcher.progress)
     garbage.set_aside_what_is_loaded()

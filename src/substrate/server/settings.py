@@ -15,11 +15,12 @@ from substrate.compiler.formats import WeightFormat
 from substrate.core.clock import parse_duration
 from substrate.core.errors import SetupError
 from substrate.core.folders import data_folder
+from substrate.core.machine import numa_nodes, parse_cores, physical_cores, spell_cores, usable_threads
 from substrate.core.networks import Network
+from substrate.engine.process import DeviceSpec
 from substrate.evaluation.traces import Retention
 from substrate.grid.settings import DEFAULT_REGION, GridSettings
 from substrate.registry.listing import Listing
-from substrate.registry.machine import usable_threads
 from substrate.server import checks
 from substrate.server.arguments import split_model
 from substrate.server.config import Options, key_of_model, read_config
@@ -37,9 +38,8 @@ class Settings:
     port: int
     grpc_port: int | None
     data_dir: Path
-    threads: int
+    devices: tuple[DeviceSpec, ...]
     weights: WeightFormat
-    on_a_card: bool
     speculates: bool
     memory: int | None
     node: str
@@ -86,9 +86,10 @@ def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Set
         port=given.option("port", checks.port, 8000),
         grpc_port=given.option("grpc_port", checks.port, None),
         data_dir=given.path("data_dir", Path) or data_folder(),
-        threads=given.option("threads", checks.threads, None) or min(usable_threads(), MAX_THREADS),
+        devices=_devices(
+            given.option("device", checks.devices, ("auto",)), given.option("threads", checks.threads, None)
+        ),
         weights=flags.weights or written.weights or "int8",
-        on_a_card=(flags.device or written.device) == "cuda",
         speculates=given.option("speculation", bool, True),
         memory=given.option("memory", checks.size, None),
         node=given.option("node", checks.node_name, None) or _checked("--node", checks.node_name, socket.gethostname()),
@@ -116,6 +117,24 @@ def parse_models(arguments: Sequence[str]) -> dict[str, Listing]:
             _checked(repr(name), checks.model_name, name)
         models[name] = Listing(source, pinned=True).checked(Path())
     return models
+
+
+def _devices(names: Sequence[str], threads: int | None) -> tuple[DeviceSpec, ...]:
+    """`auto` is a group of cores for each NUMA node, but only for as many as the threads need."""
+    threads, groups = threads or usable_threads(), [parse_cores(name[4:]) for name in names if name.startswith("cpu:")]
+    if {"auto", "cpu"} & {*names} and len(nodes := numa_nodes()) > 1:
+        while nodes and sum(map(physical_cores, groups)) < threads:
+            groups.append(nodes.pop(0))
+    cores = sum(map(physical_cores, groups))
+    devices = [
+        DeviceSpec(
+            f"cpu:{spell_cores(group)}", min(max(min(threads, cores) * physical_cores(group) // cores, 1), MAX_THREADS)
+        )
+        for group in groups
+    ]
+    if not groups and {"auto", "cpu"} & {*names}:
+        devices.append(DeviceSpec("cpu", min(threads, MAX_THREADS)))
+    return (*devices, *[DeviceSpec("cuda", min(threads, MAX_THREADS))] * ("cuda" in names))
 
 
 def _grid(given: _Given) -> GridSettings | None:

@@ -1,14 +1,16 @@
 """The one place where the server's parts are joined."""
 
+import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from substrate.accounts.accounts import open_accounts
 from substrate.accounts.record_store import RecordStore
 from substrate.api.site import Site
 from substrate.bridge.bridge import Bridge
 from substrate.bridge.gauges import watch_bridge
+from substrate.engine.process import DeviceSpec, EngineProcess, Started
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.uptime import Uptime
 from substrate.frontend.gate import Gate
@@ -17,15 +19,25 @@ from substrate.grid.grid import Grid
 from substrate.grid.secret import Secret
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.record_store import SharedRecordStore
-from substrate.registry.means import Means
+from substrate.registry.devices import Devices
 from substrate.registry.model_list import FrozenModelList, ModelList
+from substrate.server import engine
 from substrate.server.settings import Settings
 
 
 @contextlib.asynccontextmanager
-async def assemble(settings: Settings, means: Means, admin_key: str, url: str = "") -> AsyncIterator[Site]:
+async def assemble(
+    settings: Settings, admin_key: str, url: str = "", launch: Callable[[DeviceSpec, bool], Started] = engine.launch
+) -> AsyncIterator[Site]:
     """All that lies behind the sockets. Leaving stores what waits."""
     async with contextlib.AsyncExitStack() as stack:
+        engines = [
+            EngineProcess(each, functools.partial(launch, each, settings.speculates)) for each in settings.devices
+        ]
+        for each in engines:
+            stack.callback(each.close, "the server has shut down")
+        await asyncio.gather(*(each.started() for each in engines if each.device.is_gpu))
+        devices = Devices(engines, settings.memory, settings.weights)
         joining, grid = settings.grid, None
         bus = joining and Bus(joining.urls, joining.tls, Secret(admin_key))
         evaluation = Evaluation(settings.data_dir, settings.retention, settings.node)
@@ -36,9 +48,12 @@ async def assemble(settings: Settings, means: Means, admin_key: str, url: str = 
             open_accounts(settings.data_dir, admin_key, open_records=record_store)
         )
         model_list = (FrozenModelList if joining else ModelList)(settings.data_dir, settings.models, settings.origins)
-        node = Node(settings.node, means, model_list, accounts.register.allotments)
-        metrics.jobs.set_function(lambda: node.job_count)
-        metrics.watch("cache_pages_held", "Pages of KV caches that jobs hold.", lambda: node.pages_held)
+        node = Node(settings.node, devices, model_list, accounts.register.allotments)
+        metrics.jobs.set_function(lambda: sum(each.status.jobs for each in engines))
+        metrics.watch(
+            "cache_pages_held", "Pages of KV caches that jobs hold.", lambda: sum(x.status.pages_held for x in engines)
+        )
+        metrics.watch("engine_restarts", "How often an engine has died or hung.", lambda: sum(x.run for x in engines))
         uptime = stack.enter_context(contextlib.closing(Uptime(settings.data_dir)))
         stack.push_async_callback((bridge := Bridge(settings.data_dir, accounts.register.record_store)).close)
         watch_bridge(metrics, bridge)

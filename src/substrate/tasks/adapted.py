@@ -1,19 +1,17 @@
 """A model with an adapter. Its jobs are its base's, in the base's queues, so they share steps with all the others."""
 
 import copy
-import dataclasses
 import hashlib
-from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from substrate.backends.contract import Loadable
 from substrate.core.errors import SetupError
-from substrate.engine.contract import Job
+from substrate.ipc.parcels import Recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.sentences import read_sentences
-from substrate.tasks.contract import Caller, Model
+from substrate.tasks.contract import Caller, Model, Prepared
 from substrate.tasks.embed.model import EmbeddingModel, Reranker
 from substrate.tasks.generate.model import LanguageModel
 from substrate.tasks.generate.template import find_template
@@ -49,7 +47,7 @@ class TextSettings:
                 raise SetupError(f"{self._name}: its pooling, prompts or length are not its base's; {_MERGE}")
         elif isinstance(base, LanguageModel):
             self._check_tokenizer((vocabulary := base.reader.vocabulary).tokenizer)
-            base = copy.copy(base)  # with the same runners
+            base = copy.copy(base)
             vocabulary = vocabulary.with_names(self._named, self._ends)
             base.reader = base.reader.with_template(self._template, vocabulary, self._name)
         return base
@@ -68,17 +66,16 @@ def _digest_of_pieces(tokenizer: Tokenizer) -> bytes:
     return hashlib.sha256("\0".join(piece or "" for piece in pieces).encode()).digest()
 
 
-class AdaptedModel:
-    def __init__(self, base: Model, adapter: Loadable, version: str, text: TextSettings | None = None) -> None:
-        self.kind, self.runners, self.version = base.kind, base.runners, version
-        self.adapter, self._base = adapter, text.applied_to(base) if text else base
+class AdaptedModel(Model):
+    def __init__(self, base: Model, adapter: Recipe[Loadable], version: str, text: TextSettings | None = None) -> None:
+        self.kind, self.version, self.in_engine = base.kind, version, adapter
+        self.Output = base.Output
+        self._base, self._reading = base, text.applied_to(base) if text else base
 
     @property
-    def context(self) -> int:
+    def context(self) -> int:  # type: ignore[override]
         return self._base.context
 
-    async def open(self, request: Any, caller: Caller[Any]) -> Sequence[Job]:
-        jobs = await self._base.open(request, dataclasses.replace(caller, scope=caller.scope + self.version.encode()))
-        for job in jobs:
-            job.adapter = self.adapter
-        return jobs
+    async def prepare(self, request: Any, caller: Caller) -> Prepared:
+        self._reading.context = self._base.context
+        return await self._reading.prepare(request, caller)

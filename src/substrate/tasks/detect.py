@@ -1,24 +1,24 @@
-"""A detector, as the node sees it. A request is one step."""
+"""A detector in the front end, which decodes the image and reads the boxes. The engine runs it as any ONNX model."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 import numpy as np
 
-from substrate.backends.onnx.messages import Feed
+from substrate.backends.arrays import Carried, as_carried, from_carried
 from substrate.backends.onnx.program import OnnxProgram
-from substrate.core.requests import Kind
+from substrate.core.requests import Usage
 from substrate.core.tensors import Tensor
 from substrate.core.vision import Detection, DetectRequest
-from substrate.engine.contract import Job
-from substrate.engine.onnx import Example, OnnxRunner, finite_arrays
-from substrate.engine.scheduler.jobs import Demand, EncoderTask
+from substrate.engine.onnx import Example, finite_arrays
+from substrate.ipc.parcels import Recipe, pack, recipe
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.contract import Caller, pixel_tokens
+from substrate.tasks.contract import Caller, Model, Prepared, pixel_tokens
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.pixels import PixelSettings, Side, pixel_specs
 from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.tensors.job import OnnxModel, Tensors
 
 
 class _Size(msgspec.Struct):
@@ -55,46 +55,29 @@ class DetectorSettings:
         return (shorter, longer) if width < height else (longer, shorter)
 
 
-class Detecting(Job):
-    def __init__(self, encoder_task: EncoderTask, finish: Callable[[Sequence[Tensor]], None], lease: Lease) -> None:
-        self.inputs: list[Tensor] = []
-        self._demand: Demand | None = Demand(encoder_task=encoder_task)
-        self._finish, self._lease = finish, lease
+class Detector(Model):
+    kind = "detect"
+    Output = Carried
 
-    def demand(self) -> Demand | None:
-        return self._demand
+    def __init__(self, settings: DetectorSettings, version: str, programs: Recipe[Sequence[OnnxProgram]]) -> None:
+        self.version, self._settings, usual = version, settings, settings.size_for(640, 480)
+        self.in_engine = recipe(OnnxModel, programs, False, [Example(pixel_specs(*usual), math.prod(usual))])
 
-    def feed(self) -> Feed:
-        return Feed(self.inputs)
-
-    def take(self, outputs: Sequence[Tensor]) -> None:
-        self._demand = None
-        self._finish(outputs)
-
-
-class Detector:
-    kind: Kind = "detect"
-    context = 0
-
-    def __init__(self, settings: DetectorSettings, version: str, program: OnnxProgram) -> None:
-        self.version, self._settings = version, settings
-        self.runners = (OnnxRunner(program, [_example(settings.size_for(640, 480))]),)
-
-    async def open(self, request: DetectRequest, caller: Caller[list[Detection]]) -> list[Detecting]:
+    async def prepare(self, request: DetectRequest, caller: Caller) -> Prepared:
         picture = await in_background(Picture, request.image.source, "the image", "image")
-        size, (runner,) = self._settings.size_for(*picture.size), self.runners
-        example = _example(size)
+        size, shown = self._settings.size_for(*picture.size), picture.size
+        lease = Lease(2 * len(picture.file) + 3 * math.prod(size))
 
-        def finish(outputs: Sequence[Tensor]) -> None:
-            objects = self._read(outputs, request.threshold, *picture.size)
-            caller.usage.output_tokens = len(objects)
-            caller.emit(objects)
+        async def finish(outputs: list[Carried], usage: Usage) -> AsyncIterator[list[Detection]]:
+            usage.output_tokens = len(objects := self._read(from_carried(*outputs), request.threshold, *shown))
+            yield objects
 
-        caller.usage.input_tokens = pixel_tokens(*size)
-        job = Detecting(runner.encoder_task(example.size), finish, Lease(2 * len(picture.file) + 3 * example.size))
-        caller.foresee([job])
-        job.inputs = await in_background(self._settings.pixels.inputs, picture, size, bulky=picture.bulky)
-        return [job]
+        def prepared(pixels: Sequence[Tensor]) -> Prepared:
+            inputs = pack(Tensors(as_carried(pixels), math.prod(size)))
+            return Prepared(inputs, pixel_tokens(*size), finish=finish, lease=lease)
+
+        await caller.foresee(prepared([]))
+        return await in_background(lambda: prepared(self._settings.pixels.inputs(picture, size)), bulky=picture.bulky)
 
     def _read(self, outputs: Sequence[Tensor], threshold: float, width: int, height: int) -> list[Detection]:
         probabilities, boxes = finite_arrays(outputs)
@@ -110,7 +93,3 @@ class Detector:
             for i in np.argsort(-scores, kind="stable")
             if scores[i] > threshold
         ]
-
-
-def _example(size: tuple[int, int]) -> Example:
-    return Example(pixel_specs(*size), math.prod(size))

@@ -1,10 +1,11 @@
 """What the recorded frames hold."""
 
 from substrate.core.budget import Budget
+from substrate.core.errors import Failure
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling
 from substrate.core.requests import Image, Usage
 from substrate.core.tensors import Tensor, TensorRequest, TensorSpec
-from substrate.grid.peers.messages import Beat, Failure, Hello, Holding, Output, Work
+from substrate.grid.peers.messages import Beat, Hello, Holding, Output, Work
 from substrate.registry.admin import Row
 from substrate.registry.card import Card
 

@@ -5,12 +5,12 @@ import contextlib
 
 import msgspec
 import pytest
+from substrate.registry.means import Means
 
 from substrate.core.errors import UnavailableError
 from substrate.core.progress import silent
 from substrate.grid.models import artifacts
 from substrate.registry.listing import Listing
-from substrate.registry.means import Means
 from substrate.server.config import Options
 from substrate.server.settings import settle
 from substrate.server.wiring import assemble

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from substrate.core.budget import Budget
-from substrate.core.errors import BudgetError
+from substrate.core.errors import BudgetError, Failure
 from substrate.grid.peers import codec
-from substrate.grid.peers.messages import Failure, Hello
+from substrate.grid.peers.messages import Hello
 from substrate.grid.secret import Secret
 
 texts = st.text(st.characters(codec=None))  # lone surrogates too, which JSON can carry

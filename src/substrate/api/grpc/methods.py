@@ -17,11 +17,12 @@ from substrate.api.grpc.messages import parse
 from substrate.api.peers import origin
 from substrate.core.budget import MAX_BUDGET_MS, Budget
 from substrate.core.errors import BudgetError, LimitError, RequestError, SubstrateError
+from substrate.core.faults import as_error
 from substrate.core.networks import Network, parse_address
 from substrate.core.requests import Kind
 from substrate.frontend.access import CALLERS, Access
 from substrate.frontend.call import Call
-from substrate.frontend.gate import Gate, as_error
+from substrate.frontend.gate import Gate
 from substrate.frontend.view import View
 
 MESSAGE_S = 120.0  # for a whole message, since gRPC does not tell how much of one has come

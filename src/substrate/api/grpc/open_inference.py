@@ -13,7 +13,7 @@ from substrate.core.errors import RequestError
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, join_strings, split_strings
 from substrate.frontend.access import OPEN
 from substrate.tasks.media.resources import in_background
-from substrate.tasks.tensors import MAX_STRINGS
+from substrate.tasks.tensors.model import MAX_STRINGS
 
 SERVICE = "inference.GRPCInferenceService"
 
@@ -38,7 +38,7 @@ async def _server(rpc: Rpc, _: Any) -> object:
 
 
 async def _model_ready(rpc: Rpc, request: Any) -> object:
-    return {"ready": protocol.is_ready(rpc.gate.node, rpc.models, request.name, request.version)}
+    return {"ready": await protocol.is_ready(rpc.gate.node, rpc.models, request.name, request.version)}
 
 
 async def _metadata(rpc: Rpc, request: Any) -> object:

@@ -9,9 +9,9 @@ from aiohttp import web
 from substrate.api.http.context import has_hung_up
 from substrate.api.http.replies import error_body
 from substrate.core.errors import SubstrateError
+from substrate.core.faults import as_error
 from substrate.core.requests import Event
 from substrate.frontend.call import Call
-from substrate.frontend.gate import as_error
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 

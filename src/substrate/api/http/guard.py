@@ -13,9 +13,9 @@ from substrate.api.http.context import CALL, GATE, NOTED, has_hung_up
 from substrate.api.http.replies import error_response
 from substrate.api.peers import origin
 from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.faults import as_error
 from substrate.frontend.access import ANY_KEY, Access
 from substrate.frontend.call import Call
-from substrate.frontend.gate import as_error
 
 ACCESS: web.AppKey[Mapping[Any, Access]] = web.AppKey("access")  # by handler
 

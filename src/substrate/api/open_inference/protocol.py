@@ -113,7 +113,8 @@ def server_metadata() -> object:
     return msgspec.to_builtins(ServerMetadata.here())
 
 
-def is_ready(node: Node, models: View, name: str, version: str) -> bool:
+async def is_ready(node: Node, models: View, name: str, version: str) -> bool:
+    await node.refresh()
     try:
         check_version(name, version)
         card = models.find(name)

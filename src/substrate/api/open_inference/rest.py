@@ -86,7 +86,7 @@ async def _model_ready(http: web.Request) -> web.Response:
     name, version = _named(http)
     protocol.check_version(name, version)
     models_for(http).find(name)
-    ready = protocol.is_ready(http.app[GATE].node, models_for(http), name, version)
+    ready = await protocol.is_ready(http.app[GATE].node, models_for(http), name, version)
     return json_response(ModelReady(ready, name), 200 if ready else 503)
 
 

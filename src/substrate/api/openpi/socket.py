@@ -14,10 +14,10 @@ from substrate.api.http.context import CALL, GATE, models_for
 from substrate.api.openpi import messages
 from substrate.api.openpi.keys import Keys
 from substrate.core.errors import RequestError
+from substrate.core.faults import as_error
 from substrate.core.requests import MAX_BODY_BYTES
 from substrate.frontend.access import INFERENCE
 from substrate.frontend.call import Call
-from substrate.frontend.gate import as_error
 
 _FOR_EACH_FRAME = "authorization", METADATA_HEADER, "substrate-budget-ms"  # of the handshake's headers
 _MAX_UNANSWERED = 256  # past that, the robot's frames wait in its socket

@@ -92,6 +92,7 @@ async def report(http: web.Request) -> web.Response:
 
 
 async def metrics(http: web.Request) -> web.Response:
+    await http.app[GATE].node.refresh()
     body, content_type = http.app[GATE].evaluation.metrics.render()
     return web.Response(body=body, headers={"Content-Type": content_type})
 

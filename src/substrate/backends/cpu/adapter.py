@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from substrate.backends.cpu.memory import MappedFile
+from substrate.ipc.parcels import remote
 
 
+@remote
 class CpuAdapter:
     def __init__(self, files: Mapping[str, Path]) -> None:
         """`files` go by the `site_layout` of their programs."""

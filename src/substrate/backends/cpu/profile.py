@@ -16,6 +16,7 @@ from substrate.compiler.demands import StepShape, demands_of, name_of
 from substrate.compiler.formats import PAGE_ROWS, round_up
 from substrate.compiler.limits import Limits
 from substrate.compiler.pipeline import Compiled
+from substrate.compiler.plan import Plan
 from substrate.core.generation import Sampling
 
 _SHORT, _LONG, _STREAMS = 128, 4000, 16
@@ -53,7 +54,7 @@ class Profile:
 async def profile_program(compiled: Compiled, instruction_set: str, threads: int) -> Profile:
     shapes, ceilings = _typical_steps(compiled.plan.limits), Ceilings(instruction_set, threads)
     pages = max(shape.spans * _pages_of(compiled.plan.limits, shape) for shape in shapes.values())
-    program, device, weights = CpuProgram(compiled, pages), CpuDevice(threads), map_file(compiled.weights)
+    program, device, weights = CpuProgram(compiled.executable, pages), CpuDevice(threads), map_file(compiled.weights)
     program.load()
     if program.cache:
         program.cache.touch()
@@ -62,7 +63,7 @@ async def profile_program(compiled: Compiled, instruction_set: str, threads: int
     profile = Profile(threads, reads, integers, floats, [])
     try:
         for name, shape in shapes.items():
-            phases = _by_name(profile, program, shape, await _time_phases(device, program, shape))
+            phases = _by_name(profile, compiled.plan, shape, await _time_phases(device, program, shape))
             profile.steps.append(StepProfile(name, sum(phase.ms for phase in phases), phases))
     finally:
         device.close()
@@ -107,7 +108,7 @@ async def _time_phases(device: CpuDevice, program: CpuProgram, shape: StepShape)
         spans.append(_span(program, shape.rows, shape.position, range(first, first + count), memory))
     runs: list[np.ndarray] = []
     while len(runs) <= _LEAST_RUNS or (len(runs) < _MOST_RUNS and np.sum(runs) < _MEASURE_MS):
-        step, opened_ns = program.prepare(spans), np.zeros(len(program.plan.phases) + 1, np.int64)
+        step, opened_ns = program.prepare(spans), np.zeros(program.plan.phases + 1, np.int64)
         step.run.opened_ns = opened_ns.ctypes.data
         await device.run(step)
         step.free()
@@ -115,10 +116,10 @@ async def _time_phases(device: CpuDevice, program: CpuProgram, shape: StepShape)
     return [float(ms) for ms in np.median(runs[1:], axis=0)]
 
 
-def _by_name(profile: Profile, program: CpuProgram, shape: StepShape, times_ms: list[float]) -> list[PhaseProfile]:
+def _by_name(profile: Profile, plan: Plan, shape: StepShape, times_ms: list[float]) -> list[PhaseProfile]:
     named: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
-    for phase, ms in zip(program.plan.phases, times_ms, strict=True):
-        demands = demands_of(program.plan, phase, shape)
+    for phase, ms in zip(plan.phases, times_ms, strict=True):
+        demands = demands_of(plan, phase, shape)
         arithmetic_s = demands.integer_products / profile.integer_products_per_s
         arithmetic_s += demands.float_products / profile.float_products_per_s
         named[name_of(phase)].append((ms, 1e3 * demands.bytes / profile.bytes_per_s, 1e3 * arithmetic_s))

@@ -17,8 +17,8 @@ from substrate.backends.cpu.memory import MappedFile, Memory, give_back
 from substrate.backends.packing import pack_step, read_sampled
 from substrate.compiler import layout
 from substrate.compiler.formats import PAGE_ROWS
-from substrate.compiler.pipeline import Compiled
-from substrate.compiler.plan import row_bytes
+from substrate.compiler.plan import Executable, rows_for
+from substrate.ipc.parcels import remote
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +32,8 @@ class _Workspace:
 class CpuProgram:
     page_rows = PAGE_ROWS
 
-    def __init__(self, compiled: Compiled, cache_pages: int = 0, pool: Path | None = None) -> None:
-        self.plan, self.pool, self._site_layout = compiled.plan, pool or build_pool(), compiled.plan.site_layout
+    def __init__(self, compiled: Executable, cache_pages: int = 0, pool: Path | None = None) -> None:
+        self.plan, self.pool, self._site_layout = compiled, pool or build_pool(), compiled.site_layout
         self.limits = limits = self.plan.limits
         self.width, self.cache_pages = self.plan.width, limits.cache_pages(cache_pages)
         self._library = open_library(compiled.library)
@@ -87,6 +87,11 @@ class CpuProgram:
         return cross_kv, adapter.files[self._site_layout].address
 
 
+@remote
+def open_programs(executables: list[Executable], cache_pages: int, pool: Path) -> Sequence[CpuProgram]:
+    return [CpuProgram(each, cache_pages, pool) for each in executables]
+
+
 class CpuStep:
     """Keeps alive all that the native threads may touch."""
 
@@ -115,11 +120,12 @@ class CpuStep:
 
     def output(self) -> NDArray[np.float32]:
         plan, step = self._program.plan, self._step
-        if not (tensor := plan.output):
+        if not plan.output:
             return np.zeros((0, 0), np.float32)
-        count = plan.output_rows(step.row_count, step.span_count, step.request_count)
-        rows = self._space.scratch.bytes[plan.scratch[tensor] :][: count * row_bytes(tensor)]
-        return rows.view(np.float32).reshape(count, row_bytes(tensor) // 4)[:, : tensor.width].copy()
+        offset, row_bytes, fold = plan.output
+        count = rows_for(fold, step.row_count, step.span_count, step.request_count)
+        rows = self._space.scratch.bytes[offset:][: count * row_bytes]
+        return rows.view(np.float32).reshape(count, row_bytes // 4)[:, : plan.width].copy()
 
     def free(self) -> None:
         self._spare.append(self._space)

@@ -1,7 +1,6 @@
 """A child process as the server sees it, and the thread that starts another when it dies."""
 
 import asyncio
-import signal
 import socket
 import subprocess
 import sys
@@ -13,9 +12,9 @@ from pathlib import Path
 import msgspec
 
 from substrate.backends.onnx import messages
-from substrate.backends.onnx.files import Copy, checksums_of, path_of
+from substrate.backends.onnx.files import OnnxFile, fill_copy
 from substrate.backends.onnx.memory import HEAP_SETTINGS, Allowance, Heap
-from substrate.core.children import child_environment
+from substrate.core.children import child_environment, describe_end
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 
@@ -82,18 +81,15 @@ class Child:
 
     def fate(self) -> str:
         """Waits for its end."""
-        status = self.process.wait()
-        return f"was ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
+        return describe_end(self.process.wait())
 
 
 class Keeper:
     """Keeps one child alive. Linux ends a child with the thread that started it, so they all start on this one."""
 
-    def __init__(
-        self, file: Path | Copy, checksums: list[str], threads: int, allowance: Allowance, examine: bool
-    ) -> None:
-        self._file, self._path = file, path_of(file)
-        self._checksums, self._threads, self._allowance = checksums, threads, allowance
+    def __init__(self, file: OnnxFile, threads: int, allowance: Allowance, examine: bool) -> None:
+        self._file, self._path = file, file.path
+        self._threads, self._allowance = threads, allowance
         self._closed = False
         # The newest child, or why there is none; and what is done when there is a newer.
         self.state: tuple[Child | str, Future[None]] = "", _pending()
@@ -126,9 +122,9 @@ class Keeper:
 
     def _start(self, examine: bool) -> Child | str:
         try:
-            if not (whole := self._is_whole()) and isinstance(self._file, Copy):
-                self._file.fill()
-                whole = self._is_whole()
+            if not (whole := self._file.is_whole) and self._file.original:
+                fill_copy(self._file.original, self._path)
+                whole = self._file.is_whole
             if not whole:
                 return "its file in the cache is damaged; add the model again"
             child = Child(self._path, self._threads, self._allowance, examine)
@@ -139,9 +135,6 @@ class Keeper:
             child.fate()
             return child.greeting
         return child
-
-    def _is_whole(self) -> bool:
-        return self._path.exists() and checksums_of(self._path) == self._checksums
 
     def _announce(self, child: Child | str) -> None:
         awaited, self.state = self.state[1], (child, _pending())

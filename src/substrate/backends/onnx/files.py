@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from substrate.compiler.cache import checksum, content_digest
@@ -38,6 +39,21 @@ def checksums_of(path: Path) -> list[str]:
     return list(map(checksum, files_of(path)))
 
 
+@dataclass(frozen=True, slots=True)
+class OnnxFile:
+    path: Path
+    checksums: list[str]
+    original: Path | None = None  # that it is a copy of
+
+    @staticmethod
+    def at(path: Path, original: Path | None = None) -> "OnnxFile":
+        return OnnxFile(path.absolute(), checksums_of(path), original)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.path.exists() and checksums_of(self.path) == self.checksums
+
+
 class Copy:
     """Of a model's files, in the cache, for as long as anything refers to it.
 
@@ -46,25 +62,9 @@ class Copy:
     """
 
     def __init__(self, original: Path) -> None:
-        self._original = original
-        with self._writing():
-            self.path = self._new_folder(cache_folder() / "onnx") / original.name
-        self.fill()
-
-    def fill(self) -> None:
-        with self._writing():
-            for each in files_of(self._original):
-                target = self.path.parent / each.relative_to(self._original.parent)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(each, target)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            cause = f"cannot copy {self._original} to the cache in {cache_folder()}: {error.strerror}"
-            raise SetupError(f"{cause}; XDG_CACHE_HOME chooses another place", code="storage_failed") from error
+        with _writing(original):
+            self.path = self._new_folder(cache_folder() / "onnx").absolute() / original.name
+        fill_copy(original, self.path)
 
     def _new_folder(self, parent: Path) -> Path:
         """A folder is locked while it is in use, so one that is not was left by a server that was killed."""
@@ -79,8 +79,21 @@ class Copy:
         return folder
 
 
-def path_of(file: Path | Copy) -> Path:
-    return (file.path if isinstance(file, Copy) else file).absolute()
+def fill_copy(original: Path, copy: Path) -> None:
+    with _writing(original):
+        for each in files_of(original):
+            target = copy.parent / each.relative_to(original.parent)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(each, target)
+
+
+@contextlib.contextmanager
+def _writing(original: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot copy {original} to the cache in {cache_folder()}: {error.strerror}"
+        raise SetupError(f"{cause}; XDG_CACHE_HOME chooses another place", code="storage_failed") from error
 
 
 def _locations(path: Path) -> set[Path]:

@@ -7,16 +7,17 @@ operator that it is in; or with its process, if that takes long, or if it holds 
 import asyncio
 import signal
 import weakref
-from pathlib import Path
+from collections.abc import Sequence
 
 from substrate.backends.contract import GuestStep
 from substrate.backends.onnx.child import Child, Keeper
-from substrate.backends.onnx.files import Copy, checksums_of, path_of
-from substrate.backends.onnx.memory import IDLE_S, OUT_OF_MEMORY, Allowance
+from substrate.backends.onnx.files import OnnxFile
+from substrate.backends.onnx.memory import IDLE_S, OUT_OF_MEMORY, Allowance, Pool
 from substrate.backends.onnx.messages import Message, Signature
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault
+from substrate.ipc.parcels import remote
 
 MAX_RUN_S = 100.0  # after which its process is taken to hang
 _MAX_WASTED_S = 1.0  # about what a new process costs
@@ -25,9 +26,8 @@ _borrowers: weakref.WeakSet[Child] = weakref.WeakSet()  # that held borrowed mem
 
 
 class OnnxProgram:
-    def __init__(self, file: Path | Copy, threads: int, allowance: Allowance, examine: bool = True) -> None:
-        self._file, self._path = file, path_of(file)
-        self._threads, self.allowance, self._checksums = threads, allowance, checksums_of(self._path)
+    def __init__(self, file: OnnxFile, threads: int, allowance: Allowance, examine: bool = True) -> None:
+        self._file, self._threads, self.allowance = file, threads, allowance
         self.signature = self._start(examine)
 
     def load(self) -> None:
@@ -45,12 +45,20 @@ class OnnxProgram:
         return OnnxStep(self._keeper, feeds)
 
     def _start(self, examine: bool) -> Signature:
-        self._keeper = Keeper(self._file, self._checksums, self._threads, self.allowance, examine)
+        self._keeper = Keeper(self._file, self._threads, self.allowance, examine)
         if isinstance(child := self._keeper.state[0], str):
-            raise SetupError(f"{self._path} cannot be served: {child}")
+            path, shown = self._file.path, self._file.original or self._file.path
+            raise SetupError(f"{shown} cannot be served: {child.replace(str(path.parent), str(shown.parent))}")
         self._stop = weakref.finalize(self, self._keeper.close)
         assert not isinstance(child.greeting, str)
         return child.greeting[0]
+
+
+@remote
+def open_programs(files: list[tuple[OnnxFile, int]], threads: int, pool_bytes: int) -> Sequence[OnnxProgram]:
+    """Each file comes with the memory that it has to itself. Only a customer's own is tried on made-up inputs."""
+    pool = Pool(pool_bytes)
+    return [OnnxProgram(file, threads, Allowance(own, pool), examine=bool(file.original)) for file, own in files]
 
 
 class OnnxStep(GuestStep):

@@ -14,6 +14,7 @@ from msgspec import structs
 from substrate.accounts.record_store import Records as Changes
 from substrate.accounts.record_store import RecordStore
 from substrate.core.errors import RequestError, SetupError, SubstrateError
+from substrate.core.threads import in_thread
 from substrate.grid.models.artifacts import Artifacts, digests_of, files_for
 from substrate.grid.models.cards import GridCards
 from substrate.grid.peers.member import Member
@@ -25,7 +26,6 @@ from substrate.registry.card import no_such_model
 from substrate.registry.catalog import check_no_adapters
 from substrate.registry.defaults import Defaults
 from substrate.registry.listing import Listing
-from substrate.registry.threads import in_thread
 
 # Failures that another node may not have.
 _OF_THE_NODE = "insufficient_memory", "storage_failed", "node_lost", "model_unavailable"

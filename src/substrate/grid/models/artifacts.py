@@ -19,6 +19,7 @@ from substrate.compiler.cache import content_digest, has_digest
 from substrate.core.errors import SetupError, UnavailableError
 from substrate.core.faults import log
 from substrate.core.progress import Progress, silent
+from substrate.core.threads import in_thread
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.records import ModelRecord
 from substrate.models.checkpoint import Checkpoint
@@ -27,7 +28,6 @@ from substrate.registry.blueprints.checkpoints import read_checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.drafted import blaming_the_draft
 from substrate.registry.listing import Listing
-from substrate.registry.threads import in_thread
 
 _STALL_S = 15
 _DRAFT = "draft"  # the folder, among a model's files, of its draft's

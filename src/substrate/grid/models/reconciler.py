@@ -219,7 +219,7 @@ class Reconciler:
         me, listed = self._members.me.record, list(self._records.models.values())
         if not self._trials:
             wanted = [self._artifacts.source_of(each) for each in listed if self._records.may_hold(me, each)]
-            self._artifacts.prune([*wanted, *(each.listing.source for each in self._node.room.known)])
+            self._artifacts.prune([*wanted, *(each.listing.source for each in self._node.residency.known)])
         shared = msgspec.structs.replace(me, tenant="")
         barred = [x for x in listed if not self._records.may_hold(shared, x) and self._is_served(x)]
         needed = {digest for each in listed if each not in barred for digest in each.files.values()}

@@ -5,9 +5,8 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
-from substrate.core.errors import SubstrateError, UnavailableError
+from substrate.core.errors import Failure, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault, without_frames
-from substrate.grid.peers.messages import Failure
 
 Frame = list[Any]  # a call's number comes first
 Send = Callable[[Frame], None]

@@ -18,6 +18,7 @@ from substrate.core import (
     backlogs,
     budget,
     embedding,
+    errors,
     generation,
     requests,
     tensors,
@@ -29,7 +30,7 @@ from substrate.grid.peers import messages
 from substrate.grid.peers.calls import Frame
 from substrate.registry import admin, card
 
-_CORE = acting, backlogs, budget, embedding, generation, requests, tensors, tools, transcription, vision
+_CORE = acting, backlogs, budget, embedding, errors, generation, requests, tensors, tools, transcription, vision
 _MODULES = *_CORE, messages, card, admin
 _CLASSES = {x for each in _MODULES for x in vars(each).values() if isinstance(x, type) and dataclasses.is_dataclass(x)}
 _DEFAULTS = {each: {x.name: x.default for x in dataclasses.fields(each)} for each in (*_CLASSES, Signature)}

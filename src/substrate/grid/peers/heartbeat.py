@@ -36,6 +36,8 @@ class Heartbeat:
 
     async def run(self, bus: Bus) -> None:
         while True:
+            for engine in self._node.engines:
+                engine.refresh()  # for the next beat, since a frozen engine must not hold this one up
             self._sample()
             self.renew()
             await bus.beat(codec.encode(self._members.me.beat))
@@ -59,7 +61,7 @@ class Heartbeat:
             free_bytes=node.free_bytes,
             is_behind=any(feed.is_behind for feed in self._feeds),
             backlog=self._bridge.waiting,
-            step_ms={name: node.step_ms(each) for name, each in node.catalog.served.items() if not each.base},
+            step_ms={name: each.step_ms for name, each in node.catalog.served.items() if not each.base},
             busy=self._busy,
             used=[each for beat in self._used for each in beat],
         )

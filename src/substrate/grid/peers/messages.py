@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from substrate.accounts.records import Role
 from substrate.compiler.formats import WeightFormat
-from substrate.core import errors
 from substrate.core.budget import Budget
 from substrate.core.requests import Request, Usage
 from substrate.registry.admin import Row
@@ -132,26 +131,3 @@ class Erase:
 @dataclass(frozen=True, slots=True)
 class Backlogs:
     """Is answered with a Backlog for each of the bridge's routes."""
-
-
-@dataclass(frozen=True, slots=True)
-class Failure:
-    kind: str
-    message: str
-    status: int
-    code: str
-    param: str | None
-    predicted_ms: float | None
-
-    @staticmethod
-    def of(error: errors.SubstrateError) -> "Failure":
-        predicted_ms = getattr(error, "predicted_ms", None)
-        return Failure(type(error).__name__, error.message, error.status, error.code, error.param, predicted_ms)
-
-    def as_error(self) -> errors.SubstrateError:
-        kinds = {kind.__name__: kind for kind in errors.SubstrateError.__subclasses__()}
-        kind = kinds.get(self.kind, errors.SubstrateError)
-        error = kind(self.message, status=self.status, code=self.code, param=self.param)
-        if isinstance(error, errors.BudgetError):
-            error.predicted_ms = self.predicted_ms
-        return error

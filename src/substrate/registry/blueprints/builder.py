@@ -18,8 +18,8 @@ from substrate.core.children import child_environment
 from substrate.core.errors import SetupError
 from substrate.core.faults import log_to_standard_error
 from substrate.core.progress import Progress, silent
+from substrate.core.threads import in_thread
 from substrate.registry.blueprints.sources import Source
-from substrate.registry.threads import in_thread
 
 T = TypeVar("T")
 

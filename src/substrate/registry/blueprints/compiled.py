@@ -1,15 +1,18 @@
 """From a checkpoint to a model that is compiled for the processor."""
 
+from dataclasses import replace
+
 from substrate.backends.cpu.libraries import build_pool
-from substrate.backends.cpu.program import CpuProgram
+from substrate.backends.cpu.program import open_programs
 from substrate.compiler.formats import WeightFormat
 from substrate.compiler.pipeline import Compiled, compile_program
 from substrate.core.progress import Progress, silent
+from substrate.ipc.parcels import recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.tensors import Tensors
 from substrate.registry.blueprints.contract import Built, Footprint
 from substrate.registry.blueprints.network import NetworkBlueprint
-from substrate.tasks.contract import Model
+from substrate.tasks.contract import Model, Programs
 
 # A processor cannot keep more than this busy, so a larger cache would only collect old prefixes.
 _USEFUL_CACHE_TOKENS = 65_536
@@ -21,7 +24,8 @@ class CompiledBlueprint(NetworkBlueprint):
         self._instruction_set = instruction_set
 
     def footprint(self, built: Built | None = None) -> Footprint:
-        return self.footprint_of(lambda plan: plan.weights_bytes + plan.scratch_bytes, _USEFUL_CACHE_TOKENS)
+        footprint = self.footprint_of(lambda plan: plan.weights_bytes + plan.scratch_bytes, _USEFUL_CACHE_TOKENS)
+        return replace(footprint, mapped_bytes=sum(plan.weights_bytes for plan in self.plans))
 
     def compile(self, progress: Progress = silent) -> list[Compiled]:
         tensors = Tensors(self.checkpoint, self.network.weights, progress)
@@ -37,4 +41,5 @@ class CompiledBlueprint(NetworkBlueprint):
     def load(self, built: Built, cache_pages: int) -> Model:
         files = built.files
         compiled = (Compiled(plan, files[f"program-{i}"], files[f"weights-{i}"]) for i, plan in enumerate(self.plans))
-        return self.read_task()(built.version, *(CpuProgram(each, cache_pages, files["pool"]) for each in compiled))
+        programs = recipe(open_programs, [each.executable for each in compiled], cache_pages, files["pool"])
+        return self.read_task()(built.version, Programs(self.plans, programs))

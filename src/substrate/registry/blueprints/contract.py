@@ -3,9 +3,9 @@ checked before anything slow begins."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from substrate.compiler.formats import WeightFormat
 from substrate.compiler.lower import Site
@@ -30,6 +30,16 @@ class Footprint:
     fair_pages: int = 0  # that are worth evicting another model for
     most_pages: int = 0  # that it has a use for
     is_rigid: bool = False  # it takes its whole cache when it is loaded, and gives none of it back
+    mapped_bytes: int = 0  # the part of `fixed_bytes` that a machine's engines share
+
+    def in_each_of(self, engines: int) -> Self:
+        return replace(
+            self,
+            fixed_bytes=self.fixed_bytes + (engines - 1) * (self.fixed_bytes - self.mapped_bytes),
+            least_pages=engines * self.least_pages,
+            fair_pages=engines * self.fair_pages,
+            most_pages=engines * self.most_pages,
+        )
 
 
 @dataclass(frozen=True)
@@ -68,7 +78,8 @@ class Blueprint(Protocol):
     def build(self, progress: Progress) -> Built:
         """Does only what the cache lacks."""
 
-    def load(self, built: Built, cache_pages: int) -> Model: ...
+    def load(self, built: Built, cache_pages: int) -> Model:
+        """The front end's half, which has the recipe for an engine's."""
 
 
 def version_of(ingredients: Iterable[str]) -> str:

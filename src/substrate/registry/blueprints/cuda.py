@@ -1,11 +1,15 @@
 """From a checkpoint to a model that is compiled for the card. Only this blueprint imports PyTorch and Triton."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 
 import torch
 
+from substrate.backends.contract import Loadable, Program
 from substrate.backends.cuda import card
+from substrate.backends.cuda.adapter import CudaAdapter
 from substrate.backends.cuda.program import CudaProgram, fixed_bytes
 from substrate.backends.cuda.room import Memories
 from substrate.backends.cuda.weights import SLAB, Read
@@ -14,11 +18,12 @@ from substrate.compiler.cuda.launches import SIZES, Script
 from substrate.compiler.formats import PAGE_ROWS, WeightFormat
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
+from substrate.ipc.parcels import recipe, remote
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.tensors import Tensors
 from substrate.registry.blueprints.contract import Built, Footprint
 from substrate.registry.blueprints.network import NetworkBlueprint
-from substrate.tasks.contract import Model
+from substrate.tasks.contract import Model, Programs
 
 _USEFUL_CACHE_TOKENS = 524_288  # a step's 64 streams, at 8,192 each
 _SPARE_MEMORIES = 16  # for probes, and for jobs that hold no pages
@@ -48,7 +53,11 @@ class CudaBlueprint(NetworkBlueprint):
         return Built(version, {})
 
     def load(self, built: Built, cache_pages: int) -> Model:
-        return self.read_task()(built.version, *self.programs(built.version, cache_pages))
+        assert self.weights
+        programs = recipe(
+            open_programs, self.checkpoint.folder, self.weights, self._capability, built.version, cache_pages
+        )
+        return self.read_task()(built.version, Programs(self.plans, programs))
 
     def programs(self, version: str, cache_pages: int) -> list[CudaProgram]:
         count = _SPARE_MEMORIES + 2 * cache_pages * PAGE_ROWS // self.plans[0].limits.context
@@ -64,3 +73,14 @@ class CudaBlueprint(NetworkBlueprint):
         except OSError as error:
             raise SetupError(f"cannot read {self.checkpoint}: {error.strerror}") from error
         raise SetupError(f"{self.checkpoint} has changed since it was added; add it again")
+
+
+@remote
+def open_programs(folder: Path, weights: WeightFormat, capability: int, version: str, pages: int) -> Sequence[Program]:
+    """The engine reads the checkpoint itself, since the GPU rounds the weights at each load."""
+    return CudaBlueprint(Checkpoint(str(folder), folder), weights, capability).programs(version, pages)
+
+
+@remote
+def open_adapter(files: Mapping[str, Path]) -> Loadable:
+    return CudaAdapter(card.the_card(), files)

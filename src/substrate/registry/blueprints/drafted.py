@@ -43,7 +43,8 @@ class DraftedBlueprint(Blueprint):
 
     def footprint(self, built: Built | None = None) -> Footprint:
         main, draft = self._main.footprint(built and self._built[0]), self._draft.footprint(built and self._built[1])
-        return replace(main, fixed_bytes=main.fixed_bytes + draft.fixed_bytes + self._draft_pages * draft.page_bytes)
+        fixed = main.fixed_bytes + draft.fixed_bytes + self._draft_pages * draft.page_bytes
+        return replace(main, fixed_bytes=fixed, mapped_bytes=main.mapped_bytes + draft.mapped_bytes)
 
     def build(self, progress: Progress) -> Built:
         """The version is the larger model's, since a draft changes no answer."""

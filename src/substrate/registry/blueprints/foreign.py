@@ -4,20 +4,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from substrate.backends.onnx.files import Copy, digest_of, files_of
-from substrate.backends.onnx.memory import POOL_PAGE_BYTES, Allowance, Pool
-from substrate.backends.onnx.program import OnnxProgram
+from substrate.backends.onnx.files import Copy, OnnxFile, digest_of, files_of
+from substrate.backends.onnx.memory import POOL_PAGE_BYTES
+from substrate.backends.onnx.program import open_programs
 from substrate.convert.conversion import Part, convert
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.core.requests import Kind
+from substrate.ipc.parcels import recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.registry.blueprints.contract import Blueprint, Built, Footprint, version_of
 from substrate.tasks.contract import Model
 from substrate.tasks.detect import Detector, DetectorSettings
 from substrate.tasks.media.pixels import PixelSettings
 from substrate.tasks.segment.model import Segmenter
-from substrate.tasks.tensors import TensorModel
+from substrate.tasks.tensors.model import TensorModel
 
 CONVERTED: dict[str, Kind] = {"detr": "detect", "sam2": "segment", "sam2_video": "segment"}
 _PARTS: dict[Kind, tuple[Part, ...]] = {"detect": ("detector",), "segment": ("image encoder", "mask decoder")}
@@ -52,14 +53,12 @@ class OnnxBlueprint(Blueprint):
         return Built(version_of(digest_of(self._path)), {"model": self._path})
 
     def load(self, built: Built, cache_pages: int) -> Model:
-        copy, allowance = Copy(self._path), Allowance(_OWN_MIB["model"] * 2**20, Pool(cache_pages * POOL_PAGE_BYTES))
+        copy = Copy(self._path)
         if self.build().version != built.version:
             raise SetupError(f"{self._path} changed while it was being read; add it once it is whole")
-        try:
-            return TensorModel(built.version, OnnxProgram(copy, self._threads, allowance), self._batch)
-        except SetupError as error:
-            message = error.message.replace(str(copy.path.parent), str(self._path.parent))
-            raise SetupError(message, param=error.param) from None
+        files = [(OnnxFile.at(copy.path, self._path), _OWN_MIB["model"] * 2**20)]
+        programs = recipe(open_programs, files, self._threads, cache_pages * POOL_PAGE_BYTES)
+        return TensorModel(built.version, programs, self._batch, copy)
 
 
 class ConvertedBlueprint(Blueprint):
@@ -79,9 +78,7 @@ class ConvertedBlueprint(Blueprint):
         return Built(version_of([self.checkpoint.settings_digest(), *map(digest_of, files.values())]), files)
 
     def load(self, built: Built, cache_pages: int) -> Model:
-        pool = Pool(cache_pages * POOL_PAGE_BYTES)
-        programs = (
-            OnnxProgram(built.files[part], self._threads, Allowance(_OWN_MIB[part] * 2**20, pool), examine=False)
-            for part in _PARTS[self.kind]
+        files = [(OnnxFile.at(built.files[part]), _OWN_MIB[part] * 2**20) for part in _PARTS[self.kind]]
+        return self._make_model(
+            built.version, recipe(open_programs, files, self._threads, cache_pages * POOL_PAGE_BYTES)
         )
-        return self._make_model(built.version, *programs)

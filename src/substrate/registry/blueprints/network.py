@@ -16,13 +16,13 @@ from substrate.registry.blueprints.contract import Blueprint, Footprint, Sites, 
 from substrate.registry.defaults import sampling_of
 from substrate.tasks.act.model import Policy
 from substrate.tasks.act.observations import ObservationReader
-from substrate.tasks.contract import Model
+from substrate.tasks.contract import Model, Programs
 from substrate.tasks.embed.model import EmbeddingModel, Reranker
 from substrate.tasks.embed.texts import TextReader
 from substrate.tasks.generate.model import LanguageModel
 from substrate.tasks.generate.prompts import PromptReader
 from substrate.tasks.generate.vocabulary import Vocabulary
-from substrate.tasks.transcribe.grammar import Grammar
+from substrate.tasks.transcribe.settings import SpeechReader
 from substrate.tasks.vision_language.model import VisionLanguageModel, VisionPromptReader
 
 _LEAST_CACHE_TOKENS = 512
@@ -36,7 +36,7 @@ class NetworkBlueprint(Blueprint):
         self.plans = [plan_program(graph, BITS[weights], sizes) for graph in self.network.graphs]
         self.kind, self.weights = self.network.kind, weights
         self.context = self.network.graph.context if self.network.graph.decodes else 0
-        self._make_model: Callable[..., Model] | None = None
+        self._make_model: Callable[[str, Programs], Model] | None = None
 
     @property
     def sites(self) -> Sites:
@@ -72,7 +72,7 @@ class NetworkBlueprint(Blueprint):
         files = Tensors(self.checkpoint, self.network.weights, progress).files
         return version_of([self.checkpoint.settings_digest(), str(self.weights), *map(content_digest, files)])
 
-    def read_task(self) -> Callable[..., Model]:
+    def read_task(self) -> Callable[[str, Programs], Model]:
         """Reads the tokenizer and its like, once. What it returns makes the model from its version and programs."""
         self._make_model = self._make_model or self._task()
         return self._make_model
@@ -81,7 +81,7 @@ class NetworkBlueprint(Blueprint):
     def _prompts(self) -> PromptReader:
         return PromptReader(self.checkpoint)
 
-    def _task(self) -> Callable[..., Model]:
+    def _task(self) -> Callable[[str, Programs], Model]:
         checkpoint, limits = self.checkpoint, self.plans[0].limits
         match self.kind:
             case "generate" if self.network.media_encoder:
@@ -97,5 +97,5 @@ class NetworkBlueprint(Blueprint):
             case "transcribe":
                 from substrate.tasks.transcribe.model import SpeechModel  # only speech needs PyAV
 
-                return partial(SpeechModel, Grammar(checkpoint, limits.tokens))
+                return partial(SpeechModel, SpeechReader(checkpoint, limits.tokens))
         raise TypeError(f"no compiled model can {self.kind}")

@@ -8,6 +8,7 @@ from substrate.backends.contract import Loadable
 from substrate.backends.cpu.adapter import CpuAdapter
 from substrate.compiler.formats import WeightFormat
 from substrate.compiler.patches import Packing, for_a_card, for_the_processor
+from substrate.ipc.parcels import Recipe, recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.registry.blueprints.checkpoints import read_checkpoint, read_foreign
 from substrate.registry.blueprints.contract import Blueprint
@@ -19,7 +20,7 @@ class Target(Protocol):
 
     def read(self, checkpoint: Checkpoint, weights: WeightFormat, threads: int) -> Blueprint: ...
 
-    def open_adapter(self, files: Mapping[str, Path]) -> Loadable: ...
+    def adapter(self, files: Mapping[str, Path]) -> Recipe[Loadable]: ...
 
 
 def target_for(capability: int) -> Target:
@@ -34,8 +35,8 @@ class _Processor(Target):
     def read(self, checkpoint: Checkpoint, weights: WeightFormat, threads: int) -> Blueprint:
         return read_checkpoint(checkpoint, weights, threads)
 
-    def open_adapter(self, files: Mapping[str, Path]) -> Loadable:
-        return CpuAdapter(files)
+    def adapter(self, files: Mapping[str, Path]) -> Recipe[Loadable]:
+        return recipe(CpuAdapter, files)
 
 
 class _Card(Target):
@@ -49,7 +50,7 @@ class _Card(Target):
 
         return read_foreign(checkpoint, threads) or CudaBlueprint(checkpoint, weights, self._capability)
 
-    def open_adapter(self, files: Mapping[str, Path]) -> Loadable:
-        from substrate.backends.cuda import adapter, card
+    def adapter(self, files: Mapping[str, Path]) -> Recipe[Loadable]:
+        from substrate.registry.blueprints.cuda import open_adapter
 
-        return adapter.CudaAdapter(card.the_card(), files)
+        return recipe(open_adapter, files)

@@ -16,7 +16,8 @@ class Forms:
         self._dialect, self._ends = template.dialect, vocabulary.ends
         tags = [token for tag in ("<think>", "</think>") if (token := vocabulary.token_for(tag)) is not None]
         self._think_tags = tags if len(tags) == 2 and "think>" in template.source else []
-        self._grammars = Grammars(vocabulary, template.dialect, never=self._think_tags)
+        self._marks = {token: x.encode() for x in self._dialect.marks if (token := vocabulary.token_for(x))}
+        self._grammars = Grammars(template.dialect)
 
     def form_for(self, request: GenerateRequest, prompt: Sequence[int], width: int) -> Form | None:
         """None for a plain text."""
@@ -32,13 +33,14 @@ class Forms:
         if chat and chat.thinking is False and opening is not None and closing is not None:
             unthinking = [range(closing), range(closing + 1, width)] if is_thinking else [range(opening, opening + 1)]
         return Form(
-            answer=grammars.for_answer(request.schema, width) if request.schema else None,
-            calls=grammars.for_calls(chat.tools, choice, width) if chat and choice.names else None,
+            answer=grammars.for_answer(request.schema) if request.schema else None,
+            calls=grammars.for_calls(chat.tools, choice) if chat and choice.names else None,
             must_call=choice.required,
             openers=[each.encode() for each in self._dialect.openers(choice.names)] if choice.names else (),
             opens_anywhere=self._dialect.opens_anywhere and not request.schema,
-            marks=grammars.marks if request.schema or choice.names else {},
-            ends=[range(end, end + 1) for end in self._ends if 0 <= end < width],
+            marks=self._marks if request.schema or choice.names else {},
+            ends=frozenset(end for end in self._ends if 0 <= end < width),
+            think_tags=frozenset(self._think_tags),
             thinks_from=None if opening in tail or closing in tail else opening,
             thinks_until=closing,
             is_thinking=is_thinking,

@@ -1,49 +1,82 @@
-"""A language model, as the node sees it: a request becomes one job for each of its choices."""
+"""A language model in the front end, which turns a request into tokens and the terms on which they are continued."""
 
-from collections.abc import Sequence as Items
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
 
-from substrate.backends.contract import Program
+import numpy as np
+
 from substrate.core.errors import RequestError
-from substrate.core.generation import Delta, GenerateRequest
-from substrate.core.requests import Kind
-from substrate.engine.contract import Job, Runner
-from substrate.engine.decoder import Decoder
-from substrate.tasks.contract import Caller
-from substrate.tasks.generate.choice import Choice
-from substrate.tasks.generate.drafter import Drafter
+from substrate.core.generation import Conversation, Delta, GenerateRequest
+from substrate.engine.decoder import context_of
+from substrate.ipc.parcels import pack, recipe
+from substrate.tasks.contract import Caller, Model, Prepared, Programs
+from substrate.tasks.generate.grammar.checks import Endings
+from substrate.tasks.generate.job import Generator, Images, Prompts, outputs_of
 from substrate.tasks.generate.prompts import PromptReader, is_short
 from substrate.tasks.media.resources import in_background
 
 
-class LanguageModel:
-    kind: Kind = "generate"
+class LanguageModel(Model):
+    kind = "generate"
+    Output = Delta
 
-    def __init__(self, reader: PromptReader, version: str, program: Program) -> None:
-        self.version, self.decoder, self.reader = version, Decoder(program), reader
-        self.runners: list[Runner] = [self.decoder]
-        self._drafter: Drafter | None = None
+    def __init__(self, reader: PromptReader, version: str, programs: Programs) -> None:
+        self.reader, self.version, self.programs = reader, version, programs
+        self.context, self.width = programs.plans[0].limits.context, programs.plans[0].width
+        self.draft_with(None)
 
-    def draft_with(self, smaller: "LanguageModel") -> None:
-        self._drafter = Drafter(smaller.decoder.program, self.decoder.program.limits.tokens)
-        self.runners.append(self._drafter)
+    def draft_with(self, smaller: "LanguageModel | None") -> None:
+        spelling = self.reader.vocabulary.spelling(self.width)
+        self.in_engine = recipe(Generator, self.programs.recipe, spelling, smaller.programs.recipe if smaller else None)
 
-    @property
-    def context(self) -> int:
-        return self.decoder.context
+    def allow(self, pages: int) -> None:
+        self.context = context_of(self.programs.plans[0].limits, pages)
 
-    async def open(self, request: GenerateRequest, caller: Caller[Delta]) -> Items[Job]:
+    async def prepare(self, request: GenerateRequest, caller: Caller) -> Prepared:
         if request.images:
             raise RequestError(f"{request.model} takes text only; images need a model that sees", param="messages")
-        if is_short(request):
-            return self._make_choices(request, caller)
-        return await in_background(self._make_choices, request, caller)
 
-    def _make_choices(self, request: GenerateRequest, caller: Caller[Delta]) -> list[Choice]:
-        prompts = self.reader.read(request, self.decoder.program.width, context := self.context)
-        caller.usage.input_tokens = sum(map(len, prompts))
-        sequences = (self.decoder.sequence(tokens, scope=caller.scope) for tokens in prompts for _ in range(request.n))
-        form = self.reader.forms.form_for(request, prompts[0], self.decoder.program.width)
-        return [
-            Choice(index, request, sequence, context, self.reader.vocabulary, form, caller, self._drafter)
-            for index, sequence in enumerate(sequences)
-        ]
+        def read() -> Prepared:
+            prompts = self.reader.read(request, self.width, context := self.context)
+            return prepared(self.for_engine(request, prompts, context, caller.scope))
+
+        return read() if is_short(request) else await in_background(read)
+
+    def for_engine(
+        self,
+        request: GenerateRequest,
+        prompts: Sequence[list[int]],
+        context: int,
+        scope: bytes,
+        images: Images | None = None,
+    ) -> Prompts:
+        vocabulary, sampling, first = self.reader.vocabulary, request.sampling, request.prompts[0]
+        # A control token adds no text, so a stop string that spells one has to be found as the token.
+        stop_tokens = {token for stop in request.stop if (token := vocabulary.token_for(stop)) is not None}
+        echoed = zip(request.prompts, prompts, strict=True) if request.echo else ()
+        return Prompts(
+            tokens=[np.array(tokens, np.int32) for tokens in prompts],
+            n=request.n,
+            context=context,
+            max_tokens=request.max_tokens,
+            sampling=replace(sampling, seed=None, top_k=min(max(sampling.top_k, 0), 2**31 - 1)),
+            seed=str(secrets.randbits(128) if sampling.seed is None else sampling.seed),
+            stop=request.stop,
+            ends=stop_tokens if request.ignore_eos else stop_tokens | vocabulary.ends,
+            alternatives=request.alternatives,
+            echoes=[prompt if isinstance(prompt, str) else vocabulary.decode(tokens) for prompt, tokens in echoed],
+            opens_message=isinstance(first, Conversation) and not first.continue_final_message,
+            must_be_whole=request.must_be_whole,
+            resumed=request.resumed,
+            scope=scope,
+            form=self.reader.forms.form_for(request, prompts[0], self.width),
+            images=images,
+        )
+
+
+def prepared(prompts: Prompts, lease: object = None) -> Prepared:
+    outputs = [outputs_of(prompts, len(tokens)) for tokens in prompts.tokens]
+    to_write = prompts.n * sum(needed for needed, _ in outputs), prompts.n * sum(most for _, most in outputs)
+    finish = Endings.for_form(prompts.form)
+    return Prepared(pack(prompts), sum(map(len, prompts.tokens)), to_write, finish, lease)

@@ -23,16 +23,8 @@ class PromptReader:
         self._use(Vocabulary(checkpoint), find_template(checkpoint), str(checkpoint), content_in_parts)
 
     def with_template(self, source: str | None, vocabulary: Vocabulary, owner: str) -> Self:
-        """Itself, if nothing would differ: a reader's grammars keep an index of the whole vocabulary."""
-        source, ours = source or self.template.source, self.vocabulary
-        if (source, vocabulary.special_tokens, vocabulary.ends) == (
-            self.template.source,
-            ours.special_tokens,
-            ours.ends,
-        ):
-            return self
         other = copy.copy(self)
-        other._use(vocabulary, source or None, owner, self.template.in_parts)
+        other._use(vocabulary, source or self.template.source or None, owner, self.template.in_parts)
         return other
 
     def _use(self, vocabulary: Vocabulary, source: str | None, owner: str, content_in_parts: bool) -> None:

@@ -2,15 +2,15 @@
 
 import asyncio
 import codecs
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from substrate.backends.contract import SampleRequest
+from substrate.core.errors import mismatch
 from substrate.core.tools import CallPiece
 from substrate.tasks.generate.calls import CallReader
-from substrate.tasks.generate.grammar.checks import Check, Endings, mismatch
-from substrate.tasks.generate.grammar.grammars import Grammar
-from substrate.tasks.generate.grammar.guide import Guide
+from substrate.tasks.generate.grammar.guide import Grammar, Guide
+from substrate.tasks.generate.grammar.matcher import Lexicon
 from substrate.tasks.generate.grammar.names import has_repeats
 
 
@@ -24,13 +24,18 @@ class Form:
     openers: Sequence[bytes]
     opens_anywhere: bool
     marks: Mapping[int, bytes]  # control tokens that are read as text
-    ends: Sequence[range]
+    ends: frozenset[int]
+    think_tags: frozenset[int]  # which are no text, though the tokenizer says that they are
     thinks_from: int | None  # the token with which it may begin to think
     thinks_until: int | None
     is_thinking: bool  # the prompt has begun that already
     unthinking: Sequence[range]  # tokens that may not come first, if it was asked not to think
     continues: bool = False  # the prompt ends inside a message, so white space at the start is part of the answer
-    endings: Endings = field(default_factory=Endings)
+
+    def replies(self, lexicon_for: Callable[["Form"], Lexicon]) -> Callable[[], "Reply"]:
+        """Compiles its grammars, which takes a while. The result makes the reply of one choice."""
+        answer, calls = (each.compile(lexicon_for(self)) if each else None for each in (self.answer, self.calls))
+        return lambda: Reply(self, Guide(answer, calls, self.calls.spare if self.calls else None, self.must_call))
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,14 +81,13 @@ class PlainReply:
         """The text that it still holds, once the answer has ended."""
         return b""
 
-    def checks(self, is_stopped: bool) -> list[Check]:
-        """What is left to check of an answer that has ended, by itself or at a stop string. Raises if it cannot fit."""
-        return []
+    def check_whole(self, is_stopped: bool) -> None:
+        """Raises if an answer that has ended, by itself or at a stop string, cannot fit its schema."""
 
 
 class Reply(PlainReply):
-    def __init__(self, form: Form) -> None:
-        self._form, self._guide = form, Guide(form.answer, form.calls, form.must_call)
+    def __init__(self, form: Form, guide: Guide) -> None:
+        self._form, self._guide = form, guide
         self._thinks_from, self._is_thinking = form.thinks_from, form.is_thinking
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held, self._has_begun = b"", form.continues  # of the thinking, and then of the text
@@ -115,7 +119,7 @@ class Reply(PlainReply):
         if self._unthinking:
             return replace(draw, banned=self._unthinking, allowed=self._guide.mask)
         if self._is_thinking:
-            return replace(draw, banned=self._form.ends) if self._guide.is_live else draw
+            return replace(draw, banned=[range(x, x + 1) for x in self._form.ends]) if self._guide.is_live else draw
         if (mask := self._guide.mask) is not None and (token := self._thinks_from) is not None:
             mask[token // 32] |= 1 << token % 32
         return replace(draw, allowed=mask)
@@ -148,22 +152,17 @@ class Reply(PlainReply):
     def rest(self) -> bytes:
         return b"" if self._is_thinking or self._form.must_call else self._release(len(self._held))
 
-    def checks(self, is_stopped: bool) -> list[Check]:
-        form, checks = self._form, []
+    def check_whole(self, is_stopped: bool) -> None:
+        form, written = self._form, []
         if self._calls and form.calls:
-            strict = form.calls.strict
-            written = [(f"a call of {name}", strict[name], text) for name, text in self._calls.whole if name in strict]
+            written = [(f"a call of {name}", text) for name, text in self._calls.whole if name in form.calls.strict]
         elif form.answer and not form.must_call:
             if is_stopped:
                 raise mismatch("the answer", "a `stop` string ended it before its JSON was whole; leave `stop` out")
-            written = [("the answer", form.answer.strict[None], self._json.decode(errors="replace"))]
-        else:
-            return []
-        for what, schema, text in written:
+            written = [("the answer", self._json.decode(errors="replace"))]
+        for what, text in written:
             if self._guide.names.has_repeated and has_repeats(text):
                 raise mismatch(what, "an object in it has a name twice")
-            checks += [Check(what, schema, text)] if schema else []
-        return checks
 
     def _hold(self, piece: bytes) -> None:
         self._held = self._held + piece if self._has_begun else (self._held + piece).lstrip()

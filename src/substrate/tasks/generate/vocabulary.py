@@ -1,9 +1,12 @@
 """A checkpoint's tokenizer: text to tokens, and each token to its bytes."""
 
 import copy
+import itertools
 import re
+from collections.abc import Iterable, Iterator
 
 from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.generate.spelling import Spelling
 from substrate.tasks.tokenizer import TAG, Escaper, TokenizerSettings, Tokens, encode_up_to, is_tag, open_tokenizer
 
 # Byte-level tokenizers spell a printable byte as itself, and each of the others as a character from U+0100 on.
@@ -22,7 +25,6 @@ class Vocabulary:
         self._letter = self.encode("a", framed=False)[-1:]
         size = self.tokenizer.get_vocab_size()
         self.longest_token = max(len(self.tokenizer.id_to_token(token) or "") for token in range(size)) or 1
-        self._spelled: dict[int, bytes] = {}  # a cached method would be a cycle, and keep the tokenizer after a swap
 
         self.special_tokens = TokenizerSettings(checkpoint).named
         self._start = self.tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
@@ -73,34 +75,34 @@ class Vocabulary:
         """The one that was added to spell just that."""
         return token if (token := self.tokenizer.token_to_id(text)) in self._added else None
 
-    def text_of(self, token: int) -> bytes | None:
-        """For a walk through all of them, so it is not remembered."""
-        return None if self.is_control(token) or token in self.ends else self._spell(token)
+    def spelling(self, size: int) -> Spelling:
+        """Of a model with so many rows, which may be more than its tokenizer has tokens."""
+        controls = {number for number, token in self._added.items() if token.special}
+        pieces = [self._plain_piece(token, token in controls) for token in range(size)]
+        letter = self.decode(self._letter)
+        unknown = [token for token, piece in enumerate(pieces) if piece is None]
+        spelled = dict(zip(unknown, self._decode_each([*self._letter, token] for token in unknown), strict=True))
+        whole = [spelled[x].removeprefix(letter).encode() if piece is None else piece for x, piece in enumerate(pieces)]
+        if self._byte_level:
+            return Spelling.of(whole, (), controls)
+        spaced = [token for token, piece in enumerate(whole) if piece.startswith(b" ")]
+        firsts = dict(zip(spaced, map(str.encode, self._decode_each([token] for token in spaced)), strict=True))
+        return Spelling.of(whole, [firsts.get(token, piece) for token, piece in enumerate(whole)], controls)
 
-    def is_control(self, token: int) -> bool:
-        return token in self._added and bool(self._added[token].special)
-
-    def output(self, token: int, *, first: bool) -> bytes:
-        """What a token adds to an answer. SentencePiece puts a space before a text's `first` word; that is not text."""
-        if self.is_control(token):
-            return b""
-        piece = self.spell(token)
-        return self.decode([token]).encode() if first and piece.startswith(b" ") and not self._byte_level else piece
-
-    def spell(self, token: int) -> bytes:
-        if token not in self._spelled:
-            self._spelled[token] = self._spell(token)
-        return self._spelled[token]
-
-    def _spell(self, token: int) -> bytes:
-        name: str = self.tokenizer.id_to_token(token) or ""  # a model may have more rows than its tokenizer has tokens
-        if self._byte_level and _BYTE_OF.keys() >= set(name) and not self.is_control(token):
+    def _plain_piece(self, token: int, is_control: bool) -> bytes | None:
+        """None if only the tokenizer's decoder can tell."""
+        name: str = self.tokenizer.id_to_token(token) or ""
+        if self._byte_level and _BYTE_OF.keys() >= set(name) and not is_control:
             return bytes(_BYTE_OF[character] for character in name)
         if byte := _FALLBACK_BYTE.fullmatch(name):
             return bytes.fromhex(byte[1])
-        if self.is_control(token):
-            return name.encode()
-        return self.decode([*self._letter, token]).removeprefix(self.decode(self._letter)).encode()
+        return name.encode() if is_control else None
+
+    def _decode_each(self, sequences: Iterable[list[int]]) -> Iterator[str]:
+        """A few at a time, so that the event loop gets the GIL between them."""
+        left = iter(sequences)
+        while some := list(itertools.islice(left, 500)):
+            yield from self.tokenizer.decode_batch(some)
 
 
 def listed_ends(checkpoint: Checkpoint) -> set[int]:

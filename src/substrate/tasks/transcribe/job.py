@@ -6,22 +6,23 @@ words are written without it, to tell whether it makes Whisper skip them.
 """
 
 import math
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from substrate.backends.contract import SampledToken, SampleRequest, Span
+from substrate.backends.contract import Program, SampledToken, SampleRequest, Span
 from substrate.core.generation import Sampling
-from substrate.core.transcription import Heard, TranscribeRequest
-from substrate.engine.contract import Job
+from substrate.core.transcription import Heard
+from substrate.engine.contract import EngineModel, Job
 from substrate.engine.decoder import Decoder
 from substrate.engine.encoder import Encoder
+from substrate.engine.request import EngineRequest
 from substrate.engine.sampler import Sampler
-from substrate.engine.scheduler.jobs import Demand, EncoderTask
-from substrate.tasks.contract import Caller
-from substrate.tasks.media.resources import Lease
+from substrate.engine.scheduler.jobs import Demand, EncoderTask, Queue
+from substrate.ipc.parcels import Recipe, remote
 from substrate.tasks.transcribe.forecast import Forecast
-from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK, Grammar
+from substrate.tasks.transcribe.grammar import Grammar
 from substrate.tasks.transcribe.languages import LanguageChoice
 from substrate.tasks.transcribe.layout import Cut, Layout
 from substrate.tasks.transcribe.spectrogram import FRAMES_PER_S, HOP, SAMPLE_RATE, Floats, as_window
@@ -34,31 +35,46 @@ _RIVALS = 5  # the likeliest languages, whose probabilities are compared
 
 
 @dataclass(frozen=True, slots=True)
-class Whisper:
-    """What all of one model's jobs share."""
-
-    encoder: Encoder
-    decoder: Decoder
-    grammar: Grammar
-    forecast: Forecast
-
-
-@dataclass(frozen=True, slots=True)
 class Sound:
     frames: Floats
     layout: Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Speech:
     samples: int
-    lease: Lease
+    language: str | None  # if it need not be detected
+    hint: list[int]
+    temperature: float
+    translate: bool
+    timestamps: bool
+    sound: Sound | None = None  # a job can say what it demands without it
+
+
+@remote
+class Whisper(EngineModel):
+    Inputs = Speech
+
+    def __init__(self, programs: Recipe[Sequence[Program]], grammar: Grammar) -> None:
+        program, encoder = programs.make()
+        limits = program.limits
+        # To the scheduler a page is a whole sequence, since what a job holds is mostly its window's keys and values.
+        # One step may take two draws for each job.
+        whole = -(-limits.context // program.page_rows)
+        seats = min(program.cache_pages // whole, limits.max_draws // 2)
+        self.decoder = Decoder(program, Queue(limits.max_rows, seats, page_rows=2 * limits.context, pages=seats), whole)
+        self.encoder, self.grammar, self.forecast = Encoder(encoder), grammar, Forecast(encoder.limits.context)
+        self.runners = self.decoder, self.encoder
+
+    def jobs(self, inputs: Speech, request: EngineRequest) -> list["Transcription"]:
+        return [Transcription(self, inputs, request)]
 
 
 class Transcription(Job):
-    """It can say what it demands from the recording's length alone. `begin` gives it the sound."""
-
-    def __init__(self, whisper: Whisper, request: TranscribeRequest, caller: Caller[Heard], samples: int) -> None:
-        self._whisper, self._request, self._caller = whisper, request, caller
-        self._given = whisper.grammar.language_of(request)
-        self._hint = whisper.grammar.hint(request.prompt, whisper.decoder.context)
-        self._sampler = Sampler(Sampling(temperature=request.temperature), 0, (), alternatives=0)
+    def __init__(self, whisper: Whisper, speech: Speech, request: EngineRequest) -> None:
+        self._whisper, self._speech, self._request = whisper, speech, request
+        self._given, self._hint, samples = speech.language, speech.hint, speech.samples
+        self._sampler = Sampler(Sampling(temperature=speech.temperature), secrets.token_hex(), (), alternatives=0)
         self._reach = self._window_frames = whisper.encoder.program.limits.context
         self._cut = Cut(range(min(samples // HOP, self._window_frames)))
         self._later_windows, self._later_frames = whisper.forecast.later_windows(samples // HOP), self._window_frames
@@ -68,11 +84,9 @@ class Transcription(Job):
         self._languages = LanguageChoice()
         self._is_suspect = False  # the window is heard again for the sake of its language
         self._peeked: list[int] = []
-
-    def begin(self, sound: Sound) -> None:
-        self._sound = sound
-        self._caller.usage.input_tokens = sound.samples // HOP // FRAMES_PER_TICK
-        self._move_on(0)
+        if speech.sound:
+            self._sound = speech.sound
+            self._move_on(0)
 
     def demand(self) -> Demand | None:
         if self._stage == "ended":
@@ -84,7 +98,7 @@ class Transcription(Job):
         later = []
         if self._stage != "write" and self._hint:
             later.append(EncoderTask(whisper.decoder.queue, len(self._hint), len(self._hint) / 2))
-        if self._caller.streamed:  # its budget is for its first words
+        if self._request.terms.streamed:  # its budget is for its first words
             expects = 0 if self._languages.prevailing else expects
         elif windows := self._later_windows:
             tokens = whisper.forecast.tokens(self._later_frames)
@@ -133,7 +147,7 @@ class Transcription(Job):
             return [SampleRequest(row, _GREEDY, given=grammar.no_speech, alternatives=0), *language]
         if self._stage == "peek":
             return [SampleRequest(row, _GREEDY, banned=grammar.banned(self._peeked, timestamps=False))]
-        draw, window = self._sampler.draw(row, self._caller.usage.output_tokens), self._window
+        draw, window = self._sampler.draw(row, self._request.usage.output_tokens), self._window
         return [replace(draw, banned=window.banned(), bloc=grammar.first_timestamp if window.timestamps else 0)]
 
     def _open_window(self, no_speech: SampledToken, detected: SampledToken | None = None) -> None:
@@ -153,7 +167,7 @@ class Transcription(Job):
         self._language, self._no_speech = language, chance_of_none
         self._peeked, self._is_prompted = [], True
         if self._hint and cut.voices:
-            self._restart("peek", grammar.opening(language, self._request.translate, timestamps=False))
+            self._restart("peek", grammar.opening(language, self._speech.translate, timestamps=False))
         else:
             self._start_writing()
 
@@ -168,21 +182,21 @@ class Transcription(Job):
         grammar, cut = self._whisper.grammar, self._cut
         # Only with times can it be told whether Whisper heard all of a window. One short utterance can do without.
         is_simple = len(cut.frames) <= _LONGEST_UNTIMED and len(cut.voices) <= 1 and not cut.severed
-        timestamps = timestamps or self._request.timestamps or not is_simple
+        timestamps = timestamps or self._speech.timestamps or not is_simple
         hint = self._hint if self._is_prompted else []
         echo = echo_of(words_of(grammar.text_of(hint)), words_of(grammar.text_of(self._peeked))) if hint else ()
         may_be_mixed = not (self._given or self._is_suspect) and self._languages.may_suspect
         self._window = Window(grammar, cut, timestamps, self._no_speech, echo, may_be_mixed)
-        self._restart("write", [*hint, *grammar.opening(self._language, self._request.translate, timestamps)])
+        self._restart("write", [*hint, *grammar.opening(self._language, self._speech.translate, timestamps)])
 
     def _write(self, pick: SampledToken) -> None:
         tokens, window = self._sequence.tokens, self._window
         tokens.append(pick.token)
-        self._caller.usage.output_tokens += 1
+        self._request.usage.output_tokens += 1
         for piece in window.add(pick.token, pick.logprob, out_of_room=len(tokens) >= self._whisper.decoder.context):
             if text := piece.text if self._languages.prevailing else piece.text.lstrip():
                 self._languages.note(self._language, text)
-                self._caller.emit(Heard(text, piece.segments))
+                self._request.emit(Heard(text, piece.segments))
         if window.skipped_echo:
             self._is_prompted = False
             self._start_writing()
@@ -210,8 +224,8 @@ class Transcription(Job):
             self._cut, self._later_windows = cut, self._whisper.forecast.with_repeats(windows)
             self._later_frames = frames // max(windows, 1)
         else:
-            duration_s = self._sound.samples / SAMPLE_RATE
-            self._caller.emit(Heard(language=self._given or self._languages.prevailing, duration_s=duration_s))
+            duration_s = self._speech.samples / SAMPLE_RATE
+            self._request.emit(Heard(language=self._given or self._languages.prevailing, duration_s=duration_s))
 
     def _restart(self, stage: Literal["encode", "peek", "write", "ended"], tokens: list[int]) -> None:
         self._sequence.release()

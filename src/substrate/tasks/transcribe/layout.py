@@ -13,8 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from substrate.tasks.transcribe.spectrogram import FRAMES_PER_S, HOP, Floats
-from substrate.tasks.transcribe.voice import CHUNK
+from substrate.tasks.transcribe.spectrogram import CHUNK, FRAMES_PER_S, HOP, Floats
 
 # A voice lasts while its probability is over the first, and must be over the second in three chunks.
 _MAYBE, _SURELY, _LEAST_VOICE = 0.3, 0.5, 3 * CHUNK // HOP
@@ -55,62 +54,69 @@ class Cut:
         return None
 
 
+@dataclass(slots=True)
 class Layout:
-    def __init__(self, frames: Floats, probabilities: Floats, length: int, window: int) -> None:
+    length: int
+    decibels: Floats  # of each block
+    voiced: NDArray[np.bool_]  # of each frame
+    voices: list[range]
+    sounds: list[range]
+    stops: list[int]  # of the windows, if each is heard once
+    frames_before: list[int]  # each of them
+
+    @staticmethod
+    def of(frames: Floats, probabilities: Floats, length: int, window: int) -> "Layout":
         """`frames` is the spectrogram, `probabilities` are the detector's, and `window` is the longest cut."""
-        self._length, self._window = length, window
         blocks = frames[: len(frames) // _BLOCK * _BLOCK].reshape(-1, _BLOCK, frames.shape[1])
         bands = np.unique(np.arange(_BANDS) * frames.shape[1] // _BANDS)
         power = sum(np.add.reduceat(10 ** blocks[:, frame], bands, axis=1) for frame in range(_BLOCK)) / _BLOCK
-        self._decibels = 10 * np.log10(np.sum(power, axis=1))
 
-        chances = probabilities[np.arange(length) * HOP // CHUNK]
-        self._voiced = np.zeros(length, bool)
+        chances, voiced = probabilities[np.arange(length) * HOP // CHUNK], np.zeros(length, bool)
         for run in _runs(chances > _MAYBE, _LEAST_PAUSE):
-            is_sure = np.count_nonzero(chances[run.start : run.stop] > _SURELY) >= _LEAST_VOICE
-            self._voiced[run.start : run.stop] = is_sure
-        self._voices = _runs(self._voiced, 1)
+            voiced[run.start : run.stop] = np.count_nonzero(chances[run.start : run.stop] > _SURELY) >= _LEAST_VOICE
+        layout = Layout(length, 10 * np.log10(np.sum(power, axis=1)), voiced, _runs(voiced, 1), [], [], [])
         rising = np.pad(np.repeat(_rising(10 * np.log10(power), window // _BLOCK), _BLOCK), (0, _BLOCK))[:length]
-        self._sounds = [run for run in _runs(rising | self._voiced, _LONG_PAUSE) if self._is_worth_hearing(run)]
+        layout.sounds = [run for run in _runs(rising | voiced, _LONG_PAUSE) if layout._is_worth_hearing(run)]
 
         cuts: list[range] = []
-        while cut := self.cut(cuts[-1].stop if cuts else 0, window):
+        while cut := layout.cut(cuts[-1].stop if cuts else 0, window):
             cuts.append(cut.frames)
-        self._stops, self._frames_before = [each.stop for each in cuts], [0, *accumulate(map(len, cuts))]
+        layout.stops, layout.frames_before = [each.stop for each in cuts], [0, *accumulate(map(len, cuts))]
+        return layout
 
     def cut(self, seek: int, reach: int) -> Cut | None:
         """The next window from `seek` on, of at most `reach` frames. None if nothing is left to hear."""
-        first = next(filter(self._is_worth_hearing, _within(self._sounds, seek, self._length, most=2)), None)
+        first = next(filter(self._is_worth_hearing, _within(self.sounds, seek, self.length, most=2)), None)
         if not first:
             return None
         margin = min(_MARGIN, reach // 8)
         start = seek if first.start - seek <= 2 * margin else first.start - margin
-        stop = min(start + reach, self._length)
-        voices = _within(self._voices, start, stop)
+        stop = min(start + reach, self.length)
+        voices = _within(self.voices, start, stop)
         if breaks := [after.start for before, after in pairwise(voices) if after.start - before.stop >= _BREAK]:
             stop = breaks[0] - margin
-        elif stop < self._length:
+        elif stop < self.length:
             stop = self._best_stop(range(stop - reach // 3, stop))
-            for tail in _within(self._voices, stop, self._length, most=1):
+            for tail in _within(self.voices, stop, self.length, most=1):
                 if len(tail) < _LEAST_VOICE:  # too short for a window of its own
                     stop = tail.stop if tail.stop <= start + reach else tail.stop - _LEAST_PAUSE
-        last = _within(self._sounds, start, stop)[-1]
+        last = _within(self.sounds, start, stop)[-1]
         stop = stop if stop - last.stop <= 2 * margin else last.stop + margin
-        voices = _within(self._voices, start, stop)
-        goes_on = last.stop == stop < self._length
+        voices = _within(self.voices, start, stop)
+        goes_on = last.stop == stop < self.length
         severed = goes_on and (not voices or voices[-1].stop == stop)
-        return Cut(range(start, stop), voices, _within(self._sounds, start, stop), severed)
+        return Cut(range(start, stop), voices, _within(self.sounds, start, stop), severed)
 
     def after(self, frame: int) -> tuple[int, int]:
         """How many windows follow if each is heard once, and their frames in all."""
-        done = bisect_right(self._stops, frame)
-        return len(self._stops) - done, self._frames_before[-1] - self._frames_before[done]
+        done = bisect_right(self.stops, frame)
+        return len(self.stops) - done, self.frames_before[-1] - self.frames_before[done]
 
     def gains(self, frames: range) -> Floats:
         """[frames, 1], to add to the spectrogram. Whisper passes over a much quieter speaker, who is lifted."""
-        decibels = self._decibels[frames.start // _BLOCK : -(-frames.stop // _BLOCK)]
+        decibels = self.decibels[frames.start // _BLOCK : -(-frames.stop // _BLOCK)]
         times = (np.arange(len(decibels)) + frames.start // _BLOCK) * _BLOCK + _BLOCK // 2
-        voiced = self._voiced[np.minimum(times, self._length - 1)]
+        voiced = self.voiced[np.minimum(times, self.length - 1)]
         if not voiced.any():
             return np.zeros((len(frames), 1), np.float32)
         peak = decibels[voiced].max()
@@ -122,17 +128,17 @@ class Layout:
 
     def _is_worth_hearing(self, sound: range) -> bool:
         """A click is not, nor the last breath of a sound that has been heard."""
-        return len(sound) >= _LONG_PAUSE or int(self._voiced[sound.start : sound.stop].sum()) >= _LEAST_VOICE
+        return len(sound) >= _LONG_PAUSE or int(self.voiced[sound.start : sound.stop].sum()) >= _LEAST_VOICE
 
     def _best_stop(self, among: range) -> int:
         """The latest place that is well inside a pause. In speech without one, the quietest moment."""
-        voiced = self._voiced[among.start : among.stop]
+        voiced = self.voiced[among.start : among.stop]
         if pauses := _runs(~voiced, 1):
             pause = max(reversed(pauses), key=lambda each: min(len(each), _LONG_PAUSE))
             if len(pause) >= _LEAST_PAUSE:
                 return among.start + pause.stop - min(len(pause) // 2, _MARGIN)
         first = among.start // _BLOCK
-        return (first + int(self._decibels[first : among.stop // _BLOCK].argmin())) * _BLOCK + _BLOCK // 2
+        return (first + int(self.decibels[first : among.stop // _BLOCK].argmin())) * _BLOCK + _BLOCK // 2
 
 
 def _rising(decibels: Floats, stretch: int) -> NDArray[np.bool_]:

@@ -1,61 +1,57 @@
-"""A speech model, as the node sees it: a request is one job."""
+"""A speech model in the front end, which decodes a recording, and finds where it has speech."""
+
+from dataclasses import replace
 
 import numpy as np
 
-from substrate.backends.contract import Program
-from substrate.core.requests import Kind
 from substrate.core.transcription import Heard, TranscribeRequest
-from substrate.engine.decoder import Decoder
-from substrate.engine.encoder import Encoder
-from substrate.engine.scheduler.jobs import Queue
-from substrate.tasks.contract import Caller
+from substrate.ipc.parcels import pack, recipe
+from substrate.tasks.contract import Caller, Model, Prepared, Programs
 from substrate.tasks.media.recordings import Recording
 from substrate.tasks.media.resources import Lease, in_background
-from substrate.tasks.transcribe.forecast import Forecast
-from substrate.tasks.transcribe.grammar import Grammar
-from substrate.tasks.transcribe.job import Sound, Transcription, Whisper
+from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK
+from substrate.tasks.transcribe.job import Sound, Speech, Whisper
 from substrate.tasks.transcribe.layout import Layout
+from substrate.tasks.transcribe.settings import SpeechReader
 from substrate.tasks.transcribe.spectrogram import HOP, SAMPLE_RATE, Spectrogram, mel_filters
 from substrate.tasks.transcribe.voice import VoiceDetector
 
 
-class SpeechModel:
-    kind: Kind = "transcribe"
+class SpeechModel(Model):
+    kind = "transcribe"
+    Output = Heard
 
-    def __init__(self, grammar: Grammar, version: str, program: Program, encoder: Program) -> None:
-        limits = program.limits
-        self.version, self.context = version, limits.context
-        # To the scheduler a page is a whole sequence, since what a job holds is mostly its window's keys and values.
-        # One step may take two draws for each job.
-        whole = -(-limits.context // program.page_rows)
-        seats = min(program.cache_pages // whole, limits.max_draws // 2)
-        decoder = Decoder(program, Queue(limits.max_rows, seats, page_rows=2 * limits.context, pages=seats), whole)
-        self._whisper = Whisper(Encoder(encoder), decoder, grammar, Forecast(encoder.limits.context))
-        self.runners = decoder, self._whisper.encoder
-        assert encoder.limits.features
-        self._filters = mel_filters(encoder.limits.features[1])
+    def __init__(self, reader: SpeechReader, version: str, programs: Programs) -> None:
+        decoder, encoder = (plan.limits for plan in programs.plans)
+        assert encoder.features
+        self._reader, self.version, self.context = reader, version, decoder.context
+        self._filters, self._window_frames = mel_filters(encoder.features[1]), encoder.context
+        self.in_engine = recipe(Whisper, programs.recipe, reader.grammar)
 
-    async def open(self, request: TranscribeRequest, caller: Caller[Heard]) -> list[Transcription]:
-        def look() -> tuple[Recording, Transcription]:
-            recording = Recording(request.audio)
-            return recording, Transcription(self._whisper, request, caller, int(recording.duration_s * SAMPLE_RATE))
+    async def prepare(self, request: TranscribeRequest, caller: Caller) -> Prepared:
+        def look() -> tuple[Recording, Speech]:
+            samples = int((recording := Recording(request.audio)).duration_s * SAMPLE_RATE)
+            language, hint = self._reader.language_of(request), self._reader.hint(request.prompt, self.context)
+            return recording, Speech(
+                samples, language, hint, request.temperature, request.translate, request.timestamps
+            )
 
-        recording, job = await in_background(look)
-        caller.foresee([job])
+        recording, speech = await in_background(look)
+        await caller.foresee(Prepared(pack(speech), 0))
         spectrogram, detector, lease = Spectrogram(self._filters), VoiceDetector(), Lease()
         blocks, probabilities = recording.blocks(SAMPLE_RATE), []
 
-        def add_block() -> Sound | None:
+        def add_block() -> Prepared | None:
             if (samples := next(blocks, None)) is not None:
                 lease.grow(len(samples) // HOP * self._filters[0].nbytes)
                 spectrogram.add(samples)
                 probabilities.append(detector.add(samples))
                 return None
             frames, chances = spectrogram.finish(), np.concatenate([*probabilities, detector.finish()])
-            layout = Layout(frames, chances, spectrogram.samples // HOP, self._whisper.encoder.program.limits.context)
-            return Sound(frames, layout, spectrogram.samples, lease)
+            layout = Layout.of(frames, chances, length := spectrogram.samples // HOP, self._window_frames)
+            whole = replace(speech, samples=spectrogram.samples, sound=Sound(frames, layout))
+            return Prepared(pack(whole), length // FRAMES_PER_TICK, lease=lease)
 
-        while not (sound := await in_background(add_block)):
+        while not (prepared := await in_background(add_block)):
             pass  # block by block, so that the work stops with its request
-        job.begin(sound)
-        return [job]
+        return prepared

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 SAMPLE_RATE, HOP, FRAMES_PER_S = 16_000, 160, 100
+CHUNK = 512  # samples that get one probability from the voice detector
 _SPAN = 400  # samples in one frame
 SILENCE = -10.0
 _FAINTEST = np.float32(1e-20)  # far below SILENCE, since a very quiet recording is lifted later

@@ -9,9 +9,8 @@ import numpy as np
 import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
-from substrate.tasks.transcribe.spectrogram import Floats, magnitudes
+from substrate.tasks.transcribe.spectrogram import CHUNK, Floats, magnitudes
 
-CHUNK = 512  # samples at 16 kHz, which get one probability
 _CONTEXT = 64  # samples before a chunk that are heard with it
 _SPAN, _STRIDE, _STATE = 256, 128, 128
 _LEVEL_CHUNKS = 24  # the level is that of the loudest of the latest chunks

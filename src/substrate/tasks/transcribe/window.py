@@ -127,7 +127,7 @@ class Window:
     def _write(self, token: int, logprob: float) -> None:
         segment = self._open
         assert segment
-        text, _ = segment.transcript.add(self._grammar.vocabulary.spell(token), None, last=False)
+        text, _ = segment.transcript.add(self._grammar.spelling.spell(token), None, last=False)
         segment.text, segment.logprob = segment.text + text, segment.logprob + logprob
         segment.tokens.append(token)
         if not self.timestamps:

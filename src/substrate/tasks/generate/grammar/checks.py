@@ -6,22 +6,23 @@ server, when its input closes.
 """
 
 import contextlib
-import functools
 import json
 import queue
 import subprocess
 import sys
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
 from substrate.core.children import child_environment
-from substrate.core.errors import SCHEMA_MISMATCH, SubstrateError
-from substrate.core.generation import Delta
-from substrate.tasks.contract import Caller
+from substrate.core.errors import mismatch
+from substrate.core.generation import Delta, join_deltas
+from substrate.core.requests import Usage
+from substrate.tasks.contract import Finish
 from substrate.tasks.generate.grammar import checker
 from substrate.tasks.generate.grammar.limits import Allowance, SchemaError
 from substrate.tasks.generate.grammar.schemas import normalised
+from substrate.tasks.generate.reply import Form
 from substrate.tasks.media.resources import in_background
 
 _idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue(4)
@@ -43,27 +44,27 @@ class Check:
 
 
 class Endings:
-    """The last deltas of a request's choices, each held back until it is checked. So no wrong answer looks whole."""
+    """Holds back the last delta of each choice until it is checked. So no wrong answer looks whole."""
 
-    def __init__(self) -> None:
-        self._waiting: deque[tuple[Delta, Sequence[Check]]] = deque()
+    def __init__(self, schemas: Mapping[str, str]) -> None:
+        self._schemas, self._said = schemas, defaultdict[int, list[Delta]](list)
 
-    def hold(self, delta: Delta, checks: Sequence[Check], caller: Caller[Delta]) -> None:
-        self._waiting.append((delta, checks))
-        caller.end_with(functools.partial(self._release, caller))
+    @staticmethod
+    def for_form(form: Form | None) -> Finish | None:
+        grammars = filter(None, (form.answer, form.calls) if form else ())
+        schemas = {name: schema for grammar in grammars for name, schema in grammar.strict.items() if schema}
+        return Endings(schemas).finish if schemas else None
 
-    async def _release(self, caller: Caller[Delta]) -> Delta:
-        delta, checks = self._waiting.popleft()
-        for check in checks:
-            await in_background(check.run)
-        if self._waiting:
-            caller.end_with(functools.partial(self._release, caller))
-        return delta
-
-
-def mismatch(what: str, reason: str) -> SubstrateError:
-    """The request was sound and the model failed it, so this is no RequestError. It never quotes the answer."""
-    return SubstrateError(f"{what} does not fit its schema: {reason}", code=SCHEMA_MISMATCH)
+    async def finish(self, deltas: list[Delta], _: Usage) -> AsyncIterator[Delta]:
+        for delta in deltas:
+            self._said[delta.choice].append(delta)
+            if delta.finish_reason in ("stop", "tool_calls"):
+                (whole,) = join_deltas(self._said.pop(delta.choice))
+                calls = [(f"a call of {call.name}", call.name or "", call.arguments) for call in whole.calls]
+                for what, name, text in calls or [("the answer", "", whole.text)]:
+                    if schema := self._schemas.get(name):
+                        await in_background(Check(what, schema, text).run)
+            yield delta
 
 
 def check_unguided(what: str, schema: str, text: str) -> None:

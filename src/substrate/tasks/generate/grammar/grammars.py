@@ -1,23 +1,22 @@
-"""Compiles a request's grammars. All of it takes a while, and so runs off the event loop."""
+"""Writes a request's grammars, and tries them. All of it takes a while, and so runs off the event loop."""
 
 import contextlib
 import functools
 import json
-import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from substrate.core.errors import RequestError
 from substrate.core.tools import Tool, ToolChoice
 from substrate.tasks.generate.dialects import Dialect
 from substrate.tasks.generate.grammar.checks import check_schema
+from substrate.tasks.generate.grammar.guide import Grammar
 from substrate.tasks.generate.grammar.limits import MAX_PROBING_S, MAX_TEXT_LENGTH, Allowance, SchemaError
-from substrate.tasks.generate.grammar.matcher import Lexicon, Matcher
+from substrate.tasks.generate.grammar.matcher import Lexicon
 from substrate.tasks.generate.grammar.rules import grammars_for, scalar_grammar
 from substrate.tasks.generate.grammar.schemas import Schema, normalised
 from substrate.tasks.generate.grammar.shapes import Probe, Shapes
-from substrate.tasks.generate.vocabulary import Vocabulary
 
 _SPACE = "SPACE: /[ \\n]{1,2}/"
 _ALONE = "start: SPACE? s0"
@@ -25,87 +24,72 @@ _NO_PARAMETERS = '{"additionalProperties": false}'
 _MOST_BARE_NAMES = 32  # so that 256 tools with nothing but those still compile
 
 
-@dataclass(frozen=True, slots=True)
-class Grammar:
-    matcher: Matcher
-    # What must fit its schema, by a strict tool's name or by None for an answer. With it is the schema to check it
-    # against at its end, or None if the grammar enforces it all.
-    strict: Mapping[str | None, str | None]
-    echoes: Mapping[str, Collection[str]] = field(default_factory=dict)  # by tool: see `Dialect.echoes`
-    # Makes a matcher that asks the other tools only for their required arguments, in case this one gives up.
-    spare: Callable[[], Matcher] | None = None
-
-
 class Grammars:
-    def __init__(self, vocabulary: Vocabulary, dialect: Dialect, never: Collection[int]) -> None:
-        """The tokens in `never` are no text, though the tokenizer says that they are."""
-        self._vocabulary, self._dialect, self._never = vocabulary, dialect, never
-        self.marks = {token: text.encode() for text in dialect.marks if (token := vocabulary.token_for(text))}
-        self._lexicon: Lexicon | None = None
-        self._indexing = threading.Lock()
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
 
-    def for_answer(self, text: str, width: int) -> Grammar:
+    def for_answer(self, text: str) -> Grammar:
         def compiled(probe: Probe | None) -> Grammar:
             shapes = Shapes(schema, False, replace(allowance), probe)
-            return Grammar(self._compile(_ALONE, [shapes], width), {None: _to_check(schema, shapes)})
+            return Grammar(_tried(_written(_ALONE, [shapes])), {"": _to_check(schema, shapes)})
 
         with _blaming("the schema", "response_format"):
             schema = normalised(text, allowance := Allowance(), lenient=False)
             with contextlib.suppress(SchemaError):
                 return compiled(None)
-            return compiled(self._probe(width))
+            return compiled(_probe())
 
-    def for_calls(self, tools: Sequence[Tool], choice: ToolChoice, width: int) -> Grammar:
+    def for_calls(self, tools: Sequence[Tool], choice: ToolChoice) -> Grammar:
         """Each try asks less of llguidance than the last, so that only a strict tool can fail."""
         tools = sorted((tool for tool in tools if tool.name in choice.names), key=lambda tool: not tool.strict)
         frame = self._dialect.grammar([tool.name for tool in tools], choice.parallel)
-        echoes = {tool.name: self._dialect.echoes(tool) for tool in tools if not tool.strict}
+        lenient = [tool for tool in tools if not tool.strict]
+        echoes = {tool.name: tuple(self._dialect.echoes(tool)) for tool in lenient}
 
         def compiled(probe: Probe | None, bare: bool) -> Grammar:
-            allowance, strict, all_shapes = Allowance(), dict[str | None, str | None](), []
-            for tool in tools:
-                if tool.strict:
-                    with _blaming(f"the parameters of {tool.name}", "tools"):
-                        schema = _parameters(tool, allowance)
-                        all_shapes.append(shapes := Shapes(schema, False, allowance, probe))
-                        strict[tool.name] = _to_check(schema, shapes)
-                else:
-                    all_shapes.append(_bare(tool) if bare else _lenient(tool, echoes[tool.name], allowance, probe))
-            spare = None if bare or tools[-1].strict else lambda: compiled(self._probe(width), True).matcher
-            return Grammar(self._compile(frame, all_shapes, width), strict, echoes, spare)
+            allowance, strict, exact = Allowance(), dict[str, str | None](), []
+            for tool in tools[: len(tools) - len(lenient)]:
+                with _blaming(f"the parameters of {tool.name}", "tools"):
+                    schema = _parameters(tool, allowance)
+                    exact.append(shapes := Shapes(schema, False, allowance, probe))
+                    strict[tool.name] = _to_check(schema, shapes)
+            spare = _written(frame, [*exact, *map(_bare, lenient)])
+            if bare or not lenient:
+                return Grammar(_tried(spare), strict, echoes)
+            others = [_lenient(tool, echoes[tool.name], allowance, probe) for tool in lenient]
+            return Grammar(_tried(_written(frame, [*exact, *others])), strict, echoes, spare)
 
         with contextlib.suppress(SchemaError):
             return compiled(None, bare=False)
         with contextlib.suppress(SchemaError):
-            return compiled(probe := self._probe(width), bare=False)
+            return compiled(probe := _probe(), bare=False)
         with _blaming("the tools", "tools"):
             return compiled(probe, bare=True)
 
-    def _probe(self, width: int) -> Probe:
-        @functools.cache
-        def fault_of(text: str) -> str | None:
-            if time.thread_time() > until_s:
-                return "there is no time left to try it"
-            return _fault_of(self._indexed(width).compile(text))
 
-        until_s = time.thread_time() + MAX_PROBING_S
-        return lambda schema: fault_of(json.dumps({"grammars": [scalar_grammar(schema)]}))
+def _probe() -> Probe:
+    @functools.cache
+    def fault_of(text: str) -> str | None:
+        return "there is no time left to try it" if time.thread_time() > until_s else _bytes().compile(text).fault
 
-    def _compile(self, frame: str, all_shapes: Sequence[Shapes], width: int) -> Matcher:
-        grammars = grammars_for(f"{frame}\n{_SPACE}", [shapes.root for shapes in all_shapes])
-        if fault := _fault_of(matcher := self._indexed(width).compile(json.dumps({"grammars": grammars}))):
-            raise SchemaError(fault)
-        return matcher
+    until_s = time.thread_time() + MAX_PROBING_S
+    return lambda schema: fault_of(json.dumps({"grammars": [scalar_grammar(schema)]}))
 
-    def _indexed(self, width: int) -> Lexicon:
-        """At the first need, since it takes nearly a kilobyte for each token."""
-        with self._indexing:
-            if not self._lexicon:
-                pieces = [
-                    None if x in self._never else self.marks.get(x) or self._vocabulary.text_of(x) for x in range(width)
-                ]
-                self._lexicon = Lexicon(pieces, [end for end in self._vocabulary.ends if 0 <= end < width])
-            return self._lexicon
+
+def _written(frame: str, all_shapes: Sequence[Shapes]) -> str:
+    return json.dumps({"grammars": grammars_for(f"{frame}\n{_SPACE}", [shapes.root for shapes in all_shapes])})
+
+
+def _tried(text: str) -> str:
+    if fault := _bytes().compile(text).fault:
+        raise SchemaError(fault)
+    return text
+
+
+@functools.cache
+def _bytes() -> Lexicon:
+    """A grammar's faults show with single bytes for tokens too, so only the engine need index a whole vocabulary."""
+    return Lexicon([bytes([byte]) for byte in range(256)], ends=[255])
 
 
 def _parameters(tool: Tool, allowance: Allowance) -> Schema:
@@ -140,11 +124,6 @@ def _to_check(schema: Schema, shapes: Shapes) -> str | None:
         return None
     check_schema(text := json.dumps(schema))
     return text
-
-
-def _fault_of(matcher: Matcher) -> str | None:
-    matcher.mask()  # some faults show only now
-    return (error := matcher.error) and error.partition("\n")[0][:300]  # the rest quotes our own rules
 
 
 @contextlib.contextmanager

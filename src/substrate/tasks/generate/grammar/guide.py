@@ -6,19 +6,18 @@ and past that its masks are made in a thread, while their choices sit out.
 """
 
 import asyncio
-import contextlib
 import contextvars
 import functools
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError
 from substrate.core.shares import SHARE
-from substrate.tasks.generate.grammar.grammars import Grammar
-from substrate.tasks.generate.grammar.limits import SchemaError
-from substrate.tasks.generate.grammar.matcher import Mask
+from substrate.tasks.generate.grammar.matcher import Lexicon, Mask, Matcher
 from substrate.tasks.generate.grammar.names import Names
 from substrate.tasks.media.resources import in_background
 
@@ -27,16 +26,32 @@ _BURST_MS = 6.0
 _paid_off_ms = defaultdict[str, float](float)  # by tenant: when the time that it has had is made up for
 
 
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    text: str  # as llguidance takes it
+    # What must fit its schema, by a strict tool's name or by "" for an answer. With it is the schema to check it
+    # against at its end, or None if the grammar enforces it all.
+    strict: Mapping[str, str | None]
+    echoes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by tool: see `Dialect.echoes`
+    spare: str | None = None  # asks the other tools only for their required arguments, in case the first gives up
+
+    def compile(self, lexicon: Lexicon) -> Matcher:
+        for text in filter(None, (self.text, self.spare)):
+            if not (fault := (matcher := lexicon.compile(text)).fault):
+                return matcher
+        raise RequestError(f"the schema cannot be enforced with this model's tokens: {fault}", code="invalid_schema")
+
+
 class Guide:
     """Where the model may either answer or call, both grammars are live until a token tells them apart."""
 
-    def __init__(self, answer: Grammar | None, calls: Grammar | None, must_call: bool) -> None:
+    def __init__(self, answer: Matcher | None, calls: Matcher | None, spare: str | None, must_call: bool) -> None:
         self.mask: Mask | None = None
         self.pending: asyncio.Future[None] | None = None
         self.names, self._context = Names(), contextvars.copy_context()
-        self._calls, self._spare = calls.matcher.copy() if calls else None, calls.spare if calls else None
+        self._calls, self._spare = calls and calls.copy(), spare
         self._taken: list[int] = []
-        self._live = [answer.matcher.copy()] if answer and not must_call else []
+        self._live = [answer.copy()] if answer and not must_call else []
         self._live += [self._calls] if self._calls and (answer or must_call) else []
 
     @property
@@ -73,10 +88,10 @@ class Guide:
 
     def prepare(self) -> None:
         self._make_mask()
-        if self._spare and self._needs_spare:
-            spare, self._spare = self._spare, None
-            with contextlib.suppress(SchemaError, RequestError):  # then the next token raises the first error
-                self._calls = spare()
+        if self._spare and self._calls and self._needs_spare:
+            spare, self._spare = self._calls.lexicon.compile(self._spare), None
+            if not spare.fault:  # or the next token raises the first error
+                self._calls = spare
                 self._calls.take(*self._taken)
                 self._live = [self._calls]
                 self._make_mask()

@@ -121,6 +121,12 @@ class Matcher:
         return text.decode(errors="replace").partition("\n<")[0] if text else None
 
     @property
+    def fault(self) -> str | None:
+        """Of a grammar that has just been compiled."""
+        self.mask()  # some show only now
+        return (error := self.error) and error.partition("\n")[0][:300]  # the rest quotes our own rules
+
+    @property
     def has_ended(self) -> bool:
         return bool(self._library.llg_matcher_is_stopped(self._handle))
 

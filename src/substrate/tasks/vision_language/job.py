@@ -1,35 +1,41 @@
-"""A choice whose prompt holds tiles. It has each one encoded, as an encoder task, before the decoder reads past it."""
+"""A vision-language model in the engine. Each tile of a prompt is encoded before the decoder reads past it."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import Span
+from substrate.backends.contract import Program, Span
 from substrate.engine.encoder import Encoder
+from substrate.engine.request import EngineRequest
 from substrate.engine.scheduler.jobs import Demand
-from substrate.tasks.generate.choice import Choice
-from substrate.tasks.media.resources import Lease
+from substrate.ipc.parcels import Recipe, remote
+from substrate.tasks.generate.job import Choice, Generator, ImageTile, Prompts
+from substrate.tasks.generate.reply import PlainReply
+from substrate.tasks.generate.spelling import Spelling
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class Tile:
-    """The choices of one request share it."""
+@remote
+class VisionGenerator(Generator):
+    def __init__(self, programs: Recipe[Sequence[Program]], spelling: Spelling, places: list[int]) -> None:
+        """`places` are the positions of a tile's patches."""
+        super().__init__(programs, spelling, None)
+        self.encoder, self.places = Encoder(self.programs[1]), places
+        self.runners = self.decoder, self.encoder
 
-    start: int  # its positions in the prompt
-    end: int
-    lease: Lease
-    patches: Span | None = None  # from when its picture is decoded until it is encoded
-    rows: NDArray[np.float32] | None = None
+    def choice(self, index: int, prompts: Prompts, reply: PlainReply, request: EngineRequest) -> Choice:
+        return (VisionChoice if prompts.images else Choice)(self, index, prompts, reply, request)
 
 
 class VisionChoice(Choice):
-    def __init__(self, tiles: Sequence[Tile], encoder: Encoder, *choice: Any) -> None:
-        super().__init__(*choice)
-        self._tiles, self._encoder = tiles, encoder
-        self._encoding: Tile | None = None
+    def __init__(
+        self, model: VisionGenerator, index: int, prompts: Prompts, reply: PlainReply, request: EngineRequest
+    ) -> None:
+        super().__init__(model, index, prompts, reply, request)
+        assert prompts.images
+        self._tiles, self._encoder, self._places = prompts.images.tiles, model.encoder, model.places
+        self._encoding: ImageTile | None = None
 
     def demand(self) -> Demand | None:
         if (demand := super().demand()) and (missing := self._missing()):
@@ -40,7 +46,7 @@ class VisionChoice(Choice):
     def encoder_spans(self) -> list[Span]:
         self.use_cache()
         self._encoding = tile = next(iter(self._missing()), None)
-        return [tile.patches] if tile and tile.patches else []
+        return [Span(self._places, features=tile.patches)] if tile and tile.patches is not None else []
 
     def commit_encoded(self, output: NDArray[np.float32]) -> None:
         assert self._encoding
@@ -58,6 +64,6 @@ class VisionChoice(Choice):
                 features[first - start : last - start] = tile.rows[first - tile.start : last - tile.start]
         return span if features is None else dataclasses.replace(span, features=features)
 
-    def _missing(self) -> list[Tile]:
+    def _missing(self) -> list[ImageTile]:
         """A tile whose rows are all in the prefix cache is never encoded."""
         return [tile for tile in self._tiles if tile.rows is None and tile.end > self._sequence.computed]

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from substrate.registry.machine import usable_memory, usable_threads
+from substrate.core.machine import usable_memory, usable_threads
 
 GIB = 2**30
 

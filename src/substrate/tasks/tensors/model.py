@@ -1,75 +1,52 @@
-"""A customer's own ONNX model, as the node sees it: named tensors in, named tensors out."""
+"""A customer's own ONNX model in the front end, which checks a request's tensors against what the model takes."""
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Sequence
 
 import numpy as np
 
-from substrate.backends.onnx.messages import Feed, Signature
+from substrate.backends.arrays import Carried, as_carried, from_carried
+from substrate.backends.onnx.messages import Signature
 from substrate.backends.onnx.program import OnnxProgram
-from substrate.core.errors import RequestError, SetupError
-from substrate.core.requests import Kind
+from substrate.core.errors import RequestError
+from substrate.core.requests import Usage
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, split_strings
-from substrate.engine.contract import Job
-from substrate.engine.onnx import Example, OnnxRunner
-from substrate.engine.scheduler.jobs import Demand, EncoderTask
-from substrate.tasks.contract import Caller
+from substrate.ipc.parcels import Recipe, pack, recipe
+from substrate.tasks.contract import Caller, Model, Prepared
 from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.tensors.job import OnnxModel, Tensors, example_of
 
 MAX_STRINGS = 500_000
 _MAX_AXES = 32
-# Rows this large keep the processor busy alone, so a larger batch would only make its callers wait for each other.
-_BATCH_VALUES = 2**20
-_MAX_BATCH_ROWS = 64
+_SMALL_BYTES = 2**18  # copying these takes less time than handing them to a thread and back would
 _TOKEN_VALUES = 1024
 
 
-class Inference(Job):
-    def __init__(self, request: TensorRequest, encoder_task: EncoderTask, caller: Caller[tuple[Tensor, ...]]) -> None:
-        self._feed, self._caller = Feed(request.inputs, request.outputs), caller
-        self._demand: Demand | None = Demand(encoder_task=encoder_task)
-        self._lease = Lease(sum(len(tensor.data) for tensor in request.inputs))
+class TensorModel(Model):
+    kind = "infer"
+    Output = Carried
 
-    def demand(self) -> Demand | None:
-        return self._demand
+    def __init__(self, version: str, programs: Recipe[Sequence[OnnxProgram]], batch: bool, files: object) -> None:
+        """`files` last for as long as something refers to them."""
+        self.version, self.in_engine, self._files = version, recipe(OnnxModel, programs, batch, []), files
 
-    def feed(self) -> Feed:
-        return self._feed
-
-    def take(self, outputs: Sequence[Tensor]) -> None:
-        self._demand = None
-        self._caller.usage.output_tokens = _tokens(outputs)
-        self._caller.emit(tuple(outputs))
-
-
-class TensorModel:
-    kind: Kind = "infer"
-    context = 0
-
-    def __init__(self, version: str, program: OnnxProgram, batch: bool) -> None:
-        self.version, self.signature = version, replace(program.signature, batches=batch)
+    def note_loaded(self, signatures: Sequence[Signature]) -> None:
+        (self.signature,) = signatures
         self._inputs = {spec.name: spec for spec in (*self.signature.inputs, *self.signature.defaults)}
-        if batch:
-            _check_rows(self.signature)
-        examples = list(map(_example, self.signature.examples))
-        row_values = examples[0].size if examples else 1
-        max_rows = min(max(_BATCH_VALUES // row_values, 1), _MAX_BATCH_ROWS) if batch else 1
-        self.runners = (OnnxRunner(program, examples, max_rows),)
 
-    async def open(self, request: TensorRequest, caller: Caller[tuple[Tensor, ...]]) -> list[Inference]:
+    async def prepare(self, request: TensorRequest, caller: Caller) -> Prepared:
         self._check_names(request)
         for tensor in request.inputs:
             if fault := await self._fault_of(tensor):
                 raise self._refusal(request, f"input {tensor.spec} {fault}")
-        (runner,), specs = self.runners, [tensor.spec for tensor in request.inputs]
-        example = _example(specs)
-        rows = (
-            next(x.shape[0] for x in specs if x.name == self.signature.inputs[0].name) if self.signature.batches else 1
-        )
-        caller.usage.input_tokens = _tokens(request.inputs)
-        return [Inference(request, runner.encoder_task(example.size, rows), caller)]
+        specs, rows = [tensor.spec for tensor in request.inputs], 1
+        if self.signature.batches:
+            rows = next(x.shape[0] for x in specs if x.name == self.signature.inputs[0].name)
+        lease = Lease(size := sum(len(tensor.data) for tensor in request.inputs))
+        tensors = Tensors(as_carried(request.inputs), example_of(specs).size, rows, request.outputs)
+        inputs = pack(tensors) if size < _SMALL_BYTES else await in_background(pack, tensors)
+        return Prepared(inputs, _tokens(request.inputs), finish=_finish, lease=lease)
 
     def _check_names(self, request: TensorRequest) -> None:
         given = Counter(tensor.spec.name for tensor in request.inputs)
@@ -110,13 +87,9 @@ class TensorModel:
         return RequestError(message, code="invalid_tensor", param="inputs")
 
 
-def _check_rows(signature: Signature) -> None:
-    """An output without axes passes, since ONNX Runtime reports one of unknown rank in the same way."""
-    fixed = [spec for spec in signature.inputs if spec.shape[:1] != (-1,)]
-    fixed += [spec for spec in signature.outputs if spec.shape[:1] not in ((), (-1,))]
-    if fixed or not signature.inputs:
-        found = f"{fixed[0]} has none" if fixed else "this file has no input"
-        raise SetupError(f"batch needs an open first axis in every input and output, and {found}", param="batch")
+async def _finish(outputs: list[Carried], usage: Usage) -> AsyncIterator[tuple[Tensor, ...]]:
+    usage.output_tokens = _tokens(tensors := from_carried(*outputs))
+    yield tuple(tensors)
 
 
 def _fault_of_strings(tensor: Tensor) -> str | None:
@@ -131,10 +104,6 @@ def _fault_of_strings(tensor: Tensor) -> str | None:
 
 def _tokens(tensors: Sequence[Tensor]) -> int:
     return -(-sum(tensor.spec.count for tensor in tensors) // _TOKEN_VALUES)
-
-
-def _example(specs: Sequence[TensorSpec]) -> Example:
-    return Example(specs, max(sum(spec.count for spec in specs), 1))
 
 
 def _listed(specs: Sequence[TensorSpec]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 _ROOT = Path("/")
@@ -12,7 +13,7 @@ def usable_threads(root: Path = _ROOT) -> int:
     version_1 = zip(_limits(root, "cpu", "cpu.cfs_quota_us"), _limits(root, "cpu", "cpu.cfs_period_us"), strict=True)
     quotas = [*(tuple(text.split()) for text in _limits(root, "", "cpu.max")), *version_1]
     allowed = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
-    return max(min([_physical_cores(root), *allowed]), 1)
+    return max(min([physical_cores(os.sched_getaffinity(0), root), *allowed]), 1)
 
 
 def usable_memory(root: Path = _ROOT) -> int:
@@ -21,9 +22,29 @@ def usable_memory(root: Path = _ROOT) -> int:
     return min([int(available[0]) * 1024, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def _physical_cores(root: Path) -> int:
+def numa_nodes(root: Path = _ROOT) -> list[set[int]]:
+    """The cores that it may use, in groups that each have memory of their own."""
+    lists = sorted(root.glob("sys/devices/system/node/node*/cpulist"), key=lambda path: int(path.parent.name[4:]))
+    groups = (parse_cores(text) & os.sched_getaffinity(0) for path in lists if (text := path.read_text().strip()))
+    return list(filter(None, groups))
+
+
+def parse_cores(text: str) -> set[int]:
+    """As Linux lists them: 0-3,8."""
+    ranges = [re.fullmatch(r"\s*(\d{1,4})(?:-(\d{1,4}))?\s*", part, re.ASCII) for part in text.split(",")]
+    if not all(found and int(found[1]) <= int(found[2] or found[1]) for found in ranges):
+        raise ValueError(f"{text[:40]!r} is not a list of cores like 0-7 or 0-3,8-11")
+    return {core for x in ranges if x for core in range(int(x[1]), int(x[2] or x[1]) + 1)}
+
+
+def spell_cores(cores: Collection[int]) -> str:
+    firsts, lasts = (sorted(core for core in cores if core + side not in cores) for side in (-1, 1))
+    return ",".join(f"{first}" + f"-{last}" * (last > first) for first, last in zip(firsts, lasts, strict=True))
+
+
+def physical_cores(cores: Collection[int], root: Path = _ROOT) -> int:
     """Two threads of one core share its multipliers, so the second adds only waiting."""
-    paths = [root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in os.sched_getaffinity(0)]
+    paths = [root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cores]
     return len({path.read_text() if path.exists() else path for path in paths})
 
 

@@ -3,7 +3,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.frontend.forecasts import Forecast, Forecasts
+from substrate.registry.forecasts import Forecast, Forecasts
 
 
 @given(st.integers(0, 1000))

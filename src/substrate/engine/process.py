@@ -1,0 +1,190 @@
+"""An engine as the front end sees it: a process that is started again whenever it dies or hangs."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from substrate.core.clock import now_ms
+from substrate.core.errors import SetupError, SubstrateError, UnavailableError
+from substrate.core.faults import log
+from substrate.core.shares import Allotments
+from substrate.engine import protocol
+from substrate.ipc.channel import Channel
+from substrate.ipc.parcels import pack, unpack
+
+T = TypeVar("T")
+
+# No step of a model that fits a machine takes this long, unless the device hangs.
+STALL_S = 120.0
+_LOOKS = 8  # in that time. They are counted, so that a machine that was frozen as a whole does not seem to hang.
+_STABLE_MS, _MOST_DELAY_S = 10_000, 30  # an engine that dies sooner waits ever longer for its next start
+
+Started = tuple[socket.socket, Callable[[], str]]  # the socket to an engine, and what ends it and says how it ended
+
+
+@dataclass(frozen=True)
+class DeviceSpec:
+    name: str  # "cuda", "cpu", or "cpu:" and a list of cores
+    threads: int
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name == "cuda"
+
+
+class Listener(Protocol):
+    def hear(self, message: Any) -> None: ...
+
+    def fail(self, error: SubstrateError) -> None:
+        """The engine has died."""
+
+
+class _Awaited:
+    def __init__(self) -> None:
+        self.done: asyncio.Future[protocol.Done | SubstrateError] = asyncio.get_running_loop().create_future()
+
+    def hear(self, message: protocol.Done | SubstrateError) -> None:
+        if not self.done.done():
+            self.done.set_result(message)
+
+    fail = hear
+
+    async def result(self, expected: type[T]) -> T:
+        if isinstance(done := await self.done, SubstrateError):
+            raise UnavailableError(done.message, code=done.code)
+        if done.failure:
+            raise done.failure.as_error()
+        assert done.result
+        return unpack(done.result, expected)
+
+
+class EngineProcess:
+    def __init__(self, device: DeviceSpec, launch: Callable[[], Started]) -> None:
+        self.device, self._launch = device, launch
+        self.hardware, self.status = protocol.Hardware(device.name), protocol.Status()
+        self.listeners: dict[int, Listener] = {}  # of the exchanges that are open
+        self.on_death: Callable[[EngineProcess], None] = lambda _: None
+        self.run = 0  # counts its ends, with each of which it forgets all its models
+        self._numbers, self._revision = itertools.count(1), -1
+        self._asking: asyncio.Task[None] | None = None
+        self._watch: asyncio.TimerHandle | None = None
+        self._quiet_looks, self._delay_s = 0, 0.0
+        self._start()
+        self._greet_soon(None)
+
+    @property
+    def is_up(self) -> bool:
+        return 0 not in self.listeners and not self._channel.is_closed
+
+    async def started(self) -> None:
+        """Raises why it could not start."""
+        await asyncio.shield(self._starting)
+
+    def open(self, listener: Listener) -> int:
+        """The number of a new exchange, which lasts until it is taken out of `listeners`."""
+        self.listeners[number := next(self._numbers)] = listener
+        self._watch = self._watch or asyncio.get_running_loop().call_later(STALL_S / _LOOKS, self._look)
+        return number
+
+    def send(self, message: protocol.ToEngine) -> None:
+        self._channel.send(message)
+
+    def allot(self, allotments: Allotments) -> None:
+        if self._revision != allotments.revision:
+            self._revision = allotments.revision
+            self.send(protocol.Allot(0, pack(allotments)))
+
+    def poll(self) -> None:
+        """Takes in what it has said, without waiting for the event loop to notice."""
+        while self._channel.poll():
+            pass
+
+    def ask(self, command: Callable[[int], protocol.Command], expected: type[T]) -> asyncio.Task[T]:
+        """The command leaves at once, so it keeps its place among the other messages."""
+        number = self.open(awaited := _Awaited())
+        if self._channel.is_closed:
+            awaited.fail(_crashed())
+        self.send(command(number))
+        task = asyncio.create_task(awaited.result(expected))
+        task.add_done_callback(lambda _: (self.listeners.pop(number, None), task.cancelled() or task.exception()))
+        return task
+
+    def refresh(self) -> asyncio.Task[None]:
+        """Asks for a new `status`."""
+
+        async def ask() -> None:
+            with contextlib.suppress(SubstrateError):
+                self.status = await self.ask(protocol.Report, protocol.Status)
+                if self.status.running_ms < STALL_S * 1000 / _LOOKS:
+                    self._quiet_looks = 0
+
+        if not self._asking or self._asking.done():
+            self._asking = asyncio.create_task(ask())
+        return self._asking
+
+    def close(self, reason: str) -> None:
+        self._starting.cancel()
+        self._stop(UnavailableError(reason))
+
+    def _start(self) -> None:
+        end, self._end_process = self._launch()
+        self._channel: Channel[protocol.ToEngine, protocol.FromEngine] = Channel(
+            end, protocol.FromEngine, self._receive, self._restart
+        )
+        self.listeners[0] = self._greeting = _Awaited()
+        self._started_ms, self._revision, self._quiet_looks = now_ms(), -1, 0
+
+    def _greet_soon(self, delay_s: float | None) -> None:
+        self._starting = asyncio.create_task(self._greet(delay_s))
+        self._starting.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody may wait
+
+    async def _greet(self, delay_s: float | None) -> None:
+        if delay_s is not None:
+            await asyncio.sleep(delay_s)
+            self._start()
+        try:
+            self.hardware = await self._greeting.result(protocol.Hardware)
+        except SetupError as error:
+            if self.run:
+                log.error("the engine for %s cannot start: %s", self.device.name, error.message)
+                self._restart()
+            raise
+        self.listeners.pop(0, None)
+
+    def _receive(self, message: protocol.FromEngine) -> None:
+        if listener := self.listeners.get(message.number):
+            listener.hear(message)
+
+    def _look(self) -> None:
+        self._watch, self._quiet_looks = None, self._quiet_looks + 1 if self.listeners else 0
+        if self._quiet_looks > _LOOKS:
+            log.error("the engine for %s has not ended a step for %g s", self.device.name, STALL_S)
+            self._restart()
+        elif self.listeners:
+            self._watch = asyncio.get_running_loop().call_later(STALL_S / _LOOKS, self._look)
+            self.refresh()
+
+    def _restart(self) -> None:
+        log.error("the engine for %s %s; starting another", self.device.name, self._stop(_crashed()))
+        is_stable = now_ms() - self._started_ms > _STABLE_MS
+        delay_s, self._delay_s = (0, 0.5) if is_stable else (self._delay_s, min(2 * self._delay_s + 0.5, _MOST_DELAY_S))
+        self._greet_soon(delay_s)
+        self.on_death(self)
+
+    def _stop(self, error: SubstrateError) -> str:
+        self._channel.close()
+        fate, self.status, self.run = self._end_process(), protocol.Status(), self.run + 1
+        if self._watch:
+            self._watch.cancel()
+        listeners, self.listeners, self._watch = self.listeners, {}, None
+        for listener in listeners.values():
+            listener.fail(error)
+        return fate
+
+
+def _crashed() -> UnavailableError:
+    return UnavailableError("the model's engine has died or hung, and is being started again", code="model_crashed")

@@ -1,0 +1,245 @@
+"""A request's way to an engine and back: it is prepared, submitted, and followed until it ends."""
+
+import asyncio
+import contextvars
+import functools
+import itertools
+import math
+from collections import deque
+from typing import Any
+
+from substrate.core.clock import now_ms
+from substrate.core.errors import BudgetError, SubstrateError, UnavailableError, superseded
+from substrate.core.faults import as_error
+from substrate.core.requests import Request
+from substrate.core.shares import Allotments
+from substrate.engine import protocol
+from substrate.engine.process import EngineProcess
+from substrate.frontend import promises
+from substrate.frontend.call import Call
+from substrate.ipc.parcels import unpack
+from substrate.tasks.contract import Finish, Model, Prepared
+
+
+class Engines:
+    """The destination of every request that is computed on this node."""
+
+    def __init__(self, allotments: Allotments) -> None:
+        self.allotments = allotments
+        self.lines: dict[_Submission, tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and line
+
+    async def submit(self, call: Call[Any], request: Request[Any]) -> None:
+        """Returns once an engine has accepted the request or a lighter one, or raises why none has."""
+        submission = _Submission(self, call)
+        call.on_leaving.append(submission.leave)
+        if request.line:
+            self.lines[submission] = call.key.tenant, request.model, request.line
+        while True:
+            try:
+                async with promises.in_time(call, "reading the input"):
+                    prepared = await submission.model.prepare(request, submission)
+                call.usage.input_tokens = prepared.input_tokens
+                call.hold_tokens(*prepared.tokens_to_write)
+                self.replace_older(submission, spare_one=False)
+                return await submission.offer(prepared, is_trial=False)
+            except BudgetError as error:
+                if error.code == BudgetError.code or not (lighter := request.lighter()):
+                    raise
+                request, call.lightened = lighter, True
+
+    def replace_older(self, newest: "_Submission", spare_one: bool) -> None:
+        """A robot does not wait behind its own stale observations: a request replaces those before it in its line.
+
+        Until the newest has been decoded, one that is being read is spared. Or, with observations that come faster
+        than they are decoded, none would ever run."""
+        if not (line := self.lines.get(newest)) or not newest.is_waiting:
+            return
+        older = itertools.takewhile(lambda each: each is not newest, self.lines)
+        waiting = [each for each in older if self.lines[each] == line and each.is_waiting]
+        spared = next((each for each in waiting if spare_one and not each.is_submitted), None)
+        for each in waiting:
+            if each is not spared:
+                each.supersede()
+
+
+class _Submission:
+    """One call's exchange with an engine."""
+
+    is_submitted = False  # in earnest, and not as a trial
+    _engine: EngineProcess | None = None
+    _number = 0
+    _finish: Finish | None = None
+    _lease: object = None
+    _finishing: asyncio.Task[None] | None = None
+    _backstop: asyncio.TimerHandle | None = None
+
+    def __init__(self, engines: Engines, call: Call[Any]) -> None:
+        assert call.served and isinstance(call.served.model, Model)
+        self.model: Model = call.served.model
+        self._engines, self._call, self._served = engines, call, call.served
+        self._unfinished: deque[protocol.Progress] = deque()
+
+    @property
+    def scope(self) -> bytes:
+        """Or the time to a first token would tell of another tenant's prompts."""
+        call = self._call
+        return repr((call.key.tenant, getattr(call.request, "cache_salt", ""), self.model.version)).encode()
+
+    @property
+    def is_waiting(self) -> bool:
+        return not self._call.has_ended
+
+    async def foresee(self, sketch: Prepared) -> None:
+        self._call.usage.input_tokens = sketch.input_tokens
+        self._engines.replace_older(self, spare_one=True)
+        await self.offer(sketch, is_trial=True)
+
+    async def offer(self, prepared: Prepared, is_trial: bool) -> None:
+        """To each engine that has its model, the least busy first. The caller hears the refusal that came closest."""
+        call, refusals = self._call, []
+        for engine in sorted(self._served.ready_engines, key=lambda each: len(each.listeners)):
+            if call.error:  # it was replaced meanwhile
+                raise call.error
+            self._send(engine, prepared, is_trial)
+            if not (refused := await self._verdict):
+                if call.error and not self._was_accepted:
+                    raise call.error
+                return
+            refusals.append(refused.verdict)
+        if not refusals:
+            raise call.error or UnavailableError("the model's engine is being started again", code="model_crashed")
+        verdict = min(refusals, key=lambda each: each.predicted_ms or math.inf)
+        call.predicted_ms = verdict.predicted_ms
+        raise promises.refusal(verdict, call)
+
+    def hear(self, message: protocol.Progress | protocol.Refused) -> None:
+        if isinstance(message, protocol.Refused):
+            self._disconnect(message)
+            return
+        call, self._was_accepted = self._call, message.was_accepted
+        call.predicted_ms, call.has_begun = message.predicted_ms, message.has_begun
+        if not self.is_submitted and not message.failure:  # a trial has passed
+            self._disconnect()
+            return
+        if message.has_ended:
+            self._disconnect()
+        elif not self._verdict.done():
+            self._verdict.set_result(None)
+        if not (self._finish and message.was_accepted):
+            self._take(message, self._outputs_of(message))
+            return
+        self._unfinished.append(message)
+        self._finishing = self._finishing or asyncio.create_task(self._finish_all(self._finish), context=self._context)
+
+    def fail(self, error: SubstrateError) -> None:
+        self._call.end(UnavailableError(error.message, code=error.code))
+        self._disconnect()
+
+    def supersede(self) -> None:
+        if self._engine and self.is_submitted:  # only the engine knows whether it has begun
+            self._engine.send(protocol.Cancel(self._number, superseded=True))
+        elif not self.is_submitted:
+            self._stop(superseded())
+
+    def leave(self) -> None:
+        self._call.has_begun |= bool(self._engine and self.is_submitted and not self._was_accepted)  # for all we know
+        self._stop(None)
+        self._engines.lines.pop(self, None)
+        if self._finishing:
+            self._finishing.cancel()
+        self._finish = self._finishing = self._lease = None
+
+    def _send(self, engine: EngineProcess, prepared: Prepared, is_trial: bool) -> None:
+        call, served, budget, loop = self._call, self._served, self._call.budget, asyncio.get_running_loop()
+        self._verdict: asyncio.Future[protocol.Refused | None] = loop.create_future()
+        self._engine, self._number, self.is_submitted, self._was_accepted = (
+            engine,
+            engine.open(self),
+            not is_trial,
+            False,
+        )
+        self._finish, self._lease = None if is_trial else prepared.finish, prepared.lease
+        self._context = contextvars.copy_context()
+        engine.allot(self._engines.allotments)
+        engine.send(
+            protocol.Submit(
+                self._number,
+                served.with_base[0].in_engines.number,
+                served.in_engines.number if served.base else None,
+                prepared.inputs,
+                call.key.tenant,
+                call.arrived_ms,
+                promises.last_moment_ms(call),
+                budget.token_budget_ms and max(budget.token_budget_ms, 1e-6),  # so that its rate stays finite
+                budget.streamed,
+                call.expected_outputs,
+                is_trial,
+            )
+        )
+        if budget.budget_ms and not is_trial:
+            left_ms = max(call.arrived_ms + budget.budget_ms - now_ms(), promises.LEAST_WAIT_MS)
+            self._backstop = loop.call_later(left_ms / 1000, self._expire)
+
+    def _expire(self) -> None:
+        """The engine keeps the deadline. This is for one that is frozen."""
+        assert self._engine
+        self._engine.poll()
+        if self._engine and not (self._call.budget.streamed and self._call.first_token_ms):
+            self._stop(promises.missed(self._call.budget))
+
+    def _stop(self, error: SubstrateError | None) -> None:
+        self._call.end(error)
+        if self._engine:
+            self._engine.send(protocol.Cancel(self._number))
+            self._disconnect()
+
+    def _disconnect(self, refused: protocol.Refused | None = None) -> None:
+        if self._engine:
+            self._engine.listeners.pop(self._number, None)
+        if self._backstop:
+            self._backstop.cancel()
+        if not self._verdict.done():
+            self._verdict.set_result(refused)
+        self._engine = self._backstop = None
+        self.is_submitted &= not refused
+
+    def _outputs_of(self, progress: protocol.Progress) -> list[Any]:
+        """Also takes its usage and its times."""
+        call = self._call
+        call.usage.output_tokens = max(call.usage.output_tokens, progress.output_tokens)
+        call.usage.cached_tokens = progress.cached_tokens
+        call.queue_ms, call.compute_ms, call.device_ms = progress.queue_ms, progress.compute_ms, progress.device_ms
+        return unpack(progress.outputs, _list_of(self.model.Output)) if progress.outputs else []
+
+    def _take(self, progress: protocol.Progress, events: list[Any]) -> None:
+        call = self._call
+        for event in events:
+            call.emit(event)
+        if progress.has_ended:
+            error = progress.failure.as_error() if progress.failure else None
+            call.end(promises.missed(call.budget) if isinstance(error, BudgetError) else error)
+        elif call.backlogged and not call.on_caught_up:
+            self._hold(True)
+            call.on_caught_up = functools.partial(self._hold, False)
+
+    async def _finish_all(self, finish: Finish) -> None:
+        try:
+            while self._unfinished:
+                if outputs := self._outputs_of(progress := self._unfinished.popleft()):
+                    async for event in finish(outputs, self._call.usage):
+                        self._call.emit(event)
+                self._take(progress, [])
+        except asyncio.CancelledError:  # its caller has left; the task would keep this error, and so the input
+            return
+        except Exception as fault:
+            self._stop(as_error(fault))
+        self._finishing = None
+
+    def _hold(self, is_held: bool) -> None:
+        if self._engine:
+            self._engine.send(protocol.Hold(self._number, is_held))
+
+
+@functools.cache
+def _list_of(kind: Any) -> Any:
+    return list[kind]

@@ -1,0 +1,1 @@
+"""A customer's own ONNX model: named tensors in, named tensors out."""
