@@ -93,7 +93,7 @@ async def check_policy(device, folder, weights, instruction_set):
         expected.append(reference(folder, Given([0] * 50, noisy, memories=seen.memories)))
     assert relative_error(await output_of(device, expert, spans), np.vstack(expected)) < TOLERANCE[weights]
     for recalled in (0, prefix.limits.context + 1):
-        with pytest.raises(ValueError, match="memory's length"):
+        with pytest.raises(ValueError, match="length of cross-attention"):
             expert.prepare([replace(spans[0], recalled=recalled)])
 
 
