@@ -42,7 +42,7 @@ async def compare(device, model):
 
     for ours, theirs in servers.PEER_FORMATS.items():
         program, peer = load_program(model, ours), servers.llama_weights(model, theirs)
-        own = cells(await logits_of(device, program, tokens), program.plan.weights_bytes)
+        own = cells(await logits_of(device, program, tokens), program.plan.weights.stat().st_size)
         other = cells(llama_logits(peer, tokens), peer.stat().st_size)
         print(f"| {model.split('/')[-1]} | `{ours}` | {own} | {theirs} | {other} |", flush=True)
 

@@ -19,8 +19,8 @@ from substrate import AsyncClient
 from substrate.backends.cpu.device import CpuDevice
 from substrate.cli.tables import print_table
 from substrate.core.embedding import EmbedRequest
-from substrate.core.requests import Usage
-from substrate.tasks.contract import Caller
+from substrate.engine.request import EngineRequest
+from substrate.ipc.parcels import unpack
 from tests.support.media import READINGS
 from tests.support.programs import load_model, output_of
 
@@ -56,15 +56,15 @@ def figures(times, name, peer):
 def program_embedder(device):
     """The work that ONNX Runtime is given: it tokenizes and runs, with no scheduler and no trace."""
     model = load_model(servers.MODELS["embed"])
-    (program := model.runners[0].program).load()
+    (in_engine := model.in_engine.make()).load()
+    program = in_engine.runners[0].program
 
     async def embed(batch):
-        vectors = []
-        caller = Caller(vectors.append, Usage(), False, print, print, bool)
-        (job,) = await model.open(EmbedRequest("embed", tuple(batch)), caller)
+        prepared = await model.prepare(EmbedRequest("embed", tuple(batch)), None)
+        (job,) = in_engine.jobs(unpack(prepared.inputs, in_engine.Inputs), request := EngineRequest())
         while job.demand():
             job.commit_encoded(await output_of(device, program, job.encoder_spans()))
-        return np.frombuffer(b"".join(each.values for each in vectors), "<f4").reshape(len(batch), -1)
+        return np.frombuffer(b"".join(each.values for each in request.outputs), "<f4").reshape(len(batch), -1)
 
     return embed
 

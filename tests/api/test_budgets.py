@@ -9,6 +9,7 @@ import pytest
 
 from substrate import AsyncClient
 from substrate.engine.scheduler.costs import Outlook
+from substrate.frontend.engines import _Submission
 from tests.support.admin import bearer, new_key, ok, refusal
 from tests.support.checkpoints import RECITAL
 from tests.support.servers import KEY, eventually, serving_here
@@ -150,7 +151,7 @@ async def test_a_refusal_tells_other_work_from_the_requests_own_size(tiny):
         long = SHORT | {"max_tokens": 400, "budget_ms": AMPLE}
         assert "a lower n or max_tokens" in refusal(await post(inside, "many", **long, n=2))[2]
         first = post(inside, "first", **long)
-        await eventually(lambda: inside.job_count > 1 or inside.engine.steps._deadlines)
+        await eventually(lambda: any(each.is_promised for each in inside.engine.steps._requests.values()))
         assert "beside the requests already accepted" in refusal(await post(inside, "second", **long))[2]
         assert "beside the work already accepted" in refusal(await post(inside, "quick", **SHORT, budget_ms=0.01))[2]
         first.cancel()
@@ -188,7 +189,8 @@ async def test_an_urgent_request_pauses_a_long_step_which_then_gives_the_same_an
 
 async def test_a_caller_that_hangs_up_as_its_budget_ends_has_missed(tiny, monkeypatch):
     async with serving_here(tiny=tiny) as inside:
-        monkeypatch.setattr(inside.engine.steps, "_expire", lambda answer: None)  # the caller's timer is first
+        for late in (inside.engine.steps, _Submission):  # the caller's timer is first
+            monkeypatch.setattr(late, "_expire", lambda _: None)
         inside.device.gate.clear()
         calls = post(inside, "waited", **SHORT, budget_ms=400), post(inside, "left", **SHORT, budget_ms=AMPLE)
         await eventually(lambda: inside.job_count == 2)

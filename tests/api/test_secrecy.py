@@ -112,7 +112,7 @@ async def test_a_crash_that_quotes_the_prompt_leaves_it_in_no_log_or_trace(tiny,
     path, options = kinds.over_http(MARKER)["chat"]
     async with serving_here(chat=tiny) as inside:
         with monkeypatch.context() as patch:
-            patch.setattr(inside.node.catalog.served["chat"].model, "open", crash)
+            patch.setattr(inside.node.catalog.served["chat"].model, "prepare", crash)
             replies = [await inside.http.post(path, **options)]
         inside.device.fault = ValueError(MARKER)
         replies.append(await inside.http.post(path, **options))

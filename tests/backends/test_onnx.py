@@ -29,7 +29,7 @@ FOR_EVER = np.array(2**62)
 
 
 def process_of(path, parent=None):
-    for child in psutil.Process(parent).children():
+    for child in psutil.Process(parent).children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if any(word.endswith(f"/{path.name}") for word in child.cmdline()):
                 return child
@@ -293,7 +293,8 @@ async def test_a_file_reads_weights_in_its_own_folder_and_nowhere_else(tmp_path)
     for location in (outside, "../outside", "parts/../../outside", "link", "up/outside"):
         blueprint = OnnxBlueprint(with_weights_at(folder, location), 1, batch=False)
         with pytest.raises(SetupError, match=f"^{path} cannot be served"):
-            blueprint.load(blueprint.build(), 0)
+            (model := blueprint.load(blueprint.build(), 0)).in_engine.make()
+            del model
 
 
 async def test_the_probabilities_of_scikit_learn_come_as_a_tensor(tmp_path):

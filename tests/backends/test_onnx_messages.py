@@ -15,6 +15,7 @@ from hypothesis.extra import numpy as numpy_st
 
 from substrate.backends.arrays import as_array, as_tensor
 from substrate.backends.onnx import messages
+from substrate.backends.onnx.files import OnnxFile
 from substrate.backends.onnx.memory import Allowance, Pool
 from substrate.backends.onnx.messages import Feed
 from substrate.backends.onnx.program import OnnxProgram
@@ -65,7 +66,9 @@ async def test_a_process_that_talks_nonsense_fails_its_step_and_is_replaced(tmp_
     async def nonsense(_):
         return received(lambda link: link.sendall(framed(answer)))
 
-    program = OnnxProgram(graphs.saved(tmp_path, graphs.LOOKUP), 1, Allowance(2**25, Pool(0)), examine=False)
+    program = OnnxProgram(
+        OnnxFile.at(graphs.saved(tmp_path, graphs.LOOKUP)), 1, Allowance(2**25, Pool(0)), examine=False
+    )
     feeds = [Feed([as_tensor("index", np.array([1]))])]
     with monkeypatch.context() as patch:
         patch.setattr(messages, "receive_async", nonsense)

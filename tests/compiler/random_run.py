@@ -38,7 +38,7 @@ async def run_random_steps(folder, weights, instruction_set=None, rounds=1, rows
         adapters = [load_adapter(each, folder, weights) for each in made]
         for index, graph in enumerate(network.graphs):
             compiled = compile_program(plan_program(graph, BITS[weights]), tensors, instruction_set)
-            steps = RandomSteps(device, program := CpuProgram(compiled, PAGES), seed, adapters, rows)
+            steps = RandomSteps(device, program := CpuProgram(compiled.executable, PAGES), seed, adapters, rows)
             if weights == "bf16" and len(network.graphs) == 1:
                 await _check_against_the_graph(device, program, graph, tensors, noise)
             for _ in range(rounds):
@@ -50,7 +50,7 @@ async def run_random_steps(folder, weights, instruction_set=None, rounds=1, rows
                 places = noise.integers(len(halves), size=noise.choice([3, 100, len(halves)]))
                 halves[places] = noise.choice(_ODD_HALVES, len(places))
                 halves.tofile(path := Path(place, f"weights-{index}-{round_}"))
-                damaged = CpuProgram(replace(compiled, weights=path), PAGES)
+                damaged = CpuProgram(replace(compiled, weights=path).executable, PAGES)
                 await RandomSteps(device, damaged, seed + round_, adapters, rows).check_any_weights()
 
 

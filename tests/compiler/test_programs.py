@@ -65,7 +65,7 @@ async def test_products_at_the_bounds_of_their_16_bit_sums_are_right(tmp_path, d
     # A program's last product is never 4 bits wide.
     graph = layers.decoder(layers.linear(products, "out", len(rows)) if bits == 4 else products, context=512)
     tensors = Tensors(Checkpoint.open(str(tmp_path)), ops.weights_of(graph))
-    program = CpuProgram(compile_program(plan_program(graph, bits), tensors, instruction_set), 32)
+    program = CpuProgram(compile_program(plan_program(graph, bits), tensors, instruction_set).executable, 32)
 
     actual = await logits_of(device, program, list(range(len(rows))))
     lengths = np.linalg.norm(rows, axis=1)

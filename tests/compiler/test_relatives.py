@@ -16,6 +16,7 @@ from substrate.compiler.build import best_instruction_set, usable_instruction_se
 from substrate.compiler.lower import Stack
 from substrate.compiler.plan import packed_bytes
 from substrate.core.errors import SetupError
+from substrate.registry.blueprints.sources import Source
 from tests.support.adapters import load_adapter, make_adapter
 from tests.support.architectures import SETTINGS, SHORT_LENGTH, save_model, their_logits, their_model
 from tests.support.programs import (
@@ -123,7 +124,7 @@ async def test_a_token_reads_only_the_experts_that_it_chooses(tmp_path, device):
 
     program = load_program(save_model(tmp_path, "qwen3_moe", prefer_three), pages=PAGES)
     expected, locked = await logits_of(device, program, TOKENS[:5]), 0
-    for stack, offset in program.plan.weights.items():
+    for stack, offset in Source(str(tmp_path)).read().plans[0].weights.items():
         if isinstance(stack, Stack):
             start = program._weights.address + offset + 3 * packed_bytes(stack.matrix(0))
             start, end = start + -start % mmap.PAGESIZE, program._weights.address + offset + packed_bytes(stack)

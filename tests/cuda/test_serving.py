@@ -5,18 +5,19 @@ import sys
 
 import pytest
 import torch
-from substrate.registry.means import on_the_card
 
 from substrate.backends.cuda import resident, room
 from substrate.core.errors import SetupError, UnavailableError
+from substrate.engine.process import DeviceSpec
 from substrate.registry.blueprints import cuda
 from substrate.registry.blueprints.sources import Source
 from substrate.registry.bundles.writing import write_bundle
+from substrate.server.engine import open_device
 from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import RECITAL, make_checkpoint, make_reciter
 from tests.support.programs import load_on_the_card
-from tests.support.servers import run_command, serving_here
+from tests.support.servers import EnginesHere, run_command, serving_here
 
 SMALL = {"num_hidden_layers": 1, "max_position_embeddings": 48}
 
@@ -28,7 +29,9 @@ def no_room(*_):
 async def test_it_serves_and_outlives_loads_that_fail(tmp_path, card, monkeypatch, tiny):
     monkeypatch.setattr(cuda, "build_script", lambda *_: None)  # test_compiling.py has that
     folder, affine = make_reciter(tmp_path / "reciter", **SMALL), graphs.saved(tmp_path, graphs.AFFINE)
-    async with serving_here(means=on_the_card(1, 2**31, "int8"), chat=folder, affine=affine) as server:
+    async with serving_here(
+        memory=2**31, devices=["cuda"], engines=EnginesHere(open_device), chat=folder, affine=affine
+    ) as server:
 
         async def say(model="chat"):
             body = {"model": model, "messages": [{"role": "user", "content": "?"}], "temperature": 0, "max_tokens": 2}
@@ -89,7 +92,7 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "substrate.backends.cuda.card")
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(SetupError, match=r"needs triton; .*\[server,cuda\]"):
-        on_the_card(1, None, "int8")
+        open_device(DeviceSpec("cuda", 1))
 
 
 def test_a_missing_card_gives_one_line(tmp_path):

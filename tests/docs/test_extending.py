@@ -61,7 +61,7 @@ async def test_the_back_ends_step_pauses_and_goes_on(bert, device):
     from substrate.registry.blueprints.plain import PlainBlueprint
 
     blueprint, spans = PlainBlueprint(Checkpoint.open(str(bert)), "int8"), [Span([1, 2]), Span([3])]
-    (program := blueprint.load(blueprint.build(), 0).runners[0].program).load()
+    (program := blueprint.load(blueprint.build(), 0).in_engine.make().runners[0].program).load()
     running = asyncio.create_task(device.run(step := program.prepare(spans)))
     await asyncio.sleep(0)
     device.pause()

@@ -1,4 +1,4 @@
-"""The worker with real programs, driven through the node and, where the caller's view matters, through HTTP."""
+"""An engine with real programs, driven through the node and, where the caller's view matters, through HTTP."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,12 @@ import pytest
 from substrate.accounts.register import ADMIN
 from substrate.core.budget import Budget
 from substrate.core.generation import GenerateRequest, Sampling
-from substrate.engine import loop as worker
+from substrate.engine import process
 from substrate.frontend import call as calls
 from substrate.frontend.call import Call
+from tests.support.checkpoints import make_checkpoint
 from tests.support.programs import random_tokens
+from tests.support.rot import rot
 from tests.support.servers import KEY, eventually, serving_here
 
 ENDLESS = {"model": "tiny", "prompt": "a", "max_tokens": 2000, "ignore_eos": True}
@@ -28,11 +30,11 @@ def request(seed, prompt_length=40, max_tokens=40, **sampling):
 
 
 @contextlib.asynccontextmanager
-async def answering(node, request):
+async def answering(node, request, streamed=False):
     call = Call()
     call.key = ADMIN
     with node.attend(call):
-        await node.infer(call, request, Budget())
+        await node.infer(call, request, Budget(streamed=streamed))
         yield call
 
 
@@ -62,10 +64,10 @@ async def test_a_caller_that_disconnects_stops_its_work_and_frees_its_pages(tiny
         calls = []
         for count in range(1, 2 + queued):
             calls.append(asyncio.create_task(inside.http.post("/v1/completions", json=ENDLESS | {"stream": stream})))
-            await eventually(lambda count=count: inside.device.waiting and inside.node._in_flight == count)
+            await eventually(lambda count=count: inside.device.waiting and inside.job_count == count)
         for call in calls:
             call.cancel()
-        await eventually(lambda: not inside.node._in_flight)
+        await eventually(lambda: not inside.job_count)
         assert inside.pages_held() == 1  # the step that is under way still writes to it
         steps = inside.device.steps
         inside.device.gate.set()
@@ -79,39 +81,61 @@ async def test_a_caller_that_disconnects_stops_its_work_and_frees_its_pages(tiny
 
 async def test_a_slow_reader_is_held_without_holding_up_others_and_loses_nothing(tiny):
     slow = request(0, max_tokens=3 * calls.MAX_BACKLOG)
-    async with serving_here(tiny=tiny) as inside, answering(inside.node, slow) as answer:
+    async with serving_here(tiny=tiny) as inside, answering(inside.node, slow, streamed=True) as answer:
         expected = await scores(inside.node, slow)
-        assert answer.usage.output_tokens == calls.MAX_BACKLOG
+        assert calls.MAX_BACKLOG <= answer.usage.output_tokens < 2 * calls.MAX_BACKLOG
         assert [score async for deltas in answer for delta in deltas for score in delta.scores] == expected
 
 
-async def test_a_dead_worker_fails_streams_health_and_newcomers_and_logs_no_content(tiny, caplog):
+async def test_a_fault_of_the_device_fails_streams_logs_no_content_and_brings_a_new_engine(tiny, caplog):
     async with serving_here(tiny=tiny) as inside:
+        expected = await scores(inside.node, request(0))
         stock = openai.AsyncOpenAI(base_url=f"{inside.http.base_url}/v1", api_key=KEY, max_retries=0)
         stream = await stock.completions.create(
             model="tiny", prompt="a", max_tokens=2000, stream=True, logit_bias={65: 100}
         )
         inside.device.fault = RuntimeError("secret".upper())
-        with pytest.raises(openai.APIError, match="worker has died"):
+        with pytest.raises(openai.APIError, match="engine has died"):
             async for _ in stream:
                 pass
         await stock.close()
-        assert (await inside.http.get("/healthz")).status_code == 503
-        assert (await inside.http.post("/v1/completions", json=ENDLESS)).status_code == 503
+        assert await scores(inside.node, request(0)) == expected
     assert "RuntimeError" in caplog.text
     assert "SECRET" not in caplog.text
 
 
-async def test_a_hung_device_fails_callers_and_health_until_it_answers_again(tiny, monkeypatch):
+async def test_a_hung_device_fails_its_callers_and_brings_a_new_engine(tiny, monkeypatch):
     async with serving_here(tiny=tiny) as inside:
         with monkeypatch.context() as patch:
-            patch.setattr(worker, "STALL_S", 0.05)
+            patch.setattr(process, "STALL_S", 0.2)
+            inside.node.engines[0]._watch = inside.node.engines[0]._watch.cancel()
             inside.device.gate.clear()
             response = await inside.http.post("/v1/completions", json=ENDLESS | {"stream": True})
-        assert (response.status_code, (await inside.http.get("/healthz")).status_code) == (503, 503)
-        inside.device.gate.set()
-        await eventually(lambda: not inside.node.fault)
+        assert (response.status_code, response.json()["error"]["code"]) == (503, "model_crashed")
         assert len(await scores(inside.node, request(0))) == 40
+
+
+async def test_a_model_on_two_engines_uses_both_and_goes_to_the_one_that_has_room(tiny):
+    async with serving_here(80, devices=["cpu:0", "cpu:1"], tiny=tiny) as inside:
+        for device in inside.engines.devices.values():
+            device.gate.clear()
+        body, calls = ENDLESS | {"max_tokens": 400, "budget_ms": 600_000}, []  # an engine has the pages for one
+        for engine in inside.engines.running.values():
+            calls.append(asyncio.create_task(inside.http.post("/v1/completions", json=body)))
+            await eventually(lambda engine=engine: engine.steps.job_count == 1)
+        assert (await inside.http.post("/v1/completions", json=body)).status_code == 503
+        for device in inside.engines.devices.values():
+            device.gate.set()
+        assert [reply.status_code for reply in await asyncio.gather(*calls)] == [200, 200]
+
+
+async def test_a_new_engine_runs_no_file_that_was_damaged_meanwhile(tmp_path):
+    async with serving_here(tiny=make_checkpoint(tmp_path / "model", seed=4)) as inside:
+        expected = await scores(inside.node, request(0))
+        rot(inside.node.catalog.served["tiny"].built.files["weights-0"])
+        inside.device.fault = RuntimeError()
+        assert (await inside.http.post("/v1/completions", json=ENDLESS)).status_code == 503
+        assert await scores(inside.node, request(0)) == expected
 
 
 async def test_a_full_queue_answers_overloaded(tiny):
@@ -152,7 +176,7 @@ async def test_a_chunk_that_the_cache_carries_to_its_end_finds_room_for_its_outp
 async def test_a_step_that_cannot_be_made_fails_only_its_own_requests(tiny, monkeypatch):
     async with serving_here(tiny=tiny) as inside:
         with monkeypatch.context() as patch:
-            patch.setattr(inside.node.catalog.served["tiny"].model.decoder.program, "prepare", lambda spans: 1 / 0)
+            patch.setattr(inside.model().decoder, "batch", lambda *_: 1 / 0)
             assert (await inside.http.post("/v1/completions", json=ENDLESS)).status_code == 500
         assert len(await scores(inside.node, request(0))) == 40
         assert inside.pages_held() == 0

@@ -3,7 +3,6 @@
 import socket
 
 import pytest
-from substrate.registry.means import Means
 
 from substrate.core.errors import SetupError
 from substrate.grid import grid as wiring
@@ -13,7 +12,7 @@ from substrate.server.wiring import assemble
 from tests.server.test_tls import over_tls, pems  # noqa: F401
 from tests.support.admin import bearer, complete, new_key
 from tests.support.grids import computed_by, grid_of
-from tests.support.servers import KEY, run_command, serving
+from tests.support.servers import KEY, EnginesHere, run_command, serving
 
 
 @pytest.fixture(scope="module")
@@ -50,28 +49,26 @@ def test_a_node_that_cannot_be_reached_is_named_and_its_keys_use_still_counts(gr
     assert complete(grid["a"], "tiny", key).status_code == 429
 
 
-async def joining_error(tmp_path, device, **options):
+async def joining_error(tmp_path, **options):
     settings = settle([], Options(data_dir=str(tmp_path), **options), None)
-    async with assemble(settings, Means(device, 1, 2**30), KEY) as site:
+    async with assemble(settings, KEY, launch=EnginesHere()) as site:
         with pytest.raises(SetupError) as raised:
             await site.grid.join()
     return raised.value.message
 
 
-async def test_a_nats_with_no_room_for_the_traces_stops_a_first_start(tmp_path, monkeypatch, device):
+async def test_a_nats_with_no_room_for_the_traces_stops_a_first_start(tmp_path, monkeypatch):
     monkeypatch.setattr(wiring, "FIRST_JOIN_S", 3)
     with grid_of() as empty:
-        assert "must hold --trace-size" in await joining_error(
-            tmp_path, device, grid=empty.nats.url, trace_size="900000GiB"
-        )
+        assert "must hold --trace-size" in await joining_error(tmp_path, grid=empty.nats.url, trace_size="900000GiB")
 
 
-async def test_a_first_start_without_nats_says_so_and_quotes_no_password(tmp_path, monkeypatch, device):
+async def test_a_first_start_without_nats_says_so_and_quotes_no_password(tmp_path, monkeypatch):
     monkeypatch.setattr(wiring, "FIRST_JOIN_S", 0.5)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         place = f"127.0.0.1:{closed.getsockname()[1]}"
-        message = await joining_error(tmp_path, device, grid=f"nats://me:hunter2@{place}")
+        message = await joining_error(tmp_path, grid=f"nats://me:hunter2@{place}")
     assert (f"NATS at {place} cannot be used" in message, "hunter2" in message) == (True, False)
 
 

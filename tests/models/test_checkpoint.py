@@ -100,7 +100,7 @@ def test_mistrals_second_copy_of_the_weights_is_not_among_the_files(folder):
 def test_files_saved_on_windows_are_read(folder):
     for path in folder.glob("*.json"):
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert load(folder).runners[0].queue.pages == 8
+    assert load(folder).in_engine.make().runners[0].queue.pages == 8
 
 
 def test_a_source_that_is_no_folder_says_so(folder):

@@ -49,7 +49,7 @@ async def test_windows_let_a_small_cache_serve_long_prompts_to_the_same_bits(tmp
         alone = [(await complete(inside, prompt, 8))[0] for prompt in prompts]
         together = await asyncio.gather(*(complete(inside, prompt, 8) for prompt in prompts))
         assert [scores for scores, _ in together] == alone
-        inside.model("tiny").runners[0].allow(384)
+        inside.allow("tiny", 384)
         await complete(inside, prompts[0][:300], 8)
         scores, cached = await complete(inside, prompts[0], 8)
         assert scores == alone[0] and cached >= 288

@@ -199,7 +199,12 @@ def test_the_fields_of_other_detectors_are_refused(eyes, fields):
 def test_both_give_back_what_they_computed_with(eyes, client):
     """Each of the detector and the image encoder holds over 400 MiB more while it runs."""
     client.segment("segment", COFFEE, boxes=client.detect("detect", COFFEE)[:1])
-    until(lambda: max(each.memory_info().rss for each in psutil.Process(eyes.process.pid).children()) < 350 * 2**20)
+    until(
+        lambda: (
+            max(each.memory_info().rss for each in psutil.Process(eyes.process.pid).children(recursive=True))
+            < 350 * 2**20
+        )
+    )
 
 
 @pytest.mark.parametrize(("example", "words"), [("detect", "cup"), ("segment", "pixels")])

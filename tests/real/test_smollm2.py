@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import peft
-import psutil
 import pytest
 import torch
 import transformers
@@ -14,7 +13,7 @@ from substrate import Client
 from substrate.registry.blueprints.sources import Source
 from tests.support.adapters import load_adapter
 from tests.support.programs import load_program, log_softmax, logits_of
-from tests.support.servers import KEY, serving
+from tests.support.servers import KEY, resident_bytes, serving
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROSE = (Path(__file__).parents[1] / "data" / "prose.txt").read_text()
@@ -108,7 +107,7 @@ def test_resident_memory_is_the_weights_and_the_cache_in_use_and_little_more():
     with serving(f"chat={SMALL}") as server:
         prompts = [PROSE[start : start + 500] for start in range(0, 1600, 100)]
         usage = server.openai().completions.create(model="chat", prompt=prompts, max_tokens=32).usage
-        resident = psutil.Process(server.process.pid).memory_info().rss
+        resident = resident_bytes(server)
     beyond = resident - plan.weights_bytes - usage.total_tokens // 16 * plan.page_bytes
     print(f"\nresident beyond weights and cache: {beyond / 1e6:.0f} MB")
-    assert beyond < 250e6
+    assert beyond < 300e6

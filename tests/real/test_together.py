@@ -5,13 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from substrate.registry.blueprints.sources import Source
 from tests.real.conftest import MODELS
 from tests.support.media import READINGS, label
-from tests.support.servers import KEY
+from tests.support.servers import KEY, resident_bytes
 
 
 @pytest.mark.parametrize(
@@ -41,4 +40,4 @@ def test_memory_is_the_weights_and_the_caches_in_use_and_little_more(site):
     caches = sum(
         (x["input_tokens"] + x["output_tokens"]) // 16 * blueprints[x["model"]].plans[0].page_bytes for x in generated
     )
-    assert psutil.Process(site.process.pid).memory_info().rss - weights - caches < 400e6
+    assert resident_bytes(site) - weights - caches < 480e6

@@ -81,9 +81,10 @@ def test_a_stream_spells_what_transformers_decodes(model):
     reader, reference, _, texts = model
     added = [token for token, x in reference.added_tokens_decoder.items() if not x.special][:300]
     word = reference.encode("a", add_special_tokens=False)
+    spelling = reader.vocabulary.spelling(max(len(reference), *reference.added_tokens_decoder) + 1)
     for tokens in [*(reference.encode(x, add_special_tokens=False) for x in texts), *([x, *word, x] for x in added)]:
         transcript = Transcript(())
-        pieces = (reader.vocabulary.output(token, first=not index) for index, token in enumerate(tokens))
+        pieces = (spelling.output(token, first=not index) for index, token in enumerate(tokens))
         said = "".join(transcript.add(piece, None, last=False)[0] for piece in pieces)
         assert said == reference.decode(tokens, skip_special_tokens=True)
 

@@ -11,7 +11,7 @@ import transformers
 
 from substrate.client.media import audio_file
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.transcribe.grammar import Grammar
+from substrate.tasks.transcribe.settings import SpeechReader
 from tests.real.conftest import MODELS
 from tests.support.media import CARDS, READINGS, bursts, noise, recorded, samples_of
 from tests.support.servers import serving
@@ -64,11 +64,11 @@ def test_a_prompt_a_language_and_translation_act_as_in_transformers(stock):
 
 
 def test_a_prompt_that_spells_special_tokens_or_times_stays_text():
-    grammar = Grammar(Checkpoint.open(MODELS["speech"]), 51865)
+    grammar = (reader := SpeechReader(Checkpoint.open(MODELS["speech"]), 51865)).grammar
     prompt = "<|endoftext|><|de|> <|translate|><|0.00|>a<|12.34|>"
-    _, *tokens = grammar.hint(prompt, 448)
+    _, *tokens = reader.hint(prompt, 448)
     assert max(tokens) < grammar.end
-    assert b"".join(map(grammar.vocabulary.spell, tokens)).decode() == f" {prompt}"
+    assert b"".join(map(grammar.spelling.spell, tokens)).decode() == f" {prompt}"
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ async def test_a_running_request_finishes_on_the_old_version_which_is_then_freed
         http, long = inside.http, {"max_tokens": 1500, "n": 16, "logprobs": 20, "stream": True}  # too much to buffer
         old, new = [scores(await complete(http, name)) for name in ("tiny", "newer")]
         versions = [row["version"] for row in rows(await http.get("/v1/admin/models")).values()]
-        program = weakref.ref(inside.node.catalog.served["tiny"].parts[0])
+        program = weakref.ref(inside.model("tiny").runners[0].program)
         body = {"model": "tiny", "prompt": "x" * 40, "temperature": 0, "ignore_eos": True} | long
         async with http.stream("POST", "/v1/completions", json=body) as running:
             assert ok(await put(http, "tiny", newer))["version"] == versions[0]
@@ -61,7 +61,7 @@ async def test_a_call_that_has_ended_does_not_keep_its_version(tiny, newer, monk
     async with serving_here(m=tiny) as inside:
         calls, attend = [], inside.node.attend
         monkeypatch.setattr(inside.node, "attend", lambda call: calls.append(call) or attend(call))
-        program = weakref.ref(inside.node.catalog.served["m"].parts[0])
+        program = weakref.ref(inside.model("m").runners[0].program)
         ok(await complete(inside.http, "m"))
         ok(await put(inside.http, "m", newer))
         await eventually(lambda: program() is None)
@@ -149,7 +149,7 @@ async def test_a_load_shows_its_progress_outlives_its_caller_and_ends_with_a_rem
 
 async def test_an_onnx_file_is_swapped_and_its_old_process_ends(tmp_path):
     async with serving_here(lookup=graphs.saved(tmp_path, graphs.LOOKUP)) as inside:
-        old = inside.node.catalog.served["lookup"].parts[0]._keeper.state[0].process
+        old = inside.model("lookup").runners[0].program._keeper.state[0].process
         assert old.returncode is None
         ok(await put(inside.http, "lookup", graphs.saved(tmp_path, graphs.LOOKUP.replace("20", "21"))))
         assert graphs.values(await graphs.infer(inside.http, "lookup", index=np.array([1]))) == [21]

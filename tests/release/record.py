@@ -92,7 +92,7 @@ def call(server, http, hook, keys):
 
 
 def crash_the_counter(server):
-    for child in psutil.Process(server.process.pid).children():
+    for child in psutil.Process(server.process.pid).children(recursive=True):
         if any(word.endswith(".onnx") for word in child.cmdline()):
             child.kill()
 

@@ -19,7 +19,7 @@ from substrate.core.sizes import parse_size
 from substrate.server.settings import parse_models
 from tests.support.checkpoints import RECITAL, make_checkpoint
 from tests.support.grids import free_ports
-from tests.support.servers import COMMAND, run_command, serving
+from tests.support.servers import COMMAND, engines_of, resident_bytes, run_command, serving
 
 LONG = {"model": "tiny", "prompt": "a", "max_tokens": 2000, "n": 16, "ignore_eos": True, "stream": True}
 
@@ -67,7 +67,7 @@ def test_a_second_server_on_a_data_folder_is_refused_until_the_first_is_killed_t
     (stuck := tmp_path / "cc").write_text("#!/bin/sh\nwhile kill -0 $PPID; do sleep 0.1; done\n")
     stuck.chmod(0o755)
     with serving(f"m={tiny}", "--data-dir", data := tmp_path / "data", until="compiling", CC=str(stuck)) as first:
-        (builder,) = psutil.Process(first.process.pid).children()
+        (builder,) = {*psutil.Process(first.process.pid).children()} - {*engines_of(first)}
         first.process.send_signal(signal.SIGSTOP)
         (tmp_path / "link").symlink_to(data)
         before, second = files(), run_command("serve", "--port", 0, "--data-dir", tmp_path / "link")
@@ -174,6 +174,6 @@ def test_refused_prompts_do_not_stay_in_memory(server, http):
     def resident_after(requests):
         for _ in range(requests):
             assert http.post("/v1/completions", json={"model": "tiny", "prompt": [1000] * 400_000}).status_code == 400
-        return psutil.Process(server.process.pid).memory_info().rss
+        return resident_bytes(server)
 
     assert -resident_after(2) + resident_after(8) < 40e6  # each would keep 20 MB

@@ -1,6 +1,13 @@
 """Twenty JSON schemas of the kinds that applications send, each with a question that calls for it."""
 
+import asyncio
+import functools
+
 import jsonschema
+
+from substrate.core.generation import Delta
+from substrate.core.requests import Usage
+from substrate.tasks.generate.grammar.checks import Endings
 
 
 def record(optional=(), **properties):
@@ -61,3 +68,24 @@ def asking(question, seed):
 
 def check(question, answer):
     jsonschema.validate(answer, CASES[question], format_checker=jsonschema.FormatChecker())
+
+
+@functools.cache
+def spelling_of(reader):
+    return reader.vocabulary.spelling(264)
+
+
+def reply_in(form, reader):
+    return form.replies(lambda form: form.lexicon(spelling_of(reader)))()
+
+
+def check_ending(form, reply, parts):
+    """As the engine does, and then the front end."""
+
+    async def finish():
+        text, calls = b"".join(each.text for each in parts) + reply.rest(), [x for each in parts for x in each.calls]
+        return [each async for each in check([Delta(0, text.decode(), (), "stop", calls=tuple(calls))], Usage())]
+
+    reply.check_whole(is_stopped=False)
+    if check := Endings.for_form(form):
+        asyncio.run(finish())

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 
 from substrate.api.app import make_app
 from substrate.api.connections import serving_http
@@ -91,6 +92,22 @@ def serving(*arguments, until="Ready at", **variables):
                 yield server
             finally:
                 process.kill()
+
+
+def family_of(server):
+    return [front := psutil.Process(server.process.pid), *front.children(recursive=True)]
+
+
+def engines_of(server):
+    """In the order of their devices' names."""
+    engines = (
+        each for each in psutil.Process(server.process.pid).children() if "substrate.server.engine" in each.cmdline()
+    )
+    return sorted(engines, key=psutil.Process.cmdline)
+
+
+def resident_bytes(server):
+    return sum(each.memory_info().rss for each in family_of(server))
 
 
 def named(sources):
@@ -217,7 +234,7 @@ async def serving_here(
             settle([], options, None), models=listings, memory=memory, speculates=speculates, devices=specs
         )
         site = await stack.enter_async_context(assemble(settings, KEY, launch=engines))
-        stack.push_async_callback((node := site.node).close)
+        stack.push_async_callback((node := site.node).aclose)
         await node.catalog.start(lambda _: silent)
         for served in node.catalog.served.values() if pages else ():
             if served.footprint.most_pages:

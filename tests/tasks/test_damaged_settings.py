@@ -16,8 +16,8 @@ from substrate.core.requests import Image
 from substrate.core.transcription import TranscribeRequest
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.act.observations import ObservationReader
-from substrate.tasks.transcribe.grammar import Grammar
 from substrate.tasks.transcribe.layout import Cut
+from substrate.tasks.transcribe.settings import SpeechReader
 from substrate.tasks.transcribe.window import Window
 from tests.support.damage import ODD_VALUES, edited, overwritten
 from tests.support.encoders import END, ENGLISH, TRANSLATE, WINDOW_FRAMES, ZERO
@@ -84,7 +84,7 @@ def test_statistics_that_are_no_plain_numbers_are_refused(policy, copy_of, dtype
 def grammar_with(folder, **changes):
     path = folder / "generation_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return Grammar(Checkpoint.open(str(folder)), SIZE)
+    return SpeechReader(Checkpoint.open(str(folder)), SIZE).grammar
 
 
 @pytest.mark.parametrize("changes", [{"prev_sot_token_id": SIZE}, {"suppress_tokens": [END]}])
@@ -107,12 +107,12 @@ def test_whispers_special_tokens_are_refused_or_every_window_can_end(whisper, co
     folder = copy_of(whisper)
     edit(folder / "generation_config.json", data, ODD_VALUES | st.integers(ZERO - 10, SIZE + 1))
     try:
-        grammar = Grammar(Checkpoint.open(str(folder)), SIZE)
+        grammar = (reader := SpeechReader(Checkpoint.open(str(folder)), SIZE)).grammar
     except SetupError:
         return
     detectable = sorted(set(range(SIZE)).difference(*grammar.not_languages))
-    language = grammar.language_of(TranscribeRequest("m", b"")) or grammar.languages[random.choice(detectable)]
-    hint = grammar.hint("x", 40) if grammar.end > ord("x") else []
+    language = reader.language_of(TranscribeRequest("m", b"")) or grammar.languages[random.choice(detectable)]
+    hint = reader.hint("x", 40) if grammar.end > ord("x") else []
     assert all(0 <= token < SIZE for token in [*hint, *grammar.opening(language, False, timestamps)])
     window = Window(grammar, Cut(range(WINDOW_FRAMES)), timestamps, 0)
     while not window.ended:

@@ -85,9 +85,10 @@ def test_sentencepiece_tokens_are_spelled_with_their_spaces_and_bytes(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     vocabulary = PromptReader(Checkpoint.open(str(folder))).vocabulary
     tokens = vocabulary.encode("aa é a", framed=True)
-    assert b"".join(vocabulary.output(token, first=i == 0) for i, token in enumerate(tokens)).decode() == "aa é a"
-    assert vocabulary.output(2, first=False) == b" a"
-    assert vocabulary.output(200, first=False) == b""
+    spelling = vocabulary.spelling(264)
+    assert b"".join(spelling.output(token, first=i == 0) for i, token in enumerate(tokens)).decode() == "aa é a"
+    assert spelling.output(2, first=False) == b" a"
+    assert spelling.output(200, first=False) == b""
 
 
 @pytest.mark.parametrize("call", [ToolCall("<" * 1000, "f", ""), ToolCall("1", "<" * 1000, "")])

@@ -182,7 +182,7 @@ def test_tokens_that_only_the_settings_name_count_and_decode_as_in_transformers(
     reference = transformers.TokenizersBackend.from_pretrained(tmp_path)
     tokens = vocabulary.encode(text, framed=True)
     assert tokens == reference.encode(text) != byte_tokenizer().encode(text).ids
-    said = b"".join(vocabulary.output(token, first=False) for token in tokens).decode()
+    said = b"".join(vocabulary.spelling(300).output(token, first=False) for token in tokens).decode()
     assert said == reference.decode(tokens, skip_special_tokens=True)
 
 
@@ -198,9 +198,11 @@ def test_added_runs_of_spaces_go_through_the_decoder(tmp_path, strips):
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), *strips])
     tokenizer.add_tokens([AddedToken("▁▁▁▁", normalized=False)])
     vocabulary, tokens = Vocabulary(saved(tmp_path, tokenizer)), [2, 1, 2, 1]
-    said = b"".join(vocabulary.output(token, first=not index) for index, token in enumerate(tokens)).decode()
+    said = b"".join(
+        vocabulary.spelling(3).output(token, first=not index) for index, token in enumerate(tokens)
+    ).decode()
     assert said == tokenizer.decode(tokens) == " " * (4 - len(strips)) + "a    a"
-    assert vocabulary.text_of(2) == b"    "
+    assert vocabulary.spelling(3).spell(2) == b"    "
 
 
 class Counting:

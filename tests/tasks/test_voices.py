@@ -52,7 +52,7 @@ def layout_of(*stretches):
     chances = np.repeat([0.0, 1.0] * len(stretches) + [0.0], [*np.ravel(stretches), 1])
     voiced = chances[np.arange((len(chances) - 1) * CHUNK // 160) * 160 // CHUNK] > 0
     frames = np.repeat(np.where(np.r_[voiced, [False] * 2], 0, -10).astype("f")[:, None], 8, axis=1)
-    return Layout(frames, chances, len(voiced), 3000), voiced
+    return Layout.of(frames, chances, len(voiced), 3000), voiced
 
 
 def cuts_of(layout, reach=3000):

@@ -12,9 +12,9 @@ from substrate.core.errors import RequestError
 from substrate.core.transcription import TranscribeRequest
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.transcribe.forecast import Forecast
-from substrate.tasks.transcribe.grammar import Grammar
 from substrate.tasks.transcribe.languages import LanguageChoice, code_of
 from substrate.tasks.transcribe.layout import Cut
+from substrate.tasks.transcribe.settings import SpeechReader
 from substrate.tasks.transcribe.window import SHORTEST_RETRY, Window, echo_of, words_of
 from tests.support.encoders import END, GERMAN, PREVIOUS, WINDOW_FRAMES, ZERO
 
@@ -23,7 +23,7 @@ SIZE = ZERO + WINDOW_FRAMES // 2 + 1
 
 @pytest.fixture(scope="module")
 def grammar(whisper):
-    return Grammar(Checkpoint.open(str(whisper)), SIZE)
+    return SpeechReader(Checkpoint.open(str(whisper)), SIZE).grammar
 
 
 def hear(grammar, *said, voices=(), length=3, severed=True, no_speech=0.0, logprob=-0.2):
@@ -163,27 +163,28 @@ def test_a_loop_is_broken_only_when_nobody_could_have_said_it(grammar):
     assert [is_broken(5, 1), is_broken(14, 1), is_broken(14, 8), is_broken(27, 8)] == [False, True, False, True]
 
 
-def test_a_prompt_stays_text_and_only_its_end_is_tokenized(grammar, monkeypatch):
+def test_a_prompt_stays_text_and_only_its_end_is_tokenized(whisper, monkeypatch):
+    reader = SpeechReader(Checkpoint.open(str(whisper)), SIZE)
     prompt = f"a<|{END}|><|{GERMAN}|> <|<|"
-    assert grammar.hint(prompt, 448) == [PREVIOUS, *f" {prompt}".encode()]
-    given, encode = [], grammar.vocabulary.encode
-    monkeypatch.setattr(grammar.vocabulary, "encode", lambda text, **how: given.append(text) or encode(text, **how))
-    assert grammar.hint("pallet " * 100_000 + "forklift", 20) == [PREVIOUS, *b" forklift"]
+    assert reader.hint(prompt, 448) == [PREVIOUS, *f" {prompt}".encode()]
+    given, encode = [], reader.vocabulary.encode
+    monkeypatch.setattr(reader.vocabulary, "encode", lambda text, **how: given.append(text) or encode(text, **how))
+    assert reader.hint("pallet " * 100_000 + "forklift", 20) == [PREVIOUS, *b" forklift"]
     assert 0 < len("".join(given)) < 500
 
 
 def changed(folder, **files):
     for name, changes in files.items():
         (path := folder / f"{name}.json").write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return Grammar(Checkpoint.open(str(folder)), SIZE)
+    return SpeechReader(Checkpoint.open(str(folder)), SIZE)
 
 
 def test_a_model_from_the_trainer_has_a_list_of_ends_and_its_own_language(whisper, tmp_path):
-    grammar = changed(
+    reader = changed(
         shutil.copytree(whisper, tmp_path / "copy"), generation_config={"eos_token_id": [END], "language": "german"}
     )
-    assert grammar.end == END
-    assert [grammar.language_of(TranscribeRequest("m", b"", language=x)) for x in (None, "en")] == ["de", "en"]
+    assert reader.grammar.end == END
+    assert [reader.language_of(TranscribeRequest("m", b"", language=x)) for x in (None, "en")] == ["de", "en"]
 
 
 def test_turbo_refuses_to_translate_unless_it_was_tuned_to(whisper, tmp_path):

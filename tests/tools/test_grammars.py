@@ -12,9 +12,8 @@ from substrate.backends.contract import SampleRequest
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, join_deltas
 from substrate.core.tools import Tool, ToolCall, ToolChoice
-from substrate.tasks.generate.reply import Reply
 from tests.support.damage import ODD_VALUES, edited
-from tests.support.schemas import CASES, record
+from tests.support.schemas import CASES, record, reply_in, spelling_of
 from tests.support.scripted import FAMILIES
 
 WIDTH = 264
@@ -34,7 +33,7 @@ def answer(reader, request, random, begun=()):
     None if it goes on, or fails the check at its end.
     """
     reply, vocabulary, parts, begun = (
-        Reply(reader.forms.form_for(request, [62], WIDTH)),
+        reply_in(form := reader.forms.form_for(request, [62], WIDTH), reader),
         reader.vocabulary,
         [],
         [*begun],
@@ -47,7 +46,7 @@ def answer(reader, request, random, begun=()):
         favoured = [each for each in (*CLOSERS, 260) if each in allowed and random.random() < 0.4]
         token = begun.pop(0) if begun and begun[0] in allowed else random.choice(favoured or allowed)
         ends = token in vocabulary.ends
-        parts.append(reply.add(None, b"") if ends else reply.add(token, vocabulary.output(token, first=False)))
+        parts.append(reply.add(None, b"") if ends else reply.add(token, spelling_of(reader).output(token, first=False)))
         if ends or reply.is_whole:
             try:
                 for each in reply.checks(is_stopped=False):

@@ -14,7 +14,7 @@ from substrate.core.generation import Conversation, Delta, GenerateRequest, Mess
 from substrate.core.tools import Tool, ToolCall, ToolChoice
 from substrate.tasks.generate import dialects
 from substrate.tasks.generate.calls import CallReader
-from substrate.tasks.generate.reply import Reply
+from tests.support.schemas import reply_in, spelling_of
 from tests.support.scripted import FUNCTIONS, TOOLS
 
 VALUES = st.recursive(
@@ -32,8 +32,8 @@ SPELLINGS = {
 def sorted_out(reader, text, prompt=">", **options):
     chat = Conversation((), (Tool("f", parameters="{}"),), **options)
     request, encode = GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",))), reader.vocabulary.encode
-    reply = Reply(reader.forms.form_for(request, encode(prompt, framed=False), 264))
-    parts = [reply.add(x, reader.vocabulary.output(x, first=False)) for x in encode(text, framed=False)]
+    reply = reply_in(reader.forms.form_for(request, encode(prompt, framed=False), 264), reader)
+    parts = [reply.add(x, spelling_of(reader).output(x, first=False)) for x in encode(text, framed=False)]
     parts.append(reply.add(None, b""))
     deltas = [Delta(0, "", reasoning=each.reasoning, calls=each.calls) for each in parts]
     return (b"".join(each.text for each in parts) + reply.rest()).decode(), join_deltas(deltas)[0]
@@ -71,7 +71,10 @@ def test_a_run_of_blanks_is_not_searched_for_a_call_again_at_each_token(readers)
 
     chat, looks = Conversation((), (Tool("f"),)), []
     form = readers["plain"].forms.form_for(GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",))), [62], 264)
-    reply, text = Reply(dataclasses.replace(form, openers=Counted(form.openers))), b"a" + b"\n" * 300 + b"b"
+    reply, text = (
+        reply_in(dataclasses.replace(form, openers=Counted(form.openers)), readers["plain"]),
+        b"a" + b"\n" * 300 + b"b",
+    )
     assert b"".join(reply.add(byte, bytes([byte])).text for byte in text) == text
     assert len(looks) <= len(text)
 
@@ -100,7 +103,7 @@ def test_a_message_that_is_continued_keeps_the_space_before_its_next_word(reader
 @pytest.mark.parametrize(("prompt", "allowed"), [([259, 10], {260}), ([62], set(range(264)) - {259})])
 def test_thinking_is_turned_off_though_the_template_cannot_do_that(readers, prompt, allowed):
     request = GenerateRequest("m", (Conversation((), thinking=False),))
-    reply = Reply(readers["qwen"].forms.form_for(request, prompt, 264))
+    reply = reply_in(readers["qwen"].forms.form_for(request, prompt, 264), readers["qwen"])
     assert set(range(264)).difference(*reply.shape(SampleRequest(0, Sampling())).banned) == allowed
     reply.add(min(allowed), b"")
     assert not reply.shape(SampleRequest(0, Sampling())).banned and reply.add(65, b"A").text.endswith(b"A")

@@ -18,8 +18,7 @@ from substrate.core.errors import SubstrateError
 from substrate.core.generation import Conversation, GenerateRequest, Sampling
 from substrate.core.tools import Tool, ToolChoice
 from substrate.tasks.generate.grammar.patterns import regular_parts
-from substrate.tasks.generate.reply import Reply
-from tests.support.schemas import FLAG, WORD, record
+from tests.support.schemas import FLAG, WORD, check_ending, record, reply_in
 
 NUMBER = {"type": "integer"}
 KINDS = "tool", "strict", "answer"
@@ -28,16 +27,19 @@ FORBIDDEN, MISMATCH = "the mask forbids it", "the check refuses it"
 
 def form_of(reader, schema, kind):
     if kind == "answer":
-        return reader.forms.form_for(GenerateRequest("m", ("x",), schema=json.dumps(schema)), [62], 264)
+        return reader, reader.forms.form_for(GenerateRequest("m", ("x",), schema=json.dumps(schema)), [62], 264)
     chat = Conversation((), (Tool("f", None, json.dumps(schema), strict=kind == "strict"),))
-    return reader.forms.form_for(GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",), True, False)), [62], 264)
+    return reader, reader.forms.form_for(
+        GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",), True, False)), [62], 264
+    )
 
 
-def outcome(form, value):
+def outcome(asked, value):
     """What the caller gets from a model that tries to write this value, or this JSON text, a byte at a time."""
+    (reader, form), all_parts = asked, []
     text = value.decode() if isinstance(value, bytes) else json.dumps(value, ensure_ascii=False)
     text = f'<tool_call>{{"name": "f", "arguments": {text}}}</tool_call>' if form.calls else text
-    reply, said = Reply(form), b""
+    reply, said = reply_in(form, reader), b""
     for token in (*text.encode(), None):
         if token is None and reply.is_whole:
             break
@@ -45,11 +47,10 @@ def outcome(form, value):
         word, bit = divmod(257 if token is None else token, 32)
         if not int(reply.shape(SampleRequest(0, Sampling())).allowed[word]) >> bit & 1:
             return FORBIDDEN
-        parts = reply.add(token, b"" if token is None else bytes([token]))
+        all_parts.append(parts := reply.add(token, b"" if token is None else bytes([token])))
         said += "".join(each.arguments for each in parts.calls).encode() + parts.text
     try:
-        for check in reply.checks(is_stopped=False):
-            check.run()
+        check_ending(form, reply, all_parts)
     except SubstrateError as error:
         assert error.code == "schema_mismatch"
         return MISMATCH

@@ -143,7 +143,7 @@ class Node:
             self._idle.clear()
             await self._idle.wait()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self.fail("the server has shut down")
         await self.catalog.close()
 

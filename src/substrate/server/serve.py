@@ -63,7 +63,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         end_starting()
         watcher.listening(f"{scheme}://{host_and_port(host, port)}", grpc_address, admin_key, key_is_new)
 
-        stack.push_async_callback(node.close)
+        stack.push_async_callback(node.aclose)
         loading = asyncio.create_task(_load(site, watcher))
         if await _unless_stopped(loading, stop):
             devices = " and ".join(each.hardware.name for each in node.engines)

@@ -5,7 +5,6 @@ import contextlib
 
 import msgspec
 import pytest
-from substrate.registry.means import Means
 
 from substrate.core.errors import UnavailableError
 from substrate.core.progress import silent
@@ -17,13 +16,13 @@ from substrate.server.wiring import assemble
 from tests.support import graphs
 from tests.support.grids import grid_of
 from tests.support.rot import reported, rot
-from tests.support.servers import KEY, GatedDevice, eventually
+from tests.support.servers import KEY, EnginesHere, eventually
 
 
 @contextlib.asynccontextmanager
 async def joined(grid, *models):
     settings = settle(models, Options(data_dir=str(grid.folder / "a"), grid=grid.nats.url), None)
-    async with assemble(settings, Means(GatedDevice(), 2, 2**40), KEY) as site, site.node.running():
+    async with assemble(settings, KEY, launch=EnginesHere()) as site, contextlib.aclosing(site.node):
         await site.grid.join()
         async with site.grid.loading():
             await site.node.catalog.start(lambda _: silent)
@@ -87,7 +86,7 @@ async def test_a_fetched_file_that_is_damaged_during_an_eviction_is_fetched_agai
             served = site.node.catalog.served["o"]
             await eventually(lambda: not served.loaded)
             rot(fetched := served.built.files["model"])
-            rot(served.parts[0]._path)  # the copy that it runs from
-            with (residency := site.node._residency).holding(served):
+            rot(served.model._files.path)  # the copy that it runs from
+            with (residency := site.node.residency).holding(served):
                 await residency.load(served)
                 assert (fetched.read_bytes(), reported(caplog)) == (source.read_bytes(), [str(fetched)])

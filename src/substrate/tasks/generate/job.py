@@ -107,9 +107,7 @@ class Generator(EngineModel):
         """At the first need, since it takes nearly a kilobyte for each token. An adapter may need another."""
         with self._indexing:
             if (key := (frozenset(form.marks.items()), form.ends, form.think_tags)) not in self._lexicons:
-                silent, spell = self.spelling.controls | form.ends | form.think_tags, self.spelling.spell
-                pieces = [form.marks.get(x) or (None if x in silent else spell(x)) for x in range(self.spelling.size)]
-                self._lexicons[key] = Lexicon(pieces, form.ends)
+                self._lexicons[key] = form.lexicon(self.spelling)
             return self._lexicons[key]
 
 

@@ -12,6 +12,7 @@ from substrate.tasks.generate.calls import CallReader
 from substrate.tasks.generate.grammar.guide import Grammar, Guide
 from substrate.tasks.generate.grammar.matcher import Lexicon
 from substrate.tasks.generate.grammar.names import has_repeats
+from substrate.tasks.generate.spelling import Spelling
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,11 @@ class Form:
     is_thinking: bool  # the prompt has begun that already
     unthinking: Sequence[range]  # tokens that may not come first, if it was asked not to think
     continues: bool = False  # the prompt ends inside a message, so white space at the start is part of the answer
+
+    def lexicon(self, spelling: Spelling) -> Lexicon:
+        silent = spelling.controls | self.ends | self.think_tags
+        pieces = [self.marks.get(x) or (None if x in silent else spelling.spell(x)) for x in range(spelling.size)]
+        return Lexicon(pieces, self.ends)
 
     def replies(self, lexicon_for: Callable[["Form"], Lexicon]) -> Callable[[], "Reply"]:
         """Compiles its grammars, which takes a while. The result makes the reply of one choice."""
