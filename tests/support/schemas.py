@@ -83,7 +83,7 @@ def check_ending(form, reply, parts):
     """As the engine does, and then the front end."""
 
     async def finish():
-        text, calls = b"".join(each.text for each in parts) + reply.rest(), [x for each in parts for x in each.calls]
+        text, calls = b"".join(each.text for each in parts), [x for each in parts for x in each.calls]
         return [each async for each in check([Delta(0, text.decode(), (), "stop", calls=tuple(calls))], Usage())]
 
     reply.check_whole(is_stopped=False)

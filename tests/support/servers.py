@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import re
 import socket
@@ -165,6 +166,7 @@ class EnginesHere:
             except Exception as fault:
                 log_fault("the engine failed", fault)
 
+        @functools.cache
         def stop():
             task.cancel()
             task.add_done_callback(lambda _: device.close())

@@ -13,7 +13,7 @@ from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, join_deltas
 from substrate.core.tools import Tool, ToolCall, ToolChoice
 from tests.support.damage import ODD_VALUES, edited
-from tests.support.schemas import CASES, record, reply_in, spelling_of
+from tests.support.schemas import CASES, check_ending, record, reply_in, spelling_of
 from tests.support.scripted import FAMILIES
 
 WIDTH = 264
@@ -49,8 +49,7 @@ def answer(reader, request, random, begun=()):
         parts.append(reply.add(None, b"") if ends else reply.add(token, spelling_of(reader).output(token, first=False)))
         if ends or reply.is_whole:
             try:
-                for each in reply.checks(is_stopped=False):
-                    each.run()
+                check_ending(form, reply, parts)
             except SubstrateError as error:
                 assert error.code == "schema_mismatch"
                 return None
