@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from substrate import AsyncClient, Client
-from substrate.client import prober
+from substrate.client import service
 from substrate.client.ranking import Ranking
 from tests.support.servers import KEY, until
 
@@ -50,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def sites(monkeypatch):
-    monkeypatch.setattr(prober, "_INTERVAL_S", 0.02)
+    monkeypatch.setattr(service, "_INTERVAL_S", 0.02)
     with Site("first") as first, Site("second") as second:
         for site in (first, second):
             threading.Thread(target=site.serve_forever, args=[0.01]).start()
@@ -174,7 +174,7 @@ def test_only_a_client_that_is_in_use_and_has_a_choice_probes(sites, client, mon
         single.generate("chat", "a")
         assert falls_quiet(first)
     assert not first.probes
-    monkeypatch.setattr(prober, "_IDLE_S", 0.3)
+    monkeypatch.setattr(service, "_IDLE_S", 0.3)
     for _ in range(2):
         before = len(first.probes)
         client.generate("chat", "a")

@@ -3,7 +3,7 @@
 import pytest
 
 from substrate.graph import layers
-from substrate.graph.ops import Memory
+from substrate.graph.ops import CrossKV
 
 X = layers.embed("tokens", 10, 1026)
 
@@ -13,8 +13,8 @@ X = layers.embed("tokens", 10, 1026)
     [
         (layers.add_positions(X, "places", 100, first=1), "places.weight has 100 positions, and the context needs 101"),
         (layers.rms_norm(X, "norm", 1e-6, head_size=513), "a head would have 513 values"),
-        (layers.recall(X, Memory(0, 16, 513, 513)), "a head would have 513 values"),
-        (layers.memorize(X, X, Memory(0, 16, 1026, 513)), "a head would have 513 values"),
+        (layers.cross_attend(X, CrossKV(0, 16, 513, 513)), "a head would have 513 values"),
+        (layers.store_cross_kv(X, X, CrossKV(0, 16, 1026, 513)), "a head would have 513 values"),
         (layers.scale(X, float("nan")), "the factor of its Scale would be beyond float32"),
     ],
 )

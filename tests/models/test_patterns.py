@@ -1,6 +1,6 @@
 import pytest
 
-from substrate.models.patterns import ModulePatterns
+from substrate.models.lora import ModulePatterns
 
 MODULE = "model.layers.12.self_attn.q_proj"
 

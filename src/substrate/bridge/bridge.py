@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import functools
 import secrets
+import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from substrate.core.backlogs import Backlog
 from substrate.core.errors import RequestError, SubstrateError, UnavailableError
 from substrate.core.faults import log
 from substrate.core.traces import Trace
+from substrate.evaluation.metrics import Metrics
 
 MAX_ROUTES = 256
 _MAX_WAITING = 10_000  # results, for a disk that is slow
@@ -181,3 +183,24 @@ def _note_stored(couriers: Sequence[Courier], stored: Future[list[bool]]) -> Non
             courier.note_dropped(
                 f"they do not fit its outbox of {courier.route.outbox_bytes:,} bytes", was_counted=True
             )
+
+
+def watch_bridge(metrics: Metrics, bridge: Bridge) -> None:
+    """Each node reports its own outbox."""
+
+    def watch(name: str, meaning: str, read: Callable[[Backlog], float]) -> None:
+        metrics.watch_each(f"bridge_{name}", meaning, "route", lambda: {k: read(x) for k, x in bridge.backlogs.items()})
+
+    def limits() -> dict[str, float]:
+        return {name: route.outbox_bytes for name, route in bridge.routes.items()}
+
+    watch("backlog", "Results that wait in the outbox.", lambda x: x.backlog)
+    watch("backlog_bytes", "The size of the results that wait.", lambda x: x.backlog_bytes)
+    watch(
+        "oldest_seconds", "How long the oldest result has waited.", lambda x: (x.oldest and time.time() - x.oldest) or 0
+    )
+    watch("delivered_total", "Results that their destination has taken.", lambda x: x.delivered)
+    watch("failures_total", "Tries that failed.", lambda x: x.failures)
+    watch("dropped_total", "Results lost to a full outbox or a failing disk.", lambda x: x.dropped)
+    watch("full", "Whether a result was dropped in the last minute.", lambda x: x.full)
+    metrics.watch_each("bridge_outbox_bytes", "The most that may wait.", "route", limits)

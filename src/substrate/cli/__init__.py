@@ -6,10 +6,8 @@ from importlib.metadata import version
 from cyclopts import App, Parameter
 
 from substrate.cli import keys, models, nodes, prices, routes, tenants
-from substrate.cli.audit import audit
 from substrate.cli.chat import chat
-from substrate.cli.traces import report, traces
-from substrate.cli.usage import usage
+from substrate.cli.records import audit, report, traces, usage
 from substrate.core.errors import SubstrateError
 
 # These are imported when they are run, or every command would take a second longer to start.

@@ -1,5 +1,6 @@
 """substrate compile"""
 
+import asyncio
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,14 +8,16 @@ from typing import Literal
 
 import msgspec
 
+from substrate.backends.cpu.profile import Profile, profile_program
 from substrate.cli.flags import File, Json
 from substrate.cli.output import Row, print_result
-from substrate.cli.profile import print_profiles
 from substrate.cli.progress import ProgressDisplay, configure_logging
-from substrate.compiler.build import best_instruction_set
+from substrate.compiler.build import best_instruction_set, usable_instruction_sets
 from substrate.compiler.emit import emit
 from substrate.compiler.formats import WeightFormat
+from substrate.compiler.pipeline import Compiled
 from substrate.core.errors import SetupError
+from substrate.core.machine import usable_threads
 from substrate.models.checkpoint import Checkpoint
 from substrate.registry.blueprints.checkpoints import read_checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
@@ -68,7 +71,7 @@ def compile_model(
         raise SetupError(f"{source} is run by ONNX Runtime, so it has no C to show and no phases to profile")
     if show_c:
         return print("\n".join(emit(plan, target) for plan in blueprint.plans), end="")
-    return print_profiles(blueprint.compile(progress), target, json)
+    return _print_profiles(blueprint.compile(progress), target, json)
 
 
 def _programs(blueprint: object, files: Mapping[str, Path], target: str) -> list[Row]:
@@ -88,3 +91,31 @@ def _programs(blueprint: object, files: Mapping[str, Path], target: str) -> list
 
 def _lines(groups: Sequence[Row]) -> str:
     return "\n\n".join("\n".join(f"{name}: {value}" for name, value in facts.items()) for facts in groups)
+
+
+def _print_profiles(programs: Sequence[Compiled], instruction_set: str, json: bool) -> None:
+    if instruction_set not in (usable := usable_instruction_sets()):
+        raise SetupError(f"this processor cannot run {instruction_set}; it has {', '.join(usable)}")
+    profiles = [asyncio.run(profile_program(each, instruction_set, usable_threads())) for each in programs]
+    if json:
+        print(msgspec.json.encode({"instruction_set": instruction_set, "programs": profiles}).decode())
+    else:
+        headed = (
+            f"program {n} of {len(profiles)}, {instruction_set}, {_profile_text(x)}" for n, x in enumerate(profiles, 1)
+        )
+        print("\n\n".join(headed))
+
+
+def _profile_text(profile: Profile) -> str:
+    integers, floats = profile.integer_products_per_s / 1e9, profile.float_products_per_s / 1e9
+    lines = [
+        f"{profile.threads} threads",
+        f"ceilings: {profile.bytes_per_s / 1e9:.1f} GB/s; multiply-adds a second: "
+        f"{integers:.0f} G of integers, {floats:.0f} G of floats",
+    ]
+    for step in profile.steps:
+        lines += ["", f"{step.step}: {step.ms:.2f} ms", f"{'ms':>10}  of step  {'of its ceiling':<16}  phases"]
+        for phase in step.phases:
+            ceiling = f"{phase.share_of_ceiling:4.0%} {phase.bound}" if phase.share_of_ceiling else ""
+            lines.append(f"{phase.ms:10.3f}  {phase.ms / step.ms:7.1%}  {ceiling:<16}  {phase.phases} of {phase.name}")
+    return "\n".join(lines)

@@ -190,7 +190,7 @@ class AsyncClient:
 
     async def _ask(
         self,
-        make_call: Callable[[], calls.Call[R]],
+        make_call: Callable[[], calls.PreparedRequest[R]],
         budget_ms: float | None,
         fallback: Callable[[], T | Awaitable[T]] | None,
         metadata: calls.Metadata | None,

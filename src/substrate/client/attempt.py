@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 
 from substrate.client import wire
-from substrate.client.calls import Call, Metadata, metadata_header
+from substrate.client.calls import Metadata, PreparedRequest, metadata_header
 from substrate.core.budget import Budget
 from substrate.core.errors import BudgetError, RequestError, SubstrateError
 from substrate.core.traces import MAX_NAME_LENGTH, Fallback, FallbackReason
@@ -23,7 +23,7 @@ _QUICK_BYTES = 100_000  # a body that takes no time worth counting to make
 class Attempt(Generic[R, T]):
     def __init__(
         self,
-        make_call: Callable[[], Call[R]],
+        make_call: Callable[[], PreparedRequest[R]],
         budget: Budget,
         fallback: Callable[[], T] | None,
         metadata: Metadata | None,

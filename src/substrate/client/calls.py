@@ -71,7 +71,7 @@ class Ranked(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Call(Generic[R]):
+class PreparedRequest(Generic[R]):
     model: str
     path: str
     body: bytes
@@ -80,7 +80,7 @@ class Call(Generic[R]):
     wants_json: bool = False  # so a text that is cut short is no answer
 
 
-def generate(model: str, input: Input, options: GenerateOptions, *, stream: bool) -> Call[str]:
+def generate(model: str, input: Input, options: GenerateOptions, *, stream: bool) -> PreparedRequest[str]:
     _check_keywords(options, GenerateOptions.__optional_keys__)
     fields: dict[str, Any] = dict(options)
     messages = [{"role": "user", "content": input}] if isinstance(input, str) else list(input)
@@ -94,34 +94,34 @@ def generate(model: str, input: Input, options: GenerateOptions, *, stream: bool
         check_whole(choice := reply["choices"][0], wants_json)
         return str(choice["message"]["content"])
 
-    return Call(model, ROUTES["generate"], body, read, wants_json=wants_json)
+    return PreparedRequest(model, ROUTES["generate"], body, read, wants_json=wants_json)
 
 
-def embed(model: str, input: str | Iterable[str], truncate: bool | None) -> Call[Any]:
+def embed(model: str, input: str | Iterable[str], truncate: bool | None) -> PreparedRequest[Any]:
     def read(reply: Any) -> Any:
         files = (base64.b64decode(item["embedding"]) for item in reply["data"])
         vectors = [list(struct.unpack(f"<{len(file) // 4}f", file[: len(file) // 4 * 4])) for file in files]
         return vectors[0] if isinstance(input, str) else vectors
 
     texts = input if isinstance(input, str) else list(input)
-    return Call(
+    return PreparedRequest(
         model, ROUTES["embed"], _json(model=model, input=texts, truncate=truncate, encoding_format="base64"), read
     )
 
 
 def rerank(
     model: str, query: str, documents: Iterable[str], top_n: int | None, truncate: bool | None
-) -> Call[list[Ranked]]:
+) -> PreparedRequest[list[Ranked]]:
     def read(reply: Any) -> list[Ranked]:
         return [Ranked(result["index"], result["relevance_score"]) for result in reply["results"]]
 
     if isinstance(documents, str):
         raise TypeError("documents must be a list of texts, not one text")
     body = _json(model=model, query=query, documents=list(documents), top_n=top_n, truncate=truncate)
-    return Call(model, ROUTES["rerank"], body, read)
+    return PreparedRequest(model, ROUTES["rerank"], body, read)
 
 
-def transcribe(model: str, audio: Media, options: TranscribeOptions) -> Call[str]:
+def transcribe(model: str, audio: Media, options: TranscribeOptions) -> PreparedRequest[str]:
     _check_keywords(options, TranscribeOptions.__optional_keys__)
     fields = {"model": model, "language": options.get("language"), "prompt": options.get("prompt")}
     parts = {f'name="{name}"': _utf8(value) for name, value in fields.items() if value}
@@ -131,34 +131,42 @@ def transcribe(model: str, audio: Media, options: TranscribeOptions) -> Call[str
     pieces = [piece for pair in zip(heads, parts.values(), strict=True) for piece in pair]
     body = b"".join([pieces[0].lstrip(), *pieces[1:], f"\r\n--{border}--\r\n".encode()])
     path = "/v1/audio/translations" if options.get("translate") else ROUTES["transcribe"]
-    return Call(model, path, body, lambda reply: str(reply["text"]), f"multipart/form-data; boundary={border}")
+    return PreparedRequest(
+        model, path, body, lambda reply: str(reply["text"]), f"multipart/form-data; boundary={border}"
+    )
 
 
-def detect(model: str, image: Media, threshold: float | None) -> Call[list[Detection]]:
+def detect(model: str, image: Media, threshold: float | None) -> PreparedRequest[list[Detection]]:
     def read(reply: Any) -> list[Detection]:
         return [Detection(each["label"], each["score"], tuple(each["box"])) for each in reply["objects"]]
 
-    return Call(model, ROUTES["detect"], _json(model=model, image=image_url(image, "image"), threshold=threshold), read)
+    return PreparedRequest(
+        model, ROUTES["detect"], _json(model=model, image=image_url(image, "image"), threshold=threshold), read
+    )
 
 
-def segment(model: str, image: Media, options: SegmentOptions) -> Call[list[Mask]]:
+def segment(model: str, image: Media, options: SegmentOptions) -> PreparedRequest[list[Mask]]:
     def read(reply: Any) -> list[Mask]:
         return [Mask(each["score"], tuple(each["box"]), tuple(each["size"]), each["counts"]) for each in reply["masks"]]
 
     _check_keywords(options, SegmentOptions.__optional_keys__)
     fields = {name: _plain(value) for name, value in options.items()}
-    return Call(model, ROUTES["segment"], _json(model=model, image=image_url(image, "image"), **fields), read)
+    return PreparedRequest(
+        model, ROUTES["segment"], _json(model=model, image=image_url(image, "image"), **fields), read
+    )
 
 
 def act(
     model: str, task: str, state: Iterable[float], images: Mapping[str, Media], options: ActOptions
-) -> Call[Actions]:
+) -> PreparedRequest[Actions]:
     _check_keywords(options, ActOptions.__optional_keys__)
     if not all(map(math.isfinite, values := _plain(state))):
         raise RequestError("the state has a value that is not finite", param="state")
     cameras = {camera: camera_image(image, f"images.{camera}") for camera, image in images.items()}
     body = _json(model=model, task=task, state=values, images=cameras, **{k: _plain(v) for k, v in options.items()})
-    return Call(model, ROUTES["act"], body, lambda reply: [list(map(float, action)) for action in reply["actions"]])
+    return PreparedRequest(
+        model, ROUTES["act"], body, lambda reply: [list(map(float, action)) for action in reply["actions"]]
+    )
 
 
 def metadata_header(metadata: Metadata | None) -> dict[str, str]:

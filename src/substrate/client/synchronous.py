@@ -14,9 +14,8 @@ import httpx
 
 from substrate.client import calls
 from substrate.client.attempt import Attempt, as_pieces
-from substrate.client.loop import loop_of
 from substrate.client.media import Media
-from substrate.client.service import Service
+from substrate.client.service import Service, loop_of
 from substrate.client.vision import Mask
 from substrate.core.acting import Actions
 from substrate.core.budget import Budget
@@ -201,7 +200,7 @@ class Client:
 
     def _ask(
         self,
-        make_call: Callable[[], calls.Call[R]],
+        make_call: Callable[[], calls.PreparedRequest[R]],
         budget_ms: float | None,
         fallback: Callable[[], T] | None,
         metadata: calls.Metadata | None,

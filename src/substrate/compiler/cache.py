@@ -15,10 +15,10 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from substrate.core.building import begin_building
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.core.folders import cache_folder
+from substrate.core.progress import begin_building
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MADV_POPULATE_READ = 22

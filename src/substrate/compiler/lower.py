@@ -64,7 +64,7 @@ class CacheLayer:
 
     offset: int  # in bytes
     head_size: int
-    memory: ops.Memory | None = None
+    memory: ops.CrossKV | None = None
     table: int = 0
 
 
@@ -188,7 +188,7 @@ def lower(graph: ops.Graph, bits: int) -> Lowered:
     return Lowered([x for x in ordered if not isinstance(x.op, ops.StoreCrossKV)], output, max(filled))
 
 
-def memory_bytes(memory: ops.Memory) -> int:
+def memory_bytes(memory: ops.CrossKV) -> int:
     return round_up(memory.rows, PAGE_ROWS) // PAGE_ROWS * cache_bytes(memory.width, memory.head_size)
 
 
@@ -206,7 +206,7 @@ def _sensitive_weights(tensors: list[Tensor]) -> set[Weight]:
     return {products[x] for x in chosen if x in products} | {x.op.table for x in tensors if isinstance(x.op, ops.Embed)}
 
 
-def _layer_of(memory: ops.Memory) -> CacheLayer:
+def _layer_of(memory: ops.CrossKV) -> CacheLayer:
     return CacheLayer(memory.layer * memory_bytes(memory), memory.head_size, memory)
 
 

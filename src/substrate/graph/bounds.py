@@ -31,8 +31,8 @@ def _head_size(tensor: ops.Tensor) -> int:
     match tensor.op:
         case (
             ops.Attention(size)
-            | ops.StoreCrossKV(ops.Memory(head_size=size))
-            | ops.CrossAttention(ops.Memory(head_size=size))
+            | ops.StoreCrossKV(ops.CrossKV(head_size=size))
+            | ops.CrossAttention(ops.CrossKV(head_size=size))
         ):
             return size
         case ops.RmsNorm(gain) if gain.shape[0] < tensor.width:

@@ -21,7 +21,7 @@ class Given:
     tokens: Sequence[int]
     features: NDArray[Any] | None = None
     second_segment: int = 2**31
-    memories: dict[ops.Memory, tuple[Floats, Floats]] = field(default_factory=dict)  # an encoder fills it
+    memories: dict[ops.CrossKV, tuple[Floats, Floats]] = field(default_factory=dict)  # an encoder fills it
 
 
 def evaluate(graph: ops.Graph, read: Read, given: Given) -> Floats:

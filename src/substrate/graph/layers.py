@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from substrate.graph import ops
 from substrate.graph.bounds import within_bounds
-from substrate.graph.ops import PER_SEQUENCE, Experts, Graph, Memory, Pooling, Tensor, Weight
+from substrate.graph.ops import PER_SEQUENCE, CrossKV, Experts, Graph, Pooling, Tensor, Weight
 
 
 def decoder(logits: Tensor, context: int) -> Graph:
@@ -166,12 +166,12 @@ def combine(copies: Tensor, routes: Tensor) -> Tensor:
     return Tensor(ops.Combine(), (copies, routes), copies.width, copies.fold)
 
 
-def memorize(keys: Tensor, values: Tensor, memory: Memory) -> Tensor:
+def store_cross_kv(keys: Tensor, values: Tensor, memory: CrossKV) -> Tensor:
     """The encoder's half of cross-attention."""
     return keys.then(ops.StoreCrossKV(memory), values)
 
 
-def recall(queries: Tensor, memory: Memory, own: tuple[Tensor, Tensor] | None = None) -> Tensor:
+def cross_attend(queries: Tensor, memory: CrossKV, own: tuple[Tensor, Tensor] | None = None) -> Tensor:
     """The decoder's half: every query attends to all of the memory, and to those of its `own` keys and values that
     are not later. A partly filled memory has room for them."""
     return queries.then(ops.CrossAttention(memory, memory.head_size**-0.5), *own or ())

@@ -195,7 +195,7 @@ class Combine(Op):
 
 
 @dataclass(frozen=True)
-class Memory:
+class CrossKV:
     """Keys and values that an encoder leaves for one layer of a decoder to attend to."""
 
     layer: int
@@ -207,12 +207,12 @@ class Memory:
 
 @dataclass(frozen=True)
 class StoreCrossKV(Op):
-    memory: Memory
+    memory: CrossKV
 
 
 @dataclass(frozen=True)
 class CrossAttention(Op):
-    memory: Memory
+    memory: CrossKV
     scale: float
 
 

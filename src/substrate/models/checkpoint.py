@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from substrate.core.building import begin_building
 from substrate.core.errors import SetupError
-from substrate.core.progress import Progress, silent
+from substrate.core.progress import Progress, begin_building, silent
 from substrate.models import hub
 
 T = TypeVar("T")

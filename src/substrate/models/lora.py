@@ -13,7 +13,6 @@ from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
 from substrate.graph.ops import Weight
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
-from substrate.models.patterns import ModulePatterns
 from substrate.models.tensors import FLOAT_TYPES, LARGEST, Found, list_tensors, read_tensor, spellings
 
 MAX_RANK = 512
@@ -33,6 +32,9 @@ _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
 _NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])\.weight")
 # One of the base's own tensors, which PEFT saves for a head or an embedding, `modules_to_save` and `bias`.
 _COPY = re.compile(r"(?:base_model\.model\.)?(?P<module>(?!.*\blora_).+?)(\.base_layer)?\.(?P<part>weight|bias)")
+_MAX_WAYS = 2**22  # for all patterns together; a plain name is one
+_REPEAT_WAYS = 32  # about where in a module's name a repetition can end
+_INERT = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)  # an escape or a class, which hides no choice
 TIED_HEADS = ("lm_head", "language_model.lm_head", "proj_out")  # which a graph knows by the name of its embedding
 # An embedding never passes through BERT's pooler, nor a text through Gemma's vision tower.
 _UNUSED = re.compile(r".*pooler\.dense|(model\.)?vision_tower\..*")
@@ -115,3 +117,34 @@ class Lora:
                 raise self.misfit(name, f"has shape {shape}, not {needed}; is it for another base?")
         if not 1 <= rank <= MAX_RANK:
             raise self.misfit(a, f"has rank {rank}; the limit is {MAX_RANK}")
+
+
+class ModulePatterns:
+    """PEFT's way to give some modules a rank or an alpha of their own: regular expressions for the ends of their names.
+
+    Python's matcher backtracks and cannot be stopped, so the ways that it might try are counted before it is run.
+    """
+
+    def __init__(self, values: Mapping[str, float], default: float) -> None:
+        """Raises ValueError, with the rest of a sentence about a pattern."""
+        if sum(map(_ways_of, values)) > _MAX_WAYS:
+            raise ValueError("could take too long to match; use fewer repetitions, and repeat no group")
+        try:
+            self._values = [(re.compile(rf"(.*\.)?({pattern})"), value) for pattern, value in values.items()]
+        except (re.error, OverflowError) as error:
+            raise ValueError(f"is malformed: {error}") from error
+        self._default = default
+
+    def value_for(self, module: str) -> float:
+        """The first pattern that fits counts."""
+        return next((value for pattern, value in self._values if pattern.fullmatch(module)), self._default)
+
+
+def _ways_of(pattern: str) -> float:
+    if len(pattern) > 500:
+        raise ValueError("is longer than the limit of 500 characters")
+    bare = _INERT.sub("x", pattern).replace("(?:", "(")
+    if re.search(r"\)[*+{]|\(\?[^=!<]", bare):  # a group's flags or comment could hide a repetition from this count
+        return math.inf
+    choices = math.prod(part.count("|") + 1 for part in re.split(r"[()]", bare))
+    return float(min(choices * 2 ** bare.count("?") * _REPEAT_WAYS ** sum(map(bare.count, "*+{")), _MAX_WAYS + 1))

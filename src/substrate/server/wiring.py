@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from substrate.accounts.accounts import open_accounts
 from substrate.accounts.record_store import RecordStore
 from substrate.api.site import Site
-from substrate.bridge.bridge import Bridge
-from substrate.bridge.gauges import watch_bridge
+from substrate.bridge.bridge import Bridge, watch_bridge
 from substrate.engine.process import DeviceSpec, EngineProcess, Started
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.uptime import Uptime

@@ -15,7 +15,7 @@ from substrate.core.faults import error_for_fault, log
 from substrate.core.progress import silent
 from substrate.frontend.node import Node
 from substrate.grid.models.artifacts import Artifacts
-from substrate.grid.models.planner import Planner
+from substrate.grid.models.placement import Placement
 from substrate.grid.peers.members import Members
 from substrate.grid.peers.messages import Holding, Stock, Tried
 from substrate.grid.shared.records import ModelRecord, Records
@@ -40,7 +40,7 @@ class Reconciler:
         self, node: Node, declared: Mapping[str, Listing], members: Members, records: Records, artifacts: Artifacts
     ) -> None:
         self._node, self._catalog, self._members, self._records = node, node.catalog, members, records
-        self._artifacts, self._declared, self._planner = artifacts, declared, Planner(members, records)
+        self._artifacts, self._declared, self._placement = artifacts, declared, Placement(members, records)
         self._held: dict[str, ModelRecord] = {}
         self._loading: dict[str, tuple[ModelRecord, Activity]] = {}
         self._failed: dict[str, _Failure] = {}
@@ -141,7 +141,7 @@ class Reconciler:
             for name, failure in self._failed.items()
             if listed.get(name) == failure.record and (failure.retry_ms > now or name in served)
         }
-        placed = self._planner.placed()
+        placed = self._placement.placed()
         spare, self._spare_since = self._spare_since, {}
         for name in {*listed, *self._held, *self._declared} - self._tasks.keys() - self._trials.keys():
             record, held, nodes = listed.get(name), self._held.get(name), placed.get(name, [])
@@ -155,7 +155,7 @@ class Reconciler:
                 self._drop(name)
                 continue
             is_current = held and held.revision == record.revision
-            is_spare = name in served and name not in self._declared and self._planner.is_spare(record, nodes)
+            is_spare = name in served and name not in self._declared and self._placement.is_spare(record, nodes)
             # A spare does not try again: dropping its old version may be what makes room on its disk.
             is_due = name not in self._failed or (self._failed[name].retry_ms <= now and not is_spare)
             can_load = is_due and (not record.listing.base or record.listing.base in served)

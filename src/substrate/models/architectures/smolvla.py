@@ -11,19 +11,19 @@ import msgspec
 from substrate.graph.layers import (
     angles,
     attention,
+    cross_attend,
     embed,
     encoder,
     features,
     join,
     linear,
-    memorize,
     overlay,
-    recall,
     rms_norm,
     scale,
     silu,
+    store_cross_kv,
 )
-from substrate.graph.ops import Graph, Memory, Tensor, Weight
+from substrate.graph.ops import CrossKV, Graph, Tensor, Weight
 from substrate.models.architectures import idefics3, llama
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.config import Positive, Size
@@ -105,7 +105,7 @@ class SmolVla:
                 kept, expert = (keys, values), f"{_EXPERT}.layers.{index // self.stride}.self_attn"
                 if self._crosses(index):  # the expert's own view of them, which is the same at every step
                     kept = self._again(keys, f"{expert}.k_proj"), self._again(values, f"{expert}.v_proj")
-                memories.append(memorize(*kept, self._memory(index)))
+                memories.append(store_cross_kv(*kept, self._memory(index)))
             x = self._rest_of_layer(text, layer, x, attention(queries, keys, values, text.head_size, "segments"))
         return encoder(*memories, context=self.prefix_rows)
 
@@ -122,7 +122,9 @@ class SmolVla:
             layer, memory = f"{_EXPERT}.layers.{index // self.stride}", self._memory(index)
             turn = own_turn if self._crosses(index) else later_turn
             queries, keys, values = self._projections(layer, x, turn)
-            mixed = recall(queries, memory) if self._crosses(index) else recall(queries, memory, (keys, values))
+            mixed = (
+                cross_attend(queries, memory) if self._crosses(index) else cross_attend(queries, memory, (keys, values))
+            )
             x = self._rest_of_layer(config, layer, x, mixed)
         x = rms_norm(x, f"{_EXPERT}.norm", config.rms_norm_eps)
         return encoder(
@@ -146,9 +148,9 @@ class SmolVla:
         every = self.config.self_attn_every_n_layers
         return self.config.attention_mode == "cross_attn" and not (every > 0 and index % every == 0)
 
-    def _memory(self, index: int) -> Memory:
+    def _memory(self, index: int) -> CrossKV:
         rows = self.prefix_rows + self.config.chunk_size
-        return Memory(index // self.stride, rows, self._kv_width, self.text.head_size, partly_filled=True)
+        return CrossKV(index // self.stride, rows, self._kv_width, self.text.head_size, partly_filled=True)
 
 
 def build(config: Config, checkpoint: Checkpoint) -> Network:

@@ -8,6 +8,7 @@ from substrate.graph.layers import (
     add_positions,
     attention,
     convolve,
+    cross_attend,
     decoder,
     embed,
     encoder,
@@ -15,11 +16,10 @@ from substrate.graph.layers import (
     gelu,
     layer_norm,
     linear,
-    memorize,
-    recall,
+    store_cross_kv,
     window,
 )
-from substrate.graph.ops import Graph, Memory, Sight, Tensor
+from substrate.graph.ops import CrossKV, Graph, Sight, Tensor
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.config import Layers, Positions, Size, head_size
 from substrate.models.network import Network
@@ -43,9 +43,9 @@ class Config(msgspec.Struct, frozen=True):
     tie_word_embeddings: bool = True
     architectures: list[Literal["WhisperForConditionalGeneration"]] | None = None
 
-    def memory(self, layer: int) -> Memory:
+    def memory(self, layer: int) -> CrossKV:
         size = head_size(self.d_model, self.decoder_attention_heads)
-        return Memory(layer, self.max_source_positions, self.d_model, size)
+        return CrossKV(layer, self.max_source_positions, self.d_model, size)
 
 
 def build(config: Config, _: Checkpoint) -> Network:
@@ -63,7 +63,7 @@ def audio_encoder(config: Config) -> Graph:
         x = x + feed_forward(layer, x, config.encoder_ffn_dim)
     x = layer_norm(x, "model.encoder.layer_norm", _EPSILON)
     memories = (
-        memorize(*keys_and_values(f"model.decoder.layers.{index}.encoder_attn", x), config.memory(index))
+        store_cross_kv(*keys_and_values(f"model.decoder.layers.{index}.encoder_attn", x), config.memory(index))
         for index in range(config.decoder_layers)
     )
     return encoder(*memories, context=2 * config.max_source_positions)
@@ -93,9 +93,9 @@ def self_attention(layer: str, x: Tensor, heads: int, sight: Sight) -> Tensor:
     return linear(mixed, f"{name}.out_proj", x.width, bias=True)
 
 
-def cross_attention(layer: str, x: Tensor, memory: Memory) -> Tensor:
+def cross_attention(layer: str, x: Tensor, memory: CrossKV) -> Tensor:
     name, x = f"{layer}.encoder_attn", layer_norm(x, f"{layer}.encoder_attn_layer_norm", _EPSILON)
-    mixed = recall(linear(x, f"{name}.q_proj", x.width, bias=True), memory)
+    mixed = cross_attend(linear(x, f"{name}.q_proj", x.width, bias=True), memory)
     return linear(mixed, f"{name}.out_proj", x.width, bias=True)
 
 

@@ -13,11 +13,10 @@ from typing import TypeVar
 
 import msgspec
 
-from substrate.core.building import NotBuiltError, from_caches_only
 from substrate.core.children import child_environment
 from substrate.core.errors import SetupError
 from substrate.core.faults import log_to_standard_error
-from substrate.core.progress import Progress, silent
+from substrate.core.progress import NotBuiltError, Progress, from_caches_only, silent
 from substrate.core.threads import in_thread
 from substrate.registry.blueprints.sources import Source
 

@@ -6,12 +6,11 @@ from typing import Any
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from substrate.core.errors import SetupError
 from substrate.models.architectures.smolvla import Feature
 from substrate.models.checkpoint import Checkpoint
+from substrate.models.tensors import list_tensors, read_array
 
 _BEFORE, _AFTER = "policy_preprocessor.json", "policy_postprocessor.json"
 _HARMLESS = {"to_batch_processor", "device_processor"}
@@ -115,8 +114,9 @@ class Processing:
         if not (step and step.state_file):
             return {}
         try:
-            return load_file(self._checkpoint.fetch(step.state_file))
-        except (SafetensorError, OSError, AttributeError) as error:  # the last for a type that NumPy lacks
+            path = self._checkpoint.fetch(step.state_file)
+            return {name: read_array(self._checkpoint, path, name) for name in list_tensors(self._checkpoint, path)}
+        except (AttributeError, TypeError) as error:  # for a type that NumPy lacks
             raise SetupError(f"{self._checkpoint}: {step.state_file} is damaged ({error}); fetch it again") from error
 
     def _statistic(self, step: _Step, feature: str, name: str, size: int) -> NDArray[np.float64]:

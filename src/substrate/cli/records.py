@@ -1,15 +1,19 @@
-"""substrate traces, and substrate report"""
+"""The commands that read a server's records: substrate traces, report, usage and audit."""
 
 import json as json_module
+import sys
 from dataclasses import asdict
 
+from substrate.accounts.meter import FIGURES, GROUPS, Span
 from substrate.cli.connection import Connection, path_of
-from substrate.cli.flags import After, Json, Names, PageSize, Selection
+from substrate.cli.flags import After, Json, Names, PageSize, Selection, Since, Until
 from substrate.cli.output import print_page, print_result
+from substrate.core.errors import RequestError
 from substrate.core.traces import Outcome
 
 _NONE = "No requests match."
 _TRACE_COLUMNS = ("time", "id", "tenant", "model", "outcome", "budget_ms", "latency_ms", "on_time", "fell_back")
+_AUDIT_COLUMNS = "time", "action", "target", "status", "error", "key", "tenant", "address", "count", "id"
 _REPORT_COLUMNS = (
     *("period", "model", "tenant", "node", "offered", "on_time", "refused", "missed", "fell_back"),
     *("latency_ms_p50", "latency_ms_p99", "budget_ms_for_99"),
@@ -63,3 +67,49 @@ def report(
     """
     page = connection.get("/v1/report", by=None if by is None else ",".join(by), period=period, **asdict(selection))
     print_page(page, json, [name for name in _REPORT_COLUMNS if period or name != "period"], _NONE)
+
+
+def usage(
+    *,
+    by: Names | None = None,
+    period: Span | None = None,
+    key: str | None = None,
+    selection: Selection = Selection(),
+    csv: bool = False,
+    json: Json = False,
+    connection: Connection = Connection(),
+) -> None:
+    """Show the tokens that were served, and their cost. They are counted in whole hours.
+
+    Parameters
+    ----------
+    by
+        Any of tenant, model, key and node. By default, tenant and model.
+    period
+        A row for each of these, in UTC.
+    key
+        Only that of the key with this id.
+    csv
+        Print CSV.
+    """
+    if csv and json:
+        raise RequestError("give --csv or --json, not both")
+    query = {"by": None if by is None else ",".join(by), "period": period, "key": key} | asdict(selection)
+    if csv:
+        sys.stdout.buffer.write(connection.get_bytes("/v1/usage", format="csv", **query))
+    else:
+        print_page(connection.get("/v1/usage", **query), json, ["period", *GROUPS, *FIGURES], "No usage matches.")
+
+
+def audit(
+    *,
+    limit: PageSize = 20,
+    after: After = None,
+    since: Since = None,
+    until: Until = None,
+    json: Json = False,
+    connection: Connection = Connection(),
+) -> None:
+    """List the newest admin actions and failed authentications."""
+    page = connection.get("/v1/admin/audit", limit=limit, after=after, since=since, until=until)
+    print_page(page, json, _AUDIT_COLUMNS, "No entries match.")
