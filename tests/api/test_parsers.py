@@ -192,7 +192,7 @@ OBSERVATION = {"prompt": "pick", "state": [1.5, 2], "top": ARRAY}
 
 
 def requested(frame):
-    return Keys({}, ["top"], {}).request("arm", messages.decode(frame), "robot")
+    return Keys.of({}, ["top"], {}).request("arm", messages.decode(frame), "robot")
 
 
 @given(st.dictionaries(st.text(max_size=3), st.lists(ODD, max_size=20) | SCALARS, max_size=20))
@@ -236,7 +236,7 @@ def test_counting_a_message_changes_nothing_of_how_it_is_read(name, method, data
         wanted = None
     long = b"\xfa\x7f\x80\x80\x04" + bytes(2**16)  # a field that no message has, since a short one is not counted
     try:
-        (found := asyncio.run(protobuf.parse(long + sent, message_class))).DiscardUnknownFields()
+        (found := protobuf.opened(protobuf.parse(long + sent, message_class))).DiscardUnknownFields()
     except RequestError:
         assert wanted is None or (any(byte & 7 == 3 for byte in sent) and sent != whole)  # proto2's groups are refused
     else:

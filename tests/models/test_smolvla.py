@@ -133,5 +133,5 @@ def test_an_openpi_robots_cameras_are_renamed_once(folder):
     edit_step(folder, "rename_observations_processor", rename_map=swap)
     reader = ObservationReader(Checkpoint.open(str(folder)))
     given = {"prompt": "go", "state": [0] * 6, "top": [[[0.0] * 3]], "wrist": [[[0.0] * 3] * 2]}
-    request = Keys({}, list(reader.cameras), reader.renames).request("arm", given, "a")
+    request = Keys.of({}, list(reader.cameras), reader.renames).request("arm", given, "a")
     assert [frame.bytes for frame in reader.read(request).frames] == [48, 24]

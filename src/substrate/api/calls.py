@@ -7,12 +7,15 @@ import msgspec
 from msgspec import Meta
 
 from substrate.api.decoding import whole_characters
-from substrate.core.errors import RequestError
+from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.requests import Request
 from substrate.frontend.call import Call
+from substrate.frontend.view import View
 
 METADATA_HEADER = "substrate-metadata"
 MAX_METADATA_BYTES = 2**16
 MAX_METADATA_DEPTH = 16
+_CONTENT = "input", "messages", "prompt", "query", "documents", "image", "images", "task", "state", "noise"
 
 Refused = Annotated[Any, Meta(description="Not supported: a value that would change the answer gets a 400.")]
 
@@ -27,6 +30,13 @@ class CallParameters(msgspec.Struct, kw_only=True):
         left_out = {name: value for name, value in defaults.items() if getattr(self, name, True) is None}
         return msgspec.structs.replace(self, **left_out) if left_out else self
 
+    def to_request(self) -> Request[Any]:
+        raise NotImplementedError
+
+    def without_content(self) -> Self:
+        """Its request has that, and it should not come back from a worker twice."""
+        return msgspec.structs.replace(self, **{name: None for name in _CONTENT if hasattr(self, name)})
+
 
 def check_supported(body: object, harmless: Mapping[str, tuple[object, ...]]) -> None:
     """`harmless` has the fields that would change the answer, with the values at which they would not."""
@@ -35,10 +45,23 @@ def check_supported(body: object, harmless: Mapping[str, tuple[object, ...]]) ->
             raise RequestError(f"{name} is not supported; leave it out", code="unsupported_parameter", param=name)
 
 
+def context_of(models: View, call: Call[Any]) -> int:
+    """Its model's, or 0 for a request that will be refused, which is done later and with its trace."""
+    try:
+        return models.find(call.model or "").context
+    except SubstrateError:
+        return 0
+
+
 def attach(call: Call[Any], given: dict[str, Any] | str | bytes | None) -> None:
+    if given:
+        call.metadata |= checked_metadata(given)
+
+
+def checked_metadata(given: dict[str, Any] | str | bytes | None) -> dict[str, Any]:
     """Where a protocol has only text, that is JSON."""
     if not given:
-        return
+        return {}
     try:
         text = given.encode(errors="surrogateescape") if isinstance(given, str) else given
         text = text if isinstance(text, bytes) else msgspec.json.encode(text)
@@ -50,7 +73,7 @@ def attach(call: Call[Any], given: dict[str, Any] | str | bytes | None) -> None:
         raise RequestError(f"metadata is nested over {MAX_METADATA_DEPTH} deep", param="metadata") from None
     except (msgspec.DecodeError, UnicodeError):
         raise RequestError('metadata must be a JSON object, like {"station": "7"}', param="metadata") from None
-    call.metadata |= fields
+    return fields
 
 
 def _check_depth(value: object, room: int) -> None:

@@ -1,6 +1,5 @@
 """Turns a caller's JSON, or the fields of a form or a message, into the types that check them."""
 
-import asyncio
 import codecs
 import re
 from collections.abc import Iterator, Mapping
@@ -9,11 +8,16 @@ from typing import Any, TypeVar
 import msgspec
 
 from substrate.core.errors import RequestError
+from substrate.ipc.turns import take_turn
 
 T = TypeVar("T")
 
-MAX_VALUES = 500_000  # decoding cannot leave the event loop, and this many take tens of milliseconds
-_SLICE_BYTES = 2**19
+MAX_VALUES = 500_000  # each may take a hundred bytes of memory, however short its JSON
+# The event loop decodes a body within these itself, in a few milliseconds. So a camera frame, or a long conversation
+# with its tools, never waits for a worker to start.
+LIGHT_BYTES, LIGHT_VALUES = 2**22, 8192
+_WEIGHTS = {b"{": 4, b"[": 4, b",": 1}
+_SLICE_BYTES = 2**17
 _QUOTED = 150  # characters at either end of a long message
 # The escape of one half of a UTF-16 pair, with no other half beside it.
 _LONE_SURROGATE = re.compile(
@@ -46,16 +50,27 @@ def changes_in(given: Mapping[str, object], shape: type[msgspec.Struct]) -> dict
     return {name: getattr(whole, name) for name in given}
 
 
-async def check_values(body: bytes, objects_only: bool = False) -> None:
-    weights = {b"{": 4} if objects_only else {b"{": 4, b"[": 4, b",": 1}
+async def is_heavy(body: bytes | memoryview) -> bool:
+    """Whether decoding it would hold up the event loop. Only a large body is ever a memoryview."""
+    if isinstance(body, memoryview):
+        return True
+    for number, (count, quotes) in enumerate(count_marks(body, _WEIGHTS) if len(body) > LIGHT_VALUES else ()):
+        if max(count, quotes / 4) > LIGHT_VALUES:
+            return True
+        if number % 4 == 3:
+            await take_turn()
+    return False
+
+
+def check_values(body: bytes, objects_only: bool = False) -> None:
+    weights = {b"{": 4} if objects_only else _WEIGHTS
     for count, quotes in count_marks(body, weights) if len(body) > MAX_VALUES / 4 else ():
         if max(count, quotes / 4) > MAX_VALUES:  # a value and its name have four at most
             raise too_many_values("the body", "each list or object counted as four")
-        await asyncio.sleep(0)
 
 
 def count_marks(json: bytes, weights: Mapping[bytes, int]) -> Iterator[tuple[int, int]]:
-    """The sum so far of the marks outside strings, and the quotes so far. It goes by slices, so others get turns."""
+    """The sum so far of the marks outside strings, and the quotes so far. It goes by slices, to save memory."""
     count, quotes, at = 0, 0, 0
     while part := json[at : at + _SLICE_BYTES]:
         at += len(part)

@@ -5,7 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from substrate.core.errors import RequestError
 from substrate.core.requests import Request
+
+# White space gives no tokens, so all of a text may have to be read: a second for each million characters.
+MAX_TEXT_CHARACTERS = 1_000_000
+MAX_REQUEST_CHARACTERS = 16_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,9 @@ class EmbedRequest(Request[Vectors]):
     normalized: bool | None = None  # what the caller expects of the vectors
     prompt_name: str | None = None  # of one of the checkpoint's prompts, in place of its default
 
+    def check_size(self, context: int) -> None:
+        _check_characters([len(each) for each in self.inputs if isinstance(each, str)], "input")
+
 
 @dataclass(frozen=True)
 class RerankRequest(Request[Vectors]):
@@ -42,6 +50,16 @@ class RerankRequest(Request[Vectors]):
     keep_end: bool = False
     query_tokens: int | None = None  # a longer query is cut to so many, whatever `truncate_to` says
     document_tokens: int | None = None
+
+    def check_size(self, context: int) -> None:
+        _check_characters([len(self.query)], "query")
+        _check_characters(list(map(len, self.documents)), "documents")
+
+
+def _check_characters(lengths: list[int], param: str) -> None:
+    if max(lengths, default=0) > MAX_TEXT_CHARACTERS or sum(lengths) > MAX_REQUEST_CHARACTERS:
+        limits = f"{MAX_TEXT_CHARACTERS:,} characters in a text, and {MAX_REQUEST_CHARACTERS:,} in all"
+        raise RequestError(f"{param} is too long; the limits are {limits}", code="context_length_exceeded", param=param)
 
 
 def rank(parts: Iterable[Vectors], raw: bool = False) -> list[dict[str, Any]]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-from substrate.core.requests import Image, Request
+from substrate.core.errors import RequestError
+from substrate.core.requests import MAX_TOKEN_CHARACTERS, Image, Request
 from substrate.core.tools import CallPiece, Tool, ToolCall, ToolChoice
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -36,6 +37,15 @@ class Conversation:
     thinking: bool | None = None  # None leaves it to the template
     add_generation_prompt: bool = True  # the template opens a turn for the answer
     continue_final_message: bool = False  # the answer goes on from the last message's text, and no turn is opened
+
+    @property
+    def characters(self) -> int:
+        texts: list[object] = [text for x in self.tools for text in (x.description, x.parameters)]
+        for message in self.messages:
+            texts += message.content if isinstance(message.content, tuple) else [message.content]
+            texts += message.name, message.reasoning, message.call_id
+            texts += (text for call in message.calls for text in (call.id, call.name, call.arguments))
+        return sum(len(text) for text in texts if isinstance(text, str))
 
     def with_images(self, change: Callable[[Image], Image]) -> "Conversation":
         def changed(message: Message) -> Message:
@@ -111,6 +121,11 @@ def _joined(deltas: list[Delta]) -> Delta:
     )
 
 
+def too_long(size: str, model: str, context: int, param: str) -> RequestError:
+    message = f"the prompt has {size}; {model} takes {context} tokens, its answer included"
+    return RequestError(message, code="context_length_exceeded", param=param)
+
+
 @dataclass(frozen=True)
 class GenerateRequest(Request[Delta]):
     """Asks for `n` choices for each prompt. Choices are numbered prompt by prompt."""
@@ -151,6 +166,15 @@ class GenerateRequest(Request[Delta]):
             prompt.with_images(change) if isinstance(prompt, Conversation) else prompt for prompt in self.prompts
         )
         return replace(self, prompts=tuple(prompts))
+
+    def check_size(self, context: int) -> None:
+        for prompt in self.prompts if context else ():
+            size = prompt.characters if isinstance(prompt, Conversation) else len(prompt)
+            param = "messages" if isinstance(prompt, Conversation) else "prompt"
+            if isinstance(prompt, tuple) and size > context:
+                raise too_long(f"{size} tokens", self.model, context, param)
+            if (at_least := size // MAX_TOKEN_CHARACTERS) > context:
+                raise too_long(f"at least {at_least} tokens", self.model, context, param)
 
     def lighter(self) -> Self | None:
         if self.resumed or all(image.detail != "auto" for image in self.images):

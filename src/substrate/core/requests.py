@@ -18,6 +18,7 @@ ROUTES: dict[Kind, str] = {
 }
 
 MAX_BODY_BYTES = 64 * 2**20
+MAX_TOKEN_CHARACTERS = 1024  # no vocabulary has a longer token
 
 Event = TypeVar("Event")
 
@@ -56,6 +57,9 @@ class Request(Generic[Event]):
 
     def with_images(self, change: Callable[[Image], Image]) -> Self:
         return self
+
+    def check_size(self, context: int) -> None:
+        """Refuses, by lengths alone, a text that can never fit a model with so many positions. 0 is any number."""
 
     def lighter(self) -> Self | None:
         """What the caller would take instead, if this cannot be done within its budget."""

@@ -32,6 +32,7 @@ from substrate.frontend.call import Call
 from substrate.frontend.images import Fetcher
 from substrate.frontend.node import Node
 from substrate.frontend.view import View
+from substrate.ipc.turns import note_request
 from substrate.registry.card import Cards
 
 MAX_OPEN = 4096  # requests of one tenant
@@ -106,7 +107,7 @@ class Gate:
     @contextlib.contextmanager
     def attend(self, call: Call[Any], kind: Kind) -> Iterator[None]:
         """Encloses an inference, which ends in one trace and is metered once. An invalid one counts as a request."""
-        key = call.key
+        note_request((key := call.key).tenant)
         is_retained = bool(self.accounts.register.keep_content_s(key.tenant))
         call.kind, call.kept = kind, [] if is_retained or self.bridge.routes_for(key.tenant) else None
         call.allowance, call.prices = self.accounts.allowances[key.id], self.accounts.register.prices

@@ -6,23 +6,26 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from substrate.api.calls import attach
+from substrate.api.calls import CallParameters, checked_metadata, context_of
 from substrate.api.decoding import checked
-from substrate.api.grpc.messages import fields_of
+from substrate.api.grpc.messages import Heavy, class_named, fields_of, opened
 from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.openai.audio import AudioParameters
-from substrate.api.openai.embeddings import EmbeddingParameters
+from substrate.api.openai.embeddings import EmbeddingParameters, spelled
 from substrate.api.openai.parameters import Parameters, wants_thinking
 from substrate.api.rest.act import ActParameters
 from substrate.api.rest.rerank import RerankParameters, ranked
-from substrate.api.rest.vision import DetectParameters, SegmentParameters
+from substrate.api.rest.vision import DetectParameters, SegmentParameters, are_large
+from substrate.core.embedding import Vectors
 from substrate.core.errors import RequestError
-from substrate.core.generation import Conversation, Delta, Message
-from substrate.core.requests import Image
+from substrate.core.generation import Conversation, Delta, GenerateRequest, Message
+from substrate.core.requests import Image, Request, Usage
 from substrate.core.transcription import Heard, TranscribeRequest
-from substrate.core.vision import Box
+from substrate.core.vision import Box, Mask
 from substrate.frontend.call import Call
+from substrate.ipc.parcels import remote
 from substrate.registry.defaults import Effort
+from substrate.tasks.media.resources import in_worker
 
 _SIDES = "left", "top", "right", "bottom"
 
@@ -40,7 +43,12 @@ class _GenerateParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     reasoning_effort: Effort | None = None  # only from the model's defaults
     detail: Literal["auto", "low", "high"] = "auto"
 
-    def conversation(self) -> Conversation:
+    def to_request(self) -> GenerateRequest:
+        if bool(self.messages) == (self.prompt is not None):
+            raise RequestError("give either messages or a prompt", param="messages")
+        return self.generation((self._conversation() if self.prompt is None else self.prompt,), self.max_tokens, None)
+
+    def _conversation(self) -> Conversation:
         def content(message: _Message) -> str | tuple[str | Image, ...]:
             images = [Image(file, self.detail) for file in message.images]
             return (*images, message.content) if images else message.content
@@ -69,10 +77,7 @@ async def _generate_stream(rpc: Rpc, message: Any) -> None:
 
 
 async def _start_generation(rpc: Rpc, message: Any, streamed: bool) -> Call[Delta]:
-    body = checked(_fields(rpc, message), _GenerateParameters)
-    if bool(body.messages) == (body.prompt is not None):
-        raise RequestError("give either messages or a prompt", param="messages")
-    request = body.to_request((body.conversation() if body.prompt is None else body.prompt,), body.max_tokens, None)
+    body, request = await _read(rpc, message)
     return await rpc.gate.infer(rpc.call, request, rpc.budget(body.budget_ms, body.token_budget_ms, streamed))
 
 
@@ -82,36 +87,41 @@ def _generated(deltas: Sequence[Delta], rpc: Rpc) -> dict[str, object]:
 
 
 async def _embed(rpc: Rpc, message: Any) -> object:
-    body, response = checked(_fields(rpc, message), EmbeddingParameters), rpc.response_class()
-    async for events in await rpc.gate.infer(rpc.call, body.to_request(), rpc.budget(body.budget_ms)):
-        for values in (row for vectors in events for row in vectors.rows()):
-            response.embeddings.add(values=values.cast("f").tolist())
-    response.MergeFrom(rpc.response_class(usage=_usage(rpc)))
-    return response
+    body, request = await _read(rpc, message)
+    answer = await rpc.gate.infer(rpc.call, request, rpc.budget(body.budget_ms))
+    parts = await spelled(answer, len(request.inputs), _embedded)
+    return b"".join([*parts, rpc.response_class(usage=_usage(rpc)).SerializeToString()])
+
+
+@remote
+def _embedded(vectors: Vectors, _: int) -> memoryview:
+    """Messages that follow each other are read as one."""
+    rows = [{"values": row.cast("f").tolist()} for row in vectors.rows()]
+    return memoryview(class_named("substrate.v1.EmbedResponse")(embeddings=rows).SerializeToString())
 
 
 async def _rerank(rpc: Rpc, message: Any) -> object:
-    body = checked({"query": "", "documents": []} | _fields(rpc, message), RerankParameters)
-    answer = await rpc.gate.infer(rpc.call, body.to_request(), rpc.budget(body.budget_ms))
+    body, request = await _read(rpc, message)
+    answer = await rpc.gate.infer(rpc.call, request, rpc.budget(body.budget_ms))
     return {"results": await ranked(answer, body.top_n), "usage": _usage(rpc)}
 
 
 async def _transcribe(rpc: Rpc, message: Any) -> object:
-    answer = await _start_transcription(rpc, message, streamed=False)
-    return _heard([piece async for pieces in answer for piece in pieces], rpc, message.timestamps)
+    answer, timestamps = await _start_transcription(rpc, message, streamed=False)
+    return _heard([piece async for pieces in answer for piece in pieces], rpc, timestamps)
 
 
 async def _transcribe_stream(rpc: Rpc, message: Any) -> None:
-    async for pieces in await _start_transcription(rpc, message, streamed=True):
-        await rpc.send(**_heard(pieces, rpc, message.timestamps))
+    answer, timestamps = await _start_transcription(rpc, message, streamed=True)
+    async for pieces in answer:
+        await rpc.send(**_heard(pieces, rpc, timestamps))
 
 
-async def _start_transcription(rpc: Rpc, message: Any, streamed: bool) -> Call[Heard]:
-    body = checked(fields := _fields(rpc, message), AudioParameters)
+async def _start_transcription(rpc: Rpc, message: Any, streamed: bool) -> tuple[Call[Heard], bool]:
+    body, request = await _read(rpc, message)
     if (budget := rpc.budget(body.budget_ms, streamed=streamed)).token_budget_ms:
         raise RequestError("a pace is not supported for speech", code="unsupported_parameter", param="token_budget_ms")
-    options = message.translate, body.language, body.prompt, body.temperature, message.timestamps
-    return await rpc.gate.infer(rpc.call, TranscribeRequest(body.model, _file(fields, "audio"), *options), budget)
+    return await rpc.gate.infer(rpc.call, request, budget), request.timestamps
 
 
 def _heard(pieces: Sequence[Heard], rpc: Rpc, timestamps: bool) -> dict[str, object]:
@@ -126,41 +136,78 @@ def _heard(pieces: Sequence[Heard], rpc: Rpc, timestamps: bool) -> dict[str, obj
 
 
 async def _detect(rpc: Rpc, message: Any) -> object:
-    body = checked((fields := _fields(rpc, message)) | {"image": ""}, DetectParameters)
-    objects = await rpc.gate.result(rpc.call, body.to_request(_file(fields, "image")), rpc.budget(body.budget_ms))
+    body, request = await _read(rpc, message)
+    objects = await rpc.gate.result(rpc.call, request, rpc.budget(body.budget_ms))
     found = [{"label": each.label, "score": each.score, "box": _box(each.box)} for each in objects]
     return {"objects": found, "usage": _usage(rpc)}
 
 
 async def _segment(rpc: Rpc, message: Any) -> object:
-    fields = _fields(rpc, message)
-    if not message.whole_scene:
-        fields["points"] = [[[p.x, p.y, int(not p.outside)] for p in each.points] for each in message.objects]
-        fields["boxes"] = [[getattr(box, side) for side in _SIDES] for box in message.boxes]
-    elif message.objects or message.boxes:
-        raise RequestError("a whole scene takes no objects or boxes", param="whole_scene")
-    body, response = checked(fields | {"image": ""}, SegmentParameters), rpc.response_class()
-    for mask in await rpc.gate.result(rpc.call, body.to_request(_file(fields, "image")), rpc.budget(body.budget_ms)):
+    body, request = await _read(rpc, message)
+    masks = await rpc.gate.result(rpc.call, request, rpc.budget(body.budget_ms))
+    return await in_worker(_segmented, masks, rpc.call.usage, only_if=are_large(masks))
+
+
+@remote
+def _segmented(masks: list[Mask], usage: Usage) -> bytes:
+    response = class_named("substrate.v1.SegmentResponse")(usage=usage.counts())
+    for mask in masks:
         height, width = mask.size
         response.masks.add(score=mask.score, box=_box(mask.box), height=height, width=width, counts=mask.counts)
-    response.MergeFrom(rpc.response_class(usage=_usage(rpc)))
-    return response
+    return bytes(response.SerializeToString())
 
 
 async def _act(rpc: Rpc, message: Any) -> object:
-    fields = {"task": "", "state": []} | _fields(rpc, message)
-    images = {each.camera: {"shape": list(each.shape), "data": each.data} for each in message.images}
-    if len(images) < len(message.images):
-        raise RequestError("a camera is given twice", param="images")
-    body = checked(fields | {"images": images, "noise": [list(x.values) for x in message.noise] or None}, ActParameters)
-    actions = await rpc.gate.result(rpc.call, body.to_request(), rpc.budget(body.budget_ms))
+    body, request = await _read(rpc, message)
+    actions = await rpc.gate.result(rpc.call, request, rpc.budget(body.budget_ms))
     return {"actions": [{"values": action} for action in actions], "usage": _usage(rpc)}
 
 
-def _fields(rpc: Rpc, message: Any) -> dict[str, Any]:
-    rpc.call.model = message.model or None
-    attach(rpc.call, (fields := fields_of(message)).pop("metadata", None))
-    return {**rpc.models.defaults(message.model, rpc.call.kind), **fields}
+async def _read(rpc: Rpc, message: Any) -> tuple[Any, Any]:
+    """The parameters, and the request that they make."""
+    call, is_heavy = rpc.call, isinstance(message, Heavy)
+    call.model, metadata = await in_worker(_skim, message, only_if=is_heavy)
+    call.metadata |= metadata
+    defaults = dict(rpc.models.defaults(call.model or "", call.kind))
+    context = context_of(rpc.models, call) if is_heavy else 0
+    return await in_worker(_read_request, message, call.kind, defaults, context, only_if=is_heavy)
+
+
+@remote
+def _skim(message: Any) -> tuple[str | None, dict[str, Any]]:
+    return (message := opened(message)).model[:4096] or None, checked_metadata(dict(message.metadata))
+
+
+@remote
+def _read_request(given: Any, kind: str, defaults: dict[str, Any], context: int) -> tuple[Any, Request[Any]]:
+    fields = defaults | fields_of(message := opened(given))
+    fields.pop("metadata", None)
+    body, request = _translated(kind, message, fields)
+    if isinstance(given, Heavy):
+        request.check_size(context)
+    return body.without_content() if isinstance(body, CallParameters) else body, request
+
+
+def _translated(kind: str, message: Any, fields: dict[str, Any]) -> tuple[Any, Request[Any]]:
+    body: Any
+    if kind == "transcribe":
+        body = checked(fields, AudioParameters)
+        options = message.translate, body.language, body.prompt, body.temperature, message.timestamps
+        return body, TranscribeRequest(body.model, _file(fields, "audio"), *options)
+    if kind == "segment" and not message.whole_scene:
+        fields["points"] = [[[p.x, p.y, int(not p.outside)] for p in each.points] for each in message.objects]
+        fields["boxes"] = [[getattr(box, side) for side in _SIDES] for box in message.boxes]
+    elif kind == "segment" and (message.objects or message.boxes):
+        raise RequestError("a whole scene takes no objects or boxes", param="whole_scene")
+    elif kind == "act":
+        fields["images"] = {each.camera: {"shape": list(each.shape), "data": each.data} for each in message.images}
+        fields["noise"] = [list(each.values) for each in message.noise] or None
+        if len(fields["images"]) < len(message.images):
+            raise RequestError("a camera is given twice", param="images")
+    shape, empty = _SHAPES[kind]
+    if kind in ("detect", "segment"):
+        return (body := checked(fields | empty, shape)), body.to_request(_file(fields, "image"))
+    return (body := checked(empty | fields, shape)), body.to_request()
 
 
 def _file(fields: dict[str, Any], name: str) -> bytes:
@@ -177,6 +224,15 @@ def _usage(rpc: Rpc) -> object:
     return rpc.call.usage.counts()
 
 
+# With each are the fields that it needs, and that protobuf leaves out if they are empty. An image is given apart.
+_SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {
+    "generate": (_GenerateParameters, {}),
+    "embed": (EmbeddingParameters, {}),
+    "rerank": (RerankParameters, {"query": "", "documents": []}),
+    "detect": (DetectParameters, {"image": ""}),
+    "segment": (SegmentParameters, {"image": ""}),
+    "act": (ActParameters, {"task": "", "state": []}),
+}
 METHODS = {
     "ListModels": Method(_list_models),
     "Generate": Method(_generate, "generate"),

@@ -13,7 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from substrate.accounts.register import Peer
 from substrate.api.calls import METADATA_HEADER, attach
-from substrate.api.grpc.messages import parse
+from substrate.api.grpc.messages import parse, parse_light
 from substrate.api.peers import origin
 from substrate.core.budget import MAX_BUDGET_MS, Budget
 from substrate.core.errors import BudgetError, LimitError, RequestError, SubstrateError
@@ -94,7 +94,8 @@ class Rpc:
 
 @dataclass(frozen=True, slots=True)
 class Method:
-    """`run` takes the request's message, and returns the response or its fields; for a stream, it sends them."""
+    """`run` takes the request's message, which for an inference may be `Heavy`. It returns the response, its fields or
+    its bytes; for a stream, it sends them."""
 
     run: Callable[[Rpc, Any], Awaitable[Any]]
     kind: Kind | None = None
@@ -114,9 +115,10 @@ def handler_for(gate: Gate, descriptor: Any, method: Method) -> Any:
                 attach(rpc.call, rpc.call.headers.get(METADATA_HEADER))
             elif method.access.roles:
                 stack.enter_context(gate.keeping_open(rpc.call))
-            response = await method.run(rpc, await parse(await _read(rpc, messages, method.access), request_class))
+            read = parse if method.kind else parse_light
+            response = await method.run(rpc, read(await _read(rpc, messages, method.access), request_class))
             response = response_class(**response) if isinstance(response, dict) else response
-            return None if response is None else bytes(response.SerializeToString())
+            return response if isinstance(response, bytes | None) else bytes(response.SerializeToString())
 
     make = (
         grpc.stream_stream_rpc_method_handler if descriptor.server_streaming else grpc.stream_unary_rpc_method_handler

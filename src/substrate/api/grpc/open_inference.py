@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from substrate.api.calls import attach
-from substrate.api.decoding import checked
+from substrate.api.decoding import LIGHT_BYTES, MAX_VALUES, checked
+from substrate.api.grpc.messages import Heavy, class_named, opened
 from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.open_inference import protocol
 from substrate.core.errors import RequestError
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, join_strings, split_strings
 from substrate.frontend.access import OPEN
-from substrate.tasks.media.resources import in_background
-from substrate.tasks.tensors.model import MAX_STRINGS
+from substrate.ipc.parcels import remote
+from substrate.tasks.media.resources import in_worker
 
 SERVICE = "inference.GRPCInferenceService"
 
-_MAX_TENSORS = 4096
 _SLICE_VALUES = 2**12
 _CONTENTS = {
     **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},
@@ -34,7 +35,7 @@ async def _ready(rpc: Rpc, _: Any) -> object:
 
 
 async def _server(rpc: Rpc, _: Any) -> object:
-    return protocol.server_metadata()
+    return msgspec.to_builtins(protocol.ServerMetadata.here())
 
 
 async def _model_ready(rpc: Rpc, request: Any) -> object:
@@ -42,39 +43,68 @@ async def _model_ready(rpc: Rpc, request: Any) -> object:
 
 
 async def _metadata(rpc: Rpc, request: Any) -> object:
-    return protocol.model_metadata(rpc.models, request.name, request.version)
+    return msgspec.to_builtins(protocol.ModelMetadata.of(rpc.models, request.name, request.version))
 
 
 async def _config(rpc: Rpc, request: Any) -> object:
-    return {"config": protocol.model_config(rpc.models, request.name, request.version)}
+    return {"config": msgspec.to_builtins(protocol.ModelConfig.of(rpc.models, request.name, request.version))}
+
+
+class _Head(msgspec.Struct):
+    """What a request says beside its inputs."""
+
+    version: str
+    id: str
+    parameters: list[protocol.Parameters]  # its own come first
+    outputs: tuple[str, ...]
+    wants_raw: bool | None
 
 
 async def _infer(rpc: Rpc, message: Any) -> object:
-    rpc.call.model = name = message.model_name
-    protocol.check_version(name, message.model_version)
-    if len(message.inputs) + len(message.outputs) > _MAX_TENSORS:
-        raise RequestError(f"a request names up to {_MAX_TENSORS} tensors", param="inputs")
-    parameters = [_parameters(each.parameters) for each in (message, *message.inputs, *message.outputs)]
-    attach(rpc.call, parameters[0].metadata)
-    protocol.check_parameters(parameters)
-    budget = rpc.budget(parameters[0].tightest_budget_ms)
+    name, head = await in_worker(_read_head, message, only_if=(is_heavy := isinstance(message, Heavy)))
+    rpc.call.model = name
+    protocol.check_version(name, head.version)
+    attach(rpc.call, head.parameters[0].metadata)
+    protocol.check_parameters(head.parameters)
+    budget = rpc.budget(head.parameters[0].tightest_budget_ms)
     rpc.gate.dispatcher.check(rpc.call, TensorRequest(name, ()), budget)
-    raw = bool(message.raw_input_contents)
-    inputs = _raw_inputs(message) if raw else await in_background(_typed_inputs, message)
-    request = TensorRequest(name, inputs, tuple(dict.fromkeys(output.name for output in message.outputs)))
-    outputs = await rpc.gate.result(rpc.call, request, budget)
+    inputs = await in_worker(_read_inputs, message, only_if=is_heavy)
+    outputs = await rpc.gate.result(rpc.call, TensorRequest(name, inputs, head.outputs), budget)
+    size = sum(len(tensor.data) for tensor in outputs) + len(head.id)
+    is_large = size > (LIGHT_BYTES if head.wants_raw else protocol.SHORT_BYTES)
+    return await in_worker(_respond, name, head.id, head.wants_raw, outputs, only_if=is_large)
 
-    described = [protocol.describe(tensor.spec) for tensor in outputs]
-    response = rpc.response_class(model_name=name, model_version=protocol.VERSION, id=message.id, outputs=described)
+
+@remote
+def _read_head(message: Any) -> tuple[str, _Head]:
+    protocol.check_count(len((message := opened(message)).inputs) + len(message.outputs))
+    parameters = [_parameters(each.parameters) for each in (message, *message.inputs, *message.outputs)]
     wishes = [each.binary_data for each in parameters[1 + len(message.inputs) :]] + [parameters[0].binary_data_output]
-    wish = next((each for each in wishes if each is not None), True if raw else None)
+    wish = next((each for each in wishes if each is not None), True if message.raw_input_contents else None)
+    outputs = tuple(dict.fromkeys(output.name for output in message.outputs))
+    return message.model_name[:4096], _Head(message.model_version, message.id, parameters, outputs, wish)
+
+
+@remote
+def _read_inputs(message: Any) -> tuple[Tensor, ...]:
+    if (message := opened(message)).raw_input_contents:
+        return _raw_inputs(message)
+    return tuple(Tensor(spec := _spec(given), _typed(spec, given.contents)) for given in message.inputs)
+
+
+@remote
+def _respond(model: str, id: str, wants_raw: bool | None, outputs: tuple[Tensor, ...]) -> bytes:
+    described = [protocol.describe(tensor.spec) for tensor in outputs]
+    response = class_named("inference.ModelInferResponse")(
+        model_name=model, model_version=protocol.VERSION, id=id, outputs=described
+    )
     can_be_typed = all(tensor.spec.datatype in _CONTENTS for tensor in outputs)
     # Typed inputs get both forms: Triton's examples read only the raw one, and KServe's `data` only the typed one.
-    if wish is not False or not can_be_typed:
+    if wants_raw is not False or not can_be_typed:
         response.raw_output_contents.extend(bytes(tensor.data) for tensor in outputs)
-    if not wish and can_be_typed:
-        await in_background(_fill_contents, response, outputs)
-    return response
+    if not wants_raw and can_be_typed:
+        _fill_contents(response, outputs)
+    return bytes(response.SerializeToString())
 
 
 def _parameters(given: Any) -> protocol.Parameters:
@@ -94,10 +124,6 @@ def _raw_inputs(message: Any) -> tuple[Tensor, ...]:
     return tuple(Tensor(_spec(given), memoryview(data)) for given, data in pairs)
 
 
-def _typed_inputs(message: Any) -> tuple[Tensor, ...]:
-    return tuple(Tensor(spec := _spec(given), _typed(spec, given.contents)) for given in message.inputs)
-
-
 def _typed(spec: TensorSpec, contents: Any) -> memoryview:
     if spec.datatype not in DATATYPES:  # for the model to refuse
         return memoryview(b"")
@@ -106,8 +132,8 @@ def _typed(spec: TensorSpec, contents: Any) -> memoryview:
         raise protocol.bad_input(spec, f"must have its values in {name or 'raw_input_contents'}")
     values = getattr(contents, name)
     if spec.datatype == "BYTES":
-        if len(values) > MAX_STRINGS:
-            raise protocol.bad_input(spec, f"has more than the limit of {MAX_STRINGS:,} strings")
+        if len(values) > MAX_VALUES:
+            raise protocol.bad_input(spec, f"has more than the limit of {MAX_VALUES:,} strings")
         return join_strings(values)
     return protocol.pack_numbers(spec, (values[at : at + _SLICE_VALUES] for at in range(0, len(values), _SLICE_VALUES)))
 

@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 from substrate.api import connections
 from substrate.api.grpc import inference, open_inference, schema
-from substrate.api.grpc.messages import parse
+from substrate.api.grpc.messages import parse_light
 from substrate.api.grpc.methods import Method, Rpc, behaviour, handler_for
 from substrate.api.open_inference.protocol import unsupported
 from substrate.core.errors import RequestError
@@ -79,7 +79,7 @@ class _Others(grpc.GenericRpcHandler):  # type: ignore[misc]
                 raise unsupported(name)
             if (service, name) != (reflection.SERVICE_NAME, "ServerReflectionInfo"):
                 raise RequestError("there is no such method", status=501, code="unknown_route")
-            questions = (await parse(data, ServerReflectionRequest) async for data in messages)
+            questions = (parse_light(data, ServerReflectionRequest) async for data in messages)
             with self._gate.keeping_open(rpc.call):
                 async for response in self._mirror.ServerReflectionInfo(questions, None):
                     await rpc.write(response)

@@ -1,44 +1,52 @@
-"""Reads an HTTP request's body, within its limits."""
+"""Reads an HTTP request's body, within its limits. A large one goes into shared memory, and a worker decodes it."""
 
 import contextlib
-import io
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from aiohttp import web
 
-from substrate.api.calls import CallParameters, attach
-from substrate.api.decoding import check_values, decode_json
-from substrate.api.http.context import CALL, GATE
+from substrate.api.calls import CallParameters, attach, checked_metadata, context_of
+from substrate.api.decoding import LIGHT_BYTES, check_values, decode_json, is_heavy
+from substrate.api.http.context import CALL, models_for
 from substrate.core.errors import RequestError
-from substrate.core.requests import MAX_BODY_BYTES
+from substrate.core.requests import MAX_BODY_BYTES, Request
 from substrate.frontend.call import Call
+from substrate.ipc.parcels import remote
+from substrate.ipc.pieces import Spool
+from substrate.ipc.turns import PIECE_BYTES, take_turn
+from substrate.tasks.media.resources import in_worker
 
 T = TypeVar("T")
 C = TypeVar("C", bound=CallParameters)
 
-_READ_BYTES = 2**21
-
 
 async def read_json(http: web.Request, shape: type[T]) -> T:
-    await check_values(body := await read_body(http))
-    return decode_json(body, shape)
+    if await is_heavy(text := await read_body(http)):
+        decoded: T = await in_worker(_decode, text, shape if hasattr(shape, "__struct_fields__") else None)
+        return decoded
+    return decode_json(bytes(text), shape)
 
 
-async def read_call(http: web.Request, call: Call[Any], shape: type[C]) -> C:
-    await check_values(text := await read_body(http))
+async def read_call(http: web.Request, call: Call[Any], shape: type[C]) -> tuple[C, Any]:
+    """The parameters, and the request that they make. From then on, only the request is sure to have the content."""
+    if await is_heavy(text := await read_body(http)):
+        call.model, metadata = await in_worker(_skim, text)
+        call.metadata |= metadata
+        context = context_of(models_for(http), call)
+        return await in_worker(_read_request, text, shape, dict(defaults_for(http, call)), context)
     try:
-        body = decode_json(text, shape)
+        body = decode_json(bytes(text), shape)
     except RequestError:
         with contextlib.suppress(RequestError):  # its trace and its result can still say whose it was
-            _note(call, decode_json(text, CallParameters))
+            _note(call, decode_json(bytes(text), CallParameters))
         raise
     _note(call, body)
-    return body.with_defaults(defaults_for(http, call))
+    return (body := body.with_defaults(defaults_for(http, call))), body.to_request()
 
 
 def defaults_for(http: web.Request, call: Call[Any]) -> Mapping[str, Any]:
-    return http.app[GATE].models_for(http[CALL]).defaults(call.model or "", call.kind)
+    return models_for(http).defaults(call.model or "", call.kind)
 
 
 def _note(call: Call[Any], body: CallParameters) -> None:
@@ -46,16 +54,48 @@ def _note(call: Call[Any], body: CallParameters) -> None:
     attach(call, body.metadata)
 
 
-async def read_body(http: web.Request) -> bytes:
-    body, call, size = io.BytesIO(), http[CALL], http.content_length or 0
-    http.content.set_read_chunk_size(_READ_BYTES)
+@remote
+def _decode(text: bytes | memoryview, shape: type | None) -> Any:
+    check_values(text := bytes(text))
+    return decode_json(text, shape or dict[str, Any])
+
+
+@remote
+def _skim(text: bytes | memoryview) -> tuple[str | None, dict[str, Any]]:
+    """Its model and its metadata. What is wrong with them is found again when all of it is read."""
+    check_values(text := bytes(text))
+    model, metadata = None, {}
+    with contextlib.suppress(RequestError):
+        model = (head := decode_json(text, CallParameters)).model
+        metadata = checked_metadata(head.metadata)
+    return model, metadata
+
+
+@remote
+def _read_request(
+    text: bytes | memoryview, shape: type[C], defaults: dict[str, Any], context: int
+) -> tuple[C, Request[Any]]:
+    checked_metadata((body := decode_json(bytes(text), shape)).metadata)
+    (request := (body := body.with_defaults(defaults)).to_request()).check_size(context)
+    return body.without_content(), request
+
+
+async def read_body(http: web.Request) -> bytes | memoryview:
+    content, call, size = http.content, http[CALL], http.content_length or 0
     try:
-        while size <= MAX_BODY_BYTES and (chunk := await http.content.readany()):
-            size = max(size, body.tell() + body.write(chunk))
+        if content.is_eof() and content.total_bytes == size <= PIECE_BYTES:  # all of it came with its head
+            call.hold_bytes(size)
+            return content.read_nowait()
+        body = Spool(LIGHT_BYTES if size <= LIGHT_BYTES else 0)
+        while size <= MAX_BODY_BYTES and (chunk := await content.readany()):
             call.hold_bytes(len(chunk))
+            body.write(chunk)
+            size = max(size, body.size)
+            if not content.at_eof():
+                await take_turn()
     except web.RequestPayloadError as error:
         raise RequestError(f"the body cannot be read: {error}") from None
     if size > MAX_BODY_BYTES:
         message = f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB"
         raise RequestError(message, status=413, code="request_too_large")
-    return body.getvalue()
+    return body.content()

@@ -1,20 +1,22 @@
 """What a route finds on its request: the gate, its call, and a place for what the audit log should say."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from substrate.api.calls import METADATA_HEADER, attach
-from substrate.api.site import Site
 from substrate.core.requests import Kind
 from substrate.frontend.call import Call
-from substrate.frontend.gate import Gate
 from substrate.frontend.view import View
 
-GATE = web.AppKey("gate", Gate)
-SITE = web.AppKey("site", Site)
+if TYPE_CHECKING:  # a worker imports the routes for their types, and should not load the whole server with them
+    from substrate.api.site import Site
+    from substrate.frontend.gate import Gate
+
+GATE: "web.AppKey[Gate]" = web.AppKey("gate")
+SITE: "web.AppKey[Site]" = web.AppKey("site")
 CALL: web.RequestKey[Call[Any]] = web.RequestKey("call")
 NOTED: web.RequestKey[tuple[str | None, dict[str, Any]]] = web.RequestKey("noted")
 

@@ -53,4 +53,4 @@ def _encode(bodies: Iterable[Any]) -> bytes:
 
 
 def _encode_named(bodies: Iterable[Any]) -> bytes:
-    return b"".join(b"event: %b\n%b" % (body["type"].encode(), _encode([body])) for body in bodies)
+    return b"".join(b"event: %b\n%b" % (body.type.encode(), _encode([body])) for body in bodies)

@@ -11,6 +11,7 @@ from aiohttp.http import HttpProcessingError
 
 from substrate.api.http.context import CALL
 from substrate.core.errors import RequestError
+from substrate.ipc.turns import PIECE_BYTES, take_turn
 
 MAX_FORM_BYTES = 256 * 2**20
 _MAX_PARTS = 100
@@ -83,7 +84,9 @@ def _add_field(form: Form, name: str, value: str) -> None:
 async def _read(http: web.Request, part: BodyPartReader, limit: int) -> bytes:
     content = io.BytesIO()
     while not part.at_eof():
-        http[CALL].hold_bytes(content.write(await part.read_chunk(2**18)))
+        http[CALL].hold_bytes(content.write(await part.read_chunk(PIECE_BYTES)))
+        if content.tell() >= PIECE_BYTES:
+            await take_turn()
         if http.content.total_bytes > MAX_FORM_BYTES:  # its length may not have been announced
             raise _too_large("the body", MAX_FORM_BYTES)
         if content.tell() > limit:

@@ -7,7 +7,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from substrate.api.http.context import CALL
-from substrate.api.http.replies import json_response
 from substrate.core.clock import parse_typed_time
 from substrate.core.errors import RequestError
 from substrate.frontend.access import MONITORS
@@ -68,11 +67,6 @@ def groups(http: web.Request, allowed: Sequence[str], default: Sequence[str]) ->
 
 def page_size(http: web.Request) -> int:
     return query(http, "limit", _page_size) or 100
-
-
-def page(rows: Sequence[object], limit: int) -> web.Response:
-    """`rows` has one more than `limit`, if there are more."""
-    return json_response({"data": rows[:limit], "has_more": len(rows) > limit})
 
 
 def _page_size(text: str) -> int:

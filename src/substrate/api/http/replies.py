@@ -1,6 +1,7 @@
 """The shape of a reply, and of an error."""
 
 import math
+from collections.abc import Sequence
 from typing import NotRequired, TypedDict
 
 import msgspec
@@ -14,6 +15,9 @@ from substrate.core.errors import (
     SubstrateError,
     UnavailableError,
 )
+from substrate.ipc.parcels import remote
+from substrate.ipc.turns import PIECE_BYTES, take_turn
+from substrate.tasks.media.resources import in_worker
 
 
 class Error(TypedDict):
@@ -45,6 +49,35 @@ def error_body(error: SubstrateError) -> ErrorReply:
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
+
+
+async def json_reply(http: web.Request, body: object, is_large: bool) -> web.StreamResponse:
+    return await send_parts(http, [await in_worker(encode_json, body)]) if is_large else json_response(body)
+
+
+@remote
+def encode_json(body: object) -> memoryview:
+    return memoryview(msgspec.json.encode(body))
+
+
+async def send_parts(
+    http: web.Request, parts: Sequence[bytes | memoryview], headers: dict[str, str] | None = None
+) -> web.StreamResponse:
+    """A large body is written a piece at a time, as fast as its caller reads it."""
+    headers = headers or {"Content-Type": "application/json"}
+    if (size := sum(map(len, parts))) <= PIECE_BYTES:
+        return web.Response(body=b"".join(parts), headers=headers)
+    await (response := web.StreamResponse(headers=headers | {"Content-Length": str(size)})).prepare(http)
+    piece = bytearray()
+    for part in parts:
+        for at in range(0, len(part), PIECE_BYTES):
+            piece += part[at : at + PIECE_BYTES]
+            if len(piece) >= PIECE_BYTES:
+                await response.write(piece)
+                await take_turn()
+                piece = bytearray()
+    await response.write_eof(bytes(piece))
+    return response
 
 
 def error_response(http: web.Request, error: SubstrateError) -> web.Response:

@@ -5,11 +5,13 @@ from typing import Annotated, Any, cast
 
 import msgspec
 
-from substrate.api.decoding import MAX_VALUES, count_marks, decode_json
-from substrate.api.open_inference.protocol import VERSION, Parameters, bad_input, describe, pack_numbers
+from substrate.api.calls import checked_metadata
+from substrate.api.decoding import MAX_VALUES, check_values, count_marks, decode_json
+from substrate.api.open_inference.protocol import VERSION, Parameters, bad_input, check_count, describe, pack_numbers
 from substrate.backends.arrays import as_json
 from substrate.core.errors import RequestError
 from substrate.core.tensors import DATATYPES, Tensor, TensorSpec, join_strings
+from substrate.ipc.parcels import remote
 
 _SLICE_BYTES = 2**15
 _MAX_SHAPE_BYTES = 4096
@@ -53,14 +55,19 @@ class Body(msgspec.Struct):
         default_factory=msgspec.Raw
     )
 
-    @property
-    def all_parameters(self) -> Iterator[Parameters]:
-        of_tensors = [each.parameters for each in self.inputs] + [each.parameters for each in self.outputs or ()]
-        return filter(None, [self.parameters, *of_tensors])
+
+class Head(msgspec.Struct):
+    """What a body says beside its inputs."""
+
+    id: str | None
+    outputs: dict[str, bool | None]  # whether each is wanted as bytes, if it says
+    binary_output: bool
+    parameters: list[Parameters]
+    budgets_ms: tuple[float | None, float | None]
+    metadata: dict[str, Any]
 
     def wants_binary(self, name: str) -> bool:
-        own = next((x.parameters.binary_data for x in self.outputs or () if x.name == name and x.parameters), None)
-        return bool(self.parameters and self.parameters.binary_data_output) if own is None else own
+        return self.binary_output if (own := self.outputs.get(name)) is None else own
 
 
 class OutputTensor(msgspec.Struct):
@@ -83,6 +90,26 @@ def is_given(value: msgspec.Raw) -> bool:
     return bytes(memoryview(value)[:4]) not in (b"", b"null")
 
 
+@remote
+def read_head(text: memoryview) -> Head:
+    check_values(json := bytes(text), objects_only=True)
+    body = decode_json(json, Body)
+    own, outputs = body.parameters or Parameters(), body.outputs or []
+    metadata = checked_metadata(own.metadata)
+    metadata |= checked_metadata(bytes(body.metadata) if is_given(body.metadata) else None)
+    check_count(len(body.inputs) + len(outputs))
+    wishes = dict.fromkeys(each.name for each in outputs)
+    wishes |= {each.name: each.parameters.binary_data for each in reversed(outputs) if each.parameters}
+    parameters = [own, *filter(None, [each.parameters for each in body.inputs] + [x.parameters for x in outputs])]
+    budgets_ms = body.budget_ms, own.tightest_budget_ms
+    return Head(body.id, wishes, bool(own.binary_data_output), parameters, budgets_ms, metadata)
+
+
+@remote
+def read_tensors(text: memoryview, binary: memoryview) -> tuple[Tensor, ...]:
+    return read_inputs(decode_json(bytes(text), Body).inputs, binary)
+
+
 def read_inputs(inputs: Sequence[Input], binary: memoryview) -> tuple[Tensor, ...]:
     sizes = [each.binary_size or 0 for each in inputs]
     if min(sizes, default=0) < 0 or sum(sizes) != len(binary):
@@ -97,15 +124,16 @@ def read_inputs(inputs: Sequence[Input], binary: memoryview) -> tuple[Tensor, ..
     return tuple(tensors)
 
 
-def write_outputs(model: str, outputs: Sequence[Tensor], body: Body) -> tuple[bytes, list[memoryview]]:
-    entries, binary = list[Any](), []
-    for tensor in outputs:
-        if body.wants_binary((spec := tensor.spec).name):  # the reply is then no JSON, and OpenAPI has no schema for it
-            entries.append(describe(spec) | {"parameters": {"binary_data_size": len(tensor.data)}})
-            binary.append(tensor.data)
+@remote
+def write_outputs(model: str, id: str | None, outputs: list[Tensor | tuple[TensorSpec, int]]) -> memoryview:
+    """An output whose bytes follow the JSON is given by their number. OpenAPI has no schema for such a reply."""
+    entries = list[Any]()
+    for each in outputs:
+        if isinstance(each, Tensor):
+            entries.append(OutputTensor((x := each.spec).name, x.datatype, [*x.shape], cast(Any, as_json(each))))
         else:
-            entries.append(OutputTensor(spec.name, spec.datatype, [*spec.shape], cast(Any, as_json(tensor))))
-    return msgspec.json.encode(InferReply(model, VERSION, entries, body.id or msgspec.UNSET)), binary
+            entries.append(describe(each[0]) | {"parameters": {"binary_data_size": each[1]}})
+    return memoryview(msgspec.json.encode(InferReply(model, VERSION, entries, id or msgspec.UNSET)))
 
 
 def _from_json(spec: TensorSpec, text: bytes) -> memoryview:

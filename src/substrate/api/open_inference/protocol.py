@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version as version_of
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 import numpy as np
@@ -12,11 +12,15 @@ from substrate.backends.onnx.messages import Signature
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.tensors import DATATYPES, TensorSpec
-from substrate.frontend.node import Node
 from substrate.frontend.view import View
+
+if TYPE_CHECKING:  # workers import this module
+    from substrate.frontend.node import Node
 
 VERSION = "1"  # a name has one model at a time, and Triton's callers ask for this by habit
 PLATFORM = "onnxruntime_onnx"
+SHORT_BYTES = 2**18  # of JSON, which the event loop reads or writes itself, in 3 ms at most
+_MAX_TENSORS = 4096
 _TRITONS_OWN = "shared_memory_region", "classification", "sequence_id", "sequence_start", "sequence_end", "priority"
 
 
@@ -99,6 +103,11 @@ def check_parameters(given: Iterable[Parameters]) -> None:
             raise RequestError(message, code="unsupported_parameter", param="content_type")
 
 
+def check_count(tensors: int) -> None:
+    if tensors > _MAX_TENSORS:
+        raise RequestError(f"a request names up to {_MAX_TENSORS} tensors", param="inputs")
+
+
 def unsupported(extension: str) -> RequestError:
     return RequestError(f"Triton's {extension} extension is not supported", status=501, code="unsupported_extension")
 
@@ -109,11 +118,7 @@ def check_version(name: str, version: str) -> None:
         raise RequestError(message, status=404, code="model_not_found", param="model")
 
 
-def server_metadata() -> object:
-    return msgspec.to_builtins(ServerMetadata.here())
-
-
-async def is_ready(node: Node, models: View, name: str, version: str) -> bool:
+async def is_ready(node: "Node", models: View, name: str, version: str) -> bool:
     await node.refresh()
     try:
         check_version(name, version)
@@ -123,20 +128,12 @@ async def is_ready(node: Node, models: View, name: str, version: str) -> bool:
     return not (node.fault or card.is_down)
 
 
-def model_metadata(models: View, name: str, version: str) -> object:
-    return msgspec.to_builtins(ModelMetadata.of(models, name, version))
-
-
-def model_config(models: View, name: str, version: str) -> object:
-    return msgspec.to_builtins(ModelConfig.of(models, name, version))
-
-
 def describe(spec: TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "datatype": spec.datatype, "shape": spec.shape}
 
 
 def pack_numbers(spec: TensorSpec, slices: Iterable[Sequence[float]]) -> memoryview:
-    """It runs in a thread. The numbers come a few at a time, so that the event loop gets its turns."""
+    """The numbers come a few at a time, since as Python's objects they take far more memory."""
     packed = io.BytesIO()
     try:
         with np.errstate(over="raise"):

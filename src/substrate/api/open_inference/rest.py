@@ -1,28 +1,21 @@
 """/v2"""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from substrate.api.calls import attach
-from substrate.api.decoding import check_values, decode_json
 from substrate.api.http.bodies import read_body
 from substrate.api.http.context import GATE, inference, models_for
-from substrate.api.http.replies import json_response
+from substrate.api.http.replies import json_response, send_parts
 from substrate.api.open_inference import protocol
-from substrate.api.open_inference.bodies import Body, is_given, read_inputs, write_outputs
+from substrate.api.open_inference.bodies import read_head, read_tensors, write_outputs
 from substrate.core.errors import RequestError
-from substrate.core.tensors import TensorRequest
+from substrate.core.tensors import Tensor, TensorRequest
 from substrate.frontend.call import Call
-from substrate.tasks.media.resources import in_background
-
-T = TypeVar("T")
+from substrate.tasks.media.resources import in_worker
 
 JSON_LENGTH = "Inference-Header-Content-Length"
-_SHORT_BYTES = 2**14  # JSON this short is done sooner than a thread would be found for it
-_WRITE_BYTES = 2**20
 # A model's name may hold slashes, so the longer paths come first.
 _MODELS = ("/v2/models/{name:.+}/versions/{version}", "/v2/models/{name:.+}")
 _EXTENSIONS = {
@@ -108,47 +101,28 @@ async def _infer(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     name, version = _named(http)
     call.model = name
     protocol.check_version(name, version)
-    text, binary = _split(http, await read_body(http))
-    await check_values(text, objects_only=True)
-    body = decode_json(text, Body)
-    attach(call, body.parameters.metadata if body.parameters else None)
-    attach(call, bytes(body.metadata) if is_given(body.metadata) else None)
-    protocol.check_parameters(body.all_parameters)
-    budget = call.read_budget(body.budget_ms, body.parameters.tightest_budget_ms if body.parameters else None)
+    body = memoryview(await read_body(http))
+    length = http.headers.get(JSON_LENGTH, str(len(body)))
+    if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
+        raise RequestError(f"{JSON_LENGTH} must be the length of the JSON that the body starts with")
+    text, binary, is_long = body[: int(length)], body[int(length) :], int(length) > protocol.SHORT_BYTES
+    head = await in_worker(read_head, text, only_if=is_long)
+    call.metadata |= head.metadata
+    protocol.check_parameters(head.parameters)
+    budget = call.read_budget(*head.budgets_ms)
     http.app[GATE].dispatcher.check(call, TensorRequest(name, ()), budget)
-    inputs = await _aside(len(text), read_inputs, body.inputs, binary)
-    request = TensorRequest(name, inputs, tuple(dict.fromkeys(output.name for output in body.outputs or ())))
-    outputs = await http.app[GATE].result(call, request, budget)
+    inputs = await in_worker(read_tensors, text, binary, only_if=is_long)
+    del body, text, binary
+    outputs = await http.app[GATE].result(call, TensorRequest(name, inputs, tuple(head.outputs)), budget)
 
-    spelled = sum(len(tensor.data) for tensor in outputs if not body.wants_binary(tensor.spec.name))
-    return await _send(http, *await _aside(4 * spelled, write_outputs, name, outputs, body))
+    raw = [tensor.data for tensor in outputs if head.wants_binary(tensor.spec.name)]
+    entries = [(x.spec, len(x.data)) if head.wants_binary(x.spec.name) else x for x in outputs]
+    spelled = 4 * sum(len(each.data) for each in entries if isinstance(each, Tensor)) + len(head.id or "")
+    text = await in_worker(write_outputs, name, head.id, entries, only_if=spelled > protocol.SHORT_BYTES)
+    call.hold_bytes(len(text))
+    headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(text))} if raw else None
+    return await send_parts(http, [text, *raw], headers)
 
 
 def _named(http: web.Request) -> tuple[str, str]:
     return http.match_info["name"], http.match_info.get("version", "")
-
-
-def _split(http: web.Request, body: bytes) -> tuple[bytes, memoryview]:
-    length = http.headers.get(JSON_LENGTH, str(len(body)))
-    if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
-        raise RequestError(f"{JSON_LENGTH} must be the length of the JSON that the body starts with")
-    return body[: int(length)], memoryview(body)[int(length) :]
-
-
-async def _aside(size: int, function: Callable[..., T], *arguments: Any) -> T:
-    return function(*arguments) if size < _SHORT_BYTES else await in_background(function, *arguments)
-
-
-async def _send(http: web.Request, text: bytes, binary: list[memoryview]) -> web.StreamResponse:
-    headers = {"Content-Type": "application/json"}
-    if binary:
-        headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(text))}
-    parts = [memoryview(text), *binary]
-    if (size := sum(map(len, parts))) <= _WRITE_BYTES:
-        return web.Response(body=b"".join(parts), headers=headers)
-    response = web.StreamResponse(headers=headers | {"Content-Length": str(size)})
-    await response.prepare(http)
-    for part in parts:
-        for at in range(0, len(part), _WRITE_BYTES):
-            await response.write(part[at : at + _WRITE_BYTES])
-    return response

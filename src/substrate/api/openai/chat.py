@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -195,6 +195,33 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     parallel_tool_calls: bool | None = None
     tools: Annotated[list[ChatTool], Meta(max_length=MAX_TOOLS)] | None = None
 
+    def to_request(self) -> GenerateRequest:
+        check_supported(self, {"reasoning": ({},), "text": ({},), "instructions": ("",), "prompt": ("",)})
+        check_supported(self, {"max_output_tokens": (), "previous_response_id": ()})
+        if self.echo:
+            raise RequestError("echo is for /v1/completions only", code="unsupported_parameter", param="echo")
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs `logprobs: true`", param="top_logprobs")
+        offered = to_tools([each.to_function("tools") for each in self.tools or ()])
+        choice, thinking = _choice_of(self, offered), (self.chat_template_kwargs or TemplateOptions()).enable_thinking
+        continued = bool(self.continue_final_message or self.messages[-1].prefix)
+        conversation = Conversation(
+            with_call_ids((message.to_message() for message in self.messages), "messages"),
+            offered if choice.names else (),
+            wants_thinking(self.reasoning_effort) if thinking is None else thinking,
+            add_generation_prompt=self.add_generation_prompt is not False and not continued,
+            continue_final_message=continued,
+        )
+        request = self.generation(
+            (conversation,),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            alternatives=(self.top_logprobs or 0) if self.logprobs else None,
+        )
+        request = replace(request, tool_choice=choice)
+        if continued:
+            _check_continuable(self, request)
+        return request
+
 
 class Alternative(Struct):
     token: str
@@ -274,31 +301,7 @@ class ChatChunk(Generation, tag="chat.completion.chunk"):
 
 
 async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
-    body = await read_call(http, call, ChatParameters)
-    check_supported(body, {"reasoning": ({},), "text": ({},), "instructions": ("",), "prompt": ("",)})
-    check_supported(body, {"max_output_tokens": (), "previous_response_id": ()})
-    if body.echo:
-        raise RequestError("echo is for /v1/completions only", code="unsupported_parameter", param="echo")
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs `logprobs: true`", param="top_logprobs")
-    offered = to_tools([each.to_function("tools") for each in body.tools or ()])
-    choice, thinking = _choice_of(body, offered), (body.chat_template_kwargs or TemplateOptions()).enable_thinking
-    continued = bool(body.continue_final_message or body.messages[-1].prefix)
-    conversation = Conversation(
-        with_call_ids((message.to_message() for message in body.messages), "messages"),
-        offered if choice.names else (),
-        wants_thinking(body.reasoning_effort) if thinking is None else thinking,
-        add_generation_prompt=body.add_generation_prompt is not False and not continued,
-        continue_final_message=continued,
-    )
-    request = body.to_request(
-        (conversation,),
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        alternatives=(body.top_logprobs or 0) if body.logprobs else None,
-    )
-    request = replace(request, tool_choice=choice)
-    if continued:
-        _check_continuable(body, request)
+    body, request = await read_call(http, call, ChatParameters)
     return await reply(http, call, body, request, _ChatShape(bool(body.logprobs)))
 
 
@@ -320,12 +323,12 @@ def _choice_of(body: ChatParameters, offered: tuple[Tool, ...]) -> ToolChoice:
     return to_choice(offered, "required", [given.to_function("tool_choice").name], parallel=False)
 
 
+@dataclass
 class _ChatShape:
     id_prefix, whole_type, chunk_type = "chatcmpl", ChatCompletion, ChatChunk
 
-    def __init__(self, with_logprobs: bool) -> None:
-        self._with_logprobs = with_logprobs
-        self._begun: set[int] = set()
+    _with_logprobs: bool
+    _begun: set[int] = field(init=False, default_factory=set)
 
     def whole(self, choice: Delta) -> ChatChoice:
         calls = [MadeCall(each.id or "", CalledFunction(each.name or "", each.arguments)) for each in choice.calls]

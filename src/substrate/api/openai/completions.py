@@ -3,6 +3,7 @@
 import codecs
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from aiohttp import web
@@ -13,7 +14,7 @@ from substrate.api.http.bodies import read_call
 from substrate.api.openai.parameters import Alternatives, Parameters, TextsOrTokens, texts_or_tokens
 from substrate.api.openai.replies import CompletionUsage, Generation, finite, reply, token_text
 from substrate.core.errors import RequestError
-from substrate.core.generation import Delta, FinishReason, TokenScore
+from substrate.core.generation import Delta, FinishReason, GenerateRequest, TokenScore
 from substrate.frontend.call import Call
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's, on this route alone
@@ -45,6 +46,17 @@ class CompletionParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
         body: Self = Parameters.with_defaults(self, {**defaults, "reasoning_effort": None})
         return body
 
+    def to_request(self) -> GenerateRequest:
+        check_supported(self, _UNSUPPORTED)
+        if self.tools:
+            raise RequestError(
+                "tools need a conversation; use /v1/chat/completions", code="unsupported_parameter", param="tools"
+            )
+        if self.max_tokens == 0 and not self.echo:
+            raise RequestError("max_tokens must be at least 1, unless echo is set", param="max_tokens")
+        max_tokens = self.max_completion_tokens or (_DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens)
+        return self.generation(texts_or_tokens(self.prompt, "prompt"), max_tokens, self.logprobs, bool(self.echo))
+
 
 class CompletionLogprobs(Struct):
     tokens: list[str]
@@ -68,24 +80,17 @@ class Completion(Generation, tag="text_completion"):
 
 
 async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
-    body = await read_call(http, call, CompletionParameters)
-    check_supported(body, _UNSUPPORTED)
-    if body.tools:
-        raise RequestError(
-            "tools need a conversation; use /v1/chat/completions", code="unsupported_parameter", param="tools"
-        )
-    if body.max_tokens == 0 and not body.echo:
-        raise RequestError("max_tokens must be at least 1, unless echo is set", param="max_tokens")
-    max_tokens = body.max_completion_tokens or (_DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens)
-    request = body.to_request(texts_or_tokens(body.prompt, "prompt"), max_tokens, body.logprobs, bool(body.echo))
+    body, request = await read_call(http, call, CompletionParameters)
     return await reply(http, call, body, request, _CompletionShape(body.logprobs is not None))
 
 
+@dataclass
 class _CompletionShape:
     id_prefix, whole_type, chunk_type = "cmpl", Completion, Completion
 
-    def __init__(self, with_logprobs: bool) -> None:
-        self._with_logprobs = with_logprobs
+    _with_logprobs: bool
+
+    def __post_init__(self) -> None:
         self._characters: Counter[int] = Counter()
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
             lambda: codecs.getincrementaldecoder("utf-8")("replace")

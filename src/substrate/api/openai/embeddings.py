@@ -1,6 +1,7 @@
 """/v1/embeddings"""
 
 import base64
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,13 +11,18 @@ from msgspec import Meta
 from substrate.api.calls import Refused, check_supported
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
-from substrate.api.http.replies import json_response
+from substrate.api.http.replies import send_parts
 from substrate.api.openai.parameters import TextsOrTokens, texts_or_tokens
 from substrate.api.texts import MAX_TEXTS, UNSUPPORTED, TextParameters
-from substrate.core.embedding import EmbedRequest
+from substrate.core.embedding import EmbedRequest, Vectors
 from substrate.core.errors import RequestError
 from substrate.frontend.call import Call
+from substrate.ipc.parcels import remote
+from substrate.ipc.turns import take_turn
+from substrate.tasks.media.resources import in_worker
 
+_FEW_TEXTS = 256  # the event loop spells their vectors itself, so that they never wait for a worker to start
+_ROWS_IN_A_TURN = 16
 _UNSUPPORTED: dict[str, tuple[object, ...]] = UNSUPPORTED | {
     "embed_dtype": ("float32",),
     "endianness": ("native", "little"),
@@ -68,14 +74,41 @@ class Embeddings(msgspec.Struct, tag_field="object", tag="list"):
     usage: EmbeddingUsage
 
 
-async def create(http: web.Request, call: Call[Any]) -> web.Response:
-    body = await read_call(http, call, EmbeddingParameters)
-    answer = await http.app[GATE].infer(call, body.to_request(), call.read_budget(body.budget_ms))
-
-    data: list[Any] = []  # encoded as they come, so that a large batch never holds up the event loop
-    async for events in answer:
-        for row in (row for vectors in events for row in vectors.rows()):
-            spelled = base64.b64encode(row).decode() if body.encoding_format == "base64" else row.cast("f").tolist()
-            data.append(msgspec.Raw(msgspec.json.encode(Embedding(len(data), spelled))))
+async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
+    body, request = await read_call(http, call, EmbeddingParameters)
+    answer = await http.app[GATE].infer(call, request, call.read_budget(body.budget_ms))
+    parts = await spelled(answer, len(request.inputs), _as_base64 if body.encoding_format == "base64" else _as_floats)
     tokens = answer.usage.input_tokens
-    return json_response(Embeddings(body.model, data, EmbeddingUsage(tokens, tokens)))
+    before, _, after = msgspec.json.encode(Embeddings(body.model, [], EmbeddingUsage(tokens, tokens))).rpartition(b"[")
+    return await send_parts(http, [before, b"[", parts[0][1:], *parts[1:], after])
+
+
+async def spelled(answer: Call[Vectors], count: int, spell: Callable[[Vectors, int], memoryview]) -> list[memoryview]:
+    """The vectors are spelled as they come, while the next are computed. `spell` is also told the first one's index."""
+    parts, first = list[memoryview](), 0
+    async for events in answer:
+        for vectors in events:
+            size = len(vectors.values) if count > _FEW_TEXTS else 4 * vectors.width * _ROWS_IN_A_TURN
+            for at in range(0, len(vectors.values), size):
+                if at:
+                    await take_turn()
+                some = Vectors(vectors.values[at : at + size], vectors.width)
+                parts.append(await in_worker(spell, some, first, only_if=count > _FEW_TEXTS))
+                answer.hold_bytes(len(parts[-1]))
+                first += len(some.values) // (4 * some.width)
+    return parts
+
+
+@remote
+def _as_floats(vectors: Vectors, first: int) -> memoryview:
+    return _listed([row.cast("f").tolist() for row in vectors.rows()], first)
+
+
+@remote
+def _as_base64(vectors: Vectors, first: int) -> memoryview:
+    return _listed([base64.b64encode(row).decode() for row in vectors.rows()], first)
+
+
+def _listed(rows: list[Any], first: int) -> memoryview:
+    """Each after a comma."""
+    return memoryview(b"".join(b"," + msgspec.json.encode(Embedding(*each)) for each in enumerate(rows, first)))

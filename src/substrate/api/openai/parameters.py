@@ -196,7 +196,7 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
         """A model's `stop` is for text. It could only cut JSON."""
         return CallParameters.with_defaults(self, {**defaults, "stop": None} if self.wants_json else defaults)
 
-    def to_request(
+    def generation(
         self, prompts: tuple[Prompt, ...], max_tokens: int | None, alternatives: int | None, echo: bool = False
     ) -> GenerateRequest:
         n = self.n or 1

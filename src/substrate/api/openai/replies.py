@@ -10,11 +10,15 @@ from msgspec import UNSET, Struct, UnsetType
 
 from substrate.api.http.context import GATE
 from substrate.api.http.events import send_events
-from substrate.api.http.replies import json_response
+from substrate.api.http.replies import encode_json, send_parts
 from substrate.api.openai.parameters import Parameters
 from substrate.core.generation import Delta, GenerateRequest, join_deltas
 from substrate.core.requests import Usage
 from substrate.frontend.call import Call
+from substrate.ipc.parcels import remote
+from substrate.tasks.media.resources import in_worker
+
+_FEW_ENTRIES = 8192  # tokens and their log-probabilities, which the event loop puts into a reply itself
 
 
 class CachedTokens(Struct):
@@ -57,8 +61,9 @@ async def reply(
     answer = await http.app[GATE].infer(call, request, budget)
     if not body.stream:
         deltas = [delta async for some in answer for delta in some]
-        usage = _usage(answer.usage, sum(delta.reasoning is not None for delta in deltas))
-        return json_response(shape.whole_type(*head, list(map(shape.whole, join_deltas(deltas))), usage))
+        tokens = len(deltas) + request.echo * request.n * answer.usage.input_tokens
+        is_large = tokens * (1 + (request.alternatives or 0)) > _FEW_ENTRIES
+        return await send_parts(http, [await in_worker(_whole, shape, head, deltas, answer.usage, only_if=is_large)])
     with_usage, reasoning_tokens = bool(body.stream_options and body.stream_options.include_usage), 0
 
     def chunks(delta: Delta) -> list[object]:
@@ -70,6 +75,12 @@ async def reply(
         return [shape.chunk_type(*head, [], _usage(answer.usage, reasoning_tokens))] if with_usage else []
 
     return await send_events(http, answer, chunks, last)
+
+
+@remote
+def _whole(shape: Shape, head: tuple[str, int, str], deltas: list[Delta], usage: Usage) -> memoryview:
+    counts = _usage(usage, sum(delta.reasoning is not None for delta in deltas))
+    return encode_json(shape.whole_type(*head, list(map(shape.whole, join_deltas(deltas))), counts))
 
 
 def _usage(usage: Usage, reasoning_tokens: int) -> CompletionUsage:

@@ -1,7 +1,8 @@
 """Finds a policy's inputs among a robot's own keys."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,20 +12,24 @@ from substrate.core.acting import ActRequest
 from substrate.core.errors import RequestError
 from substrate.core.requests import Image
 from substrate.core.tensors import Tensor
+from substrate.ipc.parcels import remote
 from substrate.tasks.act.cameras import short_name
 
 
+@dataclass(frozen=True, slots=True)
 class Keys:
-    """`given` has the robot's key for each input that does not go by the policy's name. A state may have several."""
+    _given: dict[str, str]  # the robot's key for each input that does not go by the policy's name; a state has several
+    _cameras: list[str]
+    _renames: dict[str, str]
 
-    def __init__(self, given: Mapping[str, str], cameras: Sequence[str], renames: Mapping[str, str]) -> None:
-        self._cameras, self._renames = cameras, renames
-        self._given = {_plain(name): key for name, key in given.items()}
-        if len(self._given) < len(given):
+    @classmethod
+    def of(cls, query: Mapping[str, str], cameras: Sequence[str], renames: Mapping[str, str]) -> Self:
+        if len(given := {_plain(name): key for name, key in query.items()}) < len(query):
             raise RequestError("the URL gives one input twice, under two of its names")
-        if unknown := self._given.keys() - {"prompt", "state", *self._cameras}:
-            known = ", ".join(["budget_ms", "prompt", "state", *self._cameras])
+        if unknown := given.keys() - {"prompt", "state", *cameras}:
+            known = ", ".join(["budget_ms", "prompt", "state", *cameras])
             raise RequestError(f"the URL has {min(unknown)[:200]!r}; it takes {known}")
+        return cls(given, list(cameras), dict(renames))
 
     def request(self, model: str, observation: Mapping[str, Any], robot: str) -> ActRequest:
         state = [
@@ -53,6 +58,11 @@ class Keys:
         keys = ", ".join(list(found or observation)[:50])
         fault = f"several keys for {name!r}" if found else f"no {key or name!r}"
         raise RequestError(f"the observation has {fault}; put {name}=KEY in the URL, with one of: {keys}", param=name)
+
+
+@remote
+def read_frame(keys: Keys, model: str, frame: bytes, robot: str, most_values: int) -> ActRequest:
+    return keys.request(model, messages.decode(frame, most_values), robot)
 
 
 def _plain(key: str) -> str:

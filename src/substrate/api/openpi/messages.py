@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from substrate.core.errors import RequestError
 
-_MAX_VALUES = 100_000  # outside arrays, whose bytes count for nothing
+MAX_VALUES = 100_000  # outside arrays, whose bytes count for nothing
 _MAX_DEPTH = 16
 _MAX_KEY_LENGTH = 200
 # By their first byte.
@@ -17,11 +17,15 @@ _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xD
 _NUMERIC = {np.dtype(code).str: np.dtype(code) for code in "?bhilBHILefd"}
 
 
+class TooManyValuesError(RequestError):
+    pass
+
+
 class _Reader:
     """Counts a list or a map as it begins. msgpack's own hooks see one only once it is whole, and in memory."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data, self._room = data, _MAX_VALUES
+    def __init__(self, data: bytes, room: int) -> None:
+        self._data, self._room = data, room
         self._unpacker = msgpack.Unpacker(max_buffer_size=len(data))
         self._unpacker.feed(data)
 
@@ -47,16 +51,16 @@ class _Reader:
     def _places(self, count: int, depth: int) -> range:
         self._room -= count + 4
         if self._room < 0:
-            raise RequestError(f"the observation has over {_MAX_VALUES:,} values; send an image as an array")
+            raise TooManyValuesError(f"the observation has over {MAX_VALUES:,} values; send an image as an array")
         if depth > _MAX_DEPTH:
             raise RequestError(f"the observation is nested more than {_MAX_DEPTH} deep")
         return range(count)
 
 
-def decode(data: bytes) -> dict[str, Any]:
+def decode(data: bytes, most_values: int = MAX_VALUES) -> dict[str, Any]:
     """The observation's values, with the keys of nested maps joined by slashes."""
     try:
-        observation = _Reader(data).whole()
+        observation = _Reader(data, most_values).whole()
     except (ValueError, OverflowError, msgpack.UnpackException):
         raise RequestError("the frame is not msgpack") from None
     if not isinstance(observation, dict):

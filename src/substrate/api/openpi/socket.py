@@ -10,14 +10,16 @@ from aiohttp import WSCloseCode, WSMessage, WSMsgType, web
 
 from substrate.api.calls import METADATA_HEADER, attach
 from substrate.api.connections import Connection
+from substrate.api.decoding import LIGHT_BYTES, LIGHT_VALUES
 from substrate.api.http.context import CALL, GATE, models_for
 from substrate.api.openpi import messages
-from substrate.api.openpi.keys import Keys
+from substrate.api.openpi.keys import Keys, read_frame
 from substrate.core.errors import RequestError
 from substrate.core.faults import as_error
 from substrate.core.requests import MAX_BODY_BYTES
 from substrate.frontend.access import INFERENCE
 from substrate.frontend.call import Call
+from substrate.tasks.media.resources import in_worker
 
 _FOR_EACH_FRAME = "authorization", METADATA_HEADER, "substrate-budget-ms"  # of the handshake's headers
 _MAX_UNANSWERED = 256  # past that, the robot's frames wait in its socket
@@ -33,7 +35,7 @@ class _Robot:
         assert policy.interface
         self._budget_ms = _budget_ms(query.pop("budget_ms", None))
         http[CALL].read_budget(self._budget_ms)  # a wrong one is refused while that can still be a status
-        self._keys = Keys(query, policy.interface["cameras"], policy.renames or {})
+        self._keys = Keys.of(query, policy.interface["cameras"], policy.renames or {})
         self._name = f"openpi {secrets.token_hex(8)}"
         self._headers = {name: http.headers[name] for name in _FOR_EACH_FRAME if name in http.headers}
         self._peer = http[CALL].peer
@@ -53,7 +55,12 @@ class _Robot:
                 if frame.type != WSMsgType.BINARY:
                     raise RequestError("an observation must be a binary frame of msgpack")
                 call.hold_bytes(len(frame.data))
-                request = self._keys.request(self._model, messages.decode(frame.data), self._name)
+                arguments = self._keys, self._model, frame.data, self._name
+                request = None
+                if len(frame.data) <= 2 * LIGHT_BYTES:  # its arrays are only copied
+                    with contextlib.suppress(messages.TooManyValuesError):
+                        request = read_frame(*arguments, LIGHT_VALUES // 2)
+                request = request or await in_worker(read_frame, *arguments, messages.MAX_VALUES)
                 actions = await self._gate.result(call, request, call.read_budget(self._budget_ms))
             return messages.encode({"actions": np.array(actions, np.float32)})
         except Exception as fault:

@@ -47,8 +47,8 @@ class ActReply(msgspec.Struct):
 
 
 async def act(http: web.Request, call: Call[Any]) -> web.Response:
-    body = await read_call(http, call, ActParameters)
-    actions = await http.app[GATE].result(call, body.to_request(), call.read_budget(body.budget_ms))
+    body, request = await read_call(http, call, ActParameters)
+    actions = await http.app[GATE].result(call, request, call.read_budget(body.budget_ms))
     return json_response(ActReply(body.model, actions, call.usage))
 
 

@@ -7,9 +7,10 @@ from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from substrate.api.calls import Refused, check_supported
+from substrate.api.decoding import LIGHT_BYTES
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
-from substrate.api.http.replies import json_response
+from substrate.api.http.replies import json_reply
 from substrate.api.texts import MAX_TEXTS, UNSUPPORTED, TextParameters
 from substrate.core.embedding import RerankRequest, Vectors, rank
 from substrate.core.errors import RequestError
@@ -71,14 +72,15 @@ class RerankReply(Struct):
     usage: RerankUsage
 
 
-async def create(http: web.Request, call: Call[Any]) -> web.Response:
-    body = await read_call(http, call, RerankParameters)
-    answer = await http.app[GATE].infer(call, request := body.to_request(), call.read_budget(body.budget_ms))
+async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
+    body, request = await read_call(http, call, RerankParameters)
+    answer = await http.app[GATE].infer(call, request, call.read_budget(body.budget_ms))
     raw = bool(body.raw_scores) or body.use_activation is False
     results = [Ranked(**each) for each in await ranked(answer, body.top_n or body.top_k, raw)]
     for each in results if body.return_documents or body.return_text else ():
         each.document = Document(request.documents[each.index])
-    return json_response(RerankReply(body.model, results, RerankUsage(answer.usage.input_tokens)))
+    is_large = sum(len(each.document.text) for each in results if each.document) > LIGHT_BYTES
+    return await json_reply(http, RerankReply(body.model, results, RerankUsage(answer.usage.input_tokens)), is_large)
 
 
 async def ranked(answer: Call[Vectors], top_n: int | None, raw: bool = False) -> list[dict[str, Any]]:

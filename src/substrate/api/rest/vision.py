@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from substrate.api.calls import CallParameters, Refused, check_supported
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
-from substrate.api.http.replies import json_response
+from substrate.api.http.replies import json_reply, json_response
 from substrate.core.errors import RequestError
 from substrate.core.requests import Image, Usage
 from substrate.core.vision import Click, Detection, DetectRequest, Mask, SegmentRequest
@@ -101,15 +101,20 @@ class SegmentReply(Struct):
 
 
 async def detect(http: web.Request, call: Call[Any]) -> web.Response:
-    body = await read_call(http, call, DetectParameters)
-    objects = await http.app[GATE].result(call, body.to_request(), call.read_budget(body.budget_ms))
+    body, request = await read_call(http, call, DetectParameters)
+    objects = await http.app[GATE].result(call, request, call.read_budget(body.budget_ms))
     return json_response(DetectReply(body.model, objects, call.usage))
 
 
-async def segment(http: web.Request, call: Call[Any]) -> web.Response:
-    body = await read_call(http, call, SegmentParameters)
-    masks = await http.app[GATE].result(call, body.to_request(), call.read_budget(body.budget_ms))
-    return json_response(SegmentReply(body.model, masks, call.usage))
+async def segment(http: web.Request, call: Call[Any]) -> web.StreamResponse:
+    body, request = await read_call(http, call, SegmentParameters)
+    masks = await http.app[GATE].result(call, request, call.read_budget(body.budget_ms))
+    return await json_reply(http, SegmentReply(body.model, masks, call.usage), are_large(masks))
+
+
+def are_large(masks: list[Mask]) -> bool:
+    """Whether writing them would take the event loop several milliseconds."""
+    return sum(len(mask.counts) for mask in masks) > 2**17
 
 
 def _refuse_slips(body: CallParameters, advice: dict[str, str]) -> None:

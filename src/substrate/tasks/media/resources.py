@@ -1,17 +1,19 @@
-"""The threads that read requests' inputs, and the memory that waiting inputs may take. Tenants share both."""
+"""What tenants share to have their inputs read: threads, worker processes, and the memory for inputs that wait."""
 
 import asyncio
 import threading
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import ClassVar, TypeVar
+from typing import ClassVar, TypeVar, TypeVarTuple
 
 from substrate.core.errors import UnavailableError
 from substrate.core.shares import SHARE, has_room
 from substrate.core.threads import FairThreads
+from substrate.ipc import workers
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 MAX_HELD_BYTES = 2 * 2**30  # by one tenant
 
@@ -29,6 +31,12 @@ async def in_background(function: Callable[..., T], *arguments: object, bulky: b
     finally:
         abandoned.set()
         _ABANDONED.reset(before)
+
+
+async def in_worker(function: Callable[[*Arguments], T], *arguments: *Arguments, only_if: bool = True) -> T:
+    """For work that would hold the GIL for long. `function` is `remote`. What is short is done here and now."""
+    result: T = await workers.run(function, arguments, Lease().grow) if only_if else function(*arguments)
+    return result
 
 
 def stop_if_abandoned() -> None:

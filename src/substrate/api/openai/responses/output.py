@@ -100,9 +100,6 @@ class _Event(Struct):
     type: Any
     sequence_number: int
 
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
-
 
 class ResponseEvent(_Event):
     type: Literal["response.created", "response.in_progress", "response.completed", "response.incomplete"]

@@ -123,7 +123,7 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
         """The namespace and the name of each function that has both, by its full name."""
         return {full_name(x.name, y.name): (x.name, y.name) for x in self.tools or () for y in x.tools or ()}
 
-    def to_generation(self) -> GenerateRequest:
+    def to_request(self) -> GenerateRequest:
         self._check_supported()
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         if not items:
@@ -135,7 +135,7 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
         thinking = (self.chat_template_kwargs or TemplateOptions()).enable_thinking
         thinking = wants_thinking(self.effort) if thinking is None else thinking
         conversation = Conversation(to_messages(self.instructions, items), offered if choice.names else (), thinking)
-        request = self.to_request((), self.max_output_tokens or self.max_completion_tokens or self.max_tokens, None)
+        request = self.generation((), self.max_output_tokens or self.max_completion_tokens or self.max_tokens, None)
         wanted = self.text.format if self.text else None
         schema = to_schema(wanted.type, wanted.schema, "text") if wanted else None
         request = dataclasses.replace(request, prompts=(conversation,), tool_choice=choice, schema=schema)

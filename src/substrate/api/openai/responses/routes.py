@@ -21,8 +21,8 @@ _OWN_NAMES = {"messages": "input", "response_format": "text"}  # of the fields t
 
 
 async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
-    body = await read_call(http, call, ResponseParameters)
-    output = Output(_head(body, request := body.to_generation()), call.usage, body.places)
+    body, request = await read_call(http, call, ResponseParameters)
+    output = Output(_head(body, request), call.usage, body.places)
     budget = call.read_budget(body.budget_ms, token_budget_ms=body.token_budget_ms, streamed=bool(body.stream))
     try:
         answer = await http.app[GATE].infer(call, request, budget)

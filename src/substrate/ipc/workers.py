@@ -1,0 +1,191 @@
+"""Processes that do the work which grows with a request, so that the event loop and its GIL stay free for the others.
+
+A worker makes one call at a time. It is started when none is idle, and ended when it has long been so.
+"""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import traceback
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from substrate.core import errors
+from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.faults import log
+from substrate.core.shares import SHARE
+from substrate.ipc import pieces
+from substrate.ipc.channel import Channel, join_parent, start_child
+from substrate.ipc.parcels import find_remote
+from substrate.ipc.turns import at_once, in_turns
+
+EACH_TENANT = 2  # calls at a time, so that its short ones need not wait for a long one
+MAX_BUSY = 4 * EACH_TENANT
+IDLE_S = 60.0
+GRACE_S = 1.0  # for a call whose caller has left. Most end sooner, and starting another worker costs as much
+MEMORY_BYTES = 2 * 2**30
+_NICENESS = 10  # the models' threads have 5, so beside one of them a worker gets a quarter of a core
+_COPIES = 3  # of its arguments, that a worker is taken to hold while it works
+
+
+class _Call(msgspec.Struct):
+    function: str
+    arguments: pieces.Written
+
+
+class _Outcome(msgspec.Struct):
+    result: pieces.Written | None = None
+    error: tuple[str, str, int, str, str | None] | None = None  # its class, message, status, code and param
+    fault: str = ""  # for the log: where it was raised, and not its message, which could quote a prompt
+
+
+class OutOfTimeError(SubstrateError):
+    """A call has used the processor time to which it had limited itself."""
+
+
+def limit_time(seconds: float) -> None:
+    """For the rest of this call. Nothing handles the timer's signal, so that ends the worker even in native code."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.process, self._socket = start_child(__name__, variables={"TOKENIZERS_PARALLELISM": "false"})
+        os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + _NICENESS)  # its imports too
+        self._timer: asyncio.TimerHandle | None = None
+        self.was_ended = False
+
+    async def ask(self, call: _Call) -> _Outcome:
+        came: asyncio.Future[_Outcome | None] = asyncio.get_running_loop().create_future()
+
+        def settle(outcome: _Outcome | None = None) -> None:
+            if not came.done():
+                came.set_result(outcome)
+
+        with contextlib.closing(Channel[_Call, _Outcome](self._socket.dup(), _Outcome, settle, settle)) as channel:
+            channel.send(call)
+            if outcome := await came:
+                return outcome
+        if (status := await asyncio.to_thread(self.process.wait)) == -signal.SIGPROF:
+            raise OutOfTimeError("this request takes too long to work on")
+        if not self.was_ended:
+            log.error("a worker process ended with status %d in %s", status, call.function)
+        raise SubstrateError("the process that worked on this request has ended")
+
+    def end_in(self, seconds: float) -> None:
+        self.spare()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.end)
+
+    def spare(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def end(self) -> None:
+        self.spare()
+        self.was_ended = True
+        with contextlib.suppress(ValueError):
+            _idle.remove(self)
+        self.process.kill()
+        pieces.start_janitor()(self._reap)
+
+    def _reap(self) -> None:
+        self.process.wait()
+        self._socket.close()
+
+
+_idle: list[_Worker] = []  # the one that was used last is used next, so that the others can end
+_places = weakref.WeakValueDictionary[tuple[object, str | None], asyncio.Semaphore]()
+
+
+async def run(function: Callable[..., Any], arguments: tuple[object, ...], hold_bytes: Callable[[int], None]) -> Any:
+    """`function` is `remote`. `hold_bytes` is told of the memory that the call takes, and may refuse it."""
+    call = _Call(f"{function.__module__}:{function.__name__}", await in_turns(pieces.write(arguments)))
+    hold_bytes(_COPIES * call.arguments.size)
+    taken: list[_Worker] = []
+    asking = asyncio.create_task(_ask_in_turn(call, taken))
+    try:
+        outcome = await asyncio.shield(asking)
+    except asyncio.CancelledError:  # its tenant's place stays taken for as long as the work goes on
+        asking.add_done_callback(lambda task: task.cancelled() or task.exception())
+        taken[0].end_in(GRACE_S) if taken else asking.cancel()
+        raise
+    finally:
+        del asking  # or an error that passes would be in a cycle with it
+    if outcome.error:
+        kind, message, status, code, param = outcome.error
+        raise getattr(errors, kind, SubstrateError)(message, status=status, code=code, param=param)
+    if not outcome.result:
+        log.error("a worker failed: %s", outcome.fault)
+        raise SubstrateError("the server failed on this request; its log says where")
+    hold_bytes(outcome.result.size)
+    return await in_turns(pieces.read(outcome.result))
+
+
+async def _ask_in_turn(call: _Call, taken: list[_Worker]) -> _Outcome:
+    """A tenant's calls wait for each other first, so few of them are ever ahead of another tenant's."""
+    loop = asyncio.get_running_loop()
+    async with (
+        _places.setdefault((loop, SHARE.get()), asyncio.Semaphore(EACH_TENANT)),
+        _places.setdefault((loop, None), asyncio.Semaphore(MAX_BUSY)),
+    ):
+        while _idle and _idle[-1].process.poll() is not None:
+            _idle[-1].end()
+        taken.append(worker := _idle.pop() if _idle else _Worker())
+        worker.spare()
+        try:
+            outcome = await worker.ask(call)
+        except BaseException:
+            worker.end()
+            raise
+        finally:
+            taken.clear()
+            pieces.start_janitor()(call.arguments.files.clear)
+        if not worker.was_ended:
+            _idle.append(worker)
+            worker.end_in(IDLE_S)
+        return outcome
+
+
+def _make(call: _Call) -> _Outcome:
+    try:
+        try:
+            result = find_remote(call.function)[0](*at_once(pieces.read(call.arguments)))
+            return _Outcome(at_once(pieces.write(result)))
+        except MemoryError:
+            message = f"working on this request takes over {MEMORY_BYTES // 2**30} GiB of memory"
+            raise RequestError(message, status=413, code="request_too_large") from None
+    except SubstrateError as error:
+        text = error.message.encode(errors="backslashreplace")[:8192].decode(errors="ignore")
+        return _Outcome(error=(type(error).__name__, text, error.status, error.code, error.param))
+    except Exception as fault:
+        return _Outcome(fault=f"{type(fault).__name__} at\n{''.join(traceback.format_tb(fault.__traceback__, -20))}")
+    finally:
+        limit_time(0)
+
+
+async def _serve() -> None:
+    closed = asyncio.Event()
+    channel: Channel[_Outcome, _Call] = Channel(join_parent(), _Call, lambda x: channel.send(_make(x)), closed.set)
+    await closed.wait()
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold prompts
+    most = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES if most < 0 else min(most, MEMORY_BYTES),) * 2)
+    Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, Linux ends a worker first
+    with Path(os.devnull).open("wb") as nothing:  # a library's complaint could quote a prompt
+        for descriptor in (1, 2):
+            os.dup2(nothing.fileno(), descriptor)
+    asyncio.run(_serve())
+
+
+if __name__ == "__main__":
+    main()
