@@ -1,13 +1,14 @@
 """The real scheduler, on a virtual clock and a device with noisy costs. A seed replays a run exactly.
 
-The simulator plays the worker's part, and checks every step against the queue's limits as it goes.
+The simulator plays the parts of the engine's loop and of the front end, and checks every step against the queue's
+limits as it goes.
 """
 
 import heapq
 import itertools
 import math
 import random
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from substrate.core.shares import SERVER_SHARE, Allotments
@@ -17,7 +18,8 @@ from substrate.engine.scheduler.scheduler import Scheduler
 
 PAUSE_MS = 0.3
 PROBES = [Demand(1, 1), Demand(8, 8, True), Demand(32, 32), Demand(32, 32, True), Demand(1, 2048), Demand(24, 2048)]
-ENCODERS = [Queue(512, 512), Queue(1024, 1), Queue(512, 512, foreign=True)]  # for texts, tiles and tensors
+# For texts, tiles, tensors, and texts on a model so small that batching saves next to nothing.
+ENCODERS = [Queue(512, 512), Queue(1024, 1), Queue(512, 512, foreign=True), Queue(512, 512)]
 DRAFTS = Queue(256, 64, 16)  # a model a tenth of the size
 
 
@@ -41,9 +43,10 @@ class Request:
     encoder_rows: int = 0
     encoder_queue: int = 2
     share: str = SERVER_SHARE
-    claims: float = 0  # the chance that it gives for each guess,
+    claims: float = 0  # the chance that it gives for each draft token,
     luck: float = 0  # and the true one
-    drafts: bool = False  # its guesses come from steps in the draft queue
+    drafts: bool = False  # its draft tokens come from steps in the draft queue
+    runs_ahead: bool = False  # its steps of decoding may be repeated
     # What became of it:
     encoder_tasks_done: int = 0
     computed: int = 0
@@ -74,7 +77,8 @@ class Request:
         chances = tuple(self.claims**n for n in range(1, (min(self.drafted, most) if self.drafts else most) + 1))
         offer = Draft(DRAFTS, Demand(1, length), self.claims ** (self.drafted + 1), 64)
         draft = offer if self.drafts and self.drafted < most else None
-        return Demand(length - self.computed, length, self.dense, draft_chances=chances, draft=draft)
+        repeats = min(-length % 16, self.outputs - len(self.output_times) - 1) * self.runs_ahead
+        return Demand(length - self.computed, length, self.dense, draft_chances=chances, draft=draft, repeats=repeats)
 
     def promise(self):
         if self.budget_ms or self.pace_ms:
@@ -83,17 +87,39 @@ class Request:
         return None
 
 
+@dataclass(frozen=True)
+class Host:
+    """What happens around the scheduler. By default, nothing takes any time."""
+
+    gap_ms: float = 0  # the engine's Python, for each run
+    parse_ms: float = 0  # the front end's, for each request; one that it refuses by itself takes a quarter
+    crowding: float = 1  # the device is this much slower while the front end works
+    batch_ms: float = 0  # the front end sends what it has parsed this often
+    stalls: tuple = ()  # from when until when the front end does nothing
+    freezes: tuple = ()  # and from when until when nothing does
+
+
 class Simulator:
     def __init__(
-        self, seed=0, noise=0.12, pages=4096, slowdown=lambda now_ms: 1, encoders=False, drafts=False, **allotments
+        self,
+        seed=0,
+        noise=0.12,
+        pages=4096,
+        slowdown=lambda _: 1,
+        encoders=False,
+        drafts=False,
+        host=None,
+        **allotments,
     ):
+        self.host, self.runs, self.weighed = host or Host(), 0, 0
+        self._unparsed, self._standing = deque(), {}
         self.queues = [Queue(256, 64, 16, pages), Queue(256, 64, 16, pages), *ENCODERS * encoders]
         self.scheduler, self.spent_ms = Scheduler(Allotments(**allotments)), Counter()
         self.now_ms, self.pauses, self.best_effort_ms = -10_000.0, 0, 0.0
         self._random, self._noise, self._slowdown = random.Random(seed), noise, slowdown
         self._events, self._order, self._live, self._left_ms = [], itertools.count(), set(), {}
         encoder_tasks = [(ENCODERS[0], 4), (ENCODERS[0], 64), (ENCODERS[0], 384), (ENCODERS[1], 1024)]
-        encoder_tasks += [(ENCODERS[2], 64)] * 3
+        encoder_tasks += [(ENCODERS[2], 64)] * 3 + [(ENCODERS[3], rows) for rows in (4, 16, 64, 384) * 3]
         probes = (
             [(queue, Demand(encoder_task=EncoderTask(queue, rows, rows))) for queue, rows in encoder_tasks]
             if encoders
@@ -111,7 +137,9 @@ class Simulator:
 
     def run(self, requests):
         for request in requests:
-            self._at(request.at_ms, self._arrive, request)
+            self._at(request.at_ms, self._receive if self.host.parse_ms else self._arrive, request)
+        for start_ms, end_ms in self.host.freezes:
+            self._at(start_ms, setattr, self, "now_ms", end_ms)
         while True:
             plan = self.scheduler.next_step(self.now_ms)
             self._free()
@@ -129,25 +157,48 @@ class Simulator:
         if plan not in self._left_ms:
             self._check(plan)
             self._left_ms[plan] = self._cost_ms(plan)
-        started_ms, end_ms = self.now_ms, self.now_ms + self._left_ms[plan]
-        while True:
-            stop_ms = min(end_ms, max(self.scheduler.pause_at_ms, self.now_ms) + PAUSE_MS)
-            if not self._events or self._events[0][0] > stop_ms:
+        started_ms, steps, self.runs = self.now_ms, 0, self.runs + 1
+        self.now_ms += self.host.gap_ms and self.host.gap_ms * self._random.lognormvariate(0, 0.5)
+        begun_ms = self.now_ms
+        while ended := self._advance(plan):
+            self._commit(plan)
+            steps += 1
+            if steps > plan.repeats or self.scheduler.should_stop_repeating:
                 break
-            self._next_event()
-        self.now_ms = stop_ms
+            self._left_ms[plan] = self._cost_ms(plan)
+        now_ms, device_ms = self.now_ms, self.now_ms - begun_ms
         share = sum(rows for job, rows in plan.turns.items() if not job.promise()) / sum(plan.turns.values())
-        self.best_effort_ms += (stop_ms - started_ms) * share
+        self.best_effort_ms += (now_ms - started_ms) * share
         for job, rows in plan.turns.items():
-            self.spent_ms[job.share] += (stop_ms - started_ms) * rows / plan.work[1]
-        if stop_ms < end_ms:
-            assert self.scheduler.tick(stop_ms)
-            self.pauses, self._left_ms[plan] = self.pauses + 1, end_ms - stop_ms
-            self.scheduler.paused(stop_ms)
+            self.spent_ms[job.share] += (now_ms - started_ms) * rows / plan.work[1]
+        assert ended or self.scheduler.tick(now_ms)
+        self.pauses += not ended
+        if not steps:
+            self.scheduler.paused(now_ms, device_ms=device_ms)
             return
         del self._left_ms[plan]
-        live = [job for job in plan.turns if job in self._live]
-        for job in live:
+        demands = {job: job.demand() for job in plan.turns if job in self._live}
+        self.scheduler.finished(now_ms, demands, ended, device_ms, steps)
+        for job, demand in demands.items():
+            if not demand:
+                self._end(job, "answered")
+
+    def _advance(self, plan):
+        """Runs one step until it ends or is paused, and says whether it ended."""
+        while True:
+            slowed = self.host.crowding if self._unparsed else 1
+            end_ms = self.now_ms + self._left_ms[plan] * slowed
+            stop_ms = min(end_ms, max(self.scheduler.pause_at_ms, self.now_ms) + PAUSE_MS)
+            is_next = not self._events or self._events[0][0] > stop_ms
+            self.now_ms = stop_ms if is_next else max(self.now_ms, self._events[0][0])
+            self._left_ms[plan] = (end_ms - self.now_ms) / slowed
+            if is_next:
+                return stop_ms == end_ms
+            self._next_event()
+
+    def _commit(self, plan):
+        for job in filter(self._live.__contains__, plan.turns):
+            assert job.demand(), "a step was repeated past a job's end"
             if job.encoder_tasks_done < job.encoder_tasks:
                 job.encoder_tasks_done += 1
                 continue
@@ -155,13 +206,9 @@ class Simulator:
             for row in range(0 if job.drafted else plan.turns[job]):
                 job.computed += 1
                 if job.computed == job.prompt + len(job.output_times):
-                    job.output_times.append(stop_ms)
+                    job.output_times.append(self.now_ms)
                     if row + 1 < plan.turns[job] and self._random.random() >= job.luck:
                         break
-        self.scheduler.finished(stop_ms, {job: job.demand() for job in live})
-        for job in live:
-            if not job.demand():
-                self._end(job, "answered")
 
     def _check(self, plan):
         queue, demands = plan.queue, [(job.demand(), rows) for job, rows in plan.turns.items()]
@@ -185,12 +232,38 @@ class Simulator:
 
     def _cost_ms(self, plan):
         speed = self._slowdown(self.now_ms) / (10 if plan.queue is DRAFTS else 1)
-        return true_ms(plan.work) * speed * self._random.lognormvariate(0, self._noise)
+        ms = 0.1 + 0.25 * plan.work[1] if plan.queue is ENCODERS[3] else true_ms(plan.work)
+        return ms * speed * self._random.lognormvariate(0, self._noise)
+
+    def _receive(self, request):
+        self._unparsed.append(request)
+        if len(self._unparsed) == 1:
+            self._parse()
+
+    def _parse(self):
+        request, host = self._unparsed[0], self.host
+        start_ms = next((end for start, end in host.stalls if start <= self.now_ms < end), self.now_ms)
+        until_ms, like = self._standing.get((request.share, request.queue), (-math.inf, None))
+        stands = start_ms < until_ms and (request.budget_ms or math.inf) <= like.budget_ms
+        stands = stands and all(getattr(request, x) >= getattr(like, x) for x in ("prompt", "outputs", "encoder_rows"))
+        self._at(start_ms + host.parse_ms / (4 if stands else 1), self._parsed, stands)
+
+    def _parsed(self, is_refused):
+        request, batch_ms = self._unparsed.popleft(), self.host.batch_ms
+        if is_refused:
+            request.ends.append("refused")
+        else:
+            self._at(self.now_ms + (batch_ms and -self.now_ms % batch_ms), self._arrive, request)
+        if self._unparsed:
+            self._parse()
 
     def _arrive(self, request):
-        jobs = {request: (request.demand(), request.promise())}
-        if self.scheduler.admit(self.now_ms, self.queues[request.queue], jobs, request.share).refusal:
+        jobs, self.weighed = {request: (request.demand(), request.promise())}, self.weighed + 1
+        verdict = self.scheduler.admit(self.now_ms, self.queues[request.queue], jobs, request.share)
+        if verdict.refusal:
             request.ends.append("refused")
+            if verdict.stands_ms and request.budget_ms:
+                self._standing[request.share, request.queue] = self.now_ms + verdict.stands_ms, request
             if self.scheduler.needs_probe(self.now_ms):
                 self._arrive(Request(self.now_ms, 8, 1, queue=min(request.queue, 1)))
             return
@@ -236,6 +309,10 @@ def poisson(rate, seconds, seed=0, **request):
     while (at_ms := at_ms + draw.expovariate(rate / 1000)) < seconds * 1000:
         requests.append(Request(at_ms, **request))
     return requests
+
+
+def bursts(count, times, period_ms=1000, **request):
+    return [Request(n * period_ms, **request) for n in range(times) for _ in range(count)]
 
 
 def alone_ms(**request):

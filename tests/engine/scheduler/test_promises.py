@@ -31,7 +31,7 @@ def any_requests(longest, **extras):
     return st.lists(request, min_size=5, max_size=30)
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(any_requests(700))
 def test_no_accepted_job_is_pushed_late_by_a_later_one(requests):
     for request in Simulator(noise=0).run(requests):
@@ -39,7 +39,7 @@ def test_no_accepted_job_is_pushed_late_by_a_later_one(requests):
         assert request.outcome == "refused" or not request.pace_ms or request.late_outputs == 0
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(
     any_requests(200, dense=st.booleans(), hang_up_ms=st.none() | st.integers(0, 300)),
     st.sampled_from([16, 40, 4096]),

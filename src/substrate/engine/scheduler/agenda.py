@@ -1,11 +1,11 @@
 """Lays out the steps that would keep every deadline. Admission asks if one exists; the next step is its first.
 
-Jobs are placed earliest deadline first. Each rides in the steps already laid out, as far as that makes no job placed
-before it late, and gets new steps at the end for the rest. Riding is what batching is: it saves reading the weights
-again. Identical steps are kept as one stretch, so a long answer costs no more to place than a short one.
+Jobs are placed earliest deadline first. Each is piggybacked on the steps already planned, as far as that makes no job
+placed before it late, and gets new steps at the end for the rest. That is what batching is: it saves reading the
+weights again. Identical steps are kept as one with a count, so a long answer costs no more to place than a short one.
 
-An encoder task's next turn rides in the same way. Its other turns, and what a job forecasts for later, are booked as
-steps of their own, so a long recording costs no more to place than a short one.
+An encoder task's next turn is piggybacked in the same way. Its other turns, and what a job forecasts for later, are
+booked as steps of their own, so a long recording costs no more to place than a short one.
 
 A paced stream is placed by its next output alone. Its later outputs are a rate, taken off the time of all that is due
 after them.
@@ -15,9 +15,8 @@ A job that is far back in the queue is booked by an estimate, so that an agenda'
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Generic
 
 from substrate.engine.scheduler.costs import Rates
@@ -33,14 +32,14 @@ NEAR_JOBS, NEAR_MS = 24, 1000
 _FAR_BATCH = 8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Caution:
-    """How gloomy a view of the device an agenda takes."""
+    """How pessimistic an agenda is about the device."""
 
     slowdown: float
     stall_ms: float = 0.0  # kept clear before each deadline,
     margin: float = 0.0  # with this share of its budget
-    ride_rows: int = 2**31  # a long job rides only in steps of up to so many rows
+    piggyback_rows: int = 2**31  # a prompt is piggybacked only on steps of up to so many rows
     keeps_paces: bool = True
 
     def guard_ms(self, budget_ms: float) -> float:
@@ -124,68 +123,79 @@ class Agenda(Generic[Job]):
         holds: Sequence[Hold],
         sheltered: Collection[str],
     ) -> None:
-        self.stretches: list[PlannedSteps[Job]] = []
-        self.slack_ms: dict[JobState[Job], float] = {}  # each job's when it was placed; negative if it is late
-        self._gap_ms = gap_ms / caution.slowdown
-        self.pacing: Pacing[Job] = Pacing(rates, self._gap_ms)
-        self.work_ms = 0.0  # of all the stretches
+        self.steps: list[PlannedSteps[Job]] = []  # in the order in which they would run
+        self.slack_ms: dict[JobState[Job], float] = {}  # each job's when it was placed
+        self.late: list[JobState[Job]] = []  # the jobs whose slack is negative
+        self.last_due_ms = -math.inf
+        self.work_ms = 0.0  # of all the steps
         self.booked_ms: dict[str, float] = defaultdict(float)  # what each share's jobs add to that
-        self._longest: dict[Queue, int] = defaultdict(int)  # the most steps of a job that is far back
-        self.caution, self._holds, self._sheltered = caution, holds, sheltered
+        self.caution, self.holds, self._sheltered = caution, holds, sheltered
         self.now_ms, self._rates, self._spent_ms = now_ms, rates, spent_ms
+        self._gap_ms, self._scale = gap_ms / caution.slowdown, caution.slowdown / (1 - BEST_EFFORT_SHARE)
+        self.pacing: Pacing[Job] = Pacing(rates, self._gap_ms)
+        self._longest: dict[Queue, int] = defaultdict(int)  # the most steps of a job that is far back
+        self._sheltered_steps = 0  # the first so many take no job that has time to wait
+        self._delay_ms = 0.0
 
-    def lay_out(self, jobs: Iterable[tuple[float, JobState[Job]]], unbegun: Iterable[JobState[Job]]) -> "Agenda[Job]":
-        """`jobs` come with their deadlines, earliest first. `unbegun` streams have a pace, and could start any time."""
-        caution, has_sheltered, start = self.caution, False, 0
-        for entry in unbegun:
-            self.pacing.add(entry, 0)
-        for due_ms, entry in jobs:
-            left_ms = due_ms - self.now_ms
-            usable_ms = self._planned(left_ms - self._guard_ms(entry))
-            is_far = len(self.slack_ms) >= NEAR_JOBS and left_ms > NEAR_MS and not (entry.plan or entry.pacing)
-            before_ms = self.work_ms
-            last = self._estimate(entry) if is_far else self._place(entry, start if left_ms > NEAR_MS else 0)
-            if left_ms <= NEAR_MS and (has_sheltered := has_sheltered or entry.share in self._sheltered):
-                start = len(self.stretches)
-            self.booked_ms[entry.share] += self.work_ms - before_ms
-            limit_ms = usable_ms - self.pacing.until(left_ms) - self._held_ms(usable_ms, left_ms)
-            if caution.keeps_paces or not entry.pacing:
-                self.stretches[last].limit_ms = min(self.stretches[last].limit_ms, limit_ms)
-            end_ms = self.work_ms - sum(stretch.count * stretch.step_ms for stretch in self.stretches[last + 1 :])
-            self.slack_ms[entry] = self._real(limit_ms - end_ms)
-            self.pacing.add(entry, left_ms)
-        return self
+    def delay_until(self, start_ms: float) -> None:
+        """Supposes that nothing has been done since it was laid out, so that more jobs can safely be added."""
+        self._delay_ms = (start_ms - self.now_ms) / self._scale
 
-    @property
-    def late(self) -> list[JobState[Job]]:
-        return [entry for entry, slack_ms in self.slack_ms.items() if slack_ms < 0]
+    def add(self, due_ms: float, entry: JobState[Job]) -> None:
+        """Jobs must come earliest deadline first."""
+        steps, left_ms = self.steps, due_ms - self.now_ms
+        if plan := entry.plan:  # each share has booked its own part of a step that has begun
+            rest_ms = steps[self.add_rest_of(plan)].step_ms
+            self.booked_ms[entry.share] += rest_ms * plan.turns[entry.job] / plan.work[1]
+        before_ms = self.work_ms
+        if left_ms <= NEAR_MS:
+            last = self._place(entry, 0)
+            if self._sheltered_steps or entry.share in self._sheltered:
+                self._sheltered_steps = len(steps)
+        elif len(self.slack_ms) < NEAR_JOBS or entry.plan or entry.pacing:
+            last = self._place(entry, self._sheltered_steps)
+        else:
+            last = self._estimate(entry)
+        self.booked_ms[entry.share] += self.work_ms - before_ms
+        limit_ms = usable_ms = (left_ms - self._guard_ms(entry)) / self._scale
+        if self.holds or self.pacing.load:
+            limit_ms -= self.pacing.until(left_ms) + self._held_ms(usable_ms, left_ms)
+        if limit_ms < steps[last].limit_ms and (self.caution.keeps_paces or not entry.pacing):
+            steps[last].limit_ms = limit_ms
+        end_ms = self._delay_ms + self.work_ms
+        for later in steps[last + 1 :]:
+            end_ms -= later.count * later.step_ms
+        self.slack_ms[entry], self.last_due_ms = (limit_ms - end_ms) * self._scale, max(due_ms, self.last_due_ms)
+        if limit_ms < end_ms:
+            self.late.append(entry)
+        self.pacing.add(entry, left_ms)
 
     @property
     def spare_ms(self) -> float:
         """How long the device could do something else first."""
-        return self._real(self._room()[0]) if self.stretches else math.inf
+        return self._room()[0] * self._scale if self.steps else math.inf
 
     @property
     def length_ms(self) -> float:
-        return self._real(self.work_ms)
+        return self.work_ms * self._scale
 
     @property
     def pace_load(self) -> float:
         """Above 1, the paces cannot all be kept."""
-        held = sum(max(hold.part - self._real(self.pacing.load_of[hold.share]), 0) for hold in self._holds)
-        return self._real(self.pacing.load) / (1 - held)
+        held = sum(max(hold.part - self.pacing.load_of[hold.share] * self._scale, 0) for hold in self.holds)
+        return self.pacing.load * self._scale / (1 - held)
 
     def add_rest_of(self, plan: StepPlan[Job]) -> int:
         """Puts what is left of a step that has begun at the end, unless it has its place already."""
-        for index, stretch in enumerate(self.stretches):
-            if stretch.plan is plan:
+        for index, planned in enumerate(self.steps):
+            if planned.plan is plan:
                 return index
         whole_ms = self._rates[plan.queue].of(plan.work)
         spent_ms = 0 if self._repeated(plan) else self._spent_ms[plan]  # a pause would drop a repeat that has begun
         rest_ms = max(whole_ms - spent_ms / self.caution.slowdown, whole_ms / 10) + self._gap_ms
-        self.stretches.append(PlannedSteps(plan.queue, 1, rest_ms, plan))
+        self.steps.append(PlannedSteps(plan.queue, 1, rest_ms, plan))
         self.work_ms += rest_ms
-        return len(self.stretches) - 1
+        return len(self.steps) - 1
 
     def _repeated(self, plan: StepPlan[Job]) -> int:
         """How many whole steps a running plan has surely done, beside the one that it is in."""
@@ -195,17 +205,11 @@ class Agenda(Generic[Job]):
     def _empty_step_ms(self, queue: Queue) -> float:
         return self._rates[queue].step_ms + self._gap_ms
 
-    def _real(self, planned_ms: float) -> float:
-        return planned_ms * self.caution.slowdown / (1 - BEST_EFFORT_SHARE)
-
-    def _planned(self, real_ms: float) -> float:
-        return real_ms * (1 - BEST_EFFORT_SHARE) / self.caution.slowdown
-
     def _held_ms(self, usable_ms: float, left_ms: float) -> float:
         held_ms = 0.0
-        for hold in self._holds:
+        for hold in self.holds:
             had_ms = self.booked_ms[hold.share] + self.pacing.load_of[hold.share] * left_ms
-            held_ms += max(hold.within(usable_ms, self._planned(hold.budget_ms)) - had_ms, 0)
+            held_ms += max(hold.within(usable_ms, hold.budget_ms / self._scale) - had_ms, 0)
         return held_ms
 
     def _guard_ms(self, entry: JobState[Job]) -> float:
@@ -215,23 +219,27 @@ class Agenda(Generic[Job]):
         return self.caution.guard_ms(budget_ms or 0)
 
     def _room(self) -> list[float]:
-        """For each stretch, how much longer it could be before some job is late."""
-        ends = accumulate(stretch.count * stretch.step_ms for stretch in self.stretches)
-        slack = [stretch.limit_ms - end for stretch, end in zip(self.stretches, ends, strict=True)]
-        return list(accumulate(reversed(slack), min))[::-1]
+        """For each entry of `steps`, how much longer it could take before some job is late."""
+        room, least_ms, end_ms = [], math.inf, self._delay_ms + self.work_ms
+        for planned in reversed(self.steps):
+            if planned.limit_ms - end_ms < least_ms:
+                least_ms = planned.limit_ms - end_ms
+            room.append(least_ms)
+            end_ms -= planned.count * planned.step_ms
+        return room[::-1]
 
     def _place(self, entry: JobState[Job], start: int) -> int:
-        """Its rows ride in no stretch before `start`. Returns the index of the stretch that it ends with."""
+        """Its rows join no steps before `start`. Returns the index of the steps that it ends with."""
         demand, index = entry.demand, self.add_rest_of(entry.plan) if entry.plan else -1
         for plan in self._spent_ms:
-            if plan.queue.foreign and plan.queue in demand.encoder_queues:  # where nothing overtakes
+            if plan.queue.foreign and plan.queue in demand.encoder_queues:  # no step can overtake a begun one there
                 self.add_rest_of(plan)
         if encoder_task := demand.encoder_task:
             index = index if entry.plan else self._place_turn(entry, encoder_task)
             index = self._book(encoder_task, encoder_task.count - 1, index)
         done = 0
         if entry.plan and entry.plan.queue is entry.queue and not encoder_task:
-            done = min(entry.plan.turns[entry.job], demand.rows)  # any more are guesses, which may be wrong
+            done = min(entry.plan.turns[entry.job], demand.rows)  # any more are draft tokens, which may be wrong
             done += entry.plan.repeats and self._repeated(entry.plan)
         index = self._place_rows(entry, demand.length - demand.rows + done, max(index + 1, start))
         for encoder_task in demand.later:
@@ -240,7 +248,7 @@ class Agenda(Generic[Job]):
 
     def _estimate(self, entry: JobState[Job]) -> int:
         """Its own rows, a part of each step that others as long can share, and the whole of any further step."""
-        demand, queue, rates, index = entry.demand, entry.queue, self._rates[entry.queue], len(self.stretches) - 1
+        demand, queue, rates, index = entry.demand, entry.queue, self._rates[entry.queue], len(self.steps) - 1
         for encoder_task in filter(None, (demand.encoder_task, *demand.later)):
             index = self._book(encoder_task, encoder_task.count, index)
         if (steps := entry.due_length - demand.length) <= 0 or not demand.rows:
@@ -252,85 +260,85 @@ class Agenda(Generic[Job]):
         weight_reads += max(demand.rows / queue.max_rows, (outputs - 1) / queue.max_outputs)
         cost_ms = rates.turn_ms(demand.rows, demand.length, outputs) + weight_reads * self._empty_step_ms(queue)
         cost_ms += (steps - 1) * rates.turn_ms(1, demand.length + steps / 2, 1)
-        self.stretches.append(PlannedSteps(queue, 1, cost_ms, rows=queue.max_rows))
+        self.steps.append(PlannedSteps(queue, 1, cost_ms, rows=queue.max_rows))
         self.work_ms += cost_ms
-        return len(self.stretches) - 1
+        return len(self.steps) - 1
 
     def _place_turn(self, entry: JobState[Job], encoder_task: EncoderTask) -> int:
         queue, added_ms = encoder_task.queue, self._rates[encoder_task.queue].encoder_ms(encoder_task)
+        room, most_rows = self._room(), queue.max_rows - encoder_task.rows
         self.work_ms += added_ms
-        for index, (stretch, room_ms) in enumerate(zip(self.stretches, self._room(), strict=True)):
-            has_room = stretch.rows + encoder_task.rows <= queue.max_rows and added_ms <= room_ms
-            if stretch.queue is queue and not stretch.plan and has_room:
-                stretch.add(entry.job, encoder_task.rows, 1, added_ms)
+        for index, planned in enumerate(self.steps):
+            if planned.queue is queue and not planned.plan and planned.rows <= most_rows and added_ms <= room[index]:
+                planned.add(entry.job, encoder_task.rows, 1, added_ms)
                 return index
-        self.stretches.append(PlannedSteps(queue, 1, self._empty_step_ms(queue)))
-        self.work_ms += self.stretches[-1].step_ms
-        self.stretches[-1].add(entry.job, encoder_task.rows, 1, added_ms)
-        return len(self.stretches) - 1
+        self.steps.append(PlannedSteps(queue, 1, self._empty_step_ms(queue)))
+        self.work_ms += self.steps[-1].step_ms
+        self.steps[-1].add(entry.job, encoder_task.rows, 1, added_ms)
+        return len(self.steps) - 1
 
     def _book(self, encoder_task: EncoderTask, count: int, last: int) -> int:
-        """Adds steps at the end that count as full, so that nobody rides in them."""
+        """Adds steps at the end that count as full, so that nothing is piggybacked on them."""
         if not count:
             return last
         queue, rates = encoder_task.queue, self._rates[encoder_task.queue]
-        self.stretches.append(
+        self.steps.append(
             PlannedSteps(queue, count, self._empty_step_ms(queue) + rates.encoder_ms(encoder_task), rows=queue.max_rows)
         )
-        self.work_ms += count * self.stretches[-1].step_ms
-        return len(self.stretches) - 1
+        self.work_ms += count * self.steps[-1].step_ms
+        return len(self.steps) - 1
 
     def _place_rows(self, entry: JobState[Job], position: int, index: int) -> int:
-        """In the stretches from `index` on."""
-        queue, stretches = entry.queue, self.stretches
-        room, used_ms = self._room(), 0.0
+        """In the steps from `index` on."""
+        queue, steps = entry.queue, self.steps
+        room, used_ms = self._room() if position < entry.due_length - 1 else [], 0.0
         while position < entry.due_length - 1:
-            if index == len(stretches):
-                stretches.append(PlannedSteps(queue, 2**31, self._empty_step_ms(queue)))
+            if index == len(steps):
+                steps.append(PlannedSteps(queue, 2**31, self._empty_step_ms(queue)))
                 room.append(math.inf)
-            stretch = stretches[index]
-            if stretch.queue is queue and not stretch.plan:
-                count, rows, outputs, added_ms = self._fit(entry, position, stretch, room[index] - used_ms)
+            planned = steps[index]
+            if planned.queue is queue and not planned.plan:
+                count, rows, outputs, added_ms = self._fit(entry, position, planned, room[index] - used_ms)
                 if count:
-                    self.work_ms += count * (added_ms + (0 if stretch.turns else stretch.step_ms))
+                    self.work_ms += count * (added_ms + (0 if planned.turns else planned.step_ms))
                     self._shorten(index, count, room)
-                    stretch.add(entry.job, rows, outputs, added_ms)
+                    planned.add(entry.job, rows, outputs, added_ms)
                     position, used_ms = position + count * rows, used_ms + count * added_ms
             index += 1
         return index - 1
 
     def _fit(
-        self, entry: JobState[Job], position: int, stretch: PlannedSteps[Job], room_ms: float
+        self, entry: JobState[Job], position: int, planned: PlannedSteps[Job], room_ms: float
     ) -> tuple[int, int, int, float]:
-        """How a job can ride in a stretch: in how many steps, and the rows, outputs and time that it adds to each."""
+        """How a job can join planned steps: how many of them, and the rows, outputs and time that it adds to each."""
         queue, rates, demand = entry.queue, self._rates[entry.queue], entry.demand
-        free_outputs = queue.max_outputs - stretch.outputs
-        if not free_outputs or stretch.rows == queue.max_rows or room_ms <= 0:
+        free_outputs = queue.max_outputs - planned.outputs
+        if not free_outputs or planned.rows == queue.max_rows or room_ms <= 0:
             return 0, 0, 0, 0
         if position >= demand.length - 1:  # one row a step from here on
-            count = min(stretch.count, entry.due_length - 1 - position)
+            count = min(planned.count, entry.due_length - 1 - position)
             added_ms = rates.turn_ms(1, position + (count + 1) / 2, 1)
             return int(min(count, room_ms / added_ms)), 1, 1, added_ms
-        most_rows = min(queue.max_rows, self.caution.ride_rows) if stretch.rows else queue.max_rows
-        rows = min(demand.length - position, most_rows - stretch.rows, free_outputs if demand.dense else most_rows)
+        most_rows = min(queue.max_rows, self.caution.piggyback_rows) if planned.rows else queue.max_rows
+        rows = min(demand.length - position, most_rows - planned.rows, free_outputs if demand.dense else most_rows)
         return (1, *fitted) if (fitted := fit_rows(rates, entry, position, rows, room_ms))[0] else (0, 0, 0, 0)
 
     def _shorten(self, index: int, count: int, room: list[float]) -> None:
-        """Splits a stretch after `count` steps. What nobody is in is dropped."""
-        stretch = self.stretches[index]
-        if count < stretch.count and stretch.turns:
-            rest = PlannedSteps(stretch.queue, stretch.count - count, stretch.step_ms, None, dict(stretch.turns))
-            rest.rows, rest.outputs, rest.limit_ms = stretch.rows, stretch.outputs, stretch.limit_ms
-            self.stretches.insert(index + 1, rest)
+        """Splits planned steps after `count` of them. The rest is dropped if no job is in it."""
+        planned = self.steps[index]
+        if count < planned.count and planned.turns:
+            rest = PlannedSteps(planned.queue, planned.count - count, planned.step_ms, None, dict(planned.turns))
+            rest.rows, rest.outputs, rest.limit_ms = planned.rows, planned.outputs, planned.limit_ms
+            self.steps.insert(index + 1, rest)
             room.insert(index + 1, room[index])
-            stretch.limit_ms = math.inf
-        stretch.count = count
+            planned.limit_ms = math.inf
+        planned.count = count
 
 
 def fit_rows(rates: Rates, entry: JobState[Job], position: int, rows: int, room_ms: float) -> tuple[int, int, float]:
     """Up to `rows` of a job's rows from `position` on, cut to fit `room_ms`: the rows, their outputs and their time.
 
-    Any chunk takes the place of an output, since a cache may yet carry it to the job's last row.
+    Every chunk counts as an output, since a hit in the prefix cache may move it to the job's last row.
     """
     while rows > 0:
         outputs = rows if entry.demand.dense else int(position + rows == entry.demand.length)

@@ -4,6 +4,7 @@ The two are learned apart, so that a machine that slows down is noticed in a few
 """
 
 import math
+import operator
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,9 +18,13 @@ _LEARNING_RATE = 0.05
 _PULL = 0.1  # back to the calibrated rates, or they and the slowdown could drift apart for ever
 
 _RECENT_MS = 250  # the memory of the slowdown "just now"
-_USUAL_MS = 5000  # of the slowdown that is assumed when there are no recent steps
-_USUAL_WEIGHT_MS = 15  # which counts as this much recent work, so that one short step is not the whole story
-_PEAK_MS = 1500  # of the worst slowdown and the worst stall
+_USUAL_MS = 20_000  # of the usual slowdown, which is assumed when there are no recent steps,
+_USUAL_WEIGHT_MS = 15  # and counts as this much recent work, so that one short step is not the whole story
+# Parsing a burst of requests slows the device for some tens of milliseconds, which says little of what follows. So a
+# slowdown is believed in full only once steps have been watched for this long.
+_BRIEF_MS = 150
+_PEAK_MS = 1500  # the memory of the worst slowdown and the worst stall
+_IDLE_MS = 250  # after this long without a step, those two are soon forgotten
 _QUANTILE = 0.9  # of one step's error. Errors of several steps partly cancel, so a job's quantile is higher.
 _SPREAD_LIMITS = 1.3, 1.7  # the least allows for a burst of requests, which itself slows the device
 _OUTLIER = 3  # a step that takes this many times its high estimate is believed only if the step before did too
@@ -42,7 +47,7 @@ def work_of(turns: Iterable[tuple[Demand, int]], windows: Sequence[int] = ()) ->
             outputs, pairs, positions = outputs + 1, pairs + taken * encoder_task.keys, positions + encoder_task.keys
             continue
         end = demand.length - demand.rows + taken
-        outputs += taken if demand.dense else max(taken - demand.rows + 1, 0)  # each guess has its own
+        outputs += taken if demand.dense else max(taken - demand.rows + 1, 0)  # each draft token has its own
         pairs += taken * keys_seen(end - taken / 2, windows)
         positions += keys_seen(end, windows)
     return 1.0, rows, outputs, pairs, positions
@@ -108,7 +113,7 @@ class Rates:
         """Its steps that do end teach it enough."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Outlook:
     likely: float  # the slowdown to expect
     high: float  # and to plan for
@@ -122,9 +127,9 @@ class Slowdown:
 
     def __init__(self) -> None:
         self.measured_ms = -math.inf
-        self._real_ms = self._predicted_ms = self._stall_ms = 0.0
+        self._real_ms = self._predicted_ms = self._watched_ms = self._stall_ms = 0.0
         self._usual = self._peak = 1.0
-        self._spread = 1.4
+        self._spread = _SPREAD_LIMITS[0]
         self._was_outlier = False
         self._gaps: deque[float] = deque(maxlen=_GAPS)
         self._least_gap_ms = self._gap_ms = 0.0
@@ -133,8 +138,11 @@ class Slowdown:
         """A running step that is overdue counts at once, as if it had ended now."""
         age = now_ms - self.measured_ms
         recent, peaks = math.exp(-age / _RECENT_MS), math.exp(-age / _PEAK_MS)
-        real = self._real_ms * recent + self._usual * _USUAL_WEIGHT_MS
-        predicted = self._predicted_ms * recent + _USUAL_WEIGHT_MS
+        peaks *= math.exp(min(1 - (age - running_ms) / _IDLE_MS, 0))
+        real, predicted, weight = self._real_ms * recent, self._predicted_ms * recent, float(_USUAL_WEIGHT_MS)
+        if real > self._usual * predicted:
+            weight = max(_BRIEF_MS - self._watched_ms * recent - running_ms, weight)
+        real, predicted = real + self._usual * weight, predicted + weight
         likely = max(real / predicted, (real + running_ms - _UNNOTICED_MS) / (predicted + predicted_ms))
         high = (likely + max(self._peak - likely, 0) * peaks) * self._spread
         return Outlook(likely, high, self._stall_ms * peaks, max(self._gap_ms * recent, self._least_gap_ms))
@@ -145,21 +153,23 @@ class Slowdown:
         self._least_gap_ms, self._gap_ms = gaps[0], gaps[(len(gaps) - 1) // 2]
 
     def learn(self, now_ms: float, real_ms: float, predicted_ms: float) -> None:
-        before, age = self.outlook(now_ms), now_ms - self.measured_ms
+        before, age = self.outlook(now_ms, min(real_ms, _UNNOTICED_MS)), now_ms - self.measured_ms
+        if self._predicted_ms:  # the steps before a rest say most about those after it, and a flood says little
+            weight = min(age / (_USUAL_MS / 7 if age - real_ms > _IDLE_MS else _USUAL_MS), 0.3)
+            self._usual += (min(self._real_ms / self._predicted_ms, 1.3 * self._usual) - self._usual) * weight
         is_outlier = real_ms > _OUTLIER * before.high * predicted_ms
         if is_outlier and not self._was_outlier:
             real_ms = before.high * predicted_ms
-        self._was_outlier = is_outlier
-        ratio, recent = real_ms / predicted_ms, math.exp(-age / _RECENT_MS)
-        self.measured_ms = now_ms
+        self.measured_ms, self._was_outlier, recent = now_ms, is_outlier, math.exp(-age / _RECENT_MS)
         self._real_ms = self._real_ms * recent + real_ms
         self._predicted_ms = self._predicted_ms * recent + predicted_ms
-        self._usual += (min(ratio, 3 * self._usual) - self._usual) * min(1 - math.exp(-age / _USUAL_MS), 0.3)
+        self._watched_ms = self._watched_ms * recent + min(age, real_ms + _USUAL_WEIGHT_MS)
         self._stall_ms = max(before.stall_ms, min(real_ms - predicted_ms * before.high, _MOST_STALL_MS))
         self._peak = max(before.high / self._spread, self.outlook(now_ms).likely)
-        self._spread += 0.02 * (_QUANTILE - (ratio <= before.likely * self._spread))
-        self._spread = min(max(self._spread, _SPREAD_LIMITS[0]), _SPREAD_LIMITS[1])
+        if self._watched_ms > _BRIEF_MS / 2 or real_ms <= predicted_ms * before.high:
+            self._spread += 0.02 * (_QUANTILE - (real_ms <= predicted_ms * before.likely * self._spread))
+            self._spread = min(max(self._spread, _SPREAD_LIMITS[0]), _SPREAD_LIMITS[1])
 
 
 def _dot(a: Sequence[float], b: Sequence[float]) -> float:
-    return sum(x * y for x, y in zip(a, b, strict=True))
+    return sum(map(operator.mul, a, b))

@@ -15,7 +15,7 @@ from substrate.engine.scheduler.jobs import EncoderTask, Queue
 _BANDS_PER_DOUBLING = 4
 _SAMPLES = 5  # of each band
 # A small step's time is mostly fixed, so it says little of a far larger one. That gets a try, and is then known.
-_FARTHEST_GUESS = 16
+_FARTHEST_ESTIMATE = 16
 
 
 class Curve(Rates):
@@ -61,7 +61,7 @@ class Curve(Rates):
             return 1.0
         index = bisect.bisect(self._points, (size, 0.0))
         if index == len(self._points):
-            return self._points[-1][1] * min(size / self._points[-1][0], _FARTHEST_GUESS)
+            return self._points[-1][1] * min(size / self._points[-1][0], _FARTHEST_ESTIMATE)
         (low, low_ms), (high, high_ms) = self._points[max(index - 1, 0)], self._points[index]
         return low_ms + (high_ms - low_ms) * (size - low) / (high - low) if index else high_ms
 

@@ -49,9 +49,9 @@ class Demand:
     length: int = 0  # of its sequence once these rows are done, which is what its pages must hold
     dense: bool = False  # every row gives an output
     encoder_task: EncoderTask | None = None
-    later: tuple[EncoderTask, ...] = ()  # stands for what it will demand after its outputs
+    later: tuple[EncoderTask, ...] = ()  # an estimate of what it will demand after its outputs
     expects: int | None = None  # the outputs still to be promised, for a job that learns their number as it goes
-    # With one row to do, it may take more, which guess its next outputs: for each, the chance that it gives one.
+    # With one row to do, it may take more, for draft tokens: for each, the chance that it gives an output.
     draft_chances: tuple[float, ...] = ()
     draft: "Draft | None" = None
     repeats: int = 0  # further one-row steps that it could take after its next, with no Python and no new page
@@ -69,7 +69,7 @@ class Demand:
 
 @dataclass(frozen=True, slots=True)
 class Draft:
-    """An offer: once this demand is met in another queue, the job has one more guess."""
+    """An offer: once this demand is met in another queue, the job has one more draft token."""
 
     queue: Queue
     demand: Demand
@@ -129,6 +129,7 @@ class JobState(Generic[Job]):
     due_length: int = 0
     pacing: bool = False  # what is due is the next output of a stream that has begun
     pages: int = 0
+    promised_pages: int = 0  # the most that it may need while its promise lasts
     held: bool = False
     plan: StepPlan[Job] | None = None  # the running or paused step that it is in
     cancelled: bool = False  # but kept, since that step still writes to its pages

@@ -7,10 +7,6 @@ from substrate.core.shares import Allotments
 from substrate.engine.scheduler.jobs import Job, JobState, Queue
 
 
-def promised_pages(queue: Queue, entries: Collection[JobState[Job]]) -> int:
-    return sum(queue.pages_for(entry.promise.final_length) for entry in entries if entry.promise)
-
-
 def in_fair_order(queue: Queue, entries: list[JobState[Job]], allotments: Allotments) -> list[JobState[Job]]:
     """By the pages that a job's own share wants before it, beyond its reservation and over its weight; then by age."""
     if all(entry.share == entries[0].share for entry in entries):
@@ -28,9 +24,12 @@ def give_pages(
 ) -> list[JobState[Job]]:
     """Gives jobs the pages for their next rows, promised jobs first and then in order, at the cost of the last.
     Returns the jobs without a deadline that can run. The first of them is never evicted by another, so all end."""
+    if not any(entry.demand.length for entry in entries):  # an encoder has no pages
+        return [x for x in entries if x.due_ms is None and not (x.held or x.cancelled or x.plan)][: queue.max_outputs]
     # What was accepted when the queue had more pages may still use them.
     longest = queue.pages_for(max((entry.demand.length for entry in entries), default=0))
-    free = max(queue.pages, promised_pages(queue, entries), longest) - sum(entry.pages for entry in entries)
+    promised = sum(entry.promised_pages for entry in entries if entry.promise)
+    free = max(queue.pages, promised, longest) - sum(entry.pages for entry in entries)
     victims = [entry for entry in entries if entry.pages and not entry.promise]
     victims.sort(key=lambda entry: entry.held or entry.cancelled)
     ready: list[JobState[Job]] = []

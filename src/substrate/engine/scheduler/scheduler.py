@@ -1,8 +1,8 @@
 """The one owner of the device, as a state machine that is told the time.
 
 A job with a promise is accepted only if an agenda exists in which it, and every job that it could delay, is on time.
-Each step is the first of an agenda laid out afresh. Jobs without a deadline ride along where there is slack, get the
-device when nothing is due, and are owed a twentieth of it whatever is due.
+Each step is the first of an agenda laid out afresh. Jobs without a deadline are piggybacked where there is slack, get
+the device when nothing is due, and are owed a twentieth of it whatever is due.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from typing import Generic
 
 from substrate.core.shares import SERVER_SHARE, Allotments, has_room
 from substrate.engine.scheduler import best_effort, memory
-from substrate.engine.scheduler.admission import Admission
+from substrate.engine.scheduler.admission import Admission, StandingRefusal
 from substrate.engine.scheduler.agenda import BEST_EFFORT_SHARE, Agenda, PlannedSteps
 from substrate.engine.scheduler.costs import Slowdown, work_of
 from substrate.engine.scheduler.curves import RatesByQueue
@@ -27,6 +27,7 @@ _MAX_PAUSED = 8  # of one queue, since each holds its scratch
 
 _LEAST_SLICE_MS = 2.0  # best-effort work is not started for less
 _LEAD_MS = 60.0  # a paced stream gets this far ahead before it lets best-effort work lead
+_FRESH_MS = 20.0  # an agenda's view of the device's speed holds for this long
 _FROZEN_MS = 100.0  # a run that ends this much later than expected was not running all the while
 
 Asked = Mapping[Job, tuple[Demand, Promise | None]]
@@ -48,26 +49,36 @@ class Scheduler(Generic[Job]):
         self._owed_ms = 0.0  # to best-effort work
         self._freed_jobs: list[Job] = []
         self._abandoned: list[StepPlan[Job]] = []
+        # These two spare admission the laying out of an agenda. They hold until a run starts or stops, or a job leaves.
+        self._agenda: Agenda[Job] | None = None  # of the last acceptance
+        self._refused: dict[tuple[str, Queue], StandingRefusal] = {}
 
     def admit(self, now_ms: float, queue: Queue, jobs: Asked[Job], share: str = SERVER_SHARE) -> Verdict:
         """Takes all of a request's jobs, or none."""
         entries = self._entries_for(queue, jobs, share)
+        if (standing := self._refused.get((share, queue))) and standing.covers(now_ms, entries):
+            return standing.verdict
         verdict, pause_at_ms, in_the_way = self._consider(now_ms, entries)
-        if not verdict.refusal:
-            for plan in in_the_way:
-                self._drop(plan)
-            self._entries |= {entry.job: entry for entry in entries}
-            self.pause_at_ms, self.should_stop_repeating = min(self.pause_at_ms, pause_at_ms), True
+        if verdict.refusal:
+            self._agenda = None  # they may have been added to it
+            return self._let_stand(now_ms, entries, verdict)
+        for plan in in_the_way:
+            self._drop(plan)
+        for entry in entries:
+            self._entries[entry.job] = entry
+        self.pause_at_ms, self.should_stop_repeating = min(self.pause_at_ms, pause_at_ms), True
         return verdict
 
     def foresee(self, now_ms: float, queue: Queue, jobs: Asked[Job], share: str = SERVER_SHARE) -> Verdict:
         """What `admit` would say."""
-        return self._consider(now_ms, self._entries_for(queue, jobs, share))[0]
+        verdict, self._agenda = self._consider(now_ms, self._entries_for(queue, jobs, share))[0], None
+        return verdict
 
     def cancel(self, job: Job) -> None:
         entry = self._entries[job]
         entry.cancelled, entry.promise, entry.due_ms = True, None, None
         self.should_stop_repeating |= entry.plan is self._running
+        self._agenda, self._refused = None, {}
         if not entry.plan:
             self._remove(entry)
         elif all(member.cancelled for member in self._members(entry.plan)):
@@ -76,40 +87,37 @@ class Scheduler(Generic[Job]):
     def hold(self, job: Job, held: bool) -> None:
         """A held job gets no rows. Unless it has a promise, it is the first to lose its pages."""
         self.should_stop_repeating |= self._entries[job].held != held
-        self._entries[job].held = held
+        self._entries[job].held, self._agenda = held, None
 
     def next_step(self, now_ms: float) -> StepPlan[Job] | None:
+        if not self._entries:
+            self._owed_ms = 0.0
+            self._shares.whose_turn(set())
+            return None
         ready = self._give_pages()
         agenda, lost = self._planner(now_ms).choose(self._promised())
-        first = agenda.stretches[0] if agenda.stretches else None
+        first = agenda.steps[0] if agenda.steps else None
+        resumable = {p.queue: p for p in self._paused if not any(planned.plan is p for planned in agenda.steps)}
+        queues = self._in_turn(ready, resumable, agenda, lost)
 
         # Best-effort work's turn goes to the queue that has had least: to its paused step, or to a new one.
-        resumable = {p.queue: p for p in self._paused if not any(stretch.plan is p for stretch in agenda.stretches)}
-        ready, in_turn = self._in_turn(ready, resumable)
-        for entry in lost:  # they may yet be lucky, in the slack
-            ready[entry.next_queue] += [] if entry.plan else [entry]
-        taken = {stretch.queue for stretch in agenda.stretches if stretch.queue.foreign}  # it could not be overtaken
-        queues = [*(ready | resumable)]
-        queue = self._turns.next(
-            [x for x in queues if x in in_turn or (ready[x] and (x in resumable or x not in taken))]
-        )
+        queue, slice_ms = self._turns.next(queues), self._slice_ms(now_ms, agenda)
         self._owed_ms = self._owed_ms if queue else 0.0
-        slice_ms = self._slice_ms(now_ms, agenda)
-        can_ride = first and first.queue is queue and not first.plan and queue not in resumable
-        if queue and slice_ms >= _LEAST_SLICE_MS and not (can_ride and self._owed_ms < _LEAST_SLICE_MS):
-            turns = (
-                {}
-                if queue in resumable
-                else best_effort.fill(PlannedSteps(queue, 1, 0), ready[queue], self._rates[queue])
-            )
-            plan = resumable.get(queue) or self._plan(queue, turns, slice_ms / agenda.caution.slowdown)
-            slice_ms = min(slice_ms, best_effort.TURN_MS) if len(queues) > 1 else slice_ms
+        can_piggyback = first and first.queue is queue and not first.plan and queue not in resumable
+        if queue and slice_ms >= _LEAST_SLICE_MS and not (can_piggyback and self._owed_ms < _LEAST_SLICE_MS):
+            if not (plan := resumable.get(queue)):
+                turns = best_effort.fill(PlannedSteps(queue, 1, 0), ready[queue], self._rates[queue])
+                plan = self._plan(queue, turns, slice_ms / agenda.caution.slowdown)
+            slice_ms = min(slice_ms, best_effort.TURN_MS) if len(ready.keys() | resumable.keys()) > 1 else slice_ms
             return self._start(now_ms, self._repeat(plan, agenda, slice_ms), slice_ms)
         if not first:
             return None
-        plan = first.plan or self._with_riders(first, ready[first.queue], agenda, slice_ms)
-        steps = first.count if plan.turns == first.turns else 1
-        return self._start(now_ms, self._repeat(plan, agenda, agenda.spare_ms / 4, steps))
+        spare_ms = agenda.spare_ms
+        plan = first.plan or self._with_piggybacked(
+            first, ready[first.queue], agenda.caution.slowdown, spare_ms, slice_ms
+        )
+        steps = first.count if len(plan.turns) == len(first.turns) else 1
+        return self._start(now_ms, self._repeat(plan, agenda, spare_ms / 4, steps))
 
     def tick(self, now_ms: float) -> bool:
         """Whether the running step should pause now."""
@@ -176,17 +184,28 @@ class Scheduler(Generic[Job]):
         entries = [JobState(job, queue, d, self._rows_served + d.all_rows, p, share) for job, (d, p) in jobs.items()]
         for entry in entries:
             if promise := entry.promise:
-                entry.due_ms = promise.due_ms
+                entry.due_ms, entry.promised_pages = promise.due_ms, queue.pages_for(max(promise.final_length, 0))
                 entry.due_length = entry.demand.length + (entry.demand.expects or promise.outputs)
         return entries
+
+    def _let_stand(self, now_ms: float, entries: list[JobState[Job]], verdict: Verdict) -> Verdict:
+        if not self.needs_probe(now_ms) and (
+            standing := StandingRefusal.of(now_ms, entries, verdict, len(self._entries))
+        ):
+            self._refused[entries[0].share, entries[0].queue] = standing
+            return standing.verdict
+        return verdict
 
     def _consider(self, now_ms: float, newcomers: list[JobState[Job]]) -> tuple[Verdict, float, list[StepPlan[Job]]]:
         """A best-effort step in a foreign queue is waited for if there is time. If not, it must be thrown away."""
         verdict, pause_at_ms = self._weigh(now_ms, newcomers)
+        if verdict.refusal != "time":
+            return verdict, pause_at_ms, []
         queues = {queue for entry in newcomers for queue in entry.demand.encoder_queues if queue.foreign}
         begun = (plan for plan in (self._running, *self._paused) if plan and plan.queue in queues)
         in_the_way = [plan for plan in begun if not any(entry.promise for entry in self._members(plan))]
-        if verdict.refusal == "time" and in_the_way:
+        if in_the_way:
+            self._agenda = None
             return *self._weigh(now_ms, newcomers, in_the_way), in_the_way
         return verdict, pause_at_ms, []
 
@@ -200,17 +219,18 @@ class Scheduler(Generic[Job]):
             return Verdict(None if fits else "queue"), self._end_of_turn(now_ms, newcomers[0].next_queue)
         planner, due_ms = self._planner(now_ms, without), newcomers[0].due_ms
         running = self._running if self._running in planner.spent_ms else None
-        can_pause = not running or sum(plan.queue is running.queue for plan in self._paused) < _MAX_PAUSED
-        idle = not self._entries
-        admission = Admission(planner, self._shares, self._promised(), self._owed_ms, running, can_pause, idle)
-        verdict, agenda = admission.weigh(newcomers)
+        can_pause = not running or [plan.queue for plan in self._paused].count(running.queue) < _MAX_PAUSED
+        idle, last = not self._entries, self._agenda
+        last = last if last and now_ms - last.now_ms < _FRESH_MS else None
+        admission = Admission(planner, self._shares, self._promised(), self._owed_ms, running, can_pause, idle, last)
+        verdict, self._agenda = _, agenda = admission.weigh(newcomers)
         if verdict.refusal or not agenda:
             return verdict, math.inf
         if due_ms is None:
             return verdict, self._end_of_turn(now_ms, newcomers[0].next_queue)
-        if not running or agenda.stretches[0].plan is running:
+        if not running or agenda.steps[0].plan is running:
             return verdict, math.inf
-        # A step that is nearly over may end, so that its jobs can ride in the next.
+        # A step that is nearly over may end, so that its jobs can share the next.
         grace_ms = min(agenda.spare_ms, (due_ms - now_ms) / 10)
         rest_ms = self._rates[running.queue].of(running.work) * planner.outlook.high
         rest_ms -= 0 if running.repeats else planner.spent_ms[running]
@@ -242,7 +262,7 @@ class Scheduler(Generic[Job]):
         for entry in self._entries.values():
             if not (entry.pages or entry.promise or entry.plan or entry.held):
                 places[entry.queue, entry.share] += 1
-                if places[entry.queue, entry.share] > entry.queue.max_outputs:  # no step reaches so far into a queue
+                if places[entry.queue, entry.share] > entry.queue.max_outputs:  # it cannot be in the next step
                     continue
             holders[entry.queue].append(entry)
         allotments = self._shares.allotments
@@ -252,35 +272,48 @@ class Scheduler(Generic[Job]):
         return ready
 
     def _in_turn(
-        self, ready: dict[Queue, list[JobState[Job]]], resumable: Mapping[Queue, StepPlan[Job]]
-    ) -> tuple[dict[Queue, list[JobState[Job]]], set[Queue]]:
-        """The ready jobs, and the queues of the paused steps, of the shares whose turn it is."""
+        self,
+        ready: dict[Queue, list[JobState[Job]]],
+        resumable: Mapping[Queue, StepPlan[Job]],
+        agenda: Agenda[Job],
+        lost: list[JobState[Job]],
+    ) -> list[Queue]:
+        """Leaves in `ready` the jobs of the shares whose turn it is. Returns the queues that could have the turn."""
+        if not (ready or resumable or lost):
+            self._shares.whose_turn(set())
+            return []
         paused = {queue: {entry.share for entry in self._members(plan)} for queue, plan in resumable.items()}
-        waiting = {entry.share for entries in ready.values() for entry in entries}.union(*paused.values())
-        shares = self._shares.whose_turn(waiting)
-        ready = defaultdict(
-            list, {queue: [x for x in entries if x.share in shares] for queue, entries in ready.items()}
+        shares = self._shares.whose_turn(
+            {x.share for entries in ready.values() for x in entries}.union(*paused.values())
         )
-        return ready, {queue for queue, members in paused.items() if not members.isdisjoint(shares)}
+        for queue, entries in ready.items():
+            ready[queue] = [entry for entry in entries if entry.share in shares]
+        for entry in lost:  # a job that will probably be late runs as best effort, in case the device is faster
+            ready[entry.next_queue] += [] if entry.plan else [entry]
+        # No step can overtake a begun one in a foreign queue, so none is begun there while a promise needs it.
+        needed = {planned.queue for planned in agenda.steps if planned.queue.foreign} - resumable.keys()
+        resumed = [queue for queue, members in paused.items() if not members.isdisjoint(shares)]
+        return [queue for queue, entries in ready.items() if entries and queue not in needed] + resumed
 
-    def _with_riders(
-        self, step: PlannedSteps[Job], ready: list[JobState[Job]], agenda: Agenda[Job], slice_ms: float
+    def _with_piggybacked(
+        self, step: PlannedSteps[Job], ready: list[JobState[Job]], slowdown: float, spare_ms: float, slice_ms: float
     ) -> StepPlan[Job]:
-        """Slack that riders use is lost to the promises still to come, so they get little of it."""
-        rates, slowdown = self._rates[step.queue], agenda.caution.slowdown
-        room_ms = max(min(agenda.spare_ms / 4 / slowdown, rates.step_ms), min(slice_ms, agenda.spare_ms) / slowdown)
-        return self._plan(step.queue, best_effort.fill(step, ready, rates, room_ms), step.step_ms + room_ms)
+        """Slack that best-effort jobs use is lost to the promises still to come, so they get little of it."""
+        rates = self._rates[step.queue]
+        room_ms = max(min(spare_ms / 4 / slowdown, rates.step_ms), min(slice_ms, spare_ms) / slowdown)
+        turns = best_effort.fill(step, ready, rates, room_ms) if ready else step.turns
+        return self._plan(step.queue, turns, step.step_ms + room_ms)
 
     def _slice_ms(self, now_ms: float, agenda: Agenda[Job]) -> float:
         """How long best-effort work may have the device to itself."""
-        if not agenda.stretches:
+        if not agenda.steps:
             return math.inf
         soonest = next(iter(agenda.slack_ms))
         assert soonest.due_ms is not None
         spare_ms = agenda.spare_ms
         if all(entry.pacing for entry in agenda.slack_ms) and min(spare_ms, soonest.due_ms - now_ms) > _LEAD_MS:
             return spare_ms - _LEAD_MS / 2
-        if self._shares.is_ahead(now_ms, soonest.share):  # its promises wait, as far as they and reservations can
+        if self._shares.is_ahead(now_ms, soonest.share):  # its promises wait as long as they safely can
             last_ms = max(entry.due_ms or 0 for entry in agenda.slack_ms) - now_ms
             if spare_ms > _LEAD_MS + last_ms * max(sum(self._shares.allotments.reserved.values()), 0.25):
                 return best_effort.TURN_MS
@@ -299,7 +332,7 @@ class Scheduler(Generic[Job]):
         return Planner(now_ms, self._rates, outlook, spent_ms, sheltered=self._shares.within_reservation(now_ms))
 
     def _plan(self, queue: Queue, turns: dict[Job, int], limit_ms: float) -> StepPlan[Job]:
-        """Guesses may make it as long as `limit_ms`."""
+        """Draft tokens may make it as long as `limit_ms`."""
         by_entry = {self._entries[job]: rows for job, rows in turns.items()}
         plan = plan_step(queue, by_entry, self._rates, limit_ms)
         for entry in self._members(plan):
@@ -311,13 +344,13 @@ class Scheduler(Generic[Job]):
             self._paused.remove(plan)
         plan.slivers += slice_ms < best_effort.TURN_MS / 2
         self._running, self._started_ms, self.pause_at_ms = plan, now_ms, now_ms + slice_ms
-        self.should_stop_repeating = False
+        self.should_stop_repeating, self._agenda, self._refused = False, None, {}
         return plan
 
     def _stop(self, now_ms: float, device_ms: float | None) -> StepPlan[Job]:
         plan, ran_ms = self._running, now_ms - self._started_ms
         assert plan
-        self._running, self.pause_at_ms = None, math.inf
+        self._running, self.pause_at_ms, self._agenda, self._refused = None, math.inf, None, {}
         plan.spent_ms += ran_ms if device_ms is None else device_ms
         if device_ms is not None:
             self._slowdown.learn_gap(ran_ms - device_ms)
@@ -331,7 +364,7 @@ class Scheduler(Generic[Job]):
         self._shares.charge(now_ms, spent_ms, on_promises_ms)
         best_effort_ms = max(ran_ms - sum(on_promises_ms.values()), 0)
         for queue in {plan.queue, entry.next_queue}:  # a draft is also part of the turn of the queue that it drafts for
-            self._turns.charge(queue, min(best_effort_ms, 2 * best_effort.TURN_MS))  # more ran with nobody waiting
+            self._turns.charge(queue, min(best_effort_ms, 2 * best_effort.TURN_MS))  # any more ran while none waited
         self._owed_ms = max(self._owed_ms + ran_ms * BEST_EFFORT_SHARE - best_effort_ms, 0)
         return plan
 
@@ -339,7 +372,7 @@ class Scheduler(Generic[Job]):
         return [self._entries[job] for job in plan.turns]
 
     def _drop(self, plan: StepPlan[Job]) -> None:
-        plan.dropped = True
+        plan.dropped, self._agenda = True, None
         if plan is self._running:
             self.pause_at_ms = -math.inf
         else:

@@ -26,11 +26,11 @@ _SHORT_MS = 1000  # after it was crowded out, a share counts as going short for 
 _USE_MS = 1000  # the memory of a share's use
 _LEAD_MS = 1000  # the lead that any share may have, so that a burst within its part is not refused
 _LONGEST_BUDGET_MS = 10_000  # a share may also book its part of a budget ahead, but of no longer one than this
-_RESERVED_BURST = 4  # requests; a share without a reservation has room held for one
+_RESERVED_BURST = 6  # requests; a share without a reservation has room held for one
 _TURN_MS = 50  # best-effort work may be this far ahead of the hindmost share, which lets shares be batched
 _DEBT_MS = 500  # and is never counted as further ahead than this
 # Weighing a request takes time for each promise that stands. A share that has many, and is refused, is refused
-# unweighed for some times as long, or its flood would leave the event loop no time for anybody else.
+# unweighed for some times as long, or its flood would leave the engine no time for anybody else.
 _MANY_PROMISES = 16
 _REST_MS = 0.25  # for each promise
 
@@ -105,9 +105,7 @@ class Shares:
 
     def within_reservation(self, now_ms: float) -> set[str]:
         reserved = self.allotments.reserved
-        return {
-            x for x in reserved.keys() & self._accounts.keys() if self._use(now_ms, self._accounts[x]) < reserved[x]
-        }
+        return {x for x in reserved if x in self._accounts and self._use(now_ms, self._accounts[x]) < reserved[x]}
 
     def holds(self, now_ms: float, share: str, promises: int) -> list[Hold]:
         """The time that a new promise must leave, for a share that has so many already."""
@@ -155,10 +153,15 @@ class Shares:
 
     def whose_turn(self, waiting: set[str]) -> set[str]:
         """Of the shares with best-effort work, those that may have rows. One that was idle has saved nothing up."""
-        self._waiting, accounts, parts = waiting, self._accounts, _Parts(self.allotments, waiting)
+        self._waiting, accounts = waiting, self._accounts
+        if not waiting:
+            return waiting
         for share in waiting:
             accounts[share].turn_ms = max(accounts[share].turn_ms, self._hindmost_ms)
-        self._hindmost_ms = min((accounts[share].turn_ms for share in waiting), default=self._hindmost_ms)
+        self._hindmost_ms = min(accounts[share].turn_ms for share in waiting)
+        if len(waiting) < 2:
+            return waiting
+        parts = _Parts(self.allotments, waiting)
         return {x for x in waiting if (accounts[x].turn_ms - self._hindmost_ms) * parts.of(x) <= _TURN_MS}
 
     def charge(self, now_ms: float, spent_ms: Mapping[str, float], on_promises_ms: Mapping[str, float]) -> None:
@@ -179,7 +182,8 @@ class Shares:
                 due_ms = parts.of(share) * (contested_ms + spent_ms.get(share, 0) * (share not in short))
                 due_ms = max(due_ms, self.allotments.reserved.get(share, 0) * passed_ms)
             account.use_ms, account.lead_ms = account.use_ms * fade + had_ms, max(account.lead_ms + had_ms - due_ms, 0)
-        self._forget(now_ms, short)
+        if len(self._accounts) > 1:
+            self._forget(now_ms, short)
 
     def _forget(self, now_ms: float, short: set[str]) -> None:
         accounts, reserved = self._accounts, self.allotments.reserved

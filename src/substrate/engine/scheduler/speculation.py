@@ -1,8 +1,8 @@
-"""Spends a step's spare arithmetic on guesses.
+"""Spends a step's spare arithmetic on draft tokens.
 
-A step of few streams waits for memory, so a further row costs little. A row that guesses a stream's next output gives
-the one after it too, if the guess was right. It is taken only if it promises outputs at a better rate than the step has
-without it, and only in time that no promise needs. No agenda counts on a guess, so a wrong one makes nobody late.
+A step of few streams waits for memory, so a further row costs little. A row for a draft of a stream's next output
+gives the one after it too, if the draft was right. It is taken only if it promises outputs at a better rate than the
+step has without it, and only in time that no promise needs. No agenda counts on one, so a wrong one makes nobody late.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _MARGIN = 1.2
 def plan_step(
     queue: Queue, turns: Mapping[JobState[Job], int], rates: Mapping[Queue, Rates], limit_ms: float
 ) -> StepPlan[Job]:
-    """The step with the guesses that pay; or, if that pays too, a step to draft more of them first."""
+    """The step with the draft tokens that pay; or, if that pays too, a step to draft more of them first."""
     if any(entry.demand.draft_chances or entry.demand.draft for entry in turns):
         step = _Step(queue, dict(turns), rates[queue], limit_ms)
         step.take_draft_tokens()
@@ -41,7 +41,7 @@ class _Step(Generic[Job]):
         self._ms = rates.step_ms + sum(rates.turn_ms(1, entry.demand.length, 1) for entry in self._streams)
 
     def take_draft_tokens(self) -> None:
-        """A stream's chances only fall, so its guesses are taken in their order."""
+        """A stream's chances only fall, so its draft tokens are taken in their order."""
         offers = [(chance, entry) for entry in self._streams for chance in entry.demand.draft_chances]
         for chance, entry in sorted(offers, key=lambda offer: -offer[0]):
             if self._free_rows and (ms := self._row_ms(entry)) <= self._room_ms and self._pays(chance, ms):
