@@ -38,9 +38,11 @@ class StandingRefusal:
             # A request that came just now would lack this much. The device may do twice the work that was planned.
             lacks_ms = (verdict.predicted_ms or 0) - budget_ms - (now_ms - promise.arrived_ms)
             stands_ms = max(lacks_ms / 2, jobs * _STAND_MS_PER_JOB if jobs >= _MANY_JOBS and lacks_ms > 0 else 0)
-        stands_ms = min(stands_ms, _LONGEST_STAND_MS)
-        verdict = Verdict(verdict.refusal, verdict.predicted_ms, verdict.is_crowded, stands_ms)
-        return cls(verdict, now_ms + stands_ms, budget_ms, *_size_of(entries)) if stands_ms else None
+        until_ms = now_ms + min(stands_ms, _LONGEST_STAND_MS)
+        return cls(verdict, until_ms, budget_ms, *_size_of(entries)) if stands_ms else None
+
+    def at(self, now_ms: float) -> Verdict:
+        return Verdict(self.verdict.refusal, self.verdict.predicted_ms, self.verdict.is_crowded, self.until_ms - now_ms)
 
     def covers(self, now_ms: float, entries: list[JobState[Job]]) -> bool:
         promise, (rows, outputs) = entries[0].promise, _size_of(entries)

@@ -57,7 +57,7 @@ class Scheduler(Generic[Job]):
         """Takes all of a request's jobs, or none."""
         entries = self._entries_for(queue, jobs, share)
         if (standing := self._refused.get((share, queue))) and standing.covers(now_ms, entries):
-            return standing.verdict
+            return standing.at(now_ms)
         verdict, pause_at_ms, in_the_way = self._consider(now_ms, entries)
         if verdict.refusal:
             self._agenda = None  # they may have been added to it
@@ -193,7 +193,7 @@ class Scheduler(Generic[Job]):
             standing := StandingRefusal.of(now_ms, entries, verdict, len(self._entries))
         ):
             self._refused[entries[0].share, entries[0].queue] = standing
-            return standing.verdict
+            return standing.at(now_ms)
         return verdict
 
     def _consider(self, now_ms: float, newcomers: list[JobState[Job]]) -> tuple[Verdict, float, list[StepPlan[Job]]]:
