@@ -279,7 +279,7 @@ async def costs(server, seconds):
         chats, embeddings = await capacity(pool, partial(chat, server)), await capacity(pool, embed, 300)
         answers = [chat(server, max_tokens=200) for _ in range(int(length_s) or 1)]
         words = [embed(tokens=3) for _ in range(int(200 * length_s))]
-        hopeless = partial(chat, server, chat_ms / TIMES / 4)
+        hopeless = partial(chat, server, chat_ms, max_tokens=4000)
         rows = [
             await row("a token of an unstreamed answer", in_turn(pool, answers), 200, 200),
             await row("a lone one-word embedding", in_turn(pool, words), 200),

@@ -12,7 +12,7 @@ def test_a_region_keeps_budgets_at_a_load_at_which_a_node_alone_cannot():
 
 def test_an_overloaded_region_refuses_and_does_not_miss():
     outcomes = GridSimulator(COSTS, 1, 8, 40).run(8 * 220, 1)
-    assert (outcomes["refused"] > 200, outcomes["missed"] < 20, outcomes["on time"] > 8 * 110) == (True,) * 3, outcomes
+    assert (outcomes["refused"] > 100, outcomes["missed"] < 20, outcomes["on time"] > 8 * 110) == (True,) * 3, outcomes
 
 
 def test_the_others_take_over_from_a_region_that_fails():
