@@ -17,10 +17,15 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 for _name in [name for name in os.environ if name.startswith(("SUBSTRATE_", "OTEL_"))]:
     del os.environ[_name]
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
-
 pytest_plugins = ["tests.support.fixtures"]
+
+
+def pytest_configure(config):
+    examples = 40 if "not full" in config.option.markexpr else 100  # unless a property asks for its own number
+    hypothesis.settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, max_examples=examples
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)

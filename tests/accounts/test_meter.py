@@ -85,7 +85,8 @@ async def send_mixed(url, keys, count, seed):
     return had
 
 
-def test_over_ten_thousand_requests_and_a_restart_the_meter_equals_the_replies(every_kind, tmp_path):
+@pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=pytest.mark.full)])
+def test_over_many_requests_and_a_restart_the_meter_equals_the_replies(every_kind, tmp_path, count):
     models = {name: every_kind[name] for name in ("chat", "embed", "rerank")}
     arguments, keys, had = (*named(models), "--data-dir", tmp_path, "--threads", 1, "--trace-age", "1s"), {}, Counter()
     for run in range(2):
@@ -93,17 +94,17 @@ def test_over_ten_thousand_requests_and_a_restart_the_meter_equals_the_replies(e
             keys = keys or {tenant: bearer(new_key(http, tenant)) for tenant in ("a", "b", "quitter")}
             for model in models:
                 ok(http.put(f"/v1/admin/prices/{model}", json=PRICE))
-            had += asyncio.run(send_mixed(server.url, keys, 5100, run))
+            had += asyncio.run(send_mixed(server.url, keys, count // 2, run))
             server.stop()
     with serving(*arguments) as server, server.http() as http:
         until(lambda: not ok(http.get("/v1/traces"))["data"])
         rows = {row["tenant"]: row for row in usage(http, by="tenant")}
-    assert had["failed", "requests"] > 300
+    assert had["failed", "requests"] > 0.03 * count
     for tenant in "ab":
         for name in ("requests", "input_tokens", "output_tokens"):
-            assert rows[tenant][name] == had[tenant, name] > 3000
+            assert rows[tenant][name] == had[tenant, name] > 0.3 * count
         assert rows[tenant]["cost"] == 3 * had[tenant, "input_tokens"] + 7 * had[tenant, "output_tokens"]
-    assert 300 < had["quitter", "read"] <= rows["quitter"]["output_tokens"]
+    assert 0.03 * count < had["quitter", "read"] <= rows["quitter"]["output_tokens"]
     assert rows["quitter"]["requests"] == had["quitter", "read"]
 
 

@@ -28,7 +28,8 @@ def ask(http, **metadata):
     return reply.headers["x-request-id"]
 
 
-def test_a_thousand_results_outlive_an_outage_and_two_restarts_and_none_stays(tiny, hook, tmp_path):
+@pytest.mark.parametrize("count", [200, pytest.param(1000, marks=pytest.mark.full)])
+def test_many_results_outlive_an_outage_and_two_restarts_and_none_stays(tiny, hook, tmp_path, count):
     def ask_for(orders):
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda order: ask(http, order=order, note="Transient"), orders))
@@ -38,17 +39,17 @@ def test_a_thousand_results_outlive_an_outage_and_two_restarts_and_none_stays(ti
         with serving(*arguments) as server, server.http() as http:
             ok(declare(http, "hook", hook.start().url))
             ok(declare(http, "line", broker.url, topic="line/{metadata.order}"))
-            ask_for(range(100))
+            ask_for(range(count // 10))
             until(lambda: hook.taken and broker.taken)
             hook.close()
             broker.close()
-            ask_for(range(100, 500))
+            ask_for(range(count // 10, count // 2))
             server.stop()
         with serving(*arguments) as server, server.http() as http:  # which ends with kill -9
-            ask_for(range(500, 1000))
+            ask_for(range(count // 2, count))
             for name in ("hook", "line"):
-                row = route_when(http, name, lambda x: x["error"] and x["backlog"] + x["delivered"] == 1000)
-                assert row["backlog"] >= 900 and "connect" in row["error"]
+                row = route_when(http, name, lambda x: x["error"] and x["backlog"] + x["delivered"] == count)
+                assert row["backlog"] >= 0.9 * count and "connect" in row["error"]
                 assert f'substrate_bridge_backlog{{route="{name}"}} {row["backlog"]}' in http.get("/metrics").text
         assert files_with("Transient", folder)
         with serving(*arguments) as server, server.http() as http:
@@ -56,11 +57,11 @@ def test_a_thousand_results_outlive_an_outage_and_two_restarts_and_none_stays(ti
             broker.start()
             for name in ("hook", "line"):
                 row = route_when(http, name, lambda row: not (row["backlog"] or row["error"]))
-                assert (row["delivered"], row["dropped"], row["oldest"]) == (1000, 0, None)
-            until(lambda: len(dict(broker.taken)) == 1000 and not files_with("Transient", folder))
+                assert (row["delivered"], row["dropped"], row["oldest"]) == (count, 0, None)
+            until(lambda: len(dict(broker.taken)) == count and not files_with("Transient", folder))
             assert "Transient" not in server.log.read_text()
     ids = {(each["data"]["metadata"]["order"], each["id"]) for each in hook.taken}
-    assert sorted(order for order, _ in ids) == list(range(1000)) and len({id for _, id in ids}) == 1000
+    assert sorted(order for order, _ in ids) == list(range(count)) and len({id for _, id in ids}) == count
     assert {(topic, each["id"]) for topic, each in broker.taken} == {(f"line/{order}", id) for order, id in ids}
 
 

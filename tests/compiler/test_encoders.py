@@ -10,10 +10,18 @@ from tests.support.encoders import WINDOW_FRAMES, make_bert
 from tests.support.programs import GREEDY, load_program
 
 BEST = best_instruction_set()
+# Each case compiles up to three programs. The kernels of a format are the same for every model.
+QUICK = {("bert", "int4"), ("idefics", "bf16"), *((name, "int8") for name in CHECKS)}
 
 
-@pytest.mark.parametrize(("weights", "instruction_set"), [("int8", BEST), ("int4", BEST), ("bf16", "portable")])
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize(
+    ("name", "weights", "instruction_set"),
+    [
+        pytest.param(name, weights, instruction_set, marks=() if (name, weights) in QUICK else pytest.mark.full)
+        for name in CHECKS
+        for weights, instruction_set in [("int8", BEST), ("int4", BEST), ("bf16", "portable")]
+    ],
+)
 async def test_programs_give_the_reference_output(
     request, bert, whisper, idefics, policy, device, name, weights, instruction_set
 ):

@@ -16,6 +16,7 @@ from tests.support.programs import load_program, logits_of, random_tokens, refer
 
 TOLERANCE = {"bf16": 0.015, "int8": 0.05, "int4": 0.35}
 INSTRUCTION_SETS = usable_instruction_sets()
+QUICK_SHAPES = {("ragged", "int8"), ("wide heads", "bf16"), ("four share", "int8")}  # test_lora.py shares the first two
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
@@ -26,8 +27,14 @@ async def test_each_format_gives_the_reference_logits(tiny, device, weights, ins
     assert relative_error(logits, reference_logits(tiny, tokens)) < TOLERANCE[weights]
 
 
-@pytest.mark.parametrize("weights", ["bf16", "int8"])
-@pytest.mark.parametrize("shape", ODD_SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "weights"),
+    [
+        pytest.param(shape, weights, marks=() if (shape, weights) in QUICK_SHAPES else pytest.mark.full)
+        for shape in ODD_SHAPES
+        for weights in ("bf16", "int8")
+    ],
+)
 async def test_odd_shapes_give_the_reference_logits(tmp_path, device, shape, weights):
     folder, tokens = make_checkpoint(tmp_path, **ODD_SHAPES[shape]), random_tokens(150)
     logits = await logits_of(device, load_program(folder, weights), tokens, chunk=37)

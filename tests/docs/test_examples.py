@@ -30,7 +30,7 @@ NOT_FOLLOWED = {
     "docs/guides/extending.md": "test_extending.py runs them",
     "docs/guides/new-work.md": "test_new_work.py runs them",
 }
-HEAVY = {"docs/vision.md", "docs/grpc.md"}  # a conversion, and grpcurl
+HEAVY = {"docs/vision.md", "docs/grpc.md", "docs/models.md"}  # a conversion, grpcurl, and four real models
 PRINTS = {
     "README.md": ["error: ", "budget", "No time."],
     "docs/guides/callers.md": ['"id":"embed"', "No story: ", "budget_ms_for_99", "budget_unmeetable but possible in"],

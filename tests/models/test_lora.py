@@ -58,12 +58,13 @@ async def assert_as_close_as_the_base(ours, theirs, model, base, folder, weights
     ("settings", "shape", "weights", "instruction_set"),
     [
         *((name, "ragged", "int8", best_instruction_set()) for name in SETTINGS),
-        *(("plain", "ragged", "int4", each) for each in usable_instruction_sets()),
+        *(("plain", "tiny", "int4", each) for each in usable_instruction_sets()),  # which other tests compile too
+        *(pytest.param("plain", "ragged", "int4", each, marks=pytest.mark.full) for each in usable_instruction_sets()),
         ("head", "wide heads", "bf16", best_instruction_set()),
     ],
 )
 async def test_a_language_model(device, tmp_path, settings, shape, weights, instruction_set):
-    base = make_checkpoint(tmp_path / "base", **ODD_SHAPES[shape])
+    base = make_checkpoint(tmp_path / "base", **ODD_SHAPES.get(shape, {}))
     program, span = load_program(base, weights, instruction_set), scored_span(TOKENS, 0, range(4))
     await assert_as_close_as_the_base(
         lambda adapter: output_of(device, program, [replace(span, adapter=adapter)]),

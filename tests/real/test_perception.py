@@ -64,7 +64,7 @@ def shot(name):
     return saved(image := photograph(name)), image
 
 
-SHOTS = ["coffee.png", "phone", *(pytest.param(name, marks=pytest.mark.full) for name in MORE)]
+SHOTS = ["coffee.png", *(pytest.param(name, marks=pytest.mark.full) for name in ["phone", *MORE])]
 SUBJECTS = {"coffee.png": "cup", "phone": "motorcycle", "astronaut.png": "person", "chelsea.png": "cat"}
 
 
@@ -79,7 +79,7 @@ def test_boxes_are_those_of_transformers(client, detector, name):
         assert box_overlap(found.box, box) >= 0.95
 
 
-@pytest.mark.parametrize("name", [SHOTS[0], *(pytest.param(x, marks=pytest.mark.full) for x in ["phone", *MORE])])
+@pytest.mark.parametrize("name", SHOTS)
 def test_masks_are_those_of_transformers(client, segmenter, name):
     file, image = shot(name)
     shares = [

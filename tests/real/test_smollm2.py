@@ -49,7 +49,8 @@ async def test_divergence_from_transformers_over_2000_tokens(device, model, weig
     assert divergence <= limit
 
 
-@pytest.mark.parametrize("weights", ["int8", pytest.param("bf16", marks=pytest.mark.full)])
+@pytest.mark.parametrize("weights", ["int8", "bf16"])
+@pytest.mark.full  # tests/models/test_lora.py holds adapters to peft on small models
 async def test_an_adapter_diverges_from_peft_as_little_as_its_base_from_transformers(device, tmp_path, weights):
     def divergence(expected, logits):
         return (np.exp(expected) * (expected - log_softmax(logits))).sum(axis=1).mean()

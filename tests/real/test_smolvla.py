@@ -29,5 +29,6 @@ def test_actions_are_those_of_lerobot(smolvla, weights, limit):
         assert error_of(np.array(client.act("arm", **OBSERVATION, noise=CASE["noise"][0])), smolvla) < limit
 
 
+@pytest.mark.full
 def test_the_pytorch_reference_is_that_of_lerobot(smolvla):
     assert error_of(TorchPolicy(smolvla)(**OBSERVATION, noise=CASE["noise"][0]), smolvla) < 0.001

@@ -37,18 +37,18 @@ def expected_texts(source, paths, prompt=None, **options):
             yield processor.decode(model.generate(features, **options)[0], skip_special_tokens=True)
 
 
-def assert_same_words(stock, source):
-    for path, expected in zip(READINGS + CARDS, expected_texts(source, READINGS + CARDS), strict=True):
+def assert_same_words(stock, source, paths=(*READINGS, *CARDS)):
+    for path, expected in zip(paths, expected_texts(source, paths), strict=True):
         assert words(transcribe(stock, path).text) == words(expected)
 
 
 def test_tiny_says_transformers_words(stock):
-    assert_same_words(stock, MODELS["speech"])
+    assert_same_words(stock, MODELS["speech"], [*READINGS[:2], CARDS[1]])
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("source", ["openai/whisper-base", "openai/whisper-small"])
-def test_the_larger_ones_say_transformers_words(source):
+@pytest.mark.parametrize("source", ["openai/whisper-tiny", "openai/whisper-base", "openai/whisper-small"])
+def test_each_size_says_transformers_words_for_every_recording(source):
     with serving(f"speech={source}") as server, server.openai() as stock:
         assert_same_words(stock, source)
 

@@ -1,11 +1,9 @@
 """Whatever is damaged in the cache, before a start or during an eviction, a model answers as it did."""
 
 import base64
-import shutil
 
 import pytest
 
-from substrate.core.folders import cache_folder
 from substrate.core.progress import silent
 from substrate.registry.bundles.writing import write_bundle
 from substrate.registry.listing import Listing
@@ -13,6 +11,7 @@ from tests.support.adapters import make_adapter
 from tests.support.admin import complete, ok, refusal, scores
 from tests.support.checkpoints import make_checkpoint
 from tests.support.media import saved
+from tests.support.programs import cache_with_programs
 from tests.support.rot import cut_short, reported, rot
 from tests.support.servers import eventually, serving_here
 from tests.support.vision import DETR, photograph
@@ -20,13 +19,7 @@ from tests.support.vision import DETR, photograph
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    """Other tests share the usual one. This begins with its programs, which take long to compile."""
-    for kind in ("programs", "runtimes"):
-        if (cache_folder() / kind).exists():
-            shutil.copytree(
-                cache_folder() / kind, tmp_path / "substrate" / kind, ignore=shutil.ignore_patterns("*.partial")
-            )
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", cache_with_programs(tmp_path))
 
 
 async def evicted(inside):

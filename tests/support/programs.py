@@ -1,5 +1,6 @@
 """Runs compiled programs and graphs directly, with no scheduler."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from substrate.backends.contract import SampleRequest, Span
 from substrate.backends.cpu.program import CpuProgram
 from substrate.compiler.pipeline import compile_program
+from substrate.core.folders import cache_folder
 from substrate.core.generation import Sampling
 from substrate.graph.evaluate import Given, evaluate
 from substrate.models.tensors import Tensors
@@ -53,6 +55,14 @@ def load_on_the_card(source, weights="bf16", pages=128, index=0):
 def load_model(source):
     blueprint = Source(str(source)).read()
     return blueprint.load(blueprint.build(), 8)
+
+
+def cache_with_programs(folder):
+    """An XDG_CACHE_HOME of a test's own. It begins with the shared cache's programs, which take long to compile."""
+    for kind in ("programs", "runtimes"):
+        if (shared := cache_folder() / kind).exists():
+            shutil.copytree(shared, folder / "substrate" / kind, ignore=shutil.ignore_patterns("*.partial"))
+    return str(folder)
 
 
 def tensors_of(blueprint):

@@ -13,6 +13,7 @@ from tests.support.adapters import make_adapter
 from tests.support.admin import bearer, complete, new_key, ok, put, refusal, scores
 from tests.support.grids import computed_by, grid_of
 from tests.support.load import load_on
+from tests.support.programs import cache_with_programs
 from tests.support.servers import KEY, run_command, until
 
 
@@ -103,7 +104,7 @@ def test_a_node_whose_cache_or_data_is_full_leaves_a_swap_to_another_and_drops_i
     tiny, reciter, full, code
 ):
     with grid_of() as grid:
-        grid.start("a", XDG_CACHE_HOME=str(folder := grid.folder / "a"))
+        grid.start("a", XDG_CACHE_HOME=cache_with_programs(folder := grid.folder / "a"))
         ok(put(grid["a"], "tiny", tiny, replicas=1))
         shutil.rmtree(folder / full)
         (folder / full).touch()
