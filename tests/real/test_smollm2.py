@@ -27,19 +27,19 @@ def smollm():
 
 
 @pytest.mark.parametrize(
-    ("model", "weights", "limit"),
+    ("model", "weights", "limit", "length"),
     [
-        (SMALL, "int8", 0.005),
-        pytest.param(SMALL, "int4", 0.1, marks=pytest.mark.full),
-        pytest.param(SMALL, "bf16", 1e-5, marks=pytest.mark.full),
-        pytest.param(MEDIUM, "int8", 0.005, marks=pytest.mark.full),
-        pytest.param(MEDIUM, "int4", 0.1, marks=pytest.mark.full),
-        pytest.param(MEDIUM, "bf16", 1e-5, marks=pytest.mark.full),
+        (SMALL, "int8", 0.005, 500),
+        *(
+            pytest.param(model, weights, limit, 2000, marks=pytest.mark.full)
+            for model in (SMALL, MEDIUM)
+            for weights, limit in {"int8": 0.005, "int4": 0.1, "bf16": 1e-5}.items()
+        ),
     ],
 )
-async def test_divergence_from_transformers_over_2000_tokens(device, model, weights, limit):
-    tokens = transformers.AutoTokenizer.from_pretrained(model)(PROSE).input_ids[:2000]
-    assert len(tokens) == 2000
+async def test_divergence_from_transformers(device, model, weights, limit, length):
+    tokens = transformers.AutoTokenizer.from_pretrained(model)(PROSE).input_ids[:length]
+    assert len(tokens) == length
     with torch.no_grad():
         reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         expected = log_softmax(reference(torch.tensor([tokens])).logits[0].numpy())
