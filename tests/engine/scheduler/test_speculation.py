@@ -1,4 +1,4 @@
-"""When guesses are taken, on the simulated device."""
+"""When draft tokens are taken, on the simulated device."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def test_good_guesses_make_a_lone_stream_faster(drafts, promise):
 @pytest.mark.parametrize("drafts", [False, True])
 def test_guesses_that_would_not_pay_are_not_taken(drafts):
     assert time_for(1, claims=0.05, drafts=drafts) == time_for(1)
-    # Forty streams are bound by arithmetic already. Only the last few to end guess at all, and always wrongly.
+    # Forty streams are bound by arithmetic already. Only the last few to end take draft tokens, all of them wrong.
     assert time_for(40, claims=0.6, drafts=drafts) < time_for(40) * 1.01
 
 

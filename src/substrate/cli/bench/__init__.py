@@ -5,10 +5,9 @@ from typing import Annotated
 import uvloop
 from cyclopts import Parameter, validators
 
-from substrate.cli.bench.curve import draw_curve
 from substrate.cli.bench.load import Workload, closed_loop
 from substrate.cli.bench.poisson import open_loop
-from substrate.cli.bench.summary import score, summarise
+from substrate.cli.bench.summary import draw_curve, score, summarise
 from substrate.cli.connection import Connection
 from substrate.cli.flags import WITH_COMMAS, Json, Whole
 from substrate.cli.output import print_result

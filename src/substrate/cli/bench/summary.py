@@ -1,11 +1,14 @@
-"""The figures that a load's samples add up to."""
+"""The figures that a load's samples add up to, and a drawing of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from substrate.cli.bench.load import Sample
 from substrate.cli.bench.poisson import Offer
+
+_WIDTH = 60
+_MARKS = {"on_time": "█", "refused": "░", "missed": "x"}
 
 
 def summarise(samples: Sequence[Sample], elapsed_s: float) -> dict[str, float | None]:
@@ -41,6 +44,16 @@ def score(offers: Sequence[Offer], rate: float, duration_s: float) -> dict[str, 
         "latency_ms_p99": percentile(on_time, 99),
         "refusal_ms_p99": percentile(refused, 99),
     }
+
+
+def draw_curve(points: Sequence[Mapping[str, float | None]]) -> str:
+    """One bar a rate, as long as the load. A server that keeps its deadlines keeps the solid part from shrinking."""
+    longest = max(point["offered"] or 1 for point in points)
+    lines = [f"{'rate':>8}  " + "   ".join(f"{mark} {name.replace('_', ' ')}" for name, mark in _MARKS.items())]
+    for point in points:
+        bar = "".join(mark * round((point[name] or 0) / longest * _WIDTH) for name, mark in _MARKS.items())
+        lines.append(f"{point['rate']:>6.1f}/s  {bar} {point['on_time_per_s']:.1f}/s on time")
+    return "\n".join(lines)
 
 
 def percentile(values: Sequence[float], rank: float) -> float | None:

@@ -1,6 +1,6 @@
 """Whether a request's jobs can be promised: beside those that have been, and within what their share may take."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic
@@ -13,7 +13,7 @@ from substrate.engine.scheduler.shares import Need, Shares
 
 MAX_PROMISED = 256  # of one share; an agenda of more would take milliseconds of every step
 _LONGEST_STAND_MS = 30.0
-_SHARE_STAND_MS = 5.0  # a share that is ahead of the others does not fall back any sooner
+_SHARE_STAND_MS = 5.0  # a share that is ahead of the others loses little by waiting so long
 # Weighing a request takes time for each promise that stands. Beside many, the device has work enough to go on with.
 _MANY_JOBS, _STAND_MS_PER_JOB = 16, 0.2
 
@@ -97,7 +97,7 @@ class Admission(Generic[Job]):
         now_ms, share, queue, shares = self.planner.now_ms, newcomers[0].share, newcomers[0].queue, self.shares
         if not self.idle and shares.is_ahead(now_ms, share, 0, budget_ms):  # without the cost of an agenda
             return Verdict("share", alone.length_ms), alone
-        pages = Counter[str]()
+        pages: dict[str, int] = defaultdict(int)
         for entry in self.promised + newcomers if newcomers[0].promised_pages else ():
             pages[entry.share] += entry.promised_pages if entry.queue is queue else 0
         pages_held = shares.pages_held(share, queue, pages) if pages else 0

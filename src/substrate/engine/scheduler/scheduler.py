@@ -61,7 +61,11 @@ class Scheduler(Generic[Job]):
         verdict, pause_at_ms, in_the_way = self._consider(now_ms, entries)
         if verdict.refusal:
             self._agenda = None  # they may have been added to it
-            return self._let_stand(now_ms, entries, verdict)
+            standing = StandingRefusal.of(now_ms, entries, verdict, len(self._entries))
+            if not standing or self.needs_probe(now_ms):
+                return verdict
+            self._refused[share, queue] = standing
+            return standing.at(now_ms)
         for plan in in_the_way:
             self._drop(plan)
         for entry in entries:
@@ -112,12 +116,9 @@ class Scheduler(Generic[Job]):
             return self._start(now_ms, self._repeat(plan, agenda, slice_ms), slice_ms)
         if not first:
             return None
-        spare_ms = agenda.spare_ms
-        plan = first.plan or self._with_piggybacked(
-            first, ready[first.queue], agenda.caution.slowdown, spare_ms, slice_ms
-        )
+        plan = first.plan or self._with_piggybacked(first, ready[first.queue], agenda, slice_ms)
         steps = first.count if len(plan.turns) == len(first.turns) else 1
-        return self._start(now_ms, self._repeat(plan, agenda, spare_ms / 4, steps))
+        return self._start(now_ms, self._repeat(plan, agenda, agenda.spare_ms / 4, steps))
 
     def tick(self, now_ms: float) -> bool:
         """Whether the running step should pause now."""
@@ -188,14 +189,6 @@ class Scheduler(Generic[Job]):
                 entry.due_length = entry.demand.length + (entry.demand.expects or promise.outputs)
         return entries
 
-    def _let_stand(self, now_ms: float, entries: list[JobState[Job]], verdict: Verdict) -> Verdict:
-        if not self.needs_probe(now_ms) and (
-            standing := StandingRefusal.of(now_ms, entries, verdict, len(self._entries))
-        ):
-            self._refused[entries[0].share, entries[0].queue] = standing
-            return standing.at(now_ms)
-        return verdict
-
     def _consider(self, now_ms: float, newcomers: list[JobState[Job]]) -> tuple[Verdict, float, list[StepPlan[Job]]]:
         """A best-effort step in a foreign queue is waited for if there is time. If not, it must be thrown away."""
         verdict, pause_at_ms = self._weigh(now_ms, newcomers)
@@ -223,7 +216,8 @@ class Scheduler(Generic[Job]):
         idle, last = not self._entries, self._agenda
         last = last if last and now_ms - last.now_ms < _FRESH_MS else None
         admission = Admission(planner, self._shares, self._promised(), self._owed_ms, running, can_pause, idle, last)
-        verdict, self._agenda = _, agenda = admission.weigh(newcomers)
+        verdict, agenda = admission.weigh(newcomers)
+        self._agenda = agenda
         if verdict.refusal or not agenda:
             return verdict, math.inf
         if due_ms is None:
@@ -240,12 +234,12 @@ class Scheduler(Generic[Job]):
         """Lets a step of decoding run the `steps` times that the agenda has it, or as often as fits in `free_ms`.
         While any other job waits, the choice is made afresh after a turn."""
         members = self._members(plan)
-        most = min(x.demand.repeats if x.demand.rows == 1 and x.queue is plan.queue else 0 for x in members)
-        if most and plan.work[1] == len(members) and plan not in self._paused:
+        most = members[0].demand.repeats and min(x.demand.repeats * (x.demand.rows == 1) for x in members)
+        if most and members[0].queue is plan.queue and plan.work[1] == len(members) and plan not in self._paused:
             step_ms = self._rates[plan.queue].of(plan.work) * agenda.caution.slowdown
             others_wait = any(entry.plan is not plan and not entry.held for entry in self._entries.values())
             run_ms = min(max(steps * step_ms, free_ms), best_effort.TURN_MS if others_wait else math.inf)
-            plan.repeats = max(int(min(run_ms / step_ms - 0.999, most)), 0)
+            plan.repeats = max(int(min((run_ms + 1e-6) / step_ms - 1, most)), 0)
         return plan
 
     def _end_of_turn(self, now_ms: float, queue: Queue) -> float:
@@ -283,9 +277,8 @@ class Scheduler(Generic[Job]):
             self._shares.whose_turn(set())
             return []
         paused = {queue: {entry.share for entry in self._members(plan)} for queue, plan in resumable.items()}
-        shares = self._shares.whose_turn(
-            {x.share for entries in ready.values() for x in entries}.union(*paused.values())
-        )
+        waiting = {entry.share for entries in ready.values() for entry in entries}.union(*paused.values())
+        shares = self._shares.whose_turn(waiting)
         for queue, entries in ready.items():
             ready[queue] = [entry for entry in entries if entry.share in shares]
         for entry in lost:  # a job that will probably be late runs as best effort, in case the device is faster
@@ -296,10 +289,10 @@ class Scheduler(Generic[Job]):
         return [queue for queue, entries in ready.items() if entries and queue not in needed] + resumed
 
     def _with_piggybacked(
-        self, step: PlannedSteps[Job], ready: list[JobState[Job]], slowdown: float, spare_ms: float, slice_ms: float
+        self, step: PlannedSteps[Job], ready: list[JobState[Job]], agenda: Agenda[Job], slice_ms: float
     ) -> StepPlan[Job]:
         """Slack that best-effort jobs use is lost to the promises still to come, so they get little of it."""
-        rates = self._rates[step.queue]
+        rates, slowdown, spare_ms = self._rates[step.queue], agenda.caution.slowdown, agenda.spare_ms
         room_ms = max(min(spare_ms / 4 / slowdown, rates.step_ms), min(slice_ms, spare_ms) / slowdown)
         turns = best_effort.fill(step, ready, rates, room_ms) if ready else step.turns
         return self._plan(step.queue, turns, step.step_ms + room_ms)
@@ -323,13 +316,14 @@ class Scheduler(Generic[Job]):
         return [entry for entry in self._entries.values() if entry.promise]
 
     def _planner(self, now_ms: float, without: Collection[StepPlan[Job]] = ()) -> Planner[Job]:
-        spent_ms, outlook = {plan: plan.spent_ms for plan in self._paused}, self._slowdown.outlook(now_ms)
+        spent_ms, running_ms, predicted_ms = {plan: plan.spent_ms for plan in self._paused}, 0.0, 0.0
         if plan := self._running:
             spent_ms[plan] = plan.spent_ms + now_ms - self._started_ms
             if (rates := self._rates[plan.queue]).gauges_device and plan.was_timed_well:
-                outlook = self._slowdown.outlook(now_ms, spent_ms[plan], rates.of(plan.work) * (1 + plan.repeats))
+                running_ms, predicted_ms = spent_ms[plan], rates.of(plan.work) * (1 + plan.repeats)
         spent_ms = {plan: ms for plan, ms in spent_ms.items() if not (plan.dropped or plan in without)}
-        return Planner(now_ms, self._rates, outlook, spent_ms, sheltered=self._shares.within_reservation(now_ms))
+        outlook = self._slowdown.outlook(now_ms, running_ms, predicted_ms)
+        return Planner(now_ms, self._rates, outlook, spent_ms, self._shares.within_reservation(now_ms))
 
     def _plan(self, queue: Queue, turns: dict[Job, int], limit_ms: float) -> StepPlan[Job]:
         """Draft tokens may make it as long as `limit_ms`."""
@@ -357,7 +351,8 @@ class Scheduler(Generic[Job]):
         if (rates := self._rates[plan.queue]).gauges_device and ran_ms > _FROZEN_MS:  # no share is charged for a freeze
             expected_ms = rates.of(plan.work) * (1 + plan.repeats) * self._slowdown.outlook(now_ms).high
             ran_ms = min(ran_ms, _FROZEN_MS + 2 * expected_ms)
-        spent_ms, on_promises_ms = defaultdict[str, float](float), defaultdict[str, float](float)
+        spent_ms: dict[str, float] = defaultdict(float)
+        on_promises_ms: dict[str, float] = defaultdict(float)
         for entry in self._members(plan):
             spent_ms[entry.share] += (ms := ran_ms * plan.turns[entry.job] / plan.work[1])
             on_promises_ms[entry.share] += 0 if entry.due_ms is None else ms
