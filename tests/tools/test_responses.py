@@ -151,7 +151,7 @@ async def test_a_failure_in_mid_stream_raises_in_the_stock_client(tiny):
         stream = await x.responses.create(model="m", input="x", stream=True, extra_body={"ignore_eos": True})
         inside.device.fault = ValueError()
         inside.device.gate.set()
-        with pytest.raises(openai.APIError, match="the worker has died"):
+        with pytest.raises(openai.APIError, match="engine has died"):
             _ = [event async for event in stream]
 
 
