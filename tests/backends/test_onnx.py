@@ -222,7 +222,7 @@ async def test_what_a_model_computes_with_is_limited_by_memory_and_given_back(tm
     async with serving_here(memory=2**30, filler=(path := graphs.saved(tmp_path, FILLER))) as inside:
         before = mib_of(process := process_of(path))
         refused = await fill(inside, "filler", 800)
-        assert (refused.status_code, "more than the 763 MiB" in refused.text) == (413, True), refused.text
+        assert (refused.status_code, "more than the 723 MiB" in refused.text) == (413, True), refused.text
         assert values(await fill(inside, "filler", 700)) == [1]
         assert mib_of(process) < before + 20
         assert values(await fill(inside, "filler", 100)) == [1]

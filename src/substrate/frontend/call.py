@@ -48,6 +48,7 @@ class Call(Generic[Event]):
     served: Served | None = None  # the version that it holds
     expected_outputs = 0  # a high forecast, if its request sets no limit
     held_tokens = 0, 0, 0  # the arguments of its last `hold_tokens`
+    body_bytes = 0
     lightened = False  # a lighter request was accepted in its place
 
     # What has become of it.
@@ -69,7 +70,7 @@ class Call(Generic[Event]):
     device_ms = 0.0  # the device's own part of that
 
     _held = Held()
-    _bytes = _spelled_tokens = _taken_tokens = 0
+    _spelled_tokens = _taken_tokens = 0
     _lease: Lease | None = None
     _reader: asyncio.Future[None] | None = None
 
@@ -115,8 +116,8 @@ class Call(Generic[Event]):
 
     def hold_bytes(self, size: int) -> None:
         """Counts more of its bytes against its tenant's memory, since it keeps them in some form until it ends."""
-        self._bytes += size
-        if self._bytes > _FREE_BYTES:
+        self.body_bytes += size
+        if self.body_bytes > _FREE_BYTES:
             self._lease = self._lease or Lease()
             self._lease.grow(size)
 

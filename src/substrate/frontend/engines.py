@@ -6,19 +6,50 @@ import functools
 import itertools
 import math
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
+from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, SubstrateError, UnavailableError, superseded
 from substrate.core.faults import as_error
+from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request
 from substrate.core.shares import Allotments
 from substrate.engine import protocol
 from substrate.engine.process import EngineProcess
+from substrate.engine.scheduler.jobs import Verdict
 from substrate.frontend import promises
 from substrate.frontend.call import Call
 from substrate.ipc.parcels import unpack
 from substrate.tasks.contract import Finish, Model, Prepared
+
+_TEXT_KINDS = "generate", "embed", "rerank"
+_ALIKE = 0.95  # requests that one program makes differ by this much in their bytes and in what is left of their budgets
+
+
+@dataclass(frozen=True, slots=True)
+class _StandingRefusal:
+    """An engine's word that it has no room for a tenant's next requests, unless they are smaller or have longer."""
+
+    verdict: Verdict
+    until_ms: float
+    budget: Budget
+    size: tuple[int, int]  # see `_size_of`
+
+    def covers(self, call: Call[Any], request: Request[Any]) -> bool:
+        budget, (body_bytes, outputs) = call.budget, _size_of(call, request)
+        if now_ms() >= self.until_ms or budget.streamed != self.budget.streamed or not budget.budget_ms:
+            return False
+        is_no_smaller = body_bytes >= self.size[0] * _ALIKE and outputs >= self.size[1]
+        return is_no_smaller and budget.budget_ms * _ALIKE <= (self.budget.budget_ms or 0)
+
+
+def _size_of(call: Call[Any], request: Request[Any]) -> tuple[int, int]:
+    """What is known of its work before it is read: the bytes that it came in, and the tokens that it asks for."""
+    if not isinstance(request, GenerateRequest):
+        return call.body_bytes, 0
+    return call.body_bytes, request.n * (call.expected_outputs if request.max_tokens is None else request.max_tokens)
 
 
 class Engines:
@@ -27,9 +58,12 @@ class Engines:
     def __init__(self, allotments: Allotments) -> None:
         self.allotments = allotments
         self.lines: dict[_Submission, tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and line
+        self._standing: dict[tuple[str, str], _StandingRefusal] = {}  # by tenant and model
 
     async def submit(self, call: Call[Any], request: Request[Any]) -> None:
         """Returns once an engine has accepted the request or a lighter one, or raises why none has."""
+        if (standing := self._standing.get((call.key.tenant, request.model))) and standing.covers(call, request):
+            raise promises.refusal(standing.verdict, call)
         submission = _Submission(self, call)
         call.on_leaving.append(submission.leave)
         if request.line:
@@ -44,8 +78,15 @@ class Engines:
                 return await submission.offer(prepared, is_trial=False)
             except BudgetError as error:
                 if error.code == BudgetError.code or not (lighter := request.lighter()):
+                    self._note_refusal(call, request, submission.refusal)
                     raise
                 request, call.lightened = lighter, True
+
+    def _note_refusal(self, call: Call[Any], request: Request[Any], verdict: Verdict | None) -> None:
+        """The bytes of a file say little of its work, and those of a request from another node are not known."""
+        if verdict and verdict.stands_ms and call.body_bytes and request.kind in _TEXT_KINDS and not request.images:
+            standing = _StandingRefusal(verdict, now_ms() + verdict.stands_ms, call.budget, _size_of(call, request))
+            self._standing[call.key.tenant, request.model] = standing
 
     def replace_older(self, newest: "_Submission", spare_one: bool) -> None:
         """A robot does not wait behind its own stale observations: a request replaces those before it in its line.
@@ -66,6 +107,7 @@ class _Submission:
     """One call's exchange with an engine."""
 
     is_submitted = False  # in earnest, and not as a trial
+    refusal: Verdict | None = None
     _engine: EngineProcess | None = None
     _number = 0
     _finish: Finish | None = None
@@ -108,9 +150,8 @@ class _Submission:
             refusals.append(refused.verdict)
         if not refusals:
             raise call.error or UnavailableError("the model's engine is being started again", code="model_crashed")
-        verdict = min(refusals, key=lambda each: each.predicted_ms or math.inf)
-        call.predicted_ms = verdict.predicted_ms
-        raise promises.refusal(verdict, call)
+        self.refusal = min(refusals, key=lambda each: each.predicted_ms or math.inf)
+        raise promises.refusal(self.refusal, call)
 
     def hear(self, message: protocol.Progress | protocol.Refused) -> None:
         if isinstance(message, protocol.Refused):

@@ -33,9 +33,13 @@ def _way_back_ms(call: Call[Any], budget_ms: float) -> float:
 @contextlib.asynccontextmanager
 async def in_time(call: Call[Any], activity: str) -> AsyncIterator[None]:
     """Refuses a request if what must be done before its admission takes its whole budget."""
-    due_ms = last_moment_ms(call)
+    if (due_ms := last_moment_ms(call)) is None:
+        yield
+        return
+    if (left_ms := max(due_ms, call.arrived_ms + LEAST_WAIT_MS) - now_ms()) <= 0:
+        raise spent("waiting to be read", call.budget)
     try:
-        async with asyncio.timeout(due_ms and (max(due_ms, call.arrived_ms + LEAST_WAIT_MS) - now_ms()) / 1000):
+        async with asyncio.timeout(left_ms / 1000):
             yield
     except TimeoutError:
         raise spent(activity, call.budget) from None
@@ -43,6 +47,7 @@ async def in_time(call: Call[Any], activity: str) -> AsyncIterator[None]:
 
 def refusal(verdict: Verdict, call: Call[Any]) -> SubstrateError:
     """It names the obstacle, and a budget or a pace only where a longer one would help."""
+    call.predicted_ms = verdict.predicted_ms
     budget, needed_ms = call.budget, (verdict.predicted_ms or 0) * _HEADROOM
     company = "beside the work already accepted or reserved" if verdict.is_crowded else "even with nothing in its way"
     match verdict.refusal:

@@ -121,7 +121,7 @@ class Loader:
     async def _load(self, new: Served, blueprint: Blueprint, progress: Progress, old: Served | None) -> None:
         self._reserve(new, old, blueprint.footprint(new.built))
         new.footprint = (budget := self._residency.budget_of(new)).settle(new, old if old in budget.known else None)
-        progress("warming up", 0)
+        new.on_warming = partial(progress, "warming up", 0)
         await self._residency.load(new, partial(blueprint.load, new.built, budget.most_pages(new) // len(new.engines)))
         progress("warming up", 1)
 

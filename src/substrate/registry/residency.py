@@ -166,6 +166,9 @@ class Residency:
         if served.pages:
             engine.send(protocol.Allow(state.number, served.pages))
         if engine not in state.warm:
+            if on_warming := served.on_warming:
+                served.on_warming = None
+                on_warming()
             if not served.base:
                 await engine.ask(lambda number: protocol.Warm(number, state.number), type(None))
             state.warm_in[engine], served.open_ms = run, now_ms() - started_ms

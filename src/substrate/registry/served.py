@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
@@ -87,6 +87,7 @@ class Served:
     stage: Literal["incoming", "listed", "outgoing"] = "incoming"
     holders: int = 0  # requests, loads and swaps; while there is one, it is neither evicted nor freed
     loading: asyncio.Task[None] | None = None
+    on_warming: Callable[[], None] | None = None  # of its first load
     load_ms: float = 0.0  # that its last load took
     open_ms: float = 0.0  # likewise, in an engine that had to start and measure it
     used_ms: float = 0.0

@@ -12,6 +12,7 @@ from substrate.api.http.context import CALL, models_for
 from substrate.core.errors import RequestError
 from substrate.core.requests import MAX_BODY_BYTES, Request
 from substrate.frontend.call import Call
+from substrate.frontend.promises import in_time
 from substrate.ipc.parcels import remote
 from substrate.ipc.pieces import Spool
 from substrate.ipc.turns import PIECE_BYTES, take_turn
@@ -31,10 +32,13 @@ async def read_json(http: web.Request, shape: type[T]) -> T:
 async def read_call(http: web.Request, call: Call[Any], shape: type[C]) -> tuple[C, Any]:
     """The parameters, and the request that they make. From then on, only the request is sure to have the content."""
     if await is_heavy(text := await read_body(http)):
-        call.model, metadata = await in_worker(_skim, text)
-        call.metadata |= metadata
-        context = context_of(models_for(http), call)
-        return await in_worker(_read_request, text, shape, dict(defaults_for(http, call)), context)
+        with contextlib.suppress(RequestError):  # a wrong one is refused later, with its model in its trace
+            call.budget = call.read_budget() if "substrate-budget-ms" in call.headers else call.budget
+        async with in_time(call, "reading the body"):  # by its headers' budget, so a late one is never decoded
+            call.model, metadata = await in_worker(_skim, text)
+            call.metadata |= metadata
+            context = context_of(models_for(http), call)
+            return await in_worker(_read_request, text, shape, dict(defaults_for(http, call)), context)
     try:
         body = decode_json(bytes(text), shape)
     except RequestError:
