@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import replace
 
-from substrate.engine.scheduler import admission
+from substrate.engine.scheduler.scheduler import Scheduler
 from substrate.frontend import promises
 from substrate.tasks.generate.model import LanguageModel
 from tests.support.admin import bearer, new_key, refusal
@@ -13,10 +13,10 @@ HOPELESS = {"model": "tiny", "prompt": "a" * 200, "max_tokens": 1500, "budget_ms
 
 
 async def test_a_refusal_stands_for_its_own_tenants_like_requests_only(tiny, monkeypatch):
-    prepared, prepare = [], LanguageModel.prepare
+    prepared, prepare, admit = [], LanguageModel.prepare, Scheduler.admit
     monkeypatch.setattr(LanguageModel, "prepare", lambda *given: prepared.append(0) or prepare(*given))
     monkeypatch.setattr(promises, "LEAST_WAIT_MS", 60_000)
-    monkeypatch.setattr(admission.StandingRefusal, "at", lambda self, _: replace(self.verdict, stands_ms=60_000))
+    monkeypatch.setattr(Scheduler, "admit", lambda *given: replace(admit(*given), stands_ms=60_000))
     async with serving_here(tiny=tiny) as inside:
         other = bearer(await new_key(inside.http, "other"))
 

@@ -29,6 +29,7 @@ def engines(monkeypatch):
         ({"threads": 4}, {"cpu:0-7": 4}),
         ({"device": "cuda"}, {"cuda": 16}),
         ({"device": ["CUDA", " cpu:0-3, 6"]}, {"cpu:0-3,6": 5, "cuda": 16}),
+        ({"device": "cpu:0,2,cuda"}, {"cpu:0,2": 2, "cuda": 16}),
         ({"device": ["cpu:0", "cpu:4-15"], "threads": 2}, {"cpu:0": 1, "cpu:4-15": 1}),
     ],
 )

@@ -76,7 +76,8 @@ def hosts(given: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def devices(given: str | Sequence[str]) -> tuple[str, ...]:
-    names = tuple(name.strip().lower() for name in ([given] if isinstance(given, str) else given))
+    text = given if isinstance(given, str) else ",".join(given)
+    names = tuple(filter(None, map(str.strip, re.split(r",(?!\s*\d)", text.lower()))))  # a core may follow a comma
     free = os.sched_getaffinity(0)
     for name in names:
         if name.startswith("cpu:"):
