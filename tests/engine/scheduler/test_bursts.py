@@ -129,3 +129,9 @@ def test_a_refusal_stands_only_for_like_requests_and_never_on_an_old_estimate():
     assert 0 < ask(0, 50).stands_ms <= 30
     assert not ask(0, 50, rows=4).refusal
     assert not ask(0, 1000).refusal
+
+
+def test_a_device_too_slow_to_end_any_step_in_time_is_soon_known_to_be():
+    starved = simulator(slowdown=lambda now_ms: 15 if now_ms > 0 else 1)
+    counts = outcomes(x for x in starved.run(poisson(300, 5, budget_ms=30, **TEXT)) if x.at_ms > 1000)
+    assert counts["missed"] < 0.01 * counts["refused"]

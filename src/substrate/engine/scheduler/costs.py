@@ -152,6 +152,10 @@ class Slowdown:
         gaps = sorted(self._gaps)
         self._least_gap_ms, self._gap_ms = gaps[0], gaps[(len(gaps) - 1) // 2]
 
+    def learn_unfinished(self, now_ms: float, spent_ms: float, predicted_ms: float) -> None:
+        if spent_ms > predicted_ms * self.outlook(now_ms).high:
+            self.learn(now_ms, spent_ms, predicted_ms)
+
     def learn(self, now_ms: float, real_ms: float, predicted_ms: float) -> None:
         before, age = self.outlook(now_ms, min(real_ms, _UNNOTICED_MS)), now_ms - self.measured_ms
         if self._predicted_ms:  # the steps before a rest say most about those after it, and a flood says little

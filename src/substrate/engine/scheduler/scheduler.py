@@ -130,6 +130,9 @@ class Scheduler(Generic[Job]):
         plan.as_planned, plan.repeats = as_planned, 0
         self._paused.append(plan)
         if plan.dropped:
+            # If every step misses its deadline and is dropped, only this shows how slow the device is.
+            if (rates := self._rates[plan.queue]).gauges_device and as_planned and plan.was_timed_well:
+                self._slowdown.learn_unfinished(now_ms, plan.spent_ms, rates.of(plan.work))
             self._abandon(plan)
 
     def finished(
