@@ -83,6 +83,17 @@ async def test_a_run_ends_at_logits_that_are_not_finite(tiny, device):
     assert await repeated(device, program, position=3) == [-1]
 
 
+async def test_a_watched_run_says_when_a_step_is_whole_and_no_other_does(tiny, device):
+    program, spans, heard = load_program(tiny), [Span([65], 2000, range(128), [SampleRequest(0, GREEDY)])] * 40, []
+    for is_watched in (False, *[True] * 200):
+        step = program.prepare_repeated(spans, [Feed([0] * 15, is_watched=is_watched)] * 40)
+        step.on_progress = lambda step=step: heard.append((step.is_watched, step.steps))
+        await device.run(step)
+        if any(steps < 16 for _, steps in heard):
+            break
+    assert all(is_watched for is_watched, _ in heard) and any(steps < 16 for _, steps in heard)
+
+
 async def test_a_run_that_is_stopped_ends_with_a_whole_step(tiny, device):
     step = load_program(tiny).prepare_repeated([Span([65], 0, [0], [SampleRequest(0, GREEDY)])], [Feed([0] * 9)])
     step.stop()

@@ -41,6 +41,7 @@ async def answers_of(listing, asked, speculates=True, pages=None):
     """Each alone, and then all at once; and the steps that the model itself took for the first."""
     async with serving_here(pages, speculates=speculates, tiny=listing) as inside:
         engines, steps = inside.model("tiny").runners, []
+        engines[0].program.can_repeat = False  # so that only drafts save steps
         engines[0].batch = lambda turns, batch=engines[0].batch: steps.append(turns) or batch(turns)
         alone = [await scores(inside.node, asked[0])]
         first_steps = len(steps)

@@ -224,9 +224,17 @@ class Inside:
 
 @contextlib.asynccontextmanager
 async def serving_here(
-    pages=None, image_hosts=(), weights="int8", memory=2**40, devices=("cpu",), engines=None, speculates=True, **sources
+    pages=None,
+    image_hosts=(),
+    weights="int8",
+    memory=2**40,
+    devices=("cpu",),
+    engines=None,
+    speculates=True,
+    repeats=False,
+    **sources,
 ):
-    """A test that counts on one token a step turns speculation off."""
+    """A test that counts on one token a step turns speculation off. Unless it `repeats`, that is off too."""
     async with contextlib.AsyncExitStack() as stack:
         folder, engines = stack.enter_context(tempfile.TemporaryDirectory()), engines or EnginesHere()
         listings = {name: x if isinstance(x, Listing) else Listing(str(x)) for name, x in sources.items()}
@@ -238,6 +246,9 @@ async def serving_here(
         site = await stack.enter_async_context(assemble(settings, KEY, launch=engines))
         stack.push_async_callback((node := site.node).aclose)
         await node.catalog.start(lambda _: silent)
+        for engine in () if speculates or repeats else engines.running.values():
+            for runner in (runner for model in engine.models.values() for runner in model.runners):
+                runner.program.can_repeat = False
         for served in node.catalog.served.values() if pages else ():
             if served.footprint.most_pages:
                 node.residency.allow(served, pages)

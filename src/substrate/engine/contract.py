@@ -4,12 +4,15 @@ import asyncio
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from substrate.backends.contract import GuestStep, Loadable, Span, Step
 from substrate.core.errors import SubstrateError
 from substrate.engine.request import EngineRequest
 from substrate.engine.scheduler.jobs import Demand, Queue
+
+if TYPE_CHECKING:
+    from substrate.engine.decoder import RepeatedBatch
 
 
 class Job(Protocol):
@@ -81,6 +84,10 @@ class Runner(Protocol):
 
     def batch(self, turns: Sequence[tuple[Any, int]]) -> Batch:
         """One step, with at most so many rows of each of its own kind of job."""
+
+    def repeat(self, jobs: Sequence[Any], repeats: int) -> "RepeatedBatch":
+        """One step with a row of each job, and up to so many more. It is asked only of jobs that offer repeats."""
+        raise TypeError("its jobs offer no repeats")
 
     def probes(self) -> Sequence[Job]:
         """Jobs that answer nobody. Each is one step, and their shapes differ enough to tell what each part costs."""

@@ -61,7 +61,7 @@ class RepeatedBatch:
     """A step that the device repeats by itself. What is whole of it can be committed at any time."""
 
     def __init__(self, step: RepeatedStep, jobs: Items[RepeatingJob]) -> None:
-        self.step, self.rows = step, len(jobs)
+        self.step, self.jobs, self.rows = step, jobs, len(jobs)
         self.steps = 0  # committed so far
         self._following = dict(enumerate(jobs))
 
@@ -139,7 +139,6 @@ class Decoder(Runner):
         return DecoderBatch(self.program.prepare([span for span in spans.values() if span.tokens]), spans)
 
     def repeat(self, jobs: Items[RepeatingJob], repeats: int) -> RepeatedBatch:
-        """A step with one row of each job, and up to so many more."""
         spans, feeds = [self._span(job, 1) for job in jobs], [job.feed(repeats) for job in jobs]
         return RepeatedBatch(self.program.prepare_repeated(spans, feeds), jobs)
 

@@ -1,7 +1,8 @@
 """Feeds the device: asks the scheduler for a step, runs it, commits it, and asks again.
 
 It is a task of the engine's event loop. The next step is started before anything is reported of the last, so the
-reporting happens while the device works.
+reporting happens while the device works. A step of decoding may be repeated by the device itself. Its tokens are then
+committed when the run ends, or one by one while it goes on if somebody waits for them.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from substrate.core.errors import BudgetError, RequestError, SubstrateError
 from substrate.core.faults import error_for_fault
 from substrate.core.shares import Allotments
 from substrate.engine.contract import Batch, Job, Runner
+from substrate.engine.decoder import RepeatedBatch
 from substrate.engine.request import EngineRequest
 from substrate.engine.scheduler.jobs import Queue, StepPlan, Verdict
 from substrate.engine.scheduler.scheduler import Scheduler
@@ -32,6 +34,7 @@ class StepLoop:
         self._runners: dict[Queue, Runner] = {}
         self._requests: dict[Job, EngineRequest] = {}
         self._batches: dict[StepPlan[Job], Batch] = {}  # running or paused
+        self._repeating: RepeatedBatch | None = None  # if that is what runs
         self._alarm: asyncio.TimerHandle | None = None
         self._probes: set[EngineRequest] = set()
         self._wake = asyncio.Event()
@@ -144,24 +147,26 @@ class StepLoop:
             return started_ms
         batch = self._batches[plan]
         busy_before_ms, self.running_since_ms = batch.step.busy_ms, started_ms
+        self._repeating = repeated = batch if isinstance(batch, RepeatedBatch) else None
         self._set_alarm()
         ended = await self._device.run(batch.step)
-        self.running_since_ms = None
+        self.running_since_ms = self._repeating = None
 
-        for job, error in batch.commit().items() if ended else ():
-            if job in self._requests:
-                self.end(self._requests[job], error)
+        if ended or repeated:
+            self._commit(batch)
         stopped_ms, device_ms = now_ms(), batch.step.busy_ms - busy_before_ms
         requests = {self._requests[job] for job in plan.turns if job in self._requests}
         for request in requests:
             request.note_run(started_ms, stopped_ms, device_ms)
         as_planned = batch.rows == sum(plan.turns.values())
-        if not ended:
+        if not (steps := repeated.steps if repeated else int(ended)):
+            if repeated:
+                repeated.step.stop()
             self._scheduler.paused(stopped_ms, as_planned, device_ms)
             return stopped_ms
-        self._batches.pop(plan).step.free()
+        self._batches.pop(plan).step.free()  # of a run that was paused, this drops the step that it was in
         demands = {job: job.demand() for job in plan.turns if job in self._requests}
-        self._scheduler.finished(stopped_ms, demands, as_planned, device_ms)
+        self._scheduler.finished(stopped_ms, demands, as_planned and ended, device_ms, steps)
         for job, demand in demands.items():
             if not demand:
                 self._requests.pop(job).jobs.remove(job)
@@ -175,7 +180,12 @@ class StepLoop:
     def _begin(self, plan: StepPlan[Job], at_ms: float) -> bool:
         requests = {self._requests[job] for job in plan.turns}
         try:
-            self._batches[plan] = self._runners[plan.queue].batch(list(plan.turns.items()))
+            runner = self._runners[plan.queue]
+            if plan.repeats:
+                self._batches[plan] = repeated = runner.repeat(list(plan.turns), plan.repeats)
+                repeated.step.on_progress = self._catch_up
+            else:
+                self._batches[plan] = runner.batch(list(plan.turns.items()))
         except Exception as fault:  # nothing has run, so only this step's requests are lost
             failure = error_for_fault("a step could not be made", fault)
             for request in requests:
@@ -188,9 +198,25 @@ class StepLoop:
                 self._report(request)
         return True
 
+    def _commit(self, batch: Batch) -> None:
+        for job, error in batch.commit().items():
+            if job in self._requests:
+                self.end(self._requests[job], error)
+
+    def _catch_up(self) -> None:
+        """Commits the whole steps of a run that goes on."""
+        if batch := self._repeating:
+            self._commit(batch)
+            for job in batch.jobs:
+                if (request := self._requests.get(job)) and request.terms.streamed:
+                    self._report(request)
+            if not batch.is_wanted:
+                self._device.pause()
+
     def _expire(self, request: EngineRequest) -> None:
         """A stream that has begun is never dropped."""
         if not (request.terms.streamed and request.has_output):
+            self._catch_up()
             acceptable = all(job.cut_short() for job in request.jobs)
             self.end(request, None if acceptable else BudgetError("its deadline has passed"))
 
@@ -204,6 +230,8 @@ class StepLoop:
     def _reconsider(self) -> None:
         """What the device should do next may have changed."""
         self._wake.set()
+        if self._repeating and self._scheduler.should_stop_repeating:
+            self._repeating.step.stop()
         if self._scheduler.tick(now_ms()):
             self._device.pause()
         else:

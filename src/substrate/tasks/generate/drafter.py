@@ -89,7 +89,7 @@ class Drafting(Proposer, DecoderJob):
                 self._odds.learn(kind, hit)
             self._kinds = self._kinds if hit else []
 
-    def renew(self, most: int) -> None:
+    def renew(self, most: int, could_repeat: bool = False) -> None:
         sequence, lookup = self._sequence, self._lookup
         lookup.renew(most)
         self._most, self._kinds = 0, []

@@ -10,7 +10,7 @@ from collections.abc import Sequence as Items
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import Program, SampledToken, SampleRequest, Span
+from substrate.backends.contract import Feed, Program, SampledToken, SampleRequest, Span
 from substrate.core.errors import UnavailableError
 from substrate.core.generation import Delta, FinishReason, Sampling, TokenScore
 from substrate.engine.contract import EngineModel, Job
@@ -127,6 +127,10 @@ class Choice(Job):
             self.proposer = Drafting(model.drafter, sequence.tokens, prompts.scope, self._sampler, self._final_length)
         elif request.speculates:
             self.proposer = PromptLookup(tokens)
+        self._can_repeat = model.decoder.program.can_repeat and not isinstance(self.proposer, Drafting)
+        # A stop string, or the start of a tool call, makes any later step of a run useless.
+        self._is_watched = bool(request.terms.streamed or prompts.stop or (prompts.form and prompts.form.calls))
+        self._repeats = 0
         self._transcript, self._ended = Transcript(prompts.stop), False
         # To echo a prompt with its log-probabilities, each of its rows scores the token that follows.
         self._scoring = bool(prompts.echoes) and prompts.alternatives is not None
@@ -145,7 +149,9 @@ class Choice(Job):
             return None
         length, proposer = len(self._sequence.tokens), self.proposer
         rows = length - self._sequence.computed
-        return Demand(rows, length, self._scoring, draft_chances=proposer.chances, draft=proposer.offer)
+        return Demand(
+            rows, length, self._scoring, draft_chances=proposer.chances, draft=proposer.offer, repeats=self._repeats
+        )
 
     @property
     def outputs(self) -> tuple[int, int]:
@@ -196,15 +202,36 @@ class Choice(Job):
             if not self._ended:
                 self._send(self._append(pick.token, pick))
                 self._prepare(on_the_loop=True)
-        length = len(sequence.tokens)
+        self._look_ahead()
+
+    def feed(self, repeats: int) -> Feed:
+        tokens, match = self._sequence.tokens, self.proposer.match
+        uniforms = [self._sampler.uniform(len(tokens) + 1 + repeat) for repeat in range(repeats)]
+        return Feed(uniforms, self._prompts.ends, tokens if match else (), match, self._is_watched)
+
+    def follow(self, sampled: Items[SampledToken]) -> bool:
+        for each in sampled:
+            if self._may_draft:
+                self._sequence.advance(1)
+                self._send(self._append(each.token, each))
+                self._prepare(on_the_loop=True)
+        self._look_ahead()
+        return self._may_draft
+
+    def _look_ahead(self) -> None:
+        """Works out how many rows could follow its next one without Python, as drafts or as repeats."""
+        sequence, length = self._sequence, len(self._sequence.tokens)
         if self._may_draft and sequence.computed == length - 1 >= self._prompt_length:
-            self.proposer.renew(min(sequence.rows_to_spare(), self._final_length - length - 1, MAX_DRAFT_TOKENS))
+            spare = min(sequence.rows_to_spare(), self._final_length - length - 1)
+            self._repeats = spare if self._can_repeat else 0
+            self.proposer.renew(min(spare, MAX_DRAFT_TOKENS), self._can_repeat)
         else:
+            self._repeats = 0
             self.proposer.release()
 
     @property
     def _may_draft(self) -> bool:
-        """A penalty or a grammar makes each draw depend on the one before."""
+        """Or repeat. A penalty or a grammar makes each sample request depend on the token before."""
         return not (self._ended or self._sampler.penalises or self._reply.is_guided)
 
     @property

@@ -12,6 +12,7 @@ from substrate.engine.scheduler.jobs import Draft
 MAX_DRAFT_TOKENS = 15  # which fills a band of the widest kernel, and a page
 _LEAST_CHANCE = 0.1
 _PRIOR_TRIES = 4
+_WORTH_A_STOP = 0.4  # a draft with a lesser chance saves less than the device gains by running ahead
 
 # How often a text goes on as it did where its last 1, 2, 3... tokens stood before.
 _QUOTE_ODDS = 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85
@@ -46,8 +47,13 @@ class Proposer:
     def note(self, token: int) -> None:
         """The sequence has grown by this token."""
 
-    def renew(self, most: int) -> None:
-        """Between steps."""
+    @property
+    def match(self) -> int:
+        """It wants a run of repeats to end once so many last tokens have occurred before. 0 is never."""
+        return 0
+
+    def renew(self, most: int, could_repeat: bool = False) -> None:
+        """Between steps. If the job `could_repeat`, a draft costs it that run."""
 
     def release(self) -> None:
         self.draft_tokens, self.chances = [], ()
@@ -74,9 +80,16 @@ class PromptLookup(Proposer):
             self._matched += 1
             self._source = found + self._matched
 
-    def renew(self, most: int) -> None:
+    @property
+    def match(self) -> int:
+        if self.chances:  # a good draft has been passed over, and so would the next be
+            return 0
+        return next((kind + 1 for kind in range(len(_QUOTE_ODDS)) if self._odds.of(kind) >= _WORTH_A_STOP), 0)
+
+    def renew(self, most: int, could_repeat: bool = False) -> None:
         chances, chance = [], 1.0
-        quoted = self._text[self._source : self._source + most] if self._matched else ""
+        is_worthwhile = self._matched and not (could_repeat and self._odds.of(self._matched - 1) < _WORTH_A_STOP)
+        quoted = self._text[self._source : self._source + most] if is_worthwhile else ""
         for matched in range(self._matched, self._matched + len(quoted)):
             if (chance := chance * self._odds.of(min(matched, len(_QUOTE_ODDS)) - 1)) < _LEAST_CHANCE:
                 break
