@@ -242,7 +242,7 @@ async def test_texts_are_read_no_further_once_their_caller_has_left(bert, monkey
             ended.set()
 
     async with serving_here(embed=bert) as inside:
-        monkeypatch.setattr(TextReader, "read_inputs", read_inputs)
+        monkeypatch.setattr(TextReader, "_read_inputs", read_inputs)
         response = await embed(inside.http, ["a" * 50] * 100, budget_ms=200)
         left.set()
         assert response.status_code == 503

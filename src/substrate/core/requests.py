@@ -1,7 +1,10 @@
 """The kinds of work, and what their requests have in common."""
 
+import base64
+import contextlib
+import io
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, Literal, Self, TypeVar
 
 Kind = Literal["generate", "embed", "rerank", "transcribe", "detect", "segment", "infer", "act"]
@@ -19,6 +22,7 @@ ROUTES: dict[Kind, str] = {
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_TOKEN_CHARACTERS = 1024  # no vocabulary has a longer token
+_SLICE = 2**16  # of base64. Decoding holds the GIL, and the event loop gets it between two slices
 
 Event = TypeVar("Event")
 
@@ -27,6 +31,31 @@ Event = TypeVar("Event")
 class Image:
     source: str | bytes  # a URL or base64; or the file itself
     detail: Literal["auto", "low", "high"] = "auto"
+
+    def as_file(self) -> "Image":
+        """If it is a sound data: URL, or base64. Anything else is left for whoever reads it to fetch or to refuse."""
+        if isinstance(self.source, str) and (self.source[:5].lower() == "data:" or ":" not in self.source[:50]):
+            with contextlib.suppress(ValueError):
+                return replace(self, source=from_base64(self.source) or self.source)
+        return self
+
+
+def from_base64(text: str) -> bytes:
+    """It may be a data: URL. The words of a ValueError follow the image's name."""
+    start = text.find(",") + 1 if text[:5].lower() == "data:" else None
+    if start is not None and not text[:start].lower().endswith(";base64,"):
+        raise ValueError("is a data: URL that is not in base64")
+    file, rest = io.BytesIO(), ""
+    try:
+        for at in range(start or 0, len(text), _SLICE):
+            rest += "".join(text[at : at + _SLICE].split())
+            whole = len(rest) // 4 * 4
+            file.write(base64.urlsafe_b64decode(rest[:whole]))
+            rest = rest[whole:]
+        file.write(base64.urlsafe_b64decode(rest + "=="))
+    except ValueError:
+        raise ValueError("is neither a data: URL nor base64") from None
+    return file.getvalue()
 
 
 @dataclass(frozen=True)

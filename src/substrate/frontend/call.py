@@ -5,7 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, Self
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 from substrate.accounts.audit import Entry
 from substrate.accounts.limits import Allowance, Held
@@ -19,8 +19,10 @@ from substrate.core.shares import SERVER_SHARE
 from substrate.core.traces import MAX_NAME_LENGTH
 from substrate.frontend.view import View, check_kind
 from substrate.registry.card import Cards
-from substrate.registry.served import Served
 from substrate.tasks.media.resources import Lease
+
+if TYPE_CHECKING:  # workers import this module, and should not load the whole server with it
+    from substrate.registry.served import Served
 
 # A reader this many events behind gets no more rows until it catches up, which bounds its memory.
 MAX_BACKLOG = 512
@@ -45,7 +47,7 @@ class Call(Generic[Event]):
     version: str | None = None
     request: Request[Any] | None = None
     budget = Budget()
-    served: Served | None = None  # the version that it holds
+    served: "Served | None" = None  # the version that it holds
     expected_outputs = 0  # a high forecast, if its request sets no limit
     held_tokens = 0, 0, 0  # the arguments of its last `hold_tokens`
     body_bytes = 0

@@ -15,7 +15,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -117,13 +117,16 @@ def write(value: object) -> Generator[None, None, Written]:
         pieces.append((start, spool.size))
         steps.clear()
 
+    def lend(parcel: Parcel) -> int:
+        if parcel not in others:
+            others.append(parcel)
+        return 1 + others.index(parcel)
+
     def add_bytes(data: str | bytes | memoryview) -> Generator[None, None, list[int]]:
         nonlocal work, lent
         if isinstance(data, memoryview) and isinstance(data.obj, _Shared) and len(data) > INLINE_BYTES:
-            if data.obj.parcel not in others:
-                others.append(data.obj.parcel)
             start, lent = _address(data) - _address(data.obj), lent + len(data)
-            return [1 + others.index(data.obj.parcel), start, start + len(data)]
+            return [lend(data.obj.parcel), start, start + len(data)]
         spool.write(bytes(-spool.size % _ALIGNMENT))
         start = spool.size
         for at in range(0, len(data), PIECE_BYTES):
@@ -151,9 +154,11 @@ def write(value: object) -> Generator[None, None, Written]:
             work += len(item)
         elif kind in (str, bytes, memoryview):
             steps.append([kind.__name__, *(yield from add_bytes(item))])
-        elif kind is np.ndarray:
+        elif isinstance(item, np.ndarray | np.generic):
             place = yield from add_bytes(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
             steps.append(["array", *place, item.dtype.str, item.shape])
+        elif kind is Parcel:
+            steps.append(["parcel", item.content if isinstance(item.content, bytes) else lend(item)])
         elif kind is _Numbers:
             steps.append(["numbers", item])
             work += 32 * len(item)
@@ -186,6 +191,10 @@ def read(written: Written) -> Generator[None, None, Any]:
                     stack.append(np.frombuffer(data, step[4]).reshape(step[5]))  # which makes no array of objects
                 else:
                     stack.append(data if what == "memoryview" else (yield from _copied(data, what == "str")))
+            elif what == "parcel":
+                stack.append(
+                    Parcel(step[1]) if isinstance(step[1], bytes) else cast(_Shared, files[step[1]].obj).parcel
+                )
             elif what == "numbers":
                 stack += step[1]
             elif what == "unset":

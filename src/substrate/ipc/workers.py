@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import os
 import resource
-import signal
 import traceback
 import weakref
 from collections.abc import Callable
@@ -16,8 +15,8 @@ from typing import Any
 
 import msgspec
 
-from substrate.core import errors
-from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.children import describe_end
+from substrate.core.errors import Failure, RequestError, SubstrateError
 from substrate.core.faults import log
 from substrate.core.shares import SHARE
 from substrate.ipc import pieces
@@ -31,6 +30,7 @@ IDLE_S = 60.0
 GRACE_S = 1.0  # for a call whose caller has left. Most end sooner, and starting another worker costs as much
 MEMORY_BYTES = 2 * 2**30
 _NICENESS = 10  # the models' threads have 5, so beside one of them a worker gets a quarter of a core
+_MESSAGE_CHARACTERS = 8192  # a chat template's refusal may quote a whole prompt
 _COPIES = 3  # of its arguments, that a worker is taken to hold while it works
 
 
@@ -41,17 +41,8 @@ class _Call(msgspec.Struct):
 
 class _Outcome(msgspec.Struct):
     result: pieces.Written | None = None
-    error: tuple[str, str, int, str, str | None] | None = None  # its class, message, status, code and param
+    failure: Failure | None = None
     fault: str = ""  # for the log: where it was raised, and not its message, which could quote a prompt
-
-
-class OutOfTimeError(SubstrateError):
-    """A call has used the processor time to which it had limited itself."""
-
-
-def limit_time(seconds: float) -> None:
-    """For the rest of this call. Nothing handles the timer's signal, so that ends the worker even in native code."""
-    signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 class _Worker:
@@ -72,10 +63,9 @@ class _Worker:
             channel.send(call)
             if outcome := await came:
                 return outcome
-        if (status := await asyncio.to_thread(self.process.wait)) == -signal.SIGPROF:
-            raise OutOfTimeError("this request takes too long to work on")
+        status = await asyncio.to_thread(self.process.wait)
         if not self.was_ended:
-            log.error("a worker process ended with status %d in %s", status, call.function)
+            log.error("a worker process %s in %s", describe_end(status), call.function)
         raise SubstrateError("the process that worked on this request has ended")
 
     def end_in(self, seconds: float) -> None:
@@ -118,9 +108,8 @@ async def run(function: Callable[..., Any], arguments: tuple[object, ...], hold_
         raise
     finally:
         del asking  # or an error that passes would be in a cycle with it
-    if outcome.error:
-        kind, message, status, code, param = outcome.error
-        raise getattr(errors, kind, SubstrateError)(message, status=status, code=code, param=param)
+    if outcome.failure:
+        raise outcome.failure.as_error()
     if not outcome.result:
         log.error("a worker failed: %s", outcome.fault)
         raise SubstrateError("the server failed on this request; its log says where")
@@ -162,12 +151,10 @@ def _make(call: _Call) -> _Outcome:
             message = f"working on this request takes over {MEMORY_BYTES // 2**30} GiB of memory"
             raise RequestError(message, status=413, code="request_too_large") from None
     except SubstrateError as error:
-        text = error.message.encode(errors="backslashreplace")[:8192].decode(errors="ignore")
-        return _Outcome(error=(type(error).__name__, text, error.status, error.code, error.param))
+        error.message = error.message[:_MESSAGE_CHARACTERS]
+        return _Outcome(failure=Failure.of(error))
     except Exception as fault:
         return _Outcome(fault=f"{type(fault).__name__} at\n{''.join(traceback.format_tb(fault.__traceback__, -20))}")
-    finally:
-        limit_time(0)
 
 
 async def _serve() -> None:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -163,3 +164,30 @@ class Checkpoint:
         if not isinstance(shards, dict) or not all(isinstance(n, str) and n == Path(n).name for n in shards.values()):
             raise SetupError(f"{self}: the weight_map of {INDEX} must name files in the same folder")
         return sorted(set(shards.values()))
+
+
+@dataclass(frozen=True)
+class Remembered(Checkpoint):
+    """It keeps each text that is read from it. So another process can read the same, whatever becomes of the folder."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "Remembered":
+        return checkpoint if isinstance(checkpoint, Remembered) else Remembered(checkpoint.source, checkpoint.folder)
+
+    @staticmethod
+    def unpacked(packed: bytes) -> "Remembered":
+        source, texts = msgspec.msgpack.decode(zlib.decompress(packed), type=tuple[str, dict[str, str]])
+        return Remembered(source, Path(os.devnull), texts=texts)
+
+    def packed(self) -> bytes:
+        return zlib.compress(msgspec.msgpack.encode((self.source.encode(errors="replace").decode(), self.texts)), 1)
+
+    def has(self, name: str) -> bool:
+        return name in self.texts or super().has(name)
+
+    def read_text(self, name: str) -> str:
+        if name not in self.texts:
+            self.texts[name] = super().read_text(name)
+        return self.texts[name]

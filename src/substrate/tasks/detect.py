@@ -77,7 +77,7 @@ class Detector(Model):
             return Prepared(inputs, pixel_tokens(*size), finish=finish, lease=lease)
 
         await caller.foresee(prepared([]))
-        return await in_background(lambda: prepared(self._settings.pixels.inputs(picture, size)), bulky=picture.bulky)
+        return await in_background(prepared, await self._settings.pixels.inputs(picture, size))
 
     def _read(self, outputs: Sequence[Tensor], threshold: float, width: int, height: int) -> list[Detection]:
         probabilities, boxes = finite_arrays(outputs)

@@ -10,7 +10,7 @@ from substrate.api.calls import CallParameters, attach, checked_metadata, contex
 from substrate.api.decoding import LIGHT_BYTES, check_values, decode_json, is_heavy
 from substrate.api.http.context import CALL, models_for
 from substrate.core.errors import RequestError
-from substrate.core.requests import MAX_BODY_BYTES, Request
+from substrate.core.requests import MAX_BODY_BYTES, Image, Request
 from substrate.frontend.call import Call
 from substrate.frontend.promises import in_time
 from substrate.ipc.parcels import remote
@@ -81,7 +81,7 @@ def _read_request(
 ) -> tuple[C, Request[Any]]:
     checked_metadata((body := decode_json(bytes(text), shape)).metadata)
     (request := (body := body.with_defaults(defaults)).to_request()).check_size(context)
-    return body.without_content(), request
+    return body.without_content(), request.with_images(Image.as_file) if len(text) > LIGHT_BYTES else request
 
 
 async def read_body(http: web.Request) -> bytes | memoryview:

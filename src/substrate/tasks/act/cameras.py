@@ -1,5 +1,6 @@
 """From a camera's image, as a file or as an array, to the square that the policy sees."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from substrate.core.errors import RequestError
 from substrate.core.requests import Image
 from substrate.core.tensors import DATATYPES, Tensor
+from substrate.ipc.parcels import remote
 from substrate.tasks.act.processing import Units
 from substrate.tasks.media.pictures import Picture
 
@@ -17,10 +19,15 @@ def short_name(name: str) -> str:
     return name.removeprefix("observation.").removeprefix("images.")
 
 
+@dataclass(repr=False)
 class Frame:
     """Making one checks all that can be checked without decoding."""
 
-    def __init__(self, camera: str, given: Image | Tensor) -> None:
+    _camera: str
+    _given: Image | Tensor
+
+    def __post_init__(self) -> None:
+        camera, given = self._camera, self._given
         self._param, self._name = f"images.{camera}", f"the image of camera {camera!r}"
         self._source = (
             Picture(given.source, self._name, self._param) if isinstance(given, Image) else self._array(given)
@@ -57,6 +64,11 @@ class Frame:
 
     def _refusal(self, reason: str) -> RequestError:
         return RequestError(f"{self._name} {reason}", code="invalid_image", param=self._param)
+
+
+@remote
+def square_of(frame: Frame, side: int, units: Units) -> NDArray[np.float32]:
+    return frame.square(side, units)
 
 
 def _stretched(pixels: NDArray[Any], axis: int, size: int) -> NDArray[np.float32]:

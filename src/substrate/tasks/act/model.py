@@ -1,17 +1,17 @@
 """A policy in the front end, which reads an observation, and gives the actions their units."""
 
 import hashlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from substrate.core.acting import Actions, ActRequest
 from substrate.core.requests import Usage
 from substrate.ipc.parcels import pack, recipe
-from substrate.tasks.act.cameras import Frame
+from substrate.tasks.act.cameras import square_of
 from substrate.tasks.act.job import Actor, Floats, Observed
 from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
-from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.media.resources import Lease, in_background, in_worker
 
 
 class Policy(Model):
@@ -44,11 +44,11 @@ class Policy(Model):
             return Prepared(inputs, len(seen.tokens), finish=self._finish, lease=lease)
 
         await caller.foresee(prepared([]))
-        return await in_background(lambda: prepared(self._squares(frames, caller)), bulky=any(x.bulky for x in frames))
-
-    def _squares(self, frames: list[Frame], caller: Caller) -> list[Floats]:
-        patches, pairs = self.reader.patches, zip(frames, self.reader.camera_units, strict=True)
-        return [patches.of(frame.square(patches.side, units)) for frame, units in pairs if caller.is_waiting]
+        pairs = list(zip(frames, self.reader.camera_units, strict=True))
+        squares: Iterable[Floats] = (frame.square(side, units) for frame, units in pairs if caller.is_waiting)
+        if any(frame.bulky for frame in frames):
+            squares = [await in_worker(square_of, frame, side, units) for frame, units in pairs if caller.is_waiting]
+        return await in_background(lambda: prepared(list(map(self.reader.patches.of, squares))))
 
     async def _finish(self, chunks: list[Floats], usage: Usage) -> AsyncIterator[Actions]:
         usage.output_tokens = len(actions := self.reader.actions(*chunks))

@@ -1,22 +1,27 @@
 """An embedding model and a reranker in the front end, which turns their texts into tokens."""
 
+import functools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Sized
 
 import numpy as np
 
 from substrate.backends.contract import Span
+from substrate.compiler.limits import Limits
 from substrate.core.embedding import EmbedRequest, RerankRequest, Vectors
 from substrate.core.errors import RequestError
-from substrate.ipc.parcels import pack, recipe
+from substrate.ipc.parcels import pack, recipe, remote
+from substrate.models.checkpoint import Remembered
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
 from substrate.tasks.embed.job import TextEncoder, Texts
 from substrate.tasks.embed.texts import TextReader
-from substrate.tasks.media.resources import in_background, stop_if_abandoned
+from substrate.tasks.media.resources import in_background, in_worker, stop_if_abandoned
 
 # Products are as fast with this many rows as they get, and the rest of a step is left for other callers' texts.
 _BUNDLE_ROWS = 384
 _SHORT_CHARACTERS = 1000  # reading these takes less time than handing them to a thread and back would
+# More than either goes to a worker. Computing so much takes far longer than starting one.
+_MANY_TEXTS, _LONG_CHARACTERS = 256, 2**18
 
 
 class _TextModel(Model):
@@ -25,6 +30,12 @@ class _TextModel(Model):
     def __init__(self, reader: TextReader, version: str, programs: Programs) -> None:
         self.reader, self.version, self.in_engine = reader, version, recipe(TextEncoder, programs.recipe)
         self.context, self.width = programs.plans[0].limits.context, programs.plans[0].width
+
+    async def _read(self, request: EmbedRequest | RerankRequest, texts: Sequence[Sized]) -> Prepared:
+        if len(texts) > _MANY_TEXTS or (size := sum(map(len, texts)) + 20 * len(texts)) > _LONG_CHARACTERS:
+            return await in_worker(_read_in_worker, *self.reader.for_workers, request)
+        reading = self.reader.read(request)
+        return bundled(reading) if size < _SHORT_CHARACTERS else await in_background(bundled, reading)
 
 
 class EmbeddingModel(_TextModel):
@@ -37,19 +48,24 @@ class EmbeddingModel(_TextModel):
         if request.normalized not in (None, normalized := self.reader.sentences.normalized):
             message = f"{request.model} gives only vectors that are {'' if normalized else 'not '}normalised"
             raise RequestError(message, code="unsupported_parameter", param="normalize")
-        return await _read(self.reader.read_inputs(request), sum(len(text) + 20 for text in request.inputs))
+        return await self._read(request, request.inputs)
 
 
 class Reranker(_TextModel):
     kind = "rerank"
 
     async def prepare(self, request: RerankRequest, caller: Caller) -> Prepared:
-        size = len(request.query) + sum(len(text) + 20 for text in request.documents)
-        return await _read(self.reader.read_pairs(request), size)
+        return await self._read(request, (request.query, *request.documents))
 
 
-async def _read(reading: Iterator[Span], size: int) -> Prepared:
-    return bundled(reading) if size < _SHORT_CHARACTERS else await in_background(bundled, reading)
+@remote
+def _read_in_worker(files: bytes, limits: Limits, request: EmbedRequest | RerankRequest) -> Prepared:
+    return bundled(_reader(files, limits).read(request))
+
+
+@functools.lru_cache(2)
+def _reader(files: bytes, limits: Limits) -> TextReader:
+    return TextReader(Remembered.unpacked(files), limits)
 
 
 def bundled(spans: Iterator[Span]) -> Prepared:

@@ -9,13 +9,10 @@ from substrate.backends.contract import Span
 from substrate.compiler.limits import Limits
 from substrate.core.embedding import EmbedRequest, RerankRequest
 from substrate.core.errors import RequestError
-from substrate.models.checkpoint import Checkpoint
+from substrate.models.checkpoint import Checkpoint, Remembered
 from substrate.models.sentences import read_sentences
 from substrate.tasks.tokenizer import Escaper, Tokens, encode_up_to, open_tokenizer
 
-# White space gives no tokens, so all of a text may have to be read: a second for each million characters.
-MAX_TEXT_CHARACTERS = 1_000_000
-MAX_REQUEST_CHARACTERS = 16_000_000
 _TOO_LONG = "context_length_exceeded"
 _OWN_IDS = (
     "ids must come from this model's own tokenizer, so send text (in LangChain: check_embedding_ctx_length=False)"
@@ -54,22 +51,28 @@ class Frame:
 
 class TextReader:
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
+        checkpoint = Remembered.of(checkpoint)
         self.tokenizer, self.sentences, self._limits = open_tokenizer(checkpoint), read_sentences(checkpoint), limits
         self._single, self._pair = Frame(self.tokenizer, 1), Frame(self.tokenizer, 2)
         self._escaper = Escaper(self.tokenizer)
+        self.for_workers = checkpoint.packed(), limits
 
-    def read_inputs(self, request: EmbedRequest) -> Iterator[Span]:
+    def read(self, request: EmbedRequest | RerankRequest) -> Iterator[Span]:
+        request.check_size(self._limits.context)
+        return self._read_inputs(request) if isinstance(request, EmbedRequest) else self._read_pairs(request)
+
+    def _read_inputs(self, request: EmbedRequest) -> Iterator[Span]:
         room, strings = self._room(request, self._single), [x for x in request.inputs if isinstance(x, str)]
-        texts = self._encode(strings, "input", room, request.keep_end, prefix=self._prefix(request))
+        texts = self._encode(strings, room, request.keep_end, prefix=self._prefix(request))
         for index, given in enumerate(request.inputs):
             text = next(texts) if isinstance(given, str) else self._given_ids(given, index)
             self._check_length(request, self._single, [text], f"input {index}", "input")
             yield self._checked(self._single.around(_cut(text.ids, room, request.keep_end)), index, "input")
 
-    def read_pairs(self, request: RerankRequest) -> Iterator[Span]:
+    def _read_pairs(self, request: RerankRequest) -> Iterator[Span]:
         room, keep_end = self._room(request, self._pair), request.keep_end
-        (query,) = self._encode([request.query], "query", room, keep_end, most=request.query_tokens)
-        documents = self._encode(request.documents, "documents", room, keep_end, most=request.document_tokens)
+        (query,) = self._encode([request.query], room, keep_end, most=request.query_tokens)
+        documents = self._encode(request.documents, room, keep_end, most=request.document_tokens)
         for index, document in enumerate(documents):
             self._check_length(request, self._pair, [query, document], f"the query with document {index}", "documents")
             kept = _cut(query.ids, max(room - len(document.ids), room // 2), keep_end)  # the longer is cut first
@@ -93,12 +96,9 @@ class TextReader:
         return limit - frame.length
 
     def _encode(
-        self, texts: Sequence[str], param: str, room: int, keep_end: bool, prefix: str = "", most: int | None = None
+        self, texts: Sequence[str], room: int, keep_end: bool, prefix: str = "", most: int | None = None
     ) -> Iterator[Tokens]:
         """A text counts as only `most` of its tokens, if that is given."""
-        if max(map(len, texts), default=0) > MAX_TEXT_CHARACTERS or sum(map(len, texts)) > MAX_REQUEST_CHARACTERS:
-            limits = f"{MAX_TEXT_CHARACTERS:,} characters in a text, and {MAX_REQUEST_CHARACTERS:,} in all"
-            raise RequestError(f"{param} is too long; the limits are {limits}", code=_TOO_LONG, param=param)
         cased = str.lower if self.sentences.lower_case else str
         escaped = (cased(prefix) + self._escaper.text(cased(text)) for text in texts)
         for text in encode_up_to(self.tokenizer, escaped, min(most or room, room), from_end=keep_end):

@@ -9,12 +9,12 @@ import numpy as np
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, Delta, GenerateRequest
 from substrate.engine.decoder import context_of
-from substrate.ipc.parcels import pack, recipe
+from substrate.ipc.parcels import pack, recipe, remote
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
 from substrate.tasks.generate.grammar.checks import Endings
 from substrate.tasks.generate.job import Generator, Images, Prompts, outputs_of
-from substrate.tasks.generate.prompts import PromptReader, is_short
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.generate.prompts import LONG, SHORT, PortableReader, PromptReader, reader_from, weight_of
+from substrate.tasks.media.resources import in_background, in_worker
 
 
 class LanguageModel(Model):
@@ -36,43 +36,51 @@ class LanguageModel(Model):
     async def prepare(self, request: GenerateRequest, caller: Caller) -> Prepared:
         if request.images:
             raise RequestError(f"{request.model} takes text only; images need a model that sees", param="messages")
+        weight, terms = weight_of(request), (request, self.width, self.context, caller.scope)
+        if weight >= LONG:
+            return await in_worker(_read, self.reader.for_workers, *terms)
+        return _read(self.reader, *terms) if weight < SHORT else await in_background(_read, self.reader, *terms)
 
-        def read() -> Prepared:
-            prompts = self.reader.read(request, self.width, context := self.context)
-            return prepared(self.for_engine(request, prompts, context, caller.scope))
 
-        return read() if is_short(request) else await in_background(read)
+@remote
+def _read(
+    reader: PromptReader | PortableReader, request: GenerateRequest, width: int, context: int, scope: bytes
+) -> Prepared:
+    reader = reader_from(reader) if isinstance(reader, PortableReader) else reader
+    return prepared(for_engine(reader, request, reader.read(request, width, context), width, context, scope))
 
-    def for_engine(
-        self,
-        request: GenerateRequest,
-        prompts: Sequence[list[int]],
-        context: int,
-        scope: bytes,
-        images: Images | None = None,
-    ) -> Prompts:
-        vocabulary, sampling, first = self.reader.vocabulary, request.sampling, request.prompts[0]
-        # A control token adds no text, so a stop string that spells one has to be found as the token.
-        stop_tokens = {token for stop in request.stop if (token := vocabulary.token_for(stop)) is not None}
-        echoed = zip(request.prompts, prompts, strict=True) if request.echo else ()
-        return Prompts(
-            tokens=[np.array(tokens, np.int32) for tokens in prompts],
-            n=request.n,
-            context=context,
-            max_tokens=request.max_tokens,
-            sampling=replace(sampling, seed=None, top_k=min(max(sampling.top_k, 0), 2**31 - 1)),
-            seed=str(secrets.randbits(128) if sampling.seed is None else sampling.seed),
-            stop=request.stop,
-            ends=stop_tokens if request.ignore_eos else stop_tokens | vocabulary.ends,
-            alternatives=request.alternatives,
-            echoes=[prompt if isinstance(prompt, str) else vocabulary.decode(tokens) for prompt, tokens in echoed],
-            opens_message=isinstance(first, Conversation) and not first.continue_final_message,
-            must_be_whole=request.must_be_whole,
-            resumed=request.resumed,
-            scope=scope,
-            form=self.reader.forms.form_for(request, prompts[0], self.width),
-            images=images,
-        )
+
+def for_engine(
+    reader: PromptReader,
+    request: GenerateRequest,
+    prompts: Sequence[list[int]],
+    width: int,
+    context: int,
+    scope: bytes,
+    images: Images | None = None,
+) -> Prompts:
+    vocabulary, sampling, first = reader.vocabulary, request.sampling, request.prompts[0]
+    # A control token adds no text, so a stop string that spells one has to be found as the token.
+    stop_tokens = {token for stop in request.stop if (token := vocabulary.token_for(stop)) is not None}
+    echoed = zip(request.prompts, prompts, strict=True) if request.echo else ()
+    return Prompts(
+        tokens=[np.array(tokens, np.int32) for tokens in prompts],
+        n=request.n,
+        context=context,
+        max_tokens=request.max_tokens,
+        sampling=replace(sampling, seed=None, top_k=min(max(sampling.top_k, 0), 2**31 - 1)),
+        seed=str(secrets.randbits(128) if sampling.seed is None else sampling.seed),
+        stop=request.stop,
+        ends=stop_tokens if request.ignore_eos else stop_tokens | vocabulary.ends,
+        alternatives=request.alternatives,
+        echoes=[prompt if isinstance(prompt, str) else vocabulary.decode(tokens) for prompt, tokens in echoed],
+        opens_message=isinstance(first, Conversation) and not first.continue_final_message,
+        must_be_whole=request.must_be_whole,
+        resumed=request.resumed,
+        scope=scope,
+        form=reader.forms.form_for(request, prompts[0], width),
+        images=images,
+    )
 
 
 def prepared(prompts: Prompts, lease: object = None) -> Prepared:

@@ -1,12 +1,14 @@
 """Turns a request's prompts into tokens, and refuses those that the model cannot take."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Self
 
 from substrate.core.errors import RequestError
-from substrate.core.generation import Conversation, GenerateRequest, Prompt
-from substrate.models.checkpoint import Checkpoint
+from substrate.core.generation import Conversation, GenerateRequest, Prompt, too_long
+from substrate.models.checkpoint import Checkpoint, Remembered
 from substrate.tasks.generate.forms import Forms
 from substrate.tasks.generate.template import ChatTemplate, find_template
 from substrate.tasks.generate.vocabulary import Vocabulary
@@ -14,13 +16,20 @@ from substrate.tasks.tokenizer import verbatim
 
 # A conversation up to this long is always rendered, since its template may leave much of it out.
 _RENDERED_CHARACTERS = 500_000
+# Weights. A short request is read sooner than a thread would take it and hand it back. A long one goes to a worker.
+SHORT, LONG = 1000, 2**18
+_SCHEMA_WEIGHT = 6  # of each of its characters, since Python rewrites it with the GIL held
+_MANY_MESSAGES = 1000
 
 Render = Callable[[Conversation], str]
 
 
 class PromptReader:
     def __init__(self, checkpoint: Checkpoint, content_in_parts: bool = False) -> None:
-        self._use(Vocabulary(checkpoint), find_template(checkpoint), str(checkpoint), content_in_parts)
+        checkpoint = Remembered.of(checkpoint)
+        vocabulary, source = Vocabulary(checkpoint), find_template(checkpoint)
+        self._files = checkpoint.packed()
+        self._use(vocabulary, source, str(checkpoint), content_in_parts)
 
     def with_template(self, source: str | None, vocabulary: Vocabulary, owner: str) -> Self:
         other = copy.copy(self)
@@ -30,6 +39,8 @@ class PromptReader:
     def _use(self, vocabulary: Vocabulary, source: str | None, owner: str, content_in_parts: bool) -> None:
         self.vocabulary, self.template = vocabulary, ChatTemplate(source, owner, vocabulary, content_in_parts)
         self.forms = Forms(vocabulary, self.template)
+        names, ends = tuple(vocabulary.special_tokens.items()), tuple(vocabulary.ends)
+        self.for_workers = PortableReader(self._files, content_in_parts, source, names, ends, owner)
 
     def read(
         self, request: GenerateRequest, vocabulary_size: int, context: int, render: Render | None = None
@@ -44,7 +55,7 @@ class PromptReader:
             answer = 1 if request.max_tokens is None else request.max_tokens
             if len(tokens) + answer > context:
                 asked = f" and asks for {answer} more" if len(tokens) <= context else ""
-                raise _too_long(f"{len(tokens)} tokens{asked}", request.model, context, param)
+                raise too_long(f"{len(tokens)} tokens{asked}", request.model, context, param)
             _check_ids(tokens, vocabulary_size, param)
             prompts.append(tokens)
         return prompts
@@ -53,41 +64,53 @@ class PromptReader:
         if isinstance(prompt, tuple):
             return list(prompt)
         if isinstance(prompt, Conversation):
-            size = _characters(prompt)
+            size = prompt.characters
             if size > _RENDERED_CHARACTERS and (at_least := size // self.vocabulary.longest_token) > context:
-                raise _too_long(f"at least {at_least} tokens", model, context, param)
+                raise too_long(f"at least {at_least} tokens", model, context, param)
         text = verbatim(prompt) if isinstance(prompt, str) else render(prompt)
         tokens = self.vocabulary.encode_up_to(text, context, framed=isinstance(prompt, str))
         if not tokens.whole:
-            raise _too_long(f"at least {len(tokens.ids)} tokens", model, context, param)
+            raise too_long(f"at least {len(tokens.ids)} tokens", model, context, param)
         return tokens.ids
 
 
-def _characters(conversation: Conversation) -> int:
-    texts: list[object] = [text for x in conversation.tools for text in (x.description, x.parameters)]
-    for message in conversation.messages:
-        texts += message.content if isinstance(message.content, tuple) else [message.content]
-        texts += message.name, message.reasoning, message.call_id
-        texts += (text for call in message.calls for text in (call.id, call.name, call.arguments))
-    return sum(len(text) for text in texts if isinstance(text, str))
+@dataclass(frozen=True, slots=True)
+class PortableReader:
+    """What a worker makes the same reader from: its base model's files, and what an adapter may have changed."""
+
+    files: bytes
+    content_in_parts: bool
+    template: str | None
+    special_tokens: tuple[tuple[str, str], ...]
+    ends: tuple[int, ...]
+    owner: str
 
 
-def is_short(request: GenerateRequest) -> bool:
-    """Whether reading it takes less time than handing it to a thread and back would."""
-    size = len(request.sampling.logit_bias)
+@functools.lru_cache(2)
+def reader_from(portable: PortableReader) -> PromptReader:
+    base = _base_reader(portable.files, portable.content_in_parts)
+    vocabulary = base.vocabulary.with_names(dict(portable.special_tokens), set(portable.ends))
+    return base.with_template(portable.template, vocabulary, portable.owner)
+
+
+@functools.lru_cache(2)
+def _base_reader(files: bytes, content_in_parts: bool) -> PromptReader:
+    return PromptReader(Remembered.unpacked(files), content_in_parts)
+
+
+def weight_of(request: GenerateRequest) -> int:
+    """How much work it is to read, as a number of characters of plain text."""
+    weight = len(request.sampling.logit_bias) + (_SCHEMA_WEIGHT * len(request.schema) + SHORT if request.schema else 0)
     for prompt in request.prompts:
         if not isinstance(prompt, Conversation):
-            size += len(prompt)
-        elif prompt.tools or any(m.calls or m.reasoning for m in prompt.messages):
-            return False
+            weight += len(prompt)
+        elif len(prompt.messages) > _MANY_MESSAGES:
+            return LONG
         else:
-            size += _characters(prompt) + 50 * len(prompt.messages)
-    return size < 1000 and not request.schema
-
-
-def _too_long(size: str, model: str, context: int, param: str) -> RequestError:
-    message = f"the prompt has {size}; {model} takes {context} tokens, its answer included"
-    return RequestError(message, code="context_length_exceeded", param=param)
+            weight += prompt.characters + 50 * len(prompt.messages)
+            weight += _SCHEMA_WEIGHT * sum(len(tool.parameters or "") for tool in prompt.tools)
+            weight += SHORT if prompt.tools or any(m.calls or m.reasoning for m in prompt.messages) else 0
+    return weight
 
 
 def _check_ids(tokens: Iterable[int], vocabulary_size: int, param: str) -> None:

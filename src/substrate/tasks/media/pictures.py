@@ -1,6 +1,5 @@
 """Reads an image file as a viewer shows it: upright, in sRGB, and on white."""
 
-import base64
 import contextlib
 import ctypes
 import io
@@ -10,22 +9,27 @@ import re
 import struct
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import av
+import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError, _imaging
 from PIL import TiffImagePlugin as Tiff
 
 from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.requests import from_base64
+from substrate.ipc.parcels import remote
 from substrate.tasks.media.colours import UnsupportedImageError, in_srgb
 from substrate.tasks.media.heif import Heic, is_heic
+from substrate.tasks.media.resources import in_background
 
 MAX_PIXELS = 80_000_000
-_BULKY_PIXELS = 9_000_000  # more than a 4K frame; decoding takes 8 bytes for each
+_BULKY_PIXELS = 13_000_000  # more than a phone's photograph. Decoding takes 8 bytes for each, so a worker does it
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "TIFF")  # that Pillow reads
 _FAX_CODINGS = ("tiff_ccitt", "group3", "group4")
 _JPEG_END, _JPEG_SCAN = b"\xff\xd9", b"\xff\xda"
 _MAX_SCANS = 1000
-_SLICE = 2**16  # of base64; decoding holds the interpreter's lock, and the event loop gets it between two slices
 
 # By EXIF orientation. From 5 on, the picture is stored on its side.
 _UPRIGHTING = {
@@ -44,12 +48,19 @@ logging.getLogger("PIL").setLevel(logging.CRITICAL)
 ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
 
 
+@dataclass(repr=False)
 class Picture:
-    """Making one reads the file's header alone. `name` is what an error calls it."""
+    """Making one reads the file's header alone. `_name` is what an error calls it."""
 
-    def __init__(self, source: str | bytes, name: str, param: str) -> None:
-        self._name, self._param = name, param
-        self.file = source if isinstance(source, bytes) else self._from_base64(source)
+    _source: str | bytes
+    _name: str
+    _param: str
+
+    def __post_init__(self) -> None:
+        try:
+            self.file = self._source = self._source if isinstance(self._source, bytes) else from_base64(self._source)
+        except ValueError as error:
+            raise self._refusal(str(error)) from None
         with self._reading():
             width, height = (image := _opened(self.file)).size
             if width * height > MAX_PIXELS:
@@ -65,21 +76,8 @@ class Picture:
             shown = in_srgb(_decoded(self.file))
         return shown if self._orientation == 1 else shown.transpose(_UPRIGHTING[self._orientation])
 
-    def _from_base64(self, text: str) -> bytes:
-        start = text.find(",") + 1 if text[:5].lower() == "data:" else None
-        if start is not None and not text[:start].lower().endswith(";base64,"):
-            raise self._refusal("is a data: URL that is not in base64")
-        file, rest = io.BytesIO(), ""
-        try:
-            for at in range(start or 0, len(text), _SLICE):
-                rest += "".join(text[at : at + _SLICE].split())
-                whole = len(rest) // 4 * 4
-                file.write(base64.urlsafe_b64decode(rest[:whole]))
-                rest = rest[whole:]
-            file.write(base64.urlsafe_b64decode(rest + "=="))
-        except ValueError:
-            raise self._refusal("is neither a data: URL nor base64") from None
-        return file.getvalue()
+    async def resized(self, size: tuple[int, int], resample: Image.Resampling) -> NDArray[np.uint8]:
+        return await in_background(_resized, self, size, int(resample), bulky=self.bulky)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -98,6 +96,11 @@ class Picture:
 
     def _refusal(self, reason: str) -> RequestError:
         return RequestError(f"{self._name} {reason}", code="invalid_image", param=self._param)
+
+
+@remote
+def _resized(picture: Picture, size: tuple[int, int], resample: int) -> NDArray[np.uint8]:
+    return np.asarray(picture.decode().resize(size, resample))
 
 
 def _opened(file: bytes) -> Image.Image | Heic:

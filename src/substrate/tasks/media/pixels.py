@@ -20,10 +20,10 @@ class PixelSettings(msgspec.Struct, kw_only=True):
     do_normalize: bool = True
     resample: Image.Resampling = Image.Resampling.BILINEAR
 
-    def inputs(self, picture: Picture, size: tuple[int, int]) -> list[Tensor]:
+    async def inputs(self, picture: Picture, size: tuple[int, int]) -> list[Tensor]:
         means, deviations = (self.image_mean, self.image_std) if self.do_normalize else ((0, 0, 0), (1, 1, 1))
         return [
-            as_tensor("pixels", np.asarray(picture.decode().resize(size, self.resample))[None]),
+            as_tensor("pixels", (await picture.resized(size, self.resample))[None]),
             as_tensor("means", np.array(means, np.float32)),
             as_tensor("deviations", np.array(deviations, np.float32)),
         ]

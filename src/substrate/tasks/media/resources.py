@@ -19,15 +19,18 @@ MAX_HELD_BYTES = 2 * 2**30  # by one tenant
 
 # As nice as the threads that run the models. Any less, and a photograph would keep one of those from its core.
 _THREADS = FairThreads(8, "substrate-media", niceness=5)
-# For work that needs hundreds of megabytes while it runs. Small images and recordings do not wait behind it.
-_BULKY_THREADS = FairThreads(2, "substrate-bulky", niceness=5)
 _ABANDONED = ContextVar[threading.Event]("abandoned")
 
 
 async def in_background(function: Callable[..., T], *arguments: object, bulky: bool = False) -> T:
+    """In a thread, which needs no start and no copy, so it suits what is small or mostly lets go of the GIL.
+
+    What is `bulky` goes to a worker, and must then be `remote`."""
+    if bulky:
+        return await in_worker(function, *arguments)
     before = _ABANDONED.set(abandoned := threading.Event())
     try:
-        return await (_BULKY_THREADS if bulky else _THREADS).run(function, *arguments)
+        return await _THREADS.run(function, *arguments)
     finally:
         abandoned.set()
         _ABANDONED.reset(before)

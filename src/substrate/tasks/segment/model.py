@@ -55,6 +55,4 @@ class Segmenter(Model):
         if not steps:
             return prepared([])
         await caller.foresee(prepared([]))
-        return await in_background(
-            lambda: prepared(as_carried(self._settings.inputs(picture, (side, side)))), bulky=picture.bulky
-        )
+        return await in_background(prepared, as_carried(await self._settings.inputs(picture, (side, side))))

@@ -5,16 +5,19 @@ from dataclasses import replace
 import numpy as np
 
 from substrate.core.transcription import Heard, TranscribeRequest
-from substrate.ipc.parcels import pack, recipe
+from substrate.ipc.parcels import pack, recipe, remote
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
 from substrate.tasks.media.recordings import Recording
-from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.media.resources import Lease, in_background, in_worker, stop_if_abandoned
 from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK
 from substrate.tasks.transcribe.job import Sound, Speech, Whisper
 from substrate.tasks.transcribe.layout import Layout
 from substrate.tasks.transcribe.settings import SpeechReader
-from substrate.tasks.transcribe.spectrogram import HOP, SAMPLE_RATE, Spectrogram, mel_filters
+from substrate.tasks.transcribe.spectrogram import HOP, SAMPLE_RATE, Floats, Spectrogram, mel_filters
 from substrate.tasks.transcribe.voice import VoiceDetector
+
+# A recording past either goes to a worker. Transcribing it takes far longer than starting one.
+_LARGE_BYTES, _LONG_S = 2**23, 120
 
 
 class SpeechModel(Model):
@@ -29,29 +32,35 @@ class SpeechModel(Model):
         self.in_engine = recipe(Whisper, programs.recipe, reader.grammar)
 
     async def prepare(self, request: TranscribeRequest, caller: Caller) -> Prepared:
-        def look() -> tuple[Recording, Speech]:
-            samples = int((recording := Recording(request.audio)).duration_s * SAMPLE_RATE)
-            language, hint = self._reader.language_of(request), self._reader.hint(request.prompt, self.context)
-            return recording, Speech(
-                samples, language, hint, request.temperature, request.translate, request.timestamps
-            )
-
-        recording, speech = await in_background(look)
+        recording: Recording | bytes = request.audio
+        if len(request.audio) > _LARGE_BYTES:
+            duration_s = await in_worker(_duration_s, request.audio)
+        else:
+            duration_s = (recording := await in_background(Recording, request.audio)).duration_s
+        language = self._reader.language_of(request)
+        hint = await in_background(self._reader.hint, request.prompt, self.context) if request.prompt else []
+        samples = int(duration_s * SAMPLE_RATE)
+        speech = Speech(samples, language, hint, request.temperature, request.translate, request.timestamps)
         await caller.foresee(Prepared(pack(speech), 0))
-        spectrogram, detector, lease = Spectrogram(self._filters), VoiceDetector(), Lease()
-        blocks, probabilities = recording.blocks(SAMPLE_RATE), []
+        lease = Lease(samples // HOP * self._filters[0].nbytes)
+        is_long = len(request.audio) > _LARGE_BYTES or duration_s > _LONG_S
+        terms = request.audio if is_long else recording, speech, self._filters, self._window_frames
+        return replace(await in_background(_listen, *terms, bulky=is_long), lease=lease)
 
-        def add_block() -> Prepared | None:
-            if (samples := next(blocks, None)) is not None:
-                lease.grow(len(samples) // HOP * self._filters[0].nbytes)
-                spectrogram.add(samples)
-                probabilities.append(detector.add(samples))
-                return None
-            frames, chances = spectrogram.finish(), np.concatenate([*probabilities, detector.finish()])
-            layout = Layout.of(frames, chances, length := spectrogram.samples // HOP, self._window_frames)
-            whole = replace(speech, samples=spectrogram.samples, sound=Sound(frames, layout))
-            return Prepared(pack(whole), length // FRAMES_PER_TICK, lease=lease)
 
-        while not (prepared := await in_background(add_block)):
-            pass  # block by block, so that the work stops with its request
-        return prepared
+@remote
+def _duration_s(audio: bytes) -> float:
+    return Recording(audio).duration_s
+
+
+@remote
+def _listen(given: Recording | bytes, speech: Speech, filters: Floats, window_frames: int) -> Prepared:
+    spectrogram, detector, probabilities = Spectrogram(filters), VoiceDetector(), []
+    for samples in (Recording(given) if isinstance(given, bytes) else given).blocks(SAMPLE_RATE):
+        stop_if_abandoned()
+        spectrogram.add(samples)
+        probabilities.append(detector.add(samples))
+    frames, chances = spectrogram.finish(), np.concatenate([*probabilities, detector.finish()])
+    layout = Layout.of(frames, chances, length := spectrogram.samples // HOP, window_frames)
+    whole = replace(speech, samples=spectrogram.samples, sound=Sound(frames, layout))
+    return Prepared(pack(whole), length // FRAMES_PER_TICK)

@@ -10,7 +10,7 @@ from substrate.ipc.parcels import recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.contract import Caller, Prepared, Programs
 from substrate.tasks.generate.job import Images, ImageTile, Prompts
-from substrate.tasks.generate.model import LanguageModel, prepared
+from substrate.tasks.generate.model import LanguageModel, for_engine, prepared
 from substrate.tasks.generate.prompts import PromptReader
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.resources import Lease, in_background
@@ -33,13 +33,12 @@ class _Shown:
         self._picture, self._tiling = Picture(image.source, f"image {number}", "messages"), tiling
         self.grid = tiling.grid(self._picture.size, split=image.detail != "low")
         self.count = self.grid[0] * self.grid[1] + 1
-        self.bulky = self._picture.bulky
         self.digest = hashlib.sha256(self._picture.file).digest()
         self.lease = Lease(len(image.source) + self.count * tiling.tile_bytes)
         self.tiles: list[ImageTile] = []
 
-    def decode(self) -> None:
-        for tile, patches in zip(self.tiles, self._tiling.cut(self._picture.decode(), self.grid), strict=True):
+    async def decode(self) -> None:
+        for tile, patches in zip(self.tiles, await self._tiling.tiles_of(self._picture, self.grid), strict=True):
             tile.patches = patches
 
 
@@ -58,7 +57,7 @@ class VisionLanguageModel(LanguageModel):
         images, prompts = await in_background(self._lay_out, request, caller.scope)
         await caller.foresee(prepared(replace(prompts, form=None)))
         for image in images:
-            await in_background(image.decode, bulky=image.bulky)
+            await image.decode()
         return await in_background(prepared, prompts, [image.lease for image in images])
 
     def _lay_out(self, request: GenerateRequest, scope: bytes) -> tuple[list[_Shown], Prompts]:
@@ -83,4 +82,4 @@ class VisionLanguageModel(LanguageModel):
             image.tiles = [ImageTile(at := next(starts), at + tiling.rows) for _ in range(image.count)]
         tiles = [tile for image in images for tile in image.tiles]
         marks = {image.tiles[0].start: image.digest + bytes(f"{image.grid}", "ascii") for image in images}
-        return images, self.for_engine(request, [tokens], context, scope, Images(tiles, marks))
+        return images, for_engine(self.reader, request, [tokens], self.width, context, scope, Images(tiles, marks))

@@ -12,6 +12,8 @@ from substrate.core.errors import SetupError
 from substrate.models.architectures.idefics3 import Config
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.media.patches import Patches
+from substrate.tasks.media.pictures import Picture
+from substrate.tasks.media.resources import in_background
 
 MARK = "<image>"  # in a rendered conversation, an image; once spelled out, one row of a tile
 _BORDER = "<fake_token_around_image>"
@@ -57,10 +59,18 @@ class Tiling:
         lines = ["".join(f"{_BORDER}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(columns)) for y in range(rows)]
         return "\n".join([*lines, *([""] if lines else []), f"{_BORDER}<global-img>{tile}{_BORDER}"])
 
+    async def tiles_of(self, picture: Picture, grid: Size) -> list[NDArray[np.uint8]]:
+        if not picture.bulky:
+            return await in_background(lambda: self.cut(picture.decode(), grid))
+        pixels = await picture.resized(self._enlarged(picture.size), self._settings.resample)
+        return await in_background(lambda: self._cut(Image.fromarray(pixels), grid))
+
     def cut(self, image: Image.Image, grid: Size) -> list[NDArray[np.uint8]]:
         """Each tile is [patches, bytes of a patch]."""
+        return self._cut(image.resize(self._enlarged(image.size), self._settings.resample), grid)
+
+    def _cut(self, image: Image.Image, grid: Size) -> list[NDArray[np.uint8]]:
         side, resample, (columns, rows) = self._side, self._settings.resample, grid
-        image = image.resize(self._enlarged(image.size), resample)
         if rows:
             image = image.resize((columns * side, rows * side), resample)
         corners = [(x * side, y * side) for y in range(rows) for x in range(columns)]

@@ -11,7 +11,7 @@ import queue
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from substrate.core.children import child_environment
@@ -43,19 +43,22 @@ class Check:
             raise mismatch(self.what, f"it fails `{keyword}`, which can be checked only once it is whole")
 
 
+@dataclass
 class Endings:
     """Holds back the last delta of each choice until it is checked. So no wrong answer looks whole."""
 
-    def __init__(self, schemas: Mapping[str, str]) -> None:
-        self._schemas, self._said = schemas, defaultdict[int, list[Delta]](list)
+    _schemas: dict[str, str]
+
+    def __post_init__(self) -> None:
+        self._said = defaultdict[int, list[Delta]](list)
 
     @staticmethod
     def for_form(form: Form | None) -> Finish | None:
         grammars = filter(None, (form.answer, form.calls) if form else ())
         schemas = {name: schema for grammar in grammars for name, schema in grammar.strict.items() if schema}
-        return Endings(schemas).finish if schemas else None
+        return Endings(schemas) if schemas else None
 
-    async def finish(self, deltas: list[Delta], _: Usage) -> AsyncIterator[Delta]:
+    async def __call__(self, deltas: list[Delta], _: Usage) -> AsyncIterator[Delta]:
         for delta in deltas:
             self._said[delta.choice].append(delta)
             if delta.finish_reason in ("stop", "tool_calls"):

@@ -1,0 +1,82 @@
+"""What is large goes to a worker, and gets the answer that it would have got without one."""
+
+import asyncio
+import re
+import shutil
+
+import grpc
+import pytest
+
+from substrate.api.http import bodies
+from substrate.ipc import workers
+from tests.support import kinds
+from tests.support.admin import refusal
+from tests.support.rpc import Channel
+from tests.support.servers import serving_here
+
+# With these, everything counts as large.
+THRESHOLDS = {
+    "api.http.bodies.LIGHT_BYTES": 0,
+    "api.http.bodies.PIECE_BYTES": 0,
+    "api.http.replies.PIECE_BYTES": 100,
+    "api.grpc.messages.LIGHT_VALUES": 0,
+    "api.grpc.open_inference.LIGHT_BYTES": 0,
+    "api.open_inference.protocol.SHORT_BYTES": 0,
+    "api.openai.embeddings._FEW_TEXTS": 0,
+    "api.openai.replies._FEW_ENTRIES": 0,
+    "tasks.embed.model._MANY_TEXTS": 0,
+    "tasks.generate.model.LONG": 0,
+    "tasks.media.pictures._BULKY_PIXELS": 0,
+    "tasks.transcribe.model._LARGE_BYTES": 0,
+}
+VARYING = re.compile(r'"(id|call_id|item_id|created|created_at|cached_tokens)":("[^"]*"|\d+)')
+SEEDED = {"seed": 0, "temperature": 0}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The functions that workers are asked for."""
+    asked, run = [], workers.run
+    monkeypatch.setattr(workers, "run", lambda function, *rest: asked.append(function) or run(function, *rest))
+    return asked
+
+
+async def test_every_route_answers_alike_through_workers_though_the_models_files_are_gone(
+    every_kind, tmp_path, monkeypatch, calls
+):
+    copies = {name: shutil.copytree(every_kind[name], tmp_path / name) for name in ("chat", "embed", "rerank")}
+
+    async def answers():
+        for name, (path, sent) in kinds.with_tiny_models(kinds.over_http("grüß <eot>")).items():
+            response = await inside.http.post(path, **({"json": sent["json"] | SEEDED} if "json" in sent else sent))
+            yield name, VARYING.sub("", response.raise_for_status().text)
+        for name, (service, fields) in kinds.with_tiny_models(kinds.over_grpc("grüß <eot>")).items():
+            if not name.endswith("Stream"):
+                fields = fields | ({"seed": 0} if name in ("Generate", "Act") else {})
+                yield name, VARYING.sub("", str(await asyncio.to_thread(rpc.call, service, name, **fields)))
+
+    async with serving_here(**every_kind | copies) as inside:
+        with grpc.insecure_channel(inside.grpc_address) as channel:
+            rpc = await asyncio.to_thread(Channel, channel)
+            expected = {name: answer async for name, answer in answers()}
+            assert not calls
+            for folder in copies.values():
+                shutil.rmtree(folder)
+            for name, value in THRESHOLDS.items():
+                monkeypatch.setattr(f"substrate.{name}", value)
+            async for name, answer in answers():
+                assert (answer, bool(calls)) == (expected[name], True), name
+                calls.clear()
+
+
+async def test_what_can_never_fit_is_refused_by_the_worker_that_decodes_it(tiny, bert, calls):
+    text = "a" * 2**22
+    async with serving_here(chat=tiny, embed=bert) as inside:
+        for path, body in (
+            ("/v1/chat/completions", {"model": "chat", "messages": [{"role": "user", "content": text}]}),
+            ("/v1/completions", {"model": "chat", "prompt": [7] * 20_000}),
+            ("/v1/embeddings", {"model": "embed", "input": text}),
+        ):
+            response = await inside.http.post(path, json=body)
+            assert (refusal(response)[1], calls[-1]) == ("context_length_exceeded", bodies._read_request)
+            assert (await inside.trace(response.headers["x-request-id"]))["model"] == body["model"]
