@@ -5,8 +5,8 @@
 It first checks a small model against the NumPy evaluation, and stops if they differ.
 
 1B   The time to a first token, with prompts of 128 tokens and answers of 16 that arrive at random, at each rate.
-8B   One stream's decoding in each format, as a share of the rate at which the card reads its memory.
-70B  That it serves in int4, alone and to 16 streams. PyTorch's bfloat16 does not fit the card, so it has no baseline.
+8B   One stream's decoding in each format, as a share of the rate at which the GPU reads its memory.
+70B  That it serves in int4, alone and to 16 streams. PyTorch's bfloat16 does not fit the GPU, so it has no baseline.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import torch
 
 from benchmarks import servers
 from benchmarks.peers.torch_llama import TorchLlama
-from substrate.backends.cuda import card
+from substrate.backends.cuda import gpu
 from substrate.backends.cuda.device import CudaDevice
 from substrate.cli.bench.load import Workload, closed_loop, open_session, stream_one
 from substrate.compiler.cuda.formats import packed_bytes
@@ -51,7 +51,7 @@ def check(folder):
     tokens, device = programs.random_tokens(70), CudaDevice()
     expected = programs.reference_logits(make_checkpoint(folder), tokens)
     for weights, tolerance in TOLERANCE.items():
-        logits = asyncio.run(programs.logits_of(device, programs.load_on_the_card(folder, weights), tokens, chunk=61))
+        logits = asyncio.run(programs.logits_of(device, programs.load_on_the_gpu(folder, weights), tokens, chunk=61))
         error = programs.relative_error(logits, expected)
         print(f"{weights}: a small model's logits are within {error:.1%} of NumPy's", flush=True)
         if not error < tolerance:
@@ -61,7 +61,7 @@ def check(folder):
 @contextlib.contextmanager
 def serving(folder, weights):
     """Yields what makes a workload from the length of its answers."""
-    card.the_card().trim()
+    gpu.the_gpu().trim()
     with tempfile.TemporaryDirectory() as data:
         command = [sys.executable, "-m", "benchmarks.seeded_server", folder, "--weights", weights, "--data-dir", data]
         with servers.running(command, "/readyz") as server:
@@ -88,9 +88,9 @@ def decode_rate(workload):
 
 def read_rate():
     """Bytes a second, at the best of several sums."""
-    values, times = torch.ones(READ_BYTES // 4, device=card.the_card().where), []
+    values, times = torch.ones(READ_BYTES // 4, device=gpu.the_gpu().where), []
     for _ in range(10):
-        card.the_card().mark()()
+        gpu.the_gpu().mark()()
         started = time.perf_counter()
         values.sum().item()
         times.append(time.perf_counter() - started)
@@ -99,13 +99,13 @@ def read_rate():
 
 def bytes_for_a_token(folder, weights):
     """All the weights but an embedding that is not tied, of which a token reads one row."""
-    (plan,) = Source(str(folder), weights, capability=card.the_card().capability).read().plans
+    (plan,) = Source(str(folder), weights, capability=gpu.the_gpu().capability).read().plans
     tensors = (x for phase in plan.phases for kernel in phase for x in kernel.tensors)
     return plan.weights_bytes - sum(packed_bytes(x.op.table) for x in tensors if isinstance(x.op, Lookup))
 
 
 def first_tokens(folder, options):
-    peer, held = TorchLlama(LLAMAS["1B"], card.the_card()), 0
+    peer, held = TorchLlama(LLAMAS["1B"], gpu.the_gpu()), 0
     with serving(folder, "bf16") as workload:
         for rate in options.rates:
             alone = median(peer.answer(PROMPT_TOKENS, 1)[0] for _ in range(options.rounds))
@@ -120,7 +120,7 @@ def first_tokens(folder, options):
 
 
 def one_stream(folder, options):
-    peer, limit = TorchLlama(LLAMAS["8B"], card.the_card()), read_rate()
+    peer, limit = TorchLlama(LLAMAS["8B"], gpu.the_gpu()), read_rate()
     print(f"memory is read at {limit / 1e9:.0f} GB/s")
     for weights in BITS:
         ours, theirs = [], []
@@ -153,7 +153,7 @@ def main():
     if unknown := set(options.shapes) - set(parts):
         parser.error(f"there is no shape {unknown.pop()}; there are {', '.join(parts)}")
     try:
-        print(f"{card.the_card().name}; PyTorch {torch.__version__}")
+        print(f"{gpu.the_gpu().name}; PyTorch {torch.__version__}")
     except SetupError as error:
         sys.exit(f"error: {error.message}")
     with tempfile.TemporaryDirectory() as temporary:

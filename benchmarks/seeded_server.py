@@ -1,4 +1,4 @@
-"""`substrate serve --device cuda` for one folder that has no weights: seeded ones are drawn on the card."""
+"""`substrate serve --device cuda` for one folder that has no weights: seeded ones are drawn on the GPU."""
 
 import argparse
 import zlib
@@ -6,7 +6,7 @@ import zlib
 import torch
 import uvloop
 
-from substrate.backends.cuda import card
+from substrate.backends.cuda import gpu
 from substrate.core.progress import silent
 from substrate.registry.blueprints.cuda import CudaBlueprint
 from substrate.registry.blueprints.sources import Source
@@ -16,7 +16,7 @@ from substrate.server.settings import settle
 
 
 def draw(weight, start, rows):
-    where, shape = card.the_card().where, (min(rows, weight.shape[0] - start), *weight.shape[1:])
+    where, shape = gpu.the_gpu().where, (min(rows, weight.shape[0] - start), *weight.shape[1:])
     if len(shape) == 1:
         return torch.ones(shape, device=where)
     generator = torch.Generator(where).manual_seed(zlib.crc32(f"{weight.name} {start}".encode()))
@@ -42,7 +42,7 @@ def main():
     options = vars(parser.parse_args())
     folder = options.pop("folder")
     CudaBlueprint.find_version, CudaBlueprint.open_weights = lambda *_: "seeded", lambda *_: draw
-    Source(folder, options["weights"], capability=card.the_card().capability).read().build(silent)  # or a child would
+    Source(folder, options["weights"], capability=gpu.the_gpu().capability).read().build(silent)  # or a child would
     uvloop.run(serve(settle([f"chat={folder}"], Options(device="cuda", grpc_port=0, **options), None), Quiet()))
 
 

@@ -7,17 +7,17 @@ import transformers
 
 
 class TorchLlama:
-    def __init__(self, config, card):
-        self._card = card
-        with torch.device(card.where):
+    def __init__(self, config, gpu):
+        self._gpu = gpu
+        with torch.device(gpu.where):
             settings = transformers.AutoConfig.for_model(**config)
             self._model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
 
     @torch.inference_mode()
     def answer(self, prompt_tokens, max_tokens):
         """The seconds until each token is on the host."""
-        tokens, cache, times = torch.randint(256, (1, prompt_tokens), device=self._card.where), None, []
-        self._card.mark()()
+        tokens, cache, times = torch.randint(256, (1, prompt_tokens), device=self._gpu.where), None, []
+        self._gpu.mark()()
         started = time.perf_counter()
         for _ in range(max_tokens):
             result = self._model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)

@@ -65,7 +65,7 @@ async def repeated(device, program, position=0, **how):
     span = Span([65], position, range(program.cache_pages), [SampleRequest(0, Sampling(), 0.5)])
     step = program.prepare_repeated([span], [Feed([i * 0.37 % 1 for i in range(39)], **how)])
     assert await device.run(step)
-    return [step.picks(index)[0].token for index in range(step.steps)]
+    return [step.sampled(index)[0].token for index in range(step.steps)]
 
 
 async def test_a_run_ends_at_the_end_of_its_page_at_an_end_token_and_where_it_quotes(tiny, device):

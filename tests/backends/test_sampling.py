@@ -14,7 +14,7 @@ from tests.support.programs import GREEDY, load_program, log_softmax
 async def draw(device, program, draws):
     step = program.prepare([Span([65], 0, [0], draws)])
     await device.run(step)
-    return step.picks(), step.output()[0]
+    return step.sampled(), step.output()[0]
 
 
 @pytest.mark.parametrize(
@@ -33,9 +33,9 @@ async def draw(device, program, draws):
 async def test_draws_follow_the_distribution(tiny, device, options):
     program, sampling, count = load_program(tiny), Sampling(**options), 64 * 50
     repeated, drawn = range(0, 264, 2), []
-    nudges = [(token, True, 0.0) for token in repeated]
+    biases = [(token, True, 0.0) for token in repeated]
     for first in range(0, count, 64):  # evenly spread numbers give each token its share, to within one draw
-        draws = [SampleRequest(0, sampling, (i + 0.5) / count, nudges) for i in range(first, first + 64)]
+        draws = [SampleRequest(0, sampling, (i + 0.5) / count, biases) for i in range(first, first + 64)]
         picks, logits = await draw(device, program, draws)
         drawn += [pick.token for pick in picks]
 

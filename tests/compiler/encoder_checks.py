@@ -30,8 +30,8 @@ async def check_bert(device, folder, weights, instruction_set):
     together = await output_of(device, program, spans)
     expected = np.vstack([reference(folder, Given(span.tokens, None, span.second_segment)) for span in spans])
     assert relative_error(together, expected) < TOLERANCE[weights]
-    on_a_card = instruction_set == "cuda"  # whose sums have an order for each size of tile
-    tolerance, many = (0.02 * np.abs(expected).max(), 70) if on_a_card else (0, 512)
+    on_a_gpu = instruction_set == "cuda"  # whose sums have an order for each size of tile
+    tolerance, many = (0.02 * np.abs(expected).max(), 70) if on_a_gpu else (0, 512)
     for span, row in zip(spans, together, strict=True):
         np.testing.assert_allclose(await output_of(device, program, [span]), [row], 0, tolerance)
     np.testing.assert_allclose(await output_of(device, program, spans[:1] * many), together[[0] * many], 0, tolerance)
@@ -42,9 +42,9 @@ async def check_whisper(device, folder, weights, instruction_set):
     tokens, spans, expected = random_tokens(30), [], []
     for seed in (0, 1):
         frames = np.random.default_rng(seed).standard_normal((encoder.limits.context, 13), np.float32)
-        window = Span([0] * len(frames), features=frames, memory=encoder.new_memory())
+        window = Span([0] * len(frames), features=frames, cross_kv=encoder.new_cross_kv())
         await output_of(device, encoder, [window])
-        spans.append(replace(scored_span(tokens, 0, [seed, seed + 2]), memory=window.memory))
+        spans.append(replace(scored_span(tokens, 0, [seed, seed + 2]), cross_kv=window.cross_kv))
         reference(folder, heard := Given(window.tokens, frames), index=1)
         expected.append(reference(folder, Given(tokens, memories=heard.memories)))
     assert relative_error(await output_of(device, decoder, spans), np.vstack(expected)) < TOLERANCE[weights]
@@ -54,14 +54,14 @@ async def check_whisper(device, folder, weights, instruction_set):
         SampleRequest(0, GREEDY, banned=[range(last)], bloc=1),
         SampleRequest(0, GREEDY, banned=[range(1, last + 1)], bloc=last),
     ]
-    assert await device.run(step := decoder.prepare([replace(spans[0], draws=draws)]))
-    assert [pick.token for pick in step.picks()] == [last, 0]
+    assert await device.run(step := decoder.prepare([replace(spans[0], requests=draws)]))
+    assert [pick.token for pick in step.sampled()] == [last, 0]
 
     if instruction_set != "cuda":
         frames = np.zeros((2, 13), np.float32)
         frames[0, 0] = frames[1, 3] = 3e38  # 16 apart in a window, so that rotating their group overflows half of it
-        await output_of(device, encoder, [window := Span([0, 0], features=frames, memory=encoder.new_memory())])
-        assert np.isfinite(window.memory.bytes.view(np.float16)).all()
+        await output_of(device, encoder, [window := Span([0, 0], features=frames, cross_kv=encoder.new_cross_kv())])
+        assert np.isfinite(window.cross_kv.bytes.view(np.float16)).all()
 
 
 async def check_idefics(device, folder, weights, instruction_set):
@@ -86,15 +86,15 @@ async def check_policy(device, folder, weights, instruction_set):
     random, spans, expected = np.random.default_rng(0), [], []
     for length in (2, prefix.limits.context):
         tokens, rows = [*random_tokens(length - 1), 259], random.standard_normal((length, 78), np.float32)
-        memory, noisy = prefix.new_memory(), random.standard_normal((50, expert.limits.features[1]), np.float32)
-        await output_of(device, prefix, [Span(tokens, features=rows, memory=memory, second_segment=length - 1)])
-        spans.append(Span([0] * 50, features=noisy, memory=memory, recalled=length))
+        memory, noisy = prefix.new_cross_kv(), random.standard_normal((50, expert.limits.features[1]), np.float32)
+        await output_of(device, prefix, [Span(tokens, features=rows, cross_kv=memory, second_segment=length - 1)])
+        spans.append(Span([0] * 50, features=noisy, cross_kv=memory, cross_filled=length))
         reference(folder, seen := Given(tokens, rows, length - 1), index=2)
         expected.append(reference(folder, Given([0] * 50, noisy, memories=seen.memories)))
     assert relative_error(await output_of(device, expert, spans), np.vstack(expected)) < TOLERANCE[weights]
-    for recalled in (0, prefix.limits.context + 1):
+    for cross_filled in (0, prefix.limits.context + 1):
         with pytest.raises(ValueError, match="length of cross-attention"):
-            expert.prepare([replace(spans[0], recalled=recalled)])
+            expert.prepare([replace(spans[0], cross_filled=cross_filled)])
 
 
 CHECKS = {"policy": check_policy, "bert": check_bert, "whisper": check_whisper, "idefics": check_idefics}

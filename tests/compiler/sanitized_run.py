@@ -16,7 +16,7 @@ from tests.support.adapters import load_adapter, make_adapter
 from tests.support.programs import load_program, logits_of, random_tokens, reference_logits, relative_error
 
 
-def any_draw(row, vocabulary):
+def any_request(row, vocabulary):
     pick = random.choice
     sampling = Sampling(
         temperature=pick([0, 1e-45, 0.7, 2]),
@@ -25,9 +25,9 @@ def any_draw(row, vocabulary):
         min_p=pick([0, 0.1, 1]),
         repetition_penalty=pick([0.01, 1, 100]),
     )
-    nudges = [(token, pick([True, False]), pick([-100, 100])) for token in pick([[], [0, vocabulary - 1]])]
+    biases = [(token, pick([True, False]), pick([-100, 100])) for token in pick([[], [0, vocabulary - 1]])]
     return SampleRequest(
-        row, sampling, pick([0, 0.5, 1 - 2**-24]), nudges, pick([None, vocabulary - 1]), pick([None, 0, 20])
+        row, sampling, pick([0, 0.5, 1 - 2**-24]), biases, pick([None, vocabulary - 1]), pick([None, 0, 20])
     )
 
 
@@ -48,14 +48,14 @@ async def main(folder, weights, instruction_set, fault=None):
         pages, spans = iter(random.sample(range(PAGES), PAGES)), []
         for length in lengths:
             table = [next(pages) for _ in range(0, length, 16) for _ in program.limits.windows]
-            draws, adapter = [any_draw(length - 1, last + 1)], random.choice([None, *adapters])
-            spans.append(Span([last] * length, -length % 16, table, draws, adapter=adapter))
+            requests, adapter = [any_request(length - 1, last + 1)], random.choice([None, *adapters])
+            spans.append(Span([last] * length, -length % 16, table, requests, adapter=adapter))
         step = program.prepare(spans)
         running = asyncio.create_task(device.run(step))
         await asyncio.sleep(0)
         device.pause()
         assert await running or await device.run(step)
-        assert all(0 <= pick.token <= last for pick in step.picks())
+        assert all(0 <= pick.token <= last for pick in step.sampled())
     await (steps := RandomSteps(device, program, len(tokens) + last, adapters, rows=24)).check_company()
     for _ in range(2):
         await steps.check_repeats()

@@ -49,7 +49,7 @@ async def test_each_pooling_and_head_gives_the_reference_output(tmp_path, device
         [Span([0], 1)],
         [Span([264])],
         [Span([0] * 100)] * 6,
-        [Span([0], draws=[SampleRequest(0, GREEDY)])],
+        [Span([0], requests=[SampleRequest(0, GREEDY)])],
     ],
 )
 def test_a_text_encoder_refuses_what_it_cannot_hold(bert, spans):
@@ -59,15 +59,15 @@ def test_a_text_encoder_refuses_what_it_cannot_hold(bert, spans):
 
 def test_media_that_are_missing_or_misshapen_are_refused(whisper):
     decoder, encoder = (load_program(whisper, index=index) for index in (0, 1))
-    tokens, frames, memory = [0] * WINDOW_FRAMES, np.zeros((WINDOW_FRAMES, 13), np.float32), encoder.new_memory()
-    encoder.prepare([Span(tokens, features=frames, memory=memory)])
+    tokens, frames, memory = [0] * WINDOW_FRAMES, np.zeros((WINDOW_FRAMES, 13), np.float32), encoder.new_cross_kv()
+    encoder.prepare([Span(tokens, features=frames, cross_kv=memory)])
     for program, span in [
-        (encoder, Span(tokens, memory=memory)),
+        (encoder, Span(tokens, cross_kv=memory)),
         (encoder, Span(tokens, features=frames)),
-        (encoder, Span(tokens, features=frames[1:], memory=memory)),
-        (encoder, Span(tokens, features=frames[::-1], memory=memory)),
-        (encoder, Span(tokens, features=frames.astype(np.float16), memory=memory)),
-        (encoder, Span(tokens[1:], features=frames[1:], memory=memory)),
+        (encoder, Span(tokens, features=frames[1:], cross_kv=memory)),
+        (encoder, Span(tokens, features=frames[::-1], cross_kv=memory)),
+        (encoder, Span(tokens, features=frames.astype(np.float16), cross_kv=memory)),
+        (encoder, Span(tokens[1:], features=frames[1:], cross_kv=memory)),
         (decoder, Span([0], 0, [0])),
     ]:
         with pytest.raises(ValueError, match="out of range"):

@@ -143,7 +143,7 @@ async def test_scores_that_are_not_finite_give_no_token(tmp_path, device):
 
     program = load_program(save_model(tmp_path, "qwen3_moe", overflow), pages=PAGES)
     await device.run(step := program.prepare([Span(TOKENS[:9], 0, [0], [SampleRequest(8, GREEDY)])]))
-    assert step.picks()[0].token == -1
+    assert step.sampled()[0].token == -1
 
 
 async def test_gemmas_activations_may_be_far_beyond_float16(tmp_path, device):

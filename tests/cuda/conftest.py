@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from substrate.backends.cuda.device import CudaDevice
-from tests.support.interpreter import interpreted_card
+from tests.support.interpreter import interpreted_gpu
 
 
 @pytest.fixture
-def card():
-    with contextlib.nullcontext() if torch.cuda.is_available() else interpreted_card():
+def gpu():
+    with contextlib.nullcontext() if torch.cuda.is_available() else interpreted_gpu():
         yield
 
 
 @pytest.fixture
-def device(card):
+def device(gpu):
     with contextlib.closing(CudaDevice()) as device:
         yield device

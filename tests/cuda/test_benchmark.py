@@ -17,10 +17,10 @@ known = importlib.metadata.version
 importlib.metadata.version = lambda name: known(name.replace("substrate", "uninstalled"))
 import torch
 from benchmarks import gpu
-from tests.support.interpreter import interpreted_card
+from tests.support.interpreter import interpreted_gpu
 from tests.support.shapes import LLAMAS
 if not torch.cuda.is_available():
-    (card := interpreted_card()).__enter__()
+    (gpu := interpreted_gpu()).__enter__()
 for config in LLAMAS.values():
     config.update(vocab_size=264, hidden_size=32, intermediate_size=32, num_hidden_layers=1, rope_scaling=None)
     config.update(num_attention_heads=1, num_key_value_heads=1, max_position_embeddings=32)

@@ -1,4 +1,4 @@
-"""Every kernel goes through Triton's compiler and ptxas, which need no card."""
+"""Every kernel goes through Triton's compiler and ptxas, which need no GPU."""
 
 import ast
 import functools
@@ -70,7 +70,7 @@ def test_every_kernel_of_every_kind_of_model_compiles_for_sm_90(every_entry):
 
 @pytest.mark.full
 @pytest.mark.parametrize(("model_type", "capability"), [*((name, 90) for name in PUBLISHED), ("gemma3_text", 86)])
-def test_published_shapes_fit_the_card_and_stream_their_weights(tmp_path, model_type, capability):
+def test_published_shapes_fit_the_gpu_and_stream_their_weights(tmp_path, model_type, capability):
     sizes = {
         "model_type": model_type,
         "vocab_size": 151_936,

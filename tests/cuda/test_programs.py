@@ -1,4 +1,4 @@
-"""Programs for the card against the graphs' NumPy evaluation."""
+"""Programs for the GPU against the graphs' NumPy evaluation."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
 from tests.support.encoders import make_bert
 from tests.support.programs import (
     OUT_OF_RANGE,
-    load_on_the_card,
+    load_on_the_gpu,
     output_of,
     random_tokens,
     reference,
@@ -36,7 +36,7 @@ FULL = pytest.mark.full
 
 async def check_alone_and_batched(device, folder, weights):
     """A prompt in two wide steps, a few rows alone, and its last row among other sequences."""
-    program, pages = load_on_the_card(folder, weights, 64), np.random.default_rng(0).permutation(64).tolist()
+    program, pages = load_on_the_gpu(folder, weights, 64), np.random.default_rng(0).permutation(64).tolist()
 
     def span(start, end):
         return replace(scored_span(TOKENS[start:end], start, visible(program, pages[:32], start)), is_long=True)
@@ -74,8 +74,8 @@ async def test_an_expert_may_have_more_rows_than_a_tile(tmp_path, device):
         model.model.layers[0].mlp.gate.weight.zero_()  # ties go to the first
 
     folder = save_model(tmp_path, "qwen3_moe", prefer_three, num_hidden_layers=2)
-    span = replace(scored_span(TOKENS, 0, range(8)), draws=scored_span(TOKENS, 0, ()).draws[-20:])
-    actual = await output_of(device, load_on_the_card(folder, "int8"), [span])
+    span = replace(scored_span(TOKENS, 0, range(8)), requests=scored_span(TOKENS, 0, ()).requests[-20:])
+    actual = await output_of(device, load_on_the_gpu(folder, "int8"), [span])
     assert typical_error(actual, reference_logits(folder, TOKENS)[-20:]) < TOLERANCE["int8"]
 
 
@@ -97,7 +97,7 @@ async def test_encoders_give_the_reference_output(request, bert, whisper, idefic
 async def test_each_pooling_and_head_gives_the_reference_output(tmp_path, device, variant):
     folder, spans = make_bert(tmp_path, **variant), [Span(random_tokens(n, n), second_segment=3) for n in (5, 1, 19)]
     expected = np.vstack([reference(folder, Given(span.tokens, None, 3)) for span in spans])
-    assert relative_error(await output_of(device, load_on_the_card(folder), spans), expected) < TOLERANCE["bf16"]
+    assert relative_error(await output_of(device, load_on_the_gpu(folder), spans), expected) < TOLERANCE["bf16"]
 
 
 @pytest.mark.parametrize("rows", [3, 9])
@@ -116,14 +116,14 @@ async def test_each_row_of_a_step_takes_its_own_adapter(tiny, tmp_path, device, 
         return evaluate(blueprint.network.graph, read_merged, Given(tokens))
 
     spans = [replace(scored_span(tokens, 0, [i]), adapter=x) for i, x in enumerate([first, None, second, first])]
-    actual = np.split(await output_of(device, load_on_the_card(tiny), spans), 4)
+    actual = np.split(await output_of(device, load_on_the_gpu(tiny), spans), 4)
     expected = [merged(folders[0]), reference_logits(tiny, tokens), merged(folders[1]), merged(folders[0])]
     assert relative_error(expected[1], expected[0]) > 0.5
     assert max(map(relative_error, actual, expected)) < 2 * TOLERANCE["bf16"]
 
 
-def test_any_index_out_of_range_is_refused(tiny, card):
-    program = load_on_the_card(tiny)
+def test_any_index_out_of_range_is_refused(tiny, gpu):
+    program = load_on_the_gpu(tiny)
     for spans in OUT_OF_RANGE:
         with pytest.raises(ValueError, match="out of range"):
             program.prepare(spans)

@@ -1,4 +1,4 @@
-"""The card's sampler against transformers' own processors, on more tokens than one of its blocks holds."""
+"""The GPU's sampler against transformers' own processors, on more tokens than one of its blocks holds."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import transformers
 from substrate.backends.contract import SampleRequest, Span
 from substrate.core.generation import Sampling
 from tests.support.checkpoints import make_checkpoint
-from tests.support.programs import GREEDY, load_on_the_card, log_softmax
+from tests.support.programs import GREEDY, load_on_the_gpu, log_softmax
 
 WORDS = 8500
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
@@ -23,8 +23,8 @@ def wordy(tmp_path_factory):
 
 
 async def draw(device, folder, draws):
-    await device.run(step := load_on_the_card(folder, pages=1).prepare([Span([65], 0, [0], draws)]))
-    return step.picks(), step.output()[0]
+    await device.run(step := load_on_the_gpu(folder, pages=1).prepare([Span([65], 0, [0], draws)]))
+    return step.sampled(), step.output()[0]
 
 
 async def test_a_draw_takes_the_token_under_its_random_number(wordy, device):
@@ -33,8 +33,8 @@ async def test_a_draw_takes_the_token_under_its_random_number(wordy, device):
         {"temperature": 1.7, "top_k": 400, "top_p": 0.8, "min_p": 0.2, "repetition_penalty": 1.8},
     ]
     repeated = range(0, WORDS, 2)
-    nudges = [(token, True, 0.0) for token in repeated]
-    draws = [SampleRequest(0, Sampling(**each), uniform, nudges) for each in options for uniform in (0.37, 0.993)]
+    biases = [(token, True, 0.0) for token in repeated]
+    draws = [SampleRequest(0, Sampling(**each), uniform, biases) for each in options for uniform in (0.37, 0.993)]
     picks, logits = await draw(device, wordy, draws)
     for each, pick in zip(draws, picks, strict=True):
         processors = transformers.LogitsProcessorList(
@@ -58,10 +58,10 @@ async def test_masks_bans_and_biases_choose_and_leave_log_probabilities_alone(wo
     draws = [
         SampleRequest(0, Sampling(temperature=0.2), 0.5, [(9, False, 100.0)], alternatives=20),
         SampleRequest(0, GREEDY, given=3, alternatives=0),
-        SampleRequest(0, GREEDY, nudges=[(5, False, 100.0)], allowed=allowed),
-        SampleRequest(0, GREEDY, nudges=[(5, False, 100.0)], banned=[range(8300), range(8400, WORDS)]),
+        SampleRequest(0, GREEDY, biases=[(5, False, 100.0)], allowed=allowed),
+        SampleRequest(0, GREEDY, biases=[(5, False, 100.0)], banned=[range(8300), range(8400, WORDS)]),
         SampleRequest(0, GREEDY, banned=[range(8, 4000)], bloc=8),
-        SampleRequest(0, GREEDY, nudges=[(5, False, 100.0)], bloc=8),
+        SampleRequest(0, GREEDY, biases=[(5, False, 100.0)], bloc=8),
         *(SampleRequest(0, Sampling(50), uniform, allowed=allowed) for uniform in (0.0, 0.5, 0.9999999)),
     ]
     picks, logits = await draw(device, wordy, draws)

@@ -1,4 +1,4 @@
-"""A node whose device is the card, through the API."""
+"""A node whose device is the GPU, through the API."""
 
 import asyncio
 import sys
@@ -16,7 +16,7 @@ from substrate.server.engine import open_device
 from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import RECITAL, make_checkpoint, make_reciter
-from tests.support.programs import load_on_the_card
+from tests.support.programs import load_on_the_gpu
 from tests.support.servers import EnginesHere, run_command, serving_here
 
 SMALL = {"num_hidden_layers": 1, "max_position_embeddings": 48}
@@ -26,7 +26,7 @@ def no_room(*_):
     raise torch.OutOfMemoryError
 
 
-async def test_it_serves_and_outlives_loads_that_fail(tmp_path, card, monkeypatch, tiny):
+async def test_it_serves_and_outlives_loads_that_fail(tmp_path, gpu, monkeypatch, tiny):
     monkeypatch.setattr(cuda, "build_script", lambda *_: None)  # test_compiling.py has that
     folder, affine = make_reciter(tmp_path / "reciter", **SMALL), graphs.saved(tmp_path, graphs.AFFINE)
     async with serving_here(
@@ -60,8 +60,8 @@ async def test_it_serves_and_outlives_loads_that_fail(tmp_path, card, monkeypatc
         assert said == await say() == plain
 
 
-def test_a_model_comes_back_only_with_the_weights_that_it_had(tmp_path, card):
-    program = load_on_the_card(make_checkpoint(tmp_path))
+def test_a_model_comes_back_only_with_the_weights_that_it_had(tmp_path, gpu):
+    program = load_on_the_gpu(make_checkpoint(tmp_path))
     program.unload()
     program.load()
     program.unload()
@@ -70,15 +70,15 @@ def test_a_model_comes_back_only_with_the_weights_that_it_had(tmp_path, card):
         program.load()
 
 
-def test_memories_are_set_aside_at_load_and_come_back(whisper, card, monkeypatch):
-    program = load_on_the_card(whisper, pages=1)
+def test_memories_are_set_aside_at_load_and_come_back(whisper, gpu, monkeypatch):
+    program = load_on_the_gpu(whisper, pages=1)
     monkeypatch.setattr(room, "allocate", no_room)
     held = []
     with pytest.raises(UnavailableError, match="no room for another sequence"):
-        held.extend(program.new_memory() for _ in range(100))
+        held.extend(program.new_cross_kv() for _ in range(100))
     assert len({memory.address for memory in held}) == len(held) >= 16
     address = held.pop().address
-    assert program.new_memory().address == address
+    assert program.new_cross_kv().address == address
 
 
 def test_a_bundle_for_a_processor_is_refused(tiny, tmp_path):
@@ -88,14 +88,14 @@ def test_a_bundle_for_a_processor_is_refused(tiny, tmp_path):
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.delattr("substrate.backends.cuda.card")
-    monkeypatch.delitem(sys.modules, "substrate.backends.cuda.card")
+    monkeypatch.delattr("substrate.backends.cuda.gpu")
+    monkeypatch.delitem(sys.modules, "substrate.backends.cuda.gpu")
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(SetupError, match=r"needs triton; .*\[server,cuda\]"):
         open_device(DeviceSpec("cuda", 1))
 
 
-def test_a_missing_card_gives_one_line(tmp_path):
+def test_a_missing_gpu_gives_one_line(tmp_path):
     result = run_command("serve", "--device", "cuda", "--port", 0, "--data-dir", tmp_path, CUDA_VISIBLE_DEVICES="")
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1

@@ -88,7 +88,7 @@ async def test_a_draft_that_fails_costs_no_answer_but_stops_a_load(tiny, monkeyp
 
         def not_finite(self, turns, batch=Drafter.batch):
             drafts.append(made := batch(self, turns))
-            made.step.picks = lambda: [SampledToken(-1)] * len(turns)
+            made.step.sampled = lambda: [SampledToken(-1)] * len(turns)
             return made
 
         monkeypatch.setattr(Drafter, "batch", not_finite)
@@ -106,14 +106,14 @@ async def test_logits_that_are_not_finite_fail_a_request_only_on_a_true_row(tiny
         def spoiling(turns, batch=decoder.batch):
             step = (made := batch(turns)).step
 
-            def picks(true_picks=step.picks):
-                spoilt.extend((found := true_picks())[kept:])
+            def sampled(true_sampled=step.sampled):
+                spoilt.extend((found := true_sampled())[kept:])
                 return found[:kept] + [SampledToken(-1)] * len(found[kept:])
 
-            step.picks = picks
+            step.sampled = sampled
             return made
 
-        decoder.batch, kept = spoiling, 2  # the true row's pick, and the first guess's
+        decoder.batch, kept = spoiling, 2  # the true row's token, and the first guess's
         assert await scores(inside.node, asked) == expected
         assert spoilt
         kept = 0

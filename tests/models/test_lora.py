@@ -110,9 +110,9 @@ async def test_a_speech_model_and_its_encoder(device, whisper, tmp_path):
     frames = np.random.default_rng(0).standard_normal((WINDOW_FRAMES, 13), np.float32)
 
     async def ours(adapter):
-        window = Span([0] * len(frames), features=frames, memory=encoder.new_memory(), adapter=adapter)
+        window = Span([0] * len(frames), features=frames, cross_kv=encoder.new_cross_kv(), adapter=adapter)
         await output_of(device, encoder, [window])
-        text = replace(scored_span(TOKENS, 0, range(4)), memory=window.memory, adapter=adapter)
+        text = replace(scored_span(TOKENS, 0, range(4)), cross_kv=window.cross_kv, adapter=adapter)
         return await output_of(device, decoder, [text])
 
     await assert_as_close_as_the_base(

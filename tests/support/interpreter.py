@@ -1,4 +1,4 @@
-"""A card that is Triton's interpreter, so that the cuda back end's own kernels run on the processor."""
+"""A GPU that is Triton's interpreter, so that the cuda back end's own kernels run on the processor."""
 
 import contextlib
 from unittest import mock
@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from substrate.backends.cuda import card
+from substrate.backends.cuda import gpu
 from substrate.backends.cuda.resident import Resident
 
 _BUILDER = interpreter.InterpreterBuilder
@@ -21,21 +21,21 @@ _reachable = {"spans": [], "ends": None}
 
 
 @contextlib.contextmanager
-def interpreted_card():
+def interpreted_gpu():
     """It fails any load or store outside a launch's own arguments, and its spans' memories and adapters."""
 
     def send(resident, spans, *rest):
-        memories = [(x.memory.address, x.memory.size) for x in spans if x.memory]
+        memories = [(x.cross_kv.address, x.cross_kv.size) for x in spans if x.cross_kv]
         adapters = [(copy.data_ptr(), copy.nbytes) for x in spans if x.adapter for copy in x.adapter.copies.values()]
         _reachable["spans"] = memories + adapters
         _SEND(resident, spans, *rest)
 
-    with mock.patch.object(card, "the_card", InterpretedCard), mock.patch.object(Resident, "send", send):
+    with mock.patch.object(gpu, "the_gpu", InterpretedGpu), mock.patch.object(Resident, "send", send):
         yield
 
 
-class InterpretedCard:
-    name, capability, where = "an interpreted card", 90, torch.device("cpu")
+class InterpretedGpu:
+    name, capability, where = "an interpreted GPU", 90, torch.device("cpu")
 
     def free_bytes(self):
         return 2**30

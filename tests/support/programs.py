@@ -32,7 +32,7 @@ OUT_OF_RANGE = [
     [Span([0], 0, [0], [SampleRequest(1, GREEDY)])],
     [Span([0], 0, [0], [SampleRequest(0, GREEDY, given=264)])],
     [Span([0], 0, [0], [SampleRequest(0, GREEDY, alternatives=21)])],
-    [Span([0], 0, [0], [SampleRequest(0, GREEDY, nudges=[(264, False, 1)])])],
+    [Span([0], 0, [0], [SampleRequest(0, GREEDY, biases=[(264, False, 1)])])],
     [Span([0], 0, [0], [SampleRequest(0, GREEDY, banned=[range(200, 265)])])],
     [Span([0], 0, [0], [SampleRequest(0, GREEDY, bloc=264)])],
     [Span([0], 0, [0], features=np.zeros((1, 96), np.float32))],
@@ -41,12 +41,12 @@ OUT_OF_RANGE = [
 
 def load_program(source, weights="int8", instruction_set=None, pages=128, index=0):
     if instruction_set == "cuda":
-        return load_on_the_card(source, weights, pages, index)
+        return load_on_the_gpu(source, weights, pages, index)
     blueprint = Source(str(source), weights).read()
     return CpuProgram(compile_program(blueprint.plans[index], tensors_of(blueprint), instruction_set).executable, pages)
 
 
-def load_on_the_card(source, weights="bf16", pages=128, index=0):
+def load_on_the_gpu(source, weights="bf16", pages=128, index=0):
     blueprint = Source(str(source), weights, capability=90).read()
     (program := blueprint.programs(blueprint.find_version(), pages)[index]).load()
     return program

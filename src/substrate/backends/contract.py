@@ -17,9 +17,9 @@ class SampleRequest:
     """Asks for the token that follows one row of a span."""
 
     row: int
-    sampling: Sampling  # its temperature, its cuts and its repetition penalty; the rest arrives as nudges
+    sampling: Sampling  # its temperature, its cuts and its repetition penalty; the rest arrives as biases
     uniform: float = 0.0
-    nudges: Sequence[tuple[int, bool, float]] = ()  # token, whether it is a repetition, bias
+    biases: Sequence[tuple[int, bool, float]] = ()  # token, whether it is a repetition, bias
     given: int | None = None  # score this token instead of choosing one
     alternatives: int | None = None
     banned: Sequence[range] = ()
@@ -38,11 +38,11 @@ class Span:
     tokens: Sequence[int]
     position: int = 0
     pages: Sequence[int] = ()
-    draws: Sequence[SampleRequest] = ()
+    requests: Sequence[SampleRequest] = ()
     features: NDArray[Any] | None = None  # one row for each token
-    memory: object = None  # from `Program.new_memory`
+    cross_kv: object = None  # from `Program.new_cross_kv`
     second_segment: int = 2**31 - 1  # the position at which the second text of a pair begins
-    recalled: int = 0  # the filled rows of a memory that is partly filled
+    cross_filled: int = 0  # the filled rows of a `cross_kv` that is partly filled
     adapter: "Loadable | None" = None
     is_long: bool = False  # the whole sequence is past its program's `longrope_threshold`
 
@@ -72,11 +72,11 @@ class Step(Protocol):
     def busy_ms(self) -> float:
         """Time on the device so far, pauses left out."""
 
-    def picks(self) -> list[SampledToken]:
-        """One for each draw, in order, once the step has ended."""
+    def sampled(self) -> list[SampledToken]:
+        """One for each sample request, in order, once the step has ended."""
 
     def output(self) -> NDArray[np.float32]:
-        """An encoder's result for all the spans, in order; or a decoder's logits for each draw."""
+        """An encoder's result for all the spans, in order; or a decoder's logits for each sample request."""
 
     def free(self) -> None: ...
 
@@ -90,7 +90,7 @@ class RepeatedStep(Step, Protocol):
     def steps(self) -> int:
         """How many are whole. Their tokens can be read while the run goes on."""
 
-    def picks(self, step: int = 0) -> list[SampledToken]: ...
+    def sampled(self, step: int = 0) -> list[SampledToken]: ...
 
     def stop(self) -> None:
         """Makes the step that is under way the last."""
@@ -134,7 +134,7 @@ class Program(Loadable, Protocol):
     def discard(self, page: int) -> None:
         """Gives back the memory of a page of its cache, until that is written again."""
 
-    def new_memory(self) -> object:
+    def new_cross_kv(self) -> object:
         """Room for one sequence's cross-attention, which an encoder writes and its decoder reads."""
 
 

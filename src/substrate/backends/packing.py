@@ -42,7 +42,7 @@ def pack_step(
                 position=span.position,
                 table=table,
                 second_segment=span.second_segment,
-                cross_filled=span.recalled,
+                cross_filled=span.cross_filled,
                 is_long=span.is_long,
             )
         )
@@ -52,7 +52,7 @@ def pack_step(
             pages.extend(span.pages[: -(-(span.position + rows) // PAGE_ROWS) * len(limits.windows)])
         else:  # an encoder's sequences take the pages of its one step in turn
             pages.extend(range(table, table - (-rows // PAGE_ROWS)))
-        for request in span.draws:
+        for request in span.requests:
             if request.allowed is not None:
                 masks[len(requests)] = mask = request.allowed[: -(-width // 32)].tobytes()
                 if 8 * len(mask) < width:
@@ -81,13 +81,13 @@ def most_bytes(limits: Limits, width: int, biases: int) -> int:
     """The size of the largest block, if no sample request has more than so many biases and bans."""
     span = _SPAN_BYTES + 4 * len(limits.windows) * -(-limits.context // PAGE_ROWS)
     request = _REQUEST_BYTES + biases * _BIAS.size + 4 * -(-width // 32)
-    return _STEP_BYTES + 8 * limits.max_rows + limits.max_spans * span + limits.max_draws * request
+    return _STEP_BYTES + 8 * limits.max_rows + limits.max_spans * span + limits.max_samples * request
 
 
 def read_sampled(written: Sequence[Any], spans: Sequence[Span], width: int) -> list[SampledToken]:
     """`written` has a `layout.SampledToken` for each sample request."""
     sampled = []
-    for request, each in zip((request for span in spans for request in span.draws), written, strict=True):
+    for request, each in zip((request for span in spans for request in span.requests), written, strict=True):
         count = min(request.alternatives or 0, width)
         likeliest = list(zip(each.top_tokens[:count], each.top_logprobs, strict=False)) if count else ()
         sampled.append(SampledToken(each.token, each.logprob, likeliest))
@@ -97,7 +97,7 @@ def read_sampled(written: Sequence[Any], spans: Sequence[Span], width: int) -> l
 def _pack_request(request: SampleRequest, first_row: int, biases: bytearray) -> Any:
     """Adds its own to `biases`."""
     sampling, first_bias = request.sampling, len(biases) // _BIAS.size
-    biases += b"".join([_BIAS.pack(token, 1, repeated, bias) for token, repeated, bias in request.nudges])
+    biases += b"".join([_BIAS.pack(token, 1, repeated, bias) for token, repeated, bias in request.biases])
     biases += b"".join([_BIAS.pack(tokens.start, len(tokens), False, -math.inf) for tokens in request.banned])
     return layout.SampleRequest(
         row=first_row + request.row,

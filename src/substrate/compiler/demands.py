@@ -18,7 +18,7 @@ class Demands:
 
 @dataclass(frozen=True)
 class StepShape:
-    """Sequences that are all alike. A decoder draws one token for each."""
+    """Sequences that are all alike. A decoder samples one token for each."""
 
     spans: int
     rows: int
@@ -28,14 +28,14 @@ class StepShape:
 def demands_of(plan: Plan, phase: Sequence[Kernel], shape: StepShape) -> Demands:
     demands = Demands()
     for tensor in (x for kernel in phase for x in kernel.tensors):
-        rows = shape.spans * (shape.rows // tensor.fold if tensor.fold > 0 else 1) * tensor.copies
+        rows = shape.spans * (shape.rows // tensor.row_stride if tensor.row_stride > 0 else 1) * tensor.copies
         match tensor.op:
             case lower.Matmul(matrix):
                 _add_product(demands, matrix, rows, 1)
             case lower.ExpertMatmul(stack):  # as if the rows spread over as many experts as they can
                 _add_product(demands, stack.matrix(0), rows, min(rows, stack.experts.count))
             case lower.Attend(layer, sharing):
-                seen = _seen(plan, tensor.op, shape.rows // tensor.fold, shape.position)
+                seen = _seen(plan, tensor.op, shape.rows // tensor.row_stride, shape.position)
                 demands.float_products += 2 * tensor.width * shape.spans * sum(seen)
                 position_bytes = cache_bytes(tensor.width // sharing, layer.head_size) // PAGE_ROWS
                 demands.bytes += shape.spans * max(seen) * position_bytes
@@ -64,10 +64,10 @@ def _add_product(demands: Demands, matrix: lower.Matrix, rows: int, matrices: in
 def _seen(plan: Plan, op: lower.Attend, rows: int, position: int) -> list[int]:
     """How many positions each row of a sequence attends to."""
     memory = op.layer.memory
-    if memory and op.sight in ("cross_all", "cross_filled"):
-        return [memory.rows if op.sight == "cross_all" else plan.limits.max_recalled] * rows
-    if op.sight != "earlier":
+    if memory and op.mask in ("cross_all", "cross_filled"):
+        return [memory.rows if op.mask == "cross_all" else plan.limits.max_cross_filled] * rows
+    if op.mask != "earlier":
         return [rows] * rows
-    before, window = (plan.limits.max_recalled, 0) if memory else (0, plan.limits.windows[op.layer.table])
+    before, window = (plan.limits.max_cross_filled, 0) if memory else (0, plan.limits.windows[op.layer.table])
     first = before + position + 1
     return [min(seen, window or seen) for seen in range(first, first + rows)]

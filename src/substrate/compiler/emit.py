@@ -17,7 +17,10 @@ from substrate.graph.ops import Tensor
 _WRITTEN_IN_PLACE = (lower.Quantize, lower.Pad, lower.Sample)
 _ELEMENTS: dict[type[ops.Op], str] = {lower.Quantize: "Group", ops.Route: "Routing"}
 # The limits that kernels/check.h has under the same name.
-_NAMED_ALIKE = "max_rows", "max_spans", "context", "tokens", "decodes", "needs_features"
+_NAMED_ALIKE = (
+    *("max_rows", "max_spans", "max_samples", "context", "tokens", "row_stride"),
+    *("decodes", "needs_features", "max_cross_filled"),
+)
 
 
 def emit(plan: Plan, instruction_set: str) -> str:
@@ -32,7 +35,7 @@ def emit(plan: Plan, instruction_set: str) -> str:
             order = "COLUMN_MAJOR" if kernel.attention else "BY_EXPERT" if kernel.routes else "ROW_MAJOR"
             offsets = ", ".join(map(str, writer.offsets))
             rows, columns = kernel.tile
-            shape = f"{_fold(kernel.fold)}, {order}, {rows}, {columns}, {kernel.width}"
+            shape = f"{_row_stride(kernel.row_stride)}, {order}, {rows}, {columns}, {kernel.width}"
             entries.append(f"KERNEL({name}, {'IF_ADAPTED' if kernel.for_adapters else 'ALWAYS'}, {shape}, {offsets})")
         table.append("    PHASE(" + ",\n          ".join(entries) + "),")
     functions = (
@@ -49,8 +52,7 @@ def emit(plan: Plan, instruction_set: str) -> str:
 def _limits(plan: Plan) -> str:
     limits = plan.limits
     values = {name: int(getattr(limits, name)) for name in _NAMED_ALIKE}
-    values |= {"logits": plan.width, "needs_cross_kv": int(limits.memory_bytes > 0)}
-    values |= {"max_samples": limits.max_draws, "row_stride": limits.fold, "max_cross_filled": limits.max_recalled}
+    values |= {"logits": plan.width, "needs_cross_kv": int(limits.cross_kv_bytes > 0)}
     tables = f".tables = {len(limits.windows)}, .windows = (const int[]){{{', '.join(map(str, limits.windows))}}}"
     return ", ".join([*(f".{name} = {value}" for name, value in values.items()), tables])
 
@@ -104,8 +106,8 @@ class _KernelWriter:
             case lower.ExpertMatmul(stack):
                 matrices = f"{self._matrix(stack)}, {packed_bytes(stack.matrix(0))}"
                 return f"expert_matmul({out}, {matrices}, {self._buffer(x)}, {self._buffer(tensor.inputs[1])}, t);"
-            case lower.Attend(layer, sharing, scale, sight):
-                queries, how = f"{self._rows_of(x)}, {x.fold}", f"{sharing}, {_float(scale)}, MASK_{sight.upper()}"
+            case lower.Attend(layer, sharing, scale, mask):
+                queries, how = f"{self._rows_of(x)}, {x.row_stride}", f"{sharing}, {_float(scale)}, MASK_{mask.upper()}"
                 return f"attend({out}, step, {self._layer(layer)}, {queries}, {how}, t);"
         raise TypeError(f"no kernel for {tensor.op}")
 
@@ -147,7 +149,7 @@ class _KernelWriter:
                 centre = f"{self._row(x, row)}, {round_up(x.width, GROUP)}, {_place(x, row)}"
                 return f"window({out}, {centre}, {size}, {before}, {x.width});"
             case ops.Pool(mode), [x]:
-                return f"pool({out}, {self._rows_of(x)}, step->spans + row, {x.fold}, POOL_{mode.upper()}, {n});"
+                return f"pool({out}, {self._rows_of(x)}, step->spans + row, {x.row_stride}, POOL_{mode.upper()}, {n});"
         return None
 
     def _within_row(self, tensor: Tensor, out: str) -> str:
@@ -214,7 +216,9 @@ class _KernelWriter:
     def _site(self, shrunk: Tensor) -> str:
         assert isinstance(shrunk.op, lower.Shrink)
         site = shrunk.op.site
-        return f"(Site){{at[{self._slot(site, self._plan.sites[site])}], {site.bits}, {_fold(shrunk.fold)}}}"
+        return (
+            f"(Site){{at[{self._slot(site, self._plan.sites[site])}], {site.bits}, {_row_stride(shrunk.row_stride)}}}"
+        )
 
     def _layer(self, layer: lower.CacheLayer) -> str:
         memory, offset = layer.memory, f"at[{self._slot(layer, layer.offset)}]"
@@ -231,12 +235,12 @@ class _KernelWriter:
         return self._slots[thing]
 
 
-def _fold(fold: int) -> str:
-    return {lower.PER_DRAW: "PER_SAMPLE", ops.PER_SEQUENCE: "PER_SEQUENCE"}.get(fold, str(fold))
+def _row_stride(row_stride: int) -> str:
+    return {lower.PER_SAMPLE: "PER_SAMPLE", ops.PER_SEQUENCE: "PER_SEQUENCE"}.get(row_stride, str(row_stride))
 
 
 def _place(tensor: Tensor, row: str = "row") -> str:
-    return f"place_of(step, {row}, {tensor.fold})"
+    return f"place_of(step, {row}, {tensor.row_stride})"
 
 
 def _floats(values: tuple[float, ...]) -> str:

@@ -15,7 +15,7 @@ MAX_ALTERNATIVES = 20
 
 # Products are as fast at 64 rows as they get; more rows only spread the cost of a step's Python.
 MAX_ROWS = 256
-MAX_DRAWS = 64
+MAX_SAMPLES = 64
 ENCODER_ROWS = 512  # or one whole sequence, if that is more
 
 

@@ -35,8 +35,8 @@ class Kernel:
         return self.tensors[0].width
 
     @property
-    def fold(self) -> int:
-        return self.tensors[0].fold
+    def row_stride(self) -> int:
+        return self.tensors[0].row_stride
 
     @property
     def description(self) -> str:

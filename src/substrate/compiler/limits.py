@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from substrate.compiler.formats import ENCODER_ROWS, MAX_DRAWS, MAX_ROWS, PAGE_ROWS
-from substrate.compiler.lower import PER_DRAW, memory_bytes
+from substrate.compiler.formats import ENCODER_ROWS, MAX_ROWS, MAX_SAMPLES, PAGE_ROWS
+from substrate.compiler.lower import PER_SAMPLE, cross_kv_bytes
 from substrate.compiler.tables import tables_of
 from substrate.graph import ops
 
@@ -17,19 +17,21 @@ class Limits:
     decodes: bool
     context: int
     max_rows: int
-    max_draws: int
+    max_samples: int
     tokens: int  # how many can be looked up
-    fold: int  # a sequence's rows are a multiple of this
+    row_stride: int  # a sequence's rows are a multiple of this
     features: tuple[str, int] | None  # the type and the width of the rows that come with a sequence
     needs_features: bool
-    memory_bytes: int  # of each sequence's cross-attention
-    max_recalled: int  # the most filled rows that a sequence's memory may have, if it must say how many; or 0
+    cross_kv_bytes: int  # of each sequence's cross-attention
+    max_cross_filled: (
+        int  # the most filled rows that a sequence's cross-attention may have, if it must say how many; or 0
+    )
     windows: tuple[int, ...]  # of each table of the cache; 0 for one that keeps every position
     longrope_threshold: int  # a sequence that is longer has other keys and values at every position; or 0
 
     @property
     def max_spans(self) -> int:
-        return self.max_rows // self.fold
+        return self.max_rows // self.row_stride
 
     def cache_pages(self, if_it_decodes: int) -> int:
         """An encoder's keys and values last for one step."""
@@ -40,9 +42,11 @@ class Limits:
         return bool(features.dtype == dtype and features.shape == (rows, width) and features.flags.c_contiguous)
 
     def rows_of(self, tensor: ops.Tensor) -> int:
-        if tensor.fold == PER_DRAW:
-            return self.max_draws * tensor.copies
-        return (self.max_spans if tensor.fold == ops.PER_SEQUENCE else self.max_rows // tensor.fold) * tensor.copies
+        if tensor.row_stride == PER_SAMPLE:
+            return self.max_samples * tensor.copies
+        return (
+            self.max_spans if tensor.row_stride == ops.PER_SEQUENCE else self.max_rows // tensor.row_stride
+        ) * tensor.copies
 
 
 def limits_of(graph: ops.Graph) -> Limits:
@@ -59,13 +63,13 @@ def limits_of(graph: ops.Graph) -> Limits:
         decodes=graph.decodes,
         context=graph.context,
         max_rows=MAX_ROWS if graph.decodes else max(ENCODER_ROWS, graph.context),
-        max_draws=MAX_DRAWS if graph.decodes else 0,
+        max_samples=MAX_SAMPLES if graph.decodes else 0,
         tokens=min(tables, default=1),
-        fold=math.lcm(*(x.fold for x in tensors if x.fold)),
+        row_stride=math.lcm(*(x.row_stride for x in tensors if x.row_stride)),
         features=features,
         needs_features=bool(given and not given.inputs),
-        memory_bytes=sum(map(memory_bytes, memories)),
-        max_recalled=min(partial) - graph.context if partial else 0,
+        cross_kv_bytes=sum(map(cross_kv_bytes, memories)),
+        max_cross_filled=min(partial) - graph.context if partial else 0,
         windows=tables_of(graph).windows,
         longrope_threshold=max((x.op.longrope_threshold for x in tensors if isinstance(x.op, ops.Angles)), default=0),
     )

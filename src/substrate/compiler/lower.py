@@ -1,7 +1,7 @@
 """Rewrites a graph in the operations that the kernels really do.
 
 Products get their input quantised, and attention goes through pages of keys and values. A decoder's logits are
-sampled, and whatever follows its last attention is computed only for the rows that are drawn from. Every linear layer
+sampled, and whatever follows its last attention is computed only for the rows that are sampled from. Every linear layer
 gets a site, where a sequence's adapter adds to it. An expert's layers get none.
 """
 
@@ -15,9 +15,9 @@ from substrate.graph import ops
 from substrate.graph.ops import Op, Tensor, Weight
 from substrate.models.lora import MAX_RANK
 
-# The `fold` of a tensor that has one row for each draw.
+# The `row_stride` of a tensor that has one row for each sample request.
 CrossMask = Literal["cross_all", "cross_filled"]  # all of the cross-attention keys, or those that are filled
-PER_DRAW = -1
+PER_SAMPLE = -1
 # Of a `Routing` in kernels/experts.h: its head, and each of its entries.
 _ROUTING_WORDS, _ENTRY_WORDS = 1, 6
 _LARGE_WIDTH = 2048  # where models of about a billion weights begin
@@ -115,12 +115,12 @@ class Attend(Op):
     layer: CacheLayer
     sharing: int  # query heads for each KV head
     scale: float
-    sight: ops.Sight | CrossMask
+    mask: ops.AttentionMask | CrossMask
 
 
 @dataclass(frozen=True)
 class Select(Op):
-    """From one row for each token to one row for each draw."""
+    """From one row for each token to one row for each sample request."""
 
 
 @dataclass(frozen=True)
@@ -166,12 +166,12 @@ def lower(graph: ops.Graph, bits: int) -> Lowered:
                 width = _ROUTING_WORDS + chosen * _ENTRY_WORDS
             case ops.ExpertLinear(experts):
                 op, inputs = ExpertMatmul(Stack(experts, bits)), (prepare(inputs[0], bits), inputs[1])
-            case ops.Attention(head_size, scale, sight):
+            case ops.Attention(head_size, scale, mask):
                 (queries, keys, values), number = inputs, tables.of[tensor]
                 # An encoder is done with a layer's keys when the layer ends, so all layers use the same place.
                 layer = CacheLayer(filled[number] if graph.decodes else 0, head_size, table=number)
                 filled[number] = max(filled[number], layer.offset + cache_bytes(keys.width, head_size))
-                op = Attend(layer, queries.width // keys.width, scale, sight)
+                op = Attend(layer, queries.width // keys.width, scale, mask)
                 inputs = (queries, *_write(layer, keys, values))
             case ops.CrossAttention(memory, scale):
                 (queries, *own), layer = inputs, _layer_of(memory)
@@ -188,7 +188,7 @@ def lower(graph: ops.Graph, bits: int) -> Lowered:
     return Lowered([x for x in ordered if not isinstance(x.op, ops.StoreCrossKV)], output, max(filled))
 
 
-def memory_bytes(memory: ops.CrossKV) -> int:
+def cross_kv_bytes(memory: ops.CrossKV) -> int:
     return round_up(memory.rows, PAGE_ROWS) // PAGE_ROWS * cache_bytes(memory.width, memory.head_size)
 
 
@@ -207,7 +207,7 @@ def _sensitive_weights(tensors: list[Tensor]) -> set[Weight]:
 
 
 def _layer_of(memory: ops.CrossKV) -> CacheLayer:
-    return CacheLayer(memory.layer * memory_bytes(memory), memory.head_size, memory)
+    return CacheLayer(memory.layer * cross_kv_bytes(memory), memory.head_size, memory)
 
 
 def _write(layer: CacheLayer, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -215,7 +215,7 @@ def _write(layer: CacheLayer, keys: Tensor, values: Tensor) -> tuple[Tensor, Ten
 
 
 def _select_early(logits: Tensor) -> Tensor:
-    """Selects the drawn rows as soon as no attention needs the others."""
+    """Selects the sampled rows as soon as no attention needs the others."""
     tensors = ops.in_order([logits])
     for_all_rows = {
         x for x in tensors if not x.inputs or isinstance(x.op, ops.Attention | ops.CrossAttention | ops.Overlay)
@@ -223,8 +223,10 @@ def _select_early(logits: Tensor) -> Tensor:
     for tensor in reversed(tensors):
         if tensor in for_all_rows:
             for_all_rows.update(tensor.inputs)
-    drawn = {x: Tensor(Select(), (x,), x.width, PER_DRAW) for x in for_all_rows}
+    selected = {x: Tensor(Select(), (x,), x.width, PER_SAMPLE) for x in for_all_rows}
     for tensor in tensors:
         if tensor not in for_all_rows:
-            drawn[tensor] = dataclasses.replace(tensor, inputs=tuple(drawn[x] for x in tensor.inputs), fold=PER_DRAW)
-    return drawn[logits]
+            selected[tensor] = dataclasses.replace(
+                tensor, inputs=tuple(selected[x] for x in tensor.inputs), row_stride=PER_SAMPLE
+            )
+    return selected[logits]

@@ -25,7 +25,7 @@ def for_the_processor(a: Floats, b: Floats, bits: int) -> tuple[Bytes, Bytes]:
     return _striped(a, bits), pack_panels(b, bits)
 
 
-def for_a_card(a: Floats, b: Floats, bits: int) -> tuple[Bytes, Bytes]:
+def for_a_gpu(a: Floats, b: Floats, bits: int) -> tuple[Bytes, Bytes]:
     a = np.pad(a, [(0, 0), (0, -a.shape[1] % DEPTH)])
     return as_bf16(a), as_bf16(b)
 

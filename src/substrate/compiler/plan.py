@@ -51,9 +51,9 @@ class Plan:
         """An adapter's file fits every program with the same."""
         return hashlib.sha256(repr(self.sites).encode()).hexdigest()
 
-    def output_rows(self, rows: int, spans: int, draws: int) -> int:
+    def output_rows(self, rows: int, spans: int, samples: int) -> int:
         """Of a step that has so many of each."""
-        return rows_for(self.output.fold, rows, spans, draws) if self.output else 0
+        return rows_for(self.output.row_stride, rows, spans, samples) if self.output else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,12 +68,12 @@ class Executable:
     scratch_bytes: int
     page_bytes: int
     site_layout: str
-    output: tuple[int, int, int] | None  # its offset in the scratch, the bytes of a row, and its `fold`
+    output: tuple[int, int, int] | None  # its offset in the scratch, the bytes of a row, and its `row_stride`
 
 
-def rows_for(fold: int, rows: int, spans: int, draws: int) -> int:
-    counts = {lower.PER_DRAW: draws, PER_SEQUENCE: spans}
-    return counts[fold] if fold in counts else rows // fold
+def rows_for(row_stride: int, rows: int, spans: int, samples: int) -> int:
+    counts = {lower.PER_SAMPLE: samples, PER_SEQUENCE: spans}
+    return counts[row_stride] if row_stride in counts else rows // row_stride
 
 
 def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None) -> Plan:

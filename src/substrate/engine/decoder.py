@@ -23,8 +23,8 @@ _NOT_FINITE = "the model's logits are not finite; its weights may be damaged"
 class DecoderJob(Job, Protocol):
     def span(self, rows: int) -> Span: ...
 
-    def commit(self, span: Span, picks: Items[SampledToken]) -> None:
-        """A pick for each draw; but those of its guesses, the rows past its demand, may end early."""
+    def commit(self, span: Span, sampled: Items[SampledToken]) -> None:
+        """A token for each sample request; but those of its draft tokens, the rows past its demand, may end early."""
 
 
 class RepeatingJob(DecoderJob, Protocol):
@@ -46,10 +46,10 @@ class DecoderBatch:
         return sum(len(span.tokens) for span in self.spans.values())
 
     def commit(self) -> dict[Job, SubstrateError]:
-        picks = iter(self.step.picks())
+        sampled = iter(self.step.sampled())
         failures: dict[Job, SubstrateError] = {}
         for job, span in self.spans.items():
-            own = list(islice(picks, len(span.draws)))
+            own = list(islice(sampled, len(span.requests)))
             try:
                 job.commit(span, _finite(own, span, job))
             except SubstrateError as error:
@@ -71,7 +71,7 @@ class RepeatedBatch:
         return len(self._following) == self.rows
 
     def commit(self) -> dict[Job, SubstrateError]:
-        steps = [self.step.picks(index) for index in range(self.steps, self.step.steps)]
+        steps = [self.step.sampled(index) for index in range(self.steps, self.step.steps)]
         self.steps += len(steps)
         failures: dict[Job, SubstrateError] = {}
         for index, job in list(self._following.items()) if steps else ():
@@ -86,18 +86,18 @@ class RepeatedBatch:
         return failures
 
 
-def _finite(picks: list[SampledToken], span: Span, job: Job) -> list[SampledToken]:
-    """A guess whose logits are not finite counts as wrong. If it was right, its row fails again as a true one."""
-    for index, pick in enumerate(picks):
-        if pick.token < 0:
-            if (demand := job.demand()) and span.draws[index].row >= demand.rows:
-                return picks[:index]
+def _finite(sampled: list[SampledToken], span: Span, job: Job) -> list[SampledToken]:
+    """A draft token whose logits are not finite counts as wrong. If it was right, its row fails again as a true one."""
+    for index, each in enumerate(sampled):
+        if each.token < 0:
+            if (demand := job.demand()) and span.requests[index].row >= demand.rows:
+                return sampled[:index]
             raise SubstrateError(_NOT_FINITE)
-    return picks
+    return sampled
 
 
 def queue_of(limits: Limits, page_rows: int) -> Queue:
-    return Queue(limits.max_rows, limits.max_draws, page_rows, windows=limits.windows)
+    return Queue(limits.max_rows, limits.max_samples, page_rows, windows=limits.windows)
 
 
 def context_of(limits: Limits, pages: int) -> int:
@@ -159,15 +159,15 @@ class Decoder(Runner):
         rows = min(rows, self.context, self.queue.max_outputs if dense else rows)
         tokens = [row % self.program.limits.tokens for row in range(rows)]  # equal ones would choose the same experts
         demand = Demand(rows, min(length, self.context), dense)
-        return _Probe(demand, self.sequence(tokens), self.program.new_memory())
+        return _Probe(demand, self.sequence(tokens), self.program.new_cross_kv())
 
 
 class _Probe(Job):
     """It reads pages as they are, and publishes none."""
 
-    def __init__(self, demand: Demand, sequence: Sequence, memory: object) -> None:
+    def __init__(self, demand: Demand, sequence: Sequence, cross_kv: object) -> None:
         self._demand: Demand | None = demand
-        self._sequence, self._memory = sequence, memory
+        self._sequence, self._cross_kv = sequence, cross_kv
 
     def demand(self) -> Demand | None:
         return self._demand
@@ -180,8 +180,8 @@ class _Probe(Job):
         sequence = self._sequence
         sequence.computed = self._demand.length - rows
         sequence.make_room(rows)
-        draws = [SampleRequest(row, Sampling(), 0.5) for row in range(0 if self._demand.dense else rows - 1, rows)]
-        return Span(sequence.tokens[:rows], sequence.computed, sequence.pages, draws, memory=self._memory)
+        requests = [SampleRequest(row, Sampling(), 0.5) for row in range(0 if self._demand.dense else rows - 1, rows)]
+        return Span(sequence.tokens[:rows], sequence.computed, sequence.pages, requests, cross_kv=self._cross_kv)
 
-    def commit(self, span: Span, picks: Items[SampledToken]) -> None:
+    def commit(self, span: Span, sampled: Items[SampledToken]) -> None:
         self._demand = None

@@ -86,8 +86,8 @@ class _Probe(Job):
             return Span(
                 [0] * rows,
                 features=given,
-                memory=self._program.new_memory(),
-                recalled=self._program.limits.max_recalled,
+                cross_kv=self._program.new_cross_kv(),
+                cross_filled=self._program.limits.max_cross_filled,
             )
 
         return list(map(span, self._lengths))

@@ -18,7 +18,7 @@ class Sampler:
         if self._repeats:  # as in transformers, this penalty covers the prompt; OpenAI's two do not
             self._biases |= {token: (token, True, sampling.logit_bias.get(token, 0.0)) for token in prompt}
 
-    def draw(self, row: int, position: int) -> SampleRequest:
+    def request(self, row: int, position: int) -> SampleRequest:
         biases = list(self._biases.values())
         return SampleRequest(row, self._sampling, self.uniform(position), biases, alternatives=self._alternatives)
 

@@ -17,7 +17,7 @@ def within_bounds(graph: ops.Graph) -> ops.Graph:
         if (size := _head_size(tensor)) > MAX_HEAD_SIZE:
             raise ValueError(f"a head would have {size:,} values; the limit is {MAX_HEAD_SIZE}")
         if isinstance(op, ops.Embed) and op.by == "position":
-            count, needed = op.table.shape[0], op.offset + graph.context // tensor.fold
+            count, needed = op.table.shape[0], op.offset + graph.context // tensor.row_stride
             if count < needed:
                 raise ValueError(f"{op.table.name} has {count} positions, and the context needs {needed}")
         for name, value in vars(op).items():

@@ -35,7 +35,7 @@ def evaluate(graph: ops.Graph, read: Read, given: Given) -> Floats:
 
 
 def _begin(tensor: ops.Tensor, read: Read, given: Given) -> Any:
-    positions = np.arange(len(given.tokens) // tensor.fold)
+    positions = np.arange(len(given.tokens) // tensor.row_stride)
     match tensor.op:
         case ops.Embed(table, by, offset):
             second = positions >= given.second_segment
@@ -91,8 +91,8 @@ def _apply(op: ops.Op, inputs: list[Floats], read: Read, given: Given) -> Any:
             cos, sin = np.split(by[:, None, :], 2, axis=2)
             a, b, rest = np.split(x.reshape(len(x), -1, head_size), [by.shape[1] // 2, by.shape[1]], axis=2)
             return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=2).reshape(x.shape)
-        case ops.Attention(head_size, scale, sight, window), [queries, keys, values]:
-            shared = {"all": len(keys), "earlier": 0, "segments": given.second_segment}[sight]
+        case ops.Attention(head_size, scale, mask, window), [queries, keys, values]:
+            shared = {"all": len(keys), "earlier": 0, "segments": given.second_segment}[mask]
             return _attend(queries * scale, keys, values, head_size, shared, window)
         case ops.Route(chosen, normalized), [scores]:
             experts = np.argsort(-scores, axis=1, kind="stable")[:, :chosen]

@@ -23,7 +23,9 @@ def embed(name: str, vocabulary: int, width: int) -> Tensor:
 
 def add_positions(x: Tensor, name: str, count: int, first: int = 0) -> Tensor:
     """Adds to each row the table's entry for its position, counted from `first`."""
-    return x + Tensor(ops.Embed(Weight(f"{name}.weight", (count, x.width)), "position", first), (), x.width, x.fold)
+    return x + Tensor(
+        ops.Embed(Weight(f"{name}.weight", (count, x.width)), "position", first), (), x.width, x.row_stride
+    )
 
 
 def add_segments(x: Tensor, name: str, count: int) -> Tensor:
@@ -130,7 +132,7 @@ def attention(
     keys: Tensor,
     values: Tensor,
     head_size: int,
-    sight: ops.Sight,
+    mask: ops.AttentionMask,
     window: int = 0,
     scale: float | None = None,
 ) -> Tensor:
@@ -140,7 +142,7 @@ def attention(
     """
     if keys.width != values.width or keys.width % head_size or queries.width % keys.width:
         raise ValueError(f"queries of width {queries.width} cannot share keys of width {keys.width}")
-    return queries.then(ops.Attention(head_size, scale or head_size**-0.5, sight, window), keys, values)
+    return queries.then(ops.Attention(head_size, scale or head_size**-0.5, mask, window), keys, values)
 
 
 def route(scores: Tensor, chosen: int, normalized: bool) -> Tensor:
@@ -152,7 +154,7 @@ def route(scores: Tensor, chosen: int, normalized: bool) -> Tensor:
 
 def dispatch(x: Tensor, routes: Tensor) -> Tensor:
     """A copy of each row for each of its experts."""
-    return Tensor(ops.Dispatch(), (x, routes), x.width, x.fold, routes.width // 2)
+    return Tensor(ops.Dispatch(), (x, routes), x.width, x.row_stride, routes.width // 2)
 
 
 def expert_linear(copies: Tensor, routes: Tensor, name: str, module: str, width: int) -> Tensor:
@@ -163,7 +165,7 @@ def expert_linear(copies: Tensor, routes: Tensor, name: str, module: str, width:
 
 def combine(copies: Tensor, routes: Tensor) -> Tensor:
     """The weighted sum of each row's copies."""
-    return Tensor(ops.Combine(), (copies, routes), copies.width, copies.fold)
+    return Tensor(ops.Combine(), (copies, routes), copies.width, copies.row_stride)
 
 
 def store_cross_kv(keys: Tensor, values: Tensor, memory: CrossKV) -> Tensor:
@@ -179,7 +181,7 @@ def cross_attend(queries: Tensor, memory: CrossKV, own: tuple[Tensor, Tensor] | 
 
 def window(x: Tensor, size: int, stride: int = 1, before: int = 0) -> Tensor:
     """Row i holds `size` rows side by side, from row `stride` × i - `before` on. Past the sequence's ends are zeros."""
-    return Tensor(ops.Window(size, stride, before), (x,), size * x.width, x.fold * stride)
+    return Tensor(ops.Window(size, stride, before), (x,), size * x.width, x.row_stride * stride)
 
 
 def pool(x: Tensor, mode: Pooling) -> Tensor:

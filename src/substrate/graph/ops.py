@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-# The `fold` of a tensor that has one row for each sequence.
+# The `row_stride` of a tensor that has one row for each sequence.
 PER_SEQUENCE = 0
 
 Pooling = Literal["first", "last", "mean", "mean_sqrt", "weighted_mean", "max"]
 # What a row attends to. With "segments", the first segment sees all of itself, and the second what is earlier.
-Sight = Literal["all", "earlier", "segments"]
+AttentionMask = Literal["all", "earlier", "segments"]
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ class Rotate(Op):
 class Attention(Op):
     head_size: int
     scale: float
-    sight: Sight
+    mask: AttentionMask
     window: int = 0  # how many positions a row sees, its own included; 0 for no limit
 
 
@@ -233,11 +233,11 @@ class Tensor:
     op: Op
     inputs: tuple["Tensor", ...]
     width: int
-    fold: int = 1  # how many of the step's rows make one of its own
+    row_stride: int = 1  # how many of the step's rows make one of its own
     copies: int = 1  # of each such row: one for every expert that it has chosen
 
     def then(self, op: Op, *others: "Tensor", width: int | None = None) -> "Tensor":
-        return Tensor(op, (self, *others), width or self.width, self.fold, self.copies)
+        return Tensor(op, (self, *others), width or self.width, self.row_stride, self.copies)
 
     def __add__(self, other: "Tensor") -> "Tensor":
         return self._elementwise(Add(), other)
@@ -246,7 +246,7 @@ class Tensor:
         return self._elementwise(Multiply(), other)
 
     def _elementwise(self, op: Op, other: "Tensor") -> "Tensor":
-        if (self.width, self.fold, self.copies) != (other.width, other.fold, other.copies):
+        if (self.width, self.row_stride, self.copies) != (other.width, other.row_stride, other.copies):
             raise ValueError(f"tensors of widths {self.width} and {other.width} differ in shape")
         return self.then(op, other)
 

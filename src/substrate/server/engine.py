@@ -40,12 +40,12 @@ def open_device(spec: DeviceSpec) -> tuple[Device, protocol.Hardware]:
             f"{spec.threads} threads" + f" of cores {cores}" * bool(cores)
         )
     try:
-        from substrate.backends.cuda import card, device
+        from substrate.backends.cuda import device, gpu
     except ModuleNotFoundError as error:
         advice = 'install the project with `pip install ".[server,cuda]"`'
         raise SetupError(f"--device cuda needs {error.name}; {advice}") from error
-    gpu = card.the_card()
-    return device.CudaDevice(), protocol.Hardware(gpu.name, gpu.capability, gpu.free_bytes())
+    own = gpu.the_gpu()
+    return device.CudaDevice(), protocol.Hardware(own.name, own.capability, own.free_bytes())
 
 
 async def _serve(end: socket.socket, spec: DeviceSpec, speculates: bool) -> None:

@@ -15,7 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGE_BLOCK = 4 * 2**20  # above a step's temporary arrays, and where NumPy starts to ask for huge pages
 
 
-class Memory:
+class Buffer:
     """Zeroed and aligned to a cache line. Only the pages that get used become resident."""
 
     def __init__(self, size: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from substrate.backends.contract import SampleRequest, Span
 from substrate.backends.cpu.ceilings import Ceilings
 from substrate.backends.cpu.device import CpuDevice
-from substrate.backends.cpu.memory import Memory
+from substrate.backends.cpu.memory import Buffer
 from substrate.backends.cpu.program import CpuProgram
 from substrate.compiler.cache import map_file
 from substrate.compiler.demands import StepShape, demands_of, name_of
@@ -74,7 +74,9 @@ def _typical_steps(limits: Limits) -> dict[str, StepShape]:
     if not limits.decodes:
         # A picture or a stretch of sound always fills the context.
         lengths = {limits.context} if limits.needs_features else {min(n, limits.context) for n in (16, 64, 512)}
-        shapes = [StepShape(limits.max_rows // n if n == 64 else 1, round_up(n, limits.fold)) for n in sorted(lengths)]
+        shapes = [
+            StepShape(limits.max_rows // n if n == 64 else 1, round_up(n, limits.row_stride)) for n in sorted(lengths)
+        ]
         return {f"{shape.spans} of {shape.rows} rows": shape for shape in shapes}
     short, long, rows = (min(n, limits.context - 1) for n in (_SHORT, _LONG, limits.max_rows))
     return {
@@ -95,15 +97,15 @@ def _span(program: CpuProgram, rows: int, position: int, pages: range, memory: o
         dtype, width = limits.features
         features = np.random.default_rng(0).integers(2, size=(rows, width)).astype(dtype)
     tokens = [row % limits.tokens for row in range(position, position + rows)]
-    draws = [SampleRequest(rows - 1, Sampling(temperature=0))] if limits.decodes else []
-    return Span(tokens, position, pages, draws, features, memory, recalled=limits.max_recalled)
+    requests = [SampleRequest(rows - 1, Sampling(temperature=0))] if limits.decodes else []
+    return Span(tokens, position, pages, requests, features, memory, cross_filled=limits.max_cross_filled)
 
 
 async def _time_phases(device: CpuDevice, program: CpuProgram, shape: StepShape) -> list[float]:
     """The median of each, in milliseconds."""
     count, spans = _pages_of(program.limits, shape), []
     for first in range(0, shape.spans * count, count):
-        memory = Memory(program.limits.memory_bytes)
+        memory = Buffer(program.limits.cross_kv_bytes)
         memory.touch()
         spans.append(_span(program, shape.rows, shape.position, range(first, first + count), memory))
     runs: list[np.ndarray] = []

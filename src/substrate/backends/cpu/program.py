@@ -13,7 +13,7 @@ from substrate.backends.contract import Feed, SampledToken, Span
 from substrate.backends.cpu import abi
 from substrate.backends.cpu.adapter import CpuAdapter
 from substrate.backends.cpu.libraries import build_pool, open_library
-from substrate.backends.cpu.memory import MappedFile, Memory, give_back
+from substrate.backends.cpu.memory import Buffer, MappedFile, give_back
 from substrate.backends.packing import pack_step, read_sampled
 from substrate.compiler import layout
 from substrate.compiler.formats import PAGE_ROWS
@@ -25,8 +25,8 @@ from substrate.ipc.parcels import remote
 class _Workspace:
     """What a step has to itself. An encoder's keys and values last for one step, so its cache is part of this."""
 
-    scratch: Memory
-    cache: Memory
+    scratch: Buffer
+    cache: Buffer
 
 
 class CpuProgram:
@@ -60,8 +60,8 @@ class CpuProgram:
         assert self.cache
         give_back(self.cache.address + page * self.plan.page_bytes, self.plan.page_bytes)
 
-    def new_memory(self) -> object:
-        return Memory(self.limits.memory_bytes)
+    def new_cross_kv(self) -> object:
+        return Buffer(self.limits.cross_kv_bytes)
 
     def prepare(self, spans: Sequence[Span]) -> "CpuStep":
         return CpuStep(self, spans)
@@ -69,17 +69,17 @@ class CpuProgram:
     def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> "RepeatedCpuStep":
         return RepeatedCpuStep(self, spans, feeds)
 
-    def _new_cache(self) -> Memory:
-        return Memory(self.cache_pages * self.plan.page_bytes)
+    def _new_cache(self) -> Buffer:
+        return Buffer(self.cache_pages * self.plan.page_bytes)
 
     def _take_workspace(self) -> _Workspace:
         if self._spare:
             return self._spare.pop()
-        return _Workspace(Memory(self.plan.scratch_bytes), self.cache or self._new_cache())
+        return _Workspace(Buffer(self.plan.scratch_bytes), self.cache or self._new_cache())
 
     def _locate(self, span: Span) -> tuple[int, int]:
-        memory, adapter = span.memory, span.adapter
-        cross_kv = memory.address if isinstance(memory, Memory) and len(memory.bytes) == self.limits.memory_bytes else 0
+        given, adapter = span.cross_kv, span.adapter
+        cross_kv = given.address if isinstance(given, Buffer) and len(given.bytes) == self.limits.cross_kv_bytes else 0
         if not adapter:
             return cross_kv, 0
         if not isinstance(adapter, CpuAdapter) or self._site_layout not in adapter.files:
@@ -115,15 +115,15 @@ class CpuStep:
     def busy_ms(self) -> float:
         return float(self.run.busy_ns / 1e6)
 
-    def picks(self, step: int = 0) -> list[SampledToken]:
+    def sampled(self, step: int = 0) -> list[SampledToken]:
         return read_sampled(self._sampled[step], self._spans, self._program.width)
 
     def output(self) -> NDArray[np.float32]:
         plan, step = self._program.plan, self._step
         if not plan.output:
             return np.zeros((0, 0), np.float32)
-        offset, row_bytes, fold = plan.output
-        count = rows_for(fold, step.row_count, step.span_count, step.request_count)
+        offset, row_bytes, row_stride = plan.output
+        count = rows_for(row_stride, step.row_count, step.span_count, step.request_count)
         rows = self._space.scratch.bytes[offset:][: count * row_bytes]
         return rows.view(np.float32).reshape(count, row_bytes // 4)[:, : plan.width].copy()
 
@@ -135,7 +135,7 @@ class RepeatedCpuStep(CpuStep):
     """See compiler/kernels/repeat.h."""
 
     def __init__(self, program: CpuProgram, spans: Sequence[Span], feeds: Sequence[Feed]) -> None:
-        if len(feeds) != len(spans) or any(len(span.tokens) != 1 or len(span.draws) != 1 for span in spans):
+        if len(feeds) != len(spans) or any(len(span.tokens) != 1 or len(span.requests) != 1 for span in spans):
             raise ValueError("a repeated step has one row, one sample request and one feed for each span")
         repeats = min(len(feed.uniforms) for feed in feeds)
         super().__init__(program, spans, 1 + repeats)

@@ -1,1 +1,1 @@
-"""Runs compiled programs on an NVIDIA GPU. Only `card.py` needs one: the rest also runs in Triton's interpreter."""
+"""Runs compiled programs on an NVIDIA GPU. Only `gpu.py` needs one: the rest also runs in Triton's interpreter."""

@@ -1,4 +1,4 @@
-"""An adapter, loaded: a copy on the card of its file for each program of its base."""
+"""An adapter, loaded: a copy on the GPU of its file for each program of its base."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,22 +6,22 @@ from pathlib import Path
 import torch
 
 from substrate.backends.cpu.memory import MappedFile
-from substrate.backends.cuda.card import Card
+from substrate.backends.cuda.gpu import Gpu
 from substrate.backends.cuda.room import loading
 
 
 class CudaAdapter:
-    def __init__(self, card: Card, files: Mapping[str, Path]) -> None:
+    def __init__(self, gpu: Gpu, files: Mapping[str, Path]) -> None:
         """`files` go by the `site_layout` of their programs, and so do `copies`."""
-        self._card, self._files = card, {layout: MappedFile(path) for layout, path in files.items()}
+        self._gpu, self._files = gpu, {layout: MappedFile(path) for layout, path in files.items()}
         self.copies: dict[str, torch.Tensor] = {}
 
     def load(self) -> None:
         for file in self._files.values():
             file.load()
-        with loading(self._card, sum(len(file.bytes) for file in self._files.values())):
-            self.copies = {key: torch.tensor(file.bytes, device=self._card.where) for key, file in self._files.items()}
+        with loading(self._gpu, sum(len(file.bytes) for file in self._files.values())):
+            self.copies = {key: torch.tensor(file.bytes, device=self._gpu.where) for key, file in self._files.items()}
 
     def unload(self) -> None:
         self.copies = {}
-        self._card.trim()
+        self._gpu.trim()

@@ -12,22 +12,24 @@ MAX_BANS = 256  # ranges, in one sample request
 def check_step(spans: Sequence[Span], limits: Limits, width: int, cache_pages: int) -> None:
     rows = sum(len(span.tokens) for span in spans)
     _check(rows <= limits.max_rows and len(spans) <= limits.max_spans, "the number of rows")
-    _check(sum(len(span.draws) for span in spans) <= limits.max_draws, "the number of sample requests")
+    _check(sum(len(span.requests) for span in spans) <= limits.max_samples, "the number of sample requests")
     for span in spans:
         _check_span(span, limits)
         if limits.decodes:
             _check_pages(span, limits.windows, cache_pages)
-        for request in span.draws:
+        for request in span.requests:
             _check(0 <= request.row < len(span.tokens), "a sample request's row")
             _check_request(request, width)
 
 
 def _check_span(span: Span, limits: Limits) -> None:
     rows = len(span.tokens)
-    _check(rows > 0 and rows % limits.fold == 0, "a span's length")
+    _check(rows > 0 and rows % limits.row_stride == 0, "a span's length")
     _check(0 <= span.position <= (limits.context - rows) * limits.decodes and rows <= limits.context, "a position")
     _check(min(span.tokens) >= 0 and max(span.tokens) < limits.tokens, "a token")
-    _check(min(limits.max_recalled, 1) <= span.recalled <= limits.max_recalled, "the length of cross-attention")
+    _check(
+        min(limits.max_cross_filled, 1) <= span.cross_filled <= limits.max_cross_filled, "the length of cross-attention"
+    )
     _check(0 <= span.second_segment < 2**31, "a segment")
     _check(span.features is not None or not limits.needs_features, "a span's input")
 
@@ -44,7 +46,7 @@ def _check_pages(span: Span, windows: tuple[int, ...], cache_pages: int) -> None
 def _check_request(request: SampleRequest, width: int) -> None:
     _check(0 <= (request.given or 0) < width and 0 <= request.bloc < width, "a scored token or a bloc")
     _check(0 <= (request.alternatives or 0) <= MAX_ALTERNATIVES, "the number of alternatives")
-    _check(len(request.nudges) <= width and all(0 <= bias[0] < width for bias in request.nudges), "a biased token")
+    _check(len(request.biases) <= width and all(0 <= bias[0] < width for bias in request.biases), "a biased token")
     bans = [end for tokens in request.banned for end in (tokens.start, tokens.start + len(tokens))]
     _check(len(request.banned) <= MAX_BANS and all(0 <= end <= width for end in bans), "a banned token")
 

@@ -1,4 +1,4 @@
-"""The card as a device. A step is one replay of a graph."""
+"""The GPU as a device. A step is one replay of a graph."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +10,11 @@ from substrate.core.clock import now_ms
 
 class CudaDevice(Device):
     def __init__(self) -> None:
-        self._waiter = ThreadPoolExecutor(1, "substrate-card")
+        self._waiter = ThreadPoolExecutor(1, "substrate-gpu")
 
     async def run_own(self, step: Step) -> bool:
         if not isinstance(step, CudaStep) or step.ended:
-            raise RuntimeError("the card runs its own unfinished steps")
+            raise RuntimeError("the GPU runs its own unfinished steps")
         started_ms, wait = now_ms(), step.begin()
 
         def finish() -> None:

@@ -1,4 +1,4 @@
-"""A program for the card, and the steps that it prepares."""
+"""A program for the GPU, and the steps that it prepares."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from substrate.backends.contract import Feed, RepeatedStep, SampledToken, Span
 from substrate.backends.cuda.adapter import CudaAdapter
-from substrate.backends.cuda.card import Call, Card
 from substrate.backends.cuda.checks import check_step
+from substrate.backends.cuda.gpu import Action, Gpu
 from substrate.backends.cuda.resident import Resident, buffer_bytes
-from substrate.backends.cuda.room import Memories, Memory, loading
+from substrate.backends.cuda.room import CrossKVBuffer, CrossKVBuffers, loading
 from substrate.backends.cuda.weights import Read
 from substrate.backends.packing import SAMPLED_BYTES, pack_step, read_sampled
 from substrate.compiler import layout
@@ -21,7 +21,7 @@ from substrate.compiler.plan import Plan
 
 
 def fixed_bytes(plan: Plan) -> int:
-    """All that it takes of the card, but for a decoder's cache."""
+    """All that it takes of the GPU, but for a decoder's cache."""
     return plan.weights_bytes + plan.scratch_bytes + sum(buffer_bytes(plan, plan.limits.cache_pages(0)).values())
 
 
@@ -29,50 +29,50 @@ class CudaProgram:
     page_rows, can_repeat = PAGE_ROWS, False
 
     def __init__(
-        self, card: Card, script: Script, open_weights: Callable[[], Read], cache_pages: int, memories: Memories
+        self, gpu: Gpu, script: Script, open_weights: Callable[[], Read], cache_pages: int, buffers: CrossKVBuffers
     ) -> None:
-        """It takes nothing of the card until it is loaded, and reads its weights again at each load."""
-        self.card, self.plan, self.limits = card, script.plan, script.plan.limits
+        """It takes nothing of the GPU until it is loaded, and reads its weights again at each load."""
+        self.gpu, self.plan, self.limits = gpu, script.plan, script.plan.limits
         self.width, self.cache_pages = self.plan.width, self.limits.cache_pages(cache_pages)
-        self._script, self._open_weights, self._memories = script, open_weights, memories
+        self._script, self._open_weights, self._cross_kv_buffers = script, open_weights, buffers
         self._site_layout = self.plan.site_layout
         self._resident: Resident | None = None
 
     def load(self) -> None:
-        with loading(self.card, fixed_bytes(self.plan) + self.limits.decodes * self.cache_pages * self.plan.page_bytes):
-            self._resident = Resident(self.card, self._script, self._open_weights(), self.cache_pages)
-            self._memories.load()
-        self.card.trim()
+        with loading(self.gpu, fixed_bytes(self.plan) + self.limits.decodes * self.cache_pages * self.plan.page_bytes):
+            self._resident = Resident(self.gpu, self._script, self._open_weights(), self.cache_pages)
+            self._cross_kv_buffers.load()
+        self.gpu.trim()
 
     def unload(self) -> None:
         """A step that is being dropped keeps what it uses."""
         self._resident = None
-        self._memories.unload()
-        self.card.trim()
+        self._cross_kv_buffers.unload()
+        self.gpu.trim()
 
     def discard(self, page: int) -> None:
         """The cache is taken whole."""
 
-    def new_memory(self) -> object:
-        return self._memories.take()
+    def new_cross_kv(self) -> object:
+        return self._cross_kv_buffers.take()
 
     def prepare(self, spans: Sequence[Span]) -> "CudaStep":
         assert self._resident
         check_step(spans, self.limits, self.width, self.cache_pages)
         words = pack_step(spans, self.limits, self.width, self._locate, movable=True)
-        rows, draws = sum(len(span.tokens) for span in spans), sum(len(span.draws) for span in spans)
-        rung = next(rung for rung in self._script.rungs if rung >= max(rows, draws))
-        return CudaStep(self, self._resident, spans, words, rung, self.plan.output_rows(rows, len(spans), draws))
+        rows, requests = sum(len(span.tokens) for span in spans), sum(len(span.requests) for span in spans)
+        bucket = next(bucket for bucket in self._script.buckets if bucket >= max(rows, requests))
+        return CudaStep(self, self._resident, spans, words, bucket, self.plan.output_rows(rows, len(spans), requests))
 
     def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> RepeatedStep:
         raise TypeError("the GPU takes single steps")
 
     def _locate(self, span: Span) -> tuple[int, int]:
         cross_kv = adapter = 0
-        if size := self.limits.memory_bytes:
-            if not isinstance(span.memory, Memory) or span.memory.size != size:
+        if size := self.limits.cross_kv_bytes:
+            if not isinstance(span.cross_kv, CrossKVBuffer) or span.cross_kv.size != size:
                 raise ValueError("a span's input is out of range")
-            cross_kv = span.memory.address
+            cross_kv = span.cross_kv.address
         if span.adapter:
             if not isinstance(span.adapter, CudaAdapter) or self._site_layout not in span.adapter.copies:
                 raise ValueError("a span's adapter is for another program")
@@ -84,26 +84,34 @@ class CudaStep:
     """Keeps alive all that its kernels may touch."""
 
     def __init__(
-        self, program: CudaProgram, resident: Resident, spans: Sequence[Span], words: bytearray, rung: int, outputs: int
+        self,
+        program: CudaProgram,
+        resident: Resident,
+        spans: Sequence[Span],
+        words: bytearray,
+        bucket: int,
+        outputs: int,
     ) -> None:
         self.busy_ms, self.ended = 0.0, False
-        self._program, self._resident, self._spans, self._words, self._rung = program, resident, spans, words, rung
+        self._program, self._resident, self._spans, self._words, self._bucket = program, resident, spans, words, bucket
         self._adapters = [getattr(span.adapter, "copies", None) for span in spans]
         self._shape = outputs, stride_of(program.plan.output) if program.plan.output else 0
         self._result_bytes = outputs * (SAMPLED_BYTES if program.limits.decodes else 4 * self._shape[1])
         self._results = b""
 
-    def begin(self) -> Call:
+    def begin(self) -> Action:
         """Returns what waits for its end."""
-        self._resident.send(self._spans, self._words, self._rung, self._result_bytes)
-        return self._program.card.mark()
+        self._resident.send(self._spans, self._words, self._bucket, self._result_bytes)
+        return self._program.gpu.mark()
 
     def end(self, busy_ms: float) -> None:
         self.busy_ms, self.ended = busy_ms, True
         self._results = self._resident.landing[: self._result_bytes].numpy().tobytes()
 
-    def picks(self) -> list[SampledToken]:
-        written = (layout.SampledToken * sum(len(span.draws) for span in self._spans)).from_buffer_copy(self._results)
+    def sampled(self) -> list[SampledToken]:
+        written = (layout.SampledToken * sum(len(span.requests) for span in self._spans)).from_buffer_copy(
+            self._results
+        )
         return read_sampled(written, self._spans, self._program.width)
 
     def output(self) -> NDArray[np.float32]:

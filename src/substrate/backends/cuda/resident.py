@@ -1,4 +1,4 @@
-"""All that a program has on the card: its weights, its buffers, and a captured graph for each shape of step."""
+"""All that a program has on the GPU: its weights, its buffers, and a captured graph for each shape of step."""
 
 import functools
 import math
@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from substrate.backends.contract import Span
-from substrate.backends.cuda.card import Call, Card
 from substrate.backends.cuda.checks import MAX_BANS
+from substrate.backends.cuda.gpu import Action, Gpu
 from substrate.backends.cuda.room import allocate
 from substrate.backends.cuda.weights import Read, pack
 from substrate.backends.packing import SAMPLED_BYTES, most_bytes
@@ -30,38 +30,40 @@ def buffer_bytes(plan: Plan, cache_pages: int) -> dict[Buffer, int]:
         "step": most_bytes(limits, plan.width, plan.width + MAX_BANS),
         "cache": cache_pages * plan.page_bytes,
         "features": limits.max_rows * width * np.dtype(dtype).itemsize,
-        "sampled": limits.max_draws * SAMPLED_BYTES,
+        "sampled": limits.max_samples * SAMPLED_BYTES,
     }
 
 
 class Resident:
     """Steps run one at a time and never pause, so they share its scratch."""
 
-    def __init__(self, card: Card, script: Script, read: Read, cache_pages: int) -> None:
+    def __init__(self, gpu: Gpu, script: Script, read: Read, cache_pages: int) -> None:
         self._plan = plan = script.plan
-        self._weights, self._scratch = allocate(card, plan.weights_bytes), allocate(card, plan.scratch_bytes)
-        self._buffers = {name: allocate(card, max(size, 16)) for name, size in buffer_bytes(plan, cache_pages).items()}
+        self._weights, self._scratch = allocate(gpu, plan.weights_bytes), allocate(gpu, plan.scratch_bytes)
+        self._buffers = {name: allocate(gpu, max(size, 16)) for name, size in buffer_bytes(plan, cache_pages).items()}
         for item, offset in plan.weights.items():
             pack(item, read, self._weights[offset : offset + packed_bytes(item)])
-        # A decoder's logits stay on the card.
+        # A decoder's logits stay on the GPU.
         self._results = self._buffers["sampled"] if plan.limits.decodes else self.output
-        self.landing = card.pinned(max(len(self._results), 16))
+        self.landing = gpu.pinned(max(len(self._results), 16))
 
         functions = functions_of(script)
-        self._kernels = {entry: card.compile(functions[entry.name], entry) for entry in script.entries}
+        self._kernels = {entry: gpu.compile(functions[entry.name], entry) for entry in script.entries}
         self._arguments: dict[Operand, object] = {}  # a graph holds only their addresses
-        self._graphs: dict[tuple[int, bool], Call] = {}
-        for rung, launches in script.rungs.items():
+        self._graphs: dict[tuple[int, bool], Action] = {}
+        for bucket, launches in script.buckets.items():
             calls = [(launch, self._bind(launch)) for launch in launches]
             for adapted in (False, True):
-                self._graphs[rung, adapted] = card.capture([x for each, x in calls if adapted or not each.for_adapters])
+                self._graphs[bucket, adapted] = gpu.capture(
+                    [x for each, x in calls if adapted or not each.for_adapters]
+                )
 
     @property
     def output(self) -> torch.Tensor:
         return self._bytes_of(self._plan.output) if self._plan.output else self._scratch[:0]
 
-    def send(self, spans: Sequence[Span], words: bytearray, rung: int, result_bytes: int) -> None:
-        """Returns at once. The results are in `landing` when the card has done all this."""
+    def send(self, spans: Sequence[Span], words: bytearray, bucket: int, result_bytes: int) -> None:
+        """Returns at once. The results are in `landing` when the GPU has done all this."""
         self._copy(torch.frombuffer(words, dtype=torch.uint8), "step", 0)
         row = 0
         for span in spans:
@@ -69,13 +71,13 @@ class Resident:
                 own = np.require(given, requirements="W").reshape(-1).view(np.uint8)
                 self._copy(torch.from_numpy(own), "features", row * given.itemsize * math.prod(given.shape[1:]))
             row += len(span.tokens)
-        self._graphs[rung, any(span.adapter for span in spans)]()
+        self._graphs[bucket, any(span.adapter for span in spans)]()
         self.landing[:result_bytes].copy_(self._results[:result_bytes], non_blocking=True)
 
     def _copy(self, source: torch.Tensor, buffer: Buffer, offset: int) -> None:
         self._buffers[buffer][offset : offset + len(source)].copy_(source, non_blocking=True)
 
-    def _bind(self, launch: Launch) -> Call:
+    def _bind(self, launch: Launch) -> Action:
         for operand in launch.operands:
             if operand not in self._arguments:
                 self._arguments[operand] = self._argument(operand)

@@ -1,4 +1,4 @@
-"""Takes the card's memory. All that a step needs is taken when its model is loaded."""
+"""Takes the GPU's memory. All that a step needs is taken when its model is loaded."""
 
 import contextlib
 import weakref
@@ -6,26 +6,26 @@ from collections.abc import Iterator
 
 import torch
 
-from substrate.backends.cuda.card import Card
+from substrate.backends.cuda.gpu import Gpu
 from substrate.core.errors import SetupError, UnavailableError
 
 
 @contextlib.contextmanager
-def loading(card: Card, size: int) -> Iterator[None]:
+def loading(gpu: Gpu, size: int) -> Iterator[None]:
     try:
-        with card.loading():
+        with gpu.loading():
             yield
     except torch.OutOfMemoryError:
         sizes = f"{size / 2**30:.2f} GiB more; another program may be using it"
-        message = f"{card.name} has no room for {sizes}, so try a lower --memory, int4 weights or a smaller model"
+        message = f"{gpu.name} has no room for {sizes}, so try a lower --memory, int4 weights or a smaller model"
         raise SetupError(message, code="insufficient_memory") from None
 
 
-def allocate(card: Card, size: int) -> torch.Tensor:
-    return torch.zeros(size, dtype=torch.uint8, device=card.where)
+def allocate(gpu: Gpu, size: int) -> torch.Tensor:
+    return torch.zeros(size, dtype=torch.uint8, device=gpu.where)
 
 
-class Memory:
+class CrossKVBuffer:
     """One sequence's cross-attention. Its room goes back to `spare` when nothing holds it."""
 
     def __init__(self, room: torch.Tensor, spare: list[torch.Tensor]) -> None:
@@ -33,24 +33,24 @@ class Memory:
         weakref.finalize(self, spare.append, room)
 
 
-class Memories:
+class CrossKVBuffers:
     """Those of one model, whose programs share them."""
 
-    def __init__(self, card: Card, count: int, size: int) -> None:
-        self._card, self._count, self._size = card, count, size
+    def __init__(self, gpu: Gpu, count: int, size: int) -> None:
+        self._gpu, self._count, self._size = gpu, count, size
         self._spare: list[torch.Tensor] = []
 
     def load(self) -> None:
-        self._spare += [allocate(self._card, self._size) for _ in range(self._count - len(self._spare)) if self._size]
+        self._spare += [allocate(self._gpu, self._size) for _ in range(self._count - len(self._spare)) if self._size]
 
     def unload(self) -> None:
         self._spare = []
 
-    def take(self) -> Memory | None:
-        """Past those that were set aside, a new sequence gets one only if the card happens to have room."""
+    def take(self) -> CrossKVBuffer | None:
+        """Past those that were set aside, a new sequence gets one only if the GPU happens to have room."""
         if not self._size:
             return None
         try:
-            return Memory(self._spare.pop() if self._spare else allocate(self._card, self._size), self._spare)
+            return CrossKVBuffer(self._spare.pop() if self._spare else allocate(self._gpu, self._size), self._spare)
         except torch.OutOfMemoryError:
             raise UnavailableError("the GPU has no room for another sequence just now", code="overloaded") from None

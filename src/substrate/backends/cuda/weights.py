@@ -1,4 +1,4 @@
-"""Rounds a checkpoint's weights into the forms of compiler/cuda/kernels/matmul.py. The card does the arithmetic."""
+"""Rounds a checkpoint's weights into the forms of compiler/cuda/kernels/matmul.py. The GPU does the arithmetic."""
 
 from collections.abc import Callable
 

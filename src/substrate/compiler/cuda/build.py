@@ -1,4 +1,4 @@
-"""Compiles a script for one kind of card. That takes Triton, and no card."""
+"""Compiles a script for one kind of GPU. That takes Triton, and no GPU."""
 
 import runpy
 from pathlib import Path
@@ -10,7 +10,7 @@ from triton.compiler import ASTSource
 
 from substrate.compiler.build import KERNELS
 from substrate.compiler.cache import cached
-from substrate.compiler.cuda.launches import Entry, Script
+from substrate.compiler.cuda.launches import EntryPoint, Script
 from substrate.compiler.cuda.tiles import shared_bytes
 from substrate.core.errors import SetupError
 from substrate.core.folders import cache_folder
@@ -47,7 +47,7 @@ def build_script(script: Script, capability: int, progress: Progress = silent) -
     cached("triton-marks", ingredients, build, lambda _: [x for each in folders for x in each.iterdir() if x.is_file()])
 
 
-def compile_entry(function: Any, entry: Entry, capability: int) -> Any:
+def compile_entry(function: Any, entry: EntryPoint, capability: int) -> Any:
     """With as many of its stages as shared memory holds."""
     use_our_cache()
     signature = dict(zip(function.arg_names, entry.types, strict=True))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from substrate.compiler import lower
 from substrate.compiler.cuda.formats import element_of, packed_bytes, stride_of, weights_at
 from substrate.compiler.cuda.operands import Constants, Index, Operand, Place
-from substrate.compiler.cuda.tiles import Tile, keys_for, lanes_for
+from substrate.compiler.cuda.tiles import TileShape, keys_for, lanes_for
 from substrate.compiler.formats import cache_bytes, round_up
 from substrate.compiler.fuse import Kernel
 from substrate.compiler.plan import Plan
@@ -28,15 +28,15 @@ from substrate.compiler.cuda.kernels.step import count_rows, sampled_row, span_o
 class KernelWriter:
     """Its lines compute the tile at `down` and `across`, if the step has one there."""
 
-    def __init__(self, plan: Plan, kernel: Kernel, tile: Tile, name_of: Callable[[Operand], str]) -> None:
+    def __init__(self, plan: Plan, kernel: Kernel, tile: TileShape, name_of: Callable[[Operand], str]) -> None:
         self._plan, self._kernel, self._tile, self._name_of = plan, kernel, tile, name_of
 
     def lines(self) -> list[str]:
         first, tile, name_of = self._kernel.tensors[0], self._tile, self._name_of
-        count = f"count = count_rows(step, {first.fold}) * {first.copies}"
+        count = f"count = count_rows(step, {first.row_stride}) * {first.copies}"
         match first.op, first.inputs:
             case lower.Shrink(), [x]:
-                sizes = f"{self._site(first)}, down, {first.fold}, {x.width}"
+                sizes = f"{self._site(first)}, down, {first.row_stride}, {x.width}"
                 return [f"adapter.shrink(step, {name_of(first)}, {self._rows_of(x)}, {sizes})"]
             case ops.Route(chosen, normalized), [x]:
                 how = f"{self._experts(first)}, {chosen}, {normalized}"
@@ -68,18 +68,18 @@ class KernelWriter:
         assert attend
         size, sharing = attend.layer.head_size, attend.sharing
         slots = lanes_for(tile.rows * sharing)
-        return [f"held = attention.rows_led_by(step, down, count, {self._kernel.fold}, {tile.rows})"], [
+        return [f"held = attention.rows_led_by(step, down, count, {self._kernel.row_stride}, {tile.rows})"], [
             f"slot, lane = tl.arange(0, {slots})[:, None], tl.arange(0, {tile.lanes})[None, :]",
             f"row = down + tl.minimum(slot // {sharing}, held - 1)",
             f"column = across * {tile.columns} + slot % {sharing} * {size} + lane",
             f"inside = (slot < held * {sharing}) & (lane < {size})",
-            f"span = span_of(step, down, {self._kernel.fold})",
+            f"span = span_of(step, down, {self._kernel.row_stride})",
         ]
 
     def _compute(self, tensor: Tensor) -> list[str]:
         if isinstance(op := tensor.op, lower.WriteCache):
             where, sizes = self._layer(op.layer)
-            how = f"row, across, inside, {tensor.fold}, {int(op.values)}"
+            how = f"row, across, inside, {tensor.row_stride}, {int(op.values)}"
             return [f"attention.write_cache({self._value(tensor.inputs[0])}, {where}, {how}, {sizes})"]
         name = self._value(tensor)
         lines = [f"{name} = {self._heavy(tensor) or self._gathered(tensor) or self._within_tile(tensor)}"]
@@ -96,13 +96,13 @@ class KernelWriter:
                 if not shrunk:
                     return product
                 site = f"{name_of(shrunk[0])}, {self._site(shrunk[0])}"
-                return f"adapter.expand({product}, step, {site}, row, column, {tensor.fold}, {tensor.width})"
+                return f"adapter.expand({product}, step, {site}, row, column, {tensor.row_stride}, {tensor.width})"
             case lower.ExpertMatmul(stack), [x, _]:
                 own = f"{name_of(stack)} + expert.to(tl.int64) * {packed_bytes(stack.matrix(0))}"
                 return f"matmul.matmul({self._row(x)}, {own}, column, {_sizes(stack.matrix(0))})"
-            case lower.Attend(layer, _, scale, sight), [queries, *_]:
+            case lower.Attend(layer, _, scale, mask), [queries, *_]:
                 (where, sizes), memory = self._layer(layer), layer.memory
-                seen = f"attention.seen_from(span, row, {tensor.fold}, {sight!r}, {memory.rows if memory else 0})"
+                seen = f"attention.seen_from(span, row, {tensor.row_stride}, {mask!r}, {memory.rows if memory else 0})"
                 window = 0 if memory else self._plan.limits.windows[layer.table]
                 how = f"{layer.head_size}, {float(scale)}, {window}, {keys_for(self._tile.lanes)}"
                 return f"attention.attend({self._value(queries)}, {seen}, {where}, span, across, {how}, {sizes})"
@@ -113,7 +113,7 @@ class KernelWriter:
         name_of, tile = self._name_of, "column, inside"
         match tensor.op, tensor.inputs:
             case lower.Lookup(table, by, offset), []:
-                index = f"rows.table_index(step, row, {tensor.fold}, {by!r}) + {offset}"
+                index = f"rows.table_index(step, row, {tensor.row_stride}, {by!r}) + {offset}"
                 return f"matmul.look_up({name_of(table)}, {index}, {tile}, {_sizes(table)})"
             case ops.Angles(frequencies, gain, after_memory, longrope_threshold, long_frequencies), []:
                 speeds, how = (
@@ -138,9 +138,10 @@ class KernelWriter:
                 weights = f"{name_of(routes)} + {weights_at(routes, self._plan.limits)}"
                 return f"experts.combine({self._rows_of(x)}, {weights}, row, {tile}, {x.copies})"
             case ops.Window(_, stride, before), [x]:
-                return f"rows.window(step, {self._rows_of(x)}, row * {stride}, {tile}, {x.fold}, {x.width}, {before})"
+                sizes = f"{x.row_stride}, {x.width}, {before}"
+                return f"rows.window(step, {self._rows_of(x)}, row * {stride}, {tile}, {sizes})"
             case ops.Pool(mode), [x]:
-                return f"rows.pool(step, {self._rows_of(x)}, row, {tile}, {x.fold}, {mode!r})"
+                return f"rows.pool(step, {self._rows_of(x)}, row, {tile}, {x.row_stride}, {mode!r})"
         return None
 
     def _within_tile(self, tensor: Tensor) -> str:

@@ -1,4 +1,4 @@
-"""The sizes of what lies on the card. kernels/matmul.py and kernels/experts.py say what is in it."""
+"""The sizes of what lies on the GPU. kernels/matmul.py and kernels/experts.py say what is in it."""
 
 from substrate.compiler import lower
 from substrate.compiler.formats import PANEL, round_up

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from substrate.compiler.cuda import formats
 from substrate.compiler.cuda.emit import HEADER, KernelWriter
 from substrate.compiler.cuda.operands import Index, Operand, Place, type_of
-from substrate.compiler.cuda.tiles import FEW_ROWS, Tile, ladder, tile_of, tiles_down
+from substrate.compiler.cuda.tiles import FEW_ROWS, TileShape, batch_buckets, tile_of, tiles_down
 from substrate.compiler.fuse import Kernel
 from substrate.compiler.plan import Plan, Sizes
 
@@ -15,7 +15,7 @@ SIZES = Sizes(formats.packed_bytes, formats.tensor_bytes)
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryPoint:
     """A function of the source, and what Triton must know to compile it."""
 
     name: str
@@ -28,39 +28,40 @@ class Entry:
 
 @dataclass(frozen=True)
 class Launch:
-    entry: Entry
+    entry: EntryPoint
     operands: tuple[Operand, ...]
     grid: tuple[int, int, int]
     for_adapters: bool
 
 
 class Script:
-    """A program's source, and the launches that make a step at each rung of its ladder."""
+    """A program's source, and the launches that make a step for each of its batch buckets."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._functions: dict[str, str] = {}  # their names by their text, so that layers share them
-        self.rungs = {
-            rung: [x for phase in plan.phases for x in self._phase(phase, rung)] for rung in ladder(plan.limits)
+        self.buckets = {
+            bucket: [x for phase in plan.phases for x in self._phase(phase, bucket)]
+            for bucket in batch_buckets(plan.limits)
         }
 
     @property
-    def entries(self) -> list[Entry]:
-        return list(dict.fromkeys(launch.entry for launches in self.rungs.values() for launch in launches))
+    def entries(self) -> list[EntryPoint]:
+        return list(dict.fromkeys(launch.entry for launches in self.buckets.values() for launch in launches))
 
     @property
     def source(self) -> str:
         return "\n\n".join([HEADER, *(f"@triton.jit\ndef {name}{text}\n" for text, name in self._functions.items())])
 
-    def _phase(self, phase: list[Kernel], rung: int) -> list[Launch]:
-        groups: dict[object, dict[Kernel, Tile]] = {}
+    def _phase(self, phase: list[Kernel], bucket: int) -> list[Launch]:
+        groups: dict[object, dict[Kernel, TileShape]] = {}
         for kernel in phase:
-            tile = tile_of(kernel, rung <= FEW_ROWS)
-            alike = tile.style, tile.warps, tiles_down(kernel, tile, rung, self.plan.limits)
+            tile = tile_of(kernel, bucket <= FEW_ROWS)
+            alike = tile.style, tile.warps, tiles_down(kernel, tile, bucket, self.plan.limits)
             groups.setdefault(alike, {})[kernel] = tile
-        return [self._launch(group, rung) for group in groups.values()]
+        return [self._launch(group, bucket) for group in groups.values()]
 
-    def _launch(self, tiles: dict[Kernel, Tile], rung: int) -> Launch:
+    def _launch(self, tiles: dict[Kernel, TileShape], bucket: int) -> Launch:
         names: dict[Operand, str] = {"step": "step"}
         ends = list(itertools.accumulate(-(-kernel.width // tile.columns) for kernel, tile in tiles.items()))
         lines = ["down, part = tl.program_id(0), tl.program_id(1)"]
@@ -71,11 +72,13 @@ class Script:
         name = self._function("launch", list(names.values()), lines)
         types = tuple(type_of(operand, self.plan.limits) for operand in names)
         aligned = tuple(i for i, x in enumerate(names) if isinstance(x, Place) or not isinstance(x, Index))
-        entry = Entry(name, types, aligned, tile.warps, tile.stages, max(each.stage_bytes for each in tiles.values()))
-        grid = tiles_down(kernel, tile, rung, self.plan.limits), ends[-1], 1
+        entry = EntryPoint(
+            name, types, aligned, tile.warps, tile.stages, max(each.stage_bytes for each in tiles.values())
+        )
+        grid = tiles_down(kernel, tile, bucket, self.plan.limits), ends[-1], 1
         return Launch(entry, tuple(names), grid, kernel.for_adapters)
 
-    def _call(self, kernel: Kernel, tile: Tile, outer: dict[Operand, str], start: int) -> str:
+    def _call(self, kernel: Kernel, tile: TileShape, outer: dict[Operand, str], start: int) -> str:
         own: dict[Operand, str] = {"step": "step"}
         lines = KernelWriter(self.plan, kernel, tile, lambda operand: _named(own, operand)).lines()
         name = self._function(kernel.description, ["down", "across", *own.values()], lines)

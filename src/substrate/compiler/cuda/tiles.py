@@ -1,4 +1,4 @@
-"""How a kernel's output is cut among the card's programs. These sizes are reasoned, and have not been tuned."""
+"""How a kernel's output is cut among the GPU's programs. These sizes are reasoned, and have not been tuned."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -25,7 +25,7 @@ _STYLES: dict[type[ops.Op], Style] = {
 
 
 @dataclass(frozen=True)
-class Tile:
+class TileShape:
     """Triton's blocks are powers of two, so a tile's `columns` may leave some of its `lanes` empty."""
 
     style: Style
@@ -37,41 +37,41 @@ class Tile:
     stage_bytes: int = 1  # of shared memory, for each of those
 
 
-def ladder(limits: Limits) -> list[int]:
+def batch_buckets(limits: Limits) -> list[int]:
     """The numbers of rows that steps are captured for. Media never come in few."""
-    rungs = [rows for rows in (FEW_ROWS, *(_MANY_ROWS << shift for shift in range(16))) if rows < limits.max_rows]
-    return [*rungs[limits.needs_features :], limits.max_rows]
+    buckets = [rows for rows in (FEW_ROWS, *(_MANY_ROWS << shift for shift in range(16))) if rows < limits.max_rows]
+    return [*buckets[limits.needs_features :], limits.max_rows]
 
 
-def tile_of(kernel: Kernel, few_rows: bool) -> Tile:
+def tile_of(kernel: Kernel, few_rows: bool) -> TileShape:
     styles = [_STYLES[type(x.op)] for x in kernel.tensors if type(x.op) in _STYLES]
     style: Style = styles[0] if styles else "rows"
     rows, width = FEW_ROWS if few_rows else _MANY_ROWS, kernel.width
     if attend := kernel.attention:
         size, sharing = attend.layer.head_size, attend.sharing
         lanes = lanes_for(size)
-        return Tile(style, max(rows // sharing, 1), sharing * size, lanes, 4, 3, 4 * keys_for(lanes) * lanes)
+        return TileShape(style, max(rows // sharing, 1), sharing * size, lanes, 4, 3, 4 * keys_for(lanes) * lanes)
     if style in ("shrink", "route"):
-        return Tile(style, 1, width, lanes_for(width), 4, 3, 4 * FEW_ROWS * DEPTH)
+        return TileShape(style, 1, width, lanes_for(width), 4, 3, 4 * FEW_ROWS * DEPTH)
     if style == "sample":
-        return Tile(style, 1, width, min(lanes_for(width), 8192), 16 if width > 8192 else 4)
+        return TileShape(style, 1, width, min(lanes_for(width), 8192), 16 if width > 8192 else 4)
     grains = {grain_of(x) for x in kernel.tensors} - {1}
     if len(grains) > 1:
         raise TypeError(f"no tile holds both {' and '.join(map(str, grains))} columns as one")
     if style == "rows":
         lanes = lanes_for(columns := max(grains, default=min(width, _ROW_VALUES)))
-        return Tile(style, min(max(_ROW_VALUES // lanes, 1), FEW_ROWS), columns, lanes, 8 if lanes > 2048 else 4)
+        return TileShape(style, min(max(_ROW_VALUES // lanes, 1), FEW_ROWS), columns, lanes, 8 if lanes > 2048 else 4)
     # A hundred and more processors must all stream weights, so a narrow matrix is cut finely.
     lanes = lanes_for(columns := max(grains, default=32 if few_rows and width <= 8192 else 64))
     depth = max(x.inputs[0].width for x in kernel.tensors if type(x.op) in _STYLES)
     stages = min(-(-depth // DEPTH), 8 if few_rows else 4)
-    return Tile(style, rows, columns, lanes, 8 if rows * lanes >= 8192 else 4, stages, 2 * DEPTH * (rows + lanes))
+    return TileShape(style, rows, columns, lanes, 8 if rows * lanes >= 8192 else 4, stages, 2 * DEPTH * (rows + lanes))
 
 
-def tiles_down(kernel: Kernel, tile: Tile, rung: int, limits: Limits) -> int:
-    """Enough for any step of up to `rung` rows and draws. Programs that a step does not need end at once."""
+def tiles_down(kernel: Kernel, tile: TileShape, bucket: int, limits: Limits) -> int:
+    """Enough for any step of up to `bucket` rows and samples. Programs that a step does not need end at once."""
     first = kernel.tensors[0]
-    rows = min(-(-rung // max(first.fold, 1)) * first.copies, limits.rows_of(first))
+    rows = min(-(-bucket // max(first.row_stride, 1)) * first.copies, limits.rows_of(first))
     if tile.style == "experts" and kernel.routes:
         return min(rows, rows // tile.rows + kernel.routes.inputs[0].width)
     return {"route": 1, "attention": rows}.get(tile.style, -(-rows // tile.rows))

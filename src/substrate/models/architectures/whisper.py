@@ -19,7 +19,7 @@ from substrate.graph.layers import (
     store_cross_kv,
     window,
 )
-from substrate.graph.ops import CrossKV, Graph, Sight, Tensor
+from substrate.graph.ops import AttentionMask, CrossKV, Graph, Tensor
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.config import Layers, Positions, Size, head_size
 from substrate.models.network import Network
@@ -86,10 +86,10 @@ def keys_and_values(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
     return linear(x, f"{name}.k_proj", x.width), linear(x, f"{name}.v_proj", x.width, bias=True)
 
 
-def self_attention(layer: str, x: Tensor, heads: int, sight: Sight) -> Tensor:
+def self_attention(layer: str, x: Tensor, heads: int, mask: AttentionMask) -> Tensor:
     name, x = f"{layer}.self_attn", layer_norm(x, f"{layer}.self_attn_layer_norm", _EPSILON)
     queries = linear(x, f"{name}.q_proj", x.width, bias=True)
-    mixed = attention(queries, *keys_and_values(name, x), head_size(x.width, heads), sight)
+    mixed = attention(queries, *keys_and_values(name, x), head_size(x.width, heads), mask)
     return linear(mixed, f"{name}.out_proj", x.width, bias=True)
 
 

@@ -1,4 +1,4 @@
-"""From a checkpoint to a model that is compiled for the card. Only this blueprint imports PyTorch and Triton."""
+"""From a checkpoint to a model that is compiled for the GPU. Only this blueprint imports PyTorch and Triton."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from substrate.backends.contract import Loadable, Program
-from substrate.backends.cuda import card
+from substrate.backends.cuda import gpu
 from substrate.backends.cuda.adapter import CudaAdapter
 from substrate.backends.cuda.program import CudaProgram, fixed_bytes
-from substrate.backends.cuda.room import Memories
+from substrate.backends.cuda.room import CrossKVBuffers
 from substrate.backends.cuda.weights import SLAB, Read
 from substrate.compiler.cuda.build import build_script
 from substrate.compiler.cuda.launches import SIZES, Script
@@ -26,23 +26,23 @@ from substrate.registry.blueprints.network import NetworkBlueprint
 from substrate.tasks.contract import Model, Programs
 
 _USEFUL_CACHE_TOKENS = 524_288  # a step's 64 streams, at 8,192 each
-_SPARE_MEMORIES = 16  # for probes, and for jobs that hold no pages
+_SPARE_CROSS_KV = 16  # for probes, and for jobs that hold no pages
 _WORKING_BYTES = 8 * 4 * SLAB  # while weights are rounded; and then for kernels and graphs
 
 
 class CudaBlueprint(NetworkBlueprint):
     def __init__(self, checkpoint: Checkpoint, weights: WeightFormat, capability: int) -> None:
         super().__init__(checkpoint, weights, SIZES)
-        self._capability, self._memory_bytes = capability, self.plans[0].limits.memory_bytes
+        self._capability, self._cross_kv_bytes = capability, self.plans[0].limits.cross_kv_bytes
 
     @cached_property
     def scripts(self) -> list[Script]:
         return list(map(Script, self.plans))
 
     def footprint(self, built: Built | None = None) -> Footprint:
-        """Of the card's memory, in which a tokenizer takes none."""
+        """Of the GPU's memory, in which a tokenizer takes none."""
         footprint = self.footprint_of(fixed_bytes, _USEFUL_CACHE_TOKENS)
-        fixed = footprint.fixed_bytes + _SPARE_MEMORIES * self._memory_bytes + _WORKING_BYTES
+        fixed = footprint.fixed_bytes + _SPARE_CROSS_KV * self._cross_kv_bytes + _WORKING_BYTES
         return replace(footprint, kept_bytes=0, fixed_bytes=fixed, is_rigid=True)
 
     def build(self, progress: Progress = silent) -> Built:
@@ -60,12 +60,12 @@ class CudaBlueprint(NetworkBlueprint):
         return self.read_task()(built.version, Programs(self.plans, programs))
 
     def programs(self, version: str, cache_pages: int) -> list[CudaProgram]:
-        count = _SPARE_MEMORIES + 2 * cache_pages * PAGE_ROWS // self.plans[0].limits.context
-        memories = Memories(own := card.the_card(), count, self._memory_bytes)
-        return [CudaProgram(own, x, partial(self.open_weights, version), cache_pages, memories) for x in self.scripts]
+        count = _SPARE_CROSS_KV + 2 * cache_pages * PAGE_ROWS // self.plans[0].limits.context
+        buffers = CrossKVBuffers(own := gpu.the_gpu(), count, self._cross_kv_bytes)
+        return [CudaProgram(own, x, partial(self.open_weights, version), cache_pages, buffers) for x in self.scripts]
 
     def open_weights(self, version: str) -> Read:
-        """There is no packed file: the card rounds them at each load."""
+        """There is no packed file: the GPU rounds them at each load."""
         try:
             if self.find_version() == version:
                 tensors = Tensors(self.checkpoint, self.network.weights)
@@ -83,4 +83,4 @@ def open_programs(folder: Path, weights: WeightFormat, capability: int, version:
 
 @remote
 def open_adapter(files: Mapping[str, Path]) -> Loadable:
-    return CudaAdapter(card.the_card(), files)
+    return CudaAdapter(gpu.the_gpu(), files)

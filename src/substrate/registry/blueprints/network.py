@@ -57,11 +57,11 @@ class NetworkBlueprint(Blueprint):
         if not (limits := self.plans[0].limits).decodes:
             return Footprint(kept, fixed)
         # With its part of a sequence's cross-attention, which a job that has lost its pages keeps too.
-        page_bytes = self.plans[0].page_bytes + 2 * limits.memory_bytes * PAGE_ROWS // limits.context
+        page_bytes = self.plans[0].page_bytes + 2 * limits.cross_kv_bytes * PAGE_ROWS // limits.context
         pages_for, tables = queue_of(limits, PAGE_ROWS).pages_for, len(limits.windows)
         whole = pages_for(limits.context)
         least, fair = (
-            whole if limits.memory_bytes else min(whole + tables, pages_for(tokens))
+            whole if limits.cross_kv_bytes else min(whole + tables, pages_for(tokens))
             for tokens in (_LEAST_CACHE_TOKENS, _FAIR_CACHE_TOKENS)
         )
         most = max(useful_tokens // PAGE_ROWS * tables, whole + tables)

@@ -7,7 +7,7 @@ from typing import Protocol
 from substrate.backends.contract import Loadable
 from substrate.backends.cpu.adapter import CpuAdapter
 from substrate.compiler.formats import WeightFormat
-from substrate.compiler.patches import Packing, for_a_card, for_the_processor
+from substrate.compiler.patches import Packing, for_a_gpu, for_the_processor
 from substrate.ipc.parcels import Recipe, recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.registry.blueprints.checkpoints import read_checkpoint, read_foreign
@@ -24,8 +24,8 @@ class Target(Protocol):
 
 
 def target_for(capability: int) -> Target:
-    """`capability` is a card's, or 0 for the processor."""
-    return _Card(capability) if capability else _Processor()
+    """`capability` is a GPU's, or 0 for the processor."""
+    return _Gpu(capability) if capability else _Processor()
 
 
 class _Processor(Target):
@@ -39,11 +39,11 @@ class _Processor(Target):
         return recipe(CpuAdapter, files)
 
 
-class _Card(Target):
+class _Gpu(Target):
     """Its imports wait until they are needed, since they bring in PyTorch."""
 
     def __init__(self, capability: int) -> None:
-        self.runs_compiled_bundles, self.packing, self._capability = False, for_a_card, capability
+        self.runs_compiled_bundles, self.packing, self._capability = False, for_a_gpu, capability
 
     def read(self, checkpoint: Checkpoint, weights: WeightFormat, threads: int) -> Blueprint:
         from substrate.registry.blueprints.cuda import CudaBlueprint

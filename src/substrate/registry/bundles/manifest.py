@@ -61,7 +61,7 @@ def fingerprint(blueprint: CompiledBlueprint | ConvertedBlueprint) -> str:
 
 def relied_on(plan: Plan) -> object:
     """The sizes of what the server allocates, where it finds the output, and the order of an adapter's parts."""
-    output = plan.output and (plan.scratch[plan.output], row_bytes(plan.output), plan.width, plan.output.fold)
+    output = plan.output and (plan.scratch[plan.output], row_bytes(plan.output), plan.width, plan.output.row_stride)
     sites = [(site.weight.name, site.weight.shape, site.weight.part, site.bits) for site in plan.sites]
     return astuple(plan.limits), plan.weights_bytes, plan.scratch_bytes, plan.page_bytes, output, sites
 

@@ -47,7 +47,7 @@ class Acting(Job):
         self._cameras, self._chunk = observed.cameras, observed.noise
         self._rows = np.zeros((len(self._tokens), len(observed.state_row)), np.float32)
         self._rows[-1] = observed.state_row
-        self._memory, self._done = policy.expert.program.new_memory(), 0  # encoder tasks
+        self._cross_kv, self._done = policy.expert.program.new_cross_kv(), 0  # encoder tasks
 
     def demand(self) -> Demand | None:
         policy, past_cameras = self._policy, self._done - self._cameras
@@ -63,10 +63,12 @@ class Acting(Job):
         if self._done < self._cameras:
             return [Span(self._policy.places, features=self._squares[self._done])]
         if self._done == self._cameras:
-            return [Span(self._tokens, features=self._rows, memory=self._memory, second_segment=len(self._tokens) - 1)]
+            return [
+                Span(self._tokens, features=self._rows, cross_kv=self._cross_kv, second_segment=len(self._tokens) - 1)
+            ]
         time = self._policy.times[self._done - self._cameras - 1]
         rows = np.hstack([self._chunk, np.tile(time, (len(self._chunk), 1))])
-        return [Span([0] * len(rows), features=rows, memory=self._memory, recalled=len(self._tokens))]
+        return [Span([0] * len(rows), features=rows, cross_kv=self._cross_kv, cross_filled=len(self._tokens))]
 
     def commit_encoded(self, output: Floats) -> None:
         if self._done < self._cameras:

@@ -19,7 +19,8 @@ class Policy(Model):
     Output = Floats
 
     def __init__(self, reader: ObservationReader, version: str, programs: Programs) -> None:
-        self.reader, self.context, self._memory_bytes = reader, reader.max_tokens, programs.plans[0].limits.memory_bytes
+        self.reader, self.context = reader, reader.max_tokens
+        self._cross_kv_bytes = programs.plans[0].limits.cross_kv_bytes
         self.version = hashlib.sha256(version.encode() + reader.digest).hexdigest()[: len(version)]
         self.in_engine = recipe(Actor, programs.recipe, reader.patches.places, reader.times())
 
@@ -37,7 +38,7 @@ class Policy(Model):
     async def prepare(self, request: ActRequest, caller: Caller) -> Prepared:
         seen = await in_background(self.reader.read, request)
         frames, side = seen.frames, self.reader.patches.side
-        lease = Lease(sum(2 * frame.bytes + 12 * side**2 for frame in frames) + self._memory_bytes)
+        lease = Lease(sum(2 * frame.bytes + 12 * side**2 for frame in frames) + self._cross_kv_bytes)
 
         def prepared(squares: list[Floats]) -> Prepared:
             inputs = pack(Observed(len(frames), squares, seen.tokens, seen.state_row, seen.noise))

@@ -1,6 +1,6 @@
-"""A smaller model with the same vocabulary, which guesses a choice's next tokens one step at a time.
+"""A smaller model with the same vocabulary, which drafts a choice's next tokens one step at a time.
 
-It has a cache of its own. Only true tokens advance a sequence there: a guess's row is written past its end, in the same
+It has a cache of its own. Only true tokens advance a sequence there: a draft's row is written past its end, in the same
 page, and is written again once the token is known.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Sequence as Items
 from dataclasses import dataclass, replace
 from typing import Any
 
-from substrate.backends.contract import Program, SampledToken, SampleRequest, Span
+from substrate.backends.contract import Program, SampledToken, Span
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.engine.contract import Job
 from substrate.engine.decoder import Decoder, DecoderBatch, DecoderJob
@@ -17,7 +17,7 @@ from substrate.engine.sampler import Sampler
 from substrate.engine.scheduler.jobs import Demand, Draft
 from substrate.tasks.generate.proposers import Odds, PromptLookup, Proposer
 
-# How often a guess is right, by the fifth that the draft model's own probability for it lies in; and then in all.
+# How often a draft is right, by the fifth that the draft model's own probability for it lies in; and then in all.
 _DRAFT_ODDS = 0.25, 0.45, 0.6, 0.75, 0.95, 0.7
 _IN_ALL = len(_DRAFT_ODDS) - 1
 _SURE_QUOTE = 0.6  # which is free, and so goes before a draft
@@ -69,7 +69,7 @@ class Drafting(Proposer, DecoderJob):
         self._sequence = drafter.sequence([], scope=scope)
         self._sequence.tokens = tokens
         self._first_length, self._final_length, self._most = len(tokens), final_length, 0
-        self._kinds: list[int] = []  # of each guess that the draft model made
+        self._kinds: list[int] = []  # of each token that the draft model made
         self._odds, self._has_failed = Odds(_DRAFT_ODDS), False
 
     @property
@@ -123,14 +123,14 @@ class Drafting(Proposer, DecoderJob):
             start, tokens = sequence.computed, sequence.tokens[sequence.computed : sequence.computed + rows]
             sequence.make_room(len(tokens))
         # With the model's own random number, the two agree more often than by chance.
-        draws: list[SampleRequest] = [replace(self._sampler.draw(len(tokens) - 1, end), nudges=(), alternatives=0)]
+        requests = [replace(self._sampler.request(len(tokens) - 1, end), biases=(), alternatives=0)]
         known = self._drafter.program.limits.tokens  # two models may pad one vocabulary differently
-        return Span([token % known for token in tokens], start, sequence.pages, draws * (start + len(tokens) == end))
+        return Span([token % known for token in tokens], start, sequence.pages, requests * (start + len(tokens) == end))
 
-    def commit(self, span: Span, picks: Items[SampledToken]) -> None:
+    def commit(self, span: Span, sampled: Items[SampledToken]) -> None:
         if not self.draft_tokens:
             self._sequence.advance(len(span.tokens))
-        for pick in picks:
-            self._kinds.append(kind := min(int(math.exp(pick.logprob) * _IN_ALL), _IN_ALL - 1))
-            self.draft_tokens.append(pick.token % self._drafter.tokens)
+        for each in sampled:
+            self._kinds.append(kind := min(int(math.exp(each.logprob) * _IN_ALL), _IN_ALL - 1))
+            self.draft_tokens.append(each.token % self._drafter.tokens)
             self.chances += (self._odds.of(kind) * (self.chances[-1] if self.chances else 1),)

@@ -158,8 +158,8 @@ class Choice(Job):
         return outputs_of(self._prompts, self._prompt_length)
 
     def use_cache(self) -> None:
-        if self._sequence.computed < self._first_drawn:
-            skipped = self._sequence.skip_cached(self._first_drawn)
+        if self._sequence.computed < self._first_sampled:
+            skipped = self._sequence.skip_cached(self._first_sampled)
             self._usage.cached_tokens += skipped if self._counts_cached else 0
 
     def cut_short(self) -> bool:
@@ -180,27 +180,27 @@ class Choice(Job):
         sequence = self._sequence
         start, end = sequence.computed, min(sequence.computed + rows, len(sequence.tokens))
         sequence.make_room(end - start)
-        drawn = range(max(start, self._first_drawn), end)
-        draws = [self._draw(position - start, position + 1) for position in drawn]
-        guesses = self.proposer.draft_tokens[: rows - 1]  # it has some only when one row is left
-        draws += [self._sampler.draw(row, end + row) for row in range(1, len(guesses) + 1)]
-        return Span(sequence.tokens[start:end] + guesses, start, sequence.pages, draws)
+        positions = range(max(start, self._first_sampled), end)
+        requests = [self._sample_request(position - start, position + 1) for position in positions]
+        drafted = self.proposer.draft_tokens[: rows - 1]  # it has some only when one row is left
+        requests += [self._sampler.request(row, end + row) for row in range(1, len(drafted) + 1)]
+        return Span(sequence.tokens[start:end] + drafted, start, sequence.pages, requests)
 
-    def commit(self, span: Span, picks: Items[SampledToken]) -> None:
+    def commit(self, span: Span, sampled: Items[SampledToken]) -> None:
         sequence = self._sequence
         sequence.advance(known := min(len(span.tokens), len(sequence.tokens) - span.position))
-        for draw, pick in zip(span.draws, picks, strict=False):
-            if draw.row >= known:
-                if span.tokens[draw.row] != sequence.tokens[-1] or not self._may_draft:
+        for request, each in zip(span.requests, sampled, strict=False):
+            if request.row >= known:
+                if span.tokens[request.row] != sequence.tokens[-1] or not self._may_draft:
                     break
                 sequence.advance(1)
-            if draw.given is not None:
-                self._prompt_scores.append(self._score(pick.token, pick))
+            if request.given is not None:
+                self._prompt_scores.append(self._score(each.token, each))
                 continue
             if self._prompts.echoes and len(self._sequence.tokens) == self._prompt_length:
                 self._echo()
             if not self._ended:
-                self._send(self._append(pick.token, pick))
+                self._send(self._append(each.token, each))
                 self._prepare(on_the_loop=True)
         self._look_ahead()
 
@@ -235,13 +235,13 @@ class Choice(Job):
         return not (self._ended or self._sampler.penalises or self._reply.is_guided)
 
     @property
-    def _first_drawn(self) -> int:
+    def _first_sampled(self) -> int:
         """The first row whose logits are still needed."""
         return len(self._prompt_scores if self._scoring else self._sequence.tokens) - 1
 
-    def _draw(self, row: int, position: int) -> SampleRequest:
+    def _sample_request(self, row: int, position: int) -> SampleRequest:
         if position == len(self._sequence.tokens):
-            return self._reply.shape(self._sampler.draw(row, position))
+            return self._reply.shape(self._sampler.request(row, position))
         prompts = self._prompts
         return SampleRequest(
             row, prompts.sampling, given=self._sequence.tokens[position], alternatives=prompts.alternatives
@@ -268,13 +268,13 @@ class Choice(Job):
         self._emit(Delta(self._index, text, tuple(self._prompt_scores), "length" if self._ended else None))
 
     def _retrace(self, tokens: Items[int]) -> None:
-        """Leaves it as if it had drawn them itself: with their penalties, and any part of a stop string held back."""
+        """Leaves it as if it had sampled them itself: with their penalties, and any part of a stop string held back."""
         if self._prompts.max_tokens is None and self._prompt_length + len(tokens) >= self._final_length:
             raise UnavailableError("this node's memory allows too short a context to go on with the answer")
         for token in tokens:
             self._append(token, None)
 
-    def _append(self, token: int, pick: SampledToken | None) -> Delta:
+    def _append(self, token: int, sampled: SampledToken | None) -> Delta:
         tokens = self._sequence.tokens
         opens_message = self._prompts.opens_message and len(tokens) == self._prompt_length
         tokens.append(token)
@@ -289,7 +289,7 @@ class Choice(Job):
             parts, score = reply.add(None, b""), None
         else:
             parts = reply.add(token, self._spelling.output(token, first=opens_message))
-            score = None if self._prompts.alternatives is None else self._score(token, pick)
+            score = None if self._prompts.alternatives is None else self._score(token, sampled)
         finish: FinishReason | None = "length" if len(tokens) == self._final_length else None
         if is_end or reply.is_whole:
             finish = "tool_calls" if reply.has_calls else "stop"
@@ -300,8 +300,8 @@ class Choice(Job):
         held_back = 0 if finish else self._transcript.held_back + reply.held_back
         return Delta(self._index, text, scores, finish, held_back, token, parts.reasoning, parts.calls)
 
-    def _score(self, token: int, pick: SampledToken | None) -> TokenScore:
+    def _score(self, token: int, sampled: SampledToken | None) -> TokenScore:
         spell = self._spelling.spell
-        alternatives = tuple((spell(other), logprob) for other, logprob in pick.alternatives) if pick else ()
+        alternatives = tuple((spell(other), logprob) for other, logprob in sampled.alternatives) if sampled else ()
         in_text = token not in self._spelling.controls
-        return TokenScore(spell(token), pick.logprob if pick else None, alternatives, in_text)
+        return TokenScore(spell(token), sampled.logprob if sampled else None, alternatives, in_text)

@@ -1,7 +1,7 @@
-"""Guesses at a choice's next tokens, each with the chance that it and those before it are right.
+"""Drafts of a choice's next tokens, each with the chance that it and those before it are right.
 
-A guess never changes an answer. Its row is computed as the true token's would be, and is kept only if the model itself
-drew that token. Chances start from what is usual, and are learned from each choice's own tokens, so no request learns
+A draft never changes an answer. Its row is computed as the true token's would be, and is kept only if the model itself
+chose that token. Chances start from what is usual, and are learned from each choice's own tokens, so no request learns
 anything from another.
 """
 
@@ -19,7 +19,7 @@ _QUOTE_ODDS = 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85
 
 
 class Odds:
-    """How often each kind of guess has been right."""
+    """How often each kind of draft token has been right."""
 
     def __init__(self, priors: Sequence[float]) -> None:
         self._hits, self._tries = [prior * _PRIOR_TRIES for prior in priors], [float(_PRIOR_TRIES)] * len(priors)
@@ -33,7 +33,7 @@ class Odds:
 
 
 class Proposer:
-    """This one guesses nothing."""
+    """This one drafts nothing."""
 
     def __init__(self) -> None:
         self.draft_tokens: list[int] = []
@@ -41,7 +41,7 @@ class Proposer:
 
     @property
     def offer(self) -> Draft | None:
-        """A step of another model that would add a guess."""
+        """A step of another model that would add a draft token."""
         return None
 
     def note(self, token: int) -> None:
@@ -60,7 +60,7 @@ class Proposer:
 
 
 class PromptLookup(Proposer):
-    """Finds where the sequence's last tokens stood before, and guesses that it goes on as it did there."""
+    """Finds where the sequence's last tokens stood before, and predicts that it goes on as it did there."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
         super().__init__()

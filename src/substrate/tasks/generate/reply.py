@@ -74,10 +74,10 @@ class PlainReply:
         return None
 
     def prepare(self, on_the_loop: bool) -> None:
-        """For the next draw."""
+        """For the next sample request."""
 
-    def shape(self, draw: SampleRequest) -> SampleRequest:
-        return draw
+    def shape(self, request: SampleRequest) -> SampleRequest:
+        return request
 
     def add(self, token: int | None, piece: bytes) -> Parts:
         """With no token, the answer has ended."""
@@ -121,14 +121,16 @@ class Reply(PlainReply):
         if self._guide.is_live and not self._is_thinking:
             (self._guide.prepare_soon if on_the_loop else self._guide.prepare)()
 
-    def shape(self, draw: SampleRequest) -> SampleRequest:
+    def shape(self, request: SampleRequest) -> SampleRequest:
         if self._unthinking:
-            return replace(draw, banned=self._unthinking, allowed=self._guide.mask)
+            return replace(request, banned=self._unthinking, allowed=self._guide.mask)
         if self._is_thinking:
-            return replace(draw, banned=[range(x, x + 1) for x in self._form.ends]) if self._guide.is_live else draw
+            return (
+                replace(request, banned=[range(x, x + 1) for x in self._form.ends]) if self._guide.is_live else request
+            )
         if (mask := self._guide.mask) is not None and (token := self._thinks_from) is not None:
             mask[token // 32] |= 1 << token % 32
-        return replace(draw, allowed=mask)
+        return replace(request, allowed=mask)
 
     def add(self, token: int | None, piece: bytes) -> Parts:
         begins, self._thinks_from = token is not None and token == self._thinks_from, None

@@ -59,9 +59,9 @@ class Whisper(EngineModel):
         program, encoder = programs.make()
         limits = program.limits
         # To the scheduler a page is a whole sequence, since what a job holds is mostly its window's keys and values.
-        # One step may take two draws for each job.
+        # One step may take two samples for each job.
         whole = -(-limits.context // program.page_rows)
-        seats = min(program.cache_pages // whole, limits.max_draws // 2)
+        seats = min(program.cache_pages // whole, limits.max_samples // 2)
         self.decoder = Decoder(program, Queue(limits.max_rows, seats, page_rows=2 * limits.context, pages=seats), whole)
         self.encoder, self.grammar, self.forecast = Encoder(encoder), grammar, Forecast(encoder.limits.context)
         self.runners = self.decoder, self.encoder
@@ -80,7 +80,7 @@ class Transcription(Job):
         self._later_windows, self._later_frames = whisper.forecast.later_windows(samples // HOP), self._window_frames
         self._stage: Literal["encode", "listen", "peek", "write", "ended"] = "encode"
         self._sequence = whisper.decoder.sequence([whisper.grammar.start])
-        self._memory: object = None
+        self._cross_kv: object = None
         self._languages = LanguageChoice()
         self._is_suspect = False  # the window is heard again for the sake of its language
         self._peeked: list[int] = []
@@ -113,11 +113,11 @@ class Transcription(Job):
         self._sequence.release()
 
     def encoder_spans(self) -> list[Span]:
-        self._memory = self._memory or self._whisper.encoder.program.new_memory()
+        self._cross_kv = self._cross_kv or self._whisper.encoder.program.new_cross_kv()
         frames = self._cut.frames
         heard = self._sound.frames[frames.start : frames.stop] + self._sound.layout.gains(frames)
         features = as_window(heard, self._window_frames)
-        return [Span([0] * self._window_frames, features=features, memory=self._memory)]
+        return [Span([0] * self._window_frames, features=features, cross_kv=self._cross_kv)]
 
     def commit_encoded(self, output: Floats) -> None:
         self._stage = "listen"
@@ -126,19 +126,19 @@ class Transcription(Job):
         sequence = self._sequence
         start, end = sequence.computed, min(sequence.computed + rows, len(sequence.tokens))
         sequence.make_room(end - start)
-        draws = self._draws(end - start - 1) if end == len(sequence.tokens) else []
-        return Span(sequence.tokens[start:end], start, sequence.pages, draws, memory=self._memory)
+        requests = self._sample_requests(end - start - 1) if end == len(sequence.tokens) else []
+        return Span(sequence.tokens[start:end], start, sequence.pages, requests, cross_kv=self._cross_kv)
 
-    def commit(self, span: Span, picks: Sequence[SampledToken]) -> None:
+    def commit(self, span: Span, sampled: Sequence[SampledToken]) -> None:
         self._sequence.advance(len(span.tokens), publish=False)  # its rows depend on the audio too
         if self._stage == "listen":
-            self._open_window(*picks)
-        elif picks and self._stage == "peek":
-            self._peek(*picks)
-        elif picks:
-            self._write(*picks)
+            self._open_window(*sampled)
+        elif sampled and self._stage == "peek":
+            self._peek(*sampled)
+        elif sampled:
+            self._write(*sampled)
 
-    def _draws(self, row: int) -> list[SampleRequest]:
+    def _sample_requests(self, row: int) -> list[SampleRequest]:
         grammar = self._whisper.grammar
         if self._stage == "listen":
             language = (
@@ -147,8 +147,8 @@ class Transcription(Job):
             return [SampleRequest(row, _GREEDY, given=grammar.no_speech, alternatives=0), *language]
         if self._stage == "peek":
             return [SampleRequest(row, _GREEDY, banned=grammar.banned(self._peeked, timestamps=False))]
-        draw, window = self._sampler.draw(row, self._request.usage.output_tokens), self._window
-        return [replace(draw, banned=window.banned(), bloc=grammar.first_timestamp if window.timestamps else 0)]
+        request, window = self._sampler.request(row, self._request.usage.output_tokens), self._window
+        return [replace(request, banned=window.banned(), bloc=grammar.first_timestamp if window.timestamps else 0)]
 
     def _open_window(self, no_speech: SampledToken, detected: SampledToken | None = None) -> None:
         grammar, cut, chance_of_none = self._whisper.grammar, self._cut, math.exp(no_speech.logprob)
@@ -171,11 +171,11 @@ class Transcription(Job):
         else:
             self._start_writing()
 
-    def _peek(self, pick: SampledToken) -> None:
-        self._sequence.tokens.append(pick.token)
-        self._peeked.append(pick.token)
+    def _peek(self, sampled: SampledToken) -> None:
+        self._sequence.tokens.append(sampled.token)
+        self._peeked.append(sampled.token)
         out_of_room = len(self._sequence.tokens) >= self._whisper.decoder.context
-        if pick.token == self._whisper.grammar.end or len(self._peeked) == OPENING_TOKENS or out_of_room:
+        if sampled.token == self._whisper.grammar.end or len(self._peeked) == OPENING_TOKENS or out_of_room:
             self._start_writing()
 
     def _start_writing(self, timestamps: bool = False) -> None:
@@ -189,11 +189,13 @@ class Transcription(Job):
         self._window = Window(grammar, cut, timestamps, self._no_speech, echo, may_be_mixed)
         self._restart("write", [*hint, *grammar.opening(self._language, self._speech.translate, timestamps)])
 
-    def _write(self, pick: SampledToken) -> None:
+    def _write(self, sampled: SampledToken) -> None:
         tokens, window = self._sequence.tokens, self._window
-        tokens.append(pick.token)
+        tokens.append(sampled.token)
         self._request.usage.output_tokens += 1
-        for piece in window.add(pick.token, pick.logprob, out_of_room=len(tokens) >= self._whisper.decoder.context):
+        for piece in window.add(
+            sampled.token, sampled.logprob, out_of_room=len(tokens) >= self._whisper.decoder.context
+        ):
             if text := piece.text if self._languages.prevailing else piece.text.lstrip():
                 self._languages.note(self._language, text)
                 self._request.emit(Heard(text, piece.segments))

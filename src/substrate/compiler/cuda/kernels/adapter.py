@@ -30,15 +30,15 @@ def shrink(
     STRIDE: tl.constexpr,
     site: tl.tensor,
     own_row: tl.tensor,
-    FOLD: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
     """Every row has a program. Among 16 neighbours, the first with each adapter computes for all that have it."""
-    count = count_rows(step, FOLD)
+    count = count_rows(step, ROW_STRIDE)
     if own_row < count:
-        adapter = address_at(span_of(step, own_row, FOLD) + ADAPTER)
+        adapter = address_at(span_of(step, own_row, ROW_STRIDE) + ADAPTER)
         row = tl.minimum(own_row // _ROWS * _ROWS + tl.arange(0, _ROWS)[:, None], count - 1)
-        has_it = address_at(span_of(step, row, FOLD) + ADAPTER) == adapter
+        has_it = address_at(span_of(step, row, ROW_STRIDE) + ADAPTER) == adapter
         if (adapter != 0) & (tl.min(tl.where(has_it, row, count)) == own_row):
             rank, a, _b = patch_of(adapter, site)
             for first in range(0, rank, RANKS):
@@ -55,12 +55,12 @@ def expand(
     site: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    FOLD: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
     """Takes the tile's adapters one after another."""
     if tl.load(step + ADAPTED) != 0:
-        waiting = address_at(span_of(step, row, FOLD) + ADAPTER)
+        waiting = address_at(span_of(step, row, ROW_STRIDE) + ADAPTER)
         adapter = tl.max(waiting)
         while adapter != 0:
             rank, _a, b = patch_of(adapter, site)

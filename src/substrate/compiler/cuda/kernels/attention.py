@@ -56,15 +56,15 @@ def write_cache(
     row: tl.tensor,
     head: tl.tensor,
     inside: tl.tensor,
-    FOLD: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     VALUES: tl.constexpr,
     PAGE: tl.constexpr,
     TABLES: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     """The tile is one head."""
-    span = span_of(step, row, FOLD)
-    position = position_of(span, row, FOLD)
+    span = span_of(step, row, ROW_STRIDE)
+    position = position_of(span, row, ROW_STRIDE)
     if TABLES == 0:
         position += tl.load(span + CROSS_FILLED)
     keys = keys_at(step, cache, place, table, span, position, head, PAGE, TABLES, PADDED)
@@ -72,31 +72,33 @@ def write_cache(
 
 
 @triton.jit
-def rows_led_by(step: tl.tensor, row: tl.tensor, count: tl.tensor, FOLD: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+def rows_led_by(
+    step: tl.tensor, row: tl.tensor, count: tl.tensor, ROW_STRIDE: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
     """Every row has a program, and one in every `ROWS` of a sequence computes for those that follow it. So no tile
     holds two sequences, and the grid need not know where they lie."""
-    span = span_of(step, tl.minimum(row, count - 1), FOLD)
-    done = row - tl.load(span + FIRST_ROW) // FOLD
-    return tl.where(done % ROWS == 0, tl.minimum(tl.load(span + SPAN_ROWS) // FOLD - done, ROWS), 0)
+    span = span_of(step, tl.minimum(row, count - 1), ROW_STRIDE)
+    done = row - tl.load(span + FIRST_ROW) // ROW_STRIDE
+    return tl.where(done % ROWS == 0, tl.minimum(tl.load(span + SPAN_ROWS) // ROW_STRIDE - done, ROWS), 0)
 
 
 @triton.jit
 def seen_from(
-    span: tl.tensor, row: tl.tensor, FOLD: tl.constexpr, MASK: tl.constexpr, CROSS_ROWS: tl.constexpr
+    span: tl.tensor, row: tl.tensor, ROW_STRIDE: tl.constexpr, MASK: tl.constexpr, CROSS_ROWS: tl.constexpr
 ) -> tl.tensor:
     """The end of the positions that each row attends to."""
-    seen = position_of(span, row, FOLD) + 1
+    seen = position_of(span, row, ROW_STRIDE) + 1
     if MASK == "earlier":
         if CROSS_ROWS > 0:
             seen += tl.load(span + CROSS_FILLED)
     elif MASK == "segments":
-        seen = tl.maximum(seen, tl.minimum(tl.load(span + SECOND_SEGMENT), length_of(span, FOLD)))
+        seen = tl.maximum(seen, tl.minimum(tl.load(span + SECOND_SEGMENT), length_of(span, ROW_STRIDE)))
     elif MASK == "cross_all":
         seen = tl.zeros_like(row) + CROSS_ROWS
     elif MASK == "cross_filled":
         seen = tl.zeros_like(row) + tl.load(span + CROSS_FILLED)
     else:
-        seen = tl.zeros_like(row) + length_of(span, FOLD)
+        seen = tl.zeros_like(row) + length_of(span, ROW_STRIDE)
     return seen
 
 

@@ -95,14 +95,14 @@ def rotate(x: tl.tensor, turns: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def table_index(step: tl.tensor, row: tl.tensor, FOLD: tl.constexpr, BY: tl.constexpr) -> tl.tensor:
-    span = span_of(step, row, FOLD)
+def table_index(step: tl.tensor, row: tl.tensor, ROW_STRIDE: tl.constexpr, BY: tl.constexpr) -> tl.tensor:
+    span = span_of(step, row, ROW_STRIDE)
     if BY == "token":
         index = token_of(step, row)
     elif BY == "position":
-        index = position_of(span, row, FOLD)
+        index = position_of(span, row, ROW_STRIDE)
     elif BY == "segment":
-        index = (position_of(span, row, FOLD) >= tl.load(span + SECOND_SEGMENT)).to(tl.int32)
+        index = (position_of(span, row, ROW_STRIDE) >= tl.load(span + SECOND_SEGMENT)).to(tl.int32)
     else:
         index = tl.zeros_like(row)
     return index
@@ -121,14 +121,16 @@ def window(
     centre: tl.tensor,
     column: tl.tensor,
     inside: tl.tensor,
-    FOLD: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BEFORE: tl.constexpr,
 ) -> tl.tensor:
-    """`FOLD` and `WIDTH` are those of `x`."""
-    span, away = span_of(step, centre, FOLD), column // WIDTH - BEFORE
-    position = position_of(span, centre, FOLD) + away
-    return read(x, STRIDE, centre + away, column % WIDTH, inside & (position >= 0) & (position < length_of(span, FOLD)))
+    """`ROW_STRIDE` and `WIDTH` are those of `x`."""
+    span, away = span_of(step, centre, ROW_STRIDE), column // WIDTH - BEFORE
+    position = position_of(span, centre, ROW_STRIDE) + away
+    return read(
+        x, STRIDE, centre + away, column % WIDTH, inside & (position >= 0) & (position < length_of(span, ROW_STRIDE))
+    )
 
 
 @triton.jit
@@ -139,11 +141,11 @@ def pool(
     sequence: tl.tensor,
     column: tl.tensor,
     inside: tl.tensor,
-    FOLD: tl.constexpr,
+    ROW_STRIDE: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tl.tensor:
     span = span_of(step, sequence, PER_SEQUENCE)
-    first, rows = tl.load(span + FIRST_ROW) // FOLD, length_of(span, FOLD)
+    first, rows = tl.load(span + FIRST_ROW) // ROW_STRIDE, length_of(span, ROW_STRIDE)
     pooled = read(x, STRIDE, first + rows - 1 if MODE == "last" else first, column, inside)
     if MODE != "first" and MODE != "last":
         for index in range(1, tl.max(rows)):

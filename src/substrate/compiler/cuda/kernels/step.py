@@ -20,7 +20,7 @@ def _words(structure: Any, *fields: str) -> list[tl.constexpr]:
 
 
 PAGE_ROWS = tl.constexpr(formats.PAGE_ROWS)
-PER_DRAW, PER_SEQUENCE = tl.constexpr(lower.PER_DRAW), tl.constexpr(ops.PER_SEQUENCE)
+PER_SAMPLE, PER_SEQUENCE = tl.constexpr(lower.PER_SAMPLE), tl.constexpr(ops.PER_SEQUENCE)
 
 SPANS, TOKENS, ROW_SPANS, PAGES, _ = _words(layout.Step, "spans", "tokens", "row_spans", "pages")
 REQUESTS, BIASES, ADAPTED, _ = _words(layout.Step, "requests", "biases", "adapted")
@@ -44,13 +44,13 @@ def listed(step: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def count_rows(step: tl.tensor, FOLD: tl.constexpr) -> tl.tensor:
-    if FOLD == PER_DRAW:
+def count_rows(step: tl.tensor, ROW_STRIDE: tl.constexpr) -> tl.tensor:
+    if ROW_STRIDE == PER_SAMPLE:
         count = tl.load(step + REQUEST_COUNT)
-    elif FOLD == PER_SEQUENCE:
+    elif ROW_STRIDE == PER_SEQUENCE:
         count = tl.load(step + SPAN_COUNT)
     else:
-        count = tl.load(step + ROW_COUNT) // FOLD
+        count = tl.load(step + ROW_COUNT) // ROW_STRIDE
     return count
 
 
@@ -70,24 +70,24 @@ def sampled_row(step: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def span_of(step: tl.tensor, row: tl.tensor, FOLD: tl.constexpr) -> tl.tensor:
-    if FOLD == PER_DRAW:
+def span_of(step: tl.tensor, row: tl.tensor, ROW_STRIDE: tl.constexpr) -> tl.tensor:
+    if ROW_STRIDE == PER_SAMPLE:
         index = tl.load(listed(step, ROW_SPANS) + sampled_row(step, row))
-    elif FOLD == PER_SEQUENCE:
+    elif ROW_STRIDE == PER_SEQUENCE:
         index = row
     else:
-        index = tl.load(listed(step, ROW_SPANS) + row * FOLD)
+        index = tl.load(listed(step, ROW_SPANS) + row * ROW_STRIDE)
     return listed(step, SPANS) + index * SPAN_WORDS
 
 
 @triton.jit
-def position_of(span: tl.tensor, row: tl.tensor, FOLD: tl.constexpr) -> tl.tensor:
-    return (tl.load(span + POSITION) - tl.load(span + FIRST_ROW) + row * FOLD) // FOLD
+def position_of(span: tl.tensor, row: tl.tensor, ROW_STRIDE: tl.constexpr) -> tl.tensor:
+    return (tl.load(span + POSITION) - tl.load(span + FIRST_ROW) + row * ROW_STRIDE) // ROW_STRIDE
 
 
 @triton.jit
-def length_of(span: tl.tensor, FOLD: tl.constexpr) -> tl.tensor:
-    return (tl.load(span + POSITION) + tl.load(span + SPAN_ROWS)) // FOLD
+def length_of(span: tl.tensor, ROW_STRIDE: tl.constexpr) -> tl.tensor:
+    return (tl.load(span + POSITION) + tl.load(span + SPAN_ROWS)) // ROW_STRIDE
 
 
 @triton.jit

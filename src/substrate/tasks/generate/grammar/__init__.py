@@ -1,1 +1,1 @@
-"""Holds an answer to a JSON schema, or to the calls of some tools, with a mask on each draw."""
+"""Holds an answer to a JSON schema, or to the calls of some tools, with a mask on each sample request."""

@@ -1,4 +1,4 @@
-"""One choice's way through its grammars, and the mask for its next draw.
+"""One choice's way through its grammars, and the mask for its next sample request.
 
 A mask usually takes some tens of microseconds, and is made on the event loop between two steps, so that its choice
 stays in the batch. A schema can make it take a thousand times that. So each tenant has an allowance of the loop's time,

@@ -14,15 +14,15 @@ import torch
 import triton
 
 from substrate.compiler.cuda.build import compile_entry, use_our_cache
-from substrate.compiler.cuda.launches import Entry
+from substrate.compiler.cuda.launches import EntryPoint
 from substrate.core.errors import SetupError
 
-Call = Callable[[], None]
+Action = Callable[[], None]
 
 _LEAST_CAPABILITY = 80  # for bfloat16
 
 
-class Card:
+class Gpu:
     where = torch.device("cuda", 0)
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Card:
         if not torch.cuda.is_available():
             needed = f"PyTorch needs a driver for CUDA {torch.version.cuda}"
             raise SetupError(f"no NVIDIA GPU answers; {needed}, and `nvidia-smi` shows whether there is one")
-        self._capturing = threading.Lock()  # freeing memory waits for the whole card, which would spoil a capture
+        self._capturing = threading.Lock()  # freeing memory waits for the whole GPU, which would spoil a capture
         major, minor = torch.cuda.get_device_capability()
         self.name, self.capability = torch.cuda.get_device_name(), 10 * major + minor
         if self.capability < _LEAST_CAPABILITY:
@@ -59,12 +59,12 @@ class Card:
         with self._capturing:
             torch.cuda.empty_cache()
 
-    def compile(self, function: Any, entry: Entry) -> Any:
+    def compile(self, function: Any, entry: EntryPoint) -> Any:
         """`result[grid](*arguments)` launches it."""
         kernel = compile_entry(function, entry, self.capability)
         return self._kernels.setdefault(kernel.hash, kernel)
 
-    def capture(self, launches: Sequence[Call]) -> Call:
+    def capture(self, launches: Sequence[Action]) -> Action:
         """While `loading`. They first run once, since a kernel cannot be loaded during a capture."""
         for launch in launches:
             launch()
@@ -81,13 +81,13 @@ class Card:
     def pinned(self, size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
 
-    def mark(self) -> Call:
-        """The result waits, without the GIL, for all that has been sent to the card so far."""
+    def mark(self) -> Action:
+        """The result waits, without the GIL, for all that has been sent to the GPU so far."""
         event: Any = torch.cuda.Event()  # type: ignore[no-untyped-call]
         event.record()
         return event.synchronize  # type: ignore[no-any-return]
 
 
 @functools.cache
-def the_card() -> Card:
-    return Card()
+def the_gpu() -> Gpu:
+    return Gpu()
