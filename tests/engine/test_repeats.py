@@ -135,6 +135,18 @@ async def test_a_deadline_finds_the_tokens_of_a_run_that_has_not_ended(tiny):
         await eventually(lambda: not inside.pages_held())
 
 
+async def test_a_caller_that_hangs_up_in_a_run_is_counted_for_its_whole_steps(tiny):
+    async with serving_here(
+        tiny=tiny, speculates=False, repeats=True, engines=on(device := LingeringDevice())
+    ) as inside:
+        async with answering(inside.node, request(0)) as call:
+            await eventually(lambda: device.lingering)
+        await eventually(lambda: not inside.node.engines[0].listeners)
+        assert call.usage.output_tokens == 1 + device.lingering.steps > 2
+        device.may_end.set()
+        await eventually(lambda: not inside.pages_held())
+
+
 async def test_logits_that_are_not_finite_in_a_run_fail_its_request(tiny):
     async with serving_here(tiny=tiny, speculates=False, repeats=True) as inside:
         decoder = inside.model().decoder

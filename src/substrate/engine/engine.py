@@ -63,7 +63,8 @@ class Engine:
                 self._open(message)
             case protocol.Cancel(superseded=False):
                 if request:
-                    del self._requests[message.number]  # so nothing more is said of it
+                    self.steps.catch_up()
+                    request.outputs, request.output_bytes = [], 0  # its last report says only what was computed
                     self.steps.end(request)
             case protocol.Cancel():
                 if request and not request.has_begun:

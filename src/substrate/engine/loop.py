@@ -94,6 +94,16 @@ class StepLoop:
             self._scheduler.hold(job, request.is_held or bool(job.pending))
         self._reconsider()
 
+    def catch_up(self) -> None:
+        """Commits the whole steps of a run that goes on."""
+        if batch := self._repeating:
+            self._commit(batch)
+            for job in batch.jobs:
+                if (request := self._requests.get(job)) and request.terms.streamed:
+                    self._report(request)
+            if not batch.is_wanted:
+                self._device.pause()
+
     async def run(self) -> None:
         stopped_ms = now_ms()
         while True:
@@ -183,7 +193,7 @@ class StepLoop:
             runner = self._runners[plan.queue]
             if plan.repeats:
                 self._batches[plan] = repeated = runner.repeat(list(plan.turns), plan.repeats)
-                repeated.step.on_progress = self._catch_up
+                repeated.step.on_progress = self.catch_up
             else:
                 self._batches[plan] = runner.batch(list(plan.turns.items()))
         except Exception as fault:  # nothing has run, so only this step's requests are lost
@@ -203,20 +213,10 @@ class StepLoop:
             if job in self._requests:
                 self.end(self._requests[job], error)
 
-    def _catch_up(self) -> None:
-        """Commits the whole steps of a run that goes on."""
-        if batch := self._repeating:
-            self._commit(batch)
-            for job in batch.jobs:
-                if (request := self._requests.get(job)) and request.terms.streamed:
-                    self._report(request)
-            if not batch.is_wanted:
-                self._device.pause()
-
     def _expire(self, request: EngineRequest) -> None:
         """A stream that has begun is never dropped."""
         if not (request.terms.streamed and request.has_output):
-            self._catch_up()
+            self.catch_up()
             acceptable = all(job.cut_short() for job in request.jobs)
             self.end(request, None if acceptable else BudgetError("its deadline has passed"))
 

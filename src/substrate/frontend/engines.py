@@ -14,7 +14,7 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, SubstrateError, UnavailableError, superseded
 from substrate.core.faults import as_error
 from substrate.core.generation import GenerateRequest
-from substrate.core.requests import Request
+from substrate.core.requests import Request, Usage
 from substrate.core.shares import Allotments
 from substrate.engine import protocol
 from substrate.engine.process import EngineProcess
@@ -183,7 +183,7 @@ class _Submission:
             self._stop(superseded())
 
     def leave(self) -> None:
-        self._call.has_begun |= bool(self._engine and self.is_submitted and not self._was_accepted)  # for all we know
+        self._call.has_begun |= bool(self._engine and self.is_submitted)  # until the engine's last report says
         self._stop(None)
         self._engines.lines.pop(self, None)
         if self._finishing:
@@ -230,9 +230,10 @@ class _Submission:
 
     def _stop(self, error: SubstrateError | None) -> None:
         self._call.end(error)
-        if self._engine:
-            self._engine.send(protocol.Cancel(self._number))
+        if engine := self._engine:
+            engine.send(protocol.Cancel(self._number))
             self._disconnect()
+            engine.listeners[self._number] = _Cancelled(self._call, engine, self._number)
 
     def _disconnect(self, refused: protocol.Refused | None = None) -> None:
         if self._engine:
@@ -279,6 +280,28 @@ class _Submission:
     def _hold(self, is_held: bool) -> None:
         if self._engine:
             self._engine.send(protocol.Hold(self._number, is_held))
+
+
+class _Cancelled:
+    """Waits for the last report on a call that has ended here. All that was computed counts against its key's rate,
+    and reports on a whole answer lag behind the device."""
+
+    def __init__(self, call: Call[Any], engine: EngineProcess, number: int) -> None:
+        self._call, self._engine, self._number = call, engine, number
+
+    def hear(self, message: protocol.Progress | protocol.Refused) -> None:
+        call = self._call
+        if isinstance(message, protocol.Refused):
+            call.has_begun = False
+        elif message.has_ended:
+            call.has_begun, call.usage.output_tokens = message.has_begun, message.output_tokens
+        else:
+            return
+        del self._engine.listeners[self._number]
+        call.settle(call.usage if call.has_begun else Usage())
+
+    def fail(self, error: SubstrateError) -> None:
+        return
 
 
 @functools.cache
