@@ -9,7 +9,7 @@ import grpc
 import httpx
 import pytest
 
-from substrate.api import connections
+from substrate.api import arrival, connections
 from substrate.api.http import events
 from substrate.frontend import gate
 from substrate.tasks.media import resources
@@ -68,6 +68,15 @@ async def test_a_slow_answer_is_no_slow_sender(impatient, tiny):
 
 def test_a_request_that_waited_for_a_frozen_server_is_traced_from_its_arrival(server):
     check_that_time_counts_from_arrival(server, "tiny")
+
+
+async def test_a_call_that_follows_a_stall_of_the_loop_counts_from_the_stall(monkeypatch):
+    clock, lag = [1000.0], arrival.LoopLag()
+    monkeypatch.setattr(arrival, "now_ms", lambda: clock[0])
+    assert lag.arrival_ms() == 1000
+    clock[0] = 6000
+    assert lag.arrival_ms() == 1010  # when its timer was due
+    await eventually(lambda: lag.arrival_ms() == 6000)
 
 
 async def test_connections_without_a_key_make_room_for_those_with_one(monkeypatch):

@@ -2,6 +2,7 @@
 
 Linux stamps each packet as it comes. An event loop does not pass that on, but it asks a buffered protocol for room
 just before each read. At that moment the stamp of the first unread byte can still be had, by peeking at it.
+gRPC keeps its sockets to itself, so there the loop's own lag stands in.
 """
 
 import asyncio
@@ -19,6 +20,7 @@ _SO_TIMESTAMPNS = 35
 _STAMP = struct.Struct("ll")  # seconds since 1970, and nanoseconds
 _STAMP_ROOM = socket.CMSG_SPACE(_STAMP.size)
 _PEEK = int(socket.MSG_PEEK | socket.MSG_DONTWAIT)
+_TICK_MS, _WATCH_MS = 10, 2000
 
 
 class _Borrowed(socket.socket):
@@ -84,6 +86,28 @@ class StampedTls(SSLProtocol):
     def get_buffer(self, size: int) -> memoryview:
         self._stamps.note_read()
         return super().get_buffer(size)
+
+
+class LoopLag:
+    """A timer tells when the loop was held up. It runs only while calls come, so that an idle server sleeps."""
+
+    _due_ms = _stalled_since_ms = _until_ms = 0.0
+
+    def arrival_ms(self) -> float:
+        """Of a call that begins now. If the loop has just been held up, it may have waited for all of that time."""
+        self._until_ms = (now := now_ms()) + _WATCH_MS
+        if not self._due_ms:
+            self._tick()
+        return min(now, self._due_ms, self._stalled_since_ms or now)
+
+    def _tick(self) -> None:
+        now = now_ms()
+        self._stalled_since_ms = self._due_ms if now > self._due_ms + _TICK_MS else 0.0
+        self._due_ms = now + _TICK_MS
+        if now < self._until_ms or self._stalled_since_ms:
+            asyncio.get_running_loop().call_later(_TICK_MS / 1000, self._tick)
+        else:
+            self._due_ms = 0.0
 
 
 def stamp_packets(listener: socket.socket) -> None:

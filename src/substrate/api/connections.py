@@ -72,9 +72,6 @@ class Connection(web.RequestHandler):
 
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
-        if data and self._resting:
-            self._resting = False
-            self._after_patience(self._drop)
         is_between = self._head_ms is None and (not self._last_body or self._last_body.is_eof())
         if is_between and data[:4].strip():  # some clients send an empty line after a body
             self._head_ms = self.stamps.arrived_ms
@@ -85,6 +82,9 @@ class Connection(web.RequestHandler):
         for _ in range(waiting, len(self._messages)):
             self._arrivals_ms.append(self._head_ms or self.stamps.arrived_ms)
             self._head_ms, self._last_body = None, self._messages[-1][1]
+        if data and self._resting and not self._messages:  # a part of a head
+            self._resting = False
+            self._after_patience(self._drop)
 
     def begin(self, body: StreamReader) -> float:
         """A request's head has come. Returns when its first byte did."""

@@ -16,10 +16,10 @@ class Budget:
     streamed: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("budget_ms", "token_budget_ms"):
-            value = getattr(self, name)
-            number = isinstance(value, Real) and not isinstance(value, bool)
-            if value is not None and not (number and 0 < value <= MAX_BUDGET_MS):
+        for name, value in (("budget_ms", self.budget_ms), ("token_budget_ms", self.token_budget_ms)):
+            if value is None:
+                continue
+            if not (isinstance(value, (float, Real)) and not isinstance(value, bool) and 0 < value <= MAX_BUDGET_MS):
                 raise RequestError(f"{name} must be a number of milliseconds above 0, and at most a day", param=name)
         if self.token_budget_ms and not self.streamed:
             raise RequestError("token_budget_ms is the pace of a stream; set `stream`", param="token_budget_ms")

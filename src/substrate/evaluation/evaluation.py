@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-import secrets
+import random
 import sqlite3
 import time
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ class SharedTraces:
 
 class Evaluation:
     def __init__(self, data_dir: Path, retention: Retention, node: str) -> None:
-        self.metrics = Metrics()
+        self.metrics, self._random = Metrics(), random.Random()  # a record's name must be unique, but is no secret
         self.retention, self._reporting, self._spans = retention, TenantSemaphore(1), None
         if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
             from substrate.evaluation.spans import Spans  # its libraries cost memory
@@ -63,7 +63,7 @@ class Evaluation:
         self.shared, self._pending = SharedTraces(self.store), self.store.pending["traces"]
 
     def record(self, trace: Trace, traceparent: str | None) -> None:
-        self.store.put(functools.partial(add_trace, record=secrets.token_bytes(16), trace=trace), self._pending)
+        self.store.put(functools.partial(add_trace, record=self._random.randbytes(16), trace=trace), self._pending)
         self.metrics.count(trace)
         if self._spans:
             self._spans.send(trace, traceparent)
@@ -71,7 +71,7 @@ class Evaluation:
     async def add_fallbacks(self, tenant: str, fallbacks: Sequence[Fallback]) -> None:
         def add_all(database: sqlite3.Connection) -> None:
             for fallback in fallbacks:
-                add_fallback(database, secrets.token_bytes(16), tenant, fallback)
+                add_fallback(database, self._random.randbytes(16), tenant, fallback)
 
         await self._reporting.run(lambda: self.store.submit(add_all))
         self.metrics.fallback_reports.inc(len(fallbacks))

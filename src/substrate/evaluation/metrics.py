@@ -1,5 +1,6 @@
 """Prometheus metrics, counted from the traces as they pass."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client import (
@@ -18,12 +19,15 @@ from substrate.core.traces import Trace
 from substrate.store.store import Store
 
 _BUCKETS_S = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
+_AT_ONCE = 32
 
 
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        self._uncounted: list[Trace] = []
+        self._series = functools.cache(lambda metric, *labels: metric.labels(*labels))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"substrate_{name}", meaning, labels, registry=registry)
@@ -70,23 +74,34 @@ class Metrics:
         )
 
     def count(self, trace: Trace) -> None:
+        """Many are counted together, which takes a fraction of the time, since their code is then in the cache."""
+        self._uncounted.append(trace)
+        if len(self._uncounted) >= _AT_ONCE:
+            self._count_all()
+
+    def _count_all(self) -> None:
+        while self._uncounted:
+            self._count(self._uncounted.pop())
+
+    def _count(self, trace: Trace) -> None:
         model = trace.model if trace.version else ""  # or callers' typing errors would each make a series
-        self._requests.labels(model, trace.outcome).inc()
+        self._series(self._requests, model, trace.outcome).inc()
         if trace.error in ("budget_unmeetable", "overloaded"):
-            self._overloads.labels(model).inc()
+            self._series(self._overloads, model).inc()
         if trace.on_time is not None:  # both series, so that a share of none can be computed
-            self._budgets.labels(model, "true").inc(trace.on_time)
-            self._budgets.labels(model, "false").inc(not trace.on_time)
+            self._series(self._budgets, model, "true").inc(trace.on_time)
+            self._series(self._budgets, model, "false").inc(not trace.on_time)
         if trace.outcome == "answered":
-            self._tokens.labels(model, "input").inc(trace.input_tokens)
-            self._tokens.labels(model, "output").inc(trace.output_tokens)
+            self._series(self._tokens, model, "input").inc(trace.input_tokens)
+            self._series(self._tokens, model, "output").inc(trace.output_tokens)
             times = {
                 self._latency: trace.latency_ms,
                 self._first_token: trace.first_token_ms,
                 self._queue: trace.queue_ms,
             }
             for histogram, ms in times.items():
-                histogram.labels(model).observe((ms or 0) / 1000)
+                self._series(histogram, model).observe((ms or 0) / 1000)
 
     def render(self) -> tuple[bytes, str]:
+        self._count_all()
         return generate_latest(self._registry), CONTENT_TYPE_LATEST

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 import sqlite3
 from dataclasses import dataclass
 
@@ -13,10 +14,10 @@ from substrate.store.sharing import SHARING_1, note_unsent
 _COLUMNS = [field.name for field in dataclasses.fields(Trace)]
 _FIELDS = ", ".join(_COLUMNS)
 _WRITTEN = ["record", *_COLUMNS]
-_PUT = (
-    f"INSERT INTO traces ({', '.join(_WRITTEN)}) VALUES (?{', ?' * len(_COLUMNS)}) "
-    f"ON CONFLICT (id, tenant) DO UPDATE SET {', '.join(f'{name} = excluded.{name}' for name in _WRITTEN)}"
-)
+_INSERT = f"INSERT INTO traces ({', '.join(_WRITTEN)}) VALUES (?{', ?' * len(_COLUMNS)}) ON CONFLICT (id, tenant) DO "
+_PUT = f"{_INSERT} UPDATE SET {', '.join(f'{name} = excluded.{name}' for name in _WRITTEN)}"
+_ADD = f"{_INSERT} NOTHING"
+_values_of = operator.attrgetter(*_COLUMNS)
 _FLAGS = ("streamed", "on_time", "fell_back")
 
 MIGRATIONS = [SHARING_1 + read_sql(__package__, "traces_1")]
@@ -41,14 +42,14 @@ class Selection:
 
 def add_trace(database: sqlite3.Connection, record: bytes, trace: Trace) -> None:
     """It takes the place of a report that came first. An id that a request has had already gets a suffix."""
-    match _find(database, trace.tenant, trace.id):
-        case (known, _) if known == record:
-            return
-        case (_, earlier) if earlier.outcome == "unreachable":
-            trace = _fallen_back(trace, earlier)
-        case (_, _):
-            trace = dataclasses.replace(trace, id=_with_suffix(trace.id, record))
-    _put(database, record, trace)
+    if not database.execute(_ADD, (record, *_values_of(trace))).rowcount:
+        match _find(database, trace.tenant, trace.id):
+            case (known, _) if known == record:
+                return
+            case (_, earlier) if earlier.outcome == "unreachable":
+                _put(database, record, _fallen_back(trace, earlier))
+            case _:
+                _put(database, record, dataclasses.replace(trace, id=_with_suffix(trace.id, record)))
     note_unsent(database, "traces", record)
 
 
@@ -160,7 +161,7 @@ def _find(database: sqlite3.Connection, tenant: str, id: str) -> tuple[bytes, Tr
 
 
 def _put(database: sqlite3.Connection, record: bytes, trace: Trace) -> None:
-    database.execute(_PUT, (record, *(getattr(trace, name) for name in _COLUMNS)))
+    database.execute(_PUT, (record, *_values_of(trace)))
 
 
 def _to_trace(row: tuple[object, ...]) -> Trace:

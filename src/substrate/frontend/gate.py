@@ -159,7 +159,7 @@ class Gate:
         # It was asked for when the request came, and still is.
         if billed and is_retained and self.accounts.register.keep_content_s(trace.tenant):
             self._contents.add(trace, call.request, call.kept or ())
-        loop = asyncio.get_running_loop()  # the rest is for after the reply has left
+        loop = asyncio.get_running_loop()  # the rest is for after an error's reply has left
         loop.call_soon(self.evaluation.record, trace, call.headers.get("traceparent"))
         if call.kept is not None:
             loop.call_soon(self.bridge.offer, trace, call.metadata, call.kept)

@@ -31,6 +31,8 @@ GRACE_S = 1.0  # for a call whose caller has left. Most end sooner, and starting
 MEMORY_BYTES = 2 * 2**30
 _NICENESS = 10  # the models' threads have 5, so beside one of them a worker gets a quarter of a core
 _MESSAGE_CHARACTERS = 8192  # a chat template's refusal may quote a whole prompt
+# One thread for the tokenizer, and large blocks of memory go back to Linux as they are freed.
+_VARIABLES = {"TOKENIZERS_PARALLELISM": "false", "MALLOC_MMAP_THRESHOLD_": str(2**22)}
 _COPIES = 3  # of its arguments, that a worker is taken to hold while it works
 
 
@@ -47,7 +49,7 @@ class _Outcome(msgspec.Struct):
 
 class _Worker:
     def __init__(self) -> None:
-        self.process, self._socket = start_child(__name__, variables={"TOKENIZERS_PARALLELISM": "false"})
+        self.process, self._socket = start_child(__name__, variables=_VARIABLES)
         os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + _NICENESS)  # its imports too
         self._timer: asyncio.TimerHandle | None = None
         self.was_ended = False

@@ -119,7 +119,8 @@ class Store:
     def _queue(self, change: Change[Any], listener: _Listener) -> None:
         self._queued += 1
         self._waiting.append((change, listener))
-        self._changed.set()
+        if not self._changed.is_set():  # which takes no lock
+            self._changed.set()
 
     def _run(self) -> None:
         while not self._closing:
@@ -150,7 +151,7 @@ class Store:
         before = database.total_changes
         with database:
             database.execute("BEGIN IMMEDIATE")
-            results = [self._attempt(database, change) for change, _ in changes]
+            results = self._attempt_together(database, changes) or [self._attempt(database, x) for x, _ in changes]
             self._tidy_in_s = self._tidy(database)
         self.commits += 1
         self._note_commit()
@@ -174,6 +175,21 @@ class Store:
         if self._schema.durable:
             database.execute("PRAGMA synchronous = FULL")
         return database
+
+    def _attempt_together(
+        self, database: sqlite3.Connection, changes: Sequence[tuple[Change[Any], _Listener]]
+    ) -> list[Any] | None:
+        """A savepoint costs as much as a trace's row. What was put may be tried twice, so all of it can share one."""
+        if any(isinstance(listener, Future) for _, listener in changes):
+            return None
+        database.execute("SAVEPOINT changes")
+        try:
+            return [change(database) for change, _ in changes]
+        except Exception as fault:
+            if type(fault) in (sqlite3.OperationalError, sqlite3.DatabaseError):
+                raise
+            database.execute("ROLLBACK TO changes")
+            return None
 
     def _attempt(self, database: sqlite3.Connection, change: Change[T]) -> T | SubstrateError:
         """A change that is itself at fault is left out, or it would hold up all that come after it."""

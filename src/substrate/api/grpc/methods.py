@@ -12,10 +12,12 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from substrate.accounts.register import Peer
+from substrate.api.arrival import LoopLag
 from substrate.api.calls import METADATA_HEADER, attach
 from substrate.api.grpc.messages import parse, parse_light
 from substrate.api.peers import origin
 from substrate.core.budget import MAX_BUDGET_MS, Budget
+from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, LimitError, RequestError, SubstrateError
 from substrate.core.faults import as_error
 from substrate.core.networks import Network, parse_address
@@ -50,12 +52,12 @@ class Rpc:
 
     response_class: Any
 
-    def __init__(self, gate: Gate, context: Any) -> None:
+    def __init__(self, gate: Gate, context: Any, arrived_ms: float) -> None:
         metadata = tuple(context.invocation_metadata())
         self.gate, self._context = gate, context
-        self.call = Call[Any](dict(metadata), _peer_of(context, metadata, gate.proxies))
-        left_s = context.time_remaining()
-        self._deadline_ms = None if left_s is None else min(max(left_s * 1000, 0.001), MAX_BUDGET_MS)
+        self.call = Call[Any](dict(metadata), _peer_of(context, metadata, gate.proxies), arrived_ms)
+        left_s, waited_ms = context.time_remaining(), now_ms() - arrived_ms
+        self._deadline_ms = None if left_s is None else min(max(left_s * 1000 + waited_ms, 0.001), MAX_BUDGET_MS)
 
     @property
     def models(self) -> View:
@@ -102,7 +104,7 @@ class Method:
     access: Access = CALLERS
 
 
-def handler_for(gate: Gate, descriptor: Any, method: Method) -> Any:
+def handler_for(gate: Gate, lag: LoopLag, descriptor: Any, method: Method) -> Any:
     """It takes its one message as a stream. Or gRPC would read that, however large or slow, before the key is seen."""
     request_class, response_class = GetMessageClass(descriptor.input_type), GetMessageClass(descriptor.output_type)
 
@@ -123,12 +125,12 @@ def handler_for(gate: Gate, descriptor: Any, method: Method) -> Any:
     make = (
         grpc.stream_stream_rpc_method_handler if descriptor.server_streaming else grpc.stream_unary_rpc_method_handler
     )
-    return make(behaviour(gate, answer))
+    return make(behaviour(gate, lag, answer))
 
 
-def behaviour(gate: Gate, answer: Callable[[Rpc, AsyncIterator[bytes]], Awaitable[bytes | None]]) -> Any:
+def behaviour(gate: Gate, lag: LoopLag, answer: Callable[[Rpc, AsyncIterator[bytes]], Awaitable[bytes | None]]) -> Any:
     async def behave(messages: AsyncIterator[bytes], context: Any) -> bytes | None:
-        rpc = Rpc(gate, context)
+        rpc = Rpc(gate, context, lag.arrival_ms())
         try:
             response = await answer(rpc, messages)
         except ConnectionError:

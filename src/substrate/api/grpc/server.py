@@ -9,6 +9,7 @@ from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 from substrate.api import connections
+from substrate.api.arrival import LoopLag
 from substrate.api.grpc import inference, open_inference, schema
 from substrate.api.grpc.messages import parse_light
 from substrate.api.grpc.methods import Method, Rpc, behaviour, handler_for
@@ -66,8 +67,8 @@ _SERVICES = {
 class _Others(grpc.GenericRpcHandler):  # type: ignore[misc]
     """Reflection, and the methods that do not exist. Both need a key."""
 
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, gate: Gate, lag: LoopLag) -> None:
+        self._gate, self._lag = gate, lag
         self._mirror = reflection.aio.ReflectionServicer([*_SERVICES, reflection.SERVICE_NAME], schema.pool())
 
     def service(self, details: Any) -> Any:
@@ -84,14 +85,14 @@ class _Others(grpc.GenericRpcHandler):  # type: ignore[misc]
                 async for response in self._mirror.ServerReflectionInfo(questions, None):
                     await rpc.write(response)
 
-        return grpc.stream_stream_rpc_method_handler(behaviour(self._gate, answer))
+        return grpc.stream_stream_rpc_method_handler(behaviour(self._gate, self._lag, answer))
 
 
 def make_server(gate: Gate) -> Any:
-    server = grpc.aio.server(options=list(_OPTIONS.items()))
+    server, lag = grpc.aio.server(options=list(_OPTIONS.items())), LoopLag()
     for service, methods in _SERVICES.items():
         described = schema.pool().FindServiceByName(service).methods_by_name
-        handlers = {name: handler_for(gate, described[name], method) for name, method in methods.items()}
+        handlers = {name: handler_for(gate, lag, described[name], method) for name, method in methods.items()}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
-    server.add_generic_rpc_handlers([_Others(gate)])
+    server.add_generic_rpc_handlers([_Others(gate, lag)])
     return server

@@ -25,8 +25,11 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     gate, connection = request.app[GATE], request.protocol
     assert isinstance(connection, Connection)
     arrived_ms = connection.begin(request.content)
-    address = origin(connection.peer.address, request.headers.getall("X-Forwarded-For", ()), gate.proxies)
-    request[CALL] = call = Call[Any](request.headers, Peer(address, connection.peer.names), arrived_ms)
+    peer = connection.peer
+    if gate.proxies:
+        peer = Peer(origin(peer.address, request.headers.getall("X-Forwarded-For", ()), gate.proxies), peer.names)
+    call: Call[Any] = Call(request.headers, peer, arrived_ms)
+    request[CALL] = call
     access, resource = request.app[ACCESS].get(request.match_info.handler, ANY_KEY), request.match_info.route.resource
     route = f"{request.method} {resource.canonical}" if resource and request.match_info.route.method != "*" else None
     try:

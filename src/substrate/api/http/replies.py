@@ -81,7 +81,7 @@ async def send_parts(
 
 
 def error_response(http: web.Request, error: SubstrateError) -> web.Response:
-    if http.path.split("/")[1:2] == ["v2"]:
+    if http.path.startswith("/v2/") or http.path == "/v2":
         headers = _advice(error) | {"Substrate-Code": error.code}
         return json_response(PlainErrorReply(error=error.message), error.status, headers)
     return json_response(error_body(error), error.status, _advice(error))

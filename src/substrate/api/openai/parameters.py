@@ -1,5 +1,6 @@
 """What chat, completions and responses share: sampling, tools and the answer's format. Null means a field's default."""
 
+import operator
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -79,6 +80,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "repeat_last_n": (-1,),
     "reasoning_format": ("auto", "deepseek"),
 }
+_unsupported_of = operator.attrgetter(*_UNSUPPORTED)
 Unsupported = msgspec.defstruct(
     "Unsupported", [(name, Refused, None) for name in _UNSUPPORTED], bases=(CallParameters,), kw_only=True
 )
@@ -200,8 +202,9 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
         self, prompts: tuple[Prompt, ...], max_tokens: int | None, alternatives: int | None, echo: bool = False
     ) -> GenerateRequest:
         n = self.n or 1
-        unsupported = {name: harmless for name, harmless in _UNSUPPORTED.items() if name not in self.honoured}
-        check_supported(self, unsupported | {"best_of": (n,)})
+        if _unsupported_of(self).count(None) < len(_UNSUPPORTED):  # or there is no need to go through them all
+            check_supported(self, {name: each for name, each in _UNSUPPORTED.items() if name not in self.honoured})
+        check_supported(self, {"best_of": (n,)})
         if len(prompts) * n > MAX_CHOICES:
             raise RequestError(f"this asks for {len(prompts) * n} choices; the limit is {MAX_CHOICES}", param="prompt")
         given = {name: value for name in Sampling.__slots__ if (value := getattr(self, name)) is not None}
