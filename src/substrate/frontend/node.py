@@ -103,9 +103,8 @@ class Node:
         """Why a load balancer should send nothing here."""
         if self._draining:
             return "the server is shutting down"
-        if not any(engine.is_up for engine in self.engines):
-            return "the server is starting its engine"
-        return self.fault or ("the server is loading its models" if self.catalog.expected else None)
+        is_loading = self.catalog.expected or not any(engine.is_up for engine in self.engines)
+        return self.fault or ("the server is loading its models" if is_loading else None)
 
     @property
     def free_bytes(self) -> int:
