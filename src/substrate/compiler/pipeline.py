@@ -21,7 +21,7 @@ class Compiled:
     @property
     def executable(self) -> Executable:
         plan, output = self.plan, self.plan.output
-        sizes = len(plan.phases), plan.scratch_bytes, plan.page_bytes
+        sizes = plan.scratch_bytes, plan.page_bytes
         place = (plan.scratch[output], row_bytes(output), output.row_stride) if output else None
         return Executable(self.library, self.weights, plan.limits, plan.width, *sizes, plan.site_layout, place)
 

@@ -64,7 +64,6 @@ class Executable:
     weights: Path
     limits: Limits
     width: int
-    phases: int
     scratch_bytes: int
     page_bytes: int
     site_layout: str

@@ -110,7 +110,7 @@ async def _time_phases(device: CpuDevice, program: CpuProgram, shape: StepShape)
         spans.append(_span(program, shape.rows, shape.position, range(first, first + count), memory))
     runs: list[np.ndarray] = []
     while len(runs) <= _LEAST_RUNS or (len(runs) < _MOST_RUNS and np.sum(runs) < _MEASURE_MS):
-        step, opened_ns = program.prepare(spans), np.zeros(program.plan.phases + 1, np.int64)
+        step, opened_ns = program.prepare(spans), np.zeros(program.phases + 1, np.int64)
         step.run.opened_ns = opened_ns.ctypes.data
         await device.run(step)
         step.free()

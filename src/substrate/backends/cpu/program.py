@@ -38,7 +38,7 @@ class CpuProgram:
         self.width, self.cache_pages = self.plan.width, limits.cache_pages(cache_pages)
         self._library = open_library(compiled.library)
         self._library.program_check.restype = ctypes.c_char_p
-        self._phases = ctypes.c_int.in_dll(self._library, "program_phases").value
+        self.phases = ctypes.c_int.in_dll(self._library, "program_phases").value
         self.can_repeat = hasattr(self._library, "repeats_steps")  # the programs in a bundle of format 1 cannot
         self._entries = {
             kind: [ctypes.cast(self._library[kind + name], ctypes.c_void_p) for name in ("_count_tiles", "_run_tile")]
@@ -105,7 +105,7 @@ class CpuStep:
         self._sampled = (layout.SampledToken * step.request_count * most_steps)()
         step.weights, step.scratch, step.cache = program._weights.address, space.scratch.address, space.cache.address
         step.sampled = ctypes.addressof(self._sampled)
-        self.run = abi.Run(*program._entries["program"], ctypes.addressof(step), program._phases, -1)
+        self.run = abi.Run(*program._entries["program"], ctypes.addressof(step), program.phases, -1)
 
     @property
     def ended(self) -> bool:
@@ -150,7 +150,7 @@ class RepeatedCpuStep(CpuStep):
         self.repeats = layout.Repeats(step=self.run.step, feeds=ctypes.addressof(self._feeds), repeats=repeats)
         self.run.count_tiles, self.run.run_tile = program._entries["repeats"]
         # The last step is counted as whole when one more phase opens.
-        self.run.step, self.run.phases = ctypes.addressof(self.repeats), (1 + repeats) * program._phases + 1
+        self.run.step, self.run.phases = ctypes.addressof(self.repeats), (1 + repeats) * program.phases + 1
 
     @property
     def steps(self) -> int:
