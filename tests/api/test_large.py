@@ -27,6 +27,7 @@ THRESHOLDS = {
     "tasks.embed.model._MANY_TEXTS": 0,
     "tasks.generate.model.LONG": 0,
     "tasks.media.pictures._BULKY_PIXELS": 0,
+    "tasks.tensors.model._MANY_STRINGS": 0,
     "tasks.transcribe.model._LARGE_BYTES": 0,
 }
 VARYING = re.compile(r'"(id|call_id|item_id|created|created_at|cached_tokens)":("[^"]*"|\d+)')
@@ -41,6 +42,7 @@ def calls(monkeypatch):
     return asked
 
 
+@pytest.mark.full
 async def test_every_route_answers_alike_through_workers_though_the_models_files_are_gone(
     every_kind, tmp_path, monkeypatch, calls
 ):

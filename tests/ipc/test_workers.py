@@ -7,7 +7,7 @@ import mmap
 import os
 import resource
 import signal
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from unittest import mock
 
 import numpy as np
@@ -143,3 +143,17 @@ async def test_a_tenant_gets_one_piece_in_a_turn_of_the_loop_however_many_it_wan
 
     await asyncio.gather(*(as_tenant(name, work(name)) for name in ["loud"] * 20 + ["quiet"]))
     assert order.index("quiet") == 1
+
+
+async def test_a_tenants_pieces_are_spaced_out_only_while_another_is_about(monkeypatch):
+    waits, sleep = [], asyncio.sleep
+    monkeypatch.setattr(turns, "now_ms", lambda: 1e12)
+    monkeypatch.setattr(turns, "_latest", {})
+    monkeypatch.setattr(turns, "_due_ms", defaultdict(float))
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    for tenants, unspaced in ((["loud"], 100), (["quiet", "loud", "loud"], 64)):
+        waits.clear()
+        for tenant in tenants:
+            turns.note_request(tenant)
+        await asyncio.gather(*(as_tenant("loud", turns.take_turn()) for _ in range(100)))
+        assert waits.count(0) == unspaced

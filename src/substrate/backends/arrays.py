@@ -38,7 +38,7 @@ def from_carried(carried: Carried) -> list[Tensor]:
 
 
 def as_json(tensor: Tensor) -> object:
-    """A flat list. It is made a slice at a time, so that the event loop gets its turns."""
+    """A flat list. It is made a slice at a time, since as Python's objects its values take far more memory."""
     if tensor.spec.datatype == "BYTES":
         return [each.decode() for each in split_strings(tensor.data)]
     values = np.frombuffer(tensor.data, DATATYPES[tensor.spec.datatype])

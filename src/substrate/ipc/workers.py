@@ -27,7 +27,8 @@ from substrate.ipc.turns import at_once, in_turns
 EACH_TENANT = 2  # calls at a time, so that its short ones need not wait for a long one
 MAX_BUSY = 4 * EACH_TENANT
 IDLE_S = 60.0
-GRACE_S = 1.0  # for a call whose caller has left. Most end sooner, and starting another worker costs as much
+# For a call whose caller has left. With less, a worker that is starting on a busy device would be ended each time.
+GRACE_S = 5.0
 MEMORY_BYTES = 2 * 2**30
 _NICENESS = 10  # the models' threads have 5, so beside one of them a worker gets a quarter of a core
 _MESSAGE_CHARACTERS = 8192  # a chat template's refusal may quote a whole prompt

@@ -12,12 +12,13 @@ from substrate.backends.onnx.program import OnnxProgram
 from substrate.core.errors import RequestError
 from substrate.core.requests import Usage
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, split_strings
-from substrate.ipc.parcels import Recipe, pack, recipe
+from substrate.ipc.parcels import Recipe, pack, recipe, remote
 from substrate.tasks.contract import Caller, Model, Prepared
 from substrate.tasks.media.resources import Lease, in_background
 from substrate.tasks.tensors.job import OnnxModel, Tensors, example_of
 
 MAX_STRINGS = 500_000
+_MANY_STRINGS = 20_000  # checking so many holds the GIL for 10 ms
 _MAX_AXES = 32
 _SMALL_BYTES = 2**18  # copying these takes less time than handing them to a thread and back would
 _TOKEN_VALUES = 1024
@@ -71,7 +72,7 @@ class TensorModel(Model):
         if not fits or len(given.shape) > _MAX_AXES or not all(0 <= size < 2**31 for size in given.shape):
             return "has the wrong shape"
         if given.datatype == "BYTES":
-            return await in_background(_fault_of_strings, tensor)
+            return await in_background(_fault_of_strings, tensor, bulky=given.count > _MANY_STRINGS)
         size = np.dtype(DATATYPES[given.datatype]).itemsize
         if len(tensor.data) != given.count * size:
             has = f"{len(tensor.data)} bytes" + (
@@ -92,6 +93,7 @@ async def _finish(outputs: list[Carried], usage: Usage) -> AsyncIterator[tuple[T
     yield tuple(tensors)
 
 
+@remote
 def _fault_of_strings(tensor: Tensor) -> str | None:
     if tensor.spec.count > MAX_STRINGS:
         return f"has more than the limit of {MAX_STRINGS:,} strings"
