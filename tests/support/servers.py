@@ -12,6 +12,7 @@ import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -170,12 +171,11 @@ class EnginesHere:
         def stop():
             task.cancel()
             task.add_done_callback(lambda _: device.close())
-            return "ended"
 
         (ours, theirs), (device, hardware) = socket_pair(), self._open_device(spec)
         self.running[spec.name] = engine = Engine(theirs, device, hardware, speculates)
         self.devices[spec.name], task = device, asyncio.create_task(run())
-        return ours, stop
+        return SimpleNamespace(kill=stop, wait=lambda: 0), ours
 
 
 @dataclass

@@ -16,12 +16,14 @@ from substrate.engine import protocol
 from substrate.engine.contract import EngineModel, Job
 from substrate.engine.loop import StepLoop
 from substrate.engine.request import EngineRequest
+from substrate.engine.scheduler.jobs import Verdict
 from substrate.ipc.channel import Channel
 from substrate.ipc.parcels import NOTHING, Recipe, pack, unpack
 
 # News that nobody waits for, such as an acceptance or the first tokens of a whole answer, waits so long for more.
 # Each report wakes the front end, which costs as much as several tokens do.
 _GATHERING_S = 0.05
+_LEAST_MAKING_S = 0.01  # so that the refusal of a tiny budget can mostly say what would do
 _LARGE_BYTES = 2**20  # copying more would keep the device waiting
 
 
@@ -90,16 +92,20 @@ class Engine:
             if isinstance(jobs, list):
                 self._admit(request, jobs)
             else:
-                self._spawn(self._admit_later(request, jobs))
+                request.making = asyncio.ensure_future(jobs)
+                self._spawn(self._admit_later(request, request.making))
         except Exception as fault:
             self.steps.end(request, as_error(fault))
         terms.inputs = NOTHING
 
     async def _admit_later(self, request: EngineRequest, making: Awaitable[Sequence[Job]]) -> None:
+        due_ms = request.terms.due_ms
         try:
-            jobs = await making
+            jobs = await asyncio.wait_for(making, due_ms and max((due_ms - now_ms()) / 1000, _LEAST_MAKING_S))
             if not request.has_ended:
                 self._admit(request, jobs)
+        except TimeoutError:
+            self._refuse(request, Verdict("unready"))
         except Exception as fault:
             self.steps.end(request, as_error(fault))
 
@@ -108,8 +114,11 @@ class Engine:
         for job in jobs if terms.adapter else ():
             job.adapter = self._loadables[terms.adapter or 0]
         if (verdict := self.steps.submit(self.models[terms.model].runners[0], jobs, request)).refusal:
-            del self._requests[terms.number]
-            self._channel.send(protocol.Refused(terms.number, verdict))
+            self._refuse(request, verdict)
+
+    def _refuse(self, request: EngineRequest, verdict: Verdict) -> None:
+        self._requests.pop(request.terms.number, None)
+        self._channel.send(protocol.Refused(request.terms.number, verdict))
 
     def _note_news(self, request: EngineRequest) -> None:
         if self._requests.get(request.terms.number) is not request:

@@ -75,6 +75,9 @@ class StepLoop:
         if request.has_ended:
             return
         request.has_ended, request.error = True, error
+        if request.making:
+            request.making.cancel()
+            request.making = None
         if request.deadline:
             request.deadline.cancel()
         if request.ended and not request.ended.done():

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import itertools
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from substrate.core.children import describe_end
 from substrate.core.clock import now_ms
 from substrate.core.errors import SetupError, SubstrateError, UnavailableError
-from substrate.core.faults import log
+from substrate.core.faults import as_error, log
 from substrate.core.shares import Allotments
+from substrate.core.threads import in_thread
 from substrate.engine import protocol
 from substrate.ipc.channel import Channel
 from substrate.ipc.parcels import pack, unpack
@@ -23,7 +25,14 @@ STALL_S = 120.0
 _LOOKS = 8  # in that time. They are counted, so that a machine that was frozen as a whole does not seem to hang.
 _STABLE_MS, _MOST_DELAY_S = 10_000, 30  # an engine that dies sooner waits ever longer for its next start
 
-Started = tuple[socket.socket, Callable[[], str]]  # the socket to an engine, and what ends it and says how it ended
+
+class Child(Protocol):
+    def kill(self) -> None: ...
+
+    def wait(self) -> int: ...
+
+
+Started = tuple[Child, socket.socket]
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class Listener(Protocol):
     def hear(self, message: Any) -> None: ...
 
     def fail(self, error: SubstrateError) -> None:
-        """The engine has died."""
+        """The engine has died, or what it said could not be taken in."""
 
 
 class _Awaited:
@@ -74,7 +83,7 @@ class EngineProcess:
         self._watch: asyncio.TimerHandle | None = None
         self._quiet_looks, self._delay_s = 0, 0.0
         self._start()
-        self._greet_soon(None)
+        self._become(self._greet())
 
     @property
     def is_up(self) -> bool:
@@ -107,7 +116,7 @@ class EngineProcess:
         """The command leaves at once, so it keeps its place among the other messages."""
         number = self.open(awaited := _Awaited())
         if self._channel.is_closed:
-            awaited.fail(_crashed())
+            awaited.fail(crashed())
         self.send(command(number))
         task = asyncio.create_task(awaited.result(expected))
         task.add_done_callback(lambda _: (self.listeners.pop(number, None), task.cancelled() or task.exception()))
@@ -129,23 +138,36 @@ class EngineProcess:
     def close(self, reason: str) -> None:
         self._starting.cancel()
         self._stop(UnavailableError(reason))
+        self._child.wait()
 
     def _start(self) -> None:
-        end, self._end_process = self._launch()
+        self._child, end = self._launch()
         self._channel: Channel[protocol.ToEngine, protocol.FromEngine] = Channel(
             end, protocol.FromEngine, self._receive, self._restart
         )
         self.listeners[0] = self._greeting = _Awaited()
         self._started_ms, self._revision, self._quiet_looks = now_ms(), -1, 0
 
-    def _greet_soon(self, delay_s: float | None) -> None:
-        self._starting = asyncio.create_task(self._greet(delay_s))
+    def _become(self, starting: Coroutine[Any, Any, None]) -> None:
+        self._starting = asyncio.create_task(starting)
         self._starting.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody may wait
 
-    async def _greet(self, delay_s: float | None) -> None:
-        if delay_s is not None:
-            await asyncio.sleep(delay_s)
-            self._start()
+    async def _replace(self) -> None:
+        """Linux may take seconds to free an engine's memory, and until then there may be no room for another."""
+        fate = describe_end(await in_thread(self._child.wait))
+        log.error("the engine for %s %s; starting another", self.device.name, fate)
+        if now_ms() - self._started_ms > _STABLE_MS:
+            self._delay_s = 0
+        while self._channel.is_closed:
+            await asyncio.sleep(self._delay_s)
+            self._delay_s = min(2 * self._delay_s + 0.5, _MOST_DELAY_S)
+            try:
+                self._start()
+            except OSError as error:
+                log.error("the engine for %s cannot start: %s", self.device.name, error.strerror)
+        await self._greet()
+
+    async def _greet(self) -> None:
         try:
             self.hardware = await self._greeting.result(protocol.Hardware)
         except SetupError as error:
@@ -157,7 +179,11 @@ class EngineProcess:
 
     def _receive(self, message: protocol.FromEngine) -> None:
         if listener := self.listeners.get(message.number):
-            listener.hear(message)
+            try:
+                listener.hear(message)
+            except Exception as fault:  # the rest of the packet is for other requests
+                self.send(protocol.Cancel(message.number))
+                listener.fail(as_error(fault))
 
     def _look(self) -> None:
         self._watch, self._quiet_looks = None, self._quiet_looks + 1 if self.listeners else 0
@@ -169,22 +195,20 @@ class EngineProcess:
             self.refresh()
 
     def _restart(self) -> None:
-        log.error("the engine for %s %s; starting another", self.device.name, self._stop(_crashed()))
-        is_stable = now_ms() - self._started_ms > _STABLE_MS
-        delay_s, self._delay_s = (0, 0.5) if is_stable else (self._delay_s, min(2 * self._delay_s + 0.5, _MOST_DELAY_S))
-        self._greet_soon(delay_s)
+        self._stop(crashed())
+        self._become(self._replace())
         self.on_death(self)
 
-    def _stop(self, error: SubstrateError) -> str:
+    def _stop(self, error: SubstrateError) -> None:
         self._channel.close()
-        fate, self.status, self.run = self._end_process(), protocol.Status(), self.run + 1
+        self._child.kill()
+        self.status, self.run = protocol.Status(), self.run + 1
         if self._watch:
             self._watch.cancel()
         listeners, self.listeners, self._watch = self.listeners, {}, None
         for listener in listeners.values():
             listener.fail(error)
-        return fate
 
 
-def _crashed() -> UnavailableError:
+def crashed() -> UnavailableError:
     return UnavailableError("the model's engine has died or hung, and is being started again", code="model_crashed")

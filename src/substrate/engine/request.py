@@ -24,6 +24,7 @@ class EngineRequest:
     output_bytes = 0
     predicted_ms: float | None = None
     queue_ms = compute_ms = device_ms = waiting_since_ms = 0.0
+    making: asyncio.Future[Any] | None = None  # its jobs, if that takes a thread
     deadline: asyncio.TimerHandle | None = None
     ended: asyncio.Future[None] | None = None  # for the engine itself to wait on
 

@@ -17,7 +17,7 @@ from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request, Usage
 from substrate.core.shares import Allotments
 from substrate.engine import protocol
-from substrate.engine.process import EngineProcess
+from substrate.engine.process import EngineProcess, crashed
 from substrate.engine.scheduler.jobs import Verdict
 from substrate.frontend import promises
 from substrate.frontend.call import Call
@@ -138,10 +138,12 @@ class _Submission:
 
     async def offer(self, prepared: Prepared, is_trial: bool) -> None:
         """To each engine that has its model, the least busy first. The caller hears the refusal that came closest."""
-        call, refusals = self._call, []
+        call, refusals = self._call, list[Verdict]()
         for engine in sorted(self._served.ready_engines, key=lambda each: len(each.listeners)):
             if call.error:  # it was replaced meanwhile
                 raise call.error
+            if refusals and engine not in self._served.ready_engines:  # it died meanwhile
+                continue
             self._send(engine, prepared, is_trial)
             if not (refused := await self._verdict):
                 if call.error and not self._was_accepted:
@@ -149,16 +151,17 @@ class _Submission:
                 return
             refusals.append(refused.verdict)
         if not refusals:
-            raise call.error or UnavailableError("the model's engine is being started again", code="model_crashed")
+            raise call.error or crashed()
         self.refusal = min(refusals, key=lambda each: each.predicted_ms or math.inf)
         raise promises.refusal(self.refusal, call)
 
     def hear(self, message: protocol.Progress | protocol.Refused) -> None:
         if isinstance(message, protocol.Refused):
+            self._call.has_begun = False
             self._disconnect(message)
             return
         call, self._was_accepted = self._call, message.was_accepted
-        call.predicted_ms, call.has_begun = message.predicted_ms, message.has_begun
+        call.predicted_ms, call.has_begun = message.predicted_ms, message.has_begun or not message.has_ended
         if not self.is_submitted and not message.failure:  # a trial has passed
             self._disconnect()
             return
@@ -183,7 +186,6 @@ class _Submission:
             self._stop(superseded())
 
     def leave(self) -> None:
-        self._call.has_begun |= bool(self._engine and self.is_submitted)  # until the engine's last report says
         self._stop(None)
         self._engines.lines.pop(self, None)
         if self._finishing:
@@ -200,6 +202,7 @@ class _Submission:
             False,
         )
         self._finish, self._lease = None if is_trial else prepared.finish, prepared.lease
+        call.has_begun = not is_trial  # until the engine's last report says
         self._context = contextvars.copy_context()
         engine.allot(self._engines.allotments)
         engine.send(

@@ -53,6 +53,8 @@ def refusal(verdict: Verdict, call: Call[Any]) -> SubstrateError:
     match verdict.refusal:
         case "queue":
             return UnavailableError("the queue is full; try again shortly", code="overloaded")
+        case "unready":
+            return spent("preparing its grammar and its choices", budget)
         case "pace" if budget.token_budget_ms:
             pace_ms = call.predicted_ms = math.ceil(10 * needed_ms) / 10
             message = f"this needs {pace_ms:g} ms for a token {company}, and has {budget.token_budget_ms:g} ms"

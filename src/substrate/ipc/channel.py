@@ -119,7 +119,9 @@ class Channel(Generic[Sent, Received]):
         return 0  # the next of the packet's files
 
     def _decode_parcel(self, _: type, content: bytes | int) -> Parcel:
-        return Parcel(content) if isinstance(content, bytes) else self._arrived.popleft()
+        if isinstance(content, bytes):
+            return Parcel(content)
+        return self._arrived.popleft() if self._arrived else Parcel(b"")  # Linux drops files that we have no room for
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:

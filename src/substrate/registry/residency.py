@@ -12,7 +12,7 @@ from substrate.core.errors import SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import log
 from substrate.core.threads import in_thread
 from substrate.engine import protocol
-from substrate.engine.process import EngineProcess
+from substrate.engine.process import EngineProcess, crashed
 from substrate.ipc.parcels import pack
 from substrate.registry.blueprints.builder import build_again
 from substrate.registry.devices import Devices
@@ -158,13 +158,14 @@ class Residency:
             if not (is_first or await in_thread(lambda: all(map(is_undamaged, served.built.files.values())))):
                 raise SetupError(f"the files of {served.name} in the cache are damaged")
             recipe = await in_thread(lambda: pack(model.in_engine))
+        if engine.run != run:  # what is known of it is out of date
+            raise crashed()
         loading_ms = now_ms()
         signatures = await engine.ask(lambda number: protocol.Load(number, state.number, recipe), list[Signature])
         served.load_ms = now_ms() - loading_ms
         model.note_loaded(signatures)
         state.opened_in[engine] = run
-        if served.pages:
-            engine.send(protocol.Allow(state.number, served.pages))
+        engine.send(protocol.Allow(state.number, served.pages))
         if engine not in state.warm:
             if on_warming := served.on_warming:
                 served.on_warming = None
@@ -182,6 +183,8 @@ class Residency:
                 if engine in served.engines and served.stage == "listed" and served in self._budgets[engine].resident:
                     with contextlib.suppress(SubstrateError), self.holding(served):
                         await engine.started()
+                        if served.loading:  # which began before this engine was missed
+                            await asyncio.wait([served.loading])
                         await self.load(served)
 
         self._tasks.add(task := asyncio.create_task(refill()))

@@ -12,7 +12,6 @@ import uvloop
 from substrate.backends.contract import Device
 from substrate.backends.cpu.device import CpuDevice
 from substrate.backends.cpu.memory import keep_large_blocks_off_the_heap
-from substrate.core.children import describe_end
 from substrate.core.errors import Failure, SetupError
 from substrate.core.faults import log_fault, log_to_standard_error
 from substrate.core.machine import parse_cores
@@ -23,14 +22,7 @@ from substrate.ipc.channel import Channel, join_parent, start_child
 
 
 def launch(device: DeviceSpec, speculates: bool) -> Started:
-    process, end = start_child("substrate.server.engine", device.name, str(device.threads), str(int(speculates)))
-
-    def stop() -> str:
-        if process.poll() is None:
-            process.kill()
-        return describe_end(process.wait())
-
-    return end, stop
+    return start_child("substrate.server.engine", device.name, str(device.threads), str(int(speculates)))
 
 
 def open_device(spec: DeviceSpec) -> tuple[Device, protocol.Hardware]:
