@@ -98,10 +98,14 @@ def test_the_manifest_of_its_bundle_is_read_whole(release):
     assert as_recorded(read, json.loads(text)) == json.loads(text)
 
 
-def test_the_first_releases_bundle_is_still_accepted(tiny):
+def test_the_first_releases_bundle_is_still_accepted(tiny, monkeypatch):
     stored = msgspec.json.decode((DATA / "0.1.0" / "bundle.json").read_bytes(), type=Manifest)
     assert is_callable(stored, Source(str(tiny)).read())
     assert not is_callable(stored, Source(str(tiny), "int4").read())
+    for name in ("CALLS_VERSION", "PACKING_VERSION"):
+        with monkeypatch.context() as patch:
+            patch.setattr(f"substrate.registry.bundles.manifest.{name}", 2)
+            assert not is_callable(stored, Source(str(tiny)).read())
 
 
 def test_steps_are_still_laid_out_as_the_first_releases_programs_read_them():

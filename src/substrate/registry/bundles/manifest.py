@@ -72,7 +72,8 @@ def is_callable(manifest: Manifest, blueprint: CompiledBlueprint | ConvertedBlue
     if manifest.format != 1 or isinstance(blueprint, ConvertedBlueprint):
         return manifest.fingerprint == fingerprint(blueprint)
     packed = [member.bytes for name, member in sorted(manifest.members.items()) if name.startswith("built/weights-")]
-    return manifest.made_by == "0.1.0" and packed == [plan.weights_bytes for plan in blueprint.plans]
+    is_as_then = (manifest.made_by, CALLS_VERSION, PACKING_VERSION) == ("0.1.0", 1, 1)
+    return is_as_then and packed == [plan.weights_bytes for plan in blueprint.plans]
 
 
 def member_of(path: Path) -> Member:
