@@ -2,12 +2,16 @@
 
 import asyncio
 import contextvars
+import gc
 import json
 import mmap
 import os
+import re
 import resource
 import signal
+import threading
 from collections import OrderedDict, defaultdict
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -70,6 +74,28 @@ def test_what_is_in_shared_memory_already_is_not_copied():
     assert (view == data[5:], isinstance(view.obj, mmap.mmap), array.tolist()) == (True, True, [[0, 1, 2], [3, 4, 5]])
 
 
+def test_the_janitor_outlives_a_failed_chore_and_frees_what_was_viewed_from_a_cycle(caplog):
+    def catch_up():
+        pieces.start_janitor()((done := threading.Event()).set)
+        assert done.wait(30)
+
+    class Slow:
+        def __del__(self):  # which lets the janitor run in the middle of a collection
+            catch_up()
+
+    pieces.start_janitor()(lambda: 1 / 0)
+    (spool := pieces.Spool(0)).write(b"x" * 100_000)
+    inode = (file := Path(f"/proc/self/fd/{spool.parcel().content}")).stat().st_ino
+    cycle = [spool.content(), Slow()]
+    cycle.append(cycle)
+    del spool, cycle
+    gc.collect()
+    catch_up()
+    assert ("ZeroDivisionError" in caplog.text, "BufferError" in caplog.text) == (True, False)
+    assert not file.exists() or file.stat().st_ino != inode
+    assert not re.search(f" {inode} +/memfd:substrate", Path("/proc/self/maps").read_text())
+
+
 @pytest.mark.parametrize("value", [OrderedDict, RequestError, np.array([None])])
 def test_only_our_own_plain_classes_travel(value):
     with pytest.raises(TypeError):
@@ -83,6 +109,11 @@ def as_tenant(name, work):
 
 async def spelled(value):
     return json.loads(bytes(await in_worker(encode_json, value)))
+
+
+async def test_a_value_of_more_pieces_than_a_message_could_list_travels(monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1)
+    assert await spelled(value := ["abcdefgh"] * 10_000) == value
 
 
 async def frozen_worker():

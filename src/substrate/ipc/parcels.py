@@ -24,7 +24,7 @@ P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 
 INLINE_BYTES = 2**15  # a smaller parcel travels in its message
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _OFFSET_BYTES = 8  # a parcel ends with the offset of its MessagePack
 
 
@@ -72,6 +72,10 @@ def unpack(parcel: Parcel, expected: type[T]) -> T:
     return msgspec.msgpack.decode(head, type=expected, dec_hook=put_together)
 
 
+def bytes_of(array: Any) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
 def _parts_of(value: object) -> list[bytes | memoryview]:
     parts: list[bytes | memoryview] = []
     size = 0
@@ -82,8 +86,8 @@ def _parts_of(value: object) -> list[bytes | memoryview]:
             return item.start, item.stop
         if isinstance(item, Path):
             return os.fsencode(item)
-        offset, data = size, np.ascontiguousarray(item).reshape(-1).view(np.uint8).data
-        parts.extend((data, padding := bytes(-len(data) % _ALIGNMENT)))
+        offset, data = size, bytes_of(item)
+        parts.extend((data, padding := bytes(-len(data) % ALIGNMENT)))
         size += len(data) + len(padding)
         return item.dtype.str, item.shape, offset
 

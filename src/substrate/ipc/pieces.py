@@ -6,6 +6,7 @@ A memoryview or an array is read where it lies, and one that is in shared memory
 """
 
 import codecs
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -20,14 +21,14 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from substrate.ipc.parcels import INLINE_BYTES, Parcel
+from substrate.core.faults import log_fault
+from substrate.ipc.parcels import ALIGNMENT, INLINE_BYTES, Parcel, bytes_of
 from substrate.ipc.turns import PIECE_BYTES
 
 _ITEM_BYTES = 512  # the work on a container, counted as that of copying so many bytes
 _SCALAR_BYTES = 128
 _RUN = 4096  # numbers that make one step
 _SHORT = 2**12  # a text or bytes that can be a step
-_ALIGNMENT = 64
 _AS_IS = "surrogatepass"
 _END: Any = object()
 
@@ -40,7 +41,10 @@ def start_janitor() -> Callable[[Callable[[], object]], None]:
 
     def work() -> None:
         while True:
-            _chores.get()()
+            try:
+                _chores.get()()
+            except Exception as fault:
+                log_fault("the janitor failed at a chore", fault)
 
     threading.Thread(target=work, name="substrate-janitor", daemon=True).start()
     return _chores.put
@@ -55,8 +59,9 @@ class _Shared(mmap.mmap):
         _chores.put(self._free)
 
     def _free(self) -> None:
-        self.close()
-        del self.parcel
+        with contextlib.suppress(BufferError):  # a view in a cycle is still being collected, and this goes with it
+            self.close()
+            del self.parcel
 
 
 def view_of(parcel: Parcel) -> memoryview:
@@ -99,7 +104,7 @@ class Spool:
 
 class Written(msgspec.Struct):
     files: list[Parcel]  # the value's own, and then those that it points into
-    pieces: list[tuple[int, int]]  # where each piece of its steps starts and ends
+    table_at: int  # its own file ends with a table of where each piece of its steps starts and ends
     size: int  # of all that it holds
 
 
@@ -127,7 +132,7 @@ def write(value: object) -> Generator[None, None, Written]:
         if isinstance(data, memoryview) and isinstance(data.obj, _Shared) and len(data) > INLINE_BYTES:
             start, lent = _address(data) - _address(data.obj), lent + len(data)
             return [lend(data.obj.parcel), start, start + len(data)]
-        spool.write(bytes(-spool.size % _ALIGNMENT))
+        spool.write(bytes(-spool.size % ALIGNMENT))
         start = spool.size
         for at in range(0, len(data), PIECE_BYTES):
             if at:
@@ -155,7 +160,7 @@ def write(value: object) -> Generator[None, None, Written]:
         elif kind in (str, bytes, memoryview):
             steps.append([kind.__name__, *(yield from add_bytes(item))])
         elif isinstance(item, np.ndarray | np.generic):
-            place = yield from add_bytes(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
+            place = yield from add_bytes(bytes_of(item))
             steps.append(["array", *place, item.dtype.str, item.shape])
         elif kind is Parcel:
             steps.append(["parcel", item.content if isinstance(item.content, bytes) else lend(item)])
@@ -173,13 +178,15 @@ def write(value: object) -> Generator[None, None, Written]:
             work += _ITEM_BYTES
     steps.pop()
     add_steps()
-    return Written([spool.parcel(), *others], pieces, spool.size + lent)
+    table_at = spool.size
+    spool.write(msgspec.msgpack.encode(pieces))
+    return Written([spool.parcel(), *others], table_at, spool.size + lent)
 
 
 def read(written: Written) -> Generator[None, None, Any]:
     files, stack = [view_of(each) for each in written.files], list[Any]()
     written.files.clear()  # which leaves their freeing to the janitor
-    for number, (start, end) in enumerate(written.pieces):
+    for number, (start, end) in enumerate(msgspec.msgpack.decode(files[0][written.table_at :])):
         if number:
             yield
         for step in msgspec.msgpack.decode(files[0][start:end]):

@@ -161,9 +161,10 @@ def _make(call: _Call) -> _Outcome:
 
 
 async def _serve() -> None:
-    closed = asyncio.Event()
-    channel: Channel[_Outcome, _Call] = Channel(join_parent(), _Call, lambda x: channel.send(_make(x)), closed.set)
-    await closed.wait()
+    calls = asyncio.Queue[_Call | None]()
+    channel: Channel[_Outcome, _Call] = Channel(join_parent(), _Call, calls.put_nowait, lambda: calls.put_nowait(None))
+    while call := await calls.get():
+        channel.send(_make(call))  # if this fails, the process ends, so its caller does not wait for ever
 
 
 def main() -> None:
