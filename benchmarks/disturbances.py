@@ -130,10 +130,6 @@ async def overload(server, seconds):
     print_table(rows)
 
 
-def family(server):
-    return [front := psutil.Process(server.pid), *front.children(recursive=True)]
-
-
 async def recovery(server, seconds):
     """Ordinary requests begin one second after a disturbance has ended: chats at 0.2 of capacity, and embeddings."""
 
@@ -164,8 +160,8 @@ async def recovery(server, seconds):
             "bursts of embeddings": lambda: ended(each_period(pool, partial(embed, burst_ms), 50, 3)),
             "bursts of chats": lambda: ended(each_period(pool, partial(chat, server, budget_ms), 100, 3)),
             "a flood": lambda: ended(poisson(pool, partial(chat, server, budget_ms), 20 * most, 3)),
-            "a frozen server": lambda: freeze(family(server)),
-            "a frozen front end": lambda: freeze(family(server)[:1]),
+            "a frozen server": lambda: freeze(server.family),
+            "a frozen front end": lambda: freeze(server.family[:1]),
         }
         rows, length_s = [], seconds / 8
         for label, disturb in disturbances.items():
@@ -253,7 +249,7 @@ async def neighbours(server, seconds):
 def spent_ms(server):
     """Processor time so far outside the model's threads, by thread and by whether that is an engine's."""
     spent = Counter()
-    for process in family(server):
+    for process in server.family:
         with contextlib.suppress(OSError, psutil.Error):  # a worker may end meanwhile
             is_engine = "substrate.server.engine" in " ".join(process.cmdline())
             for task in Path(f"/proc/{process.pid}/task").iterdir():
@@ -295,7 +291,7 @@ async def memory(server, _):
     """After a few requests of each kind. PSS counts a page that processes share once, and RSS in each of them."""
     async with Pool(server.url) as pool:
         await in_turn(pool, [make() for make in (partial(chat, server), embed) for _ in range(20)], 4)
-    sizes = {f"{x.pid} {' '.join(x.cmdline()[1:4])[:40]}": x.memory_full_info() for x in family(server)}
+    sizes = {f"{x.pid} {' '.join(x.cmdline()[1:4])[:40]}": x.memory_full_info() for x in server.family}
     rows = [{"process": name, "rss_mb": size.rss / 1e6, "pss_mb": size.pss / 1e6} for name, size in sizes.items()]
     print_table([*rows, {"process": "all"} | {name: sum(row[name] for row in rows) for name in ("rss_mb", "pss_mb")}])
 

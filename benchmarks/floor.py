@@ -17,7 +17,6 @@ import time
 from statistics import mean
 
 import aiohttp
-import psutil
 import uvloop
 
 from benchmarks import servers
@@ -109,7 +108,7 @@ async def measure(processes, seconds, rounds):
     }
     print_table([{"a_minute": name, "without": rate[0], "with": rate[1]} for name, rate in rates.items()])
     print(f"best effort keeps {mean(beside / without for without, beside in rates.values()):.0%} of its speed")
-    resident = sum(psutil.Process(pid).memory_info().rss for pid in {each.pid for each in processes.values()})
+    resident = sum(each.memory_bytes() for each in set(processes.values()))
     print(f"resident: {resident / 1e6:.0f} MB")
 
 

@@ -111,8 +111,7 @@ def run(folder, weights, rounds):
         for _ in range(rounds):
             rates.append(measure(server, 1, 1, PROMPT_WORDS, ANSWER_TOKENS, "stream_tokens_per_s"))
             limits.append(ceilings.bytes_per_s(buffer))
-        status = dict(line.split(":", 1) for line in Path(f"/proc/{server.pid}/status").read_text().splitlines())
-        peak = max(watch.peak_bytes, int(status["VmHWM"].split()[0]) * 1024)
+        peak = max(watch.peak_bytes, server.memory_bytes("VmHWM"))
     shares = [rate * read / ((limits[i] + limits[i + 1]) / 2) for i, rate in enumerate(rates)]
     print(f"peak resident memory: {peak / 1e9:.2f} GB, {peak / packed:.2f} times the packed size")
     print(f"decode, 1 stream: {median(rates):.2f} tokens a second, which reads {median(rates) * read / 1e9:.1f} GB/s")

@@ -11,7 +11,6 @@ import argparse
 import asyncio
 import contextlib
 import random
-import re
 import resource
 import socket
 import sys
@@ -23,7 +22,6 @@ from pathlib import Path
 import aiohttp
 import httpx
 import numpy as np
-import psutil
 
 from benchmarks import servers
 from substrate.cli.tables import print_table
@@ -57,7 +55,8 @@ class Meter:
 
     def cost_of(self, work, times=1):
         """Of one run, as the mean of so many. The peak is that of them all."""
-        (self._proc / "clear_refs").write_text("5")  # which sets the peak back to the present
+        for process in self.server.family:
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # which sets the peak back to the present
         cpu_ms, loop_ms, resident_mib = self._cpu_ms(), self._loop_ms(), self._mib("VmRSS")
         for _ in range(times):
             work()
@@ -65,13 +64,13 @@ class Meter:
         return Cost(*spent, self._mib("VmHWM") - resident_mib)
 
     def _cpu_ms(self):
-        return sum(psutil.Process(self.server.pid).cpu_times()[:2]) * 1000
+        return sum(sum(process.cpu_times()[:4]) for process in self.server.family) * 1000
 
     def _loop_ms(self):
         return int((self._proc / "schedstat").read_text().split()[0]) / 1e6  # of the main thread alone
 
     def _mib(self, name):
-        return int(re.search(rf"{name}:\s+(\d+)", (self._proc / "status").read_text())[1]) / 1024
+        return self.server.memory_bytes(name) / 2**20
 
 
 @contextlib.contextmanager

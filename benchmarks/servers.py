@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 
 from substrate.cli.bench.load import Workload
 from substrate.core.folders import cache_folder
@@ -36,6 +37,16 @@ PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
 class Server:
     url: str
     pid: int
+
+    @property
+    def family(self):
+        """The front end, and then its engines and workers."""
+        return [front := psutil.Process(self.pid), *front.children(recursive=True)]
+
+    def memory_bytes(self, name="VmRSS"):
+        """Of all its processes, by a name in /proc/PID/status."""
+        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in self.family)
+        return sum(1024 * int(size) for status in statuses for size in re.findall(rf"{name}:\s+(\d+)", status))
 
     def workload(self, prompt_tokens, max_tokens):
         return Workload(self.url, {"Authorization": f"Bearer {KEY}"}, "chat", prompt_tokens, max_tokens)

@@ -18,7 +18,6 @@ from pathlib import Path
 from statistics import median
 
 import httpx
-import psutil
 import uvloop
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
@@ -45,7 +44,7 @@ async def put(server, name, source, **fields):
 
 
 def resident_mb(server):
-    return psutil.Process(server.pid).memory_info().rss / 1e6
+    return server.memory_bytes() / 1e6
 
 
 async def adapters(folder, rounds):
