@@ -27,7 +27,7 @@ from substrate import Client
 from substrate.cli.bench.load import closed_loop, open_session
 from substrate.cli.bench.poisson import open_loop
 from substrate.cli.bench.summary import percentile, score
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 
 SIZES = [(8, 2), (24, 8), (24, 8), (100, 4), (16, 32)]  # of the mix: prompt and answer tokens
 

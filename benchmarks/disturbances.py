@@ -22,7 +22,7 @@ import uvloop
 from benchmarks import servers
 from benchmarks.offers import WORDS, Pool, arrivals, embedding, post, send
 from substrate.cli.bench.summary import percentile
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 from tests.support.admin import bearer, new_key, ok
 
 ADMIN = f"Bearer {servers.KEY}"

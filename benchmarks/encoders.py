@@ -17,7 +17,7 @@ from benchmarks import servers
 from benchmarks.peers import runtimes
 from substrate import AsyncClient
 from substrate.backends.cpu.device import CpuDevice
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 from substrate.core.embedding import EmbedRequest
 from substrate.engine.request import EngineRequest
 from substrate.ipc.parcels import unpack

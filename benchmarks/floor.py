@@ -21,7 +21,7 @@ import uvloop
 
 from benchmarks import servers
 from substrate.cli.bench.summary import percentile
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 from substrate.registry.blueprints.sources import Source
 from tests.support.media import READINGS, image_part, label, showing
 

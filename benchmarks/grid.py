@@ -18,7 +18,7 @@ import uvloop
 from benchmarks import servers
 from benchmarks.offers import embedding, offer
 from substrate.cli.bench.summary import percentile
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 from tests.support.admin import bearer, new_key, ok
 from tests.support.grids import computed_by, grid_of
 from tests.support.load import load_on

@@ -23,7 +23,7 @@ import uvloop
 from benchmarks import servers
 from benchmarks.grid import EMBED
 from benchmarks.offers import embedding, offer
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 from substrate.core.traces import Trace
 from substrate.grid.peers import codec
 from substrate.grid.peers.member import BEAT_MS

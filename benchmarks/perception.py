@@ -27,7 +27,7 @@ from benchmarks.encoders import figures, race
 from benchmarks.floor import BUDGET_MS, RATE, embed_after
 from substrate import AsyncClient
 from substrate.cli.bench.summary import percentile
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 from substrate.registry.blueprints.sources import Source
 from tests.support.media import saved
 from tests.support.vision import DETR, SAM, TorchDetector, TorchSegmenter, photograph

@@ -25,7 +25,7 @@ import uvloop
 from benchmarks import servers
 from benchmarks.encoders import figures, race
 from substrate import AsyncClient, BudgetError
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 from tests.support.policies import CASE, OBSERVATION, make_smolvla, make_tiny_policy
 from tests.support.torch_policy import TorchPolicy
 

@@ -24,7 +24,7 @@ import httpx
 import numpy as np
 
 from benchmarks import servers
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 from substrate.core.traces import Trace
 from substrate.evaluation.blocks import pack_one
 from substrate.evaluation.traces import MIGRATIONS, add_trace

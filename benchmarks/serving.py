@@ -27,7 +27,7 @@ from benchmarks.deadlines import alone_ms, capacity, measure, row
 from substrate.cli.bench.load import closed_loop
 from substrate.cli.bench.poisson import open_loop
 from substrate.cli.bench.summary import score
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 from substrate.core.progress import silent
 from substrate.models.checkpoint import Checkpoint
 from tests.support.adapters import make_adapter

@@ -27,7 +27,7 @@ from benchmarks.deadlines import measure
 from benchmarks.offers import Pool, arrivals, post
 from substrate.cli.bench.poisson import open_loop
 from substrate.cli.bench.summary import score
-from substrate.cli.tables import print_table
+from substrate.cli.output import print_table
 from substrate.core.traces import Trace
 from substrate.evaluation.blocks import pack_one
 from substrate.evaluation.traces import MIGRATIONS, add_trace

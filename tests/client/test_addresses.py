@@ -11,7 +11,7 @@ import pytest
 
 from substrate import AsyncClient, Client
 from substrate.client import service
-from substrate.client.ranking import Ranking
+from substrate.client.service import Ranking
 from tests.support.servers import KEY, until
 
 

@@ -3,8 +3,7 @@
 from substrate.evaluation.uptime import Uptime
 from substrate.frontend.gate import Gate
 from substrate.frontend.prober import Prober
-from substrate.grid.grid import Grid
-from substrate.grid.settings import DEFAULT_REGION
+from substrate.grid.grid import DEFAULT_REGION, Grid
 from substrate.registry.admin import ModelAdmin
 
 

@@ -63,6 +63,7 @@ class Terms:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
+@app.default
 @app.command(name="list")
 def list_keys(*, tenant: str | None = None, json: Json = False, connection: Connection = Connection()) -> None:
     """List the keys.
@@ -73,9 +74,6 @@ def list_keys(*, tenant: str | None = None, json: Json = False, connection: Conn
         Only this tenant's.
     """
     print_page(connection.get(_ROUTE, tenant=tenant), json, _COLUMNS, "No keys; `substrate keys add TENANT` makes one.")
-
-
-app.default(list_keys)
 
 
 @app.command

@@ -3,9 +3,8 @@
 import contextlib
 import os
 import re
-import threading
 import tomllib
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from json import loads
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +17,7 @@ from substrate.cli.output import Row, print_page, print_result, remark
 from substrate.cli.progress import ProgressDisplay
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import RequestError
+from substrate.core.threads import start_in_thread
 from substrate.server.arguments import split_model
 
 _ROUTE = "/v1/admin/models"
@@ -27,13 +27,11 @@ _LOOK_EVERY_S = 0.25
 app = App(name="models", help="List, add, swap and remove the models of a running server.")
 
 
+@app.default
 @app.command(name="list")
 def list_models(*, json: Json = False, connection: Connection = Connection()) -> None:
     """List the models."""
     print_page(connection.get(_ROUTE), json, _COLUMNS, "No models; `substrate models add NAME SOURCE` adds one.", _note)
-
-
-app.default(list_models)
 
 
 @app.command
@@ -103,9 +101,8 @@ def add(
     body: dict[str, object] = {"source": _whole_path(source), "draft": draft and _whole_path(draft), "weights": weights}
     body |= {"base": base, "batch": batch, "device": device, "tenant": tenant, "pinned": pinned, "idle": idle}
     body |= {"upstream_model": upstream_model, "upstream_key": upstream_key, "upstream_timeout": upstream_timeout}
-    row = _put(
-        connection, name, body | {"replicas": replicas, "defaults": None if defaults is None else _fields(defaults)}
-    )
+    body |= {"replicas": replicas, "defaults": None if defaults is None else _fields(defaults)}
+    row = _put(connection, name, body)
     private = f", to {row['tenant']} alone" if row["tenant"] else ""
     print_result(row, json, f"{name} serves version {row['version']}{private}")
 
@@ -131,15 +128,7 @@ def remark_if_absent(connection: Connection, model: str, what: str) -> None:
 
 def _put(connection: Connection, name: str, body: object) -> Any:
     """The request waits in a thread, while this one asks how far the load has come."""
-    reply: Future[Any] = Future()
-
-    def send() -> None:
-        try:
-            reply.set_result(connection.send("PUT", path_of(_ROUTE, name), body))
-        except Exception as error:
-            reply.set_exception(error)
-
-    threading.Thread(target=send, daemon=True).start()
+    reply = start_in_thread(lambda: connection.send("PUT", path_of(_ROUTE, name), body))
     display = ProgressDisplay(name)
     try:
         while not wait([reply], _LOOK_EVERY_S).done:

@@ -19,13 +19,11 @@ _CALM_LOOKS, _LOOK_EVERY_S = 3, 0.3
 app = App(name="nodes", help="List the nodes of a Grid, and drain, dedicate or remove one.")
 
 
+@app.default
 @app.command(name="list")
 def list_nodes(*, json: Json = False, connection: Connection = Connection()) -> None:
     """List the nodes, as the one that is asked sees them."""
     print_page(connection.get(_ROUTE), json, _COLUMNS, cells=lambda row: {"models": row["error"] or row["models"]})
-
-
-app.default(list_nodes)
 
 
 @app.command

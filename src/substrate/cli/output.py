@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from substrate.cli.tables import print_table
-
 _TIMES = ("time", "period", "created", "expires", "revoked")
 
 Row = Mapping[str, Any]
@@ -27,6 +25,17 @@ def print_page(
     return print_table([{name: _readable(name, row[name]) for name in columns if name in row} for row in rows])
 
 
+def print_table(rows: Sequence[Row]) -> None:
+    print(format_table(rows))
+
+
+def format_table(rows: Sequence[Row]) -> str:
+    """No cell is ever cut, since an id must be copied whole."""
+    lines = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
 def remark(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
@@ -36,3 +45,14 @@ def _readable(name: str, value: Any) -> object:
         zone = UTC if name == "period" else None  # in which days and months are counted
         return f"{datetime.fromtimestamp(value, zone):%Y-%m-%d %H:%M:%S}"
     return value
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return _cell(",".join(value) or None)
+    text = f"{value:.1f}" if isinstance(value, float) else str(value)
+    return text if text.isprintable() else repr(text)  # callers choose names, and must not steer a terminal

@@ -12,13 +12,11 @@ _ROUTE = "/v1/admin/prices"
 app = App(name="prices", help="List and set what a token costs, in whole numbers of a unit of your choice.")
 
 
+@app.default
 @app.command(name="list")
 def list_prices(*, json: Json = False, connection: Connection = Connection()) -> None:
     """List the prices."""
     print_page(connection.get(_ROUTE), json, ("model", "input", "output", "cached_input"), "Every model is free.")
-
-
-app.default(list_prices)
 
 
 @app.command(name="set")

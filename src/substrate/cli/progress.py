@@ -26,7 +26,6 @@ class ProgressDisplay:
             return
         if label != self._last_line:
             self.close()
-        if not self._bar and label != self._last_line:
             columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
             self._bar = Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True))
             self._bar.add_task(label, total=None)

@@ -17,15 +17,13 @@ _COLUMNS = "name", "tenant", "model", "outcomes", "url", "topic", "backlog", "de
 app = App(name="routes", help="List, add and remove the routes that take results to webhooks and MQTT brokers.")
 
 
+@app.default
 @app.command(name="list")
 def list_routes(*, json: Json = False, connection: Connection = Connection()) -> None:
     """List the routes, and how each is doing."""
     print_page(page := connection.get(_ROUTE), json, _COLUMNS, "There are no routes, so no result is passed on.")
     if page["unreached"]:
         remark(f"the figures leave out {', '.join(page['unreached'])}, which did not answer")
-
-
-app.default(list_routes)
 
 
 @app.command

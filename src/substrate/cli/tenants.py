@@ -13,14 +13,12 @@ _COLUMNS = "name", "weight", "reserved", "certificates", "regions", "keep_for"
 app = App(name="tenants", help="List the tenants of a running server, and set their shares.")
 
 
+@app.default
 @app.command(name="list")
 def list_tenants(*, json: Json = False, connection: Connection = Connection()) -> None:
     """List the tenants."""
     page = connection.get(_ROUTE)
     print_page(page, json, _COLUMNS, cells=lambda row: {name: f"{row[name]:g}" for name in ("weight", "reserved")})
-
-
-app.default(list_tenants)
 
 
 @app.command(name="set")

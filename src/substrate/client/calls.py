@@ -104,9 +104,8 @@ def embed(model: str, input: str | Iterable[str], truncate: bool | None) -> Prep
         return vectors[0] if isinstance(input, str) else vectors
 
     texts = input if isinstance(input, str) else list(input)
-    return PreparedRequest(
-        model, ROUTES["embed"], _json(model=model, input=texts, truncate=truncate, encoding_format="base64"), read
-    )
+    body = _json(model=model, input=texts, truncate=truncate, encoding_format="base64")
+    return PreparedRequest(model, ROUTES["embed"], body, read)
 
 
 def rerank(
@@ -140,9 +139,8 @@ def detect(model: str, image: Media, threshold: float | None) -> PreparedRequest
     def read(reply: Any) -> list[Detection]:
         return [Detection(each["label"], each["score"], tuple(each["box"])) for each in reply["objects"]]
 
-    return PreparedRequest(
-        model, ROUTES["detect"], _json(model=model, image=image_url(image, "image"), threshold=threshold), read
-    )
+    body = _json(model=model, image=image_url(image, "image"), threshold=threshold)
+    return PreparedRequest(model, ROUTES["detect"], body, read)
 
 
 def segment(model: str, image: Media, options: SegmentOptions) -> PreparedRequest[list[Mask]]:
@@ -151,9 +149,8 @@ def segment(model: str, image: Media, options: SegmentOptions) -> PreparedReques
 
     _check_keywords(options, SegmentOptions.__optional_keys__)
     fields = {name: _plain(value) for name, value in options.items()}
-    return PreparedRequest(
-        model, ROUTES["segment"], _json(model=model, image=image_url(image, "image"), **fields), read
-    )
+    body = _json(model=model, image=image_url(image, "image"), **fields)
+    return PreparedRequest(model, ROUTES["segment"], body, read)
 
 
 def act(

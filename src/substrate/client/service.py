@@ -6,6 +6,7 @@ import os
 import ssl
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing
@@ -16,7 +17,6 @@ import httpx
 
 from substrate.client import wire
 from substrate.client.attempt import Attempt
-from substrate.client.ranking import Ranking
 from substrate.client.reporter import Reporter
 from substrate.client.tls import context_from_environment
 from substrate.core.budget import OUTCOME_HEADER
@@ -26,6 +26,10 @@ _INTERVAL_S = 10.0
 _IDLE_S = 60.0  # without a call, after which the client counts as out of use
 _PATIENCE_S = 3.0
 _HEAD_START_S = 0.1  # for the call that wakes this, which may have a short budget
+# An address is clearly faster if it wins by both. Less is noise, and not worth leaving a server's cached prefixes.
+_FACTOR = 1.5
+_MARGIN_MS = 5.0
+_SAMPLES = 3  # the least of these counts, so that one busy moment moves nobody
 
 
 @functools.cache
@@ -34,6 +38,38 @@ def loop_of(process: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="substrate-client", daemon=True).start()
     return loop
+
+
+class Ranking:
+    """The caller's order, but for addresses that are clearly faster, and with those that have failed last."""
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        self._round_trips_ms = {url: deque[float](maxlen=_SAMPLES) for url in urls}
+        self._demoted: list[str] = []  # the latest last
+        self._lock = threading.Lock()
+        self.urls = tuple(self._round_trips_ms)
+
+    def answered(self, url: str, round_trip_ms: float) -> None:
+        with self._lock:
+            self._round_trips_ms[url].append(round_trip_ms)
+            self._demoted = [each for each in self._demoted if each != url]
+            self._rank()
+
+    def demote(self, url: str) -> None:
+        with self._lock:
+            self._demoted = [*(each for each in self._demoted if each != url), url]
+            self._rank()
+
+    def _rank(self) -> None:
+        ranked, rest = [], [url for url in self._round_trips_ms if url not in self._demoted]
+        while rest:
+            ranked.append(next(url for url in rest if not any(self._beats(other, url) for other in rest)))
+            rest.remove(ranked[-1])
+        self.urls = (*ranked, *self._demoted)
+
+    def _beats(self, one: str, other: str) -> bool:
+        ours, theirs = self._round_trips_ms[one], self._round_trips_ms[other]
+        return bool(ours and theirs) and min(theirs) > max(min(ours) * _FACTOR, min(ours) + _MARGIN_MS)
 
 
 class AddressProber:

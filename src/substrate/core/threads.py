@@ -53,6 +53,10 @@ class FairThreads:
 
 
 def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    return asyncio.wrap_future(start_in_thread(function))
+
+
+def start_in_thread(function: Callable[[], T]) -> Future[T]:
     """In a daemon thread, so that a signal need not wait for it."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
@@ -64,4 +68,4 @@ def in_thread(function: Callable[[], T]) -> asyncio.Future[T]:
             result.set_exception(error)
 
     threading.Thread(target=call, daemon=True).start()
-    return asyncio.wrap_future(result)
+    return result

@@ -43,7 +43,6 @@ class Metrics:
         self._first_token = seconds("first_token", "From arrival to an answer's first token.")
         self._queue = seconds("queue", "What an answered request waited for other work.")
         self.fallback_reports = counter("fallback_reports", "Callers' reports that they fell back, repeats included.")
-        self.jobs = Gauge("substrate_jobs", "Jobs that are queued or running.", registry=registry)
 
     def watch(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(f"substrate_{name}", meaning, registry=self._registry).set_function(read)

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import secrets
+import ssl
 from collections.abc import AsyncIterator, Coroutine, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,6 @@ from substrate.grid.peers.link import Link
 from substrate.grid.peers.members import Members
 from substrate.grid.routing.dispatcher import Dispatcher
 from substrate.grid.routing.hosting import compute
-from substrate.grid.settings import GridSettings
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.feed import Feed
 from substrate.grid.shared.record_store import UNCHANGED, SharedRecordStore
@@ -38,10 +39,22 @@ from substrate.grid.shared.records import NodeRecord, Records, decode_model
 from substrate.grid.shared.stream import Stream
 from substrate.registry.listing import Listing
 
+DEFAULT_REGION = "default"
 FIRST_JOIN_S = 15.0  # for NATS, which may be starting too
 _REJOIN_S = 3.0
 _GRACE_S = 2.0  # for load balancers to notice that a node is leaving
 _LAST_RECORDS_S = 5.0
+
+
+@dataclass(frozen=True)
+class GridSettings:
+    """What a node is told of its Grid."""
+
+    urls: tuple[str, ...]  # of NATS
+    region: str
+    advertise: str | None
+    tenant: str  # that the node is dedicated to
+    tls: ssl.SSLContext  # for calling NATS and other nodes
 
 
 class Grid:

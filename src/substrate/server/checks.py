@@ -78,15 +78,14 @@ def hosts(given: str | Sequence[str]) -> tuple[str, ...]:
 def devices(given: str | Sequence[str]) -> tuple[str, ...]:
     text = given if isinstance(given, str) else ",".join(given)
     names = tuple(filter(None, map(str.strip, re.split(r",(?!\s*\d)", text.lower()))))  # a core may follow a comma
-    free = os.sched_getaffinity(0)
+    usable = os.sched_getaffinity(0)
+    free = set(usable)
     for name in names:
         if name.startswith("cpu:"):
-            if taken := (cores := parse_cores(name[4:])) - os.sched_getaffinity(0):
-                raise ValueError(
-                    f"this process may use cores {spell_cores(os.sched_getaffinity(0))}, and not {min(taken)}"
-                )
+            if taken := (cores := parse_cores(name[4:])) - usable:
+                raise ValueError(f"this process may use cores {spell_cores(usable)}, and not {min(taken)}")
         elif name in ("auto", "cpu"):
-            cores = os.sched_getaffinity(0)
+            cores = usable
         elif name == "cuda":
             continue
         else:

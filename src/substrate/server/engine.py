@@ -28,9 +28,8 @@ def launch(device: DeviceSpec, speculates: bool) -> Started:
 def open_device(spec: DeviceSpec) -> tuple[Device, protocol.Hardware]:
     if not spec.is_gpu:
         _, _, cores = spec.name.partition(":")
-        return CpuDevice(spec.threads), protocol.Hardware(
-            f"{spec.threads} threads" + f" of cores {cores}" * bool(cores)
-        )
+        name = f"{spec.threads} threads" + f" of cores {cores}" * bool(cores)
+        return CpuDevice(spec.threads), protocol.Hardware(name)
     try:
         from substrate.backends.cuda import device, gpu
     except ModuleNotFoundError as error:

@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import os
 import resource
 import signal
+import socket
 import sys
 from collections.abc import Mapping
 from typing import Protocol
+from urllib.parse import urlsplit
 
 from substrate.api.app import make_app
 from substrate.api.connections import MAX_CONNECTIONS, serving_http
@@ -20,7 +23,6 @@ from substrate.core.progress import Progress
 from substrate.core.requests import Kind
 from substrate.server import garbage
 from substrate.server.settings import Settings
-from substrate.server.sockets import host_and_port, listen, own_host
 from substrate.server.wiring import assemble
 
 # How long running requests get after SIGTERM. A second signal ends the wait.
@@ -48,11 +50,11 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
 
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(sole_use_of(settings.data_dir))
-        listener = stack.enter_context(listen(settings.host, settings.port, "--port"))
+        listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
         admin_key, key_is_new = ensure_admin_key(settings.data_dir)
         (host, port), tls = listener.getsockname()[:2], settings.tls
         scheme = "https" if tls else "http"
-        reachable = settings.grid and f"{scheme}://{host_and_port(own_host(host, settings.grid.urls[0]), port)}"
+        reachable = settings.grid and f"{scheme}://{_host_and_port(_own_host(host, settings.grid.urls[0]), port)}"
         site = await stack.enter_async_context(assemble(settings, admin_key, reachable or ""))
         node, grid = site.node, site.grid
         if grid and not await _unless_stopped(asyncio.create_task(grid.join()), stop):
@@ -61,7 +63,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         stack.enter_context(announced(port, settings.data_dir))
         await stack.enter_async_context(serving_http(make_app(site), listener, tls.for_http if tls else None))
         end_starting()
-        watcher.listening(f"{scheme}://{host_and_port(host, port)}", grpc_address, admin_key, key_is_new)
+        watcher.listening(f"{scheme}://{_host_and_port(host, port)}", grpc_address, admin_key, key_is_new)
 
         stack.push_async_callback(node.aclose)
         loading = asyncio.create_task(_load(site, watcher))
@@ -96,18 +98,43 @@ async def _start_grpc(site: Site, settings: Settings, host: str, stack: contextl
     if (port := settings.grpc_port) is None:
         port = DEFAULT_GRPC_PORT if settings.port else 0
     try:
-        listen(host, port, "--grpc-port").close()
+        _listen(host, port, "--grpc-port").close()
     except SetupError:
         if settings.grpc_port is not None:
             raise
         log.warning("port %d is taken, so gRPC gets another; --grpc-port chooses one", port)
         port = 0
     server = make_server(site.gate)
-    address = host_and_port(host, port)
+    address = _host_and_port(host, port)
     port = server.add_secure_port(address, settings.tls.for_grpc) if settings.tls else server.add_insecure_port(address)
     await server.start()
     stack.push_async_callback(server.stop, 2)
-    return host_and_port(host, port)
+    return _host_and_port(host, port)
+
+
+def _host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        reason = os.strerror(error.errno) if type(error) is OSError and error.errno else error
+        raise SetupError(f"cannot listen on {host} port {port}: {reason}; see --host and {flag}") from error
+
+
+def _own_host(bound: str, nats_url: str) -> str:
+    """A node that listens on all of its addresses gives out the one by which it reaches NATS. No packet is sent."""
+    if bound not in ("0.0.0.0", "::"):
+        return bound
+    try:
+        with socket.socket(socket.AF_INET6 if bound == "::" else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((urlsplit(nats_url).hostname, 1))
+            return str(probe.getsockname()[0])
+    except OSError:
+        return socket.gethostname()
 
 
 def _set_limits() -> None:

@@ -19,7 +19,7 @@ from substrate.core.machine import numa_nodes, parse_cores, physical_cores, spel
 from substrate.core.networks import Network
 from substrate.engine.process import DeviceSpec
 from substrate.evaluation.traces import Retention
-from substrate.grid.settings import DEFAULT_REGION, GridSettings
+from substrate.grid.grid import DEFAULT_REGION, GridSettings
 from substrate.registry.listing import Listing
 from substrate.server import checks
 from substrate.server.arguments import split_model

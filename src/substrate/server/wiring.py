@@ -48,7 +48,7 @@ async def assemble(
         )
         model_list = (FrozenModelList if joining else ModelList)(settings.data_dir, settings.models, settings.origins)
         node = Node(settings.node, devices, model_list, accounts.register.allotments)
-        metrics.jobs.set_function(lambda: sum(each.status.jobs for each in engines))
+        metrics.watch("jobs", "Jobs that are queued or running.", lambda: sum(each.status.jobs for each in engines))
         metrics.watch(
             "cache_pages_held", "Pages of KV caches that jobs hold.", lambda: sum(x.status.pages_held for x in engines)
         )

@@ -7,8 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Generic, TypeVar
 
 from substrate.core.errors import SubstrateError
-from substrate.store.pending import PendingCount
-from substrate.store.store import MAX_WAITING, Store
+from substrate.store.store import MAX_WAITING, PendingCount, Store
 
 Row = TypeVar("Row")
 

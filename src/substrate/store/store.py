@@ -15,11 +15,9 @@ from substrate.core.errors import SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault, log, log_fault
 from substrate.core.threads import FairThreads
 from substrate.store.database import damaged, open_database, open_for_reading
-from substrate.store.pending import PendingCount
 
 T = TypeVar("T")
 Change = Callable[[sqlite3.Connection], T]
-_Listener = Future[Any] | PendingCount | None  # hears how a change has ended
 
 IDLE_S = 3600.0  # records grow old on an idle server too
 MAX_WAITING = 50_000  # about 40 MB of traces
@@ -34,6 +32,27 @@ class Schema:
     migrations: Sequence[str]
     durable: bool = False  # a commit outlives a power cut
     scrubbed: bool = False  # what is deleted leaves the write-ahead log too, at once
+
+
+class PendingCount:
+    """How many records of one kind wait for the disk, and how many will never reach it. Any thread may count."""
+
+    def __init__(self) -> None:
+        self.waiting = self.lost = 0
+        self._lock = threading.Lock()
+
+    def note_added(self) -> None:
+        """It will end as stored or as lost."""
+        with self._lock:
+            self.waiting += 1
+
+    def note_ended(self, was_stored: bool, count: int = 1) -> None:
+        with self._lock:
+            self.waiting -= count
+            self.lost += 0 if was_stored else count
+
+
+_Listener = Future[Any] | PendingCount | None  # hears how a change has ended
 
 
 class Store:

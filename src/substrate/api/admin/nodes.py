@@ -13,10 +13,9 @@ from substrate.api.http.replies import json_response
 from substrate.api.rows import Deleted, Rows
 from substrate.core.errors import RequestError
 from substrate.frontend.gate import Gate
-from substrate.grid.grid import Grid
+from substrate.grid.grid import DEFAULT_REGION, Grid
 from substrate.grid.peers.member import Member
 from substrate.grid.peers.messages import State
-from substrate.grid.settings import DEFAULT_REGION
 
 
 class NodeTerms(msgspec.Struct, forbid_unknown_fields=True):

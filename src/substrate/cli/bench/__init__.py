@@ -10,8 +10,7 @@ from substrate.cli.bench.poisson import open_loop
 from substrate.cli.bench.summary import draw_curve, score, summarise
 from substrate.cli.connection import Connection
 from substrate.cli.flags import WITH_COMMAS, Json, Whole
-from substrate.cli.output import print_result
-from substrate.cli.tables import format_table
+from substrate.cli.output import format_table, print_result
 from substrate.core.clock import parse_seconds
 from substrate.core.errors import RequestError
 

@@ -13,9 +13,10 @@ from msgspec import structs
 
 from substrate.accounts.record_store import Records as Changes
 from substrate.accounts.record_store import RecordStore
+from substrate.compiler.cache import content_digest
 from substrate.core.errors import RequestError, SetupError, SubstrateError
 from substrate.core.threads import in_thread
-from substrate.grid.models.artifacts import Artifacts, digests_of, files_for
+from substrate.grid.models.artifacts import Artifacts, files_for
 from substrate.grid.models.cards import GridCards
 from substrate.grid.peers.member import Member
 from substrate.grid.peers.members import Members
@@ -47,7 +48,7 @@ class GridModelAdmin:
         listing = self._inheriting(name, listing)
         try:
             files, main = await in_thread(lambda: files_for(listing))
-            digests = await in_thread(lambda: digests_of(files))
+            digests = await in_thread(lambda: {file: content_digest(path) for file, path in files.items()})
         except OSError as error:
             raise SetupError(f"cannot read {listing.source}: {error.strerror}") from error
         stays = listing.tenant or listing.is_upstream  # in the region that it was first added in

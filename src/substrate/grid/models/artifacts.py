@@ -15,7 +15,7 @@ from nats.js.errors import NotFoundError
 from nats.js.object_store import ObjectStore
 
 from substrate.backends.onnx.files import files_of
-from substrate.compiler.cache import content_digest, has_digest
+from substrate.compiler.cache import has_digest
 from substrate.core.errors import SetupError, UnavailableError
 from substrate.core.faults import log
 from substrate.core.progress import Progress, silent
@@ -171,10 +171,6 @@ class Artifacts:
 
     def _folder_of(self, record: ModelRecord) -> Path:
         return self._folder / hashlib.sha256(msgspec.json.encode(record.files, order="sorted")).hexdigest()[:32]
-
-
-def digests_of(files: Mapping[str, Path]) -> dict[str, str]:
-    return {name: content_digest(path) for name, path in files.items()}
 
 
 async def _delete_damaged(files: Mapping[str, Path], digests: Mapping[str, str]) -> list[str]:

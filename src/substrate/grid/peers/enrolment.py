@@ -18,13 +18,8 @@ class Enrolment:
     def __init__(
         self, own: NodeRecord, record_store: RecordStore, records: Records, members: Members, artifacts: Artifacts
     ) -> None:
-        self._own, self._record_store, self._records, self._members, self._artifacts = (
-            own,
-            record_store,
-            records,
-            members,
-            artifacts,
-        )
+        self._own, self._record_store, self._records = own, record_store, records
+        self._members, self._artifacts = members, artifacts
         self._earlier: NodeRecord | None = None  # what it was listed as before this run
         self._has_withdrawn = False
 

@@ -30,11 +30,10 @@ _ROUND_TRIP_EVERY_MS = 5000
 class Member:
     def __init__(self, record: NodeRecord) -> None:
         self.record, self.name = record, record.name
-        self.beat, self.caller = Beat(name=record.name, run=""), None
+        self.beat = Beat(name=record.name, run="")
+        self.caller: Caller | None = None
         self.stock: Stock = {}
         self.healthy, self.round_trip_ms, self.requests = False, 0.0, 0
-
-    caller: Caller | None
 
     def step_ms(self, model: str) -> float:
         return self.beat.step_ms.get(self.stock[model].row.base or model, 1.0)
