@@ -19,8 +19,8 @@ from substrate.compiler.pipeline import Compiled
 from substrate.core.errors import SetupError
 from substrate.core.machine import usable_threads
 from substrate.models.checkpoint import Checkpoint
-from substrate.registry.blueprints.checkpoints import read_checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
+from substrate.registry.blueprints.targets import read_checkpoint
 from substrate.registry.bundles.writing import write_bundle
 
 

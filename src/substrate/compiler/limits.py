@@ -23,9 +23,7 @@ class Limits:
     features: tuple[str, int] | None  # the type and the width of the rows that come with a sequence
     needs_features: bool
     cross_kv_bytes: int  # of each sequence's cross-attention
-    max_cross_filled: (
-        int  # the most filled rows that a sequence's cross-attention may have, if it must say how many; or 0
-    )
+    max_cross_filled: int  # the most filled rows of a sequence's cross-attention, if it must say how many; or 0
     windows: tuple[int, ...]  # of each table of the cache; 0 for one that keeps every position
     longrope_threshold: int  # a sequence that is longer has other keys and values at every position; or 0
 
@@ -42,11 +40,12 @@ class Limits:
         return bool(features.dtype == dtype and features.shape == (rows, width) and features.flags.c_contiguous)
 
     def rows_of(self, tensor: ops.Tensor) -> int:
-        if tensor.row_stride == PER_SAMPLE:
-            return self.max_samples * tensor.copies
-        return (
-            self.max_spans if tensor.row_stride == ops.PER_SEQUENCE else self.max_rows // tensor.row_stride
-        ) * tensor.copies
+        return rows_for(tensor.row_stride, self.max_rows, self.max_spans, self.max_samples) * tensor.copies
+
+
+def rows_for(row_stride: int, rows: int, spans: int, samples: int) -> int:
+    counts = {PER_SAMPLE: samples, ops.PER_SEQUENCE: spans}
+    return counts[row_stride] if row_stride in counts else rows // row_stride
 
 
 def limits_of(graph: ops.Graph) -> Limits:

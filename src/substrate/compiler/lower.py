@@ -15,8 +15,8 @@ from substrate.graph import ops
 from substrate.graph.ops import Op, Tensor, Weight
 from substrate.models.lora import MAX_RANK
 
-# The `row_stride` of a tensor that has one row for each sample request.
 CrossMask = Literal["cross_all", "cross_filled"]  # all of the cross-attention keys, or those that are filled
+# The `row_stride` of a tensor that has one row for each sample request.
 PER_SAMPLE = -1
 # Of a `Routing` in kernels/experts.h: its head, and each of its entries.
 _ROUTING_WORDS, _ENTRY_WORDS = 1, 6

@@ -8,10 +8,10 @@ from pathlib import Path
 from substrate.compiler import lower
 from substrate.compiler.formats import BLOCK_BYTES, GROUP, GROUP_BYTES, STRIPES, groups_of, round_up
 from substrate.compiler.fuse import Kernel, fuse
-from substrate.compiler.limits import Limits, limits_of
+from substrate.compiler.limits import Limits, limits_of, rows_for
 from substrate.compiler.lower import Matrix, Site, Stack
 from substrate.core.errors import SetupError
-from substrate.graph.ops import PER_SEQUENCE, Graph, Tensor, Weight
+from substrate.graph.ops import Graph, Tensor, Weight
 
 _ALIGNMENT = 64  # a cache line
 _MAX_VALUES = 2**31 - 1  # of one tensor, since kernels index it with 32 bits
@@ -68,11 +68,6 @@ class Executable:
     page_bytes: int
     site_layout: str
     output: tuple[int, int, int] | None  # its offset in the scratch, the bytes of a row, and its `row_stride`
-
-
-def rows_for(row_stride: int, rows: int, spans: int, samples: int) -> int:
-    counts = {lower.PER_SAMPLE: samples, PER_SEQUENCE: spans}
-    return counts[row_stride] if row_stride in counts else rows // row_stride
 
 
 def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None) -> Plan:

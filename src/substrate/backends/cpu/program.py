@@ -1,9 +1,9 @@
-"""A compiled program, loaded: its library, its mapped weights, its cache, and the steps that it prepares."""
+"""A compiled program, loaded: its library, mapped weights, cache and adapters, and the steps that it prepares."""
 
 import ctypes
 import dataclasses
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from substrate.backends.contract import Feed, SampledToken, Span
 from substrate.backends.cpu import abi
-from substrate.backends.cpu.adapter import CpuAdapter
 from substrate.backends.cpu.libraries import build_pool, open_library
 from substrate.backends.cpu.memory import Buffer, MappedFile, give_back
 from substrate.backends.packing import pack_step, read_sampled
 from substrate.compiler import layout
 from substrate.compiler.formats import PAGE_ROWS
-from substrate.compiler.plan import Executable, rows_for
+from substrate.compiler.limits import rows_for
+from substrate.compiler.plan import Executable
 from substrate.ipc.parcels import remote
 
 
@@ -27,6 +27,23 @@ class _Workspace:
 
     scratch: Buffer
     cache: Buffer
+
+
+@remote
+class CpuAdapter:
+    """An adapter, loaded: a mapped file for each program of its base."""
+
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        """`files` go by the `site_layout` of their programs."""
+        self.files = {layout: MappedFile(path) for layout, path in files.items()}
+
+    def load(self) -> None:
+        for file in self.files.values():
+            file.load()
+
+    def unload(self) -> None:
+        for file in self.files.values():
+            file.unload()
 
 
 class CpuProgram:

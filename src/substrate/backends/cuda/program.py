@@ -1,12 +1,14 @@
-"""A program for the GPU, and the steps that it prepares."""
+"""A program for the GPU, its adapters, and the steps that it prepares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from substrate.backends.contract import Feed, RepeatedStep, SampledToken, Span
-from substrate.backends.cuda.adapter import CudaAdapter
+from substrate.backends.cpu.memory import MappedFile
 from substrate.backends.cuda.checks import check_step
 from substrate.backends.cuda.gpu import Action, Gpu
 from substrate.backends.cuda.resident import Resident, buffer_bytes
@@ -23,6 +25,25 @@ from substrate.compiler.plan import Plan
 def fixed_bytes(plan: Plan) -> int:
     """All that it takes of the GPU, but for a decoder's cache."""
     return plan.weights_bytes + plan.scratch_bytes + sum(buffer_bytes(plan, plan.limits.cache_pages(0)).values())
+
+
+class CudaAdapter:
+    """An adapter, loaded: a copy on the GPU of its file for each program of its base."""
+
+    def __init__(self, gpu: Gpu, files: Mapping[str, Path]) -> None:
+        """`files` go by the `site_layout` of their programs, and so do `copies`."""
+        self._gpu, self._files = gpu, {layout: MappedFile(path) for layout, path in files.items()}
+        self.copies: dict[str, torch.Tensor] = {}
+
+    def load(self) -> None:
+        for file in self._files.values():
+            file.load()
+        with loading(self._gpu, sum(len(file.bytes) for file in self._files.values())):
+            self.copies = {key: torch.tensor(file.bytes, device=self._gpu.where) for key, file in self._files.items()}
+
+    def unload(self) -> None:
+        self.copies = {}
+        self._gpu.trim()
 
 
 class CudaProgram:
@@ -59,10 +80,7 @@ class CudaProgram:
     def prepare(self, spans: Sequence[Span]) -> "CudaStep":
         assert self._resident
         check_step(spans, self.limits, self.width, self.cache_pages)
-        words = pack_step(spans, self.limits, self.width, self._locate, movable=True)
-        rows, requests = sum(len(span.tokens) for span in spans), sum(len(span.requests) for span in spans)
-        bucket = next(bucket for bucket in self._script.buckets if bucket >= max(rows, requests))
-        return CudaStep(self, self._resident, spans, words, bucket, self.plan.output_rows(rows, len(spans), requests))
+        return CudaStep(self, self._resident, spans)
 
     def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> RepeatedStep:
         raise TypeError("the GPU takes single steps")
@@ -83,17 +101,13 @@ class CudaProgram:
 class CudaStep:
     """Keeps alive all that its kernels may touch."""
 
-    def __init__(
-        self,
-        program: CudaProgram,
-        resident: Resident,
-        spans: Sequence[Span],
-        words: bytearray,
-        bucket: int,
-        outputs: int,
-    ) -> None:
+    def __init__(self, program: CudaProgram, resident: Resident, spans: Sequence[Span]) -> None:
         self.busy_ms, self.ended = 0.0, False
-        self._program, self._resident, self._spans, self._words, self._bucket = program, resident, spans, words, bucket
+        self._program, self._resident, self._spans = program, resident, spans
+        self._words = pack_step(spans, program.limits, program.width, program._locate, movable=True)
+        rows, self._requests = sum(len(span.tokens) for span in spans), sum(len(span.requests) for span in spans)
+        self._bucket = next(bucket for bucket in program._script.buckets if bucket >= max(rows, self._requests))
+        outputs = program.plan.output_rows(rows, len(spans), self._requests)
         self._adapters = [getattr(span.adapter, "copies", None) for span in spans]
         self._shape = outputs, stride_of(program.plan.output) if program.plan.output else 0
         self._result_bytes = outputs * (SAMPLED_BYTES if program.limits.decodes else 4 * self._shape[1])
@@ -109,9 +123,7 @@ class CudaStep:
         self._results = self._resident.landing[: self._result_bytes].numpy().tobytes()
 
     def sampled(self) -> list[SampledToken]:
-        written = (layout.SampledToken * sum(len(span.requests) for span in self._spans)).from_buffer_copy(
-            self._results
-        )
+        written = (layout.SampledToken * self._requests).from_buffer_copy(self._results)
         return read_sampled(written, self._spans, self._program.width)
 
     def output(self) -> NDArray[np.float32]:

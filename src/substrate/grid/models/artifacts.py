@@ -24,9 +24,9 @@ from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.records import ModelRecord
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.lora import WEIGHTS_FILE
-from substrate.registry.blueprints.checkpoints import read_checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.drafted import blaming_the_draft
+from substrate.registry.blueprints.targets import read_checkpoint
 from substrate.registry.listing import Listing
 
 _STALL_S = 15

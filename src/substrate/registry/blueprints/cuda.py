@@ -9,8 +9,7 @@ import torch
 
 from substrate.backends.contract import Loadable, Program
 from substrate.backends.cuda import gpu
-from substrate.backends.cuda.adapter import CudaAdapter
-from substrate.backends.cuda.program import CudaProgram, fixed_bytes
+from substrate.backends.cuda.program import CudaAdapter, CudaProgram, fixed_bytes
 from substrate.backends.cuda.room import CrossKVBuffers
 from substrate.backends.cuda.weights import SLAB, Read
 from substrate.compiler.cuda.build import build_script

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Protocol
 
 from substrate.backends.contract import Loadable
-from substrate.backends.cpu.adapter import CpuAdapter
+from substrate.backends.cpu.program import CpuAdapter
 from substrate.compiler.formats import WeightFormat
 from substrate.compiler.patches import Packing, for_a_gpu, for_the_processor
+from substrate.core.errors import SetupError
 from substrate.ipc.parcels import Recipe, recipe
-from substrate.models.checkpoint import Checkpoint
-from substrate.registry.blueprints.checkpoints import read_checkpoint, read_foreign
+from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
+from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.contract import Blueprint
+from substrate.registry.blueprints.foreign import CONVERTED, ConvertedBlueprint
 
 
 class Target(Protocol):
@@ -26,6 +28,23 @@ class Target(Protocol):
 def target_for(capability: int) -> Target:
     """`capability` is a GPU's, or 0 for the processor."""
     return _Gpu(capability) if capability else _Processor()
+
+
+def read_checkpoint(
+    checkpoint: Checkpoint, weights: WeightFormat, threads: int, instruction_set: str | None = None
+) -> CompiledBlueprint | ConvertedBlueprint:
+    """For the processor. Its config tells which back end serves it."""
+    return _read_foreign(checkpoint, threads) or CompiledBlueprint(checkpoint, weights, instruction_set)
+
+
+def _read_foreign(checkpoint: Checkpoint, threads: int) -> ConvertedBlueprint | None:
+    """None if it is for our own compiler."""
+    if checkpoint.has(ADAPTER_CONFIG) and not checkpoint.has("config.json"):
+        advice = "add it to a server that has its base, with `substrate models add --base` or `base` in a --config file"
+        raise SetupError(f"{checkpoint} is an adapter; {advice}")
+    if kind := CONVERTED.get(str(checkpoint.read_json("config.json").get("model_type"))):
+        return ConvertedBlueprint(checkpoint, kind, threads)
+    return None
 
 
 class _Processor(Target):
@@ -48,7 +67,7 @@ class _Gpu(Target):
     def read(self, checkpoint: Checkpoint, weights: WeightFormat, threads: int) -> Blueprint:
         from substrate.registry.blueprints.cuda import CudaBlueprint
 
-        return read_foreign(checkpoint, threads) or CudaBlueprint(checkpoint, weights, self._capability)
+        return _read_foreign(checkpoint, threads) or CudaBlueprint(checkpoint, weights, self._capability)
 
     def adapter(self, files: Mapping[str, Path]) -> Recipe[Loadable]:
         from substrate.registry.blueprints.cuda import open_adapter

@@ -13,10 +13,9 @@ from substrate.compiler.cache import cached, content_digest
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.models.checkpoint import Checkpoint
-from substrate.registry.blueprints.checkpoints import read_checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.contract import Blueprint, Built, Footprint, Sites
-from substrate.registry.blueprints.targets import Target
+from substrate.registry.blueprints.targets import Target, read_checkpoint
 from substrate.registry.bundles import manifest
 from substrate.registry.bundles.manifest import Manifest, Versioned
 from substrate.tasks.contract import Model

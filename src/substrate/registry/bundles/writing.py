@@ -15,8 +15,8 @@ from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
 from substrate.models.checkpoint import INDEX, Checkpoint
 from substrate.models.tensors import Tensors
-from substrate.registry.blueprints.checkpoints import read_checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
+from substrate.registry.blueprints.targets import read_checkpoint
 from substrate.registry.bundles import manifest
 from substrate.registry.bundles.manifest import Manifest, Processor
 
