@@ -3,8 +3,10 @@
 import asyncio
 import base64
 import json
+import struct
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import aiohttp
@@ -176,6 +178,25 @@ def test_the_stock_openpi_client_drives_it_unchanged(cell):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert any(trace["budget_ms"] == 60_000 and trace["on_time"] for trace in cell.traces(9))
+
+
+async def test_a_frame_counts_from_its_first_byte_and_not_from_a_ping(policy):
+    async with serving_here(arm=policy) as inside, aiohttp.ClientSession(headers=AUTHORIZED) as session:
+        socket = await session.ws_connect(f"{inside.http.base_url}/v1/openpi/arm", autoping=False)
+        await socket.receive_bytes()
+        await socket.ping(b"there?")
+        assert (await socket.receive())[:2] == (aiohttp.WSMsgType.PONG, b"there?")
+        await asyncio.sleep(0.05)
+        frame, wire, began = msgpack.packb(FRAME), socket._writer.transport, time.time()
+        wire.write(struct.pack("!BBQI", 0x82, 0xFF, len(frame), 0))  # binary, with a mask of zeros
+        await asyncio.sleep(0.05)
+        ended = time.time()
+        wire.write(frame)
+        await socket.receive_bytes()
+        async with asyncio.timeout(60):
+            while not (traces := (await inside.http.get("/v1/traces")).json()["data"]):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+        assert began - 0.002 < traces[0]["time"] < ended - 0.002
 
 
 async def test_a_socket_answers_every_frame_in_order_and_stops_when_it_closes(policy):

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import socket
 import struct
+from unittest import mock
 
 import grpc
 import httpx
 import pytest
+from aiohttp import web
 
 from substrate.api import arrival, connections
 from substrate.api.http import events
@@ -68,6 +70,21 @@ async def test_a_slow_answer_is_no_slow_sender(impatient, tiny):
 
 def test_a_request_that_waited_for_a_frozen_server_is_traced_from_its_arrival(server):
     check_that_time_counts_from_arrival(server, "tiny")
+
+
+@pytest.mark.parametrize(
+    ("waited_ms", "came_ms", "expected_ms"),
+    [(500, 500, 500), (700, 500, 300), (500, 1020, 520), (0, 400, 400)],
+    ids=["with the handshake's end", "after two stalls", "after the handshake", "without TLS"],
+)
+async def test_a_stall_in_the_handshake_counts_once(monkeypatch, waited_ms, came_ms, expected_ms):
+    monkeypatch.setattr(connections, "now_ms", lambda: 1000)
+    connection = connections.Connection(web.Server(None), connections._Crowd())
+    connection.stamps.waited_ms, connection.stamps.arrived_ms = waited_ms, came_ms
+    connection.connection_made(mock.Mock(get_extra_info=lambda *_: None))
+    connection.data_received(f"{HEAD}\r\n".encode())
+    assert connection.begin(connection._messages.popleft()[1]) == expected_ms
+    connection.connection_lost(None)
 
 
 async def test_a_call_that_follows_a_stall_of_the_loop_counts_from_the_stall(monkeypatch):

@@ -48,7 +48,7 @@ class Connection(web.RequestHandler):
         )
         self.stamps = Stamps()
         self._arrivals_ms: deque[float] = deque()  # of the requests whose heads are whole, until they begin
-        self._head_ms: float | None = None  # the arrival of one whose head is not
+        self._head_ms: float | None = None  # the arrival of one whose head is not, or of a WebSocket's next frame
         self._last_body: StreamReader | None = None
         self.peer, self._crowd, self._received, self._resting = Peer(), crowd, 0, False
         self._timer: asyncio.TimerHandle | None = None
@@ -76,7 +76,8 @@ class Connection(web.RequestHandler):
         if is_between and data[:4].strip():  # some clients send an empty line after a body
             self._head_ms = self.stamps.arrived_ms
             if not self._last_body and self._head_ms < self._made_ms + _PROMPT_MS:
-                self._head_ms -= self._handshake_waited_ms
+                # Under TLS 1.3 it may have come with the handshake's last read, whose wait must count only once.
+                self._head_ms = min(self._head_ms, max(self._head_ms, self._made_ms) - self._handshake_waited_ms)
         waiting = len(self._messages)
         super().data_received(data)
         for _ in range(waiting, len(self._messages)):
@@ -93,6 +94,11 @@ class Connection(web.RequestHandler):
         arrived_ms = self.stamps.arrived_ms
         while len(self._arrivals_ms) > len(self._messages):  # aiohttp answers a few by itself, and those never begin
             arrived_ms = self._arrivals_ms.popleft()
+        return arrived_ms
+
+    def take_frame(self) -> float:
+        """A WebSocket's frame has come. Returns when its first byte did."""
+        arrived_ms, self._head_ms = self._head_ms or self.stamps.arrived_ms, None
         return arrived_ms
 
     def vouch(self) -> None:

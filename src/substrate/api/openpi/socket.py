@@ -72,7 +72,7 @@ class _Robot:
 async def serve_robot(http: web.Request) -> web.WebSocketResponse:
     robot, connection = _Robot(http), http.protocol
     assert isinstance(connection, Connection)
-    socket = web.WebSocketResponse(max_msg_size=MAX_BODY_BYTES, compress=False, heartbeat=_HEARTBEAT_S)
+    socket = web.WebSocketResponse(max_msg_size=MAX_BODY_BYTES, compress=False, heartbeat=_HEARTBEAT_S, autoping=False)
     if not socket.can_prepare(http):
         raise RequestError("this route is a WebSocket; /v1/act takes a plain request")
     await socket.prepare(http)
@@ -81,8 +81,11 @@ async def serve_robot(http: web.Request) -> web.WebSocketResponse:
     tasks: set[asyncio.Task[object]] = {asyncio.create_task(_send_in_order(robot, socket, replies))}
     try:
         async for frame in socket:
-            if frame.type != WSMsgType.ERROR:
-                tasks.add(reply := asyncio.create_task(robot.answer(frame, connection.stamps.arrived_ms)))
+            arrived_ms = connection.take_frame()  # pings come here too, or the next frame would count from one
+            if frame.type == WSMsgType.PING:
+                await socket.pong(frame.data)
+            elif frame.type in (WSMsgType.BINARY, WSMsgType.TEXT):
+                tasks.add(reply := asyncio.create_task(robot.answer(frame, arrived_ms)))
                 reply.add_done_callback(tasks.discard)
                 await replies.put(reply)
             del frame  # or an idle connection would keep its last images
