@@ -7,7 +7,9 @@ import json
 import pytest
 from aiohttp import web
 
+from substrate.backends.upstream import wire
 from substrate.core.errors import SetupError
+from substrate.core.requests import Image
 from substrate.registry.listing import Listing
 from tests.support.admin import bearer, cached_tokens, complete, new_key, ok, put, refusal, rows
 from tests.support.checkpoints import RECITAL
@@ -121,6 +123,15 @@ def test_an_image_reaches_the_upstream(front, floor_http):
     fields = {"messages": [{"role": "user", "content": [image_part(speckles())]}], "temperature": 0, "max_tokens": 9}
     with front.http() as http:
         assert ok(chat(http, "see", **fields))["choices"] == ok(chat(floor_http, "see", **fields))["choices"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "is_decoded"),
+    [("png", "iVBORw0K", True), ("jpeg", "/9j/4AAQ", True), ("tiff", "SUkqAAgA", False), ("*", "SUkqAAgA", False)],
+)
+def test_an_image_of_a_large_body_keeps_its_media_type(kind, data, is_decoded):
+    image = Image(url := f"data:image/{kind};base64,{data}").as_file()
+    assert (wire._part(image)["image_url"]["url"], isinstance(image.source, bytes)) == (url, is_decoded)
 
 
 def test_the_callers_mistake_is_passed_on_and_the_operators_is_named(front, server):

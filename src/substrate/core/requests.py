@@ -22,6 +22,7 @@ ROUTES: dict[Kind, str] = {
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_TOKEN_CHARACTERS = 1024  # no vocabulary has a longer token
+IMAGE_TYPES = {"iVBO": "png", "/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # by how their base64 begins
 _SLICE = 2**16  # of base64. Decoding holds the GIL, and the event loop gets it between two slices
 
 Event = TypeVar("Event")
@@ -33,8 +34,12 @@ class Image:
     detail: Literal["auto", "low", "high"] = "auto"
 
     def as_file(self) -> "Image":
-        """If it is a sound data: URL, or base64. Anything else is left for whoever reads it to fetch or to refuse."""
-        if isinstance(self.source, str) and (self.source[:5].lower() == "data:" or ":" not in self.source[:50]):
+        """If it is sound base64, or a data: URL whose media type the file itself tells, since an upstream needs it."""
+        if not isinstance(self.source, str):
+            return self
+        head, _, start = self.source[:50].partition(";base64,")
+        kind = IMAGE_TYPES.get(start[:4])
+        if ":" not in head or (kind and head in (f"data:image/{kind}", "data:image/*")):
             with contextlib.suppress(ValueError):
                 return replace(self, source=from_base64(self.source) or self.source)
         return self

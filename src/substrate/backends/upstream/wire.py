@@ -11,11 +11,10 @@ import msgspec
 
 from substrate.core.errors import RequestError, SubstrateError, UnavailableError
 from substrate.core.generation import Conversation, Delta, FinishReason, GenerateRequest, Message, Sampling, TokenScore
-from substrate.core.requests import Image
+from substrate.core.requests import IMAGE_TYPES, Image
 from substrate.core.tools import CallPiece, Tool, new_call_id
 
 _FINISHES: dict[str, FinishReason] = {"length": "length", "tool_calls": "tool_calls"}
-_IMAGE_TYPES = {"iVBOR": "png", "R0lGO": "gif", "UklGR": "webp"}  # by how their base64 begins
 
 
 class _Likely(msgspec.Struct):
@@ -187,7 +186,7 @@ def _part(part: str | Image) -> object:
         return {"type": "text", "text": part}
     url = part.source.strip() if isinstance(part.source, str) else base64.b64encode(part.source).decode()
     if url[:5].lower() != "data:":
-        url = f"data:image/{_IMAGE_TYPES.get(url[:5], 'jpeg')};base64,{url}"
+        url = f"data:image/{IMAGE_TYPES.get(url[:4], 'jpeg')};base64,{url}"
     return {"type": "image_url", "image_url": {"url": url} | ({} if part.detail == "auto" else {"detail": part.detail})}
 
 
