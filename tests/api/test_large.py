@@ -8,9 +8,10 @@ import grpc
 import pytest
 
 from substrate.api.http import bodies
+from substrate.api.openai import embeddings
 from substrate.ipc import workers
 from tests.support import kinds
-from tests.support.admin import refusal
+from tests.support.admin import ok, refusal
 from tests.support.rpc import Channel
 from tests.support.servers import serving_here
 
@@ -20,11 +21,11 @@ THRESHOLDS = {
     "api.http.bodies.PIECE_BYTES": 0,
     "api.http.replies.PIECE_BYTES": 100,
     "api.grpc.messages.LIGHT_VALUES": 0,
-    "api.grpc.open_inference.LIGHT_BYTES": 0,
-    "api.open_inference.protocol.SHORT_BYTES": 0,
-    "api.openai.embeddings._FEW_TEXTS": 0,
-    "api.openai.replies._FEW_ENTRIES": 0,
-    "tasks.embed.model._MANY_TEXTS": 0,
+    "api.grpc.open_inference.LIGHT_BYTES": 1,
+    "api.open_inference.protocol.SHORT_BYTES": 1,
+    "api.openai.embeddings.MANY_TEXTS": 1,
+    "api.openai.replies._FEW_ENTRIES": 0.5,
+    "tasks.embed.model.MANY_TEXTS": 0,
     "tasks.generate.model.LONG": 0,
     "tasks.media.pictures._BULKY_PIXELS": 0,
     "tasks.tensors.model._MANY_STRINGS": 0,
@@ -80,5 +81,27 @@ async def test_what_can_never_fit_is_refused_by_the_worker_that_decodes_it(tiny,
             ("/v1/embeddings", {"model": "embed", "input": text}),
         ):
             response = await inside.http.post(path, json=body)
-            assert (refusal(response)[1], calls[-1]) == ("context_length_exceeded", bodies._read_request)
+            assert (refusal(response)[1], calls[-1]) == ("context_length_exceeded", bodies._read_json)
             assert (await inside.trace(response.headers["x-request-id"]))["model"] == body["model"]
+
+
+async def test_a_moderate_reply_with_a_budget_waits_for_no_worker(tiny, calls, monkeypatch):
+    monkeypatch.setattr("substrate.api.openai.replies._FEW_ENTRIES", 2)
+    async with serving_here(chat=tiny) as inside:
+        for fields, in_worker in (({"budget_ms": 6e4}, 0), ({}, 1), ({"budget_ms": 6e4, "max_tokens": 40}, 1)):
+            body = {"model": "chat", "prompt": "a", "max_tokens": 8, "ignore_eos": True} | fields
+            assert ok(await inside.http.post("/v1/completions", json=body))["choices"][0]["finish_reason"] == "length"
+            assert len(calls) == in_worker
+            calls.clear()
+
+
+async def test_many_vectors_go_to_a_worker_in_few_calls(bert, calls):
+    texts = [f"{number} " * 6 for number in range(600)]
+    async with serving_here(embed=bert) as inside:
+        many, few = [
+            ok(await inside.http.post("/v1/embeddings", json={"model": "embed", "input": some}))["data"]
+            for some in (texts, texts[::30])
+        ]
+    assert calls.count(embeddings._as_floats) == 3
+    assert [each["index"] for each in many] == list(range(600))
+    assert [each["embedding"] for each in many[::30]] == [pytest.approx(x["embedding"], abs=1e-4) for x in few]

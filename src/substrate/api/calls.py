@@ -1,7 +1,8 @@
 """What every inference request says of itself: its model, its budget, and the metadata that goes with its result."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Self, TypeVar, TypeVarTuple
 
 import msgspec
 from msgspec import Meta
@@ -11,10 +12,15 @@ from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.requests import Request
 from substrate.frontend.call import Call
 from substrate.frontend.view import View
+from substrate.tasks.media.resources import in_background, in_worker
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 METADATA_HEADER = "substrate-metadata"
 MAX_METADATA_BYTES = 2**16
 MAX_METADATA_DEPTH = 16
+_MODERATE = 8  # times what the event loop would spell itself
 _CONTENT = "input", "messages", "prompt", "query", "documents", "image", "images", "task", "state", "noise"
 
 Refused = Annotated[Any, Meta(description="Not supported: a value that would change the answer gets a 400.")]
@@ -45,12 +51,24 @@ def check_supported(body: object, harmless: Mapping[str, tuple[object, ...]]) ->
             raise RequestError(f"{name} is not supported; leave it out", code="unsupported_parameter", param=name)
 
 
-def context_of(models: View, call: Call[Any]) -> int:
-    """Its model's, or 0 for a request that will be refused, which is done later and with its trace."""
-    try:
-        return models.find(call.model or "").context
-    except SubstrateError:
-        return 0
+async def read_request(
+    call: Call[Any], models: View, skim: Callable[..., Any], read: Callable[..., T], sent: Any, form: Any, heavy: bool
+) -> T:
+    """`skim` finds the model and the metadata in what was `sent`. `read` also gets its `form`, and that model's
+    defaults and context, which is 0 for a request that will be refused later, with its trace."""
+    call.model, metadata = await in_worker(skim, sent, only_if=heavy)
+    call.metadata |= metadata
+    defaults, context = dict(models.defaults(call.model or "", call.kind)), 0
+    with contextlib.suppress(SubstrateError):
+        context = models.find(call.model or "").context if heavy else 0
+    return await in_worker(read, sent, form, defaults, context, only_if=heavy)
+
+
+async def spell_reply(call: Call[Any], weight: float, spell: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """The event loop spells a reply of a `weight` up to 1. No promise covers a worker's start, or a wait for one."""
+    if call.budget.budget_ms and 1 < weight <= _MODERATE:
+        return await in_background(spell, *arguments)
+    return await in_worker(spell, *arguments, only_if=weight > 1)
 
 
 def attach(call: Call[Any], given: dict[str, Any] | str | bytes | None) -> None:

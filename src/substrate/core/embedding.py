@@ -11,6 +11,7 @@ from substrate.core.requests import Request
 # White space gives no tokens, so all of a text may have to be read: a second for each million characters.
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_REQUEST_CHARACTERS = 16_000_000
+MANY_TEXTS = 256  # more are read in a worker, and their vectors are spelled there, so many at a time
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from substrate.api.calls import CallParameters, checked_metadata, context_of
+from substrate.api.calls import CallParameters, checked_metadata, read_request, spell_reply
 from substrate.api.decoding import checked
 from substrate.api.grpc.messages import Heavy, class_named, fields_of, opened
 from substrate.api.grpc.methods import Method, Rpc
@@ -15,7 +15,7 @@ from substrate.api.openai.embeddings import EmbeddingParameters, spelled
 from substrate.api.openai.parameters import Parameters, wants_thinking
 from substrate.api.rest.act import ActParameters
 from substrate.api.rest.rerank import RerankParameters, ranked
-from substrate.api.rest.vision import DetectParameters, SegmentParameters, are_large
+from substrate.api.rest.vision import DetectParameters, SegmentParameters, weight_of
 from substrate.core.embedding import Vectors
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message
@@ -25,7 +25,6 @@ from substrate.core.vision import Box, Mask
 from substrate.frontend.call import Call
 from substrate.ipc.parcels import remote
 from substrate.registry.defaults import Effort
-from substrate.tasks.media.resources import in_worker
 
 _SIDES = "left", "top", "right", "bottom"
 
@@ -145,7 +144,7 @@ async def _detect(rpc: Rpc, message: Any) -> object:
 async def _segment(rpc: Rpc, message: Any) -> object:
     body, request = await _read(rpc, message)
     masks = await rpc.gate.result(rpc.call, request, rpc.budget(body.budget_ms))
-    return await in_worker(_segmented, masks, rpc.call.usage, only_if=are_large(masks))
+    return await spell_reply(rpc.call, weight_of(masks), _segmented, masks, rpc.call.usage)
 
 
 @remote
@@ -165,21 +164,17 @@ async def _act(rpc: Rpc, message: Any) -> object:
 
 async def _read(rpc: Rpc, message: Any) -> tuple[Any, Any]:
     """The parameters, and the request that they make."""
-    call, is_heavy = rpc.call, isinstance(message, Heavy)
-    call.model, metadata = await in_worker(_skim, message, only_if=is_heavy)
-    call.metadata |= metadata
-    defaults = dict(rpc.models.defaults(call.model or "", call.kind))
-    context = context_of(rpc.models, call) if is_heavy else 0
-    return await in_worker(_read_request, message, call.kind, defaults, context, only_if=is_heavy)
+    is_heavy = isinstance(message, Heavy)
+    return await read_request(rpc.call, rpc.models, _skim_message, _read_message, message, rpc.call.kind, is_heavy)
 
 
 @remote
-def _skim(message: Any) -> tuple[str | None, dict[str, Any]]:
+def _skim_message(message: Any) -> tuple[str | None, dict[str, Any]]:
     return (message := opened(message)).model[:4096] or None, checked_metadata(dict(message.metadata))
 
 
 @remote
-def _read_request(given: Any, kind: str, defaults: dict[str, Any], context: int) -> tuple[Any, Request[Any]]:
+def _read_message(given: Any, kind: str, defaults: dict[str, Any], context: int) -> tuple[Any, Request[Any]]:
     fields = defaults | fields_of(message := opened(given))
     fields.pop("metadata", None)
     body, request = _translated(kind, message, fields)

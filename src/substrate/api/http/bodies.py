@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from substrate.api.calls import CallParameters, attach, checked_metadata, context_of
+from substrate.api.calls import CallParameters, attach, checked_metadata, read_request
 from substrate.api.decoding import LIGHT_BYTES, check_values, decode_json, is_heavy
 from substrate.api.http.context import CALL, models_for
 from substrate.core.errors import RequestError
@@ -35,10 +35,7 @@ async def read_call(http: web.Request, call: Call[Any], shape: type[C]) -> tuple
         with contextlib.suppress(RequestError):  # a wrong one is refused later, with its model in its trace
             call.budget = call.read_budget() if "substrate-budget-ms" in call.headers else call.budget
         async with in_time(call, "reading the body"):  # by its headers' budget, so a late one is never decoded
-            call.model, metadata = await in_worker(_skim, text)
-            call.metadata |= metadata
-            context = context_of(models_for(http), call)
-            return await in_worker(_read_request, text, shape, dict(defaults_for(http, call)), context)
+            return await read_request(call, models_for(http), _skim_json, _read_json, text, shape, heavy=True)
     try:
         body = decode_json(bytes(text), shape)
     except RequestError:
@@ -65,7 +62,7 @@ def _decode(text: bytes | memoryview, shape: type | None) -> Any:
 
 
 @remote
-def _skim(text: bytes | memoryview) -> tuple[str | None, dict[str, Any]]:
+def _skim_json(text: bytes | memoryview) -> tuple[str | None, dict[str, Any]]:
     """Its model and its metadata. What is wrong with them is found again when all of it is read."""
     check_values(text := bytes(text))
     model, metadata = None, {}
@@ -76,7 +73,7 @@ def _skim(text: bytes | memoryview) -> tuple[str | None, dict[str, Any]]:
 
 
 @remote
-def _read_request(
+def _read_json(
     text: bytes | memoryview, shape: type[C], defaults: dict[str, Any], context: int
 ) -> tuple[C, Request[Any]]:
     checked_metadata((body := decode_json(bytes(text), shape)).metadata)

@@ -17,7 +17,6 @@ from substrate.core.errors import (
 )
 from substrate.ipc.parcels import remote
 from substrate.ipc.turns import PIECE_BYTES, take_turn
-from substrate.tasks.media.resources import in_worker
 
 
 class Error(TypedDict):
@@ -49,10 +48,6 @@ def error_body(error: SubstrateError) -> ErrorReply:
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
-
-
-async def json_reply(http: web.Request, body: object, is_large: bool) -> web.StreamResponse:
-    return await send_parts(http, [await in_worker(encode_json, body)]) if is_large else json_response(body)
 
 
 @remote

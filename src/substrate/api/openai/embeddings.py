@@ -14,14 +14,13 @@ from substrate.api.http.context import GATE
 from substrate.api.http.replies import send_parts
 from substrate.api.openai.parameters import TextsOrTokens, texts_or_tokens
 from substrate.api.texts import MAX_TEXTS, UNSUPPORTED, TextParameters
-from substrate.core.embedding import EmbedRequest, Vectors
+from substrate.core.embedding import MANY_TEXTS, EmbedRequest, Vectors
 from substrate.core.errors import RequestError
 from substrate.frontend.call import Call
 from substrate.ipc.parcels import remote
 from substrate.ipc.turns import take_turn
 from substrate.tasks.media.resources import in_worker
 
-_FEW_TEXTS = 256  # the event loop spells their vectors itself, so that they never wait for a worker to start
 _ROWS_IN_A_TURN = 16
 _UNSUPPORTED: dict[str, tuple[object, ...]] = UNSUPPORTED | {
     "embed_dtype": ("float32",),
@@ -85,17 +84,17 @@ async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
 
 async def spelled(answer: Call[Vectors], count: int, spell: Callable[[Vectors, int], memoryview]) -> list[memoryview]:
     """The vectors are spelled as they come, while the next are computed. `spell` is also told the first one's index."""
-    parts, first = list[memoryview](), 0
+    parts, first, unspelled, is_many = list[memoryview](), 0, bytearray(), count > MANY_TEXTS
+    rows = MANY_TEXTS if is_many else _ROWS_IN_A_TURN
     async for events in answer:
-        for vectors in events:
-            size = len(vectors.values) if count > _FEW_TEXTS else 4 * vectors.width * _ROWS_IN_A_TURN
-            for at in range(0, len(vectors.values), size):
-                if at:
-                    await take_turn()
-                some = Vectors(vectors.values[at : at + size], vectors.width)
-                parts.append(await in_worker(spell, some, first, only_if=count > _FEW_TEXTS))
-                answer.hold_bytes(len(parts[-1]))
-                first += len(some.values) // (4 * some.width)
+        unspelled += b"".join(vectors.values for vectors in events)
+        while 0 < (size := 4 * events[0].width * min(rows, count - first)) <= len(unspelled):
+            if parts:
+                await take_turn()
+            some, unspelled[:size] = Vectors(bytes(unspelled[:size]), events[0].width), b""
+            parts.append(await in_worker(spell, some, first, only_if=is_many))
+            answer.hold_bytes(len(parts[-1]))
+            first += rows
     return parts
 
 

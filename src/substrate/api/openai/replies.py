@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from aiohttp import web
 from msgspec import UNSET, Struct, UnsetType
 
+from substrate.api.calls import spell_reply
 from substrate.api.http.context import GATE
 from substrate.api.http.events import send_events
 from substrate.api.http.replies import encode_json, send_parts
@@ -16,7 +17,6 @@ from substrate.core.generation import Delta, GenerateRequest, join_deltas
 from substrate.core.requests import Usage
 from substrate.frontend.call import Call
 from substrate.ipc.parcels import remote
-from substrate.tasks.media.resources import in_worker
 
 _FEW_ENTRIES = 8192  # tokens and their log-probabilities, which the event loop puts into a reply itself
 
@@ -62,8 +62,8 @@ async def reply(
     if not body.stream:
         deltas = [delta async for some in answer for delta in some]
         tokens = len(deltas) + request.echo * request.n * answer.usage.input_tokens
-        is_large = tokens * (1 + (request.alternatives or 0)) > _FEW_ENTRIES
-        return await send_parts(http, [await in_worker(_whole, shape, head, deltas, answer.usage, only_if=is_large)])
+        weight = tokens * (1 + (request.alternatives or 0)) / _FEW_ENTRIES
+        return await send_parts(http, [await spell_reply(call, weight, _whole, shape, head, deltas, answer.usage)])
     with_usage, reasoning_tokens = bool(body.stream_options and body.stream_options.include_usage), 0
 
     def chunks(delta: Delta) -> list[object]:

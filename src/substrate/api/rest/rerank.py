@@ -6,11 +6,11 @@ import msgspec
 from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from substrate.api.calls import Refused, check_supported
+from substrate.api.calls import Refused, check_supported, spell_reply
 from substrate.api.decoding import LIGHT_BYTES
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
-from substrate.api.http.replies import json_reply
+from substrate.api.http.replies import encode_json, send_parts
 from substrate.api.texts import MAX_TEXTS, UNSUPPORTED, TextParameters
 from substrate.core.embedding import RerankRequest, Vectors, rank
 from substrate.core.errors import RequestError
@@ -79,8 +79,9 @@ async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     results = [Ranked(**each) for each in await ranked(answer, body.top_n or body.top_k, raw)]
     for each in results if body.return_documents or body.return_text else ():
         each.document = Document(request.documents[each.index])
-    is_large = sum(len(each.document.text) for each in results if each.document) > LIGHT_BYTES
-    return await json_reply(http, RerankReply(body.model, results, RerankUsage(answer.usage.input_tokens)), is_large)
+    weight = sum(len(each.document.text) for each in results if each.document) / LIGHT_BYTES
+    reply = RerankReply(body.model, results, RerankUsage(answer.usage.input_tokens))
+    return await send_parts(http, [await spell_reply(call, weight, encode_json, reply)])
 
 
 async def ranked(answer: Call[Vectors], top_n: int | None, raw: bool = False) -> list[dict[str, Any]]:

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from substrate.api.calls import CallParameters, Refused, check_supported
+from substrate.api.calls import CallParameters, Refused, check_supported, spell_reply
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
-from substrate.api.http.replies import json_reply, json_response
+from substrate.api.http.replies import encode_json, json_response, send_parts
 from substrate.core.errors import RequestError
 from substrate.core.requests import Image, Usage
 from substrate.core.vision import Click, Detection, DetectRequest, Mask, SegmentRequest
@@ -109,12 +109,13 @@ async def detect(http: web.Request, call: Call[Any]) -> web.Response:
 async def segment(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body, request = await read_call(http, call, SegmentParameters)
     masks = await http.app[GATE].result(call, request, call.read_budget(body.budget_ms))
-    return await json_reply(http, SegmentReply(body.model, masks, call.usage), are_large(masks))
+    reply = SegmentReply(body.model, masks, call.usage)
+    return await send_parts(http, [await spell_reply(call, weight_of(masks), encode_json, reply)])
 
 
-def are_large(masks: list[Mask]) -> bool:
-    """Whether writing them would take the event loop several milliseconds."""
-    return sum(len(mask.counts) for mask in masks) > 2**17
+def weight_of(masks: list[Mask]) -> float:
+    """Over 1, writing them would take the event loop several milliseconds."""
+    return sum(len(mask.counts) for mask in masks) / 2**17
 
 
 def _refuse_slips(body: CallParameters, advice: dict[str, str]) -> None:

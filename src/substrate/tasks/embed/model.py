@@ -8,7 +8,7 @@ import numpy as np
 
 from substrate.backends.contract import Span
 from substrate.compiler.limits import Limits
-from substrate.core.embedding import EmbedRequest, RerankRequest, Vectors
+from substrate.core.embedding import MANY_TEXTS, EmbedRequest, RerankRequest, Vectors
 from substrate.core.errors import RequestError
 from substrate.ipc.parcels import pack, recipe, remote
 from substrate.models.checkpoint import Remembered
@@ -20,8 +20,7 @@ from substrate.tasks.media.resources import in_background, in_worker, stop_if_ab
 # Products are as fast with this many rows as they get, and the rest of a step is left for other callers' texts.
 _BUNDLE_ROWS = 384
 _SHORT_CHARACTERS = 1000  # reading these takes less time than handing them to a thread and back would
-# More than either goes to a worker. Computing so much takes far longer than starting one.
-_MANY_TEXTS, _LONG_CHARACTERS = 256, 2**18
+_LONG_CHARACTERS = 2**18  # more go to a worker. Computing so much takes far longer than starting one
 
 
 class _TextModel(Model):
@@ -32,7 +31,7 @@ class _TextModel(Model):
         self.context, self.width = programs.plans[0].limits.context, programs.plans[0].width
 
     async def _read(self, request: EmbedRequest | RerankRequest, texts: Sequence[Sized]) -> Prepared:
-        if len(texts) > _MANY_TEXTS or (size := sum(map(len, texts)) + 20 * len(texts)) > _LONG_CHARACTERS:
+        if len(texts) > MANY_TEXTS or (size := sum(map(len, texts)) + 20 * len(texts)) > _LONG_CHARACTERS:
             return await in_worker(_read_in_worker, *self.reader.for_workers, request)
         reading = self.reader.read(request)
         return bundled(reading) if size < _SHORT_CHARACTERS else await in_background(bundled, reading)

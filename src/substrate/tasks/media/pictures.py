@@ -22,7 +22,7 @@ from substrate.core.requests import from_base64
 from substrate.ipc.parcels import remote
 from substrate.tasks.media.colours import UnsupportedImageError, in_srgb
 from substrate.tasks.media.heif import Heic, is_heic
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.media.resources import in_background, in_worker
 
 MAX_PIXELS = 80_000_000
 _BULKY_PIXELS = 13_000_000  # more than a phone's photograph. Decoding takes 8 bytes for each, so a worker does it
@@ -77,7 +77,7 @@ class Picture:
         return shown if self._orientation == 1 else shown.transpose(_UPRIGHTING[self._orientation])
 
     async def resized(self, size: tuple[int, int], resample: Image.Resampling) -> NDArray[np.uint8]:
-        return await in_background(_resized, self, size, int(resample), bulky=self.bulky)
+        return await (in_worker if self.bulky else in_background)(_resized, self, size, int(resample))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -22,12 +22,8 @@ _THREADS = FairThreads(8, "substrate-media", niceness=5)
 _ABANDONED = ContextVar[threading.Event]("abandoned")
 
 
-async def in_background(function: Callable[..., T], *arguments: object, bulky: bool = False) -> T:
-    """In a thread, which needs no start and no copy, so it suits what is small or mostly lets go of the GIL.
-
-    What is `bulky` goes to a worker, and must then be `remote`."""
-    if bulky:
-        return await in_worker(function, *arguments)
+async def in_background(function: Callable[..., T], *arguments: object) -> T:
+    """In a thread, which needs no start and no copy, so it suits what is small or mostly lets go of the GIL."""
     before = _ABANDONED.set(abandoned := threading.Event())
     try:
         return await _THREADS.run(function, *arguments)

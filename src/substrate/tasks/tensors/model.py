@@ -14,7 +14,7 @@ from substrate.core.requests import Usage
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, split_strings
 from substrate.ipc.parcels import Recipe, pack, recipe, remote
 from substrate.tasks.contract import Caller, Model, Prepared
-from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.media.resources import Lease, in_background, in_worker
 from substrate.tasks.tensors.job import OnnxModel, Tensors, example_of
 
 MAX_STRINGS = 500_000
@@ -72,7 +72,7 @@ class TensorModel(Model):
         if not fits or len(given.shape) > _MAX_AXES or not all(0 <= size < 2**31 for size in given.shape):
             return "has the wrong shape"
         if given.datatype == "BYTES":
-            return await in_background(_fault_of_strings, tensor, bulky=given.count > _MANY_STRINGS)
+            return await (in_worker if given.count > _MANY_STRINGS else in_background)(_fault_of_strings, tensor)
         size = np.dtype(DATATYPES[given.datatype]).itemsize
         if len(tensor.data) != given.count * size:
             has = f"{len(tensor.data)} bytes" + (

@@ -45,7 +45,7 @@ class SpeechModel(Model):
         lease = Lease(samples // HOP * self._filters[0].nbytes)
         is_long = len(request.audio) > _LARGE_BYTES or duration_s > _LONG_S
         terms = request.audio if is_long else recording, speech, self._filters, self._window_frames
-        return replace(await in_background(_listen, *terms, bulky=is_long), lease=lease)
+        return replace(await (in_worker if is_long else in_background)(_listen, *terms), lease=lease)
 
 
 @remote
