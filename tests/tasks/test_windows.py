@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from substrate.core.errors import RequestError
 from substrate.core.transcription import TranscribeRequest
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.transcribe.forecast import Forecast
+from substrate.tasks.transcribe.job import Forecast
 from substrate.tasks.transcribe.languages import LanguageChoice, code_of
 from substrate.tasks.transcribe.layout import Cut
 from substrate.tasks.transcribe.settings import SpeechReader

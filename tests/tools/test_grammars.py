@@ -33,7 +33,7 @@ def answer(reader, request, random, begun=()):
     None if it goes on, or fails the check at its end.
     """
     reply, vocabulary, parts, begun = (
-        reply_in(form := reader.forms.form_for(request, [62], WIDTH), reader),
+        reply_in(form := reader.form_for(request, [62], WIDTH), reader),
         reader.vocabulary,
         [],
         [*begun],

@@ -13,7 +13,7 @@ from substrate.backends.contract import SampleRequest
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, join_deltas
 from substrate.core.tools import Tool, ToolCall, ToolChoice
 from substrate.tasks.generate import dialects
-from substrate.tasks.generate.calls import CallReader
+from substrate.tasks.generate.reply import CallReader
 from tests.support.schemas import reply_in, spelling_of
 from tests.support.scripted import FUNCTIONS, TOOLS
 
@@ -32,7 +32,7 @@ SPELLINGS = {
 def sorted_out(reader, text, prompt=">", **options):
     chat = Conversation((), (Tool("f", parameters="{}"),), **options)
     request, encode = GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",))), reader.vocabulary.encode
-    reply = reply_in(reader.forms.form_for(request, encode(prompt, framed=False), 264), reader)
+    reply = reply_in(reader.form_for(request, encode(prompt, framed=False), 264), reader)
     parts = [reply.add(x, spelling_of(reader).output(x, first=False)) for x in encode(text, framed=False)]
     parts.append(reply.add(None, b""))
     deltas = [Delta(0, "", reasoning=each.reasoning, calls=each.calls) for each in parts]
@@ -70,7 +70,7 @@ def test_a_run_of_blanks_is_not_searched_for_a_call_again_at_each_token(readers)
             return super().__iter__()
 
     chat, looks = Conversation((), (Tool("f"),)), []
-    form = readers["plain"].forms.form_for(GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",))), [62], 264)
+    form = readers["plain"].form_for(GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",))), [62], 264)
     reply, text = (
         reply_in(dataclasses.replace(form, openers=Counted(form.openers)), readers["plain"]),
         b"a" + b"\n" * 300 + b"b",
@@ -103,7 +103,7 @@ def test_a_message_that_is_continued_keeps_the_space_before_its_next_word(reader
 @pytest.mark.parametrize(("prompt", "allowed"), [([259, 10], {260}), ([62], set(range(264)) - {259})])
 def test_thinking_is_turned_off_though_the_template_cannot_do_that(readers, prompt, allowed):
     request = GenerateRequest("m", (Conversation((), thinking=False),))
-    reply = reply_in(readers["qwen"].forms.form_for(request, prompt, 264), readers["qwen"])
+    reply = reply_in(readers["qwen"].form_for(request, prompt, 264), readers["qwen"])
     assert set(range(264)).difference(*reply.shape(SampleRequest(0, Sampling())).banned) == allowed
     reply.add(min(allowed), b"")
     assert not reply.shape(SampleRequest(0, Sampling())).banned and reply.add(65, b"A").text.endswith(b"A")

@@ -12,7 +12,7 @@ import pytest
 
 from substrate import Client, SubstrateError
 from substrate.tasks.generate.grammar import guide
-from substrate.tasks.generate.grammar.checks import Check
+from substrate.tasks.generate.grammar.checks import check_answer
 from substrate.tasks.generate.grammar.matcher import Matcher
 from tests.support.admin import complete, ok, refusal
 from tests.support.schemas import FLAG, record
@@ -169,8 +169,8 @@ def test_a_check_that_would_never_end_is_ended_and_the_next_one_runs():
     backtracking = {"items": {"not": {"pattern": r"^(?=a)(a|a+)+\1b"}}}
     for schema, answer in ((endless, 1), (backtracking, ["a" * 60] * 5000)):
         with pytest.raises(SubstrateError, match="does not fit"):
-            Check("it", json.dumps(schema), json.dumps(answer)).run()
-    Check("it", json.dumps(NOT_TRUE), "false").run()
+            check_answer("it", json.dumps(schema), json.dumps(answer))
+    check_answer("it", json.dumps(NOT_TRUE), "false")
 
 
 async def test_constrained_and_free_requests_share_steps_and_neither_changes_the_other(families):

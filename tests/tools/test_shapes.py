@@ -27,9 +27,9 @@ FORBIDDEN, MISMATCH = "the mask forbids it", "the check refuses it"
 
 def form_of(reader, schema, kind):
     if kind == "answer":
-        return reader, reader.forms.form_for(GenerateRequest("m", ("x",), schema=json.dumps(schema)), [62], 264)
+        return reader, reader.form_for(GenerateRequest("m", ("x",), schema=json.dumps(schema)), [62], 264)
     chat = Conversation((), (Tool("f", None, json.dumps(schema), strict=kind == "strict"),))
-    return reader, reader.forms.form_for(
+    return reader, reader.form_for(
         GenerateRequest("m", (chat,), tool_choice=ToolChoice(("f",), True, False)), [62], 264
     )
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from substrate.core.acting import Actions, ActRequest
 from substrate.core.errors import RequestError, SubstrateError
@@ -13,11 +12,10 @@ from substrate.models.architectures.smolvla import Config, SmolVla
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.tensors import Tensors
 from substrate.tasks.act.cameras import Frame, short_name
+from substrate.tasks.act.job import Floats
 from substrate.tasks.act.processing import Processing
 from substrate.tasks.media.patches import Patches
 from substrate.tasks.tokenizer import Escaper, open_tokenizer
-
-Floats = NDArray[np.float32]
 
 _MAX_TASK_CHARACTERS = 20_000
 _LARGEST = 1e12  # of a normalised value: the squares of many such stay finite in float32

@@ -78,7 +78,7 @@ def for_engine(
         must_be_whole=request.must_be_whole,
         resumed=request.resumed,
         scope=scope,
-        form=reader.forms.form_for(request, prompts[0], width),
+        form=reader.form_for(request, prompts[0], width),
         images=images,
     )
 

@@ -1,15 +1,16 @@
-"""Turns a request's prompts into tokens, and refuses those that the model cannot take."""
+"""Reads a request for text: its prompts' tokens and its answer's form. It refuses what the model cannot take."""
 
 import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest, Prompt, too_long
 from substrate.models.checkpoint import Checkpoint, Remembered
-from substrate.tasks.generate.forms import Forms
+from substrate.tasks.generate.grammar.grammars import answer_grammar, calls_grammar
+from substrate.tasks.generate.reply import Form
 from substrate.tasks.generate.template import ChatTemplate, find_template
 from substrate.tasks.generate.vocabulary import Vocabulary
 from substrate.tasks.tokenizer import verbatim
@@ -20,6 +21,7 @@ _RENDERED_CHARACTERS = 500_000
 SHORT, LONG = 1000, 2**18
 _SCHEMA_WEIGHT = 6  # of each of its characters, since Python rewrites it with the GIL held
 _MANY_MESSAGES = 1000
+_TAIL = 3  # tokens of a prompt, in which its template may have opened or closed the thinking
 
 Render = Callable[[Conversation], str]
 
@@ -38,7 +40,9 @@ class PromptReader:
 
     def _use(self, vocabulary: Vocabulary, source: str | None, owner: str, content_in_parts: bool) -> None:
         self.vocabulary, self.template = vocabulary, ChatTemplate(source, owner, vocabulary, content_in_parts)
-        self.forms = Forms(vocabulary, self.template)
+        tags = [token for tag in ("<think>", "</think>") if (token := vocabulary.token_for(tag)) is not None]
+        self._think_tags = tags if len(tags) == 2 and "think>" in self.template.source else []
+        self._marks = {token: x.encode() for x in self.template.dialect.marks if (token := vocabulary.token_for(x))}
         names, ends = tuple(vocabulary.special_tokens.items()), tuple(vocabulary.ends)
         self.for_workers = PortableReader(self._files, content_in_parts, source, names, ends, owner)
 
@@ -59,6 +63,35 @@ class PromptReader:
             _check_ids(tokens, vocabulary_size, param)
             prompts.append(tokens)
         return prompts
+
+    def form_for(self, request: GenerateRequest, prompt: Sequence[int], width: int) -> Form | None:
+        """What its answer may be made of: thinking, a text or JSON, and calls. None for a plain text."""
+        chat, choice = first if isinstance(first := request.prompts[0], Conversation) else None, request.tool_choice
+        opening, closing = self._think_tags if chat and max(self._think_tags, default=width) < width else (None, None)
+        if not (request.schema or choice.names or opening is not None):
+            return None
+        tail, dialect, ends = prompt[-_TAIL:], self.template.dialect, self.vocabulary.ends
+        if continues := bool(chat and chat.continue_final_message):  # its thinking may have begun long before the end
+            tail = [token for token in prompt if token in (opening, closing) or token in ends][-1:]
+        is_thinking, unthinking = opening in tail and closing not in tail, list[range]()
+        # Not every template can turn thinking off. Then the model may not begin it, or has to end it at once.
+        if chat and chat.thinking is False and opening is not None and closing is not None:
+            unthinking = [range(closing), range(closing + 1, width)] if is_thinking else [range(opening, opening + 1)]
+        return Form(
+            answer=answer_grammar(request.schema) if request.schema else None,
+            calls=calls_grammar(dialect, chat.tools, choice) if chat and choice.names else None,
+            must_call=choice.required,
+            openers=[each.encode() for each in dialect.openers(choice.names)] if choice.names else (),
+            opens_anywhere=dialect.opens_anywhere and not request.schema,
+            marks=self._marks if request.schema or choice.names else {},
+            ends=frozenset(end for end in ends if 0 <= end < width),
+            think_tags=frozenset(self._think_tags),
+            thinks_from=None if opening in tail or closing in tail else opening,
+            thinks_until=closing,
+            is_thinking=is_thinking,
+            unthinking=[each for each in unthinking if each],
+            continues=continues,
+        )
 
     def _tokenize(self, prompt: Prompt, render: Render, model: str, context: int, param: str) -> list[int]:
         if isinstance(prompt, tuple):

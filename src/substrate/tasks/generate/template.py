@@ -1,4 +1,4 @@
-"""A checkpoint's chat template, rendered as transformers renders it, in an runner that cannot reach Python."""
+"""A checkpoint's chat template, rendered as transformers renders it, in an interpreter that cannot reach Python."""
 
 import json
 import re
@@ -37,7 +37,7 @@ class ChatTemplate:
             debug=False,  # or an error would quote the messages
             fuel=_FUEL,
             filters={"tojson": _to_json},
-            tests={"iterable": lambda value: isinstance(value, Iterable)},  # this runner's own says that none is
+            tests={"iterable": lambda value: isinstance(value, Iterable)},  # minijinja's own says that none is
             globals={"raise_exception": _refuse, "strftime_now": time.strftime, **vocabulary.special_tokens},
         )
         self._exists = source is not None

@@ -22,7 +22,7 @@ def magnitudes(frames: Floats) -> Floats:
 
 
 def mel_filters(bands: int) -> Floats:
-    """[frequencies, bands]: triangles of equal area on Squeuey's scale, which is linear up to 1 kHz and then not."""
+    """[frequencies, bands]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz and then not."""
     growth = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2 / 1000) / growth, bands + 2)
     edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) * growth))

@@ -28,19 +28,13 @@ from substrate.tasks.media.resources import in_background
 _idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue(4)
 
 
-@dataclass(frozen=True, slots=True)
-class Check:
-    what: str
-    schema: str
-    text: str
-
-    def run(self) -> None:
-        try:
-            keyword = _ask(self.schema, self.text)
-        except SchemaError as error:
-            raise mismatch(self.what, str(error)) from None
-        if keyword:
-            raise mismatch(self.what, f"it fails `{keyword}`, which can be checked only once it is whole")
+def check_answer(what: str, schema: str, text: str) -> None:
+    try:
+        keyword = _ask(schema, text)
+    except SchemaError as error:
+        raise mismatch(what, str(error)) from None
+    if keyword:
+        raise mismatch(what, f"it fails `{keyword}`, which can be checked only once it is whole")
 
 
 @dataclass
@@ -66,7 +60,7 @@ class Endings:
                 calls = [(f"a call of {call.name}", call.name or "", call.arguments) for call in whole.calls]
                 for what, name, text in calls or [("the answer", "", whole.text)]:
                     if schema := self._schemas.get(name):
-                        await in_background(Check(what, schema, text).run)
+                        await in_background(check_answer, what, schema, text)
             yield delta
 
 
@@ -79,7 +73,7 @@ def check_unguided(what: str, schema: str, text: str) -> None:
         raise mismatch(what, "it is not JSON") from None
     except SchemaError as error:
         raise mismatch(what, str(error)) from None
-    Check(what, schema, text).run()
+    check_answer(what, schema, text)
 
 
 def check_schema(schema: str) -> None:

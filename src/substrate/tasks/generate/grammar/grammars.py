@@ -24,47 +24,44 @@ _NO_PARAMETERS = '{"additionalProperties": false}'
 _MOST_BARE_NAMES = 32  # so that 256 tools with nothing but those still compile
 
 
-class Grammars:
-    def __init__(self, dialect: Dialect) -> None:
-        self._dialect = dialect
+def answer_grammar(text: str) -> Grammar:
+    def compiled(probe: Probe | None) -> Grammar:
+        shapes = Shapes(schema, False, replace(allowance), probe)
+        return Grammar(_tried(_written(_ALONE, [shapes])), {"": _to_check(schema, shapes)})
 
-    def for_answer(self, text: str) -> Grammar:
-        def compiled(probe: Probe | None) -> Grammar:
-            shapes = Shapes(schema, False, replace(allowance), probe)
-            return Grammar(_tried(_written(_ALONE, [shapes])), {"": _to_check(schema, shapes)})
-
-        with _blaming("the schema", "response_format"):
-            schema = normalised(text, allowance := Allowance(), lenient=False)
-            with contextlib.suppress(SchemaError):
-                return compiled(None)
-            return compiled(_probe())
-
-    def for_calls(self, tools: Sequence[Tool], choice: ToolChoice) -> Grammar:
-        """Each try asks less of llguidance than the last, so that only a strict tool can fail."""
-        tools = sorted((tool for tool in tools if tool.name in choice.names), key=lambda tool: not tool.strict)
-        frame = self._dialect.grammar([tool.name for tool in tools], choice.parallel)
-        lenient = [tool for tool in tools if not tool.strict]
-        echoes = {tool.name: tuple(self._dialect.echoes(tool)) for tool in lenient}
-
-        def compiled(probe: Probe | None, bare: bool) -> Grammar:
-            allowance, strict, exact = Allowance(), dict[str, str | None](), []
-            for tool in tools[: len(tools) - len(lenient)]:
-                with _blaming(f"the parameters of {tool.name}", "tools"):
-                    schema = _parameters(tool, allowance)
-                    exact.append(shapes := Shapes(schema, False, allowance, probe))
-                    strict[tool.name] = _to_check(schema, shapes)
-            spare = _written(frame, [*exact, *map(_bare, lenient)])
-            if bare or not lenient:
-                return Grammar(_tried(spare), strict, echoes)
-            others = [_lenient(tool, echoes[tool.name], allowance, probe) for tool in lenient]
-            return Grammar(_tried(_written(frame, [*exact, *others])), strict, echoes, spare)
-
+    with _blaming("the schema", "response_format"):
+        schema = normalised(text, allowance := Allowance(), lenient=False)
         with contextlib.suppress(SchemaError):
-            return compiled(None, bare=False)
-        with contextlib.suppress(SchemaError):
-            return compiled(probe := _probe(), bare=False)
-        with _blaming("the tools", "tools"):
-            return compiled(probe, bare=True)
+            return compiled(None)
+        return compiled(_probe())
+
+
+def calls_grammar(dialect: Dialect, tools: Sequence[Tool], choice: ToolChoice) -> Grammar:
+    """Each try asks less of llguidance than the last, so that only a strict tool can fail."""
+    tools = sorted((tool for tool in tools if tool.name in choice.names), key=lambda tool: not tool.strict)
+    frame = dialect.grammar([tool.name for tool in tools], choice.parallel)
+    lenient = [tool for tool in tools if not tool.strict]
+    echoes = {tool.name: tuple(dialect.echoes(tool)) for tool in lenient}
+
+    def compiled(probe: Probe | None, bare: bool) -> Grammar:
+        allowance, strict, exact = Allowance(), dict[str, str | None](), []
+        for tool in tools[: len(tools) - len(lenient)]:
+            with _blaming(f"the parameters of {tool.name}", "tools"):
+                schema = _parameters(tool, allowance)
+                exact.append(shapes := Shapes(schema, False, allowance, probe))
+                strict[tool.name] = _to_check(schema, shapes)
+        spare = _written(frame, [*exact, *map(_bare, lenient)])
+        if bare or not lenient:
+            return Grammar(_tried(spare), strict, echoes)
+        others = [_lenient(tool, echoes[tool.name], allowance, probe) for tool in lenient]
+        return Grammar(_tried(_written(frame, [*exact, *others])), strict, echoes, spare)
+
+    with contextlib.suppress(SchemaError):
+        return compiled(None, bare=False)
+    with contextlib.suppress(SchemaError):
+        return compiled(probe := _probe(), bare=False)
+    with _blaming("the tools", "tools"):
+        return compiled(probe, bare=True)
 
 
 def _probe() -> Probe:

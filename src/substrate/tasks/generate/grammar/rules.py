@@ -128,7 +128,7 @@ class _Writer:
         return self._add(name, [*empty, f'"[" {name}i::0'])
 
     def _members(self, members: Members, depth: int) -> str:
-        name, (opening, closing) = self._new_name(), map(_quoted, members.brackets)
+        name, (opening, closing) = self._new_name(), map(json.dumps, members.brackets)
         required = [self._member(each, depth) for each in members.listed if each.is_required]
         optional, other = [], None
         if members.most != 0:
@@ -242,8 +242,4 @@ def _all_of(conditions: Sequence[str]) -> str:
 
 
 def _name(name: str) -> str:
-    return _quoted(json.dumps(name, ensure_ascii=False))
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text)
+    return json.dumps(json.dumps(name, ensure_ascii=False))

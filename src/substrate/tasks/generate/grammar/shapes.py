@@ -68,9 +68,8 @@ class Members:
     least: int
     most: int | None
     is_ordered: bool = False  # the required members come in the schema's order
-    echoes: Collection[
-        str
-    ] = ()  # see `Dialect.echoes`; with some, a listed member comes first, and one ends the object
+    # See `Dialect.echoes`. With some, a listed member comes first, and one ends the object.
+    echoes: Collection[str] = ()
 
 
 Shape = Value | Scalar | LongInteger | Items | Members
