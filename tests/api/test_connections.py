@@ -74,7 +74,7 @@ def test_a_request_that_waited_for_a_frozen_server_is_traced_from_its_arrival(se
 
 @pytest.mark.parametrize(
     ("waited_ms", "came_ms", "expected_ms"),
-    [(500, 500, 500), (700, 500, 300), (500, 1020, 520), (0, 400, 400)],
+    [(400, 600, 600), (700, 500, 300), (500, 1020, 520), (0, 400, 400)],
     ids=["with the handshake's end", "after two stalls", "after the handshake", "without TLS"],
 )
 async def test_a_stall_in_the_handshake_counts_once(monkeypatch, waited_ms, came_ms, expected_ms):
