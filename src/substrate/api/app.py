@@ -1,5 +1,6 @@
 """The table of routes, by who may use them."""
 
+from functools import partial
 from typing import cast
 
 from aiohttp import web
@@ -39,7 +40,7 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         web.post(ROUTES["embed"], inference("embed", embeddings.create)),
         web.post(ROUTES["rerank"], inference("rerank", rerank.create)),
         web.post(ROUTES["transcribe"], inference("transcribe", audio.transcribe)),
-        web.post("/v1/audio/translations", inference("transcribe", audio.translate)),
+        web.post("/v1/audio/translations", inference("transcribe", partial(audio.transcribe, translate=True))),
         web.post(ROUTES["detect"], inference("detect", vision.detect)),
         web.post(ROUTES["segment"], inference("segment", vision.segment)),
         web.post(ROUTES["act"], inference("act", act.act)),

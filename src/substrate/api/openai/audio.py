@@ -83,15 +83,7 @@ class TranscriptDone(Struct, tag="transcript.text.done"):
     usage: TokenUsage
 
 
-async def transcribe(http: web.Request, call: Call[Any]) -> web.StreamResponse:
-    return await _listen(http, call, translate=False)
-
-
-async def translate(http: web.Request, call: Call[Any]) -> web.StreamResponse:
-    return await _listen(http, call, translate=True)
-
-
-async def _listen(http: web.Request, call: Call[Any], translate: bool) -> web.StreamResponse:
+async def transcribe(http: web.Request, call: Call[Any], translate: bool = False) -> web.StreamResponse:
     form = await read_form(http)
     call.model = str(form.fields.get("model", ""))
     body = checked({**defaults_for(http, call), **form.fields}, AudioParameters, strict=False)
