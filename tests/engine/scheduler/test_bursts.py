@@ -135,3 +135,18 @@ def test_a_device_too_slow_to_end_any_step_in_time_is_soon_known_to_be():
     starved = simulator(slowdown=lambda now_ms: 15 if now_ms > 0 else 1)
     counts = outcomes(x for x in starved.run(poisson(300, 5, budget_ms=30, **TEXT)) if x.at_ms > 1000)
     assert counts["missed"] < 0.01 * counts["refused"]
+
+
+def test_jobs_that_a_sudden_slowdown_has_lost_take_no_others_with_them():
+    counts = Counter()
+    for seed in range(8):
+        slowed = simulator(Host(), slowdown=lambda now_ms: 1.5 if now_ms > 5 else 1, seed=seed)
+        counts += outcomes(slowed.run(bursts(20, 1, budget_ms=BUDGET_MS, **CHAT)))
+    assert counts["answered"] > 2 * counts["missed"] > 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_first_promises_of_a_flood_allow_for_what_its_refusals_will_take(seed):
+    flood = [Request(n * 1.2, budget_ms=BUDGET_MS, **CHAT) for n in range(100)]
+    slowed = simulator(Host(), slowdown=lambda now_ms: 1.7 if now_ms > 0 else 1, seed=seed)
+    assert outcomes(slowed.run(flood)).keys() == {"answered", "refused"}

@@ -30,6 +30,8 @@ _SPREAD_LIMITS = 1.3, 1.7  # the least allows for a burst of requests, which its
 _OUTLIER = 3  # a step that takes this many times its high estimate is believed only if the step before did too
 _MOST_STALL_MS = 50
 _UNNOTICED_MS = 50  # a busy engine may take this long to notice that a step has ended
+_REFUSAL_MS = 0.5  # that a refusal takes from a device whose cores the front end shares, as measured on two of them
+_BURST_TAKES, _FLOOD_TAKES = 0.11, 0.42  # of such a device
 _GAPS = 32  # that are remembered
 
 
@@ -129,6 +131,7 @@ class Slowdown:
         self.measured_ms = -math.inf
         self._real_ms = self._predicted_ms = self._watched_ms = self._stall_ms = 0.0
         self._usual = self._peak = 1.0
+        self._calm = 1.0  # the usual slowdown, but slow to rise, so that it leaves out what bursts have taught that
         self._spread = _SPREAD_LIMITS[0]
         self._was_outlier = False
         self._gaps: deque[float] = deque(maxlen=_GAPS)
@@ -147,6 +150,15 @@ class Slowdown:
         high = (likely + max(self._peak - likely, 0) * peaks) * self._spread
         return Outlook(likely, high, self._stall_ms * peaks, max(self._gap_ms * recent, self._least_gap_ms))
 
+    def in_surge(self, arrivals_ms: Sequence[float]) -> float:
+        """The least slowdown to plan for while requests that came just now are being accepted one after another.
+
+        More are probably behind them, and reading and refusing those takes cores from the device before any step has
+        shown it. If they came at one instant, that is soon over. If they come one by one, it may go on."""
+        apart_ms = abs(arrivals_ms[-1] - arrivals_ms[0]) / (len(arrivals_ms) - 1)
+        taken = _BURST_TAKES if apart_ms < _REFUSAL_MS else min(_REFUSAL_MS / apart_ms, _FLOOD_TAKES)
+        return self._calm * _SPREAD_LIMITS[0] / (1 - taken)
+
     def learn_gap(self, gap_ms: float) -> None:
         self._gaps.append(max(gap_ms, 0))
         gaps = sorted(self._gaps)
@@ -161,6 +173,7 @@ class Slowdown:
         if self._predicted_ms:  # the steps before a rest say most about those after it, and a flood says little
             weight = min(age / (_USUAL_MS / 7 if age - real_ms > _IDLE_MS else _USUAL_MS), 0.3)
             self._usual += (min(self._real_ms / self._predicted_ms, 1.3 * self._usual) - self._usual) * weight
+            self._calm = min(self._calm + (self._usual - self._calm) * min(age / _USUAL_MS, 0.1), self._usual)
         is_outlier = real_ms > _OUTLIER * before.high * predicted_ms
         if is_outlier and not self._was_outlier:
             real_ms = before.high * predicted_ms

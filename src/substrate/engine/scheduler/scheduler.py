@@ -28,6 +28,7 @@ _MAX_PAUSED = 8  # of one queue, since each holds its scratch
 _LEAST_SLICE_MS = 2.0  # best-effort work is not started for less
 _LEAD_MS = 60.0  # a paced stream gets this far ahead before it lets best-effort work lead
 _FRESH_MS = 20.0  # an agenda's view of the device's speed holds for this long
+_SURGE_JOBS, _SURGE_MS = 4, 150.0  # so many promises, none older than this or half of a budget, begin a surge
 _FROZEN_MS = 100.0  # a run that ends this much later than expected was not running all the while
 
 Asked = Mapping[Job, tuple[Demand, Promise | None]]
@@ -218,7 +219,12 @@ class Scheduler(Generic[Job]):
         can_pause = not running or [plan.queue for plan in self._paused].count(running.queue) < _MAX_PAUSED
         idle, last = not self._entries, self._agenda
         last = last if last and now_ms - last.now_ms < _FRESH_MS else None
-        admission = Admission(planner, self._shares, self._promised(), self._owed_ms, running, can_pause, idle, last)
+        if len(promised := self._promised()) >= _SURGE_JOBS and due_ms is not None:
+            arrivals_ms = [entry.promise.arrived_ms for entry in promised[: _SURGE_JOBS + 2] if entry.promise]
+            if now_ms - arrivals_ms[0] < min((due_ms - now_ms) / 2, _SURGE_MS):
+                planner.outlook.high = max(planner.outlook.high, high := self._slowdown.in_surge(arrivals_ms))
+                last = last if last and last.caution.slowdown > 0.97 * high else None
+        admission = Admission(planner, self._shares, promised, self._owed_ms, running, can_pause, idle, last)
         verdict, agenda = admission.weigh(newcomers)
         self._agenda = agenda
         if verdict.refusal or not agenda:
@@ -284,12 +290,17 @@ class Scheduler(Generic[Job]):
         shares = self._shares.whose_turn(waiting)
         for queue, entries in ready.items():
             ready[queue] = [entry for entry in entries if entry.share in shares]
-        for entry in lost:  # a job that will probably be late runs as best effort, in case the device is faster
-            ready[entry.next_queue] += [] if entry.plan else [entry]
         # No step can overtake a begun one in a foreign queue, so none is begun there while a promise needs it.
         needed = {planned.queue for planned in agenda.steps if planned.queue.foreign} - resumable.keys()
-        resumed = [queue for queue, members in paused.items() if not members.isdisjoint(shares)]
-        return [queue for queue, entries in ready.items() if entries and queue not in needed] + resumed
+        queues = [queue for queue, entries in ready.items() if entries and queue not in needed]
+        # A job that will probably be late still runs, in case the device is faster, but never instead of a promise.
+        for entry in lost:
+            ready[entry.next_queue] += [] if entry.plan else [entry]
+        if not agenda.steps:
+            queues = [queue for queue, entries in ready.items() if entries]
+        else:
+            paused = {queue: paused[queue] for queue, plan in resumable.items() if {*self._members(plan)} - {*lost}}
+        return queues + [queue for queue, members in paused.items() if not members.isdisjoint(shares)]
 
     def _with_piggybacked(
         self, step: PlannedSteps[Job], ready: list[JobState[Job]], agenda: Agenda[Job], slice_ms: float
