@@ -190,6 +190,8 @@ def be_noisy(server, key, kind, rate, budget_ms, seconds, ready):
             if rate:
                 make = partial(chat, server) if kind == "chats" else embed
                 noise = send([(at_s, pool, make(budget_ms, key)) for at_s in arrivals(rate, seconds)])
+            elif kind == "200 callers":
+                noise = in_turn(pool, again(embed(budget_ms, key)), 200)
             elif kind == "60 MB bodies":
                 messages = [{"role": "user", "content": (" ".join(WORDS) * 20)[:967]}] * 60_000
                 noise = in_turn(pool, again(post("/v1/chat/completions", {"model": "chat", "messages": messages}, key)))
@@ -218,7 +220,8 @@ def honesty(http, replies):
 
 
 async def neighbours(server, seconds):
-    """A tenant with half of the server reserved sends embeddings. The floods are at ten times capacity."""
+    """A tenant with half of the server reserved sends embeddings. The floods are at ten times capacity, with as
+    many connections as that takes. The 200 callers send an embedding again as soon as they have a reply."""
     context, rows = multiprocessing.get_context("spawn"), []
     with (
         httpx.Client(base_url=server.url, headers=bearer(servers.KEY), timeout=60) as http,
@@ -229,7 +232,7 @@ async def neighbours(server, seconds):
         reserve(http, 0.5)
         async with Pool(server.url, 10) as pool:
             chat_ms, chats = await together_ms(pool, partial(chat, server)), await capacity(pool, partial(chat, server))
-            kinds = {"none": (), "60 MB bodies": (0, None), "4,096 texts": (0, None)}
+            kinds = {"none": (), "60 MB bodies": (0, None), "4,096 texts": (0, None), "200 callers": (0, ROBOT_MS)}
             kinds |= {"chats": (10 * chats, 3 * chat_ms), "embeddings": (10 * await capacity(pool, embed), ROBOT_MS)}
             for kind, terms in kinds.items():
                 ready = manager.Event()

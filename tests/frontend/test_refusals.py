@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from substrate.engine.scheduler.scheduler import Scheduler
-from substrate.frontend import promises
+from substrate.frontend import floods, promises
 from substrate.tasks.generate.model import LanguageModel
 from tests.support.admin import bearer, new_key, refusal
 from tests.support.servers import serving_here
@@ -41,3 +41,22 @@ async def test_a_large_body_that_comes_after_its_budget_is_never_decoded(tiny):
     async with serving_here(tiny=tiny) as inside:
         reply = await inside.http.post("/v1/completions", content=slowly(), headers={"Substrate-Budget-Ms": "50"})
         assert refusal(reply)[:2] == (503, "budget_unmeetable")
+
+
+async def test_a_flooding_tenant_waits_for_its_turns_and_another_does_not(tiny, monkeypatch):
+    for name, value in {"_PERIOD_MS": 200, "_BATCH": 1, "_MANY_WAITING": 3}.items():
+        monkeypatch.setattr(floods, name, value)
+    async with serving_here(tiny=tiny) as inside:
+        loud, quiet = [bearer(await new_key(inside.http, name)) for name in ("loud", "quiet")]
+
+        def ask(headers):
+            return asyncio.create_task(inside.http.post("/v1/completions", json=HOPELESS, headers=headers))
+
+        inside.gate.floods.note_refusal("loud")
+        inside.gate.floods.note_refusal("loud")
+        flood = [ask(loud) for _ in range(10)]
+        assert (await ask(quiet)).headers.get("connection") != "close" and not all(each.done() for each in flood)
+        replies = await asyncio.gather(*flood)
+        assert {refusal(reply)[:2] for reply in replies} == {(503, "budget_unmeetable")}
+        assert {reply.headers.get("connection") for reply in replies} == {"close", None}
+        assert (await inside.trace(replies[-1].headers["x-request-id"]))["outcome"] == "refused"

@@ -29,6 +29,7 @@ from substrate.core.traces import MAX_NAME_LENGTH, Outcome, Trace
 from substrate.evaluation.evaluation import Evaluation
 from substrate.frontend.access import Access
 from substrate.frontend.call import Call
+from substrate.frontend.floods import Floods
 from substrate.frontend.images import Fetcher
 from substrate.frontend.node import Node
 from substrate.frontend.view import View
@@ -74,6 +75,7 @@ class Gate:
         self.node, self.dispatcher, self.accounts, self.evaluation = node, dispatcher, accounts, evaluation
         self.bridge, self.proxies, self._contents = bridge, proxies, contents
         self._fetcher, self._open_by, self._open = Fetcher(image_hosts), Counter[str](), 0
+        self.floods = Floods()
 
     def admit(self, call: Call[Any], access: Access, route: str | None) -> None:
         """`route` is for the audit log, so it must be our own words and not the caller's."""
@@ -152,6 +154,8 @@ class Gate:
         if call.model and not call.version and not self.models_for(call).has(call.model):
             call.model = None  # it could be anything, a prompt too
         trace, billed = trace_of(call, self.node.name, raised)
+        if trace.outcome == "refused":
+            self.floods.note_refusal(trace.tenant)
         call.settle(call.usage if billed or call.has_begun else Usage())  # or hanging up would be free
         if billed:
             self.accounts.meter.add(call.key, call.model or "", trace.node or "", billed, trace.cost or 0)

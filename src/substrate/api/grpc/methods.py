@@ -114,6 +114,7 @@ def handler_for(gate: Gate, lag: LoopLag, descriptor: Any, method: Method) -> An
         with contextlib.ExitStack() as stack:
             if method.kind:
                 stack.enter_context(gate.attend(rpc.call, method.kind))
+                await gate.floods.wait(rpc.call.key.tenant)
                 attach(rpc.call, rpc.call.headers.get(METADATA_HEADER))
             elif method.access.roles:
                 stack.enter_context(gate.keeping_open(rpc.call))

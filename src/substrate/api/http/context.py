@@ -24,6 +24,7 @@ NOTED: web.RequestKey[tuple[str | None, dict[str, Any]]] = web.RequestKey("noted
 def inference(kind: Kind, route: Callable[[web.Request, Call[Any]], Awaitable[web.StreamResponse]]) -> Handler:
     async def handler(http: web.Request) -> web.StreamResponse:
         with http.app[GATE].attend(call := http[CALL], kind):
+            await http.app[GATE].floods.wait(call.key.tenant)
             attach(call, http.headers.get(METADATA_HEADER))
             await (response := await route(http, call)).prepare(http)
             await response.write_eof()  # here, so that the trace counts to the last byte

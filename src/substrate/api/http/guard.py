@@ -48,7 +48,10 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             response.headers["Allow"] = refusal.headers["Allow"]
         return response
     except Exception as fault:
-        return error_response(request, _error_for(request, fault))
+        response = error_response(request, _error_for(request, fault))
+        if gate.floods.is_overrun(call.key.tenant):
+            response.force_close()
+        return response
 
 
 async def add_headers(http: web.Request, response: web.StreamResponse) -> None:
