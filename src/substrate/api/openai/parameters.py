@@ -138,7 +138,10 @@ def wants_thinking(effort: Effort | None) -> bool | None:
 
 
 def _text(schema: object) -> str:
-    return msgspec.json.encode(schema).decode()
+    try:
+        return msgspec.json.encode(schema).decode()
+    except RecursionError:  # it was only just shallow enough to be read
+        raise RequestError("the schema is nested too deeply", code="invalid_schema") from None
 
 
 def _check_size(size: int, param: str) -> None:
