@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from substrate.engine.scheduler.scheduler import Scheduler
 from substrate.frontend import floods, promises
+from substrate.ipc import turns
 from substrate.tasks.generate.model import LanguageModel
 from tests.support.admin import bearer, new_key, refusal
 from tests.support.servers import serving_here
@@ -44,7 +45,7 @@ async def test_a_large_body_that_comes_after_its_budget_is_never_decoded(tiny):
 
 
 async def test_a_flooding_tenant_waits_for_its_turns_and_another_does_not(tiny, monkeypatch):
-    for name, value in {"_PERIOD_MS": 200, "_BATCH": 1, "_MANY_WAITING": 3}.items():
+    for name, value in {"_APART_MS": 60_000, "_LEAST_REST_MS": 200, "_BATCH": 1, "_MANY_WAITING": 3}.items():
         monkeypatch.setattr(floods, name, value)
     async with serving_here(tiny=tiny) as inside:
         loud, quiet = [bearer(await new_key(inside.http, name)) for name in ("loud", "quiet")]
@@ -52,8 +53,9 @@ async def test_a_flooding_tenant_waits_for_its_turns_and_another_does_not(tiny, 
         def ask(headers):
             return asyncio.create_task(inside.http.post("/v1/completions", json=HOPELESS, headers=headers))
 
-        inside.gate.floods.note_refusal("loud")
-        inside.gate.floods.note_refusal("loud")
+        monkeypatch.setattr(turns, "_ABOUT_MS", 60_000)
+        for headers in quiet, loud, loud:
+            await ask(headers)
         flood = [ask(loud) for _ in range(10)]
         assert (await ask(quiet)).headers.get("connection") != "close" and not all(each.done() for each in flood)
         replies = await asyncio.gather(*flood)

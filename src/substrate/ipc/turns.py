@@ -1,7 +1,6 @@
 """Work on the event loop that grows with a request is done in pieces, and everything else gets a turn between two."""
 
 import asyncio
-import math
 import weakref
 from collections import defaultdict
 from collections.abc import Generator
@@ -29,12 +28,16 @@ def note_request(tenant: str) -> None:
         del _latest[next(iter(_latest))]
 
 
+def has_company(tenant: str) -> bool:
+    return any(now_ms() - at_ms < _ABOUT_MS for other, at_ms in _latest.items() if other != tenant)
+
+
 async def take_turn() -> None:
     """Before each piece. A tenant gets one in each turn of the loop, however many requests it has."""
     share = SHARE.get()
     async with _locks.setdefault((asyncio.get_running_loop(), share), asyncio.Lock()):
         now, wait_ms = now_ms(), 0.0
-        if now - max((at for other, at in _latest.items() if other != share), default=-math.inf) < _ABOUT_MS:
+        if has_company(share):
             _due_ms[share] = max(_due_ms[share], now - _BURST_MS) + _SPACING_MS
             wait_ms = max(_due_ms[share] - now, 0)
         await asyncio.sleep(wait_ms / 1000)
