@@ -61,7 +61,7 @@ async def soak(stage, ledger, options):
         rests = await asyncio.gather(*(asyncio.to_thread(evidence.rest_of, stage, node) for node in NODES))
         ledger.rests += rests
         look_for_prompts(stage, ledger)
-        sizes = (f"{x.node} {x.cross_kv // MIB} MiB, {x.descriptors} descriptors, {x.threads} threads" for x in rests)
+        sizes = (f"{x.node} {x.memory // MIB} MiB, {x.descriptors} descriptors, {x.threads} threads" for x in rests)
         print(f"round {number}: {len(ledger.calls):,} requests; {'; '.join(sizes)}", flush=True)
         if number >= FEWEST_ROUNDS and time.monotonic() > end:
             return
