@@ -59,6 +59,15 @@ def test_each_group_of_cores_has_an_engine_that_stays_there_and_gives_the_same_b
     assert (error["param"], f"it has: {FIRST}, {SECOND}" in error["message"]) == ("device", True)
 
 
+def test_a_deleted_model_leaves_no_file_open_in_its_engine(server, http, tiny):
+    before = (engine := engines_of(server)[0]).num_fds()
+    for _ in range(3):
+        assert http.put("/v1/admin/models/brief", json={"source": str(tiny), "device": FIRST}).is_success
+        until(lambda: ask(http, "brief").is_success)
+        assert http.delete("/v1/admin/models/brief").is_success
+    until(lambda: engine.num_fds() <= before)
+
+
 def test_an_engine_that_dies_fails_only_its_own_requests_and_gets_its_models_back(server, http):
     before, (doomed, other) = answers(http, "first", "second", "both", "tuned"), engines_of(server)
     long = {"max_tokens": 2000, "ignore_eos": True, "n": 4}

@@ -1,6 +1,7 @@
 """The engine's side of the protocol. It turns messages into jobs for the step loop, and reports on them."""
 
 import asyncio
+import gc
 import socket
 from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any
@@ -168,6 +169,9 @@ class Engine:
                 await self.steps.probe(runner, runner.probe())
             case protocol.Unload():
                 await self._unload(command)
+                if command.forget:  # ctypes keeps a library in a cycle, and Python seldom walks everything here
+                    gc.collect()
+                await in_thread(trim_heap)
             case protocol.Report():
                 return self._status()
         return None
@@ -196,8 +200,6 @@ class Engine:
             del self._loadables[command.model]
             self.models.pop(command.model, None)
         await in_thread(loaded.unload)
-        del loaded
-        await in_thread(trim_heap)
 
     def _status(self) -> protocol.Status:
         since_ms, models = self.steps.running_since_ms, self.models
