@@ -88,6 +88,7 @@ def test_a_frozen_engine_keeps_no_caller_past_its_deadline_and_no_page_afterward
     (frozen := engines_of(server)[0]).send_signal(signal.SIGSTOP)
     try:
         assert refusal(ask(http, "first", budget_ms=200))[:2] == (504, "budget_exceeded")
+        assert refusal(ask(http, "first", budget_ms=0.01))[:2] == (503, "budget_unmeetable")  # nothing could accept it
         assert ask(http, "second").is_success
     finally:
         frozen.send_signal(signal.SIGCONT)

@@ -25,6 +25,7 @@ from substrate.ipc.parcels import unpack
 from substrate.tasks.contract import Finish, Model, Prepared
 
 _TEXT_KINDS = "generate", "embed", "rerank"
+_HOPELESS_WAIT_MS = 100  # a request whose budget is spent waits so long for a refusal that says what would do
 _ALIKE = 0.95  # requests that one program makes differ by this much in their bytes and in what is left of their budgets
 
 
@@ -221,15 +222,17 @@ class _Submission:
             )
         )
         if budget.budget_ms and not is_trial:
-            left_ms = max(call.arrived_ms + budget.budget_ms - now_ms(), promises.LEAST_WAIT_MS)
-            self._backstop = loop.call_later(left_ms / 1000, self._expire)
+            left_ms = call.arrived_ms + budget.budget_ms - now_ms()
+            wait_ms = max(left_ms, promises.LEAST_WAIT_MS) if left_ms > 0 else _HOPELESS_WAIT_MS
+            self._backstop = loop.call_later(wait_ms / 1000, self._expire, left_ms <= 0)
 
-    def _expire(self) -> None:
+    def _expire(self, was_hopeless: bool) -> None:
         """The engine keeps the deadline. This is for one that is frozen."""
         assert self._engine
         self._engine.poll()
         if self._engine and not (self._call.budget.streamed and self._call.first_token_ms):
-            self._stop(promises.missed(self._call.budget))
+            budget = self._call.budget
+            self._stop(promises.spent("waiting to be weighed", budget) if was_hopeless else promises.missed(budget))
 
     def _stop(self, error: SubstrateError | None) -> None:
         self._call.end(error)
