@@ -290,17 +290,15 @@ class Scheduler(Generic[Job]):
         shares = self._shares.whose_turn(waiting)
         for queue, entries in ready.items():
             ready[queue] = [entry for entry in entries if entry.share in shares]
-        # No step can overtake a begun one in a foreign queue, so none is begun there while a promise needs it.
-        needed = {planned.queue for planned in agenda.steps if planned.queue.foreign} - resumable.keys()
-        queues = [queue for queue, entries in ready.items() if entries and queue not in needed]
         # A job that will probably be late still runs, in case the device is faster, but never instead of a promise.
         for entry in lost:
             ready[entry.next_queue] += [] if entry.plan else [entry]
-        if not agenda.steps:
-            queues = [queue for queue, entries in ready.items() if entries]
-        else:
-            paused = {queue: paused[queue] for queue, plan in resumable.items() if {*self._members(plan)} - {*lost}}
-        return queues + [queue for queue, members in paused.items() if not members.isdisjoint(shares)]
+        slack_only = set(lost if agenda.steps else ())
+        # No step can overtake a begun one in a foreign queue, so none is begun there while a promise needs it.
+        needed = {planned.queue for planned in agenda.steps if planned.queue.foreign} - resumable.keys()
+        begun = [queue for queue, plan in resumable.items() if not slack_only.issuperset(self._members(plan))]
+        fresh = [queue for queue, entries in ready.items() if not (slack_only.issuperset(entries) or queue in needed)]
+        return fresh + [queue for queue in begun if not paused[queue].isdisjoint(shares)]
 
     def _with_piggybacked(
         self, step: PlannedSteps[Job], ready: list[JobState[Job]], agenda: Agenda[Job], slice_ms: float
