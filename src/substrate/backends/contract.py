@@ -125,6 +125,8 @@ class Program(Loadable, Protocol):
     page_rows: int
     cache_pages: int
     can_repeat: bool
+    can_pause: bool  # or a step that has begun runs to its end; a run of repeats still stops between two steps
+    buckets: Sequence[int]  # if it has any, a step runs in the shape of the least of these that holds its rows
 
     def prepare(self, spans: Sequence[Span]) -> Step: ...
 

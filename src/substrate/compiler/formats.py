@@ -13,10 +13,9 @@ BLOCK_BYTES = {4: 288, 8: 544, 16: 1024}
 PAGE_ROWS = 16  # positions in a page of the cache
 MAX_ALTERNATIVES = 20
 
-# Products are as fast at 64 rows as they get; more rows only spread the cost of a step's Python.
+# Of a processor's step. Its products are as fast at 64 rows as they get, so more only spread the cost of Python.
 MAX_ROWS = 256
 MAX_SAMPLES = 64
-ENCODER_ROWS = 512  # or one whole sequence, if that is more
 
 
 def round_up(n: int, unit: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from substrate.compiler.formats import ENCODER_ROWS, MAX_ROWS, MAX_SAMPLES, PAGE_ROWS
+from substrate.compiler.formats import MAX_ROWS, MAX_SAMPLES, PAGE_ROWS
 from substrate.compiler.lower import PER_SAMPLE, cross_kv_bytes
 from substrate.compiler.tables import tables_of
 from substrate.graph import ops
@@ -48,7 +48,8 @@ def rows_for(row_stride: int, rows: int, spans: int, samples: int) -> int:
     return counts[row_stride] if row_stride in counts else rows // row_stride
 
 
-def limits_of(graph: ops.Graph) -> Limits:
+def limits_of(graph: ops.Graph, rows: int = MAX_ROWS, samples: int = MAX_SAMPLES) -> Limits:
+    """An encoder's step takes twice the `rows` of a decoder's, or one whole sequence if that is more."""
     tensors = ops.in_order(graph.outputs)
     tables = [x.op.table.shape[0] for x in tensors if isinstance(x.op, ops.Embed) and x.op.by == "token"]
     given = next((x for x in tensors if isinstance(x.op, ops.Features | ops.Pixels | ops.Overlay)), None)
@@ -61,8 +62,8 @@ def limits_of(graph: ops.Graph) -> Limits:
     return Limits(
         decodes=graph.decodes,
         context=graph.context,
-        max_rows=MAX_ROWS if graph.decodes else max(ENCODER_ROWS, graph.context),
-        max_samples=MAX_SAMPLES if graph.decodes else 0,
+        max_rows=rows if graph.decodes else max(2 * rows, graph.context),
+        max_samples=samples if graph.decodes else 0,
         tokens=min(tables, default=1),
         row_stride=math.lcm(*(x.row_stride for x in tensors if x.row_stride)),
         features=features,

@@ -29,6 +29,7 @@ class Matrix:
 
     weight: Weight
     bits: int
+    is_float8: bool = False
 
     @property
     def panels(self) -> int:
@@ -45,9 +46,10 @@ class Stack:
 
     experts: ops.Experts
     bits: int
+    is_float8: bool = False
 
     def matrix(self, expert: int) -> Matrix:
-        return Matrix(self.experts.weight(expert), self.bits)
+        return Matrix(self.experts.weight(expert), self.bits, self.is_float8)
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,11 @@ class Quantize(Op):
 @dataclass(frozen=True)
 class Pad(Op):
     """Makes rows into the input of a bfloat16 product."""
+
+
+@dataclass(frozen=True)
+class Float8(Op):
+    """Makes rows into the input of a product of 8-bit floats, with one scale for each row."""
 
 
 @dataclass(frozen=True)
@@ -135,21 +142,23 @@ class Lowered:
     page_bytes: int
 
 
-def lower(graph: ops.Graph, bits: int) -> Lowered:
+def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
     outputs = (_select_early(*graph.outputs),) if graph.decodes else graph.outputs
     tables = tables_of(graph)
     tensors = ops.in_order(outputs)
     wide = _sensitive_weights(tensors)
 
     def matrix(weight: Weight, precise: bool = False) -> Matrix:
-        return Matrix(weight, 16 if precise else max(bits, 8) if weight in wide else bits)
+        if precise or weight in wide:
+            return Matrix(weight, 16 if precise else max(bits, 8))
+        return Matrix(weight, bits, float8)
 
     lowered: dict[Tensor, Tensor] = {}
     prepared: dict[tuple[Tensor, Op], Tensor] = {}
 
-    def prepare(x: Tensor, bits: int) -> Tensor:
-        op = Pad() if bits == 16 else Quantize()
-        return prepared.setdefault((x, op), x.then(op))
+    def prepare(x: Tensor, bits: int, as_float8: bool = False) -> Tensor:
+        op = Float8() if as_float8 else Pad() if bits == 16 else Quantize()
+        return prepared.setdefault((x, op), (prepare(x, bits) if as_float8 else x).then(op))
 
     filled = [0] * len(tables.windows)  # the bytes of a page of each
     for tensor in tensors:
@@ -159,13 +168,14 @@ def lower(graph: ops.Graph, bits: int) -> Lowered:
                 op = Lookup(matrix(table), by, offset)
             case ops.Linear(weight, precise):
                 (x,), op = inputs, Matmul(matrix(weight, precise))
-                inputs = (prepare(x, op.matrix.bits),)
+                inputs = (prepare(x, op.matrix.bits, op.matrix.is_float8),)
                 if len(weight.shape) == 2:
-                    inputs += (inputs[0].then(Shrink(Site(weight, max(op.matrix.bits, 8))), width=MAX_RANK),)
+                    shrink = Shrink(Site(weight, max(op.matrix.bits, 8)))
+                    inputs += (prepare(x, op.matrix.bits).then(shrink, width=MAX_RANK),)
             case ops.Route(chosen):
                 width = _ROUTING_WORDS + chosen * _ENTRY_WORDS
             case ops.ExpertLinear(experts):
-                op, inputs = ExpertMatmul(Stack(experts, bits)), (prepare(inputs[0], bits), inputs[1])
+                op, inputs = ExpertMatmul(Stack(experts, bits, float8)), (prepare(inputs[0], bits, float8), inputs[1])
             case ops.Attention(head_size, scale, mask):
                 (queries, keys, values), number = inputs, tables.of[tensor]
                 # An encoder is done with a layer's keys when the layer ends, so all layers use the same place.
@@ -193,7 +203,7 @@ def cross_kv_bytes(memory: ops.CrossKV) -> int:
 
 
 def _sensitive_weights(tensors: list[Tensor]) -> set[Weight]:
-    """Those that never go below 8 bits.
+    """Those that never go below 8-bit integers.
 
     An error in an embedding or the output layer arrives undiluted. Of the rest, attention's values and the product
     after an activation each make over a quarter of the error of 4 bits. The values' weights are few. The others are a

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from substrate.compiler import lower
-from substrate.compiler.formats import BLOCK_BYTES, GROUP, GROUP_BYTES, STRIPES, groups_of, round_up
+from substrate.compiler.formats import (
+    BLOCK_BYTES,
+    GROUP,
+    GROUP_BYTES,
+    MAX_ROWS,
+    MAX_SAMPLES,
+    STRIPES,
+    groups_of,
+    round_up,
+)
 from substrate.compiler.fuse import Kernel, fuse
 from substrate.compiler.limits import Limits, limits_of, rows_for
 from substrate.compiler.lower import Matrix, Site, Stack
@@ -21,10 +30,12 @@ Packed = Matrix | Stack | Weight  # a bare Weight is a float32 vector
 
 @dataclass(frozen=True)
 class Sizes:
-    """The bytes that a weight and a tensor take, on one kind of device."""
+    """The bytes that a weight and a tensor take on one kind of device, and the most that a decoder's step holds."""
 
     of_weight: Callable[[Packed], int]
     of_tensor: Callable[[Tensor, Limits], int]
+    rows: int = MAX_ROWS
+    samples: int = MAX_SAMPLES
 
 
 @dataclass(frozen=True)
@@ -70,10 +81,10 @@ class Executable:
     output: tuple[int, int, int] | None  # its offset in the scratch, the bytes of a row, and its `row_stride`
 
 
-def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None) -> Plan:
-    """By default, for the processor."""
+def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None, float8: bool = False) -> Plan:
+    """By default, for the processor. With `float8`, which only a GPU has, products of 8 bits are in floats."""
     sizes = sizes or Sizes(packed_bytes, lambda tensor, limits: row_bytes(tensor) * limits.rows_of(tensor))
-    lowered, limits = lower.lower(graph, bits), limits_of(graph)
+    lowered, limits = lower.lower(graph, bits, float8), limits_of(graph, sizes.rows, sizes.samples)
     _check_sizes(lowered.tensors, limits)
     phases = fuse(lowered.tensors)
     weights, scratch = _place_weights(phases, sizes), _place_scratch(phases, lowered.output, limits, sizes)

@@ -47,7 +47,8 @@ class CpuAdapter:
 
 
 class CpuProgram:
-    page_rows = PAGE_ROWS
+    page_rows, can_pause = PAGE_ROWS, True
+    buckets: Sequence[int] = ()
 
     def __init__(self, compiled: Executable, cache_pages: int = 0, pool: Path | None = None) -> None:
         self.plan, self.pool, self._site_layout = compiled, pool or build_pool(), compiled.site_layout

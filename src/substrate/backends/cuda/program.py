@@ -47,7 +47,7 @@ class CudaAdapter:
 
 
 class CudaProgram:
-    page_rows, can_repeat = PAGE_ROWS, False
+    page_rows, can_repeat, can_pause = PAGE_ROWS, False, False
 
     def __init__(
         self, gpu: Gpu, script: Script, open_weights: Callable[[], Read], cache_pages: int, buffers: CrossKVBuffers
@@ -57,6 +57,7 @@ class CudaProgram:
         self.width, self.cache_pages = self.plan.width, self.limits.cache_pages(cache_pages)
         self._script, self._open_weights, self._cross_kv_buffers = script, open_weights, buffers
         self._site_layout = self.plan.site_layout
+        self.buckets: Sequence[int] = list(script.buckets)
         self._resident: Resident | None = None
 
     def load(self) -> None:
