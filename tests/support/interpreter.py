@@ -1,6 +1,9 @@
 """A GPU that is Triton's interpreter, so that the cuda back end's own kernels run on the processor."""
 
 import contextlib
+import re
+import time
+from types import SimpleNamespace
 from unittest import mock
 
 import ml_dtypes
@@ -12,25 +15,38 @@ from triton.runtime.jit import JITFunction
 
 from substrate.backends.cuda import gpu
 from substrate.backends.cuda.resident import Resident
+from substrate.compiler.cuda import tiles
+from substrate.compiler.cuda.kernels import overlap
 
 _BUILDER = interpreter.InterpreterBuilder
 _DOT, _CAST = _BUILDER.create_dot, _BUILDER.cast_impl
-_LOAD, _STORE, _SEND = _BUILDER.create_masked_load, _BUILDER.create_masked_store, Resident.send
+_LOAD, _STORE, _SENDER = _BUILDER.create_masked_load, _BUILDER.create_masked_store, Resident.sender
 _OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)  # it computes checks that only `debug` looks at
-_reachable = {"spans": [], "ends": None}
+_reachable = {"spans": [], "ends": None, "constant": None, "has_waited": False}
+_NUMPY_TYPES = {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn}
 
 
 @contextlib.contextmanager
 def interpreted_gpu():
-    """It fails any load or store outside a launch's own arguments, and its spans' memories and adapters."""
+    """It fails any load or store outside a launch's own arguments, and its spans' memories and adapters. Until a
+    program has waited for the launch ahead, it may read only the step."""
 
-    def send(resident, spans, *rest):
+    def sender(resident, spans, *rest):
         memories = [(x.cross_kv.address, x.cross_kv.size) for x in spans if x.cross_kv]
         adapters = [(copy.data_ptr(), copy.nbytes) for x in spans if x.adapter for copy in x.adapter.copies.values()]
-        _reachable["spans"] = memories + adapters
-        _SEND(resident, spans, *rest)
+        send, landing = _SENDER(resident, spans, *rest)
 
-    with mock.patch.object(gpu, "the_gpu", InterpretedGpu), mock.patch.object(Resident, "send", send):
+        def guarded():
+            _reachable["spans"] = memories + adapters
+            send()
+
+        return guarded, landing
+
+    with (
+        mock.patch.object(gpu, "the_gpu", InterpretedGpu),
+        mock.patch.object(Resident, "sender", sender),
+        mock.patch.object(tiles, "_PROGRAMS", 32),
+    ):  # a smaller GPU, since each program takes milliseconds
         yield
 
 
@@ -60,8 +76,9 @@ class InterpretedGpu:
     def pinned(self, size):
         return torch.zeros(size, dtype=torch.uint8)
 
-    def mark(self):
-        return lambda: None
+    def stopwatch(self):
+        started = time.perf_counter()
+        return lambda: lambda: 1000 * (time.perf_counter() - started)
 
 
 class _Kernel:
@@ -70,28 +87,44 @@ class _Kernel:
 
     def __getitem__(self, grid):
         def launch(*arguments):
-            given = [(x.data_ptr(), x.nbytes) for x in arguments if torch.is_tensor(x)]
-            ranges = sorted({*given, *_reachable["spans"]})
-            _reachable["ends"] = np.array([x for at, size in ranges for x in (at, at + size)], np.uint64)
-            assert (np.diff(_reachable["ends"].astype(np.int64)) >= 0).all(), "a launch's arguments overlap"
-            arguments = list(map(interpreter._implicit_cvt, arguments))
+            given = [x for x in arguments if torch.is_tensor(x)]
+            _reachable["ends"] = _ends_of(given, _reachable["spans"])
+            _reachable["constant"] = _ends_of(given[:1])
+            arguments = [*map(interpreter._implicit_cvt, arguments[:-1]), tl.constexpr(True)]
             interpreter.interpreter_builder.set_grid_dim(*grid)
-            for place in np.ndindex(grid):
-                interpreter.interpreter_builder.set_grid_idx(*place)
+            places = list(np.ndindex(grid))
+            for index in np.random.default_rng(0).permutation(len(places)):  # no order is promised
+                interpreter.interpreter_builder.set_grid_idx(*places[index])
+                _reachable["has_waited"] = False
                 self._function(*arguments)
+                assert _reachable["has_waited"] or index, "a launch ends before the one ahead of it"
 
         return launch
 
 
+def _ends_of(tensors, more=()):
+    ranges = sorted({*((x.data_ptr(), x.nbytes) for x in tensors), *more})
+    ends = np.array([x for at, size in ranges for x in (at, at + size)], np.uint64)
+    assert (np.diff(ends.astype(np.int64)) >= 0).all(), "a launch's arguments overlap"
+    return ends
+
+
 @contextlib.contextmanager
 def _interpreting():
-    """As TRITON_INTERPRET=1 would, but once for a whole step, and with bfloat16, which the interpreter only stores."""
+    """As TRITON_INTERPRET=1 would, but once for a whole step, with narrow floats, and with our assembly."""
     with (
         mock.patch.object(JITFunction, "__call__", _call),
         mock.patch.multiple(
-            _BUILDER, create_dot=_dot, cast_impl=_cast, create_masked_load=_load, create_masked_store=_store
+            _BUILDER,
+            create_dot=_dot,
+            cast_impl=_cast,
+            create_masked_load=_load,
+            create_masked_store=_store,
+            create_inline_asm=_assembly,
+            create_fp_to_fp=lambda builder, x, kind, _: _cast(builder, x, kind),
         ),
         mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
+        mock.patch.multiple(overlap, gdc_wait=lambda: _reachable.update(has_waited=True), gdc_launch_dependents=list),
         np.errstate(all="ignore"),
         contextlib.ExitStack() as stack,
     ):
@@ -108,7 +141,8 @@ def _call(function, *arguments, **named):
 
 def _check(pointers, mask):
     followed = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
-    assert (_reachable["ends"].searchsorted(followed, "right") & 1).all(), "a kernel strays"
+    ends = _reachable["ends" if _reachable["has_waited"] else "constant"]
+    assert (ends.searchsorted(followed, "right") & 1).all(), "a kernel strays, or has not waited"
 
 
 def _load(builder, pointers, mask, *rest):
@@ -121,10 +155,22 @@ def _store(builder, pointers, values, mask, *rest):
     return _STORE(builder, pointers, values, mask, *rest)
 
 
+def _assembly(builder, text, constraints, values, kinds, *_):
+    """What each piece means. Only a GPU runs the text itself."""
+    if "prefetch" in text:
+        assert (_reachable["ends"].searchsorted(values[0].data, "right") & 1).all(), "a prefetch strays"
+        result = values[0].data.astype(np.int32)
+    else:
+        shift, (words, step, lowest) = int(re.search(r"codes, \$1, (\d+)", text)[1]), (x.data for x in values)
+        step, lowest = (x.view(ml_dtypes.bfloat16).astype(np.float32) for x in (step, lowest))
+        result = ((words >> shift & 15) * step + lowest).astype(ml_dtypes.bfloat16).view(np.uint16)
+    return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, kinds[0].scalar))
+
+
 def _widened(x):
-    if x.dtype.scalar != tl.bfloat16:
+    if x.dtype.scalar not in _NUMPY_TYPES:
         return x
-    return interpreter.TensorHandle(x.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+    return interpreter.TensorHandle(x.data.view(_NUMPY_TYPES[x.dtype.scalar]).astype(np.float32), tl.float32)
 
 
 def _dot(builder, a, b, *rest):
@@ -132,6 +178,7 @@ def _dot(builder, a, b, *rest):
 
 
 def _cast(builder, x, kind):
-    if kind.scalar != tl.bfloat16:
+    if kind.scalar not in _NUMPY_TYPES:
         return _CAST(builder, _widened(x), kind)
-    return interpreter.TensorHandle(_widened(x).data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+    rounded = _widened(x).data.astype(_NUMPY_TYPES[kind.scalar])
+    return interpreter.TensorHandle(rounded.view(f"u{rounded.itemsize}"), kind.scalar)

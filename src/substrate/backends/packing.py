@@ -22,10 +22,16 @@ SAMPLED_BYTES = ctypes.sizeof(layout.SampledToken)
 
 
 def pack_step(
-    spans: Sequence[Span], limits: Limits, width: int, locate: Callable[[Span], tuple[int, int]], movable: bool = False
+    spans: Sequence[Span],
+    limits: Limits,
+    width: int,
+    locate: Callable[[Span], tuple[int, int]],
+    movable: bool = False,
+    repeats: int = 0,
 ) -> bytearray:
     """A `Step`, and then all that it lists. `locate` gives the addresses of a span's cross-attention keys and values
-    and of its adapter. In a `movable` block, pointers into the block itself count from its start."""
+    and of its adapter. In a `movable` block, pointers into the block itself count from its start.
+    A decoder's pages are listed as far as so many `repeats` reach."""
     tokens, row_spans, pages = array("i"), array("i"), array("i")
     packed, requests, biases, masks = list[Any](), list[Any](), bytearray(), dict[int, bytes]()
     for index, span in enumerate(spans):
@@ -49,7 +55,7 @@ def pack_step(
         tokens.extend(span.tokens)
         row_spans += array("i", [index]) * rows
         if limits.decodes:
-            pages.extend(span.pages[: -(-(span.position + rows) // PAGE_ROWS) * len(limits.windows)])
+            pages.extend(span.pages[: -(-(span.position + rows + repeats) // PAGE_ROWS) * len(limits.windows)])
         else:  # an encoder's sequences take the pages of its one step in turn
             pages.extend(range(table, table - (-rows // PAGE_ROWS)))
         for request in span.requests:
@@ -77,11 +83,11 @@ def pack_step(
     return block
 
 
-def most_bytes(limits: Limits, width: int, biases: int) -> int:
+def most_bytes(limits: Limits, width: int, biases: int, spans: int) -> int:
     """The size of the largest block, if no sample request has more than so many biases and bans."""
     span = _SPAN_BYTES + 4 * len(limits.windows) * -(-limits.context // PAGE_ROWS)
     request = _REQUEST_BYTES + biases * _BIAS.size + 4 * -(-width // 32)
-    return _STEP_BYTES + 8 * limits.max_rows + limits.max_spans * span + limits.max_samples * request
+    return _STEP_BYTES + 8 * limits.max_rows + spans * span + limits.max_samples * request
 
 
 def read_sampled(written: Sequence[Any], spans: Sequence[Span], width: int) -> list[SampledToken]:

@@ -104,7 +104,7 @@ def _can_join(tensor: Tensor, makers: list[Kernel]) -> bool:
     if not makers:
         return False
     if any(maker.attention for maker in makers):
-        return len(makers) == 1 and makers[0].tile[1] % _columns_for([tensor]) == 0
+        return len(makers) == 1 and grain_of(tensor) == 1 and makers[0].tile[1] % GROUP == 0
     joined = [tensor, *(x for maker in makers for x in maker.tensors)]
     return not any(map(is_tile_wide, joined)) or _columns_for(joined) <= _MAX_PRODUCT_COLUMNS
 

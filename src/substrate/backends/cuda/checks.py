@@ -9,14 +9,19 @@ from substrate.compiler.limits import Limits
 MAX_BANS = 256  # ranges, in one sample request
 
 
-def check_step(spans: Sequence[Span], limits: Limits, width: int, cache_pages: int) -> None:
+def most_spans(limits: Limits) -> int:
+    """The scheduler counts each of a decoder's as an output."""
+    return limits.max_samples or limits.max_spans
+
+
+def check_step(spans: Sequence[Span], limits: Limits, width: int, cache_pages: int, repeats: int) -> None:
     rows = sum(len(span.tokens) for span in spans)
-    _check(rows <= limits.max_rows and len(spans) <= limits.max_spans, "the number of rows")
+    _check(rows <= limits.max_rows and len(spans) <= most_spans(limits), "the number of rows")
     _check(sum(len(span.requests) for span in spans) <= limits.max_samples, "the number of sample requests")
     for span in spans:
         _check_span(span, limits)
         if limits.decodes:
-            _check_pages(span, limits.windows, cache_pages)
+            _check_pages(span, limits.windows, cache_pages, repeats)
         for request in span.requests:
             _check(0 <= request.row < len(span.tokens), "a sample request's row")
             _check_request(request, width)
@@ -34,8 +39,8 @@ def _check_span(span: Span, limits: Limits) -> None:
     _check(span.features is not None or not limits.needs_features, "a span's input")
 
 
-def _check_pages(span: Span, windows: tuple[int, ...], cache_pages: int) -> None:
-    listed = ((span.position + len(span.tokens) - 1) // PAGE_ROWS + 1) * len(windows)
+def _check_pages(span: Span, windows: tuple[int, ...], cache_pages: int, repeats: int) -> None:
+    listed = ((span.position + len(span.tokens) + repeats - 1) // PAGE_ROWS + 1) * len(windows)
     _check(len(span.pages) >= listed, "a position")
     for table, window in enumerate(windows):  # those that have left a window are never followed
         first = max(span.position + 1 - window, 0) // PAGE_ROWS if window else 0

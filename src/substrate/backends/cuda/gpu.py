@@ -5,6 +5,7 @@ Steps run on the default stream, from the event loop. A load runs in a thread, o
 
 import contextlib
 import functools
+import gc
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -60,32 +61,41 @@ class Gpu:
             torch.cuda.empty_cache()
 
     def compile(self, function: Any, entry: EntryPoint) -> Any:
-        """`result[grid](*arguments)` launches it."""
+        """`result[grid](*arguments, None)` launches it; the last stands for its one constant."""
         kernel = compile_entry(function, entry, self.capability)
         return self._kernels.setdefault(kernel.hash, kernel)
 
     def capture(self, launches: Sequence[Action]) -> Action:
-        """While `loading`. They first run once, since a kernel cannot be loaded during a capture."""
-        for launch in launches:
-            launch()
+        """While `loading`."""
         graph = torch.cuda.CUDAGraph()
-        with self._capturing:
+        with self._capturing, contextlib.ExitStack() as afterwards:
+            if gc.isenabled():  # it could free an old graph or pinned memory in this thread, which spoils a capture
+                gc.disable()
+                afterwards.callback(gc.enable)
             graph.capture_begin(capture_error_mode="thread_local")  # so that steps go on meanwhile
-            try:
-                for launch in launches:
-                    launch()
-            finally:
-                graph.capture_end()
+            afterwards.callback(graph.capture_end)
+            for launch in launches:
+                launch()
         return graph.replay
 
     def pinned(self, size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
 
-    def mark(self) -> Action:
-        """The result waits, without the GIL, for all that has been sent to the GPU so far."""
-        event: Any = torch.cuda.Event()  # type: ignore[no-untyped-call]
-        event.record()
-        return event.synchronize  # type: ignore[no-any-return]
+    def stopwatch(self) -> Callable[[], Callable[[], float]]:
+        """Starts once the GPU has done all that it has been sent. Calling it marks a lap in the same way, and returns
+        what waits for that, without the GIL, and gives the milliseconds since the start on the GPU's own clock."""
+        start, lap = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start.record()
+
+        def wait() -> float:
+            lap.synchronize()
+            return float(start.elapsed_time(lap))
+
+        def mark() -> Callable[[], float]:
+            lap.record()
+            return wait
+
+        return mark
 
 
 @functools.cache

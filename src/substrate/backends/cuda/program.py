@@ -1,22 +1,19 @@
-"""A program for the GPU, its adapters, and the steps that it prepares."""
+"""A program for the GPU, and its adapters."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from substrate.backends.contract import Feed, RepeatedStep, SampledToken, Span
+from substrate.backends.contract import Feed, Span
 from substrate.backends.cpu.memory import MappedFile
 from substrate.backends.cuda.checks import check_step
-from substrate.backends.cuda.gpu import Action, Gpu
+from substrate.backends.cuda.gpu import Gpu
 from substrate.backends.cuda.resident import Resident, buffer_bytes
 from substrate.backends.cuda.room import CrossKVBuffer, CrossKVBuffers, loading
+from substrate.backends.cuda.steps import CudaStep, RepeatedCudaStep
 from substrate.backends.cuda.weights import Read
-from substrate.backends.packing import SAMPLED_BYTES, pack_step, read_sampled
-from substrate.compiler import layout
-from substrate.compiler.cuda.formats import stride_of
+from substrate.backends.packing import pack_step
 from substrate.compiler.cuda.launches import Script
 from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.plan import Plan
@@ -47,7 +44,7 @@ class CudaAdapter:
 
 
 class CudaProgram:
-    page_rows, can_repeat, can_pause = PAGE_ROWS, False, False
+    page_rows, can_repeat, can_pause = PAGE_ROWS, True, False
 
     def __init__(
         self, gpu: Gpu, script: Script, open_weights: Callable[[], Read], cache_pages: int, buffers: CrossKVBuffers
@@ -78,13 +75,22 @@ class CudaProgram:
     def new_cross_kv(self) -> object:
         return self._cross_kv_buffers.take()
 
-    def prepare(self, spans: Sequence[Span]) -> "CudaStep":
+    def prepare(self, spans: Sequence[Span]) -> CudaStep:
         assert self._resident
-        check_step(spans, self.limits, self.width, self.cache_pages)
-        return CudaStep(self, self._resident, spans)
+        return CudaStep(self._resident, spans, self._pack(spans))
 
-    def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> RepeatedStep:
-        raise TypeError("the GPU takes single steps")
+    def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> RepeatedCudaStep:
+        assert self._resident
+        if len(feeds) != len(spans) or any(len(span.tokens) != 1 or len(span.requests) != 1 for span in spans):
+            raise ValueError("a repeated step has one row, one sample request and one feed for each span")
+        tables = len(self.limits.windows)
+        spare = (min(len(span.pages) // tables * PAGE_ROWS, self.limits.context) - span.position - 1 for span in spans)
+        repeats = max(min(*spare, *(len(feed.uniforms) for feed in feeds)), 0)
+        return RepeatedCudaStep(self._resident, spans, self._pack(spans, repeats), feeds, repeats)
+
+    def _pack(self, spans: Sequence[Span], repeats: int = 0) -> bytearray:
+        check_step(spans, self.limits, self.width, self.cache_pages, repeats)
+        return pack_step(spans, self.limits, self.width, self._locate, movable=True, repeats=repeats)
 
     def _locate(self, span: Span) -> tuple[int, int]:
         cross_kv = adapter = 0
@@ -97,41 +103,3 @@ class CudaProgram:
                 raise ValueError("a span's adapter is for another program")
             adapter = span.adapter.copies[self._site_layout].data_ptr()
         return cross_kv, adapter
-
-
-class CudaStep:
-    """Keeps alive all that its kernels may touch."""
-
-    def __init__(self, program: CudaProgram, resident: Resident, spans: Sequence[Span]) -> None:
-        self.busy_ms, self.ended = 0.0, False
-        self._program, self._resident, self._spans = program, resident, spans
-        self._words = pack_step(spans, program.limits, program.width, program._locate, movable=True)
-        rows, self._requests = sum(len(span.tokens) for span in spans), sum(len(span.requests) for span in spans)
-        self._bucket = next(bucket for bucket in program._script.buckets if bucket >= max(rows, self._requests))
-        outputs = program.plan.output_rows(rows, len(spans), self._requests)
-        self._adapters = [getattr(span.adapter, "copies", None) for span in spans]
-        self._shape = outputs, stride_of(program.plan.output) if program.plan.output else 0
-        self._result_bytes = outputs * (SAMPLED_BYTES if program.limits.decodes else 4 * self._shape[1])
-        self._results = b""
-
-    def begin(self) -> Action:
-        """Returns what waits for its end."""
-        self._resident.send(self._spans, self._words, self._bucket, self._result_bytes)
-        return self._program.gpu.mark()
-
-    def end(self, busy_ms: float) -> None:
-        self.busy_ms, self.ended = busy_ms, True
-        self._results = self._resident.landing[: self._result_bytes].numpy().tobytes()
-
-    def sampled(self) -> list[SampledToken]:
-        written = (layout.SampledToken * self._requests).from_buffer_copy(self._results)
-        return read_sampled(written, self._spans, self._program.width)
-
-    def output(self) -> NDArray[np.float32]:
-        """A decoder's logits last only until its next step."""
-        count = self._shape[0] * self._shape[1]
-        rows = self._resident.output[: 4 * count].cpu().numpy() if self._program.limits.decodes else self._results
-        return np.frombuffer(rows, np.float32).reshape(self._shape)[:, : self._program.width].copy()
-
-    def free(self) -> None:
-        """It has no scratch of its own."""

@@ -2,35 +2,44 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from substrate.backends.contract import Span
-from substrate.backends.cuda.checks import MAX_BANS
+from substrate.backends.cuda.checks import MAX_BANS, most_spans
 from substrate.backends.cuda.gpu import Action, Gpu
 from substrate.backends.cuda.room import allocate
+from substrate.backends.cuda.tuning import tune
 from substrate.backends.cuda.weights import Read, pack
-from substrate.backends.packing import SAMPLED_BYTES, most_bytes
+from substrate.backends.packing import SAMPLED_BYTES, most_bytes, pack_step
 from substrate.compiler.cuda.build import functions_of
 from substrate.compiler.cuda.formats import packed_bytes, tensor_bytes
-from substrate.compiler.cuda.launches import Launch, Script
+from substrate.compiler.cuda.launches import EntryPoint, Launch, Need, Script, Tiling
 from substrate.compiler.cuda.operands import Buffer, Constants, Index, Operand, type_of
+from substrate.compiler.cuda.tiles import TICKETS, partial_floats
 from substrate.compiler.plan import Plan
 from substrate.graph.ops import Tensor
 
 _TYPES = {"*u8": torch.uint8, "*i32": torch.int32, "*bf16": torch.bfloat16, "*fp32": torch.float32}
+_TYPES["*fp8e4nv"] = torch.float8_e4m3fn
+# Each bucket has a graph for each of these, and a step takes the first that has all that it needs.
+_VARIANTS: list[set[Need]] = [{"streams"}, {"prompts"}, {"streams", "prompts"}, {"streams", "prompts", "adapters"}]
 
 
 def buffer_bytes(plan: Plan, cache_pages: int) -> dict[Buffer, int]:
     limits = plan.limits
     dtype, width = limits.features or ("B", 0)
     return {
-        "step": most_bytes(limits, plan.width, plan.width + MAX_BANS),
+        "step": most_bytes(limits, plan.width, plan.width + MAX_BANS, most_spans(limits)),
         "cache": cache_pages * plan.page_bytes,
         "features": limits.max_rows * width * np.dtype(dtype).itemsize,
         "sampled": limits.max_samples * SAMPLED_BYTES,
+        "partials": 4 * partial_floats(plan),
+        "tickets": 4 * TICKETS,
     }
 
 
@@ -38,50 +47,79 @@ class Resident:
     """Steps run one at a time and never pause, so they share its scratch."""
 
     def __init__(self, gpu: Gpu, script: Script, read: Read, cache_pages: int) -> None:
-        self._plan = plan = script.plan
+        self.gpu, self.plan, plan = gpu, script.plan, script.plan
         self._weights, self._scratch = allocate(gpu, plan.weights_bytes), allocate(gpu, plan.scratch_bytes)
         self._buffers = {name: allocate(gpu, max(size, 16)) for name, size in buffer_bytes(plan, cache_pages).items()}
         for item, offset in plan.weights.items():
             pack(item, read, self._weights[offset : offset + packed_bytes(item)])
         # A decoder's logits stay on the GPU.
         self._results = self._buffers["sampled"] if plan.limits.decodes else self.output
-        self.landing = gpu.pinned(max(len(self._results), 16))
+        self._landing = gpu.pinned(max(len(self._results), 16))
 
-        functions = functions_of(script)
-        self._kernels = {entry: gpu.compile(functions[entry.name], entry) for entry in script.entries}
+        self._functions = functions_of(script)
+        self._kernels: dict[EntryPoint, Any] = {}
         self._arguments: dict[Operand, object] = {}  # a graph holds only their addresses
-        self._graphs: dict[tuple[int, bool], Action] = {}
-        for bucket, launches in script.buckets.items():
-            calls = [(launch, self._bind(launch)) for launch in launches]
-            for adapted in (False, True):
-                self._graphs[bucket, adapted] = gpu.capture(
-                    [x for each, x in calls if adapted or not each.for_adapters]
-                )
+        choices = tune(gpu, script, self._bind, self._fill)
+        self._graphs = {
+            bucket: self._capture(launches, choices.get(bucket, {})) for bucket, launches in script.buckets.items()
+        }
 
     @property
     def output(self) -> torch.Tensor:
-        return self._bytes_of(self._plan.output) if self._plan.output else self._scratch[:0]
+        return self._bytes_of(self.plan.output) if self.plan.output else self._scratch[:0]
 
-    def send(self, spans: Sequence[Span], words: bytearray, bucket: int, result_bytes: int) -> None:
-        """Returns at once. The results are in `landing` when the GPU has done all this."""
-        self._copy(torch.frombuffer(words, dtype=torch.uint8), "step", 0)
-        row = 0
+    def sender(self, spans: Sequence[Span], words: bytearray, result_bytes: int) -> tuple[Action, NDArray[np.uint8]]:
+        """What starts a step, with `words` as they then are; and where its results are, once the GPU has done it."""
+        copies, row = [self._copier(words, "step", 0)], 0
+        needs: set[Need] = set()
         for span in spans:
             if (given := span.features) is not None:
-                own = np.require(given, requirements="W").reshape(-1).view(np.uint8)
-                self._copy(torch.from_numpy(own), "features", row * given.itemsize * math.prod(given.shape[1:]))
+                offset = row * given.itemsize * math.prod(given.shape[1:])
+                copies.append(self._copier(np.require(given, requirements="W"), "features", offset))
             row += len(span.tokens)
-        self._graphs[bucket, any(span.adapter for span in spans)]()
-        self.landing[:result_bytes].copy_(self._results[:result_bytes], non_blocking=True)
+            needs.add("streams" if len(span.tokens) == 1 and self.plan.limits.decodes else "prompts")
+            if span.adapter:
+                needs.add("adapters")
+        rows = max(row, sum(len(span.requests) for span in spans))
+        graphs = next(graphs for bucket, graphs in self._graphs.items() if bucket >= rows)
+        replay = next(graph for variant, graph in zip(_VARIANTS, graphs, strict=True) if needs <= variant)
+        landing, results = self._landing[:result_bytes], self._results[:result_bytes]
 
-    def _copy(self, source: torch.Tensor, buffer: Buffer, offset: int) -> None:
-        self._buffers[buffer][offset : offset + len(source)].copy_(source, non_blocking=True)
+        def send() -> None:
+            for copy in copies:
+                copy()
+            replay()
+            landing.copy_(results, non_blocking=True)
 
-    def _bind(self, launch: Launch) -> Action:
+        return send, landing.numpy()
+
+    def _copier(self, data: Any, buffer: Buffer, offset: int) -> Callable[[], object]:
+        source = torch.frombuffer(data, dtype=torch.uint8)
+        return functools.partial(self._buffers[buffer][offset : offset + len(source)].copy_, source, non_blocking=True)
+
+    def _fill(self, rows: int) -> None:
+        """With prompts that share the first page, which nobody has yet."""
+        limits = self.plan.limits
+        length = min(rows, limits.context)
+        span = Span([row % limits.tokens for row in range(length)], 0, [0] * length * len(limits.windows))
+        words = pack_step([span] * (rows // length), limits, self.plan.width, lambda _: (0, 0), movable=True)
+        self._copier(words, "step", 0)()
+
+    def _capture(self, launches: list[Launch], chosen: dict[Tiling, Tiling]) -> list[Action]:
+        """A graph for each variant. Those that have the same launches are one."""
+        calls = [(launch.need, self._bind(launch, chosen.get(launch.tiling, launch.tiling))) for launch in launches]
+        variants = (variant if self.plan.limits.decodes else {*variant, "prompts"} for variant in _VARIANTS)
+        own = [tuple(call for need, call in calls if not need or need in variant) for variant in variants]
+        graphs = {each: self.gpu.capture(each) for each in dict.fromkeys(own)}
+        return [graphs[each] for each in own]
+
+    def _bind(self, launch: Launch, tiling: Tiling) -> Action:
         for operand in launch.operands:
             if operand not in self._arguments:
                 self._arguments[operand] = self._argument(operand)
-        return functools.partial(self._kernels[launch.entry][launch.grid], *map(self._arguments.get, launch.operands))
+        if (entry := tiling.entry) not in self._kernels:
+            self._kernels[entry] = self.gpu.compile(self._functions[entry.name], entry)
+        return functools.partial(self._kernels[entry][tiling.grid], *map(self._arguments.get, launch.operands), None)
 
     def _argument(self, operand: Operand) -> object:
         match operand:
@@ -94,8 +132,8 @@ class Resident:
             case Tensor():
                 whole = self._bytes_of(operand)
             case _:
-                whole = self._weights[self._plan.weights[operand] :][: packed_bytes(operand)]
-        return whole.view(_TYPES[type_of(operand, self._plan.limits)])
+                whole = self._weights[self.plan.weights[operand] :][: packed_bytes(operand)]
+        return whole.view(_TYPES[type_of(operand, self.plan.limits)])
 
     def _bytes_of(self, tensor: Tensor) -> torch.Tensor:
-        return self._scratch[self._plan.scratch[tensor] :][: tensor_bytes(tensor, self._plan.limits)]
+        return self._scratch[self.plan.scratch[tensor] :][: tensor_bytes(tensor, self.plan.limits)]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from substrate.compiler.cuda.formats import DEPTH, GROUP, code_bytes
+from substrate.compiler.cuda.formats import DEPTH, GROUP, code_bytes, code_of
 from substrate.compiler.lower import Matrix, Stack
 from substrate.compiler.plan import Packed
 from substrate.graph.ops import Weight
@@ -36,7 +36,7 @@ def _pack_matrix(matrix: Matrix, read: Read, out: torch.Tensor) -> None:
         if matrix.bits == 16:
             codes[own] = rows.bfloat16().view(torch.uint8)
             continue
-        codes[own], scales = round_to_int8(rows) if matrix.bits == 8 else round_to_int4(rows)
+        codes[own], scales = _ROUNDINGS[code_of(matrix)](rows)
         words[: len(scales) * outputs].view(-1, outputs)[:, own] = scales
 
 
@@ -44,6 +44,12 @@ def round_to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes as bytes, [rows, inputs]; and scales as words, [1, rows]."""
     scales = rows.abs().amax(1, keepdim=True).clamp_min(1e-20) / 127
     return (rows / scales).round().to(torch.int8).view(torch.uint8), scales.view(torch.int32).T
+
+
+def round_to_fp8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `round_to_int8`. 448 is the largest value of E4M3."""
+    scales = rows.abs().amax(1, keepdim=True).clamp_min(1e-20) / 448
+    return (rows / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales.view(torch.int32).T
 
 
 def round_to_int4(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -61,5 +67,9 @@ def round_to_int4(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         step = (centred * groups).sum(2, keepdim=True) / centred.square().sum(2, keepdim=True).clamp_min(1e-6)
         lowest = (groups - codes * step).mean(2, keepdim=True)
     levels = torch.cat([step, lowest], 2).bfloat16()
-    codes = nearest(*levels.float().chunk(2, 2)).to(torch.uint8)
-    return (codes[:, ::2] | codes[:, 1::2] << 4).flatten(1), levels.view(torch.int32).squeeze(2).T
+    first, second, third, fourth = nearest(*levels.float().chunk(2, 2)).to(torch.uint8).chunk(4, 2)
+    words = torch.stack([first | second << 4, third | fourth << 4], 3)
+    return words.flatten(1), levels.view(torch.int32).squeeze(2).T
+
+
+_ROUNDINGS = {"int8": round_to_int8, "fp8": round_to_fp8, "int4": round_to_int4}

@@ -1,6 +1,7 @@
 """Compiles a script for one kind of GPU. That takes Triton, and no GPU."""
 
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from substrate.compiler.cuda.launches import EntryPoint, Script
 from substrate.compiler.cuda.tiles import shared_bytes
 from substrate.core.errors import SetupError
 from substrate.core.folders import cache_folder
+from substrate.core.machine import usable_threads
 from substrate.core.progress import Progress, silent
 
 _KERNELS = Path(__file__).with_name("kernels")
@@ -35,27 +37,38 @@ def build_script(script: Script, capability: int, progress: Progress = silent) -
 
     def build(mark: Path) -> None:
         functions, entries = functions_of(script), script.entries
-        for index, entry in enumerate(entries):
-            progress("compiling", index / len(entries))
-            kernel = compile_entry(functions[entry.name], entry, capability)
-            folders.update(cache_folder() / "triton" / Path(x).parent.name for x in kernel.metadata_group.values())
-        progress("compiling", 1)
+        progress("compiling", 0)
+        with ThreadPoolExecutor(usable_threads()) as pool:  # Triton's passes and ptxas let go of the GIL
+            kernels = pool.map(lambda entry: compile_entry(functions[entry.name], entry, capability), entries)
+            for done, kernel in enumerate(kernels, 1):
+                folders.update(cache_folder() / "triton" / Path(x).parent.name for x in kernel.metadata_group.values())
+                progress("compiling", done / len(entries))
         mark.touch()
 
+    def written(_: Path) -> list[Path]:
+        return [path for folder in folders for path in folder.iterdir() if path.is_file()]
+
+    cached("triton-marks", ingredients_of(script, capability), build, written)
+
+
+def ingredients_of(script: Script, capability: int) -> list[str]:
+    """All that its compiled kernels depend on."""
     kernels = [path.read_text() for path in (*sorted(_KERNELS.glob("*.py")), KERNELS / "step.h")]
-    ingredients = [script.source, repr(script.entries), *kernels, f"{triton.__version__} {capability}"]
-    cached("triton-marks", ingredients, build, lambda _: [x for each in folders for x in each.iterdir() if x.is_file()])
+    return [script.source, repr(script.entries), *kernels, f"{triton.__version__} {capability}"]
 
 
 def compile_entry(function: Any, entry: EntryPoint, capability: int) -> Any:
     """With as many of its stages as shared memory holds."""
     use_our_cache()
-    signature = dict(zip(function.arg_names, entry.types, strict=True))
-    source = ASTSource(function, signature, attrs={(index,): [["tt.divisibility", 16]] for index in entry.aligned})
+    signature, overlaps = dict(zip(function.arg_names, (*entry.types, "constexpr"), strict=True)), capability >= 90
+    aligned = {(index,): [["tt.divisibility", 16]] for index in entry.aligned}
+    source = ASTSource(function, signature, {"OVERLAPS": overlaps}, aligned)
     target, room = GPUTarget("cuda", capability, 32), shared_bytes(capability)
     try:
         for stages in range(max(min(entry.stages, room // entry.stage_bytes), 1), 0, -1):
-            kernel = triton.compile(source, target, {"num_warps": entry.warps, "num_stages": stages})
+            kernel = triton.compile(
+                source, target, {"num_warps": entry.warps, "num_stages": stages, "launch_pdl": overlaps}
+            )
             if kernel.metadata.shared <= room:
                 return kernel
     except (triton.TritonError, RuntimeError) as error:

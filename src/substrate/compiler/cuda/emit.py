@@ -3,12 +3,21 @@
 Only numbers and names of our own go into the text: nothing that a checkpoint spelled.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from substrate.compiler import lower
-from substrate.compiler.cuda.formats import element_of, packed_bytes, stride_of, weights_at
+from substrate.compiler.cuda.formats import (
+    MAX_SAMPLES,
+    code_of,
+    element_of,
+    packed_bytes,
+    row_bytes,
+    scales_at,
+    stride_of,
+    weights_at,
+)
 from substrate.compiler.cuda.operands import Constants, Index, Operand, Place
-from substrate.compiler.cuda.tiles import TileShape, keys_for, lanes_for
+from substrate.compiler.cuda.tiles import TileShape, lanes_for
 from substrate.compiler.formats import cache_bytes, round_up
 from substrate.compiler.fuse import Kernel
 from substrate.compiler.plan import Plan
@@ -20,16 +29,23 @@ HEADER = '''"""Written by Substrate's compiler."""
 import triton
 import triton.language as tl
 
-from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, rows, sample
+from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, overlap, rows, sample, splits
 from substrate.compiler.cuda.kernels.step import count_rows, sampled_row, span_of
 '''
+_WAIT, _RELEASE = "overlap.wait(OVERLAPS)", "overlap.release(OVERLAPS)"
+_PREFETCHED_LINES = 4  # of each row of a program's weights
+_LEAST_POSITIONS = 256  # that are worth a split of their own
+_MERGED_VALUES = 4096  # of partial results, that registers hold at once
 
 
 class KernelWriter:
     """Its lines compute the tile at `down` and `across`, if the step has one there."""
 
-    def __init__(self, plan: Plan, kernel: Kernel, tile: TileShape, name_of: Callable[[Operand], str]) -> None:
-        self._plan, self._kernel, self._tile, self._name_of = plan, kernel, tile, name_of
+    def __init__(
+        self, plan: Plan, kernel: Kernel, tile: TileShape, floats: int, name_of: Callable[[Operand], str]
+    ) -> None:
+        """Each program of its launch has so many `floats` for a partial result."""
+        self._plan, self._kernel, self._tile, self._floats, self._name_of = plan, kernel, tile, floats, name_of
 
     def lines(self) -> list[str]:
         first, tile, name_of = self._kernel.tensors[0], self._tile, self._name_of
@@ -37,76 +53,133 @@ class KernelWriter:
         match first.op, first.inputs:
             case lower.Shrink(), [x]:
                 sizes = f"{self._site(first)}, down, {first.row_stride}, {x.width}"
-                return [f"adapter.shrink(step, {name_of(first)}, {self._rows_of(x)}, {sizes})"]
+                return [_RELEASE, _WAIT, f"adapter.shrink(step, {name_of(first)}, {self._rows_of(x)}, {sizes})"]
             case ops.Route(chosen, normalized), [x]:
                 how = f"{self._experts(first)}, {chosen}, {normalized}"
-                return [count, f"experts.route({name_of(first)}, {self._rows_of(x)}, count, {how})"]
+                return [_RELEASE, count, _WAIT, f"experts.route({name_of(first)}, {self._rows_of(x)}, count, {how})"]
             case lower.Sample(), [x]:
                 rows = ", ".join(f"{name_of(each)} + down * {stride_of(each)}" for each in (first, x))
                 call = f"sample.sample({name_of('sampled')}, {rows}, step, down, {x.width}, {tile.lanes})"
-                return [count, "if down < count:", f"    {call}"]
-        finding, placing = self._attention_tile() if self._kernel.attention else self._plain_tile()
-        work = [line for tensor in self._kernel.tensors for line in self._compute(tensor)]
-        inner = [*finding, "if held > 0:", *(f"    {line}" for line in [*placing, *work])]
-        return [count, "if count > 0:", *(f"    {line}" for line in inner)]
+                return [count, *_when("down < count", [_WAIT, call])]
+        split = f"down, split = down // {tile.splits}, down % {tile.splits}"
+        if self._kernel.attention:
+            return [_RELEASE, count, *_when("count > 0", [split, *self._attention()])]
+        if tile.style == "rows":
+            return [_RELEASE, count, *self._rows()]
+        return [count, split, *_when("count > 0", self._products())]
 
-    def _plain_tile(self) -> tuple[list[str], list[str]]:
+    def _rows(self) -> list[str]:
+        """Its gains are on their way while it waits."""
+        gains = [x.op.gain for x in self._kernel.tensors if isinstance(x.op, ops.RmsNorm | ops.LayerNorm)]
+        early = [f"overlap.prefetch({self._name_of(x)} + tl.minimum(lane, {x.shape[0] - 1}))" for x in gains]
+        return self._plain_tile([*early, _WAIT, *self._compute(self._kernel.tensors)])
+
+    def _products(self) -> list[str]:
+        tile, tensors = self._tile, self._kernel.tensors
+        products = [x for x in tensors if isinstance(x.op, lower.Matmul | lower.ExpertMatmul)]
+        lines = []
+        if isinstance(op := products[0].op, lower.Matmul):
+            sizes = f"{op.matrix.weight.shape[0]}, {row_bytes(op.matrix)}, {tile.splits}, {_PREFETCHED_LINES}"
+            lines += [
+                *_when("down == 0", [f"matmul.prefetch_weights({self._name_of(op.matrix)}, columns, split, {sizes})"])
+            ]
+        lines += [_WAIT, *(f"{self._value(x)} = tl.trans({self._product(x)})" for x in products), _RELEASE]
+        rest = self._compute(tensors, products)
+        if tile.splits == 1:
+            return self._plain_tile([*lines, *rest])
+        places = {self._value(x): f"own + {index * tile.rows * tile.lanes}" for index, x in enumerate(products)}
+        lines += [f"own = splits.places(partials, {tile.rows}, {tile.lanes}, {self._floats})"]
+        lines += [f"tl.store({place}, {name}, slot < held)" for name, place in places.items()]
+        how = f"slot < held, split, {tile.splits}, {self._floats}"
+        sums = [f"{name} = splits.add_up({place}, {how})" for name, place in places.items()]
+        return self._plain_tile([*lines, *_when(f"splits.is_last(tickets, split, {tile.splits})", [*sums, *rest])])
+
+    def _product(self, tensor: Tensor) -> str:
+        op, (x, *others), name_of = tensor.op, tensor.inputs, self._name_of
+        if isinstance(op, lower.Matmul):
+            matrix, weights = op.matrix, name_of(op.matrix)
+        else:
+            assert isinstance(op, lower.ExpertMatmul)
+            matrix, others = op.stack.matrix(0), []
+            weights = f"{name_of(op.stack)} + expert.to(tl.int64) * {packed_bytes(matrix)}"
+        how = f"{_sizes(matrix)}, {self._tile.turn}, {self._tile.splits}"
+        product = f"matmul.matmul({name_of(x)} + own_rows * {stride_of(x)}, {weights}, columns, split, {how})"
+        if matrix.is_float8:
+            product += f" * tl.load({self._scales(x)} + own_rows)[None, :]"
+        for shrunk in others:
+            site = f"{name_of(shrunk)}, {self._site(shrunk)}, own_rows, columns, split"
+            product = f"adapter.expand({product}, step, {site}, {tensor.row_stride}, {tensor.width})"
+        return product
+
+    def _plain_tile(self, work: list[str]) -> list[str]:
         tile, width = self._tile, self._kernel.width
-        finding, row = [f"held = count - down * {tile.rows}"], f"down * {tile.rows} + tl.minimum(slot, held - 1)"
+        finding, rows = [f"held = count - down * {tile.rows}"], f"down * {tile.rows} + tl.minimum(slots, held - 1)"
         if tile.style == "experts" and (routes := self._kernel.routes):
             run = f"experts.run_of({self._name_of(routes)}, down, {self._experts(routes)}, {tile.rows})"
-            finding, row = [f"expert, copies, held = {run}"], "tl.load(copies + tl.minimum(slot, held - 1))"
-        return finding, [
-            f"slot, lane = tl.arange(0, {tile.rows})[:, None], tl.arange(0, {tile.lanes})[None, :]",
-            f"row, column = {row}, across * {tile.columns} + lane",
+            finding, rows = [_WAIT, f"expert, copies, held = {run}"], "tl.load(copies + tl.minimum(slots, held - 1))"
+        placing = [
+            f"slots, lanes = tl.arange(0, {tile.rows}), tl.arange(0, {tile.lanes})",
+            f"own_rows, columns = {rows}, across * {tile.columns} + lanes",
+            "slot, lane, row, column = slots[:, None], lanes[None, :], own_rows[:, None], columns[None, :]",
             f"inside = (slot < held) & (lane < {tile.columns}) & (column < {width})",
         ]
+        return [*finding, *_when("held > 0", [*placing, *work])]
 
-    def _attention_tile(self) -> tuple[list[str], list[str]]:
-        """Each of its slots is one query head of one row."""
-        tile, attend = self._tile, self._kernel.attention
+    def _attention(self) -> list[str]:
+        """Each of its tile's slots is one query head of one row."""
+        tile, (tensor, *_), attend, limits = self._tile, self._kernel.tensors, self._kernel.attention, self._plan.limits
         assert attend
-        size, sharing = attend.layer.head_size, attend.sharing
-        slots = lanes_for(tile.rows * sharing)
-        return [f"held = attention.rows_led_by(step, down, count, {self._kernel.row_stride}, {tile.rows})"], [
-            f"slot, lane = tl.arange(0, {slots})[:, None], tl.arange(0, {tile.lanes})[None, :]",
-            f"row = down + tl.minimum(slot // {sharing}, held - 1)",
-            f"column = across * {tile.columns} + slot % {sharing} * {size} + lane",
-            f"inside = (slot < held * {sharing}) & (lane < {size})",
-            f"span = span_of(step, down, {self._kernel.row_stride})",
-        ]
+        (where, sizes), memory = self._layer(attend.layer), attend.layer.memory
+        size, sharing, window = (
+            attend.layer.head_size,
+            attend.sharing,
+            0 if memory else limits.windows[attend.layer.table],
+        )
+        mask = f"{attend.mask!r}, {memory.rows if memory else 0}"
+        finding = [f"slot, lane = tl.arange(0, {tile.slots})[:, None], tl.arange(0, {tile.lanes})[None, :]"]
+        if is_stream := tile.style == "streams":
+            how = f"{min(lanes_for(tile.down), MAX_SAMPLES)}, {mask}, {window}, {_LEAST_POSITIONS}"
+            finding += [f"spans, split, shares = attention.find_stream(step, down, {how})"]
+            placing = [
+                "first_row = attention.first_row_of(spans)",
+                f"seen, row = attention.seen_from(spans, first_row, 1, {mask}), first_row + 0 * slot",
+                f"inside = (slot < {sharing}) & (lane < {size})",
+            ]
+        else:
+            how = f"{tensor.row_stride}, {limits.decodes}, {tile.splits}, {mask}, {window}, {_LEAST_POSITIONS}"
+            finding += [
+                f"row = down * {tile.rows} + slot // {sharing}",
+                f"row, is_real = tl.minimum(row, count - 1), (slot < {tile.rows * sharing}) & (row < count)",
+                f"spans, seen, shares = attention.find_prompts(step, row, is_real, {how})",
+            ]
+            placing = [f"inside = (spans != 0) & (lane < {size})"]
+        how = f"{is_stream}, {window}, {size}, {float(attend.scale)}, {tile.turn}, {sizes}"
+        state = (
+            f"attention.attend({self._value(tensor.inputs[0])}, spans, seen, split, shares, ({where}), across, {how})"
+        )
+        if is_stream or tile.splits > 1:
+            how = f"{self._floats}, {min(max(_MERGED_VALUES // (tile.slots * tile.lanes), 1), 8)}"
+            whole = f"v0, is_whole = attention.merge(state, inside, partials, tickets, split, shares, {how})"
+            rest = [whole, *_when("is_whole", self._compute(self._kernel.tensors, [tensor]))]
+        else:
+            rest = ["v0 = state[0] / state[2]", *self._compute(self._kernel.tensors, [tensor])]
+        placing += [f"column = across * {tile.columns} + slot % {sharing} * {size} + lane"]
+        return [*finding, *_when("split < shares", [*placing, _WAIT, f"state = {state}", *rest])]
 
-    def _compute(self, tensor: Tensor) -> list[str]:
-        if isinstance(op := tensor.op, lower.WriteCache):
-            where, sizes = self._layer(op.layer)
-            how = f"row, across, inside, {tensor.row_stride}, {int(op.values)}"
-            return [f"attention.write_cache({self._value(tensor.inputs[0])}, {where}, {how}, {sizes})"]
-        name = self._value(tensor)
-        lines = [f"{name} = {self._heavy(tensor) or self._gathered(tensor) or self._within_tile(tensor)}"]
-        if tensor in self._plan.scratch:
-            rounded = f"{name}.to(tl.bfloat16)" if element_of(tensor) == "bf16" else name
-            lines.append(f"tl.store({self._row(tensor)} + column, {rounded}, inside)")
+    def _compute(self, tensors: list[Tensor], known: Collection[Tensor] = ()) -> list[str]:
+        lines = []
+        for tensor in tensors:
+            name = self._value(tensor)
+            if isinstance(op := tensor.op, lower.WriteCache):
+                where, sizes = self._layer(op.layer)
+                how = f"row, across, inside, {tensor.row_stride}, {int(op.values)}"
+                lines.append(f"attention.write_cache({self._value(tensor.inputs[0])}, {where}, {how}, {sizes})")
+            elif tensor not in known:
+                lines.append(f"{name} = {self._gathered(tensor) or self._within_tile(tensor)}")
+            if tensor in self._plan.scratch:
+                rounded = f"{name}.to(tl.bfloat16)" if element_of(tensor) == "bf16" else name
+                lines.append(f"tl.store({self._row(tensor)} + column, {rounded}, inside)")
         return lines
-
-    def _heavy(self, tensor: Tensor) -> str | None:
-        name_of = self._name_of
-        match tensor.op, tensor.inputs:
-            case lower.Matmul(matrix), [x, *shrunk]:
-                product = f"matmul.matmul({self._row(x)}, {name_of(matrix)}, column, {_sizes(matrix)})"
-                if not shrunk:
-                    return product
-                site = f"{name_of(shrunk[0])}, {self._site(shrunk[0])}"
-                return f"adapter.expand({product}, step, {site}, row, column, {tensor.row_stride}, {tensor.width})"
-            case lower.ExpertMatmul(stack), [x, _]:
-                own = f"{name_of(stack)} + expert.to(tl.int64) * {packed_bytes(stack.matrix(0))}"
-                return f"matmul.matmul({self._row(x)}, {own}, column, {_sizes(stack.matrix(0))})"
-            case lower.Attend(layer, _, scale, mask), [queries, *_]:
-                (where, sizes), memory = self._layer(layer), layer.memory
-                seen = f"attention.seen_from(span, row, {tensor.row_stride}, {mask!r}, {memory.rows if memory else 0})"
-                window = 0 if memory else self._plan.limits.windows[layer.table]
-                how = f"{layer.head_size}, {float(scale)}, {window}, {keys_for(self._tile.lanes)}"
-                return f"attention.attend({self._value(queries)}, {seen}, {where}, span, across, {how}, {sizes})"
-        return None
 
     def _gathered(self, tensor: Tensor) -> str | None:
         """The operations whose input is not the same tile of another tensor."""
@@ -149,6 +222,8 @@ class KernelWriter:
         match tensor.op:
             case lower.Quantize() | lower.Pad():
                 return x
+            case lower.Float8():
+                return f"rows.to_float8({x}, inside, {self._scales(tensor)} + row)"
             case ops.Add():
                 return f"{x} + {self._value(other)}"
             case ops.Multiply():
@@ -190,6 +265,9 @@ class KernelWriter:
     def _rows_of(self, tensor: Tensor) -> str:
         return f"{self._name_of(tensor)}, {stride_of(tensor)}"
 
+    def _scales(self, rounded: Tensor) -> str:
+        return f"({self._name_of(rounded)} + {scales_at(rounded, self._plan.limits)}).to(tl.pointer_type(tl.float32))"
+
     def _vector(self, weight: ops.Weight, index: str = "lane") -> str:
         return f"rows.vector({self._name_of(weight)}, {index}, {weight.shape[0]})"
 
@@ -211,4 +289,8 @@ class KernelWriter:
 
 
 def _sizes(matrix: lower.Matrix) -> str:
-    return f"{matrix.weight.shape[0]}, {matrix.weight.inputs}, {matrix.bits}"
+    return f"{matrix.weight.shape[0]}, {matrix.weight.inputs}, {code_of(matrix)!r}"
+
+
+def _when(condition: str, lines: list[str]) -> list[str]:
+    return [f"if {condition}:", *(f"    {line}" for line in lines)]

@@ -6,14 +6,23 @@ from substrate.compiler.limits import Limits
 from substrate.compiler.plan import Packed
 from substrate.graph import ops
 
-DEPTH = 128  # inputs that a product takes at a time
+MAX_ROWS, MAX_SAMPLES = 2048, 256  # of a decoder's step. An H100's products get no faster past about 1,024 rows.
+DEPTH = 128  # a matrix's inputs are filled to a multiple of this
 GROUP = 64  # inputs that share the levels of int4
 RANKS = PANEL  # an adapter's rank is filled to a multiple of this
 ALIGNMENT = 256
 
 
+def code_of(matrix: lower.Matrix) -> str:
+    return "fp8" if matrix.is_float8 else {16: "bf16", 8: "int8", 4: "int4"}[matrix.bits]
+
+
+def row_bytes(matrix: lower.Matrix) -> int:
+    return round_up(matrix.weight.inputs, DEPTH) * matrix.bits // 8
+
+
 def code_bytes(matrix: lower.Matrix) -> int:
-    return matrix.weight.shape[0] * round_up(matrix.weight.inputs, DEPTH) * matrix.bits // 8
+    return matrix.weight.shape[0] * row_bytes(matrix)
 
 
 def packed_bytes(item: Packed) -> int:
@@ -29,6 +38,8 @@ def element_of(tensor: ops.Tensor) -> str:
     """As Triton names it. Whatever a product takes is rounded to bfloat16 where the processor would quantise it."""
     if isinstance(tensor.op, ops.Route):
         return "i32"
+    if isinstance(tensor.op, lower.Float8):
+        return "fp8e4nv"
     return "bf16" if isinstance(tensor.op, lower.Quantize | lower.Pad | lower.Shrink) else "fp32"
 
 
@@ -41,8 +52,15 @@ def weights_at(routes: ops.Tensor, limits: Limits) -> int:
     return routes.inputs[0].width * (1 + limits.rows_of(routes))
 
 
+def scales_at(rounded: ops.Tensor, limits: Limits) -> int:
+    """The place, in bytes, of the float32 for each row that follow the values of a `Float8`."""
+    return limits.rows_of(rounded) * stride_of(rounded)
+
+
 def tensor_bytes(tensor: ops.Tensor, limits: Limits) -> int:
     rows = limits.rows_of(tensor)
     if isinstance(tensor.op, ops.Route):
         return 4 * (weights_at(tensor, limits) + rows * tensor.op.chosen)
-    return rows * stride_of(tensor) * (2 if element_of(tensor) == "bf16" else 4)
+    if isinstance(tensor.op, lower.Float8):
+        return round_up(scales_at(tensor, limits) + 4 * rows, ALIGNMENT)
+    return round_up(rows * stride_of(tensor) * (2 if element_of(tensor) == "bf16" else 4), ALIGNMENT)

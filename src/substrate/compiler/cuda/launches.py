@@ -3,15 +3,21 @@ do: the grid's first axis goes down their rows, and its second across one kernel
 
 import itertools
 from dataclasses import dataclass
+from typing import Literal
 
 from substrate.compiler.cuda import formats
 from substrate.compiler.cuda.emit import HEADER, KernelWriter
 from substrate.compiler.cuda.operands import Index, Operand, Place, type_of
-from substrate.compiler.cuda.tiles import FEW_ROWS, TileShape, batch_buckets, tile_of, tiles_down
+from substrate.compiler.cuda.tiles import Style, TileShape, batch_buckets, rows_in, styles_of, tiles_for
 from substrate.compiler.fuse import Kernel
 from substrate.compiler.plan import Plan, Sizes
 
-SIZES = Sizes(formats.packed_bytes, formats.tensor_bytes)
+SIZES = Sizes(formats.packed_bytes, formats.tensor_bytes, formats.MAX_ROWS, formats.MAX_SAMPLES)
+
+Need = Literal["streams", "prompts", "adapters"]  # what a step may or may not hold
+_NEEDS: dict[Style, Need] = {"streams": "streams", "prompts": "prompts", "shrink": "adapters"}
+_BUFFERS: tuple[Operand, ...] = "step", "partials", "tickets"  # which every function is given
+TUNED_LAUNCHES = 40  # the first of a step: a few layers, whose weights no cache holds
 
 
 @dataclass(frozen=True)
@@ -27,11 +33,16 @@ class EntryPoint:
 
 
 @dataclass(frozen=True)
-class Launch:
+class Tiling:
     entry: EntryPoint
-    operands: tuple[Operand, ...]
     grid: tuple[int, int, int]
-    for_adapters: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    tiling: Tiling
+    operands: tuple[Operand, ...]
+    need: Need | None  # a step without that skips it
 
 
 class Script:
@@ -40,52 +51,63 @@ class Script:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._functions: dict[str, str] = {}  # their names by their text, so that layers share them
-        self.buckets = {
-            bucket: [x for phase in plan.phases for x in self._phase(phase, bucket)]
-            for bucket in batch_buckets(plan.limits)
-        }
+        self.buckets: dict[int, list[Launch]] = {}
+        # For each bucket, the other tilings that may take the place of a launch's own.
+        self.rivals: dict[int, dict[Tiling, list[Tiling]]] = {}
+        for bucket in batch_buckets(plan.limits):
+            self.buckets[bucket], self.rivals[bucket] = [], {}
+            for phase in plan.phases:
+                self._add(phase, bucket)
 
     @property
     def entries(self) -> list[EntryPoint]:
-        return list(dict.fromkeys(launch.entry for launches in self.buckets.values() for launch in launches))
+        tilings = [launch.tiling for launches in self.buckets.values() for launch in launches]
+        tilings += [x for rivals in self.rivals.values() for others in rivals.values() for x in others]
+        return list(dict.fromkeys(tiling.entry for tiling in tilings))
 
     @property
     def source(self) -> str:
         return "\n\n".join([HEADER, *(f"@triton.jit\ndef {name}{text}\n" for text, name in self._functions.items())])
 
-    def _phase(self, phase: list[Kernel], bucket: int) -> list[Launch]:
-        groups: dict[object, dict[Kernel, TileShape]] = {}
+    def _add(self, phase: list[Kernel], bucket: int) -> None:
+        limits, launches = self.plan.limits, self.buckets[bucket]
+        groups: dict[tuple[Style, int, object], list[Kernel]] = {}
         for kernel in phase:
-            tile = tile_of(kernel, bucket <= FEW_ROWS)
-            alike = tile.style, tile.warps, tiles_down(kernel, tile, bucket, self.plan.limits)
-            groups.setdefault(alike, {})[kernel] = tile
-        return [self._launch(group, bucket) for group in groups.values()]
+            for style in styles_of(kernel, limits):
+                apart = kernel if style in ("rows", "streams", "prompts") else kernel.routes
+                groups.setdefault((style, rows_in(kernel, bucket, limits), apart), []).append(kernel)
+        for (style, rows, _), kernels in groups.items():
+            first, *others = (dict(zip(kernels, tiles, strict=True)) for tiles in tiles_for(kernels, style, rows))
+            launches.append(launch := self._launch(first))
+            # Tuning needs a step that it can make up, and in any other kind of model the products are small.
+            is_tuned = limits.decodes and not limits.cross_kv_bytes and len(launches) <= TUNED_LAUNCHES
+            if others and is_tuned and launch.tiling not in self.rivals[bucket]:
+                rivals = dict.fromkeys(self._launch(tiles).tiling for tiles in others)
+                self.rivals[bucket][launch.tiling] = [x for x in rivals if x != launch.tiling]
 
-    def _launch(self, tiles: dict[Kernel, TileShape], bucket: int) -> Launch:
-        names: dict[Operand, str] = {"step": "step"}
+    def _launch(self, tiles: dict[Kernel, TileShape]) -> Launch:
+        names, shapes = {x: str(x) for x in _BUFFERS}, list(tiles.values())
         ends = list(itertools.accumulate(-(-kernel.width // tile.columns) for kernel, tile in tiles.items()))
-        lines = ["down, part = tl.program_id(0), tl.program_id(1)"]
+        lines, floats = ["down, part = tl.program_id(0), tl.program_id(1)"], max(x.floats for x in shapes)
         for (kernel, tile), start, end in zip(tiles.items(), [0, *ends], ends, strict=False):
-            call = self._call(kernel, tile, names, start)
+            call = self._call(kernel, tile, floats, names, start)
             lines += [f"if (part >= {start}) & (part < {end}):", f"    {call}"] if len(tiles) > 1 else [call]
-        kernel, tile = next(iter(tiles.items()))
-        name = self._function("launch", list(names.values()), lines)
+        name = self._function("launch", list(names.values()), [*lines, "overlap.finish(OVERLAPS)"])
         types = tuple(type_of(operand, self.plan.limits) for operand in names)
         aligned = tuple(i for i, x in enumerate(names) if isinstance(x, Place) or not isinstance(x, Index))
-        entry = EntryPoint(
-            name, types, aligned, tile.warps, tile.stages, max(each.stage_bytes for each in tiles.values())
-        )
-        grid = tiles_down(kernel, tile, bucket, self.plan.limits), ends[-1], 1
-        return Launch(entry, tuple(names), grid, kernel.for_adapters)
+        warps, stages = max(x.warps for x in shapes), max(x.stages for x in shapes)
+        entry = EntryPoint(name, types, aligned, warps, stages, max(x.stage_bytes for x in shapes))
+        grid = shapes[0].down * shapes[0].splits, ends[-1], 1
+        return Launch(Tiling(entry, grid), tuple(names), _NEEDS.get(shapes[0].style))
 
-    def _call(self, kernel: Kernel, tile: TileShape, outer: dict[Operand, str], start: int) -> str:
-        own: dict[Operand, str] = {"step": "step"}
-        lines = KernelWriter(self.plan, kernel, tile, lambda operand: _named(own, operand)).lines()
+    def _call(self, kernel: Kernel, tile: TileShape, floats: int, outer: dict[Operand, str], start: int) -> str:
+        own = {x: str(x) for x in _BUFFERS}
+        lines = KernelWriter(self.plan, kernel, tile, floats, lambda operand: _named(own, operand)).lines()
         name = self._function(kernel.description, ["down", "across", *own.values()], lines)
-        return f"{name}(down, part - {start}, {', '.join(_named(outer, operand) for operand in own)})"
+        return f"{name}(down, part - {start}, {', '.join(_named(outer, operand) for operand in own)}, OVERLAPS)"
 
     def _function(self, stem: str, arguments: list[str], lines: list[str]) -> str:
-        text = "\n    ".join([f"({', '.join(arguments)}):", *lines])
+        text = "\n    ".join([f"({', '.join(arguments)}, OVERLAPS: tl.constexpr):", *lines])
         return self._functions.setdefault(text, f"{stem}_{len(self._functions)}")
 
 

@@ -25,7 +25,7 @@ class Place(Index):
     """A multiple of 16."""
 
 
-Buffer = Literal["step", "cache", "features", "sampled"]  # a program has one of each
+Buffer = Literal["step", "cache", "features", "sampled", "partials", "tickets"]  # a program has one of each
 Operand = Buffer | Tensor | Packed | Constants | Index
 
 
@@ -36,10 +36,10 @@ def type_of(operand: Operand, limits: Limits) -> str:
             return "i32"
         case Tensor():
             return f"*{element_of(operand)}"
-        case Weight() | Constants():
+        case Weight() | Constants() | "partials":
             return "*fp32"
         case "features":
             return "*u8" if limits.features and limits.features[0] == "uint8" else "*fp32"
-        case "step" | "sampled":
+        case "step" | "sampled" | "tickets":
             return "*i32"
     return "*bf16" if operand == "cache" else "*u8"

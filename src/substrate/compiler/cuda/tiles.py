@@ -1,21 +1,30 @@
-"""How a kernel's output is cut among the GPU's programs. These sizes are reasoned, and have not been tuned."""
+"""How a kernel's output is cut among the GPU's programs.
 
+A product has a few candidates, and backends/cuda/tuning.py times them. The first is the usual best on an H100.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from substrate.compiler import lower
-from substrate.compiler.cuda.formats import DEPTH
+from substrate.compiler.cuda.formats import DEPTH, MAX_SAMPLES
+from substrate.compiler.formats import round_up
 from substrate.compiler.fuse import Kernel, grain_of
 from substrate.compiler.limits import Limits
+from substrate.compiler.plan import Plan
 from substrate.graph import ops
 
-Style = Literal["rows", "product", "experts", "attention", "shrink", "route", "sample"]
+Style = Literal["rows", "product", "experts", "streams", "prompts", "shrink", "route", "sample"]
 
-FEW_ROWS = 16  # the least that the tensor cores take. A step of no more is bound by memory, and gets narrow tiles.
-_MANY_ROWS = 64
+_FEWEST_ROWS = 8  # that the tensor cores take
+_PROGRAMS = 264  # that keep memory busy: two for each multiprocessor of an H100
 _ROW_VALUES = 2048  # in the tile of a kernel that has no product
+_SMALL_WEIGHTS = 2**21  # a launch that reads fewer is too short for its tiles to matter
+_PARTIAL_FLOATS = 2**23
+TICKETS = 2**16
 _STYLES: dict[type[ops.Op], Style] = {
-    lower.Attend: "attention",
+    lower.Attend: "prompts",
     lower.Shrink: "shrink",
     ops.Route: "route",
     lower.Sample: "sample",
@@ -29,52 +38,157 @@ class TileShape:
     """Triton's blocks are powers of two, so a tile's `columns` may leave some of its `lanes` empty."""
 
     style: Style
+    down: int  # tiles, enough for any step of its bucket. Programs that a step does not need end at once.
     rows: int
     columns: int
     lanes: int
     warps: int = 4
     stages: int = 1  # turns of its loop whose loads it would have in flight
     stage_bytes: int = 1  # of shared memory, for each of those
+    turn: int = 0  # the inputs or positions that a turn takes
+    splits: int = 1  # programs that share it
+    floats: int = 0  # of each one's partial result
+    slots: int = 0  # of attention: one for each query head of each row
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """A product's candidate."""
+
+    lanes: int
+    warps: int
+    turn_bytes: int  # of one row of weights
+    stages: int
+    programs: int  # it is split until it has about so many
+    most_rows: int = 128
 
 
 def batch_buckets(limits: Limits) -> list[int]:
     """The numbers of rows that steps are captured for. Media never come in few."""
-    buckets = [rows for rows in (FEW_ROWS, *(_MANY_ROWS << shift for shift in range(16))) if rows < limits.max_rows]
-    return [*buckets[limits.needs_features :], limits.max_rows]
+    fewest = 64 if limits.needs_features else _FEWEST_ROWS if limits.decodes else 16
+    return [*(rows for shift in range(24) if (rows := fewest << shift) < limits.max_rows), limits.max_rows]
 
 
-def tile_of(kernel: Kernel, few_rows: bool) -> TileShape:
-    styles = [_STYLES[type(x.op)] for x in kernel.tensors if type(x.op) in _STYLES]
-    style: Style = styles[0] if styles else "rows"
-    rows, width = FEW_ROWS if few_rows else _MANY_ROWS, kernel.width
-    if attend := kernel.attention:
-        size, sharing = attend.layer.head_size, attend.sharing
-        lanes = lanes_for(size)
-        return TileShape(style, max(rows // sharing, 1), sharing * size, lanes, 4, 3, 4 * keys_for(lanes) * lanes)
+def styles_of(kernel: Kernel, limits: Limits) -> list[Style]:
+    """It has a launch for each."""
+    style: Style = next((_STYLES[type(x.op)] for x in kernel.tensors if type(x.op) in _STYLES), "rows")
+    return ["streams", style] if kernel.attention and limits.decodes else [style]
+
+
+def rows_in(kernel: Kernel, bucket: int, limits: Limits) -> int:
+    """The most that it has in a step of up to `bucket` rows and samples."""
+    first = kernel.tensors[0]
+    return min(-(-bucket // max(first.row_stride, 1)) * first.copies, limits.rows_of(first))
+
+
+def matrices_of(kernel: Kernel) -> list[lower.Matrix]:
+    found = (x.op for x in kernel.tensors if isinstance(x.op, lower.Matmul | lower.ExpertMatmul))
+    return [op.matrix if isinstance(op, lower.Matmul) else op.stack.matrix(0) for op in found]
+
+
+def tiles_for(kernels: Sequence[Kernel], style: Style, rows: int) -> list[list[TileShape]]:
+    """The candidates for one launch. Each has a shape for each kernel."""
+    if style not in ("product", "experts"):
+        return [[_tile_of(kernel, style, rows) for kernel in kernels]]
+    matrices = [matrix for kernel in kernels for matrix in matrices_of(kernel)]
+    weights = sum(matrix.weight.shape[0] * matrix.weight.inputs for matrix in matrices)
+    if routes := kernels[0].routes:  # a tile has the rows of one expert, which are about twice their share
+        experts = routes.inputs[0].width
+        cuts = _cuts(tall := min(lanes_for(2 * rows // experts, _FEWEST_ROWS), 64))
+        down = min(rows, rows // tall + experts)
+        return [[_product_tile(kernel, style, cuts[0], tall, down, 1) for kernel in kernels]]
+    candidates = []
+    for cut in _cuts(rows)[: 1 if weights < _SMALL_WEIGHTS else None]:
+        tall = min(lanes_for(rows, _FEWEST_ROWS), cut.most_rows // max(len(matrices_of(x)) for x in kernels), 256)
+        if kernels[0].row_stride == lower.PER_SAMPLE:  # a step of many rows mostly has few samples
+            tall = min(tall, 128)
+        whole = [_product_tile(kernel, style, cut, tall, -(-rows // tall), 1) for kernel in kernels]
+        tiles = whole[0].down * sum(-(-kernel.width // x.columns) for kernel, x in zip(kernels, whole, strict=True))
+        turns = min(round_up(matrix.weight.inputs, DEPTH) for matrix in matrices) // max(x.turn for x in whole)
+        room = _PARTIAL_FLOATS // max(x.floats for x in whole)
+        splits = max(min(min(cut.programs, room) // tiles, turns // 2, 16), 1)
+        candidates.append([_product_tile(kernel, style, cut, tall, whole[0].down, splits) for kernel in kernels])
+    return candidates
+
+
+def _cuts(rows: int) -> list[_Cut]:
+    if rows <= 16:  # bound by memory
+        return [_Cut(64, 4, 256, 4, _PROGRAMS), _Cut(32, 2, 512, 4, _PROGRAMS // 2), _Cut(64, 4, 256, 3, 2 * _PROGRAMS)]
+    if rows <= 128:
+        return [_Cut(64, 4, 128, 4, _PROGRAMS, 256), _Cut(128, 8, 128, 4, _PROGRAMS // 2, 256)]
+    return [_Cut(128, 8, 128, 4, _PROGRAMS // 2, 256), _Cut(128, 4, 128, 3, _PROGRAMS // 2)]
+
+
+def _product_tile(kernel: Kernel, style: Style, cut: _Cut, rows: int, down: int, splits: int) -> TileShape:
+    matrices, lanes = matrices_of(kernel), lanes_for(columns := _grain_of(kernel) or cut.lanes)
+    bits, filled = max(x.bits for x in matrices), min(round_up(x.weight.inputs, DEPTH) for x in matrices)
+    input_bytes = 1 if all(x.is_float8 for x in matrices) else 2
+    turn = min(
+        cut.turn_bytes * 8 // bits, 512 if rows <= 16 else 256 // input_bytes if rows <= 64 else 128 // input_bytes
+    )
+    while any(round_up(x.weight.inputs, DEPTH) % turn for x in matrices):
+        turn //= 2
+    stages, stage_bytes = min(cut.stages, filled // turn), turn * (lanes * bits // 8 + rows * input_bytes)
+    floats = len(matrices) * rows * lanes
+    warps = max(cut.warps, 8 if floats > 128 * 128 else 1)
+    return TileShape(style, down, rows, columns, lanes, warps, stages, stage_bytes, turn, splits, floats)
+
+
+def _tile_of(kernel: Kernel, style: Style, rows: int) -> TileShape:
+    width = kernel.width
+    if kernel.attention:
+        return _attention_tile(kernel, style, rows)
     if style in ("shrink", "route"):
-        return TileShape(style, 1, width, lanes_for(width), 4, 3, 4 * FEW_ROWS * DEPTH)
+        return TileShape(style, 1 if style == "route" else rows, 1, width, lanes_for(width), 4, 3, 64 * DEPTH)
     if style == "sample":
-        return TileShape(style, 1, width, min(lanes_for(width), 8192), 16 if width > 8192 else 4)
+        return TileShape(style, rows, 1, width, min(lanes_for(width), 8192), 16 if width > 8192 else 4)
+    lanes = lanes_for(columns := _grain_of(kernel) or min(width, _ROW_VALUES))
+    tall = min(max(_ROW_VALUES // lanes, 1), 16)
+    return TileShape(style, -(-rows // tall), tall, columns, lanes, min(max(lanes // 512, 4), 16))
+
+
+def _attention_tile(kernel: Kernel, style: Style, rows: int) -> TileShape:
+    assert kernel.attention
+    size, sharing = kernel.attention.layer.head_size, kernel.attention.sharing
+    lanes, heads = lanes_for(size), kernel.width // size // sharing
+    keys = min(8192 // lanes, 64)
+    if style == "streams":  # each needs a program, and the rest are dealt to those that see most
+        tall, down, splits = 1, lanes_for(min(rows, MAX_SAMPLES), 1) + -(-_PROGRAMS // heads), 1
+    else:
+        most = 128 if lanes <= 128 and rows * sharing * heads >= 64 * _PROGRAMS else 64
+        down = -(-rows // (tall := max(min(most // sharing, rows), 1)))
+        splits = max(min(_PROGRAMS // (down * heads), 16), 1)
+    slots = lanes_for(tall * sharing, 1)
+    warps, floats = 8 if slots * lanes > 8192 else 4, round_up(slots * (lanes + 1), 16)
+    return TileShape(
+        style,
+        down,
+        tall,
+        sharing * size,
+        lanes,
+        warps,
+        5 if slots < 64 else 3,
+        2 * keys * lanes,
+        keys,
+        splits,
+        floats,
+        slots,
+    )
+
+
+def _grain_of(kernel: Kernel) -> int:
+    """The columns that a tile must have; or 0, if any number will do."""
     grains = {grain_of(x) for x in kernel.tensors} - {1}
     if len(grains) > 1:
         raise TypeError(f"no tile holds both {' and '.join(map(str, grains))} columns as one")
-    if style == "rows":
-        lanes = lanes_for(columns := max(grains, default=min(width, _ROW_VALUES)))
-        return TileShape(style, min(max(_ROW_VALUES // lanes, 1), FEW_ROWS), columns, lanes, 8 if lanes > 2048 else 4)
-    # A hundred and more processors must all stream weights, so a narrow matrix is cut finely.
-    lanes = lanes_for(columns := max(grains, default=32 if few_rows and width <= 8192 else 64))
-    depth = max(x.inputs[0].width for x in kernel.tensors if type(x.op) in _STYLES)
-    stages = min(-(-depth // DEPTH), 8 if few_rows else 4)
-    return TileShape(style, rows, columns, lanes, 8 if rows * lanes >= 8192 else 4, stages, 2 * DEPTH * (rows + lanes))
+    return max(grains, default=0)
 
 
-def tiles_down(kernel: Kernel, tile: TileShape, bucket: int, limits: Limits) -> int:
-    """Enough for any step of up to `bucket` rows and samples. Programs that a step does not need end at once."""
-    first = kernel.tensors[0]
-    rows = min(-(-bucket // max(first.row_stride, 1)) * first.copies, limits.rows_of(first))
-    if tile.style == "experts" and kernel.routes:
-        return min(rows, rows // tile.rows + kernel.routes.inputs[0].width)
-    return {"route": 1, "attention": rows}.get(tile.style, -(-rows // tile.rows))
+def partial_floats(plan: Plan) -> int:
+    """Room for the partial results of any launch."""
+    kernels = (x for phase in plan.phases for x in phase if x.attention and plan.limits.decodes)
+    tiles = ((x.width, _attention_tile(x, "streams", MAX_SAMPLES)) for x in kernels)
+    return max([_PARTIAL_FLOATS, *(x.down * width // x.columns * x.floats for width, x in tiles)])
 
 
 def shared_bytes(capability: int) -> int:
@@ -82,10 +196,5 @@ def shared_bytes(capability: int) -> int:
     return {80: 163, 87: 163, 90: 227, 100: 227}.get(capability, 99) * 1024
 
 
-def lanes_for(count: int) -> int:
-    return max(1 << (count - 1).bit_length(), 16)
-
-
-def keys_for(lanes: int) -> int:
-    """Positions between two corrections of the running softmax."""
-    return min(8192 // lanes, 64)
+def lanes_for(count: int, least: int = 16) -> int:
+    return max(1 << max(count - 1, 0).bit_length(), least)

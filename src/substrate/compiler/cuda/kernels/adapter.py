@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 
 from substrate.compiler.cuda import formats
-from substrate.compiler.cuda.kernels.matmul import matmul
+from substrate.compiler.cuda.kernels.matmul import DEPTH, matmul
 from substrate.compiler.cuda.kernels.step import ADAPTED, ADAPTER, address_at, count_rows, halves_at, span_of
 from substrate.models import lora
 
 RANKS, MAX_RANK = tl.constexpr(formats.RANKS), tl.constexpr(lora.MAX_RANK)
-_ROWS = tl.constexpr(16)  # the fewest that the tensor cores take
+_ROWS = tl.constexpr(16)
 
 
 @triton.jit
@@ -37,14 +37,14 @@ def shrink(
     count = count_rows(step, ROW_STRIDE)
     if own_row < count:
         adapter = address_at(span_of(step, own_row, ROW_STRIDE) + ADAPTER)
-        row = tl.minimum(own_row // _ROWS * _ROWS + tl.arange(0, _ROWS)[:, None], count - 1)
+        row = tl.minimum(own_row // _ROWS * _ROWS + tl.arange(0, _ROWS), count - 1)
         has_it = address_at(span_of(step, row, ROW_STRIDE) + ADAPTER) == adapter
         if (adapter != 0) & (tl.min(tl.where(has_it, row, count)) == own_row):
             rank, a, _b = patch_of(adapter, site)
             for first in range(0, rank, RANKS):
-                column = first + tl.arange(0, RANKS)[None, :]
-                shrunk = matmul(x + row * STRIDE, a.to(tl.pointer_type(tl.uint8)), column, MAX_RANK, INPUTS, 16)
-                tl.store(out + row * MAX_RANK + column, shrunk.to(tl.bfloat16), has_it)
+                columns, matrix = first + tl.arange(0, RANKS), a.to(tl.pointer_type(tl.uint8))
+                shrunk = matmul(x + row * STRIDE, matrix, columns, 0, MAX_RANK, INPUTS, "bf16", DEPTH, 1)
+                tl.store(out + row[None, :] * MAX_RANK + columns[:, None], shrunk.to(tl.bfloat16), has_it[None, :])
 
 
 @triton.jit
@@ -53,22 +53,23 @@ def expand(
     step: tl.tensor,
     shrunk: tl.tensor,
     site: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    split: tl.tensor,
     ROW_STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """Takes the tile's adapters one after another."""
-    if tl.load(step + ADAPTED) != 0:
-        waiting = address_at(span_of(step, row, ROW_STRIDE) + ADAPTER)
+    """The first split of a product, as [columns, rows], takes the tile's adapters one after another."""
+    if (tl.load(step + ADAPTED) != 0) & (split == 0):
+        waiting = address_at(span_of(step, rows, ROW_STRIDE) + ADAPTER)
         adapter = tl.max(waiting)
         while adapter != 0:
             rank, _a, b = patch_of(adapter, site)
-            b += tl.minimum(column, OUTPUTS - 1) * (rank // RANKS * RANKS)  # which shows the compiler the alignment
-            for first in range(0, rank, RANKS):
+            b += tl.minimum(columns, OUTPUTS - 1)[:, None] * (rank // RANKS * RANKS)  # which shows the alignment
+            for first in tl.range(0, rank, RANKS, num_stages=1):
                 ranks = first + tl.arange(0, RANKS)
-                own = tl.load(shrunk + row * MAX_RANK + ranks[None, :], waiting == adapter, 0)
-                product = tl.dot(own, tl.load(b + ranks[:, None]), product)
+                own = tl.load(shrunk + rows[None, :] * MAX_RANK + ranks[:, None], waiting[None, :] == adapter, 0)
+                product = tl.dot(tl.load(b + ranks[None, :]), own, product)
             waiting = tl.where(waiting == adapter, 0, waiting)
             adapter = tl.max(waiting)
     return product

@@ -2,11 +2,15 @@
 
 Pages and their lists are as in kernels/attention.h, but that keys are [16][size], like values. A `place` is where a
 layer's part begins: in a page of the cache, or else in a sequence's memory. All sizes count bfloat16 values.
+
+A tile's slots are the query heads of one KV head. A stream, which is a decoder's span of one row, has a tile to itself.
+Any other span is a prompt, and a tile takes several of its rows. Either kind splits a long context among programs.
 """
 
 import triton
 import triton.language as tl
 
+from substrate.compiler.cuda.kernels import splits as shared
 from substrate.compiler.cuda.kernels.step import (
     CROSS_FILLED,
     CROSS_KV,
@@ -14,7 +18,10 @@ from substrate.compiler.cuda.kernels.step import (
     PAGE_ROWS,
     PAGES,
     SECOND_SEGMENT,
+    SPAN_COUNT,
     SPAN_ROWS,
+    SPAN_WORDS,
+    SPANS,
     TABLE,
     address_at,
     length_of,
@@ -22,6 +29,9 @@ from substrate.compiler.cuda.kernels.step import (
     position_of,
     span_of,
 )
+
+_LOG2_E = tl.constexpr(1.44269504)
+_FLOOR = tl.constexpr(-3e38)  # of a peak: finite, since a slot may see nothing of a split
 
 
 @triton.jit
@@ -67,19 +77,10 @@ def write_cache(
     position = position_of(span, row, ROW_STRIDE)
     if TABLES == 0:
         position += tl.load(span + CROSS_FILLED)
+    if VALUES:  # sequences share tiles, and a value that is not finite would reach the others even with a weight of 0
+        x = tl.where(tl.abs(x) < -_FLOOR, x, -_FLOOR)
     keys = keys_at(step, cache, place, table, span, position, head, PAGE, TABLES, PADDED)
     tl.store(keys + VALUES * PAGE_ROWS * PADDED + tl.arange(0, x.shape[1])[None, :], x.to(tl.bfloat16), inside)
-
-
-@triton.jit
-def rows_led_by(
-    step: tl.tensor, row: tl.tensor, count: tl.tensor, ROW_STRIDE: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tensor:
-    """Every row has a program, and one in every `ROWS` of a sequence computes for those that follow it. So no tile
-    holds two sequences, and the grid need not know where they lie."""
-    span = span_of(step, tl.minimum(row, count - 1), ROW_STRIDE)
-    done = row - tl.load(span + FIRST_ROW) // ROW_STRIDE
-    return tl.where(done % ROWS == 0, tl.minimum(tl.load(span + SPAN_ROWS) // ROW_STRIDE - done, ROWS), 0)
 
 
 @triton.jit
@@ -103,37 +104,165 @@ def seen_from(
 
 
 @triton.jit
-def attend(
-    queries: tl.tensor,
-    seen: tl.tensor,
+def earliest_of(seen: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return tl.maximum(seen - WINDOW, 0) if WINDOW > 0 else tl.zeros_like(seen)
+
+
+@triton.jit
+def first_row_of(span: tl.tensor) -> tl.tensor:
+    return tl.load(span + FIRST_ROW)
+
+
+@triton.jit
+def find_stream(
     step: tl.tensor,
-    cache: tl.tensor,
-    place: tl.tensor,
-    table: tl.tensor,
+    program: tl.tensor,
+    MOST: tl.constexpr,
+    MASK: tl.constexpr,
+    CROSS_ROWS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    LEAST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Deals the grid's programs to the streams, by the positions that each sees, and at least `LEAST` to a program.
+    Returns this one's span, its split, and the number of that span's splits, which is 0 for a spare program."""
+    index, spans, count = tl.arange(0, MOST), listed(step, SPANS), tl.load(step + SPAN_COUNT)
+    span = spans + tl.minimum(index, count - 1) * SPAN_WORDS
+    seen = seen_from(span, first_row_of(span), 1, MASK, CROSS_ROWS)
+    lengths = tl.where((index < count) & (tl.load(span + SPAN_ROWS) == 1), seen - earliest_of(seen, WINDOW), 0)
+    splits = tl.cdiv(lengths, tl.maximum(tl.cdiv(tl.sum(lengths), tl.num_programs(0) - count), LEAST))
+    is_before = tl.cumsum(splits, 0) <= program
+    own, split = tl.sum(is_before.to(tl.int32)), program - tl.sum(tl.where(is_before, splits, 0))
+    return spans + own * SPAN_WORDS, split, tl.sum(tl.where(index == own, splits, 0))
+
+
+@triton.jit
+def find_prompts(
+    step: tl.tensor,
+    row: tl.tensor,
+    is_real: tl.tensor,
+    ROW_STRIDE: tl.constexpr,
+    DECODES: tl.constexpr,
+    SPLITS: tl.constexpr,
+    MASK: tl.constexpr,
+    CROSS_ROWS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    LEAST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns each slot's span, as a place in the step or else 0; what it sees; and the number of the tile's splits."""
+    span = span_of(step, row, ROW_STRIDE)
+    if DECODES:
+        is_real &= tl.load(span + SPAN_ROWS) > 1
+    seen = seen_from(span, row, ROW_STRIDE, MASK, CROSS_ROWS)
+    splits = tl.minimum(tl.cdiv(tl.max(tl.where(is_real, seen - earliest_of(seen, WINDOW), 0)), LEAST), SPLITS)
+    return tl.where(is_real, (span.to(tl.int64) - step.to(tl.int64)).to(tl.int32) // 4, 0), seen, splits
+
+
+@triton.jit
+def attend_to_span(
+    state: tl.tuple,
+    queries: tl.tensor,
+    earliest: tl.tensor,
+    seen: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    layer: tl.tuple,
     span: tl.tensor,
     head: tl.tensor,
     SIZE: tl.constexpr,
     SCALE: tl.constexpr,
-    WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
     PAGE: tl.constexpr,
     TABLES: tl.constexpr,
     PADDED: tl.constexpr,
-) -> tl.tensor:
-    """Each row of `queries` is one query head at one position. All share a sequence and a KV head."""
-    lane, rounded = tl.arange(0, queries.shape[1])[None, :], queries.to(tl.bfloat16)
-    earliest = tl.maximum(seen - WINDOW, 0) if WINDOW > 0 else tl.zeros_like(seen)
-    start, end = tl.min(earliest), tl.max(seen)
-    peak = tl.full(seen.shape, -3e38, tl.float32)  # finite, since a row's window may begin in a later block
-    total, mixed = tl.zeros(seen.shape, tl.float32), tl.zeros(queries.shape, tl.float32)
-    for first in range(start // KEYS * KEYS, end, KEYS):
-        position = first + tl.arange(0, KEYS)
-        written = tl.minimum(tl.maximum(position, start), end - 1)[:, None]
-        keys = keys_at(step, cache, place, table, span, written, head, PAGE, TABLES, PADDED) + lane
-        scores = tl.dot(rounded, tl.trans(tl.load(keys, lane < SIZE, 0))) * SCALE
+) -> tl.tuple:
+    """Adds one split of the positions from `start` to `end` to the running softmax, whose peak is a power of 2."""
+    mixed, peak, total = state
+    lane, blocks = tl.arange(0, queries.shape[1])[None, :], tl.cdiv(end - start, KEYS)
+    for block in range(split * blocks // splits, (split + 1) * blocks // splits):
+        position = start + block * KEYS + tl.arange(0, KEYS)
+        keys = keys_at(*layer, span, tl.minimum(position, end - 1)[:, None], head, PAGE, TABLES, PADDED) + lane
+        scores = tl.dot(queries, tl.trans(tl.load(keys, lane < SIZE, 0))) * (SCALE * _LOG2_E)
         scores = tl.where((position[None, :] >= earliest) & (position[None, :] < seen), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
-        weights, fade = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
+        weights, fade = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * fade + tl.sum(weights, 1)[:, None]
         mixed = tl.dot(weights.to(tl.bfloat16), tl.load(keys + PAGE_ROWS * PADDED, lane < SIZE, 0), mixed * fade)
-    return mixed / total
+    return mixed, peak, total
+
+
+@triton.jit
+def nothing_seen(SLOTS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    zeros = tl.zeros((SLOTS, 1), tl.float32)
+    return tl.zeros((SLOTS, LANES), tl.float32), zeros + _FLOOR, zeros
+
+
+@triton.jit
+def attend(
+    queries: tl.tensor,
+    spans: tl.tensor,
+    seen: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    layer: tl.tuple,
+    head: tl.tensor,
+    IS_STREAM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SIZE: tl.constexpr,
+    SCALE: tl.constexpr,
+    KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
+    TABLES: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> tl.tuple:
+    """A stream has one span and one `seen`. A tile of prompts has them for each slot, and takes its spans in turn."""
+    state = nothing_seen(queries.shape[0], queries.shape[1])
+    rounded, earliest = queries.to(tl.bfloat16), earliest_of(seen, WINDOW)
+    if IS_STREAM:
+        own = rounded, earliest, seen, earliest, seen, split, splits
+        state = attend_to_span(state, *own, layer, spans, head, SIZE, SCALE, KEYS, PAGE, TABLES, PADDED)
+    else:
+        span = tl.max(spans)
+        while span != 0:
+            own_seen = tl.where(spans == span, seen, 0)
+            start, end = tl.min(tl.where(spans == span, earliest, 2**31 - 1)), tl.max(own_seen)
+            own = rounded, earliest, own_seen, start, end, split, splits
+            state = attend_to_span(state, *own, layer, layer[0] + span, head, SIZE, SCALE, KEYS, PAGE, TABLES, PADDED)
+            span = tl.max(tl.where(spans < span, spans, 0))
+    return state
+
+
+@triton.jit
+def merge(
+    state: tl.tuple,
+    inside: tl.tensor,
+    partials: tl.tensor,
+    tickets: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    FLOATS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the tile, and whether this program is the one that has it whole."""
+    mixed, peak, total = state
+    SLOTS: tl.constexpr = mixed.shape[0]
+    result, is_whole = mixed / total, splits == 1
+    if splits > 1:
+        own = shared.places(partials, SLOTS, mixed.shape[1], FLOATS)
+        own_mass = shared.places(partials, SLOTS, 1, FLOATS) + SLOTS * mixed.shape[1]
+        tl.store(own, tl.where(total == 0, 0, result), inside)
+        tl.store(own_mass, tl.maximum(peak + tl.log2(total), _FLOOR))
+        is_whole = shared.is_last(tickets, split, splits)
+        if is_whole:
+            mixed, peak, total = nothing_seen(SLOTS, mixed.shape[1])
+            for first in range(0, splits, AT_ONCE):
+                for each in tl.static_range(AT_ONCE):  # so that their loads are in flight together
+                    away, exists = (first + each - split) * FLOATS, first + each < splits
+                    mass = tl.load(own_mass + away, exists, float("-inf"), cache_modifier=".cg")
+                    part = tl.load(own + away, exists & inside, 0, cache_modifier=".cg")
+                    new_peak = tl.maximum(peak, mass)
+                    weight, fade = tl.exp2(mass - new_peak), tl.exp2(peak - new_peak)
+                    mixed, peak, total = mixed * fade + part * weight, new_peak, total * fade + weight
+            result = mixed / total
+    return result, is_whole

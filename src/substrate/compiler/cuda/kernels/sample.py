@@ -54,6 +54,11 @@ def weigh(
 
 
 @triton.jit
+def part_of(weight: tl.tensor, floor: tl.tensor, COUNTING: tl.constexpr) -> tl.tensor:
+    return tl.where(weight >= floor, 1.0 if COUNTING else weight, 0)
+
+
+@triton.jit
 def measure(
     weights: tl.tensor, floor: tl.tensor, COUNTING: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
@@ -61,21 +66,69 @@ def measure(
     totals = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, N, BLOCK):
         token = first + tl.arange(0, BLOCK)
-        weight = tl.load(weights + token, token < N, -1)
-        totals += tl.where(weight >= floor, 1.0 if COUNTING else weight, 0)
+        totals += part_of(tl.load(weights + token, token < N, -1), floor, COUNTING)
     return tl.sum(totals)
+
+
+@triton.jit
+def leaders_of(weights: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The three largest weights that each lane of a block meets. Nearly always they hold all that a cut keeps."""
+    first = tl.full((BLOCK,), -1, tl.float32)
+    second, third = first, first
+    for start in range(0, N, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        weight = tl.load(weights + token, token < N, -1)
+        first, weight = tl.maximum(first, weight), tl.minimum(first, weight)
+        second, third = tl.maximum(second, weight), tl.maximum(third, tl.minimum(second, weight))
+    return first, second, third
+
+
+@triton.jit
+def measure_leaders(leaders: tl.tuple, floor: tl.tensor, COUNTING: tl.constexpr) -> tl.tensor:
+    return tl.sum(
+        part_of(leaders[0], floor, COUNTING)
+        + part_of(leaders[1], floor, COUNTING)
+        + part_of(leaders[2], floor, COUNTING)
+    )
+
+
+@triton.jit
+def floor_of_leaders(leaders: tl.tuple, wanted: tl.tensor, COUNTING: tl.constexpr) -> tl.tensor:
+    """The bits of the highest floor that keeps `wanted` of them. Positive floats are ordered as their bits are."""
+    low, high = tl.full((), 0, tl.int32), tl.full((), _ONE, tl.int32)
+    while low < high:
+        middle = low + (high - low + 1) // 2
+        keeps = measure_leaders(leaders, middle.to(tl.float32, bitcast=True), COUNTING) >= wanted
+        low, high = tl.where(keeps, middle, low), tl.where(keeps, high, middle - 1)
+    return low
 
 
 @triton.jit
 def highest_floor(
     weights: tl.tensor, wanted: tl.tensor, COUNTING: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """That keeps `wanted` of the weights. Positive floats are ordered as their bits are."""
-    low, high = tl.full((), 0, tl.int32), tl.full((), _ONE, tl.int32)
-    while low < high:
+    """That keeps `wanted` of the weights. The leaders give it, or else bounds between which it is searched for."""
+    leaders = leaders_of(weights, N, BLOCK)
+    low = floor_of_leaders(leaders, wanted, COUNTING)
+    high, floor = low, low.to(tl.float32, bitcast=True)
+    if tl.max(leaders[2]) > floor:
+        missed = measure(weights, floor, COUNTING, N, BLOCK) - measure_leaders(leaders, floor, COUNTING)
+        high = floor_of_leaders(leaders, wanted - missed, COUNTING)
+    while low < high:  # each pass moves one bound to a weight that exists
         middle = low + (high - low + 1) // 2
-        keeps = measure(weights, middle.to(tl.float32, bitcast=True), COUNTING, N, BLOCK) >= wanted
-        low, high = tl.where(keeps, middle, low), tl.where(keeps, high, middle - 1)
+        totals, above = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), _ONE, tl.int32)
+        below = tl.zeros((BLOCK,), tl.int32)
+        for first in range(0, N, BLOCK):
+            token = first + tl.arange(0, BLOCK)
+            weight = tl.load(weights + token, token < N, 0)
+            bits = weight.to(tl.int32, bitcast=True)
+            totals += part_of(weight, middle.to(tl.float32, bitcast=True), COUNTING)
+            above = tl.where(bits >= middle, tl.minimum(above, bits), above)
+            below = tl.where(bits < middle, tl.maximum(below, bits), below)
+        if tl.sum(totals) >= wanted:
+            low = tl.min(above)
+        else:
+            high = tl.max(below)
     return low.to(tl.float32, bitcast=True)
 
 

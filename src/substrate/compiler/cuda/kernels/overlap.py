@@ -1,0 +1,37 @@
+"""Lets a launch begin before the one ahead of it has ended, on GPUs of compute capability 9.0 or more.
+
+A small step is hundreds of launches of a few microseconds, and memory would be idle between every two. So a program
+starts early, finds its tile, and asks for its first weights. Until it has called `wait`, it reads only the step and the
+weights, which no kernel writes, and it writes nothing.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def wait(OVERLAPS: tl.constexpr) -> None:
+    """For the end of the launch ahead."""
+    if OVERLAPS:
+        gdc_wait()
+
+
+@triton.jit
+def release(OVERLAPS: tl.constexpr) -> None:
+    """The next launch may begin once every program of this one has said so, or has ended."""
+    if OVERLAPS:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def finish(OVERLAPS: tl.constexpr) -> None:
+    """Even a launch with nothing to do must wait, since the next one waits only for it."""
+    if tl.program_id(0) + tl.program_id(1) == 0:
+        wait(OVERLAPS)
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Starts to bring each one's line into the second-level cache."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
