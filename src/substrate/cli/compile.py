@@ -42,7 +42,7 @@ def compile_model(
     source
         A Hugging Face id or a folder.
     weights
-        The number format of the weights.
+        The number format of the weights. A processor has all but fp8.
     out
         Write a bundle here: one file, which a machine with no network and no compiler can serve.
     instruction_set

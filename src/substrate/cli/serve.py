@@ -39,7 +39,7 @@ class Flags:
     threads
         Threads that run the models, in all. By default, one for each core that this process may use.
     weights
-        The number format of the weights. By default, int8.
+        The number format of the weights. By default, int8. fp8 is for GPUs of compute capability 8.9 or more.
     device
         What runs the models; give it again for each further engine. `cpu` and `auto` are the processor, with an engine
         for each NUMA node; `cpu:0-7` is a group of cores; `cuda` is an NVIDIA GPU, and has not yet run on one.

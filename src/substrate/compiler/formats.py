@@ -2,8 +2,11 @@
 
 from typing import Literal
 
-WeightFormat = Literal["int8", "int4", "bf16"]
-BITS: dict[WeightFormat, int] = {"int8": 8, "int4": 4, "bf16": 16}
+WeightFormat = Literal["int8", "int4", "bf16", "fp8"]
+BITS: dict[WeightFormat, int] = {"int8": 8, "int4": 4, "bf16": 16, "fp8": 8}
+PROCESSOR_FORMATS: tuple[WeightFormat, ...] = "int8", "int4", "bf16"
+FP8_CAPABILITY = 89  # the least, of a GPU that multiplies 8-bit floats
+NEEDS_FP8 = "fp8 weights need a GPU of compute capability 8.9 or more"
 
 PANEL = 16  # outputs in a block of weights
 GROUP = 32  # inputs that share a scale

@@ -14,8 +14,10 @@ from msgspec.structs import replace
 from substrate.accounts.accounts import Accounts
 from substrate.accounts.record_store import Records as Changes
 from substrate.bridge.bridge import Bridge
+from substrate.compiler.formats import FP8_CAPABILITY
 from substrate.core.errors import RequestError, SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import log, log_fault
+from substrate.core.versions import are_one_model
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.uptime import Uptime
 from substrate.frontend.node import Node
@@ -78,6 +80,7 @@ class Grid:
             run=secrets.token_hex(8),
             declared={name: node.catalog.owner_of(name) or "" for name in declared},
             tenant=settings.tenant,
+            has_fp8=any(x.hardware.capability >= FP8_CAPABILITY for x in node.engines if x.device.is_gpu),
         )
         record_store, retention = accounts.register.record_store, evaluation.retention
         assert isinstance(record_store, SharedRecordStore)
@@ -246,7 +249,8 @@ class Grid:
         for name in self._own.declared.keys() & me.stock.keys() - self._records.models.keys():
             for member, theirs in self.cards.holdings(name):
                 own, other = me.stock[name].row, theirs.row
-                if member.healthy and theirs.card and other.source != own.source and other.version != own.version:
+                is_replica = other.source == own.source or are_one_model(other.version, own.version)
+                if member.healthy and theirs.card and not is_replica:
                     advice = "give this one another name, or swap it everywhere with `substrate models add`"
                     raise SetupError(f"the node {member.name} serves {name} from {other.source}; {advice}")
 

@@ -1,12 +1,12 @@
-"""Reads a checkpoint's weights as float32, a few rows at a time if need be."""
+"""Reads a checkpoint's weights as float32, a few rows at a time if need be, on the host or on a device."""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -29,6 +29,7 @@ _HEADS = {
 }
 
 Found = dict[str, tuple[tuple[int, ...], str]]  # each tensor's shape and type
+Floats = TypeVar("Floats")  # an array of float32, of NumPy's or of a library with the same operators
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,18 +71,30 @@ class Tensors:
                 raise SetupError(f"{checkpoint}: it holds {name}, but config.json has fewer layers")
 
     def read(self, weight: Weight, start: int = 0, rows: int | None = None) -> NDArray[np.float32]:
+        return self.read_with(_widened, weight, start, rows)
+
+    def read_with(
+        self, widen: Callable[[NDArray[Any]], Floats], weight: Weight, start: int, rows: int | None
+    ) -> Floats:
+        """`widen` gets the rows in their stored type, with bfloat16 as uint16. They are checked where it puts them."""
+
+        def read(name: str) -> Any:
+            stored, _ = _read_stored(self._checkpoint, self._homes[name], name, index)
+            flat = np.moveaxis(stored, 1, -1).reshape(len(stored), -1) if stored.ndim > 2 else stored
+            return _checked(self._checkpoint, name, widen(flat))
+
         end = weight.shape[0] if rows is None else min(start + rows, weight.shape[0])
         place = self._places[weight]
         own = slice(place.first + start, place.first + end)
         index = own if place.expert is None else (place.expert, own)
-        values = read_tensor(self._checkpoint, self._homes[place.name], place.name, index)
+        values: Floats = read(place.name)
         head = self._tied.get(weight, place).name
-        if head != place.name and (values != read_tensor(self._checkpoint, self._homes[head], head, index)).any():
+        if head != place.name and (read(head) != values).any():
             raise SetupError(
                 f"{self._checkpoint}: config.json ties {head} to {place.name}, but they differ; "
                 "set tie_word_embeddings to false"
             )
-        return np.moveaxis(values, 1, -1).reshape(len(values), -1) if values.ndim > 2 else values
+        return values
 
 
 def _tied_heads(needed: Sequence[Weight], found: Found) -> dict[Weight, _Place]:
@@ -114,25 +127,38 @@ def list_tensors(checkpoint: Checkpoint, path: Path) -> Found:
         return {name: (tuple(tensor.get_shape()), tensor.get_dtype()) for name, tensor in slices.items()}
 
 
-def read_tensor(
-    checkpoint: Checkpoint, path: Path, name: str, rows: slice | tuple[int, slice] = slice(None)
-) -> NDArray[np.float32]:
-    values = np.asarray(read_array(checkpoint, path, name, rows), np.float32)
-    if not np.abs(values).max() < LARGEST:
-        raise SetupError(f"{checkpoint}: {name} is damaged: it holds NaN, infinite or huge values")
-    return values
+def read_tensor(checkpoint: Checkpoint, path: Path, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+    return _checked(checkpoint, name, np.asarray(read_array(checkpoint, path, name, rows), np.float32))
 
 
 def read_array(checkpoint: Checkpoint, path: Path, name: str, rows: Any = ...) -> NDArray[Any]:
-    """In its stored type, except that bfloat16, which NumPy lacks, becomes the float32 whose upper half it is."""
+    """In its stored type, except that bfloat16, which NumPy lacks, becomes float32."""
+    stored, dtype = _read_stored(checkpoint, path, name, rows)
+    return _widened(stored) if dtype == "BF16" else stored
+
+
+def _read_stored(checkpoint: Checkpoint, path: Path, name: str, rows: Any) -> tuple[NDArray[Any], str]:
+    """The rows, with bfloat16 as uint16, and the name of their type."""
     # Opened for each read, so that the pages already read do not stay mapped and count as our memory.
     with _opened(checkpoint, path) as file, path.open("rb") as raw:
-        if (stored := file.get_slice(name)).get_dtype() != "BF16":
-            return np.asarray(file.get_tensor(name) if rows is ... else stored[rows])
+        if (dtype := (stored := file.get_slice(name)).get_dtype()) != "BF16":
+            return np.asarray(file.get_tensor(name) if rows is ... else stored[rows]), dtype
         header = msgspec.json.decode(raw.read(int.from_bytes(raw.read(8), "little")), type=dict[str, msgspec.Raw])
         start = raw.tell() + msgspec.json.decode(header[name])["data_offsets"][0]
-        halves = np.memmap(raw, "<u2", "r", start, tuple(stored.get_shape()))[rows]
-        return np.asarray(np.left_shift(halves, 16, dtype=np.uint32)).view(np.float32)
+        return np.asarray(np.memmap(raw, "<u2", "r", start, tuple(stored.get_shape()))[rows]), dtype
+
+
+def _widened(stored: NDArray[Any]) -> NDArray[np.float32]:
+    """A bfloat16 is the upper half of a float32."""
+    if stored.dtype == np.uint16:
+        return np.asarray(np.left_shift(stored, 16, dtype=np.uint32)).view(np.float32)
+    return np.asarray(stored, np.float32)
+
+
+def _checked(checkpoint: Checkpoint, name: str, values: Floats) -> Floats:
+    if not abs(cast(Any, values)).max() < LARGEST:
+        raise SetupError(f"{checkpoint}: {name} is damaged: it holds NaN, infinite or huge values")
+    return values
 
 
 @contextlib.contextmanager

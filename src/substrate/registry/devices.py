@@ -19,7 +19,8 @@ class Devices:
         self._processors = [each for each in engines if not each.device.is_gpu]
         self.budgets: dict[EngineProcess, MemoryBudget] = {}  # the one that takes models by default comes first
         for gpu in self._gpus:
-            self.budgets[gpu] = MemoryBudget(memory or gpu.hardware.free_bytes * 9 // 10)
+            free = gpu.hardware.free_bytes
+            self.budgets[gpu] = MemoryBudget(min(memory or free * 9 // 10, free))
         if self._processors:
             own = (None if self._gpus else memory) or usable_memory() * 9 // 10
             self.budgets |= dict.fromkeys(self._processors, MemoryBudget(own, len(self._processors)))

@@ -13,9 +13,10 @@ from substrate.core.faults import log
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
 from substrate.core.threads import in_thread
+from substrate.core.versions import version_of, version_with
 from substrate.registry.blueprints.adapter import AdapterBlueprint
 from substrate.registry.blueprints.builder import after_building, build_again
-from substrate.registry.blueprints.contract import Blueprint, Built, Footprint, version_of
+from substrate.registry.blueprints.contract import Blueprint, Built, Footprint
 from substrate.registry.blueprints.foreign import BorrowingFootprint
 from substrate.registry.blueprints.sources import Source
 from substrate.registry.blueprints.targets import target_for
@@ -134,7 +135,7 @@ class Loader:
         assert isinstance(base, Model)
         new.source = self._source(new.listing, new.base)
         adapter = target_for(new.source.capability).adapter(new.built.files)
-        return AdaptedModel(base, adapter, version_of([base.version, new.built.version]), new.built.text)
+        return AdaptedModel(base, adapter, version_with(base.version, new.built.version.encode()), new.built.text)
 
     async def _connect(self, new: Served, progress: Progress) -> None:
         listing, model = new.listing, new.listing.upstream_model or new.name

@@ -3,8 +3,11 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from substrate.backends.cuda.gpu import Gpu
 from substrate.core.errors import SetupError, UnavailableError
@@ -23,6 +26,13 @@ def loading(gpu: Gpu, size: int) -> Iterator[None]:
 
 def allocate(gpu: Gpu, size: int) -> torch.Tensor:
     return torch.zeros(size, dtype=torch.uint8, device=gpu.where)
+
+
+def widen(gpu: Gpu, stored: NDArray[Any]) -> torch.Tensor:
+    """Weights travel in their stored type, with bfloat16 as uint16, and become float32 on the GPU."""
+    # A mapped file is copied first, so that the driver, which steps need too, never waits for the disk.
+    rows = torch.from_numpy(np.require(stored, requirements=["C", "W", "A"]))
+    return (rows.view(torch.bfloat16) if stored.dtype == np.uint16 else rows).to(gpu.where).float()
 
 
 class CrossKVBuffer:

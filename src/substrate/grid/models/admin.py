@@ -14,6 +14,7 @@ from msgspec import structs
 from substrate.accounts.record_store import Records as Changes
 from substrate.accounts.record_store import RecordStore
 from substrate.compiler.cache import content_digest
+from substrate.compiler.formats import NEEDS_FP8
 from substrate.core.errors import RequestError, SetupError, SubstrateError
 from substrate.core.threads import in_thread
 from substrate.grid.models.artifacts import Artifacts, files_for
@@ -118,6 +119,8 @@ class GridModelAdmin:
         base, me = record.listing.base, self._members.me
         able = [x for x in self._members.active if self._records.may_hold(x.record, record) and x.beat.state == "ready"]
         able = [x for x in able if base in x.stock] or able
+        if record.needs_fp8 and not any(x.record.has_fp8 for x in self._members):
+            raise SetupError(f"{NEEDS_FP8}, and no node has one; use int8, int4 or bf16", param="weights")
         if not able:
             message = f"no node that may hold {record.name} is ready; see `substrate nodes`, and the tenant's regions"
             raise RequestError(message, status=409, code="conflict")

@@ -55,7 +55,7 @@ def _files_of_source(listing: Listing) -> tuple[dict[str, Path], str]:
         if checkpoint.revision:
             checkpoint.fetch(WEIGHTS_FILE)
     else:
-        blueprint = read_checkpoint(checkpoint, listing.weights or "int8", 1)
+        blueprint = read_checkpoint(checkpoint, "int8", 1)  # every format reads the same files
         checkpoint.weight_files(silent)
         if checkpoint.revision and isinstance(blueprint, CompiledBlueprint):
             blueprint.read_task()  # which fetches a policy's statistics

@@ -80,7 +80,8 @@ class GridCards:
             node, state = member.record, member.beat.state
             if not (holding.card and self._may_serve(member, tenant)):
                 continue
-            if node.drained or state == "leaving" or (listed and holding.failed == listed.revision):
+            is_outdated = listed and (holding.failed == listed.revision or (listed.needs_fp8 and not node.has_fp8))
+            if node.drained or state == "leaving" or is_outdated:
                 spare.append(member)
             else:
                 regions[node.region].append(member)

@@ -220,7 +220,7 @@ class Reconciler:
         if not self._trials:
             wanted = [self._artifacts.source_of(each) for each in listed if self._records.may_hold(me, each)]
             self._artifacts.prune([*wanted, *(each.listing.source for each in self._node.residency.known)])
-        shared = msgspec.structs.replace(me, tenant="")
+        shared = msgspec.structs.replace(me, tenant="", has_fp8=True)  # the bucket is for all nodes of the region
         barred = [x for x in listed if not self._records.may_hold(shared, x) and self._is_served(x)]
         needed = {digest for each in listed if each not in barred for digest in each.files.values()}
         await self._artifacts.delete({digest for x in barred for digest in x.files.values()} - needed, [me.region])

@@ -14,6 +14,7 @@ from substrate.core.errors import SUPERSEDED, BudgetError, SubstrateError, Unava
 from substrate.core.faults import error_for_fault, without_frames
 from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request
+from substrate.core.versions import are_one_model
 from substrate.frontend import promises
 from substrate.frontend.call import Call
 from substrate.grid.peers.calls import LostError, Replies
@@ -143,7 +144,7 @@ class Forwarding:
             call.version, self._lightened = accepted.version, accepted.lightened
             call.predicted_ms = accepted.predicted_ms
             call.usage.input_tokens = accepted.held[2]
-        elif accepted.version != call.version:
+        elif not are_one_model(accepted.version, call.version):
             raise UnavailableError(
                 "the stream's node was lost, and its model has been swapped since", code="stream_lost"
             )

@@ -18,6 +18,7 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     declared: dict[str, str] = {}  # the models that its start names, each with the tenant that it is private to
     tenant: str = ""  # that it is dedicated to
     drained: bool = False
+    has_fp8: bool = False  # a GPU that serves such weights
 
 
 class ModelRecord(Struct, frozen=True, kw_only=True):
@@ -30,6 +31,10 @@ class ModelRecord(Struct, frozen=True, kw_only=True):
     main: str = ""  # the one of them that is the source, if that is no folder
     weights: WeightFormat | None = None
     bytes: int = 0  # of memory
+
+    @property
+    def needs_fp8(self) -> bool:
+        return (self.weights or self.listing.weights) == "fp8"
 
 
 def decode_model(body: str | bytes) -> ModelRecord:
@@ -63,6 +68,8 @@ class Records:
 
     def may_hold(self, node: NodeRecord, model: ModelRecord) -> bool:
         if model.listing.is_upstream and node.region != model.region:  # or it would carry requests out of a region
+            return False
+        if model.needs_fp8 and not node.has_fp8:
             return False
         if not (tenant := model.listing.tenant):
             return True

@@ -6,10 +6,11 @@ from substrate.compiler.cache import cached, content_digest
 from substrate.compiler.patches import Packing, compile_patches
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
+from substrate.core.versions import version_of
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
 from substrate.models.lora import Lora
 from substrate.models.provenance import StoredWeights, check_copies, check_named_base, checkpoint_at
-from substrate.registry.blueprints.contract import Built, Sites, version_of
+from substrate.registry.blueprints.contract import Built, Sites
 from substrate.tasks.adapted import TextSettings
 
 

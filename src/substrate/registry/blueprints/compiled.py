@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from substrate.backends.cpu.libraries import build_pool
 from substrate.backends.cpu.program import open_programs
-from substrate.compiler.formats import WeightFormat
+from substrate.compiler.formats import NEEDS_FP8, PROCESSOR_FORMATS, WeightFormat
 from substrate.compiler.pipeline import Compiled, compile_program
+from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.ipc.parcels import recipe
 from substrate.models.checkpoint import Checkpoint
@@ -20,6 +21,9 @@ _USEFUL_CACHE_TOKENS = 65_536
 
 class CompiledBlueprint(NetworkBlueprint):
     def __init__(self, checkpoint: Checkpoint, weights: WeightFormat, instruction_set: str | None = None) -> None:
+        if weights not in PROCESSOR_FORMATS:
+            advice = "use int8, int4 or bf16, or serve its checkpoint with --device cuda"
+            raise SetupError(f"{NEEDS_FP8}, and this would be compiled for a processor; {advice}", param="weights")
         super().__init__(checkpoint, weights)
         self._instruction_set = instruction_set
 

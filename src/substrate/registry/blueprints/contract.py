@@ -1,8 +1,7 @@
 """A blueprint is a model whose config has been read, and whose weights have not. So all that is quick to check is
 checked before anything slow begins."""
 
-import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -80,7 +79,3 @@ class Blueprint(Protocol):
 
     def load(self, built: Built, cache_pages: int) -> Model:
         """The front end's half, which has the recipe for an engine's."""
-
-
-def version_of(ingredients: Iterable[str]) -> str:
-    return hashlib.sha256("".join(ingredients).encode()).hexdigest()[:12]

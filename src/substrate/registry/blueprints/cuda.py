@@ -1,22 +1,21 @@
-"""From a checkpoint to a model that is compiled for the GPU. Only this blueprint imports PyTorch and Triton."""
+"""From a checkpoint to a model that is compiled for the GPU. Only this blueprint imports Triton and the back end.
+
+The back end brings in PyTorch, which compiling can do without, so it is imported where it is used.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-
-import torch
+from typing import TYPE_CHECKING
 
 from substrate.backends.contract import Loadable, Program
-from substrate.backends.cuda import gpu
-from substrate.backends.cuda.program import CudaAdapter, CudaProgram, fixed_bytes
-from substrate.backends.cuda.room import CrossKVBuffers
-from substrate.backends.cuda.weights import SLAB, Read
 from substrate.compiler.cuda.build import build_script
 from substrate.compiler.cuda.launches import SIZES, Script
-from substrate.compiler.formats import PAGE_ROWS, WeightFormat
+from substrate.compiler.formats import FP8_CAPABILITY, NEEDS_FP8, PAGE_ROWS, WeightFormat, round_up
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
+from substrate.core.versions import ROUNDED_BY_A_GPU
 from substrate.ipc.parcels import recipe, remote
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.tensors import Tensors
@@ -24,15 +23,24 @@ from substrate.registry.blueprints.contract import Built, Footprint
 from substrate.registry.blueprints.network import NetworkBlueprint
 from substrate.tasks.contract import Model, Programs
 
-_USEFUL_CACHE_TOKENS = 524_288  # a step's 64 streams, at 8,192 each
+if TYPE_CHECKING:
+    from substrate.backends.cuda.program import CudaProgram
+    from substrate.backends.cuda.weights import Read
+
+# A cache is never given back, so it is sized for a full step of usual streams, and not of the longest.
+_STREAM_TOKENS = 1024
+_RECORDINGS = 32  # that a speech model works on at once; the cross-attention of each takes 9 to 250 MB
 _SPARE_CROSS_KV = 16  # for probes, and for jobs that hold no pages
-_WORKING_BYTES = 8 * 4 * SLAB  # while weights are rounded; and then for kernels and graphs
+WORKING_BYTES = 256 * 2**20  # for eight slabs of float32 while weights are rounded; and then for kernels and graphs
 
 
 class CudaBlueprint(NetworkBlueprint):
     def __init__(self, checkpoint: Checkpoint, weights: WeightFormat, capability: int) -> None:
+        if weights == "fp8" and capability < FP8_CAPABILITY:
+            message = f"{NEEDS_FP8}, and this one has {capability / 10:.1f}; use int8, int4 or bf16"
+            raise SetupError(message, param="weights")
         super().__init__(checkpoint, weights, SIZES)
-        self._capability, self._cross_kv_bytes = capability, self.plans[0].limits.cross_kv_bytes
+        self._capability, self._limits = capability, self.plans[0].limits
 
     @cached_property
     def scripts(self) -> list[Script]:
@@ -40,9 +48,17 @@ class CudaBlueprint(NetworkBlueprint):
 
     def footprint(self, built: Built | None = None) -> Footprint:
         """Of the GPU's memory, in which a tokenizer takes none."""
-        footprint = self.footprint_of(fixed_bytes, _USEFUL_CACHE_TOKENS)
-        fixed = footprint.fixed_bytes + _SPARE_CROSS_KV * self._cross_kv_bytes + _WORKING_BYTES
+        from substrate.backends.cuda.program import fixed_bytes
+
+        limits = self._limits
+        streams = _RECORDINGS if limits.cross_kv_bytes else limits.max_samples
+        footprint = self.footprint_of(fixed_bytes, streams * min(round_up(limits.context, PAGE_ROWS), _STREAM_TOKENS))
+        fixed = footprint.fixed_bytes + self._cross_kv_count(0) * limits.cross_kv_bytes + WORKING_BYTES
         return replace(footprint, kept_bytes=0, fixed_bytes=fixed, is_rigid=True)
+
+    def find_version(self, progress: Progress = silent) -> str:
+        """Only in bfloat16 does it hold the same weights as a processor."""
+        return super().find_version(progress) + ROUNDED_BY_A_GPU * (self.weights != "bf16")
 
     def build(self, progress: Progress = silent) -> Built:
         self.read_task()
@@ -58,20 +74,32 @@ class CudaBlueprint(NetworkBlueprint):
         )
         return self.read_task()(built.version, Programs(self.plans, programs))
 
-    def programs(self, version: str, cache_pages: int) -> list[CudaProgram]:
-        count = _SPARE_CROSS_KV + 2 * cache_pages * PAGE_ROWS // self.plans[0].limits.context
-        buffers = CrossKVBuffers(own := gpu.the_gpu(), count, self._cross_kv_bytes)
-        return [CudaProgram(own, x, partial(self.open_weights, version), cache_pages, buffers) for x in self.scripts]
+    def programs(self, version: str, cache_pages: int) -> "list[CudaProgram]":
+        from substrate.backends.cuda import gpu, program, room
 
-    def open_weights(self, version: str) -> Read:
+        own, open_weights = gpu.the_gpu(), partial(self.open_weights, version)
+        buffers = room.CrossKVBuffers(own, self._cross_kv_count(cache_pages), self._limits.cross_kv_bytes)
+        return [program.CudaProgram(own, script, open_weights, cache_pages, buffers) for script in self.scripts]
+
+    def open_weights(self, version: str) -> "Read":
         """There is no packed file: the GPU rounds them at each load."""
+        from substrate.backends.cuda import gpu, room
+
         try:
             if self.find_version() == version:
                 tensors = Tensors(self.checkpoint, self.network.weights)
-                return lambda weight, start, rows: torch.from_numpy(tensors.read(weight, start, rows))
+                return partial(tensors.read_with, partial(room.widen, gpu.the_gpu()))
         except OSError as error:
             raise SetupError(f"cannot read {self.checkpoint}: {error.strerror}") from error
         raise SetupError(f"{self.checkpoint} has changed since it was added; add it again")
+
+    def _cross_kv_count(self, cache_pages: int) -> int:
+        """A policy gets enough for a full step. A decoder gets two for each sequence that its cache holds, since a job
+        that has lost its pages to a promise keeps its own."""
+        limits = self._limits
+        if not limits.decodes:
+            return max(limits.max_rows // limits.context, _SPARE_CROSS_KV)
+        return _SPARE_CROSS_KV + 2 * (cache_pages * PAGE_ROWS // round_up(limits.context, PAGE_ROWS))
 
 
 @remote
@@ -82,4 +110,6 @@ def open_programs(folder: Path, weights: WeightFormat, capability: int, version:
 
 @remote
 def open_adapter(files: Mapping[str, Path]) -> Loadable:
-    return CudaAdapter(gpu.the_gpu(), files)
+    from substrate.backends.cuda import gpu, program
+
+    return program.CudaAdapter(gpu.the_gpu(), files)

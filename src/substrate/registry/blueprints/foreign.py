@@ -11,9 +11,10 @@ from substrate.convert.conversion import Part, convert
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.core.requests import Kind
+from substrate.core.versions import version_of
 from substrate.ipc.parcels import recipe
 from substrate.models.checkpoint import Checkpoint
-from substrate.registry.blueprints.contract import Blueprint, Built, Footprint, version_of
+from substrate.registry.blueprints.contract import Blueprint, Built, Footprint
 from substrate.tasks.contract import Model
 from substrate.tasks.detect import Detector, DetectorSettings
 from substrate.tasks.media.pixels import PixelSettings

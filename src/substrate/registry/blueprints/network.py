@@ -8,11 +8,12 @@ from substrate.compiler.cache import content_digest
 from substrate.compiler.formats import BITS, PAGE_ROWS, WeightFormat
 from substrate.compiler.plan import Plan, Sizes, plan_program
 from substrate.core.progress import Progress, silent
+from substrate.core.versions import version_of
 from substrate.engine.decoder import queue_of
 from substrate.models.architectures import build_network
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.tensors import Tensors
-from substrate.registry.blueprints.contract import Blueprint, Footprint, Sites, version_of
+from substrate.registry.blueprints.contract import Blueprint, Footprint, Sites
 from substrate.registry.defaults import sampling_of
 from substrate.tasks.act.model import Policy
 from substrate.tasks.act.observations import ObservationReader
@@ -33,7 +34,7 @@ _BYTES_FOR_A_TOKEN = 500  # in a tokenizer
 class NetworkBlueprint(Blueprint):
     def __init__(self, checkpoint: Checkpoint, weights: WeightFormat, sizes: Sizes | None = None) -> None:
         self.checkpoint, self.network = checkpoint, build_network(checkpoint)
-        self.plans = [plan_program(graph, BITS[weights], sizes) for graph in self.network.graphs]
+        self.plans = [plan_program(graph, BITS[weights], sizes, weights == "fp8") for graph in self.network.graphs]
         self.kind, self.weights = self.network.kind, weights
         self.context = self.network.graph.context if self.network.graph.decodes else 0
         self._make_model: Callable[[str, Programs], Model] | None = None
@@ -68,7 +69,6 @@ class NetworkBlueprint(Blueprint):
         return Footprint(kept, fixed, page_bytes, least, fair, most)
 
     def find_version(self, progress: Progress = silent) -> str:
-        """The same on every device, so that the nodes of a Grid can take over each other's streams."""
         files = Tensors(self.checkpoint, self.network.weights, progress).files
         return version_of([self.checkpoint.settings_digest(), str(self.weights), *map(content_digest, files)])
 

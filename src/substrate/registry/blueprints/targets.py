@@ -59,7 +59,7 @@ class _Processor(Target):
 
 
 class _Gpu(Target):
-    """Its imports wait until they are needed, since they bring in PyTorch."""
+    """Its imports wait until they are needed, since they bring in Triton."""
 
     def __init__(self, capability: int) -> None:
         self.runs_compiled_bundles, self.packing, self._capability = False, for_a_gpu, capability

@@ -1,11 +1,11 @@
 """A policy in the front end, which reads an observation, and gives the actions their units."""
 
-import hashlib
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from substrate.core.acting import Actions, ActRequest
 from substrate.core.requests import Usage
+from substrate.core.versions import version_with
 from substrate.ipc.parcels import pack, recipe
 from substrate.tasks.act.cameras import square_of
 from substrate.tasks.act.job import Actor, Floats, Observed
@@ -21,7 +21,7 @@ class Policy(Model):
     def __init__(self, reader: ObservationReader, version: str, programs: Programs) -> None:
         self.reader, self.context = reader, reader.max_tokens
         self._cross_kv_bytes = programs.plans[0].limits.cross_kv_bytes
-        self.version = hashlib.sha256(version.encode() + reader.digest).hexdigest()[: len(version)]
+        self.version = version_with(version, reader.digest)
         self.in_engine = recipe(Actor, programs.recipe, reader.patches.places, reader.times())
 
     @property

@@ -6,7 +6,7 @@ import { formDialog } from "../parts/dialogs.js";
 import { field, numberInput, numberOf, select, textInput, textOf, withoutNulls } from "../parts/fields.js";
 import { toast } from "../parts/notices.js";
 
-const WEIGHTS = [["", "The server's default"], ["int8", "int8"], ["int4", "int4"], ["bf16", "bf16"]];
+const WEIGHTS = [["", "The server's default"], ["int8", "int8"], ["int4", "int4"], ["bf16", "bf16"], ["fp8", "fp8"]];
 const MEMORY = [["", "May leave memory"], ["pinned", "Pinned in memory"]];
 const BATCH = [["", "Each runs alone"], ["batch", "May share a step"]];
 const UPSTREAM_KEYS = ["upstream_model", "upstream_key", "upstream_timeout"];
