@@ -1,18 +1,23 @@
-"""The cuda back end through the API, on seeded weights of three Llamas' shapes, beside PyTorch. It needs no network.
+"""Checks the cuda back end, measures it beside PyTorch and writes a report, with no network and within 8 minutes.
 
-    PYTHONPATH=src python -m benchmarks.gpu [1B] [8B] [70B] [--rounds 5] [--seconds 10] [--rates 25 50 100 200 400]
+    python -m benchmarks.gpu [checks] [1B] [8B] [70B] [--report gpu-report.txt]
 
-It first checks a small model against the NumPy evaluation, and stops if they differ.
+checks  Every architecture and format against the NumPy evaluation. The other parts' models are compiled meanwhile.
+1B      The time to a first token, with prompts of 128 tokens and answers of 16 that arrive at random, at each rate.
+8B      In each format: one stream, as a share of the rate at which the GPU reads its memory; 64 streams; and a prompt.
+70B     That it serves in int4. PyTorch's bfloat16 does not fit the GPU, so it has no baseline.
 
-1B   The time to a first token, with prompts of 128 tokens and answers of 16 that arrive at random, at each rate.
-8B   One stream's decoding in each format, as a share of the rate at which the GPU reads its memory.
-70B  That it serves in int4, alone and to 16 streams. PyTorch's bfloat16 does not fit the GPU, so it has no baseline.
+Ours go through the API, on seeded weights of three Llamas' shapes. Each part is a process, and may fail alone.
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
+import os
 import random
+import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,21 +30,23 @@ import torch
 from benchmarks import servers
 from benchmarks.peers.torch_llama import TorchLlama
 from substrate.backends.cuda import gpu
-from substrate.backends.cuda.device import CudaDevice
 from substrate.cli.bench.load import Workload, closed_loop, open_session, stream_one
 from substrate.compiler.cuda.formats import packed_bytes
-from substrate.compiler.formats import BITS
+from substrate.compiler.formats import FP8_CAPABILITY
 from substrate.compiler.lower import Lookup
 from substrate.core.errors import SetupError
+from substrate.core.machine import usable_threads
 from substrate.registry.blueprints.sources import Source
-from tests.support import programs
-from tests.support.checkpoints import make_checkpoint
 from tests.support.shapes import LLAMAS, write_all_but_weights
 
-TOLERANCE = {"bf16": 0.02, "int8": 0.05, "int4": 0.35}
-PROMPT_TOKENS, SHORT_ANSWER, LONG_ANSWER = 128, 16, 64
+ROOT = Path(__file__).parents[1]
+FORMATS = {"1B": ["bf16"], "8B": ["bf16", "int8", "fp8", "int4"], "70B": ["int4"]}
+LIMITS_S = {"checks": 200, "1B": 60, "8B": 140, "70B": 70}  # a part also has the time that those before it left over
+CHECKS = ["tests/cuda/test_programs.py", "tests/cuda/test_sampling.py"]
+SHORT_PROMPT, LONG_PROMPT, FAR_PROMPT, SHORT_ANSWER, LONG_ANSWER, STREAMS = 128, 2048, 4000, 16, 128, 64
 MEDIAN_MS, P99_MS = 11, 15  # the aims for a first token
 READ_BYTES = 2**32
+SERVER = [sys.executable, "-m", "benchmarks.seeded_server"]
 
 
 class Tokens(Workload):
@@ -47,54 +54,61 @@ class Tokens(Workload):
         return super().body() | {"prompt": random.choices(range(256), k=self.prompt_tokens)}
 
 
-def check(folder):
-    tokens, device = programs.random_tokens(70), CudaDevice()
-    expected = programs.reference_logits(make_checkpoint(folder), tokens)
-    for weights, tolerance in TOLERANCE.items():
-        logits = asyncio.run(programs.logits_of(device, programs.load_on_the_gpu(folder, weights), tokens, chunk=61))
-        error = programs.relative_error(logits, expected)
-        print(f"{weights}: a small model's logits are within {error:.1%} of NumPy's", flush=True)
-        if not error < tolerance:
-            sys.exit(f"that is more than {tolerance:.0%}, so nothing is measured")
+def formats_of(shape):
+    return [x for x in FORMATS[shape] if x != "fp8" or gpu.the_gpu().capability >= FP8_CAPABILITY]
+
+
+def compiling(folder, weights):
+    return [*SERVER, str(folder), "--weights", weights, "--capability", str(gpu.the_gpu().capability)]
 
 
 @contextlib.contextmanager
 def serving(folder, weights):
-    """Yields what makes a workload from the length of its answers."""
+    """Yields what makes a workload from the lengths of its prompts and answers."""
     gpu.the_gpu().trim()
-    with tempfile.TemporaryDirectory() as data:
-        command = [sys.executable, "-m", "benchmarks.seeded_server", folder, "--weights", weights, "--data-dir", data]
-        with servers.running(command, "/readyz") as server:
-            headers = {"Authorization": f"Bearer {servers.KEY}"}
-            yield lambda max_tokens: Tokens(server.url, headers, "chat", PROMPT_TOKENS, max_tokens)
+    started = time.perf_counter()
+    with (
+        tempfile.TemporaryDirectory() as data,
+        servers.running([*SERVER, folder, "--weights", weights, "--data-dir", data], "/readyz") as server,
+    ):
+        print(f"{folder.name} {weights}: ready in {time.perf_counter() - started:.0f} s")
+        yield lambda *lengths: Tokens(server.url, {"Authorization": f"Bearer {servers.KEY}"}, "chat", *lengths)
 
 
 async def open_loop(workload, rate, seconds):
     """Each request's time to its first token, from when it was due."""
 
     async def request(due):
-        await asyncio.sleep(due - time.perf_counter())
         return time.perf_counter() - due + (await stream_one(session, workload)).first_token_s
 
-    offsets = np.sort(np.random.default_rng(0).uniform(0, seconds, max(round(rate * seconds), 1)))
+    offsets, requests = np.sort(np.random.default_rng(0).uniform(0, seconds, max(round(rate * seconds), 1))), []
     async with open_session(workload) as session:
-        return await asyncio.gather(*map(request, time.perf_counter() + 0.1 + offsets))
+        await stream_one(session, workload)
+        for due in time.perf_counter() + offsets:
+            await asyncio.sleep(due - time.perf_counter())
+            requests.append(asyncio.create_task(request(due)))
+        return await asyncio.gather(*requests)
 
 
-def decode_rate(workload):
+def token_ms(workload):
+    """Between the tokens of one stream."""
     (sample,), _ = asyncio.run(closed_loop(workload, 1, 1))
-    return (sample.output_tokens - 1) / (sample.total_s - sample.first_token_s)
+    return 1000 * (sample.total_s - sample.first_token_s) / (sample.output_tokens - 1)
+
+
+def answers_ms(workload, streams=1):
+    """Until so many that begin together are whole."""
+    return 1000 * asyncio.run(closed_loop(workload, streams, streams))[1]
 
 
 def read_rate():
     """Bytes a second, at the best of several sums."""
     values, times = torch.ones(READ_BYTES // 4, device=gpu.the_gpu().where), []
     for _ in range(10):
-        gpu.the_gpu().mark()()
-        started = time.perf_counter()
-        values.sum().item()
-        times.append(time.perf_counter() - started)
-    return READ_BYTES / min(times)
+        mark = gpu.the_gpu().stopwatch()
+        values.sum()
+        times.append(mark()())
+    return 1000 * READ_BYTES / min(times)
 
 
 def bytes_for_a_token(folder, weights):
@@ -106,61 +120,140 @@ def bytes_for_a_token(folder, weights):
 
 def first_tokens(folder, options):
     peer, held = TorchLlama(LLAMAS["1B"], gpu.the_gpu()), 0
+    print(f"PyTorch's step for the prompt: {median(peer.step_ms(1, SHORT_PROMPT, SHORT_PROMPT, 5)):.2f} ms")
     with serving(folder, "bf16") as workload:
         for rate in options.rates:
-            alone = median(peer.answer(PROMPT_TOKENS, 1)[0] for _ in range(options.rounds))
-            waits = asyncio.run(open_loop(workload(SHORT_ANSWER), rate, options.seconds))
+            waits = asyncio.run(open_loop(workload(SHORT_PROMPT, SHORT_ANSWER), rate, options.seconds))
             p50, p99 = 1000 * np.quantile(waits, [0.5, 0.99])
-            figures = f"{p50:.1f} ms at the median, {p99:.1f} ms at p99; PyTorch with no load, {1000 * alone:.1f} ms"
-            print(f"1B bf16, {rate:g} requests a second: first token in {figures}", flush=True)
+            print(f"1B bf16, {rate:g} requests a second: first token in {p50:.1f} ms at the median, {p99:.1f} at p99")
             if p50 > MEDIAN_MS or p99 >= P99_MS:
                 break
             held = rate
     print(f"1B bf16: {MEDIAN_MS} and {P99_MS} ms hold " + (f"up to {held:g} a second" if held else "at no rate tried"))
 
 
-def one_stream(folder, options):
+def each_format(folder, options):
     peer, limit = TorchLlama(LLAMAS["8B"], gpu.the_gpu()), read_rate()
     print(f"memory is read at {limit / 1e9:.0f} GB/s")
-    for weights in BITS:
-        ours, theirs = [], []
+
+    def theirs(streams, rows, context):
+        return median(peer.step_ms(streams, rows, context, 3))
+
+    def their_batch():
+        prompts = theirs(STREAMS, SHORT_PROMPT, SHORT_PROMPT)
+        return prompts + (LONG_ANSWER - 1) * theirs(STREAMS, 1, SHORT_PROMPT + LONG_ANSWER // 2)
+
+    for weights in formats_of("8B"):
         with serving(folder, weights) as workload:
-            for _ in range(options.rounds):
-                ours.append(decode_rate(workload(LONG_ANSWER)))
-                times = peer.answer(PROMPT_TOKENS, LONG_ANSWER)
-                theirs.append((len(times) - 1) / (times[-1] - times[0]))
-        rate, share = median(ours), median(ours) * bytes_for_a_token(folder, weights) / limit
-        beside = f"{rate / median(theirs):.2f} times PyTorch's {median(theirs):.1f} in bf16"
-        print(f"8B {weights}: {rate:.1f} tokens a second, {share:.0%} of that; {beside}", flush=True)
+            # The tokens that each counts, and the milliseconds that they take us and PyTorch.
+            measures = {
+                "one stream": (
+                    1,
+                    lambda: token_ms(workload(SHORT_PROMPT, LONG_ANSWER)),
+                    lambda: theirs(1, 1, SHORT_PROMPT + LONG_ANSWER // 2),
+                ),
+                f"one stream at {FAR_PROMPT}": (
+                    1,
+                    lambda: token_ms(workload(FAR_PROMPT, LONG_ANSWER // 2)),
+                    lambda: theirs(1, 1, FAR_PROMPT + LONG_ANSWER // 4),
+                ),
+                f"{STREAMS} streams": (
+                    STREAMS * LONG_ANSWER,
+                    lambda: answers_ms(workload(SHORT_PROMPT, LONG_ANSWER), STREAMS),
+                    their_batch,
+                ),
+                f"a prompt of {LONG_PROMPT}": (
+                    LONG_PROMPT,
+                    lambda: answers_ms(workload(LONG_PROMPT, 1)),
+                    lambda: theirs(1, LONG_PROMPT, LONG_PROMPT),
+                ),
+            }
+            for name, (tokens, *sides) in measures.items():
+                ours, peers = np.median([[side() for side in sides] for _ in range(options.rounds)], 0)
+                figures = f"{1000 * tokens / ours:.0f} tokens a second, {peers / ours:.2f} times PyTorch's bf16"
+                if name == "one stream":
+                    figures += f"; {1000 * bytes_for_a_token(folder, weights) / ours / limit:.0%} of memory's rate"
+                print(f"8B {weights}, {name}: {figures}")
 
 
 def large(folder, options):
     with serving(folder, "int4") as workload:
-        alone = median(decode_rate(workload(LONG_ANSWER)) for _ in range(options.rounds))
-        samples, elapsed_s = asyncio.run(closed_loop(workload(LONG_ANSWER), 16, 16))
-    together = sum(sample.output_tokens for sample in samples) / elapsed_s
-    print(f"70B int4: {alone:.1f} tokens a second for one stream, and {together:.1f} for 16")
+        load = workload(SHORT_PROMPT, LONG_ANSWER // 2)
+        alone, together = 1000 / median(token_ms(load) for _ in range(options.rounds)), answers_ms(load, 16)
+    print(f"70B int4: {alone:.1f} tokens a second for one stream, and {16_000 * load.max_tokens / together:.0f} for 16")
+
+
+PARTS = {"1B": first_tokens, "8B": each_format, "70B": large}
+
+
+@contextlib.contextmanager
+def started(command):
+    """Yields what waits for it until a deadline, and returns whether it succeeded and all that it said."""
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}", "OMP_NUM_THREADS": "1"}
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, process_group=0) as process,
+    ):
+
+        def wait(deadline):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(deadline - time.monotonic())
+            log.seek(0)
+            endings = {0: "", None: "FAILED: it ran out of time\n"}
+            return process.returncode == 0, log.read() + endings.get(process.returncode, "FAILED\n")
+
+        try:
+            yield wait
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_parts(parts, folder, flags):
+    """Yields what each part's `wait` returns."""
+    shapes, deadline = [part for part in parts if part in PARTS], time.monotonic() + LIMITS_S["checks"]
+    for shape in shapes:
+        write_all_but_weights(folder / shape, LLAMAS[shape])
+    commands = [compiling(folder / shape, weights) for shape in shapes for weights in formats_of(shape)]
+    if "checks" in parts:
+        workers = ["--numprocesses", str(max(usable_threads() - len(commands), 1))]
+        commands.append([sys.executable, "-m", "pytest", "-q", "--tb=short", *workers, *CHECKS])
+    with contextlib.ExitStack() as stack:
+        for wait in [stack.enter_context(started(command)) for command in commands]:
+            yield wait(deadline)
+    for shape in shapes:
+        deadline += LIMITS_S[shape]
+        with started([sys.executable, "-u", "-m", "benchmarks.gpu", "--measure", folder / shape, *flags]) as wait:
+            yield wait(deadline)
 
 
 def main():
-    parts = {"1B": first_tokens, "8B": one_stream, "70B": large}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("shapes", nargs="*", default=list(parts), help="by default, all three")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=10, help="at each rate")
-    parser.add_argument("--rates", type=float, nargs="+", default=[25, 50, 100, 200, 400])
+    parser.add_argument("parts", nargs="*", default=list(LIMITS_S), help="by default, all four")
+    parser.add_argument("--report", type=Path, default=Path("gpu-report.txt"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=5, help="at each rate")
+    parser.add_argument("--rates", type=float, nargs="+", default=[50, 100, 200, 400])
+    parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.shapes) - set(parts):
-        parser.error(f"there is no shape {unknown.pop()}; there are {', '.join(parts)}")
+    if unknown := set(options.parts) - set(LIMITS_S):
+        parser.error(f"there is no part {unknown.pop()}; there are {', '.join(LIMITS_S)}")
     try:
-        print(f"{gpu.the_gpu().name}; PyTorch {torch.__version__}")
+        head = f"{gpu.the_gpu().name}; {servers.hardware()}; PyTorch {torch.__version__}\n"
     except SetupError as error:
         sys.exit(f"error: {error.message}")
-    with tempfile.TemporaryDirectory() as temporary:
-        check(Path(temporary, "small"))
-        for shape in options.shapes:
-            write_all_but_weights(folder := Path(temporary, shape), LLAMAS[shape])
-            parts[shape](folder, options)
+    if options.measure:
+        return PARTS[options.measure.name](options.measure, options)
+    flags, failures = (
+        [f"--rounds={options.rounds}", f"--seconds={options.seconds}", "--rates", *map(str, options.rates)],
+        0,
+    )
+    with tempfile.TemporaryDirectory() as folder, options.report.open("w", buffering=1) as report:
+        for has_passed, said in itertools.chain([(True, head)], run_parts(options.parts, Path(folder), flags)):
+            failures += not has_passed
+            print(said, end="", flush=True)
+            report.write(said)
+    return sys.exit(1 if failures else 0)
 
 
 if __name__ == "__main__":

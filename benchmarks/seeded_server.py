@@ -1,21 +1,26 @@
-"""`substrate serve --device cuda` for one folder that has no weights: seeded ones are drawn on the GPU."""
+"""`substrate serve --device cuda` for one folder that has no weights: seeded ones are drawn on the GPU.
+
+With --capability it only compiles the model, for such a GPU. That must come first.
+"""
 
 import argparse
+import sys
 import zlib
 
-import torch
 import uvloop
 
-from substrate.backends.cuda import gpu
 from substrate.core.progress import silent
+from substrate.ipc.channel import start_child
 from substrate.registry.blueprints.cuda import CudaBlueprint
 from substrate.registry.blueprints.sources import Source
-from substrate.server.config import Options
-from substrate.server.serve import serve
-from substrate.server.settings import settle
+from substrate.server import engine
 
 
 def draw(weight, start, rows):
+    import torch
+
+    from substrate.backends.cuda import gpu
+
     where, shape = gpu.the_gpu().where, (min(rows, weight.shape[0] - start), *weight.shape[1:])
     if len(shape) == 1:
         return torch.ones(shape, device=where)
@@ -35,15 +40,26 @@ class Quiet:
 
 
 def main():
+    CudaBlueprint.find_version, CudaBlueprint.open_weights = lambda *_: "seeded", lambda *_: draw
+    if sys.argv[1:2] == ["engine"]:
+        return engine._main(*sys.argv[2:])
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("folder", "--weights", "--data-dir"):
         parser.add_argument(name)
-    parser.add_argument("--port", type=int)
+    for name in ("--capability", "--port"):
+        parser.add_argument(name, type=int)
     options = vars(parser.parse_args())
-    folder = options.pop("folder")
-    CudaBlueprint.find_version, CudaBlueprint.open_weights = lambda *_: "seeded", lambda *_: draw
-    Source(folder, options["weights"], capability=gpu.the_gpu().capability).read().build(silent)  # or a child would
-    uvloop.run(serve(settle([f"chat={folder}"], Options(device="cuda", grpc_port=0, **options), None), Quiet()))
+    folder, capability = options.pop("folder"), options.pop("capability")
+    if capability:
+        return Source(folder, options["weights"], capability=capability).read().build(silent)
+
+    from substrate.server.config import Options
+    from substrate.server.serve import serve
+    from substrate.server.settings import settle
+
+    engine.start_child = lambda _, *arguments: start_child("benchmarks.seeded_server", "engine", *arguments)
+    given = Options(device="cuda", grpc_port=0, speculation=False, **options)
+    return uvloop.run(serve(settle([f"chat={folder}"], given, None), Quiet()))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The benchmark's own logic, with shrunken shapes, on a host that lacks what a GPU's image may."""
+"""The benchmark's own logic, with shrunken shapes."""
 
 import os
 import re
@@ -11,30 +11,47 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # Every process of the benchmark begins with this.
 SHRINKING = """
-import importlib.metadata, sys
-sys.modules.update(dict.fromkeys(["av", "onnxruntime", "ziglang"]))
-known = importlib.metadata.version
-importlib.metadata.version = lambda name: known(name.replace("substrate", "uninstalled"))
+import sys
 import torch
 from benchmarks import gpu
+from substrate.compiler.cuda import launches
+from substrate.registry.blueprints import cuda
 from tests.support.interpreter import interpreted_gpu
 from tests.support.shapes import LLAMAS
 if not torch.cuda.is_available():
-    (gpu := interpreted_gpu()).__enter__()
+    (interpreted := interpreted_gpu()).__enter__()
+    cuda.build_script = lambda *_: None
 for config in LLAMAS.values():
     config.update(vocab_size=264, hidden_size=32, intermediate_size=32, num_hidden_layers=1, rope_scaling=None)
     config.update(num_attention_heads=1, num_key_value_heads=1, max_position_embeddings=32)
-gpu.PROMPT_TOKENS, gpu.SHORT_ANSWER, gpu.LONG_ANSWER, gpu.READ_BYTES = 4, 2, 3, 2**20
+LLAMAS["1B"]["hidden_act"] = "unheard of"
+gpu.SHORT_PROMPT, gpu.LONG_PROMPT, gpu.FAR_PROMPT, gpu.SHORT_ANSWER, gpu.LONG_ANSWER, gpu.STREAMS = 4, 9, 12, 2, 4, 2
+gpu.READ_BYTES, gpu.FORMATS["8B"] = 2**20, ["int8"]
+gpu.CHECKS = ["tests/cuda/test_sampling.py", "-k", "overflow"]
+cuda.SIZES = launches.Sizes(launches.SIZES.of_weight, launches.SIZES.of_tensor, 16, 16)
+if sys.orig_argv[1:4] == ["-u", "-m", "benchmarks.gpu"]:  # which would run a fresh copy of the module
+    sys.argv = ["", *sys.orig_argv[4:]]
+    try:
+        gpu.main()
+    except BaseException as error:
+        print(error)
+        __import__("os")._exit(1)
+    __import__("os")._exit(0)
 """
 
 
 @pytest.mark.full
-def test_it_reports_on_every_shape_from_a_bare_tree(tmp_path):
+def test_it_reports_on_every_part_though_one_fails(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SHRINKING)
-    environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}:{ROOT / 'src'}", "HF_HUB_OFFLINE": "1"}
-    arguments = ["--rounds", "1", "--seconds", "1", "--rates", "2"]
+    environment = os.environ | {
+        "PYTHONPATH": f"{tmp_path}:{ROOT}:{os.environ.get('PYTHONPATH', '')}",
+        "HF_HUB_OFFLINE": "1",
+    }
+    arguments = ["--rounds", "1", "--seconds", "1", "--rates", "2", "--report", report := tmp_path / "report.txt"]
     command = [sys.executable, "-c", "from benchmarks import gpu; gpu.main()", *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    reported = re.findall(r"^(\d+B \w+)", result.stdout, re.MULTILINE)
-    assert reported == ["1B bf16", "1B bf16", "8B int8", "8B int4", "8B bf16", "70B int4"]
+    assert (result.returncode, result.stdout) == (1, report.read_text()), result.stderr
+    assert "1 passed" in result.stdout
+    assert re.search(r"hidden_act.*\nFAILED", result.stdout)
+    measured = re.findall(r"^(\d+B) \w+.* tokens a second", result.stdout, re.MULTILINE)
+    assert measured == ["8B"] * 4 + ["70B"], result.stdout

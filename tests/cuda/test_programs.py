@@ -1,12 +1,21 @@
 """Programs for the GPU against the graphs' NumPy evaluation."""
 
+import collections
 from dataclasses import replace
+from itertools import product
 
+import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
-from substrate.backends.contract import Span
+from substrate.backends.contract import Feed, SampleRequest, Span
+from substrate.backends.cuda import resident
+from substrate.compiler.cuda.formats import code_bytes, code_of, packed_bytes, row_bytes
+from substrate.compiler.lower import Matrix, Stack
+from substrate.core.generation import Sampling
 from substrate.graph.evaluate import Given, evaluate
+from substrate.graph.ops import Weight
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.lora import Lora
 from substrate.registry.blueprints.sources import Source
@@ -16,6 +25,7 @@ from tests.support.architectures import SETTINGS, SHORT_LENGTH, save_model
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
 from tests.support.encoders import make_bert
 from tests.support.programs import (
+    GREEDY,
     OUT_OF_RANGE,
     load_on_the_gpu,
     output_of,
@@ -30,8 +40,47 @@ from tests.support.programs import (
 )
 
 TOKENS = random_tokens(SHORT_LENGTH + 4)
-TOLERANCE = {"bf16": 0.02, "int8": 0.05, "int4": 0.35}
+# From the evaluation with the same rounded weights. In fp8, the inputs of the products are rounded too.
+TOLERANCE = {"bf16": 0.02, "int8": 0.02, "int4": 0.02, "fp8": 0.1}
 FULL = pytest.mark.full
+# Wide enough that products are split and have rivals, and with a context that attention splits.
+WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 2}
+WIDE |= {"num_hidden_layers": 1, "head_dim": 128}
+
+
+def decoded(matrix, packed):
+    """By the table in kernels/matmul.py."""
+    outputs, code = matrix.weight.shape[0], code_of(matrix)
+    codes, scales = packed[: code_bytes(matrix)].reshape(outputs, -1), packed[code_bytes(matrix) :]
+    if code == "int4":
+        places = codes.view("<u2").reshape(outputs, -1, 1, 16) >> np.arange(0, 16, 4)[:, None] & 15
+        levels = scales.view(ml_dtypes.bfloat16)[: places.size // 32].astype(np.float32).reshape(-1, outputs, 2)
+        values = places.reshape(outputs, -1, 64) * levels[..., 0].T[..., None] + levels[..., 1].T[..., None]
+    else:
+        values = codes.view({"bf16": ml_dtypes.bfloat16, "int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}[code])
+        values = values.astype(np.float32) * (1 if code == "bf16" else scales.view(np.float32)[:outputs, None])
+    return values.reshape(outputs, -1)[:, : matrix.weight.inputs]
+
+
+def matrices_in(program):
+    """Each weight as the GPU holds it."""
+    held, found = program._resident._weights.cpu().numpy(), {}
+    for item, offset in program.plan.weights.items():
+        if not isinstance(item, Weight):
+            for index, matrix in enumerate(
+                map(item.matrix, range(item.experts.count)) if isinstance(item, Stack) else [item]
+            ):
+                found[matrix] = decoded(matrix, held[offset + index * packed_bytes(matrix) :])
+    return found
+
+
+def reference_for(program, folder):
+    """What gives the logits of some tokens."""
+    blueprint, rounded = Source(str(folder)).read(), {x.weight: y for x, y in matrices_in(program).items()}
+    read = tensors_of(blueprint).read
+    return lambda tokens: evaluate(
+        blueprint.network.graph, lambda x: rounded[x] if x in rounded else read(x), Given(tokens)
+    )
 
 
 async def check_alone_and_batched(device, folder, weights):
@@ -44,10 +93,92 @@ async def check_alone_and_batched(device, folder, weights):
     others = [scored_span(random_tokens(n, n), 0, pages[32 + 8 * i :][:8]) for i, n in enumerate((2, 5))]
     steps = [[span(0, 61)], [others[0], span(61, 80)], [span(80, 83)], [others[0], span(83, 84), others[1]]]
     actual = np.vstack([await output_of(device, program, spans) for spans in steps])
-    own, few, more = (reference_logits(folder, tokens) for tokens in (TOKENS, *(x.tokens for x in others)))
+    own, few, more = map(reference_for(program, folder), (TOKENS, *(x.tokens for x in others)))
     expected = np.vstack([own[:61], few, own[61:83], few, own[83:], more])
     assert typical_error(actual, expected) < TOLERANCE[weights] * 1.5
     assert relative_error(actual[-11:], expected[-11:]) < TOLERANCE[weights] * 1.5
+    assert relative_error(actual[-6], expected[-6]) < TOLERANCE[weights] * 3  # the one stream
+
+
+@pytest.mark.parametrize("weights", TOLERANCE)
+def test_rounding_leaves_no_more_error_than_its_format_must(tiny, gpu, weights):
+    read, most = tensors_of(Source(str(tiny)).read()).read, {"bf16": 0.002, "int8": 0.008, "fp8": 0.03, "int4": 0.09}
+    errors = collections.defaultdict(float)
+    for matrix, values in matrices_in(load_on_the_gpu(tiny, weights)).items():
+        errors[code_of(matrix)] = max(errors[code_of(matrix)], relative_error(values, read(matrix.weight)))
+    assert weights in errors
+    assert all(error < most[code] for code, error in errors.items()), errors
+
+
+@pytest.mark.parametrize(
+    ("weights", "rival"),
+    [pytest.param(*x, marks=() if x == ("int4", 0) else FULL) for x in product(TOLERANCE, range(3))],
+)
+async def test_every_tiling_of_split_products_gives_the_reference_logits(tmp_path, device, monkeypatch, weights, rival):
+    def choose(gpu, script, *_):
+        assert all(script.rivals.values())
+        return {
+            bucket: {own: [own, *others][rival % (1 + len(others))] for own, others in rivals.items()}
+            for bucket, rivals in script.rivals.items()
+        }
+
+    monkeypatch.setattr(resident, "tune", choose)
+    program = load_on_the_gpu(folder := make_checkpoint(tmp_path, **WIDE), weights)
+    lengths = (2, 12, 30, 50, 100, 200, 600, 1054) if torch.cuda.is_available() else (2, 12)
+    tokens, position = random_tokens(sum(lengths)), 0
+    expected = reference_for(program, folder)(tokens)
+    for length in lengths:
+        rows = range(0, length, length // 16 + 1)
+        span = Span(tokens[position:][:length], position, range(128), [SampleRequest(row, GREEDY) for row in rows])
+        assert relative_error(await output_of(device, program, [span]), expected[position:][rows]) < TOLERANCE[weights]
+        position += length
+
+
+@pytest.mark.parametrize("window", [pytest.param(None, id="whole"), pytest.param(530, marks=FULL)])
+async def test_a_long_context_is_split_for_streams_and_prompts_alike(tmp_path, device, window):
+    folder = save_model(tmp_path, "mistral", num_hidden_layers=2, sliding_window=window, max_position_embeddings=1024)
+    program, tokens = load_on_the_gpu(folder), random_tokens(620)
+    await output_of(device, program, [Span(tokens, 0, range(40))])
+    ends = [(619, 620), (3, 4), (590, 600), (300, 301), (270, 273), (515, 516)]  # they write what is there already
+    spans = [scored_span(tokens[start:end], start, visible(program, range(40), start)) for start, end in ends]
+    expected = reference_for(program, folder)(tokens)[[row for start, end in ends for row in range(start, end)]]
+    for _ in range(2):  # the tickets are left as they were found
+        assert max(map(relative_error, await output_of(device, program, spans), expected)) < 2 * TOLERANCE["bf16"]
+
+
+async def test_a_sequence_that_overflows_spoils_no_other_in_its_tile(bert, device):
+    program, spans = load_on_the_gpu(bert), [Span([7, 8, 9]), Span([5, 200, 6]), Span([1, 2])]
+    sound = await output_of(device, program, spans)
+    (table,) = (x for x in program.plan.weights if isinstance(x, Matrix) and "word_embeddings" in x.weight.name)
+    program._resident._weights[program.plan.weights[table] + 200 * row_bytes(table) :][:2] = 255  # NaN
+    spoilt = await output_of(device, program, spans)
+    assert np.isnan(spoilt[1]).all()
+    assert np.array_equal(spoilt[::2], sound[::2])
+
+
+async def test_repeats_sample_what_single_steps_do(tiny, device):
+    program, uniforms = load_on_the_gpu(tiny), np.random.default_rng(0).random((2, 9)).tolist()
+
+    def spans(tokens, position):
+        requests = ([SampleRequest(0, Sampling(), own[position - 12])] for own in uniforms)
+        return [
+            Span([x], position, [2 * i, 2 * i + 1], y) for i, (x, y) in enumerate(zip(tokens, requests, strict=True))
+        ]
+
+    async def repeated(spans, **first):
+        feeds = [Feed(uniforms[0][1:6], **first), Feed(uniforms[1][1:])]
+        await device.run(step := program.prepare_repeated(spans, feeds))
+        return [[each.token for each in step.sampled(index)] for index in range(step.steps)]
+
+    singly = [[1, 2]]
+    for position in range(12, 18):
+        await device.run(step := program.prepare(spans(singly[-1], position)))
+        singly.append([each.token for each in step.sampled()])
+    first, own = spans([1, 2], 12), [tokens[0] for tokens in singly]
+    assert await repeated(first) == singly[1:]
+    assert await repeated(first, ends=[own[2]]) == singly[1:3]
+    assert await repeated(first, history=[*own[1:3], 0, 1], match=2) == singly[1:3]
+    assert await repeated([replace(first[0], pages=[0]), first[1]]) == singly[1:5]
 
 
 @pytest.mark.parametrize("weights", TOLERANCE)
@@ -63,20 +194,21 @@ async def test_each_architecture_gives_the_reference_logits(tmp_path, device, mo
 
 
 @FULL
-@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("weights", ["int8", "int4", "fp8"])
 @pytest.mark.parametrize("shape", ODD_SHAPES)
 async def test_odd_shapes_give_the_reference_logits(tmp_path, device, shape, weights):
     await check_alone_and_batched(device, make_checkpoint(tmp_path, **ODD_SHAPES[shape]), weights)
 
 
-async def test_an_expert_may_have_more_rows_than_a_tile(tmp_path, device):
+@pytest.mark.parametrize("weights", ["int8", *(pytest.param(x, marks=FULL) for x in ("int4", "fp8"))])
+async def test_an_expert_may_have_more_rows_than_a_tile(tmp_path, device, weights):
     def prefer_three(model):
         model.model.layers[0].mlp.gate.weight.zero_()  # ties go to the first
 
     folder = save_model(tmp_path, "qwen3_moe", prefer_three, num_hidden_layers=2)
     span = replace(scored_span(TOKENS, 0, range(8)), requests=scored_span(TOKENS, 0, ()).requests[-20:])
-    actual = await output_of(device, load_on_the_gpu(folder, "int8"), [span])
-    assert typical_error(actual, reference_logits(folder, TOKENS)[-20:]) < TOLERANCE["int8"]
+    actual = await output_of(device, program := load_on_the_gpu(folder, weights), [span])
+    assert typical_error(actual, reference_for(program, folder)(TOKENS)[-20:]) < TOLERANCE[weights]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=FULL if name == "bert" else ()) for name in CHECKS])

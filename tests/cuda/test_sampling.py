@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from substrate.backends.contract import SampleRequest, Span
+from substrate.compiler.cuda import tiles
 from substrate.core.generation import Sampling
 from tests.support.checkpoints import make_checkpoint
 from tests.support.programs import GREEDY, load_on_the_gpu, log_softmax
@@ -50,6 +51,17 @@ async def test_a_draw_takes_the_token_under_its_random_number(wordy, device):
         assert odds[pick.token] > 0
         assert odds[: pick.token].sum() - 1e-5 <= each.uniform <= odds[: pick.token + 1].sum() + 1e-5
     assert max(pick.token for pick in picks) > 8192
+
+
+async def test_cuts_are_exact_where_the_likeliest_tokens_share_a_lane(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(tiles, "_SAMPLED_LANES", 64)
+    options = [*({"top_k": k} for k in (2, 90, 400)), *({"top_p": p} for p in (0.2, 0.7, 0.99))]
+    draws = [SampleRequest(0, Sampling(**each), 0.5) for each in options]
+    picks, logits = await draw(device, make_checkpoint(tmp_path, vocab_size=700, **SIZES), draws)
+    odds, order = np.exp(log_softmax(logits.astype(float))), np.argsort(-logits)
+    for each, pick in zip(draws, picks, strict=True):
+        kept = np.sort(order[: each.sampling.top_k or np.searchsorted(odds[order].cumsum(), each.sampling.top_p) + 1])
+        assert pick.token == kept[np.searchsorted(odds[kept].cumsum(), odds[kept].sum() / 2)]
 
 
 async def test_masks_bans_and_biases_choose_and_leave_log_probabilities_alone(wordy, device):

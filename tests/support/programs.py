@@ -15,7 +15,7 @@ from substrate.models.tensors import Tensors
 from substrate.registry.blueprints.sources import Source
 
 GREEDY = Sampling(temperature=0)
-# For the tiny Llama, with 128 pages.
+# For the tiny Llama, with 128 pages, on any device.
 OUT_OF_RANGE = [
     [Span([], 0, [0])],
     [Span([0], 2048, [0] * 129)],
@@ -27,8 +27,8 @@ OUT_OF_RANGE = [
     [Span([0], 0, [-1])],
     [Span([0], 0, [])],
     [Span([0], 20, []), Span([0], 0, [0, 1])],
-    [Span([0] * 257, 0, range(17))],
-    [Span([0], 0, [0], [SampleRequest(0, GREEDY)] * 65)],
+    [Span([0] * 1025, 0, range(65))] * 2,
+    [Span([0], 0, [0], [SampleRequest(0, GREEDY)] * 257)],
     [Span([0], 0, [0], [SampleRequest(1, GREEDY)])],
     [Span([0], 0, [0], [SampleRequest(0, GREEDY, given=264)])],
     [Span([0], 0, [0], [SampleRequest(0, GREEDY, alternatives=21)])],

@@ -9,19 +9,14 @@ from substrate.backends.contract import Feed, Span
 from substrate.backends.cpu.memory import MappedFile
 from substrate.backends.cuda.checks import check_step
 from substrate.backends.cuda.gpu import Gpu
-from substrate.backends.cuda.resident import Resident, buffer_bytes
+from substrate.backends.cuda.resident import Resident
 from substrate.backends.cuda.room import CrossKVBuffer, CrossKVBuffers, loading
+from substrate.backends.cuda.sizes import fixed_bytes
 from substrate.backends.cuda.steps import CudaStep, RepeatedCudaStep
 from substrate.backends.cuda.weights import Read
 from substrate.backends.packing import pack_step
 from substrate.compiler.cuda.launches import Script
 from substrate.compiler.formats import PAGE_ROWS
-from substrate.compiler.plan import Plan
-
-
-def fixed_bytes(plan: Plan) -> int:
-    """All that it takes of the GPU, but for a decoder's cache."""
-    return plan.weights_bytes + plan.scratch_bytes + sum(buffer_bytes(plan, plan.limits.cache_pages(0)).values())
 
 
 class CudaAdapter:

@@ -10,37 +10,22 @@ import torch
 from numpy.typing import NDArray
 
 from substrate.backends.contract import Span
-from substrate.backends.cuda.checks import MAX_BANS, most_spans
 from substrate.backends.cuda.gpu import Action, Gpu
 from substrate.backends.cuda.room import allocate
+from substrate.backends.cuda.sizes import buffer_bytes
 from substrate.backends.cuda.tuning import tune
 from substrate.backends.cuda.weights import Read, pack
-from substrate.backends.packing import SAMPLED_BYTES, most_bytes, pack_step
+from substrate.backends.packing import pack_step
 from substrate.compiler.cuda.build import functions_of
 from substrate.compiler.cuda.formats import packed_bytes, tensor_bytes
 from substrate.compiler.cuda.launches import EntryPoint, Launch, Need, Script, Tiling
 from substrate.compiler.cuda.operands import Buffer, Constants, Index, Operand, type_of
-from substrate.compiler.cuda.tiles import TICKETS, partial_floats
-from substrate.compiler.plan import Plan
 from substrate.graph.ops import Tensor
 
 _TYPES = {"*u8": torch.uint8, "*i32": torch.int32, "*bf16": torch.bfloat16, "*fp32": torch.float32}
 _TYPES["*fp8e4nv"] = torch.float8_e4m3fn
 # Each bucket has a graph for each of these, and a step takes the first that has all that it needs.
 _VARIANTS: list[set[Need]] = [{"streams"}, {"prompts"}, {"streams", "prompts"}, {"streams", "prompts", "adapters"}]
-
-
-def buffer_bytes(plan: Plan, cache_pages: int) -> dict[Buffer, int]:
-    limits = plan.limits
-    dtype, width = limits.features or ("B", 0)
-    return {
-        "step": most_bytes(limits, plan.width, plan.width + MAX_BANS, most_spans(limits)),
-        "cache": cache_pages * plan.page_bytes,
-        "features": limits.max_rows * width * np.dtype(dtype).itemsize,
-        "sampled": limits.max_samples * SAMPLED_BYTES,
-        "partials": 4 * partial_floats(plan),
-        "tickets": 4 * TICKETS,
-    }
 
 
 class Resident:

@@ -64,11 +64,11 @@ def compile_entry(function: Any, entry: EntryPoint, capability: int) -> Any:
     aligned = {(index,): [["tt.divisibility", 16]] for index in entry.aligned}
     source = ASTSource(function, signature, {"OVERLAPS": overlaps}, aligned)
     target, room = GPUTarget("cuda", capability, 32), shared_bytes(capability)
+    # Unless it is told of all the registers that there are, ptxas may spill a few so that more programs fit.
+    options = {"num_warps": entry.warps, "maxnreg": min(2048 // entry.warps, 255), "launch_pdl": overlaps}
     try:
         for stages in range(max(min(entry.stages, room // entry.stage_bytes), 1), 0, -1):
-            kernel = triton.compile(
-                source, target, {"num_warps": entry.warps, "num_stages": stages, "launch_pdl": overlaps}
-            )
+            kernel = triton.compile(source, target, options | {"num_stages": stages})
             if kernel.metadata.shared <= room:
                 return kernel
     except (triton.TritonError, RuntimeError) as error:

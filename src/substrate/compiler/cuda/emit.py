@@ -223,7 +223,7 @@ class KernelWriter:
             case lower.Quantize() | lower.Pad():
                 return x
             case lower.Float8():
-                return f"rows.to_float8({x}, inside, {self._scales(tensor)} + row)"
+                return f"rows.to_float8({x}, inside, {self._scales(tensor)} + row, slot < held)"
             case ops.Add():
                 return f"{x} + {self._value(other)}"
             case ops.Multiply():

@@ -20,6 +20,7 @@ Style = Literal["rows", "product", "experts", "streams", "prompts", "shrink", "r
 _FEWEST_ROWS = 8  # that the tensor cores take
 _PROGRAMS = 264  # that keep memory busy: two for each multiprocessor of an H100
 _ROW_VALUES = 2048  # in the tile of a kernel that has no product
+_SAMPLED_LANES = 8192
 _SMALL_WEIGHTS = 2**21  # a launch that reads fewer is too short for its tiles to matter
 _PARTIAL_FLOATS = 2**23
 TICKETS = 2**16
@@ -141,7 +142,7 @@ def _tile_of(kernel: Kernel, style: Style, rows: int) -> TileShape:
     if style in ("shrink", "route"):
         return TileShape(style, 1 if style == "route" else rows, 1, width, lanes_for(width), 4, 3, 64 * DEPTH)
     if style == "sample":
-        return TileShape(style, rows, 1, width, min(lanes_for(width), 8192), 16 if width > 8192 else 4)
+        return TileShape(style, rows, 1, width, lanes := min(lanes_for(width), _SAMPLED_LANES), max(lanes // 512, 4))
     lanes = lanes_for(columns := _grain_of(kernel) or min(width, _ROW_VALUES))
     tall = min(max(_ROW_VALUES // lanes, 1), 16)
     return TileShape(style, -(-rows // tall), tall, columns, lanes, min(max(lanes // 512, 4), 16))

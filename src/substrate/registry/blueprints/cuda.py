@@ -1,6 +1,6 @@
 """From a checkpoint to a model that is compiled for the GPU. Only this blueprint imports Triton and the back end.
 
-The back end brings in PyTorch, which compiling can do without, so it is imported where it is used.
+The back end brings in PyTorch, which planning and compiling can do without, so it is imported where it is used.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from substrate.backends.contract import Loadable, Program
+from substrate.backends.cuda.sizes import fixed_bytes
 from substrate.compiler.cuda.build import build_script
 from substrate.compiler.cuda.launches import SIZES, Script
 from substrate.compiler.formats import FP8_CAPABILITY, NEEDS_FP8, PAGE_ROWS, WeightFormat, round_up
@@ -48,8 +49,6 @@ class CudaBlueprint(NetworkBlueprint):
 
     def footprint(self, built: Built | None = None) -> Footprint:
         """Of the GPU's memory, in which a tokenizer takes none."""
-        from substrate.backends.cuda.program import fixed_bytes
-
         limits = self._limits
         streams = _RECORDINGS if limits.cross_kv_bytes else limits.max_samples
         footprint = self.footprint_of(fixed_bytes, streams * min(round_up(limits.context, PAGE_ROWS), _STREAM_TOKENS))

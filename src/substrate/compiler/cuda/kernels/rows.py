@@ -63,10 +63,10 @@ def normalize(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def to_float8(x: tl.tensor, inside: tl.tensor, scales: tl.tensor) -> tl.tensor:
+def to_float8(x: tl.tensor, inside: tl.tensor, scales: tl.tensor, is_real: tl.tensor) -> tl.tensor:
     """`scales` points at each row's, which makes its largest value the largest of E4M3."""
     scale = tl.maximum(tl.max(tl.where(inside, tl.abs(x), 0), 1)[:, None], 1e-20) / 448
-    tl.store(scales, scale + 0 * row_sum(x, inside))  # rounding would hide a value that is not finite
+    tl.store(scales, scale + 0 * row_sum(x, inside), is_real)  # rounding would hide a value that is not finite
     return (x / scale).to(tl.float8e4nv)
 
 
