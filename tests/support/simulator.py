@@ -12,12 +12,13 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from substrate.core.shares import SERVER_SHARE, Allotments
+from substrate.engine.decoder import probe_demands
 from substrate.engine.scheduler.costs import work_of
 from substrate.engine.scheduler.jobs import Demand, Draft, EncoderTask, Promise, Queue
 from substrate.engine.scheduler.scheduler import Scheduler
 
 PAUSE_MS = 0.3
-PROBES = [Demand(1, 1), Demand(8, 8, True), Demand(32, 32), Demand(32, 32, True), Demand(1, 2048), Demand(24, 2048)]
+BUCKETS = 8, 16, 32, 64, 128, 256, 512, 1024, 2048
 # For texts, tiles, tensors, and texts on a model so small that batching saves next to nothing.
 ENCODERS = [Queue(512, 512), Queue(1024, 1), Queue(512, 512, foreign=True), Queue(512, 512)]
 DRAFTS = Queue(256, 64, 16)  # a model a tenth of the size
@@ -27,6 +28,30 @@ def true_ms(work):
     """About SmolLM2-135M on two cores. Reading weights overlaps with arithmetic, which the scheduler does not know."""
     _, rows, outputs, pairs, positions = work
     return math.hypot(6.5, 3 + 0.7 * rows + 0.25 * outputs) + 3e-4 * pairs + 2e-3 * positions
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A device that cannot pause. Its costs are those expected of an H100, and were not measured on one."""
+
+    least_ms: float  # of a step that only waits for the weights
+    full_ms: float  # of 2,048 rows
+    position_ms: float
+    is_padded: bool = False  # a step costs as much as its whole bucket, and not only its tiles of up to 128 rows
+    claims_to_pause: bool = False
+
+    def queue(self, pages):
+        return Queue(2048, 256, 16, pages, can_pause=self.claims_to_pause, buckets=BUCKETS)
+
+    def true_ms(self, work):
+        _, rows, outputs, pairs, positions = work
+        padded = next(bucket for bucket in BUCKETS if bucket >= rows)
+        padded = padded if self.is_padded else min(padded, -(-rows // 128) * 128)
+        products_ms = math.hypot(self.least_ms, self.full_ms * (padded + outputs / 10) / 2048)
+        return products_ms + self.position_ms * (positions + pairs / 30)
+
+
+GPU_1B, GPU_8B, GPU_70B = Gpu(1, 9, 1.1e-5), Gpu(3.5, 60, 4.5e-5), Gpu(18, 550, 1.1e-4)
 
 
 @dataclass(eq=False)
@@ -92,6 +117,7 @@ class Host:
     """What happens around the scheduler. By default, nothing takes any time."""
 
     gap_ms: float = 0  # the engine's Python, for each run
+    job_ms: float = 0  # and for each job in it
     parse_ms: float = 0  # the front end's, for each request; one that it refuses by itself takes a quarter
     crowding: float = 1  # the device is this much slower while the front end works
     batch_ms: float = 0  # the front end sends what it has parsed this often
@@ -109,13 +135,15 @@ class Simulator:
         encoders=False,
         drafts=False,
         host=None,
+        gpu=None,
         **allotments,
     ):
         self.host, self.runs, self.weighed = host or Host(), 0, 0
         self._unparsed, self._standing = deque(), {}
-        self.queues = [Queue(256, 64, 16, pages), Queue(256, 64, 16, pages), *ENCODERS * encoders]
+        self.gpu, self.longest_step_ms = gpu, 0.0
+        self.queues = [gpu.queue(pages) if gpu else Queue(256, 64, 16, pages) for _ in range(2)] + ENCODERS * encoders
         self.scheduler, self.spent_ms = Scheduler(Allotments(**allotments)), Counter()
-        self.now_ms, self.pauses, self.best_effort_ms = -10_000.0, 0, 0.0
+        self.now_ms, self.pauses, self.best_effort_ms = -30_000.0 if gpu else -10_000.0, 0, 0.0
         self._random, self._noise, self._slowdown = random.Random(seed), noise, slowdown
         self._events, self._order, self._live, self._left_ms = [], itertools.count(), set(), {}
         encoder_tasks = [(ENCODERS[0], 4), (ENCODERS[0], 64), (ENCODERS[0], 384), (ENCODERS[1], 1024)]
@@ -125,9 +153,9 @@ class Simulator:
             if encoders
             else []
         )
-        for queue, probe in [*probes, *itertools.product([*self.queues[:2], *[DRAFTS] * drafts], PROBES * 3)]:
-            if queue.pages_for(probe.length) > pages:
-                probe = Demand(probe.rows, pages * 16, probe.dense)
+        for queue in [*self.queues[:2], *[DRAFTS] * drafts]:
+            probes += [(queue, probe) for probe in probe_demands(queue, pages * 16) * 3]
+        for queue, probe in probes:
             self.scheduler.admit(self.now_ms, queue, {"probe": (probe, None)})
             self.now_ms += self._cost_ms(self.scheduler.next_step(self.now_ms))
             self.scheduler.finished(self.now_ms, {"probe": None})
@@ -157,13 +185,16 @@ class Simulator:
         if plan not in self._left_ms:
             self._check(plan)
             self._left_ms[plan] = self._cost_ms(plan)
+            self.longest_step_ms = max(self.longest_step_ms, self._left_ms[plan])
         started_ms, steps, self.runs = self.now_ms, 0, self.runs + 1
         self.now_ms += self.host.gap_ms and self.host.gap_ms * self._random.lognormvariate(0, 0.5)
-        begun_ms = self.now_ms
+        self.now_ms = begun_ms = self.now_ms + self.host.job_ms * len(plan.turns)
         while ended := self._advance(plan):
             self._commit(plan)
             steps += 1
             if steps > plan.repeats or self.scheduler.should_stop_repeating:
+                break
+            if self.gpu and self.scheduler.tick(self.now_ms):
                 break
             self._left_ms[plan] = self._cost_ms(plan)
         now_ms, device_ms = self.now_ms, self.now_ms - begun_ms
@@ -188,7 +219,7 @@ class Simulator:
         while True:
             slowed = self.host.crowding if self._unparsed else 1
             end_ms = self.now_ms + self._left_ms[plan] * slowed
-            stop_ms = min(end_ms, max(self.scheduler.pause_at_ms, self.now_ms) + PAUSE_MS)
+            stop_ms = end_ms if self.gpu else min(end_ms, max(self.scheduler.pause_at_ms, self.now_ms) + PAUSE_MS)
             is_next = not self._events or self._events[0][0] > stop_ms
             self.now_ms = stop_ms if is_next else max(self.now_ms, self._events[0][0])
             self._left_ms[plan] = (end_ms - self.now_ms) / slowed
@@ -233,6 +264,7 @@ class Simulator:
     def _cost_ms(self, plan):
         speed = self._slowdown(self.now_ms) / (10 if plan.queue is DRAFTS else 1)
         ms = 0.1 + 0.25 * plan.work[1] if plan.queue is ENCODERS[3] else true_ms(plan.work)
+        ms = self.gpu.true_ms(plan.work) if self.gpu else ms
         return ms * speed * self._random.lognormvariate(0, self._noise)
 
     def _receive(self, request):

@@ -18,6 +18,7 @@ from substrate.engine.scheduler.jobs import Demand, Queue
 from substrate.engine.sequence import Marks, Sequence
 
 _NOT_FINITE = "the model's logits are not finite; its weights may be damaged"
+_FAR_ON_A_LADDER = 32_768  # a GPU reads fewer positions too quickly for their time to show
 
 
 class DecoderJob(Job, Protocol):
@@ -105,13 +106,31 @@ def context_of(limits: Limits, pages: int) -> int:
     return bisect.bisect(range(1, limits.context + 1), pages, key=queue_of(limits, PAGE_ROWS).pages_for)
 
 
+def probe_demands(queue: Queue, context: int) -> list[Demand]:
+    """Steps whose times tell what each part of a step costs, and what each bucket does."""
+    shapes = [(1, 1, False), (8, 8, True), (32, 32, False), (32, 32, True), (1, 2048, False), (24, 2048, False)]
+    if edges := [rows for rows in queue.bucket_edges if rows <= context]:
+        # Each of the others has as many rows as some edge, so the difference is what its outputs or positions cost.
+        many, outputs = (max(rows for rows in edges if rows <= most) for most in (128, queue.max_outputs))
+        shapes = [
+            (1, 1, False),
+            (1, _FAR_ON_A_LADDER, False),
+            (many, _FAR_ON_A_LADDER, False),
+            (outputs, outputs, True),
+        ]
+        shapes += [(rows, rows, False) for rows in edges[1:]]
+    most_rows = {False: min(context, queue.max_rows), True: min(context, queue.max_outputs)}
+    return [Demand(min(rows, most_rows[dense]), min(end, context), dense, is_whole=True) for rows, end, dense in shapes]
+
+
 class Decoder(Runner):
     program: Program
 
     def __init__(self, program: Program, queue: Queue | None = None, unit: int = 1) -> None:
         """One of the queue's pages stands for `unit` of the program's."""
         self.program = program
-        self.queue = queue or replace(queue_of(program.limits, program.page_rows), pages=program.cache_pages)
+        queue = queue or replace(queue_of(program.limits, program.page_rows), pages=program.cache_pages)
+        self.queue = replace(queue, can_pause=program.can_pause, buckets=tuple(program.buckets))
         self._unit, self._most = unit, self.queue.pages
         self.pages = Pages(program.cache_pages, program.discard)
         self.allow(program.cache_pages)
@@ -148,18 +167,15 @@ class Decoder(Runner):
         return replace(span, is_long=True) if is_long else span
 
     def probes(self) -> list["_Probe"]:
-        far = min(self.context, 2048)
-        shapes = [(1, 1, False), (8, 8, True), (32, 32, False), (32, 32, True), (1, far, False), (24, far, False)]
-        return [self._probe(*shape) for shape in shapes]
+        cross_kv = self.program.new_cross_kv()
+        return [self._probe(demand, cross_kv) for demand in probe_demands(self.queue, self.context)]
 
     def probe(self) -> "_Probe":
-        return self._probe(8, 8, dense=False)
+        return self._probe(Demand(rows := min(8, self.context), rows), self.program.new_cross_kv())
 
-    def _probe(self, rows: int, length: int, dense: bool) -> "_Probe":
-        rows = min(rows, self.context, self.queue.max_outputs if dense else rows)
-        tokens = [row % self.program.limits.tokens for row in range(rows)]  # equal ones would choose the same experts
-        demand = Demand(rows, min(length, self.context), dense)
-        return _Probe(demand, self.sequence(tokens), self.program.new_cross_kv())
+    def _probe(self, demand: Demand, cross_kv: object) -> "_Probe":
+        known = self.program.limits.tokens  # equal tokens would choose the same experts
+        return _Probe(demand, self.sequence([row % known for row in range(demand.rows)]), cross_kv)
 
 
 class _Probe(Job):

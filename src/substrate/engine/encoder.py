@@ -50,7 +50,8 @@ class Encoder(Runner):
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.queue = Queue(program.limits.max_rows, program.limits.max_spans)
+        limits, buckets = program.limits, tuple(program.buckets)
+        self.queue = Queue(limits.max_rows, limits.max_spans, can_pause=program.can_pause, buckets=buckets)
 
     def encoder_task(self, lengths: Sequence[int], count: int = 1) -> EncoderTask:
         """`count` steps, each of sequences with these lengths."""
@@ -61,10 +62,15 @@ class Encoder(Runner):
         return EncoderBatch(self.program.prepare([adapted(x, job) for job, own in spans.items() for x in own]), spans)
 
     def probes(self) -> list["_Probe"]:
-        limits = self.program.limits
-        if limits.features:  # media come in one size
-            return [self.probe()]
-        return [_Probe(self, [min(n, limits.context)] * count) for n, count in [(4, 1), (16, 1), (16, 16), (384, 1)]]
+        context, edges = self.program.limits.context, self.queue.bucket_edges
+        if self.program.limits.features:  # media come in one size
+            counts = sorted({1, *(rows // context for rows in edges if rows >= context)})
+            return [_Probe(self, [context] * count) for count in counts]
+        if not edges:
+            return [_Probe(self, [min(n, context)] * count) for n, count in [(4, 1), (16, 1), (16, 16), (384, 1)]]
+        # The last has as many rows as the one before, so the difference is what attention costs.
+        shapes = [*((rows, min(64, context)) for rows in edges), (edges[-1], context)]
+        return [_Probe(self, [min(n, rows - start) for start in range(0, rows, n)]) for rows, n in shapes]
 
     def probe(self) -> "_Probe":
         limits = self.program.limits
@@ -80,15 +86,13 @@ class _Probe(Job):
         return self._demand
 
     def encoder_spans(self) -> list[Span]:
+        cross_kv = self._program.new_cross_kv()  # nobody reads the result, so its sequences can share one
+
         def span(rows: int) -> Span:
             features = self._program.limits.features
             given = np.ones((rows, features[1]), features[0]) if features else None
-            return Span(
-                [0] * rows,
-                features=given,
-                cross_kv=self._program.new_cross_kv(),
-                cross_filled=self._program.limits.max_cross_filled,
-            )
+            filled = self._program.limits.max_cross_filled
+            return Span([0] * rows, features=given, cross_kv=cross_kv, cross_filled=filled)
 
         return list(map(span, self._lengths))
 

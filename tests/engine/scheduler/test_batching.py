@@ -1,7 +1,7 @@
 """Work without a budget."""
 
 from substrate.core.shares import Allotments
-from substrate.engine.scheduler.best_effort import CHUNK_BESIDE_STREAMS
+from substrate.engine.scheduler.costs import CHUNK_BESIDE_STREAMS
 from substrate.engine.scheduler.jobs import Demand, Promise, Queue
 from substrate.engine.scheduler.scheduler import MAX_BEST_EFFORT, Scheduler
 

@@ -10,6 +10,8 @@ booked as steps of their own, so a long recording costs no more to place than a 
 A paced stream is placed by its next output alone. Its later outputs are a rate, taken off the time of all that is due
 after them.
 
+Where steps cannot pause, prompts and encoder tasks make none longer than an urgent newcomer could wait for.
+
 A job that is far back in the queue is booked by an estimate, so that an agenda's cost grows only in step with its jobs.
 """
 
@@ -39,7 +41,7 @@ class Caution:
     slowdown: float
     stall_ms: float = 0.0  # kept clear before each deadline,
     margin: float = 0.0  # with this share of its budget
-    piggyback_rows: int = 2**31  # a prompt is piggybacked only on steps of up to so many rows
+    keeps_steps_short: bool = False  # a prompt is piggybacked only on steps of up to two usual chunks of rows
     keeps_paces: bool = True
 
     def guard_ms(self, budget_ms: float) -> float:
@@ -126,6 +128,7 @@ class Agenda(Generic[Job]):
         self.steps: list[PlannedSteps[Job]] = []  # in the order in which they would run
         self.slack_ms: dict[JobState[Job], float] = {}  # each job's when it was placed
         self.late: list[JobState[Job]] = []  # the jobs whose slack is negative
+        self.far_back: list[JobState[Job]] = []  # those that are booked by an estimate, and so are in no step
         self.last_due_ms = -math.inf
         self.work_ms = 0.0  # of all the steps
         self.booked_ms: dict[str, float] = defaultdict(float)  # what each share's jobs add to that
@@ -156,6 +159,7 @@ class Agenda(Generic[Job]):
             last = self._place(entry, self._sheltered_steps)
         else:
             last = self._estimate(entry)
+            self.far_back.append(entry)
         self.booked_ms[entry.share] += self.work_ms - before_ms
         limit_ms = usable_ms = (left_ms - self._guard_ms(entry)) / self._scale
         if self.holds or self.pacing.load:
@@ -191,7 +195,9 @@ class Agenda(Generic[Job]):
             if planned.plan is plan:
                 return index
         whole_ms = self._rates[plan.queue].of(plan.work)
-        spent_ms = 0 if self._repeated(plan) else self._spent_ms[plan]  # a pause would drop a repeat that has begun
+        # A pause would drop a repeat that has begun. Without pauses, one may have begun just now.
+        starts_afresh = self._repeated(plan) if plan.queue.can_pause else plan.repeats
+        spent_ms = 0 if starts_afresh else self._spent_ms[plan]
         rest_ms = max(whole_ms - spent_ms / self.caution.slowdown, whole_ms / 10) + self._gap_ms
         self.steps.append(PlannedSteps(plan.queue, 1, rest_ms, plan))
         self.work_ms += rest_ms
@@ -202,7 +208,7 @@ class Agenda(Generic[Job]):
         step_ms = self._rates[plan.queue].of(plan.work) * self.caution.slowdown
         return min(int(self._spent_ms[plan] / step_ms), plan.repeats)
 
-    def _empty_step_ms(self, queue: Queue) -> float:
+    def empty_step_ms(self, queue: Queue) -> float:
         return self._rates[queue].step_ms + self._gap_ms
 
     def _held_ms(self, usable_ms: float, left_ms: float) -> float:
@@ -257,24 +263,28 @@ class Agenda(Generic[Job]):
         self._longest[queue] = max(steps, self._longest[queue])
         outputs = demand.rows if demand.dense else 1
         weight_reads = steps - shared + shared / min(_FAR_BATCH, queue.max_outputs)
-        weight_reads += max(demand.rows / queue.max_rows, (outputs - 1) / queue.max_outputs)
-        cost_ms = rates.turn_ms(demand.rows, demand.length, outputs) + weight_reads * self._empty_step_ms(queue)
+        cost_ms = rates.turn_ms(demand.rows, demand.length, outputs)
+        cuts = 2 * cost_ms / rates.longest_ms()  # a step that is cut to a bucket may be only half as long as it could
+        weight_reads += max(demand.rows / queue.max_rows, (outputs - 1) / queue.max_outputs, cuts)
+        cost_ms += weight_reads * self.empty_step_ms(queue)
         cost_ms += (steps - 1) * rates.turn_ms(1, demand.length + steps / 2, 1)
         self.steps.append(PlannedSteps(queue, 1, cost_ms, rows=queue.max_rows))
         self.work_ms += cost_ms
         return len(self.steps) - 1
 
     def _place_turn(self, entry: JobState[Job], encoder_task: EncoderTask) -> int:
-        queue, added_ms = encoder_task.queue, self._rates[encoder_task.queue].encoder_ms(encoder_task)
-        room, most_rows = self._room(), queue.max_rows - encoder_task.rows
-        self.work_ms += added_ms
+        queue, rates = encoder_task.queue, self._rates[encoder_task.queue]
+        room, most_rows, longest_ms = self._room(), queue.max_rows - encoder_task.rows, rates.longest_ms()
         for index, planned in enumerate(self.steps):
-            if planned.queue is queue and not planned.plan and planned.rows <= most_rows and added_ms <= room[index]:
-                planned.add(entry.job, encoder_task.rows, 1, added_ms)
-                return index
-        self.steps.append(PlannedSteps(queue, 1, self._empty_step_ms(queue)))
+            if planned.queue is queue and not planned.plan and planned.rows <= most_rows:
+                added_ms = rates.encoder_ms(encoder_task, planned.rows)
+                if added_ms <= room[index] and planned.step_ms + added_ms <= longest_ms:
+                    planned.add(entry.job, encoder_task.rows, 1, added_ms)
+                    self.work_ms += added_ms
+                    return index
+        self.steps.append(PlannedSteps(queue, 1, self.empty_step_ms(queue)))
+        self.steps[-1].add(entry.job, encoder_task.rows, 1, rates.encoder_ms(encoder_task))
         self.work_ms += self.steps[-1].step_ms
-        self.steps[-1].add(entry.job, encoder_task.rows, 1, added_ms)
         return len(self.steps) - 1
 
     def _book(self, encoder_task: EncoderTask, count: int, last: int) -> int:
@@ -283,7 +293,7 @@ class Agenda(Generic[Job]):
             return last
         queue, rates = encoder_task.queue, self._rates[encoder_task.queue]
         self.steps.append(
-            PlannedSteps(queue, count, self._empty_step_ms(queue) + rates.encoder_ms(encoder_task), rows=queue.max_rows)
+            PlannedSteps(queue, count, self.empty_step_ms(queue) + rates.encoder_ms(encoder_task), rows=queue.max_rows)
         )
         self.work_ms += count * self.steps[-1].step_ms
         return len(self.steps) - 1
@@ -294,7 +304,7 @@ class Agenda(Generic[Job]):
         room, used_ms = self._room() if position < entry.due_length - 1 else [], 0.0
         while position < entry.due_length - 1:
             if index == len(steps):
-                steps.append(PlannedSteps(queue, 2**31, self._empty_step_ms(queue)))
+                steps.append(PlannedSteps(queue, 2**31, self.empty_step_ms(queue)))
                 room.append(math.inf)
             planned = steps[index]
             if planned.queue is queue and not planned.plan:
@@ -317,11 +327,14 @@ class Agenda(Generic[Job]):
             return 0, 0, 0, 0
         if position >= demand.length - 1:  # one row a step from here on
             count = min(planned.count, entry.due_length - 1 - position)
-            added_ms = rates.turn_ms(1, position + (count + 1) / 2, 1)
+            added_ms = rates.turn_ms(1, position + (count + 1) / 2, 1, planned.rows)
             return int(min(count, room_ms / added_ms)), 1, 1, added_ms
-        most_rows = min(queue.max_rows, self.caution.piggyback_rows) if planned.rows else queue.max_rows
+        is_limited = planned.rows and self.caution.keeps_steps_short
+        most_rows = min(queue.max_rows, 2 * rates.usual_chunk) if is_limited else queue.max_rows
         rows = min(demand.length - position, most_rows - planned.rows, free_outputs if demand.dense else most_rows)
-        return (1, *fitted) if (fitted := fit_rows(rates, entry, position, rows, room_ms))[0] else (0, 0, 0, 0)
+        room_ms = min(room_ms, rates.longest_ms(position) + self._gap_ms - planned.step_ms)
+        fitted = fit_rows(rates, entry, position, rows, planned.rows, room_ms)
+        return (1, *fitted) if fitted[0] else (0, 0, 0, 0)
 
     def _shorten(self, index: int, count: int, room: list[float]) -> None:
         """Splits planned steps after `count` of them. The rest is dropped if no job is in it."""
@@ -335,14 +348,17 @@ class Agenda(Generic[Job]):
         planned.count = count
 
 
-def fit_rows(rates: Rates, entry: JobState[Job], position: int, rows: int, room_ms: float) -> tuple[int, int, float]:
-    """Up to `rows` of a job's rows from `position` on, cut to fit `room_ms`: the rows, their outputs and their time.
+def fit_rows(
+    rates: Rates, entry: JobState[Job], position: int, rows: int, beside: int, room_ms: float
+) -> tuple[int, int, float]:
+    """Up to `rows` of a job's rows from `position` on, cut to add at most `room_ms` to a step of `beside` rows: the
+    rows, their outputs and their time. A cut fills a bucket if it can, since rows cost least there.
 
     Every chunk counts as an output, since a hit in the prefix cache may move it to the job's last row.
     """
     while rows > 0:
         outputs = rows if entry.demand.dense else int(position + rows == entry.demand.length)
-        if (added_ms := rates.turn_ms(rows, position + rows, outputs)) <= room_ms:
+        if (added_ms := rates.turn_ms(rows, position + rows, outputs, beside)) <= room_ms:
             return rows, max(outputs, 1), added_ms
-        rows = min(rows - 1, int(rows * room_ms / added_ms))
+        rows = rates.rows_to_bucket(beside, rows - 1) or min(rows - 1, int(rows * room_ms / added_ms))
     return 0, 0, 0.0

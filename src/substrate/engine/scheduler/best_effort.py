@@ -7,8 +7,6 @@ from substrate.engine.scheduler.agenda import PlannedSteps, fit_rows
 from substrate.engine.scheduler.costs import Rates
 from substrate.engine.scheduler.jobs import Job, JobState, Queue
 
-# Enough rows that the products are bound by arithmetic, few enough that the streams in the step barely notice.
-CHUNK_BESIDE_STREAMS = 32
 # While other queues wait, a step is paused after this long. Much less, and refilling the processor's caches would show.
 TURN_MS = 25.0
 
@@ -37,34 +35,44 @@ class Turns:
 def fill(
     step: PlannedSteps[Job], ready: Sequence[JobState[Job]], rates: Rates, room_ms: float = math.inf
 ) -> dict[Job, int]:
-    """The step's turns, with as many more as fit. Jobs that are one row from an output go first."""
+    """The step's turns, with as many more as fit. Jobs that are one row from an output go first.
+
+    Where steps cannot pause, no job passes one that has no room. It would use up the time that the other is saving."""
     if any(entry.demand.encoder_task for entry in ready):
         return _fill_with_encoder_tasks(step, ready, rates, room_ms)
-    turns, rows, outputs = dict(step.turns), step.queue.max_rows - step.rows, step.queue.max_outputs - step.outputs
+    queue, turns, rows, outputs = step.queue, dict(step.turns), step.rows, step.queue.max_outputs - step.outputs
     streams = [entry for entry in ready if entry.demand.rows == 1]
     prompts = sorted((entry for entry in ready if entry.demand.rows > 1), key=lambda entry: entry.rank)
-    chunk = CHUNK_BESIDE_STREAMS if turns or streams else rows
+    most_rows = queue.max_rows
     for entry in (*streams, *prompts):
-        demand = entry.demand
-        wanted = min(demand.rows, rows, outputs if demand.dense else rows, chunk if demand.rows > 1 else 1)
-        taken, given, added_ms = fit_rows(rates, entry, demand.length - demand.rows, wanted if outputs else 0, room_ms)
-        if taken:
+        demand, position = entry.demand, entry.demand.length - entry.demand.rows
+        if prompts and entry is prompts[0]:  # streams do not count against the longest step, or prompts could starve
+            most_rows = rows + rates.chunk_rows(rows) if turns or streams else most_rows
+            room_ms = min(room_ms, rates.longest_ms(position) - max(step.step_ms, rates.step_ms))
+        wanted = min(demand.rows, most_rows - rows, outputs if demand.dense else most_rows) if outputs else 0
+        taken, given, added_ms = fit_rows(rates, entry, position, wanted, rows, room_ms)
+        if taken and (taken == wanted or not demand.is_whole):
             turns[entry.job] = taken
-            rows, outputs, room_ms = rows - taken, outputs - given, room_ms - added_ms
-            chunk -= taken if demand.rows > 1 else 0
+            rows, outputs, room_ms = rows + taken, outputs - given, room_ms - added_ms
+        elif not queue.can_pause:
+            break
     return turns
 
 
 def _fill_with_encoder_tasks(
     step: PlannedSteps[Job], ready: Sequence[JobState[Job]], rates: Rates, room_ms: float
 ) -> dict[Job, int]:
-    turns, rows = dict(step.turns), step.queue.max_rows - step.rows
+    turns, rows = dict(step.turns), step.rows
+    to_longest_ms = rates.longest_ms() - max(step.step_ms, rates.step_ms)
     for entry in sorted(ready, key=lambda entry: entry.rank):
         if (
             (encoder_task := entry.demand.encoder_task)
-            and encoder_task.rows <= rows
-            and (ms := rates.encoder_ms(encoder_task)) <= room_ms
+            and rows + encoder_task.rows <= step.queue.max_rows
+            and (ms := rates.encoder_ms(encoder_task, rows)) <= room_ms
+            and (ms <= to_longest_ms or not turns)
         ):
             turns[entry.job] = encoder_task.rows
-            rows, room_ms = rows - encoder_task.rows, room_ms - ms
+            rows, room_ms, to_longest_ms = rows + encoder_task.rows, room_ms - ms, to_longest_ms - ms
+        elif not step.queue.can_pause:
+            break
     return turns

@@ -1,8 +1,14 @@
 """Predicts how long a step takes: what its shape costs on its program, times how slow the device is just now.
 
 The two are learned apart, so that a machine that slows down is noticed in a few steps, for every program at once.
+
+A program's cost is linear in a step's work. Where it has buckets, the cost of rows is a ladder instead: level while the
+device waits for memory, and then rising in jumps. So the law counts billed rows, which are looked up by the real ones.
+Without buckets, the two are the same.
 """
 
+import bisect
+import itertools
 import math
 import operator
 from collections import deque
@@ -10,12 +16,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from substrate.engine.scheduler.jobs import Demand, EncoderTask
+from substrate.engine.scheduler.jobs import Demand, EncoderTask, Queue
 
 Work = tuple[float, ...]
 
 _LEARNING_RATE = 0.05
 _PULL = 0.1  # back to the calibrated rates, or they and the slowdown could drift apart for ever
+
+# On a processor, enough rows that the products are bound by arithmetic, and few enough that streams barely notice.
+CHUNK_BESIDE_STREAMS = 32
+_CHUNK_STEPS = 2  # on a ladder, prompts may add the time of so many of the smallest steps to a step of streams
+# Urgent work has to wait for a step that cannot pause, so that is cut to the time of six of the smallest steps,
+# within these limits. Below three of them, reading the weights again would cost too much.
+_LONGEST_MS, _USUAL_STEPS, _FEWEST_STEPS = (5.0, 25.0), 6, 3
+
+# Rates that serve until a program is calibrated. With buckets, they are those of a large model on a GPU.
+_FIRST_RATES, _FIRST_RATES_OF_A_LADDER = (1.0, 0.1, 0.1, 1e-4, 1e-3), (20.0, 0.2, 0.02, 1e-5, 2e-4)
 
 _RECENT_MS = 250  # the memory of the slowdown "just now"
 _USUAL_MS = 20_000  # of the usual slowdown, which is assumed when there are no recent steps,
@@ -58,9 +74,12 @@ def work_of(turns: Iterable[tuple[Demand, int]], windows: Sequence[int] = ()) ->
 class Rates:
     """One program's milliseconds for each unit of `work_of`, at a slowdown of 1."""
 
-    def __init__(self, windows: Sequence[int] = ()) -> None:
-        self._windows = windows if any(windows) else ()
-        self._rates = [1.0, 0.1, 0.1, 1e-4, 1e-3]  # only until it is calibrated
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._windows = queue, queue.windows if any(queue.windows) else ()
+        self._billed: Sequence[float] = range(queue.max_rows + 1)  # by a step's real rows
+        self._chunk = CHUNK_BESIDE_STREAMS - 1.0  # the billed rows of prompts beside streams, after their first
+        self.usual_chunk = CHUNK_BESIDE_STREAMS  # in real rows, beside a few streams
+        self._rates = list(_FIRST_RATES_OF_A_LADDER if queue.buckets else _FIRST_RATES)
         self._calibrated: list[float] | None = None
         self._samples: dict[Work, list[float]] = {}
 
@@ -74,40 +93,84 @@ class Rates:
         return self._rates[0]
 
     def of(self, work: Work) -> float:
-        return _dot(self._rates, work)
+        step, row, output, pair, position = self._rates
+        return step + row * self._billed[int(work[1])] + output * work[2] + pair * work[3] + position * work[4]
 
-    def turn_ms(self, rows: int, end: float, outputs: int) -> float:
-        """What a job adds to a step with `rows` rows that end at position `end`."""
+    def turn_ms(self, rows: int, end: float, outputs: int, beside: int | None = None) -> float:
+        """What a job adds with `rows` rows that end at position `end`, to a step that has `beside` rows already.
+        If that is not known, its rows cost what they do in a full step."""
         _, row, output, pair, position = self._rates
         middle = end - rows / 2
         if self._windows:
             middle, end = keys_seen(middle, self._windows), keys_seen(end, self._windows)
-        return rows * (row + pair * middle) + outputs * output + end * position
+        billed = rows if beside is None else self._billed[beside + rows] - self._billed[beside]
+        return billed * row + rows * pair * middle + outputs * output + end * position
 
-    def encoder_ms(self, encoder_task: EncoderTask) -> float:
-        """What one of its turns adds to a step."""
+    def encoder_ms(self, encoder_task: EncoderTask, beside: int = 0) -> float:
+        """What one of its turns adds to a step that has `beside` rows already."""
         _, row, output, pair, position = self._rates
-        return encoder_task.rows * (row + pair * encoder_task.keys) + output + encoder_task.keys * position
+        billed = self._billed[beside + encoder_task.rows] - self._billed[beside]
+        return billed * row + output + encoder_task.keys * (encoder_task.rows * pair + position)
+
+    def longest_ms(self, length: int = 0) -> float:
+        """How long a step may be made by adding work that could wait for another, of a sequence of this length."""
+        if self._queue.can_pause or not self._calibrated:
+            return math.inf
+        usual_ms = min(max(_USUAL_STEPS * self.step_ms, _LONGEST_MS[0]), _LONGEST_MS[1])
+        return max(usual_ms, _FEWEST_STEPS * (self.step_ms + self.turn_ms(1, length, 1, 0)))
+
+    def rows_to_bucket(self, beside: int, rows: int) -> int:
+        """The most of `rows` that exactly fill a bucket, in a step that has `beside` already; or 0."""
+        index = bisect.bisect(buckets := self._queue.buckets, beside + rows)
+        return max(buckets[index - 1] - beside, 0) if index else 0
+
+    def task_rows(self) -> int:
+        """Up to how many rows one caller's encoder tasks are worth joining: on a ladder, to a full bucket that leaves
+        time in its step for others."""
+        step_ms, row_ms = self._rates[:2]
+        most = bisect.bisect(self._billed, (self.longest_ms() - step_ms) / row_ms) - 1
+        return self.rows_to_bucket(0, most * 3 // 4)
+
+    def chunk_rows(self, beside: int) -> int:
+        """How many rows prompts get in a step that has `beside` rows of jobs that would notice a long one."""
+        billed = self._billed[min(beside + 1, self._queue.max_rows)] + self._chunk
+        rows = bisect.bisect(self._billed, billed) - 1 - beside
+        return self.rows_to_bucket(beside, rows) or rows
 
     def calibrate(self) -> None:
-        """Fits the steps seen so far by least relative squares. Multiplicative updates keep every rate positive."""
-        shapes = [[x / median(times) for x in work] for work, times in self._samples.items()]
-        rates = [0.2 / max(column) for column in zip(*shapes, strict=True)]
-        floors = [rate / 10 for rate in rates]  # noise may hide a rate, and one at zero could never be learned
-        for _ in range(300):
-            fits = [_dot(rates, shape) for shape in shapes]
-            columns = zip(rates, floors, zip(*shapes, strict=True), strict=True)
-            rates = [max(rate * sum(column) / _dot(fits, column), floor) for rate, floor, column in columns]
-        self._rates, self._calibrated, self._samples = rates, list(rates), {}
+        """Fits the steps seen so far."""
+        times = {work: median(times) for work, times in self._samples.items()}
+        if self._queue.buckets:
+            self._fit_ladder(times)
+        else:
+            self._rates = _fit(times.items(), [0.2] * len(self._rates))
+        self._calibrated, self._samples = list(self._rates), {}
+
+    def _fit_ladder(self, times: dict[Work, float]) -> None:
+        """Each number of rows that was probed has a time of its own, in place of the first two rates."""
+        queue, probed = self._queue, sorted({work[1] for work in times})
+        shapes = [((*(float(work[1] == rows) for rows in probed), *work[2:]), ms) for work, ms in times.items()]
+        # The other rates start small, so that what the probes cannot tell apart is put down to the rows.
+        *fitted, output, pair, position = _fit(shapes, [1.0] * len(probed) + [0.01] * 3)
+        points = list(zip(probed, itertools.accumulate(fitted, max), strict=True))
+        ladder = [read_off(points, rows) for rows in range(queue.max_rows + 1)]
+        step = ladder[0]
+        row = max(ladder[-1] - step, step / 100) / queue.max_rows
+        self._rates, self._billed = [step, row, output, pair, position], [(ms - step) / row for ms in ladder]
+        self._chunk = _CHUNK_STEPS * step / row
+        self.usual_chunk = self.chunk_rows(0)
 
     def learn(self, work: Work, cost_ms: float) -> None:
         """Each rate takes the part of the error that matches its part of the prediction."""
         if self._calibrated is None:
             self._samples.setdefault(work, []).append(cost_ms)
+            if not self._queue.can_pause:  # promises have to leave time for the next probe, which is about as large
+                self._rates = [rate * cost_ms / self.of(work) for rate in self._rates]
             return
         predicted = self.of(work)
         error = min(cost_ms / predicted - 1, 0.5)
-        for i, (rate, x, calibrated) in enumerate(zip(self._rates, work, self._calibrated, strict=True)):
+        billed = work[0], self._billed[int(work[1])], *work[2:]
+        for i, (rate, x, calibrated) in enumerate(zip(self._rates, billed, self._calibrated, strict=True)):
             pull = _PULL * math.log(rate / calibrated)
             self._rates[i] *= math.exp(_LEARNING_RATE * rate * x / predicted * (error - pull))
 
@@ -186,6 +249,30 @@ class Slowdown:
         if self._watched_ms > _BRIEF_MS / 2 or real_ms <= predicted_ms * before.high:
             self._spread += 0.02 * (_QUANTILE - (real_ms <= predicted_ms * before.likely * self._spread))
             self._spread = min(max(self._spread, _SPREAD_LIMITS[0]), _SPREAD_LIMITS[1])
+
+
+def read_off(points: Sequence[tuple[float, float]], size: float, farthest: float = math.inf) -> float:
+    """The time at a size, from times at others: level below the smallest, straight between two, and in proportion
+    above the largest, up to `farthest` times that."""
+    index = bisect.bisect(points, (size, 0.0))
+    if index == len(points):
+        return points[-1][1] * min(size / points[-1][0], farthest)
+    (low, low_ms), (high, high_ms) = points[max(index - 1, 0)], points[index]
+    return low_ms + (high_ms - low_ms) * (size - low) / (high - low) if index else high_ms
+
+
+def _fit(times: Iterable[tuple[Work, float]], first_parts: Sequence[float]) -> list[float]:
+    """Rates by least relative squares. Multiplicative updates keep every one positive. Each starts as the rate
+    that would make at most its first part of any step's time."""
+    shapes = [[x / ms for x in work] for work, ms in times]
+    columns = list(zip(*shapes, strict=True))
+    rates = [part / max(column) for part, column in zip(first_parts, columns, strict=True)]
+    floors = [rate / 10 for rate in rates]  # noise may hide a rate, and one at zero could never be learned
+    for _ in range(300):
+        fits = [_dot(rates, shape) for shape in shapes]
+        each = zip(rates, floors, columns, strict=True)
+        rates = [max(rate * sum(column) / _dot(fits, column), floor) for rate, floor, column in each]
+    return rates
 
 
 def _dot(a: Sequence[float], b: Sequence[float]) -> float:

@@ -4,12 +4,11 @@ Its time is looked up among the sizes that it has run. A surprise from it says n
 model cannot make the scheduler refuse the others.
 """
 
-import bisect
 import math
 from collections import deque
 from statistics import median_low
 
-from substrate.engine.scheduler.costs import Rates, Work
+from substrate.engine.scheduler.costs import Rates, Work, read_off
 from substrate.engine.scheduler.jobs import EncoderTask, Queue
 
 _BANDS_PER_DOUBLING = 4
@@ -21,8 +20,8 @@ _FARTHEST_ESTIMATE = 16
 class Curve(Rates):
     """A step's size is its rows times their keys."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, queue: Queue) -> None:
+        super().__init__(queue)
         self._bands: dict[int, deque[tuple[float, float]]] = {}
         self._points: list[tuple[float, float]] = []  # each band's median size and time, by size
 
@@ -37,7 +36,7 @@ class Curve(Rates):
     def of(self, work: Work) -> float:
         return self._at(_size_of(work))
 
-    def encoder_ms(self, encoder_task: EncoderTask) -> float:
+    def encoder_ms(self, encoder_task: EncoderTask, beside: int = 0) -> float:
         return self._at(encoder_task.rows * encoder_task.keys) - self.step_ms
 
     def calibrate(self) -> None:
@@ -56,19 +55,12 @@ class Curve(Rates):
             self.learn(work, spent_ms)
 
     def _at(self, size: float) -> float:
-        """Level below the smallest size, straight between two, and in proportion above the largest."""
-        if not self._points:
-            return 1.0
-        index = bisect.bisect(self._points, (size, 0.0))
-        if index == len(self._points):
-            return self._points[-1][1] * min(size / self._points[-1][0], _FARTHEST_ESTIMATE)
-        (low, low_ms), (high, high_ms) = self._points[max(index - 1, 0)], self._points[index]
-        return low_ms + (high_ms - low_ms) * (size - low) / (high - low) if index else high_ms
+        return read_off(self._points, size, _FARTHEST_ESTIMATE) if self._points else 1.0
 
 
 class RatesByQueue(dict[Queue, Rates]):
     def __missing__(self, queue: Queue) -> Rates:
-        return self.setdefault(queue, Curve() if queue.foreign else Rates(queue.windows))
+        return self.setdefault(queue, Curve(queue) if queue.foreign else Rates(queue))
 
 
 def _size_of(work: Work) -> float:

@@ -18,6 +18,15 @@ class Queue:
     pages: int = 2**31  # changes as models come and go; as good as endless, for a program with no cache
     foreign: bool = False  # another runtime's: its costs follow no law of ours, and it holds one begun step at a time
     windows: tuple[int, ...] = (0,)  # a sequence has pages in each table, for so many of its latest positions; 0 is all
+    can_pause: bool = True  # or a step that has begun runs to its end, and only a run of repeats can be cut short
+    buckets: tuple[int, ...] = ()  # the numbers of rows, ascending, past which a step's cost may jump
+    task_rows: int = 0  # encoder tasks are worth joining up to so many rows; known once its costs are
+
+    @property
+    def bucket_edges(self) -> list[int]:
+        """The fewest and the most rows of each bucket. A step's cost is close to a straight line between them."""
+        edges = {1, *self.buckets, *(bucket + 1 for bucket in self.buckets)} if self.buckets else ()
+        return sorted(rows for rows in edges if rows <= self.max_rows)
 
     def pages_for(self, length: int) -> int:
         """The most that a sequence holds on its way to this length."""
@@ -55,6 +64,7 @@ class Demand:
     draft_chances: tuple[float, ...] = ()
     draft: "Draft | None" = None
     repeats: int = 0  # further one-row steps that it could take after its next, with no Python and no new page
+    is_whole: bool = False  # its rows are of no use in a step that has no time for them all
 
     @property
     def encoder_queues(self) -> list[Queue]:

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Generic
 
 from substrate.engine.scheduler.agenda import Agenda, Caution, Hold
-from substrate.engine.scheduler.best_effort import CHUNK_BESIDE_STREAMS
 from substrate.engine.scheduler.costs import Outlook, Rates
 from substrate.engine.scheduler.jobs import Job, JobState, Queue, StepPlan, Verdict
 
 _MARGIN = 0.04  # of a budget, for the caller's side of the connection
 _LUCK = 0.85  # a job has a fair chance if it would be on time with the device this much faster than likely
-_PIGGYBACK_ROWS = 2 * CHUNK_BESIDE_STREAMS
 
 
 @dataclass(slots=True)
@@ -70,7 +68,7 @@ class Planner(Generic[Job]):
     def choose(self, promised: list[JobState[Job]]) -> tuple[Agenda[Job], list[JobState[Job]]]:
         """The most cautious agenda that keeps every deadline; or one that keeps what it can, and the jobs left out."""
         likely, high, stall_ms = self.outlook.likely, self.outlook.high, self.outlook.stall_ms
-        agenda = self._lay_out(promised, Caution(high * 1.5, stall_ms * 2, _MARGIN * 2, _PIGGYBACK_ROWS))
+        agenda = self._lay_out(promised, Caution(high * 1.5, stall_ms * 2, _MARGIN * 2, keeps_steps_short=True))
         if not agenda.late:
             return agenda, []
         for caution in (
@@ -83,7 +81,7 @@ class Planner(Generic[Job]):
                 return agenda, []
 
         # Streams that cannot keep their pace are never dropped, and do best in one batch.
-        last_hope = Caution(likely, 0, 0, _PIGGYBACK_ROWS, keeps_paces=not any(entry.pacing for entry in agenda.late))
+        last_hope = Caution(likely, keeps_steps_short=True, keeps_paces=not any(entry.pacing for entry in agenda.late))
         lost: list[JobState[Job]] = []
         while True:
             agenda = self._lay_out([entry for entry in promised if entry not in lost], last_hope)

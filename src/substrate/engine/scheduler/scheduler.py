@@ -2,7 +2,8 @@
 
 A job with a promise is accepted only if an agenda exists in which it, and every job that it could delay, is on time.
 Each step is the first of an agenda laid out afresh. Jobs without a deadline are piggybacked where there is slack, get
-the device when nothing is due, and are owed a twentieth of it whatever is due.
+the device when nothing is due, and are owed a twentieth of it whatever is due. Where steps cannot pause, they
+get only the rows that fit in that time, and save it up until some do.
 """
 
 import dataclasses
@@ -106,13 +107,12 @@ class Scheduler(Generic[Job]):
         queues = self._in_turn(ready, resumable, agenda, lost)
 
         # Best-effort work's turn goes to the queue that has had least: to its paused step, or to a new one.
-        queue, slice_ms = self._turns.next(queues), self._slice_ms(now_ms, agenda)
+        queue = self._turns.next(queues)
+        slice_ms = self._slice_ms(now_ms, agenda, queue)
         self._owed_ms = self._owed_ms if queue else 0.0
         can_piggyback = first and first.queue is queue and not first.plan and queue not in resumable
-        if queue and slice_ms >= _LEAST_SLICE_MS and not (can_piggyback and self._owed_ms < _LEAST_SLICE_MS):
-            if not (plan := resumable.get(queue)):
-                turns = best_effort.fill(PlannedSteps(queue, 1, 0), ready[queue], self._rates[queue])
-                plan = self._plan(queue, turns, slice_ms / agenda.caution.slowdown)
+        has_turn = slice_ms >= _LEAST_SLICE_MS and not (can_piggyback and self._owed_ms < _LEAST_SLICE_MS)
+        if queue and has_turn and (plan := resumable.get(queue) or self._in_slice(queue, ready, agenda, slice_ms)):
             slice_ms = min(slice_ms, best_effort.TURN_MS) if len(ready.keys() | resumable.keys()) > 1 else slice_ms
             return self._start(now_ms, self._repeat(plan, agenda, slice_ms), slice_ms)
         if not first:
@@ -170,6 +170,7 @@ class Scheduler(Generic[Job]):
     def calibrate(self, queue: Queue) -> None:
         """Sets a queue's costs from the steps that it has run so far."""
         self._rates[queue].calibrate()
+        queue.task_rows = self._rates[queue].task_rows()
 
     def forget(self, queue: Queue) -> None:
         """No job will come for it again."""
@@ -178,7 +179,7 @@ class Scheduler(Generic[Job]):
 
     def step_ms(self, now_ms: float, queue: Queue) -> float:
         """Of a step of one short prompt, just now."""
-        work = work_of([(Demand(32, 32), 32)], queue.windows)
+        work = work_of([(Demand(32, 32), min(32, queue.max_rows))], queue.windows)
         return self._rates[queue].of(work) * self._slowdown.outlook(now_ms).likely
 
     def needs_probe(self, now_ms: float) -> bool:
@@ -216,14 +217,10 @@ class Scheduler(Generic[Job]):
             return Verdict(None if fits else "queue"), self._end_of_turn(now_ms, newcomers[0].next_queue)
         planner, due_ms = self._planner(now_ms, without), newcomers[0].due_ms
         running = self._running if self._running in planner.spent_ms else None
-        can_pause = not running or [plan.queue for plan in self._paused].count(running.queue) < _MAX_PAUSED
-        idle, last = not self._entries, self._agenda
-        last = last if last and now_ms - last.now_ms < _FRESH_MS else None
-        if len(promised := self._promised()) >= _SURGE_JOBS and due_ms is not None:
-            arrivals_ms = [entry.promise.arrived_ms for entry in promised[: _SURGE_JOBS + 2] if entry.promise]
-            if now_ms - arrivals_ms[0] < min((due_ms - now_ms) / 2, _SURGE_MS):
-                planner.outlook.high = max(planner.outlook.high, high := self._slowdown.in_surge(arrivals_ms))
-                last = last if last and last.caution.slowdown > 0.97 * high else None
+        can_pause, idle, promised = not running or self._can_pause(running.queue), not self._entries, self._promised()
+        surge = self._surge_slowdown(now_ms, newcomers[0], promised)
+        planner.outlook.high, last = max(planner.outlook.high, surge), self._agenda
+        last = last if last and now_ms - last.now_ms < _FRESH_MS and last.caution.slowdown > 0.97 * surge else None
         admission = Admission(planner, self._shares, promised, self._owed_ms, running, can_pause, idle, last)
         verdict, agenda = admission.weigh(newcomers)
         self._agenda = agenda
@@ -238,6 +235,18 @@ class Scheduler(Generic[Job]):
         rest_ms = self._rates[running.queue].of(running.work) * planner.outlook.high
         rest_ms -= 0 if running.repeats else planner.spent_ms[running]
         return verdict, now_ms + (grace_ms if rest_ms < grace_ms else 0)
+
+    def _can_pause(self, queue: Queue) -> bool:
+        return queue.can_pause and [plan.queue for plan in self._paused].count(queue) < _MAX_PAUSED
+
+    def _surge_slowdown(self, now_ms: float, newcomer: JobState[Job], promised: list[JobState[Job]]) -> float:
+        """The least slowdown to plan for if all the promises came just now, or else 0. A queue whose steps cannot pause
+        is a GPU's, which loses nothing to a busy front end."""
+        if len(promised) < _SURGE_JOBS or newcomer.due_ms is None or not newcomer.queue.can_pause:
+            return 0.0
+        arrivals_ms = [entry.promise.arrived_ms for entry in promised[: _SURGE_JOBS + 2] if entry.promise]
+        is_surge = now_ms - arrivals_ms[0] < min((newcomer.due_ms - now_ms) / 2, _SURGE_MS)
+        return self._slowdown.in_surge(arrivals_ms) if is_surge else 0.0
 
     def _repeat(self, plan: StepPlan[Job], agenda: Agenda[Job], free_ms: float, steps: int = 1) -> StepPlan[Job]:
         """Lets a step of decoding run the `steps` times that the agenda has it, or as often as fits in `free_ms`.
@@ -300,17 +309,30 @@ class Scheduler(Generic[Job]):
         fresh = [queue for queue, entries in ready.items() if not (slack_only.issuperset(entries) or queue in needed)]
         return fresh + [queue for queue in begun if not paused[queue].isdisjoint(shares)]
 
+    def _in_slice(
+        self, queue: Queue, ready: dict[Queue, list[JobState[Job]]], agenda: Agenda[Job], slice_ms: float
+    ) -> StepPlan[Job] | None:
+        """A best-effort step that is paused when the slice is over, or else ends by then; if there is one."""
+        rates, limit_ms = self._rates[queue], slice_ms / agenda.caution.slowdown
+        room_ms = math.inf if queue.can_pause else limit_ms - agenda.empty_step_ms(queue)
+        turns = best_effort.fill(PlannedSteps(queue, 1, 0), ready[queue], rates, room_ms)
+        return self._plan(queue, turns, limit_ms) if turns else None
+
     def _with_piggybacked(
         self, step: PlannedSteps[Job], ready: list[JobState[Job]], agenda: Agenda[Job], slice_ms: float
     ) -> StepPlan[Job]:
-        """Slack that best-effort jobs use is lost to the promises still to come, so they get little of it."""
+        """Slack that best-effort jobs use is lost to the promises still to come, so they get little of it.
+
+        A ladder has far more cheap rows than an agenda has time to lay out, so there the far promises fill them too."""
+        if step.queue.buckets:
+            ready = ready + [entry for entry in agenda.far_back if entry.next_queue is step.queue]
         rates, slowdown, spare_ms = self._rates[step.queue], agenda.caution.slowdown, agenda.spare_ms
         room_ms = max(min(spare_ms / 4 / slowdown, rates.step_ms), min(slice_ms, spare_ms) / slowdown)
         turns = best_effort.fill(step, ready, rates, room_ms) if ready else step.turns
         return self._plan(step.queue, turns, step.step_ms + room_ms)
 
-    def _slice_ms(self, now_ms: float, agenda: Agenda[Job]) -> float:
-        """How long best-effort work may have the device to itself."""
+    def _slice_ms(self, now_ms: float, agenda: Agenda[Job], queue: Queue | None) -> float:
+        """How long best-effort work in `queue` may have the device to itself."""
         if not agenda.steps:
             return math.inf
         soonest = next(iter(agenda.slack_ms))
@@ -321,7 +343,7 @@ class Scheduler(Generic[Job]):
         if self._shares.is_ahead(now_ms, soonest.share):  # its promises wait as long as they safely can
             last_ms = max(entry.due_ms or 0 for entry in agenda.slack_ms) - now_ms
             if spare_ms > _LEAD_MS + last_ms * max(sum(self._shares.allotments.reserved.values()), 0.25):
-                return best_effort.TURN_MS
+                return spare_ms - _LEAD_MS if queue and not queue.can_pause else best_effort.TURN_MS
         return min(self._owed_ms, spare_ms + (soonest.due_ms - now_ms) * BEST_EFFORT_SHARE)
 
     def _promised(self) -> list[JobState[Job]]:
@@ -333,7 +355,7 @@ class Scheduler(Generic[Job]):
             spent_ms[plan] = plan.spent_ms + now_ms - self._started_ms
             if (rates := self._rates[plan.queue]).gauges_device and plan.was_timed_well:
                 running_ms, predicted_ms = spent_ms[plan], rates.of(plan.work) * (1 + plan.repeats)
-        spent_ms = {plan: ms for plan, ms in spent_ms.items() if not (plan.dropped or plan in without)}
+        spent_ms = {x: ms for x, ms in spent_ms.items() if not ((x.dropped or x in without) and x.queue.can_pause)}
         outlook = self._slowdown.outlook(now_ms, running_ms, predicted_ms)
         return Planner(now_ms, self._rates, outlook, spent_ms, self._shares.within_reservation(now_ms))
 
@@ -370,8 +392,10 @@ class Scheduler(Generic[Job]):
             on_promises_ms[entry.share] += 0 if entry.due_ms is None else ms
         self._shares.charge(now_ms, spent_ms, on_promises_ms)
         best_effort_ms = max(ran_ms - sum(on_promises_ms.values()), 0)
+        # Whatever ran for longer than this did so while no other queue waited.
+        turn_ms = 2 * best_effort.TURN_MS + (0 if plan.queue.can_pause else rates.of(plan.work))
         for queue in {plan.queue, entry.next_queue}:  # a draft is also part of the turn of the queue that it drafts for
-            self._turns.charge(queue, min(best_effort_ms, 2 * best_effort.TURN_MS))  # any more ran while none waited
+            self._turns.charge(queue, min(best_effort_ms, turn_ms))
         self._owed_ms = max(self._owed_ms + ran_ms * BEST_EFFORT_SHARE - best_effort_ms, 0)
         return plan
 

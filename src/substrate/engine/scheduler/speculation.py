@@ -34,19 +34,21 @@ class _Step(Generic[Job]):
         self.turns, self._rates = turns, rates
         self._streams = [entry for entry in turns if entry.demand.rows == 1]
         outputs = sum(rows if entry.demand.dense else 1 for entry, rows in turns.items())
-        self._free_rows = min(queue.max_rows - sum(turns.values()), queue.max_outputs - outputs)
-        self._room_ms = limit_ms - rates.of(work_of(((x.demand, rows) for x, rows in turns.items()), queue.windows))
+        self._rows = sum(turns.values())
+        self._free_rows = min(queue.max_rows - self._rows, queue.max_outputs - outputs)
+        work = work_of(((entry.demand, rows) for entry, rows in turns.items()), queue.windows)
+        self._room_ms = min(limit_ms, rates.longest_ms()) - rates.of(work)
         # The rate to beat is the streams' own, as if no prompt shared their step.
         self._outputs: float = len(self._streams)
-        self._ms = rates.step_ms + sum(rates.turn_ms(1, entry.demand.length, 1) for entry in self._streams)
+        self._ms = rates.step_ms + sum(rates.turn_ms(1, x.demand.length, 1, n) for n, x in enumerate(self._streams))
 
     def take_draft_tokens(self) -> None:
         """A stream's chances only fall, so its draft tokens are taken in their order."""
         offers = [(chance, entry) for entry in self._streams for chance in entry.demand.draft_chances]
         for chance, entry in sorted(offers, key=lambda offer: -offer[0]):
-            if self._free_rows and (ms := self._row_ms(entry)) <= self._room_ms and self._pays(chance, ms):
+            if self._free_rows and (ms := self._row_ms(entry, 0)) <= self._room_ms and self._pays(chance, ms):
                 self.turns[entry] += 1
-                self._free_rows, self._room_ms = self._free_rows - 1, self._room_ms - ms
+                self._rows, self._free_rows, self._room_ms = self._rows + 1, self._free_rows - 1, self._room_ms - ms
                 self._outputs, self._ms = self._outputs + chance, self._ms + ms
 
     def draft(self, rates: Mapping[Queue, Rates]) -> StepPlan[Job] | None:
@@ -60,7 +62,7 @@ class _Step(Generic[Job]):
             if not draft or self.turns[entry] <= len(entry.demand.draft_chances) or len(drafts) == self._free_rows:
                 continue
             own, behind, length = rates[draft.queue], draft.demand.rows, draft.demand.length
-            added_ms = own.turn_ms(1, length, 1) + self._row_ms(entry)
+            added_ms = own.turn_ms(1, length, 1) + self._row_ms(entry, len(drafts))
             added_ms += own.turn_ms(behind - 1, length - 1, 0) / draft.horizon if behind > 1 else 0
             in_time = (self._room_ms - own.step_ms) / own.turn_ms(1, length, 1)
             taken = int(min(behind, min(draft.queue.max_rows, in_time) - rows))
@@ -75,8 +77,10 @@ class _Step(Generic[Job]):
             return None
         return StepPlan(queue, {entry.job: taken for entry, (_, taken) in drafts.items()}, work)
 
-    def _row_ms(self, entry: JobState[Job]) -> float:
-        return self._rates.turn_ms(2, entry.demand.length, 2) - self._rates.turn_ms(1, entry.demand.length, 1)
+    def _row_ms(self, entry: JobState[Job], after: int) -> float:
+        """Of a further row of a stream, `after` so many others have been added."""
+        rates, length, beside = self._rates, entry.demand.length, self._rows + after - 1
+        return rates.turn_ms(2, length, 2, beside) - rates.turn_ms(1, length, 1, beside)
 
     def _pays(self, outputs: float, ms: float) -> bool:
         return outputs * self._ms > _MARGIN * ms * self._outputs

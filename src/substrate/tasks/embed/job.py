@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,17 @@ class Texts:
     second_segments: list[int]  # where the second text of each pair begins
     bundle_ends: list[int]  # the texts go through the encoder in bundles, each of which ends before one of these
     pairs: int  # of a row and a key, in all
+
+    def in_bundles_of(self, most_rows: int) -> "Texts":
+        """With neighbouring bundles joined, as far as they then have at most so many rows."""
+        ends, rows = list[int](), 0
+        for start, end in itertools.pairwise([0, *self.bundle_ends]):
+            if (rows := rows + (own := sum(self.lengths[start:end]))) <= most_rows and ends:
+                ends[-1] = end
+            else:
+                rows = own
+                ends.append(end)
+        return replace(self, bundle_ends=ends)
 
 
 class Encoding(Job):
@@ -71,4 +82,4 @@ class TextEncoder(EngineModel):
         self.runners = (self._encoder,)
 
     def jobs(self, inputs: Texts, request: EngineRequest) -> list[Encoding]:
-        return [Encoding(inputs, self._encoder, request)]
+        return [Encoding(inputs.in_bundles_of(self._encoder.queue.task_rows), self._encoder, request)]

@@ -17,7 +17,8 @@ from substrate.tasks.embed.job import TextEncoder, Texts
 from substrate.tasks.embed.texts import TextReader
 from substrate.tasks.media.resources import in_background, in_worker, stop_if_abandoned
 
-# Products are as fast with this many rows as they get, and the rest of a step is left for other callers' texts.
+# A processor's products are as fast with this many rows as they get, and the rest of a step is left for other callers'
+# texts. An engine whose steps are larger joins bundles.
 _BUNDLE_ROWS = 384
 _SHORT_CHARACTERS = 1000  # reading these takes less time than handing them to a thread and back would
 _LONG_CHARACTERS = 2**18  # more go to a worker. Computing so much takes far longer than starting one
