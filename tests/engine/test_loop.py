@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from substrate.accounts.register import ADMIN
+from substrate.backends.cpu.program import CpuProgram
 from substrate.core.budget import Budget
 from substrate.core.generation import GenerateRequest, Sampling
 from substrate.engine import process
@@ -120,13 +121,26 @@ async def test_a_model_on_two_engines_uses_both_and_goes_to_the_one_that_has_roo
         for device in inside.engines.devices.values():
             device.gate.clear()
         body, calls = ENDLESS | {"max_tokens": 400, "budget_ms": 600_000}, []  # an engine has the pages for one
-        for engine in inside.engines.running.values():
+        for jobs in ([0, 1], [1, 1]):  # either engine may have been ready first
             calls.append(asyncio.create_task(inside.http.post("/v1/completions", json=body)))
-            await eventually(lambda engine=engine: engine.steps.job_count == 1)
+            engines = inside.engines.running.values()
+            await eventually(lambda jobs=jobs, engines=engines: sorted(x.steps.job_count for x in engines) == jobs)
         assert (await inside.http.post("/v1/completions", json=body)).status_code == 503
         for device in inside.engines.devices.values():
             device.gate.set()
         assert [reply.status_code for reply in await asyncio.gather(*calls)] == [200, 200]
+
+
+async def test_an_encoder_with_buckets_is_probed_in_each_and_joins_bundles(bert, monkeypatch):
+    monkeypatch.setattr(CpuProgram, "buckets", (8, 64, 512))
+    async with serving_here(tiny=bert) as inside:
+        queue, body = inside.model().runners[0].queue, {"model": "tiny", "input": ["a" * 90, "b" * 90] * 4 + ["c"] * 12}
+        assert (inside.device.steps, queue.task_rows) == (3 * 7, 64)
+        answers = []
+        for queue.task_rows in (0, 512):
+            before, reply = inside.device.steps, await inside.http.post("/v1/embeddings", json=body)
+            answers.append((inside.device.steps - before, reply.json()["data"]))
+        assert ([steps for steps, _ in answers], answers[0][1]) == ([3, 2], answers[1][1])
 
 
 async def test_a_new_engine_runs_no_file_that_was_damaged_meanwhile(tmp_path):

@@ -75,6 +75,7 @@ class Request:
     # What became of it:
     encoder_tasks_done: int = 0
     computed: int = 0
+    room: int = 0  # the positions that its pages hold
     drafted: int = 0
     output_times: list = field(default_factory=list)
     ends: list = field(default_factory=list)
@@ -102,7 +103,7 @@ class Request:
         chances = tuple(self.claims**n for n in range(1, (min(self.drafted, most) if self.drafts else most) + 1))
         offer = Draft(DRAFTS, Demand(1, length), self.claims ** (self.drafted + 1), 64)
         draft = offer if self.drafts and self.drafted < most else None
-        repeats = min(-length % 16, self.outputs - len(self.output_times) - 1) * self.runs_ahead
+        repeats = min(max(-length % 16, 7), self.outputs - len(self.output_times) - 1) * self.runs_ahead
         return Demand(length - self.computed, length, self.dense, draft_chances=chances, draft=draft, repeats=repeats)
 
     def promise(self):
@@ -256,10 +257,15 @@ class Simulator:
         assert 0 < plan.work[1] <= queue.max_rows
         assert sum(rows if job.dense else 1 for job, rows in plan.turns.items()) <= queue.max_outputs  # if all skip
         in_steps = {
-            job: rows for step in (plan, *self._left_ms) for job, rows in step.turns.items() if step.queue is queue
+            job: rows + step.repeats
+            for step in (plan, *self._left_ms)
+            for job, rows in step.turns.items()
+            if step.queue is queue
         }
         holders = [job for job in self._live | in_steps.keys() if self.queues[job.queue] is queue]
-        assert sum(queue.pages_for(job.computed + in_steps.get(job, 0)) for job in holders) <= queue.pages
+        for job in holders:  # it keeps the pages of repeats that were never run
+            job.room = max(job.room, job.computed + in_steps.get(job, 0))
+        assert sum(queue.pages_for(job.room) for job in holders) <= queue.pages
 
     def _cost_ms(self, plan):
         speed = self._slowdown(self.now_ms) / (10 if plan.queue is DRAFTS else 1)
@@ -325,7 +331,7 @@ class Simulator:
             del self._left_ms[plan]
         for job in jobs:
             assert not any(job in plan.turns for plan in self._left_ms), "pages freed under a step"
-            job.computed = job.drafted = 0
+            job.computed = job.room = job.drafted = 0
 
     def _at(self, time_ms, action, *arguments):
         heapq.heappush(self._events, (time_ms, next(self._order), action, arguments))

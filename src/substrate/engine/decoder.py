@@ -31,7 +31,8 @@ class DecoderJob(Job, Protocol):
 class RepeatingJob(DecoderJob, Protocol):
     """One whose demand offers repeats."""
 
-    def feed(self, repeats: int) -> Feed: ...
+    def feed(self, repeats: int) -> Feed:
+        """Also takes the pages for those rows, which its next span then lists."""
 
     def follow(self, sampled: Items[SampledToken]) -> bool:
         """Commits a step of one row for each. False once it can use no more of this run, as after a stop string."""
@@ -158,7 +159,7 @@ class Decoder(Runner):
         return DecoderBatch(self.program.prepare([span for span in spans.values() if span.tokens]), spans)
 
     def repeat(self, jobs: Items[RepeatingJob], repeats: int) -> RepeatedBatch:
-        spans, feeds = [self._span(job, 1) for job in jobs], [job.feed(repeats) for job in jobs]
+        feeds, spans = [job.feed(repeats) for job in jobs], [self._span(job, 1) for job in jobs]
         return RepeatedBatch(self.program.prepare_repeated(spans, feeds), jobs)
 
     def _span(self, job: DecoderJob, rows: int) -> Span:

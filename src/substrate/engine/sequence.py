@@ -51,9 +51,10 @@ class Sequence:
             for window in self._windows:
                 self.pages.append(self._pool.take() if index >= self._first_seen(window, self.computed) else _GONE)
 
-    def rows_to_spare(self) -> int:
-        """After its last token's: those that need no further page, and that stay on this side of its short length."""
-        spare, short = -len(self.tokens) % self._page_rows, self._longrope_threshold - len(self.tokens)
+    def rows_to_spare(self, least: int = 0) -> int:
+        """After its last token's: those that need no further page, or `least` if that is more, as far as they stay on
+        this side of the longrope threshold."""
+        spare, short = max(-len(self.tokens) % self._page_rows, least), self._longrope_threshold - len(self.tokens)
         return min(spare, short) if short >= 0 else spare
 
     def advance(self, rows: int, publish: bool = True) -> None:

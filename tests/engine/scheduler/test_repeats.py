@@ -5,7 +5,7 @@ from hypothesis import given, settings
 
 from substrate.engine.scheduler.jobs import Demand, Promise
 from tests.engine.scheduler.test_promises import TOKEN_MS, any_requests
-from tests.support.simulator import Request, Simulator, alone_ms
+from tests.support.simulator import GPU_1B, Request, Simulator, alone_ms
 
 
 @pytest.mark.parametrize("terms", [{}, {"budget_ms": 5000}, {"pace_ms": 3 * TOKEN_MS}])
@@ -13,6 +13,24 @@ def test_a_long_answer_takes_few_runs(terms):
     simulator = Simulator()
     assert simulator.run([Request(0, outputs=320, runs_ahead=True, **terms)])[0].outcome == "answered"
     assert simulator.runs < 2 * 320 / 16  # a paced stream repeats more as it gets ahead
+
+
+def test_runs_of_many_streams_go_past_the_ends_of_pages_only_while_pages_are_plentiful():
+    def runs(pages):
+        simulator = Simulator(noise=0, pages=pages, gpu=GPU_1B)
+        streams = simulator.run([Request(0, 16 + n, 64, runs_ahead=True) for n in range(32)])
+        assert {stream.outcome for stream in streams} == {"answered"}
+        return simulator.runs
+
+    assert runs(4096) < 16
+    assert runs(192) > 60  # they only just fit
+
+
+@pytest.mark.parametrize("pages", [12, 24])
+def test_pages_that_were_given_ahead_are_counted_and_can_be_taken_back(pages):
+    streams = [Request(40 * n, 13 + n, 60, runs_ahead=True) for n in range(8)]
+    promised = Request(200, 16 * pages - 20, 20, budget_ms=20_000, runs_ahead=True)
+    assert {x.outcome for x in Simulator(noise=0, pages=pages).run([*streams, promised])} == {"answered"}
 
 
 @settings(max_examples=60)

@@ -53,12 +53,13 @@ _GAPS = 32  # that are remembered
 
 def keys_seen(position: float, windows: Sequence[int]) -> float:
     """By a row, on average over the layers."""
-    return sum(min(position, window or position) for window in windows) / len(windows) if any(windows) else position
+    return sum(min(position, window or position) for window in windows) / len(windows)
 
 
 def work_of(turns: Iterable[tuple[Demand, int]], windows: Sequence[int] = ()) -> Work:
     """A step's shape: 1 for reading the weights, rows, outputs, pairs of a row and a key, and positions read."""
     rows = outputs = pairs = positions = 0.0
+    has_window = any(windows)
     for demand, taken in turns:
         rows += taken
         if encoder_task := demand.encoder_task:
@@ -66,8 +67,8 @@ def work_of(turns: Iterable[tuple[Demand, int]], windows: Sequence[int] = ()) ->
             continue
         end = demand.length - demand.rows + taken
         outputs += taken if demand.dense else max(taken - demand.rows + 1, 0)  # each draft token has its own
-        pairs += taken * keys_seen(end - taken / 2, windows)
-        positions += keys_seen(end, windows)
+        pairs += taken * (keys_seen(end - taken / 2, windows) if has_window else end - taken / 2)
+        positions += keys_seen(end, windows) if has_window else end
     return 1.0, rows, outputs, pairs, positions
 
 

@@ -63,7 +63,9 @@ class Demand:
     # With one row to do, it may take more, for draft tokens: for each, the chance that it gives an output.
     draft_chances: tuple[float, ...] = ()
     draft: "Draft | None" = None
-    repeats: int = 0  # further one-row steps that it could take after its next, with no Python and no new page
+    repeats: int = (
+        0  # further one-row steps that it could take after its next, with no Python, if it is given the pages
+    )
     is_whole: bool = False  # its rows are of no use in a step that has no time for them all
 
     @property
@@ -139,6 +141,7 @@ class JobState(Generic[Job]):
     due_length: int = 0
     pacing: bool = False  # what is due is the next output of a stream that has begun
     pages: int = 0
+    length_ahead: int = 0  # its pages hold at least so many positions, since it was given them for repeats
     promised_pages: int = 0  # the most that it may need while its promise lasts
     held: bool = False
     plan: StepPlan[Job] | None = None  # the running or paused step that it is in

@@ -1,7 +1,7 @@
 """Who holds a queue's pages. A promise is sure of all that it may need, and lends what it does not need yet."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 from substrate.core.shares import Allotments
 from substrate.engine.scheduler.jobs import Job, JobState, Queue
@@ -27,7 +27,7 @@ def give_pages(
     if not any(entry.demand.length for entry in entries):  # an encoder has no pages
         return [x for x in entries if x.due_ms is None and not (x.held or x.cancelled or x.plan)][: queue.max_outputs]
     # What was accepted when the queue had more pages may still use them.
-    longest = queue.pages_for(max((entry.demand.length for entry in entries), default=0))
+    longest = queue.pages_for(max(max(entry.demand.length, entry.length_ahead) for entry in entries))
     promised = sum(entry.promised_pages for entry in entries if entry.promise)
     free = max(queue.pages, promised, longest) - sum(entry.pages for entry in entries)
     victims = [entry for entry in entries if entry.pages and not entry.promise]
@@ -38,7 +38,7 @@ def give_pages(
             break
         if entry.held or entry.cancelled or entry.plan:
             continue
-        wanted = queue.pages_for(entry.demand.length) - entry.pages
+        wanted = queue.pages_for(max(entry.demand.length, entry.length_ahead)) - entry.pages
         # A newcomer leaves a page for each older job to grow into, or it would be evicted again at once.
         spare = 0 if entry.pages or entry.promise else len(ready)
         while wanted + spare > free and victims and _may_evict(entry, victims[-1], ready):
@@ -51,6 +51,22 @@ def give_pages(
         elif not entry.pages:
             break  # nobody later starts before it
     return ready
+
+
+def give_pages_ahead(members: list[JobState[Job]], repeats: int, everyone: Iterable[JobState[Job]]) -> int:
+    """Gives a step's jobs the pages for its repeats, and returns how many it may have. Unless half of the queue's pages
+    stay free, and each promise within its own, those end where the first job's page does."""
+    queue = members[0].queue
+    in_pages = min(-entry.demand.length % queue.page_rows for entry in members)
+    if repeats <= in_pages:
+        return repeats
+    needs = {entry: queue.pages_for(max(entry.demand.length + repeats, entry.length_ahead)) for entry in members}
+    held = sum(needs.get(entry, entry.pages) for entry in everyone if entry.queue is queue)
+    if 2 * held > queue.pages or any(entry.promise and pages > entry.promised_pages for entry, pages in needs.items()):
+        return in_pages
+    for entry, pages in needs.items():
+        entry.pages, entry.length_ahead = pages, max(entry.demand.length + repeats, entry.length_ahead)
+    return repeats
 
 
 def _may_evict(entry: JobState[Job], victim: JobState[Job], ready: list[JobState[Job]]) -> bool:

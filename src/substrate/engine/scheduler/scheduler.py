@@ -257,7 +257,8 @@ class Scheduler(Generic[Job]):
             step_ms = self._rates[plan.queue].of(plan.work) * agenda.caution.slowdown
             others_wait = any(entry.plan is not plan and not entry.held for entry in self._entries.values())
             run_ms = min(max(steps * step_ms, free_ms), best_effort.TURN_MS if others_wait else math.inf)
-            plan.repeats = max(int(min((run_ms + 1e-6) / step_ms - 1, most)), 0)
+            repeats = max(int(min((run_ms + 1e-6) / step_ms - 1, most)), 0)
+            plan.repeats = memory.give_pages_ahead(members, repeats, self._entries.values())
         return plan
 
     def _end_of_turn(self, now_ms: float, queue: Queue) -> float:
@@ -422,7 +423,8 @@ class Scheduler(Generic[Job]):
     def _evict(self, entry: JobState[Job]) -> None:
         if entry.plan:
             self._abandon(entry.plan)
-        entry.pages, entry.demand = 0, dataclasses.replace(entry.demand, rows=entry.demand.length)
+        entry.pages = entry.length_ahead = 0
+        entry.demand = dataclasses.replace(entry.demand, rows=entry.demand.length)
         self._freed_jobs.append(entry.job)
 
     def _remove(self, entry: JobState[Job]) -> None:

@@ -30,6 +30,8 @@ from substrate.tasks.media.resources import in_background
 # Without `max_tokens`, a budget and a key's limits must cover at least this many tokens.
 SHORTEST_OPEN_ANSWER = 16
 _QUICK_TOKENS = 10_000  # making the jobs of more would keep the device waiting
+# Offered even past a page's end. Among dozens of streams one is always at such an end, and would stop every run.
+_LEAST_REPEATS = 7
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -205,6 +207,7 @@ class Choice(Job):
         self._look_ahead()
 
     def feed(self, repeats: int) -> Feed:
+        self._sequence.make_room(1 + repeats)
         tokens, match = self._sequence.tokens, self.proposer.match
         uniforms = [self._sampler.uniform(len(tokens) + 1 + repeat) for repeat in range(repeats)]
         return Feed(uniforms, self._prompts.ends, tokens if match else (), match, self._is_watched)
@@ -222,9 +225,9 @@ class Choice(Job):
         """Works out how many rows could follow its next one without Python, as drafts or as repeats."""
         sequence, length = self._sequence, len(self._sequence.tokens)
         if self._may_draft and sequence.computed == length - 1 >= self._prompt_length:
-            spare = min(sequence.rows_to_spare(), self._final_length - length - 1)
-            self._repeats = spare if self._can_repeat else 0
-            self.proposer.renew(min(spare, MAX_DRAFT_TOKENS), self._can_repeat)
+            left = self._final_length - length - 1
+            self._repeats = min(sequence.rows_to_spare(_LEAST_REPEATS), left) if self._can_repeat else 0
+            self.proposer.renew(min(sequence.rows_to_spare(), left, MAX_DRAFT_TOKENS), self._can_repeat)
         else:
             self._repeats = 0
             self.proposer.release()
