@@ -82,7 +82,7 @@ class Step(Protocol):
 
 
 class RepeatedStep(Step, Protocol):
-    """It ends early at a page's end, at logits that are not finite, and as its feeds say."""
+    """It ends early at the end of a span's pages, at logits that are not finite, and as its feeds say."""
 
     on_progress: Callable[[], None]  # called when a step is whole and the run goes on, if a feed is watched
 

@@ -27,11 +27,9 @@ def pack_step(
     width: int,
     locate: Callable[[Span], tuple[int, int]],
     movable: bool = False,
-    repeats: int = 0,
 ) -> bytearray:
     """A `Step`, and then all that it lists. `locate` gives the addresses of a span's cross-attention keys and values
-    and of its adapter. In a `movable` block, pointers into the block itself count from its start.
-    A decoder's pages are listed as far as so many `repeats` reach."""
+    and of its adapter. In a `movable` block, pointers into the block itself count from its start."""
     tokens, row_spans, pages = array("i"), array("i"), array("i")
     packed, requests, biases, masks = list[Any](), list[Any](), bytearray(), dict[int, bytes]()
     for index, span in enumerate(spans):
@@ -55,7 +53,7 @@ def pack_step(
         tokens.extend(span.tokens)
         row_spans += array("i", [index]) * rows
         if limits.decodes:
-            pages.extend(span.pages[: -(-(span.position + rows + repeats) // PAGE_ROWS) * len(limits.windows)])
+            pages.extend(span.pages[: -(-limits.context // PAGE_ROWS) * len(limits.windows)])
         else:  # an encoder's sequences take the pages of its one step in turn
             pages.extend(range(table, table - (-rows // PAGE_ROWS)))
         for request in span.requests:

@@ -85,7 +85,7 @@ class CudaProgram:
 
     def _pack(self, spans: Sequence[Span], repeats: int = 0) -> bytearray:
         check_step(spans, self.limits, self.width, self.cache_pages, repeats)
-        return pack_step(spans, self.limits, self.width, self._locate, movable=True, repeats=repeats)
+        return pack_step(spans, self.limits, self.width, self._locate, movable=True)
 
     def _locate(self, span: Span) -> tuple[int, int]:
         cross_kv = adapter = 0

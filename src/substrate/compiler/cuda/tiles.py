@@ -131,7 +131,7 @@ def _product_tile(kernel: Kernel, style: Style, cut: _Cut, rows: int, down: int,
         turn //= 2
     stages, stage_bytes = min(cut.stages, filled // turn), turn * (lanes * bits // 8 + rows * input_bytes)
     floats = len(matrices) * rows * lanes
-    warps = max(cut.warps, 8 if floats > 128 * 128 else 1)
+    warps = max(cut.warps, 8 if floats > 128 * 128 or (floats == 128 * 128 and _grain_of(kernel)) else 1)
     return TileShape(style, down, rows, columns, lanes, warps, stages, stage_bytes, turn, splits, floats)
 
 

@@ -95,11 +95,17 @@ def angles(
 def rotate(x: tl.tensor, turns: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """The tile is one head, and `turns` points at each row's angles."""
     lane = tl.arange(0, x.shape[1])[None, :]
-    is_turned, is_first = lane < 2 * HALF, lane < HALF
-    partner = tl.where(is_first, lane + HALF, tl.where(is_turned, lane - HALF, lane))
-    other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
-    cos, sin = tl.load(turns + lane % HALF), tl.load(turns + HALF + lane % HALF)
-    return tl.where(is_turned, x * cos + tl.where(is_first, -other, other) * sin, x)
+    if x.shape[1] == 2 * HALF:  # as in most models, and this takes far fewer registers
+        first, second = x.reshape(x.shape[0], 2, HALF).permute(0, 2, 1).split()
+        cos, sin = tl.load(turns + tl.arange(0, HALF)[None, :]), tl.load(turns + tl.arange(HALF, 2 * HALF)[None, :])
+        turned = tl.join(first * cos - second * sin, second * cos + first * sin).permute(0, 2, 1).reshape(x.shape)
+    else:
+        is_turned, is_first = lane < 2 * HALF, lane < HALF
+        partner = tl.where(is_first, lane + HALF, tl.where(is_turned, lane - HALF, lane))
+        other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
+        cos, sin = tl.load(turns + lane % HALF), tl.load(turns + HALF + lane % HALF)
+        turned = tl.where(is_turned, x * cos + tl.where(is_first, -other, other) * sin, x)
+    return turned
 
 
 @triton.jit
