@@ -2,21 +2,29 @@
 
 import ast
 import functools
+import itertools
 import json
+import math
+import re
+import subprocess
 
 import pytest
+import triton
 
 from substrate.compiler.cuda.build import build_script, compile_entry, functions_of
-from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, rows, sample, step
+from substrate.compiler.cuda.emit import LEAST_POSITIONS
+from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, overlap, rows, sample, splits, step
 from substrate.compiler.cuda.tiles import shared_bytes
+from substrate.compiler.formats import BITS
 from substrate.registry.blueprints.sources import Source
 from tests.support.architectures import save_model
+from tests.support.checkpoints import make_checkpoint
 from tests.support.rot import reported, rot
 from tests.support.shapes import LLAMAS
 
 WRITTEN = {
     (module.__name__, name)
-    for module in (adapter, attention, experts, matmul, rows, sample, step)
+    for module in (adapter, attention, experts, matmul, overlap, rows, sample, splits, step)
     for name, value in vars(module).items()
     if hasattr(value, "cache_key") and value.fn.__module__ == module.__name__
 }
@@ -30,10 +38,28 @@ PUBLISHED = {
 }
 
 
-def entries_of(folder, weights):
-    scripts = Source(str(folder), weights, capability=90).read().scripts
-    pairs = [(functions_of(script), script) for script in scripts]
-    return [(functions[entry.name], entry) for functions, script in pairs for entry in script.entries]
+def entries_of(folder, weights, buckets=slice(None)):
+    """With their functions, for those of each program's buckets."""
+    found = {}
+    for script in Source(str(folder), weights, capability=90).read().scripts:
+        functions = functions_of(script)
+        for launch in (launch for launches in list(script.buckets.values())[buckets] for launch in launches):
+            found[functions[launch.tiling.entry.name], launch.tiling.entry] = launch.need
+    return found
+
+
+def published(folder, model_type, layers=1):
+    sizes = {"vocab_size": 151_936, "intermediate_size": 8192, "max_position_embeddings": 4096}
+    config = sizes | PUBLISHED[model_type] | {"model_type": model_type, "num_hidden_layers": layers}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def spills(kernel, folder):
+    """Whether it keeps registers in local memory. Sines and cosines of large angles have an array there anyway."""
+    (cubin := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], capture_output=True, text=True)
+    return int(re.search(r"STACK:(\d+)", usage.stdout)[1]) > (32 if "cudart_i2opi" in kernel.asm["ptx"] else 0)
 
 
 def reached_from(function):
@@ -49,9 +75,13 @@ def reached_from(function):
 
 @pytest.fixture
 def every_entry(tmp_path, tiny, bert, reranker, whisper, idefics, policy):
-    moe = save_model(tmp_path, "qwen3_moe")
-    formats = {tiny: "int4", moe: "int8", **dict.fromkeys((bert, reranker, whisper, idefics, policy), "bf16")}
-    return [each for folder, weights in formats.items() for each in entries_of(folder, weights)]
+    """Of the least bucket and the largest."""
+    moe, wide = save_model(tmp_path / "moe", "qwen3_moe"), make_checkpoint(tmp_path / "wide", intermediate_size=2048)
+    formats = {tiny: "int4", moe: "fp8", wide: "int8"} | dict.fromkeys(
+        (bert, reranker, whisper, idefics, policy), "bf16"
+    )
+    ends = slice(1), slice(-1, None)
+    return [x for end in ends for folder, weights in formats.items() for x in entries_of(folder, weights, end)]
 
 
 def test_every_hand_written_function_compiles_for_sm_90(every_entry):
@@ -64,28 +94,42 @@ def test_every_hand_written_function_compiles_for_sm_90(every_entry):
 
 
 @pytest.mark.full
-def test_every_kernel_of_every_kind_of_model_compiles_for_sm_90(every_entry):
-    assert all(compile_entry(function, entry, 90).asm["cubin"] for function, entry in every_entry)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_of_every_kind_of_model_compiles(every_entry, capability):
+    entries = [(function, entry) for function, entry in every_entry if capability > 80 or "*fp8e4nv" not in entry.types]
+    assert all(compile_entry(function, entry, capability).asm["cubin"] for function, entry in entries)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("model_type", "capability"), [*((name, 90) for name in PUBLISHED), ("gemma3_text", 86)])
-def test_published_shapes_fit_the_gpu_and_stream_their_weights(tmp_path, model_type, capability):
-    sizes = {
-        "model_type": model_type,
-        "vocab_size": 151_936,
-        "intermediate_size": 8192,
-        "max_position_embeddings": 4096,
-    }
-    (tmp_path / "config.json").write_text(json.dumps(sizes | PUBLISHED[model_type] | {"num_hidden_layers": 1}))
+@pytest.mark.parametrize(("model_type", "capability"), [*itertools.product(PUBLISHED, (80, 90)), ("gemma3_text", 86)])
+def test_published_shapes_decode_with_no_spills_and_stream_their_weights(tmp_path, model_type, capability):
+    weights = {"gemma3_text": "bf16", "qwen2": "int4"}.get(model_type, "int8")
     products = []
-    for function, entry in entries_of(tmp_path, "bf16" if model_type == "gemma3_text" else "int8"):
+    for (function, entry), need in entries_of(published(tmp_path, model_type), weights, slice(1)).items():
         kernel = compile_entry(function, entry, capability)
         assert kernel.metadata.shared <= shared_bytes(capability)
+        assert need == "prompts" or not spills(kernel, tmp_path), function.src
         if (matmul.__name__, "matmul") in reached_from(function):
             products.append("cp.async.cg" in kernel.asm["ptx"])  # which copies 16 bytes at a time, past the registers
     assert products
-    assert all(products) or capability != 90
+    assert all(products) or capability == 86
+
+
+@pytest.mark.parametrize("weights", BITS)
+def test_one_stream_of_an_8b_has_128_programs_in_each_product_and_in_attention(tmp_path, weights):
+    """At 4,000 tokens. No tiling that tuning may choose has fewer."""
+    (script,) = Source(str(published(tmp_path, "llama", layers=2)), weights, capability=90).read().scripts
+    functions, counted = functions_of(script), 0
+    for launch in script.buckets[bucket := min(script.buckets)]:
+        for tiling in (launch.tiling, *script.rivals[bucket].get(launch.tiling, ())):
+            down, across, _ = tiling.grid
+            if launch.need == "streams":
+                down = math.ceil(4000 / max(math.ceil(4000 / (down - 1)), LEAST_POSITIONS))
+            elif launch.need or (matmul.__name__, "matmul") not in reached_from(functions[tiling.entry.name]):
+                continue
+            assert down * across >= 128
+            counted += 1
+    assert counted >= 11
 
 
 @pytest.mark.full

@@ -45,7 +45,7 @@ def interpreted_gpu():
     with (
         mock.patch.object(gpu, "the_gpu", InterpretedGpu),
         mock.patch.object(Resident, "sender", sender),
-        mock.patch.object(tiles, "_PROGRAMS", 32),
+        mock.patch.multiple(tiles, _PROGRAMS=32, _LEAST_PROGRAMS=16),
     ):  # a smaller GPU, since each program takes milliseconds
         yield
 

@@ -34,7 +34,7 @@ from substrate.compiler.cuda.kernels.step import count_rows, sampled_row, span_o
 '''
 _WAIT, _RELEASE = "overlap.wait(OVERLAPS)", "overlap.release(OVERLAPS)"
 _PREFETCHED_LINES = 4  # of each row of a program's weights
-_LEAST_POSITIONS = 256  # that are worth a split of their own
+LEAST_POSITIONS = 256  # that are worth a split of their own
 _MERGED_VALUES = 4096  # of partial results, that registers hold at once
 
 
@@ -138,7 +138,7 @@ class KernelWriter:
         mask = f"{attend.mask!r}, {memory.rows if memory else 0}"
         finding = [f"slot, lane = tl.arange(0, {tile.slots})[:, None], tl.arange(0, {tile.lanes})[None, :]"]
         if is_stream := tile.style == "streams":
-            how = f"{min(lanes_for(tile.down), MAX_SAMPLES)}, {mask}, {window}, {_LEAST_POSITIONS}"
+            how = f"{min(lanes_for(tile.down), MAX_SAMPLES)}, {mask}, {window}, {LEAST_POSITIONS}"
             finding += [f"spans, split, shares = attention.find_stream(step, down, {how})"]
             placing = [
                 "first_row = attention.first_row_of(spans)",
@@ -146,7 +146,7 @@ class KernelWriter:
                 f"inside = (slot < {sharing}) & (lane < {size})",
             ]
         else:
-            how = f"{tensor.row_stride}, {limits.decodes}, {tile.splits}, {mask}, {window}, {_LEAST_POSITIONS}"
+            how = f"{tensor.row_stride}, {limits.decodes}, {tile.splits}, {mask}, {window}, {LEAST_POSITIONS}"
             finding += [
                 f"row = down * {tile.rows} + slot // {sharing}",
                 f"row, is_real = tl.minimum(row, count - 1), (slot < {tile.rows * sharing}) & (row < count)",

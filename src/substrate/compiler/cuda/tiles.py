@@ -19,6 +19,7 @@ Style = Literal["rows", "product", "experts", "streams", "prompts", "shrink", "r
 
 _FEWEST_ROWS = 8  # that the tensor cores take
 _PROGRAMS = 264  # that keep memory busy: two for each multiprocessor of an H100
+_LEAST_PROGRAMS = 128
 _ROW_VALUES = 2048  # in the tile of a kernel that has no product
 _SAMPLED_LANES = 8192
 _SMALL_WEIGHTS = 2**21  # a launch that reads fewer is too short for its tiles to matter
@@ -107,7 +108,8 @@ def tiles_for(kernels: Sequence[Kernel], style: Style, rows: int) -> list[list[T
         tiles = whole[0].down * sum(-(-kernel.width // x.columns) for kernel, x in zip(kernels, whole, strict=True))
         turns = min(round_up(matrix.weight.inputs, DEPTH) for matrix in matrices) // max(x.turn for x in whole)
         room = _PARTIAL_FLOATS // max(x.floats for x in whole)
-        splits = max(min(min(cut.programs, room) // tiles, turns // 2, 16), 1)
+        wanted = max(cut.programs // tiles, -(-_LEAST_PROGRAMS // tiles) if rows <= 16 else 1)
+        splits = max(min(wanted, room // tiles, turns // 2, 16), 1)
         candidates.append([_product_tile(kernel, style, cut, tall, whole[0].down, splits) for kernel in kernels])
     return candidates
 

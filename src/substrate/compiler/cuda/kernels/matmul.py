@@ -96,7 +96,8 @@ def matmul(
     if BITS == 8:
         scale = tl.load(scales).to(tl.float32, bitcast=True)
     total = tl.zeros((columns.shape[0], x.shape[0]), tl.float32)
-    for turn in range(split * (FILLED // TURN) // SPLITS, (split + 1) * (FILLED // TURN) // SPLITS):
+    # The grid has no third axis, but ptxas cannot know that. It would take seconds to unroll a loop of known length.
+    for turn in range(tl.program_id(2) + split * (FILLED // TURN) // SPLITS, (split + 1) * (FILLED // TURN) // SPLITS):
         index = turn * TURN + tl.arange(0, TURN)
         if INPUTS == FILLED:
             inputs = tl.load(x[None, :] + index[:, None])

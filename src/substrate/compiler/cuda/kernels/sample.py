@@ -11,6 +11,7 @@ from substrate.compiler.cuda.kernels.step import float_at, listed, request_of
 
 _LOWEST, _LEAST = tl.constexpr(-3.4e38), tl.constexpr(1.2e-38)  # of float32
 _ONE, _MINUS_INFINITY = tl.constexpr(0x3F800000), tl.constexpr(-0x800000)  # their bits
+_BIASES = tl.constexpr(1024)  # at a time, since each takes several registers
 
 
 @triton.jit
@@ -112,8 +113,9 @@ def highest_floor(
     low = floor_of_leaders(leaders, wanted, COUNTING)
     high, floor = low, low.to(tl.float32, bitcast=True)
     if tl.max(leaders[2]) > floor:
-        missed = measure(weights, floor, COUNTING, N, BLOCK) - measure_leaders(leaders, floor, COUNTING)
-        high = floor_of_leaders(leaders, wanted - missed, COUNTING)
+        found = measure_leaders(leaders, floor, COUNTING)
+        missed = measure(weights, floor, COUNTING, N, BLOCK) - found
+        high = floor_of_leaders(leaders_of(weights, N, BLOCK), wanted - missed, COUNTING)  # no registers to keep them
     while low < high:  # each pass moves one bound to a weight that exists
         middle = low + (high - low + 1) // 2
         totals, above = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), _ONE, tl.int32)
@@ -183,8 +185,8 @@ def shape_logits(
         value = tl.where(bits >> token % 32 & 1 == 1, tl.load(logits + token, token < N), _LOWEST)
         tl.store(work + token, value, token < N)
     tl.debug_barrier()
-    for first in range(0, biases, BLOCK):
-        index = first + tl.arange(0, BLOCK)
+    for first in range(0, biases, _BIASES):
+        index = first + tl.arange(0, _BIASES)
         entry = first_entry + given.BIAS_WORDS * tl.minimum(index, biases - 1)
         token = tl.load(entry + given.BIASED)
         penalty = tl.where(tl.load(entry + given.REPEATED) != 0, float_at(request + given.REPETITION_PENALTY), 1)
