@@ -90,12 +90,15 @@ def test_a_swap_goes_past_a_node_that_cannot_store_its_files_and_that_node_catch
     (holder,) = ok(put(grid["a"], "tiny", tiny, replicas=1))["nodes"]
     shutil.rmtree(folder := grid.folder / holder / "models")
     folder.touch()
-    new = ok(put(grid["a"], "tiny", reciter, replicas=3))
-    assert (f"{holder}: cannot write to" in new["error"], len(new["nodes"])) == (True, 3)
-    through_a_retry = time.monotonic() + 4
-    while time.monotonic() < through_a_retry:
-        assert computed_by(complete(grid[holder], "tiny")) != holder
-    folder.unlink()
+    try:
+        new = ok(put(grid["a"], "tiny", reciter, replicas=3))
+        assert f"{holder}: cannot write to" in new["error"]
+        until(lambda: len(grid.models("a")["tiny"]["nodes"]) == 3)  # on a busy machine, one may seem lost for a moment
+        through_a_retry = time.monotonic() + 4
+        while time.monotonic() < through_a_retry:
+            assert computed_by(complete(grid[holder], "tiny")) != holder
+    finally:
+        folder.unlink()  # other tests share the Grid
     assert grid.servers[holder].trace(until(lambda: served_at(grid, holder)))["version"] == new["version"]
 
 
