@@ -134,7 +134,7 @@ def first_tokens(folder, options):
 
 def each_format(folder, options):
     peer, limit = TorchLlama(LLAMAS["8B"], gpu.the_gpu()), read_rate()
-    print(f"memory is read at {limit / 1e9:.0f} GB/s")
+    print(f"a plain sum reads memory at {limit / 1e9:.0f} GB/s")
 
     def theirs(streams, rows, context):
         return median(peer.step_ms(streams, rows, context, 3))
@@ -172,7 +172,8 @@ def each_format(folder, options):
                 ours, peers = np.median([[side() for side in sides] for _ in range(options.rounds)], 0)
                 figures = f"{1000 * tokens / ours:.0f} tokens a second, {peers / ours:.2f} times PyTorch's bf16"
                 if name == "one stream":
-                    figures += f"; {1000 * bytes_for_a_token(folder, weights) / ours / limit:.0%} of memory's rate"
+                    rate = 1000 * bytes_for_a_token(folder, weights) / ours
+                    figures += f"; weights are read at {rate / 1e9:.0f} GB/s, {rate / limit:.0%} of a plain sum's rate"
                 print(f"8B {weights}, {name}: {figures}")
 
 
@@ -196,11 +197,14 @@ def started(command):
     ):
 
         def wait(deadline):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(deadline - time.monotonic())
+            try:
+                ending = "FAILED\n" if process.wait(deadline - time.monotonic()) else ""
+            except subprocess.TimeoutExpired:
+                ending = "FAILED: it ran out of time\n"
+                process.send_signal(signal.SIGINT)  # so that it says what it has found
+                time.sleep(1)
             log.seek(0)
-            endings = {0: "", None: "FAILED: it ran out of time\n"}
-            return process.returncode == 0, log.read() + endings.get(process.returncode, "FAILED\n")
+            return not ending, log.read() + ending
 
         try:
             yield wait

@@ -21,13 +21,15 @@ class TorchLlama:
         self._layers = [[self._draw(*shape) for shape in shapes] for _ in range(config.num_hidden_layers)]
         self._embedding, self._head = (self._draw(config.vocab_size, width) for _ in range(2))
         self._gain = self._draw(width)
+        gpu.stopwatch()()()  # the steps are made on another stream
 
     def step_ms(self, streams, rows, context, rounds):
         """The times of steps in which each stream has so many rows, and sees so many positions with its last."""
         config, size = self._config, self._config.head_size
-        caches = [self._draw(2, streams, config.num_key_value_heads, context, size) for _ in self._layers]
-        tokens, turns = torch.randint(256, (streams, rows), device=self._gpu.where), self._draw(2, rows, size)
-        with self._gpu.loading(), torch.inference_mode():
+        self._gpu.trim()
+        with self._gpu.loading(), torch.no_grad():
+            caches = [self._draw(2, streams, config.num_key_value_heads, context, size) for _ in self._layers]
+            tokens, turns = torch.randint(256, (streams, rows), device=self._gpu.where), self._draw(2, rows, size)
             self._step(tokens, caches, turns)
             replay = self._gpu.capture([lambda: self._step(tokens, caches, turns)])
         times = []

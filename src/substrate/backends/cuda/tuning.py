@@ -19,25 +19,28 @@ Choices = dict[int, dict[Tiling, Tiling]]  # for each bucket, what takes the pla
 def tune(gpu: Gpu, script: Script, bind: Callable[[Launch, Tiling], Action], fill: Callable[[int], None]) -> Choices:
     """`fill` makes the step in the program's buffer one of so many rows."""
 
-    def time_ms(bucket: int, chosen: dict[Tiling, Tiling]) -> float:
+    def capture(bucket: int, chosen: dict[Tiling, Tiling]) -> Action:
         """Each is timed among its neighbours, since launches overlap."""
         launches = [x for x in script.buckets[bucket][:TUNED_LAUNCHES] if x.need in (None, "prompts")]
-        replay, times = gpu.capture([bind(x, chosen.get(x.tiling, x.tiling)) for x in launches]), []
-        for _ in range(_ROUNDS):
-            replay()  # so that the next is sent before the GPU is free
-            mark = gpu.stopwatch()
-            replay()
-            times.append(mark()())
-        return min(times)
+        return gpu.capture([bind(x, chosen.get(x.tiling, x.tiling)) for x in launches])
+
+    def time_ms(replay: Action) -> float:
+        replay()  # so that the next is sent before the GPU is free
+        mark = gpu.stopwatch()
+        replay()
+        return mark()()
 
     def best_of(bucket: int) -> list[tuple[Tiling, Tiling]]:
+        """The best so far and a rival are timed in turn, since other models may be using the GPU."""
         fill(bucket)
         chosen: dict[Tiling, Tiling] = {}
-        best_ms = time_ms(bucket, chosen)
+        best = capture(bucket, chosen)
         for own, rivals in script.rivals[bucket].items():
             for rival in rivals:
-                if (ms := time_ms(bucket, chosen | {own: rival})) < _GAIN * best_ms:
-                    chosen[own], best_ms = rival, ms
+                other = capture(bucket, chosen | {own: rival})
+                best_ms, other_ms = zip(*((time_ms(best), time_ms(other)) for _ in range(_ROUNDS)), strict=True)
+                if min(other_ms) < _GAIN * min(best_ms):
+                    chosen[own], best = rival, other
         return list(chosen.items())
 
     def measure(path: Path) -> None:

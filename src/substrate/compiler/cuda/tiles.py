@@ -21,6 +21,7 @@ _FEWEST_ROWS = 8  # that the tensor cores take
 _PROGRAMS = 264  # that keep memory busy: two for each multiprocessor of an H100
 _LEAST_PROGRAMS = 128
 _ROW_VALUES = 2048  # in the tile of a kernel that has no product
+_TILE_VALUES = 2**15  # of a product: the sums that eight warps have registers for
 _SAMPLED_LANES = 8192
 _SMALL_WEIGHTS = 2**21  # a launch that reads fewer is too short for its tiles to matter
 _PARTIAL_FLOATS = 2**23
@@ -101,7 +102,8 @@ def tiles_for(kernels: Sequence[Kernel], style: Style, rows: int) -> list[list[T
         return [[_product_tile(kernel, style, cuts[0], tall, down, 1) for kernel in kernels]]
     candidates = []
     for cut in _cuts(rows)[: 1 if weights < _SMALL_WEIGHTS else None]:
-        tall = min(lanes_for(rows, _FEWEST_ROWS), cut.most_rows // max(len(matrices_of(x)) for x in kernels), 256)
+        lanes = max(len(matrices_of(x)) * lanes_for(_grain_of(x) or cut.lanes) for x in kernels)
+        tall = min(lanes_for(rows, _FEWEST_ROWS), cut.most_rows, lanes_for(_TILE_VALUES // lanes))
         if kernels[0].row_stride == lower.PER_SAMPLE:  # a step of many rows mostly has few samples
             tall = min(tall, 128)
         whole = [_product_tile(kernel, style, cut, tall, -(-rows // tall), 1) for kernel in kernels]
@@ -133,7 +135,7 @@ def _product_tile(kernel: Kernel, style: Style, cut: _Cut, rows: int, down: int,
         turn //= 2
     stages, stage_bytes = min(cut.stages, filled // turn), turn * (lanes * bits // 8 + rows * input_bytes)
     floats = len(matrices) * rows * lanes
-    warps = max(cut.warps, 8 if floats > 128 * 128 or (floats == 128 * 128 and _grain_of(kernel)) else 1)
+    warps = max(cut.warps, lanes // 32, 8 if floats > 128 * 128 or (floats == 128 * 128 and _grain_of(kernel)) else 1)
     return TileShape(style, down, rows, columns, lanes, warps, stages, stage_bytes, turn, splits, floats)
 
 

@@ -63,9 +63,8 @@ class Demand:
     # With one row to do, it may take more, for draft tokens: for each, the chance that it gives an output.
     draft_chances: tuple[float, ...] = ()
     draft: "Draft | None" = None
-    repeats: int = (
-        0  # further one-row steps that it could take after its next, with no Python, if it is given the pages
-    )
+    # Further one-row steps that it could take after its next, with no Python, if it is given the pages.
+    repeats: int = 0
     is_whole: bool = False  # its rows are of no use in a step that has no time for them all
 
     @property
