@@ -5,9 +5,11 @@ import contextlib
 import subprocess
 import time
 
+import httpx
 import psutil
 
 from benchmarks.soak.ledger import Books, Rest, Trace
+from substrate.backends.onnx.memory import IDLE_S
 from tests.support.admin import ok
 
 _LONGEST_PROBE_S = 20  # a refusal may set one off, and SAM's is a whole image
@@ -20,14 +22,26 @@ def rest_of(stage, node):
     limit = time.monotonic() + _LONGEST_PROBE_S
     while stage.metrics(node)["jobs"] and time.monotonic() < limit:
         time.sleep(0.2)
-    while len(looks) < 5:
+    port, until = httpx.URL(stage.grid.servers[node].url).port, time.monotonic() + IDLE_S + 0.5
+    while len(looks) < 5 or time.monotonic() < until:  # by then an ONNX child has given back what it computed with
         time.sleep(0.2)
         metrics = stage.metrics(node)
         with contextlib.suppress(psutil.NoSuchProcess):  # a child that was on its way out
             family = [process, *process.children(recursive=True)]
             sizes = [(x.memory_info().rss - x.memory_info().shared, x.num_fds(), x.num_threads()) for x in family]
-            sums = map(sum, zip(*sizes, strict=True))
-            looks.append((*sums, len(family) - 1, metrics["jobs"], metrics["cache_pages_held"]))
+            memory, descriptors, threads = map(sum, zip(*sizes, strict=True))
+            own = psutil.Process().net_connections()  # the soak's admin clients keep a varying number open
+            kept_open = sum(x.status == "ESTABLISHED" and x.raddr.port == port for x in own)
+            looks.append(
+                (
+                    memory,
+                    descriptors - kept_open,
+                    threads,
+                    len(family) - 1,
+                    metrics["jobs"],
+                    metrics["cache_pages_held"],
+                )
+            )
     return Rest(node, process.pid, *map(min, zip(*looks, strict=True)))
 
 
