@@ -39,9 +39,13 @@ class Quiet:
         pass
 
 
-def main():
+def seed_all_weights():
     CudaBlueprint.find_version, CudaBlueprint.open_weights = lambda *_: "seeded", lambda *_: draw
+
+
+def main():
     if sys.argv[1:2] == ["engine"]:
+        seed_all_weights()
         return engine._main(*sys.argv[2:])
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("folder", "--weights", "--data-dir"):
@@ -50,6 +54,7 @@ def main():
         parser.add_argument(name, type=int)
     options = vars(parser.parse_args())
     folder, capability = options.pop("folder"), options.pop("capability")
+    seed_all_weights()
     if capability:
         return Source(folder, options["weights"], capability=capability).read().build(silent)
 

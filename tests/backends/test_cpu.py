@@ -60,19 +60,20 @@ async def test_a_repeated_step_gives_the_bits_of_single_steps_in_company_and_whe
     assert max([await steps.check_repeats() for _ in range(30)]) > 8
 
 
-async def repeated(device, program, position=0, **how):
+async def repeated(device, program, position=0, pages=1, **how):
     """The tokens of a run that would take 40 steps, if nothing ended it."""
-    span = Span([65], position, range(program.cache_pages), [SampleRequest(0, Sampling(), 0.5)])
+    span = Span([65], position, range(position // 16 + pages), [SampleRequest(0, Sampling(), 0.5)])
     step = program.prepare_repeated([span], [Feed([i * 0.37 % 1 for i in range(39)], **how)])
     assert await device.run(step)
     return [step.sampled(index)[0].token for index in range(step.steps)]
 
 
-async def test_a_run_ends_at_the_end_of_its_page_at_an_end_token_and_where_it_quotes(tiny, device):
+async def test_a_run_ends_at_the_end_of_its_pages_at_an_end_token_and_where_it_quotes(tiny, device):
     program = load_program(tiny)
     tokens = await repeated(device, program)
     assert len(tokens) == 16 and len(set(tokens[:6])) == 6
     assert len(await repeated(device, program, position=29)) == 3
+    assert len(await repeated(device, program, position=29, pages=2)) == 19
     assert await repeated(device, program, ends={300, tokens[4]}) == tokens[:5]
     assert await repeated(device, program, history=[*tokens[3:6], 65], match=3) == tokens[:6]
     assert await repeated(device, program, history=[*tokens[3:6], 65], match=4) == tokens

@@ -7,6 +7,7 @@ import json
 import math
 import re
 import subprocess
+import sys
 
 import pytest
 import triton
@@ -130,6 +131,20 @@ def test_one_stream_of_an_8b_has_128_programs_in_each_product_and_in_attention(t
             assert down * across >= 128
             counted += 1
     assert counted >= 11
+
+
+def test_a_kernel_has_one_key_in_tritons_cache_whatever_was_compiled_before_it(tiny):
+    """Or the engine would compile again what the build has."""
+    keys = """
+import sys
+from substrate.compiler.cuda.build import functions_of
+from substrate.registry.blueprints.sources import Source
+(script,) = Source(sys.argv[1], capability=90).read().scripts
+functions = functions_of(script)
+print(sorted(functions[entry.name].cache_key for entry in script.entries[:: int(sys.argv[2])]))
+"""
+    forwards, backwards = (subprocess.check_output([sys.executable, "-c", keys, tiny, way]) for way in ("1", "-1"))
+    assert forwards == backwards
 
 
 @pytest.mark.full

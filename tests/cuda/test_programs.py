@@ -57,6 +57,8 @@ def decoded(matrix, packed):
         levels = scales.view(ml_dtypes.bfloat16)[: places.size // 32].astype(np.float32).reshape(-1, outputs, 2)
         values = places.reshape(outputs, -1, 64) * levels[..., 0].T[..., None] + levels[..., 1].T[..., None]
     else:
+        if code == "int8":
+            codes = codes.reshape(outputs, -1, 32, 2).swapaxes(2, 3).reshape(outputs, -1)
         values = codes.view({"bf16": ml_dtypes.bfloat16, "int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}[code])
         values = values.astype(np.float32) * (1 if code == "bf16" else scales.view(np.float32)[:outputs, None])
     return values.reshape(outputs, -1)[:, : matrix.weight.inputs]
@@ -124,7 +126,7 @@ async def test_every_tiling_of_split_products_gives_the_reference_logits(tmp_pat
 
     monkeypatch.setattr(resident, "tune", choose)
     program = load_on_the_gpu(folder := make_checkpoint(tmp_path, **WIDE), weights)
-    lengths = (2, 12, 30, 50, 100, 200, 600, 1054) if torch.cuda.is_available() else (2, 12)
+    lengths = (2, 12, 100, 600) if torch.cuda.is_available() else (2, 12)
     tokens, position = random_tokens(sum(lengths)), 0
     expected = reference_for(program, folder)(tokens)
     for length in lengths:

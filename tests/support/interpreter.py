@@ -157,13 +157,13 @@ def _store(builder, pointers, values, mask, *rest):
 
 def _assembly(builder, text, constraints, values, kinds, *_):
     """What each piece means. Only a GPU runs the text itself."""
-    if "prefetch" in text:
-        assert (_reachable["ends"].searchsorted(values[0].data, "right") & 1).all(), "a prefetch strays"
-        result = values[0].data.astype(np.int32)
-    else:
-        shift, (words, step, lowest) = int(re.search(r"codes, \$1, (\d+)", text)[1]), (x.data for x in values)
-        step, lowest = (x.view(ml_dtypes.bfloat16).astype(np.float32) for x in (step, lowest))
-        result = ((words >> shift & 15) * step + lowest).astype(ml_dtypes.bfloat16).view(np.uint16)
+    words, *scales = (x.data for x in values)
+    codes = words >> int(re.search(r"codes, \$1, (\d+)", text)[1])
+    if scales:
+        step, lowest = (x.view(ml_dtypes.bfloat16).astype(np.float32) for x in scales)
+    result = (
+        ((codes & 15) * step + lowest if scales else codes.astype(np.int8)).astype(ml_dtypes.bfloat16).view(np.uint16)
+    )
     return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, kinds[0].scalar))
 
 

@@ -157,8 +157,9 @@ def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
     prepared: dict[tuple[Tensor, Op], Tensor] = {}
 
     def prepare(x: Tensor, bits: int, as_float8: bool = False) -> Tensor:
-        op = Float8() if as_float8 else Pad() if bits == 16 else Quantize()
-        return prepared.setdefault((x, op), (prepare(x, bits) if as_float8 else x).then(op))
+        for op in [Pad() if bits == 16 else Quantize(), *[Float8()] * as_float8]:
+            x = prepared.setdefault((x, op), x.then(op))
+        return x
 
     filled = [0] * len(tables.windows)  # the bytes of a page of each
     for tensor in tensors:

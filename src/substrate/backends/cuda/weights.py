@@ -43,7 +43,8 @@ def _pack_matrix(matrix: Matrix, read: Read, out: torch.Tensor) -> None:
 def round_to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Codes as bytes, [rows, inputs]; and scales as words, [1, rows]."""
     scales = rows.abs().amax(1, keepdim=True).clamp_min(1e-20) / 127
-    return (rows / scales).round().to(torch.int8).view(torch.uint8), scales.view(torch.int32).T
+    codes = (rows / scales).round().to(torch.int8).view(len(rows), -1, 2, GROUP // 2)
+    return codes.transpose(2, 3).flatten(1).view(torch.uint8), scales.view(torch.int32).T
 
 
 def round_to_fp8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,5 +1,6 @@
 """Compiles a script for one kind of GPU. That takes Triton, and no GPU."""
 
+import inspect
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,12 +24,22 @@ _KERNELS = Path(__file__).with_name("kernels")
 
 def use_our_cache() -> None:
     triton.knobs.cache.dir = str(cache_folder() / "triton")
+    triton.knobs.compilation.disable_line_info = True  # which would take a good part of the time to compile
 
 
 def functions_of(script: Script) -> dict[str, Any]:
-    """Triton reads a function's source from a file."""
+    """Triton reads a function's source from a file.
+
+    The key under which it caches a kernel depends on which other functions it has hashed before. So all are hashed
+    here, in one order, or the engine would not find what the build has compiled."""
     source = script.source
-    return runpy.run_path(str(cached("triton-sources", [source], lambda path: path.write_text(source))))
+    functions = runpy.run_path(str(cached("triton-sources", [source], lambda path: path.write_text(source))))
+    modules = [vars(each) for each in functions.values() if inspect.ismodule(each)]
+    for names in (*modules, functions):
+        for function in names.values():
+            if isinstance(function, triton.JITFunction):
+                hash(function)
+    return functions
 
 
 def build_script(script: Script, capability: int, progress: Progress = silent) -> None:

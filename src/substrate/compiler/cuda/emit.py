@@ -11,13 +11,12 @@ from substrate.compiler.cuda.formats import (
     code_of,
     element_of,
     packed_bytes,
-    row_bytes,
     scales_at,
     stride_of,
     weights_at,
 )
 from substrate.compiler.cuda.operands import Constants, Index, Operand, Place
-from substrate.compiler.cuda.tiles import TileShape, lanes_for
+from substrate.compiler.cuda.tiles import TileShape, lanes_for, matrix_of, products_of
 from substrate.compiler.formats import cache_bytes, round_up
 from substrate.compiler.fuse import Kernel
 from substrate.compiler.plan import Plan
@@ -33,7 +32,6 @@ from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul,
 from substrate.compiler.cuda.kernels.step import count_rows, sampled_row, span_of
 '''
 _WAIT, _RELEASE = "overlap.wait(OVERLAPS)", "overlap.release(OVERLAPS)"
-_PREFETCHED_LINES = 4  # of each row of a program's weights
 LEAST_POSITIONS = 256  # that are worth a split of their own
 _MERGED_VALUES = 4096  # of partial results, that registers hold at once
 
@@ -65,50 +63,47 @@ class KernelWriter:
         if self._kernel.attention:
             return [_RELEASE, count, *_when("count > 0", [split, *self._attention()])]
         if tile.style == "rows":
-            return [_RELEASE, count, *self._rows()]
+            return [_RELEASE, count, *self._plain_tile([_WAIT, *self._compute(self._kernel.tensors)])]
         return [count, split, *_when("count > 0", self._products())]
 
-    def _rows(self) -> list[str]:
-        """Its gains are on their way while it waits."""
-        gains = [x.op.gain for x in self._kernel.tensors if isinstance(x.op, ops.RmsNorm | ops.LayerNorm)]
-        early = [f"overlap.prefetch({self._name_of(x)} + tl.minimum(lane, {x.shape[0] - 1}))" for x in gains]
-        return self._plain_tile([*early, _WAIT, *self._compute(self._kernel.tensors)])
-
     def _products(self) -> list[str]:
-        tile, tensors = self._tile, self._kernel.tensors
-        products = [x for x in tensors if isinstance(x.op, lower.Matmul | lower.ExpertMatmul)]
-        lines = []
-        if isinstance(op := products[0].op, lower.Matmul):
-            sizes = f"{op.matrix.weight.shape[0]}, {row_bytes(op.matrix)}, {tile.splits}, {_PREFETCHED_LINES}"
+        """Each of the kernel's products is a `sums`, and so is each pair, whose columns alternate."""
+        tile, groups = self._tile, products_of(self._kernel)
+        lines, stores, loads, parted = [_WAIT], [], [], []
+        for index, group in enumerate(groups):
+            name, lanes = f"sums{index}", len(group) * tile.lanes
             lines += [
-                *_when("down == 0", [f"matmul.prefetch_weights({self._name_of(op.matrix)}, columns, split, {sizes})"])
+                f"each{index} = tl.arange(0, {lanes})",
+                f"outputs{index} = across * {tile.columns} + each{index} // {len(group)}",
+                f"{name} = tl.trans({self._product(group, f'outputs{index}', f'each{index} % {len(group)}')})",
             ]
-        lines += [_WAIT, *(f"{self._value(x)} = tl.trans({self._product(x)})" for x in products), _RELEASE]
-        rest = self._compute(tensors, products)
-        if tile.splits == 1:
-            return self._plain_tile([*lines, *rest])
-        places = {self._value(x): f"own + {index * tile.rows * tile.lanes}" for index, x in enumerate(products)}
-        lines += [f"own = splits.places(partials, {tile.rows}, {tile.lanes}, {self._floats})"]
-        lines += [f"tl.store({place}, {name}, slot < held)" for name, place in places.items()]
-        how = f"slot < held, split, {tile.splits}, {self._floats}"
-        sums = [f"{name} = splits.add_up({place}, {how})" for name, place in places.items()]
-        return self._plain_tile([*lines, *_when(f"splits.is_last(tickets, split, {tile.splits})", [*sums, *rest])])
+            before = sum(map(len, groups[:index])) * tile.rows * tile.lanes
+            place = f"splits.places(partials + {before}, {tile.rows}, {lanes}, {self._floats})"
+            stores += [f"tl.store({place}, {name}, slot < held)"]
+            loads += [f"{name} = splits.add_up({place}, slot < held, split, {tile.splits}, {self._floats})"]
+            parts = f"{name}.reshape({tile.rows}, {tile.lanes}, 2).split()" if group[1:] else name
+            parted += [f"{', '.join(map(self._value, group))} = {parts}"]
+        rest = [*parted, *self._compute(self._kernel.tensors, [x for group in groups for x in group])]
+        if tile.splits > 1:
+            rest = [*stores, *_when(f"splits.is_last(tickets, split, {tile.splits})", [*loads, *rest])]
+        return self._plain_tile([*lines, _RELEASE, *rest])
 
-    def _product(self, tensor: Tensor) -> str:
-        op, (x, *others), name_of = tensor.op, tensor.inputs, self._name_of
-        if isinstance(op, lower.Matmul):
-            matrix, weights = op.matrix, name_of(op.matrix)
-        else:
-            assert isinstance(op, lower.ExpertMatmul)
-            matrix, others = op.stack.matrix(0), []
-            weights = f"{name_of(op.stack)} + expert.to(tl.int64) * {packed_bytes(matrix)}"
+    def _product(self, group: list[Tensor], outputs: str, which: str) -> str:
+        name_of, x, matrix = self._name_of, group[0].inputs[0], matrix_of(group[0])
+        first, *second = (
+            name_of(each.op.stack if isinstance(each.op, lower.ExpertMatmul) else matrix_of(each)) for each in group
+        )
+        weights = f"tl.where(({which})[:, None] == 0, {first}, {second[0]})" if second else first
+        if self._kernel.routes:
+            weights += f" + expert.to(tl.int64) * {packed_bytes(matrix)}"
         how = f"{_sizes(matrix)}, {self._tile.turn}, {self._tile.splits}"
-        product = f"matmul.matmul({name_of(x)} + own_rows * {stride_of(x)}, {weights}, columns, split, {how})"
+        product = f"matmul.matmul({name_of(x)} + own_rows * {stride_of(x)}, {weights}, {outputs}, split, {how})"
         if matrix.is_float8:
             product += f" * tl.load({self._scales(x)} + own_rows)[None, :]"
-        for shrunk in others:
-            site = f"{name_of(shrunk)}, {self._site(shrunk)}, own_rows, columns, split"
-            product = f"adapter.expand({product}, step, {site}, {tensor.row_stride}, {tensor.width})"
+        for index, tensor in enumerate(group):
+            if isinstance((shrunk := tensor.inputs[-1]).op, lower.Shrink):
+                site = f"{name_of(shrunk)}, {self._site(shrunk)}, own_rows, {outputs}, {which} == {index}, split"
+                product = f"adapter.expand({product}, step, {site}, {tensor.row_stride}, {tensor.width})"
         return product
 
     def _plain_tile(self, work: list[str]) -> list[str]:

@@ -1,14 +1,15 @@
 """How a kernel's output is cut among the GPU's programs.
 
-A product has a few candidates, and backends/cuda/tuning.py times them. The first is the usual best on an H100.
+A product has a few candidates, and backends/cuda/tuning.py times them. They are the best of some hundreds on an H200.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from substrate.compiler import lower
-from substrate.compiler.cuda.formats import DEPTH, MAX_SAMPLES
+from substrate.compiler.cuda.formats import DEPTH, MAX_SAMPLES, code_of
 from substrate.compiler.formats import round_up
 from substrate.compiler.fuse import Kernel, grain_of
 from substrate.compiler.limits import Limits
@@ -60,7 +61,7 @@ class _Cut:
 
     lanes: int
     warps: int
-    turn_bytes: int  # of one row of weights
+    turn: int  # inputs; in a tall tile, twice as many 8-bit floats
     stages: int
     programs: int  # it is split until it has about so many
     most_rows: int = 128
@@ -84,59 +85,73 @@ def rows_in(kernel: Kernel, bucket: int, limits: Limits) -> int:
     return min(-(-bucket // max(first.row_stride, 1)) * first.copies, limits.rows_of(first))
 
 
-def matrices_of(kernel: Kernel) -> list[lower.Matrix]:
-    found = (x.op for x in kernel.tensors if isinstance(x.op, lower.Matmul | lower.ExpertMatmul))
-    return [op.matrix if isinstance(op, lower.Matmul) else op.stack.matrix(0) for op in found]
+def matrix_of(product: ops.Tensor) -> lower.Matrix:
+    """Or one of its experts'."""
+    assert isinstance(product.op, lower.Matmul | lower.ExpertMatmul)
+    return product.op.matrix if isinstance(product.op, lower.Matmul) else product.op.stack.matrix(0)
+
+
+def products_of(kernel: Kernel) -> list[list[ops.Tensor]]:
+    """Two that have one input and one format, as gate and up do, are a pair, which is computed as one product."""
+    found = [x for x in kernel.tensors if isinstance(x.op, lower.Matmul | lower.ExpertMatmul)]
+    is_pair = len(found) == 2 and len({(x.inputs[0], code_of(matrix_of(x))) for x in found}) == 1
+    return [found] if is_pair else [[x] for x in found]
 
 
 def tiles_for(kernels: Sequence[Kernel], style: Style, rows: int) -> list[list[TileShape]]:
     """The candidates for one launch. Each has a shape for each kernel."""
     if style not in ("product", "experts"):
         return [[_tile_of(kernel, style, rows) for kernel in kernels]]
-    matrices = [matrix for kernel in kernels for matrix in matrices_of(kernel)]
-    weights = sum(matrix.weight.shape[0] * matrix.weight.inputs for matrix in matrices)
-    if routes := kernels[0].routes:  # a tile has the rows of one expert, which are about twice their share
+    if routes := kernels[0].routes:  # a tile has rows of one expert, and room for twice an expert's share
         experts = routes.inputs[0].width
-        cuts = _cuts(tall := min(lanes_for(2 * rows // experts, _FEWEST_ROWS), 64))
-        down = min(rows, rows // tall + experts)
-        return [[_product_tile(kernel, style, cuts[0], tall, down, 1) for kernel in kernels]]
-    candidates = []
-    for cut in _cuts(rows)[: 1 if weights < _SMALL_WEIGHTS else None]:
-        lanes = max(len(matrices_of(x)) * lanes_for(_grain_of(x) or cut.lanes) for x in kernels)
-        tall = min(lanes_for(rows, _FEWEST_ROWS), cut.most_rows, lanes_for(_TILE_VALUES // lanes))
-        if kernels[0].row_stride == lower.PER_SAMPLE:  # a step of many rows mostly has few samples
-            tall = min(tall, 128)
-        whole = [_product_tile(kernel, style, cut, tall, -(-rows // tall), 1) for kernel in kernels]
-        tiles = whole[0].down * sum(-(-kernel.width // x.columns) for kernel, x in zip(kernels, whole, strict=True))
-        turns = min(round_up(matrix.weight.inputs, DEPTH) for matrix in matrices) // max(x.turn for x in whole)
-        room = _PARTIAL_FLOATS // max(x.floats for x in whole)
-        wanted = max(cut.programs // tiles, -(-_LEAST_PROGRAMS // tiles) if rows <= 16 else 1)
-        splits = max(min(wanted, room // tiles, turns // 2, 16), 1)
-        candidates.append([_product_tile(kernel, style, cut, tall, whole[0].down, splits) for kernel in kernels])
-    return candidates
+        cut = _cuts(tall := min(lanes_for(2 * rows // experts, _FEWEST_ROWS), 64))[0]
+        return [[_product_tile(kernel, style, cut, tall, min(rows, rows // tall + experts)) for kernel in kernels]]
+    weights = [matrix.weight for kernel in kernels for matrix in _matrices_of(kernel)]
+    is_small = sum(weight.shape[0] * weight.inputs for weight in weights) < _SMALL_WEIGHTS
+    return [_product_tiles(kernels, cut, rows) for cut in _cuts(rows)[: 1 if is_small else None]]
 
 
 def _cuts(rows: int) -> list[_Cut]:
-    if rows <= 16:  # bound by memory
-        return [_Cut(64, 4, 256, 4, _PROGRAMS), _Cut(32, 2, 512, 4, _PROGRAMS // 2), _Cut(64, 4, 256, 3, 2 * _PROGRAMS)]
+    most = _PROGRAMS
+    if rows <= 8:
+        return [_Cut(128, 4, 256, 3, most), _Cut(64, 4, 256, 4, most), _Cut(64, 4, 128, 3, 2 * most)]
+    if rows <= 64:  # with 32 columns Triton does without Hopper's own instructions, which are slow for 16 rows
+        last = _Cut(32, 2, 256, 4, most) if rows <= 16 else _Cut(128, 8, 128, 4, 2 * most)
+        return [_Cut(128, 8, 128, 4, most), _Cut(64, 4, 128, 4, most), last]
     if rows <= 128:
-        return [_Cut(64, 4, 128, 4, _PROGRAMS, 256), _Cut(128, 8, 128, 4, _PROGRAMS // 2, 256)]
-    return [_Cut(128, 8, 128, 4, _PROGRAMS // 2, 256), _Cut(128, 4, 128, 3, _PROGRAMS // 2)]
+        return [_Cut(128, 4, 64, 4, most // 2), _Cut(64, 4, 128, 4, most // 2), _Cut(128, 8, 128, 4, most // 2)]
+    narrow = [_Cut(64, 4, 128, 4, most // 2)] if rows <= 512 else []
+    return [_Cut(128, 8, 64, 4, most // 2, 256), _Cut(128, 4, 64, 3, most // 2), *narrow]
 
 
-def _product_tile(kernel: Kernel, style: Style, cut: _Cut, rows: int, down: int, splits: int) -> TileShape:
-    matrices, lanes = matrices_of(kernel), lanes_for(columns := _grain_of(kernel) or cut.lanes)
-    bits, filled = max(x.bits for x in matrices), min(round_up(x.weight.inputs, DEPTH) for x in matrices)
+def _product_tiles(kernels: Sequence[Kernel], cut: _Cut, rows: int) -> list[TileShape]:
+    widest = max(_product_tile(kernel, "product", cut, 1, 1).floats for kernel in kernels)
+    tall = min(lanes_for(rows, _FEWEST_ROWS), cut.most_rows, lanes_for(_TILE_VALUES // widest))
+    if kernels[0].row_stride == lower.PER_SAMPLE:  # a step of many rows mostly has few samples
+        tall = min(tall, 128)
+    shapes = [_product_tile(kernel, "product", cut, tall, -(-rows // tall)) for kernel in kernels]
+    tiles = shapes[0].down * sum(-(-kernel.width // x.columns) for kernel, x in zip(kernels, shapes, strict=True))
+    turns = min(matrix.weight.inputs for x in kernels for matrix in _matrices_of(x)) // max(x.turn for x in shapes)
+    wanted = max(cut.programs // tiles, -(-_LEAST_PROGRAMS // tiles) if rows <= 16 else 1)
+    splits = max(min(wanted, _PARTIAL_FLOATS // (tall * widest * tiles), turns // 2, 16), 1)
+    return [replace(shape, splits=splits) for shape in shapes]
+
+
+def _product_tile(kernel: Kernel, style: Style, cut: _Cut, rows: int, down: int) -> TileShape:
+    matrices, paired = _matrices_of(kernel), len(products_of(kernel)[0])
+    lanes = lanes_for(columns := _grain_of(kernel) or cut.lanes // paired)
+    bits, filled = max(x.bits for x in matrices), [round_up(x.weight.inputs, DEPTH) for x in matrices]
     input_bytes = 1 if all(x.is_float8 for x in matrices) else 2
-    turn = min(
-        cut.turn_bytes * 8 // bits, 512 if rows <= 16 else 256 // input_bytes if rows <= 64 else 128 // input_bytes
-    )
-    while any(round_up(x.weight.inputs, DEPTH) % turn for x in matrices):
-        turn //= 2
-    stages, stage_bytes = min(cut.stages, filled // turn), turn * (lanes * bits // 8 + rows * input_bytes)
+    turn = math.gcd(cut.turn * (2 // input_bytes if rows > 16 else 1), *filled)
+    stages, stage_bytes = min(cut.stages, min(filled) // turn), turn * (paired * lanes * bits // 8 + rows * input_bytes)
     floats = len(matrices) * rows * lanes
-    warps = max(cut.warps, lanes // 32, 8 if floats > 128 * 128 or (floats == 128 * 128 and _grain_of(kernel)) else 1)
-    return TileShape(style, down, rows, columns, lanes, warps, stages, stage_bytes, turn, splits, floats)
+    is_large = floats > 128 * 128 or (floats == 128 * 128 and _grain_of(kernel))
+    warps = max(cut.warps, min(lanes // 32, 8), 8 if is_large else 1)
+    return TileShape(style, down, rows, columns, lanes, warps, stages, stage_bytes, turn, 1, floats)
+
+
+def _matrices_of(kernel: Kernel) -> list[lower.Matrix]:
+    return [matrix_of(x) for group in products_of(kernel) for x in group]
 
 
 def _tile_of(kernel: Kernel, style: Style, rows: int) -> TileShape:

@@ -55,11 +55,13 @@ def expand(
     site: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    is_own: tl.tensor,
     split: tl.tensor,
     ROW_STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """The first split of a product, as [columns, rows], takes the tile's adapters one after another."""
+    """The first split of a product, as [columns, rows], takes the tile's adapters one after another.
+    Of two products that share a tile, only some columns are this site's own."""
     if (tl.load(step + ADAPTED) != 0) & (split == 0):
         waiting = address_at(span_of(step, rows, ROW_STRIDE) + ADAPTER)
         adapter = tl.max(waiting)
@@ -69,7 +71,7 @@ def expand(
             for first in tl.range(0, rank, RANKS, num_stages=1):
                 ranks = first + tl.arange(0, RANKS)
                 own = tl.load(shrunk + rows[None, :] * MAX_RANK + ranks[:, None], waiting[None, :] == adapter, 0)
-                product = tl.dot(tl.load(b + ranks[None, :]), own, product)
+                product = tl.dot(tl.load(b + ranks[None, :], is_own[:, None], 0), own, product)
             waiting = tl.where(waiting == adapter, 0, waiting)
             adapter = tl.max(waiting)
     return product

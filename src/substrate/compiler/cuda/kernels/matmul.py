@@ -1,11 +1,13 @@
 """Products, on the tensor cores, with sums in float32. Weights are the left side, so a tile may have as few as 8 rows.
+Integers become bfloat16 in registers. An H100 sums 8-bit floats less finely, which adds 0.3% of error at 14,336 inputs.
 
 A matrix is its rows of codes, each filled to a whole `DEPTH`, and then its scales. backends/cuda/weights.py writes it.
 
     code  a row of codes                                            scales
     bf16  bfloat16                                                  none
     fp8   8-bit floats, E4M3                                        a float32 for each row
-    int8  bytes, which become bfloat16 in registers                 a float32 for each row
+    int8  of each 64 inputs, 16-bit word j holds inputs j (low)     a float32 for each row
+          and j + 32
     int4  of each 64 inputs, 16-bit word j holds inputs j (low),    a word for each row, for each 64 inputs in turn:
           j + 16, j + 32 and j + 48                                 the step (low) and level 0, in bfloat16
 """
@@ -14,12 +16,11 @@ import triton
 import triton.language as tl
 
 from substrate.compiler.cuda import formats
-from substrate.compiler.cuda.kernels.overlap import prefetch
 
 DEPTH, GROUP = tl.constexpr(formats.DEPTH), tl.constexpr(formats.GROUP)
-_LINE = tl.constexpr(128)  # bytes of the cache
-# Two codes at a time. Set into the bits of 128.0, a code is 128 more than itself, so no conversion is needed.
-_LEVELS = tl.constexpr("""{
+# Converting integers to floats is slow. So two codes at a time are set into the bits of 128.0, which makes each 128
+# more than itself. A byte's highest bit is then subtracted in the same form.
+_OF_INT4 = """{
     .reg .b32 codes, one, offset;
     mov.b32 one, 0x3F803F80;
     mov.b32 offset, 0xC300C300;
@@ -27,15 +28,24 @@ _LEVELS = tl.constexpr("""{
     lop3.b32 codes, codes, 0x000F000F, 0x43004300, 0xEA;
     fma.rn.bf16x2 codes, codes, one, offset;
     fma.rn.bf16x2 $0, codes, $2, $3;
-}""")
-_SHIFTED = tl.constexpr(tuple(_LEVELS.value.replace("SHIFT", str(4 * place)) for place in range(4)))
+}"""
+_OF_INT8 = """{
+    .reg .b32 codes, signs, minus_one;
+    mov.b32 minus_one, 0xBF80BF80;
+    shr.b32 codes, $1, SHIFT;
+    lop3.b32 signs, codes, 0x00800080, 0x43004300, 0xEA;
+    lop3.b32 codes, codes, 0x007F007F, 0x43004300, 0xEA;
+    fma.rn.bf16x2 $0, signs, minus_one, codes;
+}"""
+_LEVELS = tl.constexpr(tuple(_OF_INT4.replace("SHIFT", str(shift)) for shift in (0, 4, 8, 12)))
+_BYTES = tl.constexpr(tuple(_OF_INT8.replace("SHIFT", str(shift)) for shift in (0, 8)))
 
 
 @triton.jit
 def levels_at(words: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
     """Of the codes at one of the four places in each word."""
     given = [words, scales.to(tl.int16), (scales >> 16).to(tl.int16)]
-    return tl.inline_asm_elementwise(_SHIFTED[PLACE], "=r,r,r,r", given, tl.bfloat16, True, 2)
+    return tl.inline_asm_elementwise(_LEVELS[PLACE], "=r,r,r,r", given, tl.bfloat16, True, 2)
 
 
 @triton.jit
@@ -55,23 +65,12 @@ def unpack_int4(codes: tl.tensor, scales: tl.tensor, OUTPUTS: tl.constexpr, COUN
 
 
 @triton.jit
-def prefetch_weights(
-    matrix: tl.tensor,
-    columns: tl.tensor,
-    split: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
-    SPLITS: tl.constexpr,
-    LINES: tl.constexpr,
-) -> None:
-    """About the first `LINES` that a split will read of each row."""
-    ahead = tl.minimum(tl.arange(0, LINES)[None, :] * _LINE, ROW_BYTES // SPLITS - 1)
-    prefetch(
-        matrix
-        + tl.minimum(columns, OUTPUTS - 1)[:, None].to(tl.int64) * ROW_BYTES
-        + split * ROW_BYTES // SPLITS
-        + ahead
-    )
+def unpack_int8(codes: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    words = tl.load(codes.to(tl.pointer_type(tl.int16)) + tl.arange(0, COUNT // 2)[None, :])
+    words = words.reshape(codes.shape[0], COUNT // GROUP, GROUP // 2)
+    low = tl.inline_asm_elementwise(_BYTES[0], "=r,r", [words], tl.bfloat16, True, 2)
+    high = tl.inline_asm_elementwise(_BYTES[1], "=r,r", [words], tl.bfloat16, True, 2)
+    return beside(low, high).reshape(codes.shape[0], COUNT)
 
 
 @triton.jit
@@ -86,10 +85,10 @@ def matmul(
     TURN: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """One split's sums, as [columns, rows]. `x` points at the start of each row, and a turn takes `TURN` inputs."""
+    """One split's sums, as [columns, rows]. `x` points at the start of each row, and a turn takes `TURN` inputs.
+    Each column may have a `matrix` of its own."""
     FILLED: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH * DEPTH
     BITS: tl.constexpr = 16 if CODE == "bf16" else 4 if CODE == "int4" else 8
-    KIND: tl.constexpr = tl.bfloat16 if CODE == "bf16" else tl.int8 if CODE == "int8" else tl.float8e4nv
     output = tl.minimum(columns, OUTPUTS - 1)[:, None]
     codes = matrix + output.to(tl.int64) * (FILLED * BITS // 8)
     scales = (matrix + OUTPUTS * FILLED * BITS // 8).to(tl.pointer_type(tl.int32)) + output
@@ -105,8 +104,10 @@ def matmul(
             inputs = tl.load(x[None, :] + index[:, None], index[:, None] < INPUTS, 0.0)
         if CODE == "int4":
             weights = unpack_int4(codes + turn * (TURN // 2), scales + turn * (TURN // GROUP) * OUTPUTS, OUTPUTS, TURN)
+        elif CODE == "int8":
+            weights = unpack_int8(codes + turn * TURN, TURN)
         else:
-            weights = tl.load(codes.to(tl.pointer_type(KIND)) + index[None, :]).to(inputs.dtype)
+            weights = tl.load(codes.to(x.dtype) + index[None, :])
         total = tl.dot(weights, inputs, total)
     if BITS == 8:
         total *= scale
@@ -126,6 +127,8 @@ def look_up(
     """Reads rows back out of a matrix, so that a tied embedding is stored once."""
     FILLED: tl.constexpr = (WIDTH + DEPTH - 1) // DEPTH * DEPTH
     codes = table.to(tl.pointer_type(tl.int8 if CODE == "int8" else tl.bfloat16))
+    if CODE == "int8":
+        column = column // GROUP * GROUP + column % 32 * 2 + column % GROUP // 32
     values = tl.load(codes + index.to(tl.int64) * FILLED + column, inside, 0).to(tl.float32)
     if CODE == "int8":
         values *= tl.load((table + ENTRIES * FILLED).to(tl.pointer_type(tl.float32)) + index)

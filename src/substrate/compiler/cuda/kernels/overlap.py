@@ -1,8 +1,8 @@
 """Lets a launch begin before the one ahead of it has ended, on GPUs of compute capability 9.0 or more.
 
 A small step is hundreds of launches of a few microseconds, and memory would be idle between every two. So a program
-starts early, finds its tile, and asks for its first weights. Until it has called `wait`, it reads only the step and the
-weights, which no kernel writes, and it writes nothing.
+starts early, and finds its tile. Until it has called `wait` it reads only the step, which no kernel writes, and it
+writes nothing.
 """
 
 import triton
@@ -29,9 +29,3 @@ def finish(OVERLAPS: tl.constexpr) -> None:
     """Even a launch with nothing to do must wait, since the next one waits only for it."""
     if tl.program_id(0) + tl.program_id(1) == 0:
         wait(OVERLAPS)
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Starts to bring each one's line into the second-level cache."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
