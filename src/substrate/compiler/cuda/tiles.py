@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from substrate.compiler import lower
-from substrate.compiler.cuda.formats import DEPTH, MAX_SAMPLES, code_of
+from substrate.compiler.cuda.formats import DEPTH, GROUP, MAX_SAMPLES, code_of
 from substrate.compiler.formats import round_up
 from substrate.compiler.fuse import Kernel, grain_of
 from substrate.compiler.limits import Limits
@@ -23,7 +23,8 @@ _PROGRAMS = 264  # that keep memory busy: two for each multiprocessor of an H100
 _LEAST_PROGRAMS = 128
 _ROW_VALUES = 2048  # in the tile of a kernel that has no product
 _TILE_VALUES = 2**15  # of a product: the sums that eight warps have registers for
-_SAMPLED_LANES = 8192
+_STAGE_BYTES = 48 * 1024  # so that three stages fit in an A100's shared memory
+_SAMPLED_LANES = 4096
 _SMALL_WEIGHTS = 2**21  # a launch that reads fewer is too short for its tiles to matter
 _PARTIAL_FLOATS = 2**23
 TICKETS = 2**16
@@ -143,7 +144,10 @@ def _product_tile(kernel: Kernel, style: Style, cut: _Cut, rows: int, down: int)
     bits, filled = max(x.bits for x in matrices), [round_up(x.weight.inputs, DEPTH) for x in matrices]
     input_bytes = 1 if all(x.is_float8 for x in matrices) else 2
     turn = math.gcd(cut.turn * (2 // input_bytes if rows > 16 else 1), *filled)
-    stages, stage_bytes = min(cut.stages, min(filled) // turn), turn * (paired * lanes * bits // 8 + rows * input_bytes)
+    for_an_input = paired * lanes * bits // 8 + rows * input_bytes  # bytes
+    while turn > GROUP and turn * for_an_input > _STAGE_BYTES:
+        turn //= 2
+    stages, stage_bytes = min(cut.stages, min(filled) // turn), turn * for_an_input
     floats = len(matrices) * rows * lanes
     is_large = floats > 128 * 128 or (floats == 128 * 128 and _grain_of(kernel))
     warps = max(cut.warps, min(lanes // 32, 8), 8 if is_large else 1)
@@ -161,7 +165,7 @@ def _tile_of(kernel: Kernel, style: Style, rows: int) -> TileShape:
     if style in ("shrink", "route"):
         return TileShape(style, 1 if style == "route" else rows, 1, width, lanes_for(width), 4, 3, 64 * DEPTH)
     if style == "sample":
-        return TileShape(style, rows, 1, width, lanes := min(lanes_for(width), _SAMPLED_LANES), max(lanes // 512, 4))
+        return TileShape(style, rows, 1, width, lanes := min(lanes_for(width), _SAMPLED_LANES), max(lanes // 256, 4))
     lanes = lanes_for(columns := _grain_of(kernel) or min(width, _ROW_VALUES))
     tall = min(max(_ROW_VALUES // lanes, 1), 16)
     return TileShape(style, -(-rows // tall), tall, columns, lanes, min(max(lanes // 512, 4), 16))
