@@ -13,7 +13,7 @@ from substrate.backends.contract import Feed, SampledToken, Span
 from substrate.backends.cpu import abi
 from substrate.backends.cpu.libraries import build_pool, open_library
 from substrate.backends.cpu.memory import Buffer, MappedFile, give_back
-from substrate.backends.packing import pack_step, read_sampled
+from substrate.backends.packing import pack_step, read_sampled, repeats_of
 from substrate.compiler import layout
 from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.limits import rows_for
@@ -153,9 +153,7 @@ class RepeatedCpuStep(CpuStep):
     """See compiler/kernels/repeat.h."""
 
     def __init__(self, program: CpuProgram, spans: Sequence[Span], feeds: Sequence[Feed]) -> None:
-        if len(feeds) != len(spans) or any(len(span.tokens) != 1 or len(span.requests) != 1 for span in spans):
-            raise ValueError("a repeated step has one row, one sample request and one feed for each span")
-        repeats = min(len(feed.uniforms) for feed in feeds)
+        repeats = repeats_of(spans, feeds)
         super().__init__(program, spans, 1 + repeats)
         self.on_progress: Callable[[], None] = lambda: None
         self.is_watched = any(feed.is_watched for feed in feeds)

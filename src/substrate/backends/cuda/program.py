@@ -14,7 +14,7 @@ from substrate.backends.cuda.room import CrossKVBuffer, CrossKVBuffers, loading
 from substrate.backends.cuda.sizes import fixed_bytes
 from substrate.backends.cuda.steps import CudaStep, RepeatedCudaStep
 from substrate.backends.cuda.weights import Read
-from substrate.backends.packing import pack_step
+from substrate.backends.packing import pack_step, repeats_of
 from substrate.compiler.cuda.launches import Script
 from substrate.compiler.formats import PAGE_ROWS
 
@@ -76,11 +76,9 @@ class CudaProgram:
 
     def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> RepeatedCudaStep:
         assert self._resident
-        if len(feeds) != len(spans) or any(len(span.tokens) != 1 or len(span.requests) != 1 for span in spans):
-            raise ValueError("a repeated step has one row, one sample request and one feed for each span")
-        tables = len(self.limits.windows)
+        asked, tables = repeats_of(spans, feeds), len(self.limits.windows)
         spare = (min(len(span.pages) // tables * PAGE_ROWS, self.limits.context) - span.position - 1 for span in spans)
-        repeats = max(min(*spare, *(len(feed.uniforms) for feed in feeds)), 0)
+        repeats = max(min(asked, *spare), 0)
         return RepeatedCudaStep(self._resident, spans, self._pack(spans, repeats), feeds, repeats)
 
     def _pack(self, spans: Sequence[Span], repeats: int = 0) -> bytearray:

@@ -24,7 +24,7 @@ _KERNELS = Path(__file__).with_name("kernels")
 
 def use_our_cache() -> None:
     triton.knobs.cache.dir = str(cache_folder() / "triton")
-    triton.knobs.compilation.disable_line_info = True  # which would take a good part of the time to compile
+    triton.knobs.compilation.disable_line_info = True  # only a debugger or a profiler would read it
 
 
 def functions_of(script: Script) -> dict[str, Any]:

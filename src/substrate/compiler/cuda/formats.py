@@ -6,7 +6,7 @@ from substrate.compiler.limits import Limits
 from substrate.compiler.plan import Packed
 from substrate.graph import ops
 
-MAX_ROWS, MAX_SAMPLES = 2048, 256  # of a decoder's step. An H100's products get no faster past about 1,024 rows.
+MAX_ROWS, MAX_SAMPLES = 2048, 256  # of a decoder's step
 DEPTH = 128  # a matrix's inputs are filled to a multiple of this
 GROUP = 64  # inputs that share the levels of int4
 RANKS = PANEL  # an adapter's rank is filled to a multiple of this
