@@ -49,7 +49,7 @@ async def compare(device, model):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=[servers.SMALL, servers.MEDIUM])
+    parser.add_argument("models", nargs="*", default=[servers.LARGE])
     models, device = parser.parse_args().models, CpuDevice(servers.THREADS)
     print("| model | Substrate | KL | size | llama.cpp | KL | size |\n|---|---|---|---|---|---|---|")
     for model in models:

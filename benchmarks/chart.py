@@ -1,4 +1,4 @@
-"""Draws the ratios of the tables beside llama.cpp in docs/performance.md, so that no figure is written twice.
+"""Draws the ratios of the table of text generation in docs/performance.md, so that no figure is written twice.
 
 python -m benchmarks.chart
 """
@@ -8,15 +8,15 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 CHART = DOCS / "pictures" / "speed.svg"
-_ROW = re.compile(r"^\| ([^|]+) \| `(int\d)` \| (\d+M) \| ([^|]+) \|[^|]+\|[^|]+\| ([\d.]+)× \|", re.MULTILINE)
+_ROW = re.compile(r"^\| `(int\d)` \| ([^|]+) \|[^|]+\|[^|]+\|[^|]+\| ([\d.]+)× \|", re.MULTILINE)
 _COLOURS = {"int8": "#2563eb", "int4": "#d97706"}
-_LEFT, _UNIT, _LINE, _WIDTH = 250, 90, 17, 720
+_LEFT, _UNIT, _LINE, _WIDTH = 70, 120, 17, 560
 
 
 def draw(page):
     by_work = {}
-    for processor, weights, size, work, ratio in _ROW.findall(page):
-        by_work.setdefault(work, []).append((f"{processor}, {size}, {weights}", _COLOURS[weights], ratio))
+    for weights, work, ratio in _ROW.findall(page):
+        by_work.setdefault(work, []).append((weights, _COLOURS[weights], ratio))
     marks, y = [], 28
     for work, bars in by_work.items():
         y += _LINE + 8
@@ -35,7 +35,7 @@ def draw(page):
             f'<rect {size} fill="white"/>',
             *marks,
             f'<path d="M{_LEFT + _UNIT} 30V{y + 6}" stroke="black" stroke-dasharray="3"/>',
-            f'<text x="{_LEFT + _UNIT}" y="22" text-anchor="middle">llama-server</text>',
+            f'<text x="{_LEFT + _UNIT}" y="22" text-anchor="middle">the faster peer</text>',
             "</svg>\n",
         ]
     )

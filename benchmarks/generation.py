@@ -1,21 +1,24 @@
-"""Text generation beside llama-server, both through the API, with one client.
+"""Text generation beside llama-server and OpenVINO GenAI, which both read one GGUF file.
 
-    python -m benchmarks.generation [--rounds 5] [--weights int8] [MODEL ...]
+    python -m benchmarks.generation [--rounds 3] [--weights int8] [MODEL ...]
 
-The two sides take turns, and each ratio is the median over the rounds, because a shared machine's speed drifts.
+The two servers are called through their API, and OpenVINO in this process. The three take turns, and each ratio is the
+median over the rounds, to the peer that is faster at that work, because a shared machine's speed drifts.
 """
 
 import argparse
 import time
+from functools import partial
 from statistics import median
 
 import numpy as np
 import uvloop
 
 from benchmarks import servers
+from benchmarks.peers import runtimes
 from benchmarks.servers import PEER_FORMATS
 from substrate.backends.cpu.ceilings import Ceilings
-from substrate.cli.bench.load import closed_loop
+from substrate.cli.bench.load import Workload, closed_loop
 from substrate.cli.bench.summary import summarise
 from substrate.compiler.build import best_instruction_set
 from substrate.compiler.formats import PAGE_ROWS, round_up
@@ -23,7 +26,7 @@ from substrate.registry.blueprints.sources import Source
 
 # name: streams, requests, prompt tokens, answer tokens, and the figure that counts
 SCENARIOS = {
-    "decode, 1 stream": (1, 2, 16, 128, "stream_tokens_per_s"),
+    "decode, 1 stream": (1, 1, 16, 128, "stream_tokens_per_s"),
     "512-token prompt": (1, 3, 512, 1, "prompt_tokens_per_s"),
     "decode, 16 streams": (16, 16, 16, 128, "output_tokens_per_s"),
     "decode at 4,000 tokens": (1, 1, 4000, 128, "stream_tokens_per_s"),
@@ -43,40 +46,68 @@ def most_tokens_per_s(plan, context):
     return Ceilings(best_instruction_set(), servers.THREADS).bytes_per_s(memory) / len(memory)
 
 
+def measure_in_process(generate, streams, requests, prompt_tokens, max_tokens, figure):
+    time.sleep(0.2)
+    workload = Workload("", {}, "", prompt_tokens, max_tokens)
+    batches = ([workload.body()["prompt"] for _ in range(streams)] for _ in range(requests // streams))
+    return median(generate(prompts, max_tokens)[figure] for prompts in batches)
+
+
+def race(sides, scenario, rounds, plan):
+    """Each side's rate in each round, and Substrate's as a share of a bare read just before and after it."""
+    streams, _, prompt_tokens, max_tokens, figure = scenario
+    rates, shares = {name: [] for name in sides}, []
+
+    def bare():
+        return most_tokens_per_s(plan, prompt_tokens + max_tokens // 2) if figure == "stream_tokens_per_s" else np.inf
+
+    for run in sides.values():
+        run(streams, streams, 16, 8, figure)
+    for turn in range(rounds):
+        for name in np.roll(list(sides), turn):
+            before = bare() if name == "Substrate" else 0
+            rates[name].append(sides[name](*scenario))
+            if before:
+                shares.append(2 * rates[name][-1] / (before + bare()))
+    return rates, shares
+
+
 def compare(model, weights, rounds, only):
-    (plan,) = Source(model, weights).read().plans
+    (plan,), quantisation = Source(model, weights).read().plans, PEER_FORMATS[weights]
+    openvino = runtimes.openvino_generator(servers.llama_weights(model, quantisation), servers.THREADS)
     with servers.substrate(model, weights) as ours:
         for name, scenario in [each for each in SCENARIOS.items() if only in each[0]]:
             # llama-server gets just the slots and context that the scenario needs, which is its fastest setting.
             context = round_up(scenario[2] + scenario[3] + 1, 1024)
-            with servers.llama_server(model, PEER_FORMATS[weights], scenario[0], context) as peer:
-                measure(peer, scenario[0], scenario[0], 16, 8, "requests")
-                rates, shares = {ours: [], peer: []}, []
-                for turn in range(rounds):
-                    for server in (ours, peer) if turn % 2 else (peer, ours):
-                        rates[server].append(measure(server, *scenario))
-                    if scenario[-1] == "stream_tokens_per_s":
-                        time.sleep(0.2)
-                        shares.append(rates[ours][-1] / most_tokens_per_s(plan, scenario[2] + scenario[3] // 2))
-            ratios = [a / b for a, b in zip(rates[ours], rates[peer], strict=True)]
-            share = f"{median(shares):.0%}" if shares else ""
-            print(
-                f"| {model.split('/')[-1]} | {name} | {median(rates[ours]):.0f} | {median(rates[peer]):.0f} "
-                f"| {median(ratios):.2f}× | {min(ratios):.2f} to {max(ratios):.2f} | {share} |",
-                flush=True,
-            )
+            with servers.llama_server(model, quantisation, scenario[0], context) as llama:
+                sides = {"Substrate": partial(measure, ours), "llama-server": partial(measure, llama)}
+                rates, shares = race(
+                    sides | {"OpenVINO": partial(measure_in_process, openvino)}, scenario, rounds, plan
+                )
+            own, *peers = rates.values()
+            ratios = np.divide(own, max(peers, key=median))
+            cells = [
+                f"`{weights}`",
+                name,
+                *(f"{median(each):.1f}" for each in rates.values()),
+                f"{median(ratios):.2f}×",
+            ]
+            cells += [f"{min(ratios):.2f} to {max(ratios):.2f}", f"{median(shares):.0%}" if any(shares) else ""]
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=[servers.SMALL, servers.MEDIUM])
+    parser.add_argument("models", nargs="*", default=[servers.LARGE])
     parser.add_argument("--weights", choices=PEER_FORMATS, default="int8")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="the work whose name has this in it")
     options = parser.parse_args()
-    print(f"{servers.hardware()}; {options.weights} against {PEER_FORMATS[options.weights]}; tokens a second\n")
-    print("| model | work | Substrate | llama-server | ratio | range | of memory |\n|---|---|---|---|---|---|---|")
     for model in options.models:
+        print(f"\n{model}; {servers.hardware()}; against {PEER_FORMATS[options.weights]}; tokens a second\n")
+        print(
+            "| weights | work | Substrate | llama-server | OpenVINO | ratio | range | of memory |\n" + "|---" * 8 + "|"
+        )
         compare(model, options.weights, options.rounds, options.only)
 
 

@@ -19,6 +19,7 @@ from substrate.core.folders import cache_folder
 from substrate.core.machine import usable_threads
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MODELS = {
     "chat": SMALL,
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
@@ -30,7 +31,7 @@ THREADS = usable_threads()
 _SCRIPTS = Path(__file__).with_name("peers")
 PEERS = cache_folder().with_name("peers")
 LLAMA = PEERS / "llama" / "bin"
-PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
+PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_K_M"}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a site would otherwise run for each kind of model but text. As a program, one of them behind HTTP.
+"""What a site would otherwise run in its own process, for each kind of model. As a program, one of them behind HTTP.
 
 python -m benchmarks.peers.runtimes embed|speech|see THREADS --port PORT
 """
@@ -6,7 +6,9 @@ python -m benchmarks.peers.runtimes embed|speech|see THREADS --port PORT
 import asyncio
 import base64
 import io
+import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,6 +21,30 @@ from benchmarks.servers import MODELS, PEERS
 from tests.support.media import samples_of
 
 ONNX_MINILM = "Xenova/all-MiniLM-L6-v2"
+
+
+def openvino_generator(gguf, threads):
+    """It gives a scenario's figures under the names that `substrate bench` has for them."""
+    os.environ["CI"] = "true"  # or it sends telemetry
+    import openvino_genai
+
+    batching = openvino_genai.SchedulerConfig()
+    batching.enable_prefix_caching, batching.max_num_batched_tokens, batching.cache_size = False, 512, 2
+    pipeline = openvino_genai.LLMPipeline(str(gguf), "CPU", scheduler_config=batching, INFERENCE_NUM_THREADS=threads)
+
+    def generate(prompts, max_tokens):
+        started = time.perf_counter()
+        metrics = pipeline.generate(
+            prompts, max_new_tokens=max_tokens, ignore_eos=True, do_sample=False, apply_chat_template=False
+        ).perf_metrics
+        elapsed_s, first_token_s = time.perf_counter() - started, metrics.get_ttft().mean / 1000
+        return {
+            "prompt_tokens_per_s": metrics.get_num_input_tokens() / first_token_s,
+            "stream_tokens_per_s": (max_tokens - 1) / (elapsed_s - first_token_s),
+            "output_tokens_per_s": len(prompts) * max_tokens / elapsed_s,
+        }
+
+    return generate
 
 
 def onnx_embedder(threads, file="model.onnx"):

@@ -57,12 +57,6 @@ async def check_whisper(device, folder, weights, instruction_set):
     assert await device.run(step := decoder.prepare([replace(spans[0], requests=draws)]))
     assert [pick.token for pick in step.sampled()] == [last, 0]
 
-    if instruction_set != "cuda":
-        frames = np.zeros((2, 13), np.float32)
-        frames[0, 0] = frames[1, 3] = 3e38  # 16 apart in a window, so that rotating their group overflows half of it
-        await output_of(device, encoder, [window := Span([0, 0], features=frames, cross_kv=encoder.new_cross_kv())])
-        assert np.isfinite(window.cross_kv.bytes.view(np.float16)).all()
-
 
 async def check_idefics(device, folder, weights, instruction_set):
     decoder, encoder = (load_program(folder, weights, instruction_set, 8, index) for index in (0, 1))

@@ -121,7 +121,7 @@ def test_entries_are_found_by_content_and_not_by_place(tmp_path):
     copy, activities = compile_and_watch(shutil.copytree(tmp_path / "a", tmp_path / "b"))
     assert (copy.weights, activities) == (first.weights, set())
     retrained, activities = compile_and_watch(make_checkpoint(tmp_path / "a", seed=12))
-    assert (retrained.library, activities) == (first.library, {"packing weights"})
+    assert (retrained.library, activities) == (first.library, {"calibrating", "packing weights"})
 
 
 def test_an_unusable_cache_or_compiler_is_named(tmp_path, monkeypatch):

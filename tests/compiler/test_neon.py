@@ -14,11 +14,11 @@ from substrate.compiler.emit import emit
 from substrate.compiler.plan import row_bytes
 from substrate.core.errors import SetupError
 from substrate.registry.blueprints.sources import Source
-from tests.support.programs import load_program, logits_of, random_tokens, relative_error
+from tests.support.programs import compiled_program, load_program, logits_of, random_tokens, relative_error
 
 
 def emulated_logits(folder, source, weights, tokens):
-    (compiled,) = Source(str(source), weights).read().compile()
+    compiled = compiled_program(Source(str(source), weights).read(), "portable")  # whose weights are Arm's too
     plan = compiled.plan
     sizes = {"WEIGHTS_BYTES": plan.weights_bytes, "SCRATCH_BYTES": plan.scratch_bytes, "PAGE_BYTES": plan.page_bytes}
     sizes |= {"LOGITS": plan.scratch[plan.output], "ROW_BYTES": row_bytes(plan.output), "PAGES": 16, "CHUNK": 27}
@@ -41,7 +41,7 @@ def emulated_logits(folder, source, weights, tokens):
 @pytest.mark.parametrize("weights", ["int4", pytest.param("bf16", marks=pytest.mark.full)])
 async def test_arm_gives_the_logits_of_this_processor(tmp_path, tiny, device, weights):
     tokens = random_tokens(150)
-    here = await logits_of(device, load_program(tiny, weights), tokens)
+    here = await logits_of(device, load_program(tiny, weights, "portable"), tokens)
     # The two differ in the order of a few sums, which now and then moves an activation's rounding by one step.
     assert relative_error(emulated_logits(tmp_path, tiny, weights, tokens), here) < (
         0.02 if weights == "int4" else 1e-3

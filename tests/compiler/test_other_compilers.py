@@ -6,9 +6,8 @@ import shlex
 import pytest
 
 from substrate.compiler.build import INSTRUCTION_SETS
-from substrate.compiler.pipeline import compile_program
 from substrate.registry.blueprints.sources import Source
-from tests.support.programs import tensors_of
+from tests.support.programs import compiled_program
 
 OF_THIS_MACHINE = [name for name, each in INSTRUCTION_SETS.items() if each.machine == os.uname().machine]
 
@@ -17,6 +16,5 @@ OF_THIS_MACHINE = [name for name, each in INSTRUCTION_SETS.items() if each.machi
 @pytest.mark.parametrize("weights", ["int8", "bf16"])
 def test_gcc_builds_a_program(tiny, monkeypatch, weights, instruction_set):
     monkeypatch.setenv("CC", shlex.join(["sh", "-c", 'exec gcc "$@" -O0 -DINLINE=static', "gcc"]))
-    blueprint = Source(str(tiny), weights).read()
-    library = compile_program(blueprint.plans[0], tensors_of(blueprint), instruction_set).library
+    library = compiled_program(Source(str(tiny), weights).read(), instruction_set).library
     assert b"GCC: " in library.read_bytes()

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from substrate.compiler.emit import emit
-from substrate.compiler.plan import plan_program, row_bytes
+from substrate.compiler.plan import plan_program, tensor_bytes
 from substrate.models.architectures import llama
 from tests.support.checkpoints import CONFIG
 
@@ -22,11 +22,14 @@ def real_sized(layers):
     return plan_of(num_hidden_layers=layers, num_attention_heads=9, num_key_value_heads=3, **sizes)
 
 
-def test_a_layer_is_fused_into_seven_phases():
-    phases = [[[type(x.op).__name__ for x in kernel.tensors] for kernel in phase] for phase in real_sized(3).phases]
-    without_adapters = [[kernel for kernel in phase if kernel != ["Shrink"]] for phase in phases]
-    assert list(filter(None, without_adapters))[1:8] == [
+def test_a_layer_is_fused_into_eight_phases():
+    def names(kernel):
+        return [type(x.op).__name__ for x in kernel.tensors if not getattr(x.op, "for_adapters", False)]
+
+    phases = [[names(kernel) for kernel in phase if not kernel.for_adapters] for phase in real_sized(3).phases]
+    assert list(filter(None, phases))[1:9] == [
         [["Matmul", "Rotate"], ["Matmul", "Rotate", "WriteCache"], ["Matmul", "WriteCache"]],
+        [["AttendParts"]],
         [["Attend", "Quantize"]],
         [["Matmul", "Add"]],
         [["RmsNorm", "Quantize"]],
@@ -61,7 +64,7 @@ def test_values_are_made_before_they_are_read_and_never_overlap(bits, hidden, in
             last_read[x] = max(last_read.get(x, 0), kernel.phase)
 
     def end(x):
-        return plan.scratch[x] + row_bytes(x) * plan.limits.rows_of(x)
+        return plan.scratch[x] + tensor_bytes(x, plan.limits)
 
     assert max(map(end, plan.scratch)) <= plan.scratch_bytes
     for a, b in combinations(plan.scratch, 2):

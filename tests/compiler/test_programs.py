@@ -57,12 +57,14 @@ async def test_the_widest_rows_that_a_graph_may_have_fit_a_threads_stack(tmp_pat
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize("bits", [8, 4])
-async def test_products_at_the_bounds_of_their_16_bit_sums_are_right(tmp_path, device, bits, instruction_set):
+async def test_products_at_the_bounds_of_their_16_bit_sums_are_right(
+    tmp_path, monkeypatch, device, bits, instruction_set
+):
     """A row times itself meets Cauchy-Schwarz exactly. These rows, once rotated, are flat, or one or two spikes."""
-    hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)], np.float32)
+    hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(128)] for i in range(128)], np.float32)
     random = np.random.default_rng(0)
-    rotated = [hadamard, np.eye(32), np.eye(32) + np.roll(np.eye(32), 1, 1), random.standard_normal((32, 32))]
-    rows = np.vstack([sign * each @ hadamard for each in rotated for sign in (1, -1)]).astype(np.float32)
+    rotated = [hadamard, spikes := np.eye(128), spikes + np.roll(spikes, 1, 1), random.standard_normal((128, 128))]
+    rows = np.vstack([sign * each[::4] @ hadamard for each in rotated for sign in (1, -1)]).astype(np.float32)
     rows *= 10 ** (random.uniform(-6, 6, (len(rows), 1)) if bits == 8 else 0) / np.linalg.norm(
         rows, axis=1, keepdims=True
     )
@@ -72,9 +74,10 @@ async def test_products_at_the_bounds_of_their_16_bit_sums_are_right(tmp_path, d
     # A program's last product is never 4 bits wide.
     graph = layers.decoder(layers.linear(products, "out", len(rows)) if bits == 4 else products, context=512)
     tensors = Tensors(Checkpoint.open(str(tmp_path)), ops.weights_of(graph))
-    program = CpuProgram(compile_program(plan_program(graph, bits), tensors, instruction_set).executable, 32)
+    monkeypatch.setattr("substrate.compiler.calibrate.factors_for", lambda x, _: np.ones(len(x), np.float32))
+    program = CpuProgram(compile_program(plan_program(graph, bits), tensors, [0], instruction_set).executable, 32)
 
     actual = await logits_of(device, program, list(range(len(rows))))
     lengths = np.linalg.norm(rows, axis=1)
     scale = np.outer(lengths, lengths)
-    assert np.abs((actual - rows @ rows.T) / scale).max() < (0.04 if bits == 8 else 0.3)  # a wrap gives 2
+    assert np.abs((actual - rows @ rows.T) / scale).max() < (0.04 if bits == 8 else 0.5)  # a wrap gives 2

@@ -3,38 +3,43 @@ from importlib.resources import files
 
 import ml_dtypes
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from substrate.compiler.quantize import INT4_LEVELS, MAX_HALF_NORM, as_bf16, round_to_int4, round_to_int8
 
-GROUPS = arrays(np.float32, (4, 32), elements=st.floats(-(2.0**40), 2.0**40, width=32))
+GROUPS = st.sampled_from([32, 64, 128]).flatmap(
+    lambda size: arrays(np.float32, (4, size), elements=st.floats(-(2.0**40), 2.0**40, width=32))
+)
 
 
 def longest_half(values):
     return np.sqrt(np.square(values.astype(np.int64)).reshape(-1, 8, 2, 2).sum(axis=(1, 3))).max()
 
 
-@given(GROUPS)
-def test_8_bit_codes_keep_the_bound_and_are_within_half_a_step(groups):
-    codes, scales = round_to_int8(groups)
+@given(GROUPS, st.booleans())
+def test_8_bit_codes_are_within_half_a_step_and_keep_the_bound_of_narrow_sums(groups, narrow_sums):
+    codes, scales = round_to_int8(groups, narrow_sums)
     values = codes.astype(np.int64) - 128
-    assert longest_half(values) <= MAX_HALF_NORM
+    assert np.abs(values).max() <= 127 and (not narrow_sums or longest_half(values) <= MAX_HALF_NORM)
     assert (np.abs(values * scales[:, None] - groups) <= 0.501 * scales[:, None]).all()
 
 
 @given(GROUPS)
-def test_4_bit_codes_keep_the_bound(groups):
+def test_4_bit_codes_keep_the_bound_and_lose_less_than_they_keep(groups):
     codes, scales = round_to_int4(groups)
     assert longest_half(INT4_LEVELS[codes]) <= MAX_HALF_NORM
-    assert np.isfinite(scales).all()
+    errors = np.linalg.norm(INT4_LEVELS[codes] * scales[:, None].astype(float) - groups, axis=1)
+    assert (errors <= np.linalg.norm(groups.astype(float), axis=1) + 1e-17).all()
 
 
-def test_4_bits_lose_less_than_the_best_fixed_scale_would():
-    groups = np.random.default_rng(0).standard_normal((2000, 32), np.float32)
+@pytest.mark.parametrize(("size", "most"), [(32, 0.008), (128, 0.009)])
+def test_4_bits_lose_less_than_the_best_fixed_scale_would(size, most):
+    groups = np.random.default_rng(0).standard_normal((2000, size), np.float32)
     codes, scales = round_to_int4(groups)
-    assert np.square(INT4_LEVELS[codes] * scales[:, None] - groups).mean() < 0.0085  # Lloyd-Max gives 0.0095
+    assert np.square(INT4_LEVELS[codes] * scales[:, None] - groups).mean() < most  # Lloyd-Max gives 0.0095
 
 
 def test_the_kernels_have_the_same_levels():

@@ -11,9 +11,10 @@ import msgspec
 import pytest
 
 from substrate.backends.cpu import abi
-from substrate.compiler import layout
-from substrate.compiler.pack import PACKING_VERSION
-from substrate.registry.blueprints.sources import Source
+from substrate.compiler import first_release, layout
+from substrate.compiler.patches import PATCHES_VERSION
+from substrate.models.checkpoint import Checkpoint
+from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.bundles.manifest import CALLS_VERSION, Manifest, is_callable, relied_on
 from tests.release.stored import DATA, offline_hub, site
 from tests.support.admin import bearer, complete, ok, refusal
@@ -38,6 +39,10 @@ PLANNED_BY_THE_FIRST_RELEASE = {
     "tiny": "9811957cdb78c743",
     "whisper": "4197944b3cd3b9be",
 }
+
+
+def as_then(folder, weights="int8"):
+    return CompiledBlueprint(Checkpoint.open(str(folder)), weights, sizes=first_release.SIZES)
 
 
 def as_recorded(found, recorded):
@@ -100,12 +105,12 @@ def test_the_manifest_of_its_bundle_is_read_whole(release):
 
 def test_the_first_releases_bundle_is_still_accepted(tiny, monkeypatch):
     stored = msgspec.json.decode((DATA / "0.1.0" / "bundle.json").read_bytes(), type=Manifest)
-    assert is_callable(stored, Source(str(tiny)).read())
-    assert not is_callable(stored, Source(str(tiny), "int4").read())
-    for name in ("CALLS_VERSION", "PACKING_VERSION"):
+    assert is_callable(stored, as_then(tiny))
+    assert not is_callable(stored, as_then(tiny, "int4"))
+    for name in ("CALLS_VERSION", "PATCHES_VERSION"):
         with monkeypatch.context() as patch:
             patch.setattr(f"substrate.registry.bundles.manifest.{name}", 2)
-            assert not is_callable(stored, Source(str(tiny)).read())
+            assert not is_callable(stored, as_then(tiny))
 
 
 def test_steps_are_still_laid_out_as_the_first_releases_programs_read_them():
@@ -114,7 +119,7 @@ def test_steps_are_still_laid_out_as_the_first_releases_programs_read_them():
     def fields(structure):
         return " ".join(f"{name}:{ctypes.sizeof(kind)}" for name, kind in structure._fields_)
 
-    assert (CALLS_VERSION, PACKING_VERSION) == (1, 1)
+    assert (CALLS_VERSION, PATCHES_VERSION) == (1, 1)
     structures = layout.Step, layout.Span, layout.SampleRequest, layout.LogitBias, layout.SampledToken, abi.Run
     assert list(map(fields, structures)) == [
         "weights:8 scratch:8 cache:8 spans:8 tokens:8 row_spans:8 pages:8 requests:8 biases:8 sampled:8 "
@@ -132,6 +137,6 @@ def test_steps_are_still_laid_out_as_the_first_releases_programs_read_them():
 @pytest.mark.parametrize("name", PLANNED_BY_THE_FIRST_RELEASE)
 def test_programs_are_still_given_the_memory_that_the_first_release_planned(request, tmp_path, name):
     folder = save_model(tmp_path, name) if name in SETTINGS else request.getfixturevalue(name)
-    plans = [plan for weights in ("int8", "int4", "bf16") for plan in Source(str(folder), weights).read().plans]
+    plans = [plan for weights in ("int8", "int4", "bf16") for plan in as_then(folder, weights).plans]
     digest = hashlib.sha256(msgspec.json.encode(list(map(relied_on, plans)))).hexdigest()
     assert digest[:16] == PLANNED_BY_THE_FIRST_RELEASE[name]

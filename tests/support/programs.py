@@ -43,7 +43,12 @@ def load_program(source, weights="int8", instruction_set=None, pages=128, index=
     if instruction_set == "cuda":
         return load_on_the_gpu(source, weights, pages, index)
     blueprint = Source(str(source), weights).read()
-    return CpuProgram(compile_program(blueprint.plans[index], tensors_of(blueprint), instruction_set).executable, pages)
+    return CpuProgram(compiled_program(blueprint, instruction_set, index).executable, pages)
+
+
+def compiled_program(blueprint, instruction_set=None, index=0):
+    plan = blueprint.plans[index]
+    return compile_program(plan, tensors_of(blueprint), blueprint.sample_for(plan), instruction_set)
 
 
 def load_on_the_gpu(source, weights="bf16", pages=128, index=0):

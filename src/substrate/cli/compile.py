@@ -108,14 +108,17 @@ def _print_profiles(programs: Sequence[Compiled], instruction_set: str, json: bo
 
 def _profile_text(profile: Profile) -> str:
     integers, floats = profile.integer_products_per_s / 1e9, profile.float_products_per_s / 1e9
+    shorts = profile.short_products_per_s / 1e9
     lines = [
         f"{profile.threads} threads",
         f"ceilings: {profile.bytes_per_s / 1e9:.1f} GB/s; multiply-adds a second: "
-        f"{integers:.0f} G of integers, {floats:.0f} G of floats",
+        f"{integers:.0f} G of 8-bit integers, {shorts:.0f} G of 16-bit, {floats:.0f} G of floats",
     ]
     for step in profile.steps:
         lines += ["", f"{step.step}: {step.ms:.2f} ms", f"{'ms':>10}  of step  {'of its ceiling':<16}  phases"]
         for phase in step.phases:
             ceiling = f"{phase.share_of_ceiling:4.0%} {phase.bound}" if phase.share_of_ceiling else ""
             lines.append(f"{phase.ms:10.3f}  {phase.ms / step.ms:7.1%}  {ceiling:<16}  {phase.phases} of {phase.name}")
+        predicted = (f"{each.ms:.2f} ms on {each.threads} threads ({each.speed_up:.1f}×)" for each in step.predicted)
+        lines.append(f"a prediction from its tiles' times on one thread, memory aside: {', '.join(predicted)}")
     return "\n".join(lines)

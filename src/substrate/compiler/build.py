@@ -23,6 +23,7 @@ class InstructionSet(NamedTuple):
     machine: str | None  # as uname names it
     features: tuple[str, ...]  # as /proc/cpuinfo names them
     flags: tuple[str, ...]
+    narrow_sums: bool = False  # see quantize.py
 
 
 def _x86(*features: str) -> InstructionSet:
@@ -35,7 +36,7 @@ _AVX512 = "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni", "fma"
 INSTRUCTION_SETS = {
     "amx": _x86(*_AVX512, "amx_tile", "amx_int8", "amx_bf16"),
     "avx512": _x86(*_AVX512),
-    "avx2": _x86("avx2", "fma", "f16c"),
+    "avx2": _x86("avx2", "fma")._replace(narrow_sums=True),
     "neon": InstructionSet("aarch64", ("asimddp",), ("-mcpu=generic+dotprod",)),
     "portable": InstructionSet(None, (), ()),
 }

@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from substrate.compiler import lower
-from substrate.compiler.formats import PAGE_ROWS, cache_bytes
+from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.fuse import Kernel
 from substrate.compiler.plan import Plan, packed_bytes
+from substrate.compiler.refine import AttendParts, WeighSlices
+
+# Two phases of one name count as one.
+_NAMES: dict[type, str] = {lower.Attend: "attention", AttendParts: "attention", WeighSlices: "sample"}
 
 
 @dataclass
 class Demands:
     bytes: int = 0  # of weights, keys and values; activations are taken to stay in a cache
     integer_products: int = 0
+    short_products: int = 0  # of 16-bit integers
     float_products: int = 0
 
 
@@ -34,11 +39,10 @@ def demands_of(plan: Plan, phase: Sequence[Kernel], shape: StepShape) -> Demands
                 _add_product(demands, matrix, rows, 1)
             case lower.ExpertMatmul(stack):  # as if the rows spread over as many experts as they can
                 _add_product(demands, stack.matrix(0), rows, min(rows, stack.experts.count))
-            case lower.Attend(layer, sharing):
+            case lower.Attend(layer):
                 seen = _seen(plan, tensor.op, shape.rows // tensor.row_stride, shape.position)
-                demands.float_products += 2 * tensor.width * shape.spans * sum(seen)
-                position_bytes = cache_bytes(tensor.width // sharing, layer.head_size) // PAGE_ROWS
-                demands.bytes += shape.spans * max(seen) * position_bytes
+                demands.short_products += 2 * tensor.width * shape.spans * sum(seen)
+                demands.bytes += shape.spans * max(seen) * layer.page_bytes // PAGE_ROWS
     return demands
 
 
@@ -48,7 +52,7 @@ def name_of(phase: Sequence[Kernel]) -> str:
     for kernel in (kernel for kernel in phase if not kernel.for_adapters):
         weights = [x.op.matrix.weight for x in kernel.tensors if isinstance(x.op, lower.Matmul)]
         names += [weight.name.removesuffix(".weight").rpartition(".")[2] for weight in weights]
-        names += [] if weights else ["attention" if kernel.attention else kernel.description.replace("_", " + ")]
+        names += [] if weights else [_NAMES.get(type(kernel.tensors[0].op)) or kernel.description.replace("_", " + ")]
     return ", ".join(dict.fromkeys(names)) or "adapters, skipped"
 
 

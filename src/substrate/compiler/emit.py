@@ -7,15 +7,17 @@ from importlib.resources import files
 from string import Template
 
 from substrate.compiler import lower
-from substrate.compiler.formats import GROUP, cache_bytes, groups_of, round_up
+from substrate.compiler.formats import BLOCK, blocks_of, quantized_bytes, round_up
 from substrate.compiler.fuse import Kernel, is_tile_wide
 from substrate.compiler.plan import Packed, Plan, packed_bytes
+from substrate.compiler.refine import AttendParts, WeighSlices
 from substrate.graph import ops
 from substrate.graph.ops import Tensor
 
 # These write straight to their place in the scratch; other values are made in a local array first.
-_WRITTEN_IN_PLACE = (lower.Quantize, lower.Pad, lower.Sample)
-_ELEMENTS: dict[type[ops.Op], str] = {lower.Quantize: "Group", ops.Route: "Routing"}
+_WRITTEN_IN_PLACE = (lower.Quantize, lower.Pad, lower.WriteCache, WeighSlices, lower.Sample)
+_ELEMENTS: dict[type[ops.Op], str] = {lower.Quantize: "int8_t", ops.Route: "Routing", WeighSlices: "Slice"}
+_CONDITIONS: dict[type[ops.Op], str] = {lower.Shrink: "IF_ADAPTED", AttendParts: "IF_SPLIT"}
 # The limits that kernels/check.h has under the same name.
 _NAMED_ALIKE = (
     *("max_rows", "max_spans", "max_samples", "context", "tokens", "row_stride"),
@@ -33,10 +35,11 @@ def emit(plan: Plan, instruction_set: str) -> str:
             name = names.setdefault(writer.body(), f"{kernel.description}_{len(names)}")
             # Attention's neighbouring tiles share a head's keys; a product's, their rows.
             order = "COLUMN_MAJOR" if kernel.attention else "BY_EXPERT" if kernel.routes else "ROW_MAJOR"
+            when = _CONDITIONS.get(type(kernel.tensors[0].op), "ALWAYS")
             offsets = ", ".join(map(str, writer.offsets))
             rows, columns = kernel.tile
             shape = f"{_row_stride(kernel.row_stride)}, {order}, {rows}, {columns}, {kernel.width}"
-            entries.append(f"KERNEL({name}, {'IF_ADAPTED' if kernel.for_adapters else 'ALWAYS'}, {shape}, {offsets})")
+            entries.append(f"KERNEL({name}, {when}, {shape}, {offsets})")
         table.append("    PHASE(" + ",\n          ".join(entries) + "),")
     functions = (
         f"static void {name}(const Step *step, const int64_t *at, Tile t) {{\n{b}\n}}" for b, name in names.items()
@@ -63,7 +66,7 @@ class _KernelWriter:
     def __init__(self, plan: Plan, kernel: Kernel) -> None:
         self._plan, self._kernel = plan, kernel
         self._rows, self._columns = kernel.tile
-        self._stride = round_up(self._columns, GROUP)
+        self._stride = round_up(self._columns, BLOCK)
         if kernel.width <= self._columns:
             self._n = str(kernel.width)
         else:
@@ -76,20 +79,23 @@ class _KernelWriter:
     def body(self) -> str:
         if self._kernel.for_adapters:
             (shrunk,) = self._kernel.tensors
-            x = f"{self._buffer(shrunk.inputs[0])}, {groups_of(shrunk.inputs[0].width)}"
+            x = f"{self._buffer(shrunk.inputs[0])}, {blocks_of(shrunk.inputs[0].width)}"
             return f"    shrink({self._buffer(shrunk)}, step, {self._site(shrunk)}, {x}, t);"
         if isinstance(op := (first := self._kernel.tensors[0]).op, ops.Route):
             scores, how = first.inputs[0], f"{op.chosen}, {int(op.normalized)}, t.rows"
             return f"    route({self._buffer(first)}, {self._rows_of(scores)}, {scores.width}, {how});"
+        if isinstance(op, AttendParts):
+            return f"    attend_part({self._buffer(first)}, {self._attention(op.attend, first)}, {op.parts}, t);"
         before, each_row = [], []
         for tensor in self._kernel.tensors:
             if is_tile_wide(tensor):
-                before += [f"float {self._name(tensor)}[{self._rows}][{self._stride}];", self._over_tile(tensor)]
-            elif isinstance(tensor.op, (*_WRITTEN_IN_PLACE, lower.WriteCache)):
-                each_row.append(self._over_row(tensor))
+                before += [f"FLOATS {self._name(tensor)}[{self._rows}][{self._stride}];", self._over_tile(tensor)]
+            elif isinstance(tensor.op, _WRITTEN_IN_PLACE):
+                is_optional = isinstance(tensor.op, lower.Quantize | lower.Pad) and tensor.op.for_adapters
+                each_row.append("if (step->adapted) " * is_optional + self._in_place(tensor))
                 continue
             else:
-                each_row += [f"float {self._name(tensor)}[{self._stride}];", self._over_row(tensor)]
+                each_row += [f"FLOATS {self._name(tensor)}[{self._stride}];", self._over_row(tensor)]
             if tensor in self._plan.scratch:
                 each_row.append(f"memcpy({self._stored(tensor)}, {self._slice(tensor)}, {self._n} * sizeof(float));")
         loop = "for (int row = t.row; row < t.row + t.rows; row++) {"
@@ -106,13 +112,30 @@ class _KernelWriter:
             case lower.ExpertMatmul(stack):
                 matrices = f"{self._matrix(stack)}, {packed_bytes(stack.matrix(0))}"
                 return f"expert_matmul({out}, {matrices}, {self._buffer(x)}, {self._buffer(tensor.inputs[1])}, t);"
-            case lower.Attend(layer, sharing, scale, mask):
-                queries, how = f"{self._rows_of(x)}, {x.row_stride}", f"{sharing}, {_float(scale)}, MASK_{mask.upper()}"
-                return f"attend({out}, step, {self._layer(layer)}, {queries}, {how}, t);"
+            case lower.Attend():
+                parts = self._buffer(last) if isinstance((last := tensor.inputs[-1]).op, AttendParts) else "NULL"
+                return f"attend({out}, {self._attention(tensor.op, tensor)}, {parts}, t);"
+        raise TypeError(f"no kernel for {tensor.op}")
+
+    def _in_place(self, tensor: Tensor) -> str:
+        n, x = self._n, tensor.inputs[0]
+        match tensor.op:
+            case lower.Quantize(group, smoothing):
+                out = f"{self._row(tensor)}, {blocks_of(tensor.width)}, {group}"
+                return f"quantize({out}, {self._slice(x)}, {self._factors(smoothing)}, t.column, {n});"
+            case lower.Pad(for_adapters):
+                return f"pad({self._stored(tensor)}, {self._slice(x)}, {int(for_adapters)}, {n});"
+            case lower.WriteCache(layer, values):
+                where = f"{self._layer(layer)}, {int(values)}, {_place(tensor)}"
+                return f"write_cache(step, {where}, {self._slice(x)}, t.column, {n});"
+            case WeighSlices():
+                return f"weigh_slice({self._row(tensor)}, step, row, {self._row(x)}, {x.width}, t.column);"
+            case lower.Sample():
+                return f"sample({self._row(tensor.inputs[1])}, step, row, {self._row(x)}, {x.width});"
         raise TypeError(f"no kernel for {tensor.op}")
 
     def _over_row(self, tensor: Tensor) -> str:
-        out = self._stored(tensor) if isinstance(tensor.op, _WRITTEN_IN_PLACE) else self._name(tensor)
+        out = self._name(tensor)
         return self._gathering(tensor, out) or self._within_row(tensor, out)
 
     def _gathering(self, tensor: Tensor, out: str) -> str | None:
@@ -126,7 +149,7 @@ class _KernelWriter:
                     "segment": f"{place}.position >= {place}.span->second_segment",
                     "nothing": "0",
                 }
-                return f"embed({out}, {self._matrix(table)}, {index[by]});"
+                return f"embed({out}, {self._matrix(table)}, {self._factors(table.smoothing)}, {index[by]});"
             case ops.Angles(frequencies, gain, after_memory, longrope_threshold, long_frequencies), []:
                 position = f"{place}.position" + (f" + {place}.span->cross_filled" if after_memory else "")
                 if_long = f"{place}.span->is_long ? {_floats(long_frequencies)} : " if longrope_threshold else ""
@@ -146,7 +169,7 @@ class _KernelWriter:
                 return f"combine({out}, {self._rows_of(x)}, {self._buffer(routes)}, row, {x.copies}, {n});"
             case ops.Window(size, stride, before), [x]:
                 row = f"row * {stride}"
-                centre = f"{self._row(x, row)}, {round_up(x.width, GROUP)}, {_place(x, row)}"
+                centre = f"{self._row(x, row)}, {round_up(x.width, BLOCK)}, {_place(x, row)}"
                 return f"window({out}, {centre}, {size}, {before}, {x.width});"
             case ops.Pool(mode), [x]:
                 return f"pool({out}, {self._rows_of(x)}, step->spans + row, {x.row_stride}, POOL_{mode.upper()}, {n});"
@@ -155,7 +178,7 @@ class _KernelWriter:
     def _within_row(self, tensor: Tensor, out: str) -> str:
         n, inputs, x = self._n, tensor.inputs, self._slice(tensor.inputs[0])
         match tensor.op:
-            case ops.Add() | ops.Multiply() | ops.Silu() | ops.Normalize() | lower.Quantize() | lower.Pad():
+            case ops.Add() | ops.Multiply() | ops.Silu() | ops.Normalize():
                 return f"{type(tensor.op).__name__.lower()}({out}, {', '.join(map(self._slice, inputs))}, {n});"
             case ops.Gelu(by_tanh):
                 return f"gelu({out}, {x}, {int(by_tanh)}, {n});"
@@ -175,10 +198,6 @@ class _KernelWriter:
                 return f"rotate({out}, {x}, {self._row(inputs[1])}, {inputs[1].width}, {head_size}, {n});"
             case ops.Overlay(token):
                 return f"overlay({out}, {x}, {_place(tensor)}, step->tokens[row] == {token}, {n});"
-            case lower.WriteCache(layer, values):
-                return f"write_cache(step, {self._layer(layer)}, {int(values)}, {_place(tensor)}, {x}, t.column, {n});"
-            case lower.Sample():
-                return f"sample({out}, step, row, {x}, {n});"
         raise TypeError(f"no kernel for {tensor.op}")
 
     def _name(self, tensor: Tensor) -> str:
@@ -191,16 +210,15 @@ class _KernelWriter:
         return f"{self._name(tensor)}[row - t.row]" if is_tile_wide(tensor) else self._name(tensor)
 
     def _stored(self, tensor: Tensor) -> str:
-        if self._kernel.width <= self._columns:
-            return self._row(tensor)
-        return f"{self._row(tensor)} + t.column" + (" / GROUP" if isinstance(tensor.op, lower.Quantize) else "")
+        return self._row(tensor) + " + t.column" * (self._kernel.width > self._columns)
 
     def _row(self, tensor: Tensor, row: str = "row") -> str:
-        stride = groups_of(tensor.width) * (1 if isinstance(tensor.op, lower.Quantize) else GROUP)
+        stride = tensor.width if isinstance(tensor.op, WeighSlices) else round_up(tensor.width, BLOCK)
+        stride = quantized_bytes(tensor.width) if isinstance(tensor.op, lower.Quantize) else stride
         return f"{self._buffer(tensor)} + {row} * {stride}"
 
     def _rows_of(self, tensor: Tensor) -> str:
-        return f"{self._buffer(tensor)}, {round_up(tensor.width, GROUP)}"
+        return f"{self._buffer(tensor)}, {round_up(tensor.width, BLOCK)}"
 
     def _buffer(self, tensor: Tensor) -> str:
         element = _ELEMENTS.get(type(tensor.op), "float")
@@ -211,7 +229,17 @@ class _KernelWriter:
 
     def _matrix(self, item: lower.Matrix | lower.Stack) -> str:
         matrix = item.matrix(0) if isinstance(item, lower.Stack) else item
-        return f"(Matrix){{{self._weights(item, 'uint8_t')}, {matrix.bits}, {matrix.panels}, {matrix.groups}}}"
+        sizes = f"{matrix.bits}, {matrix.strips}, {matrix.depth}, {matrix.group}"
+        return f"(Matrix){{{self._weights(item, 'uint8_t')}, {sizes}}}"
+
+    def _factors(self, smoothing: lower.Smoothing | None) -> str:
+        return self._weights(smoothing) if smoothing else "NULL"
+
+    def _attention(self, op: lower.Attend, tensor: Tensor) -> str:
+        queries = tensor.inputs[0]
+        heads = f"{queries.width // op.layer.head_size}, {op.sharing}"
+        how = f"{self._rows_of(queries)}, {queries.row_stride}, {heads}, MASK_{op.mask.upper()}, {_float(op.scale)}"
+        return f"step, {self._layer(op.layer)}, (Attention){{{how}}}"
 
     def _site(self, shrunk: Tensor) -> str:
         assert isinstance(shrunk.op, lower.Shrink)
@@ -221,11 +249,12 @@ class _KernelWriter:
         )
 
     def _layer(self, layer: lower.CacheLayer) -> str:
-        memory, offset = layer.memory, f"at[{self._slot(layer, layer.offset)}]"
-        page_bytes = cache_bytes(memory.width, memory.head_size) if memory else self._plan.page_bytes
+        memory, offset = layer.memory, f"at[{self._slot(layer, self._plan.cache[layer])}]"
+        assert layer.bits
+        page_bytes = layer.page_bytes if memory else self._plan.page_bytes
         windows = self._plan.limits.windows
         table = f"at[{self._slot((layer, 'table'), layer.table)}]" if len(windows) > 1 else 0
-        sizes = f"{page_bytes}, {layer.head_size}, {memory.rows if memory else 0}"
+        sizes = f"{page_bytes}, {layer.head_size}, {layer.bits[0]}, {layer.bits[1]}, {memory.rows if memory else 0}"
         return f"(Layer){{{offset}, {sizes}, {table}, {len(windows)}, {0 if memory else windows[layer.table]}}}"
 
     def _slot(self, thing: object, offset: int) -> int:

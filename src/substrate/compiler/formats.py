@@ -8,11 +8,12 @@ PROCESSOR_FORMATS: tuple[WeightFormat, ...] = "int8", "int4", "bf16"
 FP8_CAPABILITY = 89  # the least, of a GPU that multiplies 8-bit floats
 NEEDS_FP8 = "fp8 weights need a GPU of compute capability 8.9 or more"
 
-PANEL = 16  # outputs in a block of weights
-GROUP = 32  # inputs that share a scale
+BLOCK = 32  # the inputs, and the outputs, of a block of weights; rows are padded to a multiple of it
+GROUPS = 128, 64, BLOCK  # how many inputs may share a scale
 STRIPES = 4  # streams that a matrix is read in
-GROUP_BYTES = 40  # of quantised activations
-BLOCK_BYTES = {4: 288, 8: 544, 16: 1024}
+STRIPE_GAP = 17  # cache lines after each
+PANEL = 16  # outputs in a block of an adapter's weights
+CACHE_LINE = 64
 PAGE_ROWS = 16  # positions in a page of the cache
 MAX_ALTERNATIVES = 20
 
@@ -25,10 +26,10 @@ def round_up(n: int, unit: int) -> int:
     return -(-n // unit) * unit
 
 
-def groups_of(width: int) -> int:
-    return round_up(width, GROUP) // GROUP
+def blocks_of(width: int) -> int:
+    return round_up(width, BLOCK) // BLOCK
 
 
-def cache_bytes(width: int, head_size: int) -> int:
-    """One layer's part of a page: keys and values, in float16."""
-    return width // head_size * 2 * PAGE_ROWS * round_up(head_size, 16) * 2
+def quantized_bytes(width: int) -> int:
+    """Of a row: a byte for each value, and a `Rounding` for each block."""
+    return round_up(blocks_of(width) * (BLOCK + 8), CACHE_LINE)

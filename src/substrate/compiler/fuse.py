@@ -10,7 +10,8 @@ import math
 from dataclasses import dataclass
 
 from substrate.compiler import lower
-from substrate.compiler.formats import GROUP, round_up
+from substrate.compiler.formats import BLOCK, round_up
+from substrate.compiler.refine import AttendParts, WeighSlices
 from substrate.graph import ops
 from substrate.graph.ops import Tensor
 
@@ -23,6 +24,7 @@ _QUERIES = 6  # as in kernels/attention.h
 _PRODUCTS = (lower.Matmul, lower.ExpertMatmul)
 _BY_COLUMN = (*_PRODUCTS, lower.Quantize, lower.Pad, ops.Bias, ops.Add, ops.Multiply, ops.Silu, ops.Gelu, ops.Tanh)
 _GATHERING = (lower.Select, lower.Sample, ops.Window, ops.Pool, ops.Join, ops.Dispatch, ops.Combine)
+_SPREAD = AttendParts, WeighSlices  # each is a kernel by itself, and a tile is one of its columns
 
 
 @dataclass(eq=False)
@@ -61,14 +63,16 @@ class Kernel:
     def tile(self) -> tuple[int, int]:
         """Rows and columns."""
         if attend := self.attention:
-            return math.lcm(_QUERIES, attend.sharing) // attend.sharing, attend.sharing * attend.layer.head_size
+            return _rows_for(attend), math.lcm(attend.sharing * attend.layer.head_size, *_groups_of(self.tensors))
+        if isinstance(op := self.tensors[0].op, _SPREAD):
+            return _rows_for(op.attend) if isinstance(op, AttendParts) else 1, 1
         if self.for_adapters:
             return _SHRINK_ROWS, self.width
-        if isinstance(self.tensors[0].op, ops.Route):
+        if isinstance(op, ops.Route):
             return _ALL_ROWS, self.width
         if any(map(is_tile_wide, self.tensors)):
             return _PRODUCT_ROWS, _columns_for(self.tensors)
-        return 1, round_up(self.width, GROUP)
+        return 1, round_up(self.width, BLOCK)
 
 
 def is_tile_wide(tensor: Tensor) -> bool:
@@ -95,7 +99,7 @@ def fuse(tensors: list[Tensor]) -> list[list[Kernel]]:
 
 def _read_whole(tensor: Tensor) -> tuple[Tensor, ...]:
     """The inputs of which it needs more than the same rows and columns."""
-    if is_tile_wide(tensor) or isinstance(tensor.op, _GATHERING):
+    if is_tile_wide(tensor) or isinstance(tensor.op, (*_GATHERING, *_SPREAD)):
         return tensor.inputs
     return tensor.inputs[1:] if isinstance(tensor.op, ops.Rotate) else ()
 
@@ -104,13 +108,21 @@ def _can_join(tensor: Tensor, makers: list[Kernel]) -> bool:
     if not makers:
         return False
     if any(maker.attention for maker in makers):
-        return len(makers) == 1 and grain_of(tensor) == 1 and makers[0].tile[1] % GROUP == 0
+        return len(makers) == 1 and grain_of(tensor) == 1 and makers[0].tile[1] % BLOCK == 0
     joined = [tensor, *(x for maker in makers for x in maker.tensors)]
     return not any(map(is_tile_wide, joined)) or _columns_for(joined) <= _MAX_PRODUCT_COLUMNS
 
 
 def _columns_for(tensors: list[Tensor]) -> int:
-    return math.lcm(GROUP, *map(grain_of, tensors))
+    return math.lcm(BLOCK, *map(grain_of, tensors), *_groups_of(tensors))
+
+
+def _groups_of(tensors: list[Tensor]) -> list[int]:
+    return [x.op.group for x in tensors if isinstance(x.op, lower.Quantize)]
+
+
+def _rows_for(attend: lower.Attend) -> int:
+    return math.lcm(_QUERIES, attend.sharing) // attend.sharing
 
 
 def grain_of(tensor: Tensor) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from substrate.compiler.formats import MAX_ROWS, MAX_SAMPLES, PAGE_ROWS
-from substrate.compiler.lower import PER_SAMPLE, cross_kv_bytes
+from substrate.compiler.formats import PAGE_ROWS
+from substrate.compiler.lower import PER_SAMPLE
 from substrate.compiler.tables import tables_of
 from substrate.graph import ops
 
@@ -48,12 +48,11 @@ def rows_for(row_stride: int, rows: int, spans: int, samples: int) -> int:
     return counts[row_stride] if row_stride in counts else rows // row_stride
 
 
-def limits_of(graph: ops.Graph, rows: int = MAX_ROWS, samples: int = MAX_SAMPLES) -> Limits:
+def limits_of(graph: ops.Graph, rows: int, samples: int, cross_kv_bytes: int) -> Limits:
     """An encoder's step takes twice the `rows` of a decoder's, or one whole sequence if that is more."""
     tensors = ops.in_order(graph.outputs)
     tables = [x.op.table.shape[0] for x in tensors if isinstance(x.op, ops.Embed) and x.op.by == "token"]
     given = next((x for x in tensors if isinstance(x.op, ops.Features | ops.Pixels | ops.Overlay)), None)
-    memories = [x.op.memory for x in tensors if isinstance(x.op, ops.StoreCrossKV | ops.CrossAttention)]
     partial = [x.op.memory.rows for x in tensors if isinstance(x.op, ops.CrossAttention) and x.op.memory.partly_filled]
     features = None
     if given:
@@ -68,7 +67,7 @@ def limits_of(graph: ops.Graph, rows: int = MAX_ROWS, samples: int = MAX_SAMPLES
         row_stride=math.lcm(*(x.row_stride for x in tensors if x.row_stride)),
         features=features,
         needs_features=bool(given and not given.inputs),
-        cross_kv_bytes=sum(map(cross_kv_bytes, memories)),
+        cross_kv_bytes=cross_kv_bytes,
         max_cross_filled=min(partial) - graph.context if partial else 0,
         windows=tables_of(graph).windows,
         longrope_threshold=max((x.op.longrope_threshold for x in tensors if isinstance(x.op, ops.Angles)), default=0),

@@ -9,7 +9,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from substrate.compiler.formats import GROUP, PAGE_ROWS, PANEL, cache_bytes, groups_of, round_up
+from substrate.compiler.formats import BLOCK, PAGE_ROWS, blocks_of, round_up
 from substrate.compiler.tables import tables_of
 from substrate.graph import ops
 from substrate.graph.ops import Op, Tensor, Weight
@@ -24,20 +24,29 @@ _LARGE_WIDTH = 2048  # where models of about a billion weights begin
 
 
 @dataclass(frozen=True)
+class Smoothing:
+    """A factor for each input of these weights, which all multiply the same rows. See calibrate.py."""
+
+    weights: tuple[Weight, ...]
+
+
+@dataclass(frozen=True)
 class Matrix:
     """A weight as it is packed."""
 
     weight: Weight
     bits: int
     is_float8: bool = False
+    group: int = BLOCK
+    smoothing: Smoothing | None = None
 
     @property
-    def panels(self) -> int:
-        return round_up(self.weight.shape[0], GROUP) // PANEL
+    def strips(self) -> int:
+        return blocks_of(self.weight.shape[0])
 
     @property
-    def groups(self) -> int:
-        return groups_of(self.weight.inputs)
+    def depth(self) -> int:
+        return blocks_of(self.weight.inputs)
 
 
 @dataclass(frozen=True)
@@ -64,10 +73,19 @@ class Site:
 class CacheLayer:
     """One layer's keys and values: a part of each page of one table, or a run of pages in a sequence's memory."""
 
-    offset: int  # in bytes
+    number: int
+    width: int
     head_size: int
     memory: ops.CrossKV | None = None
     table: int = 0
+    bits: tuple[int, int] | None = None  # of its keys and its values, as integers with scales; or else float16
+
+    @property
+    def page_bytes(self) -> int:
+        """Of its part of a page."""
+        padded = round_up(self.head_size, 16)
+        position = padded * sum(self.bits) // 8 + 2 * 4 if self.bits else 2 * padded * 2
+        return self.width // self.head_size * PAGE_ROWS * position
 
 
 @dataclass(frozen=True)
@@ -81,10 +99,16 @@ class Lookup(Op):
 class Quantize(Op):
     """Makes rows into the input of a 4-bit or 8-bit product."""
 
+    group: int = BLOCK
+    smoothing: Smoothing | None = None
+    for_adapters: bool = False  # so a step without any skips it
+
 
 @dataclass(frozen=True)
 class Pad(Op):
     """Makes rows into the input of a bfloat16 product."""
+
+    for_adapters: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,7 +163,6 @@ class Sample(Op):
 class Lowered:
     tensors: list[Tensor]  # each after its inputs
     output: Tensor | None  # what the caller may read
-    page_bytes: int
 
 
 def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
@@ -161,8 +184,7 @@ def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
             x = prepared.setdefault((x, op), x.then(op))
         return x
 
-    filled = [0] * len(tables.windows)  # the bytes of a page of each
-    for tensor in tensors:
+    for number, tensor in enumerate(tensors):
         op, inputs, width = tensor.op, tuple(lowered[x] for x in tensor.inputs), tensor.width
         match op:
             case ops.Embed(table, by, offset):
@@ -178,10 +200,8 @@ def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
             case ops.ExpertLinear(experts):
                 op, inputs = ExpertMatmul(Stack(experts, bits, float8)), (prepare(inputs[0], bits, float8), inputs[1])
             case ops.Attention(head_size, scale, mask):
-                (queries, keys, values), number = inputs, tables.of[tensor]
-                # An encoder is done with a layer's keys when the layer ends, so all layers use the same place.
-                layer = CacheLayer(filled[number] if graph.decodes else 0, head_size, table=number)
-                filled[number] = max(filled[number], layer.offset + cache_bytes(keys.width, head_size))
+                queries, keys, values = inputs
+                layer = CacheLayer(number, keys.width, head_size, table=tables.of[tensor])
                 op = Attend(layer, queries.width // keys.width, scale, mask)
                 inputs = (queries, *_write(layer, keys, values))
             case ops.CrossAttention(memory, scale):
@@ -196,11 +216,7 @@ def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
     ends = [lowered[x] for x in outputs]
     output = next((x for x in ends if not isinstance(x.op, ops.StoreCrossKV)), None)
     ordered = ops.in_order([ends[0].then(Sample())] if graph.decodes else ends)
-    return Lowered([x for x in ordered if not isinstance(x.op, ops.StoreCrossKV)], output, max(filled))
-
-
-def cross_kv_bytes(memory: ops.CrossKV) -> int:
-    return round_up(memory.rows, PAGE_ROWS) // PAGE_ROWS * cache_bytes(memory.width, memory.head_size)
+    return Lowered([x for x in ordered if not isinstance(x.op, ops.StoreCrossKV)], output)
 
 
 def _sensitive_weights(tensors: list[Tensor]) -> set[Weight]:
@@ -218,7 +234,7 @@ def _sensitive_weights(tensors: list[Tensor]) -> set[Weight]:
 
 
 def _layer_of(memory: ops.CrossKV) -> CacheLayer:
-    return CacheLayer(memory.layer * cross_kv_bytes(memory), memory.head_size, memory)
+    return CacheLayer(memory.layer, memory.width, memory.head_size, memory)
 
 
 def _write(layer: CacheLayer, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

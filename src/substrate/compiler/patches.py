@@ -8,13 +8,14 @@ import numpy as np
 
 from substrate.compiler.cache import cached, content_digest
 from substrate.compiler.cuda.formats import DEPTH
-from substrate.compiler.formats import BLOCK_BYTES, PANEL, STRIPES, round_up
+from substrate.compiler.formats import PANEL, STRIPES, round_up
 from substrate.compiler.lower import Site
-from substrate.compiler.pack import PACKING_VERSION
-from substrate.compiler.quantize import Bytes, Floats, as_bf16, pack_matrix, pack_panels
+from substrate.compiler.quantize import Bytes, Floats, as_bf16, pack_panels, pack_ranks
 from substrate.core.progress import Progress
 from substrate.models.lora import Lora
 
+# Raise it whenever an adapter's file would be laid out otherwise. Bundles hold programs that read it.
+PATCHES_VERSION = 1
 _PATCH = struct.Struct("3q")
 _ALIGNMENT = 64
 
@@ -32,7 +33,7 @@ def for_a_gpu(a: Floats, b: Floats, bits: int) -> tuple[Bytes, Bytes]:
 
 def compile_patches(sites: Sequence[Site], lora: Lora, packing: Packing, progress: Progress) -> Path:
     ingredients = [
-        f"{packing.__name__} {PACKING_VERSION}",
+        f"{packing.__name__} {PATCHES_VERSION}",
         repr(list(sites)),
         repr(lora.config),
         content_digest(lora.file),
@@ -65,6 +66,6 @@ def _balanced(a: Floats, b: Floats) -> tuple[Floats, Floats]:
 
 
 def _striped(a: Floats, bits: int) -> Bytes:
-    blocks = pack_matrix(a, bits)[: len(a) // PANEL].reshape(-1, BLOCK_BYTES[bits])
+    blocks = pack_ranks(a, bits)
     blocks = np.pad(blocks, [(0, -len(blocks) % STRIPES), (0, 0)])
-    return blocks.reshape(-1, STRIPES, BLOCK_BYTES[bits]).swapaxes(0, 1)
+    return blocks.reshape(-1, STRIPES, blocks.shape[1]).swapaxes(0, 1)

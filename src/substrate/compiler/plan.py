@@ -1,31 +1,34 @@
-"""Gives every weight its place in the packed file, and every value that outlives its kernel a place in the scratch."""
+"""Gives every weight its place in the packed file, every value that outlives its kernel a place in the scratch, and
+every layer a place in the cache."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from substrate.compiler import lower
 from substrate.compiler.formats import (
-    BLOCK_BYTES,
-    GROUP,
-    GROUP_BYTES,
+    BLOCK,
+    CACHE_LINE,
     MAX_ROWS,
     MAX_SAMPLES,
+    PAGE_ROWS,
+    STRIPE_GAP,
     STRIPES,
-    groups_of,
+    quantized_bytes,
     round_up,
 )
 from substrate.compiler.fuse import Kernel, fuse
 from substrate.compiler.limits import Limits, limits_of, rows_for
-from substrate.compiler.lower import Matrix, Site, Stack
+from substrate.compiler.lower import CacheLayer, Matrix, Site, Smoothing, Stack
+from substrate.compiler.refine import AttendParts, WeighSlices, refine
 from substrate.core.errors import SetupError
 from substrate.graph.ops import Graph, Tensor, Weight
 
-_ALIGNMENT = 64  # a cache line
 _MAX_VALUES = 2**31 - 1  # of one tensor, since kernels index it with 32 bits
 
-Packed = Matrix | Stack | Weight  # a bare Weight is a float32 vector
+Packed = Matrix | Stack | Weight | Smoothing  # the last two are float32 vectors
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,14 @@ class Sizes:
     of_tensor: Callable[[Tensor, Limits], int]
     rows: int = MAX_ROWS
     samples: int = MAX_SAMPLES
+    refines: bool = False  # whether its kernels are those that refine.py is for
 
 
 @dataclass(frozen=True)
 class Plan:
     """All that is decided about a program, before any weight is read or any code is written."""
 
+    graph: Graph
     phases: list[list[Kernel]]
     output: Tensor | None
     limits: Limits
@@ -49,6 +54,7 @@ class Plan:
     weights_bytes: int
     scratch: dict[Tensor, int]
     scratch_bytes: int
+    cache: dict[CacheLayer, int]  # offsets in a page, or in a sequence's cross-attention
     page_bytes: int
     sites: dict[Site, int]  # each one's place in an adapter's table
 
@@ -56,6 +62,10 @@ class Plan:
     def width(self) -> int:
         """Of its output."""
         return self.output.width if self.output else 0
+
+    @property
+    def smoothings(self) -> list[Smoothing]:
+        return [item for item in self.weights if isinstance(item, Smoothing)]
 
     @property
     def site_layout(self) -> str:
@@ -83,43 +93,67 @@ class Executable:
 
 def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None, float8: bool = False) -> Plan:
     """By default, for the processor. With `float8`, which only a GPU has, products of 8 bits are in floats."""
-    sizes = sizes or Sizes(packed_bytes, lambda tensor, limits: row_bytes(tensor) * limits.rows_of(tensor))
-    lowered, limits = lower.lower(graph, bits, float8), limits_of(graph, sizes.rows, sizes.samples)
+    sizes, lowered = sizes or Sizes(packed_bytes, tensor_bytes, refines=True), lower.lower(graph, bits, float8)
+    lowered = refine(lowered, graph, bits) if sizes.refines else lowered
+    cache, page_bytes, cross_kv_bytes = _place_cache(lowered.tensors, graph.decodes)
+    limits = limits_of(graph, sizes.rows, sizes.samples, cross_kv_bytes)
     _check_sizes(lowered.tensors, limits)
     phases = fuse(lowered.tensors)
     weights, scratch = _place_weights(phases, sizes), _place_scratch(phases, lowered.output, limits, sizes)
     sites = dict.fromkeys(x.op.site for x in lowered.tensors if isinstance(x.op, lower.Shrink))
     numbered = {site: index for index, site in enumerate(sites)}
-    return Plan(phases, lowered.output, limits, *weights, *scratch, lowered.page_bytes, numbered)
+    return Plan(graph, phases, lowered.output, limits, *weights, *scratch, cache, page_bytes, numbered)
 
 
 def packed_bytes(item: Packed) -> int:
     if isinstance(item, Stack):
         return item.experts.count * packed_bytes(item.matrix(0))
-    if isinstance(item, Weight):
-        return round_up(item.shape[0], GROUP) * 4
-    return round_up(item.panels * item.groups, STRIPES) * BLOCK_BYTES[item.bits]
+    if not isinstance(item, Matrix):
+        return 4 * round_up(item.shape[0] if isinstance(item, Weight) else item.weights[0].inputs, BLOCK)
+    blocks = item.strips * item.depth
+    scales = 2 * blocks * BLOCK * BLOCK // item.group if item.bits < 16 else 0
+    return blocks * BLOCK * BLOCK * item.bits // 8 + STRIPES * STRIPE_GAP * CACHE_LINE + scales
 
 
 def row_bytes(tensor: Tensor) -> int:
-    return groups_of(tensor.width) * (GROUP_BYTES if isinstance(tensor.op, lower.Quantize) else GROUP * 4)
+    if isinstance(tensor.op, WeighSlices):
+        return tensor.width * tensor.op.column_bytes
+    return quantized_bytes(tensor.width) if isinstance(tensor.op, lower.Quantize) else 4 * round_up(tensor.width, BLOCK)
+
+
+def tensor_bytes(tensor: Tensor, limits: Limits) -> int:
+    return tensor.op.bytes if isinstance(tensor.op, AttendParts) else row_bytes(tensor) * limits.rows_of(tensor)
 
 
 def _check_sizes(tensors: list[Tensor], limits: Limits) -> None:
     for tensor in tensors:
-        if (rows := limits.rows_of(tensor)) * round_up(tensor.width, GROUP) > _MAX_VALUES:
+        if (rows := limits.rows_of(tensor)) * round_up(tensor.width, BLOCK) > _MAX_VALUES:
             sizes = f"{rows:,} rows of {tensor.width:,} values, and the limit is {_MAX_VALUES:,} in all"
             raise SetupError(f"one step of this model would hold {sizes}; give its config a shorter context")
+
+
+def _place_cache(tensors: list[Tensor], decodes: bool) -> tuple[dict[CacheLayer, int], int, int]:
+    """Also the bytes of a page, and of a sequence's cross-attention."""
+    offsets, filled, cross_kv_bytes = dict[CacheLayer, int](), Counter[int](), 0
+    for layer in dict.fromkeys(x.op.layer for x in tensors if isinstance(x.op, lower.Attend | lower.WriteCache)):
+        if layer.memory:
+            size = round_up(layer.memory.rows, PAGE_ROWS) // PAGE_ROWS * layer.page_bytes
+            offsets[layer], cross_kv_bytes = layer.memory.layer * size, cross_kv_bytes + size
+        else:  # an encoder is done with a layer's keys when the layer ends, so all its layers use the same place
+            offsets[layer] = filled[layer.table] if decodes else 0
+            filled[layer.table] = max(filled[layer.table], offsets[layer] + layer.page_bytes)
+    return offsets, max(filled.values(), default=0), cross_kv_bytes
 
 
 def _place_weights(phases: list[list[Kernel]], sizes: Sizes) -> tuple[dict[Packed, int], int]:
     offsets: dict[Packed, int] = {}
     end = 0
     for tensor in (x for phase in phases for kernel in phase for x in kernel.tensors):
-        for item in vars(tensor.op).values():
+        own = vars(tensor.op).values()
+        for item in (*(x.smoothing for x in own if isinstance(x, Matrix)), *own):
             if isinstance(item, Packed) and item not in offsets:
                 offsets[item] = end
-                end += round_up(sizes.of_weight(item), _ALIGNMENT)
+                end += round_up(sizes.of_weight(item), CACHE_LINE)
     return offsets, end
 
 
@@ -145,7 +179,7 @@ def _place_scratch(
     for kernel in kernels:
         live = [place for place in live if place[2] >= kernel.phase]
         for tensor in filter(last_read.__contains__, kernel.tensors):
-            needed = round_up(sizes.of_tensor(tensor, limits), _ALIGNMENT)
+            needed = round_up(sizes.of_tensor(tensor, limits), CACHE_LINE)
             offset = 0
             for start, end, _ in sorted(live):
                 if offset + needed <= start:

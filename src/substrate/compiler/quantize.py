@@ -1,10 +1,10 @@
 """Rounds a matrix into the blocks that kernels/formats.h describes.
 
-Each group of 32 weights is first multiplied by a Hadamard matrix, as each group of activations will be. That leaves
-their product as it was, and makes both sides nearly Gaussian, so that no outlier sets a scale.
+Each group of weights is first multiplied by a Hadamard matrix, as each group of activations will be. That leaves their
+product as it was, and makes both sides nearly Gaussian, so that no outlier sets a scale.
 
-A scale is then chosen by length, not by the largest value. The kernels add each half of a group (16 products) in 16
-bits. If neither side's half is longer than 181, Cauchy-Schwarz keeps that sum within 181² = 32,761, for any input.
+AVX2 has *narrow sums*: it adds each half of a block (16 products) in 16 bits. If neither side's half is longer than
+181, Cauchy-Schwarz keeps that sum within 181² = 32,761, for any input. So there a scale is chosen by length.
 """
 
 import functools
@@ -12,38 +12,47 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.compiler.formats import GROUP, PANEL
+from substrate.compiler.formats import BLOCK, CACHE_LINE, PANEL
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
 MAX_HALF_NORM = 181
 _HALF_NORM = MAX_HALF_NORM - 2  # rounding 16 values adds at most 2
+_HALVES = np.array([[k // 2 % 2 == half for half in (0, 1)] for k in range(BLOCK)], np.float32)
 
-# The 16 levels of least squared error for a Gaussian whose deviation is 32.
-INT4_LEVELS = np.array([-87, -66, -52, -40, -30, -21, -12, -4, 4, 12, 21, 30, 40, 52, 66, 87], np.float32)
-_NEAREST_LEVEL = np.abs(np.arange(-256, 256)[:, None] / 2 + 0.25 - INT4_LEVELS).argmin(axis=1).astype(np.uint8)
-# The lengths tried for a group's longer half. The first can never round to more than MAX_HALF_NORM.
-_INT4_HALF_NORMS = (120, 128, 136, 144, 152, 161)
-
-_HADAMARD: Floats = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], np.float32)] * 5)
-_HALVES = np.array([[k // 2 % 2 == half for half in (0, 1)] for k in range(GROUP)], np.float32)
+# The 16 levels of least squared error for a Gaussian, so small that any 16 of them are within MAX_HALF_NORM.
+INT4_LEVELS = np.array([-43, -32, -25, -20, -15, -10, -6, -2, 2, 6, 10, 15, 20, 25, 32, 43], np.float32)
+_NEAREST_LEVEL = np.abs(np.arange(-128, 128)[:, None] / 2 + 0.25 - INT4_LEVELS).argmin(axis=1).astype(np.uint8)
+_LEVEL_OF = INT4_LEVELS[_NEAREST_LEVEL]
+_INT4_DEVIATIONS = 13.6, 14.7, 15.8, 17  # that a group is scaled to, in turn
 
 
-def pack_matrix(rows: Floats, bits: int) -> Bytes:
-    """[panels, groups, bytes of a block], with both sides padded to whole groups."""
-    rows = np.pad(rows, [(0, -size % GROUP) for size in rows.shape])
-    panels, groups = rows.shape[0] // PANEL, rows.shape[1] // GROUP
+def pack_matrix(rows: Floats, bits: int, group: int, narrow_sums: bool) -> tuple[Bytes, Bytes]:
+    """The cache lines of its blocks, and its scales. Both sides are padded to whole blocks."""
+    rows = np.pad(rows, [(0, -size % BLOCK) for size in rows.shape])
+    strips = len(rows) // BLOCK
     if bits == 16:
-        return _bf16_words(rows.reshape(panels, PANEL, groups, GROUP).transpose(0, 2, 3, 1)).reshape(panels, groups, -1)
-
-    rotated = rows.reshape(-1, GROUP) @ (_HADAMARD / np.float32(GROUP))
-    codes, scales = round_to_int8(rotated) if bits == 8 else round_to_int4(rotated)
-    codes = codes.reshape(panels, PANEL, groups, GROUP // 4, 4).transpose(0, 2, 3, 1, 4)
+        words = _bf16_words(rows.reshape(strips, BLOCK, -1).swapaxes(1, 2))
+        return words.reshape(-1, CACHE_LINE), np.zeros(0, np.uint8)
+    groups = rotate(rows, group)
+    codes, scales = round_to_int8(groups, narrow_sums) if bits == 8 else round_to_int4(groups)
+    fours = codes.view(np.uint32).reshape(strips, BLOCK, -1).swapaxes(1, 2)
     if bits == 4:
-        codes = codes[..., : PANEL // 2, :] | codes[..., PANEL // 2 :, :] << np.uint8(4)
-    scale_words = _bf16_words(scales.reshape(panels, PANEL, groups).transpose(0, 2, 1))
-    return np.concatenate([codes.reshape(panels, groups, -1), scale_words], axis=2)
+        fours = fours[..., : BLOCK // 2] | fours[..., BLOCK // 2 :] << np.uint32(4)
+    lines = np.ascontiguousarray(fours).view(np.uint8).reshape(-1, CACHE_LINE)
+    return lines, _bf16_words(scales.reshape(strips, BLOCK, -1).swapaxes(1, 2)).ravel()
+
+
+def pack_ranks(rows: Floats, bits: int) -> Bytes:
+    """An adapter's A, as kernels/adapter.h has it: [blocks, bytes]. It suits every instruction set."""
+    rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % BLOCK)])
+    panels, depth = len(rows) // PANEL, rows.shape[1] // BLOCK
+    if bits == 16:
+        return pack_panels(rows, bits).reshape(panels * depth, -1)
+    codes, scales = round_to_int8(rotate(rows, BLOCK), narrow_sums=True)
+    parts = codes.reshape(panels, PANEL, -1, 4).swapaxes(1, 2), _bf16_words(scales.reshape(panels, PANEL, -1).mT)
+    return np.hstack([part.reshape(panels * depth, -1) for part in parts])
 
 
 def pack_panels(rows: Floats, bits: int) -> Bytes:
@@ -56,27 +65,40 @@ def pack_panels(rows: Floats, bits: int) -> Bytes:
     return np.concatenate([codes.view(np.uint8), _bf16_words(scales)], axis=1)
 
 
-def round_to_int8(groups: Floats) -> tuple[Bytes, Floats]:
-    """Codes, [groups, 32], which are the values plus 128; and scales."""
-    scales = _bf16_at_least(np.maximum(_half_norm(groups) / _HALF_NORM, np.abs(groups).max(axis=1) / 127))
+def rotate(rows: Floats, group: int) -> Floats:
+    """[groups, group], divided by the factor that rotating both sides brings."""
+    return rows.reshape(-1, group) @ _hadamard(group)
+
+
+def round_to_int8(groups: Floats, narrow_sums: bool) -> tuple[Bytes, Floats]:
+    """Codes, which are the values plus 128; and scales."""
+    scales = np.abs(groups).max(axis=1) / 127
+    if narrow_sums:
+        squares = (np.square(groups).reshape(-1, BLOCK) @ _HALVES).reshape(len(groups), -1)
+        scales = np.maximum(scales, np.sqrt(squares.max(axis=1)) / _HALF_NORM)
+    scales = _bf16_at_least(scales)
     return (np.rint(groups / scales[:, None]) + 128).astype(np.uint8), scales
 
 
 def round_to_int4(groups: Floats) -> tuple[Bytes, Floats]:
-    """Places in INT4_LEVELS, [groups, 32]; and, of several scales, the one that leaves the least error."""
-    norm = _half_norm(groups)
-    best_codes, best_scales = np.zeros(groups.shape, np.uint8), np.zeros(len(groups), np.float32)
-    best_gain = np.full(len(groups), -1, np.float32)
-    for target in _INT4_HALF_NORMS:
-        half_steps = groups * (2 * target / np.maximum(norm, 1e-30))[:, None] + 256
-        codes = _NEAREST_LEVEL.take(half_steps.astype(np.int16), mode="clip")
-        levels = INT4_LEVELS.take(codes)
+    """Places in INT4_LEVELS; and, of several scales, the one that leaves the least error."""
+    deviations = np.sqrt(np.einsum("ij,ij->i", groups, groups) / groups.shape[1])
+    units = groups * (2 / np.maximum(deviations, np.float32(1e-30)))[:, None]
+
+    def half_steps(deviation: float | Floats) -> NDArray[np.intp]:
+        return np.asarray(units * deviation + 128, np.intp)
+
+    def fit(deviation: float) -> tuple[Floats, Floats]:
+        """The scales of least squares, and how much of each group's squares they explain."""
+        levels = _LEVEL_OF.take(half_steps(deviation), mode="clip")
         overlap = np.einsum("ij,ij->i", groups, levels)
-        scales = overlap / np.einsum("ij,ij->i", levels, levels)  # least squares
-        gain = overlap * scales
-        better = (gain > best_gain) & (_half_norm(levels) <= MAX_HALF_NORM)
-        best_codes[better], best_scales[better], best_gain[better] = codes[better], scales[better], gain[better]
-    return best_codes, best_scales
+        scales = overlap / np.einsum("ij,ij->i", levels, levels)
+        return scales, overlap * scales
+
+    scales, gains = map(np.array, zip(*map(fit, _INT4_DEVIATIONS), strict=True))
+    best = scales[gains.argmax(axis=0), np.arange(len(groups))]
+    best = _bf16_at_least(best * np.float32(1 - 2**-8))  # to about the nearest
+    return _NEAREST_LEVEL.take(half_steps((deviations / best)[:, None]), mode="clip"), best
 
 
 def as_bf16(x: Floats) -> Bytes:
@@ -85,10 +107,9 @@ def as_bf16(x: Floats) -> Bytes:
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).view(np.uint8)
 
 
-def _half_norm(groups: Floats) -> Floats:
-    squares = np.square(groups) @ _HALVES
-    norm: Floats = np.sqrt(np.maximum(squares[:, 0], squares[:, 1]))
-    return norm
+@functools.cache
+def _hadamard(size: int) -> Floats:
+    return functools.reduce(np.kron, [np.array([[0.5, 0.5], [0.5, -0.5]], np.float32)] * (size.bit_length() - 1))
 
 
 def _bf16_at_least(x: Floats) -> Floats:
@@ -97,6 +118,6 @@ def _bf16_at_least(x: Floats) -> Floats:
 
 
 def _bf16_words(x: Floats) -> Bytes:
-    """The last axis, of 16 values, as bfloat16 with values j and j + 8 side by side."""
-    pairs = x.reshape(*x.shape[:-1], 2, PANEL // 2).swapaxes(-1, -2)
+    """The last axis as bfloat16, with each value of its first half beside the same one of its second."""
+    pairs = x.reshape(*x.shape[:-1], 2, -1).swapaxes(-1, -2)
     return as_bf16(pairs.reshape(x.shape))

@@ -24,9 +24,12 @@ def usable_memory(root: Path = _ROOT) -> int:
 
 def numa_nodes(root: Path = _ROOT) -> list[set[int]]:
     """The cores that it may use, in groups that each have memory of their own."""
-    lists = sorted(root.glob("sys/devices/system/node/node*/cpulist"), key=lambda path: int(path.parent.name[4:]))
-    groups = (parse_cores(text) & os.sched_getaffinity(0) for path in lists if (text := path.read_text().strip()))
-    return list(filter(None, groups))
+    return list(filter(None, (cores & os.sched_getaffinity(0) for cores in _all_numa_nodes(root))))
+
+
+def has_several_numa_nodes(root: Path = _ROOT) -> bool:
+    """Whether or not it may use them all. A file's pages lie on whichever node read them first."""
+    return len(_all_numa_nodes(root)) > 1
 
 
 def parse_cores(text: str) -> set[int]:
@@ -44,8 +47,17 @@ def spell_cores(cores: Collection[int]) -> str:
 
 def physical_cores(cores: Collection[int], root: Path = _ROOT) -> int:
     """Two threads of one core share its multipliers, so the second adds only waiting."""
-    paths = [root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cores]
-    return len({path.read_text() if path.exists() else path for path in paths})
+    return len(one_for_each_core(cores, root))
+
+
+def one_for_each_core(cores: Collection[int], root: Path = _ROOT) -> list[int]:
+    paths = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in sorted(cores)}
+    return list({path.read_text() if path.exists() else path: cpu for cpu, path in paths.items()}.values())
+
+
+def _all_numa_nodes(root: Path) -> list[set[int]]:
+    lists = sorted(root.glob("sys/devices/system/node/node*/cpulist"), key=lambda path: int(path.parent.name[4:]))
+    return [parse_cores(text) for path in lists if (text := path.read_text().strip())]
 
 
 def _limits(root: Path, controller: str, name: str) -> list[str]:

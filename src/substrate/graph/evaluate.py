@@ -28,10 +28,12 @@ def evaluate(graph: ops.Graph, read: Read, given: Given) -> Floats:
     """The graph's first output."""
     values: dict[ops.Tensor, Floats] = {}
     for tensor in ops.in_order(graph.outputs):
-        inputs = [values[x] for x in tensor.inputs]
-        y = _apply(tensor.op, inputs, read, given) if inputs else _begin(tensor, read, given)
-        values[tensor] = np.asarray(y, np.float32)
+        values[tensor] = np.asarray(value_of(tensor, [values[x] for x in tensor.inputs], read, given), np.float32)
     return values[graph.outputs[0]]
+
+
+def value_of(tensor: ops.Tensor, inputs: list[NDArray[Any]], read: Read, given: Given) -> Any:
+    return _apply(tensor.op, inputs, read, given) if inputs else _begin(tensor, read, given)
 
 
 def _begin(tensor: ops.Tensor, read: Read, given: Given) -> Any:

@@ -21,6 +21,8 @@ from substrate.models.checkpoint import Checkpoint
 # Far above any trained weight, and low enough that squares and their sums stay finite in float32.
 LARGEST = 1e15
 FLOAT_TYPES = ("BF16", "F16", "F32")
+# Each read parses its file's header again, and that is long where there are thousands of experts.
+_SLABS_IN_A_READ = 8
 _OF_AN_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.(?P<index>\d+)\.(?P<module>gate|up|down)_proj\.weight")
 # The names that a language model's head may have, by that of the embeddings which it may be tied to.
 _HEADS = {
@@ -72,6 +74,12 @@ class Tensors:
 
     def read(self, weight: Weight, start: int = 0, rows: int | None = None) -> NDArray[np.float32]:
         return self.read_with(_widened, weight, start, rows)
+
+    def read_slabs(self, weight: Weight, rows: int) -> Iterator[NDArray[np.float32]]:
+        """So many rows at a time."""
+        for start in range(0, weight.shape[0], rows * _SLABS_IN_A_READ):
+            read = self.read(weight, start, rows * _SLABS_IN_A_READ)
+            yield from np.split(read, range(rows, len(read), rows))
 
     def read_with(
         self, widen: Callable[[NDArray[Any]], Floats], weight: Weight, start: int, rows: int | None

@@ -14,7 +14,7 @@ from substrate.backends.cpu.device import CpuDevice
 from substrate.backends.cpu.memory import keep_large_blocks_off_the_heap
 from substrate.core.errors import Failure, SetupError
 from substrate.core.faults import log_fault, log_to_standard_error
-from substrate.core.machine import parse_cores
+from substrate.core.machine import one_for_each_core, parse_cores
 from substrate.engine import protocol
 from substrate.engine.engine import Engine
 from substrate.engine.process import DeviceSpec, Started
@@ -29,7 +29,9 @@ def open_device(spec: DeviceSpec) -> tuple[Device, protocol.Hardware]:
     if not spec.is_gpu:
         _, _, cores = spec.name.partition(":")
         name = f"{spec.threads} threads" + f" of cores {cores}" * bool(cores)
-        return CpuDevice(spec.threads), protocol.Hardware(name)
+        pins = one_for_each_core(parse_cores(cores)) if cores else []
+        # With cores to spare, Linux knows better which are free.
+        return CpuDevice(spec.threads, pins if len(pins) == spec.threads else ()), protocol.Hardware(name)
     try:
         from substrate.backends.cuda import device, gpu
     except ModuleNotFoundError as error:

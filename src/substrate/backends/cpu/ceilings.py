@@ -5,24 +5,25 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from substrate.compiler.build import build_library
 
+Product = Literal["integers", "shorts", "floats"]  # of 8 bits, of 16, and float32
 _STREAMS = 1, 2, 4, 8  # as in ceilings.c
 _READ_BYTES = 2**29  # in one measurement, at least
 _SMALLEST_PART = 2**16
-_REPEATS = 4000  # of a few microseconds' arithmetic
+_REPEATS = 40_000  # of about a microsecond's arithmetic
 
 
 class Ceilings:
     def __init__(self, instruction_set: str, threads: int) -> None:
         source = f'#include "{instruction_set}.h"\n{Path(__file__).with_suffix(".c").read_text()}'
-        self._library, self._threads = ctypes.CDLL(str(build_library(source, instruction_set))), threads
-        self._library.read_all.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
-        self._library.multiply_integers.restype = self._library.multiply_floats.restype = ctypes.c_int64
+        self.library, self._threads = ctypes.CDLL(str(build_library(source, instruction_set))), threads
+        self.library.read_all.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
 
     def bytes_per_s(self, memory: NDArray[np.uint8]) -> float:
         """Over and over, so a cache helps as it would help a program; and in the pattern that suits the machine."""
@@ -33,18 +34,18 @@ class Ceilings:
         def in_streams(streams: int) -> float:
             def read(thread: int) -> int:
                 for _ in range(passes):
-                    self._library.read_all(parts[thread].ctypes.data, len(parts[thread]), streams)
+                    self.library.read_all(parts[thread].ctypes.data, len(parts[thread]), streams)
                 return passes * len(parts[thread])
 
             return self._rate(read)
 
         return max(map(in_streams, _STREAMS))
 
-    def integer_products_per_s(self) -> float:
-        return self._rate(lambda _: self._library.multiply_integers(_REPEATS))
-
-    def float_products_per_s(self) -> float:
-        return self._rate(lambda _: self._library.multiply_floats(_REPEATS))
+    def products_per_s(self, kind: Product) -> float:
+        """The processor's peak, which no kernel reaches."""
+        multiply = self.library[f"multiply_{kind}"]
+        multiply.restype = ctypes.c_int64
+        return self._rate(lambda _: multiply(_REPEATS))
 
     def _rate(self, work: Callable[[int], int]) -> float:
         with ThreadPoolExecutor(self._threads) as threads:

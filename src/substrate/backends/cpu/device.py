@@ -6,6 +6,7 @@ No Python runs on those threads, so nothing waits for the GIL, and the scheduler
 import asyncio
 import ctypes
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from substrate.backends.contract import Device, Step
@@ -18,8 +19,9 @@ class CpuDevice(Device):
     """Its threads start with the first compiled step, whose program brings the pool's library. So a server that has
     only bundles, ONNX files and upstreams needs no compiler."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads, self._pool = threads, ctypes.c_void_p()
+    def __init__(self, threads: int, cores: Sequence[int] = ()) -> None:
+        """`cores` pins each thread to one."""
+        self._threads, self._cores, self._pool = threads, cores, ctypes.c_void_p()
         self._stopped_fd, self._progress_fd = (os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC) for _ in range(2))
         self._loop: asyncio.AbstractEventLoop | None = None
         self._running: tuple[CpuStep, asyncio.Future[bool]] | None = None
@@ -60,6 +62,9 @@ class CpuDevice(Device):
         self._pool = ctypes.c_void_p(self._library.pool_open(self._threads, self._stopped_fd))
         if not self._pool:
             raise SetupError(f"the system does not allow {self._threads} more threads")
+        if hasattr(self._library, "pool_pin"):  # the pool in a bundle of format 1 cannot
+            for thread, core in enumerate(self._cores):
+                self._library.pool_pin(self._pool, thread, core)
 
     def _on_progress(self) -> None:
         os.eventfd_read(self._progress_fd)

@@ -46,7 +46,7 @@ class MappedFile:
                 raise SetupError(f"{self._path} is damaged")
 
     def unload(self) -> None:
-        give_back(self.address, len(self.bytes))
+        give_back(self.bytes.ctypes.data, len(self.bytes))
 
     def _map(self) -> None:
         self.bytes = map_file(self._path)
@@ -58,6 +58,24 @@ class MappedFile:
             return mapping.size() == len(mapping) and checksum_of_mapping(self.bytes) == self._checksum
         except OSError:
             return False
+
+
+class LocalFile(MappedFile):
+    """While it is loaded, it is read from a copy. Linux puts that on the NUMA node of the thread that writes it."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._copy = Buffer(len(self.bytes))
+
+    def load(self) -> None:
+        super().load()
+        self._copy.bytes[:] = self.bytes
+        super().unload()
+        self.address = self._copy.address
+
+    def unload(self) -> None:
+        self.address = self.bytes.ctypes.data
+        give_back(self._copy.address, len(self._copy.bytes))
 
 
 def give_back(address: int, size: int) -> None:

@@ -1,9 +1,10 @@
 /* The thread pool. It runs one step at a time, phase by phase, and knows nothing of what a tile computes.
  *
  * A phase's tiles are dealt out as one range for each thread, so that each streams through neighbouring weights.
- * A thread that runs out takes tiles from the far end of the others' ranges. Whoever settles the last tile opens
- * the next phase. So threads wait for tiles, never for each other: one that is descheduled with empty hands delays
- * nobody. A thread looks at the step only while it holds a tile, when the step cannot end. */
+ * A thread that runs out takes tiles from the far end of another's range, which it finds in a bitmap of those that are
+ * not empty. Whoever settles the last tile opens the next phase. So threads wait for tiles, never for each other: one
+ * that is descheduled with empty hands delays nobody. A thread looks at the step only while it holds a tile, when the
+ * step cannot end. */
 #define _GNU_SOURCE
 #include <limits.h>
 #include <linux/futex.h>
@@ -60,6 +61,7 @@ struct Pool {
     int64_t started_ns;
     atomic_int pausing, closing, running;
     OWN_LINE atomic_int unsettled;
+    OWN_LINE _Atomic uint64_t stocked[MAX_THREADS / 64]; /* a bit for each thread whose range may have tiles */
     OWN_LINE atomic_uint openings; /* the futex that idle threads sleep on */
     atomic_int sleepers;
     Thread threads[MAX_THREADS];
@@ -122,8 +124,11 @@ static void advance(Pool *pool, int me) {
     memcpy(ranges, run->left, threads * sizeof(Range));
     memset(run->left, 0, threads * sizeof(Range));
     pool->unsettled = tiles;
-    for (int t = 0; t < threads; t++)
-        if (ranges[t].next < ranges[t].end) pool->threads[t].range = ranges[t];
+    uint64_t stocked[MAX_THREADS / 64] = {0};
+    for (int t = 0; t < threads; t++) stocked[t / 64] |= (uint64_t)(ranges[t].next < ranges[t].end) << t % 64;
+    for (int word = 0; word * 64 < threads; word++) pool->stocked[word] = stocked[word];
+    for (int t = 0; t < threads; t++) /* without a fence each, which would make them wait for one another */
+        if (ranges[t].next < ranges[t].end) atomic_store_explicit(&pool->threads[t].range, ranges[t], memory_order_release);
     wake_threads(pool);
 }
 
@@ -135,12 +140,22 @@ static int drain(Pool *pool, int owner, int from_front) {
         const int pausing = pool->pausing;
         Range rest = pausing ? (Range){0, 0} : (Range){range.next + from_front, range.end - !from_front};
         if (!atomic_compare_exchange_weak(shared, &range, rest)) continue;
+        if (rest.next == rest.end) pool->stocked[owner / 64] &= ~(1ull << owner % 64);
         Run *run = pool->run;
         if (pausing) run->left[owner] = range;
         else run->run_tile(run->step, run->phase, from_front ? range.next : rest.end);
         taken += pausing ? range.end - range.next : 1;
     }
     return taken;
+}
+
+/* The first thread from `from` on whose range may have tiles; or one past the last. */
+static int next_stocked(Pool *pool, int from) {
+    for (; from < pool->count; from = (from / 64 + 1) * 64) {
+        const uint64_t bits = pool->stocked[from / 64] >> from % 64;
+        if (bits) return from + __builtin_ctzll(bits);
+    }
+    return pool->count;
 }
 
 static void *work(void *argument) {
@@ -150,8 +165,9 @@ static void *work(void *argument) {
     pthread_setname_np(pthread_self(), "substrate-pool");
     setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + NICENESS); /* on Linux, for this thread alone */
     for (unsigned seen = pool->openings; !pool->closing; seen = pool->openings) {
-        int taken = 0;
-        for (int i = 0; i < pool->count; i++) taken += drain(pool, (me + i) % pool->count, i == 0);
+        int taken = drain(pool, me, 1);
+        for (int t = me; (t = next_stocked(pool, t + 1)) < pool->count;) taken += drain(pool, t, 0);
+        for (int t = -1; (t = next_stocked(pool, t + 1)) < me;) taken += drain(pool, t, 0);
         if (taken && atomic_fetch_sub(&pool->unsettled, taken) == taken) advance(pool, me);
         else await_opening(pool, seen);
     }
@@ -183,6 +199,14 @@ EXPORT Pool *pool_open(int count, int stopped_fd) {
     if (started == count) return pool;
     close_pool(pool, started);
     return NULL;
+}
+
+/* A thread that stays on one core keeps its caches. One that may not go there runs where it did. */
+EXPORT void pool_pin(Pool *pool, int thread, int core) {
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    CPU_SET(core, &cores);
+    pthread_setaffinity_np(pool->threads[thread].id, sizeof cores, &cores);
 }
 
 /* Starts or resumes a step, and returns at once. The one before must have stopped. */

@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 
 from substrate.backends.contract import SampleRequest, Span
-from substrate.backends.cpu.ceilings import Ceilings
+from substrate.backends.cpu.ceilings import Ceilings, Product
 from substrate.backends.cpu.device import CpuDevice
 from substrate.backends.cpu.memory import Buffer
+from substrate.backends.cpu.prediction import Prediction, predict
 from substrate.backends.cpu.program import CpuProgram
 from substrate.compiler.cache import map_file
 from substrate.compiler.demands import StepShape, demands_of, name_of
@@ -22,6 +23,7 @@ from substrate.core.generation import Sampling
 _SHORT, _LONG, _STREAMS = 128, 4000, 16
 _MEASURE_MS, _LEAST_RUNS, _MOST_RUNS = 500, 3, 200
 _CEILING_RUNS = 5
+_PRODUCTS: tuple[Product, ...] = "integers", "shorts", "floats"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class StepProfile:
     step: str
     ms: float
     phases: list[PhaseProfile]
+    predicted: list[Prediction]
 
 
 @dataclass(frozen=True)
@@ -47,24 +50,29 @@ class Profile:
     threads: int
     bytes_per_s: float
     integer_products_per_s: float
+    short_products_per_s: float
     float_products_per_s: float
     steps: list[StepProfile]
 
 
-async def profile_program(compiled: Compiled, instruction_set: str, threads: int) -> Profile:
-    shapes, ceilings = _typical_steps(compiled.plan.limits), Ceilings(instruction_set, threads)
+async def profile_program(
+    compiled: Compiled, instruction_set: str, threads: int, shapes: dict[str, StepShape] | None = None
+) -> Profile:
+    shapes, ceilings = shapes or _typical_steps(compiled.plan.limits), Ceilings(instruction_set, threads)
     pages = max(shape.spans * _pages_of(compiled.plan.limits, shape) for shape in shapes.values())
     program, device, weights = CpuProgram(compiled.executable, pages), CpuDevice(threads), map_file(compiled.weights)
     program.load()
     if program.cache:
         program.cache.touch()
-    measures = partial(ceilings.bytes_per_s, weights), ceilings.integer_products_per_s, ceilings.float_products_per_s
-    reads, integers, floats = (max(measure() for _ in range(_CEILING_RUNS)) for measure in measures)
-    profile = Profile(threads, reads, integers, floats, [])
+    measures = partial(ceilings.bytes_per_s, weights), *(partial(ceilings.products_per_s, kind) for kind in _PRODUCTS)
+    reads, integers, shorts, floats = (max(measure() for _ in range(_CEILING_RUNS)) for measure in measures)
+    profile = Profile(threads, reads, integers, shorts, floats, [])
     try:
         for name, shape in shapes.items():
-            phases = _by_name(profile, compiled.plan, shape, await _time_phases(device, program, shape))
-            profile.steps.append(StepProfile(name, sum(phase.ms for phase in phases), phases))
+            spans = _spans(program, shape)
+            phases = _by_name(profile, compiled.plan, shape, await _time_phases(device, program, spans))
+            predicted = await predict(program, spans, ceilings.library)
+            profile.steps.append(StepProfile(name, sum(phase.ms for phase in phases), phases, predicted))
     finally:
         device.close()
     return profile
@@ -101,13 +109,17 @@ def _span(program: CpuProgram, rows: int, position: int, pages: range, memory: o
     return Span(tokens, position, pages, requests, features, memory, cross_filled=limits.max_cross_filled)
 
 
-async def _time_phases(device: CpuDevice, program: CpuProgram, shape: StepShape) -> list[float]:
-    """The median of each, in milliseconds."""
+def _spans(program: CpuProgram, shape: StepShape) -> list[Span]:
     count, spans = _pages_of(program.limits, shape), []
     for first in range(0, shape.spans * count, count):
         memory = Buffer(program.limits.cross_kv_bytes)
         memory.touch()
         spans.append(_span(program, shape.rows, shape.position, range(first, first + count), memory))
+    return spans
+
+
+async def _time_phases(device: CpuDevice, program: CpuProgram, spans: list[Span]) -> list[float]:
+    """The median of each, in milliseconds."""
     runs: list[np.ndarray] = []
     while len(runs) <= _LEAST_RUNS or (len(runs) < _MOST_RUNS and np.sum(runs) < _MEASURE_MS):
         step, opened_ns = program.prepare(spans), np.zeros(program.phases + 1, np.int64)
@@ -123,6 +135,7 @@ def _by_name(profile: Profile, plan: Plan, shape: StepShape, times_ms: list[floa
     for phase, ms in zip(plan.phases, times_ms, strict=True):
         demands = demands_of(plan, phase, shape)
         arithmetic_s = demands.integer_products / profile.integer_products_per_s
+        arithmetic_s += demands.short_products / profile.short_products_per_s
         arithmetic_s += demands.float_products / profile.float_products_per_s
         named[name_of(phase)].append((ms, 1e3 * demands.bytes / profile.bytes_per_s, 1e3 * arithmetic_s))
     phases = []

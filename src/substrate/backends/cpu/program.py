@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from substrate.backends.contract import Feed, SampledToken, Span
 from substrate.backends.cpu import abi
 from substrate.backends.cpu.libraries import build_pool, open_library
-from substrate.backends.cpu.memory import Buffer, MappedFile, give_back
+from substrate.backends.cpu.memory import Buffer, LocalFile, MappedFile, give_back
 from substrate.backends.packing import pack_step, read_sampled, repeats_of
 from substrate.compiler import layout
 from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.limits import rows_for
 from substrate.compiler.plan import Executable
+from substrate.core.machine import has_several_numa_nodes
 from substrate.ipc.parcels import remote
 
 
@@ -62,7 +63,7 @@ class CpuProgram:
             kind: [ctypes.cast(self._library[kind + name], ctypes.c_void_p) for name in ("_count_tiles", "_run_tile")]
             for kind in ("program", "repeats")[: 1 + self.can_repeat]
         }
-        self._weights = MappedFile(compiled.weights)
+        self._weights = (LocalFile if has_several_numa_nodes() else MappedFile)(compiled.weights)
         self.cache = self._new_cache() if limits.decodes else None
         self._spare: list[_Workspace] = []
 

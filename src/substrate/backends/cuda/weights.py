@@ -24,6 +24,7 @@ def pack(item: Packed, read: Read, out: torch.Tensor) -> None:
         for expert, part in enumerate(out.chunk(item.experts.count)):
             _pack_matrix(item.matrix(expert), read, part)
     else:
+        assert isinstance(item, Matrix)
         _pack_matrix(item, read, out)
 
 

@@ -17,7 +17,7 @@ from substrate.compiler.cuda.formats import (
 )
 from substrate.compiler.cuda.operands import Constants, Index, Operand, Place
 from substrate.compiler.cuda.tiles import TileShape, lanes_for, matrix_of, products_of
-from substrate.compiler.formats import cache_bytes, round_up
+from substrate.compiler.formats import round_up
 from substrate.compiler.fuse import Kernel
 from substrate.compiler.plan import Plan
 from substrate.graph import ops
@@ -277,8 +277,8 @@ class KernelWriter:
     def _layer(self, layer: lower.CacheLayer) -> tuple[str, str]:
         """Where it is, and its sizes."""
         memory, tables = layer.memory, len(self._plan.limits.windows)
-        where: list[Operand] = ["step", "cache", Place(layer.offset // 2, layer), Index(layer.table, layer)]
-        page_bytes = cache_bytes(memory.width, memory.head_size) if memory else self._plan.page_bytes
+        where: list[Operand] = ["step", "cache", Place(self._plan.cache[layer] // 2, layer), Index(layer.table, layer)]
+        page_bytes = layer.page_bytes if memory else self._plan.page_bytes
         sizes = f"{page_bytes // 2}, {0 if memory else tables}, {round_up(layer.head_size, 16)}"
         return ", ".join(map(self._name_of, where)), sizes
 

@@ -30,6 +30,7 @@ def packed_bytes(item: Packed) -> int:
         return item.experts.count * packed_bytes(item.matrix(0))
     if isinstance(item, ops.Weight):
         return round_up(4 * item.shape[0], ALIGNMENT)
+    assert isinstance(item, lower.Matrix)
     scales = {16: 0, 8: 1, 4: round_up(item.weight.inputs, DEPTH) // GROUP}[item.bits]
     return round_up(code_bytes(item) + 4 * scales * item.weight.shape[0], ALIGNMENT)
 

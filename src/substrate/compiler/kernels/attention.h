@@ -1,166 +1,187 @@
-/* Attention over pages of float16 keys and values.
+/* Attention over the pages of cache.h, in 16-bit integers.
  *
- * A page holds 16 positions. Within a layer's part of it, each KV head has its keys, transposed to [size][16], and
- * then its values, [16][size], with the head's size padded to 16. Every key and value is read from the pages, in
- * blocks that start at fixed positions, so a row's result depends neither on its neighbours nor on how its prompt
- * was cut.
- *
- * A sequence lists one page of each table for its first 16 positions, then one of each for the next, and so on. A
- * table with a window has no pages for the positions that none of a step's rows can see. */
+ * Positions are taken in blocks of 128, and block b belongs to split b mod SPLITS. Each split has a softmax of its
+ * own, and the splits are merged in order. A step of few rows gives them to many threads, in a phase before the merge.
+ * Any other computes them where it merges them. The sums are the same either way, so a row's result depends neither on
+ * its neighbours nor on how its prompt was cut. */
 #pragma once
 #include <float.h>
 
-#include "rows.h"
+#include "cache.h"
 
 enum {
     QUERIES = 6,
     WIDE = LANES / 4, /* vectors for each query, so that their sums fill three quarters of the registers */
-    KEY_BLOCK = 128,  /* positions between two corrections of the running softmax */
+    KEY_BLOCK = 128,
+    BLOCK_PAGES = KEY_BLOCK / PAGE_ROWS,
+    SPLITS = 32, /* this and the next are in compiler/refine.py too */
+    SPLIT_ROWS = 8,
 };
 
-/* One layer's place: in the cache, or else in the `cross_rows` rows of a sequence's cross-attention. */
+/* A query's softmax over some positions. The scratch holds only as much of `mixed` as a head has. */
 typedef struct {
-    int64_t offset, page_bytes;
-    int head_size, cross_rows;
-    int table, tables, window;
-} Layer;
+    float peak, total;
+    _Alignas(CACHE_LINE) vec mixed[MAX_HEAD_SIZE / LANES];
+} Partial;
 
-INLINE int head_halves(Layer layer) { return PAGE_ROWS * ROUND_UP(layer.head_size, 16); }
+INLINE int partial_bytes(Layer layer) { return CACHE_LINE + padded_size(layer) * sizeof(float); }
 
-INLINE half *keys_at(const Step *step, Layer layer, const Span *span, int position, int head) {
-    const int index = position / PAGE_ROWS, listed = span->table + index * layer.tables + layer.table;
-    uint8_t *page = layer.cross_rows ? span->cross_kv + index * layer.page_bytes
-                                      : step->cache + step->pages[listed] * layer.page_bytes;
-    return (half *)(page + layer.offset) + 2 * head * head_halves(layer);
+INLINE void clear(Partial *partial, Layer layer) {
+    partial->peak = -FLT_MAX, partial->total = 0; /* finite, so that merging it changes nothing */
+    memset(partial->mixed, 0, padded_size(layer) * sizeof(float));
 }
 
-/* Stores the keys or the values of the heads that lie in columns [column, column + n) of one row. */
-INLINE void write_cache(const Step *step, Layer layer, int values, Place place, const float *x, int column, int n) {
-    const int size = layer.head_size, padded = ROUND_UP(size, 16);
-    const int position = place.position + (layer.cross_rows ? place.span->cross_filled : 0);
-    const int slot = position % PAGE_ROWS;
-    for (int first = 0; first < n; first += size) {
-        half *keys = keys_at(step, layer, place.span, position, (column + first) / size);
-        half rounded[MAX_HEAD_SIZE];
-        for (int i = 0; i < size; i += LANES) {
-            vec v = {0};
-            memcpy(&v, x + first + i, MIN(LANES, size - i) * sizeof *x); /* a row's padding may end with its last head */
-            store_halves(rounded + i, smaller(larger(v, splat(-65504)), splat(65504)));
-        }
-        if (values) memcpy(keys + head_halves(layer) + slot * padded, rounded, size * sizeof(half));
-        else for (int i = 0; i < size; i++) keys[i * PAGE_ROWS + slot] = rounded[i];
-    }
+INLINE void merge(Partial *into, const Partial *other, Layer layer) {
+    const float peak = MAX(into->peak, other->peak);
+    const vec fades = exponential((vec){into->peak - peak, other->peak - peak});
+    for (int i = 0; i < padded_size(layer) / LANES; i++)
+        into->mixed[i] = multiply_add(other->mixed[i], splat(fades[1]), into->mixed[i] * fades[0]);
+    into->peak = peak, into->total = other->total * fades[1] + into->total * fades[0];
 }
 
-/* sums[q] += a[q · stride] × `wide` vectors. Both of attention's products are made of this. */
-INLINE void add_outer(vec sums[][WIDE], const float *a, int stride, const vec b[], int wide, int count) {
-    UNROLL for (int q = 0; q < count; q++)
-        UNROLL for (int j = 0; j < wide; j++) sums[q][j] = multiply_add(splat(a[q * stride]), b[j], sums[q][j]);
-}
-
-/* A few queries of one sequence that share a KV head, in order of position, with their running softmax. */
+/* A few queries of one sequence that share a KV head, in order of position. */
 typedef struct {
     const Span *span;
-    int head, seen[QUERIES]; /* the end of the positions that each one attends to */
-    float query[QUERIES][MAX_HEAD_SIZE], mixed[QUERIES][MAX_HEAD_SIZE];
-    float scores[QUERIES][KEY_BLOCK], peak[QUERIES];
-    vec total[QUERIES];
+    int count, head, seen[QUERIES]; /* the end of the positions that each one attends to */
+    int row[QUERIES], column[QUERIES];
+    float scale[QUERIES];
+    int16_t codes[QUERIES][MAX_HEAD_SIZE];
 } Queries;
 
 INLINE int earliest(Layer layer, const Queries *s, int q) { return first_seen(s->seen[q] - 1, layer.window); }
 
-/* Pages are scattered, so the processor cannot guess the next. Scoring a block fetches its values, and mixing those
- * fetches the next block's keys: memory is never idle while the arithmetic is done. */
-INLINE void score_keys(const Step *step, Layer layer, Queries *s, int count, int first, int keys) {
-    const int start = earliest(layer, s, 0), last = s->seen[count - 1] - 1;
-    for (int k = 0; k < keys; k += WIDE * LANES) {
-        const half *at[WIDE];
-        UNROLL for (int j = 0; j < WIDE; j++) {
-            const int position = MIN(first + k + j * LANES, last);
-            at[j] = keys_at(step, layer, s->span, layer.window ? MAX(position, start) : position, s->head);
-            at[j] += j * LANES % PAGE_ROWS;
-        }
-        vec sums[QUERIES][WIDE] = {0};
-        for (int i = 0; i < layer.head_size; i++) {
-            vec column[WIDE];
+/* Those of a block's positions that any of the queries sees, from a whole vector on. Pages that none sees may not
+ * exist, and the nearest that does stands in for them. */
+typedef struct {
+    int position, first, end; /* the last two count from the block's position */
+    const int8_t *pages[BLOCK_PAGES];
+} Keys;
+
+INLINE void find_keys(Keys *keys, const Step *step, Layer layer, const Queries *s, int block) {
+    const int start = earliest(layer, s, 0), length = s->seen[s->count - 1];
+    keys->position = block * KEY_BLOCK, keys->end = MIN(length - keys->position, KEY_BLOCK);
+    keys->first = MAX(start - keys->position, 0) / (WIDE * LANES) * (WIDE * LANES);
+    for (int i = 0; i < BLOCK_PAGES; i++) {
+        const int page = MIN(MAX(block * BLOCK_PAGES + i, start / PAGE_ROWS), (length - 1) / PAGE_ROWS);
+        keys->pages[i] = head_at(step, layer, s->span, page, s->head);
+    }
+}
+
+INLINE ivec load_cached(const int8_t *from, int bits) { return bits == 8 ? load_pairs(from) : (ivec)load(from); }
+
+/* sums[q] += the pair at a[q · stride] · `wide` vectors of pairs. Both of attention's products are made of this. */
+INLINE void add_outer(ivec sums[][WIDE], const int16_t *a, int stride, const ivec b[], int wide, int count) {
+    UNROLL for (int q = 0; q < count; q++)
+        UNROLL for (int j = 0; j < wide; j++) sums[q][j] = dot_pairs(sums[q][j], b[j], broadcast(a + q * stride));
+}
+
+/* Pages are scattered, so the processor cannot guess the next. Each load of a block fetches the same of the coming. */
+INLINE void score_keys(vec out[][KEY_BLOCK / LANES], Layer layer, const Queries *s, const Keys *keys, const Keys *coming,
+                       int count) {
+    const int size = layer.key_bits / 8;
+    for (int k = keys->first; k < keys->end; k += WIDE * LANES) {
+        ivec sums[QUERIES][WIDE] = {0}, pairs[WIDE];
+        for (int i = 0; i < padded_size(layer); i += 2) {
             UNROLL for (int j = 0; j < WIDE; j++) {
-                if (j * LANES % PAGE_ROWS == 0) __builtin_prefetch(at[j] + head_halves(layer) + i * PAGE_ROWS);
-                column[j] = load_halves(at[j] + i * PAGE_ROWS);
+                const int page = (k + j * LANES) / PAGE_ROWS, at = KEYS_AT + (i * PAGE_ROWS + j * LANES % PAGE_ROWS * 2) * size;
+                if (count < QUERIES && j * LANES % PAGE_ROWS == 0) __builtin_prefetch(coming->pages[page] + at);
+                pairs[j] = load_cached(keys->pages[page] + at, layer.key_bits);
             }
-            add_outer(sums, &s->query[0][i], MAX_HEAD_SIZE, column, WIDE, count);
+            add_outer(sums, s->codes[0] + i, MAX_HEAD_SIZE, pairs, WIDE, count);
         }
-        UNROLL for (int q = 0; q < count; q++)
-            UNROLL for (int j = 0; j < WIDE; j++) store(s->scores[q] + k + j * LANES, sums[q][j]);
+        UNROLL for (int j = 0; j < WIDE; j++) {
+            const int page = (k + j * LANES) / PAGE_ROWS;
+            const vec scales = load((const float *)keys->pages[page] + j * LANES % PAGE_ROWS);
+            if (count < QUERIES) __builtin_prefetch(coming->pages[page]), __builtin_prefetch(coming->pages[page] + CACHE_LINE);
+            UNROLL for (int q = 0; q < count; q++) out[q][k / LANES + j] = as_floats(sums[q][j]) * (scales * s->scale[q]);
+        }
     }
 }
 
-/* Turns one query's scores into weights, and rescales what it has mixed so far to the new peak. */
-INLINE void soften(Layer layer, Queries *s, int q, int first, int keys, int padded) {
-    float *scores = s->scores[q];
-    const int visible = s->seen[q] - first;
-    for (int k = MAX(visible, 0); k < ROUND_UP(keys, LANES); k++) scores[k] = -INFINITY;
-    for (int k = 0; layer.window && k < MIN(earliest(layer, s, q) - first, keys); k++) scores[k] = -INFINITY;
-    vec peaks = splat(s->peak[q]);
-    for (int k = 0; k < keys; k += LANES) peaks = larger(peaks, load(scores + k));
+/* Turns one query's scores into rounded weights, each times its value's scale. Returns their scale, and in `fade` what
+ * the new peak leaves of all that is mixed so far. Positions that it does not see add exact zeros. */
+INLINE float soften(int16_t *weights, float *fade, Partial *partial, vec *scores, const Keys *keys, int start, int end) {
+    const int first = keys->first / LANES, last = (keys->end - 1) / LANES;
+    const ivec position = keys->position + LANE_INDEX;
+#define IS_SEEN(i) ((position + i * LANES >= start) & (position + i * LANES < end))
+    vec peaks = splat(partial->peak), total = {0}, squares = {0};
+    for (int i = first; i <= last; i++) peaks = larger(peaks, scores[i] = choose(IS_SEEN(i), scores[i], splat(-INFINITY)));
     const float peak = largest_lane(peaks);
-    const vec fade = exponential(splat(s->peak[q] - peak));
-    vec total = s->total[q] * fade;
-    for (int k = 0; k < keys; k += LANES) {
-        vec weights = exponential(load(scores + k) - peak);
-        store(scores + k, weights);
-        total += weights;
+    for (int i = first; i <= last; i++) {
+        const vec weight = exponential(scores[i] - peak);
+        const vec scales = load((const float *)keys->pages[i * LANES / PAGE_ROWS] + PAGE_ROWS + i * LANES % PAGE_ROWS);
+        scores[i] = choose(IS_SEEN(i), weight * scales, splat(0));
+        total += weight, squares = multiply_add(scores[i], scores[i], squares);
     }
-    for (int i = 0; i < padded; i += LANES) store(s->mixed[q] + i, load(s->mixed[q] + i) * fade);
-    s->peak[q] = peak, s->total[q] = total;
+#undef IS_SEEN
+    const float scale = scale_for_length(squares);
+    round_vectors(weights + first * LANES, scores + first, last + 1 - first, scale, 16);
+    *fade = partial->total ? exponential(splat(partial->peak - peak))[0] : 0;
+    partial->peak = peak, partial->total = partial->total * *fade + sum_lanes(total);
+    return scale;
 }
 
-INLINE void mix_values(const Step *step, Layer layer, Queries *s, int count, int first, int keys) {
-    const int padded = ROUND_UP(layer.head_size, 16), last = s->seen[count - 1] - 1;
-    const int unseen = layer.window ? MAX(earliest(layer, s, 0) - first, 0) / PAGE_ROWS * PAGE_ROWS : 0;
+INLINE void mix_values(Partial partials[], Layer layer, const int16_t weights[][KEY_BLOCK], const float scales[],
+                       const float fades[], const Keys *keys, const Keys *coming, int count) {
+    const int padded = padded_size(layer), size = layer.value_bits / 8;
     const int wide = MIN(WIDE, (padded & -padded) / LANES); /* as many as divide a head */
     for (int i = 0; i < padded; i += wide * LANES) {
-        vec sums[QUERIES][WIDE], row[WIDE];
-        UNROLL for (int q = 0; q < count; q++)
-            UNROLL for (int j = 0; j < wide; j++) sums[q][j] = load(s->mixed[q] + i + j * LANES);
-        for (int k = unseen; k < keys; k += PAGE_ROWS) {
-            const half *values = keys_at(step, layer, s->span, first + k, s->head) + head_halves(layer) + i;
-            const half *coming = keys_at(step, layer, s->span, MIN(first + k + KEY_BLOCK, last), s->head) + i;
-            for (int slot = 0; slot < MIN(PAGE_ROWS, keys - k); slot++, values += padded, coming += padded) {
-                UNROLL for (int j = 0; j < wide; j++) {
-                    if (j * LANES * sizeof(half) % CACHE_LINE == 0) __builtin_prefetch(coming + j * LANES);
-                    row[j] = load_halves(values + j * LANES);
-                }
-                add_outer(sums, &s->scores[0][k + slot], KEY_BLOCK, row, wide, count);
+        ivec sums[QUERIES][WIDE] = {0}, pairs[WIDE];
+        for (unsigned k = keys->first; k < keys->end; k += 2) {
+            UNROLL for (int j = 0; j < wide; j++) {
+                const int at = values_at(layer) + (i + j * LANES) * 2 * size;
+                if (count < QUERIES && j * LANES * 2 * size % CACHE_LINE == 0) /* from all its pages in turn */
+                    __builtin_prefetch(coming->pages[k / 2 % BLOCK_PAGES] + at + k / 2 / BLOCK_PAGES * 2 * padded * size);
+                pairs[j] = load_cached(keys->pages[k / PAGE_ROWS] + at + k % PAGE_ROWS * padded * size, layer.value_bits);
             }
+            add_outer(sums, weights[0] + k, KEY_BLOCK, pairs, wide, count);
         }
         UNROLL for (int q = 0; q < count; q++)
-            UNROLL for (int j = 0; j < wide; j++) store(s->mixed[q] + i + j * LANES, sums[q][j]);
+            UNROLL for (int j = 0; j < wide; j++) {
+                vec *mixed = partials[q].mixed + i / LANES + j;
+                *mixed = multiply_add(as_floats(sums[q][j]), splat(scales[q]), *mixed * fades[q]);
+            }
+    }
+}
+
+/* The two products need the number of queries as a constant, to keep their sums in registers. */
+#define WITH_COUNT(function, ...) \
+    switch (s->count) { \
+    case 1: function(__VA_ARGS__, 1); break; \
+    case 2: function(__VA_ARGS__, 2); break; \
+    case 3: function(__VA_ARGS__, 3); break; \
+    case 4: function(__VA_ARGS__, 4); break; \
+    case 5: function(__VA_ARGS__, 5); break; \
+    default: function(__VA_ARGS__, QUERIES); \
+    }
+
+/* One split, of so many in all. */
+INLINE void attend_split(Partial partials[], const Step *step, Layer layer, const Queries *s, int split, int splits) {
+    const int start = earliest(layer, s, 0) / KEY_BLOCK, blocks = (s->seen[s->count - 1] - 1) / KEY_BLOCK + 1;
+    for (int q = 0; q < s->count; q++) clear(partials + q, layer);
+    for (int block = start + (split + splits - start % splits) % splits; block < blocks; block += splits) {
+        Keys keys, coming;
+        find_keys(&keys, step, layer, s, block);
+        /* This split's next block, or else the next split's first. */
+        const int next = block + splits < blocks ? block + splits : start + (split + 1 + splits - start % splits) % splits;
+        if (s->count < QUERIES) find_keys(&coming, step, layer, s, next);
+        vec scores[QUERIES][KEY_BLOCK / LANES];
+        _Alignas(CACHE_LINE) int16_t weights[QUERIES][KEY_BLOCK];
+        float scales[QUERIES], fades[QUERIES];
+        WITH_COUNT(score_keys, scores, layer, s, &keys, &coming)
+        for (int q = 0; q < s->count; q++)
+            scales[q] = soften(weights[q], fades + q, partials + q, scores[q], &keys, earliest(layer, s, q), s->seen[q]);
+        WITH_COUNT(mix_values, partials, layer, weights, scales, fades, &keys, &coming)
     }
 }
 
 /* For a first block, which nothing else fetches. A prompt's many queries find it in the cache anyway. */
-INLINE void prefetch_keys(const Step *step, Layer layer, const Queries *s, int first, int end) {
-    for (int k = first; k < end; k += PAGE_ROWS)
-        for (int i = 0; i < head_halves(layer); i += CACHE_LINE / sizeof(half))
-            __builtin_prefetch(keys_at(step, layer, s->span, k, s->head) + i);
-}
-
-INLINE void attend_queries(const Step *step, Layer layer, Queries *s, int count) {
-    const int padded = ROUND_UP(layer.head_size, 16), length = s->seen[count - 1];
-    for (int q = 0; q < count; q++) {
-        s->peak[q] = -FLT_MAX, s->total[q] = splat(0); /* finite, since its window may begin in a later block */
-        memset(s->mixed[q], 0, padded * sizeof(float));
-    }
-    /* Wherever the window begins, a position keeps its block and its lane, and those before it add exact zeros. */
-    const int start = earliest(layer, s, 0) / (2 * LANES) * (2 * LANES);
-    if (count < QUERIES) prefetch_keys(step, layer, s, earliest(layer, s, 0), MIN(length, start + KEY_BLOCK));
-    for (int block = start / KEY_BLOCK * KEY_BLOCK; block < length; block += KEY_BLOCK) {
-        const int first = layer.window ? MAX(block, start) : block;
-        const int keys = MIN(KEY_BLOCK - (first - block), length - first);
-        score_keys(step, layer, s, count, first, keys);
-        for (int q = 0; q < count; q++) soften(layer, s, q, first, keys, padded);
-        mix_values(step, layer, s, count, first, keys);
-    }
+INLINE void prefetch_first_block(const Step *step, Layer layer, const Queries *s) {
+    if (s->count == QUERIES) return;
+    Keys keys;
+    find_keys(&keys, step, layer, s, earliest(layer, s, 0) / KEY_BLOCK);
+    for (int i = 0; i < head_bytes(layer); i += CACHE_LINE)
+        for (int k = keys.first; k < keys.end; k += PAGE_ROWS) __builtin_prefetch(keys.pages[k / PAGE_ROWS] + i);
 }
 
 enum { MASK_ALL, MASK_EARLIER, MASK_SEGMENTS, MASK_CROSS_ALL, MASK_CROSS_FILLED };
@@ -176,33 +197,79 @@ INLINE int seen_from(Place place, Layer layer, int mask) {
     }
 }
 
-/* A tile is a few rows, and the `sharing` query heads of one KV head. */
-INLINE void attend(float *out, int out_stride, const Step *step, Layer layer, const float *queries, int stride,
-                   int row_stride, int sharing, float scale, int mask, Tile t) {
-    const int size = layer.head_size;
+/* The queries of a step's rows, `stride` floats apart. Each KV head has `sharing` heads of them. */
+typedef struct {
+    const float *queries;
+    int stride, row_stride, heads, sharing, mask;
+    float scale;
+} Attention;
+
+/* Takes the next few of a tile's queries for one KV head, after the first `done`. */
+INLINE void gather(Queries *s, const Step *step, Layer layer, Attention a, Tile t, int done) {
+    s->span = place_of(step, t.row + done / a.sharing, a.row_stride).span;
+    for (s->count = 0; s->count < QUERIES && done < t.rows * a.sharing; s->count++, done++) {
+        const int q = s->count, row = t.row + done / a.sharing;
+        const Place place = place_of(step, row, a.row_stride);
+        if (place.span != s->span) break;
+        s->row[q] = row, s->column[q] = (s->head * a.sharing + done % a.sharing) * layer.head_size;
+        s->seen[q] = seen_from(place, layer, a.mask);
+        vec v[MAX_HEAD_SIZE / LANES];
+        load_head(v, a.queries + row * a.stride + s->column[q], layer, layer.key_bits);
+        const float scale = scale_of_head(v, padded_size(layer) / LANES);
+        round_vectors(s->codes[q], v, padded_size(layer) / LANES, scale, 16);
+        s->scale[q] = scale * (layer.key_bits == 8 ? a.scale / rotation_of(layer) : a.scale);
+    }
+}
+
+/* Whether this step's splits have a phase of their own. */
+INLINE int is_split(const Step *step) {
+    for (int i = 0; i < step->span_count && step->row_count <= SPLIT_ROWS; i++)
+        if (step->spans[i].position >= 2 * KEY_BLOCK) return 1;
+    return 0;
+}
+
+INLINE int splits_used(int seen) { return MIN((seen - 1) / KEY_BLOCK + 1, SPLITS); }
+
+INLINE Partial *stored(const void *partials, Layer layer, Attention a, const Queries *s, int q, int split) {
+    const int64_t query = s->row[q] * a.heads + s->column[q] / layer.head_size;
+    return (Partial *)((const uint8_t *)partials + (query * SPLITS + split) * partial_bytes(layer));
+}
+
+/* A tile is a few rows, one KV head, and one of its `parts`, which is a run of splits. */
+INLINE void attend_part(void *out, const Step *step, Layer layer, Attention a, int parts, Tile t) {
+    const int first = t.column % parts * SPLITS / parts, end = (t.column % parts + 1) * SPLITS / parts;
     Queries s;
-    s.head = t.column / (sharing * size);
-    for (int done = 0, count; done < t.rows * sharing; done += count) {
-        s.span = place_of(step, t.row + done / sharing, row_stride).span;
-        for (count = 0; count < QUERIES && done + count < t.rows * sharing; count++) {
-            const int row = t.row + (done + count) / sharing, column = t.column + (done + count) % sharing * size;
-            const Place place = place_of(step, row, row_stride);
-            if (place.span != s.span) break;
-            s.seen[count] = seen_from(place, layer, mask);
-            for (int i = 0; i < size; i++) s.query[count][i] = queries[row * stride + column + i] * scale;
-        }
-        switch (count) {
-        case 1: attend_queries(step, layer, &s, 1); break;
-        case 2: attend_queries(step, layer, &s, 2); break;
-        case 3: attend_queries(step, layer, &s, 3); break;
-        case 4: attend_queries(step, layer, &s, 4); break;
-        case 5: attend_queries(step, layer, &s, 5); break;
-        default: attend_queries(step, layer, &s, QUERIES);
-        }
-        for (int q = 0; q < count; q++) {
-            float *to = out + (done + q) / sharing * out_stride + (done + q) % sharing * size;
-            const float inverse = 1 / sum_lanes(s.total[q]);
-            for (int i = 0; i < size; i++) to[i] = s.mixed[q][i] * inverse;
+    s.head = t.column / parts;
+    for (int done = 0; done < t.rows * a.sharing; done += s.count) {
+        gather(&s, step, layer, a, t, done);
+        for (int split = first; split < MIN(end, splits_used(s.seen[s.count - 1])); split++) {
+            Partial partials[QUERIES];
+            attend_split(partials, step, layer, &s, split, SPLITS);
+            for (int q = 0; q < s.count; q++) memcpy(stored(out, layer, a, &s, q, split), partials + q, partial_bytes(layer));
         }
     }
+}
+
+/* A tile is a few rows, and the query heads of a few KV heads. A program without `partials` has one split. */
+INLINE void attend(float *out, int stride, const Step *step, Layer layer, Attention a, const void *partials, Tile t) {
+    const int width = a.sharing * layer.head_size, has_partials = partials && is_split(step);
+    Queries s;
+    for (s.head = t.column / width; s.head < (t.column + t.columns) / width; s.head++)
+        for (int done = 0; done < t.rows * a.sharing; done += s.count) {
+            gather(&s, step, layer, a, t, done);
+            Partial whole[QUERIES], more[QUERIES];
+            if (!has_partials) prefetch_first_block(step, layer, &s);
+            for (int split = 0; split < (partials ? splits_used(s.seen[s.count - 1]) : 1); split++) {
+                if (!has_partials) attend_split(split ? more : whole, step, layer, &s, split, partials ? SPLITS : 1);
+                for (int q = 0; q < s.count; q++)
+                    if (split) merge(whole + q, has_partials ? stored(partials, layer, a, &s, q, split) : more + q, layer);
+                    else if (has_partials) memcpy(whole + q, stored(partials, layer, a, &s, q, 0), partial_bytes(layer));
+            }
+            for (int q = 0; q < s.count; q++) {
+                if (layer.value_bits == 8) rotate_head(whole[q].mixed, layer);
+                const float inverse = 1 / (whole[q].total * (layer.value_bits == 8 ? rotation_of(layer) : 1));
+                for (int i = 0; i < padded_size(layer) / LANES; i++) whole[q].mixed[i] *= inverse;
+                memcpy(out + (s.row[q] - t.row) * stride + s.column[q] - t.column, whole[q].mixed, layer.head_size * sizeof *out);
+            }
+        }
 }

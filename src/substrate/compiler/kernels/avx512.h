@@ -1,4 +1,4 @@
-/* x86-64 with AVX-512 and VNNI: the same contract as avx2.h, with a whole panel in one vector. */
+/* x86-64 with AVX-512 and VNNI: the same contract as avx2.h, in vectors of 16. */
 #pragma once
 #include <immintrin.h>
 
@@ -8,42 +8,32 @@
 INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
-INLINE vec load_halves(const half *from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from)); }
-INLINE void store_halves(half *to, vec v) { _mm256_storeu_si256((__m256i *)to, _mm512_cvtps_ph(v, 0)); }
+INLINE ivec nearest(vec v) { return (ivec)_mm512_cvtps_epi32(v); }
+INLINE ivec load_bytes(const int8_t *from) { return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)); }
 
-INLINE vec load_codes(const int8_t *from) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)));
+INLINE ivec load_pairs(const int8_t *from) {
+    return (ivec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
 }
 
-INLINE void round_group(Group *out, const vec v[2]) {
-    const __m512i low = _mm512_cvtps_epi32(v[0]), high = _mm512_cvtps_epi32(v[1]);
-    _mm_storeu_si128((__m128i *)out->codes, _mm512_cvtsepi32_epi8(low));
-    _mm_storeu_si128((__m128i *)out->codes + 1, _mm512_cvtsepi32_epi8(high));
-    uvec sums = (uvec)low + (uvec)high; /* unsigned, since a NaN rounds to INT32_MIN */
-    sums += SWAP(sums, 8), sums += SWAP(sums, 4), sums += SWAP(sums, 2), sums += SWAP(sums, 1);
-    out->start = (int32_t)(sums[0] * -WEIGHT_ZERO);
+INLINE ivec look_up(const uint8_t table[16], ivec places) {
+    return (ivec)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)table)), (__m512i)places);
 }
 
-/* Inputs 4k to 4k + 3 of each of a block's outputs, as bytes. */
-INLINE __m512i load_weights(const uint8_t *codes, int bits, int k) {
-    if (bits == 8) return _mm512_loadu_si512(codes + 64 * k);
-    const uvec both = (uvec)_mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)codes + k));
-    const uvec places = both >> (uvec)((LANE_INDEX >= 8) & 4) & 0x0f0f0f0f;
-    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)INT4_LEVELS)), (__m512i)places);
+INLINE ivec dot_pairs(ivec sums, ivec a, ivec b) {
+    return (ivec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 
-enum { KERNEL_ROWS = 8 }; /* two `dpbusd` start in each cycle, and each takes four */
+enum { KERNEL_ROWS = 8, NARROW_SUMS = 0 };
 
-INLINE void dot_block(vec out[][1], const uint8_t *codes, int bits, const Group *x, int stride, int rows) {
-    __m512i sums[KERNEL_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) sums[r] = _mm512_set1_epi32(x[r * stride].start);
-    UNROLL for (int k = 0; k < GROUP / 4; k++) {
-        const __m512i w = load_weights(codes, bits, k);
-        UNROLL for (int r = 0; r < rows; r++) {
-            int32_t four;
-            memcpy(&four, x[r * stride].codes + 4 * k, sizeof four);
-            sums[r] = _mm512_dpbusd_epi32(sums[r], w, _mm512_set1_epi32(four));
-        }
-    }
-    UNROLL for (int r = 0; r < rows; r++) out[r][0] = _mm512_cvtepi32_ps(sums[r]);
+INLINE ivec dot_quads(ivec sums, ivec weights, ivec x) {
+    return (ivec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)x);
+}
+
+INLINE void start_sums(Rounding *roundings, const int8_t *codes, int blocks) {
+    __m256i sums = _mm256_setzero_si256();
+    UNROLL for (int b = 0; b < blocks; b++)
+        sums = _mm256_dpbusd_epi32(sums, _mm256_set1_epi8((char)WEIGHT_ZERO), _mm256_loadu_si256((const __m256i *)codes + b));
+    __m128i four = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
+    four = _mm_add_epi32(four, _mm_shuffle_epi32(four, 0x4e));
+    roundings->start = -_mm_cvtsi128_si32(_mm_add_epi32(four, _mm_shuffle_epi32(four, 0xb1)));
 }

@@ -4,9 +4,8 @@
  * others. A copy's product does not depend on its neighbours, and a row's copies are summed from its best expert down,
  * so the bits are the same in any company. */
 #pragma once
+#include "matmul.h"
 #include "rows.h"
-
-enum { RUN_ROWS = 64 }; /* as many as a product's tile has in compiler/fuse.py */
 
 /* Three lists side by side, none longer than the number of copies. compiler/lower.py knows the sizes. */
 typedef struct {
@@ -50,9 +49,9 @@ INLINE void route(Routing *out, const float *scores, int stride, int experts, in
     out->runs = 0;
     for (int e = 0, first = 0; e < experts; first += counts[e++]) {
         next[e] = first;
-        for (int done = 0; done < counts[e]; done += RUN_ROWS) {
+        for (int done = 0; done < counts[e]; done += TILE_ROWS) {
             RouteEntry *run = entries + out->runs++;
-            run->first = first + done, run->count = MIN(RUN_ROWS, counts[e] - done);
+            run->first = first + done, run->count = MIN(TILE_ROWS, counts[e] - done);
         }
     }
     for (int i = 0; i < rows * chosen; i++) {

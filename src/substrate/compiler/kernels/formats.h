@@ -1,74 +1,60 @@
-/* How weights and activations lie in memory. compiler/quantize.py writes the weights and explains the bounds.
+/* How weights and activations lie in memory. compiler/quantize.py writes the weights, and explains the rounding.
  *
- * A matrix is cut into panels of 16 outputs, and a panel into blocks of 32 inputs. */
+ * A matrix is cut into strips of 32 outputs, and a strip into blocks of 32 inputs. The inputs of one, two or four
+ * blocks are a group, and share a scale. */
 #pragma once
 #include "vector.h"
 
-enum { PANEL = 16, GROUP = 32, STRIPES = 4, WEIGHT_ZERO = 128 };
-enum { PANEL_VECTORS = PANEL / LANES, GROUP_VECTORS = GROUP / LANES };
+enum { BLOCK = 32, MAX_GROUP = 128, STRIPES = 4, WEIGHT_ZERO = 128 };
+enum { STRIPE_GAP = 17 }; /* lines; stripes 2ⁿ apart would fight for the same sets of a cache */
 
-/* Before rounding, neither half of a group (inputs 0, 1, 4, 5... and 2, 3, 6, 7...) is longer than this. */
-#define HALF_NORM 179.0f
+/* A strip's outputs j and j + 16 lie side by side, so one load gives a pair of vectors. A strip has this many pairs. */
+enum { HALF_STRIP = BLOCK / 2, PAIRS = HALF_STRIP / LANES };
 
-typedef struct {
-    uint8_t codes[GROUP / 4][PANEL][4]; /* the value plus WEIGHT_ZERO */
-    uint32_t scales[PANEL / 2];         /* bfloat16 */
-} Int8Block;
-
-typedef struct {
-    uint8_t codes[GROUP / 4][PANEL / 2][4]; /* places in INT4_LEVELS: output j low, output j + 8 high */
-    uint32_t scales[PANEL / 2];
-} Int4Block;
-
-typedef struct {
-    uint32_t values[GROUP][PANEL / 2];
-} Bf16Block;
-
-/* Sixteen bfloat16 values are stored with values j and j + 8 in one word, so that widening needs no shuffle. */
-INLINE void widen_bf16(vec out[PANEL_VECTORS], const uint32_t words[PANEL / 2]) {
-    uint32_t __attribute__((vector_size(32))) pairs;
-    memcpy(&pairs, words, sizeof pairs);
-#if LANES == 16
-    const uvec twice = __builtin_shufflevector(pairs, pairs, FACING_8(0), FACING_8(0));
-    out[0] = (vec)(twice << (uvec)((LANE_INDEX < 8) & 16) & 0xffff0000u);
-#else
-    out[0] = (vec)(pairs << 16);
-    out[1] = (vec)(pairs & 0xffff0000u);
-#endif
-}
-
-/* Blocks are used panel by panel, and are dealt in that order to four stripes. One thread thus reads four distant
- * streams at once, which keeps more loads in flight than one stream does. */
+/* A block is a list of cache lines:
+ *    4 bits   8 of uint8_t[16][4]   four inputs: places in INT4_LEVELS, output j low and j + 16 high
+ *    8 bits  16 of uint8_t[16][4]   four inputs: the value plus WEIGHT_ZERO; outputs 0 to 15, and then a line of the rest
+ *   16 bits  32 of uint32_t[16]     one input: bfloat16, output j low and j + 16 high
+ *
+ * Blocks are used strip by strip, and their lines are dealt in that order to four stripes. One thread thus reads four
+ * distant streams at once, which keeps more loads in flight than one stream does. After the stripes come the scales, by
+ * strip and group, each laid out like a line of 16 bits. */
 typedef struct {
     const uint8_t *blocks;
-    int bits, panels, groups;
+    int bits, strips, depth, group; /* `depth` is a strip's blocks, and `group` the inputs of one */
 } Matrix;
 
-INLINE int block_bytes(int bits) {
-    return bits == 4 ? sizeof(Int4Block) : bits == 8 ? sizeof(Int8Block) : sizeof(Bf16Block);
+static const uint8_t INT4_LEVELS[16] = {85, 96, 103, 108, 113, 118, 122, 126, 130, 134, 138, 143, 148, 153, 160, 171};
+
+INLINE int block_lines(int bits) { return BLOCK * BLOCK * bits / 8 / CACHE_LINE; }
+
+INLINE int64_t stripe_bytes(Matrix m) {
+    return ((int64_t)m.strips * m.depth * block_lines(m.bits) / STRIPES + STRIPE_GAP) * CACHE_LINE;
 }
 
-INLINE uint64_t block_offset(Matrix m, int panel, int group) {
-    const uint64_t index = (uint64_t)panel * m.groups + group;
-    const uint64_t stripe = ((uint64_t)m.panels * m.groups + STRIPES - 1) / STRIPES;
-    return (index % STRIPES * stripe + index / STRIPES) * block_bytes(m.bits);
+/* A block is named by its place in the order of use. */
+INLINE const uint8_t *line_of(Matrix m, int64_t block, unsigned line) {
+    return m.blocks + line % STRIPES * stripe_bytes(m) + (block * (block_lines(m.bits) / STRIPES) + line / STRIPES) * CACHE_LINE;
 }
 
-INLINE const uint32_t *scales_of(const void *block, int bits) {
-    return bits == 8 ? ((const Int8Block *)block)->scales : ((const Int4Block *)block)->scales;
+/* Of the group that begins with this block. */
+INLINE const uint8_t *scales_of(Matrix m, uint64_t block) {
+    return m.blocks + STRIPES * stripe_bytes(m) + block / (m.group / BLOCK) * CACHE_LINE;
 }
 
-/* By its place in the order of use, which may be past the matrix's end. */
-INLINE void prefetch_block(Matrix m, int index) {
-    const uintptr_t block = (uintptr_t)m.blocks + block_offset(m, 0, index);
-    UNROLL for (int i = 0; i < block_bytes(m.bits); i += CACHE_LINE) __builtin_prefetch((const void *)(block + i));
+/* What comes later in its stream, which may be past the matrix's end. */
+INLINE void prefetch_after(const uint8_t *line) { __builtin_prefetch((const void *)((uintptr_t)line + 16 * CACHE_LINE)); }
+
+INLINE vec widen_bf16(const void *words, int high) {
+    const uvec both = (uvec)load(words);
+    return (vec)(high ? both & 0xffff0000u : both << 16);
 }
 
-/* 32 activations of one row, rotated and rounded. */
+/* A quantised row is the 8-bit codes of all its blocks, and then one of these for each. */
 typedef struct {
-    int8_t codes[GROUP];
     float scale;
     int32_t start; /* what a sum of products starts at, to undo WEIGHT_ZERO; its form is the instruction set's own */
-} Group;
+} Rounding;
 
-static const uint8_t INT4_LEVELS[16] = {41, 62, 76, 88, 98, 107, 116, 124, 132, 140, 149, 158, 168, 180, 194, 215};
+INLINE int quantized_bytes(int depth) { return ROUND_UP(depth * (BLOCK + (int)sizeof(Rounding)), CACHE_LINE); }
+INLINE Rounding *roundings_of(const int8_t *row, int depth) { return (Rounding *)(row + depth * BLOCK); }

@@ -1,65 +1,105 @@
-/* Matrix products over one tile. Each output is summed in the same order however many rows share the tile. */
+/* Matrix products over one tile. Each output is summed in the same order however many rows share the tile.
+ *
+ * A group of a strip's weights stays in the first-level cache while all the rows meet it, a band at a time. A band's
+ * integer sums are in registers, and are scaled into floats once for each group. */
 #pragma once
 #include "formats.h"
 #include "step.h"
 
-enum { PREFETCHED_BLOCKS = 16 };
+enum { TILE_ROWS = 64 }; /* as in compiler/fuse.py */
 
-typedef vec Sums[KERNEL_ROWS][PANEL_VECTORS];
-
-INLINE void add_integer_block(Sums sums, const uint8_t *block, int bits, const Group *x, int groups, int rows) {
-    vec dots[KERNEL_ROWS][PANEL_VECTORS], scales[PANEL_VECTORS];
-    dot_block(dots, block, bits, x, groups, rows);
-    widen_bf16(scales, scales_of(block, bits));
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int j = 0; j < PANEL_VECTORS; j++)
-            sums[r][j] = multiply_add(dots[r][j], scales[j] * x[r * groups].scale, sums[r][j]);
+/* Inputs 4k to 4k + 3 of a pair's low or high outputs, as bytes. Another width needs only its case here. */
+INLINE ivec load_weights(Matrix m, int64_t block, int k, int pair, int high) {
+    const uint8_t *line = line_of(m, block, m.bits == 8 ? 2 * k + high : k);
+    if (m.bits == 8 || !high) prefetch_after(line);
+    const uvec bytes = (uvec)load(line + pair * sizeof bytes);
+    return m.bits == 8 ? (ivec)bytes : look_up(INT4_LEVELS, (ivec)(bytes >> 4 * high & 0x0f0f0f0f));
 }
 
-INLINE void add_bf16_block(Sums sums, const Bf16Block *block, const float *x, int groups, int rows) {
-    for (int k = 0; k < GROUP; k++) {
-        vec w[PANEL_VECTORS];
-        widen_bf16(w, block->values[k]);
+/* What a group's sum begins as, what a block's products are added to, and what that makes of the group's sum. */
+INLINE ivec begin_group(const Rounding *rounding) { return NARROW_SUMS ? (ivec){0} : broadcast(&rounding->start); }
+INLINE ivec begin_block(ivec dots, const Rounding *rounding) { return NARROW_SUMS ? broadcast(&rounding->start) : dots; }
+INLINE ivec end_block(ivec dots, ivec sums) { return NARROW_SUMS ? dot_pairs(dots, sums, 0x10001 + (ivec){0}) : sums; }
+
+/* The group that begins with a strip's block number `first`. */
+INLINE void add_integers(float out[][BLOCK], Matrix m, int strip, int first, int pair, const int8_t *x, int rows) {
+    const int64_t stride = quantized_bytes(m.depth), block = (int64_t)strip * m.depth + first;
+#define ROUNDING(r) (roundings_of(x + r * stride, m.depth) + first)
+    ivec dots[KERNEL_ROWS][2], sums[KERNEL_ROWS][2];
+    UNROLL for (int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = begin_group(ROUNDING(r));
+    ROLLED for (int64_t b = 0; b < m.group / BLOCK; b++) {
         UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int j = 0; j < PANEL_VECTORS; j++)
-                sums[r][j] = multiply_add(w[j], splat(x[r * groups * GROUP + k]), sums[r][j]);
-    }
-}
-
-/* One panel times `rows` rows from `row` on, few enough that their sums stay in registers.
- * The first rows to meet a panel find it `cold`. */
-INLINE void multiply_panel(float *out, int stride, Matrix m, int panel, const void *x, int row, int rows, int cold) {
-    Sums sums = {0};
-    for (int g = 0; g < m.groups; g++) {
-        const void *block = m.blocks + block_offset(m, panel, g);
-        const int64_t group = (int64_t)row * m.groups + g;
-        if (cold) prefetch_block(m, panel * m.groups + g + PREFETCHED_BLOCKS);
-        if (m.bits == 16) add_bf16_block(sums, block, (const float *)x + group * GROUP, m.groups, rows);
-        else add_integer_block(sums, block, m.bits, (const Group *)x + group, m.groups, rows);
-    }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int j = 0; j < PANEL_VECTORS; j++) store(out + r * stride + j * LANES, sums[r][j]);
-}
-
-/* out[t.rows][stride] = x · mᵀ, where x holds Groups for 4 or 8 bits and floats for 16. */
-INLINE void matmul(float *out, int stride, Matrix m, const void *x, Tile t) {
-#ifdef BAND_ROWS
-    if (has_bands && m.bits == 16) return multiply_split(out, stride, m, x, t);
-    const int banded = has_bands ? t.rows / BAND_ROWS * BAND_ROWS : 0;
-    if (banded) multiply_bands(out, stride, m, x, (Tile){t.row, banded, t.column, t.columns});
-    out += banded * stride, t.row += banded, t.rows -= banded;
-#endif
-    for (int c = 0; c < t.columns; c += PANEL)
-        for (int r = 0, rows; r < t.rows; r += rows) {
-            const int panel = (t.column + c) / PANEL;
-            float *to = out + r * stride + c;
-            rows = t.rows - r >= KERNEL_ROWS ? KERNEL_ROWS : MIN(t.rows - r, 4);
-            switch (rows) {
-            case 1: multiply_panel(to, stride, m, panel, x, t.row + r, 1, !r); break;
-            case 2: multiply_panel(to, stride, m, panel, x, t.row + r, 2, !r); break;
-            case 3: multiply_panel(to, stride, m, panel, x, t.row + r, 3, !r); break;
-            case KERNEL_ROWS: multiply_panel(to, stride, m, panel, x, t.row + r, KERNEL_ROWS, !r); break;
-            default: multiply_panel(to, stride, m, panel, x, t.row + r, 4, !r);
+            UNROLL for (int j = 0; j < 2; j++) sums[r][j] = begin_block(dots[r][j], ROUNDING(r) + b);
+        UNROLL for (int k = 0; k < BLOCK / 4; k++) {
+            const ivec w[2] = {load_weights(m, block + b, k, pair, 0), load_weights(m, block + b, k, pair, 1)};
+            UNROLL for (int r = 0; r < rows; r++) {
+                const ivec four = broadcast(x + r * stride + (first + b) * BLOCK + 4 * k);
+                UNROLL for (int j = 0; j < 2; j++) sums[r][j] = dot_quads(sums[r][j], w[j], four);
             }
         }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int j = 0; j < 2; j++) dots[r][j] = end_block(dots[r][j], sums[r][j]);
+    }
+    prefetch_after(scales_of(m, block));
+    UNROLL for (int j = 0; j < 2; j++) {
+        const vec scales = widen_bf16(scales_of(m, block) + pair * sizeof scales, j);
+        UNROLL for (int r = 0; r < rows; r++) {
+            float *to = out[r] + j * HALF_STRIP + pair * LANES;
+            store(to, multiply_add(as_floats(dots[r][j]), scales * ROUNDING(r)->scale, load(to)));
+        }
+    }
+#undef ROUNDING
+}
+
+INLINE void add_floats(float out[][BLOCK], Matrix m, int strip, int first, int pair, const float *x, int rows) {
+    vec sums[KERNEL_ROWS][2];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int j = 0; j < 2; j++) sums[r][j] = load(out[r] + j * HALF_STRIP + pair * LANES);
+    const uint8_t *lines = line_of(m, (int64_t)strip * m.depth + first, 0) + pair * sizeof(vec);
+    ROLLED for (const float *end = (x += first * BLOCK) + BLOCK; x < end; x += STRIPES, lines += CACHE_LINE)
+        UNROLL for (int k = 0; k < STRIPES; k++) {
+            const uint8_t *words = lines + k * stripe_bytes(m);
+            const vec w[2] = {widen_bf16(words, 0), widen_bf16(words, 1)};
+            prefetch_after(words);
+            UNROLL for (int r = 0; r < rows; r++)
+                UNROLL for (int j = 0; j < 2; j++)
+                    sums[r][j] = multiply_add(w[j], splat(x[r * m.depth * BLOCK + k]), sums[r][j]);
+        }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int j = 0; j < 2; j++) store(out[r] + j * HALF_STRIP + pair * LANES, sums[r][j]);
+}
+
+INLINE void add_band(float out[][BLOCK], Matrix m, int strip, int first, const void *x, int rows) {
+    ROLLED for (int pair = 0; pair < PAIRS; pair++)
+        if (m.bits == 16) add_floats(out, m, strip, first, pair, x, rows);
+        else add_integers(out, m, strip, first, pair, x, rows);
+}
+
+#ifdef MATRIX_UNIT
+#include "matrix_unit.h"
+#endif
+
+/* out[t.rows][stride] = x · mᵀ, where x holds quantised rows, or floats for 16 bits. */
+INLINE void matmul(float *out, int stride, Matrix m, const void *x, Tile t) {
+    const int64_t row_bytes = m.bits == 16 ? m.depth * BLOCK * sizeof(float) : quantized_bytes(m.depth);
+    const uint8_t *own = (const uint8_t *)x + t.row * row_bytes;
+    ROLLED for (int c = 0; c < t.columns; c += BLOCK) {
+        FLOATS sums[TILE_ROWS][BLOCK];
+        memset(sums, 0, t.rows * sizeof *sums);
+        const int strip = (t.column + c) / BLOCK;
+        int done = 0;
+#ifdef MATRIX_UNIT
+        if (has_matrix_unit) done = multiply_in_the_unit(sums, m, strip, own, t.rows);
+#endif
+        ROLLED for (int first = 0; first < m.depth; first += m.group / BLOCK)
+            for (int r = done, rows; r < t.rows; r += rows)
+                switch (rows = t.rows - r >= KERNEL_ROWS ? KERNEL_ROWS : MIN(t.rows - r, 4)) {
+                case 1: add_band(sums + r, m, strip, first, own + r * row_bytes, 1); break;
+                case 2: add_band(sums + r, m, strip, first, own + r * row_bytes, 2); break;
+                case 3: add_band(sums + r, m, strip, first, own + r * row_bytes, 3); break;
+                case KERNEL_ROWS: add_band(sums + r, m, strip, first, own + r * row_bytes, KERNEL_ROWS); break;
+                default: add_band(sums + r, m, strip, first, own + r * row_bytes, 4);
+                }
+        for (int r = 0; r < t.rows; r++) memcpy(out + r * stride + c, sums[r], sizeof *sums);
+    }
 }

@@ -6,43 +6,42 @@ INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
 INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
 INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
 
-/* float16 and float32 differ in exponent bias by 112. The cache holds finite values only. */
-INLINE vec load_halves(const half *from) {
-    uvec bits;
-    for (int i = 0; i < LANES; i++) bits[i] = from[i];
-    return (vec)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
-}
+/* Adding this leaves the nearest integer in a float's low bits. */
+INLINE ivec nearest(vec v) { return (ivec)((uvec)(v + 0x1.8p23f) - (uvec)splat(0x1.8p23f)); }
 
-INLINE void store_halves(half *to, vec v) {
-    uvec bits = (uvec)(absolute(v) * 0x1p-112f);
-    bits = (bits + 0xfff + (bits >> 13 & 1)) >> 13 | ((uvec)v >> 16 & 0x8000);
-    for (int i = 0; i < LANES; i++) to[i] = (half)bits[i];
-}
-
-INLINE vec load_codes(const int8_t *from) {
-    vec v;
+INLINE ivec load_bytes(const int8_t *from) {
+    ivec v;
     for (int i = 0; i < LANES; i++) v[i] = from[i];
     return v;
 }
 
-INLINE void round_group(Group *out, const vec v[4]) {
-    for (int k = 0; k < GROUP; k++) out->codes[k] = (int8_t)lrintf(v[k / LANES][k % LANES]);
+INLINE ivec load_pairs(const int8_t *from) {
+    svec v;
+    for (int i = 0; i < 2 * LANES; i++) v[i] = from[i];
+    return (ivec)v;
 }
 
-enum { KERNEL_ROWS = 4 };
-
-INLINE void dot_block(vec out[][2], const uint8_t *codes, int bits, const Group *x, int stride, int rows) {
-    for (int j = 0; j < PANEL; j++) {
-        int16_t w[GROUP];
-        for (int k = 0; k < GROUP; k++) {
-            int code = bits == 8 ? codes[(k / 4 * PANEL + j) * 4 + k % 4]
-                                 : INT4_LEVELS[codes[(k / 4 * LANES + j % LANES) * 4 + k % 4] >> j / LANES * 4 & 15];
-            w[k] = (int16_t)(code - WEIGHT_ZERO);
-        }
-        for (int r = 0; r < rows; r++) {
-            int sum = 0;
-            for (int k = 0; k < GROUP; k++) sum += w[k] * x[r * stride].codes[k];
-            out[r][j / LANES][j % LANES] = (float)sum;
-        }
-    }
+INLINE ivec look_up(const uint8_t table[16], ivec places) {
+    uint8_t bytes[sizeof places];
+    memcpy(bytes, &places, sizeof bytes);
+    for (unsigned i = 0; i < sizeof bytes; i++) bytes[i] = table[bytes[i]];
+    return (ivec)load(bytes);
 }
+
+INLINE ivec low_shorts(ivec v) { return (ivec)((uvec)v << 16) >> 16; }
+
+INLINE ivec dot_pairs(ivec sums, ivec a, ivec b) {
+    return (ivec)((uvec)sums + (uvec)(low_shorts(a) * low_shorts(b)) + (uvec)((a >> 16) * (b >> 16)));
+}
+
+enum { KERNEL_ROWS = 4, NARROW_SUMS = 0 };
+
+/* Two products of signed bytes fit 16 bits. So the weights are made signed, and every sum starts at zero. */
+INLINE ivec dot_quads(ivec sums, ivec weights, ivec x) {
+    typedef uint16_t Shorts __attribute__((vector_size(sizeof(svec))));
+    const svec even = ((svec)weights & 255) - WEIGHT_ZERO, odd = (svec)((Shorts)weights >> 8) - WEIGHT_ZERO;
+    const ivec pairs = (ivec)((Shorts)(even * ((svec)((Shorts)x << 8) >> 8)) + (Shorts)(odd * ((svec)x >> 8)));
+    return sums + low_shorts(pairs) + (pairs >> 16);
+}
+
+INLINE void start_sums(Rounding *roundings, const int8_t *codes, int blocks) { roundings->start = 0; }

@@ -14,7 +14,7 @@
 #define WEIGHTS(type, i) ((const type *)(step->weights + at[i]))
 #define SCRATCH(type, i) ((type *)(step->scratch + at[i]))
 
-enum { ALWAYS, IF_ADAPTED };
+enum { ALWAYS, IF_ADAPTED, IF_SPLIT };
 enum { ROW_MAJOR, COLUMN_MAJOR, BY_EXPERT };
 
 typedef struct {
@@ -34,7 +34,7 @@ typedef struct {
 #define PHASE(...) {sizeof((Kernel[]){__VA_ARGS__}) / sizeof(Kernel), (const Kernel[]){__VA_ARGS__}}
 
 INLINE int rows_of(const Kernel *k, const Step *step) {
-    if (k->when == IF_ADAPTED && !step->adapted) return 0;
+    if ((k->when == IF_ADAPTED && !step->adapted) || (k->when == IF_SPLIT && !is_split(step))) return 0;
     return k->row_stride == PER_SAMPLE ? step->request_count
            : k->row_stride == PER_SEQUENCE ? step->span_count
                                      : step->row_count / k->row_stride;

@@ -1,6 +1,6 @@
 /* Operations on one row, or on the slice of it that a tile holds. Each may touch a row's padding. */
 #pragma once
-#include "matmul.h"
+#include "step.h"
 
 enum { MAX_HEAD_SIZE = 512 };
 
@@ -115,79 +115,5 @@ INLINE void rotate(float *restrict out, const float *x, const float *turn, int t
             out[head + h + i] = b * turn[i] + a * turn[h + i];
         }
         for (int i = turned; i < head_size; i++) out[head + i] = x[head + i];
-    }
-}
-
-#define BUTTERFLY(v, n) multiply_add(v, choose((LANE_INDEX & n) == 0, splat(1), splat(-1)), SWAP(v, n))
-
-/* Multiplies a group by the 32 × 32 Hadamard matrix, which spreads an outlier over all 32 values. */
-INLINE void hadamard(vec v[GROUP_VECTORS]) {
-    UNROLL for (int n = 1; n < GROUP_VECTORS; n *= 2)
-        UNROLL for (int i = 0; i < GROUP_VECTORS; i++)
-            if (i & n) {
-                const vec a = v[i - n], b = v[i];
-                v[i - n] = a + b, v[i] = a - b;
-            }
-    UNROLL for (int i = 0; i < GROUP_VECTORS; i++) {
-        v[i] = BUTTERFLY(v[i], 1);
-        v[i] = BUTTERFLY(v[i], 2);
-        v[i] = BUTTERFLY(v[i], 4);
-        if (LANES > 8) v[i] = BUTTERFLY(v[i], 8);
-    }
-}
-
-/* Takes the finest scale under which no 16-bit sum in AVX2's `dot_block` can go wrong: each half's norm is within
- * HALF_NORM, and each value and each sum of neighbours within 127. */
-INLINE void quantize(Group *out, const float *x, int n) {
-    for (int first = 0; first < n; first += GROUP) {
-        vec v[GROUP_VECTORS], squares = {0}, peak = {0};
-        UNROLL for (int i = 0; i < GROUP_VECTORS; i++)
-            v[i] = load_first(x + first + i * LANES, n % GROUP ? n - first - i * LANES : LANES, 0);
-        hadamard(v);
-        UNROLL for (int i = 0; i < GROUP_VECTORS; i++) {
-            squares = multiply_add(v[i], v[i], squares);
-            peak = larger(peak, larger(absolute(v[i]), absolute(v[i] + SWAP(v[i], 1))));
-        }
-        if (LANES > 8) squares += SWAP(squares, 8);
-        squares += SWAP(squares, 4);
-        squares += SWAP(squares, 1);
-        vec bound = larger(peak * peak * (1.0f / (127 * 127)), squares * (1 / (HALF_NORM * HALF_NORM)));
-        float scale = sqrtf(largest_lane(bound) + 1e-36f), inverse = 1 / scale;
-        UNROLL for (int i = 0; i < GROUP_VECTORS; i++) v[i] *= inverse;
-        out[first / GROUP].scale = scale;
-        round_group(out + first / GROUP, v);
-    }
-}
-
-/* A bfloat16 product takes its rows as they are, filled to a whole group with zeros. */
-INLINE void pad(float *out, const float *x, int n) {
-    for (int i = 0; i < ROUND_UP(n, GROUP); i += LANES) {
-        vec v = load_first(x + i, n - i, 0);
-#ifdef BAND_ROWS
-        if (has_bands) v = split(v);
-#endif
-        store(out + i, v);
-    }
-}
-
-/* Reads a token's row back out of a packed matrix, so that a tied embedding is stored once. */
-INLINE void embed(float *out, Matrix m, int token) {
-    const int j = token % PANEL;
-    for (int g = 0; g < m.groups; g++, out += GROUP) {
-        const void *block = m.blocks + block_offset(m, token / PANEL, g);
-        vec v[GROUP_VECTORS], wide[PANEL_VECTORS];
-        if (m.bits == 16) {
-            for (int k = 0; k < GROUP; k++) {
-                widen_bf16(wide, ((const Bf16Block *)block)->values[k]);
-                out[k] = wide[j / LANES][j % LANES];
-            }
-        } else {
-            const Int8Block *packed = block;
-            widen_bf16(wide, packed->scales);
-            for (int k = 0; k < GROUP; k++) out[k] = packed->codes[k / 4][j][k % 4] - WEIGHT_ZERO;
-            for (int i = 0; i < GROUP_VECTORS; i++) v[i] = load(out + i * LANES) * wide[j / LANES][j % LANES];
-            hadamard(v);
-            memcpy(out, v, sizeof v);
-        }
     }
 }

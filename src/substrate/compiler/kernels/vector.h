@@ -9,7 +9,9 @@
 #ifndef INLINE
 #define INLINE static inline __attribute__((always_inline))
 #endif
+#define SHARED static __attribute__((noinline, unused)) /* one copy serves all of a program's kernels */
 #define UNROLL _Pragma("GCC unroll 32")
+#define ROLLED _Pragma("GCC unroll 1")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define ROUND_UP(n, unit) (((n) + (unit) - 1) / (unit) * (unit))
@@ -19,11 +21,12 @@
 #define LANES 8
 #endif
 enum { CACHE_LINE = 64 };
+#define FLOATS _Alignas(CACHE_LINE) float
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
-typedef uint16_t half; /* the bits of a float16 */
+typedef int16_t svec __attribute__((vector_size(4 * LANES)));
 
 /* The index of the lane that faces each one across a distance of n, a power of two. */
 #define FACING_8(n) n, 1 ^ n, 2 ^ n, 3 ^ n, 4 ^ n, 5 ^ n, 6 ^ n, 7 ^ n
@@ -44,6 +47,25 @@ INLINE vec load(const void *from) {
 }
 
 INLINE void store(void *to, vec v) { memcpy(to, &v, sizeof v); }
+
+/* Four bytes, in every lane. */
+INLINE ivec broadcast(const void *from) {
+    int32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (ivec){0};
+}
+
+INLINE vec as_floats(ivec v) { return __builtin_convertvector(v, vec); }
+
+/* Narrows each lane to `bits`, 8 or 16. */
+INLINE void store_narrow(void *to, ivec v, int bits) {
+    typedef int8_t Bytes __attribute__((vector_size(LANES)));
+    typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+    const Shorts shorts = __builtin_convertvector(v, Shorts);
+    const Bytes bytes = __builtin_convertvector(v, Bytes);
+    if (bits == 8) memcpy(to, &bytes, sizeof bytes);
+    else memcpy(to, &shorts, sizeof shorts);
+}
 
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 

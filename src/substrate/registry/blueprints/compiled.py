@@ -4,9 +4,12 @@ from dataclasses import replace
 
 from substrate.backends.cpu.libraries import build_pool
 from substrate.backends.cpu.program import open_programs
+from substrate.compiler.calibrate import sample_for
 from substrate.compiler.formats import NEEDS_FP8, PROCESSOR_FORMATS, WeightFormat
 from substrate.compiler.pipeline import Compiled, compile_program
+from substrate.compiler.plan import Plan, Sizes
 from substrate.core.errors import SetupError
+from substrate.core.machine import has_several_numa_nodes
 from substrate.core.progress import Progress, silent
 from substrate.ipc.parcels import recipe
 from substrate.models.checkpoint import Checkpoint
@@ -20,20 +23,33 @@ _USEFUL_CACHE_TOKENS = 65_536
 
 
 class CompiledBlueprint(NetworkBlueprint):
-    def __init__(self, checkpoint: Checkpoint, weights: WeightFormat, instruction_set: str | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        weights: WeightFormat,
+        instruction_set: str | None = None,
+        sizes: Sizes | None = None,
+    ) -> None:
         if weights not in PROCESSOR_FORMATS:
             advice = "use int8, int4 or bf16, or serve its checkpoint with --device cuda"
             raise SetupError(f"{NEEDS_FP8}, and this would be compiled for a processor; {advice}", param="weights")
-        super().__init__(checkpoint, weights)
+        super().__init__(checkpoint, weights, sizes)
         self._instruction_set = instruction_set
 
     def footprint(self, built: Built | None = None) -> Footprint:
         footprint = self.footprint_of(lambda plan: plan.weights_bytes + plan.scratch_bytes, _USEFUL_CACHE_TOKENS)
-        return replace(footprint, mapped_bytes=sum(plan.weights_bytes for plan in self.plans))
+        is_shared = not has_several_numa_nodes()  # or else each engine has a copy in its own node's memory
+        return replace(footprint, mapped_bytes=is_shared * sum(plan.weights_bytes for plan in self.plans))
+
+    def sample_for(self, plan: Plan) -> list[int]:
+        """The tokens that it is calibrated on, if it is."""
+        if not plan.smoothings:
+            return []
+        return sample_for((self._prompts.vocabulary if self.kind == "generate" else self._texts).tokenizer, plan.limits)
 
     def compile(self, progress: Progress = silent) -> list[Compiled]:
         tensors = Tensors(self.checkpoint, self.network.weights, progress)
-        return [compile_program(plan, tensors, self._instruction_set, progress) for plan in self.plans]
+        return [compile_program(x, tensors, self.sample_for(x), self._instruction_set, progress) for x in self.plans]
 
     def build(self, progress: Progress = silent) -> Built:
         self.read_task()

@@ -81,6 +81,10 @@ class NetworkBlueprint(Blueprint):
     def _prompts(self) -> PromptReader:
         return PromptReader(self.checkpoint)
 
+    @cached_property
+    def _texts(self) -> TextReader:
+        return TextReader(self.checkpoint, self.plans[0].limits)
+
     def _task(self) -> Callable[[str, Programs], Model]:
         checkpoint, limits = self.checkpoint, self.plans[0].limits
         match self.kind:
@@ -89,9 +93,9 @@ class NetworkBlueprint(Blueprint):
             case "generate":
                 return partial(LanguageModel, self._prompts)
             case "embed":
-                return partial(EmbeddingModel, TextReader(checkpoint, limits))
+                return partial(EmbeddingModel, self._texts)
             case "rerank":
-                return partial(Reranker, TextReader(checkpoint, limits))
+                return partial(Reranker, self._texts)
             case "act":
                 return partial(Policy, ObservationReader(checkpoint))
             case "transcribe":

@@ -8,6 +8,7 @@ from substrate.backends.contract import Loadable
 from substrate.backends.cpu.program import CpuAdapter
 from substrate.compiler.formats import WeightFormat
 from substrate.compiler.patches import Packing, for_a_gpu, for_the_processor
+from substrate.compiler.plan import Sizes
 from substrate.core.errors import SetupError
 from substrate.ipc.parcels import Recipe, recipe
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
@@ -31,10 +32,14 @@ def target_for(capability: int) -> Target:
 
 
 def read_checkpoint(
-    checkpoint: Checkpoint, weights: WeightFormat, threads: int, instruction_set: str | None = None
+    checkpoint: Checkpoint,
+    weights: WeightFormat,
+    threads: int,
+    instruction_set: str | None = None,
+    sizes: Sizes | None = None,
 ) -> CompiledBlueprint | ConvertedBlueprint:
     """For the processor. Its config tells which back end serves it."""
-    return _read_foreign(checkpoint, threads) or CompiledBlueprint(checkpoint, weights, instruction_set)
+    return _read_foreign(checkpoint, threads) or CompiledBlueprint(checkpoint, weights, instruction_set, sizes)
 
 
 def _read_foreign(checkpoint: Checkpoint, threads: int) -> ConvertedBlueprint | None:

@@ -14,7 +14,7 @@ import msgspec
 from substrate.backends.cpu import abi
 from substrate.compiler import layout
 from substrate.compiler.formats import WeightFormat
-from substrate.compiler.pack import PACKING_VERSION
+from substrate.compiler.patches import PATCHES_VERSION
 from substrate.compiler.plan import Plan, row_bytes
 from substrate.convert.conversion import CONVERSION_VERSION
 from substrate.registry.blueprints.compiled import CompiledBlueprint
@@ -55,7 +55,7 @@ def fingerprint(blueprint: CompiledBlueprint | ConvertedBlueprint) -> str:
     if isinstance(blueprint, ConvertedBlueprint):
         return hashlib.sha256(str(CONVERSION_VERSION).encode()).hexdigest()
     structures = [[ctypes.sizeof(field[1]) for field in each._fields_] for each in (*layout.STRUCTURES, abi.Run)]
-    facts = CALLS_VERSION, PACKING_VERSION, structures, list(map(relied_on, blueprint.plans))
+    facts = CALLS_VERSION, PATCHES_VERSION, structures, list(map(relied_on, blueprint.plans))
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
 
 
@@ -72,7 +72,7 @@ def is_callable(manifest: Manifest, blueprint: CompiledBlueprint | ConvertedBlue
     if manifest.format != 1 or isinstance(blueprint, ConvertedBlueprint):
         return manifest.fingerprint == fingerprint(blueprint)
     packed = [member.bytes for name, member in sorted(manifest.members.items()) if name.startswith("built/weights-")]
-    is_as_then = (manifest.made_by, CALLS_VERSION, PACKING_VERSION) == ("0.1.0", 1, 1)
+    is_as_then = (manifest.made_by, CALLS_VERSION, PATCHES_VERSION) == ("0.1.0", 1, 1)
     return is_as_then and packed == [plan.weights_bytes for plan in blueprint.plans]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from substrate.compiler import first_release
 from substrate.compiler.build import usable_instruction_sets
 from substrate.compiler.cache import cached, content_digest
 from substrate.core.errors import SetupError
@@ -38,7 +39,8 @@ class BundleBlueprint(Blueprint):
         self._check_processor()
         self._folder = self._unpacked(progress)
         checkpoint = _Bundled(str(path), self._folder / "checkpoint")
-        self._inner = read_checkpoint(checkpoint, self.manifest.weights, threads)
+        sizes = first_release.SIZES if self.manifest.format == 1 else None
+        self._inner = read_checkpoint(checkpoint, self.manifest.weights, threads, sizes=sizes)
         self.kind, self.weights, self.context = self._inner.kind, self._inner.weights, self._inner.context
         if not manifest.is_callable(self.manifest, self._inner):
             raise SetupError(
