@@ -43,7 +43,7 @@ class WeighSlices(Op):
 def refine(lowered: Lowered, graph: ops.Graph, bits: int) -> Lowered:
     # Calibration has only tokens to run. Without smoothing, a large group costs too much accuracy.
     is_smoothed = not any(isinstance(x.op, _MEDIA) for x in ops.in_order(graph.outputs))
-    quantized = _smoothed_inputs(lowered.tensors) if is_smoothed else {}
+    quantized = _smoothed_inputs(lowered.tensors, graph.decodes) if is_smoothed else {}
     matrices = {
         x.op.matrix: replace(x.op.matrix, group=how.group, smoothing=how.smoothing)
         for x in lowered.tensors
@@ -79,8 +79,9 @@ def refine(lowered: Lowered, graph: ops.Graph, bits: int) -> Lowered:
     return Lowered(ops.in_order(ends), lowered.output and refined[lowered.output])
 
 
-def _smoothed_inputs(tensors: list[Tensor]) -> dict[Tensor, lower.Quantize]:
-    """Experts are left out: a short text would reach too few of them."""
+def _smoothed_inputs(tensors: list[Tensor], decodes: bool) -> dict[Tensor, lower.Quantize]:
+    """Experts are left out: a short text would reach too few of them. So is what follows an encoder's activation,
+    where a large group takes MiniLM's cosine for some texts of a few words under 0.999."""
     readers: dict[Tensor, list[Matrix]] = defaultdict(list)
     for x in tensors:
         if isinstance(x.op, lower.Matmul) and x.op.matrix.bits < 16:
@@ -91,6 +92,7 @@ def _smoothed_inputs(tensors: list[Tensor]) -> dict[Tensor, lower.Quantize]:
             Smoothing(tuple(matrix.weight for matrix in matrices)),
         )
         for x, matrices in readers.items()
+        if decodes or not isinstance(x.inputs[0].op, ops.Gelu)
     }
 
 

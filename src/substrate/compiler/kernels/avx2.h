@@ -30,7 +30,7 @@ INLINE ivec dot_pairs(ivec sums, ivec a, ivec b) {
  * With NARROW_SUMS, a lane is two 16-bit sums, one for each half of a block: inputs 0, 1, 4, 5... and 2, 3, 6, 7...
  * They are widened once for each block, which saves a multiply after every product. They wrap on the way, and that is
  * harmless: both sides are rounded so that the true total fits. */
-enum { KERNEL_ROWS = 4, NARROW_SUMS = 1 };
+enum { KERNEL_ROWS = 6, NARROW_SUMS = 1 };
 
 /* Adds to each lane the products of its four weights and four activations. */
 INLINE ivec dot_quads(ivec sums, ivec weights, ivec x) {

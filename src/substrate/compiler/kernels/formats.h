@@ -32,7 +32,7 @@ INLINE int64_t stripe_bytes(Matrix m) {
     return ((int64_t)m.strips * m.depth * block_lines(m.bits) / STRIPES + STRIPE_GAP) * CACHE_LINE;
 }
 
-/* A block is named by its place in the order of use. */
+/* A block is named by its place in the order of use. Lines past its last are those of the blocks after it. */
 INLINE const uint8_t *line_of(Matrix m, int64_t block, unsigned line) {
     return m.blocks + line % STRIPES * stripe_bytes(m) + (block * (block_lines(m.bits) / STRIPES) + line / STRIPES) * CACHE_LINE;
 }

@@ -59,10 +59,10 @@ INLINE void quantize(int8_t *row, int depth, int group, const float *x, const fl
         const float scale = (NARROW_SUMS ? narrow_scale(v, group / BLOCK) : peak_magnitude(v, group / LANES) / 127) + 1e-18f;
         int8_t *codes = row + column + first;
         UNROLL for (int i = 0; i < group / LANES; i++) store_narrow(codes + i * LANES, nearest(v[i] * (1 / scale)), 8);
-        Rounding *roundings = roundings_of(row, depth) + (column + first) / BLOCK;
-        roundings->scale = scale;
-        start_sums(roundings, codes, group / BLOCK);
+        roundings_of(row, depth)[(column + first) / BLOCK].scale = scale;
     }
+    for (int first = column; first < column + n; first += group) /* apart, since a wide load waits for narrow stores */
+        start_sums(roundings_of(row, depth) + first / BLOCK, row + first, group / BLOCK);
 }
 
 /* A bfloat16 product takes its rows as they are, filled to a whole block with zeros. */
@@ -77,23 +77,27 @@ INLINE void pad(float *out, const float *x, int for_adapters, int n) {
 }
 
 INLINE float bf16_at(const void *words, int output) {
-    return widen_bf16((const uint32_t *)words + output % HALF_STRIP / LANES * LANES, output / HALF_STRIP)[output % LANES];
+    const uint32_t both = ((const uint32_t *)words)[output % HALF_STRIP];
+    return (union { uint32_t bits; float value; }){output < HALF_STRIP ? both << 16 : both & 0xffff0000u}.value;
 }
 
 /* So a tied embedding is stored once. The `factors` undo its smoothing. */
 INLINE void embed(float *out, Matrix m, const float *factors, int token) {
     const int j = token % BLOCK;
     for (int first = 0; first < m.depth * BLOCK; first += m.group) {
-        const int index = token / BLOCK * m.depth + first / BLOCK;
-        for (int b = 0; b < m.group / BLOCK; b++)
-            for (int k = 0; k < BLOCK; k++)
-                out[first + b * BLOCK + k] =
-                    m.bits == 16 ? bf16_at(line_of(m, index + b, k), j)
-                                 : line_of(m, index + b, k / 4 * 2 + j / HALF_STRIP)[j % HALF_STRIP * 4 + k % 4] - WEIGHT_ZERO;
-        if (m.bits == 16) continue;
+        const int block = token / BLOCK * m.depth + first / BLOCK;
+        if (m.bits == 16) {
+            for (int k = 0; k < BLOCK; k++) out[first + k] = bf16_at(line_of(m, block, k), j);
+            continue;
+        }
+        uint32_t fours[MAX_GROUP / 4];
+        for (int k = 0; k < m.group / 4; k++) {
+            memcpy(fours + k, line_of(m, block, 2 * k + j / HALF_STRIP) + j % HALF_STRIP * 4, 4);
+            fours[k] ^= 0x01010101u * WEIGHT_ZERO;
+        }
         vec v[MAX_GROUP / LANES];
         UNROLL for (int i = 0; i < m.group / LANES; i++)
-            v[i] = load(out + first + i * LANES) * bf16_at(scales_of(m, index), j);
+            v[i] = as_floats(load_bytes((const int8_t *)fours + i * LANES)) * bf16_at(scales_of(m, block), j);
         hadamard(v, m.group);
         UNROLL for (int i = 0; i < m.group / LANES; i++)
             store(out + first + i * LANES, factors ? v[i] * load(factors + first + i * LANES) : v[i]);
