@@ -1,6 +1,7 @@
-"""A seeded checkpoint of Llama-3.1-8B's shape: the time and memory to build it, and one stream's decoding.
+"""A seeded checkpoint of Llama-3.1-8B's shape: the time and memory to build it, one stream's decoding, and a
+prediction of its step on many threads.
 
-    python -m benchmarks.large_model [--folder FOLDER] [--rounds 5] [--weights int8]
+    python -m benchmarks.large_model [--folder FOLDER] [--rounds 5] [--weights int8] [--kv-heads 8]
 
 The checkpoint takes 16 GB of disk, and its packed weights 9 GB more. A folder that holds it already is used as it is.
 Decoding and a bare read of memory take turns, and the share is the median over the rounds.
@@ -20,12 +21,15 @@ from statistics import median
 import ml_dtypes
 import numpy as np
 import psutil
+import uvloop
 from safetensors.numpy import save_file
 
 from benchmarks import servers
 from benchmarks.generation import measure
 from substrate.backends.cpu.ceilings import Ceilings
+from substrate.backends.cpu.profile import profile_program
 from substrate.compiler.build import best_instruction_set
+from substrate.compiler.demands import StepShape
 from substrate.compiler.formats import PROCESSOR_FORMATS
 from substrate.compiler.lower import Lookup
 from substrate.compiler.plan import packed_bytes
@@ -39,8 +43,8 @@ BUFFER_BYTES = 2**31  # far more than any processor's cache
 PROMPT_WORDS, ANSWER_TOKENS = 3, 24
 
 
-def write_checkpoint(folder):
-    write_all_but_weights(folder, LLAMAS["8B"])
+def write_checkpoint(folder, config):
+    write_all_but_weights(folder, config)
     shards, filled = [], SHARD_BYTES
     for weight in build_network(Checkpoint.open(str(folder))).weights:
         if filled >= SHARD_BYTES:
@@ -90,9 +94,15 @@ def bytes_for_a_token(plan):
     return plan.weights_bytes - sum(packed_bytes(x.op.table) for x in tensors if isinstance(x.op, Lookup))
 
 
+def print_predictions(folder, weights):
+    (compiled,) = Source(str(folder), weights).read().compile()
+    shapes = {f"1 stream at {position} tokens": StepShape(1, 1, position) for position in (128, 8000)}
+    for step in uvloop.run(profile_program(compiled, best_instruction_set(), servers.THREADS, shapes)).steps:
+        speed_ups = ", ".join(f"{each.speed_up:.1f}× on {each.threads} threads" for each in step.predicted)
+        print(f"{step.step}: {step.ms:.0f} ms; a prediction over one thread, memory aside: {speed_ups}")
+
+
 def run(folder, weights, rounds):
-    if not (folder / INDEX).exists():
-        write_checkpoint(folder)
     (plan,), ceilings = Source(str(folder), weights).read().plans, Ceilings(best_instruction_set(), servers.THREADS)
     buffer = np.ones(BUFFER_BYTES, np.uint8)  # NumPy asks for huge pages
     packed, read = plan.weights_bytes, bytes_for_a_token(plan)
@@ -124,9 +134,13 @@ def main():
     parser.add_argument("--folder", type=Path, help="of the checkpoint; by default a temporary one")
     parser.add_argument("--weights", choices=PROCESSOR_FORMATS, default="int8")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--kv-heads", type=int, default=8)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        run(options.folder or Path(temporary), options.weights, options.rounds)
+        if not ((folder := options.folder or Path(temporary)) / INDEX).exists():
+            write_checkpoint(folder, LLAMAS["8B"] | {"num_key_value_heads": options.kv_heads})
+        run(folder, options.weights, options.rounds)
+        print_predictions(folder, options.weights)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,16 @@
 import asyncio
 import contextlib
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from substrate.backends.contract import Feed, SampleRequest, Span
 from substrate.backends.cpu.device import CpuDevice
+from substrate.backends.cpu.prediction import HANDOVER_NS, phase_ns
 from substrate.core.generation import Sampling
 from tests.compiler.random_steps import PAGES, RandomSteps
 from tests.support.adapters import load_adapter, make_adapter
@@ -105,3 +110,30 @@ async def test_a_run_that_is_stopped_ends_with_a_whole_step(tiny, device):
 def test_the_program_itself_refuses_any_index_out_of_range(tiny, spans):
     with pytest.raises(ValueError, match="out of range"):
         load_program(tiny).prepare(spans)
+
+
+async def test_each_thread_stays_on_its_core(tiny):
+    def threads():
+        return {int(task.name) for task in Path("/proc/self/task").iterdir()}
+
+    program, cores, before = load_program(tiny), sorted(os.sched_getaffinity(0))[:2], threads()
+    with contextlib.closing(CpuDevice(len(cores), cores)) as device:
+        await logits_of(device, program, TOKENS[:3])
+        places = [os.sched_getaffinity(thread) for thread in threads() - before]
+    assert all({core} in places for core in cores)
+
+
+async def test_with_several_numa_nodes_a_loaded_program_reads_a_copy_of_its_own(tiny, device, monkeypatch):
+    expected = await logits_of(device, load_program(tiny), TOKENS[:9])
+    monkeypatch.setattr("substrate.backends.cpu.program.has_several_numa_nodes", lambda: True)
+    program = load_program(tiny)
+    for change, is_copy in [(program.load, True), (program.unload, False), (program.load, True)]:
+        change()
+        assert (program._weights.address != program._weights.bytes.ctypes.data) == is_copy
+        np.testing.assert_array_equal(await logits_of(device, program, TOKENS[:9]), expected)
+
+
+@given(st.lists(st.integers(1, 10**6), min_size=2, max_size=200), st.integers(1, 64))
+def test_a_predicted_phase_lies_between_the_bounds_of_any_schedule_without_idling(tiles_ns, threads):
+    even_ns = sum(tiles_ns) / threads
+    assert max(even_ns, *tiles_ns) <= phase_ns(tiles_ns, threads) - HANDOVER_NS <= even_ns + max(tiles_ns)

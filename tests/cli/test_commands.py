@@ -104,9 +104,10 @@ def test_a_profile_holds_each_phase_against_a_ceiling(tiny):
     for step in profile["steps"]:
         phases = {phase["name"]: phase for phase in step["phases"]}
         assert step["ms"] == pytest.approx(sum(phase["ms"] for phase in phases.values()))
-        assert phases["attention"]["phases"] == phases["gate_proj, up_proj"]["phases"] == 2
+        assert (phases["attention"]["phases"], phases["gate_proj, up_proj"]["phases"]) == (4, 2)
         assert phases["attention"]["share_of_ceiling"] > 0
         assert phases["sample"]["bound"] is None
+        assert [each["threads"] for each in step["predicted"] if 0 < each["speed_up"] < each["threads"]] == [8, 16, 64]
     assert "only one of --out" in run_command("compile", tiny, "--profile", "--show-c").stderr
 
 

@@ -2,13 +2,16 @@ import json
 from itertools import combinations
 
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from substrate.compiler.demands import name_of
 from substrate.compiler.emit import emit
 from substrate.compiler.plan import plan_program, tensor_bytes
 from substrate.models.architectures import llama
 from tests.support.checkpoints import CONFIG
+from tests.support.shapes import LLAMAS
 
 
 def plan_of(bits=8, **changes):
@@ -37,6 +40,20 @@ def test_a_layer_is_fused_into_eight_phases():
         [["Matmul", "Add"]],
         [["RmsNorm", "Quantize"]],
     ]
+
+
+@pytest.mark.parametrize("kv_heads", [8, 2])
+def test_one_stream_of_a_large_model_has_tiles_for_many_threads(kv_heads):
+    plan = plan_of(**LLAMAS["8B"] | {"num_hidden_layers": 2, "num_key_value_heads": kv_heads})
+    tiles = {}
+    for phase in plan.phases:
+        count = sum(-(-kernel.width // kernel.tile[1]) for kernel in phase if not kernel.for_adapters)
+        tiles[name_of(phase)] = max(count, tiles.get(name_of(phase), 0))
+    assert {name for name, count in tiles.items() if count < 63} <= {
+        "q_proj, k_proj, v_proj",  # a tile is a head: 48 or 36
+        "adapters, skipped",
+        *(name for name in tiles if "quantize" in name),  # microseconds each
+    }
 
 
 def test_more_layers_add_neither_code_nor_scratch():

@@ -29,11 +29,11 @@ def smollm():
 @pytest.mark.parametrize(
     ("model", "weights", "limit", "length"),
     [
-        (SMALL, "int8", 0.005, 500),
+        (SMALL, "int8", 0.003, 500),
         *(
             pytest.param(model, weights, limit, 2000, marks=pytest.mark.full)
             for model in (SMALL, MEDIUM)
-            for weights, limit in {"int8": 0.005, "int4": 0.1, "bf16": 1e-5}.items()
+            for weights, limit in {"int8": 0.003, "int4": 0.07, "bf16": 1e-5}.items()
         ),
     ],
 )

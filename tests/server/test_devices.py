@@ -59,6 +59,7 @@ def test_numa_nodes_have_only_the_cores_that_may_be_used(tmp_path, monkeypatch):
         (folder / "cpulist").write_text(cores)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 4, 5, 6})
     assert machine.numa_nodes(tmp_path) == [{0, 4, 5}, {6}]
+    assert machine.has_several_numa_nodes(tmp_path) and not machine.has_several_numa_nodes(tmp_path / "none")
 
 
 @given(st.sets(st.integers(0, 40), min_size=1))
