@@ -237,7 +237,7 @@ class _KernelWriter:
 
     def _attention(self, op: lower.Attend, tensor: Tensor) -> str:
         queries = tensor.inputs[0]
-        heads = f"{queries.width // op.layer.head_size}, {op.sharing}"
+        heads = f"{queries.width // op.layer.head_size}, {op.sharing}, {op.repeats}"
         how = f"{self._rows_of(queries)}, {queries.row_stride}, {heads}, MASK_{op.mask.upper()}, {_float(op.scale)}"
         return f"step, {self._layer(op.layer)}, (Attention){{{how}}}"
 

@@ -147,6 +147,7 @@ class Attend(Op):
     sharing: int  # query heads for each KV head
     scale: float
     mask: ops.AttentionMask | CrossMask
+    repeats: int = 1  # if each KV head is taken as this many, `sharing` is that much less
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from substrate.graph.ops import Op, Tensor
 _SPLITS, _SPLIT_ROWS = 32, 8  # as in kernels/attention.h
 _SLICE, _SLICE_BYTES = 2048, 4 * (2048 + 32)  # as in kernels/sample.h
 _TILES = 128  # that one row's attention is cut into, if it has that many splits: two each for 64 threads
+_SHARING = 6, 5, 4  # query heads in a tile, where a KV head has a multiple: enough to fill the registers
 _MEDIA = ops.Features, ops.Pixels, ops.Overlay, ops.CrossAttention, ops.StoreCrossKV
 
 
@@ -29,7 +30,7 @@ class AttendParts(Op):
     @property
     def bytes(self) -> int:
         layer = self.attend.layer
-        heads = layer.width // layer.head_size * self.attend.sharing
+        heads = layer.width // layer.head_size * self.attend.sharing * self.attend.repeats
         return _SPLIT_ROWS * heads * _SPLITS * (CACHE_LINE + 4 * round_up(layer.head_size, 16))
 
 
@@ -66,10 +67,11 @@ def refine(lowered: Lowered, graph: ops.Graph, bits: int) -> Lowered:
                 inputs = (for_adapters.setdefault(inputs[0], x.then(prepare(for_adapters=True))),)
             case lower.WriteCache(layer):
                 op = replace(op, layer=layers[layer])
-            case lower.Attend(layer):
-                op = replace(op, layer=layers[layer])
+            case lower.Attend(layer, sharing):
+                fewer = next((n for n in _SHARING if sharing % n == 0), sharing)
+                op = replace(op, layer=layers[layer], sharing=fewer, repeats=sharing // fewer)
                 if graph.decodes and not layer.memory:
-                    parts = min(-(-_TILES // (heads := layer.width // layer.head_size)), _SPLITS)
+                    parts = min(-(-_TILES // (heads := width // layer.head_size // fewer)), _SPLITS)
                     inputs += (Tensor(AttendParts(op, parts), inputs, heads * parts, tensor.row_stride),)
             case lower.Sample():
                 inputs, width = (*inputs, inputs[0].then(WeighSlices(), width=-(-width // _SLICE))), 1

@@ -42,7 +42,8 @@ INLINE void merge(Partial *into, const Partial *other, Layer layer) {
 /* A few queries of one sequence that share a KV head, in order of position. */
 typedef struct {
     const Span *span;
-    int count, head, seen[QUERIES]; /* the end of the positions that each one attends to */
+    int head, kv_head;
+    int count, seen[QUERIES]; /* the end of the positions that each one attends to */
     int row[QUERIES], column[QUERIES];
     float scale[QUERIES];
     int16_t codes[QUERIES][MAX_HEAD_SIZE];
@@ -63,7 +64,7 @@ INLINE void find_keys(Keys *keys, const Step *step, Layer layer, const Queries *
     keys->first = MAX(start - keys->position, 0) / (WIDE * LANES) * (WIDE * LANES);
     for (int i = 0; i < BLOCK_PAGES; i++) {
         const int page = MIN(MAX(block * BLOCK_PAGES + i, start / PAGE_ROWS), (length - 1) / PAGE_ROWS);
-        keys->pages[i] = head_at(step, layer, s->span, page, s->head);
+        keys->pages[i] = head_at(step, layer, s->span, page, s->kv_head);
     }
 }
 
@@ -197,16 +198,17 @@ INLINE int seen_from(Place place, Layer layer, int mask) {
     }
 }
 
-/* The queries of a step's rows, `stride` floats apart. Each KV head has `sharing` heads of them. */
+/* The queries of a step's rows, `stride` floats apart. Each KV head is taken as `repeats` heads, which each have
+ * `sharing` heads of queries. */
 typedef struct {
     const float *queries;
-    int stride, row_stride, heads, sharing, mask;
+    int stride, row_stride, heads, sharing, repeats, mask;
     float scale;
 } Attention;
 
 /* Takes the next few of a tile's queries for one KV head, after the first `done`. */
 INLINE void gather(Queries *s, const Step *step, Layer layer, Attention a, Tile t, int done) {
-    s->span = place_of(step, t.row + done / a.sharing, a.row_stride).span;
+    s->span = place_of(step, t.row + done / a.sharing, a.row_stride).span, s->kv_head = s->head / a.repeats;
     for (s->count = 0; s->count < QUERIES && done < t.rows * a.sharing; s->count++, done++) {
         const int q = s->count, row = t.row + done / a.sharing;
         const Place place = place_of(step, row, a.row_stride);
