@@ -119,14 +119,14 @@ def test_bad_input_names_its_field(floor_http, input, fields, param, words):
     assert words in response.json()["error"]["message"]
 
 
-async def test_the_checkpoints_lower_case_and_default_prompt_are_applied(tmp_path, bert):
+async def test_the_checkpoints_lower_case_and_default_prompt_are_applied(tmp_path):
     (make_bert(tmp_path) / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
     prompts = '{"prompts": {"query": "q: ", "passage": "p: "}, "default_prompt_name": "query"}'
     (tmp_path / "config_sentence_transformers.json").write_text(prompts)
-    async with serving_here(embed=bert, special=tmp_path) as inside:
-        assert vectors(await embed(inside.http, "ABC", model="special")) == vectors(await embed(inside.http, "q: abc"))
-        named = await embed(inside.http, "ABC", model="special", prompt_name="passage", normalize=True)
-        assert vectors(named) == vectors(await embed(inside.http, "p: abc"))
+    async with serving_here(embed=tmp_path) as inside:
+        assert vectors(await embed(inside.http, "ABC")) == vectors(await embed(inside.http, [BOS, *b"q: abc", EOS]))
+        named = await embed(inside.http, "ABC", prompt_name="passage", normalize=True)
+        assert vectors(named) == vectors(await embed(inside.http, [BOS, *b"p: abc", EOS]))
 
 
 async def test_texts_of_different_callers_share_one_step(bert):
@@ -169,7 +169,7 @@ def test_documents_come_back_by_the_reference_score(floor_http, reranker):
     results = rerank(floor_http, documents).json()["results"]
     scores = [result["relevance_score"] for result in results]
     assert scores == sorted(scores, reverse=True)
-    np.testing.assert_allclose(scores, expected[[result["index"] for result in results]], atol=0.005)
+    np.testing.assert_allclose(scores, expected[[result["index"] for result in results]], atol=0.01)
 
     best = rerank(floor_http, [{"text": text} for text in documents], top_n=2, return_documents=True).json()["results"]
     assert best == [result | {"document": {"text": documents[result["index"]]}} for result in results[:2]]

@@ -17,7 +17,8 @@ static void configure(const void *shapes) {
     memset(&unit, 0, sizeof unit);
     memcpy(&unit.shapes, shapes, sizeof unit.shapes);
     for (int i = 0; i < 16; i++)
-        if (unit.shapes.bytes[i] > 64 || unit.shapes.rows[i] > 16 || !unit.shapes.bytes[i] != !unit.shapes.rows[i]) abort();
+        if (unit.shapes.bytes[i] > 64 || unit.shapes.rows[i] > 16 || !unit.shapes.bytes[i] != !unit.shapes.rows[i])
+            abort();
 }
 
 static void move(int tile, void *memory, int64_t stride, int stores) {

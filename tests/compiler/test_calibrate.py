@@ -2,8 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from tokenizers import Tokenizer, models
 
-from substrate.compiler.calibrate import factors_for
+from substrate.compiler.calibrate import factors_for, sample_for
 from substrate.registry.blueprints.sources import Source
 from tests.support.checkpoints import BOS, make_checkpoint
 from tests.support.programs import load_program, logits_of, random_tokens, reference_logits, relative_error
@@ -44,3 +45,8 @@ def test_the_sample_keeps_its_opening_token_and_fits_the_model(tmp_path):
     assert (len(whole := sample()), whole[0]) == (256, BOS)
     assert len(sample(max_position_embeddings=9)) == 9
     assert max(sample(vocab_size=60)) < 60
+
+
+def test_a_tokenizer_that_cannot_spell_the_text_gets_a_sample_too(tiny):
+    letters = Tokenizer(models.Unigram([(letter, -1.0) for letter in "abc "]))
+    assert len(set(sample_for(letters, Source(str(tiny)).read().plans[0].limits))) == 256

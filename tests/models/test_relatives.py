@@ -165,7 +165,7 @@ def test_more_layers_and_experts_add_no_code(tmp_path):
 def test_gemmas_layers_with_a_window_have_pages_of_their_own(tmp_path, layers, in_a_table, sliding_tables):
     plan = plan_of(tmp_path, model_type="gemma3_text", num_hidden_layers=layers, sliding_window=1024)
     assert sorted(plan.limits.windows) == [0] + [1024] * sliding_tables
-    assert plan.page_bytes == in_a_table * 16 * 2 * 4 * 256 * 2
+    assert plan.page_bytes == in_a_table * 16 * 4 * (256 * (2 + 1) + 2 * 4)  # its keys have a norm
 
 
 def test_a_window_as_long_as_the_context_is_none(tmp_path):

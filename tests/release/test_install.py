@@ -57,7 +57,7 @@ def files_of(package):
 def test_the_wheel_holds_the_package_with_its_data_and_nothing_else(wheel):
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert names == files_of(ROOT / "src" / "substrate")
-    kinds = {".py", ".typed", ".c", ".h", ".in", ".sql", ".proto", ".html", ".css", ".js", ".svg"}
+    kinds = {".py", ".typed", ".c", ".h", ".in", ".sql", ".proto", ".html", ".css", ".js", ".svg", ".txt"}
     silero = {".safetensors", ""}  # the detector's weights, and their licence
     assert {Path(name).suffix for name in names} == kinds | silero
 

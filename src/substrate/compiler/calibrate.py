@@ -33,7 +33,11 @@ def sample_for(tokenizer: Tokenizer, limits: Limits) -> list[int]:
     """Model-written prose, code and figures. It keeps the tokens that open and close a text, which are special to a
     model."""
     text = (files(__package__) / "calibration.txt").read_text(encoding="utf-8")
-    *tokens, last = [token for token in tokenizer.encode(text).ids if token < limits.tokens] or [0]
+    try:
+        ids = tokenizer.encode(text).ids
+    except Exception:  # the library raises nothing narrower, for a small alphabet with no token for the unknown
+        ids = list(range(_TOKENS))
+    *tokens, last = [token for token in ids if token < limits.tokens] or [0]
     return [*tokens[: min(_TOKENS, limits.context) - 1], last]
 
 
@@ -59,7 +63,7 @@ def factors_for(inputs: Doubles, weights: Doubles) -> Floats:
 def _measure(
     graph: ops.Graph, tensors: Tensors, sample: Sequence[int], progress: Progress
 ) -> dict[ops.Weight, tuple[Doubles, Doubles]]:
-    """For each product, the sums of squares of its inputs' channels and of its weights'. No matrix is read whole."""
+    """For each product, the sums of squares of its inputs' channels and of its weights', which are read in slabs."""
     ordered, given = ops.in_order(graph.outputs), Given(sample)
     last_reader = {x: tensor for tensor in ordered for x in tensor.inputs}
     values: dict[ops.Tensor, Doubles] = {}
@@ -69,7 +73,8 @@ def _measure(
         inputs = [values[x] for x in tensor.inputs]
         match tensor.op:
             case ops.Embed(table, "token"):
-                y = np.vstack([tensors.read(table, token, 1) for token in sample])
+                distinct, places = np.unique(sample, return_inverse=True)
+                y = np.vstack([tensors.read(table, token, 1) for token in distinct.tolist()])[places]
             case ops.Linear(weight):
                 x, parts, columns = inputs[0], [], np.zeros(weight.inputs)
                 for slab in tensors.read_slabs(weight, max(_SLAB // weight.inputs, 1)):

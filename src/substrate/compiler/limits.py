@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from substrate.compiler.formats import PAGE_ROWS
+from substrate.compiler.formats import MAX_ROWS, MAX_SAMPLES, PAGE_ROWS
 from substrate.compiler.lower import PER_SAMPLE
 from substrate.compiler.tables import tables_of
 from substrate.graph import ops
@@ -48,7 +48,7 @@ def rows_for(row_stride: int, rows: int, spans: int, samples: int) -> int:
     return counts[row_stride] if row_stride in counts else rows // row_stride
 
 
-def limits_of(graph: ops.Graph, rows: int, samples: int, cross_kv_bytes: int) -> Limits:
+def limits_of(graph: ops.Graph, rows: int = MAX_ROWS, samples: int = MAX_SAMPLES, cross_kv_bytes: int = 0) -> Limits:
     """An encoder's step takes twice the `rows` of a decoder's, or one whole sequence if that is more."""
     tensors = ops.in_order(graph.outputs)
     tables = [x.op.table.shape[0] for x in tensors if isinstance(x.op, ops.Embed) and x.op.by == "token"]

@@ -169,7 +169,7 @@ def _place_scratch(
         for x in tensor.inputs
         if x not in kernel.tensors and not isinstance(x.op, lower.WriteCache)
     }
-    # The "value" of a Sample is its working space.
+    # Unless it is refined, the "value" of a Sample is its working space.
     kept = (x for kernel in kernels for x in kernel.tensors if x is output or isinstance(x.op, lower.Sample))
     last_read |= dict.fromkeys(kept, len(phases))
 

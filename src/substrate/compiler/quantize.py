@@ -66,7 +66,7 @@ def pack_panels(rows: Floats, bits: int) -> Bytes:
 
 
 def rotate(rows: Floats, group: int) -> Floats:
-    """[groups, group], divided by the factor that rotating both sides brings."""
+    """[groups, group], divided by `group`, since rotating both sides multiplies their product by that."""
     return rows.reshape(-1, group) @ _hadamard(group)
 
 

@@ -4,6 +4,7 @@ Products get larger groups where their inputs can be smoothed, and the cache hol
 sampling each get a phase before them, which spreads one row's work over many threads.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -42,7 +43,8 @@ class WeighSlices(Op):
 
 
 def refine(lowered: Lowered, graph: ops.Graph, bits: int) -> Lowered:
-    # Calibration has only tokens to run. Without smoothing, a large group costs too much accuracy.
+    # Calibration runs a text, which tells nothing of the rows of images or sound. And without smoothing, a large group
+    # costs too much accuracy.
     is_smoothed = not any(isinstance(x.op, _MEDIA) for x in ops.in_order(graph.outputs))
     quantized = _smoothed_inputs(lowered.tensors, graph.decodes) if is_smoothed else {}
     matrices = {
@@ -71,10 +73,11 @@ def refine(lowered: Lowered, graph: ops.Graph, bits: int) -> Lowered:
                 fewer = next((n for n in _SHARING if sharing % n == 0), sharing)
                 op = replace(op, layer=layers[layer], sharing=fewer, repeats=sharing // fewer)
                 if graph.decodes and not layer.memory:
-                    parts = min(-(-_TILES // (heads := width // layer.head_size // fewer)), _SPLITS)
+                    heads = width // layer.head_size // fewer
+                    parts = min(math.ceil(_TILES / heads), _SPLITS)
                     inputs += (Tensor(AttendParts(op, parts), inputs, heads * parts, tensor.row_stride),)
             case lower.Sample():
-                inputs, width = (*inputs, inputs[0].then(WeighSlices(), width=-(-width // _SLICE))), 1
+                inputs, width = (*inputs, inputs[0].then(WeighSlices(), width=math.ceil(width / _SLICE))), 1
         refined[tensor] = replace(tensor, op=op, inputs=inputs, width=width)
     read = {x for tensor in lowered.tensors for x in tensor.inputs}
     ends = [refined[x] for x in lowered.tensors if x not in read]

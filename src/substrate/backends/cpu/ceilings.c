@@ -1,4 +1,5 @@
-/* What one thread can do at best, and a clock for each tile of a step. ceilings.py puts an instruction set's header before this. */
+/* What one thread can do at best, and a clock for each tile of a step. ceilings.py puts an instruction set's header
+ * before this. */
 #include <time.h>
 
 #include "program.h"

@@ -128,7 +128,8 @@ static void advance(Pool *pool, int me) {
     for (int t = 0; t < threads; t++) stocked[t / 64] |= (uint64_t)(ranges[t].next < ranges[t].end) << t % 64;
     for (int word = 0; word * 64 < threads; word++) pool->stocked[word] = stocked[word];
     for (int t = 0; t < threads; t++) /* without a fence each, which would make them wait for one another */
-        if (ranges[t].next < ranges[t].end) atomic_store_explicit(&pool->threads[t].range, ranges[t], memory_order_release);
+        if (ranges[t].next < ranges[t].end)
+            atomic_store_explicit(&pool->threads[t].range, ranges[t], memory_order_release);
     wake_threads(pool);
 }
 

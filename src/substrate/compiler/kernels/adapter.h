@@ -10,8 +10,8 @@
 enum { MAX_RANK = 512, PANEL = 16, PANEL_VECTORS = PANEL / LANES };
 
 /* The file begins with one of these for each site. B goes panel by panel, and in a panel by rank. A goes by panels of
- * ranks, in blocks of 32 inputs that are dealt whole to four stripes. At 16 bits a block is like a panel of B of rank 32. At
- * 8 it is uint8_t [8][16][4], by fours of inputs, and then its scales. */
+ * ranks, in blocks of 32 inputs that are dealt whole to four stripes. At 16 bits a block is like a panel of B of rank
+ * 32. At 8 it is uint8_t [8][16][4], by fours of inputs, and then its scales. */
 typedef struct {
     int64_t rank; /* a multiple of PANEL; 0 where the adapter leaves the layer alone */
     int64_t a, b; /* offsets in the file */
@@ -87,7 +87,8 @@ SHARED void shrink(float *out, const Step *step, Site site, const void *x, int d
     for (int row = t.row; row < t.row + t.rows; row++) {
         const uint8_t *adapter = adapter_of(step, site, row);
         const Patch patch = patch_of(adapter, site);
-        const int64_t bytes = panel_bytes(site.bits, BLOCK), stripe = (patch.rank / PANEL * depth + STRIPES - 1) / STRIPES;
+        const int64_t bytes = panel_bytes(site.bits, BLOCK);
+        const int64_t stripe = (patch.rank / PANEL * depth + STRIPES - 1) / STRIPES;
         if (patch.rank && adapter != last) prefetch(adapter + patch.a, STRIPES * stripe * bytes);
         last = adapter;
         const int8_t *codes = (const int8_t *)x + (int64_t)row * quantized_bytes(depth);

@@ -68,6 +68,10 @@ INLINE void find_keys(Keys *keys, const Step *step, Layer layer, const Queries *
     }
 }
 
+/* A step's few queries are the first to read their keys and values, so they fetch ahead. A prompt's many find them in
+ * the processor's caches. */
+INLINE int fetches_ahead(int count) { return count < QUERIES; }
+
 INLINE ivec load_cached(const int8_t *from, int bits) { return bits == 8 ? load_pairs(from) : (ivec)load(from); }
 
 /* sums[q] += the pair at a[q · stride] · `wide` vectors of pairs. Both of attention's products are made of this. */
@@ -77,15 +81,16 @@ INLINE void add_outer(ivec sums[][WIDE], const int16_t *a, int stride, const ive
 }
 
 /* Pages are scattered, so the processor cannot guess the next. Each load of a block fetches the same of the coming. */
-INLINE void score_keys(vec out[][KEY_BLOCK / LANES], Layer layer, const Queries *s, const Keys *keys, const Keys *coming,
-                       int count) {
+INLINE void score_keys(vec out[][KEY_BLOCK / LANES], Layer layer, const Queries *s, const Keys *keys,
+                       const Keys *coming, int count) {
     const int size = layer.key_bits / 8;
     for (int k = keys->first; k < keys->end; k += WIDE * LANES) {
         ivec sums[QUERIES][WIDE] = {0}, pairs[WIDE];
         for (int i = 0; i < padded_size(layer); i += 2) {
             UNROLL for (int j = 0; j < WIDE; j++) {
-                const int page = (k + j * LANES) / PAGE_ROWS, at = KEYS_AT + (i * PAGE_ROWS + j * LANES % PAGE_ROWS * 2) * size;
-                if (count < QUERIES && j * LANES % PAGE_ROWS == 0) __builtin_prefetch(coming->pages[page] + at);
+                const int page = (k + j * LANES) / PAGE_ROWS;
+                const int at = KEYS_AT + (i * PAGE_ROWS + j * LANES % PAGE_ROWS * 2) * size;
+                if (fetches_ahead(count) && j * LANES % PAGE_ROWS == 0) __builtin_prefetch(coming->pages[page] + at);
                 pairs[j] = load_cached(keys->pages[page] + at, layer.key_bits);
             }
             add_outer(sums, s->codes[0] + i, MAX_HEAD_SIZE, pairs, WIDE, count);
@@ -93,20 +98,24 @@ INLINE void score_keys(vec out[][KEY_BLOCK / LANES], Layer layer, const Queries 
         UNROLL for (int j = 0; j < WIDE; j++) {
             const int page = (k + j * LANES) / PAGE_ROWS;
             const vec scales = load((const float *)keys->pages[page] + j * LANES % PAGE_ROWS);
-            if (count < QUERIES) __builtin_prefetch(coming->pages[page]), __builtin_prefetch(coming->pages[page] + CACHE_LINE);
-            UNROLL for (int q = 0; q < count; q++) out[q][k / LANES + j] = as_floats(sums[q][j]) * (scales * s->scale[q]);
+            for (int at = 0; fetches_ahead(count) && at < KEYS_AT; at += CACHE_LINE)
+                __builtin_prefetch(coming->pages[page] + at);
+            UNROLL for (int q = 0; q < count; q++)
+                out[q][k / LANES + j] = as_floats(sums[q][j]) * (scales * s->scale[q]);
         }
     }
 }
 
 /* Turns one query's scores into rounded weights, each times its value's scale. Returns their scale, and in `fade` what
  * the new peak leaves of all that is mixed so far. Positions that it does not see add exact zeros. */
-INLINE float soften(int16_t *weights, float *fade, Partial *partial, vec *scores, const Keys *keys, int start, int end) {
+INLINE float soften(int16_t *weights, float *fade, Partial *partial, vec *scores, const Keys *keys, int start,
+                    int end) {
     const int first = keys->first / LANES, last = (keys->end - 1) / LANES;
     const ivec position = keys->position + LANE_INDEX;
 #define IS_SEEN(i) ((position + i * LANES >= start) & (position + i * LANES < end))
     vec peaks = splat(partial->peak), total = {0}, squares = {0};
-    for (int i = first; i <= last; i++) peaks = larger(peaks, scores[i] = choose(IS_SEEN(i), scores[i], splat(-INFINITY)));
+    for (int i = first; i <= last; i++)
+        peaks = larger(peaks, scores[i] = choose(IS_SEEN(i), scores[i], splat(-INFINITY)));
     const float peak = largest_lane(peaks);
     for (int i = first; i <= last; i++) {
         const vec weight = exponential(scores[i] - peak);
@@ -124,16 +133,16 @@ INLINE float soften(int16_t *weights, float *fade, Partial *partial, vec *scores
 
 INLINE void mix_values(Partial partials[], Layer layer, const int16_t weights[][KEY_BLOCK], const float scales[],
                        const float fades[], const Keys *keys, const Keys *coming, int count) {
-    const int padded = padded_size(layer), size = layer.value_bits / 8;
+    const int padded = padded_size(layer), size = layer.value_bits / 8, bytes = padded * size;
     const int wide = MIN(WIDE, (padded & -padded) / LANES); /* as many as divide a head */
     for (int i = 0; i < padded; i += wide * LANES) {
         ivec sums[QUERIES][WIDE] = {0}, pairs[WIDE];
         for (unsigned k = keys->first; k < keys->end; k += 2) {
             UNROLL for (int j = 0; j < wide; j++) {
                 const int at = values_at(layer) + (i + j * LANES) * 2 * size;
-                if (count < QUERIES && j * LANES * 2 * size % CACHE_LINE == 0) /* from all its pages in turn */
-                    __builtin_prefetch(coming->pages[k / 2 % BLOCK_PAGES] + at + k / 2 / BLOCK_PAGES * 2 * padded * size);
-                pairs[j] = load_cached(keys->pages[k / PAGE_ROWS] + at + k % PAGE_ROWS * padded * size, layer.value_bits);
+                if (fetches_ahead(count) && j * LANES * 2 * size % CACHE_LINE == 0) /* from all its pages in turn */
+                    __builtin_prefetch(coming->pages[k / 2 % BLOCK_PAGES] + at + k / 2 / BLOCK_PAGES * 2 * bytes);
+                pairs[j] = load_cached(keys->pages[k / PAGE_ROWS] + at + k % PAGE_ROWS * bytes, layer.value_bits);
             }
             add_outer(sums, weights[0] + k, KEY_BLOCK, pairs, wide, count);
         }
@@ -156,29 +165,32 @@ INLINE void mix_values(Partial partials[], Layer layer, const int16_t weights[][
     default: function(__VA_ARGS__, QUERIES); \
     }
 
+/* A split's first block from `start` on. */
+INLINE int first_block(int start, int split, int splits) { return start + (split + splits - start % splits) % splits; }
+
 /* One split, of so many in all. */
 INLINE void attend_split(Partial partials[], const Step *step, Layer layer, const Queries *s, int split, int splits) {
     const int start = earliest(layer, s, 0) / KEY_BLOCK, blocks = (s->seen[s->count - 1] - 1) / KEY_BLOCK + 1;
     for (int q = 0; q < s->count; q++) clear(partials + q, layer);
-    for (int block = start + (split + splits - start % splits) % splits; block < blocks; block += splits) {
+    for (int block = first_block(start, split, splits); block < blocks; block += splits) {
         Keys keys, coming;
         find_keys(&keys, step, layer, s, block);
-        /* This split's next block, or else the next split's first. */
-        const int next = block + splits < blocks ? block + splits : start + (split + 1 + splits - start % splits) % splits;
-        if (s->count < QUERIES) find_keys(&coming, step, layer, s, next);
+        const int next = block + splits < blocks ? block + splits : first_block(start, split + 1, splits);
+        if (fetches_ahead(s->count)) find_keys(&coming, step, layer, s, next);
         vec scores[QUERIES][KEY_BLOCK / LANES];
         _Alignas(CACHE_LINE) int16_t weights[QUERIES][KEY_BLOCK];
         float scales[QUERIES], fades[QUERIES];
         WITH_COUNT(score_keys, scores, layer, s, &keys, &coming)
         for (int q = 0; q < s->count; q++)
-            scales[q] = soften(weights[q], fades + q, partials + q, scores[q], &keys, earliest(layer, s, q), s->seen[q]);
+            scales[q] =
+                soften(weights[q], fades + q, partials + q, scores[q], &keys, earliest(layer, s, q), s->seen[q]);
         WITH_COUNT(mix_values, partials, layer, weights, scales, fades, &keys, &coming)
     }
 }
 
-/* For a first block, which nothing else fetches. A prompt's many queries find it in the cache anyway. */
+/* For a first block, which nothing else fetches. */
 INLINE void prefetch_first_block(const Step *step, Layer layer, const Queries *s) {
-    if (s->count == QUERIES) return;
+    if (!fetches_ahead(s->count)) return;
     Keys keys;
     find_keys(&keys, step, layer, s, earliest(layer, s, 0) / KEY_BLOCK);
     for (int i = 0; i < head_bytes(layer); i += CACHE_LINE)
@@ -247,7 +259,8 @@ INLINE void attend_part(void *out, const Step *step, Layer layer, Attention a, i
         for (int split = first; split < MIN(end, splits_used(s.seen[s.count - 1])); split++) {
             Partial partials[QUERIES];
             attend_split(partials, step, layer, &s, split, SPLITS);
-            for (int q = 0; q < s.count; q++) memcpy(stored(out, layer, a, &s, q, split), partials + q, partial_bytes(layer));
+            for (int q = 0; q < s.count; q++)
+                memcpy(stored(out, layer, a, &s, q, split), partials + q, partial_bytes(layer));
         }
     }
 }
@@ -263,15 +276,18 @@ INLINE void attend(float *out, int stride, const Step *step, Layer layer, Attent
             if (!has_partials) prefetch_first_block(step, layer, &s);
             for (int split = 0; split < (partials ? splits_used(s.seen[s.count - 1]) : 1); split++) {
                 if (!has_partials) attend_split(split ? more : whole, step, layer, &s, split, partials ? SPLITS : 1);
-                for (int q = 0; q < s.count; q++)
-                    if (split) merge(whole + q, has_partials ? stored(partials, layer, a, &s, q, split) : more + q, layer);
-                    else if (has_partials) memcpy(whole + q, stored(partials, layer, a, &s, q, 0), partial_bytes(layer));
+                for (int q = 0; q < s.count; q++) {
+                    const Partial *own = has_partials ? stored(partials, layer, a, &s, q, split) : more + q;
+                    if (split) merge(whole + q, own, layer);
+                    else if (has_partials) memcpy(whole + q, own, partial_bytes(layer));
+                }
             }
             for (int q = 0; q < s.count; q++) {
                 if (layer.value_bits == 8) rotate_head(whole[q].mixed, layer);
                 const float inverse = 1 / (whole[q].total * (layer.value_bits == 8 ? rotation_of(layer) : 1));
                 for (int i = 0; i < padded_size(layer) / LANES; i++) whole[q].mixed[i] *= inverse;
-                memcpy(out + (s.row[q] - t.row) * stride + s.column[q] - t.column, whole[q].mixed, layer.head_size * sizeof *out);
+                float *to = out + (s.row[q] - t.row) * stride + s.column[q] - t.column;
+                memcpy(to, whole[q].mixed, layer.head_size * sizeof *out);
             }
         }
 }

@@ -11,11 +11,15 @@ INLINE ivec nearest(vec v) { return (ivec)_mm256_cvtps_epi32(v); }
 
 /* Signed bytes, widened: one for each lane, or a pair of 16-bit values. */
 INLINE ivec load_bytes(const int8_t *from) { return (ivec)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
-INLINE ivec load_pairs(const int8_t *from) { return (ivec)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from)); }
+
+INLINE ivec load_pairs(const int8_t *from) {
+    return (ivec)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
+}
 
 /* Replaces each byte, which is under 16, with that entry of the table. */
 INLINE ivec look_up(const uint8_t table[16], ivec places) {
-    return (ivec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table)), (__m256i)places);
+    const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+    return (ivec)_mm256_shuffle_epi8(entries, (__m256i)places);
 }
 
 /* Adds to each lane the products of its two 16-bit values. */
@@ -42,7 +46,8 @@ INLINE ivec dot_quads(ivec sums, ivec weights, ivec x) {
 /* Sets the `start` of a group: of each of its blocks with NARROW_SUMS, or else of the first. */
 INLINE void start_sums(Rounding *roundings, const int8_t *codes, int blocks) {
     UNROLL for (int b = 0; b < blocks; b++) {
-        const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8((char)WEIGHT_ZERO), (__m256i)load(codes + b * BLOCK));
+        const __m256i own = (__m256i)load(codes + b * BLOCK);
+        const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8((char)WEIGHT_ZERO), own);
         __m128i sums = _mm_add_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
         sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4e));
         sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xb1));

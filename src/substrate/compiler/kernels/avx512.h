@@ -9,7 +9,10 @@ INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); 
 INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
 INLINE ivec nearest(vec v) { return (ivec)_mm512_cvtps_epi32(v); }
-INLINE ivec load_bytes(const int8_t *from) { return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from)); }
+
+INLINE ivec load_bytes(const int8_t *from) {
+    return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
+}
 
 INLINE ivec load_pairs(const int8_t *from) {
     return (ivec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
@@ -32,7 +35,8 @@ INLINE ivec dot_quads(ivec sums, ivec weights, ivec x) {
 INLINE void start_sums(Rounding *roundings, const int8_t *codes, int blocks) {
     __m256i sums = _mm256_setzero_si256();
     UNROLL for (int b = 0; b < blocks; b++)
-        sums = _mm256_dpbusd_epi32(sums, _mm256_set1_epi8((char)WEIGHT_ZERO), _mm256_loadu_si256((const __m256i *)codes + b));
+        sums = _mm256_dpbusd_epi32(sums, _mm256_set1_epi8((char)WEIGHT_ZERO),
+                                   _mm256_loadu_si256((const __m256i *)codes + b));
     __m128i four = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
     four = _mm_add_epi32(four, _mm_shuffle_epi32(four, 0x4e));
     roundings->start = -_mm_cvtsi128_si32(_mm_add_epi32(four, _mm_shuffle_epi32(four, 0xb1)));

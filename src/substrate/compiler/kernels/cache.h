@@ -1,8 +1,8 @@
 /* The cache of keys and values, which are integers of 8 or 16 bits with a scale for each position and head.
  *
  * A page holds 16 positions. Within a layer's part of it, each KV head has the scales of its keys and of its values,
- * float [2][16]; its keys, [size / 2][16][2]; and its values, [8][size][2]. So a lane always holds a pair that is summed
- * over. The head's size is padded to 16. What has 8 bits is rotated first.
+ * float [2][16]; its keys, [size / 2][16][2]; and its values, [8][size][2]. So a lane always holds a pair that is
+ * summed over. The head's size is padded to 16. What has 8 bits is rotated first.
  *
  * A sequence lists one page of each table for its first 16 positions, then one of each for the next, and so on. A
  * table with a window has no pages for the positions that none of a step's rows can see. */
@@ -56,28 +56,28 @@ INLINE float scale_of_head(const vec v[], int count) {
 }
 
 INLINE void round_vectors(void *out, const vec v[], int count, float scale, int bits) {
-    for (int i = 0; i < count; i++) store_narrow((int8_t *)out + i * LANES * bits / 8, nearest(v[i] * (1 / scale)), bits);
+    for (int i = 0; i < count; i++)
+        store_narrow((int8_t *)out + i * LANES * bits / 8, nearest(v[i] * (1 / scale)), bits);
 }
 
 /* Stores the keys or the values of the heads that lie in columns [column, column + n) of one row. */
 INLINE void write_cache(const Step *step, Layer layer, int values, Place place, const float *x, int column, int n) {
     const int padded = padded_size(layer), bits = values ? layer.value_bits : layer.key_bits, size = bits / 8;
-    const int position = place.position + (layer.cross_rows ? place.span->cross_filled : 0), slot = position % PAGE_ROWS;
+    const int position = place.position + (layer.cross_rows ? place.span->cross_filled : 0);
+    const int slot = position % PAGE_ROWS;
     for (int first = 0; first < n; first += layer.head_size) {
         int8_t *head = head_at(step, layer, place.span, position / PAGE_ROWS, (column + first) / layer.head_size);
         vec v[MAX_HEAD_SIZE / LANES];
         load_head(v, x + first, layer, bits);
-        const float scale = bits == 16 && !values
-                                ? scale_of_head(v, padded / LANES)
-                                : peak_magnitude(v, padded / LANES) * (1 / (bits == 8 ? 127 : LARGEST_WIDE_VALUE)) + 1e-18f;
+        const float largest = bits == 8 ? 127 : LARGEST_WIDE_VALUE;
+        const float scale = bits == 16 && !values ? scale_of_head(v, padded / LANES)
+                                                  : peak_magnitude(v, padded / LANES) * (1 / largest) + 1e-18f;
         ((float *)head)[values * PAGE_ROWS + slot] = scale;
         int8_t codes[2 * MAX_HEAD_SIZE];
         round_vectors(codes, v, padded / LANES, scale, bits);
-        if (values)
-            for (int i = 0; i < padded; i++)
-                memcpy(head + values_at(layer) + ((slot / 2 * padded + i) * 2 + slot % 2) * size, codes + i * size, size);
-        else
-            for (int i = 0; i < padded; i += 2)
-                memcpy(head + KEYS_AT + (i * PAGE_ROWS + 2 * slot) * size, codes + i * size, 2 * size);
+        int8_t *to = head + (values ? values_at(layer) + (slot / 2 * 2 * padded + slot % 2) * size
+                                    : KEYS_AT + 2 * slot * size);
+        if (values) for (int i = 0; i < padded; i++) memcpy(to + 2 * i * size, codes + i * size, size);
+        else for (int i = 0; i < padded; i += 2) memcpy(to + i * PAGE_ROWS * size, codes + i * size, 2 * size);
     }
 }

@@ -13,7 +13,7 @@ enum { HALF_STRIP = BLOCK / 2, PAIRS = HALF_STRIP / LANES };
 
 /* A block is a list of cache lines:
  *    4 bits   8 of uint8_t[16][4]   four inputs: places in INT4_LEVELS, output j low and j + 16 high
- *    8 bits  16 of uint8_t[16][4]   four inputs: the value plus WEIGHT_ZERO; outputs 0 to 15, and then a line of the rest
+ *    8 bits  16 of uint8_t[16][4]   four inputs: the value plus WEIGHT_ZERO; a line for each half of the outputs
  *   16 bits  32 of uint32_t[16]     one input: bfloat16, output j low and j + 16 high
  *
  * Blocks are used strip by strip, and their lines are dealt in that order to four stripes. One thread thus reads four
@@ -34,7 +34,8 @@ INLINE int64_t stripe_bytes(Matrix m) {
 
 /* A block is named by its place in the order of use. Lines past its last are those of the blocks after it. */
 INLINE const uint8_t *line_of(Matrix m, int64_t block, unsigned line) {
-    return m.blocks + line % STRIPES * stripe_bytes(m) + (block * (block_lines(m.bits) / STRIPES) + line / STRIPES) * CACHE_LINE;
+    const int64_t in_stripe = block * (block_lines(m.bits) / STRIPES) + line / STRIPES;
+    return m.blocks + line % STRIPES * stripe_bytes(m) + in_stripe * CACHE_LINE;
 }
 
 /* Of the group that begins with this block. */
@@ -43,7 +44,9 @@ INLINE const uint8_t *scales_of(Matrix m, uint64_t block) {
 }
 
 /* What comes later in its stream, which may be past the matrix's end. */
-INLINE void prefetch_after(const uint8_t *line) { __builtin_prefetch((const void *)((uintptr_t)line + 16 * CACHE_LINE)); }
+INLINE void prefetch_after(const uint8_t *line) {
+    __builtin_prefetch((const void *)((uintptr_t)line + 16 * CACHE_LINE));
+}
 
 INLINE vec widen_bf16(const void *words, int high) {
     const uvec both = (uvec)load(words);

@@ -17,8 +17,8 @@ INLINE ivec load_weights(Matrix m, int64_t block, int k, int pair, int high) {
 }
 
 /* What a group's sum begins as, what a block's products are added to, and what that makes of the group's sum. */
-INLINE ivec begin_group(const Rounding *rounding) { return NARROW_SUMS ? (ivec){0} : broadcast(&rounding->start); }
-INLINE ivec begin_block(ivec dots, const Rounding *rounding) { return NARROW_SUMS ? broadcast(&rounding->start) : dots; }
+INLINE ivec begin_group(const Rounding *own) { return NARROW_SUMS ? (ivec){0} : broadcast(&own->start); }
+INLINE ivec begin_block(ivec dots, const Rounding *own) { return NARROW_SUMS ? broadcast(&own->start) : dots; }
 INLINE ivec end_block(ivec dots, ivec sums) { return NARROW_SUMS ? dot_pairs(dots, sums, 0x10001 + (ivec){0}) : sums; }
 
 /* The group that begins with a strip's block number `first`. */

@@ -18,7 +18,8 @@ typedef struct {
 INLINE void publish(const void *memory) { __asm__ volatile("" : : "r"(memory) : "memory"); }
 
 /* A band's products with one group. Registers 0 and 1, or 2 and 3, sum a strip's halves; 4 holds up to 64 inputs of the
- * band, and 6 and 7 their weights. A macro, because gcc's operations are `asm` with the register's number in its text. */
+ * band, and 6 and 7 their weights. A macro, because gcc's operations are `asm` with the register's number in its text.
+ * */
 #define DOT_BAND(low, high) \
     do { \
         _tile_zero(low); _tile_zero(high); \
@@ -86,7 +87,9 @@ INLINE void stage_twice(ivec out[BLOCK], Matrix m, int64_t block, int high) {
 /* Register 0 sums the last band, which may be short, and takes its inputs from 4. Registers 1 to 3 sum the whole bands
  * before it, from 5. */
 #define ADD_SPLIT(band, weights) \
-    if (whole >= band) { _tile_loadd(5, from + (band - 1) * BAND * width, 4 * width); _tile_dpbf16ps(band, 5, weights); }
+    if (whole >= band) { \
+        _tile_loadd(5, from + (band - 1) * BAND * width, 4 * width); _tile_dpbf16ps(band, 5, weights); \
+    }
 #define ADD_HALF_BLOCK(weights, first) \
     { \
         const float *from = x + b * BLOCK + first; \

@@ -56,7 +56,8 @@ INLINE void quantize(int8_t *row, int depth, int group, const float *x, const fl
             if (factors) v[i] *= load(factors + column + first + i * LANES);
         }
         hadamard(v, group);
-        const float scale = (NARROW_SUMS ? narrow_scale(v, group / BLOCK) : peak_magnitude(v, group / LANES) / 127) + 1e-18f;
+        const float finest = NARROW_SUMS ? narrow_scale(v, group / BLOCK) : peak_magnitude(v, group / LANES) / 127;
+        const float scale = finest + 1e-18f;
         int8_t *codes = row + column + first;
         UNROLL for (int i = 0; i < group / LANES; i++) store_narrow(codes + i * LANES, nearest(v[i] * (1 / scale)), 8);
         roundings_of(row, depth)[(column + first) / BLOCK].scale = scale;

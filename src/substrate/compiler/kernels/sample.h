@@ -1,7 +1,7 @@
 /* Chooses a token from one row of logits, without sorting them.
  *
- * The row is cut into slices, which many threads weigh, each against its own peak. One thread then joins their sums, and
- * looks into only the slices that matter. */
+ * The row is cut into slices, which many threads weigh, each against its own peak. One thread then joins their sums,
+ * and looks into only the slices that matter. */
 #pragma once
 #include <float.h>
 

@@ -51,7 +51,8 @@ class Manifest(Versioned):
 
 def fingerprint(blueprint: CompiledBlueprint | ConvertedBlueprint) -> str:
     """The server plans a bundle's programs afresh, and calls them by that plan. This covers all that those calls rely
-    on, and nothing else: the kernels and the pool may change, since a bundle brings its own."""
+    on, and nothing else: the kernels, the pool and the packing may change, since a bundle brings its own. Only adapters
+    are packed by the server."""
     if isinstance(blueprint, ConvertedBlueprint):
         return hashlib.sha256(str(CONVERSION_VERSION).encode()).hexdigest()
     structures = [[ctypes.sizeof(field[1]) for field in each._fields_] for each in (*layout.STRUCTURES, abi.Run)]
