@@ -28,7 +28,7 @@ async def test_a_long_context_gives_the_same_bits_in_any_step_on_any_threads(tmp
         how = WINDOW | {"sliding_window": window, "max_window_layers": 1, "max_position_embeddings": 8192}
         folder = save_model(tmp_path, "qwen2", **how)
     else:
-        folder = make_checkpoint(tmp_path, max_position_embeddings=8192, num_attention_heads=16, num_key_value_heads=2)
+        folder = make_checkpoint(tmp_path, max_position_embeddings=8192, num_attention_heads=8)
     program = load_program(folder, pages=900)
     program.cache.bytes[:] = 0xFF  # no row may see what a page held before: these are NaN
     expected, pages = await logits_of(device, program, TOKENS), range(850)

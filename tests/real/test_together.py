@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,13 @@ def test_each_example_runs(site, tmp_path, example, arguments, words):
     label().save(tmp_path / "label.png")
     command = [sys.executable, Path(__file__).parents[2] / f"examples/{example}.py", *arguments]
     environment = os.environ | {"SUBSTRATE_BASE_URL": site.url, "SUBSTRATE_API_KEY": KEY}
-    first_line = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True).splitlines()[0]
+    for _ in range(12):  # examples have budgets, which are rightly refused while other tests starve the server
+        result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+        if "BudgetError" not in result.stderr:
+            break
+        time.sleep(5)
+    assert result.returncode == 0, result.stderr
+    first_line = result.stdout.splitlines()[0]
     assert first_line
     assert words in first_line
 
