@@ -48,6 +48,10 @@ class Matrix:
     def depth(self) -> int:
         return blocks_of(self.weight.inputs)
 
+    @property
+    def padded_weights(self) -> int:
+        return self.strips * self.depth * BLOCK * BLOCK
+
 
 @dataclass(frozen=True)
 class Stack:

@@ -41,7 +41,7 @@ def pack_weights(
 
 def _packed(matrix: Matrix, tensors: Tensors, factors: Mapping[Smoothing, Floats], narrow_sums: bool) -> list[Bytes]:
     """Its stripes, and then its scales."""
-    lines = matrix.strips * matrix.depth * BLOCK * BLOCK * matrix.bits // 8 // CACHE_LINE
+    lines = matrix.padded_weights * matrix.bits // 8 // CACHE_LINE
     stripes, scales, done = np.zeros((STRIPES, lines // STRIPES + STRIPE_GAP, CACHE_LINE), np.uint8), [], 0
     for slab in tensors.read_slabs(matrix.weight, max(_SLAB // matrix.weight.inputs // BLOCK, 1) * BLOCK):
         smoothed = slab / factors[matrix.smoothing] if matrix.smoothing else slab

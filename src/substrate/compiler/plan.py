@@ -110,9 +110,8 @@ def packed_bytes(item: Packed) -> int:
         return item.experts.count * packed_bytes(item.matrix(0))
     if not isinstance(item, Matrix):
         return 4 * round_up(item.shape[0] if isinstance(item, Weight) else item.weights[0].inputs, BLOCK)
-    blocks = item.strips * item.depth
-    scales = 2 * blocks * BLOCK * BLOCK // item.group if item.bits < 16 else 0
-    return blocks * BLOCK * BLOCK * item.bits // 8 + STRIPES * STRIPE_GAP * CACHE_LINE + scales
+    scales = 2 * item.padded_weights // item.group if item.bits < 16 else 0
+    return item.padded_weights * item.bits // 8 + STRIPES * STRIPE_GAP * CACHE_LINE + scales
 
 
 def row_bytes(tensor: Tensor) -> int:
