@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextlib
 import json
 import os
 import socket
@@ -100,7 +101,9 @@ def test_the_marker_is_in_no_file_log_metric_or_trace(every_kind, tmp_path):
             places = {page: admin.get(page).raise_for_status().content for page in pages}
         server.stop()
         files = [server.log, *tmp_path.rglob("*"), *Path(os.environ["XDG_CACHE_HOME"]).rglob("*")]
-        places |= {path: path.read_bytes() for path in files if path.is_file() and path.stat().st_size < 2**24}
+        for path in files:
+            with contextlib.suppress(FileNotFoundError):  # other tests build in the same cache
+                places |= {path: path.read_bytes()} if path.is_file() and path.stat().st_size < 2**24 else {}
     assert tmp_path / "data/traces.sqlite" in places
     assert not [place for place, data in places.items() if any(each in data for each in SPELLINGS)]
 

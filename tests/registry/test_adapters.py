@@ -9,6 +9,7 @@ from tests.support.adapters import make_adapter
 from tests.support.admin import cached_tokens, complete, ok, put, refusal, rows, scores
 from tests.support.checkpoints import make_checkpoint
 from tests.support.media import bursts, image_part, recorded, showing, speckles
+from tests.support.programs import cache_with_programs
 from tests.support.servers import eventually, serving_here
 
 
@@ -17,7 +18,9 @@ def adapters(tiny, tmp_path_factory):
     return [make_adapter(tmp_path_factory.mktemp("adapter"), tiny, seed) for seed in (1, 2)]
 
 
-async def test_adapters_and_their_base_share_steps_and_answer_as_they_do_alone(tiny, adapters):
+async def test_adapters_and_their_base_share_steps_and_answer_as_they_do_alone(tiny, adapters, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", cache_with_programs(tmp_path))  # other tests write to the shared one
+
     def built():
         return {path for kind in ("programs", "weights") for path in (cache_folder() / kind).iterdir()}
 

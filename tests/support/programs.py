@@ -66,7 +66,7 @@ def cache_with_programs(folder):
     """An XDG_CACHE_HOME of a test's own. It begins with the shared cache's programs, which take long to compile."""
     for kind in ("programs", "runtimes"):
         if (shared := cache_folder() / kind).exists():
-            shutil.copytree(shared, folder / "substrate" / kind, ignore=shutil.ignore_patterns("*.partial"))
+            shutil.copytree(shared, folder / "substrate" / kind, ignore=shutil.ignore_patterns("*.partial", "*.lock"))
     return str(folder)
 
 
