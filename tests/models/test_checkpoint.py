@@ -9,7 +9,8 @@ from safetensors.numpy import load_file, save_file
 from substrate.core.errors import SetupError
 from substrate.models.architectures import build_network
 from substrate.models.checkpoint import Checkpoint
-from substrate.models.tensors import Tensors, read_array
+from substrate.models.stored import list_safetensors
+from substrate.models.tensors import Tensors
 from tests.support.programs import load_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -118,5 +119,5 @@ def test_a_source_that_is_no_folder_says_so(folder):
 def test_any_rows_of_a_bfloat16_tensor_are_read_exactly(tmp_path, rows):
     stored = np.random.default_rng(0).standard_normal((3, 5, 7)).astype(ml_dtypes.bfloat16)
     save_file({"a": stored[0, 0], "b": stored, "c": np.ones(3)}, path := tmp_path / "model.safetensors", {"b": "text"})
-    read = read_array(Checkpoint("folder", tmp_path), path, "b", rows)
+    read = list_safetensors("folder", path)["b"].floats(rows)
     np.testing.assert_array_equal(read, stored[rows].astype(np.float32), strict=True)

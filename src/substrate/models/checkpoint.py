@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +13,8 @@ import msgspec
 
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, begin_building, silent
-from substrate.models import hub
+from substrate.models import hub, quantized
+from substrate.models.stored import Stored, list_safetensors
 
 T = TypeVar("T")
 
@@ -25,6 +27,7 @@ _SMALL_FILES = [
     "config.json",
     ADAPTER_CONFIG,
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -124,6 +127,20 @@ class Checkpoint:
         """Downloads them if it has to."""
         names = self._shards() if self.has(INDEX) and not self.has("model.safetensors") else ["model.safetensors"]
         return [self.fetch(name, progress) for name in names]
+
+    def stored_tensors(self, files: Sequence[Path]) -> dict[str, Stored]:
+        """Of its `weight_files`, under transformers' names. Those that are quantised are decoded as they are read."""
+        tensors = {name: tensor for path in files for name, tensor in list_safetensors(str(self), path).items()}
+        return quantized.dequantized(str(self), settings, tensors) if (settings := self._quantization()) else tensors
+
+    def code_bits(self) -> int | None:
+        """How precise most of its weights are, if they are quantised: as integers of so many bits."""
+        return quantized.code_bits(str(self), settings) if (settings := self._quantization()) else None
+
+    def _quantization(self) -> Any:
+        """NVIDIA's Model Optimizer has a file of its own."""
+        settings = self.read_json("config.json").get("quantization_config")
+        return settings or self.read_json("hf_quant_config.json", optional=True)
 
     def fetch(self, name: str, progress: Progress = silent) -> Path:
         """One of its safetensors files."""

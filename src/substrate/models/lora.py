@@ -13,7 +13,8 @@ from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
 from substrate.graph.ops import Weight
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
-from substrate.models.tensors import FLOAT_TYPES, LARGEST, Found, list_tensors, read_tensor, spellings
+from substrate.models.stored import FLOAT_TYPES, LARGEST, checked, list_safetensors
+from substrate.models.tensors import spellings
 
 MAX_RANK = 512
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -66,8 +67,9 @@ class Lora:
         for layer in layers:
             if layer.name.endswith("embed_tokens.weight"):
                 by_name |= dict.fromkeys(TIED_HEADS, layer)
-        found = list_tensors(checkpoint, self.file)
-        for name, (shape, dtype) in found.items():
+        self._stored = list_safetensors(str(checkpoint), self.file)
+        for name, tensor in self._stored.items():
+            shape, dtype = tensor.shape, tensor.dtype
             if not (parts := _NAME.fullmatch(name) or (_COPY.fullmatch(name) if shape and all(shape) else None)):
                 raise self.misfit(name, f"is not the A or B of a linear layer, and cannot be applied; {MERGE_IT}")
             if dtype not in FLOAT_TYPES:
@@ -85,12 +87,15 @@ class Lora:
         if not self.modules:
             raise SetupError(f"{checkpoint}: {self.file.name} holds no LoRA tensors")
         for layer, module in self.modules.items():
-            self._check_shapes(layer, module, found)
+            self._check_shapes(layer, module)
+
+    def read_tensor(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        return checked(self.checkpoint, name, self._stored[name].floats(rows))
 
     def read(self, layer: Weight) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """A, [rank, inputs], with the adapter's scale in it; and B, [outputs, rank]."""
         module = self.modules[layer.whole]
-        a, b = (read_tensor(self.checkpoint, self.file, self._halves[module, half]) for half in "AB")
+        a, b = (self.read_tensor(self._halves[module, half]) for half in "AB")
         if (rank := self._ranks.value_for(module)) != len(a):
             raise self.misfit(self._halves[module, "A"], f"has rank {len(a)}, and {ADAPTER_CONFIG} says {rank}")
         a = a * np.float32(self._alphas.value_for(module) / (math.sqrt(rank) if self.config.use_rslora else rank))
@@ -108,12 +113,12 @@ class Lora:
             if (value := config.get(name, harmless[0])) not in harmless:
                 raise SetupError(f"{self.checkpoint}: {name} = {str(value)[:100]} is not supported; {MERGE_IT}")
 
-    def _check_shapes(self, layer: Weight, module: str, found: Found) -> None:
+    def _check_shapes(self, layer: Weight, module: str) -> None:
         if not ((a := self._halves.get((module, "A"))) and (b := self._halves.get((module, "B")))):
             raise self.misfit(module, "needs both a lora_A and a lora_B")
-        rank = next(iter(found[a][0]), 0)
+        rank = next(iter(self._stored[a].shape), 0)
         for name, needed in {a: (rank, layer.inputs), b: (layer.shape[0], rank)}.items():
-            if (shape := found[name][0]) != needed:
+            if (shape := self._stored[name].shape) != needed:
                 raise self.misfit(name, f"has shape {shape}, not {needed}; is it for another base?")
         if not 1 <= rank <= MAX_RANK:
             raise self.misfit(a, f"has rank {rank}; the limit is {MAX_RANK}")

@@ -16,7 +16,8 @@ from substrate.core.progress import silent
 from substrate.models import hub
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
 from substrate.models.lora import MERGE_IT, TIED_HEADS, Lora
-from substrate.models.tensors import FLOAT_TYPES, list_tensors, read_tensor, spellings
+from substrate.models.stored import FLOAT_TYPES, Stored, checked, list_safetensors
+from substrate.models.tensors import spellings
 
 _READ_AT_ONCE = 2**21  # values
 _SAMPLED_ROWS = 8  # of a layer, all of which full training changes
@@ -31,10 +32,10 @@ class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.files = checkpoint, checkpoint.weight_files(silent)
         stored = {
-            name: (path, name, shape)
+            name: tensor
             for path in self.files
-            for name, (shape, dtype) in list_tensors(checkpoint, path).items()
-            if dtype in FLOAT_TYPES
+            for name, tensor in list_safetensors(str(checkpoint), path).items()
+            if tensor.dtype in FLOAT_TYPES
         }
         self._places = {other: stored[name] for name in stored for other in spellings(name) if "." in other} | stored
         if embedding := next((stored[name] for name in stored if name.endswith("embed_tokens.weight")), None):
@@ -42,14 +43,14 @@ class StoredWeights:
             self._places |= {f"{each}.weight": head for each in TIED_HEADS}
 
     def shape_of(self, name: str) -> tuple[int, ...] | None:
-        return place[2] if (place := self._find(name)) else None
+        return place.shape if (place := self._find(name)) else None
 
     def read(self, name: str, rows: slice) -> NDArray[np.float32]:
         place = self._find(name)
         assert place
-        return read_tensor(self.checkpoint, place[0], place[1], rows)
+        return checked(self.checkpoint, name, place.floats(rows))
 
-    def _find(self, name: str) -> tuple[Path, str, tuple[int, ...]] | None:
+    def _find(self, name: str) -> Stored | None:
         return next((self._places[each] for each in spellings(name) if each in self._places), None)
 
 
@@ -68,7 +69,7 @@ def check_copies(lora: Lora, base: StoredWeights) -> None:
             raise lora.misfit(name, f"has shape {shape}, and the base's has {ours}; if tokens were added, {MERGE_IT}")
         step = max(_READ_AT_ONCE // max(int(np.prod(shape[1:])), 1), 1)
         for rows in (slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)):
-            if not _are_equal(read_tensor(lora.checkpoint, lora.file, name, rows), base.read(original, rows)):
+            if not _are_equal(lora.read_tensor(name, rows), base.read(original, rows)):
                 causes = "differs from the base's, so either it was trained too, or the adapter is for another base"
                 raise lora.misfit(name, f"{causes}; if it was trained, {MERGE_IT}")
 

@@ -22,8 +22,6 @@ def build_network(checkpoint: Checkpoint) -> Network:
         raise SetupError(
             f"{checkpoint}: architecture {model_type!r} is not supported; these are: {', '.join(known)}, detr and sam2"
         )
-    if config.get("quantization_config"):
-        raise SetupError(f"{checkpoint}: its weights are already quantised; name the bf16, f16 or f32 original")
     architecture = importlib.import_module(f"{__name__}.{name}")
     try:
         network: Network = architecture.build(msgspec.convert(config, architecture.Config), checkpoint)

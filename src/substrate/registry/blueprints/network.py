@@ -34,6 +34,7 @@ _BYTES_FOR_A_TOKEN = 500  # in a tokenizer
 class NetworkBlueprint(Blueprint):
     def __init__(self, checkpoint: Checkpoint, weights: WeightFormat, sizes: Sizes | None = None) -> None:
         self.checkpoint, self.network = checkpoint, build_network(checkpoint)
+        checkpoint.code_bits()
         self.plans = [plan_program(graph, BITS[weights], sizes, weights == "fp8") for graph in self.network.graphs]
         self.kind, self.weights = self.network.kind, weights
         self.context = self.network.graph.context if self.network.graph.decodes else 0

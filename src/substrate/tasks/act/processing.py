@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from substrate.core.errors import SetupError
 from substrate.models.architectures.smolvla import Feature
 from substrate.models.checkpoint import Checkpoint
-from substrate.models.tensors import list_tensors, read_array
+from substrate.models.stored import list_safetensors
 
 _BEFORE, _AFTER = "policy_preprocessor.json", "policy_postprocessor.json"
 _HARMLESS = {"to_batch_processor", "device_processor"}
@@ -113,16 +113,13 @@ class Processing:
     def _stored(self, step: _Step | None) -> dict[str, NDArray[Any]]:
         if not (step and step.state_file):
             return {}
-        try:
-            path = self._checkpoint.fetch(step.state_file)
-            return {name: read_array(self._checkpoint, path, name) for name in list_tensors(self._checkpoint, path)}
-        except (AttributeError, TypeError) as error:  # for a type that NumPy lacks
-            raise SetupError(f"{self._checkpoint}: {step.state_file} is damaged ({error}); fetch it again") from error
+        stored = list_safetensors(str(self._checkpoint), self._checkpoint.fetch(step.state_file))
+        return {name: x.floats() if x.dtype == "BF16" else np.array(x.read(...)) for name, x in stored.items()}
 
     def _statistic(self, step: _Step, feature: str, name: str, size: int) -> NDArray[np.float64]:
         if (values := self._stored(step).get(f"{feature}.{name}")) is None:
             raise self._missing(feature)
-        usable = values.size == size and not np.iscomplexobj(values)
+        usable = values.size == size
         if not (usable and np.isfinite(values := values.astype(np.float64).ravel()).all()):
             raise SetupError(f"{self._checkpoint}: the statistic {feature}.{name} must be {size} finite numbers")
         return values
