@@ -31,14 +31,23 @@ def llama_logits(weights, tokens):
     return np.frombuffer(logits, np.float32).reshape(len(tokens), -1)
 
 
-async def compare(device, model):
+def reference(model):
+    """The text's tokens, and their log-probabilities in float32."""
     tokens = transformers.AutoTokenizer.from_pretrained(model)(PROSE.read_text()).input_ids[:TOKENS]
     with torch.no_grad():
-        reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-        expected = log_softmax(reference(torch.tensor([tokens])).logits[0].numpy())
+        original = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        return tokens, log_softmax(original(torch.tensor([tokens])).logits[0].numpy())
+
+
+def divergence(expected, logits):
+    return (np.exp(expected) * (expected - log_softmax(logits))).sum(axis=1).mean()
+
+
+async def compare(device, model):
+    tokens, expected = reference(model)
 
     def cells(logits, size):
-        return f"{(np.exp(expected) * (expected - log_softmax(logits))).sum(axis=1).mean():.2g} | {size / 1e6:.0f} MB"
+        return f"{divergence(expected, logits):.2g} | {size / 1e6:.0f} MB"
 
     for ours, theirs in servers.PEER_FORMATS.items():
         program, peer = load_program(model, ours), servers.llama_weights(model, theirs)

@@ -30,7 +30,7 @@ from substrate.backends.cpu.ceilings import Ceilings
 from substrate.backends.cpu.profile import profile_program
 from substrate.compiler.build import best_instruction_set
 from substrate.compiler.demands import StepShape
-from substrate.compiler.formats import PROCESSOR_FORMATS
+from substrate.compiler.formats import BITS
 from substrate.compiler.lower import Lookup
 from substrate.compiler.plan import packed_bytes
 from substrate.models.architectures import build_network
@@ -132,7 +132,7 @@ def run(folder, weights, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--folder", type=Path, help="of the checkpoint; by default a temporary one")
-    parser.add_argument("--weights", choices=PROCESSOR_FORMATS, default="int8")
+    parser.add_argument("--weights", choices=sorted(BITS.keys() - {"fp8"}), default="int8")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--kv-heads", type=int, default=8)
     options = parser.parse_args()

@@ -65,7 +65,8 @@ def substrate(models, weights="int8", data=None, port=0, speculates=False):
     It guesses no tokens unless told to: answers to made-up prompts repeat themselves, which would flatter it."""
     served = [f"chat={models}"] if isinstance(models, str) else [f"{name}={source}" for name, source in models.items()]
     with tempfile.TemporaryDirectory() as fresh:
-        flags = ["--weights", weights, "--threads", THREADS, "--grpc-port", 0, "--data-dir", data or fresh]
+        flags = ["--threads", THREADS, "--grpc-port", 0, "--data-dir", data or fresh]
+        flags += ["--weights", weights] if weights else []
         flags.append("--speculation" if speculates else "--no-speculation")
         with running([sys.executable, "-m", "substrate", "serve", *served, *flags], "/readyz", port) as server:
             yield server

@@ -15,7 +15,9 @@ from tests.support.programs import compiled_program, logits_of, random_tokens, r
 
 if "avx512" in usable_instruction_sets():
 
-    @pytest.mark.parametrize("weights", ["int4", "bf16"])  # an int4 program has 8-bit products too
+    @pytest.mark.parametrize(
+        "weights", ["int5", "bf16", pytest.param("int4", marks=pytest.mark.full)]
+    )  # each has 8-bit products too
     async def test_the_matrix_unit_gives_the_results_of_the_vector_units(tmp_path, device, weights):
         every_group = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_hidden_layers": 1}
         compiled = compiled_program(Source(str(make_checkpoint(tmp_path, **every_group)), weights).read(), "avx512")
@@ -25,4 +27,4 @@ if "avx512" in usable_instruction_sets():
         expected = await logits_of(device, vectors, tokens := random_tokens(150))
         whole, *cut = [await logits_of(device, unit, tokens, chunk) for chunk in (64, 53, 17, 3)]
         assert all(np.array_equal(each, whole) for each in cut)
-        assert np.array_equal(whole, expected) if weights == "int4" else 0 < relative_error(whole, expected) < 1e-3
+        assert np.array_equal(whole, expected) if weights != "bf16" else 0 < relative_error(whole, expected) < 1e-3

@@ -14,16 +14,16 @@ import pytest
 import xxhash
 
 from substrate.compiler.build import build_library
-from substrate.compiler.cache import cached, checksum, content_digest
 from substrate.core.errors import SetupError
 from substrate.core.folders import cache_folder
 from substrate.registry.blueprints.sources import Source
+from substrate.store.cache import cached, checksum, content_digest
 from tests.support.checkpoints import make_checkpoint
 from tests.support.rot import cut_short, reported, rot
 
 KILLED_WHILE_WRITING = """
 import os
-from substrate.compiler.cache import cached
+from substrate.store.cache import cached
 cached("test", ["killed"], lambda path: (path.write_text("half"), os.kill(os.getpid(), 9)))
 """
 
@@ -58,14 +58,14 @@ def test_a_slow_check_deletes_nothing_that_another_has_made_again(monkeypatch):
         return cached("test", ["slow"], lambda path: made.append(path.write_text("whole")))
 
     def overtaken(path):
-        monkeypatch.setattr("substrate.compiler.cache.checksum", checksum)
+        monkeypatch.setattr("substrate.store.cache.checksum", checksum)
         damaged = checksum(path)
         entry()
         return damaged
 
     made = []
     rot(entry())
-    monkeypatch.setattr("substrate.compiler.cache.checksum", overtaken)
+    monkeypatch.setattr("substrate.store.cache.checksum", overtaken)
     assert (entry().read_text(), len(made)) == ("whole", 2)
 
 
@@ -74,7 +74,7 @@ def test_running_out_of_descriptors_is_no_damage(monkeypatch):
         raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
     path = cached("test", ["descriptors"], lambda path: path.write_text("whole"))
-    monkeypatch.setattr("substrate.compiler.cache.checksum", refuse)
+    monkeypatch.setattr("substrate.store.cache.checksum", refuse)
     with pytest.raises(SetupError, match="Too many open files"):
         cached("test", ["descriptors"], lambda path: path.write_text("other"))
     assert (path.read_text(), path.with_suffix(".sums").exists()) == ("whole", True)

@@ -38,13 +38,13 @@ def emulated_logits(folder, source, weights, tokens):
 
 
 # An int4 program has 8-bit products too.
-@pytest.mark.parametrize("weights", ["int4", pytest.param("bf16", marks=pytest.mark.full)])
+@pytest.mark.parametrize("weights", ["int4", *(pytest.param(x, marks=pytest.mark.full) for x in ("int5", "bf16"))])
 async def test_arm_gives_the_logits_of_this_processor(tmp_path, tiny, device, weights):
     tokens = random_tokens(150)
     here = await logits_of(device, load_program(tiny, weights, "portable"), tokens)
     # The two differ in the order of a few sums, which now and then moves an activation's rounding by one step.
     assert relative_error(emulated_logits(tmp_path, tiny, weights, tokens), here) < (
-        0.02 if weights == "int4" else 1e-3
+        0.02 if weights != "bf16" else 1e-3
     )
 
 

@@ -14,13 +14,19 @@ from substrate.models.tensors import Tensors
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
 from tests.support.programs import load_program, logits_of, random_tokens, reference_logits, relative_error
 
-TOLERANCE = {"bf16": 0.015, "int8": 0.05, "int4": 0.35}
+TOLERANCE = {"bf16": 0.015, "int8": 0.05, "int7": 0.06, "int6": 0.1, "int5": 0.18, "int4": 0.35}
 INSTRUCTION_SETS = usable_instruction_sets()
 QUICK_SHAPES = {("ragged", "int8"), ("wide heads", "bf16"), ("four share", "int8")}  # test_lora.py shares the first two
 
 
-@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
-@pytest.mark.parametrize("weights", TOLERANCE)
+@pytest.mark.parametrize(
+    ("weights", "instruction_set"),
+    [
+        pytest.param(weights, each, marks=pytest.mark.full if weights in ("int7", "int6") and each != "avx2" else ())
+        for weights in TOLERANCE
+        for each in INSTRUCTION_SETS
+    ],
+)
 async def test_each_format_gives_the_reference_logits(tiny, device, weights, instruction_set):
     tokens = random_tokens(300)
     logits = await logits_of(device, load_program(tiny, weights, instruction_set), tokens, chunk=61)
@@ -32,7 +38,7 @@ async def test_each_format_gives_the_reference_logits(tiny, device, weights, ins
     [
         pytest.param(shape, weights, marks=() if (shape, weights) in QUICK_SHAPES else pytest.mark.full)
         for shape in ODD_SHAPES
-        for weights in ("bf16", "int8")
+        for weights in ("bf16", "int8", "int7", "int5")
     ],
 )
 async def test_odd_shapes_give_the_reference_logits(tmp_path, device, shape, weights):

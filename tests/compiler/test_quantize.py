@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from substrate.compiler.quantize import INT4_LEVELS, MAX_HALF_NORM, as_bf16, round_to_int4, round_to_int8
+from substrate.compiler.quantize import INT4_LEVELS, MAX_HALF_NORM, as_bf16, round_evenly, round_to_int4
 
 GROUPS = st.sampled_from([32, 64, 128]).flatmap(
     lambda size: arrays(np.float32, (4, size), elements=st.floats(-(2.0**40), 2.0**40, width=32))
@@ -21,10 +21,25 @@ def longest_half(values):
 
 @given(GROUPS, st.booleans())
 def test_8_bit_codes_are_within_half_a_step_and_keep_the_bound_of_narrow_sums(groups, narrow_sums):
-    codes, scales = round_to_int8(groups, narrow_sums)
+    codes, scales = round_evenly(groups, 8, narrow_sums)
     values = codes.astype(np.int64) - 128
     assert np.abs(values).max() <= 127 and (not narrow_sums or longest_half(values) <= MAX_HALF_NORM)
     assert (np.abs(values * scales[:, None] - groups) <= 0.501 * scales[:, None]).all()
+
+
+@given(GROUPS, st.integers(5, 7), st.booleans())
+def test_narrower_even_codes_fit_their_bits_and_keep_the_bound(groups, bits, narrow_sums):
+    codes, scales = round_evenly(groups, bits, narrow_sums)
+    values = codes.astype(np.int64) - 2 ** (bits - 1)
+    assert codes.max() < 2**bits and (not narrow_sums or longest_half(values) <= MAX_HALF_NORM)
+    assert (np.abs(values * scales[:, None] - groups) <= 1.001 * np.abs(scales[:, None])).all()
+
+
+@pytest.mark.parametrize(("bits", "most"), [(5, 0.0027), (6, 0.00068), (7, 0.00017)])
+def test_each_further_bit_leaves_a_quarter_of_the_error(bits, most):
+    groups = np.random.default_rng(0).standard_normal((2000, 128), np.float32)
+    codes, scales = round_evenly(groups, bits, narrow_sums=False)
+    assert np.square((codes - np.float32(2 ** (bits - 1))) * scales[:, None] - groups).mean() < most
 
 
 @given(GROUPS)

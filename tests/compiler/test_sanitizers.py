@@ -36,7 +36,7 @@ def run_sanitized(*arguments, module="sanitized_run"):
         ("ragged", "int8", BEST),
         ("wide heads", "bf16", BEST),
         ("four share", "int4", BEST),
-        *(("ragged", "int4", other) for other in usable_instruction_sets()[1:] or [BEST]),
+        *(("ragged", "int5", other) for other in usable_instruction_sets()[1:] or [BEST]),
     ],
 )
 def test_generated_code_is_clean(tmp_path, shape, weights, instruction_set):
@@ -70,7 +70,7 @@ def test_programs_with_encoders_are_clean(request, name, weights):
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(len(MODEL_TYPES)))
 def test_random_steps_of_random_models_are_clean(tmp_path, seed):
-    weights, instruction_sets = ["int8", "bf16", "int4"][seed % 3], usable_instruction_sets()
+    weights, instruction_sets = ["int8", "bf16", "int4", "int7", "int5", "int6"][seed % 6], usable_instruction_sets()
     how = weights, instruction_sets[seed % 5 % len(instruction_sets)], 2, 60, seed
     result = run_sanitized(make_random_model(tmp_path, seed), *how, module="random_run")
     assert result.returncode == 0, result.stderr[-4000:]

@@ -33,7 +33,7 @@ def load(folder):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"rope_type": "axial"}}, "RoPE scaling 'axial' is not supported"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method 'bitsandbytes' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": "96); abort("}, "hidden_size"),
         ({"hidden_act": "\ud800"}, "config.json is not valid JSON"),

@@ -15,6 +15,7 @@ import pytest
 from substrate.registry.catalog import Catalog
 from substrate.registry.listing import Listing
 from substrate.registry.model_list import ModelList
+from substrate.registry.places import Places
 from substrate.server.config import Options
 from substrate.server.settings import settle
 from tests.support import graphs
@@ -192,14 +193,14 @@ def test_a_swap_outlasts_another_working_folder_a_deleted_original_and_a_slip(tm
     (tmp_path / "site.toml").write_text('models.m = "v1"')
     (tmp_path / "slip.toml").write_text('models.m = "vl"')
     monkeypatch.chdir(tmp_path)
-    model_list("site.toml").put("m", swapped := Listing("acme/v2"))
+    model_list("site.toml").put("m", swapped := Listing("acme/v2"), Places("acme/v2", None))
     monkeypatch.chdir("sub")
     assert model_list("../site.toml").stored() == {"m": swapped}
     edited = model_list("../slip.toml")
     assert edited.stored() == {}
     (tmp_path / "v1").rmdir()
     assert model_list("../site.toml").stored() == {"m": swapped}
-    edited.drop_outdated()
+    edited.note_start({})
     assert model_list("../site.toml").stored() == {}
 
 
@@ -207,12 +208,12 @@ def test_a_private_model_stays_private_until_its_declaration_says_otherwise(tmp_
     def tenant_at_start(declaration, *arguments):
         (tmp_path / "site.toml").write_text(f"models.m = {{ {declaration} }}")
         model_list = ModelList(tmp_path, settle(arguments, Options(), tmp_path / "site.toml").models, {})
-        expected = Catalog(model_list, None, None).expected
-        model_list.drop_outdated()
+        expected = Catalog(model_list, None, None, None).expected
+        model_list.note_start({})
         return expected["m"].source, expected["m"].tenant
 
     assert tenant_at_start('source = "a/v1", tenant = "acme"', "m=a/v2") == ("a/v2", "acme")
-    ModelList(tmp_path, {"m": Listing("a/v1")}, {}).put("m", Listing("a/v1", tenant="acme"))
+    ModelList(tmp_path, {"m": Listing("a/v1")}, {}).put("m", Listing("a/v1", tenant="acme"), Places("a/v1", None))
     assert [tenant_at_start('source = "a/v3"') for _ in range(2)] == [("a/v3", "acme")] * 2
     assert tenant_at_start('source = "a/v3", tenant = ""') == ("a/v3", "")
 
@@ -220,7 +221,9 @@ def test_a_private_model_stays_private_until_its_declaration_says_otherwise(tmp_
 def test_a_declared_adapter_of_a_broken_swap_does_not_stop_the_start(tiny, tmp_path):
     make_adapter(tmp_path / "adapter", tiny)
     (config := tmp_path / "site.toml").write_text(f'models.m = "{tiny}"\nmodels.a = {{source = "adapter", base = "m"}}')
-    ModelList(tmp_path, settle([], Options(), config).models, {}).put("m", Listing(str(tmp_path / "gone")))
+    ModelList(tmp_path, settle([], Options(), config).models, {}).put(
+        "m", gone := Listing(str(tmp_path / "gone")), Places.of(gone)
+    )
     with serving("--config", config, "--data-dir", tmp_path) as server, server.http() as http:
         assert [refusal(complete(http, name))[1] for name in "ma"] == ["model_unavailable"] * 2
         ok(put(http, "m", tiny))

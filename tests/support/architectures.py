@@ -59,7 +59,7 @@ _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "nu
 
 
 def save_model(folder, model_type, edit=None, original_format=True, **changes):
-    settings = json.loads(json.dumps(SIZES | SETTINGS[model_type] | changes))  # transformers writes into it
+    settings = json.loads(json.dumps(SIZES | SETTINGS.get(model_type, {}) | changes))  # transformers writes into it
     if model_type == "gemma3":
         tied = settings.get("tie_word_embeddings", True)
         settings = {"text_config": settings, "vision_config": _VISION, "tie_word_embeddings": tied}

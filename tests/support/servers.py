@@ -226,19 +226,27 @@ class Inside:
 async def serving_here(
     pages=None,
     image_hosts=(),
-    weights="int8",
+    weights=None,
     memory=2**40,
     devices=("cpu",),
     engines=None,
     speculates=True,
     repeats=False,
+    data_dir=None,
+    cache_size=None,
     **sources,
 ):
     """A test that counts on one token a step turns speculation off. Unless it `repeats`, that is off too."""
     async with contextlib.AsyncExitStack() as stack:
         folder, engines = stack.enter_context(tempfile.TemporaryDirectory()), engines or EnginesHere()
         listings = {name: x if isinstance(x, Listing) else Listing(str(x)) for name, x in sources.items()}
-        options = Options(data_dir=folder, node="test", image_hosts=list(image_hosts), weights=weights)
+        options = Options(
+            data_dir=str(data_dir or folder),
+            node="test",
+            image_hosts=list(image_hosts),
+            weights=weights,
+            cache_size=cache_size,
+        )
         specs = tuple(DeviceSpec(name, 2) for name in devices)
         settings = replace(
             settle([], options, None), models=listings, memory=memory, speculates=speculates, devices=specs

@@ -14,6 +14,9 @@ from substrate.core.errors import SubstrateError
 _HEAVY = {
     "serve": ("serve:serve", "Serve models."),
     "compile": ("compile:compile_model", "Compile or convert a model into the cache, or into a bundle."),
+    "backup": ("storage:backup", "Copy a server's data folder into one file, while it runs."),
+    "restore": ("storage:restore", "Unpack a backup into an empty data folder."),
+    "cache": ("storage:cache_app", "See and free the cache of programs and packed weights on this machine."),
     "bench": ("bench:bench", "Put load on any OpenAI-compatible server, and measure it."),
 }
 

@@ -1,7 +1,6 @@
 """substrate compile"""
 
 import asyncio
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -18,17 +17,19 @@ from substrate.compiler.formats import WeightFormat
 from substrate.compiler.pipeline import Compiled
 from substrate.core.errors import SetupError
 from substrate.core.machine import usable_threads
-from substrate.models.checkpoint import Checkpoint
+from substrate.core.references import without_address
+from substrate.models.sources import open_checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.targets import read_checkpoint
 from substrate.registry.bundles.writing import write_bundle
+from substrate.store.pruning import building
 
 
 def compile_model(
     source: str,
     /,
     *,
-    weights: WeightFormat = "int8",
+    weights: WeightFormat | None = None,
     out: File | None = None,
     instruction_set: Literal["amx", "avx512", "avx2", "neon", "portable"] | None = None,
     show_c: bool = False,
@@ -40,9 +41,9 @@ def compile_model(
     Parameters
     ----------
     source
-        A Hugging Face id or a folder.
+        A Hugging Face id or page, a folder or a GGUF file.
     weights
-        The number format of the weights. A processor has all but fp8.
+        The number format of the weights. By default int8, or one bit more than a quantised source has.
     out
         Write a bundle here: one file, which a machine with no network and no compiler can serve.
     instruction_set
@@ -53,17 +54,24 @@ def compile_model(
         Time each phase in a few typical steps, beside what this machine's memory and arithmetic allow.
     """
     configure_logging()
-    progress, target = ProgressDisplay(source), instruction_set or best_instruction_set()
-    if source.lower().endswith(".onnx") and os.path.isfile(os.path.expanduser(source)):  # noqa: PTH111, PTH113
-        raise SetupError(f"{source} is run by ONNX Runtime as it is, so there is nothing to compile or bundle")
+    source = without_address(source)
+    target = instruction_set or best_instruction_set()
     if sum(map(bool, (out, show_c, profile))) > 1:
         raise SetupError("give only one of --out, --show-c and --profile")
+    with building():
+        _compile(source, weights, target, out, show_c, profile, json)
+
+
+def _compile(
+    source: str, weights: WeightFormat | None, target: str, out: Path | None, show_c: bool, profile: bool, json: bool
+) -> None:
+    progress = ProgressDisplay(source)
     if out:
         manifest = write_bundle(source, weights, target, out, progress)
         facts = {"bundle": str(out), "bytes": out.stat().st_size, "version": manifest.version}
         facts |= msgspec.to_builtins(manifest.processor) or {}
         return print_result(facts, json, _lines([facts]))
-    blueprint = read_checkpoint(Checkpoint.open(source, progress), weights, 1, target)
+    blueprint = read_checkpoint(open_checkpoint(source, progress), weights, 1, target)
     if not (show_c or profile):
         programs = _programs(blueprint, blueprint.build(progress).files, target)
         return print_result({"kind": blueprint.kind, "programs": programs}, json, _lines(programs))

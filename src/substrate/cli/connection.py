@@ -47,7 +47,7 @@ class Connection:
     def key(self) -> str | None:
         if key := self.api_key or os.environ.get("SUBSTRATE_API_KEY"):
             return key
-        return find_local_key(httpx.URL(self.url).port or 80) if self._is_local else None
+        return find_local_key(httpx.URL(self.url).port or 80) if self.is_local else None
 
     @property
     def headers(self) -> dict[str, str]:
@@ -90,8 +90,12 @@ class Connection:
         self._wait_for("/readyz")
 
     @property
-    def _is_local(self) -> bool:
+    def is_local(self) -> bool:
         return httpx.URL(self.url).host in ("127.0.0.1", "localhost", "::1", "0.0.0.0")
+
+    @property
+    def is_default(self) -> bool:
+        return not (self.base_url or os.environ.get("SUBSTRATE_BASE_URL"))
 
     def _language_models(self) -> list[str]:
         with wire.expecting_substrate():
@@ -114,14 +118,14 @@ class Connection:
         return response.content
 
     def _send(self, method: str, path: str, options: dict[str, Any]) -> httpx.Response:
-        while self._is_local and is_a_server_starting() and not self._answers():
+        while self.is_local and is_a_server_starting() and not self._answers():
             _remark_once("waiting: the server is starting")
             time.sleep(_LOOK_EVERY_S)
         try:
             with wire.reaching(self.url):
                 return _client().request(method, self.url + path, headers=self.headers, **options)
         except SubstrateError as error:
-            if self._is_local and "Connection refused" in error.message:
+            if self.is_local and "Connection refused" in error.message:
                 error.message += "; no server runs there yet, and `make run` or `substrate serve` starts one"
             raise
 

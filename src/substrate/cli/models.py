@@ -17,6 +17,7 @@ from substrate.cli.output import Row, print_page, print_result, remark
 from substrate.cli.progress import ProgressDisplay
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import RequestError
+from substrate.core.references import is_address
 from substrate.core.threads import start_in_thread
 from substrate.server.arguments import split_model
 
@@ -63,9 +64,11 @@ def add(
     name
         What callers will ask for. NAME=SOURCE, or a SOURCE alone, will do too.
     source
-        A Hugging Face id, an upstream's URL, or a folder, bundle or .onnx file on the server's machine.
+        A Hugging Face id, as ID[@REVISION][:PICK] or its page's address; an upstream's URL; or a folder, bundle, .gguf
+        or .onnx file on the server's machine.
     weights
-        The number format of the weights. By default, the server's.
+        The number format of the weights. By default the server's; or else int8, or one bit more than a quantised
+        source has.
     base
         The model that this is an adapter for.
     draft
@@ -96,7 +99,7 @@ def add(
         name, source = split_model(name)
     if not name:
         raise RequestError("the model's name is empty")
-    if "://" in source:
+    if "://" in source and not is_address(source):
         upstream_key = upstream_key or os.environ.get("SUBSTRATE_UPSTREAM_KEY")
     body: dict[str, object] = {"source": _whole_path(source), "draft": draft and _whole_path(draft), "weights": weights}
     body |= {"base": base, "batch": batch, "device": device, "tenant": tenant, "pinned": pinned, "idle": idle}

@@ -39,7 +39,8 @@ class Flags:
     threads
         Threads that run the models, in all. By default, one for each core that this process may use.
     weights
-        The number format of the weights. By default, int8. fp8 is for GPUs of compute capability 8.9 or more.
+        The number format of the weights. By default int8, or one bit more than a quantised source has. fp8
+        is for GPUs of compute capability 8.9 or more.
     device
         What runs the models; give it again for each further engine. `cpu` and `auto` are the processor, with an engine
         for each NUMA node; `cpu:0-7` is a group of cores; `cuda` is an NVIDIA GPU, and has not yet run on one.
@@ -47,6 +48,8 @@ class Flags:
         Whether steps may check guesses at a stream's next tokens, which changes no answer. By default they may.
     memory
         The most memory to use, like 8GiB; with `cuda`, of the GPU's. By default, nine tenths of what is available.
+    cache_size
+        Past this size, the cache loses what no listed model needs, least recently used first. By default, 20GiB.
     node
         This server's name in responses. By default, the host's name.
     trace_age
@@ -84,6 +87,7 @@ class Flags:
     device: Annotated[list[str] | None, Parameter(negative=())] = None
     speculation: Annotated[bool | None, Parameter(negative="--no-speculation")] = None
     memory: str | None = None
+    cache_size: str | None = None
     node: str | None = None
     trace_age: str | None = None
     trace_size: str | None = None

@@ -12,9 +12,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from substrate.compiler.cache import cached
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
+from substrate.store.cache import cached
 
 KERNELS = Path(__file__).with_name("kernels")
 

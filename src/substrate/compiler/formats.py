@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-WeightFormat = Literal["int8", "int4", "bf16", "fp8"]
-BITS: dict[WeightFormat, int] = {"int8": 8, "int4": 4, "bf16": 16, "fp8": 8}
-PROCESSOR_FORMATS: tuple[WeightFormat, ...] = "int8", "int4", "bf16"
+WeightFormat = Literal["int8", "int7", "int6", "int5", "int4", "bf16", "fp8"]
+_INTEGERS: dict[int, WeightFormat] = {8: "int8", 7: "int7", 6: "int6", 5: "int5", 4: "int4"}
+BITS: dict[WeightFormat, int] = {name: bits for bits, name in _INTEGERS.items()} | {"bf16": 16, "fp8": 8}
 FP8_CAPABILITY = 89  # the least, of a GPU that multiplies 8-bit floats
 NEEDS_FP8 = "fp8 weights need a GPU of compute capability 8.9 or more"
 
@@ -20,6 +20,11 @@ MAX_ALTERNATIVES = 20
 # Of a processor's step. Its products are as fast at 64 rows as they get, so more only spread the cost of Python.
 MAX_ROWS = 256
 MAX_SAMPLES = 64
+
+
+def default_format(code_bits: int | None) -> WeightFormat:
+    """Rounding quantised weights again to as many bits would double their error. One more bit adds a quarter."""
+    return _INTEGERS[min(max(code_bits + 1, 4), 8) if code_bits else 8]
 
 
 def round_up(n: int, unit: int) -> int:

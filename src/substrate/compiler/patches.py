@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from substrate.compiler.cache import cached, content_digest
 from substrate.compiler.cuda.formats import DEPTH
 from substrate.compiler.formats import PANEL, STRIPES, round_up
 from substrate.compiler.lower import Site
 from substrate.compiler.quantize import Bytes, Floats, as_bf16, pack_panels, pack_ranks
 from substrate.core.progress import Progress
 from substrate.models.lora import Lora
+from substrate.store.cache import cached, content_digest
 
 # Raise it whenever an adapter's file would be laid out otherwise. Bundles hold programs that read it.
 PATCHES_VERSION = 1

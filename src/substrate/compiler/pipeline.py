@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from substrate.compiler.build import INSTRUCTION_SETS, best_instruction_set, build_library
-from substrate.compiler.cache import cached, content_digest
 from substrate.compiler.emit import emit
 from substrate.compiler.pack import PACKING_VERSION, pack_weights
 from substrate.compiler.plan import Executable, Plan, row_bytes
 from substrate.core.progress import Progress, silent
 from substrate.graph.ops import in_order
 from substrate.models.tensors import Tensors
+from substrate.store.cache import cached, content_digest
 
 
 @dataclass(frozen=True)

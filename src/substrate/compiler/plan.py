@@ -111,7 +111,11 @@ def packed_bytes(item: Packed) -> int:
     if not isinstance(item, Matrix):
         return 4 * round_up(item.shape[0] if isinstance(item, Weight) else item.weights[0].inputs, BLOCK)
     scales = 2 * item.padded_weights // item.group if item.bits < 16 else 0
-    return item.padded_weights * item.bits // 8 + STRIPES * STRIPE_GAP * CACHE_LINE + scales
+    return STRIPES * stripe_lines(item) * CACHE_LINE + scales
+
+
+def stripe_lines(matrix: Matrix) -> int:
+    return round_up(matrix.padded_weights * matrix.bits // 8 // CACHE_LINE, STRIPES) // STRIPES + STRIPE_GAP
 
 
 def row_bytes(tensor: Tensor) -> int:

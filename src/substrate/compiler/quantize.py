@@ -36,10 +36,12 @@ def pack_matrix(rows: Floats, bits: int, group: int, narrow_sums: bool) -> tuple
         words = _bf16_words(rows.reshape(strips, BLOCK, -1).swapaxes(1, 2))
         return words.reshape(-1, CACHE_LINE), np.zeros(0, np.uint8)
     groups = rotate(rows, group)
-    codes, scales = round_to_int8(groups, narrow_sums) if bits == 8 else round_to_int4(groups)
+    codes, scales = round_to_int4(groups) if bits == 4 else round_evenly(groups, bits, narrow_sums)
     fours = codes.view(np.uint32).reshape(strips, BLOCK, -1).swapaxes(1, 2)
     if bits == 4:
         fours = fours[..., : BLOCK // 2] | fours[..., BLOCK // 2 :] << np.uint32(4)
+    elif bits < 8:
+        fours = _spread(fours.reshape(-1, BLOCK // 4, BLOCK), bits)
     lines = np.ascontiguousarray(fours).view(np.uint8).reshape(-1, CACHE_LINE)
     return lines, _bf16_words(scales.reshape(strips, BLOCK, -1).swapaxes(1, 2)).ravel()
 
@@ -50,7 +52,7 @@ def pack_ranks(rows: Floats, bits: int) -> Bytes:
     panels, depth = len(rows) // PANEL, rows.shape[1] // BLOCK
     if bits == 16:
         return pack_panels(rows, bits).reshape(panels * depth, -1)
-    codes, scales = round_to_int8(rotate(rows, BLOCK), narrow_sums=True)
+    codes, scales = round_evenly(rotate(rows, BLOCK), 8, narrow_sums=True)
     parts = codes.reshape(panels, PANEL, -1, 4).swapaxes(1, 2), _bf16_words(scales.reshape(panels, PANEL, -1).mT)
     return np.hstack([part.reshape(panels * depth, -1) for part in parts])
 
@@ -70,14 +72,27 @@ def rotate(rows: Floats, group: int) -> Floats:
     return rows.reshape(-1, group) @ _hadamard(group)
 
 
-def round_to_int8(groups: Floats, narrow_sums: bool) -> tuple[Bytes, Floats]:
-    """Codes, which are the values plus 128; and scales."""
-    scales = np.abs(groups).max(axis=1) / 127
+def round_evenly(groups: Floats, bits: int, narrow_sums: bool) -> tuple[Bytes, Floats]:
+    """Codes, which are the values plus half of their range; and scales.
+
+    That range has one more level below 0 than above. Under 8 bits, a scale's sign gives it to the group's peak.
+    """
+    half, highest, lowest = 2 ** (bits - 1), groups.max(axis=1), groups.min(axis=1)
+    scales = np.maximum(highest, -lowest) / min(half, 127)
     if narrow_sums:
         squares = (np.square(groups).reshape(-1, BLOCK) @ _HALVES).reshape(len(groups), -1)
         scales = np.maximum(scales, np.sqrt(squares.max(axis=1)) / _HALF_NORM)
     scales = _bf16_at_least(scales)
-    return (np.rint(groups / scales[:, None]) + 128).astype(np.uint8), scales
+    scales[(highest > -lowest) & (bits < 8)] *= -1
+    return (np.minimum(np.rint(groups / scales[:, None]), half - 1) + half).astype(np.uint8), scales
+
+
+def _spread(blocks: NDArray[np.uint32], bits: int) -> NDArray[np.uint32]:
+    """Of a block's eight sets of four inputs, the last are stored bit by bit above the codes of the first `bits`."""
+    lines, places = blocks[:, :bits].copy(), np.arange(bits, dtype=np.uint32)[:, None]
+    for last in range(bits, BLOCK // 4):
+        lines |= (blocks[:, last, None] >> places & 0x01010101) << np.uint32(last)
+    return lines
 
 
 def round_to_int4(groups: Floats) -> tuple[Bytes, Floats]:

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from substrate.compiler.cache import cached, content_digest
 from substrate.core.children import NO_TELEMETRY
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
 from substrate.models.checkpoint import Checkpoint
+from substrate.store.cache import cached, content_digest
 
 Part = Literal["detector", "image encoder", "mask decoder"]
 

@@ -1,4 +1,4 @@
-"""The admin key's file, and the link by which commands on the same machine find it."""
+"""The admin key's file, and the link by which commands on the same machine find it and its folder."""
 
 import contextlib
 import json
@@ -10,9 +10,10 @@ from pathlib import Path
 
 from substrate.core.errors import SetupError
 from substrate.core.folders import state_folder
+from substrate.core.locks import NODE_LOCK
 
 _FORMAT_VERSION = 1
-_FILE = "admin-key.json"
+KEY_FILE = "admin-key.json"
 
 
 def ensure_admin_key(data_dir: Path) -> tuple[str, bool]:
@@ -21,7 +22,7 @@ def ensure_admin_key(data_dir: Path) -> tuple[str, bool]:
         if not (key.isascii() and key.isprintable()):
             raise SetupError("SUBSTRATE_ADMIN_KEY must be printable ASCII, since it travels in a header")
         return key, False
-    path = data_dir / _FILE
+    path = data_dir / KEY_FILE
     try:
         if made := not path.exists():
             data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -37,12 +38,11 @@ def ensure_admin_key(data_dir: Path) -> tuple[str, bool]:
 
 @contextlib.contextmanager
 def announced(port: int, data_dir: Path) -> Iterator[None]:
-    """Lets this user's commands find the stored key of the server on `port`. Serving does not depend on it."""
+    """Lets this user's commands find the data folder of the server on `port`. Serving does not depend on it."""
     with contextlib.suppress(OSError):
         _link(port).unlink(missing_ok=True)
-        if not _key_in_environment():
-            _link(port).parent.mkdir(parents=True, exist_ok=True)
-            _link(port).symlink_to(data_dir.absolute() / _FILE)
+        _link(port).parent.mkdir(parents=True, exist_ok=True)
+        _link(port).symlink_to(data_dir.absolute() / (NODE_LOCK if _key_in_environment() else KEY_FILE))
     try:
         yield
     finally:
@@ -50,11 +50,18 @@ def announced(port: int, data_dir: Path) -> Iterator[None]:
             _link(port).unlink()
 
 
+def find_local_data(port: int) -> Path | None:
+    try:
+        return _link(port).readlink().parent
+    except OSError:
+        return None
+
+
 def find_local_key(port: int) -> str | None:
     if key := _key_in_environment():
         return key
     try:
-        return _read(_link(port))
+        return _read(_link(port)) if _link(port).readlink().name == KEY_FILE else None
     except OSError:
         return None
 

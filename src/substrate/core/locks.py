@@ -12,6 +12,7 @@ from pathlib import Path
 from substrate.core.errors import SetupError
 from substrate.core.folders import state_folder
 
+NODE_LOCK = "node.lock"
 _starting = contextlib.ExitStack()
 
 
@@ -20,12 +21,33 @@ def sole_use_of(data_dir: Path) -> Iterator[None]:
     """Two servers on one folder would each allow a key its whole cap, and each deliver the same results."""
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(_locked(data_dir / "node.lock", fcntl.LOCK_EX | fcntl.LOCK_NB))
+            stack.enter_context(_locked(data_dir / NODE_LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB))
         except BlockingIOError:
             raise SetupError(f"another server is using {data_dir}; stop it, or give each its own --data-dir") from None
         except OSError as error:
             raise SetupError(f"cannot use {data_dir}: {error.strerror}; see --data-dir") from error
         yield
+
+
+@contextlib.contextmanager
+def working_in(path: Path) -> Iterator[None]:
+    """Keeps others from being `alone_in` it. Where no lock can be made, nothing can be deleted either."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            stack.enter_context(_locked(path.with_suffix(".lock"), fcntl.LOCK_SH))
+        yield
+
+
+@contextlib.contextmanager
+def alone_in(path: Path) -> Iterator[bool]:
+    """Whether nobody is `working_in` it, and then nobody begins to. It does not wait."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_locked(path.with_suffix(".lock"), fcntl.LOCK_EX | fcntl.LOCK_NB))
+            is_alone = True
+        except BlockingIOError:
+            is_alone = False
+        yield is_alone
 
 
 def begin_starting() -> None:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from substrate.core.budget import Budget
@@ -25,6 +26,7 @@ from substrate.registry.loader import Loader
 from substrate.registry.model_list import ModelList
 from substrate.registry.residency import Residency
 from substrate.registry.served import Served
+from substrate.registry.storage import Storage
 
 _STATUS_S = 0.5  # a frozen engine's is not waited for
 
@@ -32,11 +34,21 @@ _STATUS_S = 0.5  # a frozen engine's is not waited for
 class Node:
     """It answers from the moment the server listens: until a model is warm, by saying that it is loading."""
 
-    def __init__(self, name: str, devices: Devices, model_list: ModelList, allotments: Allotments) -> None:
+    def __init__(
+        self,
+        name: str,
+        devices: Devices,
+        model_list: ModelList,
+        allotments: Allotments,
+        data_dir: Path,
+        cache_bytes: int,
+    ) -> None:
         self.name, self.engines, self.residency = name, devices.engines, Residency(devices)
         relay_for = functools.partial(Relay, allotments=allotments)
         loader = Loader(devices, self.residency, Engines(allotments), relay_for)
-        self.cards = self.catalog = Catalog(model_list, loader, self.residency)
+        storage = Storage(data_dir, cache_bytes, lambda: self.residency.known, model_list.all_places)
+        self.residency.on_freed = storage.tidy_soon
+        self.cards = self.catalog = Catalog(model_list, loader, self.residency, storage)
         self.fault: str | None = None
         self.request_count = 0  # that hold one of its models
         self._in_flight = 0

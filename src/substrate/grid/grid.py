@@ -40,6 +40,7 @@ from substrate.grid.shared.record_store import UNCHANGED, SharedRecordStore
 from substrate.grid.shared.records import NodeRecord, Records, decode_model
 from substrate.grid.shared.stream import Stream
 from substrate.registry.listing import Listing
+from substrate.store.backup import GRID_COPIES
 
 DEFAULT_REGION = "default"
 FIRST_JOIN_S = 15.0  # for NATS, which may be starting too
@@ -88,7 +89,7 @@ class Grid:
         self._node, self._accounts, self._record_store, self._bridge = node, accounts, record_store, bridge
         self._records = records = Records(accounts.register)
         self.members = members = Members(own, records, bus, accounts)
-        artifacts = Artifacts(bus, data_dir / "models", own.region)
+        artifacts = Artifacts(bus, data_dir / GRID_COPIES, own.region)
         self._reconciler = reconciler = Reconciler(node, declared, members, records, artifacts)
         self.cards = GridCards(members, records)
         self.dispatcher = Dispatcher(node, members, self.cards)
@@ -151,7 +152,7 @@ class Grid:
         await self._tell_of(state="ready")
         for name in sorted(brought.keys() - self._records.models.keys(), key=lambda name: bool(brought[name].base)):
             try:
-                await self.model_admin.put(name, brought[name], None)
+                await self.model_admin.put(name, brought[name], None, self._node.catalog.places_of(name, brought[name]))
             except SubstrateError as error:
                 log.warning("%s is not in the Grid's list until a later start: %s", name, error.message)
 

@@ -7,13 +7,14 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, begin_building, silent
-from substrate.models import hub, quantized
+from substrate.core.references import Reference
+from substrate.models import hub, picks, quantized
 from substrate.models.stored import Stored, list_safetensors
 
 T = TypeVar("T")
@@ -49,8 +50,9 @@ _SMALL_FILES = [
 class Checkpoint:
     source: str
     folder: Path
-    revision: str | None = None  # the commit on Hugging Face
+    pinned: Reference | None = None  # its repository and commit, if it is on Hugging Face
     newest: bool = field(default=True, kw_only=True)  # or else an earlier download will do, and the hub is not asked
+    has_no_spares: ClassVar[bool] = False  # so a tensor that nothing reads shows a variant of its architecture
 
     @staticmethod
     def open(source: str, progress: Progress = silent, newest: bool = True) -> "Checkpoint":
@@ -65,12 +67,18 @@ class Checkpoint:
                 raise SetupError(f"{source} is a file; name the folder that holds it and its config")
         except OSError as error:
             raise SetupError(f"cannot read {source}: {error.strerror}") from error
-        cached = None if newest else hub.cached_snapshot(source, _SMALL_FILES)
-        folder = cached or hub.fetch_snapshot(source, _SMALL_FILES, progress)
-        return Checkpoint(source, folder, folder.name, newest=newest)
+        if not (reference := Reference.parse(source)):
+            raise SetupError(f"{source} {hub.NO_SOURCE}")
+        folder = hub.snapshot(reference, _SMALL_FILES, progress, newest)
+        return Checkpoint(source, folder, Reference(reference.id, folder.name), newest=newest)
 
     def __str__(self) -> str:
         return self.source
+
+    @property
+    def place(self) -> Path:
+        """What another process opens to read the same."""
+        return self.folder
 
     def named_by_config(self, source: str) -> "Checkpoint":
         """Another checkpoint that this one builds on. It may lie in this one's folder."""
@@ -146,10 +154,12 @@ class Checkpoint:
         """One of its safetensors files."""
         if name != Path(name).name:
             raise SetupError(f"{self}: {name} is not in its folder")
-        if self.revision and not self.has(name):
+        if self.pinned and not self.has(name):
             begin_building()
-            hub.fetch_file(self.source, self.revision, name, progress)
+            hub.fetch_file(self.pinned.id, self.folder.name, name, progress)
         if not self.has(name):
+            if picks.has_pickles([path.name for path in self.folder.iterdir()]):
+                raise SetupError(f"{self}: {name} is missing, and pickles can run code; {picks.CONVERT_PICKLES}")
             raise SetupError(f"{self}: {name} is missing; weights are read from safetensors files only")
         return self._file(name)
 

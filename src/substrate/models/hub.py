@@ -2,68 +2,108 @@
 
 import contextlib
 import io
-from collections.abc import Collection
+import itertools
+import secrets
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, GatedRepoError, HFValidationError
+from huggingface_hub import constants
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    RevisionNotFoundError,
+)
 from tqdm import tqdm
 
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
-from substrate.core.progress import Progress
+from substrate.core.progress import Progress, begin_building
+from substrate.core.references import Reference
+from substrate.models import picks
+from substrate.models.gguf.header import GgufError
 
 _PATIENCE_S = 10
 _WORTH_SHOWING = 10 * 2**20
 _CONFIGS = ("config.json", "adapter_config.json")
+_MAX_REQUESTS = 200  # pull requests that are looked through for safetensors
+NO_SOURCE = "is neither a folder nor a model id like HuggingFaceTB/SmolLM2-135M"
 
 
-def cached_snapshot(source: str, names: Collection[str]) -> Path | None:
-    """With no network. Another program may have fetched only some of `names`, and a model needs all that it has."""
-    try:
-        found = {name: huggingface_hub.try_to_load_from_cache(source, name) for name in names}
-        unknown = {name for name, path in found.items() if path is None}  # neither there nor noted as absent
-        if unknown and unknown.intersection(file.path for file in huggingface_hub.get_cached_repo_tree(source)):
-            return None
-    except (HFValidationError, CachedRepoTreeNotFoundError):
-        return None
-    return next((Path(path).parent for name in _CONFIGS if isinstance(path := found.get(name), str)), None)
+@dataclass(frozen=True)
+class _Revision:
+    commit: str
+    files: set[str]
+    is_whole: bool  # or else these are the files of an earlier download
+    architecture: str | None = None  # of its GGUF files
 
 
-def cached_folder(source: str, revision: str | None) -> Path | None:
+def pin(reference: Reference, newest: bool) -> Reference:
+    """With its commit, and its file's whole name. The hub is not asked if an earlier download will do."""
+    if (reference.commit or not newest) and (earlier := _downloaded(reference)):
+        with contextlib.suppress(SetupError):  # the file may be one that was not downloaded
+            if reference.pick or picks.has_safetensors(earlier.files):
+                return Reference(reference.id, earlier.commit, picks.choose(reference, earlier.files))
+    revision = _look_up(reference)
+    pick = picks.choose(reference, revision.files)
+    if not pick and not picks.has_safetensors(revision.files) and picks.has_pickles(revision.files):
+        raise SetupError(
+            f"{reference} has only pickles, which can run code; {_instead_of_pickles(reference, revision)}"
+        )
+    return Reference(reference.id, revision.commit, pick)
+
+
+def cached_folder(reference: Reference) -> Path | None:
     """Whatever an earlier download has left, with no network."""
-    with contextlib.suppress(ValueError):  # it is no id
-        if isinstance(config := huggingface_hub.try_to_load_from_cache(source, "config.json", revision=revision), str):
-            return Path(config).parent
+    with contextlib.suppress(OSError, ValueError):
+        commit = reference.commit or _ref_file(reference).read_text().strip()
+        if commit and (folder := _folder_of(reference.id, commit)).is_dir():
+            return folder
     return None
 
 
-def fetch_snapshot(source: str, names: Collection[str], progress: Progress) -> Path:
-    """The folder of the newest revision, with those of `names` that it has. With no hub, that of the last download."""
-    try:
-        listed = {file.rfilename for file in huggingface_hub.model_info(source, timeout=_PATIENCE_S).siblings or ()}
-    except HFValidationError:
-        raise SetupError(f"{source} is neither a folder nor a model id like HuggingFaceTB/SmolLM2-135M") from None
-    except Exception as error:
-        found = (huggingface_hub.try_to_load_from_cache(source, name) for name in _CONFIGS)
-        if not (earlier := next((path for path in found if isinstance(path, str)), None)):
-            raise _failure(source, error) from error
-        log.info("%s: huggingface.co did not answer, so the earlier download is used", source)
-        return Path(earlier).parent
-    if not (config := next((name for name in _CONFIGS if name in listed), None)):
-        raise SetupError(f"{source} has no config.json; name a model saved by transformers, as safetensors")
-    folder = fetch_file(source, None, config, progress).parent
-    for name in listed.intersection(names):
-        fetch_file(source, folder.name, name, progress)
+def snapshot(reference: Reference, names: Collection[str], progress: Progress, newest: bool) -> Path:
+    """The folder of a checkpoint, with those of `names` that it has."""
+    folder = cached_folder(reference) if reference.commit or not newest else None
+    if folder and _has_all(reference.id, folder, names):
+        return folder
+    revision = _look_up(reference)
+    if revision.files.isdisjoint(_CONFIGS):
+        raise SetupError(f"{reference} has no config.json; name a model saved by transformers, a GGUF or an ONNX file")
+    for name in revision.files.intersection(names):
+        fetch_file(reference.id, revision.commit, name, progress)
     with contextlib.suppress(OSError):  # the cache may be read-only
-        for name in set(names) - listed:  # where the hub's library notes a file as absent
-            (note := folder.parents[1] / ".no_exist" / folder.name / name).parent.mkdir(parents=True, exist_ok=True)
+        for name in set(names) - revision.files if revision.is_whole else ():
+            note = _folder_of(reference.id, revision.commit, ".no_exist") / name  # as the hub's library notes that
+            note.parent.mkdir(parents=True, exist_ok=True)
             note.touch()
-    return folder
+    return _folder_of(reference.id, revision.commit)
 
 
-def fetch_file(source: str, revision: str | None, name: str, progress: Progress) -> Path:
+def fetch_pick(pinned: Reference, progress: Progress, check_architecture: Callable[[str], object]) -> Path:
+    """With its other parts, or its external weights. It comes last, so that it stands for them all."""
+    assert pinned.commit and pinned.pick
+    folder, parts = _folder_of(pinned.id, pinned.commit), picks.parts_of(pinned.pick)
+    if not all((folder / name).exists() for name in parts):
+        revision = _look_up(pinned)
+        try:
+            if pinned.pick.lower().endswith(".gguf") and revision.architecture not in (None, "clip"):
+                check_architecture(str(revision.architecture))
+        except GgufError as error:
+            raise SetupError(f"{pinned}: {error}") from None
+        if missing := sorted(set(parts) - revision.files):
+            raise SetupError(f"{pinned}: its part {missing[0]} is missing")
+        begin_building()
+        beside = (f"{pinned.pick}_data", f"{pinned.pick}.data", f"{pinned.pick.rpartition('.')[0]}.data")
+        for name in (*sorted(name for name in revision.files if name.startswith(beside)), *reversed(parts)):
+            fetch_file(pinned.id, pinned.commit, name, progress)
+    return folder / pinned.pick
+
+
+def fetch_file(source: str, revision: str, name: str, progress: Progress) -> Path:
     class Bar(tqdm):  # type: ignore[type-arg]
         """The hub library reports progress only to a tqdm. This one draws nothing, and passes it on."""
 
@@ -90,10 +130,70 @@ def fetch_file(source: str, revision: str | None, name: str, progress: Progress)
         raise _failure(source, error, name) from error
 
 
+def _look_up(reference: Reference) -> _Revision:
+    """With no hub, an earlier download."""
+    try:
+        info = huggingface_hub.model_info(reference.id, revision=reference.revision, timeout=_PATIENCE_S)
+    except HFValidationError:
+        raise SetupError(f"{reference} {NO_SOURCE}") from None
+    except Exception as error:
+        if not (earlier := _downloaded(reference)):
+            raise _failure(str(reference), error) from error
+        log.info("%s: huggingface.co did not answer, so the earlier download is used", reference)
+        return earlier
+    if not (commit := replace(reference, revision=info.sha).commit):
+        raise SetupError(f"{reference}: the hub names no commit for it")
+    if not reference.commit:
+        with contextlib.suppress(OSError):  # files are fetched by their commit, so the library would not note it
+            _ref_file(reference).parent.mkdir(parents=True, exist_ok=True)
+            (new := _ref_file(reference).with_name(f".{secrets.token_hex(8)}")).write_text(commit)
+            new.replace(_ref_file(reference))
+    files = {file.rfilename for file in info.siblings or () if ".." not in file.rfilename and file.rfilename[:1] != "/"}
+    return _Revision(commit, files, True, (info.gguf or {}).get("architecture"))
+
+
+def _downloaded(reference: Reference) -> _Revision | None:
+    folder = cached_folder(reference)
+    files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()} if folder else None
+    return _Revision(folder.name, files, False) if folder and files else None
+
+
+def _has_all(id: str, folder: Path, names: Collection[str]) -> bool:
+    """Another program may have fetched only some of `names`, and a model needs all that it has."""
+    unknown = {x for x in names if huggingface_hub.try_to_load_from_cache(id, x, revision=folder.name) is None}
+    try:
+        listed = huggingface_hub.get_cached_repo_tree(id, revision=folder.name) if unknown else ()
+    except CachedRepoTreeNotFoundError:
+        return False
+    return unknown.isdisjoint(file.path for file in listed) and any((folder / name).exists() for name in _CONFIGS)
+
+
+def _instead_of_pickles(reference: Reference, revision: _Revision) -> str:
+    """Hugging Face's converter leaves safetensors in a pull request."""
+    with contextlib.suppress(Exception):  # the advice below holds without the hub
+        requests = huggingface_hub.get_repo_discussions(reference.id, discussion_type="pull_request")
+        offers = [x for x in itertools.islice(requests, _MAX_REQUESTS) if "safetensors" in x.title.lower()]
+        for offer in sorted(offers, key=lambda each: (each.author != "SFconvertbot", -each.num))[:5]:
+            if picks.has_safetensors(_look_up(other := Reference(reference.id, f"refs/pr/{offer.num}")).files):
+                return f"{other} has safetensors, from a pull request by {offer.author}"
+    onnx = picks.model_files(revision.files, ".onnx")
+    return picks.CONVERT_PICKLES + (f"; or serve {replace(reference, pick=onnx[0])} as plain tensors" if onnx else "")
+
+
+def _folder_of(id: str, name: str, kind: str = "snapshots") -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{id.replace('/', '--')}", kind, name)
+
+
+def _ref_file(reference: Reference) -> Path:
+    return _folder_of(reference.id, reference.revision or "main", "refs")
+
+
 def _failure(source: str, error: Exception, name: str | None = None) -> SetupError:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, GatedRepoError):
         return SetupError(f"{source} is gated: accept its terms on huggingface.co and set HF_TOKEN")
+    if isinstance(error, RevisionNotFoundError):
+        return SetupError(f"{source}: the repository has no such branch, tag or commit")
     if status == 404 and name:
         return SetupError(f"{source}: {name} is missing; weights are read from safetensors files only")
     if status in (401, 403, 404):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from substrate.core.requests import Kind
 from substrate.graph.ops import Graph, Weight, weights_of
 
+OTHER_WAYS = "Serve it with another engine and add that one's URL as an upstream, or export it to an .onnx file"
+
 
 @dataclass(frozen=True)
 class Network:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from substrate.core.errors import SetupError
 from substrate.core.progress import silent
+from substrate.core.references import Reference
 from substrate.models import hub
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
 from substrate.models.lora import MERGE_IT, TIED_HEADS, Lora
@@ -54,10 +55,12 @@ class StoredWeights:
         return next((self._places[each] for each in spellings(name) if each in self._places), None)
 
 
-def checkpoint_at(place: str, revision: str | None = None) -> Checkpoint | None:
+def checkpoint_at(source: str, place: str) -> Checkpoint | None:
     """A folder, or an id that Hugging Face's cache has. Nothing is downloaded, then or later."""
-    folder = Path(place) if os.path.isdir(place) else hub.cached_folder(place, revision)  # noqa: PTH112  (Path's raises)
-    return Checkpoint(place, folder) if folder else None
+    if os.path.isdir(place):  # noqa: PTH112  (Path's raises for a name that is too long)
+        return Checkpoint(source, Path(place))
+    folder = hub.cached_folder(reference) if (reference := Reference.parse(place)) and not reference.pick else None
+    return Checkpoint(source, folder) if folder and (folder / "config.json").exists() else None
 
 
 def check_copies(lora: Lora, base: StoredWeights) -> None:
@@ -83,7 +86,8 @@ def check_named_base(lora: Lora, base: Checkpoint) -> None:
     is_same = None
     with contextlib.suppress(SetupError, OSError):  # a checkpoint that cannot be read shows nothing
         # A relative path counted from a folder that is not known.
-        if (named[:1] == "/" or not os.path.lexists(named)) and (found := checkpoint_at(named, revision)):
+        place = f"{named}@{revision}" if revision and named[:1] != "/" else named
+        if (named[:1] == "/" or not os.path.lexists(named)) and (found := checkpoint_at(named, place)):
             is_same = found.folder.samefile(base.folder) or _have_the_same_layers(lora, found, base)
     if is_same is None:
         is_same = os.path.lexists(base.source) or not are_other_models(named, base.source)

@@ -30,6 +30,7 @@ class Rope(msgspec.Struct, frozen=True):
     truncate: bool = True
     short_factor: list[Positive] | None = None
     long_factor: list[Positive] | None = None
+    frequency_divisors: list[Positive] | None = None  # which is all that a GGUF file keeps of Llama 3's scaling
 
     @property
     def scaling(self) -> str:
@@ -50,6 +51,10 @@ def rope_angles(rope: Rope, default_theta: float, head_size: int, context: int) 
     if theta <= 1:
         raise ValueError(f"rope_theta is {theta}; it must be above 1")
     frequencies = theta ** (-np.arange(0, turned, 2) / turned)
+    if (divisors := rope.frequency_divisors) is not None:
+        if len(divisors) != len(frequencies):
+            raise ValueError(f"RoPE has {len(divisors)} divisors for its {len(frequencies)} frequencies")
+        frequencies /= divisors
     trained = rope.original_max_position_embeddings or context
     factor, gain = rope.factor or context / trained, 1.0
 

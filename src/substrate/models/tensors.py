@@ -55,6 +55,8 @@ class Tensors:
         for name in found:
             if re.sub(r"\d+", "N", name) in kinds and _layer_of(name) not in layers:
                 raise SetupError(f"{checkpoint}: it holds {name}, but config.json has fewer layers")
+            if checkpoint.has_no_spares and name not in names:
+                raise SetupError(f"{checkpoint}: it holds {name}, which its architecture here would pass over")
 
     def read(self, weight: Weight, start: int = 0, rows: int | None = None) -> NDArray[np.float32]:
         return self.read_with(widened, weight, start, rows)

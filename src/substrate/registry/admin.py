@@ -22,6 +22,7 @@ class Row:
     resident: bool = False
     nodes: tuple[str, ...] = ()  # that it is resident on
     source: str = ""
+    commit: str | None = None  # of a source on Hugging Face
     weights: str | None = None
     base: str | None = None
     draft: str | None = None
@@ -63,6 +64,7 @@ class ModelAdmin:
             version=served.model.version if served else None,
             resident=resident,
             nodes=(self._node,) * resident,
+            commit=served.places.commit if served else None,
             weights=served.weights if served else None,
             progress=Activity(change.activity, round(change.fraction, 3)) if change else None,
             error=catalog.failed[name][1] if name in catalog.failed else None,

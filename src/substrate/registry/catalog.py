@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 
@@ -18,8 +19,10 @@ from substrate.registry.card import Card, no_such_model
 from substrate.registry.listing import Listing
 from substrate.registry.loader import Checked, Loader
 from substrate.registry.model_list import ModelList
+from substrate.registry.places import Places
 from substrate.registry.residency import Residency
 from substrate.registry.served import Served
+from substrate.registry.storage import Storage
 
 
 @dataclass(eq=False)
@@ -43,12 +46,12 @@ def check_no_adapters(name: str, adapters: Sequence[str]) -> None:
 
 
 class Catalog:
-    def __init__(self, model_list: ModelList, loader: Loader, residency: Residency) -> None:
+    def __init__(self, model_list: ModelList, loader: Loader, residency: Residency, storage: Storage) -> None:
         self.served: dict[str, Served] = {}
         self.changes: list[Change] = []
         self.failed: dict[str, tuple[Listing, str]] = {}  # stored models that the start could not load, and why
         self._list, self._loader, self._residency = model_list, loader, residency
-        self._stored = model_list.stored()
+        self.storage, self._stored = storage, model_list.stored()
         # What the start has still to load.
         self.expected = {**model_list.declared, **model_list.still_private, **self._stored}
         self._starting: dict[str, Change] = {}  # how far each of them has come
@@ -87,6 +90,9 @@ class Catalog:
         """While an earlier run served, and not by this one's start."""
         return name in self._stored
 
+    def places_of(self, name: str, listing: Listing) -> Places:
+        return self._list.places_of(name, listing)
+
     def expect(self, name: str, listing: Listing | None) -> None:
         """Before the start: what the Grid's list has under a name, in place of what this node has."""
         self.expected.pop(name, None)
@@ -104,14 +110,22 @@ class Catalog:
         raise no_such_model(name, self.listings)
 
     async def start(self, progress_of: Callable[[str], Progress]) -> None:
+        async with self.storage.loading():
+            await self._load_expected(progress_of)
+            self._list.note_start({name: (each.listing, each.places) for name, each in self.served.items()})
+            self._loader.starting, self.storage.has_started = False, True
+            self._warn_of_short_contexts()
+
+    async def _load_expected(self, progress_of: Callable[[str], Progress]) -> None:
         """Loads the bases and then the adapters. Each group's quick checks all come before its slow work."""
         for adapters in (False, True):
             all_checked: dict[Served, Checked] = {}
             for name, listing in [each for each in self.expected.items() if bool(each[1].base) == adapters]:
                 with self._failing_at_start(name):
                     new = Served(name, listing, self._base_for(name, listing))
+                    new.places, progress = self._list.places_of(name, listing), self._noting(new, progress_of(name))
                     with self._residency.holding(new):
-                        all_checked[new] = await self._loader.check(new, None, self._noting(new, progress_of(name)))
+                        all_checked[new] = await self._loader.check(new, None, progress, self._copies_at_start(new))
                         self._residency.hold(new)
             for new, checked in all_checked.items():
                 with self._failing_at_start(new.name), contextlib.ExitStack() as stack:
@@ -119,9 +133,16 @@ class Catalog:
                     await checked.build()
                     await checked.load(None)
                     self._list_now(new)
-        self._list.drop_outdated()
-        self._loader.starting = False
-        self._warn_of_short_contexts()
+
+    def _copies_at_start(self, new: Served) -> Path | None:
+        """A declared source is read where it lies, unless an add has copied it."""
+        declared, named = self._list.declared.get(new.name), Places.of(new.listing)
+        is_declared = new.name not in self._stored or (declared and Places.of(declared) == named == new.places)
+        return None if is_declared else self._copies
+
+    @property
+    def _copies(self) -> Path | None:
+        return self.storage.copies if self._list.copies_sources else None
 
     async def put(self, name: str, listing: Listing) -> Served:
         """Returns once it serves. The change goes on if its caller leaves, and comes after those asked for before."""
@@ -155,10 +176,12 @@ class Catalog:
             self.failed.pop(name, None)
             if old := self.served.pop(name, None):
                 self._residency.retire(old)
+        await self.storage.tidy()
 
     async def close(self) -> None:
         for change in self.changes:
             change.task.cancel()
+        self.storage.close()
         await self._loader.close()
 
     def _noting(self, new: Served, show: Progress) -> Progress:
@@ -174,10 +197,10 @@ class Catalog:
         if earlier:
             await asyncio.wait(earlier)
         change.progress("reading", 0)
-        async with contextlib.AsyncExitStack() as held:
+        async with self.storage.loading(), contextlib.AsyncExitStack() as held:
             if base := self._base_for(change.name, change.listing):
                 # Its base may change until it has the lock. If none does, its check finds this work in the cache.
-                await self._loader.build_adapter(change.listing, base, change.progress)
+                await self._loader.build_adapter(Served(change.name, change.listing, base), change.progress)
                 await held.enter_async_context(self._switching)
             new, checked = await self._check(change, held)
             await checked.build()
@@ -187,7 +210,7 @@ class Catalog:
                 held.enter_context(self._residency.holding(old))
             await checked.load(old)
             rebased = [await self._rebase(each, new, change, held) for each in self._adapters_of(new.name)]
-            await asyncio.to_thread(self._list.put, new.name, new.listing)
+            await asyncio.to_thread(self._list.put, new.name, new.listing, new.places)
             for each in (new, *rebased):
                 self._list_now(each)
             if not (old or base):
@@ -200,7 +223,7 @@ class Catalog:
             listing = listing.inheriting(old.listing.pinned, old.listing.idle, old.listing.defaults)
         new = Served(name, listing, self._base_for(name, listing))
         held.enter_context(self._residency.holding(new))
-        checked = await self._loader.check(new, old, change.progress)
+        checked = await self._loader.check(new, old, change.progress, self._copies)
         if old and checked.kind != old.model.kind:
             raise SetupError(f"{name} can {old.model.kind} and this model can {checked.kind}; remove {name} first")
         return new, checked

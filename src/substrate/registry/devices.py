@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
 from substrate.core.machine import usable_memory
 from substrate.engine.process import EngineProcess
+from substrate.models.gguf.checkpoint import is_gguf
 from substrate.registry.listing import Listing
 from substrate.registry.memory import MemoryBudget
 
 
 class Devices:
-    def __init__(self, engines: Sequence[EngineProcess], memory: int | None, weights: WeightFormat) -> None:
+    def __init__(self, engines: Sequence[EngineProcess], memory: int | None, weights: WeightFormat | None) -> None:
         """A GPU's engine must have started. `memory` is that GPU's, if there is one."""
         self.engines, self.weights = engines, weights  # for a model that names none
         self._gpus = [each for each in engines if each.device.is_gpu]
@@ -25,9 +27,9 @@ class Devices:
             own = (None if self._gpus else memory) or usable_memory() * 9 // 10
             self.budgets |= dict.fromkeys(self._processors, MemoryBudget(own, len(self._processors)))
 
-    def for_compiled(self, listing: Listing) -> list[EngineProcess]:
+    def for_compiled(self, listing: Listing, place: str) -> list[EngineProcess]:
         """A GPU; or else every group of cores, each with a cache of its own, since they share the mapped weights."""
-        is_bundle = os.path.isfile(os.path.expanduser(listing.source))  # noqa: PTH111, PTH113
+        is_bundle = os.path.isfile(place) and not is_gguf(Path(place))  # noqa: PTH113  (Path's may raise)
         return self._named(listing) or (self._processors if is_bundle else []) or self._gpus or self._processors
 
     def for_foreign(self, listing: Listing) -> EngineProcess:

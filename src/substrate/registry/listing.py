@@ -11,6 +11,7 @@ from substrate.accounts.records import check_tenant_name
 from substrate.compiler.formats import WeightFormat
 from substrate.core.clock import parse_seconds
 from substrate.core.errors import RequestError, SetupError
+from substrate.core.references import is_address, without_address
 from substrate.registry.defaults import Defaults
 
 _UPSTREAM_TIMEOUT_S = 120.0
@@ -51,10 +52,13 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
 
     def checked(self, folder: Path) -> "Listing":
         """With a source that lies in `folder` as a whole path. An error's `param` is the key that is at fault."""
+        if is_address(self.source) or is_address(self.draft or ""):
+            source, draft = without_address(self.source), self.draft and without_address(self.draft)
+            return msgspec.structs.replace(self, source=source, draft=draft).checked(folder)
         if not _may_be_a_place(self.source):
             raise SetupError("source must be a Hugging Face id, a folder, a file or an upstream's URL", param="source")
         if self.draft is not None and (not _may_be_a_place(self.draft) or "://" in self.draft):
-            raise SetupError("draft must be a Hugging Face id, a folder or a bundle", param="draft")
+            raise SetupError("draft must be a Hugging Face id, a folder, a GGUF file or a bundle", param="draft")
         self._check_keys()
         try:
             if self.tenant:
@@ -67,8 +71,6 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
             self._check_upstream()
             return self
         source, draft = _located(self.source, folder), self.draft and _located(self.draft, folder)
-        if self.batch is not None and not is_onnx_file(source):
-            raise SetupError("only an .onnx file takes batch", param="batch")
         return msgspec.structs.replace(self, source=source, draft=draft)
 
     def _check_keys(self) -> None:
@@ -96,10 +98,6 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         if self.upstream_key and not re.fullmatch(r"\s*[!-~]+\s*", self.upstream_key):
             raise SetupError("upstream_key must be printable ASCII, without spaces", param="upstream_key")
         _seconds(self.upstream_timeout, "upstream_timeout")
-
-
-def is_onnx_file(source: str) -> bool:
-    return source.lower().endswith(".onnx") and not os.path.isdir(os.path.expanduser(source))  # noqa: PTH111, PTH112
 
 
 def _may_be_a_place(source: str) -> bool:

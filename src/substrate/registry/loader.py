@@ -1,10 +1,12 @@
 """Takes a listing to a warm model, off the path of every request. Its caller holds the `Served` throughout."""
 
 import asyncio
+import contextlib
 import dataclasses
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from substrate.backends.upstream.client import Connections, Upstream
@@ -14,16 +16,19 @@ from substrate.core.progress import Progress
 from substrate.core.requests import Kind
 from substrate.core.threads import in_thread
 from substrate.core.versions import version_of, version_with
+from substrate.models.sources import pin
 from substrate.registry.blueprints.adapter import AdapterBlueprint
-from substrate.registry.blueprints.builder import after_building, build_again
-from substrate.registry.blueprints.contract import Blueprint, Built, Footprint
+from substrate.registry.blueprints.builder import Work, after_building
+from substrate.registry.blueprints.contract import Blueprint, Footprint
+from substrate.registry.blueprints.drafted import blaming_the_draft
 from substrate.registry.blueprints.foreign import BorrowingFootprint
 from substrate.registry.blueprints.sources import Source
 from substrate.registry.blueprints.targets import target_for
 from substrate.registry.devices import Devices
-from substrate.registry.listing import Listing
+from substrate.registry.places import Places, keep
 from substrate.registry.residency import Residency
 from substrate.registry.served import Destination, Served, UpstreamModel
+from substrate.store.cache import noting_entries
 from substrate.tasks.adapted import AdaptedModel
 from substrate.tasks.contract import Model
 
@@ -51,73 +56,120 @@ class Loader:
         self._devices, self._residency, self._engines, self._relay_for = devices, residency, engines, relay_for
         self._connections = Connections()
 
-    async def check(self, new: Served, old: Served | None, progress: Progress) -> Checked:
-        checked = await self._check_source(new, old, progress)
+    async def check(self, new: Served, old: Served | None, progress: Progress, copies: Path | None = None) -> Checked:
+        """With `copies`, its files on this machine are copied there, and it is built from the copy."""
+        checked = await self._check(new, old, progress)
+
+        async def build() -> None:
+            nonlocal checked
+            with _as_listed(new):
+                if copies and await self._keep(new, copies, progress):
+                    kind, checked = checked.kind, await self._check(new, old, progress)
+                    if checked.kind != kind:
+                        raise SetupError(f"{new.listing.source} changed while it was being read; add it again")
+                await checked.build()
+
+        async def load(old: Served | None) -> None:
+            with _as_listed(new):
+                await checked.load(old)
+
+        return Checked(checked.kind, build, load)
+
+    async def _check(self, new: Served, old: Served | None, progress: Progress) -> Checked:
+        if new.listing.is_upstream:
+            checked = Checked("generate", partial(self._connect, new, progress), lambda _: asyncio.sleep(0))
+        else:
+            with _as_listed(new):
+                await self._pin(new)
+                checked = await self._check_source(new, old, progress)
         if new.listing.defaults:
             new.listing.defaults.check(checked.kind)
         return checked
 
     async def _check_source(self, new: Served, old: Served | None, progress: Progress) -> Checked:
-        if new.listing.is_upstream:
-            return Checked("generate", partial(self._connect, new, progress), lambda _: asyncio.sleep(0))
         new.destination = self._engines
         if base := new.base:
             new.engines = base.engines
-
-            async def build_adapter() -> None:
-                new.built = await self.build_adapter(new.listing, base, progress)
-
-            return Checked(base.model.kind, build_adapter, partial(self._adapt, new))
-        source = new.source = self._source(new.listing)
-        blueprint = await self._built(partial(source.read, progress), source, progress)
+            return Checked(base.model.kind, partial(self.build_adapter, new, progress), partial(self._adapt, new))
+        source = new.source = self._source(new)
+        blueprint = await self._built(new, partial(source.read, progress), Work(source, builds=False), progress)
         assert not isinstance(blueprint, AdapterBlueprint)
         is_foreign = isinstance(footprint := blueprint.footprint(), BorrowingFootprint)
-        new.engines = (
-            [self._devices.for_foreign(new.listing)] if is_foreign else self._devices.for_compiled(new.listing)
-        )
+        devices, listing = self._devices, new.listing
+        new.engines = [devices.for_foreign(listing)] if is_foreign else devices.for_compiled(listing, source.place)
         new.weights, new.sites = blueprint.weights, await in_thread(lambda: blueprint.sites)
-        if new.listing.weights not in (None, new.weights):
+        if listing.weights not in (None, new.weights):
             raise SetupError(f"{source.place} has {new.weights or 'its own'} weights; leave them out", param="weights")
+        if listing.batch is not None and blueprint.kind != "infer":
+            raise SetupError("only an .onnx file takes batch", param="batch")
         new.context, new.sampling = blueprint.context, await in_thread(lambda: blueprint.sampling)
         self._reserve(new, old, footprint)
 
         async def build() -> None:
-            new.built = await self._built(partial(blueprint.build, progress), source, progress)
+            new.built = await self._built(new, partial(blueprint.build, progress), Work(source), progress)
 
         return Checked(blueprint.kind, build, partial(self._load, new, blueprint, progress))
 
-    async def build_adapter(self, listing: Listing, base: Served, progress: Progress) -> Built:
-        if not base.sites:
-            message = f"{base.name} takes no adapters: it is not a compiled text, image or speech model"
+    async def build_adapter(self, new: Served, progress: Progress) -> None:
+        assert new.base
+        if not new.base.sites:
+            message = f"{new.base.name} takes no adapters: it is not a compiled text, image or speech model"
             raise SetupError(message, param="base")
-        source = self._source(listing, base)
-        return await self._built(lambda: source.read(progress).build(progress), source, progress)
+        with _as_listed(new):
+            source = self._source(new)
+            new.built = await self._built(new, lambda: source.read(progress).build(progress), Work(source), progress)
 
     async def rebase(self, new: Served, old: Served, progress: Progress) -> None:
         """Gives an adapter the new version of its base. Its files fit that as they are, if the layers are the same."""
         assert new.base and old.base
-        new.destination, new.engines = self._engines, new.base.engines
-        if new.base.sites.keys() != old.base.sites.keys() or new.engines != old.engines:
-            new.built = await self.build_adapter(new.listing, new.base, progress)
+        new.destination, new.engines, new.places = self._engines, new.base.engines, old.places
+        fits = new.base.sites.keys() == old.base.sites.keys() and new.engines == old.engines
+        place = new.places.source  # that of a declared adapter may have been deleted since
+        if not (fits and place.startswith("/")) or await in_thread(partial(os.path.isdir, place)):
+            await self.build_adapter(new, progress)  # which checks it against the new weights
+        if not fits:
             await self._adapt(new, old)
             return
-        place = new.listing.source  # an id, or the whole path of a folder that may have been deleted since
-        if not place.startswith("/") or await in_thread(partial(os.path.isdir, place)):
-            await build_again(self._source(new.listing, new.base))  # which checks it against the new weights
         new.built, new.footprint, new.load_ms = old.built, old.footprint, old.load_ms
-        new.model, new.in_engines = self._adapted(new), old.in_engines
+        new.model, new.in_engines, new.cache_entries = self._adapted(new), old.in_engines, old.cache_entries
         self._residency.budget_of(new).known.add(new)
 
     async def close(self) -> None:
         await self._connections.close()
 
-    def _source(self, listing: Listing, base: Served | None = None) -> Source:
-        devices, newest = self._devices, not self.starting
-        weights, draft = listing.weights or devices.weights, os.fsencode(listing.draft or "")
-        threads = devices.for_foreign(listing).device.threads
-        capability = (base.engines if base else devices.for_compiled(listing))[0].hardware.capability
-        sites, place = (base.sites, os.fsencode(base.listing.source)) if base else (None, b"")
-        return Source(listing.source, weights, threads, sites, newest, capability, draft, bool(listing.batch), place)
+    async def _pin(self, new: Served) -> None:
+        (source, draft), newest = new.places, not self.starting
+        source = await in_thread(lambda: pin(source, newest))
+        with blaming_the_draft():
+            new.places = Places(source, draft and await in_thread(lambda: pin(draft, newest)))
+
+    async def _keep(self, new: Served, copies: Path, progress: Progress) -> bool:
+        """Whether any of its files have a new place. A start goes on without a copy that it has no room for."""
+        before, kept = new.places, {}
+        for place in (x for x in before if x and x.startswith("/")):
+            step, work = partial(keep, place, copies, progress), Work(Source(place), copies=os.fsencode(copies))
+            try:
+                kept[place] = await self._built(new, step, work, progress)
+            except SetupError as error:
+                if not (self.starting and error.code == "storage_failed"):
+                    raise
+                log.warning("%s: %s; it is served from where it lies", new.name, error.message)
+        new.places = before.mapped(lambda place: kept.get(place, place))
+        return new.places != before
+
+    def _source(self, served: Served) -> Source:
+        devices, listing, base, (place, draft) = self._devices, served.listing, served.base, served.places
+        return Source(
+            place,
+            listing.weights or devices.weights,
+            threads=devices.for_foreign(listing).device.threads,
+            base_sites=base.sites if base else None,
+            newest=not self.starting,
+            capability=(base.engines if base else devices.for_compiled(listing, place))[0].hardware.capability,
+            draft=os.fsencode(draft or ""),
+            batch=bool(listing.batch),
+            base=(os.fsencode(base.listing.source), os.fsencode(base.places.source)) if base else (b"", b""),
+        )
 
     async def _load(self, new: Served, blueprint: Blueprint, progress: Progress, old: Served | None) -> None:
         self._reserve(new, old, blueprint.footprint(new.built))
@@ -133,7 +185,7 @@ class Loader:
     def _adapted(self, new: Served) -> AdaptedModel:
         base = new.with_base[0].model
         assert isinstance(base, Model)
-        new.source = self._source(new.listing, new.base)
+        new.source = self._source(new)
         adapter = target_for(new.source.capability).adapter(new.built.files)
         return AdaptedModel(base, adapter, version_with(base.version, new.built.version.encode()), new.built.text)
 
@@ -155,5 +207,21 @@ class Loader:
         budget.known.add(new)
         budget.check(new, old if old in budget.known else None)
 
-    async def _built(self, step: Callable[[], T], source: Source, progress: Progress) -> T:
-        return await after_building(step, source, progress, gently=not self.starting)
+    async def _built(self, new: Served, step: Callable[[], T], work: Work, progress: Progress) -> T:
+        def noted() -> T:
+            with noting_entries(entries):
+                return step()
+
+        entries = set[str]()
+        result = await after_building(noted, work, progress, gently=not self.starting)
+        new.cache_entries |= entries
+        return result
+
+
+@contextlib.contextmanager
+def _as_listed(served: Served) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        error.message = served.places.renaming(error.message, Places.of(served.listing))
+        raise

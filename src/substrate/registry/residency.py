@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from substrate.backends.onnx.messages import Signature
-from substrate.compiler.cache import is_undamaged
 from substrate.core.clock import now_ms
 from substrate.core.errors import SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import log
@@ -18,6 +17,7 @@ from substrate.registry.blueprints.builder import build_again
 from substrate.registry.devices import Devices
 from substrate.registry.memory import MemoryBudget
 from substrate.registry.served import Served
+from substrate.store.cache import is_undamaged
 from substrate.tasks.contract import Model
 
 PATIENCE_S = 60.0  # for busy models to make room
@@ -32,6 +32,7 @@ class Residency:
         self._changed = asyncio.Event()
         # A Grid sets this, to replace the damaged files of a model's source.
         self.fetch_again: Callable[[str], Awaitable[None]] = lambda _: asyncio.sleep(0)
+        self.on_freed: Callable[[], None] = lambda: None  # of any version
         for engine in devices.engines:
             engine.on_death = self._refill
 
@@ -228,6 +229,7 @@ class Residency:
             self._unload(served, forget=True)
         budget.resident.discard(served)
         self._share(budget)
+        self.on_freed()
 
     def _unload(self, served: Served, forget: bool) -> None:
         state, served.pages = served.in_engines, 0

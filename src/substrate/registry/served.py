@@ -15,6 +15,7 @@ from substrate.registry.blueprints.sources import Source
 from substrate.registry.card import Card
 from substrate.registry.forecasts import Forecasts
 from substrate.registry.listing import Listing
+from substrate.registry.places import Places
 from substrate.tasks.act.model import Policy
 from substrate.tasks.contract import Model
 from substrate.tasks.tensors.model import TensorModel
@@ -68,6 +69,8 @@ class Served:
     name: str
     listing: Listing
     base: "Served | None" = None  # of an adapter
+    places: Places = field(init=False)
+    cache_entries: set[str] = field(default_factory=set)  # that it is made from
     footprint: Footprint = field(default_factory=Footprint)
     weights: WeightFormat | None = None
     context: int = 0  # when it has all the cache that it wants
@@ -92,6 +95,9 @@ class Served:
     open_ms: float = 0.0  # likewise, in an engine that had to start and measure it
     used_ms: float = 0.0
     idle_timer: asyncio.TimerHandle | None = None
+
+    def __post_init__(self) -> None:
+        self.places = Places.of(self.listing)
 
     @property
     def card(self) -> Card:

@@ -44,6 +44,7 @@ class Options(msgspec.Struct, frozen=True):
     device: list[str] | str | None = None
     speculation: bool | None = None
     memory: str | int | None = None
+    cache_size: str | int | None = None
     node: str | None = None
     trace_age: str | None = None
     trace_size: str | int | None = None

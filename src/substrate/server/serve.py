@@ -88,7 +88,7 @@ async def _drain(site: Site) -> None:
 
 async def _load(site: Site, watcher: Watcher) -> None:
     await asyncio.gather(*(each.started() for each in site.node.engines))
-    async with site.grid.loading() if site.grid else contextlib.nullcontext():
+    async with site.node.catalog.storage.loading(), site.grid.loading() if site.grid else contextlib.nullcontext():
         await site.node.catalog.start(watcher.progress)
     garbage.set_aside_what_is_loaded()
 

@@ -39,9 +39,10 @@ class Settings:
     grpc_port: int | None
     data_dir: Path
     devices: tuple[DeviceSpec, ...]
-    weights: WeightFormat
+    weights: WeightFormat | None
     speculates: bool
     memory: int | None
+    cache_bytes: int
     node: str
     retention: Retention
     image_hosts: tuple[str, ...]
@@ -89,9 +90,10 @@ def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Set
         devices=_devices(
             given.option("device", checks.devices, ("auto",)), given.option("threads", checks.threads, None)
         ),
-        weights=flags.weights or written.weights or "int8",
+        weights=flags.weights or written.weights,
         speculates=given.option("speculation", bool, True),
         memory=given.option("memory", checks.size, None),
+        cache_bytes=given.option("cache_size", checks.size, checks.size("20GiB")),
         node=given.option("node", checks.node_name, None) or _checked("--node", checks.node_name, socket.gethostname()),
         retention=Retention(
             age_s=given.option("trace_age", parse_duration, parse_duration("30d")),

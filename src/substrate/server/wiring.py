@@ -47,7 +47,8 @@ async def assemble(
             open_accounts(settings.data_dir, admin_key, open_records=record_store)
         )
         model_list = (FrozenModelList if joining else ModelList)(settings.data_dir, settings.models, settings.origins)
-        node = Node(settings.node, devices, model_list, accounts.register.allotments)
+        allotments = accounts.register.allotments
+        node = Node(settings.node, devices, model_list, allotments, settings.data_dir, settings.cache_bytes)
         metrics.watch("jobs", "Jobs that are queued or running.", lambda: sum(each.status.jobs for each in engines))
         metrics.watch(
             "cache_pages_held", "Pages of KV caches that jobs hold.", lambda: sum(x.status.pages_held for x in engines)

@@ -1,1 +1,1 @@
-"""SQLite files: their formats, the thread that writes to each, and the rows that a Grid shares."""
+"""What is kept on disk: versioned databases, the cache of built files, and backups."""

@@ -16,7 +16,7 @@ from substrate.tasks.embed.model import EmbeddingModel, Reranker
 from substrate.tasks.generate.model import LanguageModel
 from substrate.tasks.generate.template import find_template
 from substrate.tasks.generate.vocabulary import listed_ends
-from substrate.tasks.tokenizer import TokenizerSettings, open_tokenizer
+from substrate.tasks.tokenizer import TokenizerSettings, open_tokenizer, pieces_of
 
 _MERGE = "merge it into its base with peft's merge_and_unload, and serve the result as a model"
 
@@ -54,6 +54,7 @@ class TextSettings:
 
     def _check_tokenizer(self, base: Tokenizer) -> None:
         known = {token.content: number for number, token in base.get_added_tokens_decoder().items()}
+        known |= {token.replace(" ", "▁"): number for token, number in known.items()}  # as it was before GGUF
         new = [token for token, number in self._added.items() if known.get(token) != number]
         if new := new or [token for token in self._named.values() if base.token_to_id(token) is None]:
             raise SetupError(f"{self._name}: its tokenizer has the token {new[0]!r}, unlike its base's; {_MERGE}")
@@ -62,8 +63,7 @@ class TextSettings:
 
 
 def _digest_of_pieces(tokenizer: Tokenizer) -> bytes:
-    pieces = map(tokenizer.model.id_to_token, range(tokenizer.get_vocab_size(with_added_tokens=False)))
-    return hashlib.sha256("\0".join(piece or "" for piece in pieces).encode()).digest()
+    return hashlib.sha256(repr(sorted(pieces_of(tokenizer).items())).encode()).digest()
 
 
 class AdaptedModel(Model):

@@ -101,6 +101,12 @@ def open_tokenizer(checkpoint: Checkpoint, tags_are_structure: bool = False) -> 
     return tokenizer
 
 
+def pieces_of(tokenizer: Tokenizer) -> dict[str, int]:
+    """Without its added tokens, which one file of a vocabulary may have among its pieces and another apart."""
+    added = tokenizer.get_added_tokens_decoder()
+    return {piece: token for piece, token in tokenizer.get_vocab(False).items() if token not in added}
+
+
 def is_tag(spelling: str) -> bool:
     return bool(TAG.fullmatch(spelling))
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from substrate.compiler.cache import checksum_of_mapping, map_file
 from substrate.core.errors import SetupError
+from substrate.store.cache import checksum_of_mapping, map_file
 
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

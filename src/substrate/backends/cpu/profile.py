@@ -12,13 +12,13 @@ from substrate.backends.cpu.device import CpuDevice
 from substrate.backends.cpu.memory import Buffer
 from substrate.backends.cpu.prediction import Prediction, predict
 from substrate.backends.cpu.program import CpuProgram
-from substrate.compiler.cache import map_file
 from substrate.compiler.demands import StepShape, demands_of, name_of
 from substrate.compiler.formats import PAGE_ROWS, round_up
 from substrate.compiler.limits import Limits
 from substrate.compiler.pipeline import Compiled
 from substrate.compiler.plan import Plan
 from substrate.core.generation import Sampling
+from substrate.store.cache import map_file
 
 _SHORT, _LONG, _STREAMS = 128, 4000, 16
 _MEASURE_MS, _LEAST_RUNS, _MOST_RUNS = 500, 3, 200

@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 
 from substrate.backends.cuda.gpu import Action, Gpu
-from substrate.compiler.cache import cached
 from substrate.compiler.cuda.build import ingredients_of
 from substrate.compiler.cuda.launches import TUNED_LAUNCHES, Launch, Script, Tiling
+from substrate.store.cache import cached
 
 _ROUNDS = 5
 _GAIN = 0.995  # a smaller one may be noise

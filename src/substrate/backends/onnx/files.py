@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from substrate.compiler.cache import checksum, content_digest
 from substrate.core.errors import SetupError
 from substrate.core.folders import cache_folder
+from substrate.store.cache import checksum, content_digest
 
 # How protobuf spells the key of a tensor's entry in `external_data`, and then the length of its value.
 _LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")

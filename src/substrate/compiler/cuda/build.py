@@ -11,13 +11,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from substrate.compiler.build import KERNELS
-from substrate.compiler.cache import cached
 from substrate.compiler.cuda.launches import EntryPoint, Script
 from substrate.compiler.cuda.tiles import shared_bytes
 from substrate.core.errors import SetupError
 from substrate.core.folders import cache_folder
 from substrate.core.machine import usable_threads
 from substrate.core.progress import Progress, silent
+from substrate.store.cache import cached
 
 _KERNELS = Path(__file__).with_name("kernels")
 

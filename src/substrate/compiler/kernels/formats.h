@@ -13,6 +13,8 @@ enum { HALF_STRIP = BLOCK / 2, PAIRS = HALF_STRIP / LANES };
 
 /* A block is a list of cache lines:
  *    4 bits   8 of uint8_t[16][4]   four inputs: places in INT4_LEVELS, output j low and j + 16 high
+ *    n bits  2n of uint8_t[16][4]   for 5, 6 or 7. The first 2n lines of 8 bits, with codes in their low n bits. Above
+ *                                   those, line 2i + h has bit i of the codes of lines 2n + h, 2n + 2 + h and so on.
  *    8 bits  16 of uint8_t[16][4]   four inputs: the value plus WEIGHT_ZERO; a line for each half of the outputs
  *   16 bits  32 of uint32_t[16]     one input: bfloat16, output j low and j + 16 high
  *
@@ -29,13 +31,14 @@ static const uint8_t INT4_LEVELS[16] = {85, 96, 103, 108, 113, 118, 122, 126, 13
 INLINE int block_lines(int bits) { return BLOCK * BLOCK * bits / 8 / CACHE_LINE; }
 
 INLINE int64_t stripe_bytes(Matrix m) {
-    return ((int64_t)m.strips * m.depth * block_lines(m.bits) / STRIPES + STRIPE_GAP) * CACHE_LINE;
+    return (((int64_t)m.strips * m.depth * block_lines(m.bits) + STRIPES - 1) / STRIPES + STRIPE_GAP) * CACHE_LINE;
 }
 
 /* A block is named by its place in the order of use. Lines past its last are those of the blocks after it. */
 INLINE const uint8_t *line_of(Matrix m, int64_t block, unsigned line) {
-    const int64_t in_stripe = block * (block_lines(m.bits) / STRIPES) + line / STRIPES;
-    return m.blocks + line % STRIPES * stripe_bytes(m) + in_stripe * CACHE_LINE;
+    const uint64_t dealt = block * (block_lines(m.bits) % STRIPES) + line % STRIPES; /* beyond whole rounds */
+    const int64_t in_stripe = block * (block_lines(m.bits) / STRIPES) + dealt / STRIPES + line / STRIPES;
+    return m.blocks + dealt % STRIPES * stripe_bytes(m) + in_stripe * CACHE_LINE;
 }
 
 /* Of the group that begins with this block. */

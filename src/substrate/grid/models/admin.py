@@ -13,7 +13,6 @@ from msgspec import structs
 
 from substrate.accounts.record_store import Records as Changes
 from substrate.accounts.record_store import RecordStore
-from substrate.compiler.cache import content_digest
 from substrate.compiler.formats import NEEDS_FP8
 from substrate.core.errors import RequestError, SetupError, SubstrateError
 from substrate.core.threads import in_thread
@@ -28,6 +27,8 @@ from substrate.registry.card import no_such_model
 from substrate.registry.catalog import check_no_adapters
 from substrate.registry.defaults import Defaults
 from substrate.registry.listing import Listing
+from substrate.registry.places import Places
+from substrate.store.cache import content_digest
 
 # Failures that another node may not have.
 _OF_THE_NODE = "insufficient_memory", "storage_failed", "node_lost", "model_unavailable"
@@ -43,12 +44,13 @@ class GridModelAdmin:
     def rows(self) -> dict[str, Row]:
         return {name: self._row(name) for name in self._cards.names}
 
-    async def put(self, name: str, listing: Listing, replicas: int | None) -> Row:
+    async def put(self, name: str, listing: Listing, replicas: int | None, places: Places | None = None) -> Row:
+        """`places` are those of a model that this node had before it joined."""
         await self._record_store.change(dict)  # which says at once if NATS is down
         old, here = self._records.models.get(name), self._members.me.record.region
         listing = self._inheriting(name, listing)
         try:
-            files, main = await in_thread(lambda: files_for(listing))
+            files, main, drafts_main, commit = await in_thread(lambda: files_for(listing, places or Places.of(listing)))
             digests = await in_thread(lambda: {file: content_digest(path) for file, path in files.items()})
         except OSError as error:
             raise SetupError(f"cannot read {listing.source}: {error.strerror}") from error
@@ -62,6 +64,8 @@ class GridModelAdmin:
             replicas=replicas or (old.replicas if old else None),
             files=digests,
             main=main,
+            drafts_main=drafts_main,
+            commit=commit,
         )
         first, *others = self._nodes_for(record)
         tester = None
@@ -168,6 +172,7 @@ class GridModelAdmin:
             row_for(name, record.listing) if record else known,
             kind=known.kind,
             version=known.version,
+            commit=record.commit if record else known.commit,
             weights=known.weights,
             tenant=self._cards.owner_of(name) or None,
             resident=bool(nodes),

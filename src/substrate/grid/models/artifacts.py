@@ -2,21 +2,16 @@
 
 import asyncio
 import contextlib
-import hashlib
-import shutil
 import time
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 
-import msgspec
 from nats.js.errors import NotFoundError
 from nats.js.object_store import ObjectStore
 
-from substrate.backends.onnx.files import files_of
-from substrate.compiler.cache import has_digest
-from substrate.core.errors import SetupError, UnavailableError
+from substrate.core.errors import UnavailableError
 from substrate.core.faults import log
 from substrate.core.progress import Progress, silent
 from substrate.core.threads import in_thread
@@ -24,42 +19,46 @@ from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.records import ModelRecord
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.lora import WEIGHTS_FILE
+from substrate.models.sources import file_of, pin
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.drafted import blaming_the_draft
 from substrate.registry.blueprints.targets import read_checkpoint
 from substrate.registry.listing import Listing
+from substrate.registry.places import Places, delete_copies, files_at, name_for
+from substrate.store.cache import has_digest
 
 _STALL_S = 15
 _DRAFT = "draft"  # the folder, among a model's files, of its draft's
 ABANDONED_S = 3600.0
 
 
-def files_for(listing: Listing) -> tuple[dict[str, Path], str]:
-    """A listing's files, and the name of the one that is its source. Nodes then need no way to Hugging Face."""
-    files, main = _files_of_source(listing)
-    if listing.draft:
-        with blaming_the_draft():
-            files |= {f"{_DRAFT}/{name}": path for name, path in _files_of_source(Listing(listing.draft))[0].items()}
-    return files, main
+def files_for(listing: Listing, places: Places) -> tuple[dict[str, Path], str, str, str | None]:
+    """A listing's files; the names of those that are its source and its draft, unless they are folders; and its commit.
 
-
-def _files_of_source(listing: Listing) -> tuple[dict[str, Path], str]:
+    Nodes then need no way to Hugging Face.
+    """
     if listing.is_upstream:
-        return {}, ""
-    if (path := Path(listing.source)).is_file():
-        return {str(each.relative_to(path.parent)): each for each in files_of(path)}, path.name
-    if listing.source.lower().endswith(".onnx") and not path.is_dir():
-        raise SetupError(f"there is no file {listing.source}")
-    checkpoint = Checkpoint.open(listing.source)
-    if listing.base:
-        if checkpoint.revision:
-            checkpoint.fetch(WEIGHTS_FILE)
-    else:
-        blueprint = read_checkpoint(checkpoint, "int8", 1)  # every format reads the same files
+        return {}, "", "", None
+    pinned = Places(pin(places.source), None)
+    (files, main), drafts_main = _downloaded(pinned.source, bool(listing.base)), ""
+    if places.draft:
+        with blaming_the_draft():
+            drafts, drafts_main = _downloaded(pin(places.draft), is_adapter=False)
+        files |= {f"{_DRAFT}/{name}": path for name, path in drafts.items()}
+    return files, main, drafts_main, pinned.commit
+
+
+def _downloaded(pinned: str, is_adapter: bool) -> tuple[dict[str, Path], str]:
+    if file_of(pinned):
+        return files_at(pinned)
+    if (checkpoint := Checkpoint.open(pinned)).pinned and is_adapter:
+        checkpoint.fetch(WEIGHTS_FILE)
+    elif not is_adapter:
+        blueprint = read_checkpoint(checkpoint, None, 1)  # every format reads the same files
         checkpoint.weight_files(silent)
-        if checkpoint.revision and isinstance(blueprint, CompiledBlueprint):
+        if checkpoint.pinned and isinstance(blueprint, CompiledBlueprint):
             blueprint.read_task()  # which fetches a policy's statistics
-    return checkpoint.files(), ""
+    return files_at(pinned)
 
 
 class Artifacts:
@@ -73,8 +72,8 @@ class Artifacts:
     def draft_of(self, record: ModelRecord) -> str | None:
         if not record.listing.draft:
             return None
-        bundle = f"{_DRAFT}/{Path(record.listing.draft).name}"
-        return str(self._folder_of(record) / (bundle if bundle in record.files else _DRAFT))
+        file = f"{_DRAFT}/{record.drafts_main or Path(record.listing.draft).name}"
+        return str(self._folder_of(record) / (file if file in record.files else _DRAFT))
 
     async def open_bucket(self) -> ObjectStore:
         """Only a region's own nodes make its bucket, since NATS puts a new stream in the cluster that was asked."""
@@ -143,10 +142,7 @@ class Artifacts:
                     await bucket.delete(name)
 
     def prune(self, sources: Collection[str]) -> None:
-        """Deletes the folders that none of `sources` lies in."""
-        kept = {part for source in sources for part in (Path(source), Path(source).parent)}
-        for folder in set(self._folder.glob("*")) - kept:
-            shutil.rmtree(folder, ignore_errors=True)
+        delete_copies(self._folder, sources)
 
     async def _download(self, digest: str, regions: list[str], path: Path, progress: Progress) -> None:
         for region in dict.fromkeys(regions):
@@ -170,7 +166,7 @@ class Artifacts:
         return await self._bus.jetstream.object_store(_bucket(region))
 
     def _folder_of(self, record: ModelRecord) -> Path:
-        return self._folder / hashlib.sha256(msgspec.json.encode(record.files, order="sorted")).hexdigest()[:32]
+        return self._folder / name_for(record.files)
 
 
 async def _delete_damaged(files: Mapping[str, Path], digests: Mapping[str, str]) -> list[str]:

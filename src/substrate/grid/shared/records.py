@@ -29,6 +29,8 @@ class ModelRecord(Struct, frozen=True, kw_only=True):
     replicas: int | None = None
     files: dict[str, str] = {}  # the SHA-256 of each, which is its name in the object store
     main: str = ""  # the one of them that is the source, if that is no folder
+    drafts_main: str = ""  # likewise, among its draft's
+    commit: str | None = None  # on Hugging Face
     weights: WeightFormat | None = None
     bytes: int = 0  # of memory
 

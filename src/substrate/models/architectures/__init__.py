@@ -11,7 +11,7 @@ import msgspec
 
 from substrate.core.errors import SetupError
 from substrate.models.checkpoint import Checkpoint
-from substrate.models.network import Network
+from substrate.models.network import OTHER_WAYS, Network
 
 
 def build_network(checkpoint: Checkpoint) -> Network:
@@ -19,8 +19,9 @@ def build_network(checkpoint: Checkpoint) -> Network:
     model_type = config.get("model_type") or config.get("type")
     known = sorted(module.name for module in pkgutil.iter_modules(__path__))
     if (name := str(model_type).replace("-", "_")) not in known:
+        these = f"{', '.join(known)}, detr and sam2"
         raise SetupError(
-            f"{checkpoint}: architecture {model_type!r} is not supported; these are: {', '.join(known)}, detr and sam2"
+            f"{checkpoint}: architecture {model_type!r} is not supported; these are: {these}. {OTHER_WAYS}"
         )
     architecture = importlib.import_module(f"{__name__}.{name}")
     try:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from substrate.backends.cpu.libraries import build_pool
 from substrate.backends.cpu.program import open_programs
 from substrate.compiler.calibrate import sample_for
-from substrate.compiler.formats import NEEDS_FP8, PROCESSOR_FORMATS, WeightFormat
+from substrate.compiler.formats import NEEDS_FP8, WeightFormat
 from substrate.compiler.pipeline import Compiled, compile_program
 from substrate.compiler.plan import Plan, Sizes
 from substrate.core.errors import SetupError
@@ -26,11 +26,11 @@ class CompiledBlueprint(NetworkBlueprint):
     def __init__(
         self,
         checkpoint: Checkpoint,
-        weights: WeightFormat,
+        weights: WeightFormat | None,
         instruction_set: str | None = None,
         sizes: Sizes | None = None,
     ) -> None:
-        if weights not in PROCESSOR_FORMATS:
+        if weights == "fp8":
             advice = "use int8, int4 or bf16, or serve its checkpoint with --device cuda"
             raise SetupError(f"{NEEDS_FP8}, and this would be compiled for a processor; {advice}", param="weights")
         super().__init__(checkpoint, weights, sizes)

@@ -19,6 +19,7 @@ from substrate.core.progress import Progress, silent
 from substrate.core.versions import ROUNDED_BY_A_GPU
 from substrate.ipc.parcels import recipe, remote
 from substrate.models.checkpoint import Checkpoint
+from substrate.models.sources import open_checkpoint
 from substrate.models.tensors import Tensors
 from substrate.registry.blueprints.contract import Built, Footprint
 from substrate.registry.blueprints.network import NetworkBlueprint
@@ -36,7 +37,7 @@ WORKING_BYTES = 256 * 2**20  # for eight slabs of float32 while weights are roun
 
 
 class CudaBlueprint(NetworkBlueprint):
-    def __init__(self, checkpoint: Checkpoint, weights: WeightFormat, capability: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, weights: WeightFormat | None, capability: int) -> None:
         if weights == "fp8" and capability < FP8_CAPABILITY:
             message = f"{NEEDS_FP8}, and this one has {capability / 10:.1f}; use int8, int4 or bf16"
             raise SetupError(message, param="weights")
@@ -69,7 +70,7 @@ class CudaBlueprint(NetworkBlueprint):
     def load(self, built: Built, cache_pages: int) -> Model:
         assert self.weights
         programs = recipe(
-            open_programs, self.checkpoint.folder, self.weights, self._capability, built.version, cache_pages
+            open_programs, self.checkpoint.place, self.weights, self._capability, built.version, cache_pages
         )
         return self.read_task()(built.version, Programs(self.plans, programs))
 
@@ -92,6 +93,10 @@ class CudaBlueprint(NetworkBlueprint):
             raise SetupError(f"cannot read {self.checkpoint}: {error.strerror}") from error
         raise SetupError(f"{self.checkpoint} has changed since it was added; add it again")
 
+    def _stored_bits(self, bits: int) -> int:
+        """Its kernels have no width between 4 and 8."""
+        return 8 if 4 < bits < 8 else bits
+
     def _cross_kv_count(self, cache_pages: int) -> int:
         """A policy gets enough for a full step. A decoder gets two for each sequence that its cache holds, since a job
         that has lost its pages to a promise keeps its own."""
@@ -102,9 +107,9 @@ class CudaBlueprint(NetworkBlueprint):
 
 
 @remote
-def open_programs(folder: Path, weights: WeightFormat, capability: int, version: str, pages: int) -> Sequence[Program]:
+def open_programs(place: Path, weights: WeightFormat, capability: int, version: str, pages: int) -> Sequence[Program]:
     """The engine reads the checkpoint itself, since the GPU rounds the weights at each load."""
-    return CudaBlueprint(Checkpoint(str(folder), folder), weights, capability).programs(version, pages)
+    return CudaBlueprint(open_checkpoint(str(place)), weights, capability).programs(version, pages)
 
 
 @remote

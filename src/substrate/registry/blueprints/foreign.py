@@ -41,8 +41,6 @@ class OnnxBlueprint(Blueprint):
 
     def __init__(self, path: Path, threads: int, batch: bool) -> None:
         self._path, self._threads, self._batch = path, threads, batch
-        if not self._path.is_file():
-            raise SetupError(f"there is no file {path}")
         if not (whole := str(self._path.absolute())).isprintable():
             raise SetupError(f"ONNX Runtime cannot open {whole!r}; give it a path of printable UTF-8")
         self._bytes = sum(each.stat().st_size for each in files_of(path))

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from substrate.compiler.cache import content_digest
-from substrate.compiler.formats import BITS, PAGE_ROWS, WeightFormat
+from substrate.compiler.formats import BITS, PAGE_ROWS, WeightFormat, default_format
 from substrate.compiler.plan import Plan, Sizes, plan_program
 from substrate.core.progress import Progress, silent
 from substrate.core.versions import version_of
@@ -15,6 +14,7 @@ from substrate.models.checkpoint import Checkpoint
 from substrate.models.tensors import Tensors
 from substrate.registry.blueprints.contract import Blueprint, Footprint, Sites
 from substrate.registry.defaults import sampling_of
+from substrate.store.cache import content_digest
 from substrate.tasks.act.model import Policy
 from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.contract import Model, Programs
@@ -32,11 +32,12 @@ _BYTES_FOR_A_TOKEN = 500  # in a tokenizer
 
 
 class NetworkBlueprint(Blueprint):
-    def __init__(self, checkpoint: Checkpoint, weights: WeightFormat, sizes: Sizes | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, weights: WeightFormat | None, sizes: Sizes | None = None) -> None:
         self.checkpoint, self.network = checkpoint, build_network(checkpoint)
-        checkpoint.code_bits()
-        self.plans = [plan_program(graph, BITS[weights], sizes, weights == "fp8") for graph in self.network.graphs]
-        self.kind, self.weights = self.network.kind, weights
+        default = default_format(checkpoint.code_bits())  # which also refuses a quantisation that cannot be read
+        self.kind, self.weights = self.network.kind, weights or default
+        bits = self._stored_bits(BITS[self.weights])
+        self.plans = [plan_program(graph, bits, sizes, weights == "fp8") for graph in self.network.graphs]
         self.context = self.network.graph.context if self.network.graph.decodes else 0
         self._make_model: Callable[[str, Programs], Model] | None = None
 
@@ -77,6 +78,9 @@ class NetworkBlueprint(Blueprint):
         """Reads the tokenizer and its like, once. What it returns makes the model from its version and programs."""
         self._make_model = self._make_model or self._task()
         return self._make_model
+
+    def _stored_bits(self, bits: int) -> int:
+        return bits
 
     @cached_property
     def _prompts(self) -> PromptReader:

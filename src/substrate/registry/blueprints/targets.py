@@ -11,6 +11,7 @@ from substrate.compiler.patches import Packing, for_a_gpu, for_the_processor
 from substrate.compiler.plan import Sizes
 from substrate.core.errors import SetupError
 from substrate.ipc.parcels import Recipe, recipe
+from substrate.models import picks
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.contract import Blueprint
@@ -21,7 +22,7 @@ class Target(Protocol):
     runs_compiled_bundles: bool
     packing: Packing  # of an adapter's weights
 
-    def read(self, checkpoint: Checkpoint, weights: WeightFormat, threads: int) -> Blueprint: ...
+    def read(self, checkpoint: Checkpoint, weights: WeightFormat | None, threads: int) -> Blueprint: ...
 
     def adapter(self, files: Mapping[str, Path]) -> Recipe[Loadable]: ...
 
@@ -33,7 +34,7 @@ def target_for(capability: int) -> Target:
 
 def read_checkpoint(
     checkpoint: Checkpoint,
-    weights: WeightFormat,
+    weights: WeightFormat | None,
     threads: int,
     instruction_set: str | None = None,
     sizes: Sizes | None = None,
@@ -47,6 +48,10 @@ def _read_foreign(checkpoint: Checkpoint, threads: int) -> ConvertedBlueprint | 
     if checkpoint.has(ADAPTER_CONFIG) and not checkpoint.has("config.json"):
         advice = "add it to a server that has its base, with `substrate models add --base` or `base` in a --config file"
         raise SetupError(f"{checkpoint} is an adapter; {advice}")
+    if not checkpoint.has("config.json") and checkpoint.folder.is_dir():
+        names = [path.name for path in checkpoint.folder.iterdir()]
+        if files := [*picks.model_files(names, ".gguf"), *picks.model_files(names, ".onnx")]:
+            raise SetupError(f"{checkpoint} has no config.json; name one of its files: {', '.join(files[:20])}")
     if kind := CONVERTED.get(str(checkpoint.read_json("config.json").get("model_type"))):
         return ConvertedBlueprint(checkpoint, kind, threads)
     return None
@@ -56,7 +61,7 @@ class _Processor(Target):
     def __init__(self) -> None:
         self.runs_compiled_bundles, self.packing = True, for_the_processor
 
-    def read(self, checkpoint: Checkpoint, weights: WeightFormat, threads: int) -> Blueprint:
+    def read(self, checkpoint: Checkpoint, weights: WeightFormat | None, threads: int) -> Blueprint:
         return read_checkpoint(checkpoint, weights, threads)
 
     def adapter(self, files: Mapping[str, Path]) -> Recipe[Loadable]:
@@ -69,7 +74,7 @@ class _Gpu(Target):
     def __init__(self, capability: int) -> None:
         self.runs_compiled_bundles, self.packing, self._capability = False, for_a_gpu, capability
 
-    def read(self, checkpoint: Checkpoint, weights: WeightFormat, threads: int) -> Blueprint:
+    def read(self, checkpoint: Checkpoint, weights: WeightFormat | None, threads: int) -> Blueprint:
         from substrate.registry.blueprints.cuda import CudaBlueprint
 
         return _read_foreign(checkpoint, threads) or CudaBlueprint(checkpoint, weights, self._capability)

@@ -1,7 +1,6 @@
 """Checks a bundle, unpacks it into the cache, and serves it from there."""
 
 import os
-import shutil
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
@@ -10,7 +9,6 @@ import msgspec
 
 from substrate.compiler import first_release
 from substrate.compiler.build import usable_instruction_sets
-from substrate.compiler.cache import cached, content_digest
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.models.checkpoint import Checkpoint
@@ -19,6 +17,7 @@ from substrate.registry.blueprints.contract import Blueprint, Built, Footprint, 
 from substrate.registry.blueprints.targets import Target, read_checkpoint
 from substrate.registry.bundles import manifest
 from substrate.registry.bundles.manifest import Manifest, Versioned
+from substrate.store.cache import cached_folder, content_digest
 from substrate.tasks.contract import Model
 from substrate.tasks.generate.vocabulary import Vocabulary
 
@@ -37,7 +36,7 @@ class BundleBlueprint(Blueprint):
         if self.manifest.processor and not target.runs_compiled_bundles:
             raise SetupError(f"{path} holds programs for a processor; serve its checkpoint, or use --device cpu")
         self._check_processor()
-        self._folder = self._unpacked(progress)
+        self._folder = cached_folder("bundles", [content_digest(path)], lambda folder: self._unpack(folder, progress))
         checkpoint = _Bundled(str(path), self._folder / "checkpoint")
         sizes = first_release.SIZES if self.manifest.format == 1 else None
         self._inner = read_checkpoint(checkpoint, self.manifest.weights, threads, sizes=sizes)
@@ -75,19 +74,6 @@ class BundleBlueprint(Blueprint):
                 f"with {usable[0]}; make it on such a machine, with `substrate compile --instruction-set {usable[0]}`"
             )
 
-    def _unpacked(self, progress: Progress) -> Path:
-        """The cache's entry is an empty mark, which is made once the folder beside it is whole."""
-
-        def make(mark: Path) -> None:
-            shutil.rmtree(folder := mark.with_suffix(".files"), ignore_errors=True)
-            self._unpack(folder, progress)
-            mark.touch()
-
-        def members(mark: Path) -> list[Path]:
-            return [path for path in mark.with_suffix(".files").rglob("*") if path.is_file()]
-
-        return cached("bundles", [content_digest(self._path)], make, members).with_suffix(".files")
-
     def _unpack(self, folder: Path, progress: Progress) -> None:
         with zipfile.ZipFile(self._path) as archive:
             for index, (name, member) in enumerate(self.manifest.members.items()):
@@ -99,7 +85,6 @@ class BundleBlueprint(Blueprint):
                 except _DAMAGE:
                     whole = False
                 if not whole:
-                    shutil.rmtree(folder, ignore_errors=True)
                     raise SetupError(f"{self._path} is damaged: {name} does not match its checksum; copy it again")
         progress("checking and unpacking", 1)
 
@@ -116,8 +101,8 @@ def _read_manifest(path: Path) -> Manifest:
         read = msgspec.json.decode(text, type=Manifest)
     except (*_DAMAGE, msgspec.DecodeError) as error:
         raise SetupError(
-            f"{path} is a file, and no whole bundle; name the folder that holds config.json and the weights, "
-            "or copy the bundle again"
+            f"{path} is a file, but no GGUF file and no whole bundle; name the folder that holds config.json and the "
+            "weights, or copy the file again"
         ) from error
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from error

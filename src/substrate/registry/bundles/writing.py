@@ -3,6 +3,7 @@
 import os
 import tempfile
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +15,8 @@ from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
 from substrate.models.checkpoint import INDEX, Checkpoint
+from substrate.models.sources import open_checkpoint, reference_in
+from substrate.models.stored import Stored
 from substrate.models.tensors import Tensors
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.targets import read_checkpoint
@@ -25,12 +28,27 @@ from substrate.registry.bundles.manifest import Manifest, Processor
 class _Watched(Checkpoint):
     """Notes each file that a model reads or looks for, so that no kind of model has to list its own."""
 
-    prefix: str = "checkpoint"
-    seen: dict[str, Path] = field(default_factory=dict)
+    plain: Checkpoint = field(kw_only=True)  # which reads the weights, since a bundle has them packed
+    prefix: str = field(kw_only=True)
+    seen: dict[str, Path] = field(kw_only=True)
+
+    @staticmethod
+    def of(plain: Checkpoint, prefix: str, seen: dict[str, Path]) -> "_Watched":
+        return _Watched(plain.source, plain.folder, plain.pinned, plain=plain, prefix=prefix, seen=seen)
 
     def named_by_config(self, source: str) -> Checkpoint:
-        other, prefix = super().named_by_config(source), f"{self.prefix}/{manifest.folder_for_named(source)}"
-        return _Watched(other.source, other.folder, other.revision, prefix, self.seen)
+        return _Watched.of(
+            super().named_by_config(source), f"{self.prefix}/{manifest.folder_for_named(source)}", self.seen
+        )
+
+    def weight_files(self, progress: Progress) -> list[Path]:
+        return self.plain.weight_files(progress)
+
+    def stored_tensors(self, files: Sequence[Path]) -> dict[str, Stored]:
+        return self.plain.stored_tensors(files)
+
+    def code_bits(self) -> int | None:
+        return self.plain.code_bits()
 
     def has(self, name: str) -> bool:
         if (self.folder / name).is_file():
@@ -42,12 +60,13 @@ class _Watched(Checkpoint):
         return super().read_text(name)
 
 
-def write_bundle(source: str, weights: WeightFormat, instruction_set: str, out: Path, progress: Progress) -> Manifest:
-    plain = Checkpoint.open(source, progress)
-    checkpoint = _Watched(plain.source, plain.folder, plain.revision)
+def write_bundle(
+    source: str, weights: WeightFormat | None, instruction_set: str, out: Path, progress: Progress
+) -> Manifest:
+    checkpoint = _Watched.of(plain := open_checkpoint(source, progress), "checkpoint", {})
     blueprint = read_checkpoint(checkpoint, weights, 1, instruction_set)
-    built, packed = blueprint.build(progress), {*plain.weight_files(progress), plain.folder / INDEX}
-    files = {name: path for name, path in checkpoint.seen.items() if path not in packed}
+    built = blueprint.build(progress)
+    files = {name: path for name, path in checkpoint.seen.items() if path != plain.folder / INDEX}
     files |= {f"built/{name}": path for name, path in built.files.items()}
     try:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".bundle-") as folder:
@@ -61,9 +80,9 @@ def write_bundle(source: str, weights: WeightFormat, instruction_set: str, out: 
             written = Manifest(
                 format=manifest.FORMAT,
                 made_by=version("substrate-inference"),
-                source=source if plain.revision else plain.folder.resolve().name,
+                source=plain.source if reference_in(source) else plain.place.resolve().name,
                 version=built.version,
-                weights=weights,
+                weights=blueprint.weights or "int8",
                 processor=processor,
                 fingerprint=manifest.fingerprint(blueprint),
                 members={name: manifest.member_of(path) for name, path in files.items()},

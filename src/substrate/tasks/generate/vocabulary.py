@@ -7,7 +7,16 @@ from collections.abc import Iterable, Iterator
 
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.spelling import Spelling
-from substrate.tasks.tokenizer import TAG, Escaper, TokenizerSettings, Tokens, encode_up_to, is_tag, open_tokenizer
+from substrate.tasks.tokenizer import (
+    TAG,
+    Escaper,
+    TokenizerSettings,
+    Tokens,
+    encode_up_to,
+    is_tag,
+    open_tokenizer,
+    pieces_of,
+)
 
 # Byte-level tokenizers spell a printable byte as itself, and each of the others as a character from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -66,7 +75,7 @@ class Vocabulary:
 
     def spells_like(self, other: "Vocabulary") -> bool:
         """But for control tokens, which relatives often add to."""
-        return bool(self.tokenizer.get_vocab(False) == other.tokenizer.get_vocab(False))
+        return pieces_of(self.tokenizer) == pieces_of(other.tokenizer)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens))

@@ -6,7 +6,8 @@ import { formDialog } from "../parts/dialogs.js";
 import { field, numberInput, numberOf, select, textInput, textOf, withoutNulls } from "../parts/fields.js";
 import { toast } from "../parts/notices.js";
 
-const WEIGHTS = [["", "The server's default"], ["int8", "int8"], ["int4", "int4"], ["bf16", "bf16"], ["fp8", "fp8"]];
+const FORMATS = ["int8", "int7", "int6", "int5", "int4", "bf16", "fp8"];
+const WEIGHTS = [["", "The default"], ...FORMATS.map((name) => [name, name])];
 const MEMORY = [["", "May leave memory"], ["pinned", "Pinned in memory"]];
 const BATCH = [["", "Each runs alone"], ["batch", "May share a step"]];
 const UPSTREAM_KEYS = ["upstream_model", "upstream_key", "upstream_timeout"];
@@ -32,7 +33,11 @@ export function modelDialog(old, changed) {
   });
 }
 
-const isUpstream = (source) => /^https?:\/\//i.test(source);
+const isPage = (source) => /^https?:\/\/(www\.)?(huggingface|hf)\.co(\/(?!api\/)|$)/i.test(source);
+const isUpstream = (source) => /^https?:\/\//i.test(source) && !isPage(source);
+
+// These widths follow from a quantised source, and would be wrong for the next one.
+const chosenWeights = (old) => (old?.base || /^int[567]$/.test(old?.weights) ? "" : old?.weights);
 
 function fields(old) {
   const upstream = el("div.pairs", { hidden: !isUpstream(old?.source ?? "") },
@@ -45,10 +50,10 @@ function fields(old) {
       ? el("p.muted", "The old version serves until the new one is warm, and stays if that fails.")
       : field("Name", textInput("name", null, { required: true, pattern: ".*\\S.*" }), "What callers ask for."),
     field("Source", textInput("source", old?.source, { required: true, oninput }),
-      "A Hugging Face id; a folder, bundle or .onnx file on the server; or an upstream's URL."),
+      "A Hugging Face id or page; a folder, bundle, .gguf or .onnx file on the server; or an upstream's URL."),
     upstream,
     el("details", el("summary", "More options"), el("div.pairs",
-      field("Weights", select("weights", WEIGHTS, old?.base ? "" : old?.weights)),
+      field("Weights", select("weights", WEIGHTS, chosenWeights(old))),
       field("Private to tenant", textInput("tenant", old?.tenant, { placeholder: "Everybody's" })),
       field("Memory", select("pinned", MEMORY, old?.pinned ? "pinned" : "")),
       field("Leaves when idle for", textInput("idle", old?.idle && `${old.idle}s`, { placeholder: "Like 15m" })),

@@ -6,7 +6,9 @@ import errno
 import hashlib
 import mmap
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 import msgspec
@@ -23,6 +25,8 @@ from substrate.core.progress import begin_building
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MADV_POPULATE_READ = 22
 _PIECE_BYTES = 2**25  # of a file that are resident while it is checked
+_QUICK_BYTES = 2**22  # of a file that is hashed sooner than that is looked up
+_USED = ContextVar[set[str]]("entries that were used")
 
 
 def cached(
@@ -50,7 +54,38 @@ def cached(
     except OSError as error:
         cause = f"cannot write to the cache in {cache_folder()}: {error.strerror}"
         raise SetupError(f"{cause}; XDG_CACHE_HOME chooses another place", code="storage_failed") from error
+    _USED.get(set()).add(f"{kind}/{key}")
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        os.utime(path.with_suffix(".sums"))  # its time is that of the entry's last use
     return path
+
+
+def cached_folder(kind: str, ingredients: Iterable[str], fill: Callable[[Path], object]) -> Path:
+    """Its entry is an empty mark, which is made once the folder beside it is whole."""
+
+    def make(mark: Path) -> None:
+        shutil.rmtree(folder := mark.with_suffix(".files"), ignore_errors=True)
+        try:
+            fill(folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        mark.touch()
+
+    def members(mark: Path) -> list[Path]:
+        return [path for path in mark.with_suffix(".files").rglob("*") if path.is_file()]
+
+    return cached(kind, ingredients, make, members).with_suffix(".files")
+
+
+@contextlib.contextmanager
+def noting_entries(entries: set[str]) -> Iterator[None]:
+    """Adds each entry that this thread uses, as KIND/KEY."""
+    token = _USED.set(entries)
+    try:
+        yield
+    finally:
+        _USED.reset(token)
 
 
 def is_undamaged(file: Path) -> bool:
@@ -64,6 +99,12 @@ def is_undamaged(file: Path) -> bool:
 def content_digest(path: Path) -> str:
     """A file's SHA-256, remembered for as long as the file is untouched, since a checkpoint takes long to read."""
     return _remembered(path)[0]
+
+
+def identity_of(path: Path) -> str:
+    """It changes when the file is written or replaced."""
+    stat = path.stat()
+    return "\0".join(map(str, (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)))
 
 
 def has_digest(path: Path, digest: str) -> bool:
@@ -114,10 +155,10 @@ def _remembered(path: Path) -> list[str]:
         with path.open("rb") as file:
             return f"{hashlib.file_digest(file, 'sha256').hexdigest()} {checksum(path)}"
 
-    stat = path.stat()
-    identity = path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    if path.stat().st_size <= _QUICK_BYTES:
+        return both().split()
     try:
-        return cached("hashes", map(str, identity), lambda out: out.write_text(both())).read_text().split()
+        return cached("hashes", [identity_of(path)], lambda out: out.write_text(both())).read_text().split()
     except SetupError:  # a node with a full disk can still hand a model to the Grid
         return both().split()
 
@@ -125,7 +166,7 @@ def _remembered(path: Path) -> list[str]:
 def _is_whole(path: Path) -> bool:
     """An entry's list of checksums is written last, so one without it was never finished."""
     with _ignoring_damage():
-        sums = _sums(path)
+        sums = sums_of(path)
         return path in sums and all(checksum(file) == each for file, each in sums.items())
     return False
 
@@ -134,14 +175,14 @@ def _discard(path: Path) -> None:
     """Only under the entry's lock, or it could delete what another process has just made again."""
     files = [listed := path.with_suffix(".sums")]
     with _ignoring_damage():
-        files += _sums(path)
+        files += sums_of(path)
     if listed.exists() and path.exists():  # or it was deleted, which is allowed
         log.warning("%s is damaged, and is made again", path)
     for file in files:
         file.unlink(missing_ok=True)
 
 
-def _sums(path: Path) -> dict[Path, str]:
+def sums_of(path: Path) -> dict[Path, str]:
     sums = msgspec.json.decode(path.with_suffix(".sums").read_bytes(), type=dict[str, str])
     return {cache_folder() / name: each for name, each in sums.items() if ".." not in name and name[:1] != "/"}
 

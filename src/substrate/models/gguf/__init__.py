@@ -1,0 +1,1 @@
+"""llama.cpp's file format, read as the checkpoint that it was converted from."""

@@ -1,0 +1,110 @@
+"""Where a model's files are for good: at a commit on Hugging Face, or in a copy in the data folder."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from substrate.backends.onnx.files import files_of
+from substrate.core.errors import SetupError
+from substrate.core.progress import Progress, begin_building
+from substrate.core.references import Reference
+from substrate.models.checkpoint import Checkpoint
+from substrate.models.gguf.checkpoint import parts_at
+from substrate.models.sources import file_of
+from substrate.registry.listing import Listing
+from substrate.store.cache import content_digest
+
+_QUICK_BYTES = 2**25  # that a server copies by itself
+
+
+class Places(NamedTuple):
+    source: str
+    draft: str | None
+
+    @staticmethod
+    def of(listing: Listing) -> "Places":
+        return Places(listing.source, listing.draft)
+
+    @property
+    def commit(self) -> str | None:
+        return reference.commit if (reference := Reference.parse(self.source)) else None
+
+    def mapped(self, change: Callable[[str], str]) -> "Places":
+        return Places(change(self.source), self.draft and change(self.draft))
+
+    def renaming(self, text: str, named: "Places") -> str:
+        """A message speaks of sources as the operator gave them."""
+        for place, name in zip(self, named, strict=True):
+            text = text.replace(place, name) if place and name else text
+        return text
+
+
+def files_at(pinned: str) -> tuple[dict[str, Path], str]:
+    """Those that a model may read, by their names; and the name of the one that is its source, if that is no folder."""
+    if not (file := file_of(pinned)):
+        return Checkpoint.open(pinned).files(), ""
+    paths = files_of(file) if file.suffix.lower() == ".onnx" else parts_at(pinned, file)
+    return {os.path.relpath(path, file.parent): path for path in paths}, paths[0].name
+
+
+def name_for(digests: Mapping[str, str]) -> str:
+    """Of a folder with these files."""
+    return hashlib.sha256(msgspec.json.encode(digests, order="sorted")).hexdigest()[:32]
+
+
+def keep(place: str, copies: Path, progress: Progress) -> str:
+    """The place of its copy, which is made unless there is a whole one. A copy's folder is named after its contents."""
+    try:
+        if (path := Path(place)).is_relative_to(copies):
+            if not _is_whole(copies / path.relative_to(copies).parts[0]):
+                raise SetupError(f"{place}: its copy in the data folder is damaged or gone; add it again")
+            return place
+        files, main = files_at(place)
+        if not _is_whole(folder := copies / _name_of(files)):
+            if sum(path.stat().st_size for path in files.values()) > _QUICK_BYTES:
+                begin_building()
+            _copy(place, files, folder, progress)
+    except OSError as error:
+        raise SetupError(f"cannot copy {place} to {copies}: {error.strerror}", code="storage_failed") from error
+    return str(folder / main)
+
+
+def delete_copies(copies: Path, needed: Collection[str]) -> None:
+    """Of all but these places."""
+    kept = {folder for place in needed for folder in (Path(place), *Path(place).parents)}
+    for folder in {path for path in copies.glob("*") if path.is_dir()} - kept:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _copy(place: str, files: Mapping[str, Path], folder: Path, progress: Progress) -> None:
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as unfinished:
+        for done, (name, path) in enumerate(files.items()):
+            progress("copying to the data folder", done / len(files))
+            (copy := Path(unfinished, "copy", name)).parent.mkdir(parents=True, exist_ok=True)
+            with shutil.copyfile(path, copy).open("rb") as file:
+                os.fsync(file.fileno())
+        if not _is_whole(folder):  # another add of the same files may have been quicker
+            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                Path(unfinished, "copy").rename(folder)
+            except OSError:
+                if not folder.exists():
+                    raise
+    progress("copying to the data folder", 1)
+    if not _is_whole(folder):
+        raise SetupError(f"{place} changed while it was being read; add it once it is whole")
+
+
+def _is_whole(folder: Path) -> bool:
+    return _name_of({str(x.relative_to(folder)): x for x in folder.rglob("*") if x.is_file()}) == folder.name
+
+
+def _name_of(files: Mapping[str, Path]) -> str:
+    return name_for({ascii(name): content_digest(path) for name, path in files.items()})
