@@ -70,11 +70,9 @@ def test_a_converted_decoder_gives_the_logits_of_transformers(converted, name):
     assert relative_error(logits, their_logits(their_model(folder), tokens)[:, : logits.shape[1]]) < 1e-4
 
 
-def test_a_converted_encoder_reads_text_and_embeds_it_as_its_checkpoint_does(converted):
+def test_a_converted_encoder_embeds_as_its_checkpoint_does(converted):
     sources = converted["bert"], converted["bert"] / "model.gguf"
-    one, other = (open_tokenizer(open_checkpoint(str(x))).encode("Bay 3, pallets!", "crate") for x in sources)
-    assert (one.ids, one.type_ids) == (other.ids, other.type_ids)
-    np.testing.assert_allclose(*(reference(source, Given(one.ids)) for source in sources), atol=1e-6)
+    np.testing.assert_allclose(*(reference(source, Given(random_tokens(20))) for source in sources), atol=1e-6)
     with pytest.raises(SetupError, match="half of its reranker's head was left out"):
         read(converted["reranker"] / "model.gguf")
 

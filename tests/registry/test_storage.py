@@ -170,7 +170,8 @@ def test_a_backup_under_load_restores_on_an_empty_machine(tmp_path):
         assert (done.returncode, backup.stat().st_mode & 0o777) == (0, 0o600), done.stderr
         assert "another server is using" in run_command("restore", backup, "--data-dir", tmp_path / "gone/data").stderr
     shutil.rmtree(tmp_path / "gone")
-    assert not run_command("restore", backup, "--data-dir", data := tmp_path / "data").returncode
+    data = tmp_path / "data"
+    assert not run_command("restore", backup, "--data-dir", data).returncode
     assert not any(path.stat().st_mode & 0o077 for path in (data, *data.iterdir()))
     empty = {"SUBSTRATE_ADMIN_KEY": "", "XDG_CACHE_HOME": cache_with_programs(tmp_path / "cache")}
     with serving("--data-dir", data, **empty) as server, httpx.Client(base_url=server.url, headers=admin) as http:

@@ -10,7 +10,7 @@ NEEDS_FP8 = "fp8 weights need a GPU of compute capability 8.9 or more"
 
 BLOCK = 32  # the inputs, and the outputs, of a block of weights; rows are padded to a multiple of it
 GROUPS = 128, 64, BLOCK  # how many inputs may share a scale
-STRIPES = 4  # streams that a matrix is read in
+STRIPES = 4  # streams that a matrix is read in, unless it has an odd number of bits
 STRIPE_GAP = 17  # cache lines after each
 PANEL = 16  # outputs in a block of an adapter's weights
 CACHE_LINE = 64

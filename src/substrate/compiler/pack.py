@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from substrate.compiler.calibrate import calibrate
-from substrate.compiler.formats import BLOCK, CACHE_LINE, STRIPES
+from substrate.compiler.formats import BLOCK, CACHE_LINE
 from substrate.compiler.lower import Matrix, Smoothing, Stack
-from substrate.compiler.plan import Plan, stripe_lines
+from substrate.compiler.plan import Plan, stripes_of
 from substrate.compiler.quantize import Bytes, Floats, pack_matrix
 from substrate.core.progress import Progress
 from substrate.graph.ops import Weight
@@ -41,11 +41,11 @@ def pack_weights(
 
 def _packed(matrix: Matrix, tensors: Tensors, factors: Mapping[Smoothing, Floats], narrow_sums: bool) -> list[Bytes]:
     """Its stripes, and then its scales."""
-    stripes, scales, done = np.zeros((STRIPES, stripe_lines(matrix), CACHE_LINE), np.uint8), [], 0
+    stripes, scales, done = np.zeros((*stripes_of(matrix), CACHE_LINE), np.uint8), [], 0
     for slab in tensors.read_slabs(matrix.weight, max(_SLAB // matrix.weight.inputs // BLOCK, 1) * BLOCK):
         smoothed = slab / factors[matrix.smoothing] if matrix.smoothing else slab
         own_lines, own_scales = pack_matrix(smoothed, matrix.bits, matrix.group, narrow_sums)
-        numbers = np.arange(done, done := done + len(own_lines))
-        stripes[numbers % STRIPES, numbers // STRIPES] = own_lines
+        dealt = own_lines.reshape(-1, len(stripes), CACHE_LINE).swapaxes(0, 1)
+        stripes[:, done : (done := done + dealt.shape[1])] = dealt
         scales.append(own_scales)
     return [stripes, *scales]

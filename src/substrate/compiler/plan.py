@@ -2,6 +2,7 @@
 every layer a place in the cache."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -111,11 +112,13 @@ def packed_bytes(item: Packed) -> int:
     if not isinstance(item, Matrix):
         return 4 * round_up(item.shape[0] if isinstance(item, Weight) else item.weights[0].inputs, BLOCK)
     scales = 2 * item.padded_weights // item.group if item.bits < 16 else 0
-    return STRIPES * stripe_lines(item) * CACHE_LINE + scales
+    return math.prod(stripes_of(item)) * CACHE_LINE + scales
 
 
-def stripe_lines(matrix: Matrix) -> int:
-    return round_up(matrix.padded_weights * matrix.bits // 8 // CACHE_LINE, STRIPES) // STRIPES + STRIPE_GAP
+def stripes_of(matrix: Matrix) -> tuple[int, int]:
+    """How many it has, and the cache lines of each."""
+    count = matrix.bits if matrix.bits % 2 else STRIPES
+    return count, matrix.padded_weights * matrix.bits // 8 // CACHE_LINE // count + STRIPE_GAP
 
 
 def row_bytes(tensor: Tensor) -> int:

@@ -88,10 +88,10 @@ def round_evenly(groups: Floats, bits: int, narrow_sums: bool) -> tuple[Bytes, F
 
 
 def _spread(blocks: NDArray[np.uint32], bits: int) -> NDArray[np.uint32]:
-    """Of a block's eight sets of four inputs, the last are stored bit by bit above the codes of the first `bits`."""
-    lines, places = blocks[:, :bits].copy(), np.arange(bits, dtype=np.uint32)[:, None]
-    for last in range(bits, BLOCK // 4):
-        lines |= (blocks[:, last, None] >> places & 0x01010101) << np.uint32(last)
+    """Of a block's eight sets of four inputs, the last are stored in the bits that the first `bits` leave spare."""
+    lines, spare = blocks[:, :bits].copy(), 8 - bits
+    for bit in range(bits * spare):
+        lines[:, bit // spare] |= (blocks[:, bits + bit // bits] >> bit % bits & 0x01010101) << bits + bit % spare
     return lines
 
 

@@ -147,7 +147,7 @@ class Checkpoint:
 
     def _quantization(self) -> Any:
         """NVIDIA's Model Optimizer has a file of its own."""
-        settings = self.read_json("config.json").get("quantization_config")
+        settings = self.read_json("config.json", optional=True).get("quantization_config")
         return settings or self.read_json("hf_quant_config.json", optional=True)
 
     def fetch(self, name: str, progress: Progress = silent) -> Path:

@@ -13,13 +13,13 @@ enum { HALF_STRIP = BLOCK / 2, PAIRS = HALF_STRIP / LANES };
 
 /* A block is a list of cache lines:
  *    4 bits   8 of uint8_t[16][4]   four inputs: places in INT4_LEVELS, output j low and j + 16 high
- *    n bits  2n of uint8_t[16][4]   for 5, 6 or 7. The first 2n lines of 8 bits, with codes in their low n bits. Above
- *                                   those, line 2i + h has bit i of the codes of lines 2n + h, 2n + 2 + h and so on.
+ *    n bits  2n of uint8_t[16][4]   for n of 5 to 7: the first lines that 8 bits would have, with a code in each byte's
+ *                                   low n bits. The bits above those, taken line after line, are the remaining codes.
  *    8 bits  16 of uint8_t[16][4]   four inputs: the value plus WEIGHT_ZERO; a line for each half of the outputs
  *   16 bits  32 of uint32_t[16]     one input: bfloat16, output j low and j + 16 high
  *
- * Blocks are used strip by strip, and their lines are dealt in that order to four stripes. One thread thus reads four
- * distant streams at once, which keeps more loads in flight than one stream does. After the stripes come the scales, by
+ * Blocks are used strip by strip, and their lines are dealt in that order to four or more stripes. One thread thus
+ * reads distant streams at once, which keeps more loads in flight than one stream does. After the stripes come the scales, by
  * strip and group, each laid out like a line of 16 bits. */
 typedef struct {
     const uint8_t *blocks;
@@ -30,20 +30,22 @@ static const uint8_t INT4_LEVELS[16] = {85, 96, 103, 108, 113, 118, 122, 126, 13
 
 INLINE int block_lines(int bits) { return BLOCK * BLOCK * bits / 8 / CACHE_LINE; }
 
+/* So that each gets the same share of every block. */
+INLINE int stripes_of(Matrix m) { return m.bits % 2 ? m.bits : STRIPES; }
+
 INLINE int64_t stripe_bytes(Matrix m) {
-    return (((int64_t)m.strips * m.depth * block_lines(m.bits) + STRIPES - 1) / STRIPES + STRIPE_GAP) * CACHE_LINE;
+    return ((int64_t)m.strips * m.depth * block_lines(m.bits) / stripes_of(m) + STRIPE_GAP) * CACHE_LINE;
 }
 
 /* A block is named by its place in the order of use. Lines past its last are those of the blocks after it. */
 INLINE const uint8_t *line_of(Matrix m, int64_t block, unsigned line) {
-    const uint64_t dealt = block * (block_lines(m.bits) % STRIPES) + line % STRIPES; /* beyond whole rounds */
-    const int64_t in_stripe = block * (block_lines(m.bits) / STRIPES) + dealt / STRIPES + line / STRIPES;
-    return m.blocks + dealt % STRIPES * stripe_bytes(m) + in_stripe * CACHE_LINE;
+    const int64_t in_stripe = block * (block_lines(m.bits) / stripes_of(m)) + line / stripes_of(m);
+    return m.blocks + line % stripes_of(m) * stripe_bytes(m) + in_stripe * CACHE_LINE;
 }
 
 /* Of the group that begins with this block. */
 INLINE const uint8_t *scales_of(Matrix m, uint64_t block) {
-    return m.blocks + STRIPES * stripe_bytes(m) + block / (m.group / BLOCK) * CACHE_LINE;
+    return m.blocks + stripes_of(m) * stripe_bytes(m) + block / (m.group / BLOCK) * CACHE_LINE;
 }
 
 /* What comes later in its stream, which may be past the matrix's end. */

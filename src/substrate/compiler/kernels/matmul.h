@@ -8,36 +8,28 @@
 
 enum { TILE_ROWS = 64 }; /* as in compiler/fuse.py */
 
-/* A group of a strip's weights, in the order and form of 8 bits: by four inputs, half of the outputs, and pair. */
-typedef ivec Unpacked[MAX_GROUP / 4][2][PAIRS];
-
-INLINE uvec load_line(Matrix m, int64_t block, int line, int pair) {
-    if (!pair) prefetch_after(line_of(m, block, line));
-    return (uvec)load(line_of(m, block, line) + pair * sizeof(vec));
-}
-
-INLINE void unpack_half(ivec out[][2][PAIRS], Matrix m, int64_t block, int pair, int high) {
-    const unsigned ones = 0x01010101, lowest = WEIGHT_ZERO - (1 << m.bits) / 2;
-    uvec rest[BLOCK / 4] = {{0}};
+/* One of the codes that have no line of their own, from the spare bits of those that do. */
+INLINE uvec gather_code(Matrix m, int64_t block, int k, int pair, int high) {
+    const int spare = 8 - m.bits, first = (k - m.bits) * m.bits;
+    uvec code = {0};
     UNROLL for (int i = 0; i < m.bits; i++) {
-        const uvec bytes = load_line(m, block, 2 * i + high, pair);
-        out[i][high][pair] = (ivec)((bytes & ones * ((1 << m.bits) - 1)) + ones * lowest);
-        UNROLL for (int k = m.bits; k < BLOCK / 4; k++) rest[k] |= bytes >> (k - i) & ones << i;
+        const int start = MAX(i * spare, first), end = MIN((i + 1) * spare, first + m.bits);
+        if (start >= end) continue;
+        const uvec bytes = (uvec)load(line_of(m, block, 2 * i + high) + pair * sizeof bytes);
+        code |= bytes >> (m.bits + first - i * spare) & 0x01010101u * ((1 << (end - first)) - (1 << (start - first)));
     }
-    UNROLL for (int k = m.bits; k < BLOCK / 4; k++) out[k][high][pair] = (ivec)(rest[k] + ones * lowest);
+    return code;
 }
 
-INLINE void unpack(Unpacked out, Matrix m, int64_t block) {
-    ROLLED for (const int64_t end = block + m.group / BLOCK; block < end; block++, out += BLOCK / 4)
-        UNROLL for (int pair = 0; pair < PAIRS; pair++)
-            if (m.bits > 4)
-                UNROLL for (int high = 0; high < 2; high++) unpack_half(out, m, block, pair, high);
-            else
-                UNROLL for (int k = 0; k < BLOCK / 4; k++) {
-                    const uvec bytes = load_line(m, block, k, pair);
-                    UNROLL for (int high = 0; high < 2; high++)
-                        out[k][high][pair] = look_up(INT4_LEVELS, (ivec)(bytes >> 4 * high & 0x0f0f0f0f));
-                }
+/* Inputs 4k to 4k + 3 of a pair's low or high outputs, as bytes. */
+INLINE ivec load_weights(Matrix m, int64_t block, int k, int pair, int high) {
+    const unsigned lowest = 0x01010101u * (WEIGHT_ZERO - (1 << m.bits) / 2);
+    if (m.bits > 4 && k >= m.bits) return (ivec)(gather_code(m, block, k, pair, high) + lowest);
+    const uint8_t *line = line_of(m, block, m.bits > 4 ? 2 * k + high : k);
+    if (m.bits > 4 || !high) prefetch_after(line);
+    const uvec bytes = (uvec)load(line + pair * sizeof bytes);
+    if (m.bits > 4) return (ivec)((bytes & 0x01010101u * ((1 << m.bits) - 1)) + lowest);
+    return look_up(INT4_LEVELS, (ivec)(bytes >> 4 * high & 0x0f0f0f0f));
 }
 
 /* What a group's sum begins as, what a block's products are added to, and what that makes of the group's sum. */
@@ -45,9 +37,8 @@ INLINE ivec begin_group(const Rounding *own) { return NARROW_SUMS ? (ivec){0} : 
 INLINE ivec begin_block(ivec dots, const Rounding *own) { return NARROW_SUMS ? broadcast(&own->start) : dots; }
 INLINE ivec end_block(ivec dots, ivec sums) { return NARROW_SUMS ? dot_pairs(dots, sums, 0x10001 + (ivec){0}) : sums; }
 
-/* The group that begins with a strip's block number `first`. Under 8 bits, its weights are those in `unpacked`. */
-INLINE void add_integers(float out[][BLOCK], Matrix m, Unpacked unpacked, int strip, int first, int pair,
-                         const int8_t *x, int rows) {
+/* The group that begins with a strip's block number `first`. */
+INLINE void add_integers(float out[][BLOCK], Matrix m, int strip, int first, int pair, const int8_t *x, int rows) {
     const int64_t stride = quantized_bytes(m.depth), block = (int64_t)strip * m.depth + first;
 #define ROUNDING(r) (roundings_of(x + r * stride, m.depth) + first)
     ivec dots[KERNEL_ROWS][2], sums[KERNEL_ROWS][2];
@@ -56,9 +47,7 @@ INLINE void add_integers(float out[][BLOCK], Matrix m, Unpacked unpacked, int st
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int j = 0; j < 2; j++) sums[r][j] = begin_block(dots[r][j], ROUNDING(r) + b);
         UNROLL for (int k = 0; k < BLOCK / 4; k++) {
-            ivec w[2];
-            UNROLL for (int j = 0; j < 2; j++)
-                w[j] = m.bits < 8 ? unpacked[b * BLOCK / 4 + k][j][pair] : (ivec)load_line(m, block + b, 2 * k + j, pair);
+            const ivec w[2] = {load_weights(m, block + b, k, pair, 0), load_weights(m, block + b, k, pair, 1)};
             UNROLL for (int r = 0; r < rows; r++) {
                 const ivec four = broadcast(x + r * stride + (first + b) * BLOCK + 4 * k);
                 UNROLL for (int j = 0; j < 2; j++) sums[r][j] = dot_quads(sums[r][j], w[j], four);
@@ -96,10 +85,10 @@ INLINE void add_floats(float out[][BLOCK], Matrix m, int strip, int first, int p
         UNROLL for (int j = 0; j < 2; j++) store(out[r] + j * HALF_STRIP + pair * LANES, sums[r][j]);
 }
 
-INLINE void add_band(float out[][BLOCK], Matrix m, Unpacked unpacked, int strip, int first, const void *x, int rows) {
+INLINE void add_band(float out[][BLOCK], Matrix m, int strip, int first, const void *x, int rows) {
     ROLLED for (int pair = 0; pair < PAIRS; pair++)
         if (m.bits == 16) add_floats(out, m, strip, first, pair, x, rows);
-        else add_integers(out, m, unpacked, strip, first, pair, x, rows);
+        else add_integers(out, m, strip, first, pair, x, rows);
 }
 
 #ifdef MATRIX_UNIT
@@ -118,18 +107,15 @@ INLINE void matmul(float *out, int stride, Matrix m, const void *x, Tile t) {
 #ifdef MATRIX_UNIT
         if (has_matrix_unit) done = multiply_in_the_unit(sums, m, strip, own, t.rows);
 #endif
-        ROLLED for (int first = 0; first < m.depth; first += m.group / BLOCK) {
-            Unpacked group;
-            if (m.bits < 8 && done < t.rows) unpack(group, m, (int64_t)strip * m.depth + first);
+        ROLLED for (int first = 0; first < m.depth; first += m.group / BLOCK)
             for (int r = done, rows; r < t.rows; r += rows)
                 switch (rows = t.rows - r >= KERNEL_ROWS ? KERNEL_ROWS : MIN(t.rows - r, 4)) {
-                case 1: add_band(sums + r, m, group, strip, first, own + r * row_bytes, 1); break;
-                case 2: add_band(sums + r, m, group, strip, first, own + r * row_bytes, 2); break;
-                case 3: add_band(sums + r, m, group, strip, first, own + r * row_bytes, 3); break;
-                case KERNEL_ROWS: add_band(sums + r, m, group, strip, first, own + r * row_bytes, KERNEL_ROWS); break;
-                default: add_band(sums + r, m, group, strip, first, own + r * row_bytes, 4);
+                case 1: add_band(sums + r, m, strip, first, own + r * row_bytes, 1); break;
+                case 2: add_band(sums + r, m, strip, first, own + r * row_bytes, 2); break;
+                case 3: add_band(sums + r, m, strip, first, own + r * row_bytes, 3); break;
+                case KERNEL_ROWS: add_band(sums + r, m, strip, first, own + r * row_bytes, KERNEL_ROWS); break;
+                default: add_band(sums + r, m, strip, first, own + r * row_bytes, 4);
                 }
-        }
         for (int r = 0; r < t.rows; r++) memcpy(out + r * stride + c, sums[r], sizeof *sums);
     }
 }

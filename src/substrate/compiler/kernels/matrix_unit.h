@@ -49,12 +49,13 @@ INLINE void multiply_bands(float out[][BLOCK], Matrix m, int strip, const int8_t
     const Shapes shapes = {{1}, {64, 64, 64, 64, inputs, 0, 64, 64}, {16, 16, 16, 16, 16, 0, inputs / 4, inputs / 4}};
     publish(&shapes);
     _tile_loadconfig(&shapes);
-    Unpacked weights;
-    ivec dots[2][BAND][2];
+    ivec weights[MAX_GROUP / 4][2], dots[2][BAND][2];
     for (int turn = 0; turn <= turns; turn++) {
         if (turn < turns) {
             const int band = turn % bands, first = turn / bands * blocks, index = strip * m.depth + first;
-            if (!band) unpack(weights, m, index);
+            for (int b = 0; b < blocks && !band; b++)
+                UNROLL for (int i = 0; i < BLOCK / 2; i++)
+                    weights[b * BLOCK / 4 + i / 2][i % 2] = load_weights(m, index + b, i / 2, 0, i % 2);
             publish(weights);
             const int8_t *codes = x + band * BAND * stride + first * BLOCK;
             if (turn % 2) DOT_BAND(0, 1);
