@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from substrate import Client
+from substrate.compiler.build import best_instruction_set
 from substrate.core.errors import SetupError
 from substrate.core.progress import silent
 from substrate.registry.blueprints.sources import Source
@@ -16,6 +17,7 @@ from substrate.registry.bundles.writing import write_bundle
 from tests.support.adapters import make_adapter
 from tests.support.admin import complete, ok, put, refusal, rows, scores
 from tests.support.damage import edited, overwritten
+from tests.support.gguf_files import write_gguf
 from tests.support.media import bursts, image_part, recorded, speckles
 from tests.support.policies import OBSERVATION
 from tests.support.servers import KEY, run_command, serving, serving_here
@@ -154,3 +156,14 @@ def test_files_lost_from_the_cache_are_unpacked_again(bundle):
 def test_a_bundle_that_cannot_be_written_says_why(tiny, tmp_path):
     result = run_command("compile", tiny, "--out", tmp_path / "absent" / "tiny.bundle")
     assert (result.returncode, "cannot write" in result.stderr, "Traceback" in result.stderr) == (1, True, False)
+
+
+async def test_a_gguf_file_is_bundled_in_its_default_format_and_takes_an_adapter(tiny, tmp_path):
+    source, adapter = write_gguf(tmp_path / "m.gguf", tiny), make_adapter(tmp_path / "adapter", tiny)
+    shutil.copy(tiny / "tokenizer.json", adapter)
+    assert write_bundle(str(source), None, best_instruction_set(), tmp_path / "m.bundle", silent).weights == "int5"
+    async with serving_here(file=source, bundle=tmp_path / "m.bundle") as inside:
+        for base in ("file", "bundle"):
+            ok(await put(inside.http, f"{base}-tuned", adapter, base=base))
+        answers = [scores(await complete(inside.http, x)) for x in ("file", "bundle", "file-tuned", "bundle-tuned")]
+    assert answers[0] == answers[1] != answers[2] == answers[3]

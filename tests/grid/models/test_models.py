@@ -11,6 +11,7 @@ from substrate.grid.models.reconciler import SPARE_MS
 from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.admin import bearer, complete, new_key, ok, put, refusal, scores
+from tests.support.gguf_files import write_gguf
 from tests.support.grids import computed_by, grid_of
 from tests.support.load import load_on
 from tests.support.programs import cache_with_programs
@@ -140,6 +141,14 @@ def test_an_onnx_file_and_an_upstream_are_served_at_every_node(grid, server, tmp
     assert all(grid[node].get("/v2/models/echo/ready").is_success for node in "abc")
     assert len(ok(put(grid["a"], "far", f"{server.url}/v1", upstream_model="tiny", upstream_key=KEY))["nodes"]) == 1
     assert len({computed_by(complete(grid[node], "far", logprobs=None)) for node in "abc"}) == 1
+
+
+def test_a_split_gguf_file_reaches_every_node_as_a_model_and_as_a_draft(grid, tiny, tmp_path):
+    write_gguf(tmp_path / "m.gguf", tiny, "Q8_0", per_part=12)
+    last = max(tmp_path.iterdir())
+    ok(put(grid["a"], "tiny", last, draft=str(last), replicas=3))
+    until(lambda: len(grid.models("a")["tiny"]["nodes"]) == 3)
+    assert len({str(scores(complete(grid[node], "tiny"))) for node in "abc"}) == 1
 
 
 def test_draining_a_node_moves_its_models_and_loses_nothing(grid, tiny):

@@ -19,8 +19,8 @@ enum { HALF_STRIP = BLOCK / 2, PAIRS = HALF_STRIP / LANES };
  *   16 bits  32 of uint32_t[16]     one input: bfloat16, output j low and j + 16 high
  *
  * Blocks are used strip by strip, and their lines are dealt in that order to four or more stripes. One thread thus
- * reads distant streams at once, which keeps more loads in flight than one stream does. After the stripes come the scales, by
- * strip and group, each laid out like a line of 16 bits. */
+ * reads distant streams at once, which keeps more loads in flight than one stream does. After the stripes come the
+ * scales, by strip and group, each laid out like a line of 16 bits. */
 typedef struct {
     const uint8_t *blocks;
     int bits, strips, depth, group; /* `depth` is a strip's blocks, and `group` the inputs of one */
