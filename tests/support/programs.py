@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from substrate.backends.contract import SampleRequest, Span
+from substrate.backends.contract import Recurrence, SampleRequest, Span
 from substrate.backends.cpu.program import CpuProgram
 from substrate.compiler.pipeline import compile_program
 from substrate.core.folders import cache_folder
@@ -97,9 +97,19 @@ def scored_span(tokens, position, pages):
 
 async def logits_of(device, program, tokens, chunk=64, pages=None, adapter=None):
     """Every row's logits, computed `chunk` rows at a time."""
-    pages = range(program.cache_pages) if pages is None else pages
-    spans = (scored_span(tokens[start : start + chunk], start, pages) for start in range(0, len(tokens), chunk))
+    spans = chunks_of(program, tokens, chunk, range(program.cache_pages) if pages is None else pages)
     return np.vstack([await output_of(device, program, [replace(span, adapter=adapter)]) for span in spans])
+
+
+def chunks_of(program, tokens, chunk, pages):
+    """Recurrent states take the last pages, in turn."""
+    size, spans = program.limits.state_pages, []
+    states = [pages[-size:], pages[-2 * size : -size]]
+    for index, start in enumerate(range(0, len(tokens), chunk)):
+        span = scored_span(tokens[start : start + chunk], start, pages)
+        recurrence = Recurrence(states[index % 2 - 1] if index else (), 0, states[index % 2], len(span.tokens))
+        spans.append(replace(span, recurrence=recurrence) if size else span)
+    return spans
 
 
 def random_tokens(count, seed=0):

@@ -28,6 +28,18 @@ class SampleRequest:
 
 
 @dataclass(frozen=True, slots=True)
+class Recurrence:
+    """The pages of a span's recurrent states. Without an old one, it begins from nothing."""
+
+    old_state: Sequence[int] = ()
+    replayed: int = 0  # rows before the span's first that the old state has only the inputs of
+    new_state: Sequence[int] = ()
+    known_rows: int = 0  # after which the new state is taken; it keeps the inputs of the others, which are draft tokens
+    snapshot: Sequence[int] = ()
+    snapshot_rows: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Span:
     """Consecutive rows of one sequence, from `position` on. A decoder's `pages` must reach to the last of them:
     one for each table of its cache, and so again for every `page_rows` positions.
@@ -45,6 +57,9 @@ class Span:
     cross_filled: int = 0  # the filled rows of a `cross_kv` that is partly filled
     adapter: "Loadable | None" = None
     is_long: bool = False  # the whole sequence is past its program's `longrope_threshold`
+    recurrence: Recurrence | None = None
+    # For each row: from its position to each of its three coordinates, and how many later rows it sees.
+    coordinates: NDArray[np.int32] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +81,7 @@ class Feed:
 
 
 class Step(Protocol):
-    """It writes only the cache positions of its own rows, so it can be dropped and made again."""
+    """It writes only its own rows' cache positions, and states beside the old, so it can be dropped and made again."""
 
     @property
     def busy_ms(self) -> float:
@@ -77,6 +92,9 @@ class Step(Protocol):
 
     def output(self) -> NDArray[np.float32]:
         """An encoder's result for all the spans, in order; or a decoder's logits for each sample request."""
+
+    def hidden(self) -> NDArray[np.float32] | None:
+        """A decoder's second output, if it has one, for every row."""
 
     def free(self) -> None: ...
 

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from substrate.backends.contract import Feed, SampledToken, SampleRequest, Span
+from substrate.backends.contract import Feed, Recurrence, SampledToken, SampleRequest, Span
 from substrate.compiler import layout
 from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.limits import Limits
@@ -32,6 +32,7 @@ def pack_step(
     and of its adapter. In a `movable` block, pointers into the block itself count from its start."""
     tokens, row_spans, pages = array("i"), array("i"), array("i")
     packed, requests, biases, masks = list[Any](), list[Any](), bytearray(), dict[int, bytes]()
+    recurrences = list[Any]()
     for index, span in enumerate(spans):
         first_row, rows, table, (cross_kv, adapter) = len(tokens), len(span.tokens), len(pages), locate(span)
         if span.features is not None and not limits.takes(span.features, rows):
@@ -56,6 +57,8 @@ def pack_step(
             pages.extend(span.pages[: -(-limits.context // PAGE_ROWS) * len(limits.windows)])
         else:  # an encoder's sequences take the pages of its one step in turn
             pages.extend(range(table, table - (-rows // PAGE_ROWS)))
+        if limits.state_pages:
+            recurrences.append(_pack_recurrence(span.recurrence or Recurrence(), limits, pages))
         for request in span.requests:
             if request.allowed is not None:
                 masks[len(requests)] = mask = request.allowed[: -(-width // 32)].tobytes()
@@ -65,6 +68,8 @@ def pack_step(
 
     lists = {"spans": b"".join(packed), "requests": b"".join(requests), "tokens": tokens.tobytes()}
     lists |= {"row_spans": row_spans.tobytes(), "pages": pages.tobytes(), "biases": bytes(biases)}
+    optional = {"recurrences": b"".join(recurrences), "coordinates": _pack_coordinates(spans)}
+    lists |= {name: data for name, data in optional.items() if data}
     block = bytearray().join([bytes(_STEP_BYTES), *lists.values(), *masks.values()])
     step = layout.Step.from_buffer(block)
     step.span_count, step.row_count, step.page_count = len(spans), len(tokens), len(pages)
@@ -91,8 +96,14 @@ def repeats_of(spans: Sequence[Span], feeds: Sequence[Feed]) -> int:
 def most_bytes(limits: Limits, width: int, biases: int, spans: int) -> int:
     """The size of the largest block, if no sample request has more than so many biases and bans."""
     span = _SPAN_BYTES + 4 * len(limits.windows) * -(-limits.context // PAGE_ROWS)
+    span += ctypes.sizeof(layout.Recurrence) + 3 * 4 * limits.state_pages
     request = _REQUEST_BYTES + biases * _BIAS.size + 4 * -(-width // 32)
-    return _STEP_BYTES + 8 * limits.max_rows + spans * span + limits.max_samples * request
+    return (
+        _STEP_BYTES
+        + (8 + ctypes.sizeof(layout.Coordinates)) * limits.max_rows
+        + spans * span
+        + limits.max_samples * request
+    )
 
 
 def read_sampled(written: Sequence[Any], spans: Sequence[Span], width: int) -> list[SampledToken]:
@@ -103,6 +114,35 @@ def read_sampled(written: Sequence[Any], spans: Sequence[Span], width: int) -> l
         likeliest = list(zip(each.top_tokens[:count], each.top_logprobs, strict=False)) if count else ()
         sampled.append(SampledToken(each.token, each.logprob, likeliest))
     return sampled
+
+
+def _pack_recurrence(recurrence: Recurrence, limits: Limits, pages: "array[int]") -> Any:
+    """Adds its own to `pages`."""
+
+    def listed(state: Sequence[int]) -> int:
+        if len(state) not in (0, limits.state_pages):
+            raise ValueError("the size of a state is out of range")
+        pages.extend(state)
+        return len(pages) - len(state) if state else -1
+
+    return layout.Recurrence(
+        old_state=listed(recurrence.old_state),
+        replayed=recurrence.replayed,
+        new_state=listed(recurrence.new_state),
+        known_rows=recurrence.known_rows,
+        snapshot=listed(recurrence.snapshot),
+        snapshot_rows=recurrence.snapshot_rows,
+    )
+
+
+def _pack_coordinates(spans: Sequence[Span]) -> bytes:
+    if all(span.coordinates is None for span in spans):
+        return b""
+    size = ctypes.sizeof(layout.Coordinates)
+    packed = [bytes(size * len(x.tokens)) if x.coordinates is None else x.coordinates.tobytes() for x in spans]
+    if any(len(own) != size * len(span.tokens) for own, span in zip(packed, spans, strict=True)):
+        raise ValueError("the shape of a span's coordinates is out of range")
+    return b"".join(packed)
 
 
 def _pack_request(request: SampleRequest, first_row: int, biases: bytearray) -> Any:

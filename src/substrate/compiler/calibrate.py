@@ -66,6 +66,7 @@ def _measure(
     """For each product, the sums of squares of its inputs' channels and of its weights', which are read in slabs."""
     ordered, given = ops.in_order(graph.outputs), Given(sample)
     last_reader = {x: tensor for tensor in ordered for x in tensor.inputs}
+    needed = set(ops.in_order(x.inputs[0] for x in ordered if isinstance(x.op, ops.Linear)))  # as the logits are not
     values: dict[ops.Tensor, Doubles] = {}
     squares = {}
     for done, tensor in enumerate(ordered):
@@ -80,7 +81,7 @@ def _measure(
                 for slab in tensors.read_slabs(weight, max(_SLAB // weight.inputs, 1)):
                     wide = slab.astype(np.float64)
                     columns += np.einsum("ij,ij->j", wide, wide)
-                    parts.append((x if tensor in last_reader else x[:0]) @ wide.T)  # nothing needs the logits
+                    parts.append((x if tensor in needed else x[:0]) @ wide.T)
                 y, squares[weight] = np.hstack(parts), (_typical_squares(x), columns)
             case _:
                 with np.errstate(all="ignore"):

@@ -39,6 +39,9 @@ def demands_of(plan: Plan, phase: Sequence[Kernel], shape: StepShape) -> Demands
                 _add_product(demands, matrix, rows, 1)
             case lower.ExpertMatmul(stack):  # as if the rows spread over as many experts as they can
                 _add_product(demands, stack.matrix(0), rows, min(rows, stack.experts.count))
+            case lower.Recur(key_size=key_size) as op:
+                demands.float_products += 4 * rows * tensor.width * key_size
+                demands.bytes += 2 * shape.spans * op.heads * 4 * key_size * op.value_size
             case lower.Attend(layer):
                 seen = _seen(plan, tensor.op, shape.rows // tensor.row_stride, shape.position)
                 demands.short_products += 2 * tensor.width * shape.spans * sum(seen)
@@ -70,7 +73,7 @@ def _seen(plan: Plan, op: lower.Attend, rows: int, position: int) -> list[int]:
     memory = op.layer.memory
     if memory and op.mask in ("cross_all", "cross_filled"):
         return [memory.rows if op.mask == "cross_all" else plan.limits.max_cross_filled] * rows
-    if op.mask != "earlier":
+    if op.mask not in ("earlier", "images"):
         return [rows] * rows
     before, window = (plan.limits.max_cross_filled, 0) if memory else (0, plan.limits.windows[op.layer.table])
     first = before + position + 1

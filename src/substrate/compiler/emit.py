@@ -3,6 +3,7 @@
 Only numbers and names of our own go into the text: nothing that a checkpoint spelled.
 """
 
+import math
 from importlib.resources import files
 from string import Template
 
@@ -21,7 +22,7 @@ _CONDITIONS: dict[type[ops.Op], str] = {lower.Shrink: "IF_ADAPTED", AttendParts:
 # The limits that kernels/check.h has under the same name.
 _NAMED_ALIKE = (
     *("max_rows", "max_spans", "max_samples", "context", "tokens", "row_stride"),
-    *("decodes", "needs_features", "max_cross_filled"),
+    *("decodes", "needs_features", "max_cross_filled", "state_pages"),
 )
 
 
@@ -81,8 +82,10 @@ class _KernelWriter:
             (shrunk,) = self._kernel.tensors
             x = f"{self._buffer(shrunk.inputs[0])}, {blocks_of(shrunk.inputs[0].width)}"
             return f"    shrink({self._buffer(shrunk)}, step, {self._site(shrunk)}, {x}, t);"
-        if isinstance(op := (first := self._kernel.tensors[0]).op, ops.Route):
-            scores, how = first.inputs[0], f"{op.chosen}, {int(op.normalized)}, t.rows"
+        if isinstance(op := (first := self._kernel.tensors[0]).op, lower.Recur):
+            return f"    recur({self._buffer(first)}, step, {self._rule(op, first)}, t);"
+        if isinstance(op, ops.Route):
+            scores, how = first.inputs[0], f"{op.chosen}, {int(op.normalized)}, {self._optional(op.gains)}, t.rows"
             return f"    route({self._buffer(first)}, {self._rows_of(scores)}, {scores.width}, {how});"
         if isinstance(op, AttendParts):
             return f"    attend_part({self._buffer(first)}, {self._attention(op.attend, first)}, {op.parts}, t);"
@@ -109,12 +112,13 @@ class _KernelWriter:
                 if shrunk is x:
                     return f"matmul({product}, t);"
                 return f"adapted_matmul({product}, step, {self._site(shrunk)}, {self._buffer(shrunk)}, t);"
-            case lower.ExpertMatmul(stack):
-                matrices = f"{self._matrix(stack)}, {packed_bytes(stack.matrix(0))}"
+            case lower.ExpertMatmul(stack, biases):
+                matrices = f"{self._matrix(stack)}, {packed_bytes(stack.matrix(0))}, {self._optional(biases)}"
                 return f"expert_matmul({out}, {matrices}, {self._buffer(x)}, {self._buffer(tensor.inputs[1])}, t);"
             case lower.Attend():
                 parts = self._buffer(last) if isinstance((last := tensor.inputs[-1]).op, AttendParts) else "NULL"
-                return f"attend({out}, {self._attention(tensor.op, tensor)}, {parts}, t);"
+                sinks = self._optional(tensor.op.sinks)
+                return f"attend({out}, {self._attention(tensor.op, tensor)}, {parts}, {sinks}, t);"
         raise TypeError(f"no kernel for {tensor.op}")
 
     def _in_place(self, tensor: Tensor) -> str:
@@ -122,7 +126,7 @@ class _KernelWriter:
         match tensor.op:
             case lower.Quantize(group, smoothing):
                 out = f"{self._row(tensor)}, {blocks_of(tensor.width)}, {group}"
-                return f"quantize({out}, {self._slice(x)}, {self._factors(smoothing)}, t.column, {n});"
+                return f"quantize({out}, {self._slice(x)}, {self._optional(smoothing)}, t.column, {n});"
             case lower.Pad(for_adapters):
                 return f"pad({self._stored(tensor)}, {self._slice(x)}, {int(for_adapters)}, {n});"
             case lower.WriteCache(layer, values):
@@ -142,14 +146,26 @@ class _KernelWriter:
         """The operations whose input is not the same row of another tensor."""
         n, place = self._n, _place(tensor)
         match tensor.op, tensor.inputs:
+            case lower.Lookup(table, "grid"), []:
+                return f"embed_stretched({out}, {self._matrix(table)}, {math.isqrt(table.weight.shape[0])}, step, row);"
             case lower.Lookup(table, by, offset), []:
+                last = table.weight.shape[0] - 1
                 index = {
                     "token": "step->tokens[row]",
                     "position": f"{place}.position + {offset}",
                     "segment": f"{place}.position >= {place}.span->second_segment",
                     "nothing": "0",
+                    "height": f"MIN(coordinate_of(step, row, {ops.HEIGHT}), {last})",
+                    "width": f"MIN(coordinate_of(step, row, {ops.WIDTH}), {last})",
                 }
-                return f"embed({out}, {self._matrix(table)}, {self._factors(table.smoothing)}, {index[by]});"
+                return f"embed({out}, {self._matrix(table)}, {self._optional(table.smoothing)}, {index[by]});"
+            case ops.Angles(frequencies, gain, axes=axes), [] if axes:
+                how = f"{_floats(frequencies)}, (const int[]){{{', '.join(map(str, axes))}}}, {_float(gain)}"
+                return f"angles_by_axes({out}, {how}, step, row, {n});"
+            case ops.Slice(first), [x]:
+                return f"memcpy({out}, {self._row(x)} + {first}, {n} * sizeof(float));"
+            case ops.Window(size, averaged=True), [x]:
+                return f"average({out}, {self._row(x, f'row * {size}')}, {round_up(x.width, BLOCK)}, {size}, {n});"
             case ops.Angles(frequencies, gain, after_memory, longrope_threshold, long_frequencies), []:
                 position = f"{place}.position" + (f" + {place}.span->cross_filled" if after_memory else "")
                 if_long = f"{place}.span->is_long ? {_floats(long_frequencies)} : " if longrope_threshold else ""
@@ -178,8 +194,25 @@ class _KernelWriter:
     def _within_row(self, tensor: Tensor, out: str) -> str:
         n, inputs, x = self._n, tensor.inputs, self._slice(tensor.inputs[0])
         match tensor.op:
-            case ops.Add() | ops.Multiply() | ops.Silu() | ops.Normalize():
+            case ops.Add() | ops.Multiply() | ops.Sigmoid() | ops.Normalize():
                 return f"{type(tensor.op).__name__.lower()}({out}, {', '.join(map(self._slice, inputs))}, {n});"
+            case ops.Silu(sharpness):
+                return f"silu({out}, {x}, {_float(sharpness)}, {n});"
+            case ops.SoftCap(limit):
+                return f"soft_cap({out}, {x}, {_float(limit)}, {n});"
+            case ops.Clamp(low, high, shift):
+                return f"clamp({out}, {x}, {_float(low)}, {_float(high)}, {_float(shift)}, {n});"
+            case ops.Clip(lowest, highest):
+                return f"clamp({out}, {x}, *{self._weights(lowest)}, *{self._weights(highest)}, 0, {n});"
+            case ops.Gate():
+                return f"scale({out}, {x}, *({self._row(inputs[1])}), {n});"
+            case ops.Gain(vector) if vector.shape == (1,):
+                return f"scale({out}, {x}, *{self._weights(vector)}, {n});"
+            case ops.Gain(vector):
+                return f"multiply({out}, {x}, {self._weights(vector)} + t.column, {n});"
+            case ops.Standardize(means, gains):
+                vectors = f"{self._weights(means)} + t.column, {self._weights(gains)} + t.column"
+                return f"standardize({out}, {x}, {vectors}, {n});"
             case ops.Gelu(by_tanh):
                 return f"gelu({out}, {x}, {int(by_tanh)}, {n});"
             case ops.Scale(factor):
@@ -189,16 +222,31 @@ class _KernelWriter:
             case ops.Bias(vector):
                 return f"add({out}, {x}, {self._weights(vector)} + t.column, {n});"
             case ops.RmsNorm(gain, epsilon, plus_one):
-                norm = f"{out}, {x}, {self._weights(gain)}, {int(plus_one)}, {_float(epsilon)}"
-                (size,) = gain.shape
-                return f"rms_norm({norm}, {n});" if size == tensor.width else f"rms_norm_heads({norm}, {size}, {n});"
+                return self._rms_norm(
+                    tensor, f"{self._weights(gain)}, {int(plus_one)}, {_float(epsilon)}", gain.shape[0]
+                )
+            case ops.PlainRmsNorm(size, epsilon):
+                return self._rms_norm(tensor, f"NULL, 0, {_float(epsilon)}", size)
             case ops.LayerNorm(gain, bias, epsilon):
                 return f"layer_norm({out}, {x}, {self._weights(gain)}, {self._weights(bias)}, {_float(epsilon)}, {n});"
-            case ops.Rotate(head_size):
-                return f"rotate({out}, {x}, {self._row(inputs[1])}, {inputs[1].width}, {head_size}, {n});"
-            case ops.Overlay(token):
-                return f"overlay({out}, {x}, {_place(tensor)}, step->tokens[row] == {token}, {n});"
+            case ops.Rotate(head_size, first):
+                return f"rotate({out}, {x}, {self._row(inputs[1])}, {first}, {inputs[1].width}, {head_size}, {n});"
+            case ops.Overlay(token, first, of, adds):
+                how = f"step->tokens[row] == {token}, {first}, {of or tensor.width}, {int(adds)}"
+                return f"overlay({out}, {x}, {_place(tensor)}, {how}, {n});"
         raise TypeError(f"no kernel for {tensor.op}")
+
+    def _rms_norm(self, tensor: Tensor, how: str, size: int) -> str:
+        norm = f"{self._name(tensor)}, {self._slice(tensor.inputs[0])}, {how}"
+        return (
+            f"rms_norm({norm}, {self._n});" if size == tensor.width else f"rms_norm_heads({norm}, {size}, {self._n});"
+        )
+
+    def _rule(self, op: lower.Recur, tensor: Tensor) -> str:
+        arrays = [*map(self._buffer, tensor.inputs), *map(self._weights, (op.taps, op.log_rates, op.fade_biases))]
+        sizes = op.key_heads, op.heads, op.key_size, op.value_size, op.taps.inputs
+        place = f"at[{self._slot(op, op.first_head)}]", op.head_bytes, self._plan.page_bytes
+        return f"(Rule){{{', '.join(map(str, (*arrays, *sizes, *place)))}}}"
 
     def _name(self, tensor: Tensor) -> str:
         return f"v{self._kernel.tensors.index(tensor)}"
@@ -232,8 +280,8 @@ class _KernelWriter:
         sizes = f"{matrix.bits}, {matrix.strips}, {matrix.depth}, {matrix.group}"
         return f"(Matrix){{{self._weights(item, 'uint8_t')}, {sizes}}}"
 
-    def _factors(self, smoothing: lower.Smoothing | None) -> str:
-        return self._weights(smoothing) if smoothing else "NULL"
+    def _optional(self, item: Packed | None) -> str:
+        return self._weights(item) if item else "NULL"
 
     def _attention(self, op: lower.Attend, tensor: Tensor) -> str:
         queries = tensor.inputs[0]

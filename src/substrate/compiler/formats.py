@@ -16,6 +16,7 @@ PANEL = 16  # outputs in a block of an adapter's weights
 CACHE_LINE = 64
 PAGE_ROWS = 16  # positions in a page of the cache
 MAX_ALTERNATIVES = 20
+MAX_REPLAYED = 7  # draft tokens whose inputs a recurrent state has room for
 
 # Of a processor's step. Its products are as fast at 64 rows as they get, so more only spread the cost of Python.
 MAX_ROWS = 256

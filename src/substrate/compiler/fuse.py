@@ -22,8 +22,29 @@ _SHRINK_ROWS = 4  # few, so that a step of many adapters is shared among the thr
 _ALL_ROWS = 2**24
 _QUERIES = 6  # as in kernels/attention.h
 _PRODUCTS = (lower.Matmul, lower.ExpertMatmul)
-_BY_COLUMN = (*_PRODUCTS, lower.Quantize, lower.Pad, ops.Bias, ops.Add, ops.Multiply, ops.Silu, ops.Gelu, ops.Tanh)
-_GATHERING = (lower.Select, lower.Sample, ops.Window, ops.Pool, ops.Join, ops.Dispatch, ops.Combine)
+_BY_COLUMN: tuple[type[ops.Op], ...] = (
+    *_PRODUCTS,
+    lower.Quantize,
+    lower.Pad,
+    ops.Bias,
+    ops.Add,
+    ops.Multiply,
+    ops.Silu,
+    ops.Gelu,
+    ops.Tanh,
+)
+_BY_COLUMN += (ops.Sigmoid, ops.SoftCap, ops.Clamp, ops.Clip, ops.Gain, ops.Standardize, ops.Gate)
+_GATHERING = (
+    lower.Select,
+    lower.Sample,
+    ops.Window,
+    ops.Pool,
+    ops.Join,
+    ops.Slice,
+    ops.Dispatch,
+    ops.Combine,
+    lower.Recur,
+)
 _SPREAD = AttendParts, WeighSlices  # each is a kernel by itself, and a tile is one of its columns
 
 
@@ -38,7 +59,8 @@ class Kernel:
 
     @property
     def row_stride(self) -> int:
-        return self.tensors[0].row_stride
+        """Of its tiles. A recurrence takes each sequence's rows in turn."""
+        return ops.PER_SEQUENCE if self.recurrence else self.tensors[0].row_stride
 
     @property
     def description(self) -> str:
@@ -47,6 +69,10 @@ class Kernel:
     @property
     def attention(self) -> lower.Attend | None:
         return op if isinstance(op := self.tensors[0].op, lower.Attend) else None
+
+    @property
+    def recurrence(self) -> lower.Recur | None:
+        return op if isinstance(op := self.tensors[0].op, lower.Recur) else None
 
     @property
     def for_adapters(self) -> bool:
@@ -64,6 +90,8 @@ class Kernel:
         """Rows and columns."""
         if attend := self.attention:
             return _rows_for(attend), math.lcm(attend.sharing * attend.layer.head_size, *_groups_of(self.tensors))
+        if self.recurrence:
+            return 1, self.recurrence.value_size
         if isinstance(op := self.tensors[0].op, _SPREAD):
             return _rows_for(op.attend) if isinstance(op, AttendParts) else 1, 1
         if self.for_adapters:
@@ -101,11 +129,11 @@ def _read_whole(tensor: Tensor) -> tuple[Tensor, ...]:
     """The inputs of which it needs more than the same rows and columns."""
     if is_tile_wide(tensor) or isinstance(tensor.op, (*_GATHERING, *_SPREAD)):
         return tensor.inputs
-    return tensor.inputs[1:] if isinstance(tensor.op, ops.Rotate) else ()
+    return tensor.inputs[1:] if isinstance(tensor.op, ops.Rotate | ops.Gate) else ()
 
 
 def _can_join(tensor: Tensor, makers: list[Kernel]) -> bool:
-    if not makers:
+    if not makers or any(maker.recurrence for maker in makers):
         return False
     if any(maker.attention for maker in makers):
         return len(makers) == 1 and grain_of(tensor) == 1 and makers[0].tile[1] % BLOCK == 0
@@ -128,7 +156,7 @@ def _rows_for(attend: lower.Attend) -> int:
 def grain_of(tensor: Tensor) -> int:
     """How many neighbouring columns it must see at once."""
     match tensor.op:
-        case ops.Rotate(head_size):
+        case ops.Rotate(head_size) | ops.PlainRmsNorm(head_size):
             return head_size
         case ops.RmsNorm(gain):
             return gain.shape[0]

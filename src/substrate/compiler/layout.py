@@ -22,5 +22,6 @@ def _structure(name: str) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})  # so a misspelt field is an error
 
 
+Recurrence, Coordinates = map(_structure, ("Recurrence", "Coordinates"))
 STRUCTURES = tuple(map(_structure, ("Step", "Span", "SampleRequest", "LogitBias", "SampledToken", "Repeats", "Feed")))
 Step, Span, SampleRequest, LogitBias, SampledToken, Repeats, Feed = STRUCTURES

@@ -26,6 +26,9 @@ class Limits:
     max_cross_filled: int  # the most filled rows of a sequence's cross-attention, if it must say how many; or 0
     windows: tuple[int, ...]  # of each table of the cache; 0 for one that keeps every position
     longrope_threshold: int  # a sequence that is longer has other keys and values at every position; or 0
+    state_pages: int = 0  # that one recurrent state takes
+    has_experts: bool = False
+    takes_any_size: bool = False  # of an image
 
     @property
     def max_spans(self) -> int:
@@ -48,20 +51,23 @@ def rows_for(row_stride: int, rows: int, spans: int, samples: int) -> int:
     return counts[row_stride] if row_stride in counts else rows // row_stride
 
 
-def limits_of(graph: ops.Graph, rows: int = MAX_ROWS, samples: int = MAX_SAMPLES, cross_kv_bytes: int = 0) -> Limits:
-    """An encoder's step takes twice the `rows` of a decoder's, or one whole sequence if that is more."""
+def limits_of(
+    graph: ops.Graph, rows: int = MAX_ROWS, samples: int = MAX_SAMPLES, cross_kv_bytes: int = 0, state_pages: int = 0
+) -> Limits:
+    """An encoder's step takes twice the `rows` of a decoder's, or one whole sequence if that is more. A decoder's has
+    room for an image beside its streams."""
     tensors = ops.in_order(graph.outputs)
     tables = [x.op.table.shape[0] for x in tensors if isinstance(x.op, ops.Embed) and x.op.by == "token"]
     given = next((x for x in tensors if isinstance(x.op, ops.Features | ops.Pixels | ops.Overlay)), None)
     partial = [x.op.memory.rows for x in tensors if isinstance(x.op, ops.CrossAttention) and x.op.memory.partly_filled]
     features = None
     if given:
-        width = given.op.of if isinstance(given.op, ops.Features) else given.width
+        width = (given.op.of if isinstance(given.op, ops.Features | ops.Overlay) else 0) or given.width
         features = "uint8" if isinstance(given.op, ops.Pixels) else "float32", width
     return Limits(
         decodes=graph.decodes,
         context=graph.context,
-        max_rows=rows if graph.decodes else max(2 * rows, graph.context),
+        max_rows=max(rows, graph.image_rows + samples) if graph.decodes else max(2 * rows, graph.context),
         max_samples=samples if graph.decodes else 0,
         tokens=min(tables, default=1),
         row_stride=math.lcm(*(x.row_stride for x in tensors if x.row_stride)),
@@ -71,4 +77,7 @@ def limits_of(graph: ops.Graph, rows: int = MAX_ROWS, samples: int = MAX_SAMPLES
         max_cross_filled=min(partial) - graph.context if partial else 0,
         windows=tables_of(graph).windows,
         longrope_threshold=max((x.op.longrope_threshold for x in tensors if isinstance(x.op, ops.Angles)), default=0),
+        state_pages=state_pages,
+        takes_any_size=any(isinstance(x.op, ops.Angles) and bool(x.op.axes) for x in tensors),
+        has_experts=any(isinstance(x.op, ops.Route) for x in tensors),
     )

@@ -9,7 +9,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal
 
-from substrate.compiler.formats import BLOCK, PAGE_ROWS, blocks_of, round_up
+from substrate.compiler.formats import BLOCK, MAX_REPLAYED, PAGE_ROWS, blocks_of, round_up
 from substrate.compiler.tables import tables_of
 from substrate.graph import ops
 from substrate.graph.ops import Op, Tensor, Weight
@@ -137,6 +137,7 @@ class Matmul(Op):
 @dataclass(frozen=True)
 class ExpertMatmul(Op):
     stack: Stack
+    biases: ops.Experts | None = None
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,31 @@ class Attend(Op):
     scale: float
     mask: ops.AttentionMask | CrossMask
     repeats: int = 1  # if each KV head is taken as this many, `sharing` is that much less
+    sinks: Weight | None = None
+
+
+@dataclass(frozen=True)
+class Recur(Op):
+    """A `DeltaRule`. A state has the heads of all layers one after another, a few in each page of the cache."""
+
+    taps: Weight
+    log_rates: Weight
+    fade_biases: Weight
+    key_heads: int
+    key_size: int
+    value_size: int
+    first_head: int
+
+    @property
+    def heads(self) -> int:
+        return self.log_rates.shape[0]
+
+    @property
+    def head_bytes(self) -> int:
+        """Of its matrix and its latest inputs, as kernels/recurrence.h has them."""
+        values = round_up(self.value_size, 64)
+        inputs = 2 * round_up(self.key_size, 16) + values + 16
+        return 4 * (self.key_size * values + (self.taps.inputs - 1 + MAX_REPLAYED) * inputs)
 
 
 @dataclass(frozen=True)
@@ -168,10 +194,11 @@ class Sample(Op):
 class Lowered:
     tensors: list[Tensor]  # each after its inputs
     output: Tensor | None  # what the caller may read
+    hidden: Tensor | None = None  # and a decoder's second output
 
 
 def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
-    outputs = (_select_early(*graph.outputs),) if graph.decodes else graph.outputs
+    outputs = (_select_early(*graph.outputs), *graph.outputs[1:]) if graph.decodes else graph.outputs
     tables = tables_of(graph)
     tensors = ops.in_order(outputs)
     wide = _sensitive_weights(tensors)
@@ -183,6 +210,8 @@ def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
 
     lowered: dict[Tensor, Tensor] = {}
     prepared: dict[tuple[Tensor, Op], Tensor] = {}
+    written: dict[Tensor, tuple[CacheLayer, tuple[Tensor, Tensor]]] = {}  # by their keys
+    recurrent_heads = 0
 
     def prepare(x: Tensor, bits: int, as_float8: bool = False) -> Tensor:
         for op in [Pad() if bits == 16 else Quantize(), *[Float8()] * as_float8]:
@@ -202,13 +231,17 @@ def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
                     inputs += (prepare(x, op.matrix.bits).then(shrink, width=MAX_RANK),)
             case ops.Route(chosen):
                 width = _ROUTING_WORDS + chosen * _ENTRY_WORDS
-            case ops.ExpertLinear(experts):
-                op, inputs = ExpertMatmul(Stack(experts, bits, float8)), (prepare(inputs[0], bits, float8), inputs[1])
-            case ops.Attention(head_size, scale, mask):
+            case ops.ExpertLinear(experts, biases):
+                op = ExpertMatmul(Stack(experts, bits, float8), biases)
+                inputs = prepare(inputs[0], bits, float8), inputs[1]
+            case ops.Attention(head_size, scale, mask, _, sinks):
                 queries, keys, values = inputs
-                layer = CacheLayer(number, keys.width, head_size, table=tables.of[tensor])
-                op = Attend(layer, queries.width // keys.width, scale, mask)
-                inputs = (queries, *_write(layer, keys, values))
+                layer = CacheLayer(number, keys.width, head_size, table=tables.of[tensor.inputs[1]])
+                layer, writes = written.setdefault(keys, (layer, _write(layer, keys, values)))
+                op, inputs = Attend(layer, queries.width // keys.width, scale, mask, sinks=sinks), (queries, *writes)
+            case ops.DeltaRule():
+                op = Recur(**vars(op), first_head=recurrent_heads)
+                recurrent_heads += op.heads
             case ops.CrossAttention(memory, scale):
                 (queries, *own), layer = inputs, _layer_of(memory)
                 of_memory: CrossMask = "cross_filled" if memory.partly_filled else "cross_all"
@@ -221,7 +254,11 @@ def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
     ends = [lowered[x] for x in outputs]
     output = next((x for x in ends if not isinstance(x.op, ops.StoreCrossKV)), None)
     ordered = ops.in_order([ends[0].then(Sample())] if graph.decodes else ends)
-    return Lowered([x for x in ordered if not isinstance(x.op, ops.StoreCrossKV)], output)
+    return Lowered(
+        [x for x in ordered if not isinstance(x.op, ops.StoreCrossKV)],
+        output,
+        ends[1] if graph.decodes and ends[1:] else None,
+    )
 
 
 def _sensitive_weights(tensors: list[Tensor]) -> set[Weight]:
@@ -233,7 +270,7 @@ def _sensitive_weights(tensors: list[Tensor]) -> set[Weight]:
     """
     products = {x: x.op.matrix for x in tensors if isinstance(x.op, ops.Linear)}
     values = (x.inputs[-1] for x in tensors if isinstance(x.op, ops.Attention | ops.StoreCrossKV))
-    chosen = [*products][-1:] + [x.inputs[0] if isinstance(x.op, ops.Bias) else x for x in values]
+    chosen = [*products][-1:] + [x.inputs[0] if isinstance(x.op, ops.Bias | ops.PlainRmsNorm) else x for x in values]
     chosen += [x for x in products if isinstance(x.inputs[0].op, ops.Multiply | ops.Gelu) and x.width < _LARGE_WIDTH]
     return {products[x] for x in chosen if x in products} | {x.op.table for x in tensors if isinstance(x.op, ops.Embed)}
 
@@ -246,12 +283,10 @@ def _write(layer: CacheLayer, keys: Tensor, values: Tensor) -> tuple[Tensor, Ten
     return keys.then(WriteCache(layer, values=False)), values.then(WriteCache(layer, values=True))
 
 
-def _select_early(logits: Tensor) -> Tensor:
-    """Selects the sampled rows as soon as no attention needs the others."""
-    tensors = ops.in_order([logits])
-    for_all_rows = {
-        x for x in tensors if not x.inputs or isinstance(x.op, ops.Attention | ops.CrossAttention | ops.Overlay)
-    }
+def _select_early(logits: Tensor, *others: Tensor) -> Tensor:
+    """Selects the sampled rows as soon as nothing needs the others."""
+    tensors, by_sequence = ops.in_order([logits]), (ops.Attention, ops.CrossAttention, ops.Overlay, ops.DeltaRule)
+    for_all_rows = {*others, *(x for x in tensors if not x.inputs or isinstance(x.op, by_sequence))}
     for tensor in reversed(tensors):
         if tensor in for_all_rows:
             for_all_rows.update(tensor.inputs)

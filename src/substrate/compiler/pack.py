@@ -11,7 +11,7 @@ from substrate.compiler.lower import Matrix, Smoothing, Stack
 from substrate.compiler.plan import Plan, stripes_of
 from substrate.compiler.quantize import Bytes, Floats, pack_matrix
 from substrate.core.progress import Progress
-from substrate.graph.ops import Weight
+from substrate.graph.ops import Experts, Weight
 from substrate.models.tensors import Tensors
 
 # Raise it whenever the same checkpoint would be packed into other bytes.
@@ -30,7 +30,10 @@ def pack_weights(
         for item, offset in plan.weights.items():
             file.write(bytes(offset - file.tell()))
             if isinstance(item, Weight | Smoothing):
-                file.write((tensors.read(item) if isinstance(item, Weight) else factors[item]).data)
+                file.write((tensors.read(item).T if isinstance(item, Weight) else factors[item]).tobytes())
+            elif isinstance(item, Experts):
+                biases = (tensors.read(item.weight(expert)) for expert in range(item.count))
+                file.writelines(np.pad(each, (0, -len(each) % BLOCK)).data for each in biases)
             else:
                 for matrix in map(item.matrix, range(item.experts.count)) if isinstance(item, Stack) else [item]:
                     file.writelines(part.data for part in _packed(matrix, tensors, factors, narrow_sums))

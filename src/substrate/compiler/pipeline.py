@@ -25,7 +25,8 @@ class Compiled:
         plan, output = self.plan, self.plan.output
         sizes = plan.scratch_bytes, plan.page_bytes
         place = (plan.scratch[output], row_bytes(output), output.row_stride) if output else None
-        return Executable(self.library, self.weights, plan.limits, plan.width, *sizes, plan.site_layout, place)
+        hidden = (plan.scratch[plan.hidden], plan.hidden.width) if plan.hidden else None
+        return Executable(self.library, self.weights, plan.limits, plan.width, *sizes, plan.site_layout, place, hidden)
 
 
 def compile_program(

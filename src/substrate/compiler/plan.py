@@ -25,11 +25,11 @@ from substrate.compiler.limits import Limits, limits_of, rows_for
 from substrate.compiler.lower import CacheLayer, Matrix, Site, Smoothing, Stack
 from substrate.compiler.refine import AttendParts, WeighSlices, refine
 from substrate.core.errors import SetupError
-from substrate.graph.ops import Graph, Tensor, Weight
+from substrate.graph.ops import Experts, Graph, Tensor, Weight
 
 _MAX_VALUES = 2**31 - 1  # of one tensor, since kernels index it with 32 bits
 
-Packed = Matrix | Stack | Weight | Smoothing  # the last two are float32 vectors
+Packed = Matrix | Stack | Weight | Smoothing | Experts  # the last three are float32; a matrix of those is transposed
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Plan:
     cache: dict[CacheLayer, int]  # offsets in a page, or in a sequence's cross-attention
     page_bytes: int
     sites: dict[Site, int]  # each one's place in an adapter's table
+    hidden: Tensor | None = None  # a decoder's second output
 
     @property
     def width(self) -> int:
@@ -90,6 +91,7 @@ class Executable:
     page_bytes: int
     site_layout: str
     output: tuple[int, int, int] | None  # its offset in the scratch, the bytes of a row, and its `row_stride`
+    hidden: tuple[int, int] | None = None  # its offset, and its width
 
 
 def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None, float8: bool = False) -> Plan:
@@ -97,20 +99,26 @@ def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None, float8: bo
     sizes, lowered = sizes or Sizes(packed_bytes, tensor_bytes, refines=True), lower.lower(graph, bits, float8)
     lowered = refine(lowered, graph, bits) if sizes.refines else lowered
     cache, page_bytes, cross_kv_bytes = _place_cache(lowered.tensors, graph.decodes)
-    limits = limits_of(graph, sizes.rows, sizes.samples, cross_kv_bytes)
+    page_bytes, state_pages = _place_state(lowered.tensors, page_bytes)
+    limits = limits_of(graph, sizes.rows, sizes.samples, cross_kv_bytes, state_pages)
     _check_sizes(lowered.tensors, limits)
     phases = fuse(lowered.tensors)
-    weights, scratch = _place_weights(phases, sizes), _place_scratch(phases, lowered.output, limits, sizes)
+    weights, scratch = (
+        _place_weights(phases, sizes),
+        _place_scratch(phases, [lowered.output, lowered.hidden], limits, sizes),
+    )
     sites = dict.fromkeys(x.op.site for x in lowered.tensors if isinstance(x.op, lower.Shrink))
     numbered = {site: index for index, site in enumerate(sites)}
-    return Plan(graph, phases, lowered.output, limits, *weights, *scratch, cache, page_bytes, numbered)
+    return Plan(graph, phases, lowered.output, limits, *weights, *scratch, cache, page_bytes, numbered, lowered.hidden)
 
 
 def packed_bytes(item: Packed) -> int:
     if isinstance(item, Stack):
         return item.experts.count * packed_bytes(item.matrix(0))
+    if isinstance(item, Experts):
+        return item.count * packed_bytes(item.weight(0))
     if not isinstance(item, Matrix):
-        return 4 * round_up(item.shape[0] if isinstance(item, Weight) else item.weights[0].inputs, BLOCK)
+        return 4 * round_up(math.prod(item.shape) if isinstance(item, Weight) else item.weights[0].inputs, BLOCK)
     scales = 2 * item.padded_weights // item.group if item.bits < 16 else 0
     return math.prod(stripes_of(item)) * CACHE_LINE + scales
 
@@ -151,6 +159,15 @@ def _place_cache(tensors: list[Tensor], decodes: bool) -> tuple[dict[CacheLayer,
     return offsets, max(filled.values(), default=0), cross_kv_bytes
 
 
+def _place_state(tensors: list[Tensor], page_bytes: int) -> tuple[int, int]:
+    """The bytes of a page, which must hold a recurrent head too; and the pages of one state."""
+    if not (layers := [x.op for x in tensors if isinstance(x.op, lower.Recur)]):
+        return page_bytes, 0
+    (head_bytes,) = {layer.head_bytes for layer in layers}
+    page_bytes = max(page_bytes, head_bytes)
+    return page_bytes, math.ceil(sum(layer.heads for layer in layers) / (page_bytes // head_bytes))
+
+
 def _place_weights(phases: list[list[Kernel]], sizes: Sizes) -> tuple[dict[Packed, int], int]:
     offsets: dict[Packed, int] = {}
     end = 0
@@ -164,7 +181,7 @@ def _place_weights(phases: list[list[Kernel]], sizes: Sizes) -> tuple[dict[Packe
 
 
 def _place_scratch(
-    phases: list[list[Kernel]], output: Tensor | None, limits: Limits, sizes: Sizes
+    phases: list[list[Kernel]], outputs: list[Tensor | None], limits: Limits, sizes: Sizes
 ) -> tuple[dict[Tensor, int], int]:
     """First fit. A place is free again in the phase after its last reader, so every layer reuses the same few."""
     kernels = [kernel for phase in phases for kernel in phase]
@@ -176,7 +193,7 @@ def _place_scratch(
         if x not in kernel.tensors and not isinstance(x.op, lower.WriteCache)
     }
     # Unless it is refined, the "value" of a Sample is its working space.
-    kept = (x for kernel in kernels for x in kernel.tensors if x is output or isinstance(x.op, lower.Sample))
+    kept = (x for kernel in kernels for x in kernel.tensors if x in outputs or isinstance(x.op, lower.Sample))
     last_read |= dict.fromkeys(kept, len(phases))
 
     offsets: dict[Tensor, int] = {}

@@ -18,7 +18,7 @@ _SPLITS, _SPLIT_ROWS = 32, 8  # as in kernels/attention.h
 _SLICE, _SLICE_BYTES = 2048, 4 * (2048 + 32)  # as in kernels/sample.h
 _TILES = 128  # that one row's attention is cut into, if it has that many splits: two each for 64 threads
 _SHARING = 6, 5, 4  # query heads in a tile, where a KV head has a multiple: enough to fill the registers
-_MEDIA = ops.Features, ops.Pixels, ops.Overlay, ops.CrossAttention, ops.StoreCrossKV
+_MEDIA = ops.Features, ops.Pixels, ops.CrossAttention, ops.StoreCrossKV
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class WeighSlices(Op):
 
 
 def refine(lowered: Lowered, graph: ops.Graph, bits: int) -> Lowered:
-    # Calibration runs a text, which tells nothing of the rows of images or sound. And without smoothing, a large group
-    # costs too much accuracy.
+    # Calibration runs a text, which tells nothing of an encoder of images or sound. And without smoothing, a large
+    # group costs too much accuracy.
     is_smoothed = not any(isinstance(x.op, _MEDIA) for x in ops.in_order(graph.outputs))
     quantized = _smoothed_inputs(lowered.tensors, graph.decodes) if is_smoothed else {}
     matrices = {
@@ -81,7 +81,7 @@ def refine(lowered: Lowered, graph: ops.Graph, bits: int) -> Lowered:
         refined[tensor] = replace(tensor, op=op, inputs=inputs, width=width)
     read = {x for tensor in lowered.tensors for x in tensor.inputs}
     ends = [refined[x] for x in lowered.tensors if x not in read]
-    return Lowered(ops.in_order(ends), lowered.output and refined[lowered.output])
+    return Lowered(ops.in_order(ends), *(x and refined[x] for x in (lowered.output, lowered.hidden)))
 
 
 def _smoothed_inputs(tensors: list[Tensor], decodes: bool) -> dict[Tensor, lower.Quantize]:

@@ -16,12 +16,12 @@ _MOST_PADDING = 1 / 7  # of the layers; larger tables leave more places empty, a
 @dataclass(frozen=True)
 class Tables:
     windows: tuple[int, ...]  # each table's; 0 for one that keeps every position
-    of: dict[ops.Tensor, int]  # each attention's table
+    of: dict[ops.Tensor, int]  # the table of each layer, by its keys
 
 
 def tables_of(graph: ops.Graph) -> Tables:
     layers = {
-        x: x.op.window if x.op.window < graph.context else 0
+        x.inputs[1]: x.op.window if x.op.window < graph.context else 0
         for x in ops.in_order(graph.outputs)
         if isinstance(x.op, ops.Attention)
     }

@@ -4,7 +4,10 @@ import bisect
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from substrate.backends.contract import Feed, Program, RepeatedStep, SampledToken, SampleRequest, Span, Step
 from substrate.compiler.formats import PAGE_ROWS
@@ -16,9 +19,10 @@ from substrate.engine.contract import Job, Runner, adapted
 from substrate.engine.pages import Pages
 from substrate.engine.scheduler.jobs import Demand, Queue
 from substrate.engine.sequence import Marks, Sequence
+from substrate.engine.states import STATES_HELD
 
 _NOT_FINITE = "the model's logits are not finite; its weights may be damaged"
-_FAR_ON_A_LADDER = 32_768  # a GPU reads fewer positions too quickly for their time to show
+_FAR, _FAR_ON_A_LADDER = 2048, 32_768  # a GPU reads fewer positions too quickly for their time to show
 
 
 class DecoderJob(Job, Protocol):
@@ -26,6 +30,10 @@ class DecoderJob(Job, Protocol):
 
     def commit(self, span: Span, sampled: Items[SampledToken]) -> None:
         """A token for each sample request; but those of its draft tokens, the rows past its demand, may end early."""
+
+    def see(self, span: Span, hidden: NDArray[np.float32]) -> None:
+        """Just before `commit`, if the program has a second output."""
+        return None
 
 
 class RepeatingJob(DecoderJob, Protocol):
@@ -48,11 +56,13 @@ class DecoderBatch:
         return sum(len(span.tokens) for span in self.spans.values())
 
     def commit(self) -> dict[Job, SubstrateError]:
-        sampled = iter(self.step.sampled())
+        sampled, hidden, row = iter(self.step.sampled()), self.step.hidden(), 0
         failures: dict[Job, SubstrateError] = {}
         for job, span in self.spans.items():
             own = list(islice(sampled, len(span.requests)))
             try:
+                if hidden is not None:
+                    job.see(span, hidden[row : (row := row + len(span.tokens))])
                 job.commit(span, _finite(own, span, job))
             except SubstrateError as error:
                 failures[job] = without_frames(error)
@@ -99,7 +109,10 @@ def _finite(sampled: list[SampledToken], span: Span, job: Job) -> list[SampledTo
 
 
 def queue_of(limits: Limits, page_rows: int) -> Queue:
-    return Queue(limits.max_rows, limits.max_samples, page_rows, windows=limits.windows)
+    """A step reads only the experts that its rows choose, so each further row costs less than the one before."""
+    bends = (*(rows for shift in range(12) if (rows := 2 << shift) < limits.max_rows), limits.max_rows)
+    queue = Queue(limits.max_rows, limits.max_samples, page_rows, windows=limits.windows)
+    return replace(queue, state_pages=STATES_HELD * limits.state_pages, bends=bends * limits.has_experts)
 
 
 def context_of(limits: Limits, pages: int) -> int:
@@ -109,16 +122,12 @@ def context_of(limits: Limits, pages: int) -> int:
 
 def probe_demands(queue: Queue, context: int) -> list[Demand]:
     """Steps whose times tell what each part of a step costs, and what each bucket does."""
-    shapes = [(1, 1, False), (8, 8, True), (32, 32, False), (32, 32, True), (1, 2048, False), (24, 2048, False)]
+    shapes = [(1, 1, False), (8, 8, True), (32, 32, False), (32, 32, True), (1, _FAR, False), (24, _FAR, False)]
     if edges := [rows for rows in queue.bucket_edges if rows <= context]:
         # Each of the others has as many rows as some edge, so the difference is what its outputs or positions cost.
         many, outputs = (max(rows for rows in edges if rows <= most) for most in (128, queue.max_outputs))
-        shapes = [
-            (1, 1, False),
-            (1, _FAR_ON_A_LADDER, False),
-            (many, _FAR_ON_A_LADDER, False),
-            (outputs, outputs, True),
-        ]
+        far = _FAR_ON_A_LADDER if queue.buckets else _FAR
+        shapes = [(1, 1, False), (1, far, False), (many, far, False), (outputs, outputs, True)]
         shapes += [(rows, rows, False) for rows in edges[1:]]
     most_rows = {False: min(context, queue.max_rows), True: min(context, queue.max_outputs)}
     return [Demand(min(rows, most_rows[dense]), min(end, context), dense, is_whole=True) for rows, end, dense in shapes]
@@ -148,11 +157,10 @@ class Decoder(Runner):
         self.queue.pages = min(pages // self._unit, self._most)
         self.pages.allow(pages)
 
-    def sequence(self, tokens: Items[int], marks: Marks | None = None, scope: bytes = b"") -> Sequence:
+    def sequence(self, tokens: list[int], marks: Marks | None = None, scope: bytes = b"") -> Sequence:
         limits = self.program.limits
-        return Sequence(
-            tokens, self.pages, self.program.page_rows, marks, scope, limits.windows, limits.longrope_threshold
-        )
+        sizes = limits.windows, limits.longrope_threshold, limits.state_pages
+        return Sequence(tokens, self.pages, self.program.page_rows, marks, scope, *sizes)
 
     def batch(self, turns: Items[tuple[DecoderJob, int]]) -> DecoderBatch:
         spans = {job: self._span(job, rows) for job, rows in turns}
@@ -176,15 +184,17 @@ class Decoder(Runner):
 
     def _probe(self, demand: Demand, cross_kv: object) -> "_Probe":
         known = self.program.limits.tokens  # equal tokens would choose the same experts
-        return _Probe(demand, self.sequence([row % known for row in range(demand.rows)]), cross_kv)
+        given = self.program.limits.needs_features and self.program.limits.features
+        features = np.zeros((demand.rows, given[1]), given[0]) if given else None
+        return _Probe(demand, self.sequence([row % known for row in range(demand.rows)]), cross_kv, features)
 
 
-class _Probe(Job):
+class _Probe(DecoderJob):
     """It reads pages as they are, and publishes none."""
 
-    def __init__(self, demand: Demand, sequence: Sequence, cross_kv: object) -> None:
+    def __init__(self, demand: Demand, sequence: Sequence, cross_kv: object, features: NDArray[Any] | None) -> None:
         self._demand: Demand | None = demand
-        self._sequence, self._cross_kv = sequence, cross_kv
+        self._sequence, self._cross_kv, self._features = sequence, cross_kv, features
 
     def demand(self) -> Demand | None:
         return self._demand
@@ -198,7 +208,9 @@ class _Probe(Job):
         sequence.computed = self._demand.length - rows
         sequence.make_room(rows)
         requests = [SampleRequest(row, Sampling(), 0.5) for row in range(0 if self._demand.dense else rows - 1, rows)]
-        return Span(sequence.tokens[:rows], sequence.computed, sequence.pages, requests, cross_kv=self._cross_kv)
+        features = None if self._features is None else self._features[:rows]
+        span = Span(sequence.tokens[:rows], sequence.computed, sequence.pages, requests, features, self._cross_kv)
+        return replace(span, recurrence=sequence.recurrence(rows, takes_snapshots=False))
 
     def commit(self, span: Span, sampled: Items[SampledToken]) -> None:
         self._demand = None

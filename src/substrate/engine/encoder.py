@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from substrate.backends.contract import Program, Span, Step
+from substrate.compiler.formats import round_up
 from substrate.core.errors import SubstrateError
 from substrate.core.faults import without_frames
 from substrate.engine.contract import Job, Runner, adapted
@@ -32,9 +33,11 @@ class EncoderBatch:
 
     def commit(self) -> dict[Job, SubstrateError]:
         output, failures = self.step.output(), dict[Job, SubstrateError]()
-        each = len(output) // max(sum(map(len, self.spans.values())), 1)  # every sequence gives as many rows
+        # A sequence gives one row, or else a number in proportion to its own.
+        is_pooled, all_rows, given = len(output) == sum(map(len, self.spans.values())), self.rows, len(output)
         for job, spans in self.spans.items():
-            own, output = output[: len(spans) * each], output[len(spans) * each :]
+            count = len(spans) if is_pooled else sum(len(span.tokens) for span in spans) * given // all_rows
+            own, output = output[:count], output[count:]
             try:
                 if not np.isfinite(own).all():
                     raise SubstrateError("the model's output is not finite; its weights may be damaged")
@@ -63,6 +66,9 @@ class Encoder(Runner):
 
     def probes(self) -> list["_Probe"]:
         context, edges = self.program.limits.context, self.queue.bucket_edges
+        if self.program.limits.takes_any_size:  # the largest takes seconds, and follows from these
+            sizes = {self._a_part(share) for share in (64, 16, 4)} | {rows for rows in edges if rows <= context}
+            return [_Probe(self, [round_up(rows, self.program.limits.row_stride)]) for rows in sorted(sizes)]
         if self.program.limits.features:  # media come in one size
             counts = sorted({1, *(rows // context for rows in edges if rows >= context)})
             return [_Probe(self, [context] * count) for count in counts]
@@ -74,7 +80,12 @@ class Encoder(Runner):
 
     def probe(self) -> "_Probe":
         limits = self.program.limits
+        if limits.takes_any_size:
+            return _Probe(self, [self._a_part(64)])
         return _Probe(self, [limits.context if limits.features else min(16, limits.context)])
+
+    def _a_part(self, share: int) -> int:
+        return round_up(-(-self.program.limits.context // share), self.program.limits.row_stride)
 
 
 class _Probe(Job):

@@ -54,6 +54,13 @@ class Pages:
         if key not in self._by_key:
             self._by_key[key], self._keys[page] = page, key
 
+    def forget(self, keys: Sequence[bytes]) -> None:
+        for key in filter(self.has, keys):
+            del self._keys[page := self._by_key.pop(key)]
+            if page in self._idle:
+                del self._idle[page]
+                self._free.append(page)
+
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a prefix's end is forgotten before its beginning
             self._holders[page] -= 1

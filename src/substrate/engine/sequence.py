@@ -1,8 +1,12 @@
 """A sequence of tokens, and the pages that hold the keys and values of those computed so far."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from functools import partial
 
+from substrate.backends.contract import Recurrence
+from substrate.compiler.formats import MAX_REPLAYED
 from substrate.engine.pages import Pages, page_key
+from substrate.engine.states import States
 
 # What the rows depend on besides their tokens, such as an image, by the position from which they do.
 Marks = Mapping[int, bytes]
@@ -13,22 +17,27 @@ _GONE = -1  # in the place of a page that has left its table's window
 class Sequence:
     def __init__(
         self,
-        tokens: Iterable[int],
+        tokens: list[int],
         pool: Pages,
         page_rows: int,
         marks: Marks | None = None,
         scope: bytes = b"",
         windows: tuple[int, ...] = (0,),
         longrope_threshold: int = 0,
+        state_pages: int = 0,
     ) -> None:
-        """`windows` and `longrope_threshold` are its program's limits."""
-        self.tokens = list(tokens)
+        """`tokens` becomes its own, and grows. The last three are its program's limits."""
+        self.tokens = tokens
         self.computed = 0
         self.pages: list[int] = []  # one of each table, and so again for every `page_rows` positions
         self._pool, self._page_rows, self._marks = pool, page_rows, marks or {}
         self._windows, self._longrope_threshold = windows, longrope_threshold
         self._keys = [scope]  # the key before the first page, and then each page's
         self._began_again = False
+        hash_before = partial(_hash_before, self._keys, self._marks, page_rows)  # with no reference to the sequence
+        self._states = (
+            States(pool, state_pages, len(self.tokens), partial(hash_before, self.tokens)) if state_pages else None
+        )
 
     def skip_cached(self, limit: int) -> int:
         """Takes over published pages, up to position `limit`. Returns the number of rows that this saves."""
@@ -36,6 +45,8 @@ class Sequence:
         if (end := self._cached_until(start, limit // self._page_rows)) == start:
             return 0
         self.computed = end * self._page_rows
+        if self._states:
+            self._states.begin_at(self.computed)
         unfilled = self.pages[start * len(self._windows) :]
         self.pages[start * len(self._windows) :] = [
             self._pool.share(self._key(index, table)) if index >= self._first_seen(window, self.computed) else _GONE
@@ -51,10 +62,15 @@ class Sequence:
             for window in self._windows:
                 self.pages.append(self._pool.take() if index >= self._first_seen(window, self.computed) else _GONE)
 
+    def recurrence(self, known: int, takes_snapshots: bool = True) -> Recurrence | None:
+        """For its next span, whose first `known` rows are its own tokens."""
+        return self._states.plan(self.computed, known, takes_snapshots) if self._states else None
+
     def rows_to_spare(self, least: int = 0) -> int:
         """After its last token's: those that need no further page, or `least` if that is more, as far as they stay on
         this side of the longrope threshold."""
         spare, short = max(-len(self.tokens) % self._page_rows, least), self._longrope_threshold - len(self.tokens)
+        spare = min(spare, MAX_REPLAYED) if self._states else spare
         return min(spare, short) if short >= 0 else spare
 
     def advance(self, rows: int, publish: bool = True) -> None:
@@ -64,6 +80,8 @@ class Sequence:
         for index in range(before // self._page_rows, self.computed // self._page_rows) if publish else ():
             for table in range(tables):
                 self._pool.publish(self.pages[index * tables + table], self._key(index, table))
+        if self._states:
+            self._states.commit()
         if any(self._windows):
             self._slide(before)
         if self.computed == self._longrope_threshold == len(self.tokens):  # its next token changes every key and value
@@ -73,6 +91,8 @@ class Sequence:
     def release(self) -> None:
         self._give_back(self.pages)
         self.pages, self.computed = [], 0
+        if self._states:
+            self._states.release()
 
     def _first_seen(self, window: int, position: int) -> int:
         """The index of the first page that the row at `position` attends to."""
@@ -80,7 +100,7 @@ class Sequence:
 
     def _cached_until(self, start: int, limit: int) -> int:
         """The last index of a page from whose first row it could go on. What lies before a window may be missing."""
-        end, missing = start, dict[int, int]()  # by window, the last page that is
+        ends, missing = list[int](), dict[int, int]()  # by window, the last page that is
         for index in range(start, limit):
             for table, window in enumerate(self._windows):
                 if not self._pool.has(self._key(index, table)):
@@ -88,8 +108,11 @@ class Sequence:
             if 0 in missing:
                 break
             if all(gap < self._first_seen(window, (index + 1) * self._page_rows) for window, gap in missing.items()):
-                end = index + 1
-        return end
+                ends.append(index + 1)
+        if not self._states or not ends:
+            return max(ends, default=start)
+        self._states.parting = ends[-1] * self._page_rows
+        return next((end for end in reversed(ends) if self._states.has_snapshot(end * self._page_rows)), start)
 
     def _slide(self, before: int) -> None:
         """Gives back the pages that the row at `before` saw, and that its next row does not."""
@@ -104,8 +127,14 @@ class Sequence:
         self._pool.release([page for page in pages if page != _GONE])
 
     def _key(self, index: int, table: int) -> bytes:
-        for page in range(len(self._keys) - 1, index + 1):
-            start, end = page * self._page_rows, (page + 1) * self._page_rows
-            marks = (mark for position, mark in self._marks.items() if start <= position < end)
-            self._keys.append(page_key(b"".join([self._keys[-1], *marks]), self.tokens[start:end]))
-        return b"%b%d,%d" % (self._keys[index + 1], table, 0 < self._longrope_threshold < len(self.tokens))
+        key = _hash_before(self._keys, self._marks, self._page_rows, self.tokens, (index + 1) * self._page_rows)
+        return b"%b%d,%d" % (key, table, 0 < self._longrope_threshold < len(self.tokens))
+
+
+def _hash_before(hashes: list[bytes], marks: Marks, page_rows: int, tokens: list[int], position: int) -> bytes:
+    """Of all before a page's end. `hashes` has the one before the first page, and then those that are known."""
+    for page in range(len(hashes) - 1, position // page_rows):
+        start, end = page * page_rows, (page + 1) * page_rows
+        own = (mark for place, mark in marks.items() if start <= place < end)
+        hashes.append(page_key(b"".join([hashes[-1], *own]), tokens[start:end]))
+    return hashes[position // page_rows]

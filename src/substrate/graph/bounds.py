@@ -37,4 +37,8 @@ def _head_size(tensor: ops.Tensor) -> int:
             return size
         case ops.RmsNorm(gain) if gain.shape[0] < tensor.width:
             return gain.shape[0]
+        case ops.PlainRmsNorm(size) if size < tensor.width:
+            return size
+        case ops.DeltaRule(key_size=key_size, value_size=value_size):
+            return max(key_size, value_size)
     return 0

@@ -1,6 +1,7 @@
 """What a graph is made of. A tensor is a matrix with one row for each token, patch or frame of a step.
 
-The rows of a step may come from many sequences. Only attention, windows and pooling look beyond their own row.
+The rows of a step may come from many sequences. Only attention, recurrences, windows and pooling look beyond their own
+row.
 """
 
 import math
@@ -8,12 +9,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 # The `row_stride` of a tensor that has one row for each sequence.
 PER_SEQUENCE = 0
 
 Pooling = Literal["first", "last", "mean", "mean_sqrt", "weighted_mean", "max"]
-# What a row attends to. With "segments", the first segment sees all of itself, and the second what is earlier.
-AttentionMask = Literal["all", "earlier", "segments"]
+# What a row attends to. With "segments", the first segment sees all of itself, and the second what is earlier. With
+# "images", a row sees what is earlier, and the rest of the image that it belongs to.
+AttentionMask = Literal["all", "earlier", "segments", "images"]
+# A row's coordinates. In a text all three are its position, less what earlier images have saved.
+TIME, HEIGHT, WIDTH = AXES = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,9 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     part: tuple[int, int] | None = None  # if it is only some of that tensor's outputs: its first, and their total
+    runs: tuple[int, int] | None = None  # if those come so many at a time, and so far apart
+    # It is stored as [inputs, outputs]; as several matrices, whose rows count on; or as a number that may be infinite.
+    stored: Literal["transposed", "stacked", "limit"] | None = None
 
     @property
     def inputs(self) -> int:
@@ -37,20 +47,25 @@ class Weight:
 
     @property
     def whole(self) -> "Weight":
-        return Weight(self.name, (self.part[1], *self.shape[1:])) if self.part else self
+        return Weight(self.name, (self.part[1], *self.shape[1:]), stored=self.stored) if self.part else self
+
+    def outputs(self, start: int, end: int) -> NDArray[np.intp]:
+        """Which of the whole tensor's these are."""
+        own, (length, period) = np.arange(start, end), self.runs or (1, 1)
+        return self.first + own // length * period + own % length
 
 
 @dataclass(frozen=True)
 class Experts:
-    """One matrix of each expert."""
+    """One matrix of each expert, or one bias."""
 
     name: str
     count: int
     module: str
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
 
     def weight(self, expert: int) -> Weight:
-        return Weight(f"{self.name}.{expert}.{self.module}.weight", self.shape)
+        return Weight(f"{self.name}.{expert}.{self.module}.{'weight' if self.shape[1:] else 'bias'}", self.shape)
 
 
 @dataclass(frozen=True)
@@ -61,7 +76,8 @@ class Op:
 @dataclass(frozen=True)
 class Embed(Op):
     table: Weight
-    by: Literal["token", "position", "segment", "nothing"] = "token"  # by nothing, every row takes entry 0
+    # By nothing, every row takes entry 0. By "grid", the table is a square that is stretched over an image's patches.
+    by: Literal["token", "position", "segment", "nothing", "height", "width", "grid"] = "token"
     offset: int = 0
 
 
@@ -80,6 +96,9 @@ class Pixels(Op):
 @dataclass(frozen=True)
 class Overlay(Op):
     token: int
+    first: int = 0
+    of: int = 0  # the width of the rows that come, if that is more than its own
+    adds: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,12 +113,29 @@ class Bias(Op):
 
 
 @dataclass(frozen=True)
+class Gain(Op):
+    vector: Weight  # or one number for all columns
+
+
+@dataclass(frozen=True)
+class Standardize(Op):
+    means: Weight
+    gains: Weight
+
+
+@dataclass(frozen=True)
 class RmsNorm(Op):
     """If the gain is narrower than a row, each head of that width has a norm of its own."""
 
     gain: Weight
     epsilon: float
     plus_one: bool = False
+
+
+@dataclass(frozen=True)
+class PlainRmsNorm(Op):
+    size: int
+    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -116,7 +152,30 @@ class Normalize(Op):
 
 @dataclass(frozen=True)
 class Silu(Op):
+    sharpness: float = 1.0
+
+
+@dataclass(frozen=True)
+class Sigmoid(Op):
     pass
+
+
+@dataclass(frozen=True)
+class SoftCap(Op):
+    limit: float
+
+
+@dataclass(frozen=True)
+class Clamp(Op):
+    low: float
+    high: float
+    shift: float = 0.0  # is added afterwards
+
+
+@dataclass(frozen=True)
+class Clip(Op):
+    low: Weight
+    high: Weight
 
 
 @dataclass(frozen=True)
@@ -140,6 +199,11 @@ class Multiply(Op):
 
 
 @dataclass(frozen=True)
+class Gate(Op):
+    """Multiplies each row by the one number that its second input has for it."""
+
+
+@dataclass(frozen=True)
 class Scale(Op):
     factor: float
 
@@ -150,17 +214,25 @@ class Join(Op):
 
 
 @dataclass(frozen=True)
+class Slice(Op):
+    first: int
+    count: int
+
+
+@dataclass(frozen=True)
 class Angles(Op):
     frequencies: tuple[float, ...]
     gain: float
     after_memory: bool = False
     longrope_threshold: int = 0  # all the rows of a sequence that is longer than this take the other frequencies
     long_frequencies: tuple[float, ...] = ()
+    axes: tuple[int, ...] = ()  # for each frequency, the coordinate that takes the position's place
 
 
 @dataclass(frozen=True)
 class Rotate(Op):
     head_size: int
+    first: int = 0
 
 
 @dataclass(frozen=True)
@@ -169,6 +241,21 @@ class Attention(Op):
     scale: float
     mask: AttentionMask
     window: int = 0  # how many positions a row sees, its own included; 0 for no limit
+    sinks: Weight | None = None  # for each head, the score of one more key, which has no value
+
+
+@dataclass(frozen=True)
+class DeltaRule(Op):
+    taps: Weight
+    log_rates: Weight
+    fade_biases: Weight
+    key_heads: int
+    key_size: int
+    value_size: int
+
+    @property
+    def heads(self) -> int:
+        return self.log_rates.shape[0]
 
 
 @dataclass(frozen=True)
@@ -177,6 +264,7 @@ class Route(Op):
 
     chosen: int
     normalized: bool
+    gains: Weight | None = None  # of each expert's weight
 
 
 @dataclass(frozen=True)
@@ -187,6 +275,7 @@ class Dispatch(Op):
 @dataclass(frozen=True)
 class ExpertLinear(Op):
     experts: Experts
+    biases: Experts | None = None
 
 
 @dataclass(frozen=True)
@@ -221,6 +310,7 @@ class Window(Op):
     size: int
     stride: int
     before: int
+    averaged: bool = False
 
 
 @dataclass(frozen=True)
@@ -255,13 +345,15 @@ class Tensor:
 class Graph:
     """What one program computes, for sequences of up to `context` rows.
 
-    A decoder takes a sequence in any pieces, and its one output is the logits of each row's next token. An encoder
-    takes each sequence whole. Its outputs are a tensor for its caller, or memories for a decoder.
+    A decoder takes a sequence in any pieces, and its output is the logits of each row's next token. It may
+    have a second, which its caller gets for every row. An encoder takes each sequence whole. Its outputs are a tensor
+    for its caller, or memories for a decoder.
     """
 
     outputs: tuple[Tensor, ...]
     context: int
     decodes: bool
+    image_rows: int = 0  # the most that see each other, and so must be in one step
 
 
 def in_order(outputs: Iterable[Tensor]) -> list[Tensor]:

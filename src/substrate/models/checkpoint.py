@@ -88,6 +88,18 @@ class Checkpoint:
     def has(self, name: str) -> bool:
         return os.path.exists(self.folder / name)  # noqa: PTH110  (Path's raises for a name that is too long)
 
+    @property
+    def has_preprocessor(self) -> bool:
+        """Without one, a model that could see is served for text alone."""
+        return self.has("preprocessor_config.json") or self.has("processor_config.json")
+
+    def holds(self, tensor: str) -> bool:
+        """As far as is known before its weights are downloaded."""
+        if self.has(INDEX):
+            return tensor in self._weight_map()
+        path = self.folder / "model.safetensors"
+        return not self.pinned and path.is_file() and tensor in list_safetensors(str(self), path)
+
     def read_text(self, name: str) -> str:
         try:
             return self._small_file(name).read_text(encoding="utf-8-sig")
@@ -133,7 +145,11 @@ class Checkpoint:
 
     def weight_files(self, progress: Progress) -> list[Path]:
         """Downloads them if it has to."""
-        names = self._shards() if self.has(INDEX) and not self.has("model.safetensors") else ["model.safetensors"]
+        names = (
+            sorted(set(self._weight_map().values()))
+            if self.has(INDEX) and not self.has("model.safetensors")
+            else ["model.safetensors"]
+        )
         return [self.fetch(name, progress) for name in names]
 
     def stored_tensors(self, files: Sequence[Path]) -> dict[str, Stored]:
@@ -186,11 +202,11 @@ class Checkpoint:
             raise SetupError(f"{self}: {name} is not valid JSON: {error}") from error
         return content
 
-    def _shards(self) -> list[str]:
+    def _weight_map(self) -> dict[str, str]:
         shards = self.read_json(INDEX).get("weight_map")
         if not isinstance(shards, dict) or not all(isinstance(n, str) and n == Path(n).name for n in shards.values()):
             raise SetupError(f"{self}: the weight_map of {INDEX} must name files in the same folder")
-        return sorted(set(shards.values()))
+        return shards
 
 
 @dataclass(frozen=True)

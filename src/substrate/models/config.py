@@ -19,6 +19,14 @@ Gelu = Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 Window = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 LayerType = Literal["full_attention", "sliding_attention"]
+Experts = Annotated[int, Meta(ge=0, le=1024)]
+ChosenExperts = Annotated[int, Meta(ge=1, le=64)]
+_MAX_EXPERTS = 2**16  # in all layers together; each is looked for in the checkpoint by name
+
+
+def check_experts(experts: int, layers: int) -> None:
+    if (count := experts * layers) > _MAX_EXPERTS:
+        raise ValueError(f"its layers have {count:,} experts in all; the limit is {_MAX_EXPERTS:,}")
 
 
 def head_size(width: int, heads: int) -> int:

@@ -101,7 +101,7 @@ class Lora:
         a = a * np.float32(self._alphas.value_for(module) / (math.sqrt(rank) if self.config.use_rslora else rank))
         if float(np.abs(a).max()) * float(np.abs(b).max()) >= LARGEST:
             raise self.misfit(module, "is damaged: its A, its B and its alpha make huge weights together")
-        return a, b[layer.first : layer.first + layer.shape[0]]
+        return a, b[layer.outputs(0, layer.shape[0])]
 
     def misfit(self, name: str, fault: str) -> SetupError:
         return SetupError(f"{self.checkpoint}: {name[:300]} {fault}")

@@ -15,10 +15,11 @@ class Network:
     media_encoder: Graph | None = None  # turns images or audio into what `graph` reads
     prefix_encoder: Graph | None = None  # between the two, for a policy
     other_weights: tuple[Weight, ...] = ()  # which are in no graph
+    draft_head: Graph | None = None  # guesses further tokens from `graph`'s second output
 
     @property
     def graphs(self) -> list[Graph]:
-        return [graph for graph in (self.graph, self.media_encoder, self.prefix_encoder) if graph]
+        return [graph for graph in (self.graph, self.media_encoder, self.prefix_encoder, self.draft_head) if graph]
 
     @property
     def weights(self) -> list[Weight]:

@@ -1,13 +1,14 @@
 """The frequencies of rotary position embeddings, and the ways of scaling them for a longer context."""
 
 import math
+from typing import Literal
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from substrate.graph.layers import angles, angles_by_length
-from substrate.graph.ops import Tensor
+from substrate.graph.ops import HEIGHT, TIME, WIDTH, Tensor
 from substrate.models.config import MAX_POSITIONS, Fraction, Positions, Positive
 
 
@@ -31,6 +32,8 @@ class Rope(msgspec.Struct, frozen=True):
     short_factor: list[Positive] | None = None
     long_factor: list[Positive] | None = None
     frequency_divisors: list[Positive] | None = None  # which is all that a GGUF file keeps of Llama 3's scaling
+    mrope_section: tuple[int, int, int] | None = None  # how many frequencies take a row's time, height and width
+    mrope_interleaved: Literal[True] = True
 
     @property
     def scaling(self) -> str:
@@ -51,6 +54,8 @@ def rope_angles(rope: Rope, default_theta: float, head_size: int, context: int) 
     if theta <= 1:
         raise ValueError(f"rope_theta is {theta}; it must be above 1")
     frequencies = theta ** (-np.arange(0, turned, 2) / turned)
+    if rope.scaling == "proportional":  # those of a whole head, of which the slowest stand still
+        frequencies = theta ** (-np.arange(0, head_size, 2) / head_size) * (np.arange(0, head_size, 2) < turned)
     if (divisors := rope.frequency_divisors) is not None:
         if len(divisors) != len(frequencies):
             raise ValueError(f"RoPE has {len(divisors)} divisors for its {len(frequencies)} frequencies")
@@ -65,6 +70,8 @@ def rope_angles(rope: Rope, default_theta: float, head_size: int, context: int) 
             kept = 1.0
         case "linear":
             kept = 0.0
+        case "proportional":
+            kept = float(not rope.factor)
         case "llama3":
             turns = trained * frequencies / (2 * math.pi)
             kept = _ramp(turns, rope.low_freq_factor, rope.high_freq_factor)
@@ -73,8 +80,25 @@ def rope_angles(rope: Rope, default_theta: float, head_size: int, context: int) 
         case "longrope":
             return _long_rope(rope, frequencies, factor, trained)
         case other:
-            raise ValueError(f"RoPE scaling {other!r} is not supported; linear, dynamic, llama3, yarn and longrope are")
-    return angles((frequencies * (kept + (1 - kept) / factor)).tolist(), gain)
+            raise ValueError(
+                f"RoPE scaling {other!r} is not supported; linear, dynamic, llama3, yarn, longrope and proportional are"
+            )
+    axes = [_axis_of(index, rope.mrope_section) for index in range(len(frequencies))] if rope.mrope_section else ()
+    return angles((frequencies * (kept + (1 - kept) / factor)).tolist(), gain, axes=axes)
+
+
+def axial_frequencies(rope: Rope | None, default_theta: float, head_size: int) -> list[float]:
+    """For one of an image's two axes, which has half of each head."""
+    if head_size % 4 or (rope and rope.scaling not in ("default", "axial")):
+        raise ValueError("its encoder of images needs axial RoPE, and heads whose size is a multiple of 4")
+    theta = (rope and rope.rope_theta) or default_theta
+    return [theta ** (-index / head_size) for index in range(0, head_size, 4)]
+
+
+def _axis_of(index: int, sections: tuple[int, int, int]) -> int:
+    """The three take turns, and time has what is left."""
+    axis = (TIME, HEIGHT, WIDTH)[index % 3]
+    return axis if index < 3 * sections[axis] else TIME
 
 
 def _long_rope(rope: Rope, frequencies: NDArray[np.float64], factor: float, trained: int) -> Tensor:

@@ -49,7 +49,7 @@ def list_safetensors(owner: str, path: Path) -> dict[str, Stored]:
     def read(name: str, entry: _Entry, rows: Any) -> NDArray[Any]:
         if entry.dtype not in _TYPES:
             raise SetupError(f"{owner}: {name} is of the type {entry.dtype}, which cannot be read")
-        return read_mapped(owner, path, start + entry.data_offsets[0], _TYPES[entry.dtype], entry.shape, rows)
+        return read_mapped(owner, path, start + entry.data_offsets[0], _TYPES[entry.dtype], entry.shape or (1,), rows)
 
     if path.exists() and not os.access(path, os.R_OK):  # safetensors would call it missing
         raise SetupError(f"{owner}: cannot read {path.name}: permission denied")

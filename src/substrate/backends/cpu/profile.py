@@ -1,12 +1,12 @@
 """Times each phase of a compiled program in a few typical steps, and holds it against the machine's ceilings."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from substrate.backends.contract import SampleRequest, Span
+from substrate.backends.contract import Recurrence, SampleRequest, Span
 from substrate.backends.cpu.ceilings import Ceilings, Product
 from substrate.backends.cpu.device import CpuDevice
 from substrate.backends.cpu.memory import Buffer
@@ -96,7 +96,7 @@ def _typical_steps(limits: Limits) -> dict[str, StepShape]:
 
 
 def _pages_of(limits: Limits, shape: StepShape) -> int:
-    return round_up(shape.position + shape.rows, PAGE_ROWS) // PAGE_ROWS * len(limits.windows)
+    return round_up(shape.position + shape.rows, PAGE_ROWS) // PAGE_ROWS * len(limits.windows) + 2 * limits.state_pages
 
 
 def _span(program: CpuProgram, rows: int, position: int, pages: range, memory: object) -> Span:
@@ -106,7 +106,10 @@ def _span(program: CpuProgram, rows: int, position: int, pages: range, memory: o
         features = np.random.default_rng(0).integers(2, size=(rows, width)).astype(dtype)
     tokens = [row % limits.tokens for row in range(position, position + rows)]
     requests = [SampleRequest(rows - 1, Sampling(temperature=0))] if limits.decodes else []
-    return Span(tokens, position, pages, requests, features, memory, cross_filled=limits.max_cross_filled)
+    span = Span(tokens, position, pages, requests, features, memory, cross_filled=limits.max_cross_filled)
+    if not (size := limits.state_pages):
+        return span
+    return replace(span, recurrence=Recurrence(pages[-size:], 0, pages[-2 * size : -size], rows))
 
 
 def _spans(program: CpuProgram, shape: StepShape) -> list[Span]:

@@ -15,7 +15,7 @@ from substrate.backends.cpu.libraries import build_pool, open_library
 from substrate.backends.cpu.memory import Buffer, LocalFile, MappedFile, give_back
 from substrate.backends.packing import pack_step, read_sampled, repeats_of
 from substrate.compiler import layout
-from substrate.compiler.formats import PAGE_ROWS
+from substrate.compiler.formats import BLOCK, PAGE_ROWS, round_up
 from substrate.compiler.limits import rows_for
 from substrate.compiler.plan import Executable
 from substrate.core.machine import has_several_numa_nodes
@@ -59,6 +59,7 @@ class CpuProgram:
         self._library.program_check.restype = ctypes.c_char_p
         self.phases = ctypes.c_int.in_dll(self._library, "program_phases").value
         self.can_repeat = hasattr(self._library, "repeats_steps")  # the programs in a bundle of format 1 cannot
+        self.can_repeat &= not (limits.state_pages or compiled.hidden)  # both need Python after every step
         self._entries = {
             kind: [ctypes.cast(self._library[kind + name], ctypes.c_void_p) for name in ("_count_tiles", "_run_tile")]
             for kind in ("program", "repeats")[: 1 + self.can_repeat]
@@ -145,6 +146,13 @@ class CpuStep:
         count = rows_for(row_stride, step.row_count, step.span_count, step.request_count)
         rows = self._space.scratch.bytes[offset:][: count * row_bytes]
         return rows.view(np.float32).reshape(count, row_bytes // 4)[:, : plan.width].copy()
+
+    def hidden(self) -> NDArray[np.float32] | None:
+        if not (place := self._program.plan.hidden):
+            return None
+        (offset, width), count = place, self._step.row_count
+        rows = self._space.scratch.bytes[offset:].view(np.float32)[: count * round_up(width, BLOCK)]
+        return rows.reshape(count, round_up(width, BLOCK))[:, :width].copy()
 
     def free(self) -> None:
         self._spare.append(self._space)

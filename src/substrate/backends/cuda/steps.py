@@ -52,6 +52,9 @@ class CudaStep:
         rows = self._resident.output[: 4 * count].cpu().numpy() if self._plan.limits.decodes else self._results[0]
         return np.frombuffer(rows, np.float32).reshape(self._shape)[:, : self._plan.width].copy()
 
+    def hidden(self) -> None:
+        return None
+
     def free(self) -> None:
         """It has no scratch of its own."""
 

@@ -43,13 +43,11 @@ INLINE void merge(Partial *into, const Partial *other, Layer layer) {
 typedef struct {
     const Span *span;
     int head, kv_head;
-    int count, seen[QUERIES]; /* the end of the positions that each one attends to */
+    int count, first[QUERIES], seen[QUERIES]; /* the first of the positions that each one attends to, and their end */
     int row[QUERIES], column[QUERIES];
     float scale[QUERIES];
     int16_t codes[QUERIES][MAX_HEAD_SIZE];
 } Queries;
-
-INLINE int earliest(Layer layer, const Queries *s, int q) { return first_seen(s->seen[q] - 1, layer.window); }
 
 /* Those of a block's positions that any of the queries sees, from a whole vector on. Pages that none sees may not
  * exist, and the nearest that does stands in for them. */
@@ -59,7 +57,7 @@ typedef struct {
 } Keys;
 
 INLINE void find_keys(Keys *keys, const Step *step, Layer layer, const Queries *s, int block) {
-    const int start = earliest(layer, s, 0), length = s->seen[s->count - 1];
+    const int start = s->first[0], length = s->seen[s->count - 1];
     keys->position = block * KEY_BLOCK, keys->end = MIN(length - keys->position, KEY_BLOCK);
     keys->first = MAX(start - keys->position, 0) / (WIDE * LANES) * (WIDE * LANES);
     for (int i = 0; i < BLOCK_PAGES; i++) {
@@ -170,7 +168,7 @@ INLINE int first_block(int start, int split, int splits) { return start + (split
 
 /* One split, of so many in all. */
 INLINE void attend_split(Partial partials[], const Step *step, Layer layer, const Queries *s, int split, int splits) {
-    const int start = earliest(layer, s, 0) / KEY_BLOCK, blocks = (s->seen[s->count - 1] - 1) / KEY_BLOCK + 1;
+    const int start = s->first[0] / KEY_BLOCK, blocks = (s->seen[s->count - 1] - 1) / KEY_BLOCK + 1;
     for (int q = 0; q < s->count; q++) clear(partials + q, layer);
     for (int block = first_block(start, split, splits); block < blocks; block += splits) {
         Keys keys, coming;
@@ -183,7 +181,7 @@ INLINE void attend_split(Partial partials[], const Step *step, Layer layer, cons
         WITH_COUNT(score_keys, scores, layer, s, &keys, &coming)
         for (int q = 0; q < s->count; q++)
             scales[q] =
-                soften(weights[q], fades + q, partials + q, scores[q], &keys, earliest(layer, s, q), s->seen[q]);
+                soften(weights[q], fades + q, partials + q, scores[q], &keys, s->first[q], s->seen[q]);
         WITH_COUNT(mix_values, partials, layer, weights, scales, fades, &keys, &coming)
     }
 }
@@ -192,16 +190,17 @@ INLINE void attend_split(Partial partials[], const Step *step, Layer layer, cons
 INLINE void prefetch_first_block(const Step *step, Layer layer, const Queries *s) {
     if (!fetches_ahead(s->count)) return;
     Keys keys;
-    find_keys(&keys, step, layer, s, earliest(layer, s, 0) / KEY_BLOCK);
+    find_keys(&keys, step, layer, s, s->first[0] / KEY_BLOCK);
     for (int i = 0; i < head_bytes(layer); i += CACHE_LINE)
         for (int k = keys.first; k < keys.end; k += PAGE_ROWS) __builtin_prefetch(keys.pages[k / PAGE_ROWS] + i);
 }
 
-enum { MASK_ALL, MASK_EARLIER, MASK_SEGMENTS, MASK_CROSS_ALL, MASK_CROSS_FILLED };
+enum { MASK_ALL, MASK_EARLIER, MASK_SEGMENTS, MASK_IMAGES, MASK_CROSS_ALL, MASK_CROSS_FILLED };
 
 /* How many positions a row attends to. */
 INLINE int seen_from(Place place, Layer layer, int mask) {
     switch (mask) {
+    case MASK_IMAGES:
     case MASK_EARLIER: return (layer.cross_rows ? place.span->cross_filled : 0) + place.position + 1;
     case MASK_SEGMENTS: return MAX(place.position + 1, MIN(place.span->second_segment, place.length));
     case MASK_CROSS_ALL: return layer.cross_rows;
@@ -226,7 +225,8 @@ INLINE void gather(Queries *s, const Step *step, Layer layer, Attention a, Tile 
         const Place place = place_of(step, row, a.row_stride);
         if (place.span != s->span) break;
         s->row[q] = row, s->column[q] = (s->head * a.sharing + done % a.sharing) * layer.head_size;
-        s->seen[q] = seen_from(place, layer, a.mask);
+        s->seen[q] = seen_from(place, layer, a.mask), s->first[q] = first_seen(s->seen[q] - 1, layer.window);
+        if (a.mask == MASK_IMAGES && step->coordinates) s->seen[q] += step->coordinates[row].ahead;
         vec v[MAX_HEAD_SIZE / LANES];
         load_head(v, a.queries + row * a.stride + s->column[q], layer, layer.key_bits);
         const float scale = scale_of_head(v, padded_size(layer) / LANES);
@@ -266,7 +266,8 @@ INLINE void attend_part(void *out, const Step *step, Layer layer, Attention a, i
 }
 
 /* A tile is a few rows, and the query heads of a few KV heads. A program without `partials` has one split. */
-INLINE void attend(float *out, int stride, const Step *step, Layer layer, Attention a, const void *partials, Tile t) {
+INLINE void attend(float *out, int stride, const Step *step, Layer layer, Attention a, const void *partials,
+                   const float *sinks, Tile t) {
     const int width = a.sharing * layer.head_size, has_partials = partials && is_split(step);
     Queries s;
     for (s.head = t.column / width; s.head < (t.column + t.columns) / width; s.head++)
@@ -283,6 +284,7 @@ INLINE void attend(float *out, int stride, const Step *step, Layer layer, Attent
                 }
             }
             for (int q = 0; q < s.count; q++) {
+                if (sinks) whole[q].total += exponential(splat(sinks[s.column[q] / layer.head_size] - whole[q].peak))[0];
                 if (layer.value_bits == 8) rotate_head(whole[q].mixed, layer);
                 const float inverse = 1 / (whole[q].total * (layer.value_bits == 8 ? rotation_of(layer) : 1));
                 for (int i = 0; i < padded_size(layer) / LANES; i++) whole[q].mixed[i] *= inverse;

@@ -8,6 +8,7 @@ typedef struct {
     int row_stride;     /* a sequence's rows are a multiple of this */
     int decodes, needs_features, needs_cross_kv;
     int max_cross_filled;
+    int state_pages;
     int tables; /* of the cache */
     const int *windows;
 } Limits;
@@ -21,6 +22,27 @@ static int has_pages(const Step *step, const Span *span, Limits limits) {
         for (int index = first_seen(span->position, limits.windows[table]) / PAGE_ROWS; index <= last; index++)
             if (!within(step->pages[span->table + index * limits.tables + table], 0, step->cache_pages)) return 0;
     return 1;
+}
+
+static int has_state(const Step *step, int listed, Limits limits) {
+    if (!within(listed, 0, step->page_count - limits.state_pages + 1)) return listed == -1;
+    for (int i = listed; i < listed + limits.state_pages; i++)
+        if (!within(step->pages[i], 0, step->cache_pages)) return 0;
+    return 1;
+}
+
+static int can_recur(const Step *step, const Recurrence *own, int rows, Limits limits) {
+    const int known = own->new_state < 0 ? rows : own->known_rows;
+    return has_state(step, own->old_state, limits) && has_state(step, own->new_state, limits) &&
+           has_state(step, own->snapshot, limits) && within(own->replayed, 0, MAX_REPLAYED + 1) &&
+           within(known, MAX(rows - MAX_REPLAYED, 0), rows + 1) && within(own->snapshot_rows, 0, known + 1);
+}
+
+static int has_coordinates(const Coordinates *own, int position, int later_rows, Limits limits) {
+    for (int axis = 0; axis < AXES; axis++)
+        if (!within((int64_t)position + own->offsets[axis], 0, limits.context)) return 0;
+    /* Attention takes a span's rows to see ever more. */
+    return within(own->ahead, 0, later_rows + 1) && (!own->ahead || own[1].ahead >= own->ahead - 1);
 }
 
 static const char *check_span(const Step *step, int index, int first_row, Limits limits) {
@@ -38,9 +60,14 @@ static const char *check_span(const Step *step, int index, int first_row, Limits
     if (!within(span->cross_filled, limits.max_cross_filled > 0, limits.max_cross_filled + 1))
         return "the length of cross-attention";
     if (span->second_segment < 0) return "a segment";
+    if (limits.state_pages && !(step->recurrences && can_recur(step, step->recurrences + index, span->rows, limits)))
+        return "a state";
     for (int row = first_row; row < first_row + span->rows; row++) {
         if (step->row_spans[row] != index) return "a row's span";
         if (!within(step->tokens[row], 0, limits.tokens)) return "a token";
+        const int done = row - first_row;
+        if (step->coordinates && !has_coordinates(step->coordinates + row, span->position + done, span->rows - done - 1, limits))
+            return "a row's coordinates";
     }
     return NULL;
 }

@@ -39,13 +39,17 @@ INLINE void choose_experts(RouteEntry *choices, const float *scores, int experts
 }
 
 /* For all the rows of a step at once. */
-INLINE void route(Routing *out, const float *scores, int stride, int experts, int chosen, int normalized, int rows) {
+INLINE void route(Routing *out, const float *scores, int stride, int experts, int chosen, int normalized,
+                  const float *gains, int rows) {
     RouteEntry *entries = out->entries;
     int counts[experts], next[experts];
     memset(counts, 0, sizeof counts);
     for (int row = 0; row < rows; row++)
         choose_experts(entries + row * chosen, scores + row * stride, experts, chosen, normalized);
-    for (int i = 0; i < rows * chosen; i++) counts[entries[i].copy]++;
+    for (int i = 0; i < rows * chosen; i++) {
+        counts[entries[i].copy]++;
+        if (gains) entries[i].weight *= gains[entries[i].copy];
+    }
     out->runs = 0;
     for (int e = 0, first = 0; e < experts; first += counts[e++]) {
         next[e] = first;
@@ -61,10 +65,13 @@ INLINE void route(Routing *out, const float *scores, int stride, int experts, in
 }
 
 /* `m` is the first expert's matrix, and the others follow it `bytes` apart. */
-INLINE void expert_matmul(float *out, int stride, Matrix m, int64_t bytes, const void *x, const Routing *routing,
-                          Tile t) {
-    m.blocks += routing->entries[t.row].expert * bytes;
+INLINE void expert_matmul(float *out, int stride, Matrix m, int64_t bytes, const float *biases, const void *x,
+                          const Routing *routing, Tile t) {
+    const int64_t expert = routing->entries[t.row].expert;
+    m.blocks += expert * bytes;
     matmul(out, stride, m, x, t);
+    for (int r = 0; biases && r < t.rows; r++)
+        add(out + r * stride, out + r * stride, biases + expert * m.strips * BLOCK + t.column, t.columns);
 }
 
 INLINE void combine(float *out, const float *copies, int stride, const Routing *routing, int row, int chosen, int n) {

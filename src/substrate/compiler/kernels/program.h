@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "check.h"
 #include "experts.h"
+#include "recurrence.h"
 #include "repeat.h"
 #include "sample.h"
 #include "sequences.h"

@@ -40,8 +40,25 @@ INLINE void join(float *out, const float *left, int left_n, const float *right, 
     memcpy(out + left_n, right, right_n * sizeof *out);
 }
 
-INLINE void silu(float *out, const float *x, int n) {
-    for (int i = 0; i < n; i += LANES) store(out + i, load(x + i) / (1 + exponential(-load(x + i))));
+INLINE void standardize(float *out, const float *x, const float *means, const float *gains, int n) {
+    for (int i = 0; i < n; i += LANES) store(out + i, (load(x + i) - load(means + i)) * load(gains + i));
+}
+
+/* What is not a number stays so. */
+INLINE void clamp(float *out, const float *x, float low, float high, float shift, int n) {
+    for (int i = 0; i < n; i += LANES) store(out + i, smaller(splat(high), larger(splat(low), load(x + i))) + shift);
+}
+
+INLINE void silu(float *out, const float *x, float sharpness, int n) {
+    for (int i = 0; i < n; i += LANES) store(out + i, load(x + i) / (1 + exponential(-sharpness * load(x + i))));
+}
+
+INLINE void sigmoid(float *out, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES) store(out + i, 1 / (1 + exponential(-load(x + i))));
+}
+
+INLINE void soft_cap(float *out, const float *x, float limit, int n) {
+    for (int i = 0; i < n; i += LANES) store(out + i, limit - 2 * limit / (1 + exponential(2 / limit * load(x + i))));
 }
 
 /* Both forms are x · sigmoid(x · p(x²)). For the one by tanh that is exact; for the other, p is fitted to 3e-5. */
@@ -71,7 +88,7 @@ INLINE float sum_squares(const float *x, float centre, int n) {
 INLINE void rms_norm(float *out, const float *x, const float *weight, int plus_one, float epsilon, int n) {
     const float scale = 1 / sqrtf(sum_squares(x, 0, n) / n + epsilon);
     for (int i = 0; i < n; i += LANES)
-        store(out + i, load(x + i) * scale * (plus_one ? load(weight + i) + 1 : load(weight + i)));
+        store(out + i, load(x + i) * scale * (!weight ? splat(1) : plus_one ? load(weight + i) + 1 : load(weight + i)));
 }
 
 /* A head has no padding of its own, so each is copied to where it has some. */
@@ -106,14 +123,23 @@ INLINE void angles(float *out, const float *frequencies, float gain, int positio
     }
 }
 
-INLINE void rotate(float *restrict out, const float *x, const float *turn, int turned, int head_size, int n) {
+INLINE void angles_by_axes(float *out, const float *frequencies, const int *axes, float gain, const Step *step, int row,
+                           int n) {
+    for (int i = 0; i < n / 2; i++) {
+        const float turn = coordinate_of(step, row, axes[i]) * frequencies[i];
+        out[i] = gain * cosf(turn), out[n / 2 + i] = gain * sinf(turn);
+    }
+}
+
+INLINE void rotate(float *restrict out, const float *x, const float *turn, int first, int turned, int head_size, int n) {
     const int h = turned / 2;
     for (int head = 0; head < n; head += head_size) {
-        for (int i = 0; i < h; i++) {
-            float a = x[head + i], b = x[head + h + i];
-            out[head + i] = a * turn[i] - b * turn[h + i];
-            out[head + h + i] = b * turn[i] + a * turn[h + i];
+        for (int i = 0; i < first; i++) out[head + i] = x[head + i];
+        for (int i = 0, at = head + first; i < h; i++, at++) {
+            float a = x[at], b = x[at + h];
+            out[at] = a * turn[i] - b * turn[h + i];
+            out[at + h] = b * turn[i] + a * turn[h + i];
         }
-        for (int i = turned; i < head_size; i++) out[head + i] = x[head + i];
+        for (int i = first + turned; i < head_size; i++) out[head + i] = x[head + i];
     }
 }

@@ -1,6 +1,6 @@
 /* Operations that bring a sequence's rows in, or that gather several of its rows into one. */
 #pragma once
-#include "rows.h"
+#include "rounding.h"
 
 INLINE const void *given_row(Place place, int bytes) {
     return (const uint8_t *)place.span->features + (int64_t)(place.position - place.span->position) * bytes;
@@ -16,8 +16,39 @@ INLINE void pixels(float *out, Place place, const float *scales, const float *sh
         for (int c = 0; c < channels; c++) out[i + c] = bytes[i + c] * scales[c] + shifts[c];
 }
 
-INLINE void overlay(float *out, const float *x, Place place, int marked, int n) {
-    memcpy(out, marked && place.span->features ? given_row(place, n * sizeof *out) : x, n * sizeof *out);
+INLINE void overlay(float *out, const float *x, Place place, int marked, int first, int width, int adds, int n) {
+    if (!marked || !place.span->features) {
+        memcpy(out, x, n * sizeof *out);
+        return;
+    }
+    features(out, place, first, width, n);
+    if (adds) add(out, out, x, n);
+}
+
+/* A square table, interpolated at a patch. An image's last patch is in its far corner. */
+INLINE void embed_stretched(float *out, Matrix m, int side, const Step *step, int row) {
+    const Span *span = place_of(step, row, 1).span;
+    float places[2];
+    for (int axis = 1; axis < AXES; axis++) {
+        const int last = coordinate_of(step, span->first_row + span->rows - 1, axis);
+        places[axis - 1] = (float)MIN(coordinate_of(step, row, axis), last) * (side - 1) / MAX(last, 1);
+    }
+    FLOATS entry[m.depth * BLOCK];
+    memset(out, 0, sizeof entry);
+    ROLLED for (int corner = 0; corner < 4; corner++) {
+        const int y = (int)places[0] + corner / 2, x = (int)places[1] + corner % 2;
+        if (MAX(y, x) >= side) continue;
+        embed(entry, m, NULL, y * side + x);
+        scale(entry, entry, (1 - fabsf(places[0] - y)) * (1 - fabsf(places[1] - x)), m.depth * BLOCK);
+        add(out, out, entry, m.depth * BLOCK);
+    }
+}
+
+/* Of `size` rows that are `stride` floats apart. */
+INLINE void average(float *out, const float *x, int stride, int size, int n) {
+    memset(out, 0, stride * sizeof *out);
+    for (int i = 0; i < size; i++) add(out, out, x + i * stride, n);
+    scale(out, out, 1.0f / size, n);
 }
 
 /* `x` is the row at `place`, and its neighbours are `stride` floats apart. */

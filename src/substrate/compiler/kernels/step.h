@@ -3,7 +3,7 @@
 #pragma once
 #include "vector.h"
 
-enum { PAGE_ROWS = 16, MAX_ALTERNATIVES = 20 };
+enum { PAGE_ROWS = 16, MAX_ALTERNATIVES = 20, AXES = 3, MAX_REPLAYED = 7 };
 
 /* A tensor has a row for each sample request, for each sequence, or for every `row_stride` rows of the step. */
 enum { PER_SAMPLE = -1, PER_SEQUENCE = 0 };
@@ -20,6 +20,19 @@ typedef struct {
     int32_t cross_filled;   /* the filled rows of a partly filled `cross_kv`; its own keys and values go after them */
     int32_t is_long;        /* whether the whole sequence is past its program's longrope threshold */
 } Span;
+
+/* A span's recurrent states, see recurrence.h. The pages of each are listed from that place in `pages` on; -1 is none. */
+typedef struct {
+    int32_t old_state, replayed;    /* it stands so many rows before the span's first */
+    int32_t new_state, known_rows;  /* it is to stand after so many of the span's rows; the others are draft tokens */
+    int32_t snapshot, snapshot_rows; /* likewise */
+} Recurrence;
+
+/* What images make of a row. */
+typedef struct {
+    int32_t offsets[AXES]; /* from its position to each of its coordinates */
+    int32_t ahead;         /* the later rows of its image, if it sees them */
+} Coordinates;
 
 /* A change to the logits of `count` tokens: the repetition penalty if `repeated`, and then the bias.
  * Only a ban, whose bias is minus infinity, covers several tokens. A request's bans come after its other biases. */
@@ -60,6 +73,8 @@ typedef struct {
     SampledToken *sampled;
     int32_t span_count, row_count, page_count, request_count, bias_count, cache_pages;
     int32_t adapted; /* whether any span has an adapter */
+    const Recurrence *recurrences;  /* for each span; or NULL */
+    const Coordinates *coordinates; /* for each row; or NULL */
 } Step;
 
 /* The part of a kernel's output that one thread computes at a time. */
@@ -81,4 +96,8 @@ INLINE Place place_of(const Step *step, int row, int row_stride) {
     const Span *span = step->spans + step->row_spans[row * row_stride];
     const int position = span->position - span->first_row + row * row_stride;
     return (Place){span, position / row_stride, (span->position + span->rows) / row_stride};
+}
+
+INLINE int coordinate_of(const Step *step, int row, int axis) {
+    return place_of(step, row, 1).position + (step->coordinates ? step->coordinates[row].offsets[axis] : 0);
 }

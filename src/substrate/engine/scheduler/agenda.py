@@ -332,7 +332,10 @@ class Agenda(Generic[Job]):
         is_limited = planned.rows and self.caution.keeps_steps_short
         most_rows = min(queue.max_rows, 2 * rates.usual_chunk) if is_limited else queue.max_rows
         rows = min(demand.length - position, most_rows - planned.rows, free_outputs if demand.dense else most_rows)
-        room_ms = min(room_ms, rates.longest_ms(position) + self._gap_ms - planned.step_ms)
+        if (least := demand.least(position)) > 1:  # these cannot be spread over shorter steps
+            rows = least if least <= queue.max_rows - planned.rows else 0
+        else:
+            room_ms = min(room_ms, rates.longest_ms(position) + self._gap_ms - planned.step_ms)
         fitted = fit_rows(rates, entry, position, rows, planned.rows, room_ms)
         return (1, *fitted) if fitted[0] else (0, 0, 0, 0)
 
@@ -356,7 +359,7 @@ def fit_rows(
 
     Every chunk counts as an output, since a hit in the prefix cache may move it to the job's last row.
     """
-    while rows > 0:
+    while (rows := entry.demand.cut(position, rows) if entry.demand.uncut else rows) > 0:
         outputs = rows if entry.demand.dense else int(position + rows == entry.demand.length)
         if (added_ms := rates.turn_ms(rows, position + rows, outputs, beside)) <= room_ms:
             return rows, max(outputs, 1), added_ms

@@ -43,14 +43,20 @@ def fill(
     queue, turns, rows, outputs = step.queue, dict(step.turns), step.rows, step.queue.max_outputs - step.outputs
     streams = [entry for entry in ready if entry.demand.rows == 1]
     prompts = sorted((entry for entry in ready if entry.demand.rows > 1), key=lambda entry: entry.rank)
-    most_rows = queue.max_rows
+    most_rows, whole_room_ms = queue.max_rows, room_ms
     for entry in (*streams, *prompts):
         demand, position = entry.demand, entry.demand.length - entry.demand.rows
         if prompts and entry is prompts[0]:  # streams do not count against the longest step, or prompts could starve
             most_rows = rows + rates.chunk_rows(rows) if turns or streams else most_rows
-            room_ms = min(room_ms, rates.longest_ms(position) - max(step.step_ms, rates.step_ms))
+            whole_room_ms, room_ms = (
+                room_ms,
+                min(room_ms, rates.longest_ms(position) - max(step.step_ms, rates.step_ms)),
+            )
         wanted = min(demand.rows, most_rows - rows, outputs if demand.dense else most_rows) if outputs else 0
-        taken, given, added_ms = fit_rows(rates, entry, position, wanted, rows, room_ms)
+        its_room_ms = room_ms
+        if outputs and demand.uncut and 1 < (least := demand.least(position)) <= queue.max_rows - rows:
+            wanted, its_room_ms = max(wanted, least), whole_room_ms if entry is prompts[0] else room_ms
+        taken, given, added_ms = fit_rows(rates, entry, position, wanted, rows, its_room_ms)
         if taken and (taken == wanted or not demand.is_whole):
             turns[entry.job] = taken
             rows, outputs, room_ms = rows + taken, outputs - given, room_ms - added_ms

@@ -4,7 +4,7 @@ The two are learned apart, so that a machine that slows down is noticed in a few
 
 A program's cost is linear in a step's work. Where it has buckets, the cost of rows is a ladder instead: level while the
 device waits for memory, and then rising in jumps. So the law counts billed rows, which are looked up by the real ones.
-Without buckets, the two are the same.
+With experts it is a curve, which rises steeply until most of them are chosen. Otherwise the two are the same.
 """
 
 import bisect
@@ -141,7 +141,7 @@ class Rates:
     def calibrate(self) -> None:
         """Fits the steps seen so far."""
         times = {work: median(times) for work, times in self._samples.items()}
-        if self._queue.buckets:
+        if self._queue.bucket_edges:
             self._fit_ladder(times)
         else:
             self._rates = _fit(times.items(), [0.2] * len(self._rates))
@@ -158,7 +158,8 @@ class Rates:
         step = ladder[0]
         row = max(ladder[-1] - step, step / 100) / queue.max_rows
         self._rates, self._billed = [step, row, output, pair, position], [(ms - step) / row for ms in ladder]
-        self._chunk = _CHUNK_STEPS * step / row
+        beside_streams = self._billed[min(CHUNK_BESIDE_STREAMS, queue.max_rows)] - self._billed[1]
+        self._chunk = _CHUNK_STEPS * step / row if queue.buckets else beside_streams
         self.usual_chunk = self.chunk_rows(0)
 
     def learn(self, work: Work, cost_ms: float) -> None:

@@ -20,17 +20,19 @@ class Queue:
     windows: tuple[int, ...] = (0,)  # a sequence has pages in each table, for so many of its latest positions; 0 is all
     can_pause: bool = True  # or a step that has begun runs to its end, and only a run of repeats can be cut short
     buckets: tuple[int, ...] = ()  # the numbers of rows, ascending, past which a step's cost may jump
+    bends: tuple[int, ...] = ()  # or, without buckets, those between which its cost is close to a straight line
+    state_pages: int = 0  # that a sequence holds whatever its length
     task_rows: int = 0  # encoder tasks are worth joining up to so many rows; known once its costs are
 
     @property
     def bucket_edges(self) -> list[int]:
         """The fewest and the most rows of each bucket. A step's cost is close to a straight line between them."""
-        edges = {1, *self.buckets, *(bucket + 1 for bucket in self.buckets)} if self.buckets else ()
-        return sorted(rows for rows in edges if rows <= self.max_rows)
+        edges = {*self.buckets, *(bucket + 1 for bucket in self.buckets)} or {*self.bends}
+        return sorted(rows for rows in (edges and {1, *edges}) if rows <= self.max_rows)
 
     def pages_for(self, length: int) -> int:
         """The most that a sequence holds on its way to this length."""
-        pages, held = -(-length // self.page_rows), 0
+        pages, held = -(-length // self.page_rows), self.state_pages * (length > 0)
         for window in self.windows:
             # What a step's rows see between them may begin on the last position of a page.
             held += min(pages, 1 - (2 - window - self.max_rows) // self.page_rows) if window else pages
@@ -66,6 +68,16 @@ class Demand:
     # Further one-row steps that it could take after its next, with no Python, if it is given the pages.
     repeats: int = 0
     is_whole: bool = False  # its rows are of no use in a step that has no time for them all
+    uncut: tuple[range, ...] = ()  # runs of positions, within which no step may end
+
+    def cut(self, position: int, rows: int) -> int:
+        """The most of so many rows from `position` on that a step can take."""
+        inside = (run for run in self.uncut if run.start < position + rows < run.stop)
+        return next((max(run.start - position, 0) for run in inside), rows)
+
+    def least(self, position: int) -> int:
+        """The fewest rows that a step can take from there."""
+        return next((run.stop - position for run in self.uncut if position in run), 1)
 
     @property
     def encoder_queues(self) -> list[Queue]:

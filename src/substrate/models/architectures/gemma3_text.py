@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from substrate.graph.layers import attention, decoder, embed, gelu, linear, rms_norm, rotate, scale
+from substrate.graph.layers import attention, decoder, embed, gelu, linear, overlay, rms_norm, rotate, scale
 from substrate.graph.ops import Tensor
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.config import Gelu, HeadSize, Layers, LayerType, Positions, Positive, Size, Window, layer_windows
@@ -46,23 +46,24 @@ def build(config: Config, _: Checkpoint) -> Network:
     return language_model(config, "")
 
 
-def language_model(config: Config, prefix: str) -> Network:
+def language_model(config: Config, prefix: str, image_token: int = 0, image_rows: int = 0) -> Network:
     name, every = f"{prefix}model", config.sliding_window_pattern
     windows = layer_windows(
         config.num_hidden_layers, config.sliding_window, config.layer_types, lambda i: (i + 1) % every > 0
     )
     near, far = turns(config)
     x = scale(embed(f"{name}.embed_tokens", config.vocab_size, config.hidden_size), config.hidden_size**0.5)
+    x = overlay(x, image_token) if image_rows else x
     for index, window in enumerate(windows):
         layer = f"{name}.layers.{index}"
         y = norm(config, f"{layer}.input_layernorm", x)
-        y = self_attention(config, f"{layer}.self_attn", y, near if window else far, window)
+        y = self_attention(config, f"{layer}.self_attn", y, near if window else far, window, bool(image_rows))
         x = x + norm(config, f"{layer}.post_attention_layernorm", y)
         y = feed_forward(config, f"{layer}.mlp", norm(config, f"{layer}.pre_feedforward_layernorm", x))
         x = x + norm(config, f"{layer}.post_feedforward_layernorm", y)
     head = f"{name}.embed_tokens" if config.tie_word_embeddings else f"{prefix}lm_head"
     logits = linear(norm(config, f"{name}.norm", x), head, config.vocab_size)
-    return Network("generate", decoder(logits, config.max_position_embeddings))
+    return Network("generate", decoder(logits, config.max_position_embeddings, image_rows=image_rows))
 
 
 def turns(config: Config) -> tuple[Tensor, Tensor]:
@@ -79,13 +80,15 @@ def norm(config: Config, name: str, x: Tensor, head_size: int | None = None) -> 
     return rms_norm(x, name, config.rms_norm_eps, head_size, plus_one=True)
 
 
-def self_attention(config: Config, name: str, x: Tensor, turn: Tensor, window: int) -> Tensor:
+def self_attention(config: Config, name: str, x: Tensor, turn: Tensor, window: int, sees_images: bool) -> Tensor:
     size, bias = config.head_dim, config.attention_bias
     queries = linear(x, f"{name}.q_proj", config.num_attention_heads * size, bias)
     keys, values = (linear(x, f"{name}.{part}_proj", config.num_key_value_heads * size, bias) for part in "kv")
     queries = rotate(norm(config, f"{name}.q_norm", queries, size), turn, size)
     keys = rotate(norm(config, f"{name}.k_norm", keys, size), turn, size)
-    mixed = attention(queries, keys, values, size, "earlier", window, config.query_pre_attn_scalar**-0.5)
+    mixed = attention(
+        queries, keys, values, size, "images" if sees_images else "earlier", window, config.query_pre_attn_scalar**-0.5
+    )
     return linear(mixed, f"{name}.o_proj", x.width, bias)
 
 

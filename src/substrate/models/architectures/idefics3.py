@@ -18,16 +18,14 @@ from substrate.graph.layers import (
     layer_norm,
     linear,
     overlay,
-    pixels,
     window,
 )
 from substrate.graph.ops import Graph, Tensor
 from substrate.models.architectures import llama
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.config import Gelu, Layers, Positive, Size, Token, head_size
+from substrate.models.levels import standard_pixels
 from substrate.models.network import Network
-
-Level = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
 
 
 class TextConfig(llama.Family, frozen=True):
@@ -54,24 +52,12 @@ class Config(msgspec.Struct, frozen=True):
     tie_word_embeddings: bool = False
 
 
-class Levels(msgspec.Struct, frozen=True):
-    """How the image processor turns bytes into the encoder's input."""
-
-    image_mean: tuple[Level, Level, Level] = (0.5, 0.5, 0.5)
-    image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
-    rescale_factor: Positive = 1 / 255
-    do_rescale: Literal[True] = True
-    do_normalize: Literal[True] = True
-
-
 def build(config: Config, checkpoint: Checkpoint) -> Network:
     text, name = config.text_config, "model.text_model"
     x = overlay(embed(f"{name}.embed_tokens", text.vocab_size, text.hidden_size), config.image_token_id)
     head = f"{name}.embed_tokens" if config.tie_word_embeddings else "lm_head"
     logits = linear(llama.layers(text, name, x), head, text.vocab_size)
-    levels = checkpoint.read_preprocessor("image_processor", Levels)
-    means, deviations = ([x / levels.rescale_factor for x in each] for each in (levels.image_mean, levels.image_std))
-    tile_encoder = vision_encoder(config, "model", pixels(config.vision_config.patch_size**2, means, deviations))
+    tile_encoder = vision_encoder(config, "model", standard_pixels(checkpoint, config.vision_config.patch_size**2))
     return Network("generate", decoder(logits, text.max_position_embeddings), tile_encoder)
 
 
@@ -79,15 +65,18 @@ def vision_encoder(config: Config, model: str, x: Tensor) -> Graph:
     vision, name = config.vision_config, f"{model}.vision_model"
     if vision.image_size % (vision.patch_size * config.scale_factor):
         raise ValueError("image_size is not a multiple of patch_size times scale_factor")
-    side, patches, block = vision.patch_size, (vision.image_size // vision.patch_size) ** 2, config.scale_factor**2
-    x = convolve(x, f"{name}.embeddings.patch_embedding", vision.hidden_size, (side, side))
-    x = x + embed(f"{name}.embeddings.position_embedding", patches, vision.hidden_size)
-    for index in range(vision.num_hidden_layers):
-        x = vision_layer(vision, f"{name}.encoder.layers.{index}", x)
-    x = window(layer_norm(x, f"{name}.post_layernorm", vision.layer_norm_eps), block, stride=block)
-    return encoder(
-        linear(x, f"{model}.connector.modality_projection.proj", config.text_config.hidden_size), context=patches
-    )
+    x = window(siglip(vision, name, x), square := config.scale_factor**2, stride=square)
+    x = linear(x, f"{model}.connector.modality_projection.proj", config.text_config.hidden_size)
+    return encoder(x, context=(vision.image_size // vision.patch_size) ** 2)
+
+
+def siglip(config: VisionConfig, name: str, x: Tensor) -> Tensor:
+    side, patches = config.patch_size, (config.image_size // config.patch_size) ** 2
+    x = convolve(x, f"{name}.embeddings.patch_embedding", config.hidden_size, (side, side))
+    x = x + embed(f"{name}.embeddings.position_embedding", patches, config.hidden_size)
+    for index in range(config.num_hidden_layers):
+        x = vision_layer(config, f"{name}.encoder.layers.{index}", x)
+    return layer_norm(x, f"{name}.post_layernorm", config.layer_norm_eps)
 
 
 def vision_layer(config: VisionConfig, name: str, x: Tensor) -> Tensor:

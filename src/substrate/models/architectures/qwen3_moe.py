@@ -1,18 +1,13 @@
 """Qwen3's mixtures of experts: in place of a layer's one feed-forward network, a token takes a few of many."""
 
-from typing import Annotated, Literal
-
-from msgspec import Meta
+from typing import Literal
 
 from substrate.graph.layers import combine, dispatch, expert_linear, linear, route, silu
 from substrate.graph.ops import Tensor
 from substrate.models.architectures import llama, qwen3
 from substrate.models.checkpoint import Checkpoint
-from substrate.models.config import Positions, Size, Window, layer_windows
+from substrate.models.config import ChosenExperts, Experts, Positions, Size, Window, check_experts, layer_windows
 from substrate.models.network import Network
-
-Experts = Annotated[int, Meta(ge=0, le=1024)]
-_MAX_EXPERTS = 2**16  # in all layers together; each is looked for in the checkpoint by name
 
 
 class Config(llama.Family, frozen=True):
@@ -22,7 +17,7 @@ class Config(llama.Family, frozen=True):
     sliding_window: Window | None = 4096
     num_experts: Experts = 128
     num_local_experts: Experts | None = None  # the newer name
-    num_experts_per_tok: Annotated[int, Meta(ge=1, le=64)] = 8
+    num_experts_per_tok: ChosenExperts = 8
     moe_intermediate_size: Size = 768
     norm_topk_prob: bool = False
     decoder_sparse_step: Size = 1
@@ -41,8 +36,7 @@ class Config(llama.Family, frozen=True):
 
 
 def build(config: Config, _: Checkpoint) -> Network:
-    if (count := config.experts * config.num_hidden_layers) > _MAX_EXPERTS:
-        raise ValueError(f"its layers have {count:,} experts in all; the limit is {_MAX_EXPERTS:,}")
+    check_experts(config.experts, config.num_hidden_layers)
     feeds = [llama.feed_forward if config.is_dense(index) else mixture for index in range(config.num_hidden_layers)]
     return llama.language_model(config, qwen3.projections, feeds)
 

@@ -70,6 +70,9 @@ class GgufCheckpoint(Checkpoint):
     def place(self) -> Path:
         return self.parts[0]
 
+    def holds(self, tensor: str) -> bool:
+        return tensor in self._index.entries
+
     def files(self) -> dict[str, Path]:
         return {part.name: part for part in self.parts}
 

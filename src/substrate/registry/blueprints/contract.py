@@ -68,7 +68,7 @@ class Blueprint(Protocol):
 
     @property
     def text_vocabulary(self) -> Vocabulary | None:
-        """Of a language model that takes text only. No other can draft, or be drafted for."""
+        """Of a language model. No other can draft, or be drafted for."""
         return None
 
     def footprint(self, built: Built | None = None) -> Footprint:

@@ -25,7 +25,7 @@ class DraftedBlueprint(Blueprint):
         with blaming_the_draft():
             drafts_in = draft.text_vocabulary
         if not (drafts_in and main.text_vocabulary):
-            raise SetupError("a model and its draft must both be language models that take text only", param="draft")
+            raise SetupError("a model and its draft must both be language models", param="draft")
         if not main.text_vocabulary.spells_like(drafts_in):
             raise SetupError("the draft model has another vocabulary; name one of the same family", param="draft")
         self.kind, self.weights, self.context = main.kind, main.weights, main.context

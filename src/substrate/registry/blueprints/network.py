@@ -9,6 +9,7 @@ from substrate.compiler.plan import Plan, Sizes, plan_program
 from substrate.core.progress import Progress, silent
 from substrate.core.versions import version_of
 from substrate.engine.decoder import queue_of
+from substrate.engine.states import STATES_HELD
 from substrate.models.architectures import build_network
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.tensors import Tensors
@@ -52,7 +53,7 @@ class NetworkBlueprint(Blueprint):
 
     @property
     def text_vocabulary(self) -> Vocabulary | None:
-        return self._prompts.vocabulary if self.kind == "generate" and not self.network.media_encoder else None
+        return self._prompts.vocabulary if self.kind == "generate" else None
 
     def footprint_of(self, bytes_of: Callable[[Plan], int], useful_tokens: int) -> Footprint:
         kept = _BYTES_FOR_A_TOKEN * max(plan.limits.tokens for plan in self.plans)
@@ -60,7 +61,8 @@ class NetworkBlueprint(Blueprint):
         if not (limits := self.plans[0].limits).decodes:
             return Footprint(kept, fixed)
         # With its part of a sequence's cross-attention, which a job that has lost its pages keeps too.
-        page_bytes = self.plans[0].page_bytes + 2 * limits.cross_kv_bytes * PAGE_ROWS // limits.context
+        page_bytes = sum(plan.page_bytes for plan in self.plans if plan.limits.decodes)
+        page_bytes += 2 * limits.cross_kv_bytes * PAGE_ROWS // limits.context
         pages_for, tables = queue_of(limits, PAGE_ROWS).pages_for, len(limits.windows)
         whole = pages_for(limits.context)
         least, fair = (
@@ -68,6 +70,7 @@ class NetworkBlueprint(Blueprint):
             for tokens in (_LEAST_CACHE_TOKENS, _FAIR_CACHE_TOKENS)
         )
         most = max(useful_tokens // PAGE_ROWS * tables, whole + tables)
+        most += limits.max_samples * STATES_HELD * limits.state_pages
         return Footprint(kept, fixed, page_bytes, least, fair, most)
 
     def find_version(self, progress: Progress = silent) -> str:
@@ -84,7 +87,7 @@ class NetworkBlueprint(Blueprint):
 
     @cached_property
     def _prompts(self) -> PromptReader:
-        return PromptReader(self.checkpoint)
+        return (VisionPromptReader if self.network.media_encoder else PromptReader)(self.checkpoint)
 
     @cached_property
     def _texts(self) -> TextReader:
@@ -93,8 +96,8 @@ class NetworkBlueprint(Blueprint):
     def _task(self) -> Callable[[str, Programs], Model]:
         checkpoint, limits = self.checkpoint, self.plans[0].limits
         match self.kind:
-            case "generate" if self.network.media_encoder:
-                return partial(VisionLanguageModel, VisionPromptReader(checkpoint))
+            case "generate" if isinstance(self._prompts, VisionPromptReader):
+                return partial(VisionLanguageModel, self._prompts)
             case "generate":
                 return partial(LanguageModel, self._prompts)
             case "embed":

@@ -23,6 +23,7 @@ from substrate.registry.blueprints.foreign import ConvertedBlueprint
 NAME = "bundle.json"
 FORMAT = 2
 CALLS_VERSION = 1  # rises when a field of the kernels' or the pool's structures changes its meaning
+_FIRST_LIMITS = 12  # those that 0.1.0 had
 
 
 class Versioned(msgspec.Struct):
@@ -64,7 +65,8 @@ def relied_on(plan: Plan) -> object:
     """The sizes of what the server allocates, where it finds the output, and the order of an adapter's parts."""
     output = plan.output and (plan.scratch[plan.output], row_bytes(plan.output), plan.width, plan.output.row_stride)
     sites = [(site.weight.name, site.weight.shape, site.weight.part, site.bits) for site in plan.sites]
-    return astuple(plan.limits), plan.weights_bytes, plan.scratch_bytes, plan.page_bytes, output, sites
+    limits = astuple(plan.limits)[:_FIRST_LIMITS] + (plan.limits.state_pages,) * bool(plan.limits.state_pages)
+    return limits, plan.weights_bytes, plan.scratch_bytes, plan.page_bytes, output, sites
 
 
 def is_callable(manifest: Manifest, blueprint: CompiledBlueprint | ConvertedBlueprint) -> bool:

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
-from substrate.models.checkpoint import INDEX, Checkpoint
+from substrate.models.checkpoint import Checkpoint
 from substrate.models.sources import open_checkpoint, reference_in
 from substrate.models.stored import Stored
 from substrate.models.tensors import Tensors
@@ -41,6 +41,10 @@ class _Watched(Checkpoint):
             super().named_by_config(source), f"{self.prefix}/{manifest.folder_for_named(source)}", self.seen
         )
 
+    def holds(self, tensor: str) -> bool:
+        """Whoever serves the bundle could not tell, and must build the same graphs."""
+        return False
+
     def weight_files(self, progress: Progress) -> list[Path]:
         return self.plain.weight_files(progress)
 
@@ -66,7 +70,7 @@ def write_bundle(
     checkpoint = _Watched.of(plain := open_checkpoint(source, progress), "checkpoint", {})
     blueprint = read_checkpoint(checkpoint, weights, 1, instruction_set)
     built = blueprint.build(progress)
-    files = {name: path for name, path in checkpoint.seen.items() if path != plain.folder / INDEX}
+    files = dict(checkpoint.seen)
     files |= {f"built/{name}": path for name, path in built.files.items()}
     try:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".bundle-") as folder:

@@ -40,7 +40,9 @@ class ImageTile:
 
     start: int  # its positions in the prompt
     end: int
+    patch_count: int
     patches: NDArray[np.uint8] | None = None  # until it is encoded
+    coordinates: NDArray[np.int32] | None = None  # of those
     rows: NDArray[np.float32] | None = None
 
 
@@ -48,6 +50,7 @@ class ImageTile:
 class Images:
     tiles: list[ImageTile]
     marks: Mapping[int, bytes]  # see `Marks`
+    coordinates: NDArray[np.int32] | None = None  # of the prompt's rows; later ones are like its last
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -88,7 +91,9 @@ class Generator(EngineModel):
     ) -> None:
         self.programs, self.spelling = programs.make(), spelling
         self.decoder = Decoder(self.programs[0])
-        self.drafter = draft and Drafter(draft.make()[0], self.decoder.program.limits.tokens)
+        heads = [program for program in self.programs[1:] if program.limits.decodes]
+        drafting = next(iter(draft.make() if draft else heads), None)
+        self.drafter = drafting and Drafter(drafting, self.decoder.program.limits.tokens)
         self.runners = [self.decoder, self.drafter] if self.drafter else [self.decoder]
         self._lexicons: dict[object, Lexicon] = {}
         self._indexing = threading.Lock()
@@ -119,20 +124,21 @@ class Choice(Job):
     ) -> None:
         tokens, marks = prompts.tokens[index // prompts.n].tolist(), prompts.images and prompts.images.marks
         self._index, self._prompts, self._reply, self._spelling = index, prompts, reply, model.spelling
-        self._sequence = sequence = model.decoder.sequence(tokens, marks or None, prompts.scope)
+        self._sequence = sequence = model.decoder.sequence(list(tokens), marks or None, prompts.scope)
         self._emit, self._usage = request.emit, request.usage
         self._prompt_length = len(tokens)
         self._final_length = prompts.context if prompts.max_tokens is None else len(tokens) + prompts.max_tokens
         self._sampler = Sampler(prompts.sampling, f"{prompts.seed} {index % prompts.n}", tokens, prompts.alternatives)
         self.proposer = Proposer()
         if request.speculates and model.drafter:
-            self.proposer = Drafting(model.drafter, sequence.tokens, prompts.scope, self._sampler, self._final_length)
+            self.proposer = model.drafter.drafting(sequence.tokens, prompts.scope, self._sampler, self._final_length)
         elif request.speculates:
             self.proposer = PromptLookup(tokens)
         self._can_repeat = model.decoder.program.can_repeat and not isinstance(self.proposer, Drafting)
         # A stop string, or the start of a tool call, makes any later step of a run useless.
         self._is_watched = bool(request.terms.streamed or prompts.stop or (prompts.form and prompts.form.calls))
         self._repeats = 0
+        self._hidden: NDArray[np.float32] | None = None  # of the step that is being committed
         self._transcript, self._ended = Transcript(prompts.stop), False
         # To echo a prompt with its log-probabilities, each of its rows scores the token that follows.
         self._scoring = bool(prompts.echoes) and prompts.alternatives is not None
@@ -186,7 +192,11 @@ class Choice(Job):
         requests = [self._sample_request(position - start, position + 1) for position in positions]
         drafted = self.proposer.draft_tokens[: rows - 1]  # it has some only when one row is left
         requests += [self._sampler.request(row, end + row) for row in range(1, len(drafted) + 1)]
-        return Span(sequence.tokens[start:end] + drafted, start, sequence.pages, requests)
+        recurrence = sequence.recurrence(end - start)
+        return Span(sequence.tokens[start:end] + drafted, start, sequence.pages, requests, recurrence=recurrence)
+
+    def see(self, span: Span, hidden: NDArray[np.float32]) -> None:
+        self._hidden = hidden
 
     def commit(self, span: Span, sampled: Items[SampledToken]) -> None:
         sequence = self._sequence
@@ -204,6 +214,9 @@ class Choice(Job):
             if not self._ended:
                 self._send(self._append(each.token, each))
                 self._prepare(on_the_loop=True)
+        if self._hidden is not None:
+            self.proposer.take_hidden(span.position, self._hidden[: max(sequence.computed - span.position, 0)])
+            self._hidden = None
         self._look_ahead()
 
     def feed(self, repeats: int) -> Feed:

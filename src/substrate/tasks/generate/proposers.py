@@ -7,6 +7,9 @@ anything from another.
 
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from substrate.engine.scheduler.jobs import Draft
 
 MAX_DRAFT_TOKENS = 15  # which fills a band of the widest kernel, and a page
@@ -46,6 +49,9 @@ class Proposer:
 
     def note(self, token: int) -> None:
         """The sequence has grown by this token."""
+
+    def take_hidden(self, position: int, rows: NDArray[np.float32]) -> None:
+        """The model's last hidden rows from this position on, if it has a head that drafts from them."""
 
     @property
     def match(self) -> int:

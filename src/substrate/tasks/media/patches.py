@@ -1,4 +1,4 @@
-"""Cuts a square of pixels into the rows that SmolVLM's encoder takes: patch by patch within each block of patches."""
+"""Cuts pixels into the rows that an encoder of images takes: patch by patch within each square of patches."""
 
 from typing import Any
 
@@ -8,15 +8,26 @@ from numpy.typing import NDArray
 from substrate.models.architectures.idefics3 import Config
 
 
-class Patches:
-    def __init__(self, config: Config) -> None:
-        self.side, patch, block = config.vision_config.image_size, config.vision_config.patch_size, config.scale_factor
-        blocks = self.side // patch // block
-        self.blocks = blocks**2  # each of which becomes one row of the language model's
-        raster = np.arange((blocks * block) ** 2).reshape(blocks, block, blocks, block)
-        self.places: list[int] = raster.transpose(0, 2, 1, 3).ravel().tolist()
-        self._shape = blocks, block, patch, blocks, block, patch * 3
+def in_squares(pixels: NDArray[Any], patch: int, square: int) -> NDArray[Any]:
+    """From [height, width, 3] to [patches, values of a patch]."""
+    cut = pixels.reshape(len(pixels) // (square * patch), square, patch, -1, square, patch * 3)
+    return cut.transpose(0, 3, 1, 4, 2, 5).reshape(-1, 3 * patch**2)
 
-    def of(self, square: NDArray[Any]) -> NDArray[Any]:
-        """From [side, side, 3] to [patches, values of a patch]."""
-        return square.reshape(self._shape).transpose(0, 3, 1, 4, 2, 5).reshape(len(self.places), -1)
+
+def places_in_squares(columns: int, rows: int, square: int) -> list[int]:
+    """Each patch's place in raster order, in an image of so many squares."""
+    raster = np.arange(columns * rows * square**2).reshape(rows, square, columns, square)
+    return list(map(int, raster.transpose(0, 2, 1, 3).flat))
+
+
+class Patches:
+    """Of SmolVLM's tiles."""
+
+    def __init__(self, config: Config) -> None:
+        self.side, self.patch = config.vision_config.image_size, config.vision_config.patch_size
+        self.square, squares = config.scale_factor, self.side // self.patch // config.scale_factor
+        self.blocks = squares**2  # each of which becomes one row of the language model's
+        self.places = places_in_squares(squares, squares, self.square)
+
+    def of(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        return in_squares(pixels, self.patch, self.square)

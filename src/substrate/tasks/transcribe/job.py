@@ -258,4 +258,4 @@ class Transcription(Job):
 
     def _restart(self, stage: Literal["encode", "peek", "write", "ended"], tokens: list[int]) -> None:
         self._sequence.release()
-        self._stage, self._sequence = stage, self._whisper.decoder.sequence(tokens)
+        self._stage, self._sequence = stage, self._whisper.decoder.sequence(list(tokens))

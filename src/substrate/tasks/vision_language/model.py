@@ -14,42 +14,48 @@ from substrate.tasks.generate.model import LanguageModel, for_engine, prepared
 from substrate.tasks.generate.prompts import PromptReader
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.vision_language.formats import Gemma3Format, Gemma4Format, ImageFormat, QwenFormat
 from substrate.tasks.vision_language.job import VisionGenerator
 from substrate.tasks.vision_language.tiling import MARK, Tiling
+
+_FORMATS = {"gemma3": Gemma3Format, "gemma4": Gemma4Format} | dict.fromkeys(
+    ["qwen3_vl", "qwen3_5", "qwen3_5_moe"], QwenFormat
+)
 
 
 class VisionPromptReader(PromptReader):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, content_in_parts=True)
-        self.tiling = Tiling(checkpoint)
-        if self.vocabulary.encode(MARK, framed=False) != [self.tiling.token]:
+        whole = _FORMATS.get(checkpoint.read_json("config.json")["model_type"])
+        super().__init__(checkpoint, content_in_parts=not whole)
+        self.format: ImageFormat = whole(checkpoint, self.vocabulary.tokenizer) if whole else Tiling(checkpoint)
+        if not whole and self.vocabulary.encode(MARK, framed=False) != [self.format.token]:
             raise SetupError(f"{checkpoint}: the tokenizer's {MARK} is not config.json's image_token_id")
 
 
 class _Shown:
     """One image of a request, as far as its header tells, and then its tiles."""
 
-    def __init__(self, number: int, image: Image, tiling: Tiling) -> None:
-        self._picture, self._tiling = Picture(image.source, f"image {number}", "messages"), tiling
-        self.grid = tiling.grid(self._picture.size, split=image.detail != "low")
-        self.count = self.grid[0] * self.grid[1] + 1
-        self.digest = hashlib.sha256(self._picture.file).digest()
-        self.lease = Lease(len(image.source) + self.count * tiling.tile_bytes)
+    def __init__(self, number: int, image: Image, format: ImageFormat) -> None:
+        self.picture = Picture(image.source, f"image {number}", "messages")
+        self.grid, least = (format.grid(self.picture.size, each) for each in (image.detail != "low", False))
+        self.sizes, self.least_rows = format.tiles(self.grid), sum(rows for rows, _ in format.tiles(least))
+        self.digest = hashlib.sha256(self.picture.file).digest()
+        self.lease = Lease(len(image.source) + sum(format.bytes_of(patches) for _, patches in self.sizes))
         self.tiles: list[ImageTile] = []
 
-    async def decode(self) -> None:
-        for tile, patches in zip(self.tiles, await self._tiling.tiles_of(self._picture, self.grid), strict=True):
-            tile.patches = patches
+    @property
+    def rows(self) -> int:
+        return sum(rows for rows, _ in self.sizes)
 
 
 class VisionLanguageModel(LanguageModel):
     def __init__(self, reader: VisionPromptReader, version: str, programs: Programs) -> None:
-        self._tiling = reader.tiling
+        self._format = reader.format
         super().__init__(reader, version, programs)
 
     def draft_with(self, smaller: LanguageModel | None) -> None:
-        spelling = self.reader.vocabulary.spelling(self.width)
-        self.in_engine = recipe(VisionGenerator, self.programs.recipe, spelling, self._tiling.places)
+        spelling, draft = self.reader.vocabulary.spelling(self.width), smaller.programs.recipe if smaller else None
+        self.in_engine = recipe(VisionGenerator, self.programs.recipe, spelling, draft, list(self._format.places))
 
     async def prepare(self, request: GenerateRequest, caller: Caller) -> Prepared:
         if not request.images:
@@ -57,29 +63,37 @@ class VisionLanguageModel(LanguageModel):
         images, prompts = await in_background(self._lay_out, request, caller.scope)
         await caller.foresee(prepared(replace(prompts, form=None)))
         for image in images:
-            await image.decode()
+            await self._format.fill(image.tiles, image.picture, image.grid)
         return await in_background(prepared, prompts, [image.lease for image in images])
 
     def _lay_out(self, request: GenerateRequest, scope: bytes) -> tuple[list[_Shown], Prompts]:
-        tiling, context = self._tiling, self.context
-        images = [_Shown(number, image, tiling) for number, image in enumerate(request.images, 1)]
+        format, context = self._format, self.context
+        images = [_Shown(number, image, format) for number, image in enumerate(request.images, 1)]
 
         def render(conversation: Conversation) -> str:
-            first, *others = self.reader.template.render(conversation).split(MARK)
+            first, *others = self.reader.template.render(conversation).split(format.mark)
             if len(others) != len(images):
                 message = f"the model's chat template shows {len(others)} of these {len(images)} images"
                 raise RequestError(f"{message}; send images in a user's message", param="messages")
-            return first + "".join(tiling.spell(image.grid) + text for image, text in zip(images, others, strict=True))
+            return first + "".join(format.spell(image.grid) + text for image, text in zip(images, others, strict=True))
 
         try:
             (tokens,) = self.reader.read(request, self.width, context, render)
         except RequestError as error:
-            if error.code == "context_length_exceeded" and any(image.count > 1 for image in images):
-                error.message += f'. With `detail: "low"` an image takes about {tiling.rows}'
+            if error.code == "context_length_exceeded" and any(image.rows > image.least_rows for image in images):
+                error.message += f'. With `detail: "low"` an image takes about {images[0].least_rows}'
             raise
-        starts = iter([position for position, token in enumerate(tokens) if token == tiling.token][:: tiling.rows])
+        positions = [position for position, token in enumerate(tokens) if token == format.token]
+        if len(positions) != sum(image.rows for image in images):
+            raise RequestError("a message spells the token that stands for an image's rows", param="messages")
+        done = 0
         for image in images:
-            image.tiles = [ImageTile(at := next(starts), at + tiling.rows) for _ in range(image.count)]
-        tiles = [tile for image in images for tile in image.tiles]
+            for rows, patches in image.sizes:
+                image.tiles.append(ImageTile(positions[done], positions[done] + rows, patches))
+                done += rows
+        for position in positions if format.stand_in is not None else ():
+            tokens[position] = format.stand_in or 0
         marks = {image.tiles[0].start: image.digest + bytes(f"{image.grid}", "ascii") for image in images}
-        return images, for_engine(self.reader, request, [tokens], self.width, context, scope, Images(tiles, marks))
+        coordinates = format.coordinates(len(tokens), [(image.tiles[0].start, image.grid) for image in images])
+        shown = Images([tile for image in images for tile in image.tiles], marks, coordinates)
+        return images, for_engine(self.reader, request, [tokens], self.width, context, scope, shown)

@@ -1,6 +1,7 @@
 """Cuts a picture into square tiles as SmolVLM's processor does, and spells out the tokens that stand for them."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
@@ -11,14 +12,14 @@ from PIL import Image
 from substrate.core.errors import SetupError
 from substrate.models.architectures.idefics3 import Config
 from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.generate.job import ImageTile
 from substrate.tasks.media.patches import Patches
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.resources import in_background
+from substrate.tasks.vision_language.formats import ImageFormat, Size
 
 MARK = "<image>"  # in a rendered conversation, an image; once spelled out, one row of a tile
 _BORDER = "<fake_token_around_image>"
-
-Size = tuple[int, int]  # width and height; or columns and rows
 
 
 class _Edge(msgspec.Struct):
@@ -33,7 +34,9 @@ class _Settings(msgspec.Struct):
     do_resize: Literal[True] = True
 
 
-class Tiling:
+class Tiling(ImageFormat):
+    mark = MARK
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.read_as("config.json", Config)
         self._settings = checkpoint.read_preprocessor("image_processor", _Settings)
@@ -42,13 +45,13 @@ class Tiling:
         if self._settings.max_image_size.longest_edge != self._side:
             raise SetupError(f"{checkpoint}: the processor's max_image_size is not the encoder's image_size")
         self.token, self.rows = config.image_token_id, patches.blocks
-        self.tile_bytes = 3 * self._side**2
+        self.patch, self.square = patches.patch, patches.square
 
-    def grid(self, size: Size, split: bool) -> Size:
+    def grid(self, size: Size, is_detailed: bool) -> Size:
         """The tiles that come before the one of the whole picture; (0, 0) for none."""
         width, height = self._enlarged(size)
         longer = math.ceil(max(width, height) / self._side)
-        if not (split and self._settings.do_image_splitting) or longer == 1:
+        if not (is_detailed and self._settings.do_image_splitting) or longer == 1:
             return 0, 0
         reach, aspect = longer * self._side, width / height
         shorter = max(math.ceil(int(reach / aspect if width >= height else reach * aspect) / self._side), 1)
@@ -58,6 +61,13 @@ class Tiling:
         tile, (columns, rows) = MARK * self.rows, grid
         lines = ["".join(f"{_BORDER}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(columns)) for y in range(rows)]
         return "\n".join([*lines, *([""] if lines else []), f"{_BORDER}<global-img>{tile}{_BORDER}"])
+
+    def tiles(self, grid: Size) -> list[tuple[int, int]]:
+        return [(self.rows, len(self.places))] * (math.prod(grid) + 1)
+
+    async def fill(self, tiles: Sequence[ImageTile], picture: Picture, grid: Size) -> None:
+        for tile, patches in zip(tiles, await self.tiles_of(picture, grid), strict=True):
+            tile.patches = patches
 
     async def tiles_of(self, picture: Picture, grid: Size) -> list[NDArray[np.uint8]]:
         if not picture.bulky:
