@@ -32,7 +32,7 @@ def processed(processor, image, split):
 @pytest.mark.parametrize("split", [True, False])
 @pytest.mark.parametrize("size", [(800, 500), (333, 1001), (64, 64), (3000, 751), (2500, 1)])
 def test_pixels_and_prompt_tokens_are_transformers(processor, reader, size, split):
-    image, tiling = speckles(*size), reader.tiling
+    image, tiling = speckles(*size), reader.format
     expected, grid = processed(processor, image, split), tiling.grid(size, split)
     text = reader.template.render(Conversation((Message("user", (Image(b""), QUESTION)),)))
     assert reader.vocabulary.encode(text.replace(MARK, tiling.spell(grid)), framed=False) == expected["input_ids"][0]

@@ -29,6 +29,8 @@ def make_adapter(folder, base, seed=0, rank=4, strength=0.5, edit=None, **config
 
 def load_adapter(folder, base, weights="int8", capability=0):
     sites = Source(str(base), weights).read().sites
-    files = Source(str(folder), base_sites=sites, capability=capability, base=os.fsencode(base)).read().build().files
+    files = (
+        Source(str(folder), base_sites=sites, capability=capability, base=(os.fsencode(base),) * 2).read().build().files
+    )
     (adapter := target_for(capability).adapter(files).make()).load()
     return adapter

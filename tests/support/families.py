@@ -1,7 +1,10 @@
 """Tiny seeded checkpoints of Qwen3.5, Gemma 4, gpt-oss and the models that see, made and saved by transformers. Their
 heads and their patterns of layers are those of the released models."""
 
+import functools
 import json
+import tempfile
+from pathlib import Path
 
 import torch
 import transformers
@@ -9,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import BOS, EOS, byte_tokenizer
 
+TOLERANCE = {"bf16": 0.004, "int8": 0.12, "int4": 0.7}
 OPENING, IMAGE, CLOSING, PADDING = 259, 260, 261, 262
 SLIDING, FULL = "sliding_attention", "full_attention"
 _SIZES = {
@@ -117,6 +121,17 @@ SEEING = {
 }
 _HALVES = {"image_mean": [0.5, 0.4, 0.6], "image_std": [0.5, 0.3, 0.4]}
 _MARKS = {"gemma3": "<boi>", "gemma4": "<img>"}
+
+
+@functools.cache
+def seeded_family(family, sees=False):
+    """A folder that tests share, and leave as it is."""
+    return save_family(Path(tempfile.mkdtemp(dir=_shared_folder().name)), family, sees)
+
+
+@functools.cache
+def _shared_folder():
+    return tempfile.TemporaryDirectory(prefix="substrate-families-")
 
 
 def save_family(folder, family, sees=False, edit=None, **changes):

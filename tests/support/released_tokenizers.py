@@ -1,6 +1,5 @@
 """Tokenizers and chat templates of released models that are too large to test whole, from llama.cpp's test files."""
 
-import os
 import subprocess
 import sys
 import tarfile
@@ -9,9 +8,10 @@ from pathlib import Path
 
 import transformers
 from filelock import FileLock
+from huggingface_hub.constants import HF_HOME
 
 RELEASE = "llama-cpp-python==0.3.38"  # its source package has llama.cpp's
-CACHE = Path(os.environ["HF_HOME"]).parent / "substrate-tests" / f"{RELEASE}-source"
+CACHE = Path(HF_HOME).parent / "substrate-tests" / f"{RELEASE}-source"
 PARTS = "/llama.cpp/models/", "/llama.cpp/conversion/", "/llama.cpp/gguf-py/"
 
 

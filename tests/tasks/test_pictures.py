@@ -127,7 +127,7 @@ def test_a_picture_of_any_shape_gives_the_tiles_that_were_spelled_and_a_whole_sq
     tiling, image = Tiling(Checkpoint.open(str(idefics))), Image.new("RGB", (width, height), "white")
     tiles = tiling.cut(image, grid := tiling.grid(image.size, split))
     assert len(tiles) * tiling.rows == tiling.spell(grid).count(MARK)
-    assert all(tile.size == tiling.tile_bytes and tile.min() == 255 for tile in tiles)
+    assert all(tile.size == tiling.bytes_of(len(tiling.places)) and tile.min() == 255 for tile in tiles)
     square = Frame("top", Given(saved(image, "BMP"))).square(30, Units())
     assert square[-1, -1].tolist() == [1, 1, 1] and np.isin(square, (-1, 1)).all()
 
