@@ -123,7 +123,8 @@ def test_steps_are_still_laid_out_as_the_first_releases_programs_read_them():
     structures = layout.Step, layout.Span, layout.SampleRequest, layout.LogitBias, layout.SampledToken, abi.Run
     assert list(map(fields, structures)) == [
         "weights:8 scratch:8 cache:8 spans:8 tokens:8 row_spans:8 pages:8 requests:8 biases:8 sampled:8 "
-        "span_count:4 row_count:4 page_count:4 request_count:4 bias_count:4 cache_pages:4 adapted:4",
+        "span_count:4 row_count:4 page_count:4 request_count:4 bias_count:4 cache_pages:4 adapted:4 "
+        "recurrences:8 coordinates:8",  # which they do not read
         "features:8 cross_kv:8 adapter:8 first_row:4 rows:4 position:4 table:4 second_segment:4 cross_filled:4 "
         "is_long:4",
         "allowed:8 row:4 given:4 alternatives:4 first_bias:4 bias_count:4 bloc:4 top_k:4 "
