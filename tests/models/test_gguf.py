@@ -16,6 +16,7 @@ from substrate.models.gguf.header import read_header
 from substrate.models.gguf.vocabulary import Vocabulary as Described
 from substrate.models.sources import open_checkpoint
 from substrate.registry.blueprints.sources import Source
+from substrate.tasks.generate.template import find_templates
 from substrate.tasks.generate.vocabulary import Vocabulary
 from substrate.tasks.tokenizer import open_tokenizer
 from tests.support.architectures import FULL, GEMMA, SLIDING, save_model, their_logits, their_model
@@ -110,6 +111,26 @@ def test_the_ends_the_template_and_the_sampling_come_from_the_file(tiny, tmp_pat
     assert Source(str(path)).read().sampling == {"temperature": 0.6, "top_k": 20}
 
 
+def test_a_template_for_tools_comes_from_the_file(tiny, tmp_path):
+    keys = {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "tools"}
+    path = write_gguf(tmp_path / "m.gguf", tiny, keys=keys)
+    assert find_templates(open_checkpoint(str(path))) == {"default": "plain", "tool_use": "tools"}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ends"),
+    [
+        (["<|user|>", "<|end|>"], [1]),
+        (["<|start|>", "<|end|>", "<|return|>", "<|call|>"], [2, 3]),
+        (["<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>"], [1, 2]),
+    ],
+    ids=["phi3", "harmony", "gemma4"],
+)
+def test_an_answer_ends_at_its_turns_end_or_a_call_but_not_after_thinking(tokens, ends):
+    keys = {"model": "gpt2", "tokens": tokens, "token_type": [3] * len(tokens)}
+    assert Described({f"tokenizer.ggml.{key}": value for key, value in keys.items()}).ends == ends
+
+
 @pytest.mark.parametrize("kind", [x for x in Type if hasattr(gguf.quants, x.name)], ids=lambda kind: kind.name)
 def test_every_type_that_the_package_decodes_is_read_by_rows(tmp_path, kind):
     folder = make_checkpoint(tmp_path, num_hidden_layers=1, intermediate_size=256)
@@ -162,6 +183,7 @@ def test_a_split_file_is_read_from_any_part_and_a_missing_or_foreign_part_is_nam
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba' is not supported in GGUF; .* as an upstream"),
         ({"general.architecture": "clip"}, {}, "only a model's image encoder"),
         ({"general.type": "adapter"}, {}, "add the PEFT folder"),
+        ({"prism.hadamard.version": 1}, {}, "its weights are rotated"),
         ({"tokenizer.ggml.pre": "chameleon"}, {}, "its pre-tokenizer 'chameleon' is unknown"),
         ({"tokenizer.ggml.pre": None}, {}, "it names no pre-tokenizer"),
         ({"tokenizer.ggml.model": "rwkv"}, {}, "its tokenizer 'rwkv' is not supported"),

@@ -21,7 +21,7 @@ from substrate.models.stored import Stored
 from substrate.store.cache import cached_folder, identity_of
 
 # Raise it whenever the same file would be translated otherwise.
-_TRANSLATION_VERSION = 1
+_TRANSLATION_VERSION = 2
 _INDEX = "tensors.json"
 _MAX_ROPE_FACTORS = 256
 
@@ -94,14 +94,18 @@ def _translate(source: str, parts: Sequence[Path], folder: Path) -> None:
     header, read = read_header(parts), partial(decode, source, parts)
     if header.metadata.get("general.type") == "adapter":
         raise GgufError("it is an adapter in GGUF, which is not read; add the PEFT folder that it was made from")
+    if any(key.startswith("prism.hadamard.") for key in header.metadata):
+        raise GgufError("its weights are rotated (prism.hadamard), which is not read; name the original checkpoint")
     architecture = check_architecture(header.metadata.get("general.architecture"))
     ropes = {name: placed for name in ROPE_TENSORS if (placed := header.tensors.get(name))}
     if large := [name for name, x in ropes.items() if len(x.shape) > 1 or x.shape[0] > _MAX_ROPE_FACTORS]:
         raise GgufError(f"{large[0]} cannot have the shape {ropes[large[0]].shape}")
     files = settings_of(header, architecture, {name: read(placed).tolist() for name, placed in ropes.items()})
-    entries = entries_of(architecture, header.tensors, files["config.json"]["head_dim"], read)
+    entries = entries_of(architecture, header.tensors, files["config.json"], read)
 
     vocabulary, template = Vocabulary(header.metadata), header.metadata.get("tokenizer.chat_template")
+    if for_tools := header.metadata.get("tokenizer.chat_template.tool_use"):
+        template = [{"name": "default", "template": template}, {"name": "tool_use", "template": for_tools}]
     files["generation_config.json"]["eos_token_id"] = vocabulary.ends
     files["tokenizer_config.json"] = vocabulary.named | {"chat_template": template}
     files["tokenizer.json"] = vocabulary.description()

@@ -14,92 +14,133 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from substrate.models.gguf.header import GgufError, Placed
+from substrate.models.gguf.names import EXPERT, original_names
 from substrate.models.stored import Stored, read_mapped
 
 ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"  # which go into the config
 _MAX_EXPERTS = 1024
-_NAME = re.compile(r"(?:blk\.(?P<layer>\d{1,4})\.)?(?P<module>.+)\.(?P<part>weight|bias)")
+_SINGLE_ROWS = "token_type_embeddings.weight", "classifier.weight", "shared_expert_gate.weight"  # which lose an axis
+_NORMS_PLUS_ONE = "gemma3", "qwen35", "qwen35moe"
+_KEYS_OR_VALUES = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_")
 
-# Each module's name in a checkpoint. A layer's has a place for the layer's number.
-_LAYER = {f"attn_{x}": f"self_attn.{x}_proj" for x in ("q", "k", "v", "qkv")}
-_LAYER |= {f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")}
-_LAYER |= {f"ffn_{x}_exps": f"mlp.experts.#.{x}_proj" for x in ("gate", "up", "down")}
-_LAYER |= {"attn_output": "self_attn.o_proj", "attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
-_LAYER |= {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm", "ffn_gate_inp": "mlp.gate"}
-_OWN_LAYERS = {
-    "phi3": {"ffn_up": "mlp.gate_up_proj"},
-    "gemma3": {
-        "ffn_norm": "pre_feedforward_layernorm",
-        "post_attention_norm": "post_attention_layernorm",
-        "post_ffw_norm": "post_feedforward_layernorm",
-    },
-}
-_DECODER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_BERT_LAYER = {
-    "attn_q": "attention.self.query",
-    "attn_k": "attention.self.key",
-    "attn_v": "attention.self.value",
-    "attn_output": "attention.output.dense",
-    "attn_output_norm": "attention.output.LayerNorm",
-    "ffn_up": "intermediate.dense",
-    "ffn_down": "output.dense",
-    "layer_output_norm": "output.LayerNorm",
-}
-_BERT = {
-    "token_embd": "bert.embeddings.word_embeddings",
-    "position_embd": "bert.embeddings.position_embeddings",
-    "token_types": "bert.embeddings.token_type_embeddings",
-    "token_embd_norm": "bert.embeddings.LayerNorm",
-    "cls": "bert.pooler.dense",
-    "cls.output": "classifier",
-}
+
+class Tiled(msgspec.Struct, frozen=True):
+    """A DeltaNet's heads of values. A checkpoint has those of one head of keys together; a GGUF file takes one of each
+    in turn."""
+
+    key_heads: int
+    size: int  # of a head
+    first: int = 0  # what comes before is queries and keys
+    axis: int = 0
+
+    def places(self, length: int) -> NDArray[np.intp]:
+        heads = np.arange(self.first, length).reshape(-1, self.key_heads, self.size).swapaxes(0, 1)
+        return np.concatenate([np.arange(self.first), heads.ravel()])
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     placed: Placed
     scale: float = 1.0  # NVFP4 has one for a whole tensor
-    shift: float = 0.0  # Gemma's norms are stored with 1 added
+    shift: float = 0.0  # some architectures' norms are stored with 1 added
     paired_rows: int = 0  # a head's size, if its halves are interleaved for a RoPE that turns neighbours
+    tiled: Tiled | None = None
+    is_decay: bool = False  # stored as -exp(A_log)
 
 
 def entries_of(
-    architecture: str, tensors: Mapping[str, Placed], head_size: int, read: Callable[[Placed], NDArray[np.float32]]
+    architecture: str,
+    tensors: Mapping[str, Placed],
+    config: Mapping[str, Any],
+    read: Callable[[Placed], NDArray[np.float32]],
 ) -> dict[str, Entry]:
     """A tensor that has no place here may change the arithmetic, so it is refused."""
-    entries = {}
+    entries, layers = {}, config["num_hidden_layers"]
+    originals = {name: original_names(architecture, name, layers) for name in tensors}
     for name, placed in tensors.items():
-        if name in ROPE_TENSORS or name.endswith((".scale", ".input_scale")):
-            continue
-        if not (parts := _NAME.fullmatch(name)) or not (module := _module(architecture, parts)):
+        if not (names := originals[name]):
+            if name in ROPE_TENSORS or name.endswith((".scale", ".input_scale")):
+                continue
             raise GgufError(f"it holds {name[:200]}, which is no part of {architecture} as it is served here")
-        count = placed.shape[0] if "#" in module else 1
-        scaled = tensors.get(name.removesuffix(".weight") + ".scale")
-        if count > _MAX_EXPERTS or len(placed.shape) > 2 + ("#" in module) or (scaled and scaled.shape != (count,)):
-            raise GgufError(f"{name} cannot have the shape {placed.shape}, or its scale has another")
-        if "#" in module:
-            placed = replace(placed, shape=placed.shape[1:])
-        elif parts["part"] == "weight" and parts["module"] in ("token_types", "cls.output"):
-            placed = replace(placed, shape=(1, *placed.shape)[-2:])  # a single row loses its axis
-        is_paired = architecture == "llama" and parts["module"] in ("attn_q", "attn_k")
-        if not placed.shape or (is_paired and (head_size % 2 or placed.shape[0] % head_size)):
-            raise GgufError(f"{name} cannot have the shape {tensors[name].shape}")
-        shift = -1.0 if architecture == "gemma3" and module.endswith("norm") else 0.0
-        for expert, scale in enumerate(read(scaled).tolist() if scaled else [1.0] * count):
-            if not math.isfinite(scale):
-                raise GgufError(f"{name} is damaged: its scale is {scale}")
-            own = replace(placed, start=placed.start + expert * placed.shape[0] * placed.row_bytes)
-            entry = Entry(own, scale, shift, head_size * is_paired)
-            entries[f"{module.replace('#', str(expert))}.{parts['part']}"] = entry
+        # Gemma 4's layers that take others' keys and values may still have weights for their own.
+        if (found := _KEYS_OR_VALUES.match(names[0])) and (
+            0 < layers - int(found[1]) <= config.get("num_kv_shared_layers", 0)
+        ):
+            continue
+        scale_name = name.removesuffix(".weight") + ".scale"
+        scaled = None if originals.get(scale_name) else tensors.get(scale_name)
+        try:
+            pieces = _of_each_expert(placed) if EXPERT in names[0] else [placed]
+            if scaled and scaled.shape != (len(pieces),):
+                raise GgufError(f"{name} cannot have the shape {placed.shape}, or its scale has another")
+            for expert, scale in enumerate(read(scaled).tolist() if scaled else [1.0] * len(pieces)):
+                if not math.isfinite(scale):
+                    raise GgufError(f"{name} is damaged: its scale is {scale}")
+                for own, part in zip(names, _parted(pieces[expert], names, config), strict=True):
+                    entries[own.replace(EXPERT, str(expert))] = _entry(architecture, own, part, scale, config)
+        except _ShapeError:
+            raise GgufError(f"{name} cannot have the shape {placed.shape}") from None
     return entries
 
 
-def _module(architecture: str, parts: re.Match[str]) -> str | None:
-    if parts["layer"] is None:
-        return (_BERT if architecture == "bert" else _DECODER).get(parts["module"])
-    layers, table = "model.layers", _LAYER | _OWN_LAYERS.get(architecture, {})
-    if architecture == "bert":
-        layers, table = "bert.encoder.layer", _BERT_LAYER
-    return (own := table.get(parts["module"])) and f"{layers}.{parts['layer']}.{own}"
+class _ShapeError(Exception):
+    pass
+
+
+def _of_each_expert(placed: Placed) -> list[Placed]:
+    if len(placed.shape) < 2 or placed.shape[0] > _MAX_EXPERTS:
+        raise _ShapeError
+    size = math.prod(placed.shape[1:-1]) * placed.row_bytes
+    return [replace(placed, shape=placed.shape[1:], start=placed.start + x * size) for x in range(placed.shape[0])]
+
+
+def _parted(placed: Placed, names: Sequence[str], config: Mapping[str, Any]) -> list[Placed]:
+    """Two that are stored as one have as many rows, but for a DeltaNet's first projection and its gate."""
+    if len(names) == 1:
+        return [placed]
+    if len(placed.shape) != 2:
+        raise _ShapeError
+    rows, columns = placed.shape
+    first = (rows + (_queries_and_keys(config) if "in_proj_qkv" in names[0] else 0)) // 2
+    if not 0 < first < rows:
+        raise _ShapeError
+    second = replace(placed, shape=(rows - first, columns), start=placed.start + first * placed.row_bytes)
+    return [replace(placed, shape=(first, columns)), second]
+
+
+def _entry(architecture: str, name: str, placed: Placed, scale: float, config: Mapping[str, Any]) -> Entry:
+    if len(shape := placed.shape) not in (1, 2):
+        raise _ShapeError
+    if name.endswith(_SINGLE_ROWS):
+        shape = (1, *shape)[-2:]
+    elif name.endswith("conv1d.weight") and len(shape) == 2:
+        shape = shape[0], 1, shape[1]
+    paired = config["head_dim"] if architecture == "llama" and re.search(r"\.[qk]_proj\.", name) else 0
+    if paired and (paired % 2 or shape[0] % paired):
+        raise _ShapeError
+    if tiled := _tiled(name, config):
+        length = (*shape, 0)[tiled.axis] - tiled.first
+        if length <= 0 or length % (tiled.key_heads * tiled.size):
+            raise _ShapeError
+    has_one_added = architecture in _NORMS_PLUS_ONE and "norm" in name and "linear_attn" not in name
+    return Entry(replace(placed, shape=shape), scale, -1.0 * has_one_added, paired, tiled, name.endswith("A_log"))
+
+
+def _tiled(name: str, config: Mapping[str, Any]) -> Tiled | None:
+    if not (module := name.partition(".linear_attn.")[2].partition(".")[0]) or module == "norm":
+        return None
+    heads, size = config["linear_num_key_heads"], config["linear_value_head_dim"]
+    match module:
+        case "in_proj_qkv" | "conv1d":
+            return Tiled(heads, size, _queries_and_keys(config))
+        case "in_proj_z":
+            return Tiled(heads, size)
+        case "out_proj":
+            return Tiled(heads, size, axis=1)
+    return Tiled(heads, 1)
+
+
+def _queries_and_keys(config: Mapping[str, Any]) -> int:
+    return int(2 * config["linear_num_key_heads"] * config["linear_key_head_dim"])
 
 
 def code_bits_of(tensors: Mapping[str, Placed]) -> int | None:
@@ -116,10 +157,16 @@ def stored_of(owner: str, parts: Sequence[Path], entry: Entry) -> Stored:
 
 
 def _read(owner: str, parts: Sequence[Path], entry: Entry, rows: Any) -> NDArray[np.float32]:
-    numbers = np.arange(entry.placed.shape[0])[rows]
+    shape, tiled = entry.placed.shape, entry.tiled
+    numbers = (tiled.places(shape[0]) if tiled and not tiled.axis else np.arange(shape[0]))[rows]
     if size := entry.paired_rows:
         numbers = numbers // size * size + numbers % (size // 2) * 2 + numbers % size // (size // 2)
     values = decode(owner, parts, entry.placed, numbers)
+    if tiled and tiled.axis:
+        values = values[:, tiled.places(shape[1])]
+    if entry.is_decay:
+        with np.errstate(all="ignore"):
+            values = np.log(-values)
     return (
         values if (entry.scale, entry.shift) == (1, 0) else values * np.float32(entry.scale) + np.float32(entry.shift)
     )

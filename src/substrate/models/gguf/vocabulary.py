@@ -17,7 +17,7 @@ _SPACE = "▁"  # as SentencePiece spells it
 _LONGEST_MERGED = 256  # characters
 # A file names one end, and often a model ends its turn with another.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<|return|>"}
-_ENDS |= {"<end_of_turn>", "<turn|>", "<eos>", "<｜end▁of▁sentence｜>"}
+_ENDS |= {"<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<｜end▁of▁sentence｜>"}
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -91,9 +91,13 @@ class Vocabulary:
 
     @property
     def ends(self) -> list[int]:
-        keys, spelt = self._keys, (self._ids[name] for name in _ENDS & self._ids.keys())
+        keys, names = self._keys, _ENDS & self._ids.keys()
         named = (token for token in (keys.eos_token_id, keys.eot_token_id, keys.eom_token_id) if self._name_of(token))
-        return sorted({*(x for x in named if x is not None), *(x for x in spelt if self._types[x] != _NORMAL)})
+        spelt = (token for name in names if self._types[token := self._ids[name]] != _NORMAL)
+        ends = {token for token in (*named, *spelt) if token is not None}
+        if names >= {"<|return|>", "<|call|>"}:  # in Harmony, <|end|> closes the thinking, and the answer follows
+            ends -= {self._ids.get("<|end|>")}
+        return sorted(ends)
 
     @property
     def named(self) -> dict[str, str]:
@@ -202,12 +206,13 @@ class Vocabulary:
         splits = [{"type": "WhitespaceSplit"}] * keys.remove_extra_whitespaces + [spaces]
         frame = {"cls": self._first_of(keys.bos_token_id), "sep": self._first_of(keys.eos_token_id)}
         pieces = list(zip(keys.tokens, self._scores, strict=True))[: max(self._ids.values()) + 1]
+        marked = self._types.index(_UNKNOWN) if _UNKNOWN in self._types else None  # xlm-roberta-base names none
         return {
             "normalizer": {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}
             if table
             else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
-            "model": {"type": "Unigram", "vocab": pieces, "unk_id": self._first_of(keys.unknown_token_id)[1]},
+            "model": {"type": "Unigram", "vocab": pieces, "unk_id": self._first_of(keys.unknown_token_id, marked)[1]},
             "post_processor": {"type": "RobertaProcessing", "trim_offsets": False, "add_prefix_space": False, **frame},
         }
 
