@@ -16,7 +16,6 @@ from substrate.models.gguf.header import read_header
 from substrate.models.gguf.vocabulary import Vocabulary as Described
 from substrate.models.sources import open_checkpoint
 from substrate.registry.blueprints.sources import Source
-from substrate.tasks.generate.template import find_templates
 from substrate.tasks.generate.vocabulary import Vocabulary
 from substrate.tasks.tokenizer import open_tokenizer
 from tests.support.architectures import FULL, GEMMA, SLIDING, save_model, their_logits, their_model
@@ -114,7 +113,8 @@ def test_the_ends_the_template_and_the_sampling_come_from_the_file(tiny, tmp_pat
 def test_a_template_for_tools_comes_from_the_file(tiny, tmp_path):
     keys = {"tokenizer.chat_template": "plain", "tokenizer.chat_template.tool_use": "tools"}
     path = write_gguf(tmp_path / "m.gguf", tiny, keys=keys)
-    assert find_templates(open_checkpoint(str(path))) == {"default": "plain", "tool_use": "tools"}
+    templates = open_checkpoint(str(path)).read_json("tokenizer_config.json")["chat_template"]
+    assert {each["name"]: each["template"] for each in templates} == {"default": "plain", "tool_use": "tools"}
 
 
 @pytest.mark.parametrize(
