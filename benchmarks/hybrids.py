@@ -40,7 +40,7 @@ def write_checkpoint(folder, shape):
     import transformers
 
     with torch.device("meta"):
-        config = transformers.AutoConfig.for_model(**_COMMON, **shape)
+        config = transformers.AutoConfig.for_model(**_COMMON, **shape, pre_tokenizer="smollm")  # for the converter
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()
     torch.manual_seed(0)

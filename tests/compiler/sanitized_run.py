@@ -31,12 +31,12 @@ def any_request(row, vocabulary):
     )
 
 
-async def main(folder, weights, instruction_set, fault=None):
+async def main(folder, weights, instruction_set, mode=None):
     random.seed(0)
     memory.map_file = lambda path: np.fromfile(path, np.uint8)  # on the heap, where the sanitizer guards its ends
     program, device = load_program(folder, weights, instruction_set, PAGES), CpuDevice(3)
     last = program.width - 1
-    if fault:  # to show that the sanitizer is awake: claim pages that do not exist
+    if mode == "fault":  # to show that the sanitizer is awake: claim pages that do not exist
         program.cache_pages += 1
         await device.run(program.prepare([Span([0] * 16, 0, [PAGES])]))
 
@@ -44,6 +44,8 @@ async def main(folder, weights, instruction_set, fault=None):
     tokens = random_tokens(program.limits.longrope_threshold or 140)
     logits = await logits_of(device, program, tokens, chunk=47, pages=range(PAGES)[::-1])
     assert relative_error(logits, reference_logits(folder, tokens)) < 0.5
+    if mode == "one sequence":
+        return device.close()
     for lengths in ([1], [256], [255, 1], [4] * 64, [1] * 64, [3, 17, 1, 2, 33]):
         pages, spans = iter(random.sample(range(PAGES), PAGES)), []
         for length in lengths:

@@ -13,6 +13,7 @@ from substrate.compiler.build import best_instruction_set, usable_instruction_se
 from tests.compiler.random_models import MODEL_TYPES, make_random_model
 from tests.support.architectures import WINDOW, save_model
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
+from tests.support.families import save_family
 
 BEST = best_instruction_set()
 # They come last, to override the build's own: optimising checked code takes gcc minutes.
@@ -56,6 +57,14 @@ def test_generated_code_is_clean(tmp_path, shape, weights, instruction_set):
 def test_windows_norms_of_heads_and_experts_are_clean(tmp_path, model_type, weights, instruction_set):
     changes = WINDOW | {"head_dim": 20, "num_attention_heads": 8} if model_type == "qwen3_moe" else {}
     result = run_sanitized(save_model(tmp_path, model_type, **changes), weights, instruction_set)
+    assert result.returncode == 0, result.stderr[-4000:]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4_small", "gpt_oss"])
+def test_recurrent_states_shared_keys_and_sinks_are_clean(tmp_path, family):
+    sizes = {"linear_key_head_dim": 22, "linear_value_head_dim": 70, "head_dim": 24} if "qwen" in family else {}
+    result = run_sanitized(save_family(tmp_path, family, **sizes), "bf16", BEST, "one sequence")
     assert result.returncode == 0, result.stderr[-4000:]
 
 

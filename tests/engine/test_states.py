@@ -2,13 +2,14 @@
 
 import asyncio
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from substrate.core.generation import GenerateRequest, Sampling
 from substrate.engine.scheduler import speculation
 from substrate.registry.listing import Listing
-from tests.engine.test_loop import scores
+from tests.engine.test_loop import answering, scores
 from tests.engine.test_speculation import answers_of, requests
 from tests.models.test_served import complete
 from tests.support.families import add_draft_head, seeded_family
@@ -40,6 +41,13 @@ async def test_a_second_turn_computes_at_most_256_old_tokens_again_and_gives_the
         assert inside.pages_held() == 0
 
 
+async def test_a_long_answer_does_not_push_its_prompts_state_out_of_a_small_cache(hybrid):
+    prompt = random_tokens(100)
+    async with serving_here(pages=100, tiny=hybrid) as inside:
+        await complete(inside, prompt, 600)
+        assert (await complete(inside, [*prompt[:-3], 1, 2, 3], 1))[1] == 80
+
+
 async def test_prompts_with_a_common_beginning_share_it_from_the_third_on(hybrid):
     common = random_tokens(200)
     async with serving_here(tiny=hybrid) as inside:
@@ -54,6 +62,16 @@ async def test_answers_are_the_same_with_guesses_in_a_crowd_and_in_a_cache_too_s
     actual, steps = await answers_of(Listing(hybrid.source, weights="bf16", draft=hybrid.source), asked)
     assert actual == expected
     assert steps < plain_steps / 2
+
+
+async def test_an_answer_is_resumed_from_its_tokens_alone(hybrid):
+    """As another node of a Grid would."""
+    asked = requests(max_tokens=40)[1]
+    async with serving_here(tiny=hybrid) as inside, answering(inside.node, asked) as answer:
+        made = [(delta.token, delta.scores) async for deltas in answer for delta in deltas]
+    async with serving_here(tiny=hybrid) as inside:
+        rest = await scores(inside.node, replace(asked, resumed=(tuple(token for token, _ in made[:25]),)))
+    assert rest[-10:] == [score for _, own in made for score in own][-10:] and len(rest) < 20
 
 
 @pytest.mark.full

@@ -80,6 +80,16 @@ async def test_a_damaged_file_leaves_the_old_version_and_no_copy_and_a_damaged_c
         assert scores(await complete(inside.http, "m")) == before
 
 
+async def test_no_start_deletes_an_owners_folder_nor_the_copies_of_a_list_that_was_moved_away(tiny, tmp_path):
+    (own := tmp_path / "sources/.settings").mkdir(parents=True)
+    async with serving_here(data_dir=tmp_path) as inside:
+        ok(await put(inside.http, "m", tiny))
+    (tmp_path / "models.sqlite").unlink()
+    async with serving_here(data_dir=tmp_path) as inside:
+        assert copies(tmp_path) == [own]
+        ok(await put(inside.http, "m", *(tmp_path / "unlisted-sources").iterdir()))
+
+
 def test_a_source_that_changes_while_it_is_copied_is_refused(tmp_path):
     folder = make_checkpoint(tmp_path / "model")
     with pytest.raises(SetupError, match="changed while it was being read"):

@@ -16,6 +16,7 @@ from substrate.compiler.patches import PATCHES_VERSION
 from substrate.models.checkpoint import Checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.bundles.manifest import CALLS_VERSION, Manifest, is_callable, relied_on
+from substrate.registry.bundles.reading import FirstBundled
 from tests.release.stored import DATA, offline_hub, site
 from tests.support.admin import bearer, complete, ok, refusal
 from tests.support.architectures import SETTINGS, save_model
@@ -42,7 +43,8 @@ PLANNED_BY_THE_FIRST_RELEASE = {
 
 
 def as_then(folder, weights="int8"):
-    return CompiledBlueprint(Checkpoint.open(str(folder)), weights, sizes=first_release.SIZES)
+    kind = Checkpoint if (folder / "backbone").exists() else FirstBundled  # a bundle has a policy's backbone elsewhere
+    return CompiledBlueprint(kind(str(folder), folder), weights, sizes=first_release.SIZES)
 
 
 def as_recorded(found, recorded):
@@ -138,6 +140,8 @@ def test_steps_are_still_laid_out_as_the_first_releases_programs_read_them():
 @pytest.mark.parametrize("name", PLANNED_BY_THE_FIRST_RELEASE)
 def test_programs_are_still_given_the_memory_that_the_first_release_planned(request, tmp_path, name):
     folder = save_model(tmp_path, name) if name in SETTINGS else request.getfixturevalue(name)
+    if name == "gemma3":
+        (folder / "preprocessor_config.json").write_text("{}")
     plans = [plan for weights in ("int8", "int4", "bf16") for plan in as_then(folder, weights).plans]
     digest = hashlib.sha256(msgspec.json.encode(list(map(relied_on, plans)))).hexdigest()
     assert digest[:16] == PLANNED_BY_THE_FIRST_RELEASE[name]

@@ -72,6 +72,8 @@ def list_cache(*, json: Json = False) -> None:
     whole = sum(entry.bytes for entry in entries.values())
     table = [{"model": name, "size": _spelt(size), "data_dir": folder} for (folder, name), size in sizes.items()]
     summary = f"{cache_folder()} holds {_spelt(whole)}, of which no listed model needs {_spelt(unneeded)}"
+    if private := sum(entry.bytes for name, entry in entries.items() if pruning.is_private_copy(name)):
+        summary += f"; {_spelt(private)} are the copies that ONNX models run from"
     facts = {"data": rows, "folder": str(cache_folder()), "bytes": whole, "unneeded_bytes": unneeded}
     print_result(facts, json, f"{format_table(table)}\n\n{summary}" if table else summary)
 

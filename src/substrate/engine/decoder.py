@@ -33,7 +33,7 @@ class DecoderJob(Job, Protocol):
 
     def see(self, span: Span, hidden: NDArray[np.float32]) -> None:
         """Just before `commit`, if the program has a second output."""
-        return None
+        return
 
 
 class RepeatingJob(DecoderJob, Protocol):

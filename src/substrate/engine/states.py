@@ -10,7 +10,7 @@ from substrate.backends.contract import Recurrence
 from substrate.compiler.formats import PAGE_ROWS
 from substrate.engine.pages import Pages
 
-STATES_HELD = 3  # at most, by one sequence: the old, the new, and a snapshot
+STATES_HELD = 4  # at most, by one sequence: the old, the new, the step's snapshot, and that of its prompt's end
 _INTERVAL = 256
 _LEAST_GAIN = 32  # rows that a snapshot must save
 _PASSING_KEPT = 2  # of those that are taken at intervals
@@ -24,6 +24,7 @@ class States:
         self._prompt_end = (prompt_length - PAGE_ROWS) // PAGE_ROWS * PAGE_ROWS
         self.parting = 0  # the end of the keys and values that the cache has for this prompt
         self._old, self._new, self._snapshot = list[int](), list[int](), list[int]()
+        self._kept: list[int] = []  # at the prompt's end; a long answer's snapshots would push it out of the cache
         self._position = self._last_snapshot = 0
         self._is_shared = False  # the old state is a snapshot, and must not be written
         # The new state's position, a snapshot's, and whether that lasts.
@@ -55,26 +56,32 @@ class States:
     def commit(self) -> None:
         if not self._planned:
             return
+        before = self._position
         (self._position, snapshot, lasts), self._planned = self._planned, None
         self._old, self._new = self._new, self._old
         if self._is_shared:
-            self._pool.release(self._new)
+            self._let_go(self._new, before)
             self._new, self._is_shared = [], False
         if snapshot:
             for page, key in zip(self._snapshot, self._keys(snapshot), strict=True):
                 self._pool.publish(page, key)
             self._last_snapshot = snapshot
             self._passing += [] if lasts else [snapshot]
-        self._pool.release(self._snapshot)
+        self._let_go(self._snapshot, snapshot)
         self._snapshot = []
         if len(self._passing) > _PASSING_KEPT:
             self._pool.forget(self._keys(self._passing.pop(0)))
 
     def release(self) -> None:
-        self._pool.release([*self._old, *self._new, *self._snapshot])
-        self._old, self._new, self._snapshot, self._planned = [], [], [], None
+        self._pool.release([*self._kept, *self._old, *self._new, *self._snapshot])
+        self._kept, self._old, self._new, self._snapshot, self._planned = [], [], [], [], None
         self._position = self._last_snapshot = 0
         self._is_shared = False
+
+    def _let_go(self, snapshot: list[int], position: int) -> None:
+        if position and position == self._prompt_end:
+            snapshot, self._kept = self._kept, snapshot
+        self._pool.release(snapshot)
 
     def _snapshot_in(self, start: int, end: int) -> tuple[int, bool]:
         """Its position or 0, and whether it is to last. A step takes one, which is never an interval from its end."""

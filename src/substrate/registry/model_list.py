@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.registry.listing import Listing
-from substrate.registry.places import Places
+from substrate.registry.places import Places, set_aside
 from substrate.store.backup import COPIES
 from substrate.store.database import open_database, read_sql
 
@@ -38,6 +38,8 @@ class ModelList:
 
     def stored(self) -> dict[str, Listing]:
         """A swap holds until the declaration that it replaced is edited, since that edit is the newer wish."""
+        if not self._path.exists():
+            set_aside(self._path.with_name(COPIES))
         listings, rows = {}, self._run("SELECT name, named, places FROM places")
         self._places = {name: (self._places_in(named), self._places_in(places)) for name, named, places in rows}
         for name, listing, replaces in self._run("SELECT name, listing, replaces FROM models ORDER BY rowid"):
@@ -75,7 +77,9 @@ class ModelList:
 
     def _drop_outdated(self) -> None:
         for name in self._outdated:
-            log.warning("%s: its declaration has changed, and replaces what `substrate models add` stored", name)
+            log.warning(
+                "%s: its declaration has changed, and replaces what `substrate models add` stored, and its copy", name
+            )
             if name in self.still_private:
                 self.put(name, self.still_private[name], Places.of(self.still_private[name]))
             else:

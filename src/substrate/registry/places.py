@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Mapping
@@ -12,6 +13,7 @@ import msgspec
 
 from substrate.backends.onnx.files import files_of
 from substrate.core.errors import SetupError
+from substrate.core.faults import log
 from substrate.core.progress import Progress, begin_building
 from substrate.core.references import Reference
 from substrate.models.checkpoint import Checkpoint
@@ -21,6 +23,8 @@ from substrate.registry.listing import Listing
 from substrate.store.cache import content_digest
 
 _QUICK_BYTES = 2**25  # that a server copies by itself
+_UNFINISHED = ".copying-"
+_OURS = re.compile(rf"[0-9a-f]{{32}}|\{_UNFINISHED}\w+")  # a data folder may have had a `sources` of its owner's
 
 
 class Places(NamedTuple):
@@ -78,13 +82,27 @@ def keep(place: str, copies: Path, progress: Progress) -> str:
 def delete_copies(copies: Path, needed: Collection[str]) -> None:
     """Of all but these places."""
     kept = {folder for place in needed for folder in (Path(place), *Path(place).parents)}
-    for folder in {path for path in copies.glob("*") if path.is_dir()} - kept:
+    for folder in _copies_in(copies) - kept:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def set_aside(copies: Path) -> None:
+    """For when the list of models is gone, so that nobody knows which are needed."""
+    for folder in _copies_in(copies):
+        (aside := copies.with_name(f"unlisted-{copies.name}")).mkdir(mode=0o700, exist_ok=True)
+        if not (aside / folder.name).exists():
+            log.warning(
+                "the list of models is gone; an added model's copy is now %s", folder.rename(aside / folder.name)
+            )
+
+
+def _copies_in(copies: Path) -> set[Path]:
+    return {path for path in copies.glob("*") if path.is_dir() and _OURS.fullmatch(path.name)}
 
 
 def _copy(place: str, files: Mapping[str, Path], folder: Path, progress: Progress) -> None:
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as unfinished:
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=_UNFINISHED) as unfinished:
         for done, (name, path) in enumerate(files.items()):
             progress("copying to the data folder", done / len(files))
             (copy := Path(unfinished, "copy", name)).parent.mkdir(parents=True, exist_ok=True)

@@ -88,10 +88,14 @@ def list_needs() -> dict[tuple[str, str], set[str]]:
     return needs
 
 
+def is_private_copy(entry: str) -> bool:
+    return entry.startswith(f"{_PRIVATE_COPIES}/")
+
+
 def unneeded(entries: Mapping[str, Entry]) -> list[Entry]:
     """Least recently used first."""
     needed = {entry for each in list_needs().values() for entry in each}
-    spare = (entry for name, entry in entries.items() if name not in needed and name.split("/")[0] != _PRIVATE_COPIES)
+    spare = (entry for name, entry in entries.items() if name not in needed and not is_private_copy(name))
     return sorted(spare, key=lambda entry: entry.used)
 
 

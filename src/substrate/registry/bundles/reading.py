@@ -30,6 +30,12 @@ class _Bundled(Checkpoint):
         return _Bundled(self.source, self.folder / manifest.folder_for_named(source))
 
 
+class FirstBundled(_Bundled):
+    """In a bundle of format 1, Gemma 3 has its processor's config but no encoder of images."""
+
+    has_preprocessor = False
+
+
 class BundleBlueprint(Blueprint):
     def __init__(self, path: Path, threads: int, progress: Progress, target: Target) -> None:
         self._path, self.manifest = path, _read_manifest(path)
@@ -37,8 +43,8 @@ class BundleBlueprint(Blueprint):
             raise SetupError(f"{path} holds programs for a processor; serve its checkpoint, or use --device cpu")
         self._check_processor()
         self._folder = cached_folder("bundles", [content_digest(path)], lambda folder: self._unpack(folder, progress))
-        checkpoint = _Bundled(str(path), self._folder / "checkpoint")
-        sizes = first_release.SIZES if self.manifest.format == 1 else None
+        bundled, sizes = (FirstBundled, first_release.SIZES) if self.manifest.format == 1 else (_Bundled, None)
+        checkpoint = bundled(str(path), self._folder / "checkpoint")
         self._inner = read_checkpoint(checkpoint, self.manifest.weights, threads, sizes=sizes)
         self.kind, self.weights, self.context = self._inner.kind, self._inner.weights, self._inner.context
         if not manifest.is_callable(self.manifest, self._inner):

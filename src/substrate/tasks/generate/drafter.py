@@ -163,7 +163,8 @@ class HeadDrafting(Drafting):
     def take_hidden(self, position: int, rows: NDArray[np.float32]) -> None:
         if position != self._end:
             self._waiting.clear()
-        self._waiting.extend(zip(self._tokens[position + 1 : position + 1 + len(rows)], rows, strict=False))
+        own = map(np.copy, rows)  # a view would keep the whole step's rows
+        self._waiting.extend(zip(self._tokens[position + 1 : position + 1 + len(rows)], own, strict=False))
         self._end = position + len(rows)
 
     def renew(self, most: int, could_repeat: bool = False) -> None:
