@@ -14,18 +14,30 @@ import triton
 
 from substrate.compiler.cuda.build import build_script, compile_entry, functions_of
 from substrate.compiler.cuda.emit import LEAST_POSITIONS
-from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, overlap, rows, sample, splits, step
+from substrate.compiler.cuda.kernels import (
+    adapter,
+    attention,
+    experts,
+    matmul,
+    overlap,
+    recurrence,
+    rows,
+    sample,
+    splits,
+    step,
+)
 from substrate.compiler.cuda.tiles import shared_bytes
 from substrate.compiler.formats import BITS
 from substrate.registry.blueprints.sources import Source
 from tests.support.architectures import save_model
 from tests.support.checkpoints import make_checkpoint
+from tests.support.families import FULL, SLIDING, save_family
 from tests.support.rot import reported, rot
 from tests.support.shapes import LLAMAS
 
 WRITTEN = {
     (module.__name__, name)
-    for module in (adapter, attention, experts, matmul, overlap, rows, sample, splits, step)
+    for module in (adapter, attention, experts, matmul, overlap, recurrence, rows, sample, splits, step)
     for name, value in vars(module).items()
     if hasattr(value, "cache_key") and value.fn.__module__ == module.__name__
 }
@@ -36,6 +48,11 @@ PUBLISHED = {
     "qwen2": {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4},
     "qwen3_moe": {"hidden_size": 2048, "head_dim": 128, "num_attention_heads": 32, "num_key_value_heads": 4}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "qwen3_5_text": {"hidden_size": 2560, "num_attention_heads": 16, "num_key_value_heads": 4}
+    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", FULL]},
+    "gemma4_text": {"hidden_size": 5376, "num_attention_heads": 32, "num_key_value_heads": 16}
+    | {"num_global_key_value_heads": 4, "attention_k_eq_v": True, "num_hidden_layers": 2},
+    "gpt_oss": {"hidden_size": 2880, "num_attention_heads": 64, "intermediate_size": 2880},
 }
 
 
@@ -51,7 +68,7 @@ def entries_of(folder, weights, buckets=slice(None)):
 
 def published(folder, model_type, layers=1):
     sizes = {"vocab_size": 151_936, "intermediate_size": 8192, "max_position_embeddings": 4096}
-    config = sizes | PUBLISHED[model_type] | {"model_type": model_type, "num_hidden_layers": layers}
+    config = sizes | {"model_type": model_type, "num_hidden_layers": layers} | PUBLISHED[model_type]
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -81,6 +98,10 @@ def every_entry(tmp_path, tiny, bert, reranker, whisper, idefics, policy):
     formats = {tiny: "int4", moe: "fp8", wide: "int8"} | dict.fromkeys(
         (bert, reranker, whisper, idefics, policy), "bf16"
     )
+    formats[save_family(tmp_path / "hybrid", "qwen3_5", True, num_hidden_layers=1)] = "bf16"
+    formats[save_family(tmp_path / "broad", "qwen3_5", num_hidden_layers=1, hidden_size=2048)] = "fp8"
+    formats[save_family(tmp_path / "sinks", "gpt_oss")] = "bf16"
+    formats[save_family(tmp_path / "gemma", "gemma4", True, num_hidden_layers=2, layer_types=[SLIDING, FULL])] = "bf16"
     ends = slice(1), slice(-1, None)
     return [x for end in ends for folder, weights in formats.items() for x in entries_of(folder, weights, end)]
 
@@ -114,6 +135,15 @@ def test_published_shapes_decode_with_no_spills_and_stream_their_weights(tmp_pat
             products.append("cp.async.cg" in kernel.asm["ptx"])  # which copies 16 bytes at a time, past the registers
     assert products
     assert all(products) or capability == 86
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", [86, 90])
+def test_heads_of_256_and_512_fit_in_shared_memory_with_the_most_rows(tmp_path, capability):
+    entries = entries_of(published(tmp_path, "gemma4_text"), "int8", slice(-1, None))
+    kernels = [compile_entry(*each, capability) for each, need in entries.items() if need in ("streams", "prompts")]
+    assert len(kernels) == 4
+    assert all(kernel.metadata.shared <= shared_bytes(capability) for kernel in kernels)
 
 
 @pytest.mark.parametrize("weights", BITS)

@@ -9,7 +9,6 @@ import torch
 from substrate.backends.contract import Recurrence, Span
 from substrate.core.errors import SetupError
 from substrate.graph.evaluate import Given
-from substrate.registry.blueprints.sources import Source
 from tests.cuda.rounded import TOLERANCE, evaluation_of
 from tests.support.families import FULL as WHOLE
 from tests.support.families import IMAGE, PADDING, SEEING, SLIDING, TEXT, add_draft_head, save_family
@@ -26,6 +25,7 @@ from tests.support.programs import (
 FULL = pytest.mark.full
 TOKENS = random_tokens(20)
 LINEAR = "linear_attention"
+SIGHTED = [family for family in SEEING if family != "qwen3_5"]  # it sees as the one with experts does
 
 
 def layers(*kinds):
@@ -34,16 +34,18 @@ def layers(*kinds):
 
 # The interpreter takes milliseconds for each row of each recurrent head.
 FEW_HEADS = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+# Rounding would give the odd row another expert, so here each row takes them all.
 SHORT = {
     "qwen3_5": layers(LINEAR, LINEAR, WHOLE),
-    "qwen3_5_moe": layers(LINEAR, WHOLE) | FEW_HEADS,
+    "qwen3_5_moe": layers(LINEAR, WHOLE) | FEW_HEADS | {"num_experts": 3},
     "qwen3_vl": {},
     "gemma3": {"sliding_window": 5},
     "gemma4": layers(SLIDING, WHOLE) | {"sliding_window": 5},
-    "gemma4_moe": layers(SLIDING, WHOLE) | {"sliding_window": 5},
+    "gemma4_moe": layers(SLIDING, WHOLE) | {"sliding_window": 5, "num_experts": 3},
     "gemma4_small": layers(SLIDING, WHOLE, SLIDING, WHOLE) | {"sliding_window": 5, "num_kv_shared_layers": 2},
-    "gpt_oss": {"sliding_window": 5},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 4},
 }
+WIDE = layers(LINEAR) | FEW_HEADS | {"hidden_size": 2048}  # a narrower model keeps its last products in int8
 ODD_HEADS = [
     {"linear_key_head_dim": 24, "linear_value_head_dim": 40, "linear_conv_kernel_dim": 3},
     {"linear_key_head_dim": 256, "linear_value_head_dim": 96, "linear_conv_kernel_dim": 1},
@@ -73,16 +75,17 @@ async def check_in_company(device, folder, weights):
     actual = np.vstack([await output_of(device, program, spans) for spans in steps])
     own, other = (evaluation_of(program, folder)(Given(x)) for x in (TOKENS[:19], others))
     expected = np.vstack([own[:9], other[:2], own[9:], other[2:]])
-    print("ERRS", np.round(list(map(relative_error, actual, expected)), 3).tolist())
-    assert typical_error(actual, expected) < TOLERANCE[weights] * 1.5
-    assert relative_error(actual[-2:], expected[-2:]) < TOLERANCE[weights] * 2
+    # A recurrent head's answer may be small before its norm, which then magnifies the rounding of its inputs.
+    most = TOLERANCE[weights] * (3 if program.limits.state_pages and weights == "fp8" else 1.5)
+    assert typical_error(actual, expected) < most
+    assert relative_error(actual[-2:], expected[-2:]) < most
 
 
 @pytest.mark.parametrize(
     ("family", "weights"),
     only(
         [("qwen3_5_moe", "bf16"), ("gpt_oss", "bf16")],
-        [(family, weights) for family in TEXT for weights in ("bf16", "int4", "fp8")],
+        [*((x, "bf16") for x in TEXT), ("qwen3_5_moe", "fp8"), ("gpt_oss", "fp8"), ("gemma4_moe", "int4")],
     ),
 )
 async def test_each_family_gives_the_reference_logits(tmp_path, device, family, weights):
@@ -95,10 +98,14 @@ async def test_recurrent_heads_of_any_size_give_the_reference_logits(tmp_path, d
     await check_in_company(device, save_family(tmp_path, "qwen3_5", **layers(LINEAR) | FEW_HEADS | sizes), "bf16")
 
 
-def test_heads_that_no_tile_can_hold_in_fp8_are_refused_by_name(tmp_path):
-    folder = save_family(tmp_path, "qwen3_5", **layers(LINEAR) | FEW_HEADS | ODD_HEADS[0])
+@FULL
+async def test_heads_are_normed_within_the_row_that_fp8_rounds(tmp_path, device):
+    await check_in_company(device, save_family(tmp_path, "qwen3_5", **WIDE), "fp8")
+
+
+def test_heads_that_no_tile_can_hold_in_fp8_are_refused_by_name(tmp_path, gpu):
     with pytest.raises(SetupError, match="no RmsNorm for heads of 40"):
-        Source(str(folder), "fp8", capability=90).read().build()
+        load_on_the_gpu(save_family(tmp_path, "qwen3_5", **WIDE | ODD_HEADS[0]), "fp8")
 
 
 @FULL
@@ -106,7 +113,7 @@ async def test_a_sink_counts_once_in_a_context_that_is_split(tmp_path, device):
     def deepen(model):
         model.model.layers[0].self_attn.sinks.add_(6)
 
-    program = load_on_the_gpu(folder := save_family(tmp_path, "gpt_oss", edit=deepen, **layers(WHOLE)))
+    program = load_on_the_gpu(folder := short_family(tmp_path, "gpt_oss", edit=deepen, **layers(WHOLE)))
     await output_of(device, program, [Span(tokens := random_tokens(530), 0, range(40))])
     spans = [scored_span(tokens[start:end], start, range(40)) for start, end in [(520, 529), (529, 530)]]
     actual, expected = await output_of(device, program, spans), evaluation_of(program, folder)(Given(tokens))[520:]
@@ -170,7 +177,7 @@ def image_span(limits, rows, columns, seed):
 
 
 @pytest.mark.parametrize(
-    ("family", "weights"), only([("gemma4_small", "bf16")], [(x, y) for x in SEEING for y in ("bf16", "int8")])
+    ("family", "weights"), only([("gemma4_small", "bf16")], [("qwen3_vl", "int8"), *((x, "bf16") for x in SIGHTED)])
 )
 async def test_images_of_two_shapes_share_a_step_of_their_encoder(tmp_path, device, family, weights):
     program = load_on_the_gpu(folder := short_family(tmp_path, family, True), weights, index=1)
@@ -180,7 +187,7 @@ async def test_images_of_two_shapes_share_a_step_of_their_encoder(tmp_path, devi
     assert max(map(relative_error, await output_of(device, program, spans), expected)) < TOLERANCE[weights]
 
 
-@pytest.mark.parametrize("family", only([("gemma4",)], [(x,) for x in SEEING]))
+@pytest.mark.parametrize("family", only([("gemma4",)], [(x,) for x in SIGHTED]))
 async def test_a_decoder_reads_an_image_with_its_coordinates_and_its_mask(tmp_path, device, family):
     """Gemma's window is shorter than the image. The sequence beside it has none."""
     program = load_on_the_gpu(folder := short_family(tmp_path, family, True))

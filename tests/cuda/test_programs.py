@@ -4,22 +4,21 @@ import collections
 from dataclasses import replace
 from itertools import product
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 from substrate.backends.contract import Feed, SampleRequest, Span
 from substrate.backends.cuda import resident
-from substrate.compiler.cuda.formats import code_bytes, code_of, packed_bytes, row_bytes
-from substrate.compiler.lower import Matrix, Stack
+from substrate.compiler.cuda.formats import code_of, row_bytes
+from substrate.compiler.lower import Matrix
 from substrate.core.generation import Sampling
 from substrate.graph.evaluate import Given, evaluate
-from substrate.graph.ops import Weight
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.lora import Lora
 from substrate.registry.blueprints.sources import Source
 from tests.compiler.encoder_checks import CHECKS
+from tests.cuda.rounded import TOLERANCE, evaluation_of, matrices_in
 from tests.support.adapters import load_adapter, make_adapter
 from tests.support.architectures import SETTINGS, SHORT_LENGTH, save_model
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
@@ -40,49 +39,16 @@ from tests.support.programs import (
 )
 
 TOKENS = random_tokens(SHORT_LENGTH + 4)
-# From the evaluation with the same rounded weights. In fp8, the inputs of the products are rounded too.
-TOLERANCE = {"bf16": 0.02, "int8": 0.02, "int4": 0.02, "fp8": 0.1}
 FULL = pytest.mark.full
 # Wide enough that products are split and have rivals, and with a context that attention splits.
 WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 2}
 WIDE |= {"num_hidden_layers": 1, "head_dim": 128}
 
 
-def decoded(matrix, packed):
-    """By the table in kernels/matmul.py."""
-    outputs, code = matrix.weight.shape[0], code_of(matrix)
-    codes, scales = packed[: code_bytes(matrix)].reshape(outputs, -1), packed[code_bytes(matrix) :]
-    if code == "int4":
-        places = codes.view("<u2").reshape(outputs, -1, 1, 16) >> np.arange(0, 16, 4)[:, None] & 15
-        levels = scales.view(ml_dtypes.bfloat16)[: places.size // 32].astype(np.float32).reshape(-1, outputs, 2)
-        values = places.reshape(outputs, -1, 64) * levels[..., 0].T[..., None] + levels[..., 1].T[..., None]
-    else:
-        if code == "int8":
-            codes = codes.reshape(outputs, -1, 32, 2).swapaxes(2, 3).reshape(outputs, -1)
-        values = codes.view({"bf16": ml_dtypes.bfloat16, "int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn}[code])
-        values = values.astype(np.float32) * (1 if code == "bf16" else scales.view(np.float32)[:outputs, None])
-    return values.reshape(outputs, -1)[:, : matrix.weight.inputs]
-
-
-def matrices_in(program):
-    """Each weight as the GPU holds it."""
-    held, found = program._resident._weights.cpu().numpy(), {}
-    for item, offset in program.plan.weights.items():
-        if not isinstance(item, Weight):
-            for index, matrix in enumerate(
-                map(item.matrix, range(item.experts.count)) if isinstance(item, Stack) else [item]
-            ):
-                found[matrix] = decoded(matrix, held[offset + index * packed_bytes(matrix) :])
-    return found
-
-
 def reference_for(program, folder):
     """What gives the logits of some tokens."""
-    blueprint, rounded = Source(str(folder)).read(), {x.weight: y for x, y in matrices_in(program).items()}
-    read = tensors_of(blueprint).read
-    return lambda tokens: evaluate(
-        blueprint.network.graph, lambda x: rounded[x] if x in rounded else read(x), Given(tokens)
-    )
+    evaluation = evaluation_of(program, folder)
+    return lambda tokens: evaluation(Given(tokens))
 
 
 async def check_alone_and_batched(device, folder, weights):

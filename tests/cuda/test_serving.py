@@ -20,6 +20,7 @@ from substrate.backends.cuda.gpu import Gpu
 from substrate.compiler.build import best_instruction_set
 from substrate.core.errors import SetupError, UnavailableError
 from substrate.engine.process import DeviceSpec
+from substrate.engine.scheduler import speculation
 from substrate.registry.blueprints import cuda, network
 from substrate.registry.blueprints.sources import Source
 from substrate.registry.bundles.writing import write_bundle
@@ -28,8 +29,9 @@ from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.admin import put, refusal, rows
 from tests.support.checkpoints import RECITAL, make_checkpoint, make_reciter
+from tests.support.families import FULL, add_draft_head, save_family
 from tests.support.interpreter import InterpretedGpu
-from tests.support.programs import load_on_the_gpu, tensors_of
+from tests.support.programs import load_on_the_gpu, log_softmax, reference_logits, tensors_of
 from tests.support.servers import EnginesHere, run_command, serving_here
 from tests.support.shapes import LLAMAS
 
@@ -81,6 +83,26 @@ async def test_it_serves_and_outlives_loads_that_fail(tmp_path, gpu, monkeypatch
         failed, said = await asyncio.gather(add("chat", tiny), say())
         assert "has no room for" in failed.text
         assert said == await say() == plain
+
+
+@pytest.mark.full
+async def test_it_serves_a_recurrent_model_that_drafts_with_its_own_head(tmp_path, gpu, monkeypatch):
+    monkeypatch.setattr(cuda, "build_script", lambda *_: None)
+    monkeypatch.setattr(speculation, "_MARGIN", 0)
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", FULL], "max_position_embeddings": 32}
+    folder = add_draft_head(
+        save_family(tmp_path, "qwen3_5", linear_num_key_heads=1, linear_num_value_heads=1, **layers)
+    )
+    tokens = [256, 10, 20, 30]
+    body = {"model": "chat", "prompt": [*tokens], "temperature": 0, "max_tokens": 4, "logprobs": 0}
+    expected = []
+    for _ in range(4):
+        scores = log_softmax(reference_logits(folder, tokens)[-1])
+        tokens.append(int(scores.argmax()))
+        expected.append(scores.max())
+    async with serving_here(memory=2**30, devices=["cuda"], engines=EnginesHere(open_device), chat=folder) as server:
+        (choice,) = (await server.http.post("/v1/completions", json=body)).json()["choices"]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.05)
 
 
 def test_a_model_comes_back_only_with_the_weights_that_it_had(tmp_path, gpu):

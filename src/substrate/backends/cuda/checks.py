@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
-from substrate.backends.contract import SampleRequest, Span
-from substrate.compiler.formats import MAX_ALTERNATIVES, PAGE_ROWS
+import numpy as np
+from numpy.typing import NDArray
+
+from substrate.backends.contract import Recurrence, SampleRequest, Span
+from substrate.compiler.formats import MAX_ALTERNATIVES, MAX_REPLAYED, PAGE_ROWS
 from substrate.compiler.limits import Limits
+from substrate.graph.ops import AXES
 
 MAX_BANS = 256  # ranges, in one sample request
 
@@ -22,6 +26,10 @@ def check_step(spans: Sequence[Span], limits: Limits, width: int, cache_pages: i
         _check_span(span, limits)
         if limits.decodes:
             _check_pages(span, limits.windows, cache_pages, repeats)
+        if limits.state_pages and span.recurrence:
+            _check_recurrence(span.recurrence, len(span.tokens), cache_pages)
+        if span.coordinates is not None:
+            _check_coordinates(span.coordinates, span.position, len(span.tokens), limits.context)
         for request in span.requests:
             _check(0 <= request.row < len(span.tokens), "a sample request's row")
             _check_request(request, width)
@@ -46,6 +54,21 @@ def _check_pages(span: Span, windows: tuple[int, ...], cache_pages: int, repeats
         first = max(span.position + 1 - window, 0) // PAGE_ROWS if window else 0
         seen = span.pages[first * len(windows) + table : listed : len(windows)]
         _check(min(seen) >= 0 and max(seen) < cache_pages, "a page")
+
+
+def _check_recurrence(own: Recurrence, rows: int, cache_pages: int) -> None:
+    pages, known = (*own.old_state, *own.new_state, *own.snapshot), own.known_rows if own.new_state else rows
+    _check(min(pages, default=0) >= 0 and max(pages, default=0) < cache_pages, "a state's page")
+    _check(0 <= own.replayed <= MAX_REPLAYED and 0 <= rows - known <= MAX_REPLAYED, "a state's draft tokens")
+    _check(0 <= own.snapshot_rows <= known, "a state's position")
+
+
+def _check_coordinates(own: NDArray[np.int32], position: int, rows: int, context: int) -> None:
+    _check(own.dtype == np.int32 and own.shape == (rows, len(AXES) + 1), "the shape of a span's coordinates")
+    row = np.arange(rows)
+    places, ahead = own[:, :-1] + (position + row[:, None]), own[:, -1]
+    _check(places.min() >= 0 and places.max() < context, "a row's coordinate")
+    _check(ahead.min() >= 0 and (row + ahead).max() < rows, "the end of a row's image")
 
 
 def _check_request(request: SampleRequest, width: int) -> None:

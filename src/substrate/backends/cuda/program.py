@@ -39,7 +39,7 @@ class CudaAdapter:
 
 
 class CudaProgram:
-    page_rows, can_repeat, can_pause = PAGE_ROWS, True, False
+    page_rows, can_pause = PAGE_ROWS, False
 
     def __init__(
         self, gpu: Gpu, script: Script, open_weights: Callable[[], Read], cache_pages: int, buffers: CrossKVBuffers
@@ -48,6 +48,7 @@ class CudaProgram:
         self.gpu, self.plan, self.limits = gpu, script.plan, script.plan.limits
         self.width, self.cache_pages = self.plan.width, self.limits.cache_pages(cache_pages)
         self._script, self._open_weights, self._cross_kv_buffers = script, open_weights, buffers
+        self.can_repeat = not (self.limits.state_pages or self.plan.hidden)  # both need Python after every step
         self._site_layout = self.plan.site_layout
         self.buckets: Sequence[int] = list(script.buckets)
         self._resident: Resident | None = None

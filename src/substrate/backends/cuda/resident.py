@@ -17,7 +17,7 @@ from substrate.backends.cuda.tuning import tune
 from substrate.backends.cuda.weights import Read, pack
 from substrate.backends.packing import pack_step
 from substrate.compiler.cuda.build import functions_of
-from substrate.compiler.cuda.formats import packed_bytes, tensor_bytes
+from substrate.compiler.cuda.formats import packed_bytes, stride_of, tensor_bytes
 from substrate.compiler.cuda.launches import EntryPoint, Launch, Need, Script, Tiling
 from substrate.compiler.cuda.operands import Buffer, Constants, Index, Operand, type_of
 from substrate.graph.ops import Tensor
@@ -40,6 +40,8 @@ class Resident:
         # A decoder's logits stay on the GPU.
         self._results = self._buffers["sampled"] if plan.limits.decodes else self.output
         self._landing = gpu.pinned(max(len(self._results), 16))
+        self._hidden = self._bytes_of(plan.hidden) if plan.hidden else self._scratch[:0]
+        self._hidden_landing = gpu.pinned(max(len(self._hidden), 16))
 
         self._functions = functions_of(script)
         self._kernels: dict[EntryPoint, Any] = {}
@@ -52,6 +54,13 @@ class Resident:
     @property
     def output(self) -> torch.Tensor:
         return self._bytes_of(self.plan.output) if self.plan.output else self._scratch[:0]
+
+    def hidden(self, rows: int) -> NDArray[np.float32] | None:
+        """A copy of the second output, once the GPU has done a step of so many rows."""
+        if not (tensor := self.plan.hidden):
+            return None
+        landed = self._hidden_landing[: 4 * rows * stride_of(tensor)].numpy().view(np.float32)
+        return landed.reshape(rows, stride_of(tensor))[:, : tensor.width].copy()
 
     def sender(self, spans: Sequence[Span], words: bytearray, result_bytes: int) -> tuple[Action, NDArray[np.uint8]]:
         """What starts a step, with `words` as they then are; and where its results are, once the GPU has done it."""
@@ -69,12 +78,15 @@ class Resident:
         graphs = next(graphs for bucket, graphs in self._graphs.items() if bucket >= rows)
         replay = next(graph for variant, graph in zip(_VARIANTS, graphs, strict=True) if needs <= variant)
         landing, results = self._landing[:result_bytes], self._results[:result_bytes]
+        hidden_bytes = 4 * row * stride_of(self.plan.hidden) if self.plan.hidden else 0
 
         def send() -> None:
             for copy in copies:
                 copy()
             replay()
             landing.copy_(results, non_blocking=True)
+            if hidden_bytes:
+                self._hidden_landing[:hidden_bytes].copy_(self._hidden[:hidden_bytes], non_blocking=True)
 
         return send, landing.numpy()
 

@@ -28,6 +28,7 @@ class CudaStep:
         result_bytes = outputs * (SAMPLED_BYTES if self._plan.limits.decodes else 4 * self._shape[1])
         self._send, self._landing = resident.sender(spans, words, result_bytes)
         self._results: list[bytes] = []  # of each whole step
+        self._hidden: NDArray[np.float32] | None = None
 
     def begin(self) -> None:
         self.has_begun, self._mark = True, self._resident.gpu.stopwatch()
@@ -38,6 +39,7 @@ class CudaStep:
         """Waits for its end, so it runs in a thread. `tell` has the event loop call `on_progress`."""
         self.busy_ms = self._wait()
         self._results.append(self._landing.tobytes())
+        self._hidden = self._resident.hidden(self._step.row_count)
 
     def stop(self) -> None:
         """Nothing interrupts a graph."""
@@ -52,8 +54,8 @@ class CudaStep:
         rows = self._resident.output[: 4 * count].cpu().numpy() if self._plan.limits.decodes else self._results[0]
         return np.frombuffer(rows, np.float32).reshape(self._shape)[:, : self._plan.width].copy()
 
-    def hidden(self) -> None:
-        return None
+    def hidden(self) -> NDArray[np.float32] | None:
+        return self._hidden
 
     def free(self) -> None:
         """It has no scratch of its own."""

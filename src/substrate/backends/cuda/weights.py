@@ -7,7 +7,7 @@ import torch
 from substrate.compiler.cuda.formats import DEPTH, GROUP, code_bytes, code_of
 from substrate.compiler.lower import Matrix, Stack
 from substrate.compiler.plan import Packed
-from substrate.graph.ops import Weight
+from substrate.graph.ops import Experts, Weight
 
 # Some rows of a weight, from a first one on, as float32 on any device.
 Read = Callable[[Weight, int, int], torch.Tensor]
@@ -18,8 +18,10 @@ _REFITS = 3
 
 def pack(item: Packed, read: Read, out: torch.Tensor) -> None:
     """`out` is zeroed bytes."""
-    if isinstance(item, Weight):
-        out.view(torch.float32)[: item.shape[0]] = read(item, 0, item.shape[0])
+    if isinstance(item, Weight | Experts):
+        weights = [item] if isinstance(item, Weight) else map(item.weight, range(item.count))
+        values = torch.cat([read(weight, 0, weight.shape[0]).flatten() for weight in weights])
+        out.view(torch.float32)[: len(values)] = values
     elif isinstance(item, Stack):
         for expert, part in enumerate(out.chunk(item.experts.count)):
             _pack_matrix(item.matrix(expert), read, part)

@@ -3,6 +3,7 @@
 Only numbers and names of our own go into the text: nothing that a checkpoint spelled.
 """
 
+import math
 from collections.abc import Callable, Collection
 
 from substrate.compiler import lower
@@ -28,7 +29,8 @@ HEADER = '''"""Written by Substrate's compiler."""
 import triton
 import triton.language as tl
 
-from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, overlap, rows, sample, splits
+from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, overlap, recurrence, rows, sample
+from substrate.compiler.cuda.kernels import splits
 from substrate.compiler.cuda.kernels.step import count_rows, sampled_row, span_of
 '''
 _WAIT, _RELEASE = "overlap.wait(OVERLAPS)", "overlap.release(OVERLAPS)"
@@ -52,9 +54,12 @@ class KernelWriter:
             case lower.Shrink(), [x]:
                 sizes = f"{self._site(first)}, down, {first.row_stride}, {x.width}"
                 return [_RELEASE, _WAIT, f"adapter.shrink(step, {name_of(first)}, {self._rows_of(x)}, {sizes})"]
-            case ops.Route(chosen, normalized), [x]:
-                how = f"{self._experts(first)}, {chosen}, {normalized}"
-                return [_RELEASE, count, _WAIT, f"experts.route({name_of(first)}, {self._rows_of(x)}, count, {how})"]
+            case ops.Route(chosen, normalized, gains), [x]:
+                how = f"{name_of(gains) if gains else None}, count, {self._experts(first)}, {chosen}, {normalized}"
+                return [_RELEASE, count, _WAIT, f"experts.route({name_of(first)}, {self._rows_of(x)}, {how})"]
+            case lower.Recur() as rule, _:
+                exists = f"down < count_rows(step, {ops.PER_SEQUENCE})"
+                return [_RELEASE, *_when(exists, [_WAIT, self._recurrence(rule, first)])]
             case lower.Sample(), [x]:
                 rows = ", ".join(f"{name_of(each)} + down * {stride_of(each)}" for each in (first, x))
                 call = f"sample.sample({name_of('sampled')}, {rows}, step, down, {x.width}, {tile.lanes})"
@@ -65,6 +70,16 @@ class KernelWriter:
         if tile.style == "rows":
             return [_RELEASE, count, *self._plain_tile([_WAIT, *self._compute(self._kernel.tensors)])]
         return [count, split, *_when("count > 0", self._products())]
+
+    def _recurrence(self, rule: lower.Recur, tensor: Tensor) -> str:
+        (x, fades, strengths), tile, taps = tensor.inputs, self._tile, rule.taps.inputs
+        rows = self._rows_of(tensor), self._rows_of(x), self._name_of(fades), self._rows_of(strengths)
+        own = map(self._name_of, (rule.taps, rule.log_rates, rule.fade_biases, Index(rule.first_head, rule)))
+        sizes = rule.key_heads, rule.heads, rule.key_size, rule.value_size, taps
+        words = rule.head_bytes // 4, self._plan.page_bytes // 4
+        lanes = lanes_for(rule.key_size), tile.lanes, lanes_for(taps, 1)
+        given = "step", self._name_of("cache"), *rows, *own, "down", f"across * {tile.columns}", *sizes, *words, *lanes
+        return f"recurrence.recur({', '.join(map(str, given))})"
 
     def _products(self) -> list[str]:
         """Each of the kernel's products is a `sums`, and so is each pair, whose columns alternate."""
@@ -83,6 +98,10 @@ class KernelWriter:
             loads += [f"{name} = splits.add_up({place}, slot < held, split, {tile.splits}, {self._floats})"]
             parts = f"{name}.reshape({tile.rows}, {tile.lanes}, 2).split()" if group[1:] else name
             parted += [f"{', '.join(map(self._value, group))} = {parts}"]
+            for x in group:
+                if isinstance(x.op, lower.ExpertMatmul) and x.op.biases:
+                    own = f"{self._name_of(x.op.biases)} + expert * {x.width}"
+                    parted += [f"{self._value(x)} += rows.vector({own}, column, {x.width})"]
         rest = [*parted, *self._compute(self._kernel.tensors, [x for group in groups for x in group])]
         if tile.splits > 1:
             rest = [*stores, *_when(f"splits.is_last(tickets, split, {tile.splits})", [*loads, *rest])]
@@ -149,9 +168,13 @@ class KernelWriter:
             ]
             placing = [f"inside = (spans != 0) & (lane < {size})"]
         how = f"{is_stream}, {window}, {size}, {float(attend.scale)}, {tile.turn}, {sizes}"
-        state = (
-            f"attention.attend({self._value(tensor.inputs[0])}, spans, seen, split, shares, ({where}), across, {how})"
+        sight = "spans, seen, " + (
+            "attention.ahead_of(step, row)" if attend.mask == "images" and not is_stream else "0"
         )
+        state = f"attention.attend({self._value(tensor.inputs[0])}, {sight}, split, shares, ({where}), across, {how})"
+        if attend.sinks:
+            scores = f"{self._name_of(attend.sinks)} + across * {sharing} + slot % {sharing}"
+            state = f"attention.add_sink({state}, {scores}, split)"
         if is_stream or tile.splits > 1:
             how = f"{self._floats}, {min(max(_MERGED_VALUES // (tile.slots * tile.lanes), 1), 8)}"
             whole = f"v0, is_whole = attention.merge(state, inside, partials, tickets, split, shares, {how})"
@@ -180,15 +203,19 @@ class KernelWriter:
         """The operations whose input is not the same tile of another tensor."""
         name_of, tile = self._name_of, "column, inside"
         match tensor.op, tensor.inputs:
+            case lower.Lookup(table, "grid", 0), []:
+                sizes = f"{math.isqrt(table.weight.shape[0])}, {_sizes(table)}"
+                return f"matmul.look_up_stretched({name_of(table)}, step, row, {tile}, {sizes})"
             case lower.Lookup(table, by, offset), []:
-                index = f"rows.table_index(step, row, {tensor.row_stride}, {by!r}) + {offset}"
+                index = f"rows.table_index(step, row, {tensor.row_stride}, {by!r}, {table.weight.shape[0]}) + {offset}"
                 return f"matmul.look_up({name_of(table)}, {index}, {tile}, {_sizes(table)})"
-            case ops.Angles(frequencies, gain, after_memory, longrope_threshold, long_frequencies), []:
-                speeds, how = (
+            case ops.Angles(frequencies, gain, after_memory, longrope_threshold, long_frequencies, axes), []:
+                speeds, by = (
                     name_of(Constants(frequencies + long_frequencies)),
-                    f"{after_memory}, {longrope_threshold > 0}",
+                    name_of(Constants(axes)) if axes else None,
                 )
-                return f"rows.angles(step, {speeds}, row, column, {len(frequencies)}, {how}) * {float(gain)}"
+                how = f"{len(frequencies)}, {after_memory}, {longrope_threshold > 0}"
+                return f"rows.angles(step, {speeds}, {by}, row, column, {how}) * {float(gain)}"
             case ops.Features(first, of), []:
                 return f"rows.read({name_of('features')} + {first}, {of}, row, {tile})"
             case ops.Pixels(scales, shifts), []:
@@ -198,6 +225,8 @@ class KernelWriter:
                 on_left = f"rows.read({self._rows_of(left)}, row, column, inside & (column < {left.width}))"
                 rest = f"column - {left.width}, inside & (column >= {left.width})"
                 return f"{on_left} + rows.read({self._rows_of(right)}, row, {rest})"
+            case ops.Slice(first), [x]:
+                return f"rows.read({name_of(x)} + {first}, {stride_of(x)}, row, {tile})"
             case lower.Select(), [x]:
                 return f"rows.read({self._rows_of(x)}, sampled_row(step, row), {tile})"
             case ops.Dispatch(), [x, _]:
@@ -205,6 +234,8 @@ class KernelWriter:
             case ops.Combine(), [x, routes]:
                 weights = f"{name_of(routes)} + {weights_at(routes, self._plan.limits)}"
                 return f"experts.combine({self._rows_of(x)}, {weights}, row, {tile}, {x.copies})"
+            case ops.Window(size, averaged=True), [x]:
+                return f"rows.average({self._rows_of(x)}, row * {size}, {tile}, {size})"
             case ops.Window(_, stride, before), [x]:
                 sizes = f"{x.row_stride}, {x.width}, {before}"
                 return f"rows.window(step, {self._rows_of(x)}, row * {stride}, {tile}, {sizes})"
@@ -225,8 +256,24 @@ class KernelWriter:
                 return f"{x} * {self._value(other)}"
             case ops.Scale(factor):
                 return f"{x} * {float(factor)}"
-            case ops.Silu():
-                return f"{x} * tl.sigmoid({x})"
+            case ops.Gate():
+                return f"{x} * tl.load({self._row(other)})"
+            case ops.Gain(vector) if vector.shape == (1,):
+                return f"{x} * tl.load({self._name_of(vector)})"
+            case ops.Gain(vector):
+                return f"{x} * {self._vector(vector, 'column')}"
+            case ops.Standardize(means, factors):
+                return f"({x} - {self._vector(means, 'column')}) * {self._vector(factors, 'column')}"
+            case ops.Silu(sharpness):
+                return f"{x} * tl.sigmoid({x} * {float(sharpness)})"
+            case ops.Sigmoid():
+                return f"tl.sigmoid({x})"
+            case ops.SoftCap(limit):
+                return f"rows.tanh({x} * {1 / limit}) * {float(limit)}"
+            case ops.Clamp(low, high, shift):
+                return f"rows.clamp({x}, {float(low)}, {float(high)}) + {float(shift)}"
+            case ops.Clip(lowest, highest):
+                return f"rows.clamp({x}, tl.load({self._name_of(lowest)}), tl.load({self._name_of(highest)}))"
             case ops.Gelu(by_tanh):
                 return f"rows.gelu({x}, {by_tanh})"
             case ops.Tanh():
@@ -236,17 +283,25 @@ class KernelWriter:
             case ops.Bias(vector):
                 return f"{x} + {self._vector(vector, 'column')}"
             case ops.RmsNorm(gain, epsilon, plus_one):
-                gains = self._vector(gain) + " + 1" * plus_one
-                return f"rows.rms_norm({x}, inside, {gain.shape[0]}, {float(epsilon)}) * ({gains})"
+                (size,) = gain.shape
+                gains = self._vector(gain, f"lane % {size}" if size < self._tile.columns else "lane")
+                return f"{self._rms_norm(x, size, epsilon)} * ({gains}{' + 1' * plus_one})"
+            case ops.PlainRmsNorm(size, epsilon):
+                return self._rms_norm(x, size, epsilon)
             case ops.LayerNorm(gain, bias, epsilon):
                 normed = f"rows.layer_norm({x}, inside, {tensor.width}, {float(epsilon)})"
                 return f"{normed} * {self._vector(gain)} + {self._vector(bias)}"
-            case ops.Rotate():
-                return f"rows.rotate({x}, {self._row(other)}, {other.width // 2})"
-            case ops.Overlay(token):
-                given = f"rows.read({self._name_of('features')}, {tensor.width}, row, column, inside)"
-                return f"tl.where(rows.is_overlaid(step, row, {token}), {given}, {x})"
+            case ops.Rotate(_, first):
+                return f"rows.rotate({x}, {self._row(other)}, {first}, {other.width // 2})"
+            case ops.Overlay(token, first, of, adds):
+                given = f"rows.read({self._name_of('features')} + {first}, {of or tensor.width}, row, column, inside)"
+                return f"tl.where(rows.is_overlaid(step, row, {token}), {given}{f' + {x}' * adds}, {x})"
         raise TypeError(f"no kernel for {tensor.op}")
+
+    def _rms_norm(self, x: str, size: int, epsilon: float) -> str:
+        if size < self._tile.columns:
+            return f"rows.rms_norm_heads({x}, {size}, {float(epsilon)})"
+        return f"rows.rms_norm({x}, inside, {size}, {float(epsilon)})"
 
     def _value(self, tensor: Tensor) -> str:
         """This tile of it, wherever it lies."""

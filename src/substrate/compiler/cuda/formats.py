@@ -1,5 +1,7 @@
 """The sizes of what lies on the GPU. kernels/matmul.py and kernels/experts.py say what is in it."""
 
+import math
+
 from substrate.compiler import lower
 from substrate.compiler.formats import PANEL, round_up
 from substrate.compiler.limits import Limits
@@ -29,7 +31,9 @@ def packed_bytes(item: Packed) -> int:
     if isinstance(item, lower.Stack):
         return item.experts.count * packed_bytes(item.matrix(0))
     if isinstance(item, ops.Weight):
-        return round_up(4 * item.shape[0], ALIGNMENT)
+        return round_up(4 * math.prod(item.shape), ALIGNMENT)
+    if isinstance(item, ops.Experts):  # their biases, with no gaps
+        return round_up(4 * item.count * item.shape[0], ALIGNMENT)
     assert isinstance(item, lower.Matrix)
     scales = {16: 0, 8: 1, 4: round_up(item.weight.inputs, DEPTH) // GROUP}[item.bits]
     return round_up(code_bytes(item) + 4 * scales * item.weight.shape[0], ALIGNMENT)

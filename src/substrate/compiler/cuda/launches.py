@@ -74,7 +74,7 @@ class Script:
         groups: dict[tuple[Style, int, object], list[Kernel]] = {}
         for kernel in phase:
             for style in styles_of(kernel, limits):
-                apart = kernel if style in ("rows", "streams", "prompts") else kernel.routes
+                apart = kernel if style in ("rows", "streams", "prompts", "recurrence") else kernel.routes
                 groups.setdefault((style, rows_in(kernel, bucket, limits), apart), []).append(kernel)
         for (style, rows, _), kernels in groups.items():
             first, *others = (dict(zip(kernels, tiles, strict=True)) for tiles in tiles_for(kernels, style, rows))

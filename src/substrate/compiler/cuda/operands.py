@@ -6,7 +6,7 @@ from typing import Literal
 from substrate.compiler.cuda.formats import element_of
 from substrate.compiler.limits import Limits
 from substrate.compiler.plan import Packed
-from substrate.graph.ops import Tensor, Weight
+from substrate.graph.ops import Experts, Tensor, Weight
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def type_of(operand: Operand, limits: Limits) -> str:
             return "i32"
         case Tensor():
             return f"*{element_of(operand)}"
-        case Weight() | Constants() | "partials":
+        case Weight() | Experts() | Constants() | "partials":
             return "*fp32"
         case "features":
             return "*u8" if limits.features and limits.features[0] == "uint8" else "*fp32"

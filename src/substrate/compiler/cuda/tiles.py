@@ -14,9 +14,10 @@ from substrate.compiler.formats import round_up
 from substrate.compiler.fuse import Kernel, grain_of
 from substrate.compiler.limits import Limits
 from substrate.compiler.plan import Plan
+from substrate.core.errors import SetupError
 from substrate.graph import ops
 
-Style = Literal["rows", "product", "experts", "streams", "prompts", "shrink", "route", "sample"]
+Style = Literal["rows", "product", "experts", "streams", "prompts", "recurrence", "shrink", "route", "sample"]
 
 _FEWEST_ROWS = 8  # that the tensor cores take
 _PROGRAMS = 264  # that keep memory busy: two for each multiprocessor of an H100
@@ -25,11 +26,15 @@ _ROW_VALUES = 2048  # in the tile of a kernel that has no product
 _TILE_VALUES = 2**15  # of a product: the sums that eight warps have registers for
 _STAGE_BYTES = 48 * 1024  # so that three stages fit in an A100's shared memory
 _SAMPLED_LANES = 4096
+_STATE_VALUES = 2**14  # of a recurrent head's matrix, that eight warps keep in registers
 _SMALL_WEIGHTS = 2**21  # a launch that reads fewer is too short for its tiles to matter
 _PARTIAL_FLOATS = 2**23
 TICKETS = 2**16
+# Each of these takes its tile for one head or one whole row.
+_ALONG_ROWS = ops.RmsNorm, ops.PlainRmsNorm, ops.LayerNorm, ops.Normalize, ops.Rotate, lower.Float8, lower.WriteCache
 _STYLES: dict[type[ops.Op], Style] = {
     lower.Attend: "prompts",
+    lower.Recur: "recurrence",
     lower.Shrink: "shrink",
     ops.Route: "route",
     lower.Sample: "sample",
@@ -70,7 +75,7 @@ class _Cut:
 
 def batch_buckets(limits: Limits) -> list[int]:
     """The numbers of rows that steps are captured for. Media never come in few."""
-    fewest = 64 if limits.needs_features else _FEWEST_ROWS if limits.decodes else 16
+    fewest = _FEWEST_ROWS if limits.decodes else 64 if limits.needs_features else 16
     return [*(rows for shift in range(24) if (rows := fewest << shift) < limits.max_rows), limits.max_rows]
 
 
@@ -162,6 +167,11 @@ def _tile_of(kernel: Kernel, style: Style, rows: int) -> TileShape:
     width = kernel.width
     if kernel.attention:
         return _attention_tile(kernel, style, rows)
+    if rule := kernel.recurrence:  # a tile has one sequence, and one head or an equal part of it
+        most = _STATE_VALUES // (key_lanes := lanes_for(rule.key_size))
+        columns = rule.value_size if rule.value_size <= most else math.gcd(rule.value_size, most)
+        warps = 8 if 2 * key_lanes * columns > _STATE_VALUES else 4
+        return TileShape(style, min(rows, MAX_SAMPLES), 1, columns, lanes_for(columns, 1), warps)
     if style in ("shrink", "route"):
         return TileShape(style, 1 if style == "route" else rows, 1, width, lanes_for(width), 4, 3, 64 * DEPTH)
     if style == "sample":
@@ -179,11 +189,12 @@ def _attention_tile(kernel: Kernel, style: Style, rows: int) -> TileShape:
     if style == "streams":  # each needs a program, and the rest are dealt to those that see most
         tall, down, splits = 1, lanes_for(min(rows, MAX_SAMPLES), 1) + -(-_PROGRAMS // heads), 1
     else:
-        most = 128 if lanes <= 128 and rows * sharing * heads >= 64 * _PROGRAMS else 64
+        most = 128 if lanes <= 128 and rows * sharing * heads >= 64 * _PROGRAMS else min(2**14 // lanes, 64)
         down = -(-rows // (tall := max(min(most // sharing, rows), 1)))
         splits = max(min(_PROGRAMS // (down * heads), 16), 1)
     slots = lanes_for(tall * sharing, 1)
     warps, floats = 8 if slots * lanes > 8192 else 4, round_up(slots * (lanes + 1), 16)
+    splits = max(min(splits, _PARTIAL_FLOATS // (down * heads * floats)), 1)
     return TileShape(
         style,
         down,
@@ -201,11 +212,15 @@ def _attention_tile(kernel: Kernel, style: Style, rows: int) -> TileShape:
 
 
 def _grain_of(kernel: Kernel) -> int:
-    """The columns that a tile must have; or 0, if any number will do."""
-    grains = {grain_of(x) for x in kernel.tensors} - {1}
-    if len(grains) > 1:
-        raise TypeError(f"no tile holds both {' and '.join(map(str, grains))} columns as one")
-    return max(grains, default=0)
+    """The columns that a tile must have; or 0, if any number will do. Only a norm can take several heads at once."""
+    deciding = [x for x in kernel.tensors if isinstance(x.op, _ALONG_ROWS)] or kernel.tensors
+    widest = max(map(grain_of, deciding))
+    for tensor in deciding:
+        size, is_norm = grain_of(tensor), isinstance(tensor.op, ops.RmsNorm | ops.PlainRmsNorm)
+        if size not in (1, widest) and not (is_norm and size.bit_count() == 1 and widest % size == 0):
+            what = f"{type(tensor.op).__name__} for heads of {size} within rows of {widest}"
+            raise SetupError(f"the cuda back end has no {what}; try other weights than fp8, or --device cpu")
+    return widest if widest > 1 else 0
 
 
 def partial_floats(plan: Plan) -> int:

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from substrate.compiler.cuda.kernels import splits as shared
 from substrate.compiler.cuda.kernels.step import (
+    AHEAD,
     CROSS_FILLED,
     CROSS_KV,
     FIRST_ROW,
@@ -24,6 +25,7 @@ from substrate.compiler.cuda.kernels.step import (
     SPANS,
     TABLE,
     address_at,
+    image_word,
     length_of,
     listed,
     position_of,
@@ -87,9 +89,9 @@ def write_cache(
 def seen_from(
     span: tl.tensor, row: tl.tensor, ROW_STRIDE: tl.constexpr, MASK: tl.constexpr, CROSS_ROWS: tl.constexpr
 ) -> tl.tensor:
-    """The end of the positions that each row attends to."""
+    """The end of the positions that each row attends to, but for those `ahead_of` it."""
     seen = position_of(span, row, ROW_STRIDE) + 1
-    if MASK == "earlier":
+    if MASK == "earlier" or MASK == "images":
         if CROSS_ROWS > 0:
             seen += tl.load(span + CROSS_FILLED)
     elif MASK == "segments":
@@ -99,8 +101,15 @@ def seen_from(
     elif MASK == "cross_filled":
         seen = tl.zeros_like(row) + tl.load(span + CROSS_FILLED)
     else:
+        tl.static_assert(MASK == "all")
         seen = tl.zeros_like(row) + length_of(span, ROW_STRIDE)
     return seen
+
+
+@triton.jit
+def ahead_of(step: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """The later rows of its image, which are in the same span. Its window still counts back from the row itself."""
+    return image_word(step, row, AHEAD)
 
 
 @triton.jit
@@ -203,6 +212,7 @@ def attend(
     queries: tl.tensor,
     spans: tl.tensor,
     seen: tl.tensor,
+    ahead: tl.tensor,
     split: tl.tensor,
     splits: tl.tensor,
     layer: tl.tuple,
@@ -225,12 +235,22 @@ def attend(
     else:
         span = tl.max(spans)
         while span != 0:
-            own_seen = tl.where(spans == span, seen, 0)
+            own_seen = tl.where(spans == span, seen + ahead, 0)
             start, end = tl.min(tl.where(spans == span, earliest, 2**31 - 1)), tl.max(own_seen)
             own = rounded, earliest, own_seen, start, end, split, splits
             state = attend_to_span(state, *own, layer, layer[0] + span, head, SIZE, SCALE, KEYS, PAGE, TABLES, PADDED)
             span = tl.max(tl.where(spans < span, spans, 0))
     return state
+
+
+@triton.jit
+def add_sink(state: tl.tuple, scores: tl.tensor, split: tl.tensor) -> tl.tuple:
+    """The first split counts one more key for each slot, which has no value."""
+    mixed, peak, total = state
+    score = tl.where(split == 0, tl.load(scores) * _LOG2_E, float("-inf"))
+    new_peak = tl.maximum(peak, score)
+    fade = tl.exp2(peak - new_peak)
+    return mixed * fade, new_peak, total * fade + tl.exp2(score - new_peak)
 
 
 @triton.jit

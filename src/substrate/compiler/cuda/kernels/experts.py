@@ -17,6 +17,7 @@ def route(
     routing: tl.tensor,
     scores: tl.tensor,
     STRIDE: tl.constexpr,
+    gains: tl.tensor,
     count: tl.tensor,
     EXPERTS: tl.constexpr,
     LANES: tl.constexpr,
@@ -24,7 +25,8 @@ def route(
     CHOSEN: tl.constexpr,
     NORMALIZED: tl.constexpr,
 ) -> None:
-    """For all the rows of a step. Ties go to the first, and scores that are not finite still choose real experts."""
+    """For all the rows of a step. Ties go to the first, and scores that are not finite still choose real experts.
+    `gains` may be None."""
     expert = tl.arange(0, LANES)[None, :]
     listed = tl.zeros((1, LANES), tl.int32)
     for first in range(0, count, _ROWS):
@@ -39,6 +41,8 @@ def route(
             left, rank = tl.where(is_best, float("-inf"), left), tl.where(is_best, each, rank)
         is_chosen, copy = inside & (rank < CHOSEN), row * CHOSEN + rank
         weight = odds / tl.sum(tl.where(rank < CHOSEN, odds, 0) if NORMALIZED else odds, 1)[:, None]
+        if gains is not None:
+            weight *= tl.load(gains + expert, expert < EXPERTS, 0)
         tl.store(routing + EXPERTS * (1 + MOST) + copy, weight.to(tl.int32, bitcast=True), is_chosen)
         tl.store(routing + EXPERTS + expert * MOST + listed + tl.cumsum(is_chosen.to(tl.int32), 0) - 1, copy, is_chosen)
         listed += tl.sum(is_chosen.to(tl.int32), 0)[None, :]

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 from substrate.compiler.cuda import formats
+from substrate.compiler.cuda.kernels.step import FIRST_ROW, HEIGHT_AXIS, SPAN_ROWS, WIDTH_AXIS, coordinate_of, span_of
 
 DEPTH, GROUP = tl.constexpr(formats.DEPTH), tl.constexpr(formats.GROUP)
 # Converting integers to floats is slow. So two codes at a time are set into the bits of 128.0, which makes each 128
@@ -133,3 +134,34 @@ def look_up(
     if CODE == "int8":
         values *= tl.load((table + ENTRIES * FILLED).to(tl.pointer_type(tl.float32)) + index)
     return values
+
+
+@triton.jit
+def stretched_place(step: tl.tensor, row: tl.tensor, AXIS: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
+    """An image's last patch is in its far corner."""
+    span = span_of(step, row, 1)
+    last = coordinate_of(step, tl.load(span + FIRST_ROW) + tl.load(span + SPAN_ROWS) - 1, AXIS)
+    return tl.minimum(coordinate_of(step, row, AXIS), last).to(tl.float32) * (SIDE - 1) / tl.maximum(last, 1)
+
+
+@triton.jit
+def look_up_stretched(
+    table: tl.tensor,
+    step: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    SIDE: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CODE: tl.constexpr,
+) -> tl.tensor:
+    """A square table, interpolated at each row's patch."""
+    down, across = stretched_place(step, row, HEIGHT_AXIS, SIDE), stretched_place(step, row, WIDTH_AXIS, SIDE)
+    total = tl.zeros(inside.shape, tl.float32)
+    for corner in tl.static_range(4):
+        y, x = down.to(tl.int32) + corner // 2, across.to(tl.int32) + corner % 2
+        index = tl.minimum(y, SIDE - 1) * SIDE + tl.minimum(x, SIDE - 1)  # an entry past the edge has no share
+        share = (1 - tl.abs(down - y)) * (1 - tl.abs(across - x))
+        total += look_up(table, index, column, inside, ENTRIES, WIDTH, CODE) * share
+    return total

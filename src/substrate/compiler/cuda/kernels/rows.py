@@ -7,10 +7,13 @@ from substrate.compiler.cuda.kernels.step import (
     CROSS_FILLED,
     FEATURES,
     FIRST_ROW,
+    HEIGHT_AXIS,
     IS_LONG,
     PER_SEQUENCE,
     SECOND_SEGMENT,
+    WIDTH_AXIS,
     address_at,
+    coordinate_of,
     length_of,
     position_of,
     span_of,
@@ -34,6 +37,12 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """What is not a number stays so."""
+    return tl.where(x > high, high, tl.where(x < low, low, x))
+
+
+@triton.jit
 def gelu(x: tl.tensor, BY_TANH: tl.constexpr) -> tl.tensor:
     if BY_TANH:  # noqa: SIM108
         share = tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x))
@@ -50,6 +59,13 @@ def row_sum(x: tl.tensor, inside: tl.tensor) -> tl.tensor:
 @triton.jit
 def rms_norm(x: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr) -> tl.tensor:
     return x * tl.rsqrt(row_sum(x * x, inside) / WIDTH + EPSILON)
+
+
+@triton.jit
+def rms_norm_heads(x: tl.tensor, SIZE: tl.constexpr, EPSILON: tl.constexpr) -> tl.tensor:
+    """For a tile of several heads, whose size is a power of two."""
+    heads = x.reshape(x.shape[0] * x.shape[1] // SIZE, SIZE)
+    return rms_norm(heads, True, SIZE, EPSILON).reshape(x.shape)
 
 
 @triton.jit
@@ -74,15 +90,18 @@ def to_float8(x: tl.tensor, inside: tl.tensor, scales: tl.tensor, is_real: tl.te
 def angles(
     step: tl.tensor,
     frequencies: tl.tensor,
+    axes: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     HALF: tl.constexpr,
     AFTER_MEMORY: tl.constexpr,
     BY_LENGTH: tl.constexpr,
 ) -> tl.tensor:
-    """The cosines, then the sines. A long sequence's frequencies follow the others."""
+    """The cosines, then the sines. A long sequence's frequencies follow the others. `axes` may be None."""
     span = span_of(step, row, 1)
     position, index = position_of(span, row, 1), column % HALF
+    if axes is not None:
+        position = coordinate_of(step, row, tl.load(axes + index).to(tl.int32))
     if AFTER_MEMORY:
         position += tl.load(span + CROSS_FILLED)
     if BY_LENGTH:
@@ -92,7 +111,7 @@ def angles(
 
 
 @triton.jit
-def rotate(x: tl.tensor, turns: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+def rotate(x: tl.tensor, turns: tl.tensor, FIRST: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     """The tile is one head, and `turns` points at each row's angles."""
     lane = tl.arange(0, x.shape[1])[None, :]
     if x.shape[1] == 2 * HALF:  # as in most models, and this takes far fewer registers
@@ -100,16 +119,19 @@ def rotate(x: tl.tensor, turns: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
         cos, sin = tl.load(turns + tl.arange(0, HALF)[None, :]), tl.load(turns + tl.arange(HALF, 2 * HALF)[None, :])
         turned = tl.join(first * cos - second * sin, second * cos + first * sin).permute(0, 2, 1).reshape(x.shape)
     else:
-        is_turned, is_first = lane < 2 * HALF, lane < HALF
-        partner = tl.where(is_first, lane + HALF, tl.where(is_turned, lane - HALF, lane))
+        is_turned, is_first = (lane >= FIRST) & (lane < FIRST + 2 * HALF), lane < FIRST + HALF
+        partner = tl.where(is_turned, tl.where(is_first, lane + HALF, lane - HALF), lane)
         other = tl.gather(x, tl.broadcast_to(partner, x.shape), 1)
-        cos, sin = tl.load(turns + lane % HALF), tl.load(turns + HALF + lane % HALF)
+        index = tl.maximum(lane - FIRST, 0) % HALF
+        cos, sin = tl.load(turns + index), tl.load(turns + HALF + index)
         turned = tl.where(is_turned, x * cos + tl.where(is_first, -other, other) * sin, x)
     return turned
 
 
 @triton.jit
-def table_index(step: tl.tensor, row: tl.tensor, ROW_STRIDE: tl.constexpr, BY: tl.constexpr) -> tl.tensor:
+def table_index(
+    step: tl.tensor, row: tl.tensor, ROW_STRIDE: tl.constexpr, BY: tl.constexpr, ENTRIES: tl.constexpr
+) -> tl.tensor:
     span = span_of(step, row, ROW_STRIDE)
     if BY == "token":
         index = token_of(step, row)
@@ -117,7 +139,10 @@ def table_index(step: tl.tensor, row: tl.tensor, ROW_STRIDE: tl.constexpr, BY: t
         index = position_of(span, row, ROW_STRIDE)
     elif BY == "segment":
         index = (position_of(span, row, ROW_STRIDE) >= tl.load(span + SECOND_SEGMENT)).to(tl.int32)
+    elif BY == "height" or BY == "width":
+        index = tl.minimum(coordinate_of(step, row, HEIGHT_AXIS if BY == "height" else WIDTH_AXIS), ENTRIES - 1)
     else:
+        tl.static_assert(BY == "nothing")
         index = tl.zeros_like(row)
     return index
 
@@ -145,6 +170,16 @@ def window(
     return read(
         x, STRIDE, centre + away, column % WIDTH, inside & (position >= 0) & (position < length_of(span, ROW_STRIDE))
     )
+
+
+@triton.jit
+def average(
+    x: tl.tensor, STRIDE: tl.constexpr, first: tl.tensor, column: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    total = read(x, STRIDE, first, column, inside)
+    for index in range(1, SIZE):
+        total += read(x, STRIDE, first + index, column, inside)
+    return total / SIZE
 
 
 @triton.jit

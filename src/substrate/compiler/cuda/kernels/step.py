@@ -21,13 +21,19 @@ def _words(structure: Any, *fields: str) -> list[tl.constexpr]:
 
 PAGE_ROWS = tl.constexpr(formats.PAGE_ROWS)
 PER_SAMPLE, PER_SEQUENCE = tl.constexpr(lower.PER_SAMPLE), tl.constexpr(ops.PER_SEQUENCE)
+HEIGHT_AXIS, WIDTH_AXIS = tl.constexpr(ops.HEIGHT), tl.constexpr(ops.WIDTH)
 
 SPANS, TOKENS, ROW_SPANS, PAGES, _ = _words(layout.Step, "spans", "tokens", "row_spans", "pages")
 REQUESTS, BIASES, ADAPTED, _ = _words(layout.Step, "requests", "biases", "adapted")
+RECURRENCES, COORDINATES, _ = _words(layout.Step, "recurrences", "coordinates")
 ROW_COUNT, SPAN_COUNT, REQUEST_COUNT, _ = _words(layout.Step, "row_count", "span_count", "request_count")
 FEATURES, CROSS_KV, ADAPTER, FIRST_ROW, _ = _words(layout.Span, "features", "cross_kv", "adapter", "first_row")
 SPAN_ROWS, POSITION, TABLE, SECOND_SEGMENT, _ = _words(layout.Span, "rows", "position", "table", "second_segment")
 CROSS_FILLED, IS_LONG, SPAN_WORDS = _words(layout.Span, "cross_filled", "is_long")
+OLD_STATE, REPLAYED, NEW_STATE, _ = _words(layout.Recurrence, "old_state", "replayed", "new_state")
+KNOWN_ROWS, SNAPSHOT, _ = _words(layout.Recurrence, "known_rows", "snapshot")
+SNAPSHOT_ROWS, RECURRENCE_WORDS = _words(layout.Recurrence, "snapshot_rows")
+OFFSETS, AHEAD, COORDINATE_WORDS = _words(layout.Coordinates, "offsets", "ahead")
 ALLOWED, SAMPLED_ROW, GIVEN, ALTERNATIVES, _ = _words(layout.SampleRequest, "allowed", "row", "given", "alternatives")
 FIRST_BIAS, BIAS_COUNT, BLOC, TOP_K, _ = _words(layout.SampleRequest, "first_bias", "bias_count", "bloc", "top_k")
 TEMPERATURE, TOP_P, MIN_P, _ = _words(layout.SampleRequest, "temperature", "top_p", "min_p")
@@ -88,6 +94,17 @@ def position_of(span: tl.tensor, row: tl.tensor, ROW_STRIDE: tl.constexpr) -> tl
 @triton.jit
 def length_of(span: tl.tensor, ROW_STRIDE: tl.constexpr) -> tl.tensor:
     return (tl.load(span + POSITION) + tl.load(span + SPAN_ROWS)) // ROW_STRIDE
+
+
+@triton.jit
+def image_word(step: tl.tensor, row: tl.tensor, field: tl.tensor) -> tl.tensor:
+    """Of a row's `Coordinates`, which are all 0 in a step that lists none."""
+    return tl.load(listed(step, COORDINATES) + row * COORDINATE_WORDS + field, tl.load(step + COORDINATES) != 0, 0)
+
+
+@triton.jit
+def coordinate_of(step: tl.tensor, row: tl.tensor, axis: tl.tensor) -> tl.tensor:
+    return position_of(span_of(step, row, 1), row, 1) + image_word(step, row, OFFSETS + axis)
 
 
 @triton.jit
