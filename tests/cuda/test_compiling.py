@@ -51,7 +51,12 @@ PUBLISHED = {
     "qwen3_5_text": {"hidden_size": 2560, "num_attention_heads": 16, "num_key_value_heads": 4}
     | {"num_hidden_layers": 2, "layer_types": ["linear_attention", FULL]},
     "gemma4_text": {"hidden_size": 5376, "num_attention_heads": 32, "num_key_value_heads": 16}
-    | {"num_global_key_value_heads": 4, "attention_k_eq_v": True, "num_hidden_layers": 2},
+    | {
+        "num_global_key_value_heads": 4,
+        "attention_k_eq_v": True,
+        "num_hidden_layers": 2,
+        "hidden_size_per_layer_input": 0,
+    },
     "gpt_oss": {"hidden_size": 2880, "num_attention_heads": 64, "intermediate_size": 2880},
 }
 

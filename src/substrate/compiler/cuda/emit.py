@@ -74,7 +74,10 @@ class KernelWriter:
     def _recurrence(self, rule: lower.Recur, tensor: Tensor) -> str:
         (x, fades, strengths), tile, taps = tensor.inputs, self._tile, rule.taps.inputs
         rows = self._rows_of(tensor), self._rows_of(x), self._name_of(fades), self._rows_of(strengths)
-        own = map(self._name_of, (rule.taps, rule.log_rates, rule.fade_biases, Index(rule.first_head, rule)))
+        own = (
+            *map(self._name_of, (rule.taps, rule.log_rates, rule.fade_biases)),
+            self._name_of(Index(rule.first_head, rule)),
+        )
         sizes = rule.key_heads, rule.heads, rule.key_size, rule.value_size, taps
         words = rule.head_bytes // 4, self._plan.page_bytes // 4
         lanes = lanes_for(rule.key_size), tile.lanes, lanes_for(taps, 1)
@@ -210,12 +213,10 @@ class KernelWriter:
                 index = f"rows.table_index(step, row, {tensor.row_stride}, {by!r}, {table.weight.shape[0]}) + {offset}"
                 return f"matmul.look_up({name_of(table)}, {index}, {tile}, {_sizes(table)})"
             case ops.Angles(frequencies, gain, after_memory, longrope_threshold, long_frequencies, axes), []:
-                speeds, by = (
-                    name_of(Constants(frequencies + long_frequencies)),
-                    name_of(Constants(axes)) if axes else None,
-                )
+                speeds = name_of(Constants(frequencies + long_frequencies))
+                speeds += f", {name_of(Constants(axes)) if axes else None}"
                 how = f"{len(frequencies)}, {after_memory}, {longrope_threshold > 0}"
-                return f"rows.angles(step, {speeds}, {by}, row, column, {how}) * {float(gain)}"
+                return f"rows.angles(step, {speeds}, row, column, {how}) * {float(gain)}"
             case ops.Features(first, of), []:
                 return f"rows.read({name_of('features')} + {first}, {of}, row, {tile})"
             case ops.Pixels(scales, shifts), []:
