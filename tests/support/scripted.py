@@ -44,10 +44,26 @@ _ALTERNATING = """
 {%- for m in messages if m.role != "system" or m.content != "Be" %}
     {%- if (m.role == "user") != (loop.index0 % 2 == 0) %}{{ raise_exception("roles must alternate") }}{% endif %}
 {%- endfor %}"""
+_XML = """{# tools: <tool_call><function=NAME><parameter=NAME>, after <think> #}
+{%- for m in messages %}{{ m.content }}{% for call in m.tool_calls %}{% for pair in call.function.arguments | items %}
+    {{- pair | tojson }}{% endfor %}{% endfor %}<eot>
+{%- endfor %}>"""
+_GEMMA = """{# tools and tool_calls: <|tool_call> and <|"|>, after <|channel> #}
+{%- for m in messages %}{{ m.content }}<eot>{% endfor %}>"""
+_HARMONY = """{# tools: <|channel|> <|message|> <|call|> #}{{ reasoning_effort }}
+{%- for m in messages %}
+    {%- if m.tool_calls and m.tool_calls[1:] %}{{ raise_exception("one call at a time") }}{% endif %}
+    {{- m.content }}<eot>
+{%- endfor %}>"""
+_GEMMAS_TOKENS = [["<|channel>"], ["<channel|>"], ["<|tool_call>"], ["<tool_call|>"], ['<|"|>']]
+_HARMONYS_TOKENS = [["<|channel|>"], ["<|message|>"], ["<|end|>"], ["<|start|>"], ["<|constrain|>"]]
 
 # For each: its template, the tokens that it adds from 259 on (a control token in a list), and what it says.
 FAMILIES = {
     "qwen": (_TAGS, ["<think>", "</think>", "<tool_call>", "</tool_call>"], [259, *b"\nHm", 260, *b"\tOk", 261]),
+    "xml": (_XML, ["<think>", "</think>", "<tool_call>", "</tool_call>"], [259, *b"\nHm", 260, *b"\tOk"]),
+    "gemma": (_GEMMA, _GEMMAS_TOKENS, [259, *b"t\nHm", 260, *b"\tOk"]),
+    "harmony": (_HARMONY, _HARMONYS_TOKENS, [259, *b"a", 260, *b"Hm", 261]),
     "llama": (_LLAMA, [["<|python_tag|>"]], [259, *b"{!"]),
     "mistral": (_MISTRAL, [["[TOOL_CALLS]"]], [259]),
     "plain": (_ALTERNATING + TEMPLATE, [], [*b"Hi"]),

@@ -147,7 +147,8 @@ def test_a_continued_message_ends_the_prompt_as_the_template_writes_it(with_temp
 def test_thinking_goes_on_if_the_continued_message_has_left_it_open(readers, begun, is_thinking):
     messages = Message("assistant", "<think>Cut"), Message("user", "<think>"), Message("assistant", begun)
     chat, reader = Conversation(messages, continue_final_message=True), readers["qwen"]
-    assert reader.form_for(GenerateRequest("m", (chat,)), tokens_of(reader, chat), 264).is_thinking == is_thinking
+    form = reader.form_for(GenerateRequest("m", (chat,)), tokens_of(reader, chat), 264)
+    assert (form.outline.section == "thinking") == is_thinking
 
 
 def test_a_control_token_that_is_also_a_piece_or_is_matched_once_normalised_stays_text(tmp_path):

@@ -6,9 +6,12 @@ import jsonschema
 import openai
 import pytest
 
+from substrate import Client
 from tests.support.admin import ok, put
 from tests.support.media import image_part, saved, showing, speckles
+from tests.support.rpc import OURS, connected
 from tests.support.scripted import FAMILIES, SCHEMAS, TOOLS
+from tests.support.servers import KEY
 
 ASKING = [{"role": "user", "content": "Open it."}]
 NAMED = {"type": "function", "function": {"name": "valve"}}
@@ -90,8 +93,9 @@ def test_thinking_can_be_turned_off_and_comes_before_a_schema(stock, off):
 def test_with_tools_and_a_schema_each_answer_is_one_or_the_other(stock, model):
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMAS["valve"]}}
     seen = set()
-    for favoured in ("{o", "<[n"):
-        bias = {ord(x): 100 for x in favoured} | {259: -100, 261: -100}
+    has_headers = model == "harmony"  # in which it chooses, by `<|channel|>final` or by ` to`
+    for favoured in ("f", " ") if has_headers else ("{o", "<[n"):
+        bias = {ord(x): 100 for x in favoured} | {259: 0 if has_headers else -100, 261: -100}
         choice = ask(stock, model, response_format=wanted, parallel_tool_calls=False, logit_bias=bias).choices[0]
         seen.add(choice.finish_reason)
         if choice.finish_reason == "stop":
@@ -151,3 +155,52 @@ def test_chats_ways_to_turn_thinking_off_work_on_responses_and_are_refused_on_co
 def test_a_stop_string_can_be_the_end_of_the_thinking(stock):
     (choice,) = ask(stock, "qwen", temperature=0, stop="</think>").choices
     assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == ("Hm", "", "stop")
+
+
+@pytest.mark.parametrize(("model", "answer"), [("xml", "Ok"), ("gemma", "Ok"), ("harmony", "Hm")])
+def test_a_budget_closes_the_thinking_and_the_answer_follows(stock, model, answer):
+    def said(budget, **fields):
+        fields |= {"tools": None, "temperature": 0, "max_tokens": 90}
+        return ask(stock, model, extra_body={"thinking_token_budget": budget}, **fields)
+
+    for budget, thought in ((-1, "Hm"), (1 if model == "harmony" else 2, "H"), (0, None)):
+        choice = said(budget).choices[0]
+        message = choice.message
+        assert (getattr(message, "reasoning_content", None), message.content) == (thought, answer)
+        assert choice.finish_reason == "stop"
+        deltas = [chunk.choices[0].delta for chunk in said(budget, stream=True)]
+        assert "".join(getattr(x, "reasoning_content", "") for x in deltas) == (thought or "")
+        assert "".join(x.content or "" for x in deltas) == answer
+
+
+@pytest.mark.parametrize("budget", [5, 23, 40])
+def test_a_budget_is_exact_while_tokens_are_repeated_or_drafted(http, budget):
+    """Once it thinks, the model only writes x, which prompt lookup finds and the engine runs ahead with."""
+    body = {"model": "xml", "temperature": 0, "thinking_token_budget": budget, "logit_bias": {ord("x"): 100}}
+    messages = [{"role": "user", "content": "x" * 50}, {"role": "assistant", "content": "<think>"}]
+    body |= {"messages": messages, "continue_final_message": True, "max_tokens": budget + 4}
+    message = ok(http.post("/v1/chat/completions", json=body))["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("x" * budget, "xxx")
+
+
+def test_responses_take_the_budget_and_the_effort(http):
+    body = {"model": "harmony", "input": "Hi", "temperature": 0, "thinking_token_budget": 1}
+    low, medium = (ok(http.post("/v1/responses", json=body | {"reasoning": {"effort": x}})) for x in ("low", "medium"))
+    assert [item["content"][0]["text"] for item in low["output"]] == ["H", "Hm"]
+    assert medium["usage"]["input_tokens"] - low["usage"]["input_tokens"] == len("medium") - len("low")
+
+
+@pytest.mark.parametrize("kind", ["input_audio", "audio_url", "video_url", "video"])
+def test_audio_and_video_are_refused(http, kind):
+    messages = [{"role": "user", "content": [{"type": kind, kind: {"url": "data:,", "data": "", "format": "wav"}}]}]
+    response = http.post("/v1/chat/completions", json={"model": "gemma", "messages": messages})
+    assert response.status_code == 400 and kind in response.json()["error"]["message"]
+
+
+def test_grpc_and_the_sdk_take_the_budget(site):
+    """The closing is the third token, so `Ok` fits into six only if the budget is kept."""
+    fields = {"temperature": 0, "max_tokens": 6}
+    with connected(site) as channel, Client(base_url=site.url, api_key=KEY) as client:
+        for more, text in (({"thinking_token_budget": 1}, "Ok"), ({}, "")):
+            assert channel.call(OURS, "Generate", model="xml", messages=ASKING, **fields, **more).text == text
+            assert client.generate("xml", ASKING, **fields, **more) == text

@@ -24,7 +24,7 @@ KEYWORDS = [
 ]
 WORDS = [*KEYWORDS, "object", "array", "string", "integer", "number", "null", "#", "#/properties", "uuid4", 2, 3]
 SCHEMAS = st.sampled_from(list(CASES.values())).flatmap(lambda x: edited(x, ODD_VALUES | st.sampled_from(WORDS)))
-CLOSERS = [*b'"}]', 257]  # which the made-up model favours, so that its answers end
+CLOSERS = [*b'"}]', 257, 263]  # which the made-up model favours, so that its answers end
 
 
 def answer(reader, request, random, begun=()):
@@ -85,7 +85,8 @@ def test_in_every_dialect_a_call_names_a_tool_and_fits_its_parameters(readers, f
     strict, required, parallel = (data.draw(st.booleans()) for _ in range(3))
     chat = Conversation((), tuple(Tool(name, None, json.dumps(each), strict) for name, each in schemas.items()))
     request = GenerateRequest("m", (chat,), tool_choice=ToolChoice(tuple(schemas), required, parallel))
-    opener = readers[family].template.dialect.openers(list(schemas))[0]
+    dialect = readers[family].template.dialect
+    opener = [*dialect.openers(list(schemas)), *dialect.channels.calls][0]
     begun = readers[family].vocabulary.encode(opener, framed=False)
     try:
         said = answer(readers[family], request, data.draw(st.randoms(use_true_random=True)), begun)
@@ -95,7 +96,9 @@ def test_in_every_dialect_a_call_names_a_tool_and_fits_its_parameters(readers, f
     if said:
         assert len(said[1]) == 1 or (parallel and said[1])
         for call in said[1]:
-            check(json.loads(call.arguments), schemas[call.name] if strict else {"type": "object"})
+            inner = (schema := schemas[call.name])["properties"]["name"]
+            definitions = {"$defs": inner["$defs"]} if isinstance(inner, dict) and "$defs" in inner else {}
+            check(json.loads(call.arguments), schema | definitions if strict else {"type": "object"})
 
 
 TEXTS = st.sampled_from(["", "x", "{", '{"a": 1}', "null", "[" * 2000, "1" * 5000, '{"a": 1e999}', "{{ 7 }}", "\0"])

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from substrate.backends.contract import SampleRequest
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message, Sampling, join_deltas
 from substrate.core.tools import Tool, ToolCall, ToolChoice
-from substrate.tasks.generate import dialects
-from substrate.tasks.generate.reply import CallReader
+from substrate.tasks.generate import dialects, histories
+from substrate.tasks.generate.calls import CallReader
+from substrate.tasks.generate.grammar.guide import Grammar
 from tests.support.schemas import reply_in, spelling_of
 from tests.support.scripted import FUNCTIONS, TOOLS
 
@@ -41,7 +42,8 @@ def sorted_out(reader, text, prompt=">", **options):
 
 @given(st.lists(ARGUMENTS, min_size=1, max_size=3), st.lists(st.integers(0, 300), max_size=20))
 def test_calls_are_read_alike_wherever_their_tokens_are_cut(calls, cuts):
-    texts, reader = [json.dumps(each, ensure_ascii=False) for each in calls], CallReader({})
+    grammar = Grammar("", {}, head_pattern=dialects.HERMES.head_pattern)
+    texts, reader = [json.dumps(each, ensure_ascii=False) for each in calls], CallReader(grammar)
     whole = "".join(SPELLINGS["qwen"] % text for text in texts).encode()
     places = [0, *sorted(cuts), len(whole) + 300]
     deltas = [Delta(0, "", calls=reader.read(whole[a:b])) for a, b in itertools.pairwise(places)]
@@ -80,13 +82,13 @@ def test_a_run_of_blanks_is_not_searched_for_a_call_again_at_each_token(readers)
 
 
 def test_many_results_are_joined_without_copying_the_earlier_ones_each_time(monkeypatch):
-    def counted(*contents, join=dialects.join_content):
+    def counted(*contents, join=histories.join_content):
         copied.append(len(joined := join(*contents)))
         return joined
 
     copied, results = [], tuple(Message("tool", str(number), call_id="1") for number in range(300))
-    monkeypatch.setattr(dialects, "join_content", counted)
-    (message,) = dialects.Taught().adapt(Conversation(results)).messages
+    monkeypatch.setattr(histories, "join_content", counted)
+    (message,) = dialects.TAUGHT.adapt(Conversation(results)).messages
     assert message.content == "\n".join(f"<tool_response>\n{number}\n</tool_response>" for number in range(300))
     assert sum(copied) < 3 * len(message.content)
 

@@ -42,6 +42,7 @@ class GenerateOptions(TypedDict, total=False):
     ignore_eos: bool | None
     response_format: Mapping[str, Any] | None
     reasoning_effort: str | None
+    thinking_token_budget: int | None
 
 
 class TranscribeOptions(TypedDict, total=False):

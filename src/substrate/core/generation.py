@@ -37,6 +37,8 @@ class Conversation:
     thinking: bool | None = None  # None leaves it to the template
     add_generation_prompt: bool = True  # the template opens a turn for the answer
     continue_final_message: bool = False  # the answer goes on from the last message's text, and no turn is opened
+    effort: str | None = None  # of thinking, for a template that takes one
+    thinking_budget: int | None = None  # tokens, after which the thinking is closed
 
     @property
     def characters(self) -> int:
@@ -142,14 +144,18 @@ class GenerateRequest(Request[Delta]):
     resumed: tuple[tuple[int, ...], ...] = ()  # for each choice, the tokens that its caller has had already
     schema: str | None = None  # of JSON, which the answer must fit
     tool_choice: ToolChoice = ToolChoice()  # noqa: RUF009  (it is frozen)
-    # Only an upstream needs these two. It has defaults of its own for the fields of `sampling` that nobody chose.
+    # Only an upstream needs this. It has defaults of its own for the fields of `sampling` that nobody chose.
     chosen: tuple[str, ...] = ()
-    effort: str | None = None
     cache_salt: str = ""  # it shares cached prefixes only with its tenant's requests that have the same
 
     @property
+    def effort(self) -> str | None:
+        return first.effort if isinstance(first := self.prompts[0], Conversation) else None
+
+    @property
     def open_form(self) -> int | None:
-        thinking = first.thinking if isinstance(first := self.prompts[0], Conversation) else None
+        first = self.prompts[0]
+        thinking = (first.thinking, first.effort, first.thinking_budget) if isinstance(first, Conversation) else None
         return hash((self.schema, self.tool_choice, self.stop, thinking)) if self.max_tokens is None else None
 
     @property

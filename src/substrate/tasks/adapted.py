@@ -14,7 +14,7 @@ from substrate.models.sentences import read_sentences
 from substrate.tasks.contract import Caller, Model, Prepared
 from substrate.tasks.embed.model import EmbeddingModel, Reranker
 from substrate.tasks.generate.model import LanguageModel
-from substrate.tasks.generate.template import find_template
+from substrate.tasks.generate.template import find_templates
 from substrate.tasks.generate.vocabulary import listed_ends
 from substrate.tasks.tokenizer import TokenizerSettings, open_tokenizer, pieces_of
 
@@ -25,7 +25,7 @@ class TextSettings:
     """What an adapter's own folder says of how its text is read. Its base's files stand in for those that it lacks."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._name, self._template, self._ends = str(checkpoint), find_template(checkpoint), listed_ends(checkpoint)
+        self._name, self._templates, self._ends = str(checkpoint), find_templates(checkpoint), listed_ends(checkpoint)
         self._named = TokenizerSettings(checkpoint).named
         padding = self._named.pop("pad_token", None)  # trainers often add one, and no prompt has it
         self._sentences = read_sentences(checkpoint) if checkpoint.has("modules.json") else None
@@ -38,7 +38,8 @@ class TextSettings:
     @property
     def version(self) -> str:
         """All that changes an answer, which for most adapters is nothing."""
-        return "".join(map(repr, filter(None, (self._template, sorted(self._named.items()), sorted(self._ends)))))
+        settings = *self._templates.values(), sorted(self._named.items()), sorted(self._ends)
+        return "".join(map(repr, filter(None, settings)))
 
     def applied_to(self, base: Model) -> Model:
         if isinstance(base, EmbeddingModel | Reranker):
@@ -49,7 +50,7 @@ class TextSettings:
             self._check_tokenizer((vocabulary := base.reader.vocabulary).tokenizer)
             base = copy.copy(base)
             vocabulary = vocabulary.with_names(self._named, self._ends)
-            base.reader = base.reader.with_template(self._template, vocabulary, self._name)
+            base.reader = base.reader.with_template(self._templates, vocabulary, self._name)
         return base
 
     def _check_tokenizer(self, base: Tokenizer) -> None:

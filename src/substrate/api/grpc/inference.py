@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from substrate.api.calls import CallParameters, checked_metadata, read_request, spell_reply
+from substrate.api.calls import CallParameters, check_supported, checked_metadata, read_request, spell_reply
 from substrate.api.decoding import checked
 from substrate.api.grpc.messages import Heavy, class_named, fields_of, opened
 from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.openai.audio import AudioParameters
 from substrate.api.openai.embeddings import EmbeddingParameters, spelled
-from substrate.api.openai.parameters import Parameters, wants_thinking
+from substrate.api.openai.parameters import Parameters, ThinkingBudget, thinking_limit, wants_thinking
 from substrate.api.rest.act import ActParameters
 from substrate.api.rest.rerank import RerankParameters, ranked
 from substrate.api.rest.vision import DetectParameters, SegmentParameters, weight_of
@@ -36,15 +36,20 @@ class _Message(msgspec.Struct):
 
 
 class _GenerateParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
+    honoured = ("thinking_token_budget",)
+
     messages: Annotated[list[_Message], Meta(max_length=10_000)] = []  # noqa: RUF012  (msgspec copies it)
     prompt: str | None = None
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    reasoning_effort: Effort | None = None  # only from the model's defaults
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: ThinkingBudget | None = None
     detail: Literal["auto", "low", "high"] = "auto"
 
     def to_request(self) -> GenerateRequest:
         if bool(self.messages) == (self.prompt is not None):
             raise RequestError("give either messages or a prompt", param="messages")
+        if self.prompt is not None:
+            check_supported(self, {"thinking_token_budget": (-1,)})
         return self.generation((self._conversation() if self.prompt is None else self.prompt,), self.max_tokens, None)
 
     def _conversation(self) -> Conversation:
@@ -55,6 +60,8 @@ class _GenerateParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
         return Conversation(
             tuple(Message(message.role, content(message)) for message in self.messages),
             thinking=wants_thinking(self.reasoning_effort),
+            effort=self.reasoning_effort,
+            thinking_budget=thinking_limit(self.thinking_token_budget),
         )
 
 

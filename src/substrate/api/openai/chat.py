@@ -18,7 +18,9 @@ from substrate.api.openai.parameters import (
     Kind,
     Mode,
     Parameters,
+    ThinkingBudget,
     check_type,
+    thinking_limit,
     to_choice,
     to_tools,
     wants_thinking,
@@ -173,7 +175,7 @@ class TemplateOptions(Struct, forbid_unknown_fields=True):
 
 
 class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
-    honoured = "add_generation_prompt", "continue_final_message"
+    honoured = "add_generation_prompt", "continue_final_message", "thinking_token_budget"
 
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=10_000)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -182,6 +184,7 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     reasoning_effort: Effort | None = None
+    thinking_token_budget: ThinkingBudget | None = None
     reasoning: Refused = None
     max_output_tokens: Refused = None  # this and the next four are other routes'
     instructions: Refused = None
@@ -211,6 +214,8 @@ class ChatParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
             wants_thinking(self.reasoning_effort) if thinking is None else thinking,
             add_generation_prompt=self.add_generation_prompt is not False and not continued,
             continue_final_message=continued,
+            effort=self.reasoning_effort,
+            thinking_budget=thinking_limit(self.thinking_token_budget),
         )
         request = self.generation(
             (conversation,),

@@ -23,6 +23,7 @@ MAX_SCHEMA_BYTES = 2**20  # of the answer's, and of all strict tools' together
 Mode = Literal["none", "auto", "required"]
 Kind = Annotated[str, Meta(max_length=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
+ThinkingBudget = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # as in vLLM, -1 is no limit
 TextsOrTokens = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
 
 # Other servers' fields that would change the answer, with the values at which they would not.
@@ -137,6 +138,10 @@ def wants_thinking(effort: Effort | None) -> bool | None:
     return None if effort is None else effort not in ("none", "minimal")
 
 
+def thinking_limit(budget: int | None) -> int | None:
+    return None if budget == -1 else budget
+
+
 def _text(schema: object) -> str:
     try:
         return msgspec.json.encode(schema).decode()
@@ -190,10 +195,6 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
     logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=4096)] | None = None
 
     @property
-    def effort(self) -> Effort | None:
-        return getattr(self, "reasoning_effort", None)
-
-    @property
     def wants_json(self) -> bool:
         return bool(self.response_format and self.response_format.type != "text")
 
@@ -224,7 +225,6 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
             echo=echo,
             schema=self.response_format.to_schema() if self.response_format else None,
             chosen=tuple(given),
-            effort=self.effort,
             cache_salt=self.cache_salt or "",
         )
         check_images(request, "messages")

@@ -1,106 +1,78 @@
-"""How a family of models spells tool calls, and what its chat template asks of a conversation that has some."""
+"""How each family of models spells its thinking and its tool calls. A dialect is only a description: the grammars and
+the reading of an answer are made from it."""
 
-import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from substrate.core.generation import Conversation, Message, join_content
+from substrate.core.generation import Conversation
 from substrate.core.tools import Tool
+from substrate.tasks.generate import histories
+from substrate.tasks.generate.grammar.notation import JSON, Notation
+from substrate.tasks.generate.sections import Channels
 
 MAX_CALLS = 32  # in one answer
 # With one of these, a schema may want properties that it does not list.
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf", "if"}
 
 
+@dataclass(frozen=True)
 class Dialect:
-    """JSON in tags, as Qwen2.5, Qwen3 and Hermes write it."""
+    """The defaults are JSON in tags, as Qwen2.5, Qwen3 and Hermes write it."""
 
+    signs: tuple[str, ...]  # its templates have all of these texts
+    not_signs: tuple[str, ...] = ()  # and none of these
+
+    # A call is one of the heads with the tool's name for NAME, then the arguments, and then the tail.
+    heads: tuple[str, ...] = ('{"name": "NAME", "arguments": ',)
+    notation: Notation = JSON
+    tail: str = "}"
+    # In Lark's notation, where SPACE is a little white space: the first call, each further one, and what ends them.
+    first: str = 'SPACE? "<tool_call>" SPACE? call SPACE? "</tool_call>"'
+    further: str | None = first
+    last: str = ""
+
+    opener: str | None = "<tool_call>"  # the grammar takes over once the model has written this, or with None a head
     marks: tuple[str, ...] = "<tool_call>", "</tool_call>"  # which are text here, even if they are control tokens
-    opens_anywhere = True  # or only at the start of an answer
+    ends: tuple[str, ...] = ()  # tokens that end an answer, which not every checkpoint lists
+    channels: Channels = field(default_factory=Channels)
+
+    rewrites: tuple[Callable[[Conversation], Conversation], ...] = ()  # for what its templates cannot take
+    reasoning_field: str = "reasoning_content"  # of a message, for the template
+    efforts: Mapping[str, str] = field(default_factory=dict)  # for each one that the model does not know, the nearest
+    is_taught: bool = False  # the model was not trained on it, so the prompt explains it
 
     def openers(self, names: Sequence[str]) -> list[str]:
-        """Once the model has written one of these, the grammar takes over."""
-        return [self.marks[0]]
+        if self.channels.calls:  # a header opens a call, and no text can
+            return []
+        return [self.opener] if self.opener else [head for name in names for head in self._heads(name)]
 
     def grammar(self, names: Sequence[str], parallel: bool) -> str:
-        """In Lark's notation. `s0` is the first tool's parameters, and SPACE a little white space."""
-        start = f"start: (SPACE? tagged){{1,{MAX_CALLS if parallel else 1}}}"
-        return f'{start}\ntagged: "<tool_call>" SPACE? call SPACE? "</tool_call>"\n{self._call_rule(names)}'
+        """In Lark's notation. `s0` is the first tool's arguments."""
+        further = f"({self.further}){{0,{MAX_CALLS - 1}}}" if parallel and self.further else ""
+        tail = json.dumps(self.tail) if self.tail else ""
+        calls = " | ".join(f"HEAD{at} s{at} {tail}" for at in range(len(names)))
+        heads = (f"HEAD{at}: {' | '.join(map(json.dumps, self._heads(name)))}" for at, name in enumerate(names))
+        return "\n".join([f"start: {self.first} {further} {self.last}", f"call: {calls}", *heads])
+
+    @property
+    def head_pattern(self) -> str:
+        """Finds a call up to its arguments. The group that matches is the tool's name."""
+        heads = "|".join(re.escape(head).replace("NAME", r"([\w.:-]+)") for head in self.heads)
+        return f"(?:{heads})(?={re.escape(self.notation.opening)})"
 
     def adapt(self, conversation: Conversation) -> Conversation:
+        for rewrite in self.rewrites:
+            conversation = rewrite(conversation)
         return conversation
 
     def echoes(self, tool: Tool) -> set[str]:
-        """The names in a call that are no arguments, but copied from the tool's definition."""
-        return set()
+        """The names in a call that are no arguments, but copied from the tool's definition.
 
-    def _heads(self, name: str) -> list[str]:
-        return [f'{{"name": "{name}", "arguments": ']
-
-    def _call_rule(self, names: Sequence[str]) -> str:
-        calls = (f'({" | ".join(map(json.dumps, self._heads(name)))}) s{at} "}}"' for at, name in enumerate(names))
-        return f"call: {' | '.join(calls)}"
-
-
-class Llama(Dialect):
-    """From 3.1 on: bare JSON, and one call a message."""
-
-    marks, opens_anywhere = (), False
-
-    def openers(self, names: Sequence[str]) -> list[str]:
-        return [head for name in names for head in self._heads(name)]
-
-    def grammar(self, names: Sequence[str], parallel: bool) -> str:
-        return f"start: SPACE? call\n{self._call_rule(names)}"
-
-    def adapt(self, conversation: Conversation) -> Conversation:
-        return replace(conversation, messages=tuple(_one_call_at_a_time(conversation.messages)))
-
-    def _heads(self, name: str) -> list[str]:
-        kinds, keys = ("", '"type": "function", '), ("parameters", "arguments")
-        return [f'{{{kind}"name": "{name}", "{key}": ' for kind in kinds for key in keys]
-
-
-class Mistral(Dialect):
-    """Nemo's: a control token and a list. Its template takes only ids of nine letters and digits."""
-
-    marks = ("[TOOL_CALLS]",)
-
-    def grammar(self, names: Sequence[str], parallel: bool) -> str:
-        more = f'(", " call){{0,{MAX_CALLS - 1}}}' * parallel
-        return f'start: SPACE? "[TOOL_CALLS]" SPACE? "[" call {more} "]"\n{self._call_rule(names)}'
-
-    def adapt(self, conversation: Conversation) -> Conversation:
-        def short(id: str) -> str:
-            return hashlib.sha256(id.encode()).hexdigest()[:9]
-
-        messages = (
-            replace(x, calls=tuple(replace(y, id=short(y.id)) for y in x.calls), call_id=x.call_id and short(x.call_id))
-            for x in conversation.messages
-        )
-        return replace(conversation, messages=tuple(messages))
-
-
-class Taught(Dialect):
-    """For a template that knows no tools, or spells them in another way: the prompt itself explains the tags."""
-
-    def adapt(self, conversation: Conversation) -> Conversation:
-        first_role = "system" if conversation.messages[0].role == "system" else "user"  # some templates take no system
-        turns = [[Message(first_role, _lesson(conversation.tools))]] if conversation.tools else []
-        may_join = bool(turns)  # many templates take only roles that alternate
-        for given in conversation.messages:
-            message = _as_plain_text(given)
-            if turns and turns[-1][-1].role == message.role and (may_join or message is not given):
-                turns[-1].append(message)
-            else:
-                turns.append([message])
-            may_join = message is not given
-        return replace(conversation, messages=tuple(map(_joined, turns)), tools=())
-
-    def echoes(self, tool: Tool) -> set[str]:
-        """A model that was never trained to call often goes on after its arguments with `"type": "string"`."""
-        schema = json.loads(tool.parameters or "{}")
+        A model that was never trained to call often goes on after its arguments with `"type": "string"`.
+        """
+        schema = json.loads(tool.parameters or "{}") if self.is_taught else {}
         listed, required = schema.get("properties"), schema.get("required")
         if not listed or not isinstance(listed, dict) or schema.keys() & _OPEN_ENDED:
             return set()
@@ -108,55 +80,109 @@ class Taught(Dialect):
         arguments = {*listed, *map(str, required if isinstance(required, list) else ())}
         return (keywords | {"name", "description", "parameters", "arguments"}) - arguments
 
+    def _heads(self, name: str) -> list[str]:
+        return [head.replace("NAME", name) for head in self.heads]
+
+
+HERMES = Dialect(signs=("<tool_call>", "arguments"), not_signs=("<function=", "<arg_"))
+
+# From Qwen3.5 on, and Qwen3-Coder.
+QWEN_XML = Dialect(
+    signs=("<tool_call>", "<function=", "<parameter="),
+    heads=("<function=NAME",),
+    notation=Notation(
+        opening=">\n",
+        closing="</function>",
+        separator="",
+        before_name="<parameter=",
+        after_name=">\n",
+        not_in_names=">",
+        after_value="\n</parameter>\n",
+    ),
+    tail="",
+    rewrites=(histories.with_objects_for_arguments,),
+)
+
+GEMMA_4 = Dialect(
+    signs=("<|tool_call>", '<|"|>'),
+    heads=("call:NAME",),
+    notation=Notation(separator=",", after_name=":", not_in_names=":{}<", quote='<|"|>', keeps_order=False),
+    tail="",
+    first='SPACE? "<|tool_call>" call "<tool_call|>"',
+    further='SPACE? "<|tool_call>" call "<tool_call|>"',
+    opener="<|tool_call>",
+    marks=("<|tool_call>", "<tool_call|>", '<|"|>'),
+    ends=("<turn|>", "<|tool_response>"),
+    channels=Channels(sign="<|channel>", thinking="<|channel>thought", closing="<channel|>"),
+    rewrites=(histories.with_objects_for_arguments,),
+)
+
+# gpt-oss's. Its template names a call's tool before the channel, and the format's description after it.
+HARMONY = Dialect(
+    signs=("<|channel|>", "<|message|>", "<|call|>"),
+    heads=tuple(
+        f"{address}{kind}<|message|>"
+        for address in ("<|channel|>commentary to=functions.NAME", " to=functions.NAME<|channel|>commentary")
+        for kind in (" <|constrain|>json", "<|constrain|>json", " json", "")
+    ),
+    tail="",
+    first="call",
+    further=None,
+    marks=("<|channel|>", "<|constrain|>", "<|message|>"),
+    ends=("<|call|>", "<|return|>"),
+    channels=Channels(
+        sign="<|channel|>",
+        thinking="<|channel|>analysis<|message|>",
+        closing="<|end|>",
+        between="<|start|>assistant",
+        text=("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
+        preamble=("<|channel|>commentary<|message|>",),
+        calls=("<|channel|>commentary to", " to"),
+    ),
+    rewrites=(
+        histories.with_one_system_message,
+        histories.with_preambles_as_thinking,
+        histories.with_one_call_at_a_time,
+        histories.with_descriptions,
+    ),
+    reasoning_field="thinking",
+    efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
+)
+
+# Nemo's: a control token and a list.
+MISTRAL = Dialect(
+    signs=("[TOOL_CALLS]",),
+    not_signs=("[ARGS]",),
+    first='SPACE? "[TOOL_CALLS]" SPACE? "[" call',
+    further='", " call',
+    last='"]"',
+    opener="[TOOL_CALLS]",
+    marks=("[TOOL_CALLS]",),
+    rewrites=(histories.with_short_ids,),
+)
+
+# From 3.1 on: bare JSON, at the start of an answer.
+LLAMA = Dialect(
+    signs=("ipython", '"parameters"'),
+    heads=tuple(
+        f'{{{kind}"name": "NAME", "{key}": '
+        for kind in ("", '"type": "function", ')
+        for key in ("parameters", "arguments")
+    ),
+    first="SPACE? call",
+    further=None,
+    opener=None,
+    marks=(),
+    rewrites=(histories.with_one_call_at_a_time,),
+)
+
+# For a template that knows no tools, or spells them in another way.
+TAUGHT = replace(HERMES, rewrites=(histories.with_a_lesson,), is_taught=True)
+
 
 def dialect_of(template: str) -> Dialect:
-    if "tool_calls" in template and "tools" in template:
-        in_xml = "<function=" in template or "<arg_" in template
-        if "<tool_call>" in template and "arguments" in template and not in_xml:
-            return Dialect()
-        if "[TOOL_CALLS]" in template and "[ARGS]" not in template:
-            return Mistral()
-        if "ipython" in template and '"parameters"' in template:
-            return Llama()
-    return Taught()
-
-
-def described(tool: Tool) -> dict[str, object]:
-    fields = {"name": tool.name, "description": tool.description, "parameters": json.loads(tool.parameters or "null")}
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
-    """Each call goes just before its result."""
-    waiting: dict[str | None, Message] = {}
-    for message in messages:
-        if message.role != "tool":
-            yield from waiting.values()
-            waiting = {call.id: replace(message, calls=(call,)) for call in message.calls}
-        elif call := waiting.pop(message.call_id, None):
-            yield call
-        if not message.calls:
-            yield message
-    yield from waiting.values()
-
-
-def _lesson(tools: Sequence[Tool]) -> str:
-    listed = "\n".join(json.dumps(described(tool), ensure_ascii=False) for tool in tools)
-    return (
-        f"These functions are at your service:\n{listed}\n"
-        'To call one, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>. '
-        "Its result will come in <tool_response> tags."
-    )
-
-
-def _joined(turn: Sequence[Message]) -> Message:
-    return replace(turn[-1], content=join_content(*(each.content for each in turn))) if turn[1:] else turn[0]
-
-
-def _as_plain_text(message: Message) -> Message:
-    if message.role == "tool":
-        return Message("user", join_content("<tool_response>", message.content, "</tool_response>"))
-    calls = [
-        f'<tool_call>{{"name": "{x.name}", "arguments": {x.arguments or "{}"}}}</tool_call>' for x in message.calls
-    ]
-    return replace(message, content=join_content(message.content, *calls), calls=()) if calls else message
+    takes_tools = "tool_calls" in template and "tools" in template
+    for dialect in (HERMES, QWEN_XML, GEMMA_4, HARMONY, MISTRAL, LLAMA) if takes_tools else ():
+        if all(sign in template for sign in dialect.signs) and not any(x in template for x in dialect.not_signs):
+            return dialect
+    return TAUGHT

@@ -71,7 +71,7 @@ def for_engine(
         sampling=replace(sampling, seed=None, top_k=min(max(sampling.top_k, 0), 2**31 - 1)),
         seed=str(secrets.randbits(128) if sampling.seed is None else sampling.seed),
         stop=request.stop,
-        ends=stop_tokens if request.ignore_eos else stop_tokens | vocabulary.ends,
+        ends=stop_tokens if request.ignore_eos else stop_tokens | reader.ends,
         alternatives=request.alternatives,
         echoes=[prompt if isinstance(prompt, str) else vocabulary.decode(tokens) for prompt, tokens in echoed],
         opens_message=isinstance(first, Conversation) and not first.continue_final_message,

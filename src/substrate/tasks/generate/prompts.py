@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,8 +10,10 @@ from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest, Prompt, too_long
 from substrate.models.checkpoint import Checkpoint, Remembered
 from substrate.tasks.generate.grammar.grammars import answer_grammar, calls_grammar
+from substrate.tasks.generate.outlines import Outliner
 from substrate.tasks.generate.reply import Form
-from substrate.tasks.generate.template import ChatTemplate, find_template
+from substrate.tasks.generate.sections import Outline
+from substrate.tasks.generate.template import ChatTemplate, find_templates
 from substrate.tasks.generate.vocabulary import Vocabulary
 from substrate.tasks.tokenizer import verbatim
 
@@ -21,7 +23,6 @@ _RENDERED_CHARACTERS = 500_000
 SHORT, LONG = 1000, 2**18
 _SCHEMA_WEIGHT = 6  # of each of its characters, since Python rewrites it with the GIL held
 _MANY_MESSAGES = 1000
-_TAIL = 3  # tokens of a prompt, in which its template may have opened or closed the thinking
 
 Render = Callable[[Conversation], str]
 
@@ -29,22 +30,25 @@ Render = Callable[[Conversation], str]
 class PromptReader:
     def __init__(self, checkpoint: Checkpoint, content_in_parts: bool = False) -> None:
         checkpoint = Remembered.of(checkpoint)
-        vocabulary, source = Vocabulary(checkpoint), find_template(checkpoint)
+        vocabulary, sources = Vocabulary(checkpoint), find_templates(checkpoint)
         self._files = checkpoint.packed()
-        self._use(vocabulary, source, str(checkpoint), content_in_parts)
+        self._use(vocabulary, sources, str(checkpoint), content_in_parts)
 
-    def with_template(self, source: str | None, vocabulary: Vocabulary, owner: str) -> Self:
+    def with_template(self, sources: Mapping[str, str], vocabulary: Vocabulary, owner: str) -> Self:
         other = copy.copy(self)
-        other._use(vocabulary, source or self.template.source or None, owner, self.template.in_parts)
+        other._use(vocabulary, sources or self.template.sources, owner, self.template.in_parts)
         return other
 
-    def _use(self, vocabulary: Vocabulary, source: str | None, owner: str, content_in_parts: bool) -> None:
-        self.vocabulary, self.template = vocabulary, ChatTemplate(source, owner, vocabulary, content_in_parts)
-        tags = [token for tag in ("<think>", "</think>") if (token := vocabulary.token_for(tag)) is not None]
-        self._think_tags = tags if len(tags) == 2 and "think>" in self.template.source else []
-        self._marks = {token: x.encode() for x in self.template.dialect.marks if (token := vocabulary.token_for(x))}
+    def _use(self, vocabulary: Vocabulary, sources: Mapping[str, str], owner: str, content_in_parts: bool) -> None:
+        self.vocabulary, self.template = vocabulary, ChatTemplate(sources, owner, vocabulary, content_in_parts)
+        dialect = self.template.dialect
+        self._outliner = Outliner(dialect.channels, "".join(sources.values()), vocabulary)
+        self._marks = {token: x.encode() for x in dialect.marks if (token := vocabulary.token_for(x))}
+        # The tokens that end an answer. A GGUF file does not list them all, and Harmony's <|end|> is not one.
+        self.ends = vocabulary.ends | {token for x in dialect.ends if (token := vocabulary.token_for(x)) is not None}
+        self.ends -= set(self._outliner.tags)
         names, ends = tuple(vocabulary.special_tokens.items()), tuple(vocabulary.ends)
-        self.for_workers = PortableReader(self._files, content_in_parts, source, names, ends, owner)
+        self.for_workers = PortableReader(self._files, content_in_parts, tuple(sources.items()), names, ends, owner)
 
     def read(
         self, request: GenerateRequest, vocabulary_size: int, context: int, render: Render | None = None
@@ -67,30 +71,20 @@ class PromptReader:
     def form_for(self, request: GenerateRequest, prompt: Sequence[int], width: int) -> Form | None:
         """What its answer may be made of: thinking, a text or JSON, and calls. None for a plain text."""
         chat, choice = first if isinstance(first := request.prompts[0], Conversation) else None, request.tool_choice
-        opening, closing = self._think_tags if chat and max(self._think_tags, default=width) < width else (None, None)
-        if not (request.schema or choice.names or opening is not None):
+        dialect, outline = self.template.dialect, self._outliner.outline(request, prompt, self.ends, width)
+        if not (request.schema or choice.names or outline):
             return None
-        tail, dialect, ends = prompt[-_TAIL:], self.template.dialect, self.vocabulary.ends
-        if continues := bool(chat and chat.continue_final_message):  # its thinking may have begun long before the end
-            tail = [token for token in prompt if token in (opening, closing) or token in ends][-1:]
-        is_thinking, unthinking = opening in tail and closing not in tail, list[range]()
-        # Not every template can turn thinking off. Then the model may not begin it, or has to end it at once.
-        if chat and chat.thinking is False and opening is not None and closing is not None:
-            unthinking = [range(closing), range(closing + 1, width)] if is_thinking else [range(opening, opening + 1)]
         return Form(
             answer=answer_grammar(request.schema) if request.schema else None,
             calls=calls_grammar(dialect, chat.tools, choice) if chat and choice.names else None,
             must_call=choice.required,
             openers=[each.encode() for each in dialect.openers(choice.names)] if choice.names else (),
-            opens_anywhere=dialect.opens_anywhere and not request.schema,
+            opens_anywhere=bool(dialect.opener) and not request.schema,
             marks=self._marks if request.schema or choice.names else {},
-            ends=frozenset(end for end in ends if 0 <= end < width),
-            think_tags=frozenset(self._think_tags),
-            thinks_from=None if opening in tail or closing in tail else opening,
-            thinks_until=closing,
-            is_thinking=is_thinking,
-            unthinking=[each for each in unthinking if each],
-            continues=continues,
+            ends=frozenset(end for end in self.ends if 0 <= end < width),
+            think_tags=frozenset(self._outliner.tags),
+            outline=outline or Outline(),
+            continues=bool(chat and chat.continue_final_message),
         )
 
     def _tokenize(self, prompt: Prompt, render: Render, model: str, context: int, param: str) -> list[int]:
@@ -113,7 +107,7 @@ class PortableReader:
 
     files: bytes
     content_in_parts: bool
-    template: str | None
+    templates: tuple[tuple[str, str], ...]
     special_tokens: tuple[tuple[str, str], ...]
     ends: tuple[int, ...]
     owner: str
@@ -123,7 +117,7 @@ class PortableReader:
 def reader_from(portable: PortableReader) -> PromptReader:
     base = _base_reader(portable.files, portable.content_in_parts)
     vocabulary = base.vocabulary.with_names(dict(portable.special_tokens), set(portable.ends))
-    return base.with_template(portable.template, vocabulary, portable.owner)
+    return base.with_template(dict(portable.templates), vocabulary, portable.owner)
 
 
 @functools.lru_cache(2)

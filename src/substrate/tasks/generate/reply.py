@@ -2,19 +2,19 @@
 
 import asyncio
 import codecs
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from substrate.backends.contract import SampleRequest
 from substrate.core.errors import mismatch
-from substrate.core.tools import CallPiece, new_call_id
+from substrate.core.tools import CallPiece
+from substrate.tasks.generate.calls import CallReader
 from substrate.tasks.generate.grammar.guide import Grammar, Guide
 from substrate.tasks.generate.grammar.matcher import Lexicon
 from substrate.tasks.generate.grammar.names import has_repeats
+from substrate.tasks.generate.grammar.notation import JSON
+from substrate.tasks.generate.sections import Header, Outline, Sections
 from substrate.tasks.generate.spelling import Spelling
-
-_CALL_HEAD = re.compile(r'"name": "([^"]+)", "(?:arguments|parameters)": ')
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +29,7 @@ class Form:
     marks: Mapping[int, bytes]  # control tokens that are read as text
     ends: frozenset[int]
     think_tags: frozenset[int]  # which are no text, though the tokenizer says that they are
-    thinks_from: int | None  # the token with which it may begin to think
-    thinks_until: int | None
-    is_thinking: bool  # the prompt has begun that already
-    unthinking: Sequence[range]  # tokens that may not come first, if it was asked not to think
+    outline: Outline
     continues: bool = False  # the prompt ends inside a message, so white space at the start is part of the answer
 
     def lexicon(self, spelling: Spelling) -> Lexicon:
@@ -93,71 +90,13 @@ class PlainReply:
         """Raises if an answer that has ended, by itself or at a stop string, cannot fit its schema."""
 
 
-class CallReader:
-    """Reads tool calls as they are written. A grammar has shaped them, so their spelling is known in any dialect."""
-
-    def __init__(self, echoes: Mapping[str, Collection[str]]) -> None:
-        """`echoes` has, for some tools, the names of members that are no arguments and are left out."""
-        self._decoder, self._echoes = codecs.getincrementaldecoder("utf-8")("replace"), echoes
-        self._calls: list[tuple[str, list[str]]] = []
-        self._between = ""
-        self._held: str | None = None  # a comma and the start of a name, which may be an echo's
-        self._in_arguments = self._in_string = self._escaped = self._in_echo = False
-        self._depth = 0
-
-    @property
-    def whole(self) -> list[tuple[str, str]]:
-        """Each call's name and arguments."""
-        return [(name, "".join(pieces)) for name, pieces in self._calls]
-
-    def read(self, piece: bytes) -> tuple[CallPiece, ...]:
-        text, pieces = self._decoder.decode(piece), []
-        while text:
-            if self._in_arguments:
-                arguments, text = self._split(text)
-                self._calls[-1][1].append(arguments)
-                pieces += [CallPiece(len(self._calls) - 1, arguments)] if arguments else []
-            elif head := _CALL_HEAD.search(text := self._between + text):
-                self._between, self._in_arguments = "", True
-                pieces.append(CallPiece(len(self._calls), "", new_call_id(), head[1]))
-                self._calls.append((head[1], []))
-                text = text[head.end() :]
-            else:
-                self._between, text = text, ""
-        return tuple(pieces)
-
-    def _split(self, text: str) -> tuple[str, str]:
-        """More of the call's arguments, and what follows their end."""
-        arguments, echoes = "", self._echoes.get(self._calls[-1][0], ())
-        for at, character in enumerate(text, 1):
-            if self._in_string:
-                self._in_string = self._escaped or character != '"'
-                self._escaped = character == "\\" and not self._escaped
-            else:
-                if echoes and self._depth == 1 and character in ",}":
-                    self._in_echo, self._held = False, "" if character == "," else None
-                self._in_string = character == '"'
-                self._depth += (character in "{[") - (character in "]}")
-            if self._held is None:
-                arguments += "" if self._in_echo else character
-            elif character == '"' and not self._in_string:
-                self._in_echo = self._held.removeprefix(', "') in echoes
-                arguments, self._held = arguments + ("" if self._in_echo else f'{self._held}"'), None
-            else:
-                self._held += character
-            if not self._depth:
-                self._in_arguments = False
-                return arguments, text[at:]
-        return arguments, ""
-
-
 class Reply(PlainReply):
     def __init__(self, form: Form, guide: Guide) -> None:
         self._form, self._guide = form, guide
-        self._thinks_from, self._is_thinking = form.thinks_from, form.is_thinking
+        self._sections = Sections(form.outline)
+        self._calls_are_json = not form.calls or form.calls.notation == JSON
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held, self._has_begun = b"", form.continues  # of the thinking, and then of the text
-        self._unthinking = form.unthinking
         self._calls: CallReader | None = None
         self._json = bytearray()
 
@@ -167,42 +106,44 @@ class Reply(PlainReply):
 
     @property
     def is_guided(self) -> bool:
-        return self._guide.is_live
+        return self._guide.is_live or bool(self._sections.required)
 
     @property
     def is_whole(self) -> bool:
-        return self._guide.has_ended
+        return self._guide.has_ended or self._sections.has_ended
 
     @property
     def pending(self) -> asyncio.Future[None] | None:
         return self._guide.pending
 
     def prepare(self, on_the_loop: bool) -> None:
-        if self._guide.is_live and not self._is_thinking:
+        if self._guide.is_live and self._sections.section not in (None, "thinking"):
             (self._guide.prepare_soon if on_the_loop else self._guide.prepare)()
 
     def shape(self, request: SampleRequest) -> SampleRequest:
-        if self._unthinking:
-            return replace(request, banned=self._unthinking, allowed=self._guide.mask)
-        if self._is_thinking:
-            return (
-                replace(request, banned=[range(x, x + 1) for x in self._form.ends]) if self._guide.is_live else request
-            )
-        if (mask := self._guide.mask) is not None and (token := self._thinks_from) is not None:
-            mask[token // 32] |= 1 << token % 32
-        return replace(request, allowed=mask)
+        sections, guide = self._sections, self._guide
+        if sections.required:
+            return replace(request, banned=sections.banned)
+        if sections.section == "thinking":
+            return replace(request, banned=[range(x, x + 1) for x in self._form.ends]) if guide.is_live else request
+        if (mask := guide.mask) is not None:
+            for token in sections.offered:
+                mask[token // 32] |= 1 << token % 32
+        return replace(request, banned=sections.banned, allowed=mask)
 
     def add(self, token: int | None, piece: bytes) -> Parts:
-        begins, self._thinks_from = token is not None and token == self._thinks_from, None
-        self._unthinking = ()
-        if begins or (self._is_thinking and token == self._form.thinks_until):
-            self._is_thinking, self._held, self._has_begun = begins, b"", False
-            return Parts(reasoning="")
-        if self._is_thinking:
+        was_thinking = self._sections.section == "thinking"
+        if (taken := self._sections.take(token)) != "content":
+            if was_thinking:
+                self._held, self._has_begun, self.held_back = b"", False, 0
+            parts = self._begin(taken) if isinstance(taken, Header) else Parts()
+            return replace(parts, reasoning="") if was_thinking else parts
+        if was_thinking:
             self._hold(piece)
             return Parts(reasoning=self._decoder.decode(self._release(len(self._held.rstrip()))))
-        piece = self._form.marks.get(-1 if token is None else token, piece)
-        self._guide.take(token, piece)
+        if token is not None and (self._form.openers or self._guide.is_live):
+            piece = self._form.marks.get(token, piece)
+        self._guide.take(token, piece if self._calls_are_json or not self._calls else b"")
         if self._calls:
             return Parts(calls=self._calls.read(piece))
         if self._form.answer:
@@ -210,7 +151,7 @@ class Reply(PlainReply):
         self._hold(piece)
         start, is_whole = self._find_opener()
         if is_whole and self._form.calls and self._guide.open_calls(opened := self._held[start:]):
-            text, self._calls, self.held_back = self._held[:start].rstrip(), CallReader(self._form.calls.echoes), 0
+            text, self._calls, self.held_back = self._held[:start].rstrip(), CallReader(self._form.calls), 0
             self._held = b""
             return Parts(text, calls=self._calls.read(opened))
         if is_whole or not self._form.openers:
@@ -218,7 +159,7 @@ class Reply(PlainReply):
         return Parts(self._release(len(self._held[:start].rstrip())))
 
     def rest(self) -> bytes:
-        return b"" if self._is_thinking or self._form.must_call else self._release(len(self._held))
+        return b"" if self._sections.section == "thinking" or self._form.must_call else self._release(len(self._held))
 
     def check_whole(self, is_stopped: bool) -> None:
         form, written = self._form, []
@@ -229,8 +170,20 @@ class Reply(PlainReply):
                 raise mismatch("the answer", "a `stop` string ended it before its JSON was whole; leave `stop` out")
             written = [("the answer", self._json.decode(errors="replace"))]
         for what, text in written:
-            if self._guide.names.has_repeated and has_repeats(text):
+            if (self._guide.names.has_repeated or not self._calls_are_json) and has_repeats(text):
                 raise mismatch(what, "an object in it has a name twice")
+
+    def _begin(self, header: Header) -> Parts:
+        if header.section == "thinking":
+            self._has_begun = False
+            return Parts(reasoning="")
+        if header.section == "calls" and self._form.calls:
+            self._guide.choose(header.text)
+            self._calls = CallReader(self._form.calls)
+            return Parts(calls=self._calls.read(header.text))
+        if self._form.outline.later:
+            self._guide.choose(None)
+        return Parts(b"\n\n" if self._has_begun else b"")  # after a preamble
 
     def _hold(self, piece: bytes) -> None:
         self._held = self._held + piece if self._has_begun else (self._held + piece).lstrip()

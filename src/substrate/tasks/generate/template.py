@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -13,7 +13,8 @@ from substrate.core.errors import RequestError, SetupError
 from substrate.core.generation import Content, Conversation, Message
 from substrate.core.tools import Tool, ToolCall
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.generate.dialects import described, dialect_of
+from substrate.tasks.generate.dialects import Dialect, dialect_of
+from substrate.tasks.generate.histories import described
 from substrate.tasks.generate.vocabulary import Vocabulary
 from substrate.tasks.tokenizer import BREAK, Escaper
 
@@ -21,6 +22,7 @@ from substrate.tasks.tokenizer import BREAK, Escaper
 _FUEL = 10_000_000
 # These are structure even where the template does not write them: a dialect or the model itself does.
 _USUAL_TAGS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
+_NAMES = "default", "tool_use"  # of the templates that a checkpoint may have
 _ANSWER_GOES_HERE = f"{BREAK}answer{BREAK}"
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -29,7 +31,8 @@ _INLINE_THINKING = re.compile(r"(\s*<think>)(.*?)(</think>|\Z)|()(.*?\n)(</think
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, owner: str, vocabulary: Vocabulary, content_in_parts: bool) -> None:
+    def __init__(self, sources: Mapping[str, str], owner: str, vocabulary: Vocabulary, content_in_parts: bool) -> None:
+        """`sources` is as `find_templates` gives it."""
         self.in_parts = content_in_parts
         self._environment = minijinja.Environment(
             trim_blocks=True,
@@ -40,20 +43,21 @@ class ChatTemplate:
             tests={"iterable": lambda value: isinstance(value, Iterable)},  # minijinja's own says that none is
             globals={"raise_exception": _refuse, "strftime_now": time.strftime, **vocabulary.special_tokens},
         )
-        self._exists = source is not None
-        self.source, self.dialect = source or "", dialect_of(source or "")
-        escaper = vocabulary.escaper("".join([self.source, _USUAL_TAGS, *self.dialect.marks]))
+        self.sources, self._dialects = sources, {name: dialect_of(source) for name, source in sources.items()}
+        self.dialect = dialect_of(sources.get(self._name_for(has_tools=True), ""))  # in which the model calls
+        escaper = vocabulary.escaper("".join([*sources.values(), _USUAL_TAGS, *self.dialect.marks]))
         self._escaper = _ConversationEscaper(escaper)
         try:
-            # transformers adds a `generation` block, which marks the answers for training and renders as it is.
-            plain = re.sub(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})", r"\1\2with\3", source or "")
-            self._environment.add_template("chat", plain)
+            for name, source in sources.items():
+                # transformers adds a `generation` block, which marks the answers for training and renders as it is.
+                plain = re.sub(r"({%[-+]?\s*)(end)?generation(\s*[-+]?%})", r"\1\2with\3", source)
+                self._environment.add_template(name, plain)
         except minijinja.TemplateError as error:
             raise SetupError(f"{owner}: its chat template is damaged: {error.message}") from error
 
     def render(self, conversation: Conversation) -> str:
         """The prompt, in which the caller's texts are escaped: only the template's own control tokens will be found."""
-        if not self._exists:
+        if self._name_for(bool(conversation.tools)) not in self.sources:
             raise RequestError("this model has no chat template; send its prompt to /v1/completions", param="model")
         try:
             conversation = self._escaper.conversation(conversation)
@@ -65,8 +69,15 @@ class ChatTemplate:
         except (TypeError, ValueError) as error:  # it misused one of the functions above
             _refuse(str(error))
 
+    def _name_for(self, has_tools: bool) -> str:
+        return "tool_use" if has_tools and "tool_use" in self.sources else "default"
+
     def _fill(self, conversation: Conversation) -> str:
-        return self._environment.render_template("chat", **self._variables(self.dialect.adapt(conversation)))
+        dialect = self._dialects[name := self._name_for(bool(conversation.tools))]
+        adapted = dialect.adapt(conversation)
+        if name == "tool_use":  # it needs them, even if its way to call is unknown and ours has to be taught
+            adapted = replace(adapted, tools=adapted.tools or conversation.tools)
+        return self._environment.render_template(name, **self._variables(adapted, dialect))
 
     def _continued(self, conversation: Conversation) -> str:
         """Up to the end of the last message's text. If the template trims that text, so is the prompt."""
@@ -82,20 +93,22 @@ class ChatTemplate:
             _refuse("it leaves out the last one, which was to be continued")
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
-    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+    def _variables(self, conversation: Conversation, dialect: Dialect) -> dict[str, Any]:
         tools = [{"type": "function", "function": described(tool)} for tool in conversation.tools]
-        variables = {"messages": list(map(self._message, conversation.messages)), "tools": tools or None}
-        thinking = {} if conversation.thinking is None else {"enable_thinking": conversation.thinking}
-        return variables | thinking | {"add_generation_prompt": conversation.add_generation_prompt}
+        variables = {"messages": [self._message(x, dialect) for x in conversation.messages], "tools": tools or None}
+        effort = conversation.effort and dialect.efforts.get(conversation.effort, conversation.effort)
+        wishes = {"enable_thinking": conversation.thinking, "reasoning_effort": effort}
+        given = {name: value for name, value in wishes.items() if value is not None}
+        return variables | given | {"add_generation_prompt": conversation.add_generation_prompt}
 
-    def _message(self, message: Message) -> object:
+    def _message(self, message: Message, dialect: Dialect) -> object:
         """Templates tell a field that is missing from one that is empty."""
         more = {"name": message.name, "tool_calls": list(map(_call, message.calls))}
-        more |= {"tool_call_id": message.call_id, "reasoning_content": message.reasoning}
+        more |= {"tool_call_id": message.call_id, dialect.reasoning_field: message.reasoning}
         return {"role": message.role, "content": self._content(message)} | {name: x for name, x in more.items() if x}
 
     def _content(self, message: Message) -> object:
-        if not self.in_parts:
+        if isinstance(message.content, str) and not self.in_parts:
             return message.content
         parts = [message.content] if isinstance(message.content, str) else message.content
         return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
@@ -162,15 +175,18 @@ def _call(call: ToolCall) -> object:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def find_template(checkpoint: Checkpoint) -> str | None:
-    if checkpoint.has("chat_template.jinja"):
-        return checkpoint.read_text("chat_template.jinja")
+def find_templates(checkpoint: Checkpoint) -> dict[str, str]:
+    """Its `default`, and its `tool_use` for conversations with tools, as far as it has them. Files go first."""
+    files = dict(zip(_NAMES, ("chat_template.jinja", "additional_chat_templates/tool_use.jinja"), strict=True))
+    found = {name: checkpoint.read_text(file) for name, file in files.items() if checkpoint.has(file)}
+    if "default" in found:
+        return found
     settings = checkpoint.read_json("tokenizer_config.json", optional=True)
-    source = (settings | checkpoint.read_json("chat_template.json", optional=True)).get("chat_template")
-    if isinstance(source, list):
-        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-        source = next((entry.get("template") for entry in named), None)
-    return source if isinstance(source, str) else None
+    given = (settings | checkpoint.read_json("chat_template.json", optional=True)).get("chat_template")
+    if isinstance(given, list):
+        given = {str(entry.get("name")): entry.get("template") for entry in given if isinstance(entry, dict)}
+    named = given if isinstance(given, dict) else {"default": given}
+    return {name: source for name in _NAMES if isinstance(source := named.get(name), str)} | found
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -14,8 +14,10 @@ from substrate.api.openai.parameters import (
     Kind,
     Mode,
     Parameters,
+    ThinkingBudget,
     check_images,
     check_type,
+    thinking_limit,
     to_choice,
     to_schema,
     to_tools,
@@ -84,6 +86,8 @@ class Reasoning(msgspec.Struct):
 
 
 class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
+    honoured = ("thinking_token_budget",)
+
     input: str | Annotated[list[Item], Meta(max_length=10_000)] | None = None
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -97,6 +101,7 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     reasoning_effort: Effort | None = None
+    thinking_token_budget: ThinkingBudget | None = None
     chat_template_kwargs: TemplateOptions | None = None
     # Each of these is refused, unless it asks for nothing.
     previous_response_id: Any = None
@@ -134,7 +139,13 @@ class ResponseParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
         choice = self._choice(offered := to_tools(functions))
         thinking = (self.chat_template_kwargs or TemplateOptions()).enable_thinking
         thinking = wants_thinking(self.effort) if thinking is None else thinking
-        conversation = Conversation(to_messages(self.instructions, items), offered if choice.names else (), thinking)
+        conversation = Conversation(
+            to_messages(self.instructions, items),
+            offered if choice.names else (),
+            thinking,
+            effort=self.effort,
+            thinking_budget=thinking_limit(self.thinking_token_budget),
+        )
         request = self.generation((), self.max_output_tokens or self.max_completion_tokens or self.max_tokens, None)
         wanted = self.text.format if self.text else None
         schema = to_schema(wanted.type, wanted.schema, "text") if wanted else None

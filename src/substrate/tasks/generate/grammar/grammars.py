@@ -14,9 +14,10 @@ from substrate.tasks.generate.grammar.checks import check_schema
 from substrate.tasks.generate.grammar.guide import Grammar
 from substrate.tasks.generate.grammar.limits import MAX_PROBING_S, MAX_TEXT_LENGTH, Allowance, SchemaError
 from substrate.tasks.generate.grammar.matcher import Lexicon
+from substrate.tasks.generate.grammar.notation import JSON, Notation
 from substrate.tasks.generate.grammar.rules import grammars_for, scalar_grammar
 from substrate.tasks.generate.grammar.schemas import Schema, normalised
-from substrate.tasks.generate.grammar.shapes import Probe, Shapes
+from substrate.tasks.generate.grammar.shapes import Probe, Shapes, argument_types
 
 _SPACE = "SPACE: /[ \\n]{1,2}/"
 _ALONE = "start: SPACE? s0"
@@ -27,7 +28,7 @@ _MOST_BARE_NAMES = 32  # so that 256 tools with nothing but those still compile
 def answer_grammar(text: str) -> Grammar:
     def compiled(probe: Probe | None) -> Grammar:
         shapes = Shapes(schema, False, replace(allowance), probe)
-        return Grammar(_tried(_written(_ALONE, [shapes])), {"": _to_check(schema, shapes)})
+        return Grammar(_tried(_written(_ALONE, [shapes], JSON)), {"": _to_check(schema, shapes.is_exact)})
 
     with _blaming("the schema", "response_format"):
         schema = normalised(text, allowance := Allowance(), lenient=False)
@@ -39,7 +40,7 @@ def answer_grammar(text: str) -> Grammar:
 def calls_grammar(dialect: Dialect, tools: Sequence[Tool], choice: ToolChoice) -> Grammar:
     """Each try asks less of llguidance than the last, so that only a strict tool can fail."""
     tools = sorted((tool for tool in tools if tool.name in choice.names), key=lambda tool: not tool.strict)
-    frame = dialect.grammar([tool.name for tool in tools], choice.parallel)
+    frame, notation = dialect.grammar([tool.name for tool in tools], choice.parallel), dialect.notation
     lenient = [tool for tool in tools if not tool.strict]
     echoes = {tool.name: tuple(dialect.echoes(tool)) for tool in lenient}
 
@@ -49,12 +50,16 @@ def calls_grammar(dialect: Dialect, tools: Sequence[Tool], choice: ToolChoice) -
             with _blaming(f"the parameters of {tool.name}", "tools"):
                 schema = _parameters(tool, allowance)
                 exact.append(shapes := Shapes(schema, False, allowance, probe))
-                strict[tool.name] = _to_check(schema, shapes)
-        spare = _written(frame, [*exact, *map(_bare, lenient)])
-        if bare or not lenient:
-            return Grammar(_tried(spare), strict, echoes)
-        others = [_lenient(tool, echoes[tool.name], allowance, probe) for tool in lenient]
-        return Grammar(_tried(_written(frame, [*exact, *others])), strict, echoes, spare)
+                # Without JSON's quotes and escapes, a grammar cannot tell every value from a string that spells it.
+                strict[tool.name] = _to_check(schema, shapes.is_exact and notation == JSON)
+        all_shapes, spare = [*exact, *map(_bare, lenient)], None
+        if lenient and not bare:
+            spare = _written(frame, all_shapes, notation)
+            all_shapes = [*exact, *(_lenient(tool, echoes[tool.name], allowance, probe) for tool in lenient)]
+        untyped = zip(tools, all_shapes, strict=True) if notation.after_value else ()
+        types = {tool.name: argument_types(shapes.root) for tool, shapes in untyped}
+        text = _tried(_written(frame, all_shapes, notation))
+        return Grammar(text, strict, echoes, spare, dialect.head_pattern, notation, types)
 
     with contextlib.suppress(SchemaError):
         return compiled(None, bare=False)
@@ -73,8 +78,9 @@ def _probe() -> Probe:
     return lambda schema: fault_of(json.dumps({"grammars": [scalar_grammar(schema)]}))
 
 
-def _written(frame: str, all_shapes: Sequence[Shapes]) -> str:
-    return json.dumps({"grammars": grammars_for(f"{frame}\n{_SPACE}", [shapes.root for shapes in all_shapes])})
+def _written(frame: str, all_shapes: Sequence[Shapes], notation: Notation) -> str:
+    roots = [shapes.root for shapes in all_shapes]
+    return json.dumps({"grammars": grammars_for(f"{frame}\n{_SPACE}", roots, notation)})
 
 
 def _tried(text: str) -> str:
@@ -116,8 +122,8 @@ def _bare(tool: Tool) -> Shapes:
     return Shapes({"type": ["object"], "required": names[:_MOST_BARE_NAMES]}, True, Allowance(), None)
 
 
-def _to_check(schema: Schema, shapes: Shapes) -> str | None:
-    if shapes.is_exact:
+def _to_check(schema: Schema, is_exact: bool) -> str | None:
+    if is_exact:
         return None
     check_schema(text := json.dumps(schema))
     return text

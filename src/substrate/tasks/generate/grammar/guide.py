@@ -19,6 +19,7 @@ from substrate.core.errors import RequestError
 from substrate.core.shares import SHARE
 from substrate.tasks.generate.grammar.matcher import Lexicon, Mask, Matcher
 from substrate.tasks.generate.grammar.names import Names
+from substrate.tasks.generate.grammar.notation import JSON, Notation
 from substrate.tasks.media.resources import in_background
 
 LOOP_PART = 0.2
@@ -34,6 +35,10 @@ class Grammar:
     strict: Mapping[str, str | None]
     echoes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by tool: see `Dialect.echoes`
     spare: str | None = None  # asks the other tools only for their required arguments, in case the first gives up
+    # By which calls are read: see `Dialect.head_pattern`, and for each tool `argument_types`.
+    head_pattern: str = ""
+    notation: Notation = JSON
+    types: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
 
     def compile(self, lexicon: Lexicon) -> Matcher:
         for text in filter(None, (self.text, self.spare)):
@@ -63,7 +68,7 @@ class Guide:
         return self.is_live and all(each.has_ended for each in self._live) and not self._needs_spare
 
     def take(self, token: int | None, piece: bytes) -> None:
-        """None is the answer's end."""
+        """None is the answer's end. `piece` is the token's text, if that is JSON."""
         if token is not None and self._live:
             if self._live[1:]:
                 self._live = [each for each in self._live if each.allows(token)] or self._live
@@ -85,6 +90,12 @@ class Guide:
             return False
         self._live = [self._calls]
         return True
+
+    def choose(self, opening: bytes | None) -> None:
+        """A header, which no grammar has read, tells that calls follow and how they begin, or with None the answer."""
+        self._live = [] if opening else [each for each in self._live if each is not self._calls]
+        if opening:
+            self.open_calls(opening)
 
     def prepare(self) -> None:
         self._make_mask()

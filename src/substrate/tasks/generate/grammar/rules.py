@@ -8,7 +8,10 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
+from substrate.tasks.generate.grammar.notation import JSON, PYTHON_WORDS, Notation
+from substrate.tasks.generate.grammar.schemas import TYPES, types_of
 from substrate.tasks.generate.grammar.shapes import (
     MAX_COUNTED,
     Items,
@@ -18,10 +21,13 @@ from substrate.tasks.generate.grammar.shapes import (
     Scalar,
     Shape,
     Value,
+    branches,
     is_possible,
     most_items,
     possible_others,
+    types_in,
 )
+from substrate.tasks.generate.grammar.strings import conditions, literal, raw_string
 
 # One line with the usual spaces, so that no model can lose itself in white space.
 _LAYOUT = {
@@ -31,6 +37,9 @@ _LAYOUT = {
     "json_allow_general_unicode_escapes": True,
 }
 _ANY_STRING = Scalar('{"type": ["string"]}')
+# Any value, spelled out for a notation in which llguidance's own JSON will not do.
+_ANY = Value([Scalar(json.dumps({"type": [x for x in TYPES if x not in ("array", "object")]}))], is_possible=True)
+_ANY.shapes += [Items([], _ANY, 0, None), Members("{}", [], [(None, _ANY)], 0, None)]
 _PLAIN_STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'  # with \u, a listed name would have a second spelling
 
 # llguidance follows a grammar's rules by recursion, and a chain of 2,000 overflows its stack and ends the process.
@@ -46,14 +55,16 @@ def scalar_grammar(schema: dict[str, object]) -> dict[str, object]:
     return {"json_schema": schema | {"x-guidance": _LAYOUT}}
 
 
-def grammars_for(frame: str, roots: Sequence[Value]) -> list[dict[str, object]]:
+def grammars_for(frame: str, roots: Sequence[Value], notation: Notation) -> list[dict[str, object]]:
     """`frame` has the rule `start`, and in it `s0` stands for the first of the roots."""
-    return _Writer(roots).grammars(frame)
+    return _Writer(roots, notation).grammars(frame)
 
 
 class _Writer:
-    def __init__(self, roots: Sequence[Value]) -> None:
-        self._roots, self._holders = roots, _count_holders(roots)
+    def __init__(self, roots: Sequence[Value], notation: Notation) -> None:
+        self._roots, self._holders = roots, _count_holders([*roots, _ANY])
+        self._outer, self._inner = notation, notation.inner
+        self._unquoted: dict[int, list[str]] = {}  # by the id of an argument's shape, which several may share
         self._scalars: dict[Scalar, str] = {}
         self._apart: dict[Value, str] = {}
         self._waiting: list[Value] = []
@@ -64,13 +75,18 @@ class _Writer:
     def grammars(self, frame: str) -> list[dict[str, object]]:
         self._lines = [frame]
         for index, root in enumerate(self._roots):
-            self._add(f"s{index}", [self._symbol(root, 0)])
+            self._add(f"s{index}", self._root(root))
         grammars: list[dict[str, object]] = [{"lark_grammar": "\n".join(self._lines)}]
         for value in self._waiting:  # the list grows
             self._lines, self._terminals = [], {}
             self._add("start", self._alternatives(value, 0))
             grammars.append({"name": self._apart[value], "lark_grammar": "\n".join(self._lines)})
         return grammars + [{"name": name} | scalar_grammar(json.loads(x.schema)) for x, name in self._scalars.items()]
+
+    def _root(self, root: Value) -> list[str]:
+        if self._outer == self._inner:
+            return [self._symbol(root, 0)]
+        return [self._members(each, 1, self._outer) for each in branches(root) if isinstance(each, Members)]
 
     def _add(self, name: str, alternatives: Sequence[str]) -> str:
         self._lines.append(f"{name}: {' | '.join(alternatives)}")
@@ -91,14 +107,18 @@ class _Writer:
 
     def _symbol(self, shape: Shape, depth: int) -> str:
         match shape:
+            case Scalar() if self._inner == JSON:
+                return self._json_scalar(shape)
+            case Scalar(schema="{}"):
+                return self._symbol(_ANY, depth)
             case Scalar():
-                return "@" + self._scalars.setdefault(shape, f"scalar{len(self._scalars)}")
+                return self._add(self._new_name(), self._raw_scalar(shape, self._inner))
             case LongInteger():
                 return f'"{shape.value}"'
             case Items():
                 return self._items(shape, depth)
             case Members():
-                return self._members(shape, depth)
+                return self._members(shape, depth, self._inner)
         if len(shape.shapes) == 1 and isinstance(shape.shapes[0], Scalar):
             return self._symbol(shape.shapes[0], depth)
         if depth >= _MAX_RULE_DEPTH or self._holders[shape] > 1:
@@ -109,41 +129,86 @@ class _Writer:
         alternatives = self._alternatives(shape, depth + 1)
         return self._add(self._new_name(), alternatives) if alternatives[1:] else alternatives[0]
 
+    def _json_scalar(self, scalar: Scalar) -> str:
+        return "@" + self._scalars.setdefault(scalar, f"scalar{len(self._scalars)}")
+
+    def _raw_scalar(self, scalar: Scalar, notation: Notation) -> list[str]:
+        """Its alternatives, in a notation whose strings have no escapes."""
+        schema, types, after = json.loads(scalar.schema), types_in(scalar), _text(notation.after_value)
+        alternatives = []
+        if "string" in types:
+            closing = notation.quote or notation.after_value
+            alternatives.append(self._terminal(raw_string(schema, notation.quote, closing)))
+        if schema and (types := types - {"string"}):  # without quotes, a string can spell any value
+            others = schema | {"type": sorted(types)}
+            if "enum" in schema:
+                others["enum"] = [each for each in schema["enum"] if types_of(each) & types]
+            alternatives.append(f"{self._json_scalar(Scalar(json.dumps(others)))} {after}")
+            for word, spelled in PYTHON_WORDS.items():
+                value = json.loads(spelled)
+                if types_of(value) & types and any(each is value for each in schema.get("enum", [value])):
+                    alternatives.append(f"{literal(word)} {after}")
+        return alternatives
+
+    def _value(self, value: Value, depth: int, notation: Notation) -> str:
+        """Of a member, with the text that ends it."""
+        if not notation.after_value:
+            return self._symbol(value, depth)
+        shapes = list(branches(value))
+        for shape in (each for each in shapes if id(each) not in self._unquoted):
+            self._unquoted[id(shape)] = (
+                self._raw_scalar(shape, notation)
+                if isinstance(shape, Scalar)
+                else [f"{self._symbol(shape, depth)} {_text(notation.after_value)}"]
+            )
+        return self._add(self._new_name(), [each for shape in shapes for each in self._unquoted[id(shape)]])
+
     def _alternatives(self, value: Value, depth: int) -> list[str]:
         return [self._symbol(shape, depth) for shape in value.shapes if is_possible(shape)]
 
     def _items(self, items: Items, depth: int) -> str:
-        name, most = self._new_name(), most_items(items)
+        name, most, comma = self._new_name(), most_items(items), _text(self._inner.separator)
         empty = ['"[" "]"'] * (items.least == 0)
         if most == 0:
             return self._add(name, empty)
         if not items.first:
             item = self._symbol(items.rest, depth)
-            return self._add(name, [*empty, f'"[" {item} {_more(item, items.least, most)} "]"'])
+            return self._add(name, [*empty, f'"[" {item} {_more(comma, item, items.least, most)} "]"'])
         turns = [(f"eq(_, {at})", each) for at, each in enumerate(items.first[:most])]
         turns += [(f"ge(_, {len(turns)})", items.rest)] * (most is None or most > len(turns))
         self._add(f"{name}i::_", [f"{self._symbol(x, depth)} {name}n::incr(_) %if {turn}" for turn, x in turns])
         has_room = "true" if most is None else f"lt(_, {most})"
-        self._add(f"{name}n::_", [f'"]" %if ge(_, {items.least})', f'", " {name}i::_ %if {has_room}'])
+        self._add(f"{name}n::_", [f'"]" %if ge(_, {items.least})', f"{comma} {name}i::_ %if {has_room}"])
         return self._add(name, [*empty, f'"[" {name}i::0'])
 
-    def _members(self, members: Members, depth: int) -> str:
-        name, (opening, closing) = self._new_name(), map(json.dumps, members.brackets)
-        required = [self._member(each, depth) for each in members.listed if each.is_required]
+    def _members(self, members: Members, depth: int, notation: Notation) -> str:
+        members = members if notation.keeps_order else replace(members, is_ordered=False)
+        brackets = (notation.opening, notation.closing) if members.brackets == "{}" else members.brackets
+        name, (opening, closing), comma = self._new_name(), map(json.dumps, brackets), _text(notation.separator)
+        required = [self._member(each, depth, notation) for each in members.listed if each.is_required]
         optional, other = [], None
         if members.most != 0:
-            optional = [self._member(x, depth) for x in members.listed if x.value.is_possible and not x.is_required]
-            other = self._other(members, depth)
+            may_come = (each for each in members.listed if each.value.is_possible and not each.is_required)
+            optional = [self._member(each, depth, notation) for each in may_come]
+            other = self._other(members, depth, notation)
         empty = [f"{opening} {closing}"] * (not required and not members.least)
         if not optional and not other and (members.is_ordered or not required[1:]):
-            return self._add(name, [" ".join([opening, ' ", " '.join(required), closing])])
+            return self._add(name, [" ".join([opening, f" {comma} ".join(required), closing])])
         if other and not optional and not required:
-            return self._add(name, [*empty, f"{opening} {other} {_more(other, members.least, members.most)} {closing}"])
-        self._any_order(name, members, required, optional, other)
+            more = _more(comma, other, members.least, members.most)
+            return self._add(name, [*empty, f"{opening} {other} {more} {closing}"])
+        self._any_order(name, members, required, optional, other, comma, closing)
         return self._add(name, [*empty, f"{opening} {name}m::0"])
 
     def _any_order(
-        self, name: str, members: Members, required: list[str], optional: list[str], other: str | None
+        self,
+        name: str,
+        members: Members,
+        required: list[str],
+        optional: list[str],
+        other: str | None,
+        comma: str,
+        closing: str,
     ) -> None:
         """Writes the rule for a member, `NAMEm`, and that for what may come next, `NAMEn`.
 
@@ -187,23 +252,41 @@ class _Writer:
         may_add = has_room if other else [*has_room, f"not({_all_of(has_optional)})"]
         may_end = _all_of(has_required + [f"ge({count}, {members.least})"] * is_counted)
         may_go_on = f"or(not({_all_of(has_required)}), {_all_of(may_add)})" if may_add else "true"
-        self._add(f"{name}n::_", [f'"{members.brackets[1]}" %if {may_end}', f'", " {name}m::_ %if {may_go_on}'])
+        self._add(f"{name}n::_", [f"{closing} %if {may_end}", f"{comma} {name}m::_ %if {may_go_on}"])
 
-    def _member(self, member: Member, depth: int) -> str:
-        value = self._symbol(member.value, depth)
-        return value if member.name is None else f'{_name(member.name)} ": " {value}'
+    def _member(self, member: Member, depth: int, notation: Notation) -> str:
+        value = self._value(member.value, depth, notation)
+        if member.name is None:
+            return value
+        if notation == JSON:
+            return f'{_name(member.name)} ": " {value}'
+        return f"{literal(notation.before_name + notation.spell(member.name) + notation.after_name)} {value}"
 
-    def _other(self, members: Members, depth: int) -> str | None:
+    def _other(self, members: Members, depth: int, notation: Notation) -> str | None:
         alternatives = []
         for name, value in possible_others(members):
-            if name or not members.listed:
-                symbol = self._symbol(name or _ANY_STRING, depth)
+            if notation == JSON:
+                symbol = f'{self._quoted_name(name, members, depth)} ": "'
             else:
-                taken = [_name(each.name or "") for each in members.listed]
-                taken += [self._any_of(members.echoes)] if members.echoes else []
-                symbol = self._terminal(f"{self._terminal(_PLAIN_STRING)} & ~({' | '.join(taken)})")
-            alternatives.append(f'{symbol} ": " {self._symbol(value, depth)}')
+                symbol = self._bare_name(name, members, notation)
+            alternatives.append(f"{symbol} {self._value(value, depth, notation)}")
         return self._add(self._new_name(), alternatives) if alternatives else None
+
+    def _quoted_name(self, name: Value | None, members: Members, depth: int) -> str:
+        if name or not members.listed:
+            return self._symbol(name or _ANY_STRING, depth)
+        taken = [_name(each.name or "") for each in members.listed]
+        taken += [self._any_of(members.echoes)] if members.echoes else []
+        return self._terminal(f"{self._terminal(_PLAIN_STRING)} & ~({' | '.join(taken)})")
+
+    def _bare_name(self, name: Value | None, members: Members, notation: Notation) -> str:
+        """With what comes before and after it."""
+        demands = [f"/{notation.bare_name}/"]
+        if name and len(shapes := list(branches(name))) == 1 and isinstance(shapes[0], Scalar):
+            demands += conditions(json.loads(shapes[0].schema))
+        if members.listed:
+            demands.append(f"~({' | '.join(literal(each.name or '') for each in members.listed)})")
+        return self._terminal(f"{_text(notation.before_name)} ({' & '.join(demands)}) {_text(notation.after_name)}")
 
 
 def _count_holders(roots: Sequence[Value]) -> Counter[Value]:
@@ -226,10 +309,16 @@ def _held_by(shape: Shape) -> Iterator[Value]:
             yield from (each for pair in shape.others for each in pair if each)
 
 
-def _more(item: str, least: int, most: int | None) -> str:
+def _text(text: str) -> str:
+    return literal(text) if text else ""
+
+
+def _more(comma: str, item: str, least: int, most: int | None) -> str:
     """What follows the first of so many items."""
     fewest = min(max(least - 1, 0), _MAX_REPEATS)
-    return "" if most == 1 else f'(", " {item}){{{fewest},{"" if most is None or most > _MAX_REPEATS else most - 1}}}'
+    return (
+        "" if most == 1 else f"({comma} {item}){{{fewest},{'' if most is None or most > _MAX_REPEATS else most - 1}}}"
+    )
 
 
 def _all_set(bits: range) -> list[str]:

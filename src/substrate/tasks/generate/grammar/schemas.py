@@ -47,6 +47,14 @@ def normalised(text: str, allowance: Allowance, lenient: bool) -> Schema:
     return _Rewriter(document, lenient).rewrite()
 
 
+def types_of(value: object) -> set[str]:
+    """Those that JSON Schema gives it."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    name = _TYPE_OF.get(type(value), "object")
+    return {name, "number"} if name == "integer" else {name}
+
+
 def target_of(reference: str, root: Schema) -> Schema | bool:
     target: Schema | bool = root["$defs"][reference.rpartition("/")[2]]
     return target

@@ -6,13 +6,13 @@ a later one first could then never write an earlier one. So it is left only the 
 
 import json
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from substrate.tasks.generate.grammar.limits import MAX_EXACT, Allowance, SchemaError
 from substrate.tasks.generate.grammar.patterns import SHAPED_FORMATS, regular_parts
-from substrate.tasks.generate.grammar.schemas import BOUNDS, TYPES, Schema, target_of
+from substrate.tasks.generate.grammar.schemas import BOUNDS, TYPES, Schema, target_of, types_of
 
 MAX_COUNTED = 255  # optional properties, under minProperties or maxProperties
 _MAX_SET = 40  # values of an enum, of which the grammar remembers the ones that a set has
@@ -271,6 +271,38 @@ def is_possible(shape: Shape) -> bool:
             has_required = all(each.value.is_possible for each in shape.listed if each.is_required)
             return has_enough and has_required and (shape.most is None or shape.least <= shape.most)
     return True
+
+
+def branches(value: Value) -> Iterator[Scalar | LongInteger | Items | Members]:
+    """The shapes that it can have, through any depth of `anyOf`."""
+    seen, waiting = {value}, [value]
+    while waiting:
+        for shape in filter(is_possible, waiting.pop().shapes):
+            if not isinstance(shape, Value):
+                yield shape
+            elif shape not in seen:
+                seen.add(shape)
+                waiting.append(shape)
+
+
+def types_in(shape: Scalar | LongInteger | Items | Members) -> set[str]:
+    match shape:
+        case LongInteger():
+            return {"integer"}
+        case Scalar():
+            schema = json.loads(shape.schema)
+            types = set(schema.get("type", TYPES))
+            return types & {name for each in schema["enum"] for name in types_of(each)} if "enum" in schema else types
+    return {"object" if isinstance(shape, Members) and shape.brackets == "{}" else "array"}
+
+
+def argument_types(root: Value) -> dict[str, tuple[str, ...]]:
+    """The types that each member of an object may have, and under "" those of the members that it does not list."""
+    found: dict[str, set[str]] = {}
+    for members in (each for each in branches(root) if isinstance(each, Members)):
+        for name, value in [*((x.name or "", x.value) for x in members.listed), *(("", x) for _, x in members.others)]:
+            found.setdefault(name, set()).update(*map(types_in, branches(value)))
+    return {name: tuple(types) for name, types in found.items()}
 
 
 def most_items(items: Items) -> int | None:
