@@ -45,7 +45,8 @@ async def main(folder, weights, instruction_set, mode=None):
     logits = await logits_of(device, program, tokens, chunk=47, pages=range(PAGES)[::-1])
     assert relative_error(logits, reference_logits(folder, tokens)) < 0.5
     if mode == "one sequence":
-        return device.close()
+        device.close()
+        return
     for lengths in ([1], [256], [255, 1], [4] * 64, [1] * 64, [3, 17, 1, 2, 33]):
         pages, spans = iter(random.sample(range(PAGES), PAGES)), []
         for length in lengths:

@@ -163,6 +163,8 @@ async def test_a_budget_that_it_cannot_keep_is_refused():
             {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": True}},
         ),
         (HEALTHY, {"add_generation_prompt": False}, {"add_generation_prompt": False, "continue_final_message": False}),
+        (HEALTHY, {"thinking_token_budget": 9}, {"thinking_token_budget": 9}),
+        (LLAMA, {"thinking_token_budget": 9}, {"thinking_budget_tokens": 9}),
         (LLAMA, {"repetition_penalty": 1.2}, {"repeat_penalty": 1.2, "repeat_last_n": -1}),
         (
             OLLAMA,
@@ -181,7 +183,8 @@ async def test_what_was_chosen_is_sent_in_the_upstreams_spelling_and_nothing_els
 
 async def test_what_ollama_would_ignore_is_refused():
     async with behind_a_script(OLLAMA) as (inside, _):
-        for name, value in {"top_k": 0, "min_p": 0.1, "repetition_penalty": 1.1, "n": 2, "logit_bias": {1: 1}}.items():
+        unheard = {"top_k": 0, "min_p": 0.1, "repetition_penalty": 1.1, "n": 2, "logit_bias": {1: 1}}
+        for name, value in (unheard | {"thinking_token_budget": 9}).items():
             error = (await chat(inside.http, **{name: value})).json()["error"]
             assert (error["code"], error["param"]) == ("unsupported_parameter", name)
 

@@ -71,21 +71,22 @@ def _measure(
     squares = {}
     for done, tensor in enumerate(ordered):
         progress("calibrating", done / len(ordered))
-        inputs = [values[x] for x in tensor.inputs]
         match tensor.op:
             case ops.Embed(table, "token"):
                 distinct, places = np.unique(sample, return_inverse=True)
                 y = np.vstack([tensors.read(table, token, 1) for token in distinct.tolist()])[places]
             case ops.Linear(weight):
-                x, parts, columns = inputs[0], [], np.zeros(weight.inputs)
+                x, parts, columns = values[tensor.inputs[0]], [], np.zeros(weight.inputs)
                 for slab in tensors.read_slabs(weight, max(_SLAB // weight.inputs, 1)):
                     wide = slab.astype(np.float64)
                     columns += np.einsum("ij,ij->j", wide, wide)
                     parts.append((x if tensor in needed else x[:0]) @ wide.T)
                 y, squares[weight] = np.hstack(parts), (_typical_squares(x), columns)
+            case _ if tensor not in needed:
+                continue
             case _:
                 with np.errstate(all="ignore"):
-                    y = value_of(tensor, inputs, tensors.read, given)
+                    y = value_of(tensor, [values[x] for x in tensor.inputs], tensors.read, given)
         values[tensor] = np.asarray(y, np.float64)
         values = {each: value for each, value in values.items() if last_reader.get(each) is not tensor}
     progress("calibrating", 1)

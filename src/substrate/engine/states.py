@@ -1,7 +1,7 @@
 """A sequence's recurrent state, which lies in pages of the cache, and the snapshots of it that serve as a prefix.
 
 Keys and values can be shared up to any page. A state is only of use at the very position where it was taken, and has
-tens of megabytes. So a few are kept: at intervals, near the prompt's end, and where the prompt parts from an earlier one.
+tens of megabytes. So a few are kept: at intervals, near the prompt's end, and where it parts from an earlier one.
 """
 
 from collections.abc import Callable

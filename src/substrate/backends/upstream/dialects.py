@@ -23,7 +23,7 @@ def spelled(body: dict[str, Any], dialect: Dialect, is_shared: bool) -> dict[str
     """`body` is in vLLM's spelling. `is_shared` says that several tenants have used this server."""
     body, options = dict(body), body.get("chat_template_kwargs", {})
     if dialect == "ollama":
-        unheard = [name for name in _NOT_IN_OLLAMA if name in body]
+        unheard = [name for name in (*_NOT_IN_OLLAMA, "thinking_token_budget") if name in body]
         unheard += ["tool_choice"] * (body.get("tool_choice") == "required")
         unheard += ["parallel_tool_calls"] * (body.get("parallel_tool_calls") is False)
         unheard += ["add_generation_prompt"] * (body.get("continue_final_message") is False)
@@ -35,6 +35,8 @@ def spelled(body: dict[str, Any], dialect: Dialect, is_shared: bool) -> dict[str
     elif dialect == "llama-server":
         if "repetition_penalty" in body:  # its own covers only the last 64 tokens
             body |= {"repeat_penalty": body.pop("repetition_penalty"), "repeat_last_n": -1}
+        if "thinking_token_budget" in body:
+            body["thinking_budget_tokens"] = body.pop("thinking_token_budget")
         if "reasoning_effort" in body:
             body["chat_template_kwargs"] = options | {"reasoning_effort": body["reasoning_effort"]}
         if is_shared:  # it has no `cache_salt`, and a cached prefix would tell of another tenant's prompt

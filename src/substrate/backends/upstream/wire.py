@@ -104,6 +104,7 @@ def encode(request: GenerateRequest, model: str) -> tuple[str, dict[str, Any]]:
         if first.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": first.thinking}
             body["reasoning_effort"] = request.effort if first.thinking else None
+        body["thinking_token_budget"] = first.thinking_budget
         if request.alternatives is not None:
             body |= {"logprobs": True, "top_logprobs": request.alternatives}
     else:
