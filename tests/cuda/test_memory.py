@@ -125,7 +125,8 @@ def test_loading_takes_what_was_planned(kind, request, tmp_path, tiny, gpu, monk
 
 def test_an_adapter_takes_the_size_of_its_files(tiny, tmp_path, gpu):
     sites = Source(str(tiny), capability=90).read().sites
-    built = Source(str(make_adapter(tmp_path, tiny)), base_sites=sites, capability=90, base=bytes(tiny)).read().build()
+    source = Source(str(make_adapter(tmp_path, tiny)), base_sites=sites, capability=90, base=(bytes(tiny),) * 2)
+    built = source.read().build()
     adapter = target_for(90).adapter(built.files).make()
     with measured() as taken:
         adapter.load()
