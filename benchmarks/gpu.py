@@ -42,7 +42,7 @@ from tests.support.shapes import LLAMAS, write_all_but_weights
 ROOT = Path(__file__).parents[1]
 FORMATS = {"1B": ["bf16"], "8B": ["bf16", "int8", "fp8", "int4"], "70B": ["int4"]}
 LIMITS_S = {"checks": 200, "1B": 60, "8B": 140, "70B": 70}  # a part also has the time that those before it left over
-CHECKS = ["tests/cuda/test_programs.py", "tests/cuda/test_sampling.py"]
+CHECKS = ["tests/cuda/test_programs.py", "tests/cuda/test_sampling.py", "tests/cuda/test_families.py"]
 SHORT_PROMPT, LONG_PROMPT, FAR_PROMPT, SHORT_ANSWER, LONG_ANSWER, STREAMS = 128, 2048, 4000, 16, 128, 64
 MEDIAN_MS, P99_MS = 11, 15  # the aims for a first token
 READ_BYTES = 2**32

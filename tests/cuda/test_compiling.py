@@ -111,6 +111,7 @@ def every_entry(tmp_path, tiny, bert, reranker, whisper, idefics, policy):
     return [x for end in ends for folder, weights in formats.items() for x in entries_of(folder, weights, end)]
 
 
+@pytest.mark.full
 def test_every_hand_written_function_compiles_for_sm_90(every_entry):
     compiled = set()
     for function, entry in every_entry:

@@ -81,7 +81,7 @@ class Dispatcher:
     def _to_forward(self, request: Request[Any]) -> Request[Any]:
         """Without what only an upstream needs, since a node that is not upgraded yet refuses an unknown field."""
         if isinstance(request, GenerateRequest) and self.cards.card(request.model).context:  # an upstream has none
-            return dataclasses.replace(request, chosen=(), effort=None)
+            return dataclasses.replace(request, chosen=())
         return request
 
 
