@@ -85,7 +85,7 @@ async def send_mixed(url, keys, count, seed):
     return had
 
 
-@pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.full)])
 def test_over_many_requests_and_a_restart_the_meter_equals_the_replies(every_kind, tmp_path, count):
     models = {name: every_kind[name] for name in ("chat", "embed", "rerank")}
     arguments, keys, had = (*named(models), "--data-dir", tmp_path, "--threads", 1, "--trace-age", "1s"), {}, Counter()

@@ -131,6 +131,7 @@ def test_deep_json_is_refused(http, path, depth, words):
     assert words in refusal(http.post(path, content='{"x": ' + "[" * depth + "]" * depth + "}"))[2]
 
 
+@pytest.mark.full
 async def test_a_caller_that_is_gone_before_its_socket_opens_is_no_fault(every_kind, caplog):
     upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
     head = HEAD.replace("POST /v1/completions", "GET /v1/openpi/arm") + f"{upgrade}Sec-WebSocket-Key: {'A' * 22}==\r\n"

@@ -105,7 +105,8 @@ def test_each_field_of_grpc_does_what_it_does_over_http(floor, floor_http, metho
         rows = [beside | {name: value} for name, value, _, beside in FIELDS if {name, *beside} <= set(known)]
         rows += [{"stop": list("abcdefghij")}, {"ignore_eos": False, "max_tokens": 999}]
         assert set(known) - {name for row in rows for name in row} == {
-            *("model", "messages", "prompt", "detail", "metadata", "budget_ms", "token_budget_ms")
+            *("model", "messages", "prompt", "detail", "metadata", "budget_ms", "token_budget_ms"),
+            *("reasoning_effort", "thinking_token_budget"),  # tests/tools has a model that thinks
         }
         for fields in (USUAL | {"prompt": "hello"} | row for row in rows):
             call = channel.start(OURS, method, **fields)

@@ -77,14 +77,14 @@ async def test_without_batch_no_caller_changes_the_answer_of_another(tmp_path):
         assert (list(map(values, responses)), steps) == ([[0.5], [1]], 2)
 
 
-async def test_batch_is_refused_where_there_are_no_rows_to_join(tmp_path):
-    (folder := tmp_path / "folder.onnx").mkdir()
+async def test_batch_is_refused_where_there_are_no_rows_to_join(tmp_path, tiny):
+    (folder := tmp_path / "folder.onnx").symlink_to(tiny)
     async with serving_here() as inside:
         for source, fields, words in [
             (graphs.saved(tmp_path, "(float[1, 4] x) => (float[1, 4] y) { y = Neg(x) }"), {}, "'x' FP32 [1, 4] has"),
             (graphs.saved(tmp_path, "(float[n] x) => (float[1] y) { y = ReduceMax(x) }"), {}, "'y' FP32 [1] has"),
             (folder, {}, "only an .onnx file"),
-            (tmp_path, {"batch": False}, "only an .onnx file"),
+            (tiny, {"batch": False}, "only an .onnx file"),
             (tmp_path / "m.onnx", {"base": "chat"}, "an adapter takes no batch"),
             (f"{inside.http.base_url}/m.onnx", {}, "an upstream takes no batch"),
         ]:

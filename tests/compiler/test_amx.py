@@ -16,7 +16,7 @@ from tests.support.programs import compiled_program, logits_of, random_tokens, r
 if "avx512" in usable_instruction_sets():
 
     @pytest.mark.parametrize(
-        "weights", ["int5", "bf16", pytest.param("int4", marks=pytest.mark.full)]
+        "weights", ["int5", *(pytest.param(x, marks=pytest.mark.full) for x in ("bf16", "int4"))]
     )  # each has 8-bit products too
     async def test_the_matrix_unit_gives_the_results_of_the_vector_units(tmp_path, device, weights):
         every_group = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_hidden_layers": 1}

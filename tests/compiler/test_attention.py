@@ -22,7 +22,7 @@ from tests.support.programs import (
 TOKENS = random_tokens(4400)  # more blocks than there are splits
 
 
-@pytest.mark.parametrize("window", [0, 300])
+@pytest.mark.parametrize("window", [pytest.param(0, marks=pytest.mark.full), 300])
 async def test_a_long_context_gives_the_same_bits_in_any_step_on_any_threads(tmp_path, device, window):
     if window:
         how = WINDOW | {"sliding_window": window, "max_window_layers": 1, "max_position_embeddings": 8192}

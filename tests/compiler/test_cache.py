@@ -87,10 +87,10 @@ def test_a_checksum_covers_every_piece_of_a_large_file(tmp_path):
 
 def test_a_damaged_digest_is_not_believed(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    (path := tmp_path / "file").write_text("weights")
+    (path := tmp_path / "file").write_bytes(data := bytes(2**25))  # a small one's is not kept
     content_digest(path)
     rot(min(tmp_path.glob("substrate/hashes/*")))
-    assert content_digest(path) == hashlib.sha256(b"weights").hexdigest()
+    assert content_digest(path) == hashlib.sha256(data).hexdigest()
 
 
 @pytest.mark.full

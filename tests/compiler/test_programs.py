@@ -16,13 +16,14 @@ from tests.support.programs import load_program, logits_of, random_tokens, refer
 
 TOLERANCE = {"bf16": 0.015, "int8": 0.05, "int7": 0.06, "int6": 0.1, "int5": 0.18, "int4": 0.35}
 INSTRUCTION_SETS = usable_instruction_sets()
+QUICK_SETS = dict.fromkeys(TOLERANCE, INSTRUCTION_SETS[0]) | {"int7": "avx2", "int6": "avx2"}
 QUICK_SHAPES = {("ragged", "int8"), ("wide heads", "bf16"), ("four share", "int8")}  # test_lora.py shares the first two
 
 
 @pytest.mark.parametrize(
     ("weights", "instruction_set"),
     [
-        pytest.param(weights, each, marks=pytest.mark.full if weights in ("int7", "int6") and each != "avx2" else ())
+        pytest.param(weights, each, marks=() if weights == "int8" or each == QUICK_SETS[weights] else pytest.mark.full)
         for weights in TOLERANCE
         for each in INSTRUCTION_SETS
     ],

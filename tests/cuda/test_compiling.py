@@ -152,7 +152,7 @@ def test_heads_of_256_and_512_fit_in_shared_memory_with_the_most_rows(tmp_path, 
     assert all(kernel.metadata.shared <= shared_bytes(capability) for kernel in kernels)
 
 
-@pytest.mark.parametrize("weights", BITS)
+@pytest.mark.parametrize("weights", [pytest.param(x, marks=[pytest.mark.full] * (x != "int8")) for x in BITS])
 def test_one_stream_of_an_8b_has_128_programs_in_each_product_and_in_attention(tmp_path, weights):
     """At 4,000 tokens. No tiling that tuning may choose has fewer."""
     (script,) = Source(str(published(tmp_path, "llama", layers=2)), weights, capability=90).read().scripts

@@ -14,6 +14,7 @@ from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.admin import complete, ok
 from tests.support.destinations import Hook, Mosquitto
+from tests.support.gguf_files import write_gguf
 from tests.support.grids import grid_of
 from tests.support.media import READINGS, label, samples_of
 from tests.support.policies import OBSERVATION
@@ -31,6 +32,7 @@ NOT_FOLLOWED = {
     "docs/guides/new-work.md": "test_new_work.py runs them",
 }
 HEAVY = {"docs/vision.md", "docs/grpc.md", "docs/models.md"}  # a conversion, grpcurl, and four real models
+HEAVY |= {"docs/residency.md", "docs/robots.md"}  # many loads
 PRINTS = {
     "README.md": ["error: ", "budget", "No time."],
     "docs/guides/callers.md": ['"id":"embed"', "No story: ", "budget_ms_for_99", "budget_unmeetable but possible in"],
@@ -84,6 +86,13 @@ def with_sdk_inputs(reader, tiny, idefics, whisper):
     )
     reader.names |= {"frame": np.asarray(label()), "samples": samples_of(READINGS[1])}
     reader.names |= {"prompt": "Name a river.", "local_model": lambda: "the Nile"}
+
+
+@pytest.fixture
+def with_gguf(reader, tiny):
+    file = write_gguf(reader.folder / "tiny.gguf", tiny)
+    names = "bartowski/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M", "~/models/smollm2-Q8_0.gguf"
+    reader.stand_ins |= dict.fromkeys(names, file) | {"HuggingFaceTB/SmolLM2-1.7B-Instruct": tiny}
 
 
 @pytest.fixture
@@ -182,6 +191,7 @@ GIVEN = {
     "docs/robots.md": [with_robot],
     "docs/sdk.md": [with_sdk_inputs],
     "docs/security.md": [with_certificates],
+    "docs/sources.md": [with_gguf],
     "docs/speech.md": [with_media],
     "docs/tenants.md": [with_adapters, with_key],
     "docs/tools.md": [running_real],

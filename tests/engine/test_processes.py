@@ -51,11 +51,11 @@ def jobs(http):
     return float(http.get("/metrics").text.split("\nsubstrate_jobs ")[1].split()[0])
 
 
-def test_each_group_of_cores_has_an_engine_that_stays_there_and_gives_the_same_bits(server, http):
+def test_each_group_of_cores_has_an_engine_that_stays_there_and_gives_the_same_bits(server, http, tiny):
     assert [engine.cpu_affinity() for engine in engines_of(server)] == [[core] for core in CORES]
     first, second, both, tuned = answers(http, "first", "second", "both", "tuned")
     assert first == second == both != tuned
-    error = http.put("/v1/admin/models/m", json={"source": "x", "device": "cuda"}).json()["error"]
+    error = http.put("/v1/admin/models/m", json={"source": str(tiny), "device": "cuda"}).json()["error"]
     assert (error["param"], f"it has: {FIRST}, {SECOND}" in error["message"]) == ("device", True)
 
 

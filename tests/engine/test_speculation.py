@@ -137,14 +137,14 @@ async def test_a_choice_that_cannot_guess_takes_none_of_the_drafts_cache(tiny):
         assert set(lengths) == {0}
 
 
-async def test_a_draft_that_cannot_serve_is_refused_by_name(tiny, bert, idefics, tmp_path):
+async def test_a_draft_that_cannot_serve_is_refused_by_name(tiny, bert, tmp_path):
     other = make_checkpoint(tmp_path)
     tokenizer = json.loads((other / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
     (hollow := make_checkpoint(tmp_path / "hollow") / "model.safetensors").unlink()
-    for draft, reason in (other, "another vocabulary"), (idefics, "take text only"):
+    for draft, reason in (other, "another vocabulary"), (bert, "both be language models"):
         with pytest.raises(SetupError, match=reason):
             Source(str(tiny), draft=bytes(draft)).read()  # before anything is compiled, or evicted to make room
     async with serving_here(tiny=tiny) as inside:

@@ -8,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
+import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support.servers import serving
@@ -35,6 +36,7 @@ def test_a_clean_stop_loses_no_trace_and_leaves_no_content_on_disk(tiny, tmp_pat
     assert not any(b"SECRET" in path.read_bytes() for path in tmp_path.iterdir())
 
 
+@pytest.mark.full
 def test_a_kill_under_load_keeps_the_store_whole_and_loses_only_the_newest(tiny, tmp_path):
     def flood(server):
         with server.http() as http, contextlib.suppress(httpx.TransportError):

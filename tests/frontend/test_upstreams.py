@@ -319,6 +319,7 @@ async def test_one_that_is_down_at_the_start_serves_once_it_is_up():
                 await asyncio.sleep(0.05)
 
 
+@pytest.mark.full
 async def test_long_prompts_are_taken_again_after_one_has_stalled():
     async with behind_a_script(upstream_timeout="1h") as (inside, upstream):
         long = {"messages": [{"role": "user", "content": "word " * 300}], "max_tokens": 2, "budget_ms": 2000}

@@ -21,6 +21,7 @@ def metered(http):
     return {name: sum(row[name] for row in usage) for name in ("requests", "input_tokens", "output_tokens")}
 
 
+@pytest.mark.full
 def test_traces_and_usage_match_the_callers_count_after_the_leader_and_then_all_are_killed(grid, tiny):
     with load_on(*(server.url for server in grid.servers.values())) as load:
         load.wait_for(30)

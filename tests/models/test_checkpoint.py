@@ -28,7 +28,7 @@ def load(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported; these are: bert, gemma3, gemma3_text, id"),
+        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported; these are: bert, gemma3, gemma3_text, ge"),
         ({"model_type": "..checkpoint"}, "is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"rope_type": "axial"}}, "RoPE scaling 'axial' is not supported"),
@@ -82,7 +82,7 @@ def test_weights_that_go_while_they_are_read_are_named(folder):
 
 def test_pickled_weights_are_not_read(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(SetupError, match="safetensors files only"):
+    with pytest.raises(SetupError, match="pickles can run code"):
         load(folder)
 
 

@@ -114,7 +114,7 @@ def test_whisper_gives_transformers_logits(whisper):
 
 def test_idefics_gives_transformers_logits(idefics):
     image, tiling = speckles(), Tiling(Checkpoint.open(str(idefics)))
-    tiles = tiling.cut(image, tiling.grid(image.size, split=True))
+    tiles = tiling.cut(image, tiling.grid(image.size, is_detailed=True))
     tokens = np.array([*TOKENS[:5], *[IMAGE_TOKEN] * TILE_ROWS * len(tiles), *TOKENS[5:]])
     rows = np.zeros((len(tokens), 78), np.float32)
     rows[tokens == IMAGE_TOKEN] = np.vstack([reference(idefics, Given(tiling.places, tile), 1) for tile in tiles])

@@ -58,7 +58,7 @@ async def assert_as_close_as_the_base(ours, theirs, model, base, folder, weights
     ("settings", "shape", "weights", "instruction_set"),
     [
         *((name, "ragged", "int8", best_instruction_set()) for name in SETTINGS),
-        *(("plain", "tiny", "int4", each) for each in usable_instruction_sets()),  # which other tests compile too
+        ("plain", "tiny", "int4", best_instruction_set()),  # which other tests compile too
         *(pytest.param("plain", "ragged", "int4", each, marks=pytest.mark.full) for each in usable_instruction_sets()),
         ("head", "wide heads", "bf16", best_instruction_set()),
     ],
@@ -77,7 +77,7 @@ async def test_a_language_model(device, tmp_path, settings, shape, weights, inst
 async def test_a_vision_language_model_and_its_image_encoder(device, idefics, tmp_path):
     decoder, encoder = (load_program(idefics, pages=8, index=index) for index in (0, 1))
     image, tiling = speckles(), Tiling(Checkpoint.open(str(idefics)))
-    tiles = tiling.cut(image, tiling.grid(image.size, split=True))
+    tiles = tiling.cut(image, tiling.grid(image.size, is_detailed=True))
     tokens = np.array([*TOKENS[:5], *[IMAGE_TOKEN] * TILE_ROWS * len(tiles), *TOKENS[5:20]])
     pixels = transformers.Idefics3ImageProcessorPil.from_pretrained(idefics)([image], return_tensors="pt")
 

@@ -53,6 +53,7 @@ async def test_each_variant_gives_the_actions_of_pytorch(tmp_path, variant):
     assert relative_error(await actions_of(folder, images=images), expected) < 0.01
 
 
+@pytest.mark.full
 async def test_renamed_and_empty_cameras_change_nothing(policy, folder):
     edit_step(
         folder, "rename_observations_processor", rename_map={"observation.images.front": "observation.images.top"}

@@ -196,6 +196,7 @@ def test_the_fields_of_other_detectors_are_refused(eyes, fields):
     assert (response.status_code, response.json()["error"]["param"]) == (400, *fields)
 
 
+@pytest.mark.full
 def test_both_give_back_what_they_computed_with(eyes, client):
     """Each of the detector and the image encoder holds over 400 MiB more while it runs."""
     client.segment("segment", COFFEE, boxes=client.detect("detect", COFFEE)[:1])

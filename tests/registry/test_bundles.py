@@ -40,6 +40,7 @@ def rewritten(bundle, path, edit):
     return path
 
 
+@pytest.mark.full
 def test_every_kind_is_served_with_no_compiler_no_cache_and_no_checkpoint(
     tiny, bert, whisper, idefics, policy, tmp_path
 ):

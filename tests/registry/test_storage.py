@@ -96,6 +96,7 @@ def test_a_source_that_changes_while_it_is_copied_is_refused(tmp_path):
         keep(str(folder), tmp_path / "sources", lambda *_: make_checkpoint(folder, seed=1))
 
 
+@pytest.mark.full
 async def test_a_large_source_is_copied_by_a_child_and_a_running_request_keeps_its_copy(tiny, tmp_path):
     data, folder = tmp_path / "data", make_checkpoint(tmp_path / "model")
     with (folder / "spare.safetensors").open("wb") as file:

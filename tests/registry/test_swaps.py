@@ -108,7 +108,7 @@ async def test_a_failed_load_leaves_the_old_version_serving(tiny, bert, tmp_path
             (damaged, {}, "load_failed", "model.safetensors is damaged"),
             (tmp_path / "nowhere", {}, "load_failed", "nowhere"),
             ("~nobody-here/m", {}, "load_failed", "nobody-here"),
-            ("x" * 300, {}, "load_failed", "File name too long"),
+            ("x" * 300, {}, "load_failed", "neither a folder nor a model id"),
             (damaged / "config.json", {}, "load_failed", "no whole bundle"),
             (bert, {}, "load_failed", "remove m first"),
             (" ", {}, "invalid_request", "source must be"),
@@ -163,7 +163,7 @@ def test_the_list_survives_a_restart(tiny, newer, reciter, tmp_path):
         with serving(f"m={source}", "--data-dir", tmp_path / "data") as server, server.http() as http:
             yield http
 
-    doomed = shutil.copytree(tiny, tmp_path / "doomed")
+    ((doomed := shutil.copytree(tiny, tmp_path / "doomed")) / "special_tokens_map.json").write_text("{}")
     with started(tiny) as http:
         for name, source in {"m": newer, "doomed": doomed, "gone": tiny}.items():
             ok(put(http, name, source, weights="bf16" if name == "m" else None))
@@ -171,7 +171,7 @@ def test_the_list_survives_a_restart(tiny, newer, reciter, tmp_path):
         ok(http.delete("/v1/admin/models/gone"))
         before, answer = rows(http.get("/v1/admin/models")), scores(complete(http, "a"))
     assert stat.S_IMODE((tmp_path / "data/models.sqlite").stat().st_mode) == 0o600
-    shutil.rmtree(doomed)
+    shutil.rmtree(next(tmp_path.glob("data/sources/*/special_tokens_map.json")).parent)
     with started(tiny) as http:
         after = rows(http.get("/v1/admin/models"))
         assert ([after[name] for name in "am"], scores(complete(http, "a"))) == ([before[x] for x in "am"], answer)

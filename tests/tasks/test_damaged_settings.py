@@ -71,13 +71,13 @@ def test_a_policy_is_refused_or_its_inputs_and_actions_are_finite(policy, copy_o
     assert all(np.isfinite(each).all() for each in (observation.state_row, *squares, reader.actions(observation.noise)))
 
 
-@pytest.mark.parametrize(("dtype", "size"), [("F8_E4M3", 6), ("C64", 48)])
+@pytest.mark.parametrize(("dtype", "size"), [("C64", 48), ("F32", 20)])
 def test_statistics_that_are_no_plain_numbers_are_refused(policy, copy_of, dtype, size):
     (statistics,) = (folder := copy_of(policy)).glob("policy_postprocessor_step_*")
     places = {"action.mean": [0, size], "action.std": [size, 2 * size]}
     header = json.dumps({name: {"dtype": dtype, "shape": [6], "data_offsets": at} for name, at in places.items()})
     statistics.write_bytes(struct.pack("<Q", len(header)) + header.encode() + bytes(2 * size))
-    with pytest.raises(SetupError, match=r"is damaged|finite numbers"):
+    with pytest.raises(SetupError, match=r"is damaged|cannot be read"):
         ObservationReader(Checkpoint.open(str(folder)))
 
 

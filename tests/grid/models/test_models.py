@@ -104,6 +104,7 @@ def test_a_swap_goes_past_a_node_that_cannot_store_its_files_and_that_node_catch
 
 
 @pytest.mark.parametrize(("full", "code"), [("substrate", "storage_failed"), ("models", "model_unavailable")])
+@pytest.mark.full
 def test_a_node_whose_cache_or_data_is_full_leaves_a_swap_to_another_and_drops_its_old_version(
     tiny, reciter, full, code
 ):

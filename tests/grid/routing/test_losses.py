@@ -57,6 +57,7 @@ def test_no_best_effort_request_fails_with_a_node(grid, fault):
     assert all(budget_ms and '"budget_' in text for budget_ms, text in load.failures), load.failures
 
 
+@pytest.mark.full
 def test_a_rolling_restart_fails_no_request(grid):
     with load_on(*(server.url for server in grid.servers.values())) as load:
         for name in ("a", "front", "b"):
