@@ -40,9 +40,9 @@ def emulated_logits(folder, source, weights, tokens):
 
 def test_a_program_compiles_for_arm(tmp_path, tiny):
     (tmp_path / "run.c").write_text(emit(Source(str(tiny), "int4").read().plans[0], "neon"))
-    flags = [*FLAGS, *INSTRUCTION_SETS["neon"].flags, f"-I{KERNELS}", "-O1", "-S"]
+    flags = [*FLAGS, *INSTRUCTION_SETS["neon"].flags, f"-I{KERNELS}", "-O1", "-g0", "-S"]
     subprocess.run([*COMPILER, *flags, "run.c", "-o", "run.s"], cwd=tmp_path, check=True)
-    assert "sdot" in (tmp_path / "run.s").read_text()
+    assert b"sdot" in (tmp_path / "run.s").read_bytes()
 
 
 @pytest.mark.full  # zig first builds a C library
