@@ -25,6 +25,7 @@ from tests.support.programs import (
 )
 
 TOKENS, PAGES, BEST = random_tokens(200), 512, best_instruction_set()
+ALL_EXPERTS = {"qwen3_5_moe": {"num_experts_per_tok": 8}, "gemma4_moe": {"top_k_experts": 8}}
 COVERING = "qwen3_5", "gpt_oss"  # `make test` has Gemma 4 among the models that see
 
 
@@ -43,8 +44,11 @@ def cases(quick, others):
         ],
     ),
 )
-async def test_a_program_gives_transformers_logits_in_any_chunks(device, family, weights, instruction_set):
-    program = load_program(folder := seeded_family(family), weights, instruction_set, PAGES)
+async def test_a_program_gives_transformers_logits_in_any_chunks(tmp_path, device, family, weights, instruction_set):
+    folder = seeded_family(family)
+    if weights != "bf16" and family in ALL_EXPERTS:  # or rounding gives many rows another of so few
+        folder = save_family(tmp_path, family, **ALL_EXPERTS[family])
+    program = load_program(folder, weights, instruction_set, PAGES)
     logits = await logits_of(device, program, TOKENS, 61)
     assert typical_error(logits, their_logits(their_family(folder), TOKENS)) < TOLERANCE[weights]
     for chunk, threads in [(1, 1), (7, 2), (64, 3)]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from substrate.graph import ops
+from substrate.registry.blueprints.sources import Source
 from tests.support.families import CLOSING, IMAGE, OPENING, SEEING, seeded_family, their_family, their_processor
 from tests.support.media import image_part, speckles
 from tests.support.programs import log_softmax
@@ -109,6 +110,7 @@ async def test_a_fault_in_an_operation_would_show(monkeypatch, family, kind, spo
         init(self, spoil(op) if type(op) is kind else op, *rest, **more)
 
     monkeypatch.setattr(ops.Tensor, "__init__", spoilt)
+    Source(str(seeded_family(family, True)), "bf16").read().build()  # a server builds in another process
     async with serving_here(weights="bf16", tiny=seeded_family(family, True)) as inside:
         scores, _ = await best_scores(inside, chat())
     assert np.abs(scores - their_best_scores(family)[0]).max() > 0.02
