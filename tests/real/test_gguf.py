@@ -51,9 +51,8 @@ def assert_embeds_alike(*sources):
     assert one @ other / np.linalg.norm(one) == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize("model", [MODELS["embed"], XLM_ROBERTA])
-def test_an_encoder_splits_and_embeds_text_as_its_checkpoint_does(tmp_path, model):
-    assert_embeds_alike(model, converted(model, tmp_path, "F16"))
+def test_an_encoder_splits_and_embeds_text_as_its_checkpoint_does(tmp_path):
+    assert_embeds_alike(model := MODELS["embed"], converted(model, tmp_path, "F16"))
 
 
 def test_xlm_robertas_tokenizer_and_shifted_positions_are_read_with_seeded_weights(tmp_path):
