@@ -19,6 +19,7 @@ from substrate.core.errors import SetupError
 from substrate.registry.blueprints.sources import Source
 from tests.support.adapters import load_adapter, make_adapter
 from tests.support.architectures import SETTINGS, SHORT_LENGTH, save_model, their_logits, their_model
+from tests.support.families import TOLERANCE
 from tests.support.programs import (
     GREEDY,
     load_program,
@@ -31,7 +32,6 @@ from tests.support.programs import (
 )
 
 TOKENS = random_tokens(300)
-TOLERANCE = {"bf16": 0.004, "int8": 0.12, "int4": 0.7}
 BEST = best_instruction_set()
 COVERING = {"gemma3_text": "bf16", "phi3": "bf16", "qwen3_moe": "int8"}  # the three programs that `make test` compiles
 PAGES = 256

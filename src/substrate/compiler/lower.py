@@ -157,20 +157,10 @@ class Attend(Op):
 
 
 @dataclass(frozen=True)
-class Recur(Op):
-    """A `DeltaRule`. A state has the heads of all layers one after another, a few in each page of the cache."""
+class Recur(ops.DeltaRule):
+    """With its place in a state, which has the heads of all layers one after another, a few in each page."""
 
-    taps: Weight
-    log_rates: Weight
-    fade_biases: Weight
-    key_heads: int
-    key_size: int
-    value_size: int
     first_head: int
-
-    @property
-    def heads(self) -> int:
-        return self.log_rates.shape[0]
 
     @property
     def head_bytes(self) -> int:

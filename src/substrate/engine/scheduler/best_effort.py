@@ -48,10 +48,8 @@ def fill(
         demand, position = entry.demand, entry.demand.length - entry.demand.rows
         if prompts and entry is prompts[0]:  # streams do not count against the longest step, or prompts could starve
             most_rows = rows + rates.chunk_rows(rows) if turns or streams else most_rows
-            whole_room_ms, room_ms = (
-                room_ms,
-                min(room_ms, rates.longest_ms(position) - max(step.step_ms, rates.step_ms)),
-            )
+            whole_room_ms = room_ms
+            room_ms = min(room_ms, rates.longest_ms(position) - max(step.step_ms, rates.step_ms))
         wanted = min(demand.rows, most_rows - rows, outputs if demand.dense else most_rows) if outputs else 0
         its_room_ms = room_ms
         if outputs and demand.uncut and 1 < (least := demand.least(position)) <= queue.max_rows - rows:

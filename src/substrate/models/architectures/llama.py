@@ -76,9 +76,12 @@ def rotated(head_size: int, turn: Tensor, projected: Sequence[Tensor]) -> tuple[
 
 
 def feed_forward(config: Family, name: str, x: Tensor) -> Tensor:
-    gate = linear(x, f"{name}.gate_proj", config.intermediate_size, config.mlp_bias)
-    up = linear(x, f"{name}.up_proj", config.intermediate_size, config.mlp_bias)
-    return linear(silu(gate) * up, f"{name}.down_proj", x.width, config.mlp_bias)
+    return swiglu(name, x, config.intermediate_size, config.mlp_bias)
+
+
+def swiglu(name: str, x: Tensor, width: int, bias: bool = False) -> Tensor:
+    gate, up = (linear(x, f"{name}.{part}_proj", width, bias) for part in ("gate", "up"))
+    return linear(silu(gate) * up, f"{name}.down_proj", x.width, bias)
 
 
 def layers(config: C, name: str, x: Tensor, project: Project[C] = projections, feeds: Sequence[Feed[C]] = ()) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from substrate.graph.layers import combine, dispatch, expert_linear, gated, linear, route, sigmoid, silu
 from substrate.graph.ops import Tensor
-from substrate.models.architectures import qwen3_5_text
+from substrate.models.architectures import llama, qwen3_5_text
 from substrate.models.config import ChosenExperts, Experts, Size, check_experts
 
 
@@ -21,7 +21,7 @@ class Config(qwen3_5_text.Family, frozen=True):
         copies, experts, width = dispatch(x, routes), f"{name}.experts", self.moe_intermediate_size
         gate, up = (expert_linear(copies, routes, experts, f"{part}_proj", width) for part in ("gate", "up"))
         chosen = combine(expert_linear(silu(gate) * up, routes, experts, "down_proj", x.width), routes)
-        shared = qwen3_5_text.swiglu(f"{name}.shared_expert", x, self.shared_expert_intermediate_size)
+        shared = llama.swiglu(f"{name}.shared_expert", x, self.shared_expert_intermediate_size)
         return chosen + gated(shared, sigmoid(linear(x, f"{name}.shared_expert_gate", 1, precise=True)))
 
 

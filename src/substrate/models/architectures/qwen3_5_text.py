@@ -23,6 +23,7 @@ from substrate.graph.layers import (
     silu,
 )
 from substrate.graph.ops import Graph, Tensor
+from substrate.models.architectures import llama
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.config import Fraction, HeadSize, Layers, Positions, Positive, Size
 from substrate.models.network import Network
@@ -82,7 +83,7 @@ class Config(Family, frozen=True):
     architectures: list[Literal["Qwen3_5ForCausalLM"]] | None = None
 
     def feed_forward(self, name: str, x: Tensor) -> Tensor:
-        return swiglu(name, x, self.intermediate_size)
+        return llama.swiglu(name, x, self.intermediate_size)
 
 
 def build(config: Family, checkpoint: Checkpoint, image_token: int | None = None) -> Network:
@@ -134,11 +135,6 @@ def gated_attention(config: Family, name: str, x: Tensor, turn: Tensor) -> Tenso
     queries = rotate(norm(config, f"{name}.q_norm", queries, size), turn, size)
     keys = rotate(norm(config, f"{name}.k_norm", keys, size), turn, size)
     return linear(attention(queries, keys, values, size, "earlier") * sigmoid(gates), f"{name}.o_proj", x.width, bias)
-
-
-def swiglu(name: str, x: Tensor, width: int) -> Tensor:
-    gate, up = (linear(x, f"{name}.{part}_proj", width) for part in ("gate", "up"))
-    return linear(silu(gate) * up, f"{name}.down_proj", x.width)
 
 
 def norm(config: Family, name: str, x: Tensor, head_size: int | None = None) -> Tensor:
