@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from tests.docs.pages import ROOT
@@ -17,6 +18,7 @@ _INSTALL = re.compile(r"^(pip install|python3 -m venv) .*\n", re.MULTILINE)  # t
 # No test depends on speed, so a budget that is meant to be kept becomes 1,000 times as long.
 _KEPT_BUDGET = re.compile(r"(budget[-_]ms\W+)([3-9]\d\d|\d{4})\b", re.IGNORECASE)
 _SHELL = 'set -aeo pipefail; trap "env -0 > .environment" EXIT; curl() { command curl -sS --fail-with-body "$@"; }\n'
+_OWN_PLACES = "/dev/null", tempfile.gettempdir()
 _OWN_ENVIRONMENTS = {"tritonclient": "triton", "openpi_client": "openpi"}
 
 
@@ -74,6 +76,8 @@ class Reader(contextlib.ExitStack):
                 code = code.replace(words, str(stand_in() if callable(stand_in) else stand_in))
         strangers = set(re.findall(r"://(?:[^/@\s]*@)?([\w.:-]+)", code)) - self.own_addresses
         assert not strangers, "an example may call only what its test has started"
+        outside = re.findall(r"(?:--[\w-]+[ =]|> ?)(/[^\s]+)", code)
+        assert not [path for path in outside if not path.startswith(_OWN_PLACES)], "nor write outside its folders"
         return _KEPT_BUDGET.sub(r"\g<1>\g<2>000", code)
 
     def _line_of_make_run(self):
