@@ -18,6 +18,9 @@ from substrate.graph.ops import Tensor
 # A tile of a product this large is about a millisecond of the widest models' work, which bounds the time to pause.
 _PRODUCT_ROWS = 64
 _MAX_PRODUCT_COLUMNS = 256
+# On a processor, no tile is widened past so many weights. A phase of few large tiles leaves many threads idle.
+MOST_TILE_WEIGHTS = 2**19
+_LONG_ROW, _PIECE = 3072, (16, 512)  # a longer row is worth sharing among threads, in pieces of these rows and columns
 _SHRINK_ROWS = 4  # few, so that a step of many adapters is shared among the threads
 _ALL_ROWS = 2**24
 _QUERIES = 6  # as in kernels/attention.h
@@ -100,6 +103,8 @@ class Kernel:
             return _ALL_ROWS, self.width
         if any(map(is_tile_wide, self.tensors)):
             return _PRODUCT_ROWS, _columns_for(self.tensors)
+        if self.width > _LONG_ROW and (columns := math.lcm(_PIECE[1], _columns_for(self.tensors))) < self.width:
+            return _PIECE[0], columns
         return 1, round_up(self.width, BLOCK)
 
 
@@ -108,13 +113,13 @@ def is_tile_wide(tensor: Tensor) -> bool:
     return isinstance(tensor.op, (*_PRODUCTS, lower.Attend, lower.Shrink, ops.Route))
 
 
-def fuse(tensors: list[Tensor]) -> list[list[Kernel]]:
+def fuse(tensors: list[Tensor], most_weights: float = math.inf) -> list[list[Kernel]]:
     """The phases, in order. A kernel runs in the first phase at which its inputs are whole."""
     home: dict[Tensor, Kernel] = {}
     for tensor in tensors:
         newest = max((home[x].phase for x in tensor.inputs), default=-1)
         makers = list(dict.fromkeys(home[x] for x in tensor.inputs if home[x].phase == newest))
-        if all(home[x].phase < newest for x in _read_whole(tensor)) and _can_join(tensor, makers):
+        if all(home[x].phase < newest for x in _read_whole(tensor)) and _can_join(tensor, makers, most_weights):
             kernel = Kernel([*(x for maker in makers for x in maker.tensors), tensor], newest)
         else:
             kernel = Kernel([tensor], newest + 1)
@@ -132,13 +137,16 @@ def _read_whole(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.inputs[1:] if isinstance(tensor.op, ops.Rotate | ops.Gate) else ()
 
 
-def _can_join(tensor: Tensor, makers: list[Kernel]) -> bool:
+def _can_join(tensor: Tensor, makers: list[Kernel], most_weights: float) -> bool:
     if not makers or any(maker.recurrence for maker in makers):
         return False
     if any(maker.attention for maker in makers):
         return len(makers) == 1 and grain_of(tensor) == 1 and makers[0].tile[1] % BLOCK == 0
     joined = [tensor, *(x for maker in makers for x in maker.tensors)]
-    return not any(map(is_tile_wide, joined)) or _columns_for(joined) <= _MAX_PRODUCT_COLUMNS
+    if not any(map(is_tile_wide, joined)):
+        return True
+    columns, inputs = _columns_for(joined), sum(x.inputs[0].width for x in joined if isinstance(x.op, _PRODUCTS))
+    return columns == BLOCK or (columns <= _MAX_PRODUCT_COLUMNS and columns * inputs <= most_weights)
 
 
 def _columns_for(tensors: list[Tensor]) -> int:

@@ -20,7 +20,7 @@ from substrate.compiler.formats import (
     quantized_bytes,
     round_up,
 )
-from substrate.compiler.fuse import Kernel, fuse
+from substrate.compiler.fuse import MOST_TILE_WEIGHTS, Kernel, fuse
 from substrate.compiler.limits import Limits, limits_of, rows_for
 from substrate.compiler.lower import CacheLayer, Matrix, Site, Smoothing, Stack
 from substrate.compiler.refine import AttendParts, WeighSlices, refine
@@ -102,7 +102,7 @@ def plan_program(graph: Graph, bits: int, sizes: Sizes | None = None, float8: bo
     page_bytes, state_pages = _place_state(lowered.tensors, page_bytes)
     limits = limits_of(graph, sizes.rows, sizes.samples, cross_kv_bytes, state_pages)
     _check_sizes(lowered.tensors, limits)
-    phases = fuse(lowered.tensors)
+    phases = fuse(lowered.tensors, MOST_TILE_WEIGHTS if sizes.refines else math.inf)
     weights, scratch = (
         _place_weights(phases, sizes),
         _place_scratch(phases, [lowered.output, lowered.hidden], limits, sizes),
