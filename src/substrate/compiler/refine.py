@@ -18,7 +18,7 @@ _SPLITS, _SPLIT_ROWS = 32, 8  # as in kernels/attention.h
 _SLICE, _SLICE_BYTES = 2048, 4 * (2048 + 32)  # as in kernels/sample.h
 _TILES = 128  # that one row's attention is cut into, if it has that many splits: two each for 64 threads
 _SHARING = 6, 5, 4  # query heads in a tile, where a KV head has a multiple: enough to fill the registers
-_MEDIA = ops.Features, ops.Pixels, ops.Overlay, ops.CrossAttention, ops.StoreCrossKV
+_MEDIA = ops.Features, ops.Pixels, ops.CrossAttention, ops.StoreCrossKV
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class WeighSlices(Op):
 
 
 def refine(lowered: Lowered, graph: ops.Graph, bits: int) -> Lowered:
-    # Calibration runs a text, which tells nothing of the rows of images or sound. And without smoothing, a large
-    # group costs too much accuracy.
+    # Calibration runs a text, which tells nothing of an encoder of images or sound. And without smoothing, a large
+    # group costs too much accuracy. A decoder's loud channels are the same in an image's rows as in a text's.
     is_smoothed = not any(isinstance(x.op, _MEDIA) for x in ops.in_order(graph.outputs))
     quantized = _smoothed_inputs(lowered.tensors, graph.decodes) if is_smoothed else {}
     matrices = {
