@@ -12,7 +12,6 @@ MAX_TEXTS = 4096
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "add_special_tokens": (True,),
     "padding": ("do_not_pad",),
-    "instruction": ("",),
     "texts": (),
     **dict.fromkeys(("chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs", "options"), ({},)),
 }

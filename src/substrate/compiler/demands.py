@@ -74,7 +74,7 @@ def _seen(plan: Plan, op: lower.Attend, rows: int, position: int) -> list[int]:
     if memory and op.mask in ("cross_all", "cross_filled"):
         return [memory.rows if op.mask == "cross_all" else plan.limits.max_cross_filled] * rows
     if op.mask not in ("earlier", "images"):
-        return [rows] * rows
+        return [min(rows, 2 * op.window - 1) if op.window else rows] * rows
     before, window = (plan.limits.max_cross_filled, 0) if memory else (0, plan.limits.windows[op.layer.table])
     first = before + position + 1
     return [min(seen, window or seen) for seen in range(first, first + rows)]

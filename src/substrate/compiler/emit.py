@@ -228,7 +228,7 @@ class _KernelWriter:
             case ops.PlainRmsNorm(size, epsilon):
                 return self._rms_norm(tensor, f"NULL, 0, {_float(epsilon)}", size)
             case ops.LayerNorm(gain, bias, epsilon):
-                return f"layer_norm({out}, {x}, {self._weights(gain)}, {self._weights(bias)}, {_float(epsilon)}, {n});"
+                return f"layer_norm({out}, {x}, {self._weights(gain)}, {self._optional(bias)}, {_float(epsilon)}, {n});"
             case ops.Rotate(head_size, first):
                 return f"rotate({out}, {x}, {self._row(inputs[1])}, {first}, {inputs[1].width}, {head_size}, {n});"
             case ops.Overlay(token, first, of, adds):
@@ -287,7 +287,10 @@ class _KernelWriter:
         queries = tensor.inputs[0]
         heads = f"{queries.width // op.layer.head_size}, {op.sharing}, {op.repeats}"
         how = f"{self._rows_of(queries)}, {queries.row_stride}, {heads}, MASK_{op.mask.upper()}, {_float(op.scale)}"
-        return f"step, {self._layer(op.layer)}, (Attention){{{how}}}"
+        if op.biases:
+            buckets = f"(const int[]){{{', '.join(map(str, op.buckets))}}}, {len(op.buckets) // 2}"
+            how += f", {{{self._weights(op.biases)}, {op.biases.shape[0]}, {buckets}}}"
+        return f"step, {self._layer(op.layer, op.window)}, (Attention){{{how}}}"
 
     def _site(self, shrunk: Tensor) -> str:
         assert isinstance(shrunk.op, lower.Shrink)
@@ -296,14 +299,16 @@ class _KernelWriter:
             f"(Site){{at[{self._slot(site, self._plan.sites[site])}], {site.bits}, {_row_stride(shrunk.row_stride)}}}"
         )
 
-    def _layer(self, layer: lower.CacheLayer) -> str:
+    def _layer(self, layer: lower.CacheLayer, window: int = 0) -> str:
         memory, offset = layer.memory, f"at[{self._slot(layer, self._plan.cache[layer])}]"
         assert layer.bits
         page_bytes = layer.page_bytes if memory else self._plan.page_bytes
         windows = self._plan.limits.windows
         table = f"at[{self._slot((layer, 'table'), layer.table)}]" if len(windows) > 1 else 0
         sizes = f"{page_bytes}, {layer.head_size}, {layer.bits[0]}, {layer.bits[1]}, {memory.rows if memory else 0}"
-        return f"(Layer){{{offset}, {sizes}, {table}, {len(windows)}, {0 if memory else windows[layer.table]}}}"
+        return (
+            f"(Layer){{{offset}, {sizes}, {table}, {len(windows)}, {0 if memory else window or windows[layer.table]}}}"
+        )
 
     def _slot(self, thing: object, offset: int) -> int:
         if thing not in self._slots:

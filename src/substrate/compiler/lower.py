@@ -154,6 +154,9 @@ class Attend(Op):
     mask: ops.AttentionMask | CrossMask
     repeats: int = 1  # if each KV head is taken as this many, `sharing` is that much less
     sinks: Weight | None = None
+    window: int = 0  # an encoder's; a decoder's is that of its layer's table
+    biases: Weight | None = None
+    buckets: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -224,11 +227,12 @@ def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
             case ops.ExpertLinear(experts, biases):
                 op = ExpertMatmul(Stack(experts, bits, float8), biases)
                 inputs = prepare(inputs[0], bits, float8), inputs[1]
-            case ops.Attention(head_size, scale, mask, _, sinks):
+            case ops.Attention(head_size, scale, mask, window, sinks, biases, buckets):
                 queries, keys, values = inputs
                 layer = CacheLayer(number, keys.width, head_size, table=tables.of[tensor.inputs[1]])
                 layer, writes = written.setdefault(keys, (layer, _write(layer, keys, values)))
-                op, inputs = Attend(layer, queries.width // keys.width, scale, mask, sinks=sinks), (queries, *writes)
+                how = sinks, 0 if graph.decodes else window, biases, buckets
+                op, inputs = Attend(layer, queries.width // keys.width, scale, mask, 1, *how), (queries, *writes)
             case ops.DeltaRule():
                 op = Recur(**vars(op), first_head=recurrent_heads)
                 recurrent_heads += op.heads

@@ -21,7 +21,7 @@ class Tables:
 
 def tables_of(graph: ops.Graph) -> Tables:
     layers = {
-        x.inputs[1]: x.op.window if x.op.window < graph.context else 0
+        x.inputs[1]: x.op.window if graph.decodes and x.op.window < graph.context else 0
         for x in ops.in_order(graph.outputs)
         if isinstance(x.op, ops.Attention)
     }

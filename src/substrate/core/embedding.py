@@ -37,7 +37,7 @@ class EmbedRequest(Request[Vectors]):
     prompt_name: str | None = None  # of one of the checkpoint's prompts, in place of its default
 
     def check_size(self, context: int) -> None:
-        _check_characters([len(each) for each in self.inputs if isinstance(each, str)], "input")
+        check_characters([len(each) for each in self.inputs if isinstance(each, str)], "input")
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,14 @@ class RerankRequest(Request[Vectors]):
     keep_end: bool = False
     query_tokens: int | None = None  # a longer query is cut to so many, whatever `truncate_to` says
     document_tokens: int | None = None
+    instruction: str | None = None  # for a model whose template takes one
 
     def check_size(self, context: int) -> None:
-        _check_characters([len(self.query)], "query")
-        _check_characters(list(map(len, self.documents)), "documents")
+        check_characters([len(self.query)], "query")
+        check_characters(list(map(len, self.documents)), "documents")
 
 
-def _check_characters(lengths: list[int], param: str) -> None:
+def check_characters(lengths: list[int], param: str) -> None:
     if max(lengths, default=0) > MAX_TEXT_CHARACTERS or sum(lengths) > MAX_REQUEST_CHARACTERS:
         limits = f"{MAX_TEXT_CHARACTERS:,} characters in a text, and {MAX_REQUEST_CHARACTERS:,} in all"
         raise RequestError(f"{param} is too long; the limits are {limits}", code="context_length_exceeded", param=param)

@@ -7,15 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, Literal, Self, TypeVar
 
-Kind = Literal["generate", "embed", "rerank", "transcribe", "detect", "segment", "infer", "act"]
+Kind = Literal["generate", "embed", "rerank", "classify", "transcribe", "detect", "segment", "depth", "infer", "act"]
 
 ROUTES: dict[Kind, str] = {
     "generate": "/v1/chat/completions",
     "embed": "/v1/embeddings",
     "rerank": "/v1/rerank",
+    "classify": "/v1/classify",
     "transcribe": "/v1/audio/transcriptions",
     "detect": "/v1/vision/detect",
     "segment": "/v1/vision/segment",
+    "depth": "/v1/vision/depth",
     "infer": "/v2/models/NAME/infer",
     "act": "/v1/act",
 }

@@ -1,4 +1,4 @@
-"""Requests for the boxes and the masks in an image. Coordinates are pixels of the image as a viewer shows it."""
+"""Requests for an image's boxes, masks and depth. Coordinates are pixels of the image as a viewer shows it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -27,6 +27,12 @@ class Mask:
 
 
 @dataclass(frozen=True, slots=True)
+class DepthMap:
+    size: tuple[int, int]  # height and width
+    depth: bytes = field(repr=False)  # little-endian float32, row by row
+
+
+@dataclass(frozen=True, slots=True)
 class Click:
     x: float
     y: float
@@ -49,6 +55,11 @@ class _ImageRequest(Request[Event]):
 class DetectRequest(_ImageRequest[list[Detection]]):
     kind = "detect"
     threshold: float
+
+
+@dataclass(frozen=True)
+class DepthRequest(_ImageRequest[DepthMap]):
+    kind = "depth"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from substrate.core.faults import without_frames
 from substrate.engine.contract import Job, Runner, adapted
 from substrate.engine.scheduler.jobs import Demand, EncoderTask, Queue
 
+_LONG_PROBE = 1024  # rows at which attention is a large part of a step
+
 
 class EncoderJob(Job, Protocol):
     def encoder_spans(self) -> Sequence[Span]:
@@ -73,7 +75,8 @@ class Encoder(Runner):
             counts = sorted({1, *(rows // context for rows in edges if rows >= context)})
             return [_Probe(self, [context] * count) for count in counts]
         if not edges:
-            return [_Probe(self, [min(n, context)] * count) for n, count in [(4, 1), (16, 1), (16, 16), (384, 1)]]
+            shapes = [(4, 1), (16, 1), (16, 16), (384, 1), *[(_LONG_PROBE, 1)] * (context > _LONG_PROBE)]
+            return [_Probe(self, [min(n, context)] * count) for n, count in shapes]
         # The last has as many rows as the one before, so the difference is what attention costs.
         shapes = [*((rows, min(64, context)) for rows in edges), (edges[-1], context)]
         return [_Probe(self, [min(n, rows - start) for start in range(0, rows, n)]) for rows, n in shapes]

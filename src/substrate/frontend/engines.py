@@ -24,7 +24,7 @@ from substrate.frontend.call import Call
 from substrate.ipc.parcels import unpack
 from substrate.tasks.contract import Finish, Model, Prepared
 
-_TEXT_KINDS = "generate", "embed", "rerank"
+_TEXT_KINDS = "generate", "embed", "rerank", "classify"
 _HOPELESS_WAIT_MS = 100  # a request whose budget is spent waits so long for a refusal that says what would do
 _ALIKE = 0.95  # requests that one program makes differ by this much in their bytes and in what is left of their budgets
 

@@ -87,7 +87,7 @@ def _apply(op: ops.Op, inputs: list[Floats], read: Read, given: Given) -> Any:
             return (x - read(means)) * read(gains)
         case ops.LayerNorm(gain, bias, epsilon), [x]:
             centred = x - x.mean(axis=1, keepdims=True)
-            return centred / np.sqrt(x.var(axis=1, keepdims=True) + epsilon) * read(gain) + read(bias)
+            return centred / np.sqrt(x.var(axis=1, keepdims=True) + epsilon) * read(gain) + (read(bias) if bias else 0)
         case ops.Normalize(), [x]:
             return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-12)
         case ops.Silu(sharpness), [x]:
@@ -121,10 +121,17 @@ def _apply(op: ops.Op, inputs: list[Floats], read: Read, given: Given) -> Any:
             cuts = first, first + by.shape[1] // 2, first + by.shape[1]
             before, a, b, rest = np.split(x.reshape(len(x), -1, head_size), cuts, axis=2)
             return np.concatenate([before, a * cos - b * sin, b * cos + a * sin, rest], axis=2).reshape(x.shape)
-        case ops.Attention(head_size, scale, mask, window, sinks), [queries, keys, values]:
+        case ops.Attention(head_size, scale, mask, window, sinks, table, buckets), [queries, keys, values]:
             images = 0 if given.seen is None else given.seen[:, None]
             shared = {"all": len(keys), "earlier": 0, "segments": given.second_segment, "images": images}[mask]
-            return _attend(queries * scale, keys, values, head_size, shared, window, read(sinks) if sinks else None)
+            positions, far = np.arange(len(keys)), len(buckets) // 2
+            biases = (
+                read(table)[list(buckets)].T[:, (positions - positions[:, None]).clip(-far, far) + far]
+                if table
+                else None
+            )
+            how = shared, window, mask == "all", read(sinks) if sinks else None, biases
+            return _attend(queries * scale, keys, values, head_size, *how)
         case ops.DeltaRule(), [x, fades, strengths]:
             return _follow_delta_rule(op, x, fades, strengths, read)
         case ops.Route(chosen, normalized, gains_of), [scores]:
@@ -166,16 +173,19 @@ def _attend(
     head_size: int,
     shared: Any,
     window: int = 0,
+    to_both_sides: bool = False,
     sinks: Floats | None = None,
+    biases: Floats | None = None,
 ) -> Floats:
     """All queries see the first `shared` keys. Of the others, which end with the queries' own, each sees no later."""
     visible = np.tri(len(queries), len(keys), len(keys) - len(queries), bool) | (np.arange(len(keys)) < shared)
     if window:
         visible &= ~np.tri(len(queries), len(keys), -window, bool)
+        visible &= np.tri(len(queries), len(keys), window - 1, bool) | (not to_both_sides)
     kv_heads = keys.shape[1] // head_size
     # [KV heads, query heads that share one, rows, head size]
     q, k, v = (x.reshape(len(x), kv_heads, -1, head_size).transpose(1, 2, 0, 3) for x in (queries, keys, values))
-    scores = np.where(visible, q @ k.swapaxes(2, 3), -np.inf)
+    scores = np.where(visible, q @ k.swapaxes(2, 3) + (0 if biases is None else biases[:, None]), -np.inf)
     weights = np.exp(scores - (peaks := scores.max(axis=3, keepdims=True)))
     sunk = 0 if sinks is None else np.exp(np.minimum(sinks.reshape(kv_heads, -1, 1, 1) - peaks, 80))
     mixed: Floats = weights @ v / (weights.sum(axis=3, keepdims=True) + sunk)

@@ -131,8 +131,9 @@ def plain_rms_norm(x: Tensor, epsilon: float, head_size: int | None = None) -> T
     return x.then(ops.PlainRmsNorm(head_size or x.width, epsilon))
 
 
-def layer_norm(x: Tensor, name: str, epsilon: float) -> Tensor:
-    return x.then(ops.LayerNorm(Weight(f"{name}.weight", (x.width,)), Weight(f"{name}.bias", (x.width,)), epsilon))
+def layer_norm(x: Tensor, name: str, epsilon: float, bias: bool = True) -> Tensor:
+    gains, biases = (Weight(f"{name}.{part}", (x.width,)) for part in ("weight", "bias"))
+    return x.then(ops.LayerNorm(gains, biases if bias else None, epsilon))
 
 
 def normalize(x: Tensor) -> Tensor:
@@ -156,6 +157,10 @@ def soft_cap(x: Tensor, limit: float | None) -> Tensor:
 
 def clamp(x: Tensor, low: float, high: float, shift: float = 0.0) -> Tensor:
     return x.then(ops.Clamp(low, high, shift))
+
+
+def relu(x: Tensor) -> Tensor:
+    return clamp(x, 0.0, 3e38)
 
 
 def clip(x: Tensor, name: str) -> Tensor:
@@ -205,16 +210,21 @@ def attention(
     window: int = 0,
     scale: float | None = None,
     sinks: str | None = None,
+    biases: ops.DistanceBiases | None = None,
 ) -> Tensor:
     """Attention within each sequence. With fewer key heads, neighbouring query heads share one.
 
-    A decoder's row may see only a `window` of the latest positions, its own included. Layers that are given the
+    A row may see only a `window` of positions to each side, its own included. Layers that are given the
     same keys and values share their place in the cache.
     """
     if keys.width != values.width or keys.width % head_size or queries.width % keys.width:
         raise ValueError(f"queries of width {queries.width} cannot share keys of width {keys.width}")
     scores = Weight(sinks, (queries.width // head_size,)) if sinks else None
-    return queries.then(ops.Attention(head_size, scale or head_size**-0.5, mask, window, scores), keys, values)
+    if biases and queries.width != keys.width:
+        raise ValueError("heads with biases for distance cannot share keys")
+    table, buckets = (biases.table, biases.buckets) if biases else (None, ())
+    op = ops.Attention(head_size, scale or head_size**-0.5, mask, window, scores, table, buckets)
+    return queries.then(op, keys, values)
 
 
 def delta_rule(

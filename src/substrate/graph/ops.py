@@ -141,7 +141,7 @@ class PlainRmsNorm(Op):
 @dataclass(frozen=True)
 class LayerNorm(Op):
     gain: Weight
-    bias: Weight
+    bias: Weight | None
     epsilon: float
 
 
@@ -236,12 +236,22 @@ class Rotate(Op):
 
 
 @dataclass(frozen=True)
+class DistanceBiases:
+    """What is added to a score for the key's position less the query's."""
+
+    table: Weight  # [buckets, heads]
+    buckets: tuple[int, ...]  # of each distance from -n to n; one that is farther counts as the nearest of these
+
+
+@dataclass(frozen=True)
 class Attention(Op):
     head_size: int
     scale: float
     mask: AttentionMask
-    window: int = 0  # how many positions a row sees, its own included; 0 for no limit
+    window: int = 0  # a row sees only the positions that are nearer than this; 0 for no limit
     sinks: Weight | None = None  # for each head, the score of one more key, which has no value
+    biases: Weight | None = None  # this and the next are of its `DistanceBiases`
+    buckets: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

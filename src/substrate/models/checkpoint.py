@@ -1,4 +1,4 @@
-"""A model's files, from a folder or from Hugging Face. Only JSON, templates and safetensors are ever read."""
+"""A model's files, from a folder or from Hugging Face. Only JSON, text and safetensors are ever read."""
 
 import hashlib
 import json
@@ -24,6 +24,8 @@ INDEX = "model.safetensors.index.json"
 _MISTRALS_COPY = "consolidated.safetensors"  # all the weights once more, under the names of Mistral's own library
 # Of a file that is read whole. Gemma's tokenizer has 33 MB, and the index of a large mixture of experts under 10.
 _MAX_MIB, _MAX_TOKENIZER_MIB = 32, 256
+DENSE_FOLDERS = "2_Dense", "3_Dense"  # of the layers that sentence-transformers adds, with weights of their own
+_VOCABULARIES = ["vocab.txt", "vocab.json", "merges.txt", "added_tokens.json"]  # from before tokenizer.json
 _SMALL_FILES = [
     "config.json",
     ADAPTER_CONFIG,
@@ -40,7 +42,7 @@ _SMALL_FILES = [
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
-    "1_Pooling/config.json",
+    *(f"{folder}/config.json" for folder in ("1_Pooling", "1_LogitScore", *DENSE_FOLDERS)),
     "policy_preprocessor.json",
     "policy_postprocessor.json",
     INDEX,
@@ -71,7 +73,10 @@ class Checkpoint:
         if not (reference := Reference.parse(source)):
             raise SetupError(f"{source} {hub.NO_SOURCE}")
         folder = hub.snapshot(reference, _SMALL_FILES, progress, newest)
-        return Checkpoint(source, folder, Reference(reference.id, folder.name), newest=newest)
+        checkpoint = Checkpoint(source, folder, pinned := Reference(reference.id, folder.name), newest=newest)
+        if checkpoint.has("tokenizer_config.json") and not checkpoint.has("tokenizer.json"):
+            hub.snapshot(pinned, _VOCABULARIES, progress, newest)
+        return checkpoint
 
     def __str__(self) -> str:
         return self.source
@@ -134,13 +139,17 @@ class Checkpoint:
 
     def settings_digest(self) -> str:
         """Of all but the weights that decides an answer: the config, tokenizer, template and a policy's statistics."""
-        names = [*filter(self.has, _SMALL_FILES), *sorted(x.name for x in self.folder.glob("policy_*.safetensors"))]
+        names = [
+            *filter(self.has, self._small_files()),
+            *sorted(x.name for x in self.folder.glob("policy_*.safetensors")),
+        ]
         return hashlib.sha256(b"\0".join(self._small_file(name).read_bytes() for name in names)).hexdigest()
 
     def files(self) -> dict[str, Path]:
         """All in its folder that a model may read, by their names there."""
         inner = (each.parent for pattern in ("*/config.json", "*/*/config.json") for each in self.folder.glob(pattern))
-        paths = [folder / name for folder in (self.folder, *inner) for name in _SMALL_FILES]
+        paths = [folder / name for folder in (self.folder, *inner) for name in self._small_files()]
+        paths += (self.folder / name for name in self._dense_files())
         paths += (path for path in self.folder.glob("*.safetensors") if path.name != _MISTRALS_COPY)
         return {str(path.relative_to(self.folder)): path for path in paths if path.is_file()}
 
@@ -151,11 +160,13 @@ class Checkpoint:
             if self.has(INDEX) and not self.has("model.safetensors")
             else ["model.safetensors"]
         )
-        return [self.fetch(name, progress) for name in names]
+        return [self.fetch(name, progress) for name in (*names, *self._dense_files())]
 
     def stored_tensors(self, files: Sequence[Path]) -> dict[str, Stored]:
         """Of its `weight_files`, under transformers' names. Those that are quantised are decoded as they are read."""
-        tensors = {name: tensor for path in files for name, tensor in list_safetensors(str(self), path).items()}
+        prefixes = {self.folder / name: f"{Path(name).parent}." for name in self._dense_files()}
+        listed = ((prefixes.get(path, ""), list_safetensors(str(self), path)) for path in files)
+        tensors = {prefix + name: tensor for prefix, own in listed for name, tensor in own.items()}
         return quantized.dequantized(str(self), settings, tensors) if (settings := self._quantization()) else tensors
 
     def code_bits(self) -> int | None:
@@ -169,7 +180,7 @@ class Checkpoint:
 
     def fetch(self, name: str, progress: Progress = silent) -> Path:
         """One of its safetensors files."""
-        if name != Path(name).name:
+        if name != Path(name).name and name not in self._dense_files():
             raise SetupError(f"{self}: {name} is not in its folder")
         if self.pinned and not self.has(name):
             begin_building()
@@ -179,6 +190,12 @@ class Checkpoint:
                 raise SetupError(f"{self}: {name} is missing, and pickles can run code; {picks.CONVERT_PICKLES}")
             raise SetupError(f"{self}: {name} is missing; weights are read from safetensors files only")
         return self._file(name)
+
+    def _small_files(self) -> list[str]:
+        return _SMALL_FILES + _VOCABULARIES * (not self.has("tokenizer.json"))
+
+    def _dense_files(self) -> list[str]:
+        return [f"{folder}/model.safetensors" for folder in DENSE_FOLDERS if self.has(f"{folder}/config.json")]
 
     def _file(self, name: str) -> Path:
         """A pipe or a device might never end."""

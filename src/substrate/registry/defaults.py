@@ -21,6 +21,9 @@ RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=1000)]
 Stops = Stop | Annotated[list[Stop], Meta(max_length=64)]
+ThinkingBudget = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # as in vLLM, -1 is no limit
+PromptName = Annotated[str, Meta(max_length=1000)]
+Instruction = Annotated[str, Meta(max_length=10_000)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -36,7 +39,11 @@ class Defaults(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     stop: Stops | None = None
     reasoning_effort: Effort | None = None
+    thinking_token_budget: ThinkingBudget | None = None
     truncate: bool | None = None
+    prompt_name: PromptName | None = None
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    instruction: Instruction | None = None
     language: Annotated[str, Meta(max_length=100)] | None = None
     prompt: Annotated[str, Meta(max_length=4096)] | None = None
     threshold: Share | None = None
@@ -59,9 +66,19 @@ class Defaults(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
 
 _SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 _BY_KIND: dict[Kind, tuple[str, ...]] = {
-    "generate": (*_SAMPLING, "presence_penalty", "frequency_penalty", "seed", "max_tokens", "stop", "reasoning_effort"),
-    "embed": ("truncate",),
-    "rerank": ("truncate",),
+    "generate": (
+        *_SAMPLING,
+        "presence_penalty",
+        "frequency_penalty",
+        "seed",
+        "max_tokens",
+        "stop",
+        "reasoning_effort",
+        "thinking_token_budget",
+    ),
+    "embed": ("truncate", "prompt_name", "dimensions"),
+    "rerank": ("truncate", "instruction"),
+    "classify": ("truncate",),
     "transcribe": ("language", "prompt", "temperature"),
     "detect": ("threshold",),
 }

@@ -12,7 +12,7 @@ from substrate.ipc.parcels import Recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.sentences import read_sentences
 from substrate.tasks.contract import Caller, Model, Prepared
-from substrate.tasks.embed.model import EmbeddingModel, Reranker
+from substrate.tasks.embed.model import TextModel
 from substrate.tasks.generate.model import LanguageModel
 from substrate.tasks.generate.template import find_templates
 from substrate.tasks.generate.vocabulary import listed_ends
@@ -42,7 +42,7 @@ class TextSettings:
         return "".join(map(repr, filter(None, settings)))
 
     def applied_to(self, base: Model) -> Model:
-        if isinstance(base, EmbeddingModel | Reranker):
+        if isinstance(base, TextModel):
             self._check_tokenizer(base.reader.tokenizer)
             if self._sentences not in (None, base.reader.sentences):
                 raise SetupError(f"{self._name}: its pooling, prompts or length are not its base's; {_MERGE}")

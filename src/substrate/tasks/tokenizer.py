@@ -1,17 +1,19 @@
 """Opens a checkpoint's tokenizer, keeps callers' text from becoming control tokens, and tokenizes only what can fit."""
 
+import bisect
 import contextlib
 import re
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Encoding, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from substrate.core.errors import SetupError
 from substrate.models.checkpoint import Checkpoint
+from substrate.models.vocabularies import description_of
 from substrate.tasks.media.resources import stop_if_abandoned
 
 # The library finds added tokens first, and normalises what is between them. So this mark, which our normaliser deletes,
@@ -86,7 +88,7 @@ def open_tokenizer(checkpoint: Checkpoint, tags_are_structure: bool = False) -> 
 
     In a chat model, added tokens such as <think> may be structure though they are not flagged as special.
     """
-    description, settings = checkpoint.read_text("tokenizer.json"), TokenizerSettings(checkpoint)
+    description, settings = description_of(checkpoint), TokenizerSettings(checkpoint)
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(description)
         if not tokenizer.get_vocab_size():
@@ -131,6 +133,19 @@ def verbatim(text: str) -> str:
     return text.replace(BREAK, BREAK[0] + BREAK + BREAK[1:])
 
 
+def unescaped_places(escaped: str, places: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """From characters of an escaped text to those of the caller's own."""
+    marks = [
+        found.start() for found in re.finditer(re.escape(BREAK), escaped[: places[-1][1] + len(BREAK) if places else 0])
+    ]
+
+    def moved(index: int) -> int:
+        before = bisect.bisect_left(marks, index)
+        return index - len(BREAK) * (before - 1) - min(index - marks[before - 1], len(BREAK)) if before else index
+
+    return [(moved(start), moved(end)) for start, end in places]
+
+
 class Escaper:
     """Marks a caller's text so that it tokenizes as text, whatever a template then trims from it or joins to it."""
 
@@ -165,10 +180,17 @@ class Escaper:
 class Tokens:
     ids: list[int]
     whole: bool  # or else the text has more than these, which are more than were asked for
+    places: Sequence[tuple[int, int]] = ()  # if they were asked for: each token's characters, in the escaped text
 
 
 def encode_up_to(
-    tokenizer: Tokenizer, texts: Iterable[str], most: int, *, from_end: bool = False, framed: bool = False
+    tokenizer: Tokenizer,
+    texts: Iterable[str],
+    most: int,
+    *,
+    from_end: bool = False,
+    framed: bool = False,
+    placed: bool = False,
 ) -> Iterator[Tokens]:
     """Each text's tokens. Of a text with far more than `most`, only its beginning or its end is read."""
     enough = most + _UNSETTLED_TOKENS
@@ -177,23 +199,25 @@ def encode_up_to(
     def part(text: str, start: int, end: int) -> str:
         return text[max(len(text) - end, 0) : len(text) - start] if from_end else text[start:end]
 
-    def encode(*parts: str) -> list[list[int]]:
+    def encode(*parts: str) -> list[Encoding]:
         with _ONE_LONG_TEXT if max(map(len, parts)) > _CHARACTERS_AT_A_TIME else contextlib.nullcontext():
             stop_if_abandoned()
             # Of the library's calls, only those for a batch let go of the GIL.
-            return [each.ids for each in tokenizer.encode_batch_fast(parts, add_special_tokens=framed)]
+            return list(
+                (tokenizer.encode_batch if placed else tokenizer.encode_batch_fast)(parts, add_special_tokens=framed)
+            )
 
-    def read_on(text: str, ids: list[int]) -> Tokens:
+    def read_on(text: str, read: Encoding) -> Tokens:
         """Tokens counted part by part tell how far to read. Only those of one unbroken reading are exact."""
         end, target = step, enough
-        while end < len(text) and len(ids) <= enough:
-            count = len(ids)
+        while end < len(text) and len(read) <= enough:
+            count = len(read)
             while end < len(text) and count <= target:
                 count, end = count + len(encode(part(text, end, end + step))[0]), end + step
-            ids, target = encode(part(text, 0, end))[0], 2 * target
-        if end >= len(text):
-            return Tokens(ids, whole=True)
-        return Tokens(ids[_UNSETTLED_TOKENS:] if from_end else ids[:-_UNSETTLED_TOKENS], whole=False)
+            read, target = encode(part(text, 0, end))[0], 2 * target
+        settled = slice(_UNSETTLED_TOKENS, None) if from_end else slice(-_UNSETTLED_TOKENS)
+        kept = slice(None) if end >= len(text) else settled
+        return Tokens(read.ids[kept], end >= len(text), read.offsets[kept] if placed else ())
 
     for batch in _batches(texts, step):
         yield from map(read_on, batch, encode(*(part(text, 0, step) for text in batch)))

@@ -12,7 +12,7 @@ from substrate.api.grpc.messages import Heavy, class_named, fields_of, opened
 from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.openai.audio import AudioParameters
 from substrate.api.openai.embeddings import EmbeddingParameters, spelled
-from substrate.api.openai.parameters import Parameters, ThinkingBudget, thinking_limit, wants_thinking
+from substrate.api.openai.parameters import Parameters, thinking_limit, wants_thinking
 from substrate.api.rest.act import ActParameters
 from substrate.api.rest.rerank import RerankParameters, ranked
 from substrate.api.rest.vision import DetectParameters, SegmentParameters, weight_of
@@ -24,7 +24,7 @@ from substrate.core.transcription import Heard, TranscribeRequest
 from substrate.core.vision import Box, Mask
 from substrate.frontend.call import Call
 from substrate.ipc.parcels import remote
-from substrate.registry.defaults import Effort
+from substrate.registry.defaults import Effort, ThinkingBudget
 
 _SIDES = "left", "top", "right", "bottom"
 

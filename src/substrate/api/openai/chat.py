@@ -18,7 +18,6 @@ from substrate.api.openai.parameters import (
     Kind,
     Mode,
     Parameters,
-    ThinkingBudget,
     check_type,
     thinking_limit,
     to_choice,
@@ -31,7 +30,7 @@ from substrate.core.generation import Conversation, Delta, FinishReason, Generat
 from substrate.core.requests import Image
 from substrate.core.tools import Tool, ToolCall, ToolChoice
 from substrate.frontend.call import Call
-from substrate.registry.defaults import Effort
+from substrate.registry.defaults import Effort, ThinkingBudget
 
 Detail = Literal["auto", "low", "high", "original"]
 Label = Annotated[str, Meta(max_length=1000)]

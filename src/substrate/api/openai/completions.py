@@ -42,8 +42,10 @@ class CompletionParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
     max_output_tokens: Refused = None
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """A raw prompt has no template that an effort could steer."""
-        body: Self = Parameters.with_defaults(self, {**defaults, "reasoning_effort": None})
+        """A raw prompt has no template that thinking could be steered by."""
+        body: Self = Parameters.with_defaults(
+            self, {**defaults, "reasoning_effort": None, "thinking_token_budget": None}
+        )
         return body
 
     def to_request(self) -> GenerateRequest:

@@ -19,15 +19,17 @@ from substrate.core.errors import RequestError
 from substrate.frontend.call import Call
 from substrate.ipc.parcels import remote
 from substrate.ipc.turns import take_turn
+from substrate.registry.defaults import PromptName
 from substrate.tasks.media.resources import in_worker
 
 _ROWS_IN_A_TURN = 16
 _UNSUPPORTED: dict[str, tuple[object, ...]] = UNSUPPORTED | {
+    "instruction": ("",),
     "embed_dtype": ("float32",),
     "endianness": ("native", "little"),
     **dict.fromkeys(("embedding_type", "embedding_types", "output_dtype"), ("float", ["float"])),
     **dict.fromkeys(("late_chunking", "return_multivector", "return_tokenized_input"), (False,)),
-    **dict.fromkeys(("messages", "inputs", "images", "input_type", "task", "max_tokens"), ()),
+    **dict.fromkeys(("messages", "inputs", "images", "task", "max_tokens"), ()),
 }
 Unsupported = msgspec.defstruct(
     "UnsupportedEmbedding", [(name, Refused, None) for name in _UNSUPPORTED], bases=(TextParameters,), kw_only=True
@@ -39,7 +41,10 @@ class EmbeddingParameters(Unsupported, kw_only=True):  # type: ignore[misc, vali
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     output_dimension: Annotated[int, Meta(ge=1)] | None = None  # Cohere's
-    prompt_name: Annotated[str, Meta(max_length=1000)] | None = None  # TEI's
+    prompt_name: PromptName | None = None  # TEI's
+    input_type: Literal["query", "document", "passage", "search_query", "search_document"] | None = (
+        None  # Voyage's and others'
+    )
     normalize: bool | None = None  # TEI's
     normalized: bool | None = None  # Jina's
     use_activation: bool | None = None  # vLLM's
@@ -49,10 +54,9 @@ class EmbeddingParameters(Unsupported, kw_only=True):  # type: ignore[misc, vali
         if len(inputs := texts_or_tokens(self.input, "input")) > MAX_TEXTS:
             raise RequestError(f"input has {len(inputs)} texts; the limit is {MAX_TEXTS}", param="input")
         normalized = next((x for x in (self.normalize, self.normalized, self.use_activation) if x is not None), None)
-        dimensions = self.dimensions or self.output_dimension
-        return EmbedRequest(
-            self.model, inputs, self.truncate_to, dimensions, self.keep_end, normalized, self.prompt_name
-        )
+        dimensions = self.output_dimension or self.dimensions  # the second may be the model's default, as below
+        prompt = ("query" if "query" in self.input_type else "document") if self.input_type else self.prompt_name
+        return EmbedRequest(self.model, inputs, self.truncate_to, dimensions, self.keep_end, normalized, prompt)
 
 
 class Embedding(msgspec.Struct, tag_field="object", tag="embedding"):

@@ -23,7 +23,6 @@ MAX_SCHEMA_BYTES = 2**20  # of the answer's, and of all strict tools' together
 Mode = Literal["none", "auto", "required"]
 Kind = Annotated[str, Meta(max_length=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
-ThinkingBudget = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # as in vLLM, -1 is no limit
 TextsOrTokens = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
 
 # Other servers' fields that would change the answer, with the values at which they would not.

@@ -15,6 +15,7 @@ from substrate.api.texts import MAX_TEXTS, UNSUPPORTED, TextParameters
 from substrate.core.embedding import RerankRequest, Vectors, rank
 from substrate.core.errors import RequestError
 from substrate.frontend.call import Call
+from substrate.registry.defaults import Instruction
 
 Count = Annotated[int, Meta(ge=0)]  # 0 sets no limit
 
@@ -37,6 +38,7 @@ class Document(Struct, omit_defaults=True):
 class RerankParameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, call-arg]
     query: str
     documents: Annotated[list[str | Document], Meta(max_length=MAX_TEXTS)]
+    instruction: Instruction | None = None  # vLLM's
     top_n: Count | None = None
     top_k: Count | None = None  # Voyage's
     return_documents: bool | None = None
@@ -53,7 +55,9 @@ class RerankParameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-t
             raise RequestError("a document takes text only", code="unsupported_parameter", param="documents")
         documents = tuple(each if isinstance(each, str) else each.text for each in self.documents)
         limits = self.max_tokens_per_query or None, self.max_tokens_per_doc or self.max_doc_length or None
-        return RerankRequest(self.model, self.query, documents, self.truncate_to, self.keep_end, *limits)
+        return RerankRequest(
+            self.model, self.query, documents, self.truncate_to, self.keep_end, *limits, self.instruction
+        )
 
 
 class Ranked(Struct):

@@ -21,6 +21,8 @@ from substrate.compiler.plan import Executable
 from substrate.core.machine import has_several_numa_nodes
 from substrate.ipc.parcels import remote
 
+_KEPT_ROWS = 2048
+
 
 @dataclasses.dataclass(frozen=True)
 class _Workspace:
@@ -155,7 +157,9 @@ class CpuStep:
         return rows.reshape(count, round_up(width, BLOCK))[:, :width].copy()
 
     def free(self) -> None:
-        self._spare.append(self._space)
+        """What a rare long text has touched of its workspace goes back to the system."""
+        if self._step.row_count <= _KEPT_ROWS or self._program.limits.features:
+            self._spare.append(self._space)
 
 
 class RepeatedCpuStep(CpuStep):

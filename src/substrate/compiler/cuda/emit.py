@@ -31,7 +31,7 @@ import triton.language as tl
 
 from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul, overlap, recurrence, rows, sample
 from substrate.compiler.cuda.kernels import splits
-from substrate.compiler.cuda.kernels.step import count_rows, sampled_row, span_of
+from substrate.compiler.cuda.kernels.step import count_rows, position_of, sampled_row, span_of
 '''
 _WAIT, _RELEASE = "overlap.wait(OVERLAPS)", "overlap.release(OVERLAPS)"
 LEAST_POSITIONS = 256  # that are worth a split of their own
@@ -150,9 +150,10 @@ class KernelWriter:
         size, sharing, window = (
             attend.layer.head_size,
             attend.sharing,
-            0 if memory else limits.windows[attend.layer.table],
+            0 if memory else attend.window or limits.windows[attend.layer.table],
         )
-        mask = f"{attend.mask!r}, {memory.rows if memory else 0}"
+        is_near = attend.mask == "all" and window > 0
+        mask = f"{'earlier' if is_near else attend.mask!r}, {memory.rows if memory else 0}"
         finding = [f"slot, lane = tl.arange(0, {tile.slots})[:, None], tl.arange(0, {tile.lanes})[None, :]"]
         if is_stream := tile.style == "streams":
             how = f"{min(lanes_for(tile.down), MAX_SAMPLES)}, {mask}, {window}, {LEAST_POSITIONS}"
@@ -171,10 +172,10 @@ class KernelWriter:
             ]
             placing = [f"inside = (spans != 0) & (lane < {size})"]
         how = f"{is_stream}, {window}, {size}, {float(attend.scale)}, {tile.turn}, {sizes}"
-        sight = "spans, seen, " + (
-            "attention.ahead_of(step, row)" if attend.mask == "images" and not is_stream else "0"
-        )
-        state = f"attention.attend({self._value(tensor.inputs[0])}, {sight}, split, shares, ({where}), across, {how})"
+        ahead = "attention.ahead_of(step, row)" if attend.mask == "images" and not is_stream else "0"
+        ahead = f"attention.near_ahead(step, row, seen, {tensor.row_stride}, {window})" if is_near else ahead
+        given = f"spans, seen, {ahead}, split, shares, ({where}), across, {self._biases(attend, tensor.row_stride)}"
+        state = f"attention.attend({self._value(tensor.inputs[0])}, {given}, {how})"
         if attend.sinks:
             scores = f"{self._name_of(attend.sinks)} + across * {sharing} + slot % {sharing}"
             state = f"attention.add_sink({state}, {scores}, split)"
@@ -186,6 +187,13 @@ class KernelWriter:
             rest = ["v0 = state[0] / state[2]", *self._compute(self._kernel.tensors, [tensor])]
         placing += [f"column = across * {tile.columns} + slot % {sharing} * {size} + lane"]
         return [*finding, *_when("split < shares", [*placing, _WAIT, f"state = {state}", *rest])]
+
+    def _biases(self, attend: lower.Attend, row_stride: int) -> str | None:
+        if not attend.biases:
+            return None
+        own, buckets = f"{self._name_of(attend.biases)} + across, {attend.biases.inputs}", Constants(attend.buckets)
+        position = f"position_of(span_of(step, row, {row_stride}), row, {row_stride})"
+        return f"({own}, {self._name_of(buckets)}, {len(attend.buckets) // 2}, {position})"
 
     def _compute(self, tensors: list[Tensor], known: Collection[Tensor] = ()) -> list[str]:
         lines = []
@@ -291,7 +299,7 @@ class KernelWriter:
                 return self._rms_norm(x, size, epsilon)
             case ops.LayerNorm(gain, bias, epsilon):
                 normed = f"rows.layer_norm({x}, inside, {tensor.width}, {float(epsilon)})"
-                return f"{normed} * {self._vector(gain)} + {self._vector(bias)}"
+                return f"{normed} * {self._vector(gain)}" + (f" + {self._vector(bias)}" if bias else "")
             case ops.Rotate(_, first):
                 return f"rows.rotate({x}, {self._row(other)}, {first}, {other.width // 2})"
             case ops.Overlay(token, first, of, adds):

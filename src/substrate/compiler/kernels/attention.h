@@ -39,10 +39,19 @@ INLINE void merge(Partial *into, const Partial *other, Layer layer) {
     into->peak = peak, into->total = other->total * fades[1] + into->total * fades[0];
 }
 
+/* What is added to a score for the key's position less the query's. */
+typedef struct {
+    const float *by_bucket; /* for each head; or NULL */
+    int bucket_count;
+    const int *buckets; /* of each distance from -farthest to farthest */
+    int farthest;
+} Biases;
+
 /* A few queries of one sequence that share a KV head, in order of position. */
 typedef struct {
     const Span *span;
-    int head, kv_head;
+    int head, kv_head, position; /* that of the first */
+    Biases biases;
     int count, first[QUERIES], seen[QUERIES]; /* the first of the positions that each one attends to, and their end */
     int row[QUERIES], column[QUERIES];
     float scale[QUERIES];
@@ -102,6 +111,17 @@ INLINE void score_keys(vec out[][KEY_BLOCK / LANES], Layer layer, const Queries 
                 out[q][k / LANES + j] = as_floats(sums[q][j]) * (scales * s->scale[q]);
         }
     }
+}
+
+/* The queries are neighbouring rows of one head, so each takes the biases of the one before, moved by one place. */
+INLINE void add_biases(vec scores[][KEY_BLOCK / LANES], const Queries *s, const Keys *keys) {
+    const Biases b = s->biases;
+    const int end = ROUND_UP(keys->end, LANES), nearest = keys->position - s->position - QUERIES;
+    float biases[QUERIES + KEY_BLOCK];
+    for (int k = keys->first; k < end + QUERIES; k++)
+        biases[k] = b.by_bucket[s->head * b.bucket_count + b.buckets[b.farthest + MAX(MIN(nearest + k, b.farthest), -b.farthest)]];
+    for (int q = 0; q < s->count; q++)
+        for (int k = keys->first; k < end; k += LANES) scores[q][k / LANES] += load(biases + QUERIES - q + k);
 }
 
 /* Turns one query's scores into rounded weights, each times its value's scale. Returns their scale, and in `fade` what
@@ -179,6 +199,7 @@ INLINE void attend_split(Partial partials[], const Step *step, Layer layer, cons
         _Alignas(CACHE_LINE) int16_t weights[QUERIES][KEY_BLOCK];
         float scales[QUERIES], fades[QUERIES];
         WITH_COUNT(score_keys, scores, layer, s, &keys, &coming)
+        if (s->biases.by_bucket) add_biases(scores, s, &keys);
         for (int q = 0; q < s->count; q++)
             scales[q] =
                 soften(weights[q], fades + q, partials + q, scores[q], &keys, s->first[q], s->seen[q]);
@@ -205,7 +226,7 @@ INLINE int seen_from(Place place, Layer layer, int mask) {
     case MASK_SEGMENTS: return MAX(place.position + 1, MIN(place.span->second_segment, place.length));
     case MASK_CROSS_ALL: return layer.cross_rows;
     case MASK_CROSS_FILLED: return place.span->cross_filled;
-    default: return place.length;
+    default: return layer.window ? MIN(place.position + layer.window, place.length) : place.length;
     }
 }
 
@@ -215,17 +236,20 @@ typedef struct {
     const float *queries;
     int stride, row_stride, heads, sharing, repeats, mask;
     float scale;
+    Biases biases;
 } Attention;
 
 /* Takes the next few of a tile's queries for one KV head, after the first `done`. */
 INLINE void gather(Queries *s, const Step *step, Layer layer, Attention a, Tile t, int done) {
-    s->span = place_of(step, t.row + done / a.sharing, a.row_stride).span, s->kv_head = s->head / a.repeats;
+    const Place first = place_of(step, t.row + done / a.sharing, a.row_stride);
+    s->span = first.span, s->position = first.position, s->kv_head = s->head / a.repeats, s->biases = a.biases;
     for (s->count = 0; s->count < QUERIES && done < t.rows * a.sharing; s->count++, done++) {
         const int q = s->count, row = t.row + done / a.sharing;
         const Place place = place_of(step, row, a.row_stride);
         if (place.span != s->span) break;
         s->row[q] = row, s->column[q] = (s->head * a.sharing + done % a.sharing) * layer.head_size;
-        s->seen[q] = seen_from(place, layer, a.mask), s->first[q] = first_seen(s->seen[q] - 1, layer.window);
+        s->seen[q] = seen_from(place, layer, a.mask);
+        s->first[q] = first_seen(a.mask == MASK_ALL ? place.position : s->seen[q] - 1, layer.window);
         if (a.mask == MASK_IMAGES && step->coordinates) s->seen[q] += step->coordinates[row].ahead;
         vec v[MAX_HEAD_SIZE / LANES];
         load_head(v, a.queries + row * a.stride + s->column[q], layer, layer.key_bits);

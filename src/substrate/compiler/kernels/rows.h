@@ -107,7 +107,7 @@ INLINE void layer_norm(float *out, const float *x, const float *weight, const fl
     for (int i = 0; i < n; i += LANES) sums += load_first(x + i, n - i, 0);
     const float mean = sum_lanes(sums) / n, scale = 1 / sqrtf(sum_squares(x, mean, n) / n + epsilon);
     for (int i = 0; i < n; i += LANES)
-        store(out + i, multiply_add((load(x + i) - mean) * scale, load(weight + i), load(bias + i)));
+        store(out + i, multiply_add((load(x + i) - mean) * scale, load(weight + i), bias ? load(bias + i) : splat(0)));
 }
 
 INLINE void normalize(float *out, const float *x, int n) {

@@ -13,6 +13,8 @@ from substrate.core.errors import SetupError
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.network import OTHER_WAYS, Network
 
+_HEADS = "1_Pooling", "1_LogitScore"  # sentence-transformers' folders, of which config.json tells nothing
+
 
 def build_network(checkpoint: Checkpoint) -> Network:
     config = checkpoint.read_json("config.json")
@@ -28,9 +30,9 @@ def build_network(checkpoint: Checkpoint) -> Network:
         network: Network = architecture.build(msgspec.convert(config, architecture.Config), checkpoint)
     except ValueError as error:
         raise SetupError(f"{checkpoint}: config.json: {error}") from error
-    if network.kind == "generate" and checkpoint.has("1_Pooling/config.json"):  # its config.json does not tell
+    if network.kind == "generate" and (head := next((x for x in _HEADS if checkpoint.has(f"{x}/config.json")), None)):
         raise SetupError(
-            f"{checkpoint}: it is an embedding model, as its 1_Pooling shows, and {model_type} is served only to "
-            "write text; for embeddings, name a bert or xlm-roberta model"
+            f"{checkpoint}: it embeds or ranks texts, as its {head} shows, and {model_type} is served only to "
+            "write them; of the language models, a qwen3 with its modules.json can do that"
         )
     return network

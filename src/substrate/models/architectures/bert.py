@@ -1,30 +1,18 @@
-"""BERT and the encoders of its shape, such as MiniLM, E5 and BGE: as embedding models, or as rerankers."""
+"""BERT and the encoders of its shape, such as MiniLM, E5 and BGE. Its relatives give their layers other names."""
 
+from dataclasses import dataclass
 from typing import Literal
 
-import msgspec
-
-from substrate.graph.layers import (
-    add_positions,
-    add_segments,
-    attention,
-    embed,
-    encoder,
-    gelu,
-    layer_norm,
-    linear,
-    normalize,
-    pool,
-    tanh,
-)
-from substrate.graph.ops import Tensor
+from substrate.graph.layers import add_positions, add_segments, attention, embed, gelu, layer_norm, linear
+from substrate.graph.ops import DistanceBiases, Tensor
+from substrate.models import heads
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.config import Gelu, Layers, Positions, Positive, Size, Token, head_size
+from substrate.models.labels import Head
 from substrate.models.network import Network
-from substrate.models.sentences import read_sentences
 
 
-class Config(msgspec.Struct, frozen=True):
+class Config(Head, frozen=True):
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -37,44 +25,46 @@ class Config(msgspec.Struct, frozen=True):
     hidden_act: Gelu = "gelu"
     position_embedding_type: Literal["absolute"] = "absolute"
     is_decoder: Literal[False] = False
-    architectures: list[str] | None = None
-    id2label: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Names:
+    """Of the modules in a layer."""
+
+    projections: tuple[str, ...] = "attention.self.query", "attention.self.key", "attention.self.value"
+    mixed: str = "attention.output.dense"
+    first_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    down: str = "output.dense"
+    second_norm: str = "output.LayerNorm"
 
 
 def build(config: Config, checkpoint: Checkpoint) -> Network:
-    return network(config, checkpoint, "bert", head=("bert.pooler.dense", "classifier"), first_position=0)
+    x = layers(config, "bert.encoder", Names(), embeddings(config, "bert", first_position=0))
+    head = heads.pooler("bert.pooler.dense", "classifier")
+    return heads.with_head(config, checkpoint, x, config.max_position_embeddings, head)
 
 
-def network(config: Config, checkpoint: Checkpoint, name: str, head: tuple[str, str], first_position: int) -> Network:
-    sentences = read_sentences(checkpoint)
-    if (context := min(config.max_position_embeddings - first_position, sentences.max_length)) < 2:
-        raise ValueError("max_position_embeddings leaves no room for a text")
+def embeddings(config: Config, name: str, first_position: int, has_segments: bool = True) -> Tensor:
     x = embed(f"{name}.embeddings.word_embeddings", config.vocab_size, config.hidden_size)
     x = add_positions(x, f"{name}.embeddings.position_embeddings", config.max_position_embeddings, first_position)
-    x = add_segments(x, f"{name}.embeddings.token_type_embeddings", config.type_vocab_size)
-    x = layer_norm(x, f"{name}.embeddings.LayerNorm", config.layer_norm_eps)
-    for index in range(config.num_hidden_layers):
-        x = layer(config, f"{name}.encoder.layer.{index}", x, later=config.num_hidden_layers - index - 1)
-
-    task = (config.architectures or [""])[0].partition("For")[2]
-    if task in ("", "MaskedLM", "PreTraining"):
-        x = pool(x, sentences.pooling)
-        return Network("embed", encoder(normalize(x) if sentences.normalized else x, context=context))
-    if task != "SequenceClassification" or len(config.id2label or ()) != 1:
-        raise ValueError(f"its head is for {task}; only embedding models and rerankers with one label are served")
-    x = tanh(linear(pool(x, "first"), head[0], config.hidden_size, bias=True, precise=True))
-    return Network("rerank", encoder(linear(x, head[1], 1, bias=True, precise=True), context=context))
+    if has_segments:
+        x = add_segments(x, f"{name}.embeddings.token_type_embeddings", config.type_vocab_size)
+    return layer_norm(x, f"{name}.embeddings.LayerNorm", config.layer_norm_eps)
 
 
-def layer(config: Config, name: str, x: Tensor, later: int) -> Tensor:
-    """`later` layers follow. In the last few, four products keep 16 bits: a text of a few words has too few rows for
-    their errors to average out, and at 8 bits MiniLM's cosine for one such text in twelve is under 0.999."""
+def layers(config: Config, name: str, names: Names, x: Tensor, biases: DistanceBiases | None = None) -> Tensor:
+    """In the last few, four products keep 16 bits: a text of a few words has too few rows for their errors to average
+    out, and at 8 bits MiniLM's cosine for one such text in twelve is under 0.999."""
     width, epsilon = config.hidden_size, config.layer_norm_eps
-    queries, keys = (linear(x, f"{name}.attention.self.{part}", width, bias=True) for part in ("query", "key"))
-    values = linear(x, f"{name}.attention.self.value", width, bias=True, precise=later < 3)
-    mixed = attention(queries, keys, values, head_size(width, config.num_attention_heads), "all")
-    x = x + linear(mixed, f"{name}.attention.output.dense", width, bias=True)
-    x = layer_norm(x, f"{name}.attention.output.LayerNorm", epsilon)
-    inner = linear(x, f"{name}.intermediate.dense", config.intermediate_size, bias=True, precise=later == 1)
-    inner = gelu(inner, config.hidden_act)
-    return layer_norm(x + linear(inner, f"{name}.output.dense", width, bias=True), f"{name}.output.LayerNorm", epsilon)
+    size = head_size(width, config.num_attention_heads)
+    for index in range(config.num_hidden_layers):
+        layer, later = f"{name}.layer.{index}", config.num_hidden_layers - index - 1
+        queries, keys = (linear(x, f"{layer}.{part}", width, bias=True) for part in names.projections[:2])
+        values = linear(x, f"{layer}.{names.projections[2]}", width, bias=True, precise=later < 3)
+        mixed = attention(queries, keys, values, size, "all", biases=biases)
+        x = layer_norm(x + linear(mixed, f"{layer}.{names.mixed}", width, True), f"{layer}.{names.first_norm}", epsilon)
+        inner = linear(x, f"{layer}.{names.up}", config.intermediate_size, bias=True, precise=later == 1)
+        x = x + linear(gelu(inner, config.hidden_act), f"{layer}.{names.down}", width, bias=True)
+        x = layer_norm(x, f"{layer}.{names.second_norm}", epsilon)
+    return x

@@ -1,12 +1,5 @@
-"""XLM-RoBERTa, which is BERT under other names, with its positions counted from after the padding token's id."""
+"""XLM-RoBERTa, which differs from RoBERTa only in its tokenizer."""
 
-from substrate.models.architectures import bert
-from substrate.models.checkpoint import Checkpoint
-from substrate.models.network import Network
+from substrate.models.architectures import roberta
 
-Config = bert.Config
-
-
-def build(config: Config, checkpoint: Checkpoint) -> Network:
-    first_position = (1 if config.pad_token_id is None else config.pad_token_id) + 1
-    return bert.network(config, checkpoint, "roberta", ("classifier.dense", "classifier.out_proj"), first_position)
+Config, build = roberta.Config, roberta.build

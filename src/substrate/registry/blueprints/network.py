@@ -18,6 +18,8 @@ from substrate.registry.defaults import sampling_of
 from substrate.store.cache import content_digest
 from substrate.tasks.act.model import Policy
 from substrate.tasks.act.observations import ObservationReader
+from substrate.tasks.classify.scores import Scorer
+from substrate.tasks.classify.texts import TextClassifier
 from substrate.tasks.contract import Model, Programs
 from substrate.tasks.embed.model import EmbeddingModel, Reranker
 from substrate.tasks.embed.texts import TextReader
@@ -104,6 +106,8 @@ class NetworkBlueprint(Blueprint):
                 return partial(EmbeddingModel, self._texts)
             case "rerank":
                 return partial(Reranker, self._texts)
+            case "classify":
+                return partial(TextClassifier, self._texts, Scorer(checkpoint))
             case "act":
                 return partial(Policy, ObservationReader(checkpoint))
             case "transcribe":

@@ -2,7 +2,8 @@
 
 import functools
 from array import array
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import AsyncIterator, Iterator, Sequence, Sized
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from substrate.backends.contract import Span
 from substrate.compiler.limits import Limits
 from substrate.core.embedding import MANY_TEXTS, EmbedRequest, RerankRequest, Vectors
 from substrate.core.errors import RequestError
+from substrate.core.requests import Usage
 from substrate.ipc.parcels import pack, recipe, remote
 from substrate.models.checkpoint import Remembered
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
@@ -24,38 +26,47 @@ _SHORT_CHARACTERS = 1000  # reading these takes less time than handing them to a
 _LONG_CHARACTERS = 2**18  # more go to a worker. Computing so much takes far longer than starting one
 
 
-class _TextModel(Model):
+class TextModel(Model):
     Output = Vectors
 
     def __init__(self, reader: TextReader, version: str, programs: Programs) -> None:
         self.reader, self.version, self.in_engine = reader, version, recipe(TextEncoder, programs.recipe)
         self.context, self.width = programs.plans[0].limits.context, programs.plans[0].width
 
-    async def _read(self, request: EmbedRequest | RerankRequest, texts: Sequence[Sized]) -> Prepared:
+    async def read(self, request: EmbedRequest | RerankRequest, texts: Sequence[Sized]) -> Prepared:
         if len(texts) > MANY_TEXTS or (size := sum(map(len, texts)) + 20 * len(texts)) > _LONG_CHARACTERS:
             return await in_worker(_read_in_worker, *self.reader.for_workers, request)
         reading = self.reader.read(request)
         return bundled(reading) if size < _SHORT_CHARACTERS else await in_background(bundled, reading)
 
 
-class EmbeddingModel(_TextModel):
+class EmbeddingModel(TextModel):
     kind = "embed"
 
     async def prepare(self, request: EmbedRequest, caller: Caller) -> Prepared:
-        if request.dimensions not in (None, self.width):
-            message = f"{request.model} gives vectors of {self.width} dimensions, and no other number"
+        if (dimensions := request.dimensions or self.width) > self.width:
+            message = f"{request.model} gives vectors of at most {self.width} dimensions"
             raise RequestError(message, code="unsupported_parameter", param="dimensions")
         if request.normalized not in (None, normalized := self.reader.sentences.normalized):
             message = f"{request.model} gives only vectors that are {'' if normalized else 'not '}normalised"
             raise RequestError(message, code="unsupported_parameter", param="normalize")
-        return await self._read(request, request.inputs)
+        prepared = await self.read(request, request.inputs)
+        shorten = functools.partial(_shorten, dimensions, normalized)
+        return replace(prepared, finish=shorten) if dimensions < self.width else prepared
 
 
-class Reranker(_TextModel):
+class Reranker(TextModel):
     kind = "rerank"
 
     async def prepare(self, request: RerankRequest, caller: Caller) -> Prepared:
-        return await self._read(request, (request.query, *request.documents))
+        return await self.read(request, (request.query, *request.documents))
+
+
+async def _shorten(dimensions: int, normalizes: bool, outputs: list[Vectors], _: Usage) -> AsyncIterator[Vectors]:
+    for vectors in outputs:
+        kept = np.frombuffer(vectors.values, "<f4").reshape(-1, vectors.width)[:, :dimensions]
+        lengths = np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), 1e-12) if normalizes else 1
+        yield Vectors((kept / lengths).tobytes(), dimensions)
 
 
 @remote

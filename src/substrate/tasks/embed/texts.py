@@ -1,17 +1,16 @@
 """Turns texts, or pairs of a query and a document, into an encoder's sequences, and refuses those too long for it."""
 
-from array import array
 from collections.abc import Iterator, Sequence
-
-from tokenizers import Tokenizer
 
 from substrate.backends.contract import Span
 from substrate.compiler.limits import Limits
 from substrate.core.embedding import EmbedRequest, RerankRequest
-from substrate.core.errors import RequestError
+from substrate.core.errors import RequestError, SetupError
 from substrate.models.checkpoint import Checkpoint, Remembered
 from substrate.models.sentences import read_sentences
-from substrate.tasks.tokenizer import Escaper, Tokens, encode_up_to, open_tokenizer
+from substrate.tasks.embed.frames import Frame, TemplateFrame
+from substrate.tasks.generate.template import find_templates
+from substrate.tasks.tokenizer import Escaper, Tokens, encode_up_to, is_tag, open_tokenizer, unescaped_places
 
 _TOO_LONG = "context_length_exceeded"
 _OWN_IDS = (
@@ -19,43 +18,28 @@ _OWN_IDS = (
 )
 
 
-class Frame:
-    """The tokens that a tokenizer puts around one text, or around and between two."""
-
-    def __init__(self, tokenizer: Tokenizer, texts: int) -> None:
-        sample = tokenizer.encode("a", "a" if texts == 2 else None)
-        self._parts: list[list[int]] = [[] for _ in range(texts + 1)]
-        part = 0
-        for token, text in zip(sample.ids, sample.sequence_ids, strict=True):
-            if text is None:
-                self._parts[part].append(token)
-            else:
-                part = text + 1
-        self.length = sum(map(len, self._parts))
-        self._second_segment_from_end = sample.type_ids.count(1) - sample.sequence_ids.count(1)
-        self._has_segments = 1 in sample.type_ids
-
-    def inside(self, tokens: Sequence[int]) -> list[int] | None:
-        """One text's own tokens, or None if these lack the frame."""
-        opening, closing = self._parts
-        text = list(tokens[len(opening) : len(tokens) - len(closing)])
-        return text if [*opening, *text, *closing] == list(tokens) else None
-
-    def around(self, *texts: list[int]) -> Span:
-        tokens = array("i", self._parts[0])  # a tenth of a list's size, and a request may have millions
-        for text, after in zip(texts, self._parts[1:], strict=True):
-            tokens.extend(text + after)
-        second = self._second_segment_from_end + len(texts[-1]) if self._has_segments else 0
-        return Span(tokens, second_segment=len(tokens) - second)
-
-
 class TextReader:
     def __init__(self, checkpoint: Checkpoint, limits: Limits) -> None:
         checkpoint = Remembered.of(checkpoint)
-        self.tokenizer, self.sentences, self._limits = open_tokenizer(checkpoint), read_sentences(checkpoint), limits
-        self._single, self._pair = Frame(self.tokenizer, 1), Frame(self.tokenizer, 2)
-        self._escaper = Escaper(self.tokenizer)
+        self.sentences, self._limits = read_sentences(checkpoint), limits
+        is_asked = self.sentences.answers is not None
+        self.tokenizer = open_tokenizer(checkpoint, tags_are_structure=is_asked)
+        self._template = find_templates(checkpoint).get("default", "") if is_asked else None
+        added = (token.content for token in self.tokenizer.get_added_tokens_decoder().values())
+        self._escaper = Escaper(self.tokenizer, [*filter(is_tag, added)] * is_asked)
+        self._single, self._pair = Frame.of(self.tokenizer, 1), Frame.of(self.tokenizer, 2)
         self.for_workers = checkpoint.packed(), limits
+        try:
+            self._frame_for(RerankRequest("", "", ()))
+        except RequestError as error:
+            raise SetupError(f"{checkpoint}: {error.message}") from error
+
+    def places(self, request: EmbedRequest, text: str) -> list[tuple[int, int]]:
+        """The characters of each token that `read` gives for this text. Those of the frame have none."""
+        room, escaped = self._room(request, self._single), self._escaped(text)
+        (tokens,) = encode_up_to(self.tokenizer, [escaped], room, placed=True)
+        opening, closing = ([(0, 0)] * len(part) for part in self._single.parts)
+        return [*opening, *unescaped_places(escaped, tokens.places[:room]), *closing]
 
     def read(self, request: EmbedRequest | RerankRequest) -> Iterator[Span]:
         request.check_size(self._limits.context)
@@ -70,14 +54,24 @@ class TextReader:
             yield self._checked(self._single.around(_cut(text.ids, room, request.keep_end)), index, "input")
 
     def _read_pairs(self, request: RerankRequest) -> Iterator[Span]:
-        room, keep_end = self._room(request, self._pair), request.keep_end
+        frame = self._frame_for(request)
+        room, keep_end = self._room(request, frame), request.keep_end
         (query,) = self._encode([request.query], room, keep_end, most=request.query_tokens)
         documents = self._encode(request.documents, room, keep_end, most=request.document_tokens)
         for index, document in enumerate(documents):
-            self._check_length(request, self._pair, [query, document], f"the query with document {index}", "documents")
+            self._check_length(request, frame, [query, document], f"the query with document {index}", "documents")
             kept = _cut(query.ids, max(room - len(document.ids), room // 2), keep_end)  # the longer is cut first
-            span = self._pair.around(kept, _cut(document.ids, room - len(kept), keep_end))
+            span = frame.around(kept, _cut(document.ids, room - len(kept), keep_end))
             yield self._checked(span, index, "documents")
+
+    def _frame_for(self, request: RerankRequest) -> Frame:
+        if self._template is not None:
+            instruction = request.instruction or self.sentences.prefix
+            return TemplateFrame(self.tokenizer, self._escaper, self._template, instruction, self._limit(request))
+        if request.instruction:
+            message = f"{request.model} takes no instruction; leave it out"
+            raise RequestError(message, code="unsupported_parameter", param="instruction")
+        return self._pair
 
     def _prefix(self, request: EmbedRequest) -> str:
         if request.prompt_name is None:
@@ -85,13 +79,18 @@ class TextReader:
         if request.prompt_name not in (prompts := self.sentences.prompts):
             message = f"{request.model} takes no prompt of that name; it takes {', '.join(prompts) or 'none'}"
             raise RequestError(message, param="prompt_name")
-        if not all(isinstance(each, str) for each in request.inputs):
+        if prompts[request.prompt_name] and not all(isinstance(each, str) for each in request.inputs):
             raise RequestError("a prompt goes before texts, not before token ids", param="prompt_name")
         return prompts[request.prompt_name]
 
+    def _limit(self, request: EmbedRequest | RerankRequest) -> int:
+        return min(request.truncate_to or self._limits.context, self._limits.context)
+
+    def _escaped(self, text: str) -> str:
+        return self._escaper.text(text.lower() if self.sentences.lower_case else text)
+
     def _room(self, request: EmbedRequest | RerankRequest, frame: Frame) -> int:
-        limit = min(request.truncate_to or self._limits.context, self._limits.context)
-        if limit <= frame.length:
+        if (limit := self._limit(request)) <= frame.length:
             raise RequestError(f"{limit} tokens leave no room for text", param="truncate_prompt_tokens")
         return limit - frame.length
 
@@ -99,8 +98,8 @@ class TextReader:
         self, texts: Sequence[str], room: int, keep_end: bool, prefix: str = "", most: int | None = None
     ) -> Iterator[Tokens]:
         """A text counts as only `most` of its tokens, if that is given."""
-        cased = str.lower if self.sentences.lower_case else str
-        escaped = (cased(prefix) + self._escaper.text(cased(text)) for text in texts)
+        prefix = prefix.lower() if self.sentences.lower_case else prefix
+        escaped = (prefix + self._escaped(text) for text in texts)
         for text in encode_up_to(self.tokenizer, escaped, min(most or room, room), from_end=keep_end):
             yield Tokens(_cut(text.ids, most, keep_end), whole=True) if most and len(text.ids) >= most else text
 

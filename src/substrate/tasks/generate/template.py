@@ -19,7 +19,7 @@ from substrate.tasks.generate.vocabulary import Vocabulary
 from substrate.tasks.tokenizer import BREAK, Escaper
 
 # Instructions for one rendering: thousands of messages fit, and a template that never ends is stopped in a second.
-_FUEL = 10_000_000
+FUEL = 10_000_000
 # These are structure even where the template does not write them: a dialect or the model itself does.
 _USUAL_TAGS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
 _NAMES = "default", "tool_use"  # of the templates that a checkpoint may have
@@ -38,7 +38,7 @@ class ChatTemplate:
             trim_blocks=True,
             lstrip_blocks=True,
             debug=False,  # or an error would quote the messages
-            fuel=_FUEL,
+            fuel=FUEL,
             filters={"tojson": _to_json},
             tests={"iterable": lambda value: isinstance(value, Iterable)},  # minijinja's own says that none is
             globals={"raise_exception": _refuse, "strftime_now": time.strftime, **vocabulary.special_tokens},

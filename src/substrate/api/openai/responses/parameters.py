@@ -14,7 +14,6 @@ from substrate.api.openai.parameters import (
     Kind,
     Mode,
     Parameters,
-    ThinkingBudget,
     check_images,
     check_type,
     thinking_limit,
@@ -27,7 +26,7 @@ from substrate.api.openai.responses.items import Item, full_name, needs_storage,
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest
 from substrate.core.tools import Tool, ToolChoice
-from substrate.registry.defaults import Effort
+from substrate.registry.defaults import Effort, ThinkingBudget
 
 _STORED = {
     "previous_response_id": "send the earlier items in `input`",

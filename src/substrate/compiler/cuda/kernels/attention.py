@@ -113,6 +113,22 @@ def ahead_of(step: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def near_ahead(
+    step: tl.tensor, row: tl.tensor, seen: tl.tensor, STRIDE: tl.constexpr, WINDOW: tl.constexpr
+) -> tl.tensor:
+    """The later rows that an encoder's window reaches."""
+    return tl.minimum(length_of(span_of(step, row, STRIDE), STRIDE) - seen, WINDOW - 1)
+
+
+@triton.jit
+def biases_at(biases: tl.tuple, position: tl.tensor) -> tl.tensor:
+    """`biases` has the head's first, the count of heads, each distance's bucket, the farthest, and the positions."""
+    by_bucket, heads, buckets, farthest, own = biases
+    distance = tl.maximum(tl.minimum(position[None, :] - own, farthest), -farthest)
+    return tl.load(by_bucket + tl.load(buckets + farthest + distance).to(tl.int32) * heads)
+
+
+@triton.jit
 def earliest_of(seen: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     return tl.maximum(seen - WINDOW, 0) if WINDOW > 0 else tl.zeros_like(seen)
 
@@ -179,6 +195,7 @@ def attend_to_span(
     layer: tl.tuple,
     span: tl.tensor,
     head: tl.tensor,
+    biases: tl.tuple,
     SIZE: tl.constexpr,
     SCALE: tl.constexpr,
     KEYS: tl.constexpr,
@@ -193,6 +210,8 @@ def attend_to_span(
         position = start + block * KEYS + tl.arange(0, KEYS)
         keys = keys_at(*layer, span, tl.minimum(position, end - 1)[:, None], head, PAGE, TABLES, PADDED) + lane
         scores = tl.dot(queries, tl.trans(tl.load(keys, lane < SIZE, 0))) * (SCALE * _LOG2_E)
+        if biases is not None:
+            scores += biases_at(biases, position) * _LOG2_E
         scores = tl.where((position[None, :] >= earliest) & (position[None, :] < seen), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
         weights, fade = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
@@ -217,6 +236,7 @@ def attend(
     splits: tl.tensor,
     layer: tl.tuple,
     head: tl.tensor,
+    biases: tl.tuple,
     IS_STREAM: tl.constexpr,
     WINDOW: tl.constexpr,
     SIZE: tl.constexpr,
@@ -231,14 +251,16 @@ def attend(
     rounded, earliest = queries.to(tl.bfloat16), earliest_of(seen, WINDOW)
     if IS_STREAM:
         own = rounded, earliest, seen, earliest, seen, split, splits
-        state = attend_to_span(state, *own, layer, spans, head, SIZE, SCALE, KEYS, PAGE, TABLES, PADDED)
+        state = attend_to_span(state, *own, layer, spans, head, biases, SIZE, SCALE, KEYS, PAGE, TABLES, PADDED)
     else:
         span = tl.max(spans)
         while span != 0:
             own_seen = tl.where(spans == span, seen + ahead, 0)
             start, end = tl.min(tl.where(spans == span, earliest, 2**31 - 1)), tl.max(own_seen)
             own = rounded, earliest, own_seen, start, end, split, splits
-            state = attend_to_span(state, *own, layer, layer[0] + span, head, SIZE, SCALE, KEYS, PAGE, TABLES, PADDED)
+            state = attend_to_span(
+                state, *own, layer, layer[0] + span, head, biases, SIZE, SCALE, KEYS, PAGE, TABLES, PADDED
+            )
             span = tl.max(tl.where(spans < span, spans, 0))
     return state
 

@@ -1,0 +1,1 @@
+"""Labelling texts, the tokens in them, and images."""
