@@ -18,7 +18,7 @@ from substrate.api.openai.responses import routes as responses
 from substrate.api.openapi.document import describing, name_of
 from substrate.api.openapi.operations import OPERATIONS
 from substrate.api.openpi.socket import serve_robot
-from substrate.api.rest import act, health, link, rerank, retention, traces, usage, vision
+from substrate.api.rest import act, classify, health, link, rerank, retention, traces, usage, vision
 from substrate.api.site import Site
 from substrate.api.status import page as status
 from substrate.core.requests import MAX_BODY_BYTES, ROUTES
@@ -39,10 +39,13 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         web.post("/v1/responses", inference("generate", responses.create)),
         web.post(ROUTES["embed"], inference("embed", embeddings.create)),
         web.post(ROUTES["rerank"], inference("rerank", rerank.create)),
+        web.post(ROUTES["classify"], inference("classify", classify.create)),
+        web.post("/classify", inference("classify", classify.create)),
         web.post(ROUTES["transcribe"], inference("transcribe", audio.transcribe)),
         web.post("/v1/audio/translations", inference("transcribe", partial(audio.transcribe, translate=True))),
         web.post(ROUTES["detect"], inference("detect", vision.detect)),
         web.post(ROUTES["segment"], inference("segment", vision.segment)),
+        web.post(ROUTES["depth"], inference("depth", vision.depth)),
         web.post(ROUTES["act"], inference("act", act.act)),
         *tensors.inference_routes(),
     ],

@@ -1,4 +1,4 @@
-"""The fields that embedding and reranking share."""
+"""The fields that embedding, reranking and classifying share."""
 
 from typing import Annotated, Literal
 
@@ -8,7 +8,7 @@ from substrate.api.calls import CallParameters
 
 MAX_TEXTS = 4096
 
-# Other servers' fields that would change the answer on both routes, with the values at which they would not.
+# Other servers' fields that would change the answer on these routes, with the values at which they would not.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "add_special_tokens": (True,),
     "padding": ("do_not_pad",),

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from substrate.backends.arrays import as_json
+from substrate.core.classification import Classification
 from substrate.core.embedding import Vectors, rank
 from substrate.core.generation import Delta, join_deltas
 from substrate.core.tensors import Tensor
@@ -43,6 +44,17 @@ def _embeddings(parts: Sequence[Vectors]) -> object:
     return {"embeddings": [msgspec.Raw(msgspec.json.encode(row)) for row in rows]}
 
 
+def _classifications(parts: Sequence[Sequence[Classification]]) -> object:
+    """Row by row too."""
+
+    def row(index: int, result: Classification) -> object:
+        fields = {name: value for name, value in msgspec.to_builtins(result).items() if name != "entities"}
+        return {"index": index} | fields | ({} if result.entities is None else {"entities": result.entities})
+
+    rows = enumerate(result for part in parts for result in part)
+    return {"data": [msgspec.Raw(msgspec.json.encode(row(*each))) for each in rows]}
+
+
 def _transcript(pieces: Sequence[Heard]) -> object:
     segments = [{"start_s": x.start_s, "end_s": x.end_s, "text": x.text} for piece in pieces for x in piece.segments]
     text, last = "".join(piece.text for piece in pieces), pieces[-1]
@@ -57,9 +69,11 @@ _ANSWERS: dict[str, Callable[[Sequence[Any]], object]] = {
     "generate": _choices,
     "embed": _embeddings,
     "rerank": lambda parts: {"results": rank(parts)},
+    "classify": _classifications,
     "transcribe": _transcript,
     "detect": lambda events: {"objects": events[0]},
     "segment": lambda events: {"masks": events[0]},
+    "depth": lambda events: events[0],
     "act": lambda events: {"actions": events[0]},
     "infer": _outputs,
 }

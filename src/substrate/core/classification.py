@@ -44,6 +44,11 @@ class ClassifyRequest(Request[list[Classification]]):
     top_k: int = 5
     truncate_to: int | None = None
     keep_end: bool = False
+    camera: str | None = None
+
+    @property
+    def line(self) -> str | None:
+        return self.camera
 
     @property
     def images(self) -> list[Image]:

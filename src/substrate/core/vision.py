@@ -42,6 +42,11 @@ class Click:
 @dataclass(frozen=True)
 class _ImageRequest(Request[Event]):
     image: Image
+    camera: str | None = field(default=None, kw_only=True)
+
+    @property
+    def line(self) -> str | None:
+        return self.camera
 
     @property
     def images(self) -> list[Image]:

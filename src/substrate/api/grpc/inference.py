@@ -208,7 +208,7 @@ def _translated(kind: str, message: Any, fields: dict[str, Any]) -> tuple[Any, R
             raise RequestError("a camera is given twice", param="images")
     shape, empty = _SHAPES[kind]
     if kind in ("detect", "segment"):
-        return (body := checked(fields | empty, shape)), body.to_request(_file(fields, "image"))
+        fields["image"] = {"shape": [], "data": _file(fields, "image")}
     return (body := checked(empty | fields, shape)), body.to_request()
 
 

@@ -35,12 +35,20 @@ from substrate.api.openai.models import Model, Models
 from substrate.api.openai.responses.output import RESPONSE_EVENTS, Response
 from substrate.api.openai.responses.parameters import ResponseParameters
 from substrate.api.rest.act import ActParameters, ActReply
+from substrate.api.rest.classify import ClassifyParameters, ClassifyReply
 from substrate.api.rest.health import Health
 from substrate.api.rest.rerank import RerankParameters, RerankReply
 from substrate.api.rest.retention import DeletedContents, Retention, RetentionTerms
 from substrate.api.rest.traces import Accepted, FallbackReports, ReportRow
 from substrate.api.rest.usage import OwnKey, UsageRow
-from substrate.api.rest.vision import DetectParameters, DetectReply, SegmentParameters, SegmentReply
+from substrate.api.rest.vision import (
+    DepthParameters,
+    DepthReply,
+    DetectParameters,
+    DetectReply,
+    SegmentParameters,
+    SegmentReply,
+)
 from substrate.api.rows import Deleted, Page, Rows
 from substrate.api.status.page import Status
 from substrate.bridge.routes import RouteTerms
@@ -166,10 +174,13 @@ OPERATIONS = {
     "DELETE /v1/responses/{id}": _stored_response("delete_response"),
     "POST /v1/embeddings": Operation("embed", "A vector for each text", Embeddings, EmbeddingParameters),
     "POST /v1/rerank": Operation("rerank", "Order documents by relevance", RerankReply, RerankParameters),
+    "POST /v1/classify": Operation("classify", "The labels of texts or an image", ClassifyReply, ClassifyParameters),
+    "POST /classify": Operation("classify_as_vllm", "The same, at vLLM's path", ClassifyReply, ClassifyParameters),
     "POST /v1/audio/transcriptions": _speech("transcribe", "The words in a recording"),
     "POST /v1/audio/translations": _speech("translate", "The words in a recording, in English"),
     "POST /v1/vision/detect": Operation("detect", "The boxes in an image", DetectReply, DetectParameters),
     "POST /v1/vision/segment": Operation("segment", "The masks in an image", SegmentReply, SegmentParameters),
+    "POST /v1/vision/depth": Operation("depth", "The depth of each pixel", DepthReply, DepthParameters),
     "POST /v1/act": Operation("act", "A robot's next actions", ActReply, ActParameters),
     "GET /v1/openpi/{model}": Operation(
         "connect_robot",

@@ -10,6 +10,7 @@ from substrate.api.calls import CallParameters
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
 from substrate.api.http.replies import json_response
+from substrate.api.images import RawImage
 from substrate.core.acting import Actions, ActRequest
 from substrate.core.errors import RequestError
 from substrate.core.requests import Image, Usage
@@ -17,11 +18,6 @@ from substrate.core.tensors import Tensor, TensorSpec
 from substrate.frontend.call import Call
 
 MAX_CAMERAS = 64
-
-
-class RawImage(msgspec.Struct):
-    shape: Annotated[tuple[int, ...], Meta(max_length=8)]
-    data: bytes  # uint8, or with no shape a file; in JSON, as base64
 
 
 class ActParameters(CallParameters, kw_only=True):

@@ -1,4 +1,4 @@
-"""/v1/vision/detect and /v1/vision/segment"""
+"""/v1/vision/detect, /v1/vision/segment and /v1/vision/depth"""
 
 from typing import Annotated, Any
 
@@ -9,9 +9,10 @@ from substrate.api.calls import CallParameters, Refused, check_supported, spell_
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
 from substrate.api.http.replies import encode_json, json_response, send_parts
+from substrate.api.images import CameraName, RawImage, image_of
 from substrate.core.errors import RequestError
-from substrate.core.requests import Image, Usage
-from substrate.core.vision import Click, Detection, DetectRequest, Mask, SegmentRequest
+from substrate.core.requests import Usage
+from substrate.core.vision import Click, DepthMap, DepthRequest, Detection, DetectRequest, Mask, SegmentRequest
 from substrate.frontend.call import Call
 
 MAX_OBJECTS = 256
@@ -20,8 +21,12 @@ MAX_POINTS = 64  # of one object
 Coordinate = Annotated[float, Meta(ge=-1e9, le=1e9)]
 
 
-class DetectParameters(CallParameters, kw_only=True):
-    image: str
+class ImageParameters(CallParameters, kw_only=True):
+    image: str | RawImage
+    camera: CameraName | None = None
+
+
+class DetectParameters(ImageParameters, kw_only=True):
     threshold: Annotated[float, Meta(ge=0, le=1)] | None = None
     # Other detectors' names for the threshold, and their ways to choose among objects.
     confidence: Refused = None
@@ -33,14 +38,14 @@ class DetectParameters(CallParameters, kw_only=True):
     max_det: Refused = None
     iou: Refused = None
 
-    def to_request(self, file: bytes | None = None) -> DetectRequest:
+    def to_request(self) -> DetectRequest:
         _refuse_slips(self, dict.fromkeys(("confidence", "conf", "score_threshold"), "give threshold"))
         check_supported(self, dict.fromkeys(("classes", "candidate_labels", "top_k", "max_det", "iou"), ()))
-        return DetectRequest(self.model, Image(file or self.image), 0.5 if self.threshold is None else self.threshold)
+        threshold = 0.5 if self.threshold is None else self.threshold
+        return DetectRequest(self.model, image_of(self.image), threshold, camera=self.camera or None)
 
 
-class SegmentParameters(CallParameters, kw_only=True):
-    image: str
+class SegmentParameters(ImageParameters, kw_only=True):
     points: Annotated[list[list[Coordinate | list[Coordinate]]], Meta(max_length=MAX_OBJECTS)] | None = None
     boxes: (
         Annotated[list[tuple[Coordinate, Coordinate, Coordinate, Coordinate]], Meta(max_length=MAX_OBJECTS)] | None
@@ -66,7 +71,7 @@ class SegmentParameters(CallParameters, kw_only=True):
     pred_iou_thresh: Refused = None
     stability_score_thresh: Refused = None
 
-    def to_request(self, file: bytes | None = None) -> SegmentRequest:
+    def to_request(self) -> SegmentRequest:
         if any(each is not None for each in (self.labels, self.point_labels, self.input_labels)):
             message = "give a point that lies outside the object as [x, y, 0], and no list of labels"
             raise RequestError(message, code="unsupported_parameter", param="labels")
@@ -85,7 +90,24 @@ class SegmentParameters(CallParameters, kw_only=True):
             raise RequestError(f"one object takes up to {MAX_POINTS} points", param="points")
         clicks = tuple(tuple(map(_click, each)) for each in objects)
         grid = (self.points_per_side or 16) if whole_scene else 0
-        return SegmentRequest(self.model, Image(file or self.image), clicks, tuple(self.boxes or ()), grid)
+        boxes = tuple(self.boxes or ())
+        return SegmentRequest(self.model, image_of(self.image), clicks, boxes, grid, camera=self.camera or None)
+
+
+class DepthParameters(ImageParameters, kw_only=True):
+    # Other servers' ways to size, scale or colour the map.
+    size: Refused = None
+    input_size: Refused = None
+    target_size: Refused = None
+    normalize: Refused = None
+    invert: Refused = None
+    colormap: Refused = None
+    encoding_format: Refused = None
+
+    def to_request(self) -> DepthRequest:
+        others = dict.fromkeys(("size", "input_size", "target_size", "colormap"), ())
+        check_supported(self, others | {"normalize": (False,), "invert": (False,), "encoding_format": ("base64",)})
+        return DepthRequest(self.model, image_of(self.image), camera=self.camera or None)
 
 
 class DetectReply(Struct):
@@ -97,6 +119,15 @@ class DetectReply(Struct):
 class SegmentReply(Struct):
     model: str
     masks: list[Mask]
+    usage: Usage
+
+
+class DepthReply(Struct):
+    """`size` is the height and width. `depth` is little-endian float32, row by row."""
+
+    model: str
+    size: tuple[int, int]
+    depth: bytes
     usage: Usage
 
 
@@ -113,9 +144,16 @@ async def segment(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     return await send_parts(http, [await spell_reply(call, weight_of(masks), encode_json, reply)])
 
 
-def weight_of(masks: list[Mask]) -> float:
-    """Over 1, writing them would take the event loop several milliseconds."""
-    return sum(len(mask.counts) for mask in masks) / 2**17
+async def depth(http: web.Request, call: Call[Any]) -> web.StreamResponse:
+    body, request = await read_call(http, call, DepthParameters)
+    found = await http.app[GATE].result(call, request, call.read_budget(body.budget_ms))
+    reply = DepthReply(body.model, found.size, found.depth, call.usage)
+    return await send_parts(http, [await spell_reply(call, weight_of(found), encode_json, reply)])
+
+
+def weight_of(found: list[Mask] | DepthMap) -> float:
+    """Over 1, writing it would take the event loop several milliseconds."""
+    return len(found.depth) / 2**22 if isinstance(found, DepthMap) else sum(len(x.counts) for x in found) / 2**17
 
 
 def _refuse_slips(body: CallParameters, advice: dict[str, str]) -> None:

@@ -5,10 +5,11 @@ import ctypes
 import io
 import itertools
 import logging
+import math
 import re
 import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import av
@@ -30,6 +31,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF", "TIFF")  # that Pillow 
 _FAX_CODINGS = ("tiff_ccitt", "group3", "group4")
 _JPEG_END, _JPEG_SCAN = b"\xff\xd9", b"\xff\xda"
 _MAX_SCANS = 1000
+_RGB = 2  # as TIFF numbers it
 
 # By EXIF orientation. From 5 on, the picture is stored on its side.
 _UPRIGHTING = {
@@ -98,6 +100,25 @@ class Picture:
         return RequestError(f"{self._name} {reason}", code="invalid_image", param=self._param)
 
 
+def file_of_pixels(shape: Sequence[int], data: bytes) -> bytes:
+    """RGB bytes behind the header of an uncompressed TIFF, so that they travel and are read as any file is."""
+    if len(shape) != 3 or 3 not in (shape[0], shape[2]) or min(shape) < 1:
+        message = f"the image has the shape {list(shape)}; it must be RGB, as [height, width, 3] or [3, height, width]"
+        raise RequestError(message, code="invalid_image", param="image")
+    if len(data) != (needed := math.prod(shape)):
+        message = f"the image has {len(data):,} bytes, and uint8 of the shape {list(shape)} needs {needed:,}"
+        raise RequestError(message, code="invalid_image", param="image")
+    (height, width), planes = (shape[:2], 1) if shape[2] == 3 else (shape[1:], 3)
+    tags = Tiff.ImageFileDirectory_v2()
+    tags[Tiff.IMAGEWIDTH], tags[Tiff.IMAGELENGTH], tags[Tiff.ROWSPERSTRIP] = width, height, height
+    tags[Tiff.SAMPLESPERPIXEL], tags[Tiff.BITSPERSAMPLE], tags[Tiff.PHOTOMETRIC_INTERPRETATION] = 3, (8, 8, 8), _RGB
+    tags[Tiff.PLANAR_CONFIGURATION] = 1 if planes == 1 else 2
+    tags[Tiff.STRIPOFFSETS] = tuple(range(0, needed, needed // planes))  # Pillow adds the header's length to each
+    tags[Tiff.STRIPBYTECOUNTS] = (needed // planes,) * planes
+    tags.save(header := io.BytesIO())
+    return header.getvalue() + data
+
+
 @remote
 def _resized(picture: Picture, size: tuple[int, int], resample: int) -> NDArray[np.uint8]:
     return np.asarray(picture.decode().resize(size, resample))
@@ -141,6 +162,7 @@ def _decoded(file: bytes) -> Image.Image:
         return _decoded_jpeg(file)
     if isinstance(image, Tiff.TiffImageFile):
         _check_strips(image, file)
+        image.decodermaxblock = len(file)  # or Pillow copies plain pixels twice more, in small pieces
     image.load()
     return image
 
