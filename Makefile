@@ -66,7 +66,8 @@ $(BIN)/pip:
 # Stock clients pin their own protobuf, NumPy and more, so they are kept out of the server's environment.
 triton := "tritonclient[grpc,http]>=2.75,<3"
 openpi := "openpi-client>=0.1.2,<0.2" typing_extensions
-frameworks := "langchain-openai>=1.8,<2" "litellm>=1.115,<2" "openai-agents>=0.28,<0.29"
+frameworks := "langchain-openai>=1.8,<2" "litellm>=1.115,<2" "openai-agents>=0.28,<0.29" \
+	"langchain-text-splitters>=1,<2" "llama-index-core>=0.14,<1" "llama-index-embeddings-openai-like>=0.2,<1"
 $(CLIENTS) $(FRAMEWORKS): .venv/%/installed: | $(BIN)/pip
 	$(BIN)/python -m venv $(@D)
 	$(@D)/bin/python -m pip install $($*)

@@ -100,15 +100,16 @@ def test_a_long_text_is_cut_only_when_the_caller_asks(floor_http):
         ),
         (["x" * 9000], {}, "input", "has at least"),
         ("a", {"normalized": False}, "normalize", "only vectors that are normalised"),
-        ("a", {"output_dimension": 8}, "dimensions", "70 dimensions"),
+        ("a", {"output_dimension": 71}, "dimensions", "at most 70 dimensions"),
         ("a", {"prompt_name": "query"}, "prompt_name", "it takes none"),
+        ("a", {"input_type": "query"}, "prompt_name", "it takes none"),
         ([[-1]], {}, "input", "0 to 263"),
         ([[2**70]], {}, "input", "0 to 263"),
         ([BOS, *[1] * 99, EOS], {}, "input", "101 tokens"),
         ([1, "a"], {}, "input", "mixes"),
         (["a"] * (MAX_TEXTS + 1), {}, "input", f"limit is {MAX_TEXTS}"),
         (["a" * 1_000_001], {"truncate": True}, "input", "1,000,000 characters"),
-        ("a", {"dimensions": 8}, "dimensions", "70 dimensions"),
+        ("a", {"dimensions": 71}, "dimensions", "at most 70 dimensions"),
         ("a", {"encoding_format": "int8"}, "encoding_format", "int8"),
         ("a", {"truncate_prompt_tokens": 2}, "truncate_prompt_tokens", "no room"),
     ],
@@ -127,6 +128,13 @@ async def test_the_checkpoints_lower_case_and_default_prompt_are_applied(tmp_pat
         assert vectors(await embed(inside.http, "ABC")) == vectors(await embed(inside.http, [BOS, *b"q: abc", EOS]))
         named = await embed(inside.http, "ABC", prompt_name="passage", normalize=True)
         assert vectors(named) == vectors(await embed(inside.http, [BOS, *b"p: abc", EOS]))
+        assert vectors(await embed(inside.http, "ABC", input_type="search_document")) == vectors(named)
+
+
+def test_a_shortened_vector_is_the_beginning_normalised_again(floor_http):
+    texts = [f"text {n}" * 9 for n in range(40)]
+    whole, short = (np.array(vectors(embed(floor_http, texts, dimensions=n))) for n in (70, 8))
+    np.testing.assert_allclose(short, whole[:, :8] / np.linalg.norm(whole[:, :8], axis=1, keepdims=True), atol=1e-6)
 
 
 async def test_texts_of_different_callers_share_one_step(bert):

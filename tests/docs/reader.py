@@ -19,7 +19,12 @@ _INSTALL = re.compile(r"^(pip install|python3 -m venv) .*\n", re.MULTILINE)  # t
 _KEPT_BUDGET = re.compile(r"(budget[-_]ms\W+)([3-9]\d\d|\d{4})\b", re.IGNORECASE)
 _SHELL = 'set -aeo pipefail; trap "env -0 > .environment" EXIT; curl() { command curl -sS --fail-with-body "$@"; }\n'
 _OWN_PLACES = "/dev/null", tempfile.gettempdir()
-_OWN_ENVIRONMENTS = {"tritonclient": "triton", "openpi_client": "openpi"}
+_OWN_ENVIRONMENTS = {
+    "tritonclient": "triton",
+    "openpi_client": "openpi",
+    "from langchain": "frameworks",
+    "from llama_index": "frameworks",
+}
 
 
 class Reader(contextlib.ExitStack):
@@ -63,7 +68,10 @@ class Reader(contextlib.ExitStack):
     def _execute(self, code):
         code = self._adapted(code)
         if own := [name for package, name in _OWN_ENVIRONMENTS.items() if package in code]:
-            subprocess.run([ROOT / ".venv" / own[0] / "bin/python", "-c", code], check=True)
+            (script := self.folder / "example.py").write_text(code)
+            subprocess.run(
+                [ROOT / ".venv" / own[0] / "bin/python", ROOT / "tests/frameworks/on_loopback.py", script], check=True
+            )
         else:
             exec(code, self.names)
 

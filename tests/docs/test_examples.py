@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from substrate.cli import make_app
-from tests.docs.pages import PAGES, examples_of
+from tests.docs.pages import PAGES, ROOT, examples_of
 from tests.docs.reader import Reader
 from tests.support import graphs
 from tests.support.adapters import make_adapter
@@ -33,12 +33,14 @@ NOT_FOLLOWED = {
 }
 HEAVY = {"docs/vision.md", "docs/grpc.md", "docs/models.md"}  # a conversion, grpcurl, and four real models
 HEAVY |= {"docs/residency.md", "docs/robots.md"}  # many loads
+HEAVY |= {"docs/guides/retrieval.md"}  # the frameworks
 PRINTS = {
     "README.md": ["error: ", "budget", "No time."],
     "docs/guides/callers.md": ['"id":"embed"', "No story: ", "budget_ms_for_99", "budget_unmeetable but possible in"],
     "docs/guides/robots.md": ['"wrist"', "50 actions in"],
+    "docs/guides/retrieval.md": ["LangChain found", "LlamaIndex found", "The best is: The forklift is rated"],
     "docs/guides/operators.md": ["embed", "office"],
-    "docs/models.md": ["relevance_score"],
+    "docs/models.md": ["relevance_score", "NEGATIVE", "PER Zoë"],
     "docs/speech.md": ["young man"],
     "docs/tools.md": ["line=3 severity="],
     "docs/traces.md": ["req_0123"],
@@ -93,6 +95,12 @@ def with_gguf(reader, tiny):
     file = write_gguf(reader.folder / "tiny.gguf", tiny)
     names = "bartowski/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M", "~/models/smollm2-Q8_0.gguf"
     reader.stand_ins |= dict.fromkeys(names, file) | {"HuggingFaceTB/SmolLM2-1.7B-Instruct": tiny}
+
+
+@pytest.fixture
+def with_manual(reader):
+    prose = (ROOT / "tests/data/prose.txt").read_text()
+    (reader.folder / "manual.txt").write_text(f"{prose * 3}\n\nThe forklift is rated for 2,500 kg.")
 
 
 @pytest.fixture
@@ -181,6 +189,7 @@ GIVEN = {
     "docs/guides/callers.md": [running_real],
     "docs/guides/robots.md": [with_robot],
     "docs/guides/operators.md": [],
+    "docs/guides/retrieval.md": [with_manual],
     "docs/adapters.md": [with_adapters],
     "docs/bridge.md": [with_destinations],
     "docs/grid.md": [with_cloud],

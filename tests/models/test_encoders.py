@@ -80,14 +80,14 @@ def test_the_length_never_passes_the_positions(tmp_path, model_class, context):
 @pytest.mark.parametrize(
     ("name", "change", "reason"),
     [
-        ("modules.json", [{"type": "sentence_transformers.models.Dense"}], "a Dense module"),
+        ("modules.json", [{"type": "sentence_transformers.models.LSTM"}], "a LSTM module"),
+        ("modules.json", [{"type": "Dense", "path": "../2_Dense"}], "not in 2_Dense"),
         ("modules.json", {"type": "Pooling"}, "modules.json: Expected `array`"),
         ("1_Pooling/config.json", {"pooling_mode_max_tokens": True}, "must choose one of"),
         ("sentence_bert_config.json", {"max_seq_length": "long"}, "max_seq_length"),
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("config.json", {"num_attention_heads": 4}, "does not make 4 heads"),
-        ("config.json", {"architectures": ["BertForTokenClassification"]}, "TokenClassification"),
-        ("config.json", {"architectures": ["BertForSequenceClassification"], "id2label": None}, "one label"),
+        ("config.json", {"architectures": ["BertForQuestionAnswering"]}, "QuestionAnswering"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, name, change, reason):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from substrate.backends.contract import Program, Span, Step
-from substrate.compiler.formats import round_up
+from substrate.compiler.formats import MAX_ROWS, round_up
 from substrate.core.errors import SubstrateError
 from substrate.core.faults import without_frames
 from substrate.engine.contract import Job, Runner, adapted
@@ -57,6 +57,8 @@ class Encoder(Runner):
         self.program = program
         limits, buckets = program.limits, tuple(program.buckets)
         self.queue = Queue(limits.max_rows, limits.max_spans, can_pause=program.can_pause, buckets=buckets)
+        if not buckets:  # a GPU's products go on gaining from more rows
+            self.queue.joined_rows = 2 * MAX_ROWS
 
     def encoder_task(self, lengths: Sequence[int], count: int = 1) -> EncoderTask:
         """`count` steps, each of sequences with these lengths."""

@@ -274,7 +274,11 @@ class Agenda(Generic[Job]):
 
     def _place_turn(self, entry: JobState[Job], encoder_task: EncoderTask) -> int:
         queue, rates = encoder_task.queue, self._rates[encoder_task.queue]
-        room, most_rows, longest_ms = self._room(), queue.max_rows - encoder_task.rows, rates.longest_ms()
+        room, most_rows, longest_ms = (
+            self._room(),
+            min(queue.max_rows, queue.joined_rows) - encoder_task.rows,
+            rates.longest_ms(),
+        )
         for index, planned in enumerate(self.steps):
             if planned.queue is queue and not planned.plan and planned.rows <= most_rows:
                 added_ms = rates.encoder_ms(encoder_task, planned.rows)

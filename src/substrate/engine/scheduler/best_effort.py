@@ -73,7 +73,7 @@ def _fill_with_encoder_tasks(
             (encoder_task := entry.demand.encoder_task)
             and rows + encoder_task.rows <= step.queue.max_rows
             and (ms := rates.encoder_ms(encoder_task, rows)) <= room_ms
-            and (ms <= to_longest_ms or not turns)
+            and (not turns or (ms <= to_longest_ms and rows + encoder_task.rows <= step.queue.joined_rows))
         ):
             turns[entry.job] = encoder_task.rows
             rows, room_ms, to_longest_ms = rows + encoder_task.rows, room_ms - ms, to_longest_ms - ms

@@ -1,5 +1,6 @@
 """All that the scheduler knows of the work: rows to compute, pages to hold, and times to keep."""
 
+import math
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
@@ -23,6 +24,7 @@ class Queue:
     bends: tuple[int, ...] = ()  # or, without buckets, those between which its cost is close to a straight line
     state_pages: int = 0  # that a sequence holds whatever its length
     task_rows: int = 0  # encoder tasks are worth joining up to so many rows; known once its costs are
+    joined_rows: float = math.inf  # a step takes no further encoder task past so many, since the first would only wait
 
     @property
     def bucket_edges(self) -> list[int]:
