@@ -64,7 +64,9 @@ def mismatch(what: str, reason: str) -> SubstrateError:
 
 
 def superseded() -> SubstrateError:
-    return SubstrateError("a newer observation from the same robot has replaced this one", status=409, code=SUPERSEDED)
+    return SubstrateError(
+        "a newer request from the same robot or camera has replaced this one", status=409, code=SUPERSEDED
+    )
 
 
 @dataclass(frozen=True, slots=True)

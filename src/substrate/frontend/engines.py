@@ -21,6 +21,7 @@ from substrate.engine.process import EngineProcess, crashed
 from substrate.engine.scheduler.jobs import Verdict
 from substrate.frontend import promises
 from substrate.frontend.call import Call
+from substrate.frontend.cameras import Camera, Cameras
 from substrate.ipc.parcels import unpack
 from substrate.tasks.contract import Finish, Model, Prepared
 
@@ -58,21 +59,23 @@ class Engines:
 
     def __init__(self, allotments: Allotments) -> None:
         self.allotments = allotments
-        self.lines: dict[_Submission, tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and line
+        self.lines: dict[_Submission, tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and robot
+        self.cameras = Cameras()
         self._standing: dict[tuple[str, str], _StandingRefusal] = {}  # by tenant and model
 
     async def submit(self, call: Call[Any], request: Request[Any]) -> None:
         """Returns once an engine has accepted the request or a lighter one, or raises why none has."""
         if (standing := self._standing.get((call.key.tenant, request.model))) and standing.covers(call, request):
             raise promises.refusal(standing.verdict, call)
-        submission = _Submission(self, call)
+        submission = _Submission(self, call, request)
         call.on_leaving.append(submission.leave)
-        if request.line:
+        if request.line and request.kind == "act":
             self.lines[submission] = call.key.tenant, request.model, request.line
         while True:
             try:
                 async with promises.in_time(call, "reading the input"):
                     prepared = await submission.model.prepare(request, submission)
+                    await submission.take_turn()  # if it had nothing to foresee
                 call.usage.input_tokens = prepared.input_tokens
                 call.hold_tokens(*prepared.tokens_to_write)
                 self.replace_older(submission, spare_one=False)
@@ -110,17 +113,22 @@ class _Submission:
     is_submitted = False  # in earnest, and not as a trial
     refusal: Verdict | None = None
     _engine: EngineProcess | None = None
+    _camera: Camera | None = None  # once it is among that one's frames
     _number = 0
     _finish: Finish | None = None
     _lease: object = None
     _finishing: asyncio.Task[None] | None = None
     _backstop: asyncio.TimerHandle | None = None
 
-    def __init__(self, engines: Engines, call: Call[Any]) -> None:
+    def __init__(self, engines: Engines, call: Call[Any], request: Request[Any]) -> None:
         assert call.served and isinstance(call.served.model, Model)
         self.model: Model = call.served.model
         self._engines, self._call, self._served = engines, call, call.served
         self._unfinished: deque[protocol.Progress] = deque()
+        self.arrived_ms, self._model_name = call.arrived_ms, request.model
+        self._camera_key = (
+            (request.model, call.key.tenant, request.line) if request.line and request.kind != "act" else None
+        )
 
     @property
     def scope(self) -> bytes:
@@ -135,7 +143,22 @@ class _Submission:
     async def foresee(self, sketch: Prepared) -> None:
         self._call.usage.input_tokens = sketch.input_tokens
         self._engines.replace_older(self, spare_one=True)
-        await self.offer(sketch, is_trial=True)
+        if self._camera_key:
+            await self.take_turn(sketch)
+        else:
+            await self.offer(sketch, is_trial=True)
+
+    async def take_turn(self, sketch: Prepared | None = None) -> None:
+        """A camera's frame waits here, unless it has done so. With a budget, it is first refused if it must be."""
+        if not self._camera_key or self._camera:
+            return
+        self._camera = self._engines.cameras.find(*self._camera_key)
+        turn = self._camera.add(self)
+        if sketch and self._call.budget.promised:
+            await self.offer(sketch, is_trial=True)
+        await turn.wait()
+        if self._call.error:
+            raise self._call.error
 
     async def offer(self, prepared: Prepared, is_trial: bool) -> None:
         """To each engine that has its model, the least busy first. The caller hears the refusal that came closest."""
@@ -168,6 +191,9 @@ class _Submission:
             return
         if message.has_ended:
             self._disconnect()
+            if message.has_begun:
+                self._engines.cameras.note_computed(self._model_name, self, self._sent_ms)
+            self._leave_camera()
         elif not self._verdict.done():
             self._verdict.set_result(None)
         if not (self._finish and message.was_accepted):
@@ -189,9 +215,14 @@ class _Submission:
     def leave(self) -> None:
         self._stop(None)
         self._engines.lines.pop(self, None)
+        self._leave_camera()
         if self._finishing:
             self._finishing.cancel()
         self._finish = self._finishing = self._lease = None
+
+    def _leave_camera(self) -> None:
+        if self._camera_key:
+            self._engines.cameras.remove(*self._camera_key, self)
 
     def _send(self, engine: EngineProcess, prepared: Prepared, is_trial: bool) -> None:
         call, served, budget, loop = self._call, self._served, self._call.budget, asyncio.get_running_loop()
@@ -204,7 +235,9 @@ class _Submission:
         )
         self._finish, self._lease = None if is_trial else prepared.finish, prepared.lease
         call.has_begun = not is_trial  # until the engine's last report says
-        self._context = contextvars.copy_context()
+        self._context, self._sent_ms = contextvars.copy_context(), now_ms()
+        if self._camera and not is_trial:
+            self._camera.note_submitted()
         engine.allot(self._engines.allotments)
         engine.send(
             protocol.Submit(

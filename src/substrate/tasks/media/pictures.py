@@ -162,7 +162,7 @@ def _decoded(file: bytes) -> Image.Image:
         return _decoded_jpeg(file)
     if isinstance(image, Tiff.TiffImageFile):
         _check_strips(image, file)
-        image.decodermaxblock = len(file)  # or Pillow copies plain pixels twice more, in small pieces
+        image.decodermaxblock = len(file)  # or Pillow copies a long row again for each 64 KiB of it
     image.load()
     return image
 
