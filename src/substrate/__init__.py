@@ -8,30 +8,39 @@ if TYPE_CHECKING:
     from substrate.client.calls import Ranked
     from substrate.client.control import ControlLoop
     from substrate.client.synchronous import Client
-    from substrate.client.vision import Mask, draw
+    from substrate.client.vision import DepthMap, Mask, draw
+    from substrate.core.classification import Classification, Entity, ScoredLabel
     from substrate.core.errors import BudgetError, RequestError, SubstrateError, UnavailableError
     from substrate.core.vision import Detection
 
 __all__ = [
     "AsyncClient",
     "BudgetError",
+    "Classification",
     "Client",
     "ControlLoop",
+    "DepthMap",
     "Detection",
+    "Entity",
     "Mask",
     "Ranked",
     "RequestError",
+    "ScoredLabel",
     "SubstrateError",
     "UnavailableError",
     "draw",
 ]
 _HOMES = {
     "AsyncClient": "client.asynchronous",
+    "Classification": "core.classification",
     "Client": "client.synchronous",
     "ControlLoop": "client.control",
+    "DepthMap": "client.vision",
     "Detection": "core.vision",
+    "Entity": "core.classification",
     "Mask": "client.vision",
     "Ranked": "client.calls",
+    "ScoredLabel": "core.classification",
     "draw": "client.vision",
 }
 

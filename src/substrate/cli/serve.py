@@ -108,6 +108,7 @@ _EXAMPLES: dict[Kind, dict[str, object]] = {
     "generate": {"messages": [{"role": "user", "content": _QUESTION}], "temperature": 0, "max_tokens": 60},
     "embed": {"input": _QUESTION},
     "rerank": {"query": _QUESTION, "documents": ["It is nine o'clock.", "It lifts pallets."]},
+    "classify": {"input": "The belt in hall 2 is stuck again."},
 }
 
 
@@ -135,12 +136,14 @@ class Greeting:
             path = f"/v2/models/{quote(name)}" if kind == "infer" else ROUTES[kind]
             path = f"/v1/models/{quote(name)}" if kind == "act" else path
             print(f'Try:\n  curl {self._url}{path} -H "Authorization: Bearer {self._key}" {_example(name, kind)}')
+            if kind == "classify":
+                print('A model that labels images takes "image", a file in base64, in the place of "input".')
         sys.stdout.flush()
 
 
 def _example(name: str, kind: Kind) -> str:
     """The rest of a line for curl."""
-    if kind in ("detect", "segment"):
+    if kind in ("detect", "segment", "depth"):
         start = json.dumps({"model": name} | ({"points": [[100, 100]]} if kind == "segment" else {}))[:-1]
         return f"""-d @<(printf '%s, "image": "%s"}}' {shlex.quote(start)} "$(base64 -w0 photo.jpg)")"""
     if kind == "transcribe":

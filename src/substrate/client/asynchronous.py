@@ -13,9 +13,10 @@ from substrate.client import calls
 from substrate.client.attempt import Attempt, as_pieces
 from substrate.client.media import Media
 from substrate.client.service import Service
-from substrate.client.vision import Mask
+from substrate.client.vision import DepthMap, Mask
 from substrate.core.acting import Actions
 from substrate.core.budget import Budget
+from substrate.core.classification import Classification
 from substrate.core.errors import SubstrateError
 from substrate.core.vision import Detection
 
@@ -82,10 +83,10 @@ class AsyncClient:
         model: str,
         input: str,
         *,
-        truncate: bool | None = None,
         budget_ms: float | None = None,
         fallback: Callable[[], T | Awaitable[T]] | None = None,
         metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.EmbedOptions],
     ) -> list[float] | T: ...
 
     @overload
@@ -94,10 +95,10 @@ class AsyncClient:
         model: str,
         input: Iterable[str],
         *,
-        truncate: bool | None = None,
         budget_ms: float | None = None,
         fallback: Callable[[], T | Awaitable[T]] | None = None,
         metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.EmbedOptions],
     ) -> list[list[float]] | T: ...
 
     async def embed(
@@ -105,12 +106,12 @@ class AsyncClient:
         model: str,
         input: str | Iterable[str],
         *,
-        truncate: bool | None = None,
         budget_ms: float | None = None,
         fallback: Callable[[], T | Awaitable[T]] | None = None,
         metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.EmbedOptions],
     ) -> Any:
-        return await self._ask(lambda: calls.embed(model, input, truncate), budget_ms, fallback, metadata)
+        return await self._ask(lambda: calls.embed(model, input, options), budget_ms, fallback, metadata)
 
     async def rerank(
         self,
@@ -120,13 +121,50 @@ class AsyncClient:
         *,
         top_n: int | None = None,
         truncate: bool | None = None,
+        instruction: str | None = None,
         budget_ms: float | None = None,
         fallback: Callable[[], T | Awaitable[T]] | None = None,
         metadata: calls.Metadata | None = None,
     ) -> list[calls.Ranked] | T:
         return await self._ask(
-            lambda: calls.rerank(model, query, documents, top_n, truncate), budget_ms, fallback, metadata
+            lambda: calls.rerank(model, query, documents, top_n, truncate, instruction), budget_ms, fallback, metadata
         )
+
+    @overload
+    async def classify(
+        self,
+        model: str,
+        input: str | None = None,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.ClassifyOptions],
+    ) -> Classification | T: ...
+
+    @overload
+    async def classify(
+        self,
+        model: str,
+        input: Iterable[str],
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.ClassifyOptions],
+    ) -> list[Classification] | T: ...
+
+    async def classify(
+        self,
+        model: str,
+        input: str | Iterable[str] | None = None,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.ClassifyOptions],
+    ) -> Any:
+        return await self._ask(lambda: calls.classify(model, input, options), budget_ms, fallback, metadata)
 
     async def transcribe(
         self,
@@ -146,11 +184,12 @@ class AsyncClient:
         image: Media,
         *,
         threshold: float | None = None,
+        camera: str | None = None,
         budget_ms: float | None = None,
         fallback: Callable[[], T | Awaitable[T]] | None = None,
         metadata: calls.Metadata | None = None,
     ) -> list[Detection] | T:
-        return await self._ask(lambda: calls.detect(model, image, threshold), budget_ms, fallback, metadata)
+        return await self._ask(lambda: calls.detect(model, image, threshold, camera), budget_ms, fallback, metadata)
 
     async def segment(
         self,
@@ -163,6 +202,18 @@ class AsyncClient:
         **options: Unpack[calls.SegmentOptions],
     ) -> list[Mask] | T:
         return await self._ask(lambda: calls.segment(model, image, options), budget_ms, fallback, metadata)
+
+    async def depth(
+        self,
+        model: str,
+        image: Media,
+        *,
+        camera: str | None = None,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        metadata: calls.Metadata | None = None,
+    ) -> DepthMap | T:
+        return await self._ask(lambda: calls.depth(model, image, camera), budget_ms, fallback, metadata)
 
     async def act(
         self,

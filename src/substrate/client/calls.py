@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 from substrate.client.media import Media, audio_file, camera_image, image_url
-from substrate.client.vision import Mask
+from substrate.client.vision import DepthMap, Mask
 from substrate.client.wire import check_whole
 from substrate.core.acting import Actions
+from substrate.core.classification import Classification, Entity, ScoredLabel
 from substrate.core.errors import RequestError
 from substrate.core.requests import ROUTES
 from substrate.core.vision import Detection
@@ -45,6 +46,19 @@ class GenerateOptions(TypedDict, total=False):
     thinking_token_budget: int | None
 
 
+class EmbedOptions(TypedDict, total=False):
+    truncate: bool | None
+    dimensions: int | None
+    prompt_name: str | None
+
+
+class ClassifyOptions(TypedDict, total=False):
+    image: Media
+    top_k: int | None
+    truncate: bool | None
+    camera: str | None
+
+
 class TranscribeOptions(TypedDict, total=False):
     sample_rate: int | None
     language: str | None
@@ -56,6 +70,7 @@ class SegmentOptions(TypedDict, total=False):
     points: Iterable[Any] | None
     boxes: Iterable[Sequence[float] | Detection] | None
     points_per_side: int | None
+    camera: str | None
 
 
 class ActOptions(TypedDict, total=False):
@@ -98,27 +113,51 @@ def generate(model: str, input: Input, options: GenerateOptions, *, stream: bool
     return PreparedRequest(model, ROUTES["generate"], body, read, wants_json=wants_json)
 
 
-def embed(model: str, input: str | Iterable[str], truncate: bool | None) -> PreparedRequest[Any]:
+def embed(model: str, input: str | Iterable[str], options: EmbedOptions) -> PreparedRequest[Any]:
     def read(reply: Any) -> Any:
         files = (base64.b64decode(item["embedding"]) for item in reply["data"])
         vectors = [list(struct.unpack(f"<{len(file) // 4}f", file[: len(file) // 4 * 4])) for file in files]
         return vectors[0] if isinstance(input, str) else vectors
 
+    _check_keywords(options, EmbedOptions.__optional_keys__)
     texts = input if isinstance(input, str) else list(input)
-    body = _json(model=model, input=texts, truncate=truncate, encoding_format="base64")
+    body = _json(model=model, input=texts, **options, encoding_format="base64")
     return PreparedRequest(model, ROUTES["embed"], body, read)
 
 
 def rerank(
-    model: str, query: str, documents: Iterable[str], top_n: int | None, truncate: bool | None
+    model: str, query: str, documents: Iterable[str], top_n: int | None, truncate: bool | None, instruction: str | None
 ) -> PreparedRequest[list[Ranked]]:
     def read(reply: Any) -> list[Ranked]:
         return [Ranked(result["index"], result["relevance_score"]) for result in reply["results"]]
 
     if isinstance(documents, str):
         raise TypeError("documents must be a list of texts, not one text")
-    body = _json(model=model, query=query, documents=list(documents), top_n=top_n, truncate=truncate)
+    body = _json(
+        model=model, query=query, documents=list(documents), top_n=top_n, truncate=truncate, instruction=instruction
+    )
     return PreparedRequest(model, ROUTES["rerank"], body, read)
+
+
+def classify(model: str, input: str | Iterable[str] | None, options: ClassifyOptions) -> PreparedRequest[Any]:
+    def read_row(row: Any) -> Classification:
+        top = [ScoredLabel(each["label"], each["score"]) for each in row["top"]]
+        entities = [Entity(x["label"], x["score"], x["start"], x["end"], x["text"]) for x in row.get("entities", ())]
+        return Classification(
+            row["label"], row["probs"], top, row["num_classes"], entities if "entities" in row else None
+        )
+
+    def read(reply: Any) -> Any:
+        return list(map(read_row, reply["data"])) if isinstance(texts, list) else read_row(reply["data"][0])
+
+    _check_keywords(options, ClassifyOptions.__optional_keys__)
+    texts = list(input) if isinstance(input, Iterable) and not isinstance(input, str) else input
+    if texts is not None and not all(isinstance(x, str) for x in (texts if isinstance(texts, list) else [texts])):
+        raise TypeError("input takes a text or a list of texts; give an image as image=")
+    fields: dict[str, Any] = dict(options)
+    if (image := options.get("image")) is not None:
+        fields["image"] = camera_image(image, "image")
+    return PreparedRequest(model, ROUTES["classify"], _json(model=model, input=texts, **fields), read)
 
 
 def transcribe(model: str, audio: Media, options: TranscribeOptions) -> PreparedRequest[str]:
@@ -136,11 +175,11 @@ def transcribe(model: str, audio: Media, options: TranscribeOptions) -> Prepared
     )
 
 
-def detect(model: str, image: Media, threshold: float | None) -> PreparedRequest[list[Detection]]:
+def detect(model: str, image: Media, threshold: float | None, camera: str | None) -> PreparedRequest[list[Detection]]:
     def read(reply: Any) -> list[Detection]:
         return [Detection(each["label"], each["score"], tuple(each["box"])) for each in reply["objects"]]
 
-    body = _json(model=model, image=image_url(image, "image"), threshold=threshold)
+    body = _json(model=model, image=_frame(image, camera), threshold=threshold, camera=camera)
     return PreparedRequest(model, ROUTES["detect"], body, read)
 
 
@@ -150,8 +189,16 @@ def segment(model: str, image: Media, options: SegmentOptions) -> PreparedReques
 
     _check_keywords(options, SegmentOptions.__optional_keys__)
     fields = {name: _plain(value) for name, value in options.items()}
-    body = _json(model=model, image=image_url(image, "image"), **fields)
+    body = _json(model=model, image=_frame(image, options.get("camera")), **fields)
     return PreparedRequest(model, ROUTES["segment"], body, read)
+
+
+def depth(model: str, image: Media, camera: str | None) -> PreparedRequest[DepthMap]:
+    def read(reply: Any) -> DepthMap:
+        return DepthMap(tuple(reply["size"]), base64.b64decode(reply["depth"]))
+
+    body = _json(model=model, image=camera_image(image, "image"), camera=camera)
+    return PreparedRequest(model, ROUTES["depth"], body, read)
 
 
 def act(
@@ -177,6 +224,11 @@ def metadata_header(metadata: Metadata | None) -> dict[str, str]:
     if len(text) > _MAX_HEADER_BYTES:
         raise RequestError(f"metadata is {len(text)} bytes of JSON; the limit is {_MAX_HEADER_BYTES}", param="metadata")
     return {"Substrate-Metadata": text}
+
+
+def _frame(image: Media, camera: str | None) -> object:
+    """Without a camera, an array goes as a file, since a server of 0.1.0 takes nothing else on these routes."""
+    return camera_image(image, "image") if camera else image_url(image, "image")
 
 
 def _plain(value: Any) -> Any:

@@ -16,9 +16,10 @@ from substrate.client import calls
 from substrate.client.attempt import Attempt, as_pieces
 from substrate.client.media import Media
 from substrate.client.service import Service, loop_of
-from substrate.client.vision import Mask
+from substrate.client.vision import DepthMap, Mask
 from substrate.core.acting import Actions
 from substrate.core.budget import Budget
+from substrate.core.classification import Classification
 from substrate.core.errors import SubstrateError
 from substrate.core.vision import Detection
 
@@ -84,10 +85,10 @@ class Client:
         model: str,
         input: str,
         *,
-        truncate: bool | None = None,
         budget_ms: float | None = None,
         fallback: Callable[[], T] | None = None,
         metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.EmbedOptions],
     ) -> list[float] | T: ...
 
     @overload
@@ -96,10 +97,10 @@ class Client:
         model: str,
         input: Iterable[str],
         *,
-        truncate: bool | None = None,
         budget_ms: float | None = None,
         fallback: Callable[[], T] | None = None,
         metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.EmbedOptions],
     ) -> list[list[float]] | T: ...
 
     def embed(
@@ -107,13 +108,13 @@ class Client:
         model: str,
         input: str | Iterable[str],
         *,
-        truncate: bool | None = None,
         budget_ms: float | None = None,
         fallback: Callable[[], T] | None = None,
         metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.EmbedOptions],
     ) -> Any:
         """The vector of one text, or a list of vectors for a list of texts."""
-        return self._ask(lambda: calls.embed(model, input, truncate), budget_ms, fallback, metadata)
+        return self._ask(lambda: calls.embed(model, input, options), budget_ms, fallback, metadata)
 
     def rerank(
         self,
@@ -123,12 +124,52 @@ class Client:
         *,
         top_n: int | None = None,
         truncate: bool | None = None,
+        instruction: str | None = None,
         budget_ms: float | None = None,
         fallback: Callable[[], T] | None = None,
         metadata: calls.Metadata | None = None,
     ) -> list[calls.Ranked] | T:
         """The documents' indices and scores, the most relevant first."""
-        return self._ask(lambda: calls.rerank(model, query, documents, top_n, truncate), budget_ms, fallback, metadata)
+        return self._ask(
+            lambda: calls.rerank(model, query, documents, top_n, truncate, instruction), budget_ms, fallback, metadata
+        )
+
+    @overload
+    def classify(
+        self,
+        model: str,
+        input: str | None = None,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.ClassifyOptions],
+    ) -> Classification | T: ...
+
+    @overload
+    def classify(
+        self,
+        model: str,
+        input: Iterable[str],
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.ClassifyOptions],
+    ) -> list[Classification] | T: ...
+
+    def classify(
+        self,
+        model: str,
+        input: str | Iterable[str] | None = None,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.ClassifyOptions],
+    ) -> Any:
+        """The labels of one text or of an `image`, or a list of such results for a list of texts."""
+        return self._ask(lambda: calls.classify(model, input, options), budget_ms, fallback, metadata)
 
     def transcribe(
         self,
@@ -149,12 +190,13 @@ class Client:
         image: Media,
         *,
         threshold: float | None = None,
+        camera: str | None = None,
         budget_ms: float | None = None,
         fallback: Callable[[], T] | None = None,
         metadata: calls.Metadata | None = None,
     ) -> list[Detection] | T:
         """The objects in `image`, the surest first. It is a path, the bytes of a file, or an array of pixels."""
-        return self._ask(lambda: calls.detect(model, image, threshold), budget_ms, fallback, metadata)
+        return self._ask(lambda: calls.detect(model, image, threshold, camera), budget_ms, fallback, metadata)
 
     def segment(
         self,
@@ -168,6 +210,19 @@ class Client:
     ) -> list[Mask] | T:
         """One mask for the object that `points` mark, or one for each of `boxes`; with neither, the whole scene's."""
         return self._ask(lambda: calls.segment(model, image, options), budget_ms, fallback, metadata)
+
+    def depth(
+        self,
+        model: str,
+        image: Media,
+        *,
+        camera: str | None = None,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        metadata: calls.Metadata | None = None,
+    ) -> DepthMap | T:
+        """The depth of each pixel of `image`, in the model's own units."""
+        return self._ask(lambda: calls.depth(model, image, camera), budget_ms, fallback, metadata)
 
     def act(
         self,

@@ -1,4 +1,4 @@
-"""What `detect` and `segment` return, and a way to look at it. Only looking needs NumPy or Pillow."""
+"""What `detect`, `segment` and `depth` return, and a way to look at it. Only looking needs NumPy or Pillow."""
 
 import colorsys
 import io
@@ -25,6 +25,18 @@ class Mask(vision.Mask):
         import numpy
 
         return numpy.frombuffer(_columns(self, b"\1"), bool).reshape(self.size[::-1]).T.copy()
+
+
+@dataclass(frozen=True, slots=True)
+class DepthMap(vision.DepthMap):
+    """The model's value for each pixel, as the bytes in `depth`."""
+
+    @property
+    def array(self) -> Any:
+        """A NumPy array of float32, [height, width]."""
+        import numpy
+
+        return numpy.frombuffer(self.depth, "<f4").reshape(self.size).copy()
 
 
 def draw(image: Media, results: Iterable[Detection | Mask]) -> Any:

@@ -13,20 +13,23 @@ from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.openai.audio import AudioParameters
 from substrate.api.openai.embeddings import EmbeddingParameters, spelled
 from substrate.api.openai.parameters import Parameters, thinking_limit, wants_thinking
+from substrate.api.rest import classify
 from substrate.api.rest.act import ActParameters
 from substrate.api.rest.rerank import RerankParameters, ranked
-from substrate.api.rest.vision import DetectParameters, SegmentParameters, weight_of
+from substrate.api.rest.vision import DepthParameters, DetectParameters, SegmentParameters, weight_of
+from substrate.core.classification import Classification
 from substrate.core.embedding import Vectors
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, Delta, GenerateRequest, Message
 from substrate.core.requests import Image, Request, Usage
 from substrate.core.transcription import Heard, TranscribeRequest
-from substrate.core.vision import Box, Mask
+from substrate.core.vision import Box, DepthMap, Mask
 from substrate.frontend.call import Call
 from substrate.ipc.parcels import remote
 from substrate.registry.defaults import Effort, ThinkingBudget
 
 _SIDES = "left", "top", "right", "bottom"
+_SLOWER = 2  # protobuf builds a message of labels more slowly than their JSON is written
 
 
 class _Message(msgspec.Struct):
@@ -112,6 +115,18 @@ async def _rerank(rpc: Rpc, message: Any) -> object:
     return {"results": await ranked(answer, body.top_n), "usage": _usage(rpc)}
 
 
+async def _classify(rpc: Rpc, message: Any) -> object:
+    body, request = await _read(rpc, message)
+    results = await classify.classified(await rpc.gate.infer(rpc.call, request, rpc.budget(body.budget_ms)))
+    return await spell_reply(rpc.call, _SLOWER * classify.weight_of(results), _classified, results, rpc.call.usage)
+
+
+@remote
+def _classified(results: list[Classification], usage: Usage) -> bytes:
+    response = class_named("substrate.v1.ClassifyResponse")(data=msgspec.to_builtins(results), usage=usage.counts())
+    return bytes(response.SerializeToString())
+
+
 async def _transcribe(rpc: Rpc, message: Any) -> object:
     answer, timestamps = await _start_transcription(rpc, message, streamed=False)
     return _heard([piece async for pieces in answer for piece in pieces], rpc, timestamps)
@@ -163,6 +178,19 @@ def _segmented(masks: list[Mask], usage: Usage) -> bytes:
     return bytes(response.SerializeToString())
 
 
+async def _depth(rpc: Rpc, message: Any) -> object:
+    body, request = await _read(rpc, message)
+    found = await rpc.gate.result(rpc.call, request, rpc.budget(body.budget_ms))
+    return await spell_reply(rpc.call, weight_of(found), _depth_response, found, rpc.call.usage)
+
+
+@remote
+def _depth_response(found: DepthMap, usage: Usage) -> bytes:
+    response = class_named("substrate.v1.DepthResponse")(depth=found.depth, usage=usage.counts())
+    response.height, response.width = found.size
+    return bytes(response.SerializeToString())
+
+
 async def _act(rpc: Rpc, message: Any) -> object:
     body, request = await _read(rpc, message)
     actions = await rpc.gate.result(rpc.call, request, rpc.budget(body.budget_ms))
@@ -207,8 +235,8 @@ def _translated(kind: str, message: Any, fields: dict[str, Any]) -> tuple[Any, R
         if len(fields["images"]) < len(message.images):
             raise RequestError("a camera is given twice", param="images")
     shape, empty = _SHAPES[kind]
-    if kind in ("detect", "segment"):
-        fields["image"] = {"shape": [], "data": _file(fields, "image")}
+    if kind in ("detect", "segment", "depth") or (kind == "classify" and (message.shape or "image" in fields)):
+        fields["image"] = {"shape": fields.pop("shape", []), "data": _file(fields, "image")}
     return (body := checked(empty | fields, shape)), body.to_request()
 
 
@@ -226,13 +254,15 @@ def _usage(rpc: Rpc) -> object:
     return rpc.call.usage.counts()
 
 
-# With each are the fields that it needs, and that protobuf leaves out if they are empty. An image is given apart.
+# With each are the fields that it needs, and that protobuf leaves out if they are empty.
 _SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {
     "generate": (_GenerateParameters, {}),
     "embed": (EmbeddingParameters, {}),
     "rerank": (RerankParameters, {"query": "", "documents": []}),
-    "detect": (DetectParameters, {"image": ""}),
-    "segment": (SegmentParameters, {"image": ""}),
+    "classify": (classify.ClassifyParameters, {}),
+    "detect": (DetectParameters, {}),
+    "segment": (SegmentParameters, {}),
+    "depth": (DepthParameters, {}),
     "act": (ActParameters, {"task": "", "state": []}),
 }
 METHODS = {
@@ -241,9 +271,11 @@ METHODS = {
     "GenerateStream": Method(_generate_stream, "generate"),
     "Embed": Method(_embed, "embed"),
     "Rerank": Method(_rerank, "rerank"),
+    "Classify": Method(_classify, "classify"),
     "Transcribe": Method(_transcribe, "transcribe"),
     "TranscribeStream": Method(_transcribe_stream, "transcribe"),
     "Detect": Method(_detect, "detect"),
     "Segment": Method(_segment, "segment"),
+    "Depth": Method(_depth, "depth"),
     "Act": Method(_act, "act"),
 }

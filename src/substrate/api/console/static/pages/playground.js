@@ -8,6 +8,8 @@ import { empty, failure, heading, notice } from "../parts/notices.js";
 import { amend, link } from "../place.js";
 import { actForm } from "../playground/act.js";
 import { bench } from "../playground/bench.js";
+import { classifyForm } from "../playground/classify.js";
+import { depthForm } from "../playground/depth.js";
 import { detectForm } from "../playground/detect.js";
 import { embedForm } from "../playground/embed.js";
 import { generateForm } from "../playground/generate.js";
@@ -20,9 +22,11 @@ const KINDS = {
   generate: { title: "Chat", build: generateForm },
   embed: { title: "Embeddings", build: embedForm },
   rerank: { title: "Reranking", build: rerankForm },
+  classify: { title: "Classification", build: classifyForm },
   transcribe: { title: "Speech to text", build: transcribeForm },
   detect: { title: "Detection", build: detectForm },
   segment: { title: "Segmentation", build: segmentForm },
+  depth: { title: "Depth", build: depthForm },
   act: { title: "Robot actions", build: actForm },
   infer: { title: "Tensors", build: tensorsForm },
 };

@@ -1,4 +1,4 @@
-// A chosen image, with boxes and masks drawn over it. Coordinates are pixels of the image as a viewer shows it.
+// A chosen image, with boxes, masks or shades drawn over it. Coordinates are pixels of the image as a viewer shows it.
 
 import { el, fill } from "../dom.js";
 import { notice } from "../parts/notices.js";
@@ -51,6 +51,7 @@ export class Picture {
 
   clear() {
     this.#masks.width = 0;
+    this.#masks.classList.remove("shades");
     fill(this.#boxes);
     fill(this.#found);
   }
@@ -75,6 +76,19 @@ export class Picture {
       for (const [x, y, length] of strokes(mask)) pen.fillRect(Math.floor(x * scale), y * scale, 1, length * scale);
     }
     this.#list(masks.map(({ score }, index) => `mask ${index + 1}, score ${score.toFixed(2)}`), otherwise);
+  }
+
+  /** `levelAt` gives a number from 0 to 1 for each pixel, counted row by row. */
+  drawShades([height, width], levelAt) {
+    const step = Math.ceil(Math.max(width, height) / LONGEST_SIDE);
+    const shades = new ImageData(Math.ceil(width / step), Math.ceil(height / step));
+    for (let at = 0; at < shades.width * shades.height; at += 1) {
+      const level = levelAt(step * (Math.floor(at / shades.width) * width + (at % shades.width)));
+      shades.data.fill(255 * level, 4 * at, 4 * at + 3);
+      shades.data[4 * at + 3] = 255;
+    }
+    Object.assign(this.#masks, { width: shades.width, height: shades.height }).classList.add("shades");
+    this.#masks.getContext("2d").putImageData(shades, 0, 0);
   }
 
   #list(names, otherwise) {
