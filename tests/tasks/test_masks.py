@@ -2,11 +2,8 @@ import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers.image_transforms import get_size_with_aspect_ratio
 
 from substrate import Mask
-from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.detect import DetectorSettings
 from substrate.tasks.segment.masks import Candidate, distinct, enlarged, sure_of
 
 
@@ -34,12 +31,3 @@ def test_a_scene_keeps_masks_that_are_sure_stable_and_distinct():
     assert sure_of(logits, np.full(4, 0.6)) == []
     shapes = {0.9: square(0, 0, 20), 0.95: square(1, 1, 20), 0.89: square(2, 2, 5), 0.92: square(22, 22, 9)}
     assert [each.score for each in distinct([Candidate(*each) for each in shapes.items()])] == [0.95, 0.92, 0.89]
-
-
-def test_a_detector_sees_an_image_at_transformers_size(tmp_path):
-    (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "preprocessor_config.json").write_text('{"size": {"shortest_edge": 800, "longest_edge": 1333}}')
-    settings = DetectorSettings(Checkpoint.open(str(tmp_path)))
-    for width, height in [(800, 1000), (1333, 750), *np.random.default_rng(0).integers(20, 5000, (2000, 2)).tolist()]:
-        assert settings.size_for(width, height)[::-1] == get_size_with_aspect_ratio((height, width), 800, 1333)
-    assert settings.size_for(1, 50_000) == (1, 1333)

@@ -45,6 +45,7 @@ def add(
     base: str | None = None,
     draft: str | None = None,
     batch: Annotated[bool | None, Parameter(negative="--no-batch")] = None,
+    image_size: Whole | None = None,
     device: str | None = None,
     defaults: str | None = None,
     tenant: str | None = None,
@@ -75,6 +76,8 @@ def add(
         The source of a smaller model with the same vocabulary, whose guesses make this one faster.
     batch
         Lets different requests share a step of an .onnx file, whose rows must not affect each other.
+    image_size
+        The size at which a detector sees an image, in pixels. A smaller one is quicker, and finds less.
     device
         The one of the server's devices that runs it, like cuda or cpu:0-7. By default a GPU, or else every processor.
     defaults
@@ -104,7 +107,11 @@ def add(
     body: dict[str, object] = {"source": _whole_path(source), "draft": draft and _whole_path(draft), "weights": weights}
     body |= {"base": base, "batch": batch, "device": device, "tenant": tenant, "pinned": pinned, "idle": idle}
     body |= {"upstream_model": upstream_model, "upstream_key": upstream_key, "upstream_timeout": upstream_timeout}
-    body |= {"replicas": replicas, "defaults": None if defaults is None else _fields(defaults)}
+    body |= {
+        "replicas": replicas,
+        "image_size": image_size,
+        "defaults": None if defaults is None else _fields(defaults),
+    }
     row = _put(connection, name, body)
     private = f", to {row['tenant']} alone" if row["tenant"] else ""
     print_result(row, json, f"{name} serves version {row['version']}{private}")

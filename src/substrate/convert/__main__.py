@@ -7,17 +7,20 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from substrate.convert import detr, sam2
+from substrate.convert import auto, detr, sam2
 
 _EXPORTS = {"detector": detr.detector, "image encoder": sam2.image_encoder, "mask decoder": sam2.mask_decoder}
 
 
-def main(part: str, folder: str, *files: str) -> int:
+def main(part: str, size: str, folder: str, *files: str) -> int:
     try:
         config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8-sig"))
         weights = {name: tensor for file in files for name, tensor in load_file(file).items()}
         with contextlib.redirect_stdout(sys.stderr):
-            file = _EXPORTS[part](config, weights)
+            if part in auto.TASKS:
+                file = auto.graph(part, config, weights, *json.loads(size))
+            else:
+                file = _EXPORTS[part](config, weights)
     except Exception as error:
         sys.stdout.write(" ".join(str(error).split()) or type(error).__name__)
         return 1

@@ -1,5 +1,6 @@
 """Gives the ONNX file for one part of a checkpoint: from the cache, or else from a converter's process."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -14,14 +15,16 @@ from substrate.core.progress import Progress
 from substrate.models.checkpoint import Checkpoint
 from substrate.store.cache import cached, content_digest
 
-Part = Literal["detector", "image encoder", "mask decoder"]
+Part = Literal["detector", "image encoder", "mask decoder", "image classifier", "object detector", "depth estimator"]
+InputSize = tuple[int, int, bool]  # a width and a height, and whether every image has them
 
 # Raise it whenever the same checkpoint would become another graph.
 CONVERSION_VERSION = 1
 _NEEDED = ("torch", "transformers", "onnx", "onnxscript")
 
 
-def convert(checkpoint: Checkpoint, part: Part, progress: Progress) -> Path:
+def convert(checkpoint: Checkpoint, part: Part, progress: Progress, size: InputSize | None = None) -> Path:
+    """DETR, whose part is the "detector", and SAM's parts have graphs of their own, and take no `size`."""
     weights = checkpoint.weight_files(progress)
 
     def make(path: Path) -> None:
@@ -29,7 +32,8 @@ def convert(checkpoint: Checkpoint, part: Part, progress: Progress) -> Path:
             advice = 'in Substrate\'s folder, run: pip install ".[server,convert]"'
             raise SetupError(f"{checkpoint} is converted once, which needs the `convert` extra; {advice}")
         progress(f"converting the {part}", 0)
-        command = [sys.executable, "-P", "-m", __package__, part, str(checkpoint.folder), *map(str, weights)]
+        command = [sys.executable, "-P", "-m", __package__, part, json.dumps(size)]
+        command += map(str, [checkpoint.folder, *weights])
         # Its result comes through a pipe: a converter that outlives a killed server must not write into the cache.
         with (
             path.open("wb") as file,
@@ -48,4 +52,4 @@ def convert(checkpoint: Checkpoint, part: Part, progress: Progress) -> Path:
         progress(f"converting the {part}", 1)
 
     ingredients = [str(CONVERSION_VERSION), part, checkpoint.read_text("config.json"), *map(content_digest, weights)]
-    return cached("conversions", ingredients, make)
+    return cached("conversions", ingredients + [json.dumps(size)] * bool(size), make)

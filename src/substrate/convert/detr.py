@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from substrate.convert.configs import make_config
 from substrate.convert.export import export, load, standardized
 
 _DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3]}
@@ -31,7 +32,8 @@ def open_detr(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Any, 
         backbone = {"depths": _DEPTHS[name], "out_features": ["stage4"]}
         weights = {_renamed(name): tensor for name, tensor in weights.items()}
     own = {name: value for name, value in config.items() if "backbone" not in name}
-    return transformers.DetrConfig(**own, backbone_config=transformers.ResNetConfig(**backbone)), weights
+    own["backbone_config"] = backbone | {"model_type": "resnet"}
+    return make_config(transformers.DetrConfig, own), weights
 
 
 def detector(config: dict[str, Any], weights: dict[str, Tensor]) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 _ATTENTION = "onnx_runtime"
 
@@ -18,7 +19,7 @@ def load(model_class: Any, config: Any, weights: dict[str, Tensor]) -> Any:
         config=config,
         state_dict=weights,
         dtype=torch.float32,
-        attn_implementation=_ATTENTION,
+        attn_implementation=_ATTENTION if model_class._supports_sdpa else "eager",
         output_loading_info=True,
     )
     if report["missing_keys"]:
@@ -60,12 +61,15 @@ def standardized(pixels: Tensor, means: Tensor, deviations: Tensor) -> Tensor:
 
 
 def _attention(
-    _: object, queries: Tensor, keys: Tensor, values: Tensor, *__: object, scaling: float, **___: object
+    module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Tensor | None = None, **others: Any
 ) -> tuple[Tensor, None]:
-    """ONNX Runtime's fused kernel, which never writes out the whole table of scores. Nothing here is masked."""
+    """ONNX Runtime's fused kernel, which never writes out the whole table of scores. It is for plain attention."""
     batch, heads, rows, size = queries.shape
+    is_plain = attention_mask is None and not any(isinstance(each, Tensor) for each in others.values())
+    if not (is_plain and values.shape[1::2] == (heads, size) and torch.onnx.is_in_onnx_export()):
+        return sdpa_attention_forward(module, queries, keys, values, attention_mask, **others | {"is_causal": False})
     flat = [x.transpose(1, 2).flatten(2) for x in (queries, keys, values)]
-    attributes: dict[str, Any] = {"num_heads": heads, "scale": scaling}
+    attributes: dict[str, Any] = {"num_heads": heads, "scale": others.get("scaling") or size**-0.5}
     mixed = torch.onnx.ops.symbolic(
         "com.microsoft::MultiHeadAttention", flat, attributes, dtype=queries.dtype, shape=flat[0].shape, version=1
     )

@@ -6,6 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from substrate.convert.configs import make_config
 from substrate.convert.export import export, load, standardized
 
 _FEATURES = ["fine", "middle", "coarse"]
@@ -49,4 +50,4 @@ def _load(config: dict[str, Any], weights: dict[str, Tensor]) -> Any:
     parts: dict[str, Any] = {
         name: config.get(name) for name in ("vision_config", "prompt_encoder_config", "mask_decoder_config")
     }
-    return load(transformers.Sam2Model, transformers.Sam2Config(**parts), weights)
+    return load(transformers.Sam2Model, make_config(transformers.Sam2Config, parts), weights)

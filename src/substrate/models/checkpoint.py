@@ -1,11 +1,11 @@
-"""A model's files, from a folder or from Hugging Face. Only JSON, text and safetensors are ever read."""
+"""A model's files, from a folder or from Hugging Face. Only JSON, text and safetensors are ever parsed."""
 
 import hashlib
 import json
 import os
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -26,6 +26,7 @@ _MISTRALS_COPY = "consolidated.safetensors"  # all the weights once more, under 
 _MAX_MIB, _MAX_TOKENIZER_MIB = 32, 256
 DENSE_FOLDERS = "2_Dense", "3_Dense"  # of the layers that sentence-transformers adds, with weights of their own
 _VOCABULARIES = ["vocab.txt", "vocab.json", "merges.txt", "added_tokens.json"]  # from before tokenizer.json
+_OWN_GRAPHS = "vit", "detr"  # whose safetensors go before an ONNX file, since we make faster programs of them
 _SMALL_FILES = [
     "config.json",
     ADAPTER_CONFIG,
@@ -56,6 +57,7 @@ class Checkpoint:
     pinned: Reference | None = None  # its repository and commit, if it is on Hugging Face
     newest: bool = field(default=True, kw_only=True)  # or else an earlier download will do, and the hub is not asked
     has_no_spares: ClassVar[bool] = False  # so a tensor that nothing reads shows a variant of its architecture
+    was_accepted: ClassVar[bool] = False  # by a release that passed over the processor's settings that it did not apply
 
     @staticmethod
     def open(source: str, progress: Progress = silent, newest: bool = True) -> "Checkpoint":
@@ -98,6 +100,27 @@ class Checkpoint:
     def has_preprocessor(self) -> bool:
         """Without one, a model that could see is served for text alone."""
         return self.has("preprocessor_config.json") or self.has("processor_config.json")
+
+    def ready_onnx(self) -> str | None:
+        """The name of the ONNX file that a vision model is served from, if it brings one."""
+        if not picks.vision_kind(config := self.read_json("config.json", optional=True)):
+            return None
+        weights = "model.safetensors", INDEX
+        names = (
+            (*weights, *picks.READY_ONNX) if config.get("model_type") in _OWN_GRAPHS else (*picks.READY_ONNX, *weights)
+        )
+        if self.pinned:
+            name = hub.first_of(self.pinned, names)
+        else:
+            found = [str(x.relative_to(self.folder)) for at in ("", "onnx/") for x in self.folder.glob(f"{at}*.onnx")]
+            name = next((x for x in (*names, *found * (len(found) == 1)) if (self.folder / x).is_file()), None)
+        return None if name in weights else name
+
+    def fetch_onnx(self, name: str, progress: Progress = silent) -> Path:
+        """With the files of weights that lie beside it."""
+        if self.pinned:
+            hub.fetch_pick(replace(self.pinned, pick=name), progress, lambda _: None)
+        return self._file(name)
 
     def holds(self, tensor: str) -> bool:
         """As far as is known before its weights are downloaded."""

@@ -3,8 +3,9 @@
 import contextlib
 import io
 import itertools
+import json
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from tqdm import tqdm
 
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
-from substrate.core.progress import Progress, begin_building
+from substrate.core.progress import Progress, begin_building, silent
 from substrate.core.references import Reference
 from substrate.models import picks
 from substrate.models.gguf.header import GgufError
@@ -29,6 +30,7 @@ from substrate.models.gguf.header import GgufError
 _PATIENCE_S = 10
 _WORTH_SHOWING = 10 * 2**20
 _CONFIGS = ("config.json", "adapter_config.json")
+_MAX_CONFIG_BYTES = 2**25
 _MAX_REQUESTS = 200  # pull requests that are looked through for safetensors
 NO_SOURCE = "is neither a folder nor a model id like HuggingFaceTB/SmolLM2-135M"
 
@@ -44,10 +46,13 @@ class _Revision:
 def pin(reference: Reference, newest: bool) -> Reference:
     """With its commit, and its file's whole name. The hub is not asked if an earlier download will do."""
     if (reference.commit or not newest) and (earlier := _downloaded(reference)):
+        if _is_ready_vision_model(reference, earlier):
+            return Reference(reference.id, earlier.commit)
         with contextlib.suppress(SetupError):  # the file may be one that was not downloaded
             if reference.pick or picks.has_safetensors(earlier.files):
                 return Reference(reference.id, earlier.commit, picks.choose(reference, earlier.files))
-    revision = _look_up(reference)
+    if _is_ready_vision_model(reference, revision := _look_up(reference)):
+        return Reference(reference.id, revision.commit)
     pick = picks.choose(reference, revision.files)
     if not pick and not picks.has_safetensors(revision.files) and picks.has_pickles(revision.files):
         raise SetupError(
@@ -75,12 +80,19 @@ def snapshot(reference: Reference, names: Collection[str], progress: Progress, n
         raise SetupError(f"{reference} has no config.json; name a model saved by transformers, a GGUF or an ONNX file")
     for name in revision.files.intersection(names):
         fetch_file(reference.id, revision.commit, name, progress)
-    with contextlib.suppress(OSError):  # the cache may be read-only
-        for name in set(names) - revision.files if revision.is_whole else ():
-            note = _folder_of(reference.id, revision.commit, ".no_exist") / name  # as the hub's library notes that
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.touch()
+    _note_absent(reference.id, revision, names)
     return _folder_of(reference.id, revision.commit)
+
+
+def first_of(pinned: Reference, names: Sequence[str]) -> str | None:
+    """That its repository has. The hub is asked only if the cache cannot tell."""
+    for name in names:
+        if isinstance(known := huggingface_hub.try_to_load_from_cache(pinned.id, name, revision=pinned.commit), str):
+            return name
+        if known is None:
+            _note_absent(pinned.id, revision := _look_up(pinned), names)
+            return next((name for name in names if name in revision.files), None)
+    return None
 
 
 def fetch_pick(pinned: Reference, progress: Progress, check_architecture: Callable[[str], object]) -> Path:
@@ -128,6 +140,29 @@ def fetch_file(source: str, revision: str, name: str, progress: Progress) -> Pat
         return Path(huggingface_hub.hf_hub_download(source, name, revision=revision, tqdm_class=Bar))
     except Exception as error:  # the hub's, its HTTP client's or the disk's
         raise _failure(source, error, name) from error
+
+
+def _is_ready_vision_model(reference: Reference, revision: _Revision) -> bool:
+    """Whether it has an ONNX file, and the configs with which that answers about images."""
+    files = revision.files
+    has_configs = "config.json" in files and not files.isdisjoint(("preprocessor_config.json", "processor_config.json"))
+    if reference.pick or not has_configs or files.isdisjoint(picks.READY_ONNX):
+        return False
+    path = _folder_of(reference.id, revision.commit) / "config.json"
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        with (path if path.exists() else fetch_file(reference.id, revision.commit, path.name, silent)).open(
+            "rb"
+        ) as file:
+            return bool(picks.vision_kind(json.loads(file.read(_MAX_CONFIG_BYTES))))
+    return False
+
+
+def _note_absent(id: str, revision: _Revision, names: Collection[str]) -> None:
+    """As the hub's library does."""
+    with contextlib.suppress(OSError):  # the cache may be read-only
+        for name in set(names) - revision.files if revision.is_whole else ():
+            (note := _folder_of(id, revision.commit, ".no_exist") / name).parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
 
 
 def _look_up(reference: Reference) -> _Revision:

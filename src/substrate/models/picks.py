@@ -1,11 +1,13 @@
 """Chooses what to serve among a repository's files: its safetensors, or else one GGUF or ONNX file."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
+from typing import Any
 
 from substrate.core.errors import SetupError
 from substrate.core.references import Reference
+from substrate.core.requests import Kind
 
 SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 CONVERT_PICKLES = "if you trust it, load it with transformers, call save_pretrained, and serve that folder"
@@ -13,6 +15,22 @@ _SAFETENSORS = {"model.safetensors", "model.safetensors.index.json", "adapter_mo
 _PICKLE = re.compile(r"(pytorch_model|adapter_model)[\w-]*\.bin|[^/]*\.(pt|pth|ckpt)")
 _NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)  # GGUF files that go with one
 _DEFAULTS = {".gguf": "Q4_K_M", ".onnx": "model"}
+READY_ONNX = "model.onnx", "onnx/model.onnx"  # where exporters leave a checkpoint's graph
+_VISION_TASKS: dict[str, Kind] = {
+    "ImageClassification": "classify",
+    "ObjectDetection": "detect",
+    "DepthEstimation": "depth",
+}
+
+
+def vision_kind(config: Mapping[str, Any]) -> Kind | None:
+    """Of a model that takes one image, by the name of its class in transformers."""
+    match config:
+        case {"model_type": "detr"}:
+            return "detect"
+        case {"architectures": [str(name), *_]}:
+            return next((kind for task, kind in _VISION_TASKS.items() if f"For{task}" in name), None)
+    return None
 
 
 def has_safetensors(files: Collection[str]) -> bool:

@@ -32,6 +32,7 @@ class Row:
     replicas: int | None = None
     upstream_model: str | None = None
     batch: bool | None = None
+    image_size: int | None = None
     device: str | None = None
     defaults: dict[str, Any] | None = None
     progress: Activity | None = None
@@ -82,6 +83,7 @@ def row_for(name: str, listing: Listing) -> Row:
         idle=listing.idle_s,
         upstream_model=listing.upstream_model,
         batch=listing.batch,
+        image_size=listing.image_size,
         device=listing.device,
         defaults=listing.defaults.fields if listing.defaults else None,
     )

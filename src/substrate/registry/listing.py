@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 from yarl import URL
@@ -31,6 +32,7 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
     batch: bool | None = None  # whether different requests may share a step of an ONNX file
     defaults: Defaults | None = None  # None keeps what it had
     device: str | None = None  # one of the server's, or `cpu` for all of its groups of cores
+    image_size: Annotated[int, msgspec.Meta(ge=32, le=4096)] | None = None  # at which a detector sees an image
 
     @property
     def is_upstream(self) -> bool:
@@ -75,11 +77,11 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
 
     def _check_keys(self) -> None:
         if self.is_upstream:
-            what, senseless = "an upstream", ["weights", "base", "idle", "draft", "batch", "device"]
+            what, senseless = "an upstream", ["weights", "base", "idle", "draft", "batch", "device", "image_size"]
         else:
             what = "an adapter" if self.base is not None else "a source that is no URL"
             senseless = ["upstream_model", "upstream_key", "upstream_timeout"]
-            senseless += [] if self.base is None else ["weights", "draft", "batch", "device"]
+            senseless += [] if self.base is None else ["weights", "draft", "batch", "device", "image_size"]
         for key in senseless:
             if getattr(self, key) is not None:
                 raise SetupError(f"{what} takes no {key}", param=key)

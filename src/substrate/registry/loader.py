@@ -102,6 +102,8 @@ class Loader:
             raise SetupError(f"{source.place} has {new.weights or 'its own'} weights; leave them out", param="weights")
         if listing.batch is not None and blueprint.kind != "infer":
             raise SetupError("only an .onnx file takes batch", param="batch")
+        if listing.image_size and blueprint.kind != "detect":
+            raise SetupError("only a detector takes image_size", param="image_size")
         new.context, new.sampling = blueprint.context, await in_thread(lambda: blueprint.sampling)
         self._reserve(new, old, footprint)
 
@@ -168,6 +170,7 @@ class Loader:
             capability=(base.engines if base else devices.for_compiled(listing, place))[0].hardware.capability,
             draft=os.fsencode(draft or ""),
             batch=bool(listing.batch),
+            image_size=listing.image_size,
             base=(os.fsencode(base.listing.source), os.fsencode(base.places.source)) if base else (b"", b""),
         )
 

@@ -19,6 +19,7 @@ from substrate.core.references import Reference
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.gguf.checkpoint import parts_at
 from substrate.models.sources import file_of
+from substrate.registry.blueprints.vision import ready_files
 from substrate.registry.listing import Listing
 from substrate.store.cache import content_digest
 
@@ -52,7 +53,10 @@ class Places(NamedTuple):
 def files_at(pinned: str) -> tuple[dict[str, Path], str]:
     """Those that a model may read, by their names; and the name of the one that is its source, if that is no folder."""
     if not (file := file_of(pinned)):
-        return Checkpoint.open(pinned).files(), ""
+        files = (checkpoint := Checkpoint.open(pinned)).files()
+        if ready := checkpoint.ready_onnx():
+            files = {x: path for x, path in files.items() if ".safetensors" not in x} | ready_files(checkpoint, ready)
+        return files, ""
     paths = files_of(file) if file.suffix.lower() == ".onnx" else parts_at(pinned, file)
     return {os.path.relpath(path, file.parent): path for path in paths}, paths[0].name
 

@@ -1,95 +1,84 @@
-"""A detector in the front end, which decodes the image and reads the boxes. The engine runs it as any ONNX model."""
+"""A detector in the front end, which reads the boxes as the checkpoint's processor in transformers does."""
 
-import math
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from substrate.backends.arrays import Carried, as_carried, from_carried
 from substrate.backends.onnx.program import OnnxProgram
+from substrate.core.errors import SetupError
 from substrate.core.requests import Usage
-from substrate.core.tensors import Tensor
 from substrate.core.vision import Detection, DetectRequest
-from substrate.engine.onnx import Example, finite_arrays
-from substrate.ipc.parcels import Recipe, pack, recipe
+from substrate.ipc.parcels import Recipe
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.contract import Caller, Model, Prepared, pixel_tokens
-from substrate.tasks.media.pictures import Picture
-from substrate.tasks.media.pixels import PixelSettings, Side, pixel_specs
-from substrate.tasks.media.resources import Lease, in_background
-from substrate.tasks.tensors.job import OnnxModel, Tensors
+from substrate.models.processors import ImageProcessor, Side
+from substrate.tasks.vision.model import OnnxImageModel, Seen, misshapen
+from substrate.tasks.vision.signatures import takes_bytes
+
+# Their last class is "nothing", and a softmax makes the classes compete. Other detectors score each class apart.
+_WITH_SOFTMAX = "detr", "table-transformer"
+_MOST_BOXES = {"ConditionalDetr": 100, "DeformableDetr": 100}  # by processor; others keep as many as there are queries
 
 
-class _Size(msgspec.Struct):
-    shortest_edge: Side = 800
-    longest_edge: Side | None = None
-    height: Side | None = None
-    width: Side | None = None
+class _Backbone(msgspec.Struct):
+    patch_size: Any = 1
+    num_windows: Side = 1
 
 
-class _Settings(PixelSettings):
-    size: _Size | Side = 800
-    max_size: Side = 1333  # beside a plain `size`, in early checkpoints
-
-
-class _Config(msgspec.Struct):
+class DetectorConfig(msgspec.Struct):
+    model_type: str = ""
     id2label: dict[str, str] = {}
+    feat_strides: list[Side] = []
+    backbone_config: _Backbone | None = None
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "DetectorConfig":
+        return checkpoint.read_as("config.json", DetectorConfig)
+
+    def check_image_size(self, side: int) -> None:
+        """Its maps of features must halve evenly, and its windows must be whole."""
+        backbone = self.backbone_config or _Backbone()
+        window = backbone.num_windows * (backbone.patch_size if isinstance(backbone.patch_size, int) else 1)
+        if side % (stride := max(1, window, *self.feat_strides)):
+            raise SetupError(f"this detector's image_size must be a multiple of {stride}", param="image_size")
 
 
-class DetectorSettings:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.pixels = checkpoint.read_preprocessor("image_processor", _Settings)
-        self.labels = checkpoint.read_as("config.json", _Config).id2label
-
-    def size_for(self, width: int, height: int) -> tuple[int, int]:
-        """As transformers rounds it."""
-        size = _Size(size) if isinstance(size := self.pixels.size, int) else size
-        if size.width and size.height:
-            return size.width, size.height
-        shorter, longer = sorted((width, height))
-        exact = min(size.shortest_edge, (size.longest_edge or self.pixels.max_size) * shorter / longer)
-        if round(exact) == shorter and exact >= 1 and longer <= 4096:
-            return width, height
-        shorter, longer = max(round(exact), 1), int(exact * longer / shorter)
-        return (shorter, longer) if width < height else (longer, shorter)
-
-
-class Detector(Model):
+class Detector(OnnxImageModel):
     kind = "detect"
-    Output = Carried
+    outputs = "logits", "pred_boxes"
 
-    def __init__(self, settings: DetectorSettings, version: str, programs: Recipe[Sequence[OnnxProgram]]) -> None:
-        self.version, self._settings, usual = version, settings, settings.size_for(640, 480)
-        self.in_engine = recipe(OnnxModel, programs, False, [Example(pixel_specs(*usual), math.prod(usual))])
+    def __init__(
+        self, config: DetectorConfig, processor: ImageProcessor, version: str, programs: Recipe[Sequence[OnnxProgram]]
+    ) -> None:
+        super().__init__(processor, version, programs)
+        self._config = config
 
-    async def prepare(self, request: DetectRequest, caller: Caller) -> Prepared:
-        picture = await in_background(Picture, request.image.source, "the image", "image")
-        size, shown = self._settings.size_for(*picture.size), picture.size
-        lease = Lease(2 * len(picture.file) + 3 * math.prod(size))
-
-        async def finish(outputs: list[Carried], usage: Usage) -> AsyncIterator[list[Detection]]:
-            usage.output_tokens = len(objects := self._read(from_carried(*outputs), request.threshold, *shown))
-            yield objects
-
-        def prepared(pixels: Sequence[Tensor]) -> Prepared:
-            inputs = pack(Tensors(as_carried(pixels), math.prod(size)))
-            return Prepared(inputs, pixel_tokens(*size), finish=finish, lease=lease)
-
-        await caller.foresee(prepared([]))
-        return await in_background(prepared, await self._settings.pixels.inputs(picture, size))
-
-    def _read(self, outputs: Sequence[Tensor], threshold: float, width: int, height: int) -> list[Detection]:
-        probabilities, boxes = finite_arrays(outputs)
-        classes = probabilities[:, :-1]  # the last is "nothing"
-        scores, labels, centres, sizes = classes.max(axis=1), classes.argmax(axis=1), boxes[:, :2], boxes[:, 2:]
-        corners = np.hstack([centres - sizes / 2, centres + sizes / 2], dtype=float).clip(0, 1) * ([width, height] * 2)
+    async def read(self, request: DetectRequest, seen: Seen, usage: Usage) -> list[Detection]:
+        logits, boxes = (array[0] if array.ndim == 3 else array for array in seen.outputs)
+        if logits.ndim != 2 or logits.size < 2 or boxes.shape != (len(logits), 4):
+            raise misshapen(seen, "[1, queries, classes] and [1, queries, 4]")
+        scores, queries, labels = self._best(logits.astype(np.float32), request.threshold)
+        centres, sizes, framing = boxes[queries, :2].astype(float), boxes[queries, 2:].astype(float), seen.framing
+        in_input = np.hstack([centres - sizes / 2, centres + sizes / 2]) * (framing.size * 2)
+        corners = ((in_input - framing.corner * 2) / (framing.resized * 2)).clip(0, 1) * (seen.size * 2)
+        usage.output_tokens = len(scores)
         return [
-            Detection(
-                self._settings.labels.get(str(labels[i]), f"LABEL_{labels[i]}"),
-                round(float(scores[i]), 6),
-                tuple(corners[i].round(2).tolist()),
-            )
-            for i in np.argsort(-scores, kind="stable")
-            if scores[i] > threshold
+            Detection(self._config.id2label.get(str(label), f"LABEL_{label}"), round(score, 6), tuple(box))
+            for label, score, box in zip(labels.tolist(), scores.tolist(), corners.round(2).tolist(), strict=True)
         ]
+
+    def _best(self, logits: NDArray[np.float32], threshold: float) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """Scores, with their queries and classes, the surest first."""
+        if self._config.model_type in _WITH_SOFTMAX:
+            total = np.logaddexp.reduce(logits, axis=1, keepdims=True)
+            scores = (logits if takes_bytes(self._signature) else np.exp(logits - total))[:, :-1]
+            queries = np.flatnonzero(scores.max(axis=1) > threshold)
+            labels = scores[queries].argmax(axis=1)
+        else:
+            scores = 1 / (1 + np.exp(-logits.clip(-80, 80)))
+            queries, labels = np.nonzero(scores > threshold)
+        most = _MOST_BOXES.get(self._processor.name, len(logits))
+        best = np.argsort(-scores[queries, labels], kind="stable")[:most]
+        return scores[queries[best], labels[best]], queries[best], labels[best]

@@ -23,6 +23,7 @@ from substrate.models.sources import file_of, pin
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.drafted import blaming_the_draft
 from substrate.registry.blueprints.targets import read_checkpoint
+from substrate.registry.blueprints.vision import ReadyBlueprint
 from substrate.registry.listing import Listing
 from substrate.registry.places import Places, delete_copies, files_at, name_for
 from substrate.store.cache import has_digest
@@ -55,7 +56,8 @@ def _downloaded(pinned: str, is_adapter: bool) -> tuple[dict[str, Path], str]:
         checkpoint.fetch(WEIGHTS_FILE)
     elif not is_adapter:
         blueprint = read_checkpoint(checkpoint, None, 1)  # every format reads the same files
-        checkpoint.weight_files(silent)
+        if not isinstance(blueprint, ReadyBlueprint):
+            checkpoint.weight_files(silent)
         if checkpoint.pinned and isinstance(blueprint, CompiledBlueprint):
             blueprint.read_task()  # which fetches a policy's statistics
     return files_at(pinned)

@@ -1,38 +1,35 @@
 """From a source to a model that ONNX Runtime runs: a customer's own file, or a checkpoint that is converted."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 from substrate.backends.onnx.files import Copy, OnnxFile, digest_of, files_of
 from substrate.backends.onnx.memory import POOL_PAGE_BYTES
-from substrate.backends.onnx.program import open_programs
-from substrate.convert.conversion import Part, convert
+from substrate.backends.onnx.program import OnnxProgram, open_programs
+from substrate.convert.conversion import InputSize, Part, convert
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
 from substrate.core.requests import Kind
 from substrate.core.versions import version_of
-from substrate.ipc.parcels import recipe
+from substrate.ipc.parcels import Recipe, recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.registry.blueprints.contract import Blueprint, Built, Footprint
 from substrate.tasks.contract import Model
-from substrate.tasks.detect import Detector, DetectorSettings
 from substrate.tasks.media.pixels import PixelSettings
 from substrate.tasks.segment.model import Segmenter
 from substrate.tasks.tensors.model import TensorModel
 
-CONVERTED: dict[str, Kind] = {"detr": "detect", "sam2": "segment", "sam2_video": "segment"}
-_PARTS: dict[Kind, tuple[Part, ...]] = {"detect": ("detector",), "segment": ("image encoder", "mask decoder")}
 _PROCESS_BYTES = 80 * 2**20  # Python, NumPy and ONNX Runtime
 # What a program computes with before it borrows: enough for DETR-R50 and SAM 2.1 tiny, and for a small customer's file.
 _OWN_MIB = {"detector": 620, "image encoder": 1100, "mask decoder": 440, "model": 20}
+_OWN_MIB |= {"image classifier": 100, "object detector": 400, "depth estimator": 400}
 
 
 class BorrowingFootprint(Footprint):
     """Of a model that computes in the pool that ONNX Runtime's processes share. Its pages are the size of that pool."""
 
 
-def _footprint(parts: Sequence[str], weights_bytes: int) -> Footprint:
+def foreign_footprint(parts: Sequence[str], weights_bytes: int) -> Footprint:
     return BorrowingFootprint(0, weights_bytes + sum(_PROCESS_BYTES + _OWN_MIB[part] * 2**20 for part in parts))
 
 
@@ -46,7 +43,7 @@ class OnnxBlueprint(Blueprint):
         self._bytes = sum(each.stat().st_size for each in files_of(path))
 
     def footprint(self, built: Built | None = None) -> Footprint:
-        return _footprint(["model"], self._bytes)
+        return foreign_footprint(["model"], self._bytes)
 
     def build(self, progress: Progress = silent) -> Built:
         return Built(version_of(digest_of(self._path)), {"model": self._path})
@@ -61,23 +58,29 @@ class OnnxBlueprint(Blueprint):
 
 
 class ConvertedBlueprint(Blueprint):
-    def __init__(self, checkpoint: Checkpoint, kind: Kind, threads: int) -> None:
-        self.checkpoint, self.kind, self._threads = checkpoint, kind, threads
-        self._make_model: Callable[..., Model] = (
-            partial(Detector, DetectorSettings(checkpoint))
-            if kind == "detect"
-            else partial(Segmenter, checkpoint.read_preprocessor("image_processor", PixelSettings))
-        )
+    """Of a checkpoint that is served as ONNX files, one for each of its `parts`."""
+
+    def __init__(self, checkpoint: Checkpoint, kind: Kind, parts: tuple[Part, ...], threads: int) -> None:
+        self.checkpoint, self.kind, self.parts, self._threads = checkpoint, kind, parts, threads
+        self.input_size: InputSize | None = None
 
     def footprint(self, built: Built | None = None) -> Footprint:
-        return _footprint(_PARTS[self.kind], built.bytes if built else 0)
+        return foreign_footprint(self.parts, built.bytes if built else 0)
 
     def build(self, progress: Progress = silent) -> Built:
-        files: dict[str, Path] = {part: convert(self.checkpoint, part, progress) for part in _PARTS[self.kind]}
+        files: dict[str, Path] = {x: convert(self.checkpoint, x, progress, self.input_size) for x in self.parts}
         return Built(version_of([self.checkpoint.settings_digest(), *map(digest_of, files.values())]), files)
 
+    def programs(self, files: Sequence[OnnxFile], cache_pages: int) -> Recipe[Sequence[OnnxProgram]]:
+        allowed = [(file, _OWN_MIB[part] * 2**20) for file, part in zip(files, self.parts, strict=True)]
+        return recipe(open_programs, allowed, self._threads, cache_pages * POOL_PAGE_BYTES)
+
+
+class SegmenterBlueprint(ConvertedBlueprint):
+    def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
+        super().__init__(checkpoint, "segment", ("image encoder", "mask decoder"), threads)
+        self._settings = checkpoint.read_preprocessor("image_processor", PixelSettings)
+
     def load(self, built: Built, cache_pages: int) -> Model:
-        files = [(OnnxFile.at(built.files[part]), _OWN_MIB[part] * 2**20) for part in _PARTS[self.kind]]
-        return self._make_model(
-            built.version, recipe(open_programs, files, self._threads, cache_pages * POOL_PAGE_BYTES)
-        )
+        files = [OnnxFile.at(built.files[part]) for part in self.parts]
+        return Segmenter(self._settings, built.version, self.programs(files, cache_pages))

@@ -18,6 +18,7 @@ from substrate.registry.defaults import sampling_of
 from substrate.store.cache import content_digest
 from substrate.tasks.act.model import Policy
 from substrate.tasks.act.observations import ObservationReader
+from substrate.tasks.classify.images import CompiledImageClassifier, PatchReader
 from substrate.tasks.classify.scores import Scorer
 from substrate.tasks.classify.texts import TextClassifier
 from substrate.tasks.contract import Model, Programs
@@ -106,6 +107,8 @@ class NetworkBlueprint(Blueprint):
                 return partial(EmbeddingModel, self._texts)
             case "rerank":
                 return partial(Reranker, self._texts)
+            case "classify" if limits.needs_features:
+                return partial(CompiledImageClassifier, PatchReader(checkpoint), Scorer(checkpoint))
             case "classify":
                 return partial(TextClassifier, self._texts, Scorer(checkpoint))
             case "act":

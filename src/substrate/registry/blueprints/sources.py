@@ -29,6 +29,7 @@ class Source(msgspec.Struct, frozen=True):
     draft: bytes = b""  # the place of a smaller model, as the file system spells it
     batch: bool = False  # whether different requests may share a step of an ONNX file
     base: tuple[bytes, bytes] = b"", b""  # the source of an adapter's base, and its place; spelt as `draft` is
+    image_size: int | None = None  # at which a detector sees an image
 
     def read(self, progress: Progress = silent) -> Blueprint | AdapterBlueprint:
         try:
@@ -37,7 +38,7 @@ class Source(msgspec.Struct, frozen=True):
             raise SetupError(f"cannot read {self.place}: {error.strerror}") from error
         if not self.draft:
             return blueprint
-        source = msgspec.structs.replace(self, place=os.fsdecode(self.draft), weights=None, draft=b"")
+        source = msgspec.structs.replace(self, place=os.fsdecode(self.draft), weights=None, draft=b"", image_size=None)
         with blaming_the_draft():
             draft = source.read(progress)
         assert not isinstance(blueprint, AdapterBlueprint) and not isinstance(draft, AdapterBlueprint)
@@ -52,5 +53,5 @@ class Source(msgspec.Struct, frozen=True):
         if (file := file_of(pinned, progress)) and file.suffix.lower() == ".onnx":
             return OnnxBlueprint(file, self.threads, self.batch)
         if file and not is_gguf(file):
-            return BundleBlueprint(file, self.threads, progress, target)
-        return target.read(open_checkpoint(pinned, progress, self.newest), self.weights, self.threads)
+            return BundleBlueprint(file, self.threads, progress, target, self.image_size)
+        return target.read(open_checkpoint(pinned, progress, self.newest), self.weights, self.threads, self.image_size)

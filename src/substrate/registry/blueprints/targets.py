@@ -15,14 +15,17 @@ from substrate.models import picks
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.contract import Blueprint
-from substrate.registry.blueprints.foreign import CONVERTED, ConvertedBlueprint
+from substrate.registry.blueprints.foreign import ConvertedBlueprint, SegmenterBlueprint
+from substrate.registry.blueprints.vision import ReadyBlueprint, VisionBlueprint
 
 
 class Target(Protocol):
     runs_compiled_bundles: bool
     packing: Packing  # of an adapter's weights
 
-    def read(self, checkpoint: Checkpoint, weights: WeightFormat | None, threads: int) -> Blueprint: ...
+    def read(
+        self, checkpoint: Checkpoint, weights: WeightFormat | None, threads: int, image_size: int | None
+    ) -> Blueprint: ...
 
     def adapter(self, files: Mapping[str, Path]) -> Recipe[Loadable]: ...
 
@@ -38,12 +41,15 @@ def read_checkpoint(
     threads: int,
     instruction_set: str | None = None,
     sizes: Sizes | None = None,
+    image_size: int | None = None,
 ) -> CompiledBlueprint | ConvertedBlueprint:
     """For the processor. Its config tells which back end serves it."""
-    return _read_foreign(checkpoint, threads) or CompiledBlueprint(checkpoint, weights, instruction_set, sizes)
+    return _read_foreign(checkpoint, threads, image_size) or CompiledBlueprint(
+        checkpoint, weights, instruction_set, sizes
+    )
 
 
-def _read_foreign(checkpoint: Checkpoint, threads: int) -> ConvertedBlueprint | None:
+def _read_foreign(checkpoint: Checkpoint, threads: int, image_size: int | None) -> ConvertedBlueprint | None:
     """None if it is for our own compiler."""
     if checkpoint.has(ADAPTER_CONFIG) and not checkpoint.has("config.json"):
         advice = "add it to a server that has its base, with `substrate models add --base` or `base` in a --config file"
@@ -52,17 +58,23 @@ def _read_foreign(checkpoint: Checkpoint, threads: int) -> ConvertedBlueprint | 
         names = [path.name for path in checkpoint.folder.iterdir()]
         if files := [*picks.model_files(names, ".gguf"), *picks.model_files(names, ".onnx")]:
             raise SetupError(f"{checkpoint} has no config.json; name one of its files: {', '.join(files[:20])}")
-    if kind := CONVERTED.get(str(checkpoint.read_json("config.json").get("model_type"))):
-        return ConvertedBlueprint(checkpoint, kind, threads)
-    return None
+    if (config := checkpoint.read_json("config.json")).get("model_type") in ("sam2", "sam2_video"):
+        return SegmenterBlueprint(checkpoint, threads)
+    if not (kind := picks.vision_kind(config)):
+        return None
+    if name := checkpoint.ready_onnx():
+        return ReadyBlueprint(checkpoint, kind, threads, image_size, name)
+    return None if config.get("model_type") == "vit" else VisionBlueprint(checkpoint, kind, threads, image_size)
 
 
 class _Processor(Target):
     def __init__(self) -> None:
         self.runs_compiled_bundles, self.packing = True, for_the_processor
 
-    def read(self, checkpoint: Checkpoint, weights: WeightFormat | None, threads: int) -> Blueprint:
-        return read_checkpoint(checkpoint, weights, threads)
+    def read(
+        self, checkpoint: Checkpoint, weights: WeightFormat | None, threads: int, image_size: int | None
+    ) -> Blueprint:
+        return read_checkpoint(checkpoint, weights, threads, image_size=image_size)
 
     def adapter(self, files: Mapping[str, Path]) -> Recipe[Loadable]:
         return recipe(CpuAdapter, files)
@@ -74,10 +86,12 @@ class _Gpu(Target):
     def __init__(self, capability: int) -> None:
         self.runs_compiled_bundles, self.packing, self._capability = False, for_a_gpu, capability
 
-    def read(self, checkpoint: Checkpoint, weights: WeightFormat | None, threads: int) -> Blueprint:
+    def read(
+        self, checkpoint: Checkpoint, weights: WeightFormat | None, threads: int, image_size: int | None
+    ) -> Blueprint:
         from substrate.registry.blueprints.cuda import CudaBlueprint
 
-        return _read_foreign(checkpoint, threads) or CudaBlueprint(checkpoint, weights, self._capability)
+        return _read_foreign(checkpoint, threads, image_size) or CudaBlueprint(checkpoint, weights, self._capability)
 
     def adapter(self, files: Mapping[str, Path]) -> Recipe[Loadable]:
         from substrate.registry.blueprints.cuda import open_adapter

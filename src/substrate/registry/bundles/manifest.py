@@ -1,6 +1,7 @@
 """A bundle is a zip file without compression. `bundle.json` says what it is for, and lists every other member.
 
 Under `checkpoint/` are the small files that the model reads, and under `built/` is all that was built from the rest.
+A checkpoint's own ONNX file stays with the first.
 """
 
 import ctypes

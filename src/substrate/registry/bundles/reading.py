@@ -15,6 +15,7 @@ from substrate.models.checkpoint import Checkpoint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.contract import Blueprint, Built, Footprint, Sites
 from substrate.registry.blueprints.targets import Target, read_checkpoint
+from substrate.registry.blueprints.vision import ReadyBlueprint, VisionBlueprint
 from substrate.registry.bundles import manifest
 from substrate.registry.bundles.manifest import Manifest, Versioned
 from substrate.store.cache import cached_folder, content_digest
@@ -34,10 +35,13 @@ class FirstBundled(_Bundled):
     """In a bundle of format 1, Gemma 3 has its processor's config but no encoder of images."""
 
     has_preprocessor = False
+    was_accepted = True
 
 
 class BundleBlueprint(Blueprint):
-    def __init__(self, path: Path, threads: int, progress: Progress, target: Target) -> None:
+    def __init__(
+        self, path: Path, threads: int, progress: Progress, target: Target, image_size: int | None = None
+    ) -> None:
         self._path, self.manifest = path, _read_manifest(path)
         if self.manifest.processor and not target.runs_compiled_bundles:
             raise SetupError(f"{path} holds programs for a processor; serve its checkpoint, or use --device cpu")
@@ -45,7 +49,7 @@ class BundleBlueprint(Blueprint):
         self._folder = cached_folder("bundles", [content_digest(path)], lambda folder: self._unpack(folder, progress))
         bundled, sizes = (FirstBundled, first_release.SIZES) if self.manifest.format == 1 else (_Bundled, None)
         checkpoint = bundled(str(path), self._folder / "checkpoint")
-        self._inner = read_checkpoint(checkpoint, self.manifest.weights, threads, sizes=sizes)
+        self._inner = read_checkpoint(checkpoint, self.manifest.weights, threads, sizes=sizes, image_size=image_size)
         self.kind, self.weights, self.context = self._inner.kind, self._inner.weights, self._inner.context
         if not manifest.is_callable(self.manifest, self._inner):
             raise SetupError(
@@ -67,7 +71,10 @@ class BundleBlueprint(Blueprint):
     def build(self, progress: Progress = silent) -> Built:
         if isinstance(self._inner, CompiledBlueprint):
             self._inner.read_task()
-        return Built(self.manifest.version, {path.name: path for path in (self._folder / "built").iterdir()})
+        if isinstance(self._inner, ReadyBlueprint):
+            return self._inner.build(progress)
+        built = Built(self.manifest.version, {path.name: path for path in (self._folder / "built").iterdir()})
+        return self._inner.at_its_size(built) if isinstance(self._inner, VisionBlueprint) else built
 
     def load(self, built: Built, cache_pages: int) -> Model:
         return self._inner.load(built, cache_pages)

@@ -20,6 +20,7 @@ from substrate.models.stored import Stored
 from substrate.models.tensors import Tensors
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.targets import read_checkpoint
+from substrate.registry.blueprints.vision import ReadyBlueprint
 from substrate.registry.bundles import manifest
 from substrate.registry.bundles.manifest import Manifest, Processor
 
@@ -71,7 +72,8 @@ def write_bundle(
     blueprint = read_checkpoint(checkpoint, weights, 1, instruction_set)
     built = blueprint.build(progress)
     files = dict(checkpoint.seen)
-    files |= {f"built/{name}": path for name, path in built.files.items()}
+    within = "checkpoint" if isinstance(blueprint, ReadyBlueprint) else "built"
+    files |= {f"{within}/{name}": path for name, path in built.files.items()}
     try:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".bundle-") as folder:
             processor = None

@@ -61,6 +61,8 @@ function fields(old) {
       field("Draft model", textInput("draft", old?.draft, { placeholder: "A smaller relative's source" })),
       field("Requests to an .onnx file", select("batch", BATCH, old?.batch ? "batch" : ""),
         "Share only if no row affects another."),
+      field("Image size", numberInput("image_size", old?.image_size, { min: 32, max: 4096, step: 1 }),
+        "At which a detector sees an image."),
       field("Replicas in a region", numberInput("replicas", old?.replicas, { min: 1, step: 1 }), "In a Grid."))),
   ];
 }
@@ -73,6 +75,7 @@ function listing(form, old) {
     tenant: textOf(form.tenant) ?? (old?.tenant ? "" : null), // null would keep it private
     pinned: form.pinned.value === "pinned",
     batch: form.batch.value === "batch" || null, // other sources take no such key
+    image_size: numberOf(form.image_size),
     replicas: numberOf(form.replicas),
     ...Object.fromEntries(own.map((name) => [name, textOf(form[name])])),
   });

@@ -1,0 +1,1 @@
+"""What the models that take one image and run it through one program have in common."""
