@@ -1,8 +1,9 @@
 """Qwen3.5, Gemma 4 and gpt-oss with their released templates: prompts against transformers', and answers read back.
 
 The quick run has a token for each byte. The full one has llama.cpp's vocabularies, of which only Gemma 4's is whole.
-That for Qwen3.5 has its splitting rules but 151,936 tokens, and gets its tags added here. gpt-oss's is a stand-in: the
-same vocabulary, with Harmony's special tokens.
+That for Qwen3.5 has its splitting rules, but 151,936 tokens. Here it is padded to its released size, and gets the added
+tokens of its tokenizer.json, with their ids and flags. gpt-oss's is a stand-in: the same 151,936, with Harmony's
+special tokens.
 """
 
 import functools
@@ -26,16 +27,19 @@ from substrate.core.tools import Tool, ToolCall, ToolChoice
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.prompts import PromptReader, reader_from
 from tests.support.conversations import PLACES, conversation, tokens_of
+from tests.support.released_configs import released_config
 from tests.support.released_tokenizers import released_template, released_tokenizer
 from tests.support.schemas import check_ending, record
 
-# For each: its template, its vocabulary, its special tokens with the end first, and the tags that are not special.
+# For each: its template, its vocabulary, its special tokens, and the tags that are not special.
 FAMILIES = {
     "qwen": (
         "Qwen3.5-4B",
         "qwen35",
-        "<|im_end|> <|im_start|> <|vision_start|> <|image_pad|> <|vision_end|>",
-        "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>",
+        "<|endoftext|> <|im_start|> <|im_end|> <|object_ref_start|> <|object_ref_end|> <|box_start|> <|box_end|> "
+        "<|quad_start|> <|quad_end|> <|vision_start|> <|vision_end|> <|vision_pad|> <|image_pad|> <|video_pad|>",
+        "<tool_call> </tool_call> <|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|> <|repo_name|> <|file_sep|> "
+        "<tool_response> </tool_response> <think> </think>",
     ),
     "gemma": (
         "google-gemma-4-31B-it",
@@ -50,6 +54,8 @@ FAMILIES = {
         "",
     ),
 }
+ENDS = {"qwen": "<|im_end|>", "gemma": "<eos>", "harmony": "<|return|>"}
+QWEN_PIECES = 248_044
 WORD = {"type": "string"}
 SCHEMAS = {
     "write": record(
@@ -73,12 +79,22 @@ OPENING = [{"role": "system", "content": "Be brief."}, {"role": "user", "content
 THOUGHT = "First write, then ping → é."
 
 
+def with_pieces_alone(tokenizer, count):
+    """Without its added tokens, and padded to `count` with pieces that no text gives."""
+    described = json.loads(tokenizer.to_str())
+    added = {token["content"] for token in described["added_tokens"]}
+    pieces = {number: piece for piece, number in described["model"]["vocab"].items() if piece not in added}
+    described["model"]["vocab"] = {pieces.get(number, f"[unused{number}]"): number for number in range(count)}
+    return Tokenizer.from_str(json.dumps(described | {"added_tokens": []}))
+
+
 class Family:
     def __init__(self, name, folder, is_real):
         template, vocabulary, special, tags = FAMILIES[name]
         if is_real:
             shutil.copytree(released_tokenizer(vocabulary), folder, dirs_exist_ok=True)
             tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            tokenizer = with_pieces_alone(tokenizer, QWEN_PIECES) if name == "qwen" else tokenizer
         else:
             tokenizer = Tokenizer(
                 models.BPE({x: n for n, x in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
@@ -87,11 +103,11 @@ class Family:
         tokenizer.add_special_tokens(special.split())
         tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in tags.split()])
         tokenizer.save(str(folder / "tokenizer.json"))
-        named = {"eos_token": special.split()[0]}
+        named = {"eos_token": ENDS[name]}
         named |= {"bos_token": "<bos>"} if "<bos>" in special else {}
         (folder / "tokenizer_config.json").write_text(json.dumps(named))
         (folder / "chat_template.jinja").write_text(released_template(template))
-        self.name, self.controls = name, [*special.split(), *tags.split()]
+        self.folder, self.name, self.controls = folder, name, [*special.split(), *tags.split()]
         self.reader = PromptReader(Checkpoint.open(str(folder)))
         self.reference = transformers.TokenizersBackend.from_pretrained(folder)
         self.width = tokenizer.get_vocab_size()
@@ -287,6 +303,52 @@ def test_gpt_oss_is_told_an_effort_that_it_knows(made, effort, shown):
     chat = Conversation((Message("user", "Hi"), Message("system", "Be late.")), (Tool("f"),), effort=effort)
     prompt = made("harmony").reader.template.render(chat)
     assert f"Reasoning: {shown}\n" in prompt and "Be late." in prompt
+
+
+def test_gpt_oss_is_shown_defaults_that_its_template_would_fail_on(made):
+    schema = record(a={"enum": [1, 2], "default": 2}, b={"oneOf": [WORD, {"type": "null"}], "default": None})
+    chat = Conversation((Message("user", "Hi"),), (Tool("f", None, json.dumps(schema)),))
+    prompt = made("harmony").reader.template.render(chat)
+    assert "default: 2" in prompt and "default: null" in prompt
+
+
+@pytest.mark.full
+def test_qwens_added_tokens_have_their_released_ids(made):
+    config, token_for = released_config("Qwen/Qwen3.5-27B"), made("qwen", True).reader.vocabulary.token_for
+    assert token_for("<|endoftext|>") == config["text_config"]["eos_token_id"]
+    assert token_for("<|image_pad|>") == config["image_token_id"]
+    assert [token_for(x) for x in ("<|im_end|>", "<tool_call>", "</think>")] == [248_046, 248_058, 248_069]
+
+
+def test_without_a_generation_config_the_text_models_end_token_counts(made, tmp_path):
+    folder, token_for = shutil.copytree(made("qwen").folder, tmp_path / "m"), made("qwen").reader.vocabulary.token_for
+    (folder / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": token_for("<|endoftext|>")}}))
+    assert PromptReader(Checkpoint.open(str(folder))).ends == {token_for("<|endoftext|>"), token_for("<|im_end|>")}
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": token_for("<|im_end|>")}))
+    assert PromptReader(Checkpoint.open(str(folder))).ends == {token_for("<|im_end|>")}
+
+
+def qwen_with(made, template):
+    reader = made("qwen").reader
+    return reader.with_template({"default": template}, reader.vocabulary, "test").template
+
+
+def test_later_system_messages_join_the_first_only_where_qwens_template_would_refuse_them(made):
+    chat = Conversation((Message("system", "Be brief."), Message("user", "Hi"), Message("system", "Be late.")))
+    joined, in_place = (qwen_with(made, released_template(x)).render(chat) for x in ("Qwen3.5-4B", "Qwen3-Coder"))
+    assert joined.index("Be brief.") < joined.index("Be late.") < joined.index("Hi")
+    assert in_place.index("Be brief.") < in_place.index("Hi") < in_place.index("Be late.")
+
+
+@pytest.mark.parametrize(
+    ("effort", "shown"), [("minimal", "low"), ("medium",) * 2, ("high", "xhigh"), ("max", "xhigh")]
+)
+def test_qwen3_8_is_told_an_effort_that_it_knows(made, effort, shown):
+    """llama.cpp does not have its template, so this is Qwen3.5's behind a check of the same three efforts."""
+    check = """{% if reasoning_effort not in ("xhigh", "medium", "low") %}
+        {{ raise_exception("Unexpected reasoning effort") }}{% endif %}({{ reasoning_effort }})"""
+    chat = Conversation((Message("user", "Hi"),), effort=effort)
+    assert qwen_with(made, check + released_template("Qwen3.5-4B")).render(chat).startswith(f"({shown})")
 
 
 def test_control_tokens_that_a_caller_spells_are_text(family):

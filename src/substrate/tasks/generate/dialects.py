@@ -86,7 +86,7 @@ class Dialect:
 
 HERMES = Dialect(signs=("<tool_call>", "arguments"), not_signs=("<function=", "<arg_"))
 
-# From Qwen3.5 on, and Qwen3-Coder.
+# Qwen3-Coder's.
 QWEN_XML = Dialect(
     signs=("<tool_call>", "<function=", "<parameter="),
     heads=("<function=NAME",),
@@ -101,6 +101,18 @@ QWEN_XML = Dialect(
     ),
     tail="",
     rewrites=(histories.with_objects_for_arguments,),
+)
+
+# The same calls. These templates refuse a second system message, and Qwen3.8's also an effort that it does not know.
+QWEN_3_5 = replace(
+    QWEN_XML,
+    signs=(*QWEN_XML.signs, "System message must be at the beginning"),
+    rewrites=(histories.with_one_system_message, *QWEN_XML.rewrites),
+)
+QWEN_3_8 = replace(
+    QWEN_3_5,
+    signs=(*QWEN_XML.signs, "Unexpected reasoning effort", "xhigh"),
+    efforts={"none": "low", "minimal": "low", "high": "xhigh", "max": "xhigh"},
 )
 
 GEMMA_4 = Dialect(
@@ -144,6 +156,7 @@ HARMONY = Dialect(
         histories.with_preambles_as_thinking,
         histories.with_one_call_at_a_time,
         histories.with_descriptions,
+        histories.with_texts_for_defaults,
     ),
     reasoning_field="thinking",
     efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
@@ -182,7 +195,7 @@ TAUGHT = replace(HERMES, rewrites=(histories.with_a_lesson,), is_taught=True)
 
 def dialect_of(template: str) -> Dialect:
     takes_tools = "tool_calls" in template and "tools" in template
-    for dialect in (HERMES, QWEN_XML, GEMMA_4, HARMONY, MISTRAL, LLAMA) if takes_tools else ():
+    for dialect in (HERMES, QWEN_3_8, QWEN_3_5, QWEN_XML, GEMMA_4, HARMONY, MISTRAL, LLAMA) if takes_tools else ():
         if all(sign in template for sign in dialect.signs) and not any(x in template for x in dialect.not_signs):
             return dialect
     return TAUGHT

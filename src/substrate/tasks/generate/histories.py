@@ -18,6 +18,21 @@ def with_descriptions(conversation: Conversation) -> Conversation:
     return replace(conversation, tools=tuple(replace(x, description=x.description or "") for x in conversation.tools))
 
 
+def with_texts_for_defaults(conversation: Conversation) -> Conversation:
+    """For a template that fails on any other default of an argument with an `enum` or a `oneOf`."""
+
+    def spelt(tool: Tool) -> Tool:
+        schema = json.loads(tool.parameters or "null")
+        listed = schema.get("properties") if isinstance(schema, dict) else None
+        for each in listed.values() if isinstance(listed, dict) else ():
+            has_choices = isinstance(each, dict) and (each.get("enum") or each.get("oneOf"))
+            if has_choices and not isinstance(each.get("default", ""), str):
+                each["default"] = json.dumps(each["default"], ensure_ascii=False)
+        return replace(tool, parameters=tool.parameters and json.dumps(schema))
+
+    return replace(conversation, tools=tuple(map(spelt, conversation.tools)))
+
+
 def with_short_ids(conversation: Conversation) -> Conversation:
     """Of nine letters and digits."""
 
@@ -46,7 +61,7 @@ def with_objects_for_arguments(conversation: Conversation) -> Conversation:
 
 
 def with_one_system_message(conversation: Conversation) -> Conversation:
-    """At the start, for a template that would leave out any other."""
+    """At the start, for a template that would leave out or refuse any other."""
     system = [each for each in conversation.messages if each.role == "system"]
     others = tuple(each for each in conversation.messages if each.role != "system")
     return replace(conversation, messages=(_joined(system), *others)) if system else conversation

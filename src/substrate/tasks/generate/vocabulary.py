@@ -115,6 +115,9 @@ class Vocabulary:
 
 
 def listed_ends(checkpoint: Checkpoint) -> set[int]:
-    names = "config.json", "generation_config.json"
-    listed = [checkpoint.read_json(name, optional=True).get("eos_token_id") for name in names]
+    """A model that also sees may list them only in its text model's config."""
+    configs = [checkpoint.read_json(name, optional=True) for name in ("config.json", "generation_config.json")]
+    listed = [config.get("eos_token_id") for config in configs]
+    if listed == [None, None] and isinstance(text := configs[0].get("text_config"), dict):
+        listed = [text.get("eos_token_id")]
     return {end for each in listed for end in (each if isinstance(each, list) else [each]) if isinstance(end, int)}
