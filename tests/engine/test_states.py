@@ -5,13 +5,17 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 
 from substrate.core.generation import GenerateRequest, Sampling
 from substrate.engine.scheduler import speculation
 from substrate.registry.listing import Listing
+from substrate.tasks.generate import drafter
 from tests.engine.test_loop import answering, scores
 from tests.engine.test_speculation import answers_of, requests
 from tests.models.test_served import complete
+from tests.support.admin import ok
 from tests.support.families import add_draft_head, seeded_family
 from tests.support.programs import random_tokens
 from tests.support.servers import eventually, serving_here
@@ -81,9 +85,31 @@ async def test_the_checkpoints_own_head_drafts_and_changes_nothing(hybrid, tmp_p
     asked = [*requests(max_tokens=40), *requests(600, 20)[:1]]
     assert (await answers_of(with_head, asked))[0] == (await answers_of(hybrid, asked, speculates=False))[0]
     async with serving_here(tiny=with_head) as inside:
-        drafter, steps = inside.model().drafter, []
-        drafter.batch = lambda turns, batch=drafter.batch: steps.append(turns) or batch(turns)
+        head, steps = inside.model().drafter, []
+        head.batch = lambda turns, batch=head.batch: steps.append(turns) or batch(turns)
         request = GenerateRequest("tiny", (tuple(random_tokens(30)),), Sampling(temperature=0), 20, ignore_eos=True)
         await asyncio.gather(*(scores(inside.node, request) for _ in range(3)))
         assert steps
         await eventually(lambda: not inside.pages_held())
+
+
+@pytest.mark.full
+async def test_a_limit_on_thinking_is_exact_while_the_head_drafts_past_it(hybrid, tmp_path, monkeypatch):
+    """With zeros for its first matrix, the head always guesses the token 0, which a bias makes the model write."""
+    folder = add_draft_head(shutil.copytree(hybrid.source, tmp_path / "model"))
+    tensors = {name: x * (name != "mtp.fc.weight") for name, x in load_file(folder / "model.safetensors").items()}
+    save_file(tensors, folder / "model.safetensors")
+    described = (folder / "tokenizer.json").read_text().replace("<boi>", "<think>").replace("<eoi>", "</think>")
+    (folder / "tokenizer.json").write_text(described)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}<think>")
+    letter = Tokenizer.from_str(described).decode([0])
+    monkeypatch.setattr(drafter, "_SURE_QUOTE", 2)  # or prompt lookup would take over
+    body = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "logit_bias": {0: 100}}
+    async with serving_here(tiny=Listing(str(folder), weights="bf16")) as inside:
+        decoder, steps = inside.model().decoder, []
+        decoder.batch = lambda turns, batch=decoder.batch: steps.append(turns) or batch(turns)
+        for budget in range(20, 26):
+            limits = {"thinking_token_budget": budget, "max_tokens": budget + 4}
+            message = ok(await inside.http.post("/v1/chat/completions", json=body | limits))["choices"][0]["message"]
+            assert (message["reasoning_content"], message["content"]) == (letter * budget, letter * 3)
+        assert len(steps) < sum(range(20, 26))

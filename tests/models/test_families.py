@@ -1,14 +1,18 @@
 """The graphs of Qwen3.5, Gemma 4 and gpt-oss against transformers, and that this test would notice a fault."""
 
+import copy
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from substrate.graph import evaluate, ops
 from tests.support.architectures import their_logits
-from tests.support.families import TEXT, TOLERANCE, seeded_family, their_family
-from tests.support.programs import random_tokens, reference_logits, typical_error
+from tests.support.families import TEXT, TOLERANCE, add_draft_head, seeded_family, their_family
+from tests.support.programs import random_tokens, reference, reference_logits, typical_error
 
 TOKENS = random_tokens(170)  # past every window, and past transformers' chunks of the delta rule
 
@@ -17,6 +21,49 @@ TOKENS = random_tokens(170)  # past every window, and past transformers' chunks 
 def test_graph_gives_transformers_logits(family):
     folder = seeded_family(family)
     np.testing.assert_allclose(reference_logits(folder, TOKENS), their_logits(their_family(folder), TOKENS), atol=3e-4)
+
+
+def stacked_experts(tensors):
+    """A head's experts are released one by one in Qwen3.5, and in these two tensors in Qwen3.6."""
+
+    def stacked(part):
+        names = [f"mtp.layers.0.mlp.experts.{expert}.{part}_proj.weight" for expert in range(len(router))]
+        return torch.stack([tensors.pop(name) for name in names])
+
+    if (router := (tensors := dict(tensors)).get("mtp.layers.0.mlp.gate.weight")) is not None:
+        tensors["mtp.layers.0.mlp.experts.gate_up_proj"] = torch.cat([stacked("gate"), stacked("up")], 1)
+        tensors["mtp.layers.0.mlp.experts.down_proj"] = stacked("down")
+    return tensors
+
+
+@torch.no_grad()
+def their_drafts(model, tensors, tokens):
+    """The head's logits as vLLM computes them, but with transformers' layers; and the hidden rows that it took."""
+
+    def norm(name, x):
+        return torch.func.functional_call(model.model.norm, {"weight": head[f"{name}.weight"]}, x)
+
+    head = {name.removeprefix("mtp."): x.float() for name, x in stacked_experts(tensors).items() if "mtp." in name}
+    body = copy.deepcopy(model.model)
+    body.layers, body.config.layer_types, body.config.num_hidden_layers = body.layers[-1:], ["full_attention"], 1
+    own = {name: x for name, x in head.items() if "fc" not in name}
+    body.load_state_dict(own | {"embed_tokens.weight": body.embed_tokens.weight})
+    hidden = model.model(tokens[:, :-1]).last_hidden_state
+    both = norm("pre_fc_norm_embedding", body.embed_tokens(tokens[:, 1:])), norm("pre_fc_norm_hidden", hidden)
+    rows = body(inputs_embeds=torch.cat(both, -1) @ head["fc.weight"].T, use_cache=False).last_hidden_state
+    return model.lm_head(rows)[0].numpy(), hidden[0].numpy()
+
+
+@pytest.mark.parametrize(
+    ("family", "stored"), [("qwen3_5", dict), *(("qwen3_5_moe", x) for x in (dict, stacked_experts))]
+)
+def test_the_multi_token_head_reads_the_normed_hidden_rows_and_the_next_tokens(tmp_path, family, stored):
+    folder, tokens = add_draft_head(shutil.copytree(seeded_family(family), tmp_path / "model")), TOKENS[:40]
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    save_file(stored(tensors), folder / "model.safetensors")
+    expected, hidden = their_drafts(their_family(seeded_family(family)), tensors, torch.tensor([tokens]))
+    np.testing.assert_allclose(reference(folder, evaluate.Given(tokens[:-1]), output=1), hidden, atol=3e-4)
+    np.testing.assert_allclose(reference(folder, evaluate.Given(tokens[1:], hidden), 1), expected, atol=3e-4)
 
 
 def skipped(op):

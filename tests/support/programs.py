@@ -74,9 +74,9 @@ def tensors_of(blueprint):
     return Tensors(blueprint.checkpoint, blueprint.network.weights)
 
 
-def reference(source, given, index=0):
+def reference(source, given, index=0, output=0):
     blueprint = Source(str(source), "bf16").read()
-    return evaluate(blueprint.network.graphs[index], tensors_of(blueprint).read, given)
+    return evaluate(blueprint.network.graphs[index], tensors_of(blueprint).read, given, output)
 
 
 def reference_logits(source, tokens):

@@ -183,6 +183,17 @@ def test_a_budget_is_exact_while_tokens_are_repeated_or_drafted(http, budget):
     assert (message["reasoning_content"], message["content"]) == ("x" * budget, "xxx")
 
 
+def test_a_models_default_budget_holds_unless_the_request_has_its_own(http, families):
+    ok(put(http, "brief", families["xml"], defaults={"thinking_token_budget": 2}))
+    body = {"model": "brief", "temperature": 0}
+    for own, thought in (({}, "H"), ({"thinking_token_budget": -1}, "Hm"), ({"thinking_token_budget": 0}, None)):
+        message = ok(http.post("/v1/chat/completions", json=body | own | {"messages": ASKING}))["choices"][0]["message"]
+        assert (message.get("reasoning_content"), message["content"]) == (thought, "Ok")
+    response = ok(http.post("/v1/responses", json=body | {"input": "Hi"}))
+    assert [item["content"][0]["text"] for item in response["output"]] == ["H", "Ok"]
+    assert "Hm" in ok(http.post("/v1/completions", json=body | {"prompt": ">"}))["choices"][0]["text"]
+
+
 def test_responses_take_the_budget_and_the_effort(http):
     body = {"model": "harmony", "input": "Hi", "temperature": 0, "thinking_token_budget": 1}
     low, medium = (ok(http.post("/v1/responses", json=body | {"reasoning": {"effort": x}})) for x in ("low", "medium"))
