@@ -1,7 +1,8 @@
-"""SmolVLM against transformers' processor, and on a drawn label."""
+"""SmolVLM and SmolVLM2 against transformers' processor, and on a drawn label."""
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 from substrate.core.generation import Conversation, Image, Message
@@ -10,7 +11,9 @@ from substrate.tasks.vision_language.model import VisionPromptReader
 from substrate.tasks.vision_language.tiling import MARK
 from tests.real.conftest import MODELS
 from tests.support.media import image_part, label, showing, speckles
+from tests.support.servers import serving
 
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 QUESTION = "What text is on label 12?"
 
 
@@ -50,3 +53,20 @@ def test_it_reads_a_shipping_label(stock, processor, detail):
     # With all its tiles, transformers in float32 also ends after the first line.
     for line in ("ACME ROBOTICS", "42 HARBOR ROAD", "78315")[: 3 if detail == "low" else 1]:
         assert line in reply.choices[0].message.content.upper()
+
+
+@pytest.mark.full
+def test_smolvlm2_reads_the_label_as_in_transformers(processor):
+    """Its own processor needs torchvision, for video. An image is spelt as SmolVLM's spells it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLVLM2)
+    images = transformers.SmolVLMImageProcessorPil.from_pretrained(SMOLVLM2)
+    template = Checkpoint.open(SMOLVLM2).read_json("chat_template.json")["chat_template"]
+    given = processed(type(processor)(images, tokenizer, 64, template), label(), False).convert_to_tensors("pt")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM2, dtype=torch.float32)
+    length = given["input_ids"].shape[1]
+    expected = tokenizer.decode(model.generate(**given, max_new_tokens=12, use_cache=True)[0, length:], True)
+    with serving(f"see={SMOLVLM2}") as server, server.openai() as stock:
+        messages = showing(image_part(label(), "low"), QUESTION)
+        reply = stock.chat.completions.create(model="see", messages=messages, temperature=0, max_tokens=12)
+    assert "SHIP TO" in expected
+    assert (reply.usage.prompt_tokens, reply.choices[0].message.content.strip()) == (length, expected.strip())

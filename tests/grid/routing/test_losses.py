@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.support.admin import cached_tokens, complete, ok, refusal
+from tests.support.families import seeded_family
 from tests.support.grids import computed_by, grid_of
 from tests.support.load import load_on
 from tests.support.scripted import function
@@ -72,6 +73,17 @@ def test_a_rolling_restart_fails_no_request(grid):
 
 @pytest.mark.parametrize(("fault", "fields"), [(frozen, {"logprobs": 0}), (frozen, {"n": 2}), (killed, {})])
 def test_a_stream_goes_on_from_where_its_node_stopped(grid, fault, fields):
+    check_a_stream_through(fault, grid, fields)
+
+
+@pytest.mark.full
+def test_a_hybrid_models_stream_goes_on_though_its_state_is_lost():
+    model = f"tiny={seeded_family('qwen3_5')}"
+    with grid_of(front=[], a=[model], b=[model]) as grid:
+        check_a_stream_through(killed, grid, {})
+
+
+def check_a_stream_through(fault, grid, fields):
     whole, texts = ok(grid["front"].post("/v1/completions", json=LONG | fields)), ["", ""]
     body = LONG | fields | {"stream": True, "stream_options": {"include_usage": True}}
     with grid["front"].stream("POST", "/v1/completions", json=body) as response:
