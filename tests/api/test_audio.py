@@ -40,6 +40,13 @@ def test_segments_are_in_order_and_make_up_the_text(floor_http):
     assert "".join(segment["text"] for segment in reply["segments"]).lstrip() == reply["text"]
 
 
+def test_words_are_in_order_and_make_up_the_text(floor_http):
+    reply = transcribe(floor_http, recorded(bursts(8)), **{"timestamp_granularities[]": "word"}).json()
+    assert "".join(each["word"] for each in reply["words"]).replace(" ", "") == reply["text"].replace(" ", "") != ""
+    times = [time for each in reply["words"] for time in (each["start"], each["end"])]
+    assert times == sorted(times) and times[-1] <= 8
+
+
 def test_each_option_reaches_the_model(floor_http):
     options = [{}, {"language": "German"}, {"prompt": "pallets " * 999}, {"route": "translations"}, {"temperature": 1}]
     replies = [
@@ -80,7 +87,7 @@ def test_subtitles_keep_their_form_whatever_is_said():
         ({"response_format": "xml"}, "response_format"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"response_format": "srt", "stream": "true"}, "stream"),
-        ({"timestamp_granularities[]": ["segment", "word"]}, "timestamp_granularities"),
+        ({"timestamp_granularities[]": ["segment", "word"], "response_format": "srt"}, "timestamp_granularities"),
         ({"include[]": "logprobs"}, "include"),
         ({"timestamp_granularities[]": "segment", "response_format": "text"}, "timestamp_granularities"),
         ({"timestamp_granularities[]": "segment", "stream": "true"}, "timestamp_granularities"),

@@ -1,5 +1,6 @@
 """Whisper on recorded speech."""
 
+import contextlib
 import difflib
 import re
 import subprocess
@@ -51,6 +52,27 @@ def test_tiny_says_transformers_words(stock):
 def test_each_size_says_transformers_words_for_every_recording(source):
     with serving(f"speech={source}") as server, server.openai() as stock:
         assert_same_words(stock, source)
+
+
+@pytest.mark.parametrize("source", [MODELS["speech"], pytest.param("openai/whisper-base", marks=pytest.mark.full)])
+def test_words_have_transformers_times(request, source):
+    theirs, apart_s = transformers.pipeline("automatic-speech-recognition", source, num_beams=1), []
+    is_shared = source == MODELS["speech"]
+    with (
+        contextlib.nullcontext(request.getfixturevalue("site")) if is_shared else serving(f"speech={source}") as server
+    ):
+        for path in [SENTENCE] if is_shared else READINGS:
+            expected = theirs(samples_of(path) / np.float32(32768), return_timestamps="word")["chunks"]
+            with server.openai() as stock:
+                timed = transcribe(stock, path, response_format="verbose_json", timestamp_granularities=["word"]).words
+            matcher = difflib.SequenceMatcher(None, [x.word for x in timed], [x["text"].strip() for x in expected])
+            assert matcher.ratio() > 0.6
+            pairs = [
+                (timed[a + i], expected[b + i]) for a, b, size in matcher.get_matching_blocks() for i in range(size)
+            ]
+            apart_s += [np.subtract((word.start, word.end), chunk["timestamp"]) for word, chunk in pairs]
+    print(f"{len(apart_s)} words; at the median and the 90th percentile:", np.percentile(np.abs(apart_s), [50, 90]))
+    assert np.median(np.abs(apart_s)) <= 0.1
 
 
 def test_a_prompt_a_language_and_translation_act_as_in_transformers(stock):

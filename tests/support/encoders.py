@@ -67,6 +67,7 @@ def make_whisper(folder):
         "task_to_id": {"translate": TRANSLATE, "transcribe": TRANSCRIBE},
         "suppress_tokens": [*range(32), *range(127, END)],
         "begin_suppress_tokens": [32, END],
+        "alignment_heads": [[0, 3], [1, 0], [1, 4]],
     }
     return save(folder, transformers.WhisperForConditionalGeneration, config, tokenizer, generation_config=generation)
 

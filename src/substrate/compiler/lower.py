@@ -247,7 +247,7 @@ def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
 
     ends = [lowered[x] for x in outputs]
     output = next((x for x in ends if not isinstance(x.op, ops.StoreCrossKV)), None)
-    ordered = ops.in_order([ends[0].then(Sample())] if graph.decodes else ends)
+    ordered = ops.in_order([ends[0].then(Sample()), *ends[1:]] if graph.decodes else ends)
     return Lowered(
         [x for x in ordered if not isinstance(x.op, ops.StoreCrossKV)],
         output,

@@ -17,6 +17,13 @@ class Segment:
 
 
 @dataclass(frozen=True, slots=True)
+class Word:
+    text: str
+    start_s: float
+    end_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class Heard:
     """More of the text, and the segments that have ended. The last piece of an answer has its `duration_s`."""
 
@@ -24,6 +31,7 @@ class Heard:
     segments: tuple[Segment, ...] = ()
     language: str | None = None
     duration_s: float | None = None
+    words: tuple[Word, ...] = ()  # of the window that has just ended, if their times were asked for
 
 
 @dataclass(frozen=True)
@@ -35,3 +43,4 @@ class TranscribeRequest(Request[Heard]):
     prompt: str = ""
     temperature: float = 0.0
     timestamps: bool = False
+    word_times: bool = False

@@ -57,6 +57,12 @@ class TranscriptSegment(Struct):
     no_speech_prob: float
 
 
+class TranscriptWord(Struct):
+    word: str
+    start: float
+    end: float
+
+
 class Transcript(Struct):
     """The optional fields are those of `verbose_json`."""
 
@@ -66,6 +72,7 @@ class Transcript(Struct):
     language: str | UnsetType = UNSET
     duration: float | UnsetType = UNSET
     segments: list[TranscriptSegment] | UnsetType = UNSET
+    words: list[TranscriptWord] | UnsetType = UNSET
 
 
 class TranscriptDelta(Struct, tag="transcript.text.delta"):
@@ -97,8 +104,9 @@ async def transcribe(http: web.Request, call: Call[Any], translate: bool = False
     if budget.token_budget_ms:
         raise _unsupported("a pace", "token_budget_ms")
     timestamps = body.response_format not in ("json", "text") or "timestamp_granularities" in named
+    word_times = "word" in body.timestamp_granularities
     request = TranscribeRequest(
-        body.model, form.file, translate, body.language, body.prompt, body.temperature, timestamps
+        body.model, form.file, translate, body.language, body.prompt, body.temperature, timestamps, word_times
     )
     answer = await http.app[GATE].infer(call, request, budget)
     if body.stream:
@@ -116,14 +124,16 @@ async def transcribe(http: web.Request, call: Call[Any], translate: bool = False
         reply.language = "english" if translate else NAMES.get(language, language)
     if timestamps:
         reply.segments = [_segment(index, each, body.temperature) for index, each in enumerate(segments)]
+    if word_times:
+        reply.words = [TranscriptWord(x.text, x.start_s, x.end_s) for piece in pieces for x in piece.words]
     return json_response(reply)
 
 
 def _check_supported(body: AudioParameters, named: set[str]) -> None:
     if others := sorted(_UNSUPPORTED & named):
         raise _unsupported(others[0], others[0])
-    if "word" in body.timestamp_granularities:
-        raise _unsupported("timing each word", "timestamp_granularities")
+    if "word" in body.timestamp_granularities and body.response_format in ("srt", "vtt"):
+        raise _unsupported("timing each word of subtitles", "timestamp_granularities")
     if "timestamp_granularities" in named and (body.stream or body.response_format == "text"):
         raise _unsupported("giving times in a stream or in plain text", "timestamp_granularities")
     if body.response_format == "diarized_json":

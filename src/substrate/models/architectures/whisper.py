@@ -1,12 +1,17 @@
-"""Whisper. Its encoder hears a window of audio once, and leaves each layer of the decoder its keys and values."""
+"""Whisper. Its encoder hears a window of audio once, and leaves each layer of the decoder its keys and values.
 
-from typing import Literal
+The two also give out the keys and the queries of the heads that tell when each word was said.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import msgspec
 
 from substrate.graph.layers import (
     add_positions,
     attention,
+    columns,
     convolve,
     cross_attend,
     decoder,
@@ -14,6 +19,7 @@ from substrate.graph.layers import (
     encoder,
     features,
     gelu,
+    join,
     layer_norm,
     linear,
     store_cross_kv,
@@ -43,16 +49,23 @@ class Config(msgspec.Struct, frozen=True):
     tie_word_embeddings: bool = True
     architectures: list[Literal["WhisperForConditionalGeneration"]] | None = None
 
-    def memory(self, layer: int) -> CrossKV:
-        size = head_size(self.d_model, self.decoder_attention_heads)
-        return CrossKV(layer, self.max_source_positions, self.d_model, size)
+
+class _Generation(msgspec.Struct):
+    alignment_heads: Annotated[list[tuple[int, int]], msgspec.Meta(max_length=64)] | None = None  # layers and heads
 
 
-def build(config: Config, _: Checkpoint) -> Network:
-    return Network("transcribe", text_decoder(config), audio_encoder(config))
+def build(config: Config, checkpoint: Checkpoint) -> Network:
+    layers, heads = range(config.decoder_layers), range(config.decoder_attention_heads)
+    size = head_size(config.d_model, len(heads))
+    memories = [CrossKV(layer, config.max_source_positions, config.d_model, size) for layer in layers]
+    aligning = checkpoint.read_as("generation_config.json", _Generation, optional=True).alignment_heads or []
+    # A distilled model may have its teacher's list.
+    if checkpoint.was_accepted or not all(layer in layers and head in heads for layer, head in aligning):
+        aligning = []
+    return Network("transcribe", text_decoder(config, memories, aligning), audio_encoder(config, memories, aligning))
 
 
-def audio_encoder(config: Config) -> Graph:
+def audio_encoder(config: Config, memories: Sequence[CrossKV], aligning: Sequence[tuple[int, int]]) -> Graph:
     x = features(config.num_mel_bins)
     x = gelu(convolve(window(x, 3, before=1), "model.encoder.conv1", config.d_model, (3,)))
     x = gelu(convolve(window(x, 3, stride=2, before=1), "model.encoder.conv2", config.d_model, (3,)))
@@ -62,24 +75,34 @@ def audio_encoder(config: Config) -> Graph:
         x = x + self_attention(layer, x, config.encoder_attention_heads, "all")
         x = x + feed_forward(layer, x, config.encoder_ffn_dim)
     x = layer_norm(x, "model.encoder.layer_norm", _EPSILON)
-    memories = (
-        store_cross_kv(*keys_and_values(f"model.decoder.layers.{index}.encoder_attn", x), config.memory(index))
-        for index in range(config.decoder_layers)
-    )
-    return encoder(*memories, context=2 * config.max_source_positions)
+    pairs = [keys_and_values(f"model.decoder.layers.{memory.layer}.encoder_attn", x) for memory in memories]
+    stored = [store_cross_kv(*pair, memory) for pair, memory in zip(pairs, memories, strict=True)]
+    keys = heads_of([keys for keys, _ in pairs], aligning, memories[0].head_size)
+    return encoder(*stored, *[keys] if keys else [], context=2 * config.max_source_positions)
 
 
-def text_decoder(config: Config) -> Graph:
+def text_decoder(config: Config, memories: Sequence[CrossKV], aligning: Sequence[tuple[int, int]]) -> Graph:
     x = embed("model.decoder.embed_tokens", config.vocab_size, config.d_model)
     x = add_positions(x, "model.decoder.embed_positions", config.max_target_positions)
-    for index in range(config.decoder_layers):
-        layer = f"model.decoder.layers.{index}"
+    queries = []
+    for memory in memories:
+        layer = f"model.decoder.layers.{memory.layer}"
         x = x + self_attention(layer, x, config.decoder_attention_heads, "earlier")
-        x = x + cross_attention(layer, x, config.memory(index))
+        normed = layer_norm(x, f"{layer}.encoder_attn_layer_norm", _EPSILON)
+        queries.append(linear(normed, f"{layer}.encoder_attn.q_proj", x.width, bias=True))
+        x = x + linear(cross_attend(queries[-1], memory), f"{layer}.encoder_attn.out_proj", x.width, bias=True)
         x = x + feed_forward(layer, x, config.decoder_ffn_dim)
     x = layer_norm(x, "model.decoder.layer_norm", _EPSILON)
     logits = linear(x, "model.decoder.embed_tokens" if config.tie_word_embeddings else "proj_out", config.vocab_size)
-    return decoder(logits, config.max_target_positions)
+    return decoder(logits, config.max_target_positions, heads_of(queries, aligning, memories[0].head_size))
+
+
+def heads_of(layers: Sequence[Tensor], chosen: Sequence[tuple[int, int]], size: int) -> Tensor | None:
+    """Side by side."""
+    if len(chosen) < 2:
+        return next((columns(layers[layer], head * size, size) for layer, head in chosen), None)
+    left, right = (heads_of(layers, half, size) for half in (chosen[: len(chosen) // 2], chosen[len(chosen) // 2 :]))
+    return left and right and join(left, right)
 
 
 def keys_and_values(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,12 +113,6 @@ def self_attention(layer: str, x: Tensor, heads: int, mask: AttentionMask) -> Te
     name, x = f"{layer}.self_attn", layer_norm(x, f"{layer}.self_attn_layer_norm", _EPSILON)
     queries = linear(x, f"{name}.q_proj", x.width, bias=True)
     mixed = attention(queries, *keys_and_values(name, x), head_size(x.width, heads), mask)
-    return linear(mixed, f"{name}.out_proj", x.width, bias=True)
-
-
-def cross_attention(layer: str, x: Tensor, memory: CrossKV) -> Tensor:
-    name, x = f"{layer}.encoder_attn", layer_norm(x, f"{layer}.encoder_attn_layer_norm", _EPSILON)
-    mixed = cross_attend(linear(x, f"{name}.q_proj", x.width, bias=True), memory)
     return linear(mixed, f"{name}.out_proj", x.width, bias=True)
 
 

@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 from substrate.backends.contract import Program, SampledToken, SampleRequest, Span
 from substrate.core.generation import Sampling
-from substrate.core.transcription import Heard
+from substrate.core.transcription import Heard, Segment
 from substrate.engine.contract import EngineModel, Job
 from substrate.engine.decoder import Decoder
 from substrate.engine.encoder import Encoder
@@ -26,6 +28,7 @@ from substrate.tasks.transcribe.languages import LanguageChoice
 from substrate.tasks.transcribe.layout import Cut, Layout
 from substrate.tasks.transcribe.spectrogram import FRAMES_PER_S, HOP, SAMPLE_RATE, Floats, as_window
 from substrate.tasks.transcribe.window import OPENING_TOKENS, SHORTEST_RETRY, Window, echo_of, words_of
+from substrate.tasks.transcribe.words import Alignment
 
 _GREEDY = Sampling(temperature=0)
 _LEAST_EXPECTED = 8  # tokens, of a window that has run past its forecast
@@ -51,7 +54,14 @@ class Speech:
     temperature: float
     translate: bool
     timestamps: bool
+    word_times: bool
     sound: Sound | None = None  # a job can say what it demands without it
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    heard: Heard
+    alignment: Alignment | None = None
 
 
 class Forecast:
@@ -111,6 +121,8 @@ class Transcription(Job):
         self._languages = LanguageChoice()
         self._is_suspect = False  # the window is heard again for the sake of its language
         self._peeked: list[int] = []
+        self._queries: dict[int, Floats] = {}  # by position; this and the next are kept for the times of words
+        self._segments: list[Segment] = []
         if speech.sound:
             self._sound = speech.sound
             self._move_on(0)
@@ -148,6 +160,8 @@ class Transcription(Job):
 
     def commit_encoded(self, output: Floats) -> None:
         self._stage = "listen"
+        if self._speech.word_times:
+            self._keys = output
 
     def span(self, rows: int) -> Span:
         sequence = self._sequence
@@ -155,6 +169,10 @@ class Transcription(Job):
         sequence.make_room(end - start)
         requests = self._sample_requests(end - start - 1) if end == len(sequence.tokens) else []
         return Span(sequence.tokens[start:end], start, sequence.pages, requests, cross_kv=self._cross_kv)
+
+    def see(self, span: Span, hidden: Floats) -> None:
+        if self._speech.word_times:
+            self._queries.update(enumerate(hidden, span.position))
 
     def commit(self, span: Span, sampled: Sequence[SampledToken]) -> None:
         self._sequence.advance(len(span.tokens), publish=False)  # its rows depend on the audio too
@@ -225,18 +243,28 @@ class Transcription(Job):
         ):
             if text := piece.text if self._languages.prevailing else piece.text.lstrip():
                 self._languages.note(self._language, text)
-                self._request.emit(Heard(text, piece.segments))
+                self._request.emit(Written(Heard(text, piece.segments)))
+                self._segments += piece.segments
         if window.skipped_echo:
             self._is_prompted = False
             self._start_writing()
         elif window.ended and window.needs_timestamps:
             self._start_writing(timestamps=True)
         elif window.ended:
+            self._align()
             length = len(self._cut.frames)
             self._whisper.forecast.learn(length, len(window.said))
             self._reach = max(length // 2, SHORTEST_RETRY) if window.failed else 2 * self._reach
             self._is_suspect = window.seems_foreign or (self._is_suspect and window.failed)
             self._move_on(window.heard_to)
+
+    def _align(self) -> None:
+        segments, self._segments, said, end = self._segments, [], self._window.said, len(self._sequence.tokens)
+        if self._speech.word_times and segments:
+            queries = np.stack([self._queries[position] for position in range(end - len(said), end - 1)])
+            language = "en" if self._speech.translate else self._language
+            alignment = Alignment(self._keys, queries, said, segments, self._cut.frames, language)
+            self._request.emit(Written(Heard(), alignment), self._keys.nbytes)
 
     def _move_on(self, seek: int) -> None:
         self._reach = min(self._reach, self._window_frames)
@@ -254,7 +282,9 @@ class Transcription(Job):
             self._later_frames = frames // max(windows, 1)
         else:
             duration_s = self._speech.samples / SAMPLE_RATE
-            self._request.emit(Heard(language=self._given or self._languages.prevailing, duration_s=duration_s))
+            self._request.emit(
+                Written(Heard(language=self._given or self._languages.prevailing, duration_s=duration_s))
+            )
 
     def _restart(self, stage: Literal["encode", "peek", "write", "ended"], tokens: list[int]) -> None:
         self._sequence.release()

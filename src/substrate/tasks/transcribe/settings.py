@@ -31,6 +31,8 @@ class _Settings(msgspec.Struct):
 class _Shape(msgspec.Struct):
     encoder_layers: int
     decoder_layers: int
+    d_model: int
+    decoder_attention_heads: int
 
 
 class SpeechReader:
@@ -65,6 +67,7 @@ class SpeechReader:
         self._own_language = (tuned_for if tuned_for in self._languages.values() else None) if self._languages else "en"
         # Turbo and the distilled models keep a few of the decoder's layers, and were trained again without translation.
         shape = checkpoint.read_as("config.json", _Shape)
+        self.head_size = shape.d_model // shape.decoder_attention_heads
         self._translates = shape.decoder_layers * 3 > shape.encoder_layers or settings.task == "translate"
 
     def language_of(self, request: TranscribeRequest) -> str | None:
