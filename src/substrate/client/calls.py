@@ -257,6 +257,10 @@ def _check_keywords(options: Mapping[str, object], known: frozenset[str]) -> Non
 
 
 def _json(**body: object) -> bytes:
+    if isinstance(image := body.get("image"), dict):  # json would take longer over its base64 than all else does
+        head = _json(**{name: value for name, value in body.items() if name != "image"})
+        shape, data = json.dumps(image["shape"]).encode(), image["data"].encode()
+        return b'%s, "image": {"shape": %s, "data": "%s"}}' % (head[:-1], shape, data)
     try:
         text = json.dumps(body, ensure_ascii=False, allow_nan=False)
     except ValueError as error:
