@@ -38,6 +38,7 @@ ROUTES = {
         embedding_create_params.EmbeddingCreateParams,
     ),
     "Reranking": ("/v1/rerank", {"model": "rerank", "query": "why", "documents": ["so", "because"]}, None),
+    "Classification": ("/classify", {"model": "classify", "input": "hello"}, None),
     "Transcriptions": (
         "/v1/audio/transcriptions",
         {"model": "speech"},
@@ -55,7 +56,7 @@ def verdicts(heading):
         return re.findall(r"^\| (\S+) \| (honoured|ignored|refused) \| (.*?) \|", section, re.MULTILINE)
 
     shared = rows("Chat and completions") if heading in ("Chat", "Completions", "Responses") else []
-    shared += rows("Embeddings and reranking") if heading in ("Embeddings", "Reranking") else []
+    shared += rows("Texts") if heading in ("Embeddings", "Reranking", "Classification") else []
     chosen = [row for row in shared if heading != "Responses" or row[0] != "OpenAI"] + rows(heading)
     return {name: verdict for _, verdict, names in chosen for name in re.findall(r"`(\w+)`", names)}
 
@@ -80,7 +81,7 @@ def test_it_names_every_parameter_of_the_stock_client(heading):
     assert ROUTES[heading][2].__annotations__.keys() - verdicts(heading).keys() == set()
 
 
-@pytest.mark.parametrize("heading", ["Chat", "Completions", "Responses", "Embeddings", "Reranking"])
+@pytest.mark.parametrize("heading", ["Chat", "Completions", "Responses", "Embeddings", "Reranking", "Classification"])
 def test_the_server_reads_ignores_or_refuses_each_as_it_says(floor_http, heading):
     """What an honoured one does is for the tests of its route."""
     (path, good, _), said, found = ROUTES[heading], verdicts(heading), {}

@@ -46,6 +46,8 @@ def test_every_route_delivers_what_its_caller_got_with_the_callers_metadata(http
     assert results["embed"]["embeddings"] == [each["embedding"] for each in replies["embed"]["data"]]
     for name, field in {"rerank": "results", "act": "actions", "infer": "outputs", "transcribe": "text"}.items():
         assert results[name][field] == replies[name][field]
+    assert results["classify"] == {"data": replies["classify"]["data"]}
+    assert results["depth"] == {field: replies["depth"][field] for field in ("size", "depth")}
     assert not any("X-Evil" in headers for _, headers, _ in taking.tries)
 
 

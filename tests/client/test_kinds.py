@@ -3,6 +3,7 @@
 import io
 import socket
 
+import grpc
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ from substrate import AsyncClient, Client, RequestError
 from substrate.client.media import image_url
 from substrate.tasks.media.pictures import Picture
 from tests.support.media import bursts, recorded, saved, speckles
+from tests.support.rpc import OURS, connected
 from tests.support.servers import KEY
 
 SAMPLES = bursts(2)
@@ -25,6 +27,21 @@ def test_one_text_gives_one_vector_and_a_list_a_list(client, floor_http):
     expected = floor_http.post("/v1/embeddings", json={"model": "embed", "input": "a"}).json()["data"][0]["embedding"]
     assert client.embed("embed", "a") == expected
     assert client.embed("embed", iter(["x" * 999, "a"]), truncate=True)[1] == expected
+
+
+def test_the_options_of_embed_and_rerank_reach_the_model_as_they_do_over_grpc(client, floor):
+    short = client.embed("embed", "a", dimensions=8)
+    with connected(floor) as channel:
+        assert channel.call(OURS, "Embed", model="embed", input=["a"], dimensions=8).embeddings[0].values == short
+        with pytest.raises(grpc.RpcError, match="prompt"):
+            channel.call(OURS, "Embed", model="embed", input=["a"], prompt_name="absent")
+        with pytest.raises(grpc.RpcError, match="instruction"):
+            channel.call(OURS, "Rerank", model="rerank", query="a", documents=["b"], instruction="c")
+    assert len(short) == 8
+    with pytest.raises(RequestError, match="prompt"):
+        client.embed("embed", "a", prompt_name="absent")
+    with pytest.raises(RequestError, match="instruction"):
+        client.rerank("rerank", "a", ["b"], instruction="c")
 
 
 def test_rerank_gives_indices_and_scores(client, floor_http):

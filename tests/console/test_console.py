@@ -24,11 +24,13 @@ PAGES = ["Overview", "Traces", "Playground", "Models", "Nodes", "Keys", "Usage",
 
 
 @pytest.fixture(scope="module")
-def server(every_kind, reciter, tmp_path_factory):
+def server(every_kind, reciter, tagger, vit, tmp_path_factory):
     folder = tmp_path_factory.mktemp("graphs")
     own = {"acme/affine": graphs.saved(folder, graphs.AFFINE), "counter": graphs.saved(folder, graphs.COUNTER)}
-    sources = {name: every_kind[name] for name in ("embed", "rerank", "speech", "see", "arm")} | own
-    with serving(*named(sources | {"chat": reciter}), "--node", "dock-1") as server:
+    sources = {name: every_kind[name] for name in ("embed", "rerank", "speech", "see", "arm", "classify", "depth")}
+    with serving(
+        *named(sources | own | {"chat": reciter, "entities": tagger, "things": vit}), "--node", "dock-1"
+    ) as server:
         yield server
 
 
@@ -418,6 +420,38 @@ def test_a_recording_and_an_observation_are_answered(page):
     assert shown == pytest.approx(np.ravel(reply["actions"]), abs=1e-3)
 
 
+def test_labels_entities_and_depth_are_shown_as_the_server_answered(page):
+    def cells(name):
+        return page.locator(f"td[data-name={name}]")
+
+    sign_in(page, at="playground", model="classify")
+    control(page, "Texts").fill(f"one\n{HOSTILE}")
+    _, reply = answer_of(page, "Classify", "/v1/classify")
+    expect(cells("Text")).to_have_text(["one", HOSTILE])
+    expect(cells("Score")).to_have_text([f"{max(each['probs']):.4f}" for each in reply["data"]])
+
+    control(page, "Model").select_option("entities")
+    control(page, "Texts").fill(HOSTILE)
+    entities = answer_of(page, "Classify", "/v1/classify")[1]["data"][0]["entities"]
+    assert entities
+    expect(cells("Text")).to_have_text([each["text"] for each in entities])
+    expect(cells("Label")).to_have_text([each["label"] for each in entities])
+
+    control(page, "Model").select_option("things")
+    control(page, "What to label").select_option("image")
+    upload(page, "Image", saved(speckles()))
+    _, reply = answer_of(page, "Classify", "/v1/classify")
+    expect(cells("Label")).to_have_text([each["label"] for each in reply["data"][0]["top"]])
+
+    control(page, "Model").select_option("depth")
+    (image := Image.new("RGB", (200, 100), (5, 5, 5))).paste((30, 30, 30), (100, 0, 200, 50))  # both look black
+    upload(page, "Image", saved(image))
+    expect(page.locator(".picture")).to_be_visible()
+    answer_of(page, "Estimate", "/v1/vision/depth")
+    drawn = painted(page, 128)[2:-2, 2:-2]
+    assert (drawn[:42, 104:].all(), drawn[54:].any(), drawn[:, :92].any()) == (True, False, False)
+
+
 def open_picture(page, kind, reply):
     """Detectors and segmenters have no tiny checkpoint, so their replies are given. The image is 200 × 100, black."""
     page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": kind, "kind": kind}]}))
@@ -428,10 +462,10 @@ def open_picture(page, kind, reply):
     return file
 
 
-def painted(page):
+def painted(page, level=40):
     """Which of the image's pixels are no longer black, on the screen."""
     shot = Image.open(io.BytesIO(page.locator(".picture").screenshot())).convert("L")
-    return np.asarray(shot.resize((200, 100), Image.Resampling.BOX)) > 40
+    return np.asarray(shot.resize((200, 100), Image.Resampling.BOX)) > level
 
 
 def test_boxes_are_drawn_where_the_objects_are(page):

@@ -25,8 +25,9 @@ def serve_everything(arguments):
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)  # by itself it downloads, compiles and converts them all
-def test_with_its_models_cached_the_server_attempts_no_outside_connection(policy, tmp_path):
-    arguments = named(MODELS | SEEING | {"arm": policy, "words": graphs.saved(tmp_path, kinds.WORDS)})
+def test_with_its_models_cached_the_server_attempts_no_outside_connection(policy, classifier, depth_model, tmp_path):
+    tiny = {"arm": policy, "classify": classifier, "depth": depth_model, "words": graphs.saved(tmp_path, kinds.WORDS)}
+    arguments = named(MODELS | SEEING | tiny)
     serve_everything(arguments)
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     watched = [

@@ -52,7 +52,8 @@ def shown(surface, manual):
 def breaks(old, new):
     found = [Break(subject, "it is gone") for subject in old.keys() - new.keys()]
     for subject in old.keys() & new.keys():
-        known = {"", *(fact.partition(":")[0] for fact in old[subject])}
+        # What a new object needs is no break, though a string could stand in its place before.
+        known = {"", *(fact.partition(":")[0] for fact in old[subject] if not fact.endswith((":string", ":null")))}
         left = {path[:end] for path in map(path_of, new[subject]) for end in range(len(path) + 1)}
         for fact in old[subject] - new[subject]:
             path = path_of(fact)

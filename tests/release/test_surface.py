@@ -102,6 +102,7 @@ def test_a_break_is_taken_only_if_one_unreleased_item_names_it(changelog, is_exp
         ({"f": {"a:string", "needs:a", "b:object"}}, []),
         ({"f": {"a:string", "b:object"}, "g": {"needs:x"}}, []),
         ({"f": {"a:string", "needs:a", "b:object", "c:object", "needs:c.x"}}, []),
+        ({"f": {"a:string", "needs:a", "b:object", "a:object", "needs:a.x"}}, []),
         ({}, ["it is gone"]),
         ({"f": {"a:integer", "needs:a", "b:object"}}, ["a:string is gone"]),
         ({"f": {"a:string", "needs:a", "b:object", "needs:b"}}, ["it now needs b"]),

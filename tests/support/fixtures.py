@@ -7,6 +7,7 @@ from tests.support.encoders import make_bert, make_idefics, make_whisper
 from tests.support.kinds import WORDS
 from tests.support.policies import make_tiny_policy
 from tests.support.servers import serving
+from tests.support.vision_models import make_depth, make_vit
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +28,26 @@ def bert(tmp_path_factory):
 @pytest.fixture(scope="session")
 def reranker(tmp_path_factory):
     return make_bert(tmp_path_factory.mktemp("reranker"), "BertForSequenceClassification")
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    return make_bert(tmp_path_factory.mktemp("classifier"), "BertForSequenceClassification", num_labels=3)
+
+
+@pytest.fixture(scope="session")
+def tagger(tmp_path_factory):
+    return make_bert(tmp_path_factory.mktemp("tagger"), "BertForTokenClassification", num_labels=3)
+
+
+@pytest.fixture(scope="session")
+def vit(tmp_path_factory):
+    return make_vit(tmp_path_factory.mktemp("vit"))
+
+
+@pytest.fixture(scope="session")
+def depth_model(tmp_path_factory):
+    return make_depth(tmp_path_factory.mktemp("depth"))
 
 
 @pytest.fixture(scope="session")
@@ -70,20 +91,25 @@ def http(server):
 
 
 @pytest.fixture(scope="session")
-def floor(tiny, bert, reranker, whisper, idefics):
+def floor(tiny, bert, reranker, classifier, whisper, idefics):
     """A server with a tiny model of each kind."""
     with serving(
-        f"chat={tiny}", f"embed={bert}", f"rerank={reranker}", f"speech={whisper}", f"see={idefics}"
+        f"chat={tiny}",
+        f"embed={bert}",
+        f"rerank={reranker}",
+        f"classify={classifier}",
+        f"speech={whisper}",
+        f"see={idefics}",
     ) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def every_kind(tmp_path_factory, tiny, bert, reranker, whisper, idefics, policy):
+def every_kind(tmp_path_factory, tiny, bert, reranker, classifier, whisper, idefics, policy, depth_model):
     """The tiny models that `kinds` asks for, by name."""
     words = graphs.saved(tmp_path_factory.mktemp("words"), WORDS)
-    texts = {"chat": tiny, "embed": bert, "rerank": reranker}
-    return texts | {"speech": whisper, "see": idefics, "arm": policy, "words": words}
+    texts = {"chat": tiny, "embed": bert, "rerank": reranker, "classify": classifier}
+    return texts | {"speech": whisper, "see": idefics, "arm": policy, "depth": depth_model, "words": words}
 
 
 @pytest.fixture

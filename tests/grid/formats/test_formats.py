@@ -11,6 +11,8 @@ import nats
 import numpy as np
 import pytest
 
+from substrate.api.images import RawImage
+from substrate.api.rest.vision import DetectParameters, SegmentParameters
 from substrate.core.errors import UnavailableError
 from substrate.grid.peers import codec
 from substrate.grid.peers.calls import Caller
@@ -39,6 +41,15 @@ def test_recorded_frames_are_read_and_written_as_they_were():
     assert codec.decode_calls(bytes.fromhex(WIRE["calls"])) == CALLS
     assert codec.decode(bytes.fromhex(WIRE["replies"])) == REPLIES
     assert codec.encode(CALLS).hex() == WIRE["calls"]
+
+
+@pytest.mark.parametrize("parameters", [DetectParameters, SegmentParameters])
+def test_a_frame_without_a_camera_has_only_fields_that_the_first_release_knows(parameters):
+    for camera, new in (None, set()), ("", set()), ("dock", {"camera"}):
+        request = parameters(model="m", image=RawImage((1, 1, 3), b"rgb"), camera=camera).to_request()
+        name, fields = msgpack.unpackb(codec.encode(request))
+        assert fields.keys() - WIRE["classes"][name.data.decode()].keys() == new
+        assert (fields["image"][0].data, list(fields["image"][1])) == (b"Image", ["source"])
 
 
 def as_recorded(stream, subject, signed):

@@ -55,7 +55,14 @@ def test_grpc_and_a_robots_socket_reach_the_other_node(grid):
         for name, (service, fields) in kinds.with_tiny_models(kinds.over_grpc("a river")).items():
             replies = [str(channel.call(service, name, **fields)) for channel in (far, near)]
             assert replies[0]
-            assert replies[0] == replies[1] or name not in ("Embed", "Rerank", "Transcribe", "ModelInfer")
+            assert replies[0] == replies[1] or name not in (
+                "Embed",
+                "Rerank",
+                "Classify",
+                "Depth",
+                "Transcribe",
+                "ModelInfer",
+            )
 
 
 @pytest.mark.parametrize("path", ["/v1/models", "/v1/models/arm", "/v2/models/words", "/v1/admin/models"])
