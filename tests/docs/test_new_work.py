@@ -1,4 +1,4 @@
-"""Makes the guide's edits in a copy of the source, and serves a classifier from that."""
+"""Makes the guide's edits in a copy of the source, and serves a rater from that."""
 
 import re
 import shutil
@@ -12,8 +12,6 @@ from tests.docs.pages import FENCE, ROOT
 from tests.support.admin import ok, refusal
 from tests.support.encoders import make_bert
 from tests.support.servers import serving
-
-LABELS = {0: "fault", 1: "order", 2: "praise"}
 
 
 def follow_the_guide(package):
@@ -29,23 +27,23 @@ def follow_the_guide(package):
         (package / name).write_text(code)
 
 
-def test_the_guides_classifier_answers_as_transformers_does_with_budgets_and_traces(tmp_path):
+def test_the_guides_rater_answers_as_transformers_does_with_budgets_and_traces(tmp_path):
     follow_the_guide(shutil.copytree(ROOT / "src/substrate", tmp_path / "src/substrate"))
-    folder = make_bert(tmp_path / "mood", "BertForSequenceClassification", num_labels=3, id2label=LABELS)
+    folder = make_bert(tmp_path / "mood", "BertForSequenceClassification", problem_type="regression")
     reference = transformers.BertForSequenceClassification.from_pretrained(folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     with serving(f"mood={folder}", PYTHONPATH=str(tmp_path / "src")) as server, server.http() as http:
 
-        def classify(text, **fields):
-            return http.post("/v1/classify", json={"model": "mood", "input": text} | fields)
+        def rate(text, **fields):
+            return http.post("/v1/rate", json={"model": "mood", "input": text} | fields)
 
         for text in "The belt is stuck", "?":
             tokens = tokenizer.encode(text).ids
-            expected = reference(torch.tensor([tokens])).logits[0].softmax(0).tolist()
-            reply = classify(text, budget_ms=60_000)
-            assert ok(reply)["labels"] == pytest.approx(dict(zip(LABELS.values(), expected, strict=True)), abs=0.01)
+            expected = reference(torch.tensor([tokens])).logits.item()
+            reply = rate(text, budget_ms=60_000)
+            assert ok(reply)["rating"] == pytest.approx(expected, abs=0.03)
             trace = server.trace(reply)
-            assert (trace["kind"], trace["input_tokens"], trace["on_time"]) == ("classify", len(tokens), True)
-        assert refusal(classify("x", budget_ms=0.001))[:2] == (503, "budget_unmeetable")
-        assert refusal(classify("x" * 200))[:2] == (400, "context_length_exceeded")
-        assert "/v1/classify" in refusal(http.post("/v1/embeddings", json={"model": "mood", "input": "x"}))[2]
+            assert (trace["kind"], trace["input_tokens"], trace["on_time"]) == ("rate", len(tokens), True)
+        assert refusal(rate("x", budget_ms=0.001))[:2] == (503, "budget_unmeetable")
+        assert refusal(rate("x" * 200))[:2] == (400, "context_length_exceeded")
+        assert "/v1/rate" in refusal(http.post("/v1/embeddings", json={"model": "mood", "input": "x"}))[2]

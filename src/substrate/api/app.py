@@ -13,7 +13,7 @@ from substrate.api.http.context import GATE, SITE, inference
 from substrate.api.http.guard import ACCESS, add_headers, guard
 from substrate.api.http.queries import taking_only
 from substrate.api.open_inference import rest as tensors
-from substrate.api.openai import audio, chat, completions, embeddings, models
+from substrate.api.openai import audio, chat, completions, embeddings, models, speech
 from substrate.api.openai.responses import routes as responses
 from substrate.api.openapi.document import describing, name_of
 from substrate.api.openapi.operations import OPERATIONS
@@ -43,6 +43,7 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         web.post("/classify", inference("classify", classify.create)),
         web.post(ROUTES["transcribe"], inference("transcribe", audio.transcribe)),
         web.post("/v1/audio/translations", inference("transcribe", partial(audio.transcribe, translate=True))),
+        web.post(ROUTES["speak"], inference("speak", speech.create)),
         web.post(ROUTES["detect"], inference("detect", vision.detect)),
         web.post(ROUTES["segment"], inference("segment", vision.segment)),
         web.post(ROUTES["depth"], inference("depth", vision.depth)),

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, Literal, Self, TypeVar
 
-Kind = Literal["generate", "embed", "rerank", "classify", "transcribe", "detect", "segment", "depth", "infer", "act"]
+Kind = Literal[
+    "generate", "embed", "rerank", "classify", "transcribe", "speak", "detect", "segment", "depth", "infer", "act"
+]
 
 ROUTES: dict[Kind, str] = {
     "generate": "/v1/chat/completions",
@@ -15,6 +17,7 @@ ROUTES: dict[Kind, str] = {
     "rerank": "/v1/rerank",
     "classify": "/v1/classify",
     "transcribe": "/v1/audio/transcriptions",
+    "speak": "/v1/audio/speech",
     "detect": "/v1/vision/detect",
     "segment": "/v1/vision/segment",
     "depth": "/v1/vision/depth",
