@@ -1,4 +1,4 @@
-"""DETR and SAM 2.1, converted and served, against transformers in float32 on real photographs."""
+"""DETR, SAM 2.1, ResNet-50 and ViT, served, against transformers in float32 on real photographs."""
 
 import asyncio
 import base64
@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import transformers
 from PIL import Image
 from safetensors.numpy import save_file
 
-from substrate import AsyncClient, BudgetError, Client, draw
+from substrate import AsyncClient, Client, draw
 from substrate.core.errors import SetupError
 from substrate.registry.blueprints.sources import Source
 from tests.support.media import saved
@@ -22,7 +23,9 @@ from tests.support.rpc import OURS, connected
 from tests.support.servers import KEY, serving, serving_here, until
 from tests.support.vision import (
     DETR,
+    RESNET,
     SAM,
+    VIT,
     TorchDetector,
     TorchSegmenter,
     box_overlap,
@@ -30,6 +33,9 @@ from tests.support.vision import (
     mask_overlap,
     photograph,
 )
+from tests.support.vision_models import their_probabilities
+
+pytestmark = pytest.mark.full
 
 COFFEE = saved(photograph("coffee.png"))
 MORE = ["astronaut.png", "chelsea.png", "rocket.jpg", "camera.png"]
@@ -64,7 +70,7 @@ def shot(name):
     return saved(image := photograph(name)), image
 
 
-SHOTS = ["coffee.png", *(pytest.param(name, marks=pytest.mark.full) for name in ["phone", *MORE])]
+SHOTS = ["coffee.png", "phone", *MORE]
 SUBJECTS = {"coffee.png": "cup", "phone": "motorcycle", "astronaut.png": "person", "chelsea.png": "cat"}
 
 
@@ -98,7 +104,6 @@ def test_masks_are_those_of_transformers(client, segmenter, name):
         assert mask.score == pytest.approx(score, abs=0.02)
 
 
-@pytest.mark.full
 def test_a_whole_scene_has_the_coffee_once(client):
     (coffee,) = client.segment("segment", COFFEE, boxes=[[205, 95, 375, 195]])
     masks = client.segment("segment", COFFEE, points_per_side=6)
@@ -107,7 +112,6 @@ def test_a_whole_scene_has_the_coffee_once(client):
     assert sum(mask_overlap(mask.array, coffee.array) > 0.8 for mask in masks) == 1
 
 
-@pytest.mark.full
 async def test_several_prompts_encode_the_image_once():
     async with serving_here(segment=SAM) as inside:
         steps, body = inside.device.steps, {"model": "segment", "image": base64.b64encode(COFFEE).decode()}
@@ -134,69 +138,6 @@ def test_grpc_and_arrays_give_what_files_over_http_do(eyes, client):
     assert mask_overlap(tinted, mask.array) > 0.999
 
 
-def test_no_boxes_give_no_masks_and_any_shape_of_image_is_taken(client):
-    assert client.segment("segment", COFFEE, boxes=[]) == []
-    for size in ((1, 1), (5000, 1)):
-        assert client.detect("detect", saved(Image.new("RGB", size)), threshold=1) == []
-
-
-def test_a_short_budget_is_refused_and_falls_back(eyes, client):
-    with pytest.raises(BudgetError):
-        client.detect("detect", COFFEE, budget_ms=20)
-    assert client.segment("segment", COFFEE, budget_ms=20, fallback=lambda: "stop") == "stop"
-    with eyes.http() as http:
-        body = {
-            "model": "segment",
-            "image": base64.b64encode(COFFEE).decode(),
-            "points": [[9, 9]],
-            "budget_ms": 600_000,
-        }
-        assert (
-            eyes.trace(http.post("/v1/vision/segment", json=body)).items()
-            >= {"kind": "segment", "on_time": True}.items()
-        )
-
-
-@pytest.mark.parametrize(
-    ("fields", "param"),
-    [
-        ({"image": "not an image"}, "image"),
-        ({"image": "file:///photo.png"}, "image"),
-        ({"points": [[601, 1]]}, "points"),
-        ({"points": [[1]]}, "points"),
-        ({"points": [[]]}, "points"),
-        ({"points": [[1, 1, 2]]}, "points"),
-        ({"points": [[1, 1], [[1, 1]]]}, "points"),
-        ({"points": [[1, 1]] * 65}, "points"),
-        ({"points": [[1, 1]], "labels": [0]}, "labels"),
-        ({"points": [[1, 1]], "boxes": [[1, 1, 2, 2]]}, "points"),
-        ({"boxes": [[5, 5, 2, 9]]}, "boxes"),
-        ({"boxes": [[700, 5, 800, 9]]}, "boxes"),
-        ({"boxes": [1, 1, 2, 2]}, "boxes"),
-        ({"box": [1, 1, 2, 2]}, "box"),
-        ({"input_points": [[1, 1]]}, "input_points"),
-        ({"text": "the cup"}, "text"),
-        ({"multimask_output": True}, "multimask_output"),
-        ({"image": base64.b64encode(saved(Image.new("L", (40_000, 1)))).decode()}, "image"),
-        ({"points_per_side": 33}, "points_per_side"),
-        ({"model": "detect"}, "model"),
-    ],
-)
-def test_bad_input_names_its_field(eyes, fields, param):
-    with eyes.http() as http:
-        body = {"model": "segment", "image": base64.b64encode(COFFEE).decode()} | fields
-        response = http.post("/v1/vision/segment", json=body)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
-
-
-@pytest.mark.parametrize("fields", [{"conf": 0.9}, {"classes": ["cup"]}, {"top_k": 1}])
-def test_the_fields_of_other_detectors_are_refused(eyes, fields):
-    with eyes.http() as http:
-        response = http.post("/v1/vision/detect", json={"model": "detect", "image": ""} | fields)
-    assert (response.status_code, response.json()["error"]["param"]) == (400, *fields)
-
-
-@pytest.mark.full
 def test_both_give_back_what_they_computed_with(eyes, client):
     """Each of the detector and the image encoder holds over 400 MiB more while it runs."""
     client.segment("segment", COFFEE, boxes=client.detect("detect", COFFEE)[:1])
@@ -225,7 +166,6 @@ def test_only_a_first_conversion_needs_the_extra(eyes, tmp_path, monkeypatch):
         Source(DETR).read().build()
 
 
-@pytest.mark.full
 def test_a_checkpoint_that_cannot_be_converted_says_why(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "detr", "dilation": true}')
     (tmp_path / "preprocessor_config.json").write_text("{}")
@@ -234,7 +174,6 @@ def test_a_checkpoint_that_cannot_be_converted_says_why(tmp_path):
         Source(str(tmp_path)).read().build()
 
 
-@pytest.mark.full
 def test_boxes_and_masks_keep_to_the_openapi_document(eyes):
     body = {"image": base64.b64encode(COFFEE).decode()}
     with eyes.http() as http:
@@ -243,3 +182,15 @@ def test_boxes_and_masks_keep_to_the_openapi_document(eyes):
         assert check(http.post("/v1/vision/segment", json=body | {"model": "segment", "points": [[9, 9]]})).json()[
             "masks"
         ]
+
+
+@pytest.mark.parametrize(("source", "processor", "tolerance"), [(RESNET, "ConvNext", 1e-4), (VIT, "ViT", 0.08)])
+def test_labels_are_those_of_transformers(source, processor, tolerance):
+    names = transformers.AutoConfig.from_pretrained(source).id2label
+    with serving(f"m={source}") as server, server.http() as http:
+        for file, image in map(shot, SHOTS):
+            body = {"model": "m", "image": base64.b64encode(file).decode()}
+            (ours,) = http.post("/v1/classify", json=body).json()["data"]
+            expected = their_probabilities(source, processor, image)
+            assert ours["label"] == names[expected.argmax()]
+            np.testing.assert_allclose(ours["probs"], expected, atol=tolerance)

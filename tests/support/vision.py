@@ -17,6 +17,7 @@ from substrate.models.checkpoint import Checkpoint
 from tests.support.media import saved
 
 DETR, SAM = "facebook/detr-resnet-50", "facebook/sam2.1-hiera-tiny"
+RESNET, VIT = "microsoft/resnet-50", "google/vit-base-patch16-224"
 
 
 def photograph(name):

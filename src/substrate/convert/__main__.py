@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from safetensors.torch import load_file
+from torch.onnx import OnnxExporterError
 
 from substrate.convert import auto, detr, sam2
 
@@ -22,10 +23,17 @@ def main(part: str, size: str, folder: str, *files: str) -> int:
             else:
                 file = _EXPORTS[part](config, weights)
     except Exception as error:
-        sys.stdout.write(" ".join(str(error).split()) or type(error).__name__)
+        sys.stdout.write(_reason(error))
         return 1
     sys.stdout.buffer.write(file)
     return 0
+
+
+def _reason(error: BaseException) -> str:
+    """The exporter wraps it in a page of advice for PyTorch's developers."""
+    if isinstance(error, OnnxExporterError) and error.__cause__:
+        return _reason(error.__cause__)
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 if __name__ == "__main__":

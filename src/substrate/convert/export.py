@@ -1,7 +1,11 @@
 """From one of transformers' models, by way of a function that calls it, to the bytes of an ONNX file."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -43,7 +47,7 @@ def export(
         def forward(self, given: list[Tensor]) -> Sequence[Tensor]:
             return function(*given)
 
-    with torch.no_grad():
+    with torch.no_grad(), _traceable(model):
         program = torch.onnx.export(
             Whole().eval(),
             ([example for example, _ in inputs.values()],),
@@ -53,6 +57,29 @@ def export(
         )
     assert program
     return bytes(program.model_proto.SerializeToString())
+
+
+class _SymbolicInt(type):
+    """Stands in for `int`, which would turn a size that is left open into that of the example."""
+
+    def __call__(cls, *given: Any) -> Any:
+        if given and isinstance(given[0], torch.SymInt | torch.SymFloat):
+            return torch.sym_int(*given)  # type: ignore[no-untyped-call]
+        return int(*given)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, int)
+
+
+@contextlib.contextmanager
+def _traceable(model: torch.nn.Module) -> Iterator[None]:
+    """ONNX also has no operator for transformers' assertions."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"))
+        for name in {type(module).__module__ for module in model.modules()}:
+            if name.startswith("transformers.models."):
+                stack.enter_context(patch.object(sys.modules[name], "int", _SymbolicInt("int", (), {}), create=True))
+        yield
 
 
 def standardized(pixels: Tensor, means: Tensor, deviations: Tensor) -> Tensor:
@@ -67,7 +94,8 @@ def _attention(
     batch, heads, rows, size = queries.shape
     is_plain = attention_mask is None and not any(isinstance(each, Tensor) for each in others.values())
     if not (is_plain and values.shape[1::2] == (heads, size) and torch.onnx.is_in_onnx_export()):
-        return sdpa_attention_forward(module, queries, keys, values, attention_mask, **others | {"is_causal": False})
+        others["is_causal"] = False
+        return sdpa_attention_forward(module, queries, keys, values, attention_mask, **others)
     flat = [x.transpose(1, 2).flatten(2) for x in (queries, keys, values)]
     attributes: dict[str, Any] = {"num_heads": heads, "scale": others.get("scaling") or size**-0.5}
     mixed = torch.onnx.ops.symbolic(

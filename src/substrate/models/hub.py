@@ -149,11 +149,10 @@ def _is_ready_vision_model(reference: Reference, revision: _Revision) -> bool:
     if reference.pick or not has_configs or files.isdisjoint(picks.READY_ONNX):
         return False
     path = _folder_of(reference.id, revision.commit) / "config.json"
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        with (path if path.exists() else fetch_file(reference.id, revision.commit, path.name, silent)).open(
-            "rb"
-        ) as file:
-            return bool(picks.vision_kind(json.loads(file.read(_MAX_CONFIG_BYTES))))
+    if not path.exists():
+        fetch_file(reference.id, revision.commit, path.name, silent)
+    with contextlib.suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
+        return bool(picks.vision_kind(json.loads(file.read(_MAX_CONFIG_BYTES))))
     return False
 
 

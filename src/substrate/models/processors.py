@@ -143,7 +143,8 @@ _COMMON = {"size", "default_to_square", "resample", "crop_size", "do_pad", "do_r
 _COMMON |= {"do_normalize", "image_mean", "image_std"}
 # These are about a training set's annotations, or about Python's objects. Every picture is in RGB already.
 _WITHOUT_EFFECT = re.compile(
-    r"_.*|.*_type|processor_class|auto_map|(input_)?data_format|return_.*|device|disable_grouping|format"
+    r"_.*|(image_processor|feature_extractor)_type|processor_class|auto_map|use_fast|(input_)?data_format|return_.*"
+    r"|device|disable_grouping|format"
     r"|do_convert_(rgb|annotations)|(do_)?reduce_labels|pad_and_return_pixel_mask|transformers_version|do_resize"
 )
 # For a file that names no class.
@@ -187,6 +188,8 @@ def _parsed(name: str, settings: dict[str, Any]) -> ImageProcessor:
                 settings[key] = {"height": side, "width": side}
             case [height, width]:
                 settings[key] = {"height": height, "width": width}
+            case dict(sides):
+                settings[key] = {name: side for name, side in sides.items() if side is not None}
     for key in {"image_mean", "image_std"} & settings.keys():
         settings[key] = settings[key] if isinstance(settings[key], list) else [settings[key]] * 3
     if "max_size" in settings and isinstance(settings["size"], dict):
@@ -194,12 +197,12 @@ def _parsed(name: str, settings: dict[str, Any]) -> ImageProcessor:
     processor = msgspec.convert(settings | {"name": name}, ImageProcessor)
     if not processor.crop_pct:
         return processor
-    if not (side := processor.size.shortest_edge):
+    if not (edge := processor.size.shortest_edge):
         raise ValueError("size must have a shortest_edge")
-    if side >= _UNCROPPED_SIDE:
-        return replace(processor, size=Size(side, side))
-    larger = Size(shortest_edge=min(int(side / processor.crop_pct), MAX_SIDE))
-    return replace(processor, size=larger, do_center_crop=True, crop_size=Size(side, side))
+    if edge >= _UNCROPPED_SIDE:
+        return replace(processor, size=Size(edge, edge))
+    larger = Size(shortest_edge=min(int(edge / processor.crop_pct), MAX_SIDE))
+    return replace(processor, size=larger, do_center_crop=True, crop_size=Size(edge, edge))
 
 
 def _checked(processor: ImageProcessor) -> ImageProcessor:

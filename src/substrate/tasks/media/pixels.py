@@ -65,16 +65,19 @@ async def pixel_values(picture: Picture, processor: ImageProcessor, framing: Fra
 def _pixel_values(
     picture: Picture, framing: Framing, resample: int, antialias: bool, means: list[float], deviations: list[float]
 ) -> NDArray[np.float32]:
-    """Padding is 0 after the standardising. What a crop would cut off is never resized."""
+    """Padding is 0 after the standardising."""
     image, values = picture.decode(), np.zeros((3, *framing.size[::-1]), np.float32)
     (left, top), (width, height) = framing.corner, np.minimum(framing.resized, framing.size).tolist()
     pixels: NDArray[Any]
-    if antialias:
-        scales, (x, y) = np.divide(image.size, framing.resized).tolist() * 2, (max(-left, 0), max(-top, 0))
+    x, y = max(-left, 0), max(-top, 0)
+    if not antialias:
+        pixels = interpolate(np.asarray(image), width, height, "bilinear")
+    elif max(framing.resized) <= MAX_SIDE:
+        pixels = np.asarray(image.resize(framing.resized, resample))[y : y + height, x : x + width]
+    else:  # a sliver, of which only the crop is enlarged; that rounds a little differently
+        scales = np.divide(image.size, framing.resized).tolist() * 2
         box = np.minimum(np.multiply([x, y, x + width, y + height], scales), image.size * 2).tolist()
         pixels = np.asarray(image.resize((width, height), resample, tuple(box)))
-    else:
-        pixels = interpolate(np.asarray(image), width, height, "bilinear")
     for channel, plane in enumerate(values[:, max(top, 0) :, max(left, 0) :][:, :height, :width]):
         np.subtract(pixels[..., channel], means[channel], out=plane, dtype=np.float32)
         plane *= 1 / deviations[channel]

@@ -63,7 +63,7 @@ class PatchEncoder(EngineModel):
     Inputs = Patches
 
     def __init__(self, programs: Recipe[Sequence[Program]]) -> None:
-        self._encoder = Encoder(*programs.make())
+        self._encoder = Encoder(programs.make()[0])
         self.runners = (self._encoder,)
 
     def jobs(self, inputs: Patches, request: EngineRequest) -> list[_Encoding]:
