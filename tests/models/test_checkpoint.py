@@ -28,7 +28,7 @@ def load(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported; these are: bert, gemma3, gemma3_text, ge"),
+        ({"model_type": "gpt2"}, "architecture 'gpt2' is not supported; these are: bert, .*, llama, "),
         ({"model_type": "..checkpoint"}, "is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_scaling": {"rope_type": "axial"}}, "RoPE scaling 'axial' is not supported"),
