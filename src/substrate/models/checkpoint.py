@@ -57,7 +57,7 @@ class Checkpoint:
     pinned: Reference | None = None  # its repository and commit, if it is on Hugging Face
     newest: bool = field(default=True, kw_only=True)  # or else an earlier download will do, and the hub is not asked
     has_no_spares: ClassVar[bool] = False  # so a tensor that nothing reads shows a variant of its architecture
-    was_accepted: ClassVar[bool] = False  # by a release that passed over the processor's settings that it did not apply
+    is_in_a_first_bundle: ClassVar[bool] = False  # of 0.1.0, so it is read as that release read it
 
     @staticmethod
     def open(source: str, progress: Progress = silent, newest: bool = True) -> "Checkpoint":
@@ -124,7 +124,7 @@ class Checkpoint:
 
     def holds(self, tensor: str) -> bool:
         """As far as is known before its weights are downloaded."""
-        if self.has(INDEX):
+        if self._is_indexed():
             return tensor in self._weight_map()
         path = self.folder / "model.safetensors"
         return not self.pinned and path.is_file() and tensor in list_safetensors(str(self), path)
@@ -178,11 +178,7 @@ class Checkpoint:
 
     def weight_files(self, progress: Progress) -> list[Path]:
         """Downloads them if it has to."""
-        names = (
-            sorted(set(self._weight_map().values()))
-            if self.has(INDEX) and not self.has("model.safetensors")
-            else ["model.safetensors"]
-        )
+        names = sorted(set(self._weight_map().values())) if self._is_indexed() else ["model.safetensors"]
         return [self.fetch(name, progress) for name in (*names, *self._dense_files())]
 
     def stored_tensors(self, files: Sequence[Path]) -> dict[str, Stored]:
@@ -213,6 +209,11 @@ class Checkpoint:
                 raise SetupError(f"{self}: {name} is missing, and pickles can run code; {picks.CONVERT_PICKLES}")
             raise SetupError(f"{self}: {name} is missing; weights are read from safetensors files only")
         return self._file(name)
+
+    def _is_indexed(self) -> bool:
+        """An index that does not name the model.safetensors beside it is left over from an earlier save."""
+        whole = "model.safetensors"
+        return self.has(INDEX) and (not self.has(whole) or whole in self._weight_map().values())
 
     def _small_files(self) -> list[str]:
         return _SMALL_FILES + _VOCABULARIES * (not self.has("tokenizer.json"))

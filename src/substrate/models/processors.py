@@ -172,7 +172,7 @@ def read_processor(checkpoint: Checkpoint) -> ImageProcessor:
     others = [key for key in given if key not in applied and not _WITHOUT_EFFECT.fullmatch(key)]
     refused = [key for key in others if given[key] is not False] + ["do_resize"] * (not given.get("do_resize", True))
     try:
-        if refused and not checkpoint.was_accepted:
+        if refused and not checkpoint.is_in_a_first_bundle:
             raise ValueError(f"{refused[0]:.100} = {given[refused[0]]!r:.100} is not applied here")
         return _checked(_parsed(name, _CLASSES[name] | {key: given[key] for key in applied & given.keys()}))
     except ValueError as error:

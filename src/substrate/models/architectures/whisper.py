@@ -60,7 +60,7 @@ def build(config: Config, checkpoint: Checkpoint) -> Network:
     memories = [CrossKV(layer, config.max_source_positions, config.d_model, size) for layer in layers]
     aligning = checkpoint.read_as("generation_config.json", _Generation, optional=True).alignment_heads or []
     # A distilled model may have its teacher's list.
-    if checkpoint.was_accepted or not all(layer in layers and head in heads for layer, head in aligning):
+    if checkpoint.is_in_a_first_bundle or not all(layer in layers and head in heads for layer, head in aligning):
         aligning = []
     return Network("transcribe", text_decoder(config, memories, aligning), audio_encoder(config, memories, aligning))
 

@@ -35,7 +35,7 @@ class FirstBundled(_Bundled):
     """In a bundle of format 1, Gemma 3 has its processor's config but no encoder of images."""
 
     has_preprocessor = False
-    was_accepted = True
+    is_in_a_first_bundle = True
 
 
 class BundleBlueprint(Blueprint):
