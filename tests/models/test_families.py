@@ -1,6 +1,7 @@
 """The graphs of Qwen3.5, Gemma 4 and gpt-oss against transformers, and that this test would notice a fault."""
 
 import copy
+import json
 import shutil
 from dataclasses import replace
 
@@ -10,9 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from substrate.graph import evaluate, ops
+from substrate.registry.blueprints.sources import Source
 from tests.support.architectures import their_logits
-from tests.support.families import TEXT, TOLERANCE, add_draft_head, seeded_family, their_family
-from tests.support.programs import random_tokens, reference, reference_logits, typical_error
+from tests.support.families import TEXT, TOLERANCE, add_draft_head, save_family, seeded_family, their_family
+from tests.support.programs import random_tokens, reference, reference_logits, tensors_of, typical_error
 
 TOKENS = random_tokens(170)  # past every window, and past transformers' chunks of the delta rule
 
@@ -94,3 +96,16 @@ def test_a_fault_in_an_operation_is_past_what_a_program_is_allowed(monkeypatch, 
         evaluate, "value_of", lambda x, *rest: value_of(replace(x, op=spoil(x.op)) if type(x.op) is kind else x, *rest)
     )
     assert typical_error(reference_logits(folder, TOKENS), right) > 2 * TOLERANCE["bf16"]
+
+
+def test_a_draft_head_may_have_a_file_of_its_own(tmp_path):
+    whole = add_draft_head(save_family(tmp_path, "qwen3_5")) / "model.safetensors"
+    tensors, index = load_file(whole), tmp_path / "model.safetensors.index.json"
+    files = {name: "model_mtp.safetensors" if name.startswith("mtp.") else whole.name for name in tensors}
+    for file in set(files.values()):
+        save_file({name: x.clone() for name, x in tensors.items() if files[name] == file}, tmp_path / f"{file}.new")
+        (tmp_path / f"{file}.new").replace(tmp_path / file)
+    index.write_text(json.dumps({"weight_map": files}))
+    assert len(tensors_of(blueprint := Source(str(tmp_path)).read()).files) == 2 and blueprint.network.draft_head
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(files, "deleted.safetensors")}))
+    assert len(tensors_of(blueprint := Source(str(tmp_path)).read()).files) == 1 and not blueprint.network.draft_head
