@@ -111,3 +111,9 @@ def test_an_engine_loads_no_tokenizer_codec_or_protocol():
     modules = ", ".join(["substrate.server.engine", *(f"substrate.tasks.{kind}.job" for kind in jobs)])
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True)
     assert not {"tokenizers", "minijinja", "PIL", "av", "aiohttp", "httpx", "grpc", "sqlite3"} & {*loaded.split()}
+
+
+def test_no_process_starts_with_a_library_that_is_slow_to_import():
+    code = "import sys, substrate.server.serve, substrate.server.engine; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert not {"ml_dtypes", "torch", "transformers", "triton"} & {*loaded.split()}

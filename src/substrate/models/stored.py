@@ -4,11 +4,10 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import ml_dtypes
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +20,8 @@ LARGEST = 1e15
 FLOAT_TYPES = ("BF16", "F16", "F32")
 _TYPES: dict[str, Any] = {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
 _TYPES |= {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}
-_TYPES |= {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
+_BYTE_FLOATS = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+_TYPES |= dict.fromkeys(_BYTE_FLOATS, "u1")
 
 Floats = TypeVar("Floats")  # an array of float32, of NumPy's or of a library with the same operators
 
@@ -30,11 +30,12 @@ Floats = TypeVar("Floats")  # an array of float32, of NumPy's or of a library wi
 class Stored:
     shape: tuple[int, ...]
     dtype: str  # by safetensors' name; a tensor that is decoded as it is read has F32
-    # Takes `...`, a slice of its rows, or an expert and a slice of that one's rows. Gives bfloat16 as uint16.
+    # Takes `...`, a slice of its rows, or an expert and a slice of that one's rows. Gives bfloat16 as uint16, and
+    # 8-bit floats as uint8.
     read: Callable[[Any], NDArray[Any]]
 
     def floats(self, rows: Any = ...) -> NDArray[np.float32]:
-        return widened(self.read(rows)) if self.dtype == "BF16" else np.array(self.read(rows), np.float32)
+        return as_floats(self.read(rows), self.dtype)
 
 
 class _Entry(msgspec.Struct):
@@ -71,6 +72,20 @@ def widened(stored: NDArray[Any]) -> NDArray[np.float32]:
     if stored.dtype == np.uint16:
         return np.asarray(np.left_shift(stored, 16, dtype=np.uint32)).view(np.float32)
     return np.array(stored, np.float32, copy=None if stored.flags.writeable else True)
+
+
+def as_floats(stored: NDArray[Any], dtype: str) -> NDArray[np.float32]:
+    if dtype in _BYTE_FLOATS:
+        return np.asarray(byte_values(_BYTE_FLOATS[dtype])[stored])
+    return widened(stored) if dtype == "BF16" else stored.astype(np.float32)
+
+
+@cache
+def byte_values(name: str) -> NDArray[np.float32]:
+    """Of every byte, since looking one up is faster than converting it."""
+    import ml_dtypes  # which takes a second, and would do so at the start of every process
+
+    return np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).astype(np.float32)
 
 
 def checked(owner: object, name: str, values: Floats) -> Floats:

@@ -2,32 +2,25 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from substrate.models.stored import as_floats, byte_values
+
 Indices = NDArray[np.intp]
 
-_BYTES = np.arange(256, dtype=np.uint8)
-# To look a byte up is faster than to convert it with ml_dtypes.
-_FP8 = _BYTES.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-_POWERS = _BYTES.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
-_FP4_PAIRS = np.stack([_BYTES & 15, _BYTES >> 4], 1).view(ml_dtypes.float4_e2m1fn).astype(np.float32).view(np.uint64)
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # in a word, of each of the eight rows that share it
 
 
 def floats(stored: NDArray[Any], dtype: str) -> NDArray[np.float32]:
     """Of codes, scales or zero points that are not packed. An unsigned byte is the exponent of a power of two."""
-    if dtype == "BF16":
-        stored = stored.view(ml_dtypes.bfloat16)
-    elif dtype in ("F8_E4M3", "F8_E8M0", "U8"):
-        return np.asarray((_FP8 if dtype == "F8_E4M3" else _POWERS)[stored.view(np.uint8)])
-    return stored.astype(np.float32)
+    return as_floats(stored, "F8_E8M0" if dtype == "U8" else dtype)
 
 
 def fp4(pairs: NDArray[np.uint8]) -> NDArray[np.float32]:
     """Two codes to a byte, the first in its lower half."""
-    return np.asarray(_FP4_PAIRS[:, 0][pairs]).view(np.float32)
+    both = byte_values("float4_e2m1fn")[np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)].view(np.uint64)
+    return np.asarray(both[:, 0][pairs]).view(np.float32)
 
 
 def words_for(count: int, bits: int, padded: bool = False) -> int:

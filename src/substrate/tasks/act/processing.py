@@ -114,7 +114,10 @@ class Processing:
         if not (step and step.state_file):
             return {}
         stored = list_safetensors(str(self._checkpoint), self._checkpoint.fetch(step.state_file))
-        return {name: x.floats() if x.dtype == "BF16" else np.array(x.read(...)) for name, x in stored.items()}
+        return {
+            name: x.floats() if x.dtype.startswith(("BF", "F8")) else np.array(x.read(...))
+            for name, x in stored.items()
+        }
 
     def _statistic(self, step: _Step, feature: str, name: str, size: int) -> NDArray[np.float64]:
         if (values := self._stored(step).get(f"{feature}.{name}")) is None:
