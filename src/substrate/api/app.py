@@ -14,6 +14,8 @@ from substrate.api.http.guard import ACCESS, add_headers, guard
 from substrate.api.http.queries import taking_only
 from substrate.api.open_inference import rest as tensors
 from substrate.api.openai import audio, chat, completions, embeddings, models, speech
+from substrate.api.openai.realtime.partials import Hearings
+from substrate.api.openai.realtime.socket import HEARINGS, serve_speaker
 from substrate.api.openai.responses import routes as responses
 from substrate.api.openapi.document import describing, name_of
 from substrate.api.openapi.operations import OPERATIONS
@@ -54,6 +56,7 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         web.get("/v1/models", models.list_models),
         web.get("/v1/models/{name:.+}", models.get_model),
         *(web.route(method, "/v1/responses/{id:.+}", responses.refuse_stored) for method in ("GET", "POST", "DELETE")),
+        web.get("/v1/realtime", serve_speaker),
         web.get("/v1/openpi/{model:.+}", serve_robot),
         web.post("/v1/traces/fallbacks", traces.report_fallbacks),
         *tensors.routes(),
@@ -104,7 +107,7 @@ _STRICT = access.ANY_KEY, access.OWNER_READS, access.OWNER_ACTS, access.ADMIN_RE
 
 def make_app(site: Site) -> web.Application:
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
-    app[SITE], app[GATE] = site, site.gate
+    app[SITE], app[GATE], app[HEARINGS] = site, site.gate, Hearings()
     table = _TABLE | {each: list(map(_with_only_its_query, _TABLE[each])) for each in _STRICT}
     app[ACCESS] = {route.handler: access for access, group in table.items() for route in group}
     app.on_response_prepare.append(add_headers)

@@ -124,7 +124,7 @@ class Engine:
     def _note_news(self, request: EngineRequest) -> None:
         if self._requests.get(request.terms.number) is not request:
             return
-        if request.has_ended or (request.terms.streamed and request.outputs):
+        if request.has_ended or request.terms.every_ms or (request.terms.streamed and request.outputs):
             if not self._urgent:
                 self._loop.call_soon(self._report, self._urgent)
             self._urgent[request] = self._gathering.pop(request, None)

@@ -52,13 +52,15 @@ class StepLoop:
             if demand := job.demand():
                 asked[job] = demand, request.promise_for(job, demand)
         weigh = self._scheduler.foresee if terms.is_trial else self._scheduler.admit
+        if terms.every_ms:
+            weigh = functools.partial(self._scheduler.reserve, holder=request, every_ms=terms.every_ms)
         verdict = weigh(now, runner.queue, asked, terms.tenant) if asked else Verdict()
         request.was_accepted, request.predicted_ms = not verdict.refusal, verdict.predicted_ms
-        if verdict.refusal or terms.is_trial or not asked:
+        if verdict.refusal or terms.is_trial or terms.every_ms or not asked:
             for job in jobs:
                 job.release()
             if not verdict.refusal:
-                self.end(request)
+                self._report(request) if terms.every_ms else self.end(request)
             elif self._scheduler.needs_probe(now):
                 self._begin_probe(runner, runner.probe())
             return verdict
@@ -83,6 +85,7 @@ class StepLoop:
         if request.ended and not request.ended.done():
             request.ended.set_result(None)
         self._probes.discard(request)
+        self._scheduler.unreserve(request)
         self._report(request)
         if request.jobs:
             while request.jobs:

@@ -28,6 +28,7 @@ class Submit(_Message):
     streamed: bool
     expected_outputs: int  # a high forecast, if it sets no limit
     is_trial: bool  # it only asks whether it would be accepted, and ends there
+    every_ms: float | None = None  # it is not run, but reserves time for one like it so often, until it is cancelled
 
 
 class Cancel(_Message):

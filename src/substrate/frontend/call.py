@@ -51,6 +51,7 @@ class Call(Generic[Event]):
     expected_outputs = 0  # a high forecast, if its request sets no limit
     held_tokens = 0, 0, 0  # the arguments of its last `hold_tokens`
     body_bytes = 0
+    reserved_at: str | None = None  # the node that has time reserved for it
     lightened = False  # a lighter request was accepted in its place
 
     # What has become of it.

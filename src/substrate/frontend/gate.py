@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from substrate.accounts.accounts import Accounts
 from substrate.accounts.audit import DENIED
+from substrate.accounts.limits import Allowance
 from substrate.bridge.bridge import Bridge
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
@@ -54,6 +55,10 @@ class Dispatcher(Protocol):
     def check(self, call: Call[Any], request: Request[Any], budget: Budget) -> None: ...
 
     async def infer(self, call: Call[Any], request: Request[Any], budget: Budget) -> None: ...
+
+    async def reserve(self, call: Call[Any], request: Request[Any], budget: Budget, every_ms: float) -> None: ...
+
+    def is_reserved(self, call: Call[Any]) -> bool: ...
 
 
 class ContentStore(Protocol):
@@ -121,6 +126,15 @@ class Gate:
             finally:
                 raised = sys.exception()  # a caller that has gone is no error of its request's
                 self._record(call, None if isinstance(raised, ConnectionError) else raised, is_retained)
+
+    @contextlib.contextmanager
+    def attend_unrecorded(self, call: Call[Any]) -> Iterator[None]:
+        """Encloses work on behalf of other calls, which are traced and metered in its place. It takes its tenant's
+        device time, and nothing of its key's rates."""
+        self.accounts.allowances[call.key.id].check(call.key, 0)
+        call.allowance = Allowance()
+        with self.node.attend(call):
+            yield
 
     async def infer(self, call: Call[Any], request: Request[Event], budget: Budget) -> Call[Event]:
         """Returns the call once it is accepted, for its events to be read; or raises why it is not."""

@@ -15,7 +15,7 @@ from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request
 from substrate.core.shares import Allotments
 from substrate.engine import protocol
-from substrate.frontend import promises
+from substrate.frontend import promises, reservations
 from substrate.frontend.call import Call
 from substrate.frontend.engines import Engines
 from substrate.frontend.relay import Relay
@@ -51,6 +51,7 @@ class Node:
         self.cards = self.catalog = Catalog(model_list, loader, self.residency, storage)
         self.fault: str | None = None
         self.request_count = 0  # that hold one of its models
+        self._allotments, self._reserving = allotments, set[Call[Any]]()
         self._in_flight = 0
         self._idle = asyncio.Event()
         self._draining = False
@@ -110,6 +111,25 @@ class Node:
                 raise UnavailableError(message, code="overloaded") from None
             raise
 
+    async def reserve(self, call: Call[Any], request: Request[Any], budget: Budget, every_ms: float) -> None:
+        """Sets time aside for a request like this one every so often, and keeps its model resident, until the call is
+        left. The call ends with an error if that is lost."""
+        self.check(call, request, Budget())  # no request is waiting yet, so a load may take its time
+        assert call.served
+        if self.fault:
+            raise UnavailableError(self.fault)
+        if not call.served.resident:
+            await self._bring_back(call.served, call)
+        call.budget, call.reserved_at = budget, self.name
+        await reservations.reserve(call, request, every_ms, self._allotments)
+        self.check_open()
+        self._reserving.add(call)
+        call.on_leaving.append(functools.partial(self._reserving.discard, call))
+
+    def is_reserved(self, call: Call[Any]) -> bool:
+        """Whether what it reserved is still where its requests would go."""
+        return not call.has_ended and self.catalog.served.get(call.model or "") is call.served
+
     @property
     def unready(self) -> str | None:
         """Why a load balancer should send nothing here."""
@@ -150,6 +170,8 @@ class Node:
     async def drain(self) -> None:
         """Refuses new requests, and waits for those that are running."""
         self._draining = True
+        for call in self._reserving:
+            call.end(UnavailableError("the server is shutting down", code="shutting_down"))
         while self._in_flight:
             self._idle.clear()
             await self._idle.wait()

@@ -71,6 +71,8 @@ def refusal(verdict: Verdict, call: Call[Any]) -> SubstrateError:
             message = "there is no room to promise so many choices of this length; a lower n or max_tokens needs less"
         case "share":
             message = "this tenant has had more than its share of the device, and others are waiting; try again shortly"
+        case "reserved":
+            message = "the device has no time left to reserve; a longer budget needs less, or try again later"
         case "unmeasured":
             message = "the upstream has not answered yet, so nothing is known of its speed; try again shortly"
         case _:

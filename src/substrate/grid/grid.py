@@ -33,7 +33,7 @@ from substrate.grid.peers.heartbeat import Heartbeat
 from substrate.grid.peers.link import Link
 from substrate.grid.peers.members import Members
 from substrate.grid.routing.dispatcher import Dispatcher
-from substrate.grid.routing.hosting import compute
+from substrate.grid.routing.hosting import compute, keep_reserved
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.feed import Feed
 from substrate.grid.shared.record_store import UNCHANGED, SharedRecordStore
@@ -215,6 +215,8 @@ class Grid:
         match message:
             case messages.Work():
                 return await compute(self._node, message, reply)
+            case messages.Reserve():
+                await keep_reserved(self._node, message, reply)
             case messages.Hello(known):
                 return me.beat, None if known == me.beat.stock else me.stock
             case messages.Changed(last, lines):

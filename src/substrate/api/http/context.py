@@ -37,6 +37,10 @@ def models_for(http: web.Request) -> View:
     return http.app[GATE].models_for(http[CALL])
 
 
+def subprotocols_of(http: web.Request) -> list[str]:
+    return [name.strip() for name in http.headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
+
+
 def has_hung_up(http: web.Request) -> bool:
     return not http.transport or http.transport.is_closing()
 

@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from substrate.accounts.register import Peer
 from substrate.api.connections import Connection
-from substrate.api.http.context import CALL, GATE, NOTED, has_hung_up
+from substrate.api.http.context import CALL, GATE, NOTED, has_hung_up, subprotocols_of
 from substrate.api.http.replies import error_response
 from substrate.api.peers import origin
 from substrate.core.errors import RequestError, SubstrateError
@@ -18,6 +18,7 @@ from substrate.frontend.access import ANY_KEY, Access
 from substrate.frontend.call import Call
 
 ACCESS: web.AppKey[Mapping[Any, Access]] = web.AppKey("access")  # by handler
+_KEY_PROTOCOL = "openai-insecure-api-key."
 
 
 @web.middleware
@@ -28,7 +29,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     peer = connection.peer
     if gate.proxies:
         peer = Peer(origin(peer.address, request.headers.getall("X-Forwarded-For", ()), gate.proxies), peer.names)
-    call: Call[Any] = Call(request.headers, peer, arrived_ms)
+    call: Call[Any] = Call(_with_browsers_key(request), peer, arrived_ms)
     request[CALL] = call
     access, resource = request.app[ACCESS].get(request.match_info.handler, ANY_KEY), request.match_info.route.resource
     route = f"{request.method} {resource.canonical}" if resource and request.match_info.route.method != "*" else None
@@ -56,6 +57,16 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 async def add_headers(http: web.Request, response: web.StreamResponse) -> None:
     response.headers.update((http.get(CALL) or Call()).reply_headers(http.app[GATE].node.name))
+
+
+def _with_browsers_key(http: web.Request) -> Mapping[str, str]:
+    """A browser can give a WebSocket no header, so OpenAI's clients send the key as a subprotocol."""
+    if "Authorization" not in http.headers and http.path == "/v1/realtime":
+        for name in subprotocols_of(http):
+            if name.startswith(_KEY_PROTOCOL):
+                (headers := http.headers.copy())["Authorization"] = f"Bearer {name.removeprefix(_KEY_PROTOCOL)}"
+                return headers
+    return http.headers
 
 
 def _error_for(http: web.Request, fault: Exception) -> SubstrateError:

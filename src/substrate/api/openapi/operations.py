@@ -105,6 +105,12 @@ _USAGE = {
     "format": Literal["json", "csv"],
 }
 _PACE = Annotated[float, Meta(gt=0, le=MAX_BUDGET_MS, description="The pace of a stream; without one, a 400.")]
+_SPEAKER = {
+    "model": _text("Without it, session.update must name one."),
+    "intent": Literal["transcription"],
+    "budget_ms": Annotated[float, Meta(gt=0, le=MAX_BUDGET_MS, description="From the end of each turn.")],
+    "metadata": _text("A JSON object, which goes with each turn's result."),
+}
 _ROBOT = {
     "budget_ms": Annotated[float, Meta(gt=0, le=MAX_BUDGET_MS)],
     "prompt": _text("The observation's key for the task. Each camera's name is such a parameter too."),
@@ -184,6 +190,12 @@ OPERATIONS = {
     "POST /v1/vision/segment": Operation("segment", "The masks in an image", SegmentReply, SegmentParameters),
     "POST /v1/vision/depth": Operation("depth", "The depth of each pixel", DepthReply, DepthParameters),
     "POST /v1/act": Operation("act", "A robot's next actions", ActReply, ActParameters),
+    "GET /v1/realtime": Operation(
+        "connect_speaker",
+        "A WebSocket for OpenAI's realtime transcription",
+        query=_SPEAKER,
+        statuses={"101": ("Events in JSON follow.", None)},
+    ),
     "GET /v1/openpi/{model}": Operation(
         "connect_robot",
         "A WebSocket for openpi's policy protocol",

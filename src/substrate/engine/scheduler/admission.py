@@ -69,6 +69,7 @@ class Admission(Generic[Job]):
     can_pause: bool
     idle: bool
     last: Agenda[Job] | None  # the agenda of the last acceptance, if nothing has changed since
+    reserved: Sequence[Hold]  # for callers that will send more
 
     def weigh(self, newcomers: list[JobState[Job]]) -> tuple[Verdict, Agenda[Job] | None]:
         now_ms, share, shares = self.planner.now_ms, newcomers[0].share, self.shares
@@ -111,6 +112,7 @@ class Admission(Generic[Job]):
         self, newcomers: list[JobState[Job]], own: int, holds: Sequence[Hold], pages_held: int
     ) -> tuple[Verdict, Agenda[Job]]:
         planner, promised, running, queue = self.planner, self.promised, self.running, newcomers[0].queue
+        holds = [*holds, *self.reserved]
         # Checked first, because these limits are also what keeps an agenda quick to lay out.
         wanted = sum(entry.promised_pages for entry in newcomers)
         pages = wanted and wanted + pages_held + sum(x.promised_pages for x in promised if x.queue is queue)

@@ -7,6 +7,8 @@ from typing import Generic, Literal, TypeVar
 from substrate.core.shares import SERVER_SHARE
 
 Job = TypeVar("Job")
+# The last two are an upstream's: it would make others late whatever its own budget; nothing is known of its speed.
+Refusal = Literal["queue", "unready", "time", "pace", "pages", "share", "reserved", "harm", "unmeasured"]
 
 
 @dataclass(eq=False)
@@ -115,8 +117,7 @@ class Promise:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
-    # The last two are an upstream's: it would make others late whatever its own budget; nothing is known of its speed.
-    refusal: Literal["queue", "unready", "time", "pace", "pages", "share", "harm", "unmeasured"] | None = None
+    refusal: Refusal | None = None
     predicted_ms: float | None = None  # about the least budget that would be taken; for a refused pace, pace
     is_crowded: bool = False  # it was weighed beside other promises or reservations, and not by itself
     stands_ms: float = 0.0  # for so long, its share's requests that are no smaller and have no more time are refused

@@ -9,17 +9,18 @@ get only the rows that fit in that time, and save it up until some do.
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Generic
 
 from substrate.core.shares import SERVER_SHARE, Allotments, has_room
 from substrate.engine.scheduler import best_effort, memory
 from substrate.engine.scheduler.admission import Admission, StandingRefusal
-from substrate.engine.scheduler.agenda import BEST_EFFORT_SHARE, Agenda, PlannedSteps
+from substrate.engine.scheduler.agenda import BEST_EFFORT_SHARE, Agenda, Hold, PlannedSteps
 from substrate.engine.scheduler.costs import Slowdown, work_of
 from substrate.engine.scheduler.curves import RatesByQueue
 from substrate.engine.scheduler.jobs import Demand, Job, JobState, Promise, Queue, StepPlan, Verdict
 from substrate.engine.scheduler.planner import Planner
+from substrate.engine.scheduler.reservations import Reservation, Reservations
 from substrate.engine.scheduler.shares import Shares
 from substrate.engine.scheduler.speculation import plan_step
 
@@ -47,6 +48,7 @@ class Scheduler(Generic[Job]):
         self._paused: list[StepPlan[Job]] = []
         self._turns = best_effort.Turns()
         self._shares = Shares(allotments)
+        self._reservations = Reservations(self._shares)
         self._rows_served = 0
         self._owed_ms = 0.0  # to best-effort work
         self._freed_jobs: list[Job] = []
@@ -79,6 +81,23 @@ class Scheduler(Generic[Job]):
         """What `admit` would say."""
         verdict, self._agenda = self._consider(now_ms, self._entries_for(queue, jobs, share))[0], None
         return verdict
+
+    def reserve(
+        self, now_ms: float, queue: Queue, jobs: Asked[Job], share: str, holder: Hashable, every_ms: float
+    ) -> Verdict:
+        """Sets time aside for a request like this one every so often, until `unreserve`."""
+        entries = self._entries_for(queue, jobs, share)
+        promise, outlook = entries[0].promise, self._planner(now_ms).outlook
+        assert promise and promise.due_ms is not None
+        others = [Hold(other, part) for other, part in self._shares.allotments.reserved.items() if other != share]
+        verdict, alone = Planner[Job](now_ms, self._rates, outlook, {}).weigh([], entries, others)
+        if verdict.refusal:
+            return verdict
+        wanted = Reservation(share, queue, alone.work_ms, alone.length_ms, promise.due_ms - now_ms, every_ms)
+        return Verdict(self._reservations.add(now_ms, holder, wanted))
+
+    def unreserve(self, holder: Hashable) -> None:
+        self._reservations.remove(holder)
 
     def cancel(self, job: Job) -> None:
         entry = self._entries[job]
@@ -221,7 +240,8 @@ class Scheduler(Generic[Job]):
         surge = self._surge_slowdown(now_ms, newcomers[0], promised)
         planner.outlook.high, last = max(planner.outlook.high, surge), self._agenda
         last = last if last and now_ms - last.now_ms < _FRESH_MS and last.caution.slowdown > 0.97 * surge else None
-        admission = Admission(planner, self._shares, promised, self._owed_ms, running, can_pause, idle, last)
+        held = self._reservations.holds(now_ms, newcomers[0], promised)
+        admission = Admission(planner, self._shares, promised, self._owed_ms, running, can_pause, idle, last, held)
         verdict, agenda = admission.weigh(newcomers)
         self._agenda = agenda
         if verdict.refusal or not agenda:

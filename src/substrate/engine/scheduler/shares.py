@@ -107,6 +107,11 @@ class Shares:
         reserved = self.allotments.reserved
         return {x for x in reserved if x in self._accounts and self._use(now_ms, self._accounts[x]) < reserved[x]}
 
+    def part_of(self, now_ms: float, share: str, others: Collection[str]) -> float:
+        """What it is due beside these, and beside all that have asked for something lately."""
+        active = {x for x, each in self._accounts.items() if now_ms - each.seen_ms <= _ACTIVE_MS}
+        return _Parts(self.allotments, {*others, *active} - {SERVER_SHARE}).of(share)
+
     def holds(self, now_ms: float, share: str, promises: int) -> list[Hold]:
         """The time that a new promise must leave, for a share that has so many already."""
         account, reserved = self._accounts[share], self.allotments.reserved

@@ -63,6 +63,17 @@ class Work:
 
 
 @dataclass(frozen=True, slots=True)
+class Reserve:
+    """Is answered with an Accepted, and holds until it is cancelled or fails."""
+
+    tenant: str
+    role: Role
+    request: Request[Any]
+    budget: Budget
+    every_ms: float
+
+
+@dataclass(frozen=True, slots=True)
 class Accepted:
     version: str | None
     predicted_ms: float | None

@@ -1,6 +1,7 @@
 """The one call that every protocol makes, in a Grid: the request is served here, or forwarded to another node."""
 
 import asyncio
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -10,15 +11,18 @@ from typing import Any
 
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
-from substrate.core.errors import SubstrateError
+from substrate.core.errors import SubstrateError, UnavailableError
 from substrate.core.faults import without_frames
 from substrate.core.generation import Conversation, GenerateRequest
 from substrate.core.requests import Event, Request
+from substrate.core.versions import are_one_model
 from substrate.frontend.call import Call
 from substrate.frontend.node import Node
 from substrate.grid.models.cards import GridCards
+from substrate.grid.peers.calls import Replies
 from substrate.grid.peers.member import Member
 from substrate.grid.peers.members import Members
+from substrate.grid.peers.messages import Reserve
 from substrate.grid.routing.forwarding import ELSEWHERE, REPAIR_MS, Forwarding
 from substrate.grid.routing.router import Gist, Router, prefixes_of
 
@@ -48,7 +52,9 @@ class Dispatcher:
 
         def route() -> Iterator[Member]:
             me.requests = self._node.request_count
-            return self._router.route(gist, self.cards.regions(request.model, call.key.tenant))
+            nodes = self._router.route(gist, self.cards.regions(request.model, call.key.tenant))
+            home = self._reserved_for(call)
+            return itertools.chain([home], (x for x in nodes if x is not home)) if home else nodes
 
         def is_coming() -> bool:
             was_lost = now_ms() - self._members.lost_ms < REPAIR_MS  # and may be starting again
@@ -78,11 +84,55 @@ class Dispatcher:
         forwarding = Forwarding(call, self._to_forward(request), route, is_coming, note_accepted)
         forwarded = asyncio.create_task(forwarding.run(itertools.chain([first] if first else [], nodes), refusal))
 
+    async def reserve(self, call: Call[Any], request: Request[Any], budget: Budget, every_ms: float) -> None:
+        """At the first node that has room. Calls with the same `reserved_at` go there first."""
+        self.check(call, request, budget)
+        me, key = self._members.me, call.key
+        me.requests, message = self._node.request_count, f"no node serves model {request.model!r} just now"
+        refusal: SubstrateError = UnavailableError(message, code="model_unavailable")
+        for member in self._router.route(Gist(request.model), self.cards.regions(request.model, key.tenant)):
+            try:
+                with contextlib.ExitStack() as held:
+                    if member is me:
+                        (here := Call[Any]()).key, here.allowance = key, call.allowance
+                        held.enter_context(self._node.attend(here))
+                        await self._node.reserve(here, request, budget, every_ms)
+                        news: Call[Any] | Replies = here
+                    else:
+                        news = held.enter_context(member.call(Reserve(key.tenant, key.role, request, budget, every_ms)))
+                        await news.next()
+                    held.callback(asyncio.create_task(_end_with(news, call)).cancel)
+                    call.on_leaving.append(held.pop_all().close)
+                    call.reserved_at = member.name
+                    return
+            except SubstrateError as error:
+                if error.code not in ELSEWHERE:
+                    raise
+                refusal = without_frames(error)
+        raise refusal
+
+    def is_reserved(self, call: Call[Any]) -> bool:
+        if call.has_ended or not self._reserved_for(call):
+            return False
+        return are_one_model(self.cards.card(call.model or "").version, call.version)
+
+    def _reserved_for(self, call: Call[Any]) -> Member | None:
+        regions = self.cards.regions(call.model or "", call.key.tenant) if call.reserved_at else ()
+        return next((each for nodes in regions for each in nodes if each.name == call.reserved_at), None)
+
     def _to_forward(self, request: Request[Any]) -> Request[Any]:
         """Without what only an upstream needs, since a node that is not upgraded yet refuses an unknown field."""
         if isinstance(request, GenerateRequest) and self.cards.card(request.model).context:  # an upstream has none
             return dataclasses.replace(request, chosen=())
         return request
+
+
+async def _end_with(reservation: Call[Any] | Replies, call: Call[Any]) -> None:
+    """The only news of a reservation that was made is its loss."""
+    try:
+        await (reservation.next() if isinstance(reservation, Replies) else anext(reservation, None))
+    except SubstrateError as error:
+        call.end(without_frames(error))
 
 
 def _gist_of(tenant: str, request: Request[Any]) -> Gist:

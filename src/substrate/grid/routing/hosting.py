@@ -8,7 +8,7 @@ from substrate.core.shares import SHARE
 from substrate.frontend.call import Call
 from substrate.frontend.node import Node
 from substrate.grid.peers.calls import Reply
-from substrate.grid.peers.messages import Accepted, Output, Work
+from substrate.grid.peers.messages import Accepted, Output, Reserve, Work
 
 _UNTOLD_TOKENS = 8
 
@@ -33,6 +33,16 @@ async def compute(node: Node, work: Work, reply: Reply) -> Output:
                     told = call.usage.output_tokens
                     reply.say(_output(call, []))
     return _output(call, events)
+
+
+async def keep_reserved(node: Node, wanted: Reserve, reply: Reply) -> None:
+    SHARE.set(wanted.tenant)
+    call = Call[Any]()
+    call.key = Key(id="", tenant=wanted.tenant, role=wanted.role)
+    with node.attend(call):
+        await node.reserve(call, wanted.request, wanted.budget, wanted.every_ms)
+        reply.say(Accepted(call.version, None, call.held_tokens, False))
+        await anext(call, None)  # it has no events, so this waits for its end
 
 
 def _output(call: Call[Any], events: list[Any]) -> Output:

@@ -1,0 +1,108 @@
+"""The requests that one speaker's connection makes: its reservation, a final for each turn, and partial hearings."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from substrate.api.calls import METADATA_HEADER, attach
+from substrate.api.openai.realtime.partials import Agreement
+from substrate.api.openai.realtime.session import Session
+from substrate.core.budget import Budget
+from substrate.core.errors import RequestError, SubstrateError
+from substrate.core.requests import Usage
+from substrate.core.transcription import Heard, TranscribeRequest
+from substrate.frontend.access import INFERENCE
+from substrate.frontend.call import Call
+from substrate.frontend.gate import Gate
+from substrate.tasks.transcribe.spectrogram import SAMPLE_RATE
+from substrate.tasks.transcribe.turns import as_wav
+
+# Time is reserved for a turn of this length, that often. Whisper takes a whole window however short a turn is.
+TYPICAL_TURN_S = 5
+_TYPICAL_TURN = as_wav(bytes(2 * SAMPLE_RATE * TYPICAL_TURN_S))
+_FOR_EACH_TURN = "authorization", METADATA_HEADER, "substrate-budget-ms", "traceparent"  # of the handshake's headers
+
+
+@dataclass(slots=True)
+class Turn:
+    id: str = field(default_factory=lambda: f"item_{secrets.token_hex(16)}")  # its trace's too
+    deltas: Agreement = field(default_factory=Agreement)
+    unmetered: Usage | None = None  # of the last partial hearing that gave words
+
+
+class Transcriber:
+    def __init__(self, gate: Gate, handshake: Call[Any]) -> None:
+        self._gate, self._peer, self._key = gate, handshake.peer, handshake.key
+        self._headers = {name: handshake.headers[name] for name in _FOR_EACH_TURN if name in handshake.headers}
+        self._held = contextlib.ExitStack()
+        self._reservation: Call[Any] | None = None
+        self._terms: tuple[TranscribeRequest, Budget] | None = None
+
+    def check(self) -> None:
+        """Raises if the connection must end. It may outlive its key, or the key's terms."""
+        self._gate.node.check_open()
+        self._call()
+
+    async def reserve(self, session: Session) -> None:
+        """Unless what it has is still right. That is given up first, since the two need not fit together."""
+        call = self._call()
+        budget = call.read_budget(session.budget_ms)
+        if session.model is None:
+            return
+        self._gate.models_for(call).of_kind(session.model, "transcribe")
+        terms = self._request(session, _TYPICAL_TURN), budget
+        if self._reservation and terms == self._terms and self._gate.dispatcher.is_reserved(self._reservation):
+            return
+        self.release()
+        with contextlib.ExitStack() as held:
+            held.enter_context(self._gate.attend_unrecorded(call))
+            await self._gate.dispatcher.reserve(call, *terms, 1000 * TYPICAL_TURN_S)
+            self._held, self._reservation, self._terms = held.pop_all(), call, terms
+
+    def release(self) -> None:
+        self._held.close()
+        self._reservation = None
+
+    @contextlib.contextmanager
+    def attending(self, session: Session, turn: Turn, ended_ms: float | None = None) -> Iterator[Call[Heard]]:
+        """Encloses a turn's one call that is traced and metered."""
+        call = self._call({"x-request-id": turn.id}, ended_ms)
+        with self._gate.attend(call, "transcribe"):
+            call.model = session.model
+            attach(call, self._headers.get(METADATA_HEADER))
+            call.metadata |= session.metadata
+            yield call
+
+    async def final(self, call: Call[Heard], session: Session, audio: bytes) -> str:
+        call.hold_bytes(len(audio))
+        return await self._hear(call, session, audio, call.read_budget(session.budget_ms))
+
+    async def partial(self, session: Session, audio: bytes) -> tuple[str, Usage]:
+        with self._gate.attend_unrecorded(call := self._call()):
+            return await self._hear(call, session, audio, Budget()), call.usage
+
+    def abandon(self, session: Session, turn: Turn) -> None:
+        """A turn that got words and will get no final is a cancelled stream, or never committing would be free."""
+        if usage := turn.unmetered:
+            turn.unmetered = None
+            with contextlib.suppress(SubstrateError), self.attending(session, turn) as call:
+                call.open(self._gate.dispatcher.cards, self._request(session, b""), Budget(streamed=True))
+                call.usage, call.sent_tokens = usage, usage.output_tokens
+
+    async def _hear(self, call: Call[Heard], session: Session, audio: bytes, budget: Budget) -> str:
+        call.reserved_at = self._reservation.reserved_at if self._reservation else None
+        answer = await self._gate.infer(call, self._request(session, audio), budget)
+        return "".join([piece.text async for pieces in answer for piece in pieces])
+
+    def _request(self, session: Session, audio: bytes) -> TranscribeRequest:
+        if session.model is None:
+            raise RequestError("name a model in the URL, or in session.update", param="model")
+        (call := Call[Any]()).key = self._key
+        return session.request_for(audio, self._gate.models_for(call).defaults(session.model, "transcribe"))
+
+    def _call(self, headers: Mapping[str, str] = {}, arrived_ms: float | None = None) -> Call[Any]:
+        self._gate.admit(call := Call[Any]({**self._headers, **headers}, self._peer, arrived_ms), INFERENCE, "realtime")
+        self._key = call.key
+        return call
