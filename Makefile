@@ -49,8 +49,8 @@ soak: .venv/.test | nats-server $(SPEECH)
 
 # Python's packages. Each set has a stamp, which is renewed when the dependencies change.
 .venv/.server: EXTRAS := server
-.venv/.test: EXTRAS := server,convert,test
-.venv/.benchmark: EXTRAS := server,convert,test,benchmark
+.venv/.test: EXTRAS := server,convert,speech,test
+.venv/.benchmark: EXTRAS := server,convert,speech,test,benchmark
 .venv/.server .venv/.test .venv/.benchmark: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --editable ".[$(EXTRAS)]"
 	touch $@

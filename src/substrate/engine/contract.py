@@ -29,6 +29,11 @@ class Job(Protocol):
         return 1, 1
 
     @property
+    def pace_ms(self) -> float | None:
+        """Of a stream that is played as it comes: about how long each later output lasts."""
+        return None
+
+    @property
     def pending(self) -> asyncio.Future[None] | None:
         """Work off the device that its next step has to wait for."""
         return None

@@ -93,13 +93,16 @@ class OnnxRunner(Runner):
                 [tensor.spec for tensor in job.feed().tensors], round(encoder_task.rows * encoder_task.keys)
             )
 
-    def probes(self) -> list["_Probe"]:
+    def probes(self) -> list[Job]:
         return [_Probe(self, example) for example in self._examples]
 
-    def probe(self) -> "_Probe":
+    def probe(self) -> Job:
         if now_ms() - self._probed_ms < _PROBE_EVERY_MS:
             return _Probe(self, None)
         self._probed_ms = now_ms()
+        return self.usual_probe()
+
+    def usual_probe(self) -> Job:
         return _Probe(self, self._latest)
 
 

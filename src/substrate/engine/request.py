@@ -49,7 +49,7 @@ class EngineRequest:
         terms, (needed, most) = self.terms, job.outputs
         outputs = 1 if terms.streamed else min(max(needed, terms.expected_outputs), most)
         final_length = demand.length + (most if terms.pace_ms else outputs) - 1
-        return Promise(terms.arrived_ms, terms.due_ms, outputs, final_length, terms.pace_ms)
+        return Promise(terms.arrived_ms, terms.due_ms, outputs, final_length, terms.pace_ms or job.pace_ms)
 
     def note_run(self, started_ms: float, stopped_ms: float, device_ms: float) -> None:
         self.queue_ms += max(started_ms - self.waiting_since_ms, 0)

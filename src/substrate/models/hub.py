@@ -96,7 +96,7 @@ def first_of(pinned: Reference, names: Sequence[str]) -> str | None:
 
 
 def fetch_pick(pinned: Reference, progress: Progress, check_architecture: Callable[[str], object]) -> Path:
-    """With its other parts, or its external weights. It comes last, so that it stands for them all."""
+    """With its other parts, external weights or voice config. It comes last, so that it stands for them all."""
     assert pinned.commit and pinned.pick
     folder, parts = _folder_of(pinned.id, pinned.commit), picks.parts_of(pinned.pick)
     if not all((folder / name).exists() for name in parts):
@@ -110,7 +110,8 @@ def fetch_pick(pinned: Reference, progress: Progress, check_architecture: Callab
             raise SetupError(f"{pinned}: its part {missing[0]} is missing")
         begin_building()
         beside = (f"{pinned.pick}_data", f"{pinned.pick}.data", f"{pinned.pick.rpartition('.')[0]}.data")
-        for name in (*sorted(name for name in revision.files if name.startswith(beside)), *reversed(parts)):
+        others = sorted(name for name in revision.files if name.startswith(beside) or name == f"{pinned.pick}.json")
+        for name in (*others, *reversed(parts)):
             fetch_file(pinned.id, pinned.commit, name, progress)
     return folder / pinned.pick
 

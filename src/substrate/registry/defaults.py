@@ -12,6 +12,7 @@ from msgspec import Meta
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.core.requests import Kind
+from substrate.core.speaking import MAX_SPEED, MIN_SPEED
 from substrate.models.checkpoint import Checkpoint
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
@@ -24,6 +25,8 @@ Stops = Stop | Annotated[list[Stop], Meta(max_length=64)]
 ThinkingBudget = Annotated[int, Meta(ge=-1, le=2**31 - 1)]  # as in vLLM, -1 is no limit
 PromptName = Annotated[str, Meta(max_length=1000)]
 Instruction = Annotated[str, Meta(max_length=10_000)]
+VoiceName = Annotated[str, Meta(max_length=200)]
+Speed = Annotated[float, Meta(ge=MIN_SPEED, le=MAX_SPEED)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -47,6 +50,8 @@ class Defaults(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     language: Annotated[str, Meta(max_length=100)] | None = None
     prompt: Annotated[str, Meta(max_length=4096)] | None = None
     threshold: Share | None = None
+    voice: VoiceName | None = None
+    speed: Speed | None = None
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -80,6 +85,7 @@ _BY_KIND: dict[Kind, tuple[str, ...]] = {
     "rerank": ("truncate", "instruction"),
     "classify": ("truncate",),
     "transcribe": ("language", "prompt", "temperature"),
+    "speak": ("voice", "speed"),
     "detect": ("threshold",),
 }
 

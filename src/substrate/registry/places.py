@@ -19,6 +19,7 @@ from substrate.core.references import Reference
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.gguf.checkpoint import parts_at
 from substrate.models.sources import file_of
+from substrate.models.voices import config_beside
 from substrate.registry.blueprints.vision import ready_files
 from substrate.registry.listing import Listing
 from substrate.store.cache import content_digest
@@ -58,6 +59,7 @@ def files_at(pinned: str) -> tuple[dict[str, Path], str]:
             files = {x: path for x, path in files.items() if ".safetensors" not in x} | ready_files(checkpoint, ready)
         return files, ""
     paths = files_of(file) if file.suffix.lower() == ".onnx" else parts_at(pinned, file)
+    paths = [*paths, config] if (config := config_beside(file)) else paths
     return {os.path.relpath(path, file.parent): path for path in paths}, paths[0].name
 
 

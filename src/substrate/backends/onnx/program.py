@@ -55,10 +55,12 @@ class OnnxProgram:
 
 
 @remote
-def open_programs(files: list[tuple[OnnxFile, int]], threads: int, pool_bytes: int) -> Sequence[OnnxProgram]:
-    """Each file comes with the memory that it has to itself. Only a customer's own is tried on made-up inputs."""
+def open_programs(
+    files: list[tuple[OnnxFile, int]], threads: int, pool_bytes: int, examine: bool
+) -> Sequence[OnnxProgram]:
+    """Each file comes with the memory that it has to itself. To `examine` it is to try it on made-up inputs."""
     pool = Pool(pool_bytes)
-    return [OnnxProgram(file, threads, Allowance(own, pool), examine=bool(file.original)) for file, own in files]
+    return [OnnxProgram(file, threads, Allowance(own, pool), examine) for file, own in files]
 
 
 class OnnxStep(GuestStep):

@@ -21,8 +21,8 @@ from substrate.tasks.tensors.model import TensorModel
 
 _PROCESS_BYTES = 80 * 2**20  # Python, NumPy and ONNX Runtime
 # What a program computes with before it borrows: enough for DETR-R50 and SAM 2.1 tiny, and for a small customer's file.
-_OWN_MIB = {"detector": 620, "image encoder": 1100, "mask decoder": 440, "model": 20}
-_OWN_MIB |= {"image classifier": 100, "object detector": 400, "depth estimator": 400}
+OWN_MIB = {"detector": 620, "image encoder": 1100, "mask decoder": 440, "model": 20}
+OWN_MIB |= {"image classifier": 100, "object detector": 400, "depth estimator": 400, "voice": 300}
 
 
 class BorrowingFootprint(Footprint):
@@ -30,7 +30,12 @@ class BorrowingFootprint(Footprint):
 
 
 def foreign_footprint(parts: Sequence[str], weights_bytes: int) -> Footprint:
-    return BorrowingFootprint(0, weights_bytes + sum(_PROCESS_BYTES + _OWN_MIB[part] * 2**20 for part in parts))
+    return BorrowingFootprint(0, weights_bytes + sum(_PROCESS_BYTES + OWN_MIB[part] * 2**20 for part in parts))
+
+
+def check_printable(path: Path) -> None:
+    if not (whole := str(path.absolute())).isprintable():
+        raise SetupError(f"ONNX Runtime cannot open {whole!r}; give it a path of printable UTF-8")
 
 
 class OnnxBlueprint(Blueprint):
@@ -38,8 +43,7 @@ class OnnxBlueprint(Blueprint):
 
     def __init__(self, path: Path, threads: int, batch: bool) -> None:
         self._path, self._threads, self._batch = path, threads, batch
-        if not (whole := str(self._path.absolute())).isprintable():
-            raise SetupError(f"ONNX Runtime cannot open {whole!r}; give it a path of printable UTF-8")
+        check_printable(path)
         self._bytes = sum(each.stat().st_size for each in files_of(path))
 
     def footprint(self, built: Built | None = None) -> Footprint:
@@ -52,8 +56,8 @@ class OnnxBlueprint(Blueprint):
         copy = Copy(self._path)
         if self.build().version != built.version:
             raise SetupError(f"{self._path} changed while it was being read; add it once it is whole")
-        files = [(OnnxFile.at(copy.path, self._path), _OWN_MIB["model"] * 2**20)]
-        programs = recipe(open_programs, files, self._threads, cache_pages * POOL_PAGE_BYTES)
+        files = [(OnnxFile.at(copy.path, self._path), OWN_MIB["model"] * 2**20)]
+        programs = recipe(open_programs, files, self._threads, cache_pages * POOL_PAGE_BYTES, True)
         return TensorModel(built.version, programs, self._batch, copy)
 
 
@@ -72,8 +76,8 @@ class ConvertedBlueprint(Blueprint):
         return Built(version_of([self.checkpoint.settings_digest(), *map(digest_of, files.values())]), files)
 
     def programs(self, files: Sequence[OnnxFile], cache_pages: int) -> Recipe[Sequence[OnnxProgram]]:
-        allowed = [(file, _OWN_MIB[part] * 2**20) for file, part in zip(files, self.parts, strict=True)]
-        return recipe(open_programs, allowed, self._threads, cache_pages * POOL_PAGE_BYTES)
+        allowed = [(file, OWN_MIB[part] * 2**20) for file, part in zip(files, self.parts, strict=True)]
+        return recipe(open_programs, allowed, self._threads, cache_pages * POOL_PAGE_BYTES, False)
 
 
 class SegmenterBlueprint(ConvertedBlueprint):

@@ -14,6 +14,7 @@ from substrate.registry.blueprints.contract import Blueprint, Sites
 from substrate.registry.blueprints.drafted import DraftedBlueprint, blaming_the_draft
 from substrate.registry.blueprints.foreign import OnnxBlueprint
 from substrate.registry.blueprints.targets import target_for
+from substrate.registry.blueprints.voice import VoiceBlueprint
 from substrate.registry.bundles.reading import BundleBlueprint
 
 
@@ -50,7 +51,9 @@ class Source(msgspec.Struct, frozen=True):
             base_source, base_place = map(os.fsdecode, self.base)
             adapter = open_checkpoint(pinned, progress, self.newest)
             return AdapterBlueprint(adapter, self.base_sites, target.packing, base_source, base_place)
-        if (file := file_of(pinned, progress)) and file.suffix.lower() == ".onnx":
+        if voice := VoiceBlueprint.of(file := file_of(pinned, progress), self.threads):
+            return voice
+        if file and file.suffix.lower() == ".onnx":
             return OnnxBlueprint(file, self.threads, self.batch)
         if file and not is_gguf(file):
             return BundleBlueprint(file, self.threads, progress, target, self.image_size)

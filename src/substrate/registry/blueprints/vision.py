@@ -14,7 +14,7 @@ from substrate.core.versions import version_of
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.processors import read_processor
 from substrate.registry.blueprints.contract import Built
-from substrate.registry.blueprints.foreign import ConvertedBlueprint
+from substrate.registry.blueprints.foreign import ConvertedBlueprint, check_printable
 from substrate.tasks.classify.images import OnnxImageClassifier
 from substrate.tasks.classify.scores import Scorer
 from substrate.tasks.contract import Model
@@ -65,8 +65,7 @@ class ReadyBlueprint(VisionBlueprint):
         self._name = name
 
     def build(self, progress: Progress = silent) -> Built:
-        if not (whole := str((path := self.checkpoint.fetch_onnx(self._name, progress)).absolute())).isprintable():
-            raise SetupError(f"ONNX Runtime cannot open {whole!r}; give it a path of printable UTF-8")
+        check_printable(path := self.checkpoint.fetch_onnx(self._name, progress))
         version = version_of([self.checkpoint.settings_digest(), digest_of(path)])
         return self.at_its_size(Built(version, ready_files(self.checkpoint, self._name)))
 

@@ -1,7 +1,7 @@
 """A bundle is a zip file without compression. `bundle.json` says what it is for, and lists every other member.
 
 Under `checkpoint/` are the small files that the model reads, and under `built/` is all that was built from the rest.
-A checkpoint's own ONNX file stays with the first.
+A checkpoint's own ONNX file stays with the first. A voice is only its own files, under `voice/`.
 """
 
 import ctypes
@@ -20,11 +20,15 @@ from substrate.compiler.plan import Plan, row_bytes
 from substrate.convert.conversion import CONVERSION_VERSION
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.foreign import ConvertedBlueprint
+from substrate.registry.blueprints.voice import VoiceBlueprint
 
 NAME = "bundle.json"
 FORMAT = 2
+VOICE = "voice"
 CALLS_VERSION = 1  # rises when a field of the kernels' or the pool's structures changes its meaning
 _FIRST_LIMITS = 12  # those that 0.1.0 had
+
+Bundleable = CompiledBlueprint | ConvertedBlueprint | VoiceBlueprint
 
 
 class Versioned(msgspec.Struct):
@@ -51,10 +55,12 @@ class Manifest(Versioned):
     members: dict[str, Member]
 
 
-def fingerprint(blueprint: CompiledBlueprint | ConvertedBlueprint) -> str:
+def fingerprint(blueprint: Bundleable) -> str:
     """The server plans a bundle's programs afresh, and calls them by that plan. This covers all that those calls rely
     on, and nothing else: the kernels, the pool and the packing may change, since a bundle brings its own. Only adapters
     are packed by the server."""
+    if isinstance(blueprint, VoiceBlueprint):
+        return VOICE
     if isinstance(blueprint, ConvertedBlueprint):
         return hashlib.sha256(str(CONVERSION_VERSION).encode()).hexdigest()
     structures = [[ctypes.sizeof(field[1]) for field in each._fields_] for each in (*layout.STRUCTURES, abi.Run)]
@@ -70,10 +76,10 @@ def relied_on(plan: Plan) -> object:
     return limits, plan.weights_bytes, plan.scratch_bytes, plan.page_bytes, output, sites
 
 
-def is_callable(manifest: Manifest, blueprint: CompiledBlueprint | ConvertedBlueprint) -> bool:
+def is_callable(manifest: Manifest, blueprint: Bundleable) -> bool:
     """Format 1 fingerprinted the text of the kernels, which has changed since. Only 0.1.0 wrote it, and
     tests/release/test_stored.py shows that the server still calls programs as that release did."""
-    if manifest.format != 1 or isinstance(blueprint, ConvertedBlueprint):
+    if manifest.format != 1 or not isinstance(blueprint, CompiledBlueprint):
         return manifest.fingerprint == fingerprint(blueprint)
     packed = [member.bytes for name, member in sorted(manifest.members.items()) if name.startswith("built/weights-")]
     is_as_then = (manifest.made_by, CALLS_VERSION, PATCHES_VERSION) == ("0.1.0", 1, 1)

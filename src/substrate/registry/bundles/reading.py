@@ -16,6 +16,7 @@ from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.contract import Blueprint, Built, Footprint, Sites
 from substrate.registry.blueprints.targets import Target, read_checkpoint
 from substrate.registry.blueprints.vision import ReadyBlueprint, VisionBlueprint
+from substrate.registry.blueprints.voice import VoiceBlueprint
 from substrate.registry.bundles import manifest
 from substrate.registry.bundles.manifest import Manifest, Versioned
 from substrate.store.cache import cached_folder, content_digest
@@ -49,7 +50,10 @@ class BundleBlueprint(Blueprint):
         self._folder = cached_folder("bundles", [content_digest(path)], lambda folder: self._unpack(folder, progress))
         bundled, sizes = (FirstBundled, first_release.SIZES) if self.manifest.format == 1 else (_Bundled, None)
         checkpoint = bundled(str(path), self._folder / "checkpoint")
-        self._inner = read_checkpoint(checkpoint, self.manifest.weights, threads, sizes=sizes, image_size=image_size)
+        voices = (VoiceBlueprint.of(file, threads) for file in self._folder.glob(f"{manifest.VOICE}/*"))
+        self._inner = next(filter(None, voices), None) or read_checkpoint(
+            checkpoint, self.manifest.weights, threads, sizes=sizes, image_size=image_size
+        )
         self.kind, self.weights, self.context = self._inner.kind, self._inner.weights, self._inner.context
         if not manifest.is_callable(self.manifest, self._inner):
             raise SetupError(
@@ -71,7 +75,7 @@ class BundleBlueprint(Blueprint):
     def build(self, progress: Progress = silent) -> Built:
         if isinstance(self._inner, CompiledBlueprint):
             self._inner.read_task()
-        if isinstance(self._inner, ReadyBlueprint):
+        if isinstance(self._inner, ReadyBlueprint | VoiceBlueprint):
             return self._inner.build(progress)
         built = Built(self.manifest.version, {path.name: path for path in (self._folder / "built").iterdir()})
         return self._inner.at_its_size(built) if isinstance(self._inner, VisionBlueprint) else built

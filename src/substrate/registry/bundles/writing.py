@@ -1,4 +1,4 @@
-"""Builds a checkpoint into a bundle."""
+"""Builds a checkpoint or a voice into a bundle."""
 
 import os
 import tempfile
@@ -15,12 +15,13 @@ from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
 from substrate.models.checkpoint import Checkpoint
-from substrate.models.sources import open_checkpoint, reference_in
+from substrate.models.sources import file_of, open_checkpoint, pin, reference_in
 from substrate.models.stored import Stored
 from substrate.models.tensors import Tensors
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.targets import read_checkpoint
 from substrate.registry.blueprints.vision import ReadyBlueprint
+from substrate.registry.blueprints.voice import VoiceBlueprint
 from substrate.registry.bundles import manifest
 from substrate.registry.bundles.manifest import Manifest, Processor
 
@@ -68,11 +69,16 @@ class _Watched(Checkpoint):
 def write_bundle(
     source: str, weights: WeightFormat | None, instruction_set: str, out: Path, progress: Progress
 ) -> Manifest:
-    checkpoint = _Watched.of(plain := open_checkpoint(source, progress), "checkpoint", {})
-    blueprint = read_checkpoint(checkpoint, weights, 1, instruction_set)
+    files: dict[str, Path] = {}
+    blueprint: manifest.Bundleable
+    if voice := VoiceBlueprint.of(file_of(pinned := pin(source), progress)):
+        blueprint, within, name = voice, manifest.VOICE, pinned if reference_in(source) else Path(source).name
+    else:
+        plain = open_checkpoint(pinned, progress)
+        blueprint = read_checkpoint(_Watched.of(plain, "checkpoint", files), weights, 1, instruction_set)
+        within = "checkpoint" if isinstance(blueprint, ReadyBlueprint) else "built"
+        name = plain.source if reference_in(source) else plain.place.resolve().name
     built = blueprint.build(progress)
-    files = dict(checkpoint.seen)
-    within = "checkpoint" if isinstance(blueprint, ReadyBlueprint) else "built"
     files |= {f"{within}/{name}": path for name, path in built.files.items()}
     try:
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".bundle-") as folder:
@@ -86,7 +92,7 @@ def write_bundle(
             written = Manifest(
                 format=manifest.FORMAT,
                 made_by=version("substrate-inference"),
-                source=plain.source if reference_in(source) else plain.place.resolve().name,
+                source=name,
                 version=built.version,
                 weights=blueprint.weights or "int8",
                 processor=processor,

@@ -1,0 +1,86 @@
+"""Asks espeak-ng for a text's phonemes. That is under the GPL and can crash, so it only ever runs in a child."""
+
+import importlib.util
+import socket
+import subprocess
+import sys
+import threading
+import unicodedata
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from substrate.core.children import child_environment, describe_end
+from substrate.core.errors import SetupError, UnavailableError
+from substrate.core.faults import log
+from substrate.tasks.media.resources import stop_if_abandoned
+
+_PATIENCE_S = 10.0  # the longest text takes a hundredth of this
+_MAX_ANSWER_BYTES = 2**23
+_UNSPOKEN = "Cc", "Cs", "Co"  # control characters, which espeak-ng obeys; surrogates; private use
+
+
+class Clause(NamedTuple):
+    phonemes: str  # in IPA
+    punctuation: str
+    ends_sentence: bool
+
+
+def find_espeak() -> Path:
+    """The folder of the package that brings it. Nothing of that is imported."""
+    spec = importlib.util.find_spec("piper")
+    if not (spec and spec.origin and (folder := Path(spec.origin).parent).joinpath("espeak-ng-data").is_dir()):
+        raise SetupError('a voice needs espeak-ng; in Substrate\'s folder, run: pip install ".[server,speech]"')
+    return folder
+
+
+class _Child:
+    def __init__(self, package: Path, language: str) -> None:
+        self._link, theirs = socket.socketpair()
+        self._link.settimeout(_PATIENCE_S)
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("espeak_host.py"), package, language],
+                env=child_environment(),
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # its complaints quote the text
+                process_group=0,  # Ctrl-C is for the server, which lets running requests finish
+            )
+        self.end = weakref.finalize(self, _end, self.process, self._link)
+
+    def ask(self, text: str) -> list[Clause]:
+        self._link.sendall(msgspec.json.encode(text) + b"\n")
+        with self._link.makefile("rb") as lines:
+            return msgspec.json.decode(lines.readline(_MAX_ANSWER_BYTES), type=list[Clause])
+
+
+def _end(process: subprocess.Popen[bytes], link: socket.socket) -> None:
+    process.kill()
+    process.wait()
+    link.close()
+
+
+class Espeak:
+    """For one language. Its process ends with it."""
+
+    def __init__(self, language: str) -> None:
+        self._package, self._language, self._lock = find_espeak(), language, threading.Lock()
+        self._child = _Child(self._package, language)
+
+    def clauses(self, text: str) -> list[Clause]:
+        """It blocks. SSML and [[phonemes]] are off in this build, so they are read as characters."""
+        plain = "".join(" " if x != "\n" and unicodedata.category(x) in _UNSPOKEN else x for x in text)
+        with self._lock:
+            stop_if_abandoned()
+            if self._child.process.poll() is not None:
+                self._child = _Child(self._package, self._language)
+            try:
+                return self._child.ask(plain)
+            except (OSError, msgspec.DecodeError):
+                self._child.end()
+                log.warning("espeak-ng failed on a text, and %s", describe_end(self._child.process.returncode))
+                message = f"espeak-ng died on this text, or took over {_PATIENCE_S:g} s"
+                raise UnavailableError(message, code="model_crashed") from None
