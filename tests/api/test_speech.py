@@ -124,6 +124,11 @@ def test_an_overlong_sentence_is_cut_after_clauses_and_nothing_is_lost(say):
     assert "".join(parts).count(clause) == 40
 
 
+def test_a_clause_too_long_for_espeak_loses_no_word(say):
+    said = said_in(say("Count: " + " ".join(map(str, range(100, 300)))).content)
+    assert "".join(said).count("hˈʌnd") == 200
+
+
 def test_a_budget_is_kept_or_refused(say, speaker):
     assert say(budget_ms=0.01).json()["error"]["code"] == "budget_unmeetable"
     assert said_in((response := say(budget_ms=60_000)).content) == PHONEMES

@@ -59,6 +59,8 @@ def refusal(verdict: Verdict, call: Call[Any]) -> SubstrateError:
             pace_ms = call.predicted_ms = math.ceil(10 * needed_ms) / 10
             message = f"this needs {pace_ms:g} ms for a token {company}, and has {budget.token_budget_ms:g} ms"
             return _unmeetable(message, pace_ms)
+        case "pace":
+            return _unmeetable(f"this cannot be made as fast as it is played {company}; no budget would help", None)
         case "time" if budget.budget_ms:
             budget_ms = call.predicted_ms = _with_way_back(call, needed_ms)
             message = f"this needs a budget of about {budget_ms} ms {company}, and has {budget.budget_ms:g} ms"

@@ -34,7 +34,7 @@ from substrate.api.openai.embeddings import EmbeddingParameters, Embeddings
 from substrate.api.openai.models import Model, Models
 from substrate.api.openai.responses.output import RESPONSE_EVENTS, Response
 from substrate.api.openai.responses.parameters import ResponseParameters
-from substrate.api.openai.speech import SpeechParameters
+from substrate.api.openai.speech import SpeechDelta, SpeechDone, SpeechParameters
 from substrate.api.rest.act import ActParameters, ActReply
 from substrate.api.rest.classify import ClassifyParameters, ClassifyReply
 from substrate.api.rest.health import Health
@@ -57,6 +57,7 @@ from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.traces import Outcome, Trace
 from substrate.evaluation.blocks import NAMES
 from substrate.registry.admin import Row
+from substrate.tasks.speak.sound import ENCODINGS
 
 JSON = "application/json"
 EVENTS = "text/event-stream"
@@ -185,7 +186,13 @@ OPERATIONS = {
     "POST /classify": Operation("classify_as_vllm", "The same, at vLLM's path", ClassifyReply, ClassifyParameters),
     "POST /v1/audio/transcriptions": _speech("transcribe", "The words in a recording"),
     "POST /v1/audio/translations": _speech("translate", "The words in a recording, in English"),
-    "POST /v1/audio/speech": Operation("speak", "Say a text aloud", None, SpeechParameters),
+    "POST /v1/audio/speech": Operation(
+        "speak",
+        "Say a text aloud",
+        body=SpeechParameters,
+        events=(SpeechDelta, SpeechDone),
+        other_types=[each.media_type for each in ENCODINGS.values()],
+    ),
     "POST /v1/vision/detect": Operation("detect", "The boxes in an image", DetectReply, DetectParameters),
     "POST /v1/vision/segment": Operation("segment", "The masks in an image", SegmentReply, SegmentParameters),
     "POST /v1/vision/depth": Operation("depth", "The depth of each pixel", DepthReply, DepthParameters),

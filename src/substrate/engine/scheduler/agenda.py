@@ -101,14 +101,22 @@ class Pacing(Generic[Job]):
     def add(self, entry: JobState[Job], since_ms: float) -> None:
         if not entry.promise or not (pace_ms := entry.promise.pace_ms):
             return
-        rates, (streams, before) = self._rates[entry.queue], self._queues.get(entry.queue, (0, 0.0))
-        steps = before + 1 / pace_ms if streams % entry.queue.max_outputs == 0 else max(before, 1 / pace_ms)
-        self._queues[entry.queue] = streams + 1, steps
-        length = min(entry.demand.length + _PACE_HORIZON, entry.promise.final_length)
-        load = rates.turn_ms(1, length, 1) / pace_ms + (rates.step_ms + self._gap_ms) * (steps - before)
+        if task := entry.demand.each_output:
+            rates = self._rates[task.queue]
+            load = (rates.encoder_ms(task) + rates.step_ms + self._gap_ms) / pace_ms
+        else:
+            load = self._join_steps(entry, pace_ms, entry.promise.final_length)
         self.load += load
         self.load_of[entry.share] += load
         self._offset_ms += load * since_ms
+
+    def _join_steps(self, entry: JobState[Job], pace_ms: float, final_length: int) -> float:
+        """Returns the load that a row in each of them adds."""
+        rates, (streams, before) = self._rates[entry.queue], self._queues.get(entry.queue, (0, 0.0))
+        steps = before + 1 / pace_ms if streams % entry.queue.max_outputs == 0 else max(before, 1 / pace_ms)
+        self._queues[entry.queue] = streams + 1, steps
+        length = min(entry.demand.length + _PACE_HORIZON, final_length)
+        return rates.turn_ms(1, length, 1) / pace_ms + (rates.step_ms + self._gap_ms) * (steps - before)
 
     def until(self, time_ms: float) -> float:
         return self.load * time_ms - self._offset_ms

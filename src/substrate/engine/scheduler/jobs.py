@@ -73,6 +73,9 @@ class Demand:
     repeats: int = 0
     is_whole: bool = False  # its rows are of no use in a step that has no time for them all
     uncut: tuple[range, ...] = ()  # runs of positions, within which no step may end
+    # Of a paced stream whose outputs are encoder tasks: a usual one, and, since they last unequally, when this is due.
+    each_output: EncoderTask | None = None
+    due_ms: float | None = None
 
     def cut(self, position: int, rows: int) -> int:
         """The most of so many rows from `position` on that a step can take."""
@@ -167,6 +170,9 @@ class JobState(Generic[Job]):
 
     def after_step(self, now_ms: float) -> None:
         """Once what was due is done, a pace sets the next deadline, and any other job goes on as best effort."""
+        if self.promise and self.demand.due_ms is not None:
+            self.due_ms, self.pacing = self.demand.due_ms, True
+            return
         if self.demand.expects is not None:
             self.due_length = self.demand.length + self.demand.expects
         if not self.promise or (done := self.demand.length - self.due_length + 1) <= 0:

@@ -1,6 +1,7 @@
 """Asks espeak-ng for a text's phonemes. That is under the GPL and can crash, so it only ever runs in a child."""
 
 import importlib.util
+import re
 import socket
 import subprocess
 import sys
@@ -17,8 +18,11 @@ from substrate.core.errors import SetupError, UnavailableError
 from substrate.core.faults import log
 from substrate.tasks.media.resources import stop_if_abandoned
 
-_PATIENCE_S = 10.0  # the longest text takes a hundredth of this
+_PATIENCE_S = 10.0  # the longest text takes tens of milliseconds
 _MAX_ANSWER_BYTES = 2**23
+_LONG_CLAUSE = 600  # characters of IPA; its buffers hold about twice as many
+# Where a text may be halved, best first: after a sentence, a clause, a word or any character, if more follows.
+_BREAKS = [re.compile(f"{end}(?=.)", re.DOTALL) for end in (r"[.!?]\s", r"[,;:]\s", r"\s", ".")]
 _UNSPOKEN = "Cc", "Cs", "Co"  # control characters, which espeak-ng obeys; surrogates; private use
 
 
@@ -73,12 +77,24 @@ class Espeak:
     def clauses(self, text: str) -> list[Clause]:
         """It blocks. SSML and [[phonemes]] are off in this build, so they are read as characters."""
         plain = "".join(" " if x != "\n" and unicodedata.category(x) in _UNSPOKEN else x for x in text)
+        return self._whole(plain)
+
+    def _whole(self, text: str) -> list[Clause]:
+        """espeak-ng drops the end of a clause that overflows its buffers, so a text with a long one goes in halves."""
+        clauses = self._ask(text)
+        if len(text) < 2 or all(len(each.phonemes) < _LONG_CLAUSE for each in clauses):
+            return clauses
+        ends = next(filter(None, ([x.end() for x in pattern.finditer(text)] for pattern in _BREAKS)))
+        middle = min(ends, key=lambda end: abs(end - len(text) / 2))
+        return self._whole(text[:middle]) + self._whole(text[middle:])
+
+    def _ask(self, text: str) -> list[Clause]:
         with self._lock:
             stop_if_abandoned()
             if self._child.process.poll() is not None:
                 self._child = _Child(self._package, self._language)
             try:
-                return self._child.ask(plain)
+                return self._child.ask(text)
             except (OSError, msgspec.DecodeError):
                 self._child.end()
                 log.warning("espeak-ng failed on a text, and %s", describe_end(self._child.process.returncode))

@@ -44,10 +44,15 @@ class Speaking(Job):
         self._sound_ends_ms = 0.0
         self._due_ms: float | None = None
 
+    @property
+    def pace_ms(self) -> float | None:
+        return self._usual_ids * _ID_MS * self._config.inference.length_scale / self._script.speed or None
+
     def demand(self) -> Demand | None:
         if not self._sentences:
             return None
-        return Demand(encoder_task=self._runner.encoder_task(len(self._sentences[0])))
+        task, usual = self._runner.encoder_task(len(self._sentences[0])), self._runner.encoder_task(self._usual_ids)
+        return Demand(encoder_task=task, each_output=usual, due_ms=self._due_ms)
 
     def feed(self) -> Feed:
         ids, scales, speaker = self._sentences[0], self._config.inference, self._script.speaker
