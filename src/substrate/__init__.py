@@ -7,10 +7,12 @@ if TYPE_CHECKING:
     from substrate.client.asynchronous import AsyncClient
     from substrate.client.calls import Ranked
     from substrate.client.control import ControlLoop
+    from substrate.client.listening import Transcript
     from substrate.client.synchronous import Client
     from substrate.client.vision import DepthMap, Mask, draw
     from substrate.core.classification import Classification, Entity, ScoredLabel
     from substrate.core.errors import BudgetError, RequestError, SubstrateError, UnavailableError
+    from substrate.core.transcription import Word
     from substrate.core.vision import Detection
 
 __all__ = [
@@ -27,7 +29,9 @@ __all__ = [
     "RequestError",
     "ScoredLabel",
     "SubstrateError",
+    "Transcript",
     "UnavailableError",
+    "Word",
     "draw",
 ]
 _HOMES = {
@@ -41,6 +45,8 @@ _HOMES = {
     "Mask": "client.vision",
     "Ranked": "client.calls",
     "ScoredLabel": "core.classification",
+    "Transcript": "client.listening",
+    "Word": "core.transcription",
     "draw": "client.vision",
 }
 

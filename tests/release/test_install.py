@@ -19,7 +19,7 @@ from tests.support.checkpoints import RECITAL
 from tests.support.servers import KEY, Server
 
 ROOT = Path(__file__).parents[2]
-SDK_NEEDS = {"anyio", "certifi", "h11", "httpcore", "httpx", "idna", "typing_extensions"}
+SDK_NEEDS = {"anyio", "certifi", "h11", "httpcore", "httpx", "idna", "typing_extensions", "websockets"}
 ADVICE = 'error: the substrate command needs cyclopts; install the project with `pip install ".[server]"`\n'
 STREAM = """
 import sys, substrate
@@ -65,7 +65,8 @@ def test_the_wheel_holds_the_package_with_its_data_and_nothing_else(wheel):
 def test_the_base_install_asks_only_for_what_the_sdk_needs(wheel):
     with zipfile.ZipFile(wheel) as archive:
         metadata = archive.read(next(name for name in archive.namelist() if name.endswith("/METADATA"))).decode()
-    assert re.findall(r"^Requires-Dist: ([\w-]+)(?!.*extra ==)", metadata, re.MULTILINE) == ["anyio", "httpx"]
+    needs = re.findall(r"^Requires-Dist: ([\w-]+)(?!.*extra ==)", metadata, re.MULTILINE)
+    assert needs == ["anyio", "httpx", "websockets"]
 
 
 def test_the_sdk_works_alone_and_without_the_modules_that_windows_lacks(sdk_alone, server):

@@ -8,6 +8,7 @@ from tests.support.kinds import WORDS
 from tests.support.policies import make_tiny_policy
 from tests.support.servers import serving
 from tests.support.vision_models import make_depth, make_vit
+from tests.support.voices import make_voice
 
 
 @pytest.fixture(scope="session")
@@ -53,6 +54,11 @@ def depth_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def whisper(tmp_path_factory):
     return make_whisper(tmp_path_factory.mktemp("whisper"))
+
+
+@pytest.fixture(scope="session")
+def voice(tmp_path_factory):
+    return make_voice(tmp_path_factory.mktemp("voice"))
 
 
 @pytest.fixture(scope="session")
@@ -105,11 +111,12 @@ def floor(tiny, bert, reranker, classifier, whisper, idefics):
 
 
 @pytest.fixture(scope="session")
-def every_kind(tmp_path_factory, tiny, bert, reranker, classifier, whisper, idefics, policy, depth_model):
+def every_kind(tmp_path_factory, tiny, bert, reranker, classifier, whisper, voice, idefics, policy, depth_model):
     """The tiny models that `kinds` asks for, by name."""
     words = graphs.saved(tmp_path_factory.mktemp("words"), WORDS)
     texts = {"chat": tiny, "embed": bert, "rerank": reranker, "classify": classifier}
-    return texts | {"speech": whisper, "see": idefics, "arm": policy, "depth": depth_model, "words": words}
+    speech = {"speech": whisper, "voice": voice}
+    return texts | speech | {"see": idefics, "arm": policy, "depth": depth_model, "words": words}
 
 
 @pytest.fixture

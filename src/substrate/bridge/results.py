@@ -1,5 +1,7 @@
 """What a destination gets: how a request ended, its caller's metadata, and its answer. Never its input."""
 
+import io
+import wave
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -10,6 +12,7 @@ from substrate.backends.arrays import as_json
 from substrate.core.classification import Classification
 from substrate.core.embedding import Vectors, rank
 from substrate.core.generation import Delta, join_deltas
+from substrate.core.speaking import Spoken
 from substrate.core.tensors import Tensor
 from substrate.core.traces import Trace
 from substrate.core.transcription import Heard
@@ -19,6 +22,7 @@ _FACTS = (
     *("tenant", "model", "version", "kind", "node", "outcome", "error", "on_time"),
     *("budget_ms", "latency_ms", "input_tokens", "output_tokens"),
 )
+_MAX_SOUND_BYTES = 2**19  # 12 s of a usual voice. In base64, it fits the 1 MB that many receivers take
 
 
 def encode_result(id: str, trace: Trace, metadata: Mapping[str, Any], events: Sequence[Any]) -> bytes:
@@ -58,7 +62,17 @@ def _classifications(parts: Sequence[Sequence[Classification]]) -> object:
 def _transcript(pieces: Sequence[Heard]) -> object:
     segments = [{"start_s": x.start_s, "end_s": x.end_s, "text": x.text} for piece in pieces for x in piece.segments]
     text, last = "".join(piece.text for piece in pieces), pieces[-1]
-    return {"text": text, "language": last.language, "duration_s": last.duration_s, "segments": segments}
+    words = {"words": [word for piece in pieces for word in piece.words]} if any(x.words for x in pieces) else {}
+    return {"text": text, "language": last.language, "duration_s": last.duration_s, "segments": segments} | words
+
+
+def _sound(pieces: Sequence[Spoken]) -> object:
+    size, rate, file = sum(len(piece.samples) for piece in pieces), pieces[0].sample_rate if pieces else None, None
+    if rate and size <= _MAX_SOUND_BYTES:
+        with wave.open(file := io.BytesIO(), "wb") as writer:
+            writer.setparams((1, 2, rate, 0, "NONE", ""))
+            writer.writeframes(b"".join(piece.samples for piece in pieces))
+    return {"duration_s": round(size / 2 / (rate or 1), 3), "sample_rate": rate, "audio": file and file.getvalue()}
 
 
 def _outputs(events: Sequence[Sequence[Tensor]]) -> object:
@@ -71,6 +85,7 @@ _ANSWERS: dict[str, Callable[[Sequence[Any]], object]] = {
     "rerank": lambda parts: {"results": rank(parts)},
     "classify": _classifications,
     "transcribe": _transcript,
+    "speak": _sound,
     "detect": lambda events: {"objects": events[0]},
     "segment": lambda events: {"masks": events[0]},
     "depth": lambda events: events[0],

@@ -3,21 +3,33 @@
 import asyncio
 import inspect
 import ssl
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing
-from typing import Any, Self, TypeVar, Unpack, overload
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import AsyncExitStack, aclosing
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 import httpx
 
 from substrate.client import calls
 from substrate.client.attempt import Attempt, as_pieces
-from substrate.client.media import Media
+from substrate.client.listening import ChunkReader, Listener, Transcript, Unanswered
+from substrate.client.media import Media, pcm, pcm_chunks, with_length
 from substrate.client.service import Service
 from substrate.client.vision import DepthMap, Mask
+from substrate.client.wire import Reader, StreamReader
 from substrate.core.acting import Actions
 from substrate.core.budget import Budget
 from substrate.core.classification import Classification
 from substrate.core.errors import SubstrateError
+from substrate.core.transcription import Word
 from substrate.core.vision import Detection
 
 R = TypeVar("R")
@@ -63,17 +75,7 @@ class AsyncClient:
     ) -> AsyncIterator[str]:
         budget = Budget(budget_ms, token_budget_ms, streamed=True)
         attempt = Attempt(lambda: calls.generate(model, input, options, stream=True), budget, fallback, metadata)
-        try:
-            response = await self._post(attempt)
-        except (SubstrateError, TimeoutError) as error:
-            if isinstance(value := await self._give_up(attempt, error), AsyncIterable):
-                async for piece in value:
-                    yield piece
-            else:
-                for piece in as_pieces(value):
-                    yield piece
-            return
-        async with aclosing(self._service.pieces(response, attempt.call.wants_json)) as pieces:
+        async with aclosing(self._stream(attempt, StreamReader(attempt.call.wants_json))) as pieces:
             async for piece in pieces:
                 yield piece
 
@@ -166,17 +168,110 @@ class AsyncClient:
     ) -> Any:
         return await self._ask(lambda: calls.classify(model, input, options), budget_ms, fallback, metadata)
 
+    @overload
     async def transcribe(
         self,
         model: str,
         audio: Media,
         *,
+        word_times: Literal[False] = False,
         budget_ms: float | None = None,
         fallback: Callable[[], T | Awaitable[T]] | None = None,
         metadata: calls.Metadata | None = None,
         **options: Unpack[calls.TranscribeOptions],
-    ) -> str | T:
-        return await self._ask(lambda: calls.transcribe(model, audio, options), budget_ms, fallback, metadata)
+    ) -> str | T: ...
+
+    @overload
+    async def transcribe(
+        self,
+        model: str,
+        audio: Media,
+        *,
+        word_times: Literal[True],
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.TranscribeOptions],
+    ) -> list[Word] | T: ...
+
+    async def transcribe(
+        self,
+        model: str,
+        audio: Media,
+        *,
+        word_times: bool = False,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.TranscribeOptions],
+    ) -> Any:
+        return await self._ask(
+            lambda: calls.transcribe(model, audio, word_times, options), budget_ms, fallback, metadata
+        )
+
+    async def listen(
+        self,
+        model: str,
+        audio: AsyncIterable[Media] | Iterable[Media],
+        *,
+        sample_rate: int,
+        detect_turns: bool = True,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.ListenOptions],
+    ) -> AsyncIterator[Transcript[str | T]]:
+        budget = Budget(budget_ms)
+        call = calls.listen(model, sample_rate, detect_turns, budget_ms, options)
+        listener = Listener(self._service, lambda: Attempt(lambda: call, budget, fallback, metadata), detect_turns)
+        async with AsyncExitStack() as stack:
+            if isinstance(audio, AsyncIterable):
+                chunks: AsyncIterable[bytes] = (pcm(chunk) async for chunk in audio)
+            else:
+                chunks = reader = ChunkReader(pcm_chunks(audio))
+                stack.push_async_callback(asyncio.to_thread, reader.close)
+            async for news in await stack.enter_async_context(aclosing(listener.news(chunks))):
+                if isinstance(news, Unanswered):
+                    yield Transcript(news.turn, await self._give_up(news.attempt, news.error), True, news.error)
+                else:
+                    yield news
+
+    async def speak(
+        self,
+        model: str,
+        input: str,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.SpeakOptions],
+    ) -> bytes | T:
+        attempt = Attempt(
+            lambda: calls.speak(model, input, options), Budget(budget_ms, streamed=True), fallback, metadata
+        )
+        try:
+            pieces = self._service.pieces(await self._post(attempt), calls.sound_reader(options))
+            return with_length(b"".join([piece async for piece in pieces]))
+        except (SubstrateError, TimeoutError) as error:
+            value: T = await self._give_up(attempt, error)
+            return value
+
+    async def speak_stream(
+        self,
+        model: str,
+        input: str,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], object] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.SpeakOptions],
+    ) -> AsyncIterator[bytes]:
+        attempt = Attempt(
+            lambda: calls.speak(model, input, options), Budget(budget_ms, streamed=True), fallback, metadata
+        )
+        async with aclosing(self._stream(attempt, calls.sound_reader(options))) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def detect(
         self,
@@ -252,6 +347,21 @@ class AsyncClient:
         except (SubstrateError, TimeoutError) as error:
             value: T = await self._give_up(attempt, error)
             return value
+
+    async def _stream(self, attempt: Attempt[Any, Any], reader: Reader[R]) -> AsyncGenerator[R]:
+        try:
+            response = await self._post(attempt)
+        except (SubstrateError, TimeoutError) as error:
+            if isinstance(value := await self._give_up(attempt, error), AsyncIterable):
+                async for piece in value:
+                    yield piece
+            else:
+                for piece in as_pieces(value):
+                    yield piece
+            return
+        async with aclosing(self._service.pieces(response, reader)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def _post(self, attempt: Attempt[Any, Any]) -> httpx.Response:
         try:

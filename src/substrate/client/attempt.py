@@ -35,8 +35,8 @@ class Attempt(Generic[R, T]):
         self.url: str | None = None  # the address last tried
         self.response: httpx.Response | None = None
         self._model, self._fallback = str(self.call.model)[:MAX_NAME_LENGTH], fallback
-        self._id = f"req_{secrets.token_hex(16)}"
-        self._headers = {"Content-Type": self.call.content_type, "x-request-id": self._id} | metadata_header(metadata)
+        self.id = f"req_{secrets.token_hex(16)}"
+        self.headers = {"x-request-id": self.id} | metadata_header(metadata)
 
     @property
     def left_s(self) -> float | None:
@@ -51,17 +51,19 @@ class Attempt(Generic[R, T]):
             budget_ms = max(self.left_s * 1000, 0.001)
         self.url = url
         budgets = {"Substrate-Budget-Ms": budget_ms, "Substrate-Token-Budget-Ms": self.budget.token_budget_ms}
-        return self._headers | {name: str(float(ms)) for name, ms in budgets.items() if ms}
+        headers = self.headers | {"Content-Type": self.call.content_type}
+        return headers | {name: str(float(ms)) for name, ms in budgets.items() if ms}
 
     def result(self, response: httpx.Response) -> R:
         with wire.expecting_substrate():
             return self.call.read(response.json())
 
+    def late(self) -> BudgetError:
+        return BudgetError(f"no answer came in {self.budget.budget_ms} ms")
+
     def give_up(self, cause: SubstrateError | TimeoutError, report: Callable[[Fallback, str | None], None]) -> T:
         """The fallback's value; or, with none or for a mistake of the caller's, an error."""
-        error = (
-            cause if isinstance(cause, SubstrateError) else BudgetError(f"no answer came in {self.budget.budget_ms} ms")
-        )
+        error = cause if isinstance(cause, SubstrateError) else self.late()
         if isinstance(error, RequestError):
             raise error
         if self._fallback is None:
@@ -70,15 +72,16 @@ class Attempt(Generic[R, T]):
             raise error
         budget_ms, reason = self.budget.budget_ms and float(self.budget.budget_ms), _reason(error)
         report(
-            Fallback(self._id, self._time, self._model, budget_ms, reason),
+            Fallback(self.id, self._time, self._model, budget_ms, reason),
             None if reason == "unreachable" else self.url,
         )
         return self._fallback()
 
 
 def as_pieces(value: object) -> Iterator[Any]:
-    """What a stream's fallback returned: a text, or the pieces of one."""
-    return iter(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | dict) else iter([value])
+    """What a stream's fallback returned: a text or a sound, or the pieces of one."""
+    is_whole = isinstance(value, str | bytes | bytearray | memoryview | dict)
+    return iter(value) if isinstance(value, Iterable) and not is_whole else iter([value])
 
 
 def _reason(error: SubstrateError) -> FallbackReason:

@@ -8,14 +8,16 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
+from urllib.parse import urlencode
 
 from substrate.client.media import Media, audio_file, camera_image, image_url
 from substrate.client.vision import DepthMap, Mask
-from substrate.client.wire import check_whole
+from substrate.client.wire import SoundReader, check_whole
 from substrate.core.acting import Actions
 from substrate.core.classification import Classification, Entity, ScoredLabel
 from substrate.core.errors import RequestError
 from substrate.core.requests import ROUTES
+from substrate.core.transcription import Word
 from substrate.core.vision import Detection
 
 R = TypeVar("R")
@@ -64,6 +66,18 @@ class TranscribeOptions(TypedDict, total=False):
     language: str | None
     prompt: str | None
     translate: bool
+
+
+class ListenOptions(TypedDict, total=False):
+    language: str | None
+    prompt: str | None
+    silence_ms: int | None
+
+
+class SpeakOptions(TypedDict, total=False):
+    voice: str | None
+    speed: float | None
+    response_format: str | None
 
 
 class SegmentOptions(TypedDict, total=False):
@@ -160,9 +174,13 @@ def classify(model: str, input: str | Iterable[str] | None, options: ClassifyOpt
     return PreparedRequest(model, ROUTES["classify"], _json(model=model, input=texts, **fields), read)
 
 
-def transcribe(model: str, audio: Media, options: TranscribeOptions) -> PreparedRequest[str]:
+def transcribe(model: str, audio: Media, word_times: bool, options: TranscribeOptions) -> PreparedRequest[Any]:
+    def read(reply: Any) -> Any:
+        return [Word(x["word"], x["start"], x["end"]) for x in reply["words"]] if word_times else str(reply["text"])
+
     _check_keywords(options, TranscribeOptions.__optional_keys__)
     fields = {"model": model, "language": options.get("language"), "prompt": options.get("prompt")}
+    fields["timestamp_granularities"] = "word" if word_times else None
     parts = {f'name="{name}"': _utf8(value) for name, value in fields.items() if value}
     parts['name="file"; filename="audio"'] = audio_file(audio, options.get("sample_rate"))
     border = secrets.token_hex(16)
@@ -170,9 +188,34 @@ def transcribe(model: str, audio: Media, options: TranscribeOptions) -> Prepared
     pieces = [piece for pair in zip(heads, parts.values(), strict=True) for piece in pair]
     body = b"".join([pieces[0].lstrip(), *pieces[1:], f"\r\n--{border}--\r\n".encode()])
     path = "/v1/audio/translations" if options.get("translate") else ROUTES["transcribe"]
-    return PreparedRequest(
-        model, path, body, lambda reply: str(reply["text"]), f"multipart/form-data; boundary={border}"
-    )
+    return PreparedRequest(model, path, body, read, f"multipart/form-data; boundary={border}")
+
+
+def listen(
+    model: str, sample_rate: int, detect_turns: bool, budget_ms: float | None, options: ListenOptions
+) -> PreparedRequest[str]:
+    """Its body is the first message of a WebSocket."""
+    _check_keywords(options, ListenOptions.__optional_keys__)
+    detection = {"type": "server_vad", "silence_duration_ms": options.get("silence_ms")}
+    settings = {
+        "format": {"type": "audio/pcm", "rate": int(sample_rate)},
+        "transcription": {"language": options.get("language"), "prompt": options.get("prompt")},
+        "turn_detection": detection if detect_turns else None,
+    }
+    query = urlencode({"model": _utf8(model)} | ({"budget_ms": float(budget_ms)} if budget_ms else {}))
+    body = _json(type="session.update", session={"type": "transcription", "audio": {"input": settings}})
+    return PreparedRequest(model, f"/v1/realtime?{query}", body, str)
+
+
+def speak(model: str, input: str, options: SpeakOptions) -> PreparedRequest[bytes]:
+    """Its reply is read by a `sound_reader`."""
+    _check_keywords(options, SpeakOptions.__optional_keys__)
+    fields = {"response_format": "wav"} | {name: value for name, value in options.items() if value is not None}
+    return PreparedRequest(model, ROUTES["speak"], _json(model=model, input=input, **fields), bytes)
+
+
+def sound_reader(options: SpeakOptions) -> SoundReader:
+    return SoundReader(2 if options.get("response_format") == "pcm" else 1)
 
 
 def detect(model: str, image: Media, threshold: float | None, camera: str | None) -> PreparedRequest[list[Detection]]:

@@ -1,6 +1,7 @@
 """The SDK's connection to its servers. Both clients send through it; it has no timer and no fallback of its own."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import ssl
@@ -9,18 +10,21 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import Future
-from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio._backends._asyncio  # noqa: F401  (or httpx would import it within the first call's budget)
 import httpx
+from websockets.asyncio.client import ClientConnection
 
 from substrate.client import wire
 from substrate.client.attempt import Attempt
 from substrate.client.reporter import Reporter
+from substrate.client.sockets import open_session
 from substrate.client.tls import context_from_environment
 from substrate.core.budget import OUTCOME_HEADER
 from substrate.core.errors import BudgetError, UnavailableError
+
+P = TypeVar("P")
 
 _INTERVAL_S = 10.0
 _IDLE_S = 60.0  # without a call, after which the client counts as out of use
@@ -123,6 +127,7 @@ class Service:
         self._ranking = Ranking(wire.addresses(base_url))
         headers, context = wire.key_headers(api_key), context or context_from_environment()
         self._http = httpx.AsyncClient(headers=headers, limits=wire.LIMITS, verify=context)
+        self._headers, self._context = headers, context
         self._prober = AddressProber(self._ranking, context)
         self.reporter = Reporter(lambda: self._ranking.urls, httpx.Client(headers=headers, verify=context))
 
@@ -138,25 +143,45 @@ class Service:
                     raise
         return await self._post_to(last, attempt, wire.TIMEOUT)
 
-    async def pieces(self, response: httpx.Response, wants_json: bool) -> AsyncGenerator[str]:
-        reader = wire.StreamReader(wants_json)
-        async with aclosing(response):
+    async def connect(self, attempt: Attempt[Any, Any], patience_s: float) -> ClientConnection:
+        """As `post`, for a WebSocket. The call's body is its first message."""
+        *others, last = self._ranking.urls
+        self._prober.note_use()
+        for url in others:
+            with contextlib.suppress(UnavailableError, BudgetError):
+                return await self._connect_to(url, attempt, min(patience_s, wire.CONNECT_S))
+        return await self._connect_to(last, attempt, patience_s)
+
+    async def pieces(self, response: httpx.Response, reader: wire.Reader[P]) -> AsyncGenerator[P]:
+        async with contextlib.aclosing(response):
             with wire.reaching(str(response.url)):
                 async for data in response.aiter_bytes():
-                    for text in reader.feed(data):
-                        yield text
+                    for piece in reader.feed(data):
+                        yield piece
         reader.finish()
+
+    def demote(self, attempt: Attempt[Any, Any]) -> None:
+        if attempt.url:
+            self._ranking.demote(attempt.url)
 
     async def abandon(self, attempt: Attempt[Any, Any]) -> None:
         """Its time has run out. A stream may have begun at that very moment."""
-        if attempt.url:
-            self._ranking.demote(attempt.url)
+        self.demote(attempt)
         if attempt.response:
             await attempt.response.aclose()
 
     async def close(self) -> None:
         self._prober.close()
         await self._http.aclose()
+
+    async def _connect_to(self, url: str, attempt: Attempt[Any, Any], patience_s: float) -> ClientConnection:
+        attempt.url, call = url, attempt.call
+        try:
+            headers = self._headers | attempt.headers
+            return await open_session(url + call.path, call.body, headers, self._context, patience_s)
+        except UnavailableError:
+            self._ranking.demote(url)
+            raise
 
     async def _post_to(self, url: str, attempt: Attempt[Any, Any], patience: httpx.Timeout) -> httpx.Response:
         request = self._http.build_request(

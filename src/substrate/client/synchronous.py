@@ -7,20 +7,24 @@ deadline whatever the request is stuck in: a name lookup, a connection, or a rep
 import asyncio
 import os
 import ssl
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar, Unpack, overload
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 import httpx
 
 from substrate.client import calls
 from substrate.client.attempt import Attempt, as_pieces
-from substrate.client.media import Media
+from substrate.client.listening import ChunkReader, Listener, Transcript, Unanswered
+from substrate.client.media import Media, pcm_chunks, with_length
 from substrate.client.service import Service, loop_of
 from substrate.client.vision import DepthMap, Mask
+from substrate.client.wire import Reader, StreamReader
 from substrate.core.acting import Actions
 from substrate.core.budget import Budget
 from substrate.core.classification import Classification
 from substrate.core.errors import SubstrateError
+from substrate.core.transcription import Word
 from substrate.core.vision import Detection
 
 R = TypeVar("R")
@@ -67,17 +71,7 @@ class Client:
         """The answer, piece by piece. The budget is for its first token. Closing the iterator stops the work."""
         budget = Budget(budget_ms, token_budget_ms, streamed=True)
         attempt = Attempt(lambda: calls.generate(model, input, options, stream=True), budget, fallback, metadata)
-        try:
-            pieces = self._service.pieces(self._post(attempt), attempt.call.wants_json)
-        except (SubstrateError, TimeoutError) as error:
-            yield from as_pieces(attempt.give_up(error, self._service.reporter.report))
-            return
-        try:
-            while (piece := self._wait(_next(pieces))) is not None:
-                yield piece
-        except GeneratorExit:
-            asyncio.run_coroutine_threadsafe(pieces.aclose(), self._loop)
-            raise
+        yield from self._stream(attempt, StreamReader(attempt.call.wants_json))
 
     @overload
     def embed(
@@ -171,18 +165,106 @@ class Client:
         """The labels of one text or of an `image`, or a list of such results for a list of texts."""
         return self._ask(lambda: calls.classify(model, input, options), budget_ms, fallback, metadata)
 
+    @overload
     def transcribe(
         self,
         model: str,
         audio: Media,
         *,
+        word_times: Literal[False] = False,
         budget_ms: float | None = None,
         fallback: Callable[[], T] | None = None,
         metadata: calls.Metadata | None = None,
         **options: Unpack[calls.TranscribeOptions],
-    ) -> str | T:
+    ) -> str | T: ...
+
+    @overload
+    def transcribe(
+        self,
+        model: str,
+        audio: Media,
+        *,
+        word_times: Literal[True],
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.TranscribeOptions],
+    ) -> list[Word] | T: ...
+
+    def transcribe(
+        self,
+        model: str,
+        audio: Media,
+        *,
+        word_times: bool = False,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.TranscribeOptions],
+    ) -> Any:
         """The words in `audio`, which is a path, the bytes of a file, or an array of samples."""
-        return self._ask(lambda: calls.transcribe(model, audio, options), budget_ms, fallback, metadata)
+        return self._ask(lambda: calls.transcribe(model, audio, word_times, options), budget_ms, fallback, metadata)
+
+    def listen(
+        self,
+        model: str,
+        audio: Iterable[Media],
+        *,
+        sample_rate: int,
+        detect_turns: bool = True,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.ListenOptions],
+    ) -> Iterator[Transcript[str | T]]:
+        """Each turn's words while it is spoken, and then its final text. The budget counts from a turn's end."""
+        budget = Budget(budget_ms)
+        call = calls.listen(model, sample_rate, detect_turns, budget_ms, options)
+        self._follow_fork()
+        listener = Listener(self._service, lambda: Attempt(lambda: call, budget, fallback, metadata), detect_turns)
+        with closing(ChunkReader(pcm_chunks(audio))) as chunks, closing(self._each(listener.news(chunks))) as heard:
+            for news in heard:
+                if isinstance(news, Unanswered):
+                    value = news.attempt.give_up(news.error, self._service.reporter.report)
+                    yield Transcript(news.turn, value, True, news.error)
+                else:
+                    yield news
+
+    def speak(
+        self,
+        model: str,
+        input: str,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.SpeakOptions],
+    ) -> bytes | T:
+        """The sound of `input`, by default as a WAV file. The budget is for its first sound."""
+        attempt = Attempt(
+            lambda: calls.speak(model, input, options), Budget(budget_ms, streamed=True), fallback, metadata
+        )
+        try:
+            response = self._post(attempt)
+            return with_length(b"".join(self._each(self._service.pieces(response, calls.sound_reader(options)))))
+        except (SubstrateError, TimeoutError) as error:
+            return attempt.give_up(error, self._service.reporter.report)
+
+    def speak_stream(
+        self,
+        model: str,
+        input: str,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], object] | None = None,
+        metadata: calls.Metadata | None = None,
+        **options: Unpack[calls.SpeakOptions],
+    ) -> Iterator[bytes]:
+        """That sound, piece by piece. Closing the iterator stops the work."""
+        attempt = Attempt(
+            lambda: calls.speak(model, input, options), Budget(budget_ms, streamed=True), fallback, metadata
+        )
+        yield from self._stream(attempt, calls.sound_reader(options))
 
     def detect(
         self,
@@ -266,9 +348,28 @@ class Client:
         except (SubstrateError, TimeoutError) as error:
             return attempt.give_up(error, self._service.reporter.report)
 
-    def _post(self, attempt: Attempt[Any, Any]) -> httpx.Response:
+    def _stream(self, attempt: Attempt[Any, Any], reader: Reader[R]) -> Iterator[R]:
+        try:
+            response = self._post(attempt)
+        except (SubstrateError, TimeoutError) as error:
+            yield from as_pieces(attempt.give_up(error, self._service.reporter.report))
+            return
+        yield from self._each(self._service.pieces(response, reader))
+
+    def _each(self, pieces: AsyncGenerator[R]) -> Generator[R]:
+        try:
+            while (piece := self._wait(_next(pieces))) is not None:
+                yield piece
+        except GeneratorExit:
+            asyncio.run_coroutine_threadsafe(pieces.aclose(), self._loop)
+            raise
+
+    def _follow_fork(self) -> None:
         if self._process != os.getpid():  # a fork has the parent's sockets, and none of its threads
             self._connect()
+
+    def _post(self, attempt: Attempt[Any, Any]) -> httpx.Response:
+        self._follow_fork()
         try:
             return self._wait(self._service.post(attempt), attempt.left_s)
         except TimeoutError:
@@ -283,5 +384,5 @@ class Client:
             future.cancel()
 
 
-async def _next(pieces: AsyncGenerator[str]) -> str | None:
+async def _next(pieces: AsyncGenerator[R]) -> R | None:
     return await anext(pieces, None)

@@ -4,17 +4,20 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import httpx
 
 from substrate.core.errors import SUPERSEDED, BudgetError, RequestError, SubstrateError, UnavailableError
 
+P = TypeVar("P", covariant=True)
+
 DEFAULT_BASE_URL = "http://127.0.0.1:8000"
 
 # An answer without a budget may wait long in a queue. A connection that takes long is a server that is not there.
-_ANSWER_S, _CONNECT_S = 600, 5
-TIMEOUT = httpx.Timeout(_ANSWER_S, connect=_CONNECT_S)
+_ANSWER_S, CONNECT_S = 600, 5
+_LEAST_PATIENCE_S = 2.0
+TIMEOUT = httpx.Timeout(_ANSWER_S, connect=CONNECT_S)
 LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=60)
 
 
@@ -31,7 +34,12 @@ def addresses(base_url: str | Sequence[str] | None) -> list[str]:
 
 def timeout_within(left_s: float | None) -> httpx.Timeout:
     """While other addresses remain. One that needs half the time to connect would need the rest for the trip alone."""
-    return TIMEOUT if left_s is None else httpx.Timeout(_ANSWER_S, connect=min(left_s / 2, _CONNECT_S))
+    return TIMEOUT if left_s is None else httpx.Timeout(_ANSWER_S, connect=min(left_s / 2, CONNECT_S))
+
+
+def patience_for(budget_ms: float | None) -> float:
+    """In seconds: how long a WebSocket may take to open, or be silent. Either would make a turn late."""
+    return max(budget_ms / 1000, _LEAST_PATIENCE_S) if budget_ms else _ANSWER_S
 
 
 def key_headers(api_key: str | None) -> dict[str, str]:
@@ -49,11 +57,45 @@ def error_of(response: httpx.Response) -> SubstrateError:
         return _error({"message": f"{response.url} answered {response.status_code}"}, response.status_code)
 
 
+def error_in_stream(body: Mapping[str, Any]) -> SubstrateError:
+    """With the status that it would have had before the stream began."""
+    if body.get("type") == "invalid_request_error":
+        return _error(body, RequestError.status)
+    is_fault = body.get("code") in (None, SubstrateError.code)
+    return _error(body, SubstrateError.status if is_fault else UnavailableError.status)
+
+
 def check_whole(choice: Mapping[str, Any], wants_json: bool) -> None:
     """The SDK gives only the text, so its caller could not tell half an object from a whole one."""
     if wants_json and choice.get("finish_reason") == "length":
         message = "the answer reached `max_tokens` or the model's context before its JSON was whole"
         raise SubstrateError(message, code="answer_incomplete", param="max_tokens")
+
+
+class Reader(Protocol[P]):
+    """From a stream's bytes to its pieces."""
+
+    def feed(self, data: bytes) -> Iterator[P]: ...
+
+    def finish(self) -> None: ...
+
+
+class SoundReader:
+    """The network cuts anywhere, and a player of raw PCM takes only whole samples."""
+
+    def __init__(self, sample_bytes: int) -> None:
+        self._sample_bytes, self._rest = sample_bytes, b""
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        data = self._rest + data
+        end = len(data) - len(data) % self._sample_bytes
+        self._rest = data[end:]
+        if end:
+            yield data[:end]
+
+    def finish(self) -> None:
+        if self._rest:
+            raise UnavailableError("the sound broke off before its end")
 
 
 class StreamReader:
@@ -76,7 +118,7 @@ class StreamReader:
             with expecting_substrate():
                 event = json.loads(value)
                 if "error" in event:
-                    raise _error(event["error"], _status_in_stream(event["error"]))
+                    raise error_in_stream(event["error"])
                 for choice in event["choices"]:
                     check_whole(choice, self._wants_json)
                 text = "".join(choice["delta"].get("content") or "" for choice in event["choices"])
@@ -104,13 +146,6 @@ def expecting_substrate() -> Iterator[None]:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise UnavailableError("the reply is not in the form of Substrate's API") from error
-
-
-def _status_in_stream(body: Mapping[str, Any]) -> int:
-    """The status that it would have had before the stream began."""
-    if body.get("type") == "invalid_request_error":
-        return RequestError.status
-    return SubstrateError.status if body.get("code") in (None, SubstrateError.code) else UnavailableError.status
 
 
 def _error(body: Mapping[str, Any], status: int) -> SubstrateError:

@@ -13,10 +13,12 @@ from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.openai.audio import AudioParameters
 from substrate.api.openai.embeddings import EmbeddingParameters, spelled
 from substrate.api.openai.parameters import Parameters, thinking_limit, wants_thinking
+from substrate.api.openai.speech import SpeechParameters
 from substrate.api.rest import classify
 from substrate.api.rest.act import ActParameters
 from substrate.api.rest.rerank import RerankParameters, ranked
 from substrate.api.rest.vision import DepthParameters, DetectParameters, SegmentParameters, weight_of
+from substrate.core.budget import Budget
 from substrate.core.classification import Classification
 from substrate.core.embedding import Vectors
 from substrate.core.errors import RequestError
@@ -140,9 +142,13 @@ async def _transcribe_stream(rpc: Rpc, message: Any) -> None:
 
 async def _start_transcription(rpc: Rpc, message: Any, streamed: bool) -> tuple[Call[Heard], bool]:
     body, request = await _read(rpc, message)
-    if (budget := rpc.budget(body.budget_ms, streamed=streamed)).token_budget_ms:
+    return await rpc.gate.infer(rpc.call, request, _speech_budget(rpc, body.budget_ms, streamed)), request.timestamps
+
+
+def _speech_budget(rpc: Rpc, budget_ms: float | None, streamed: bool) -> Budget:
+    if (budget := rpc.budget(budget_ms, streamed=streamed)).token_budget_ms:
         raise RequestError("a pace is not supported for speech", code="unsupported_parameter", param="token_budget_ms")
-    return await rpc.gate.infer(rpc.call, request, budget), request.timestamps
+    return budget
 
 
 def _heard(pieces: Sequence[Heard], rpc: Rpc, timestamps: bool) -> dict[str, object]:
@@ -150,10 +156,19 @@ def _heard(pieces: Sequence[Heard], rpc: Rpc, timestamps: bool) -> dict[str, obj
     return {
         "text": "".join(piece.text for piece in pieces),
         "segments": [{"start_s": each.start_s, "end_s": each.end_s, "text": each.text} for each in segments],
+        "words": [{"start_s": x.start_s, "end_s": x.end_s, "text": x.text} for piece in pieces for x in piece.words],
         "language": last.language,
         "duration_s": last.duration_s,
         "usage": None if last.duration_s is None else _usage(rpc),
     }
+
+
+async def _speak(rpc: Rpc, message: Any) -> None:
+    body, request = await _read(rpc, message)
+    async for pieces in await rpc.gate.infer(rpc.call, request, _speech_budget(rpc, body.budget_ms, streamed=True)):
+        for piece in pieces:
+            await rpc.send(samples=piece.samples, sample_rate=piece.sample_rate)
+    await rpc.send(usage=_usage(rpc))
 
 
 async def _detect(rpc: Rpc, message: Any) -> object:
@@ -222,8 +237,9 @@ def _translated(kind: str, message: Any, fields: dict[str, Any]) -> tuple[Any, R
     body: Any
     if kind == "transcribe":
         body = checked(fields, AudioParameters)
-        options = message.translate, body.language, body.prompt, body.temperature, message.timestamps
-        return body, TranscribeRequest(body.model, _file(fields, "audio"), *options)
+        options = message.translate, body.language, body.prompt, body.temperature
+        times = message.timestamps or message.word_times, message.word_times
+        return body, TranscribeRequest(body.model, _file(fields, "audio"), *options, *times)
     if kind == "segment" and not message.whole_scene:
         fields["points"] = [[[p.x, p.y, int(not p.outside)] for p in each.points] for each in message.objects]
         fields["boxes"] = [[getattr(box, side) for side in _SIDES] for box in message.boxes]
@@ -260,6 +276,7 @@ _SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {
     "embed": (EmbeddingParameters, {}),
     "rerank": (RerankParameters, {"query": "", "documents": []}),
     "classify": (classify.ClassifyParameters, {}),
+    "speak": (SpeechParameters, {"input": ""}),
     "detect": (DetectParameters, {}),
     "segment": (SegmentParameters, {}),
     "depth": (DepthParameters, {}),
@@ -274,6 +291,7 @@ METHODS = {
     "Classify": Method(_classify, "classify"),
     "Transcribe": Method(_transcribe, "transcribe"),
     "TranscribeStream": Method(_transcribe_stream, "transcribe"),
+    "Speak": Method(_speak, "speak"),
     "Detect": Method(_detect, "detect"),
     "Segment": Method(_segment, "segment"),
     "Depth": Method(_depth, "depth"),
