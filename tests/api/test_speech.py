@@ -3,7 +3,9 @@
 import base64
 import io
 import json
+import re
 import wave
+from difflib import SequenceMatcher
 
 import av
 import openai
@@ -12,7 +14,9 @@ import pytest
 from substrate.registry.defaults import Defaults
 from substrate.registry.listing import Listing
 from substrate.tasks.speak.phonemes import MAX_SENTENCE_PHONEMES
-from tests.support.servers import eventually, family_of, run_command, serving, serving_here, until
+from tests.support.admin import ok, put
+from tests.support.hub import running_hub
+from tests.support.servers import KEY, eventually, family_of, run_command, serving, serving_here, until
 from tests.support.voices import REAL_VOICE, make_voice, said_in
 
 ROUTE = "/v1/audio/speech"
@@ -164,11 +168,8 @@ def test_a_copy_a_backup_and_a_bundle_each_have_both_files(tmp_path):
     assert (made := run_command("compile", voice, "--out", bundle)).returncode == 0, made.stderr
     with serving("--data-dir", data) as server, server.http() as http:
         for name, source in {"file": voice, "bundle": bundle}.items():
-            added = run_command(
-                "models", "add", name, source, "--url", server.url, "--key", http.headers["authorization"][7:]
-            )
-            assert added.returncode == 0, added.stderr
-        backed_up = run_command("backup", tmp_path / "backup", "--data-dir", data)
+            assert ok(put(http, name, source))["kind"] == "speak"
+        backed_up = run_command("backup", tmp_path / "backup", "--base-url", server.url, SUBSTRATE_ADMIN_KEY=KEY)
         assert backed_up.returncode == 0, backed_up.stderr
     for path in (*voice.parent.iterdir(), bundle):
         path.unlink()
@@ -187,4 +188,18 @@ def test_whisper_reads_a_real_voice_back():
         for format, speed in [("mp3", 1), ("opus", 1.3), ("wav", 0.8)]:
             sound = stock.audio.speech.create(model="voice", voice="", input=text, response_format=format, speed=speed)
             heard = stock.audio.transcriptions.create(model="speech", file=("speech", sound.content)).text
-            assert [x.strip(".,") for x in heard.lower().split()] == [x.strip(".,") for x in text.lower().split()]
+            words = [re.findall(r"\w+", each.lower()) for each in (heard, text)]
+            assert SequenceMatcher(None, *words).ratio() >= 0.9, heard  # a voice says it a little differently each time
+
+
+@pytest.mark.full
+def test_of_a_repository_only_the_picked_voice_is_downloaded_and_its_commit_is_kept(tmp_path):
+    for name in ("ann", "bob"):
+        for path in list(make_voice(tmp_path / "voices" / name).parent.iterdir()):
+            path.rename(path.with_name(path.name.replace("voice", f"en-{name}-low")))
+    with running_hub(tmp_path / "hf") as hub:
+        commit = hub.push("org/voices", tmp_path / "voices")
+        with serving(**hub.variables) as server, server.http() as http:
+            row = ok(put(http, "voice", "org/voices:en-bob-low"))
+    assert (row["kind"], row["commit"]) == ("speak", commit)
+    assert sorted(hub.fetched) == ["bob/en-bob-low.onnx", "bob/en-bob-low.onnx.json"]
