@@ -106,18 +106,18 @@ async def chatting(server, streams):
 async def camera(server, client, seconds):
     frame, rows = np.asarray(PHOTO), []
     for streams in (0, 1):
+        frame_ms = median([await age_of(client, frame) for _ in range(7)])
         async with chatting(server, streams) as tokens:
-            frame_ms = median([await age_of(client, frame) for _ in range(7)])
             started, before, sent = time.monotonic(), len(tokens), []
             for due_s in np.arange(0, seconds, frame_ms / EXCESS / 1000):
                 await asyncio.sleep(started + due_s - time.monotonic())
                 sent.append(asyncio.create_task(age_of(client, frame)))
-            ages = [age for age in await asyncio.gather(*sent) if age]
+            *ages, _ = [age for age in await asyncio.gather(*sent) if age]  # nothing replaces the last while it waits
             row = {"chats": streams, "frame_ms": frame_ms, "sent": len(sent), "answered": len(ages)}
             row |= {"median_age_ms": percentile(ages, 50), "oldest_ms": max(ages)}
             row |= {"oldest_in_frames": f"{max(ages) / frame_ms:.2f}"}
             rows.append(row | {"chunks_a_second": (len(tokens) - before) / (time.monotonic() - started)})
-    print("DETR. A frame's time is that of a caller who waits for each answer, beside the same chat.")
+    print("DETR. A frame's time is that of a caller who waits for each answer, on the idle server.")
     print_table(rows)
 
 

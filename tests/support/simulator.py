@@ -72,6 +72,7 @@ class Request:
     luck: float = 0  # and the true one
     drafts: bool = False  # its draft tokens come from steps in the draft queue
     runs_ahead: bool = False  # its steps of decoding may be repeated
+    is_live: bool = False
     # What became of it:
     encoder_tasks_done: int = 0
     computed: int = 0
@@ -297,7 +298,7 @@ class Simulator:
 
     def _arrive(self, request):
         jobs, self.weighed = {request: (request.demand(), request.promise())}, self.weighed + 1
-        verdict = self.scheduler.admit(self.now_ms, self.queues[request.queue], jobs, request.share)
+        verdict = self.scheduler.admit(self.now_ms, self.queues[request.queue], jobs, request.share, request.is_live)
         if verdict.refusal:
             request.ends.append("refused")
             if verdict.stands_ms and request.budget_ms:

@@ -54,6 +54,8 @@ class StepLoop:
         weigh = self._scheduler.foresee if terms.is_trial else self._scheduler.admit
         if terms.every_ms:
             weigh = functools.partial(self._scheduler.reserve, holder=request, every_ms=terms.every_ms)
+        elif terms.is_live and not terms.is_trial:
+            weigh = functools.partial(self._scheduler.admit, is_live=True)
         verdict = weigh(now, runner.queue, asked, terms.tenant) if asked else Verdict()
         request.was_accepted, request.predicted_ms = not verdict.refusal, verdict.predicted_ms
         if verdict.refusal or terms.is_trial or terms.every_ms or not asked:

@@ -126,6 +126,7 @@ class _Submission:
         self._engines, self._call, self._served = engines, call, call.served
         self._unfinished: deque[protocol.Progress] = deque()
         self.arrived_ms, self._model_name = call.arrived_ms, request.model
+        self._is_live = bool(request.line)
         self._camera_key = (
             (request.model, call.key.tenant, request.line) if request.line and request.kind != "act" else None
         )
@@ -252,6 +253,7 @@ class _Submission:
                 budget.streamed,
                 call.expected_outputs,
                 is_trial,
+                is_live=self._is_live,
             )
         )
         if budget.budget_ms and not is_trial:

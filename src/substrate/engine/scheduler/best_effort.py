@@ -9,10 +9,11 @@ from substrate.engine.scheduler.jobs import Job, JobState, Queue
 
 # While other queues wait, a step is paused after this long. Much less, and refilling the processor's caches would show.
 TURN_MS = 25.0
+_LIVE_WEIGHT = 4  # so a camera's frame takes a quarter longer beside chat, and not twice as long
 
 
 class Turns:
-    """Queues share best-effort time equally, however long their steps are. One that was idle has saved none up."""
+    """Queues share best-effort time by weight, however long their steps are. One that was idle has saved none up."""
 
     def __init__(self) -> None:
         self._served_ms: dict[Queue, float] = {}
@@ -25,8 +26,8 @@ class Turns:
             self._least_ms = self._served_ms[first]
         return first
 
-    def charge(self, queue: Queue, ms: float) -> None:
-        self._served_ms[queue] = self._served_ms.get(queue, 0) + ms
+    def charge(self, queue: Queue, ms: float, is_live: bool) -> None:
+        self._served_ms[queue] = self._served_ms.get(queue, 0) + ms / (_LIVE_WEIGHT if is_live else 1)
 
     def forget(self, queue: Queue) -> None:
         self._served_ms.pop(queue, None)

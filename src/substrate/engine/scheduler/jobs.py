@@ -160,6 +160,7 @@ class JobState(Generic[Job]):
     pages: int = 0
     length_ahead: int = 0  # its pages hold at least so many positions, since it was given them for repeats
     promised_pages: int = 0  # the most that it may need while its promise lasts
+    is_live: bool = False  # its result grows stale while it runs
     held: bool = False
     plan: StepPlan[Job] | None = None  # the running or paused step that it is in
     cancelled: bool = False  # but kept, since that step still writes to its pages

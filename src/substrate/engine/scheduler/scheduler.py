@@ -57,7 +57,9 @@ class Scheduler(Generic[Job]):
         self._agenda: Agenda[Job] | None = None  # of the last acceptance
         self._refused: dict[tuple[str, Queue], StandingRefusal] = {}
 
-    def admit(self, now_ms: float, queue: Queue, jobs: Asked[Job], share: str = SERVER_SHARE) -> Verdict:
+    def admit(
+        self, now_ms: float, queue: Queue, jobs: Asked[Job], share: str = SERVER_SHARE, is_live: bool = False
+    ) -> Verdict:
         """Takes all of a request's jobs, or none."""
         entries = self._entries_for(queue, jobs, share)
         if (standing := self._refused.get((share, queue))) and standing.covers(now_ms, entries):
@@ -73,7 +75,7 @@ class Scheduler(Generic[Job]):
         for plan in in_the_way:
             self._drop(plan)
         for entry in entries:
-            self._entries[entry.job] = entry
+            self._entries[entry.job], entry.is_live = entry, is_live
         self.pause_at_ms, self.should_stop_repeating = min(self.pause_at_ms, pause_at_ms), True
         return verdict
 
@@ -416,7 +418,7 @@ class Scheduler(Generic[Job]):
         # Whatever ran for longer than this did so while no other queue waited.
         turn_ms = 2 * best_effort.TURN_MS + (0 if plan.queue.can_pause else rates.of(plan.work))
         for queue in {plan.queue, entry.next_queue}:  # a draft is also part of the turn of the queue that it drafts for
-            self._turns.charge(queue, min(best_effort_ms, turn_ms))
+            self._turns.charge(queue, min(best_effort_ms, turn_ms), entry.is_live)
         self._owed_ms = max(self._owed_ms + ran_ms * BEST_EFFORT_SHARE - best_effort_ms, 0)
         return plan
 
