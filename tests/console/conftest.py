@@ -8,11 +8,14 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.media import CARDS, recorded, samples_of
+from tests.support.speakers import with_pause
+
 PATIENCE_MS = 60_000
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(tmp_path_factory):
     """Playwright runs an event loop in this thread, which must end before another module's async tests begin."""
     chromium = None
     if (own := Path(sys.prefix, "chromium")).exists():  # where `make test` puts Playwright's, on Ubuntu
@@ -20,9 +23,15 @@ def browser():
     else:
         chromium = shutil.which("chromium") or shutil.which("chromium-browser")
         assert chromium, "these tests need chromium on PATH"
+    (speech := tmp_path_factory.mktemp("microphone") / "speech.wav").write_bytes(
+        recorded(with_pause(samples_of(CARDS[0])))
+    )
+    microphone = ["--use-fake-device-for-media-stream", f"--use-file-for-fake-audio-capture={speech}"]
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
+        browser = playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-gpu", "--disable-quic", *microphone]
+        )
         yield browser
         browser.close()
 

@@ -27,7 +27,9 @@ PAGES = ["Overview", "Traces", "Playground", "Models", "Nodes", "Keys", "Usage",
 def server(every_kind, reciter, tagger, vit, tmp_path_factory):
     folder = tmp_path_factory.mktemp("graphs")
     own = {"acme/affine": graphs.saved(folder, graphs.AFFINE), "counter": graphs.saved(folder, graphs.COUNTER)}
-    sources = {name: every_kind[name] for name in ("embed", "rerank", "speech", "see", "arm", "classify", "depth")}
+    sources = {
+        name: every_kind[name] for name in ("embed", "rerank", "speech", "voice", "see", "arm", "classify", "depth")
+    }
     with serving(
         *named(sources | own | {"chat": reciter, "entities": tagger, "things": vit}), "--node", "dock-1"
     ) as server:
@@ -418,6 +420,42 @@ def test_a_recording_and_an_observation_are_answered(page):
     assert sent["state"] == kinds.STATE
     shown = np.array(page.locator("td.number").all_text_contents(), float)
     assert shown == pytest.approx(np.ravel(reply["actions"]), abs=1e-3)
+
+
+def test_a_text_is_spoken_and_played(page):
+    sign_in(page, at="playground", model="voice")
+    control(page, "Text").fill(HOSTILE)
+    control(page, "Speed").fill("1.5")
+    with page.expect_request("**/v1/audio/speech") as sent:
+        press(page, "Speak")
+    assert sent.value.post_data_json == {"model": "voice", "input": HOSTILE, "response_format": "wav", "speed": 1.5}
+    expect(fact(page, "First sound")).to_be_visible()
+    until(lambda: page.get_by_label("The speech").evaluate("audio => audio.currentTime > 0 && audio.duration < 60"))
+
+
+@pytest.mark.full
+def test_the_microphone_is_heard_turn_by_turn_and_a_refusal_says_why(page):
+    received = []
+    page.on("websocket", lambda socket: socket.on("framereceived", lambda frame: received.append(json.loads(frame))))
+    sign_in(page, at="playground", model="speech")
+    control(page, "Source").select_option("microphone")
+    control(page, "Budget (ms)").fill("0.01")
+    press(page, "Transcribe")
+    expect(page.locator(".receipt")).to_contain_text("Refused: the budget cannot be kept")
+    control(page, "Budget (ms)").fill("")
+    press(page, "Transcribe")
+    expect(page.locator(".receipt")).to_contain_text("does not let this page use the microphone")
+
+    page.context.grant_permissions(["microphone"])
+    press(page, "Transcribe")
+    expect(page.locator(".heard").nth(1)).to_be_attached()
+    press(page, "Stop")
+    expect(page.locator(".receipt .badge")).to_have_text("Answered")
+    said = [event["transcript"] or "No words were heard." for event in received if event["type"].endswith("completed")]
+    assert len(said) >= 2
+    assert page.locator(".heard span").all_text_contents() == said
+    page.locator(".heard a").first.click()
+    expect(page.get_by_role("main")).to_contain_text("transcribe")
 
 
 def test_labels_entities_and_depth_are_shown_as_the_server_answered(page):

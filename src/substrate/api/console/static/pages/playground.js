@@ -15,6 +15,7 @@ import { embedForm } from "../playground/embed.js";
 import { generateForm } from "../playground/generate.js";
 import { rerankForm } from "../playground/rerank.js";
 import { segmentForm } from "../playground/segment.js";
+import { speakForm } from "../playground/speak.js";
 import { tensorsForm } from "../playground/tensors.js";
 import { transcribeForm } from "../playground/transcribe.js";
 
@@ -24,6 +25,7 @@ const KINDS = {
   rerank: { title: "Reranking", build: rerankForm },
   classify: { title: "Classification", build: classifyForm },
   transcribe: { title: "Speech to text", build: transcribeForm },
+  speak: { title: "Text to speech", build: speakForm },
   detect: { title: "Detection", build: detectForm },
   segment: { title: "Segmentation", build: segmentForm },
   depth: { title: "Depth", build: depthForm },

@@ -9,6 +9,7 @@ import { link } from "../place.js";
 /**
  * A kind's form is `{ fields, output, verb, run }`. `run(send)` shows its answer in `output`, and may return more
  * `[name, value]` pairs for the receipt. `send(route, options)` posts with the budget, and gives the response.
+ * A form that does not post takes what it needs from `run`'s second argument.
  */
 export function bench(me, title, { fields, output, verb, run }, budget, signal) {
   const receipt = el("div.receipt", { role: "status" });
@@ -35,7 +36,7 @@ export function bench(me, title, { fields, output, verb, run }, budget, signal) 
     setBusy(true);
     fill(receipt, el("p.waiting", "Running…"));
     try {
-      const more = await run(send);
+      const more = await run(send, { budgetMs: given, tenant: me.tenant, stopped: running.signal });
       fill(receipt, badge("good", "Answered"), timed(more));
     } catch (error) {
       headers ??= error.headers;
@@ -64,7 +65,7 @@ export function bench(me, title, { fields, output, verb, run }, budget, signal) 
 /** Where an answer goes, with words for while there is none. */
 export const outputArea = (words) => el("div.output", { "data-empty": words });
 
-function explain(error) {
+export function explain(error) {
   const words = el("p", sentence(error.message));
   if (error.code === "budget_exceeded") return notice("bad", "Missed its budget", words);
   if (error.code === "budget_unmeetable") {
@@ -78,11 +79,12 @@ function explain(error) {
 function timing(me, headers, budgetMs, more) {
   const found = [...(headers.get("Server-Timing") ?? "").matchAll(/(\w+);dur=([\d.]+)/g)];
   const times = Object.fromEntries(found.map(([, name, value]) => [name, ms(Number(value))]));
-  const isStream = headers.get("Content-Type")?.startsWith("text/event-stream");
+  const type = headers.get("Content-Type") ?? "";
+  const until = type.startsWith("text/event-stream") ? "First token" : type.startsWith("audio/") && "First sound";
   const [, input, output] = headers.get("Substrate-Usage")?.match(/input_tokens=(\d+), output_tokens=(\d+)/) ?? [];
   return [
     facts([
-      [isStream ? "First token" : "Total", times.total],
+      [until || "Total", times.total],
       ["Budget", budgetMs ? ms(budgetMs) : "None"],
       ["Waiting", times.queue],
       ["Computing", times.compute],
