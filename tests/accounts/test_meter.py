@@ -144,13 +144,17 @@ def test_every_kind_is_metered_as_its_reply_says_over_both_protocols(every_kind)
             if name == "stream":
                 last = events_in(response.text)[-1]["usage"]
                 counts[name] = Counter(input_tokens=last["prompt_tokens"], output_tokens=last["completion_tokens"])
+            elif name == "speak":  # a sound has no room for its usage, but events have
+                body = options["json"] | {"stream_format": "sse"}
+                last = events_in(http.post(path, json=body).text)[-1]["usage"]
+                counts[name] = Counter(input_tokens=last["input_tokens"], output_tokens=last["output_tokens"])
             else:
                 counts[name] = counts_in(response.headers["substrate-usage"])
         for name, (service, fields) in kinds.with_tiny_models(kinds.over_grpc("hello")).items():
             call = channel.start(service, name, metadata=keyed(headers), **fields)
-            assert list(call) if name.endswith("Stream") else call.result()
+            assert list(call) if channel.methods(service)[name].server_streaming else call.result()
             counts[name] = counts_in(dict(call.trailing_metadata())["substrate-usage"])
-        (row,) = usage(http, len(counts), by="tenant")
+        (row,) = usage(http, len(counts), by="tenant", tenant="t")
     told = sum(counts.values(), Counter())
     assert (row["input_tokens"], row["output_tokens"]) == (told["input_tokens"], told["output_tokens"])
     assert all(each["input_tokens"] for each in counts.values())

@@ -1,7 +1,10 @@
 """What is delivered, for every kind and protocol, and which routes get it."""
 
 import asyncio
+import base64
+import io
 import json
+import wave
 
 import aiohttp
 import msgpack
@@ -9,7 +12,9 @@ import pytest
 
 from substrate import AsyncClient, Client, RequestError
 from substrate.bridge.results import encode_result
+from substrate.core.speaking import Spoken
 from substrate.core.traces import Trace
+from substrate.core.transcription import Heard, Word
 from substrate.core.vision import Detection, Mask
 from tests.support import kinds
 from tests.support.admin import bearer, complete, new_key, ok, refusal
@@ -17,6 +22,7 @@ from tests.support.destinations import declare, files_with, route_when
 from tests.support.media import bursts, recorded
 from tests.support.rpc import OURS, connected
 from tests.support.servers import AUTHORIZED, KEY, until
+from tests.support.voices import RATE, said_in
 
 NOTES = {"station": "Ausgang 7 ✓\r\nX-Evil: 1", "order": 2**70, "parts": [{"ok": True}]}
 
@@ -37,7 +43,7 @@ def test_every_route_delivers_what_its_caller_got_with_the_callers_metadata(http
         reply = http.post(path, headers={"Substrate-Metadata": '{"line": 2}'}, **options).raise_for_status()
         data = taking.result_of(reply.headers["x-request-id"])["data"]
         assert (data["metadata"], data["outcome"], data["tenant"]) == ({"line": 2} | NOTES, "answered", "admin")
-        replies[name], results[name] = reply.text if name == "stream" else reply.json(), data["result"]
+        replies[name], results[name] = reply.text if name in ("stream", "speak") else reply.json(), data["result"]
     assert results["chat"]["choices"][0]["text"] == replies["chat"]["choices"][0]["message"]["content"]
     chunks = [json.loads(line[6:]) for line in replies["stream"].splitlines() if line.startswith("data: {")]
     streamed = "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
@@ -48,6 +54,9 @@ def test_every_route_delivers_what_its_caller_got_with_the_callers_metadata(http
         assert results[name][field] == replies[name][field]
     assert results["classify"] == {"data": replies["classify"]["data"]}
     assert results["depth"] == {field: replies["depth"][field] for field in ("size", "depth")}
+    with wave.open(io.BytesIO(base64.b64decode(results["speak"]["audio"]))) as file:
+        assert said_in(file.readframes(count := file.getnframes()), RATE) == ["həlˈoʊ"]
+    assert (results["speak"]["duration_s"], results["speak"]["sample_rate"]) == (round(count / RATE, 3), RATE)
     assert not any("X-Evil" in headers for _, headers, _ in taking.tries)
 
 
@@ -63,6 +72,20 @@ def test_boxes_and_masks_are_spelled_as_in_a_reply(kind, found, result):
     body = json.loads(encode_result("m", trace, {}, [[found]]))
     assert (body["type"], body["timestamp"]) == ("request.answered", "1970-01-01T00:00:00Z")
     assert body["data"]["result"][field][0].items() >= (wanted | {"box": [1, 2, 3, 4]}).items()
+
+
+def test_words_come_with_their_times_and_a_long_sound_is_only_described():
+    def result(kind, *events):
+        trace = Trace(id="r", time=0, tenant="t", kind=kind, outcome="answered")
+        return json.loads(encode_result("m", trace, {}, events))["data"]["result"]
+
+    heard = result("transcribe", Heard("Go", words=(Word("Go", 0.5, 1),)), Heard(duration_s=2))
+    assert heard["words"] == [{"text": "Go", "start_s": 0.5, "end_s": 1}]
+    assert result("speak", *[Spoken(bytes(32000), 16000)] * 17) == {
+        "duration_s": 17,
+        "sample_rate": 16000,
+        "audio": None,
+    }
 
 
 def test_metadata_travels_over_grpc_a_websocket_and_both_sdks(site, taking):
