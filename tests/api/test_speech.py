@@ -8,11 +8,14 @@ import wave
 from difflib import SequenceMatcher
 
 import av
+import httpx
 import openai
 import pytest
 
+from substrate.core.errors import SubstrateError
 from substrate.registry.defaults import Defaults
 from substrate.registry.listing import Listing
+from substrate.tasks.speak.job import Speaking
 from substrate.tasks.speak.phonemes import MAX_SENTENCE_PHONEMES
 from tests.support.admin import ok, put
 from tests.support.hub import running_hub
@@ -160,6 +163,22 @@ async def test_a_reader_that_stalls_holds_the_rest_back_and_defaults_apply(tmp_p
             await eventually(lambda: not inside.device.waiting and any(x.is_held for x in requests.values()))
             assert inside.job_count == 1
         await eventually(lambda: not inside.job_count)
+
+
+async def test_a_failure_after_the_first_sentence_never_looks_like_a_whole_answer(tmp_path, monkeypatch):
+    def fail_on_the_second(job, outputs):
+        if job._request.has_output:
+            raise SubstrateError("planted")
+        take(job, outputs)
+
+    async with serving_here(voice=make_voice(tmp_path)) as inside:
+        take, body = Speaking.take, {"model": "voice", "input": TEXT}
+        monkeypatch.setattr(Speaking, "take", fail_on_the_second)
+        events = await inside.http.post(ROUTE, json=body | {"stream_format": "sse"})
+        assert "speech.audio.delta" in events.text and "planted" in events.text and "[DONE]" not in events.text
+        with pytest.raises(httpx.RemoteProtocolError):
+            await inside.http.post(ROUTE, json=body, headers={"x-request-id": "broken"})
+        assert (await inside.trace("broken"))["outcome"] == "failed"
 
 
 @pytest.mark.full

@@ -18,9 +18,10 @@ from substrate.compiler.pipeline import Compiled
 from substrate.core.errors import SetupError
 from substrate.core.machine import usable_threads
 from substrate.core.references import without_address
-from substrate.models.sources import open_checkpoint
+from substrate.models.sources import file_of, open_checkpoint, pin
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.targets import read_checkpoint
+from substrate.registry.blueprints.voice import VoiceBlueprint
 from substrate.registry.bundles.writing import write_bundle
 from substrate.store.pruning import building
 
@@ -71,7 +72,8 @@ def _compile(
         facts = {"bundle": str(out), "bytes": out.stat().st_size, "version": manifest.version}
         facts |= msgspec.to_builtins(manifest.processor) or {}
         return print_result(facts, json, _lines([facts]))
-    blueprint = read_checkpoint(open_checkpoint(source, progress), weights, 1, target)
+    voice = VoiceBlueprint.of(file_of(pinned := pin(source), progress))
+    blueprint = voice or read_checkpoint(open_checkpoint(pinned, progress), weights, 1, target)
     if not (show_c or profile):
         programs = _programs(blueprint, blueprint.build(progress).files, target)
         return print_result({"kind": blueprint.kind, "programs": programs}, json, _lines(programs))
