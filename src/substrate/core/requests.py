@@ -81,6 +81,11 @@ class Request(Generic[Event]):
         return None
 
     @property
+    def is_live(self) -> bool:
+        """Whether the world moves on while it is computed, so that even without a budget it should not wait long."""
+        return bool(self.line)
+
+    @property
     def open_form(self) -> int | None:
         """If it sets no limit on its answer's length: a hash that requests with similar answers have in common."""
         return None

@@ -28,6 +28,10 @@ class SpeakRequest(Request[Spoken]):
     voice: str | None = None
     speed: float = 1.0
 
+    @property
+    def is_live(self) -> bool:
+        return True
+
     def check_size(self, context: int) -> None:
         if len(self.text) > MAX_CHARACTERS:
             message = f"input has {len(self.text):,} characters, and at most {MAX_CHARACTERS:,} are spoken at once"

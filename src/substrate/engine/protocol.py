@@ -29,7 +29,7 @@ class Submit(_Message):
     expected_outputs: int  # a high forecast, if it sets no limit
     is_trial: bool  # it only asks whether it would be accepted, and ends there
     every_ms: float | None = None  # it is not run, but reserves time for one like it so often, until it is cancelled
-    is_live: bool = False  # it comes from a camera or a robot, and grows stale while it runs
+    is_live: bool = False  # it is for a camera, a robot or a listener
 
 
 class Cancel(_Message):

@@ -126,7 +126,7 @@ class _Submission:
         self._engines, self._call, self._served = engines, call, call.served
         self._unfinished: deque[protocol.Progress] = deque()
         self.arrived_ms, self._model_name = call.arrived_ms, request.model
-        self._is_live = bool(request.line)
+        self._is_live = request.is_live
         self._camera_key = (
             (request.model, call.key.tenant, request.line) if request.line and request.kind != "act" else None
         )

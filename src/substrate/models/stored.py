@@ -77,7 +77,7 @@ def widened(stored: NDArray[Any]) -> NDArray[np.float32]:
 def as_floats(stored: NDArray[Any], dtype: str) -> NDArray[np.float32]:
     if dtype in _BYTE_FLOATS:
         return np.asarray(byte_values(_BYTE_FLOATS[dtype])[stored])
-    return widened(stored) if dtype == "BF16" else stored.astype(np.float32)
+    return widened(stored) if dtype == "BF16" else np.array(stored, np.float32)
 
 
 @cache
