@@ -23,7 +23,7 @@ RESPONSE = {"model": "chat", "input": "hello", "max_output_tokens": 4}
 REQUESTS = kinds.over_http("hello") | {"respond": ("/v1/responses", {"json": RESPONSE})}
 TOOL = {"name": "stop", "parameters": {"type": "object", "additionalProperties": False}, "strict": True}
 # These succeed only in a Grid, with real models, over a WebSocket, or never.
-OTHERWISE_SHOWN = {"change_node", "remove_node", "detect", "segment", "connect_robot"} | {
+OTHERWISE_SHOWN = {"change_node", "remove_node", "detect", "segment", "connect_robot", "connect_speaker"} | {
     each.id for each in OPERATIONS.values() if {"404", "501"} & each.statuses.keys()
 }
 

@@ -100,7 +100,7 @@ class TurnBuffer:
     def add(self, pcm: bytes) -> list[Started | Ended]:
         self._pcm += pcm
         changes: list[Started | Ended] = []
-        for chance in self._detector.add(np.frombuffer(pcm, np.int16) / np.float32(32768)).tolist():
+        for chance in self._detector.add(np.divide(np.frombuffer(pcm, np.int16), 32768, dtype=np.float32)).tolist():
             self._judged += CHUNK
             if change := self._judge(chance):
                 changes.append(change)

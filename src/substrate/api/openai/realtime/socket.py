@@ -73,8 +73,8 @@ async def serve_speaker(http: web.Request) -> web.WebSocketResponse:
         finally:
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks)
-    return socket  # type: ignore[return-value]
+            await asyncio.gather(*tasks, return_exceptions=True)
+    return socket
 
 
 def _session_of(http: web.Request) -> Session:

@@ -88,6 +88,7 @@ class Transcriber:
         if usage := turn.unmetered:
             turn.unmetered = None
             with contextlib.suppress(SubstrateError), self.attending(session, turn) as call:
+                call.rate_wait_s = 0  # it has had its words
                 call.open(self._gate.dispatcher.cards, self._request(session, b""), Budget(streamed=True))
                 call.usage, call.sent_tokens = usage, usage.output_tokens
 
