@@ -19,6 +19,7 @@ from tests.support.grids import grid_of
 from tests.support.media import READINGS, label, samples_of
 from tests.support.policies import OBSERVATION
 from tests.support.servers import KEY
+from tests.support.voices import REAL_VOICE, make_voice
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 EMBED = "sentence-transformers/all-MiniLM-L6-v2"
@@ -33,6 +34,7 @@ NOT_FOLLOWED = {
 }
 HEAVY = {"docs/vision.md", "docs/grpc.md", "docs/models.md"}  # a conversion, grpcurl, and four real models
 HEAVY |= {"docs/residency.md", "docs/robots.md"}  # many loads
+HEAVY |= {"docs/realtime.md"}  # a real model of its own
 HEAVY |= {"docs/guides/retrieval.md"}  # the frameworks
 PRINTS = {
     "README.md": ["error: ", "budget", "No time."],
@@ -41,7 +43,8 @@ PRINTS = {
     "docs/guides/retrieval.md": ["LangChain found", "LlamaIndex found", "The best is: The forklift is rated"],
     "docs/guides/operators.md": ["embed", "office"],
     "docs/models.md": ["relevance_score", "NEGATIVE", "PER Zoë"],
-    "docs/speech.md": ["young man"],
+    "docs/realtime.md": ["young man"],
+    "docs/speech.md": ["young man", "bytes to play"],
     "docs/tools.md": ["line=3 severity="],
     "docs/traces.md": ["req_0123"],
 }
@@ -81,8 +84,14 @@ def with_media(real):
 
 
 @pytest.fixture
-def with_sdk_inputs(reader, tiny, idefics, whisper):
-    reader.serve(f"chat={tiny}", f"see={idefics}", f"speech={whisper}")
+def with_voice(reader):
+    reader.stand_ins[REAL_VOICE] = make_voice(reader.folder / "voice")
+
+
+@pytest.fixture
+def with_sdk_inputs(reader, tiny, idefics, whisper, voice):
+    reader.serve(f"chat={tiny}", f"see={idefics}", f"speech={whisper}", f"voice={voice}")
+    reader.names |= {"microphone": [samples_of(READINGS[1])], "play": len, "beep": bytes(2)}
     reader.stand_ins['base_url=["https://hall.example.com", "https://cloud.example.com"]'] = (
         f"base_url={[reader.server.url] * 2}"
     )
@@ -196,12 +205,13 @@ GIVEN = {
     "docs/models.md": [with_media],
     "docs/onnx.md": [with_network],
     "docs/operation.md": [with_adapters, with_upstream],
+    "docs/realtime.md": [with_media],
     "docs/responses.md": [running_real],
     "docs/robots.md": [with_robot],
     "docs/sdk.md": [with_sdk_inputs],
     "docs/security.md": [with_certificates],
     "docs/sources.md": [with_gguf],
-    "docs/speech.md": [with_media],
+    "docs/speech.md": [with_media, with_voice],
     "docs/tenants.md": [with_adapters, with_key],
     "docs/tools.md": [running_real],
     "docs/traces.md": [with_trace],
