@@ -26,6 +26,8 @@ def grid(every_kind):
 
 
 def steady(response):
+    if response.headers["content-type"].startswith("audio/"):
+        return response.content
     lines = [line.removeprefix("data: ") for line in response.text.splitlines() if "{" in line]
     return [json.loads(x, object_hook=lambda x: {key: x[key] for key in x.keys() - VARYING}) for x in lines]
 
