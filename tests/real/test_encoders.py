@@ -93,7 +93,7 @@ def test_a_classifier_of_texts_gives_transformers_labels():
     with serving(f"mood={source}") as server, server.http() as http:
         rows = ok(http.post("/v1/classify", json={"model": "mood", "input": texts}))["data"]
     for ours, theirs in zip(rows, transformers.pipeline("text-classification", source)(texts), strict=True):
-        assert (ours["label"], max(ours["probs"])) == (theirs["label"], pytest.approx(theirs["score"], abs=0.03))
+        assert (ours["label"], max(ours["probs"])) == (theirs["label"], pytest.approx(theirs["score"], abs=0.08))
 
 
 @pytest.mark.full

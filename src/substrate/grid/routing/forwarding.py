@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import math
 import secrets
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from substrate.core.errors import SUPERSEDED, BudgetError, SubstrateError, Unava
 from substrate.core.faults import error_for_fault, without_frames
 from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request
+from substrate.core.speaking import Spoken
 from substrate.core.versions import are_one_model
 from substrate.frontend import promises
 from substrate.frontend.call import Call
@@ -161,11 +163,11 @@ class Forwarding:
         for event in output.events:
             if self._budget.streamed:
                 if said := repeats.get(choice := getattr(event, "choice", 0)):
-                    if said.popleft() != event.text:
+                    if said.popleft() != _text_of(event):
                         message = "the stream's node was lost, and another does not give the same answer"
                         raise UnavailableError(message, code="stream_lost")
                     continue
-                self._sent[choice].append((event.text, getattr(event, "token", None)))
+                self._sent[choice].append((_text_of(event), getattr(event, "token", None)))
             call.emit(event)
         if self._sent and self._deadline.when() and not self._deadline.expired():
             self._deadline.reschedule(None)
@@ -175,6 +177,11 @@ class Forwarding:
         replies.hold(True)
         await caught_up.wait()
         replies.hold(False)
+
+
+def _text_of(event: Any) -> str:
+    """What another node must say again. A digest stands in for a sound."""
+    return str(zlib.crc32(event.samples)) if isinstance(event, Spoken) else str(event.text)
 
 
 def _hopelessness(error: SubstrateError) -> tuple[bool, float]:
