@@ -28,7 +28,7 @@ MODELS = {
     "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "AutoModelForSequenceClassification"),
     "ner": ("dslim/bert-base-NER", "AutoModelForTokenClassification"),
 }
-SHAPES = (1, 16, 9), (1, 128, 3), (8, 64, 1), (1, 384, 1), (1, 8000, 1)  # texts, tokens, and repeats in a round
+SHAPES = (1, 16, 9), (1, 128, 3), (8, 64, 1), (1, 384, 1), (1, 2048, 1)  # texts, tokens, and repeats in a round
 
 
 def exported(name):
@@ -53,7 +53,7 @@ async def compare(name, rounds):
             "ONNX Runtime": partial(session.run, None, {"ids": ids}),
             "Substrate": partial(output_of, device, program, list(map(Span, ids.tolist()))),
         }
-        times, _ = await race(rivals, rounds if tokens < 1000 else 1, repeats)
+        times, _ = await race(rivals, rounds, repeats)
         label = {"model": name, "texts": f"{count} of {tokens} tokens", "their_ms": np.median(times["ONNX Runtime"])}
         rows.append(label | figures(times, "Substrate", "ONNX Runtime"))
     device.close()

@@ -1,6 +1,6 @@
 """ViT and ResNet-50 beside ONNX Runtime in float32; then a camera that sends more than a detector takes, beside chat.
 
-python -m benchmarks.vision [--rounds 7] [--seconds 15] [--image-size 320]
+python -m benchmarks.vision [--rounds 7] [--seconds 15] [--image-size 480]
 
 The first run also converts three checkpoints, which takes some minutes.
 """
@@ -104,7 +104,7 @@ async def chatting(server, streams):
 
 
 async def camera(server, client, seconds):
-    frame, rows = np.asarray(PHOTO), []
+    frame, rows = JPEG, []
     for streams in (0, 1):
         frame_ms = median([await age_of(client, frame) for _ in range(7)])
         async with chatting(server, streams) as tokens:
@@ -134,7 +134,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=int, default=15, help="of each run of the camera")
-    parser.add_argument("--image-size", type=int, default=320, help="the detector's")
+    parser.add_argument("--image-size", type=int, default=480, help="the detector's")
     options = parser.parse_args()
     print(servers.hardware())
     uvloop.run(vit_in_process(options.rounds))
