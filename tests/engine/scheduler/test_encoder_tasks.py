@@ -25,12 +25,12 @@ def test_queues_share_best_effort_time_equally_however_long_their_steps():
     assert chat.output_times[0] - chat.at_ms < 100
 
 
-def test_a_live_frame_takes_four_fifths_of_the_time_and_chat_goes_on():
+def test_a_live_frame_takes_seven_eighths_of_the_time_and_chat_goes_on():
     shape = PICTURE | {"encoder_tasks": 10}
     frame, chat = Request(100, is_live=True, **shape), Request(0, outputs=2000)
     simulator(noise=0).run([chat, frame])
-    assert frame.ended_ms - frame.at_ms == pytest.approx(1.25 * alone_ms(**shape), rel=0.1)
-    assert max(later - earlier for earlier, later in zip(chat.output_times, chat.output_times[1:], strict=False)) < 200
+    assert frame.ended_ms - frame.at_ms == pytest.approx(8 / 7 * alone_ms(**shape), rel=0.1)
+    assert max(later - earlier for earlier, later in zip(chat.output_times, chat.output_times[1:], strict=False)) < 300
 
 
 @pytest.mark.parametrize(("share", "outcome"), [(0.9, "refused"), (2, "answered")])

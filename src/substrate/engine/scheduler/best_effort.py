@@ -9,7 +9,7 @@ from substrate.engine.scheduler.jobs import Job, JobState, Queue
 
 # While other queues wait, a step is paused after this long. Much less, and refilling the processor's caches would show.
 TURN_MS = 25.0
-_LIVE_WEIGHT = 4  # so a camera's frame takes a quarter longer beside chat, and not twice as long
+_LIVE_WEIGHT = 7  # so a camera's frame takes a seventh longer beside chat, and not twice as long
 
 
 class Turns:
