@@ -85,7 +85,7 @@ def byte_values(name: str) -> NDArray[np.float32]:
     """Of every byte, since looking one up is faster than converting it."""
     import ml_dtypes  # which takes a second, and would do so at the start of every process
 
-    return np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).astype(np.float32)
+    return np.array(np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)), np.float32)
 
 
 def checked(owner: object, name: str, values: Floats) -> Floats:
