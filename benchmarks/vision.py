@@ -114,6 +114,7 @@ async def camera(server, client, seconds):
                 sent.append(asyncio.create_task(age_of(client, frame)))
             *ages, _ = [age for age in await asyncio.gather(*sent) if age]  # nothing replaces the last while it waits
             row = {"chats": streams, "frame_ms": frame_ms, "sent": len(sent), "answered": len(ages)}
+            print([round(x) for x in ages])
             row |= {"median_age_ms": percentile(ages, 50), "oldest_ms": max(ages)}
             row |= {"oldest_in_frames": f"{max(ages) / frame_ms:.2f}"}
             rows.append(row | {"chunks_a_second": (len(tokens) - before) / (time.monotonic() - started)})

@@ -1,6 +1,7 @@
 """A key's limits, on a clock of the test's own."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -78,3 +79,12 @@ def test_a_request_that_can_never_fit_is_not_told_to_wait():
 
 def test_cached_tokens_have_their_own_price():
     assert PRICES["base"].of(Usage(10, 3, cached_tokens=4)) == 6 * 2 + 4 + 3 * 5
+
+
+def test_unrecorded_work_takes_nothing_and_stops_while_a_rate_is_used_up():
+    allowance, key = Allowance(), SimpleNamespace(id="key", requests_per_minute=1, tokens_per_minute=None)
+    allowance.check_room(0, key)
+    assert not allowance.count_request(0, key)
+    with pytest.raises(LimitError):
+        allowance.check_room(59_000, key)
+    allowance.check_room(60_001, key)

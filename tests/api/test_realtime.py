@@ -236,9 +236,12 @@ async def test_a_connection_holds_its_share_until_it_ends(whisper, monkeypatch):
     monkeypatch.setattr(transcriber, "TYPICAL_TURN_S", 1e-6)  # turns so frequent that one speaker fills the device
     monkeypatch.setattr(socket, "CHECK_EVERY_S", 0.01)
     async with serving_here(speech=whisper) as inside:
-        async with listening_here(inside):
-            with pytest.raises(InvalidStatus, match="503"):
-                await listening_here(inside).__aenter__()
+        async with listening_here(inside) as connection:
+            for change in {"audio": {"input": {"transcription": {"prompt": "belt"}}}}, {"budget_ms": 600_000}:
+                await connection.session.update(session={"type": "transcription", **change})
+                await next_of(connection, "session.updated")
+                with pytest.raises(InvalidStatus, match="503"):
+                    await listening_here(inside).__aenter__()
         await eventually(lambda: not inside.node.request_count)
         async with listening_here(inside) as connection:
             monkeypatch.setattr(socket, "IDLE_S", 0)

@@ -124,6 +124,13 @@ def test_markup_is_read_and_never_obeyed(say, text, read_as):
     assert said_in(say(text).content) == said_in(say(read_as).content)
 
 
+def test_no_text_spills_into_the_next_or_crashes_espeak(say):
+    alone = said_in(say("Stop.").content)
+    for before in "Hello..", "a." * 100:
+        assert say(before).status_code == 200
+        assert said_in(say("Stop.").content) == alone
+
+
 def test_an_overlong_sentence_is_cut_after_clauses_and_nothing_is_lost(say):
     clause = said_in(say("the belt has stopped").content)[0]
     parts = said_in(say("the belt has stopped, " * 40).content)

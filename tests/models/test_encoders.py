@@ -104,6 +104,13 @@ def test_a_default_prompt_that_is_not_there_is_refused(bert, tmp_path):
         Source(str(folder)).read()
 
 
+@pytest.mark.parametrize("heads", [None, [[0]], [[7, 0]], [[0, 0]] * 65])
+def test_a_whisper_whose_alignment_heads_are_unusable_is_served_without_them(whisper, tmp_path, heads):
+    path = shutil.copytree(whisper, tmp_path / "model") / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"alignment_heads": heads}))
+    assert Source(str(whisper)).read().plans[0].hidden and not Source(str(path.parent)).read().plans[0].hidden
+
+
 def test_whisper_gives_transformers_logits(whisper):
     frames = np.random.default_rng(0).standard_normal((WINDOW_FRAMES, 13), np.float32)
     reference(whisper, heard := Given([0] * WINDOW_FRAMES, frames), index=1)

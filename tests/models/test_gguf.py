@@ -191,7 +191,8 @@ def test_a_split_file_is_read_from_any_part_and_a_missing_or_foreign_part_is_nam
         ({"llama.block_count": None}, {}, "missing required field `block_count`"),
         ({"llama.block_count": 3}, {}, r"model.layers.2.* is missing"),
         ({"llama.expert_count": 8}, {}, "llama with experts is not supported"),
-        ({"llama.pooling_type": 3}, {}, "it is an embedding model"),
+        ({"llama.pooling_type": 3}, {}, "it embeds or ranks texts"),
+        ({"llama.pooling_type": 4}, {}, "it is a reranker"),
         ({}, {"blk.0.ssm_a.weight": (np.ones(4, "f"), Type.F32)}, "it holds blk.0.ssm_a.weight, which is no part"),
         ({}, {"output_norm.weight": (np.ones(96, "i"), Type.I32)}, "output_norm.weight in the type I32"),
         ({}, {"output_norm.weight": (np.full(96, np.nan, "f"), Type.F32)}, "model.norm.weight is damaged"),
@@ -202,6 +203,15 @@ def test_what_cannot_be_honoured_is_refused_in_one_line(tiny, tmp_path, keys, te
     with pytest.raises(SetupError, match=message) as raised:
         read(write_gguf(tmp_path / "m.gguf", tiny, keys=keys, edit=lambda own: own.update(tensors)))
     assert raised.value.message.startswith(f"{tmp_path}/m.gguf: ") and "\n" not in raised.value.message
+
+
+@pytest.mark.parametrize("pooling", [0, 3])
+def test_an_embedders_text_ends_in_the_token_that_is_pooled(tiny, tmp_path, pooling):
+    keys = {"llama.pooling_type": pooling, "tokenizer.ggml.add_eos_token": True}
+    metadata = read_header([write_gguf(tmp_path / "m.gguf", tiny, keys=keys)]).metadata
+    (tmp_path / "tokenizer.json").write_text(json.dumps(Described(metadata).description()))
+    last = open_tokenizer(open_checkpoint(str(tmp_path))).encode("ab").ids[-1]
+    assert last == (metadata["tokenizer.ggml.eos_token_id"] if pooling else ord("b"))
 
 
 def header(tensors, keys, rest=b""):

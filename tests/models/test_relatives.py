@@ -140,7 +140,7 @@ def plan_of(folder, **config):
 def test_an_embedding_model_is_not_taken_for_one_that_writes(tmp_path):
     (tmp_path / "1_Pooling").mkdir()
     (tmp_path / "1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
-    with pytest.raises(SetupError, match="it is an embedding model"):
+    with pytest.raises(SetupError, match="it embeds or ranks texts"):
         plan_of(tmp_path, model_type="qwen3", architectures=["Qwen3ForCausalLM"], **SIZES)
 
 

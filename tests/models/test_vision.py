@@ -268,3 +268,8 @@ def test_only_a_models_own_settings_reach_transformers():
 @pytest.mark.full
 def test_a_vit_compiles_for_a_gpu(tmp_path):
     assert Source(str(make_vit(tmp_path)), capability=90).read().build().version
+
+
+def test_a_depth_anything_whose_config_names_no_class_gives_depth(tmp_path):
+    (make_depth(tmp_path) / "config.json").write_text('{"model_type": "depth_anything"}')
+    assert Source(str(tmp_path)).read().kind == "depth"

@@ -63,6 +63,12 @@ class Allowance:
         if wait_s:
             raise _wait(f"this key may make {key.requests_per_minute} requests a minute", wait_s)
 
+    def check_room(self, now_ms: float, key: Key) -> None:
+        """For work that takes nothing of its rates, but may not go on once they are used up."""
+        for bucket, limit in (self._requests, key.requests_per_minute), (self._tokens, key.tokens_per_minute):
+            if limit and (wait_s := bucket.wait_s(now_ms, 1, limit)):
+                raise _wait("this key has used up its rate", wait_s)
+
     def hold(self, now_ms: float, key: Key, price: Price, needed: Usage, most: Usage) -> Held:
         """An answer without `max_tokens` is admitted on what it needs, but holds the most that it may cost."""
         tokens = needed.input_tokens + needed.output_tokens

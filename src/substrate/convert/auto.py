@@ -31,7 +31,7 @@ def graph(
     if config_class not in models:
         raise ValueError(f"transformers has no {task} of the model_type {config_class.model_type}")
     classes: Any = found if isinstance(found := models[config_class], tuple) else (found,)
-    model_class = next((x for x in classes if x.__name__ in settings["architectures"]), classes[0])
+    model_class = next((x for x in classes if x.__name__ in (settings.get("architectures") or ())), classes[0])
     config = make_config(config_class, settings | {"anchor_image_size": None})  # so that anchors follow the image
     model, example = load(model_class, config, weights), torch.zeros(1, 3, height, width)
 

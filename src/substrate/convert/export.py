@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 _ATTENTION = "onnx_runtime"
+_UNUSED = "neck.fusion_stage.layers.0.residual_layer1."  # DPT never calls it, and its checkpoints leave it out
 
 
 def load(model_class: Any, config: Any, weights: dict[str, Tensor]) -> Any:
@@ -26,8 +27,8 @@ def load(model_class: Any, config: Any, weights: dict[str, Tensor]) -> Any:
         attn_implementation=_ATTENTION if model_class._supports_sdpa else "eager",
         output_loading_info=True,
     )
-    if report["missing_keys"]:
-        raise ValueError(f"tensor {min(report['missing_keys'])} is missing")
+    if missing := [name for name in report["missing_keys"] if not name.startswith(_UNUSED)]:
+        raise ValueError(f"tensor {min(missing)} is missing")
     return model
 
 

@@ -102,6 +102,10 @@ class Request(Generic[Event]):
     def with_images(self, change: Callable[[Image], Image]) -> Self:
         return self
 
+    def bytes_of(self, event: Event) -> int:
+        """What keeping one takes, if that is far more than the request does."""
+        return 0
+
     def check_size(self, context: int) -> None:
         """Refuses, by lengths alone, a text that can never fit a model with so many positions. 0 is any number."""
 

@@ -32,6 +32,9 @@ class SpeakRequest(Request[Spoken]):
     def is_live(self) -> bool:
         return True
 
+    def bytes_of(self, event: Spoken) -> int:
+        return len(event.samples)
+
     def check_size(self, context: int) -> None:
         if len(self.text) > MAX_CHARACTERS:
             message = f"input has {len(self.text):,} characters, and at most {MAX_CHARACTERS:,} are spoken at once"

@@ -191,6 +191,8 @@ class Call(Generic[Event]):
         self._taken_tokens, self.delivered = self._spelled_tokens, self.has_ended and not self.budget.streamed
         if self.kept is not None:
             self.kept += events
+            if size := self.request and sum(map(self.request.bytes_of, events)):
+                self.hold_bytes(size)
         if caught_up := self.on_caught_up:
             self.on_caught_up = None
             caught_up()

@@ -76,7 +76,8 @@ class Checkpoint:
             raise SetupError(f"{source} {hub.NO_SOURCE}")
         folder = hub.snapshot(reference, _SMALL_FILES, progress, newest)
         checkpoint = Checkpoint(source, folder, pinned := Reference(reference.id, folder.name), newest=newest)
-        if checkpoint.has("tokenizer_config.json") and not checkpoint.has("tokenizer.json"):
+        reads_text = checkpoint.has("tokenizer_config.json") or checkpoint.has("special_tokens_map.json")
+        if reads_text and not checkpoint.has("tokenizer.json"):
             hub.snapshot(pinned, _VOCABULARIES, progress, newest)
         return checkpoint
 

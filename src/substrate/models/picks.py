@@ -28,6 +28,8 @@ def vision_kind(config: Mapping[str, Any]) -> Kind | None:
     match config:
         case {"model_type": "detr"}:
             return "detect"
+        case {"model_type": "depth_anything"} if not config.get("architectures"):  # as onnx-community leaves it
+            return "depth"
         case {"architectures": [str(name), *_]}:
             return next((kind for task, kind in _VISION_TASKS.items() if f"For{task}" in name), None)
     return None

@@ -33,6 +33,18 @@ def test_fewer_fit_with_a_short_budget_and_one_that_ends_makes_room():
     assert len(fill(simulator, "b")) == 1
 
 
+def test_a_reservation_lets_no_long_request_into_the_time_of_others():
+    def is_refused(prompt, budget_ms):
+        simulator = Simulator()
+        assert reserve(simulator, "a") and reserve(simulator, "a") and reserve(simulator, "b", 9000, 9000)
+        jobs = {
+            "job": (Demand(prompt, prompt), Promise(simulator.now_ms, simulator.now_ms + budget_ms, 10, prompt + 9))
+        }
+        return bool(simulator.scheduler.admit(simulator.now_ms, simulator.queues[1], jobs, "b").refusal)
+
+    assert (is_refused(8000, 25_000), is_refused(8000, 60_000), is_refused(200, 1000)) == (True, False, False)
+
+
 def test_tenants_keep_their_reservations_and_their_weights():
     alone = len(fill(Simulator(), "a", every_ms=9000))
     simulator = Simulator(reserved={"robots": 0.6})

@@ -17,6 +17,7 @@ from substrate.engine.scheduler.shares import Shares
 
 _MOST = 0.9  # of the device, with tenants' own reservations
 _COLLISIONS = 0.05  # of requests may find too much before them, if all were as slow as admission plans for
+_LIKE = 1.5  # a request with more than so many times the typical rows is not what the reservation is for
 _HOLDER = "\0"  # no tenant's name, so a tenant's other work does not use up what is held
 
 
@@ -28,6 +29,7 @@ class Reservation:
     planned_ms: float  # and as admission counts it
     budget_ms: float
     every_ms: float
+    rows: int  # of one request
 
     @property
     def use(self) -> float:
@@ -71,9 +73,8 @@ class Reservations:
         share, queue, made, shares = newcomer.share, newcomer.queue, self._made.values(), self._shares
         if not made:
             return []
-        if sum(x.share == share and x.queue is queue for x in made) > sum(
-            x.share == share and x.queue is queue for x in promised
-        ):
+        own = (x for x in made if x.share == share and x.queue is queue and newcomer.demand.all_rows <= _LIKE * x.rows)
+        if len([*own]) > sum(x.share == share and x.queue is queue for x in promised):
             return []
         is_sheltered, reserved = share in shares.within_reservation(now_ms), shares.allotments.reserved
         if not (heeded := [each for each in made if each.share == share or not is_sheltered]):

@@ -95,7 +95,8 @@ class Scheduler(Generic[Job]):
         verdict, alone = Planner[Job](now_ms, self._rates, outlook, {}).weigh([], entries, others)
         if verdict.refusal:
             return verdict
-        wanted = Reservation(share, queue, alone.work_ms, alone.length_ms, promise.due_ms - now_ms, every_ms)
+        times_ms = alone.work_ms, alone.length_ms, promise.due_ms - now_ms, every_ms
+        wanted = Reservation(share, queue, *times_ms, entries[0].demand.all_rows)
         return Verdict(self._reservations.add(now_ms, holder, wanted))
 
     def unreserve(self, holder: Hashable) -> None:

@@ -3,11 +3,13 @@
 The two also give out the keys and the queries of the heads that tell when each word was said.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
 
+from substrate.core.errors import SetupError
 from substrate.graph.layers import (
     add_positions,
     attention,
@@ -51,14 +53,16 @@ class Config(msgspec.Struct, frozen=True):
 
 
 class _Generation(msgspec.Struct):
-    alignment_heads: Annotated[list[tuple[int, int]], msgspec.Meta(max_length=64)] | None = None  # layers and heads
+    alignment_heads: Annotated[list[tuple[int, int]], msgspec.Meta(max_length=64)] = []  # layers and heads
 
 
 def build(config: Config, checkpoint: Checkpoint) -> Network:
     layers, heads = range(config.decoder_layers), range(config.decoder_attention_heads)
     size = head_size(config.d_model, len(heads))
     memories = [CrossKV(layer, config.max_source_positions, config.d_model, size) for layer in layers]
-    aligning = checkpoint.read_as("generation_config.json", _Generation, optional=True).alignment_heads or []
+    aligning = []
+    with contextlib.suppress(SetupError):  # it then transcribes, and times no words
+        aligning = checkpoint.read_as("generation_config.json", _Generation).alignment_heads
     # A distilled model may have its teacher's list.
     if checkpoint.is_in_a_first_bundle or not all(layer in layers and head in heads for layer, head in aligning):
         aligning = []

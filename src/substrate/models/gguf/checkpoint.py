@@ -21,7 +21,7 @@ from substrate.models.stored import Stored
 from substrate.store.cache import cached_folder, identity_of
 
 # Raise it whenever the same file would be translated otherwise.
-_TRANSLATION_VERSION = 2
+_TRANSLATION_VERSION = 3
 _INDEX = "tensors.json"
 _MAX_ROPE_FACTORS = 256
 

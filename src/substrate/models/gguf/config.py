@@ -113,7 +113,7 @@ def settings_of(header: Header, architecture: str, rope_factors: Mapping[str, li
     config |= _encoder(keys, header) if architecture == "bert" else _decoder(keys, header, architecture, rope_factors)
     sampling = {ours: header.metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
     files: dict[str, Any] = {"config.json": config, "generation_config.json": sampling}
-    if keys.pooling_type and keys.pooling_type not in _POOLINGS:
+    if architecture != "bert" and keys.pooling_type and keys.pooling_type not in _POOLINGS:
         raise GgufError("it is a reranker, as its pooling_type shows, and those are served only from safetensors")
     if architecture == "bert" or keys.pooling_type:
         # No key tells whether vectors are normalised. llama-server's are.

@@ -72,6 +72,7 @@ class _Keys(msgspec.Struct, frozen=True, rename=lambda name: name.replace("__", 
     cls_token_id: int | None = None
     seperator_token_id: int | None = None  # as the format spells it
     add_bos_token: bool | None = None
+    add_eos_token: bool = False
     add_space_prefix: bool = True
     remove_extra_whitespaces: bool = False
     normalizer__lowercase: bool | None = None
@@ -88,6 +89,7 @@ class Vocabulary:
         used = max((token for token, kind in enumerate(self._types) if kind != _UNUSED), default=0) + 1
         self._ids = {name: token for token, name in enumerate(keys.tokens[:used])}  # without the rows of padding
         self._is_phi = metadata.get("general.architecture") == "phi3" and keys.model == "llama"
+        self._embeds = bool(metadata.get(f"{metadata.get('general.architecture')}.pooling_type"))
 
     @property
     def ends(self) -> list[int]:
@@ -142,7 +144,7 @@ class Vocabulary:
                 "merges": self._merges(),
                 "ignore_merges": splitting.whole_words,
             },
-            "post_processor": self._beginning(splitting.begins),
+            "post_processor": self._frame(splitting.begins),
             "decoder": to_bytes,
         }
 
@@ -169,7 +171,7 @@ class Vocabulary:
         return {
             "normalizer": {"type": "Sequence", "normalizers": steps},
             "model": {"type": "BPE", "vocab": self._ids, "merges": merges, "byte_fallback": True, "unk_token": unknown},
-            "post_processor": self._beginning(True),
+            "post_processor": self._frame(True),
             "decoder": {"type": "Sequence", "decoders": back},
         }
 
@@ -221,16 +223,19 @@ class Vocabulary:
         pairs = ((merge[:cut], merge[cut + 1 :]) for merge in self._keys.merges if (cut := merge.find(" ", 1)) > 0)
         return [(left, right) for left, right in pairs if self._ids.keys() >= {left, right, left + right}]
 
-    def _beginning(self, by_default: bool) -> dict[str, Any] | None:
-        if not (by_default if self._keys.add_bos_token is None else self._keys.add_bos_token):
+    def _frame(self, begins_by_default: bool) -> dict[str, Any] | None:
+        """Only an embedder's text is closed, since that token is the one that is pooled."""
+        keys = self._keys
+        begins = begins_by_default if keys.add_bos_token is None else keys.add_bos_token
+        opening = [self._first_of(keys.bos_token_id)] if begins else []
+        closing = [self._first_of(keys.eos_token_id)] if keys.add_eos_token and self._embeds else []
+        if not opening + closing:
             return None
-        name, token = self._first_of(self._keys.bos_token_id)
-        single = [{"SpecialToken": {"id": name, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
-        pair, tokens = (
-            [*single, {"Sequence": {"id": "B", "type_id": 0}}],
-            {"id": name, "ids": [token], "tokens": [name]},
-        )
-        return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": {name: tokens}}
+        before, after = ([{"SpecialToken": {"id": name, "type_id": 0}} for name, _ in x] for x in (opening, closing))
+        first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        tokens = {name: {"id": name, "ids": [token], "tokens": [name]} for name, token in opening + closing}
+        single, pair = [*before, first, *after], [*before, first, second, *after]
+        return {"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": tokens}
 
     def _first_of(self, *tokens: int | None) -> tuple[str, int]:
         for token in tokens:

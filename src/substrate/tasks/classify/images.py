@@ -25,8 +25,6 @@ from substrate.tasks.vision.job import PatchEncoder, Patches
 from substrate.tasks.vision.model import OnnxImageModel, Seen, misshapen, open_picture
 from substrate.tasks.vision.signatures import outputs_for
 
-_FEW_SCORES = 2000  # the event loop reads so many itself
-
 
 class OnnxImageClassifier(OnnxImageModel):
     kind = "classify"
@@ -51,7 +49,7 @@ class OnnxImageClassifier(OnnxImageModel):
     async def read(self, request: ClassifyRequest, seen: Seen, usage: Usage) -> list[Classification]:
         if seen.outputs[0].size != len(self._scorer.labels):
             raise misshapen(seen, f"[1, {len(self._scorer.labels)}]")
-        return await _classified(self._scorer, seen.outputs[0], request.top_k)
+        return await self._scorer.classify(seen.outputs[0].reshape(1, -1), request.top_k)
 
 
 class PatchReader:
@@ -85,7 +83,7 @@ class CompiledImageClassifier(Model):
         lease = Lease(2 * len(picture.file) + 12 * framing.size[0] * framing.size[1])
 
         async def finish(outputs: list[Vectors], _: Usage) -> AsyncIterator[list[Classification]]:
-            yield await _classified(self._scorer, np.frombuffer(outputs[0].values, "<f4"), request.top_k)
+            yield await self._scorer.classify(np.frombuffer(outputs[0].values, "<f4")[None], request.top_k)
 
         def prepared(rows: NDArray[np.float32]) -> Prepared:
             return Prepared(pack(Patches(rows)), pixel_tokens(*framing.size), finish=finish, lease=lease)
@@ -99,8 +97,3 @@ async def _picture_in(request: ClassifyRequest) -> Picture:
     if request.inputs or not request.image:
         raise RequestError(f"{request.model} labels images; give image, and no input", param="input")
     return await open_picture(request.image)
-
-
-async def _classified(scorer: Scorer, logits: NDArray[np.float32], top_k: int) -> list[Classification]:
-    row = logits.reshape(1, -1)
-    return await in_background(scorer.classify, row, top_k) if row.size > _FEW_SCORES else scorer.classify(row, top_k)

@@ -6,8 +6,10 @@ from numpy.typing import NDArray
 from substrate.core.classification import Classification, ScoredLabel
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.labels import Head
+from substrate.tasks.media.resources import in_background
 
 _DIGITS = 8
+_FEW_SCORES = 2000  # the event loop reads so many itself
 
 
 class Scorer:
@@ -24,7 +26,12 @@ class Scorer:
             return np.asarray(np.exp(-np.logaddexp(0, -wide)))
         return np.asarray(np.exp(wide - np.logaddexp.reduce(wide, axis=1, keepdims=True)))
 
-    def classify(self, logits: NDArray[np.float32], top_k: int) -> list[Classification]:
+    async def classify(self, logits: NDArray[np.float32], top_k: int) -> list[Classification]:
+        if logits.size > _FEW_SCORES:
+            return await in_background(self._classify, logits, top_k)
+        return self._classify(logits, top_k)
+
+    def _classify(self, logits: NDArray[np.float32], top_k: int) -> list[Classification]:
         results, rankings = [], np.argsort(-logits, axis=1, kind="stable")[:, : max(top_k, 1)].tolist()
         for probs, best in zip(self.scores(logits).round(_DIGITS).tolist(), rankings, strict=True):
             top = [ScoredLabel(self.labels[index], probs[index]) for index in best]

@@ -19,7 +19,6 @@ from substrate.tasks.embed.texts import TextReader
 from substrate.tasks.media.resources import in_background
 
 _MAX_SCORES = 2**20  # in one answer
-_FEW_SCORES = 2000  # the event loop reads so many itself
 
 
 class TextClassifier(TextModel):
@@ -38,10 +37,8 @@ class TextClassifier(TextModel):
             logits = np.frombuffer(b"".join(each.values for each in outputs), "<f4").reshape(-1, self.width)
             if self._labels_tokens:
                 yield await in_background(self._find_entities, texts, waiting, logits)
-            elif logits.size > _FEW_SCORES:
-                yield await in_background(self._scorer.classify, logits, request.top_k)
             else:
-                yield self._scorer.classify(logits, request.top_k)
+                yield await self._scorer.classify(logits, request.top_k)
 
         return replace(await self.read(texts, texts.inputs), finish=finish)
 

@@ -77,7 +77,8 @@ class TextReader:
         if request.prompt_name is None:
             return self.sentences.prefix
         if request.prompt_name not in (prompts := self.sentences.prompts):
-            message = f"{request.model} takes no prompt of that name; it takes {', '.join(prompts) or 'none'}"
+            known = ", ".join(prompts) or "none"
+            message = f"{request.model} has no such prompt for prompt_name or input_type; it takes {known}"
             raise RequestError(message, param="prompt_name")
         if prompts[request.prompt_name] and not all(isinstance(each, str) for each in request.inputs):
             raise RequestError("a prompt goes before texts, not before token ids", param="prompt_name")

@@ -38,7 +38,7 @@ class SpeechModel(Model):
 
     async def prepare(self, request: TranscribeRequest, caller: Caller) -> Prepared:
         if request.word_times and not self._times_words:
-            reason = "its generation_config.json has no alignment_heads, or it is a bundle of 0.1.0"
+            reason = "its generation_config.json has no usable alignment_heads, or it is a bundle of 0.1.0"
             message = f"{request.model} cannot time words: {reason}"
             raise RequestError(message, code="unsupported_parameter", param="timestamp_granularities")
         recording: Recording | bytes = request.audio

@@ -67,7 +67,7 @@ class Speaker:
         self._changed, self._settling = asyncio.Condition(), asyncio.Lock()
         self._partial: asyncio.Task[None] | None = None
         self._partial_until, self._rests_until_ms = 0, 0.0  # in the audio, and on the clock
-        self._was_answered = True  # its last turn; so a key that is past its limits gets no partial words either
+        self._was_answered = True  # its last turn; or partial words would stand in, unbilled, for finals that fail
 
     async def take(self, data: bytes, arrived_ms: float) -> None:
         event_id = None

@@ -10,6 +10,7 @@ from substrate.api.calls import METADATA_HEADER, attach
 from substrate.api.openai.realtime.partials import Agreement
 from substrate.api.openai.realtime.session import Session
 from substrate.core.budget import Budget
+from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.requests import Usage
 from substrate.core.transcription import Heard, TranscribeRequest
@@ -46,19 +47,32 @@ class Transcriber:
         self._call()
 
     async def reserve(self, session: Session) -> None:
-        """Unless what it has is still right. That is given up first, since the two need not fit together."""
+        """Unless what it has is still right."""
         call = self._call()
         budget = call.read_budget(session.budget_ms)
         if session.model is None:
             return
         self._gate.models_for(call).of_kind(session.model, "transcribe")
         terms = self._request(session, _TYPICAL_TURN), budget
-        if self._reservation and terms == self._terms and self._gate.dispatcher.is_reserved(self._reservation):
+        is_held = bool(self._reservation and self._gate.dispatcher.is_reserved(self._reservation))
+        if is_held and terms == self._terms:
             return
-        self.release()
+        try:
+            await self._replace_reservation(call, terms)
+        except SubstrateError as error:
+            if error.code != "budget_unmeetable" or not self._terms:
+                raise
+            if is_held and (session.model, budget) == (self._terms[0].model, self._terms[1]):
+                self._terms = terms  # another language or prompt, which has been checked by now
+                return
+            self.release()  # the two need not fit together
+            await self._replace_reservation(self._call(), terms)
+
+    async def _replace_reservation(self, call: Call[Any], terms: tuple[TranscribeRequest, Budget]) -> None:
         with contextlib.ExitStack() as held:
             held.enter_context(self._gate.attend_unrecorded(call))
             await self._gate.dispatcher.reserve(call, *terms, 1000 * TYPICAL_TURN_S)
+            self.release()
             self._held, self._reservation, self._terms = held.pop_all(), call, terms
 
     def release(self) -> None:
@@ -80,7 +94,9 @@ class Transcriber:
         return await self._hear(call, session, audio, call.read_budget(session.budget_ms))
 
     async def partial(self, session: Session, audio: bytes) -> tuple[str, Usage]:
-        with self._gate.attend_unrecorded(call := self._call()):
+        call = self._call()
+        self._gate.accounts.allowances[call.key.id].check_room(now_ms(), call.key)
+        with self._gate.attend_unrecorded(call):
             return await self._hear(call, session, audio, Budget()), call.usage
 
     def abandon(self, session: Session, turn: Turn) -> None:
