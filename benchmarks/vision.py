@@ -108,13 +108,13 @@ async def camera(server, client, seconds):
     for streams in (0, 1):
         frame_ms = median([await age_of(client, frame) for _ in range(7)])
         async with chatting(server, streams) as tokens:
+            await asyncio.sleep(2)  # until the chat is under way
             started, before, sent = time.monotonic(), len(tokens), []
             for due_s in np.arange(0, seconds, frame_ms / EXCESS / 1000):
                 await asyncio.sleep(started + due_s - time.monotonic())
                 sent.append(asyncio.create_task(age_of(client, frame)))
             *ages, _ = [age for age in await asyncio.gather(*sent) if age]  # nothing replaces the last while it waits
             row = {"chats": streams, "frame_ms": frame_ms, "sent": len(sent), "answered": len(ages)}
-            print([round(x) for x in ages])
             row |= {"median_age_ms": percentile(ages, 50), "oldest_ms": max(ages)}
             row |= {"oldest_in_frames": f"{max(ages) / frame_ms:.2f}"}
             rows.append(row | {"chunks_a_second": (len(tokens) - before) / (time.monotonic() - started)})

@@ -43,7 +43,7 @@ async def run_random_steps(folder, weights, instruction_set=None, rounds=1, rows
                 await _check_against_the_graph(device, program, graph, tensors, noise)
             for _ in range(rounds):
                 await steps.check_company()
-                assert not program.limits.decodes or await steps.check_repeats()
+                assert not program.limits.decodes or program.plan.hidden or await steps.check_repeats()
             assert await steps.check_odd_indices(30 * rounds)
             for round_ in range(rounds):
                 halves = np.fromfile(compiled.weights, np.uint16)

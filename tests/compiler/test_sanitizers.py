@@ -69,7 +69,13 @@ def test_recurrent_states_shared_keys_and_sinks_are_clean(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("name", "weights"), [("bert", "int8"), ("whisper", "int8"), ("idefics", "bf16"), ("policy", "int8")]
+    ("name", "weights"),
+    [
+        ("bert", "int8"),
+        ("whisper", "int8"),
+        ("idefics", "bf16"),
+        pytest.param("policy", "int8", marks=pytest.mark.full),
+    ],
 )
 def test_programs_with_encoders_are_clean(request, name, weights):
     result = run_sanitized(name, request.getfixturevalue(name), weights, BEST, module="encoder_checks")

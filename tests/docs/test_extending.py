@@ -49,7 +49,9 @@ async def test_the_back_end_answers_on_a_node(bert, monkeypatch):
 
     texts = [[BOS, *random_tokens(count, count), EOS] for count in (3, 40, 9)]
     expected = np.vstack([reference(bert, Given(tokens)) for tokens in texts])
-    monkeypatch.setattr(targets, "read_checkpoint", lambda checkpoint, weights, _: PlainBlueprint(checkpoint, weights))
+    monkeypatch.setattr(
+        targets, "read_checkpoint", lambda checkpoint, weights, *_, **__: PlainBlueprint(checkpoint, weights)
+    )
     async with serving_here(embed=bert) as inside:
         response = await inside.http.post("/v1/embeddings", json={"model": "embed", "input": texts})
         vectors = [each["embedding"] for each in response.json()["data"]]

@@ -53,6 +53,7 @@ def key_if_possible(grid):
     return (made := new_key(grid["front"], "t")).is_success and made
 
 
+@pytest.mark.full
 def test_a_node_starts_without_nats_and_refills_one_that_has_lost_its_files(grid):
     key = bearer(until(lambda: key_if_possible(grid)))
     grid.stop("front")

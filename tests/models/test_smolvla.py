@@ -40,7 +40,7 @@ async def actions_of(folder, weights="bf16", **changes):
     [
         {},
         {"attention_mode": "self_attn", "num_vlm_layers": 3, "num_steps": 3},
-        {"num_expert_layers": 2, "self_attn_every_n_layers": -1},
+        pytest.param({"num_expert_layers": 2, "self_attn_every_n_layers": -1}, marks=pytest.mark.full),
     ],
 )
 async def test_each_variant_gives_the_actions_of_pytorch(tmp_path, variant):

@@ -23,7 +23,8 @@ def error_of(actions, folder):
     return error
 
 
-@pytest.mark.parametrize(("weights", "limit"), [pytest.param("bf16", 0.01, marks=pytest.mark.full), ("int8", 0.05)])
+@pytest.mark.full
+@pytest.mark.parametrize(("weights", "limit"), [("bf16", 0.01), ("int8", 0.05)])
 def test_actions_are_those_of_lerobot(smolvla, weights, limit):
     with serving(f"arm={smolvla}", "--weights", weights) as server, Client(api_key=KEY, base_url=server.url) as client:
         assert error_of(np.array(client.act("arm", **OBSERVATION, noise=CASE["noise"][0])), smolvla) < limit

@@ -129,6 +129,7 @@ def test_quiet_or_noisy_speech_is_not_taken_for_silence(stock):
         assert "might even have been made" in transcribe(stock, recorded(samples)).text
 
 
+@pytest.mark.full
 def test_a_long_recording_is_heard_whole_with_its_times(stock):
     readings = [np.r_[samples_of(path), noise(0.7, 0.001)] for path in READINGS]
     parts = [*readings, *readings[::-1], noise(65, 0.001), samples_of(SENTENCE)]

@@ -52,6 +52,7 @@ async def test_a_prefix_serves_only_the_adapter_that_computed_it(tiny, adapters)
             assert (await inside.trace(first.headers["x-request-id"]))["version"] == version
 
 
+@pytest.mark.full
 async def test_adapters_move_with_their_base_or_stop_its_swap(tiny, adapters, tmp_path):
     newer, wider = make_checkpoint(tmp_path / "newer", seed=5), make_checkpoint(tmp_path / "wider", hidden_size=48)
     async with serving_here(tiny=tiny, newer=newer) as inside:

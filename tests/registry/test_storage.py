@@ -61,6 +61,7 @@ async def test_an_added_model_is_served_whatever_becomes_of_its_path(tiny, tmp_p
             assert len(copies(data)) == left
 
 
+@pytest.mark.full
 async def test_a_damaged_file_leaves_the_old_version_and_no_copy_and_a_damaged_copy_is_not_served(tiny, tmp_path):
     data, path = tmp_path / "data", write_gguf(tmp_path / "m.gguf", tiny)
     async with serving_here(data_dir=data) as inside:

@@ -87,6 +87,7 @@ def test_a_swap_and_a_removal_hold_at_every_node_when_they_return(grid, tiny, re
     until(lambda: not list(grid.folder.glob("*/models/*")))
 
 
+@pytest.mark.full
 def test_a_swap_goes_past_a_node_that_cannot_store_its_files_and_that_node_catches_up(grid, tiny, reciter):
     (holder,) = ok(put(grid["a"], "tiny", tiny, replicas=1))["nodes"]
     shutil.rmtree(folder := grid.folder / holder / "models")
