@@ -126,7 +126,7 @@ def test_markup_is_read_and_never_obeyed(say, text, read_as):
 
 def test_no_text_spills_into_the_next_or_crashes_espeak(say):
     alone = said_in(say("Stop.").content)
-    for before in "Hello..", "a." * 100:
+    for before in "Hello..", "a." * 100, "a. " * 100:
         assert say(before).status_code == 200
         assert said_in(say("Stop.").content) == alone
 
