@@ -22,7 +22,7 @@ _PATIENCE_S = 10.0  # the longest text takes tens of milliseconds
 _MAX_ANSWER_BYTES = 2**23
 _LONG_CLAUSE = 600  # characters of IPA; its buffers hold about twice as many
 # Where a text may be halved, best first: after a sentence, a clause, a word or any character, if more follows.
-_DOTTED = re.compile(r"((?:\b\w\.\s*){20})(?=\w)")  # a much longer abbreviation crashes it
+_DOTTED = re.compile(r"((?:\w\.){19}\w)\.(?=\w)")  # a much longer abbreviation crashes it
 _BREAKS = [re.compile(f"{end}(?=.)", re.DOTALL) for end in (r"[.!?]\s", r"[,;:]\s", r"\s", ".")]
 _UNSPOKEN = "Cc", "Cs", "Co"  # control characters, which espeak-ng obeys; surrogates; private use
 
