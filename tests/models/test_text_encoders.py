@@ -1,6 +1,9 @@
 """The families that encode texts, and their heads, against transformers."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from substrate.models.architectures.mpnet import bucket_of
 from substrate.models.checkpoint import Checkpoint
 from substrate.registry.blueprints.sources import Source
 from substrate.tasks.tokenizer import open_tokenizer
+from tests.support.hub import running_hub
 from tests.support.programs import load_program, output_of, reference, relative_error
 from tests.support.text_encoders import FAMILIES, add_dense, make_encoder, make_judge, their_output, through_dense
 
@@ -112,3 +116,13 @@ def test_a_vocabulary_alone_tokenizes_as_transformers_does(tmp_path, source):
     (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
     with pytest.raises(SetupError, match="BertJapaneseTokenizer"):
         open_tokenizer(Checkpoint.open(str(tmp_path)))
+
+
+def test_a_vocabulary_is_fetched_from_a_repository_with_no_config_of_its_tokenizer(tmp_path):
+    (folder := make_encoder(tmp_path / "model", "DistilBert")).joinpath("tokenizer.json").unlink()
+    (folder / "vocab.txt").write_text("[UNK]\n[CLS]\n[SEP]\ncrate\n")
+    (folder / "special_tokens_map.json").write_text("{}")
+    code = "from substrate.models.checkpoint import Checkpoint; assert Checkpoint.open('org/old').has('vocab.txt')"
+    with running_hub(tmp_path / "hf") as hub:
+        hub.push("org/old", folder)
+        subprocess.run([sys.executable, "-c", code], env=os.environ | hub.variables, check=True)

@@ -17,6 +17,7 @@ from substrate.compiler.build import best_instruction_set
 from substrate.convert import auto
 from substrate.convert.configs import make_config
 from substrate.convert.detr import open_detr
+from substrate.convert.export import load
 from substrate.core.errors import SetupError
 from substrate.core.progress import silent
 from substrate.grid.models.artifacts import files_for
@@ -273,3 +274,12 @@ def test_a_vit_compiles_for_a_gpu(tmp_path):
 def test_a_depth_anything_whose_config_names_no_class_gives_depth(tmp_path):
     (make_depth(tmp_path) / "config.json").write_text('{"model_type": "depth_anything"}')
     assert Source(str(tmp_path)).read().kind == "depth"
+
+
+def test_a_dpt_may_lack_only_the_tensors_that_it_never_calls():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 4}
+    config = transformers.DPTConfig(**sizes, image_size=32, neck_hidden_sizes=[4] * 4, fusion_hidden_size=4)
+    whole = (model_class := transformers.DPTForDepthEstimation)(config).state_dict()
+    load(model_class, config, {name: x for name, x in whole.items() if "layers.0.residual_layer1" not in name})
+    with pytest.raises(ValueError, match="is missing"):
+        load(model_class, config, {name: x for name, x in whole.items() if "layers.1.residual_layer1" not in name})

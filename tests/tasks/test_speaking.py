@@ -10,8 +10,10 @@ import pytest
 
 from substrate.core.errors import SetupError
 from substrate.core.shares import Allotments
+from substrate.core.speaking import SpeakRequest, Spoken
 from substrate.engine.scheduler.jobs import Demand, EncoderTask, Promise, Queue
 from substrate.engine.scheduler.scheduler import Scheduler
+from substrate.frontend.call import Call
 from substrate.models.sources import file_of, pin
 from substrate.models.voices import config_beside, read_config
 from substrate.registry.blueprints.sources import Source
@@ -149,3 +151,10 @@ def test_a_grid_carries_a_voice_to_another_node(tmp_path):
         until(lambda: grid["b"].post(ROUTE, json=body).headers["Substrate-Node"] == "b")
         response = grid["b"].post(ROUTE, json=body)
         assert (computed_by(response), said_in(response.content)) == ("b", ["stˈɑːp.", "ɡˈoʊ!"])
+
+
+@pytest.mark.parametrize(("kept", "counted"), [(None, 0), ([], 1000)])
+async def test_sound_that_is_kept_counts_against_its_tenants_memory(kept, counted):
+    (call := Call()).request, call.kept = SpeakRequest("voice", "Stop."), kept
+    call.emit(Spoken(bytes(1000), 24_000))
+    assert len(await anext(call)) == 1 and call.body_bytes == counted
