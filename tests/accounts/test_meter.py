@@ -14,7 +14,7 @@ import pytest
 
 from substrate.core.requests import Usage
 from substrate.frontend.call import Call
-from substrate.frontend.gate import trace_of
+from substrate.frontend.tracing import trace_of
 from tests.support import kinds
 from tests.support.admin import bearer, complete, new_key, ok
 from tests.support.rpc import connected, keyed

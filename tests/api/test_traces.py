@@ -51,6 +51,25 @@ def test_a_trace_has_the_requests_figures(traced):
     assert traced.get("/v1/traces/other").status_code == 404
 
 
+def test_a_trace_says_why_in_our_own_words(traced):
+    def why(id):
+        return [traced.get(f"/v1/traces/{id}").json()[name] for name in ("cause", "param", "fault", "address")]
+
+    assert why("kept") == [None] * 4
+    assert why("typo") == [None, "model", "there is no such model", "127.0.0.1"]
+    assert why("malformed") == [None, "prompt", "it has the wrong type", "127.0.0.1"]
+    assert ids(traced, cause=why("hopeless")[0]) == ids(traced, on_time="false") == ["hopeless"]
+    assert ids(traced, fell_back="true") == []
+
+
+def test_capacity_has_the_time_that_the_traces_took(traced):
+    found, traces = traced.get("/v1/capacity").json(), traced.get("/v1/traces").json()["data"]
+    busy_s = pytest.approx(sum(trace["busy_ms"] for trace in traces) / 1000, abs=0.002)
+    assert [row["busy_s"] for name in ("data", "tenants", "nodes") for row in found[name]] == [busy_s] * 3
+    assert (found["data"][0]["on_time"], found["advice"].partition(":")[0]) == (0.6667, "no number of nodes helps")
+    assert traced.get("/v1/capacity?since=2999-01-01").json()["data"] == []
+
+
 def test_traces_are_paged_and_filtered(traced):
     assert ids(traced, limit=2) == ["malformed", "typo"]
     assert ids(traced, limit=2, after="typo") == ["hopeless", "streamed"]
@@ -68,6 +87,8 @@ def test_traces_are_paged_and_filtered(traced):
         "limit=x",
         "limit=0000000015000",
         "outcome=lost",
+        "cause=fate",
+        "on_time=perhaps",
         "since=soon",
         "since=nan",
         "since=1767225600000",
@@ -81,7 +102,9 @@ def test_a_wrong_filter_is_named(traced, query):
     assert (response.status_code, response.json()["error"]["param"]) == (400, query.partition("=")[0])
 
 
-@pytest.mark.parametrize("route", ["traces/typo", "report", "usage", "contents", "admin/keys", "admin/audit"])
+@pytest.mark.parametrize(
+    "route", ["traces/typo", "report", "capacity", "usage", "contents", "admin/keys", "admin/audit"]
+)
 def test_no_route_passes_over_a_filter_that_it_does_not_know(traced, route):
     response = traced.get(f"/v1/{route}?tennant=other")
     assert (response.status_code, response.json()["error"]["param"]) == (400, "tennant")

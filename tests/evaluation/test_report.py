@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from substrate.core.traces import Fallback, Trace
-from substrate.evaluation.blocks import OUTCOMES, pack_one, read_blocks
+from substrate.evaluation.blocks import CAUSES, OUTCOMES, pack_one, read_blocks
 from substrate.evaluation.report import report
 from substrate.evaluation.traces import MIGRATIONS, Retention, Selection, add_fallback, add_trace, prune, read_traces
 from substrate.store.database import open_database
@@ -54,15 +54,26 @@ def test_a_report_is_exact_though_packed_traces_have_changed_or_gone_since(datab
         ]
 
 
-def test_a_block_has_the_bytes_that_format_1_stores(database):
+def test_a_block_has_the_bytes_that_format_2_stores(database):
     """A release's kept folder has too few traces for one to be packed."""
     names = {"model": "m", "tenant": "t", "node": "n"}
-    times = {"time": 5.0, "latency_ms": 7.5, "first_token_ms": 2.5, "budget_ms": 9}
-    add_trace(database, b"1", Trace(id="a", **names, **times, streamed=True, outcome="answered", on_time=True))
+    times = {"time": 5.0, "latency_ms": 7.5, "first_token_ms": 2.5, "budget_ms": 9, "busy_ms": 1.5}
+    late = {"on_time": False, "cause": "busy"}
+    add_trace(database, b"1", Trace(id="a", **names, **times, streamed=True, outcome="answered", **late))
     digests = (int.from_bytes(hashlib.blake2b(x.encode(), digest_size=8).digest()) for x in names.values())
     (block,) = read_blocks(database, None, None)
-    assert block.tobytes() == struct.pack("<qd3Q3b3d", 1, 5.0, *digests, 0, 1, 0, 7.5, 2.5, 9)
+    assert block.tobytes() == struct.pack("<qd3Q4b3df", 1, 5.0, *digests, 0, 2, 0, 0, 7.5, 2.5, 9, 1.5)
     assert OUTCOMES[:7] == ("answered", "refused", "missed", "cancelled", "invalid", "failed", "unreachable")
+    assert CAUSES[:7] == (None, "too_slow", "busy", "share", "cache", "limit", "not_ready")
+
+
+def test_a_block_that_format_1_packed_is_not_read_as_one_of_today(tmp_path):
+    with contextlib.closing(open_database(path := tmp_path / "traces.sqlite", MIGRATIONS[:1])) as database:
+        columns = "record, id, time, tenant, outcome, streamed, input_tokens, output_tokens, fell_back"
+        database.execute(f"INSERT INTO traces ({columns}) VALUES (x'01', 'a', 5, 't', 'refused', 0, 0, 0, 0)")
+        database.execute("REPLACE INTO blocks VALUES (0, 5, 5, zeroblob(67))")
+    with contextlib.closing(open_database(path, MIGRATIONS)) as database:
+        assert [(x["tenant"], x["refused"]) for x in report(database, Selection(), ["tenant"], None)] == [("t", 1)]
 
 
 def test_each_request_is_weighed_against_its_own_budget(database):

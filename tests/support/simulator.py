@@ -1,23 +1,20 @@
-"""The real scheduler, on a virtual clock and a device with noisy costs. A seed replays a run exactly.
+"""The product's simulated engine, with noisy costs, draft tokens and a front end. A seed replays a run exactly.
 
-The simulator plays the parts of the engine's loop and of the front end, and checks every step against the queue's
-limits as it goes.
+It checks every step against the queue's limits as it goes.
 """
 
-import heapq
-import itertools
+import dataclasses
 import math
 import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from substrate.core.shares import SERVER_SHARE, Allotments
+from substrate.core.shares import Allotments
 from substrate.engine.decoder import probe_demands
 from substrate.engine.scheduler.costs import work_of
-from substrate.engine.scheduler.jobs import Demand, Draft, EncoderTask, Promise, Queue
-from substrate.engine.scheduler.scheduler import Scheduler
+from substrate.engine.scheduler.jobs import Demand, Draft, EncoderTask, Queue
+from substrate.engine.simulator import SimulatedEngine, SimulatedJob
 
-PAUSE_MS = 0.3
 BUCKETS = 8, 16, 32, 64, 128, 256, 512, 1024, 2048
 # For texts, tiles, tensors, and texts on a model so small that batching saves next to nothing.
 ENCODERS = [Queue(512, 512), Queue(1024, 1), Queue(512, 512, foreign=True), Queue(512, 512)]
@@ -55,63 +52,45 @@ GPU_1B, GPU_8B, GPU_70B = Gpu(1, 9, 1.1e-5), Gpu(3.5, 60, 4.5e-5), Gpu(18, 550, 
 
 
 @dataclass(eq=False)
-class Request:
+class Request(SimulatedJob):
     at_ms: float
     prompt: int = 24
     outputs: int = 8
-    budget_ms: float | None = None  # for the whole answer; with a pace, for the first output
+    budget_ms: float | None = None
     pace_ms: float | None = None
     queue: int = 0
     dense: bool = False
     hang_up_ms: float | None = None
-    encoder_tasks: int = 0  # that come before the prompt
+    encoder_tasks: int = 0
     encoder_rows: int = 0
     encoder_queue: int = 2
-    share: str = SERVER_SHARE
     claims: float = 0  # the chance that it gives for each draft token,
     luck: float = 0  # and the true one
     drafts: bool = False  # its draft tokens come from steps in the draft queue
-    runs_ahead: bool = False  # its steps of decoding may be repeated
-    is_live: bool = False
     # What became of it:
-    encoder_tasks_done: int = 0
-    computed: int = 0
     room: int = 0  # the positions that its pages hold
     drafted: int = 0
-    output_times: list = field(default_factory=list)
     ends: list = field(default_factory=list)
-    ended_ms: float = math.inf
+
+    def __post_init__(self):
+        queue, rows = ENCODERS[self.encoder_queue - 2], self.encoder_rows
+        self.encoder_task = EncoderTask(queue, rows, rows, self.encoder_tasks)
 
     @property
     def outcome(self):
         (outcome,) = self.ends
         return outcome
 
-    @property
-    def late_outputs(self):
-        first = self.output_times[0] if self.budget_ms is None else self.at_ms + self.budget_ms
-        return sum(at > first + n * self.pace_ms for n, at in enumerate(self.output_times))
-
     def demand(self):
-        length = self.prompt + len(self.output_times)
-        if left := self.encoder_tasks - self.encoder_tasks_done:
-            encoder_task = EncoderTask(ENCODERS[self.encoder_queue - 2], self.encoder_rows, self.encoder_rows, left)
-            return Demand(length, length, self.dense, encoder_task)
-        if len(self.output_times) >= self.outputs:
-            return None
+        if not (demand := super().demand()) or not (self.dense or self.claims):
+            return demand
+        length = demand.length
         is_streaming = self.claims and self.output_times and self.computed == length - 1
         most = min(-length % 16, self.outputs - len(self.output_times) - 1) if is_streaming else 0
         chances = tuple(self.claims**n for n in range(1, (min(self.drafted, most) if self.drafts else most) + 1))
         offer = Draft(DRAFTS, Demand(1, length), self.claims ** (self.drafted + 1), 64)
         draft = offer if self.drafts and self.drafted < most else None
-        repeats = min(max(-length % 16, 7), self.outputs - len(self.output_times) - 1) * self.runs_ahead
-        return Demand(length - self.computed, length, self.dense, draft_chances=chances, draft=draft, repeats=repeats)
-
-    def promise(self):
-        if self.budget_ms or self.pace_ms:
-            due_ms, outputs = self.budget_ms and self.at_ms + self.budget_ms, max(self.outputs, 1)
-            return Promise(self.at_ms, due_ms, 1 if self.pace_ms else outputs, self.prompt + outputs - 1, self.pace_ms)
-        return None
+        return dataclasses.replace(demand, dense=self.dense, draft_chances=chances, draft=draft)
 
 
 @dataclass(frozen=True)
@@ -127,7 +106,7 @@ class Host:
     freezes: tuple = ()  # and from when until when nothing does
 
 
-class Simulator:
+class Simulator(SimulatedEngine):
     def __init__(
         self,
         seed=0,
@@ -140,14 +119,13 @@ class Simulator:
         gpu=None,
         **allotments,
     ):
+        super().__init__(Allotments(**allotments), -30_000.0 if gpu else -10_000.0)
         self.host, self.runs, self.weighed = host or Host(), 0, 0
         self._unparsed, self._standing = deque(), {}
         self.gpu, self.longest_step_ms = gpu, 0.0
         self.queues = [gpu.queue(pages) if gpu else Queue(256, 64, 16, pages) for _ in range(2)] + ENCODERS * encoders
-        self.scheduler, self.spent_ms = Scheduler(Allotments(**allotments)), Counter()
-        self.now_ms, self.pauses, self.best_effort_ms = -30_000.0 if gpu else -10_000.0, 0, 0.0
+        self.spent_ms, self.pauses, self.best_effort_ms = Counter(), 0, 0.0
         self._random, self._noise, self._slowdown = random.Random(seed), noise, slowdown
-        self._events, self._order, self._live, self._left_ms = [], itertools.count(), set(), {}
         encoder_tasks = [(ENCODERS[0], 4), (ENCODERS[0], 64), (ENCODERS[0], 384), (ENCODERS[1], 1024)]
         encoder_tasks += [(ENCODERS[2], 64)] * 3 + [(ENCODERS[3], rows) for rows in (4, 16, 64, 384) * 3]
         probes = (
@@ -157,91 +135,59 @@ class Simulator:
         )
         for queue in [*self.queues[:2], *[DRAFTS] * drafts]:
             probes += [(queue, probe) for probe in probe_demands(queue, pages * 16) * 3]
-        for queue, probe in probes:
-            self.scheduler.admit(self.now_ms, queue, {"probe": (probe, None)})
-            self.now_ms += self._cost_ms(self.scheduler.next_step(self.now_ms))
-            self.scheduler.finished(self.now_ms, {"probe": None})
-        for queue in [*self.queues, *[DRAFTS] * drafts]:
-            self.scheduler.calibrate(queue)
-        self.scheduler.take_freed()
+        self.calibrate(probes)
 
     def run(self, requests):
         for request in requests:
-            self._at(request.at_ms, self._receive if self.host.parse_ms else self._arrive, request)
+            self.at(request.at_ms, self._receive if self.host.parse_ms else self._arrive, request)
         for start_ms, end_ms in self.host.freezes:
-            self._at(start_ms, setattr, self, "now_ms", end_ms)
-        while True:
-            plan = self.scheduler.next_step(self.now_ms)
-            self._free()
-            if plan:
-                self._run_step(plan)
-            elif self._events:
-                assert not self._live, "the device is idle while jobs wait"
-                self._next_event()
-            else:
-                assert not self._live
-                assert not self._left_ms
-                return requests
+            self.at(start_ms, setattr, self, "now_ms", end_ms)
+        self.run_out()
+        assert not self.left_ms
+        return requests
 
-    def _run_step(self, plan):
-        if plan not in self._left_ms:
+    def begin_run(self, plan):
+        if plan not in self.left_ms:
             self._check(plan)
-            self._left_ms[plan] = self._cost_ms(plan)
-            self.longest_step_ms = max(self.longest_step_ms, self._left_ms[plan])
-        started_ms, steps, self.runs = self.now_ms, 0, self.runs + 1
+            super().begin_run(plan)
+            self.longest_step_ms = max(self.longest_step_ms, self.left_ms[plan])
+        self.runs += 1
         self.now_ms += self.host.gap_ms and self.host.gap_ms * self._random.lognormvariate(0, 0.5)
-        self.now_ms = begun_ms = self.now_ms + self.host.job_ms * len(plan.turns)
-        while ended := self._advance(plan):
-            self._commit(plan)
-            steps += 1
-            if steps > plan.repeats or self.scheduler.should_stop_repeating:
-                break
-            if self.gpu and self.scheduler.tick(self.now_ms):
-                break
-            self._left_ms[plan] = self._cost_ms(plan)
-        now_ms, device_ms = self.now_ms, self.now_ms - begun_ms
+        self.now_ms += self.host.job_ms * len(plan.turns)
+
+    def end_run(self, plan, ran_ms, has_ended):
         share = sum(rows for job, rows in plan.turns.items() if not job.promise()) / sum(plan.turns.values())
-        self.best_effort_ms += (now_ms - started_ms) * share
+        self.best_effort_ms += ran_ms * share
         for job, rows in plan.turns.items():
-            self.spent_ms[job.share] += (now_ms - started_ms) * rows / plan.work[1]
-        assert ended or self.scheduler.tick(now_ms)
-        self.pauses += not ended
-        if not steps:
-            self.scheduler.paused(now_ms, device_ms=device_ms)
-            return
-        del self._left_ms[plan]
-        demands = {job: job.demand() for job in plan.turns if job in self._live}
-        self.scheduler.finished(now_ms, demands, ended, device_ms, steps)
-        for job, demand in demands.items():
-            if not demand:
-                self._end(job, "answered")
+            self.spent_ms[job.share] += ran_ms * rows / plan.work[1]
+        assert has_ended or self.scheduler.tick(self.now_ms)
+        self.pauses += not has_ended
 
-    def _advance(self, plan):
-        """Runs one step until it ends or is paused, and says whether it ended."""
-        while True:
-            slowed = self.host.crowding if self._unparsed else 1
-            end_ms = self.now_ms + self._left_ms[plan] * slowed
-            stop_ms = end_ms if self.gpu else min(end_ms, max(self.scheduler.pause_at_ms, self.now_ms) + PAUSE_MS)
-            is_next = not self._events or self._events[0][0] > stop_ms
-            self.now_ms = stop_ms if is_next else max(self.now_ms, self._events[0][0])
-            self._left_ms[plan] = (end_ms - self.now_ms) / slowed
-            if is_next:
-                return stop_ms == end_ms
-            self._next_event()
+    def can_pause(self, plan):
+        return not self.gpu
 
-    def _commit(self, plan):
-        for job in filter(self._live.__contains__, plan.turns):
-            assert job.demand(), "a step was repeated past a job's end"
-            if job.encoder_tasks_done < job.encoder_tasks:
-                job.encoder_tasks_done += 1
-                continue
-            job.drafted = job.drafted + 1 if plan.queue is DRAFTS else 0
-            for row in range(0 if job.drafted else plan.turns[job]):
-                job.computed += 1
-                if job.computed == job.prompt + len(job.output_times):
-                    job.output_times.append(self.now_ms)
-                    if row + 1 < plan.turns[job] and self._random.random() >= job.luck:
-                        break
+    def slowdown(self):
+        return self.host.crowding if self._unparsed else 1
+
+    def commit(self, plan, job):
+        assert job.demand(), "a step was repeated past a job's end"
+        if job.encoder_tasks_done < job.encoder_tasks:
+            return super().commit(plan, job)
+        job.drafted = job.drafted + 1 if plan.queue is DRAFTS else 0
+        for row in range(0 if job.drafted else plan.turns[job]):
+            outputs = len(job.output_times)
+            job.take_rows(1, self.now_ms)
+            if len(job.output_times) > outputs and row + 1 < plan.turns[job] and self._random.random() >= job.luck:
+                break
+        return None
+
+    def release(self, job):
+        assert not any(job in plan.turns for plan in self.left_ms), "pages freed under a step"
+        job.computed = job.room = job.drafted = 0
+
+    def end(self, job, end):
+        super().end(job, end)
+        job.ends.append(end)
 
     def _check(self, plan):
         queue, demands = plan.queue, [(job.demand(), rows) for job, rows in plan.turns.items()]
@@ -252,23 +198,23 @@ class Simulator:
             else:
                 assert 0 < rows <= demand.rows + len(demand.draft_chances)
         assert plan.work[2] <= queue.max_outputs
-        assert not any(job in other.turns for other in self._left_ms for job in plan.turns)
-        assert not (queue.foreign and any(other.queue is queue for other in self._left_ms))
+        assert not any(job in other.turns for other in self.left_ms for job in plan.turns)
+        assert not (queue.foreign and any(other.queue is queue for other in self.left_ms))
         assert plan.work == work_of(demands)
         assert 0 < plan.work[1] <= queue.max_rows
         assert sum(rows if job.dense else 1 for job, rows in plan.turns.items()) <= queue.max_outputs  # if all skip
         in_steps = {
             job: rows + step.repeats
-            for step in (plan, *self._left_ms)
+            for step in (plan, *self.left_ms)
             for job, rows in step.turns.items()
             if step.queue is queue
         }
-        holders = [job for job in self._live | in_steps.keys() if self.queues[job.queue] is queue]
+        holders = [job for job in self.jobs | in_steps.keys() if self.queues[job.queue] is queue]
         for job in holders:  # it keeps the pages of repeats that were never run
             job.room = max(job.room, job.computed + in_steps.get(job, 0))
         assert sum(queue.pages_for(job.room) for job in holders) <= queue.pages
 
-    def _cost_ms(self, plan):
+    def step_ms(self, plan):
         speed = self._slowdown(self.now_ms) / (10 if plan.queue is DRAFTS else 1)
         ms = 0.1 + 0.25 * plan.work[1] if plan.queue is ENCODERS[3] else true_ms(plan.work)
         ms = self.gpu.true_ms(plan.work) if self.gpu else ms
@@ -285,62 +231,27 @@ class Simulator:
         until_ms, like = self._standing.get((request.share, request.queue), (-math.inf, None))
         stands = start_ms < until_ms and (request.budget_ms or math.inf) <= like.budget_ms
         stands = stands and all(getattr(request, x) >= getattr(like, x) for x in ("prompt", "outputs", "encoder_rows"))
-        self._at(start_ms + host.parse_ms / (4 if stands else 1), self._parsed, stands)
+        self.at(start_ms + host.parse_ms / (4 if stands else 1), self._parsed, stands)
 
     def _parsed(self, is_refused):
         request, batch_ms = self._unparsed.popleft(), self.host.batch_ms
         if is_refused:
             request.ends.append("refused")
         else:
-            self._at(self.now_ms + (batch_ms and -self.now_ms % batch_ms), self._arrive, request)
+            self.at(self.now_ms + (batch_ms and -self.now_ms % batch_ms), self._arrive, request)
         if self._unparsed:
             self._parse()
 
     def _arrive(self, request):
-        jobs, self.weighed = {request: (request.demand(), request.promise())}, self.weighed + 1
-        verdict = self.scheduler.admit(self.now_ms, self.queues[request.queue], jobs, request.share, request.is_live)
+        verdict, self.weighed = self.submit(request, self.queues[request.queue]), self.weighed + 1
         if verdict.refusal:
             request.ends.append("refused")
             if verdict.stands_ms and request.budget_ms:
                 self._standing[request.share, request.queue] = self.now_ms + verdict.stands_ms, request
             if self.scheduler.needs_probe(self.now_ms):
                 self._arrive(Request(self.now_ms, 8, 1, queue=min(request.queue, 1)))
-            return
-        self._live.add(request)
-        if request.budget_ms:
-            self._at(request.at_ms + request.budget_ms, self._expire, request)
-        if request.hang_up_ms is not None:
-            self._at(request.at_ms + request.hang_up_ms, self._drop, request, "cancelled")
-
-    def _expire(self, request):
-        if not (request.pace_ms and request.output_times):
-            self._drop(request, "missed")
-
-    def _drop(self, request, outcome):
-        if request in self._live:
-            self.scheduler.cancel(request)
-            self._end(request, outcome)
-
-    def _end(self, request, outcome):
-        self._live.remove(request)
-        request.ends.append(outcome)
-        request.ended_ms = self.now_ms
-
-    def _free(self):
-        jobs, abandoned = self.scheduler.take_freed()
-        for plan in abandoned:
-            del self._left_ms[plan]
-        for job in jobs:
-            assert not any(job in plan.turns for plan in self._left_ms), "pages freed under a step"
-            job.computed = job.room = job.drafted = 0
-
-    def _at(self, time_ms, action, *arguments):
-        heapq.heappush(self._events, (time_ms, next(self._order), action, arguments))
-
-    def _next_event(self):
-        time_ms, _, action, arguments = heapq.heappop(self._events)
-        self.now_ms = max(self.now_ms, time_ms)
-        action(*arguments)
+        elif request.hang_up_ms is not None:
+            self.at(request.at_ms + request.hang_up_ms, self.drop, request, "cancelled")
 
 
 def poisson(rate, seconds, seed=0, **request):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from substrate.core.errors import RequestError
+from substrate.core.errors import UNKNOWN_FIELD, RequestError
 from substrate.ipc.turns import take_turn
 
 T = TypeVar("T")
@@ -23,6 +23,17 @@ _QUOTED = 150  # characters at either end of a long message
 _LONE_SURROGATE = re.compile(
     rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F][0-9a-fA-F]{2})"
 )
+# For traces, by how msgspec's message begins. The rest of that may quote the request.
+_FAULTS = {
+    r"Object contains unknown": UNKNOWN_FIELD,
+    r"Object missing": "it is missing",
+    r"Expected `[^`]*`, got": "it has the wrong type",
+    r"Expected `\w+` of length": "it is too long or too short",
+    r"Expected `\w+` [<>]": "it is out of range",
+    r"Invalid (enum )?value": "it is none of the allowed values",
+}
+_TYPES = {"float": "a number", "int": "a whole number", "str": "a string", "bool": "true or false", "null": "null"}
+_TYPES |= {"array": "an array", "object": "an object", "bytes": "a string in base64"}
 _FLOAT = re.compile(rb"([:,\[]\s*+)(-?\d{1,20}+(?=[.eE])(?:\.\d{1,20})?(?:[eE][-+]?\d{1,2})?)(?=\s*+[,\]}])")
 
 
@@ -105,7 +116,7 @@ def decode_json(body: bytes, shape: type[T]) -> T:
         raise RequestError("the body's JSON is nested too deeply; the limit is about 900 levels") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         _refuse_nan(body, error)
-        raise RequestError(f"the body is not JSON in UTF-8: {error}") from None
+        raise RequestError(f"the body is not JSON in UTF-8: {error}", fault="the body is not JSON in UTF-8") from None
 
 
 def whole_characters(json: bytes) -> bytes:
@@ -146,7 +157,8 @@ def _refuse_nan(body: bytes, error: Exception) -> None:
     if (byte := re.search(r"\(byte (\d+)\)", str(error))) and body.startswith((b"NaN", b"Inf"), at := int(byte[1])):
         keys = re.findall(rb'"(\w+)"\s*:', body[max(at - 2**16, 0) : at])
         field = keys[-1].decode() if keys else None
-        raise RequestError(f"{field or 'the body'} has a value that is not finite, at byte {at}", param=field) from None
+        message = f"{field or 'the body'} has a value that is not finite, at byte {at}"
+        raise RequestError(message, param=field, fault=UNKNOWN_FIELD) from None
 
 
 def _invalid(error: msgspec.ValidationError) -> RequestError:
@@ -154,4 +166,24 @@ def _invalid(error: msgspec.ValidationError) -> RequestError:
     text = str(error)
     text = text if len(text) <= 2 * _QUOTED else f"{text[:_QUOTED]}...{text[-_QUOTED:]}"
     field = re.search(r"`\$\.(\w+)[^`]*`$", text, re.ASCII) or re.match(r"Object [\w ]+ field `(\w+)`", text, re.ASCII)
-    return RequestError(text.replace("`$.", "`"), param=field[1] if field else None)
+    fault = next((words for start, words in _FAULTS.items() if re.match(start, text)), None)
+    return RequestError(_in_our_words(text), param=field[1] if field else None, fault=fault)
+
+
+def _in_our_words(text: str) -> str:
+    """msgspec speaks of Python's types, and names the field last."""
+
+    def named(types: str) -> str:
+        return " or ".join(_TYPES.get(each, each) for each in types.split(" | "))
+
+    fault, path = found.groups() if (found := re.fullmatch(r"(.*) - at `\$\.?(.*)`", text, re.S)) else (text, "")
+    field = path or "the body"
+    if found := re.fullmatch(r"Expected `([^`]+)`(.*?)(?:, got `([^`]+)`)?", fault):
+        bounds = re.sub(r"(?<=\d)\.0$", "", found[2])
+        return f"{field} must be {named(found[1])}{bounds}" + (f", not {named(found[3])}" if found[3] else "")
+    if found := re.fullmatch(r"Invalid (?:enum )?value (.*)", fault, re.S):
+        return f"{field} cannot be {found[1]}"
+    if fault.startswith("Object "):
+        fault = fault.replace("Object contains", "has an", 1).replace("Object missing", "is missing", 1)
+        return f"{field} {fault}"
+    return f"{path}: {fault}" if path else fault

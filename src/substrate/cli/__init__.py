@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 
 from substrate.cli import keys, models, nodes, prices, routes, tenants
 from substrate.cli.chat import chat
-from substrate.cli.records import audit, report, traces, usage
+from substrate.cli.records import audit, capacity, report, traces, usage
 from substrate.core.errors import SubstrateError
 
 # These are imported when they are run, or every command would take a second longer to start.
@@ -32,7 +32,7 @@ def make_app() -> App:
         app.command(f"substrate.cli.{place}", name=name, help=summary)
     app.command(chat)
     groups = models.app, nodes.app, keys.app, tenants.app, prices.app, routes.app
-    for command in (*groups, usage, audit, traces, report):
+    for command in (*groups, usage, audit, traces, report, capacity):
         app.command(command)
     return app
 

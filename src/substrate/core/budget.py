@@ -20,7 +20,11 @@ class Budget:
             if value is None:
                 continue
             if not (isinstance(value, (float, Real)) and not isinstance(value, bool) and 0 < value <= MAX_BUDGET_MS):
-                raise RequestError(f"{name} must be a number of milliseconds above 0, and at most a day", param=name)
+                raise RequestError(
+                    f"{name} must be a number of milliseconds above 0, and at most a day",
+                    param=name,
+                    fault="it is out of range",
+                )
         if self.token_budget_ms and not self.streamed:
             raise RequestError("token_budget_ms is the pace of a stream; set `stream`", param="token_budget_ms")
 

@@ -2,24 +2,39 @@
 
 from dataclasses import dataclass
 
+from substrate.core.traces import Cause, Estimate
+
 SUPERSEDED = "superseded"  # the code for a request that a newer one has replaced, which is nobody's mistake
 SCHEMA_MISMATCH = "schema_mismatch"  # for a sound request whose answer does not fit its schema
+UNKNOWN_FIELD = (
+    "a field is unknown or unreadable"  # the fault whose `param` is in the caller's words, so no trace has it
+)
 
 
 class SubstrateError(Exception):
-    """`status` and `code` are those of the HTTP API; `param` names the request's field that is at fault."""
+    """`status` and `code` are those of the HTTP API; `param` names the request's field that is at fault.
+
+    A message may quote the request, so a trace has `cause` and `fault` instead, which never do."""
 
     status = 500
     code = "internal_error"
+    cause: Cause | None = None
 
     def __init__(
-        self, message: str, *, status: int | None = None, code: str | None = None, param: str | None = None
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        code: str | None = None,
+        param: str | None = None,
+        cause: Cause | None = None,
+        fault: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.status = status or self.status
         self.code = code or self.code
-        self.param = param
+        self.param, self.cause, self.fault = param, cause or self.cause, fault
 
 
 class RequestError(SubstrateError):
@@ -41,6 +56,7 @@ class LimitError(UnavailableError):
 
     status = 429
     code = "rate_limit_exceeded"
+    cause: Cause | None = "limit"
     retry_after_s: float | None = None  # None if waiting will not help
 
 
@@ -50,6 +66,7 @@ class BudgetError(SubstrateError):
     status = 504
     code = "budget_exceeded"
     predicted_ms: float | None = None  # of a refusal: a budget that would have been accepted, if one is known
+    estimate: Estimate | None = None  # likewise, if it was weighed
 
 
 class SetupError(SubstrateError):
@@ -79,17 +96,23 @@ class Failure:
     code: str
     param: str | None
     predicted_ms: float | None
+    cause: Cause | None = None
+    fault: str | None = None
+    estimate: Estimate | None = None
 
     @staticmethod
     def of(error: SubstrateError) -> "Failure":
-        predicted_ms = getattr(error, "predicted_ms", None)
+        predicted_ms, estimate = getattr(error, "predicted_ms", None), getattr(error, "estimate", None)
         message = error.message.encode(errors="backslashreplace").decode()  # a path may be any bytes
-        return Failure(type(error).__name__, message, error.status, error.code, error.param, predicted_ms)
+        said = type(error).__name__, message, error.status, error.code, error.param
+        return Failure(*said, predicted_ms, error.cause, error.fault, estimate)
 
     def as_error(self) -> SubstrateError:
         kinds = {kind.__name__: kind for kind in SubstrateError.__subclasses__()}
         kind = kinds.get(self.kind, SubstrateError)
-        error = kind(self.message, status=self.status, code=self.code, param=self.param)
+        error = kind(
+            self.message, status=self.status, code=self.code, param=self.param, cause=self.cause, fault=self.fault
+        )
         if isinstance(error, BudgetError):
-            error.predicted_ms = self.predicted_ms
+            error.predicted_ms, error.estimate = self.predicted_ms, self.estimate
         return error

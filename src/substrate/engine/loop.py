@@ -7,6 +7,7 @@ committed when the run ends, or one by one while it goes on if somebody waits fo
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -58,6 +59,7 @@ class StepLoop:
             weigh = functools.partial(self._scheduler.admit, is_live=True)
         verdict = weigh(now, runner.queue, asked, terms.tenant) if asked else Verdict()
         request.was_accepted, request.predicted_ms = not verdict.refusal, verdict.predicted_ms
+        request.estimate = self._scheduler.estimate(now, runner.queue, asked) if asked else None
         if verdict.refusal or terms.is_trial or terms.every_ms or not asked:
             for job in jobs:
                 job.release()
@@ -65,7 +67,7 @@ class StepLoop:
                 self._report(request) if terms.every_ms else self.end(request)
             elif self._scheduler.needs_probe(now):
                 self._begin_probe(runner, runner.probe())
-            return verdict
+            return dataclasses.replace(verdict, estimate=request.estimate)
         request.jobs, request.waiting_since_ms = set(asked), now
         self._requests |= dict.fromkeys(asked, request)
         if terms.due_ms is not None:
@@ -176,6 +178,9 @@ class StepLoop:
         requests = {self._requests[job] for job in plan.turns if job in self._requests}
         for request in requests:
             request.note_run(started_ms, stopped_ms, device_ms)
+        row_ms = (stopped_ms - started_ms) / sum(plan.turns.values())
+        for job in plan.turns.keys() & self._requests.keys():
+            self._requests[job].busy_ms += row_ms * plan.turns[job]
         as_planned = batch.rows == sum(plan.turns.values())
         if not (steps := repeated.steps if repeated else int(ended)):
             if repeated:

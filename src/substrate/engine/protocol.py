@@ -7,6 +7,7 @@ clock, which both processes read. What may be large travels in a parcel, whose t
 import msgspec
 
 from substrate.core.errors import Failure
+from substrate.core.traces import Estimate
 from substrate.engine.scheduler.jobs import Verdict
 from substrate.ipc.parcels import Parcel
 
@@ -65,9 +66,11 @@ class Progress(_Message):
     output_tokens: int
     cached_tokens: int
     predicted_ms: float | None
+    estimate: Estimate | None
     queue_ms: float
     compute_ms: float
     device_ms: float
+    busy_ms: float
     has_ended: bool
     failure: Failure | None
 

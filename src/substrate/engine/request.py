@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from substrate.core.errors import Failure, SubstrateError
 from substrate.core.requests import Usage
 from substrate.core.shares import SERVER_SHARE
+from substrate.core.traces import Estimate
 from substrate.engine.protocol import Progress, Submit
 from substrate.engine.scheduler.jobs import Demand, Promise
 from substrate.ipc.parcels import NOTHING, pack
@@ -23,7 +24,8 @@ class EngineRequest:
     was_accepted = has_begun = has_output = has_ended = is_held = False
     output_bytes = 0
     predicted_ms: float | None = None
-    queue_ms = compute_ms = device_ms = waiting_since_ms = 0.0
+    estimate: Estimate | None = None
+    queue_ms = compute_ms = device_ms = busy_ms = waiting_since_ms = 0.0
     making: asyncio.Future[Any] | None = None  # its jobs, if that takes a thread
     deadline: asyncio.TimerHandle | None = None
     ended: asyncio.Future[None] | None = None  # for the engine itself to wait on
@@ -67,9 +69,11 @@ class EngineRequest:
             self.usage.output_tokens,
             self.usage.cached_tokens,
             self.predicted_ms,
+            self.estimate,
             self.queue_ms,
             self.compute_ms,
             self.device_ms,
+            self.busy_ms,
             self.has_ended,
             Failure.of(self.error) if self.error else None,
         )

@@ -18,11 +18,14 @@ Block = NDArray[np.void]
 
 NAMES = ("model", "tenant", "node")
 OUTCOMES = ("answered", "refused", "missed", "cancelled", "invalid", "failed", "unreachable")
-# It is stored, so a change to it, or to the order above, needs a migration that empties the blocks.
+CAUSES = (None, "too_slow", "busy", "share", "cache", "limit", "not_ready")
+_CHOICES: dict[str, tuple[str | None, ...]] = {"outcome": OUTCOMES, "cause": CAUSES}
+# It is stored, so a change to it, or to the orders above, needs a migration that empties the blocks.
 ROW = np.dtype(
     [("number", "<i8"), ("time", "<f8"), *((name, "<u8") for name in NAMES)]
-    + [(name, "i1") for name in ("outcome", "on_time", "fell_back")]  # on_time is -1 without a budget
+    + [(name, "i1") for name in ("outcome", "cause", "on_time", "fell_back")]  # on_time is -1 without a budget
     + [("latency_ms", "<f8"), ("needed_ms", "<f8"), ("budget_ms", "<f8")]  # NaN for none
+    + [("busy_ms", "<f4")]
 )
 
 _QUERY = read_sql(__package__, "block")
@@ -60,8 +63,8 @@ def _from_traces(database: sqlite3.Connection, number: int, since: float = -math
     rows = database.execute(_QUERY, {"block": number, "since": since, "until": until}).fetchall()
     block = np.empty(len(rows), ROW)
     for name, values in zip(ROW.names or (), zip(*rows, strict=True), strict=False):
-        if name in NAMES or name == "outcome":
-            codes = {value: digest(value) if name in NAMES else OUTCOMES.index(value) for value in set(values)}
+        if name in NAMES or name in _CHOICES:
+            codes = {value: digest(value) if name in NAMES else _CHOICES[name].index(value) for value in set(values)}
             values = tuple(map(codes.__getitem__, values))
         block[name] = np.array(values, ROW[name])
     return block

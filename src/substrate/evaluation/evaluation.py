@@ -18,12 +18,14 @@ from substrate.evaluation.report import Row, report
 from substrate.evaluation.traces import (
     MIGRATIONS,
     Retention,
+    Sample,
     Selection,
     add_fallback,
     add_trace,
     find_record,
     merge_trace,
     prune,
+    read_sample,
     read_traces,
 )
 from substrate.store.sharing import set_cursor
@@ -78,6 +80,9 @@ class Evaluation:
 
     async def traces(self, selection: Selection, after: str | None, limit: int) -> list[Trace]:
         return await self.store.read(lambda database: read_traces(database, selection, after, limit))
+
+    async def sample(self, selection: Selection, sample: Sample) -> list[Trace]:
+        return await self.store.read(lambda database: read_sample(database, selection, sample))
 
     async def report(self, selection: Selection, by: Sequence[str], period_s: float | None) -> list[Row]:
         return await self.store.read(lambda database: report(database, selection, by, period_s))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from substrate.core.errors import RequestError
-from substrate.evaluation.blocks import NAMES, OUTCOMES, ROW, Block, digest, read_blocks
+from substrate.evaluation.blocks import CAUSES, NAMES, OUTCOMES, ROW, Block, digest, read_blocks
 from substrate.evaluation.traces import Selection
 
 MAX_ROWS = 50_000
@@ -49,6 +49,11 @@ def _chosen(block: Block, selection: Selection) -> Block:
     ]
     if selection.outcome:
         tests.append(block["outcome"] == OUTCOMES.index(selection.outcome))
+    if selection.cause:
+        tests.append(block["cause"] == CAUSES.index(selection.cause))
+    tests += [
+        block[name] == flag for name in ("on_time", "fell_back") if (flag := getattr(selection, name)) is not None
+    ]
     if selection.since is not None:
         tests.append(block["time"] >= selection.since)
     if selection.until is not None:
@@ -72,6 +77,7 @@ def _figures(traces: dict[str, NDArray[Any]], groups: NDArray[np.intp], count: i
     outcome, on_time, fell_back = np.indices(shape).reshape(3, -1) - np.array([[0], [1], [0]])
     ways = (traces["outcome"] * 3 + traces["on_time"] + 1) * 2 + traces["fell_back"]
     counts = np.bincount(groups * len(outcome) + ways, minlength=count * len(outcome)).reshape(count, len(outcome))
+    causes = np.bincount(groups * len(CAUSES) + traces["cause"], minlength=count * len(CAUSES))
     latency = _percentiles(traces["latency_ms"], groups, count, (50, 90, 99))
     used = _percentiles(traces["needed_ms"] / traces["budget_ms"].clip(0.001), groups, count, (50, 99))
     return {
@@ -79,8 +85,11 @@ def _figures(traces: dict[str, NDArray[Any]], groups: NDArray[np.intp], count: i
         "budgeted": tally(on_time >= 0),
         "on_time": tally(on_time == 1),
         "late": tally((outcome == OUTCOMES.index("answered")) & (on_time == 0)),
+        "unbudgeted": tally((outcome == OUTCOMES.index("answered")) & (on_time < 0)),
         **{name: tally(outcome == index) for index, name in enumerate(OUTCOMES)},
         "fell_back": tally(fell_back == 1),
+        "causes": [dict(zip(CAUSES[1:], row, strict=True)) for row in causes.reshape(-1, len(CAUSES))[:, 1:].tolist()],
+        "busy_s": (np.bincount(groups, traces["busy_ms"], count) / 1000).round(3).tolist(),
         **{f"latency_ms_p{percent}": values for percent, values in latency.items()},
         "budget_ms_for_99": _percentiles(traces["needed_ms"], groups, count, (99,))[99],
         "budget_ms_p50": _percentiles(traces["budget_ms"], groups, count, (50,))[50],

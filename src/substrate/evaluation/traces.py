@@ -1,13 +1,14 @@
 """The table of traces: adding to it, merging callers' reports into it, reading it and pruning it."""
 
 import dataclasses
+import json
 import math
 import operator
 import sqlite3
 from dataclasses import dataclass
 
 from substrate.core.errors import RequestError
-from substrate.core.traces import Fallback, Trace
+from substrate.core.traces import Fallback, Trace, cause_of_delay
 from substrate.store.database import read_sql
 from substrate.store.sharing import SHARING_1, note_unsent
 
@@ -20,7 +21,7 @@ _ADD = f"{_INSERT} NOTHING"
 _values_of = operator.attrgetter(*_COLUMNS)
 _FLAGS = ("streamed", "on_time", "fell_back")
 
-MIGRATIONS = [SHARING_1 + read_sql(__package__, "traces_1")]
+MIGRATIONS = [SHARING_1 + read_sql(__package__, "traces_1"), read_sql(__package__, "traces_2")]
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,20 @@ class Selection:
     outcome: str | None = None
     since: float | None = None
     until: float | None = None
+    cause: str | None = None
+    on_time: bool | None = None
+    fell_back: bool | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Consecutive traces of some models, from a time on or back from it, of which one in so many is taken at random."""
+
+    models: tuple[str, ...]
+    time: float
+    is_back: bool
+    one_in: int
+    limit: int
 
 
 def add_trace(database: sqlite3.Connection, record: bytes, trace: Trace) -> None:
@@ -108,6 +123,17 @@ def read_traces(database: sqlite3.Connection, selection: Selection, after: str |
     return [_to_trace(tuple(row)) for row in database.execute(query, values)]
 
 
+def read_sample(database: sqlite3.Connection, selection: Selection, sample: Sample) -> list[Trace]:
+    """Oldest first, and within the selection's times."""
+    since, until = selection.since or 0, math.inf if selection.until is None else selection.until
+    query = f"""SELECT {_FIELDS} FROM traces INDEXED BY traces_by_time
+        WHERE time >= ? AND time < ? AND model IN (SELECT value FROM json_each(?)) AND random() % ? = 0
+        ORDER BY time {"DESC" * sample.is_back} LIMIT ?"""
+    window = (since, sample.time) if sample.is_back else (sample.time, until)
+    rows = database.execute(query, (*window, json.dumps(sample.models), sample.one_in, sample.limit)).fetchall()
+    return [_to_trace(tuple(row)) for row in rows[:: -1 if sample.is_back else 1]]
+
+
 def prune(database: sqlite3.Connection, retention: Retention, now: float) -> bool:
     """Deletes a few of the traces that are too old or too many, so that no write waits long. True if more remain.
 
@@ -125,7 +151,7 @@ def prune(database: sqlite3.Connection, retention: Retention, now: float) -> boo
 
 def _matching(selection: Selection) -> str:
     """The traces with the selection's names. SQLite has no statistics here, so it is told which index to read."""
-    given = [name for name in ("id", "tenant", "model", "node", "outcome") if getattr(selection, name) is not None]
+    given = [name for name, value in vars(selection).items() if value is not None and name in _COLUMNS]
     tests = " AND ".join(["TRUE", *(f"{name} = :{name}" for name in given)])
     if "id" in given:
         return f"traces INDEXED BY traces_by_id WHERE {tests}"
@@ -142,10 +168,12 @@ def _fallen_back(trace: Trace, told: Trace) -> Trace:
     if trace.outcome == "cancelled" and not was_read:
         trace = dataclasses.replace(trace, model=trace.model or told.model, budget_ms=told.budget_ms)
     hung_up = trace.outcome == "cancelled" and trace.budget_ms is not None
+    was_late = hung_up or (trace.outcome == "answered" and trace.on_time is not None)
     return dataclasses.replace(
         trace,
         outcome="missed" if hung_up else trace.outcome,
         on_time=False if trace.budget_ms or trace.token_budget_ms else None,
+        cause=trace.cause or (cause_of_delay(trace.busy_ms, trace.budget_ms) if was_late else None),
         fell_back=True,
         fallback_reason=told.fallback_reason,
     )

@@ -16,7 +16,7 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, RequestError, SubstrateError
 from substrate.core.requests import Event, Request, Usage
 from substrate.core.shares import SERVER_SHARE
-from substrate.core.traces import MAX_NAME_LENGTH
+from substrate.core.traces import MAX_NAME_LENGTH, Estimate
 from substrate.frontend.view import View, check_kind
 from substrate.registry.card import Cards
 from substrate.tasks.media.resources import Lease
@@ -67,10 +67,12 @@ class Call(Generic[Event]):
     on_caught_up: Callable[[], None] | None = None
 
     predicted_ms: float | None = None
+    estimate: Estimate | None = None
     first_token_ms: float | None = None
     queue_ms = 0.0  # accepted, and waiting while the device did other work
     compute_ms = 0.0  # in steps, whoever shared them, from planning each to committing it
     device_ms = 0.0  # the device's own part of that
+    busy_ms = 0.0  # and this request's, by its rows
 
     _held = Held()
     _spelled_tokens = _taken_tokens = 0
@@ -234,4 +236,6 @@ class Call(Generic[Event]):
             return None if (text := self.headers.get(name.lower())) is None else float(text)
         except ValueError:
             param = name.removeprefix("Substrate-").lower().replace("-", "_")
-            raise RequestError(f"{name} must be a plain number of milliseconds, like 250", param=param) from None
+            raise RequestError(
+                f"{name} must be a plain number of milliseconds, like 250", param=param, fault="it is not a number"
+            ) from None

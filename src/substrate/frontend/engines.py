@@ -186,7 +186,8 @@ class _Submission:
             self._disconnect(message)
             return
         call, self._was_accepted = self._call, message.was_accepted
-        call.predicted_ms, call.has_begun = message.predicted_ms, message.has_begun or not message.has_ended
+        call.predicted_ms, call.estimate = message.predicted_ms, message.estimate
+        call.has_begun = message.has_begun or not message.has_ended
         if not self.is_submitted and not message.failure:  # a trial has passed
             self._disconnect()
             return
@@ -290,7 +291,7 @@ class _Submission:
         """Also takes its usage and its times."""
         call = self._call
         call.usage.output_tokens = max(call.usage.output_tokens, progress.output_tokens)
-        call.usage.cached_tokens = progress.cached_tokens
+        call.usage.cached_tokens, call.busy_ms = progress.cached_tokens, progress.busy_ms
         call.queue_ms, call.compute_ms, call.device_ms = progress.queue_ms, progress.compute_ms, progress.device_ms
         return unpack(progress.outputs, _list_of(self.model.Output)) if progress.outputs else []
 

@@ -5,7 +5,6 @@ import contextlib
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, Protocol
 
 from substrate.accounts.accounts import Accounts
@@ -15,31 +14,25 @@ from substrate.bridge.bridge import Bridge
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import (
-    SCHEMA_MISMATCH,
-    SUPERSEDED,
-    BudgetError,
-    LimitError,
     RequestError,
-    SubstrateError,
     UnavailableError,
 )
 from substrate.core.networks import Network
-from substrate.core.requests import Event, Kind, Request, Usage
+from substrate.core.requests import Event, Request, Usage, Work
 from substrate.core.shares import SHARE, has_room
-from substrate.core.traces import MAX_NAME_LENGTH, Outcome, Trace
+from substrate.core.traces import Trace
 from substrate.evaluation.evaluation import Evaluation
 from substrate.frontend.access import Access
 from substrate.frontend.call import Call
 from substrate.frontend.floods import Floods
 from substrate.frontend.images import Fetcher
 from substrate.frontend.node import Node
+from substrate.frontend.tracing import trace_of
 from substrate.frontend.view import View
 from substrate.ipc.turns import note_request
 from substrate.registry.card import Cards
 
 MAX_OPEN = 4096  # requests of one tenant
-
-_REFUSALS = {"budget_unmeetable", "overloaded", "model_loading", "shutting_down"}
 
 
 class Dispatcher(Protocol):
@@ -100,7 +93,9 @@ class Gate:
         """Counts it among its tenant's open requests, so that one tenant cannot take every connection or all memory."""
         tenant = call.key.tenant
         if not has_room(self._open_by[tenant], self._open, 1, MAX_OPEN):
-            raise UnavailableError("this tenant has too many requests open; try again shortly", code="overloaded")
+            raise UnavailableError(
+                "this tenant has too many requests open; try again shortly", code="overloaded", cause="share"
+            )
         self._open_by[tenant], self._open = self._open_by[tenant] + 1, self._open + 1
         try:
             yield
@@ -112,7 +107,7 @@ class Gate:
         return View(self.dispatcher.cards, call.key)
 
     @contextlib.contextmanager
-    def attend(self, call: Call[Any], kind: Kind) -> Iterator[None]:
+    def attend(self, call: Call[Any], kind: Work) -> Iterator[None]:
         """Encloses an inference, which ends in one trace and is metered once. An invalid one counts as a request."""
         note_request((key := call.key).tenant)
         is_retained = bool(self.accounts.register.keep_content_s(key.tenant))
@@ -153,7 +148,8 @@ class Gate:
         await self._fetcher.close()
 
     def _check_key(self, call: Call[Any], access: Access) -> None:
-        scheme, _, secret = call.headers.get("authorization", "").partition(" ")
+        given = call.headers.get("authorization") or f"Bearer {call.headers.get('x-api-key', '')}"  # Anthropic's
+        scheme, _, secret = given.partition(" ")
         if scheme.lower() not in ("bearer", "api-key") or not secret.strip():
             raise RequestError("send a key, as `Authorization: Bearer KEY`", status=401, code="invalid_api_key")
         if not (key := self.accounts.register.find(secret.strip())):
@@ -182,77 +178,3 @@ class Gate:
         if call.kept is not None:
             loop.call_soon(self.bridge.offer, trace, call.metadata, call.kept)
         call.request, call.kept, call.metadata = None, None, {}
-
-
-def trace_of(call: Call[Any], own_node: str, raised: BaseException | None) -> tuple[Trace, Usage | None]:
-    """And what is to be metered, if anything is."""
-    budget, latency_ms = call.budget, now_ms() - call.arrived_ms
-    error = call.error or (raised if isinstance(raised, Exception) else None)
-    outcome = _outcome(call, error, latency_ms)
-    code = getattr(error, "code", SubstrateError.code) if error else None
-    billed = _billed(call, outcome, code)
-    trace = Trace(
-        id=call.id,
-        time=call.time,
-        tenant=call.key.tenant,
-        model=call.model and call.model[:MAX_NAME_LENGTH],
-        version=call.version,
-        kind=call.kind,
-        node=call.node or own_node,
-        budget_ms=budget.budget_ms,
-        token_budget_ms=budget.token_budget_ms,
-        streamed=budget.streamed,
-        predicted_ms=_rounded(call.predicted_ms),
-        queue_ms=_rounded(call.queue_ms),
-        compute_ms=_rounded(call.compute_ms),
-        first_token_ms=_rounded(call.first_token_ms),
-        latency_ms=_rounded(latency_ms),
-        input_tokens=call.usage.input_tokens,
-        output_tokens=(billed or call.usage).output_tokens,
-        outcome=outcome,
-        error=code or (BudgetError.code if call.was_cut else None),
-        on_time=_on_time(call, outcome, latency_ms),
-        key=call.key.id,
-        cost=call.price.of(billed) if billed else None,
-    )
-    return trace, billed
-
-
-def _outcome(call: Call[Any], error: Exception | None, latency_ms: float) -> Outcome:
-    if getattr(error, "code", None) == SUPERSEDED:
-        return "cancelled"
-    if isinstance(error, RequestError):
-        return "invalid"
-    if isinstance(error, LimitError) or (isinstance(error, SubstrateError) and error.code in _REFUSALS):
-        return "refused"
-    if error and not isinstance(error, ConnectionError):
-        return "missed" if isinstance(error, BudgetError) else "failed"
-    if call.was_cut:
-        return "missed"
-    if call.delivered:
-        return "answered"
-    # The caller's clock started before ours, so one that waited out its budget hangs up a little early.
-    budget_ms = call.budget.budget_ms
-    waited_out = budget_ms and latency_ms >= budget_ms - min(max(budget_ms / 20, 10), budget_ms / 4)
-    return "missed" if waited_out and not (call.budget.streamed and call.first_token_ms) else "cancelled"
-
-
-def _billed(call: Call[Any], outcome: Outcome, code: str | None) -> Usage | None:
-    # A caller can bring each of these about at will, once it has all but the end of a stream.
-    if (outcome in ("cancelled", "invalid") or code == SCHEMA_MISMATCH) and call.sent_tokens is not None:
-        return replace(call.usage, output_tokens=call.sent_tokens)
-    return call.usage if outcome == "answered" or (call.was_cut and call.delivered) else None
-
-
-def _on_time(call: Call[Any], outcome: Outcome, latency_ms: float) -> bool | None:
-    budget = call.budget
-    begun = budget.streamed and call.first_token_ms is not None
-    if not budget.promised or outcome == "invalid" or (outcome == "cancelled" and not begun):
-        return None
-    if outcome not in ("answered", "cancelled"):
-        return False
-    return not call.fell_behind if budget.streamed else latency_ms <= (budget.budget_ms or 0)
-
-
-def _rounded(ms: float | None) -> float | None:
-    return ms and round(ms, 2)

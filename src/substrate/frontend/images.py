@@ -41,7 +41,7 @@ class Fetcher:
         }
         files: dict[Image, Image] = {}
         room, lease = MAX_BODY_BYTES, Lease()
-        async with in_time(call, "fetching the images"):
+        async with in_time(call, "fetching the images", "too_slow"):
             for image, url in urls.items():
                 files[image] = dataclasses.replace(image, source=(file := await self._fetch(url, room, lease)))
                 room -= len(file)

@@ -14,6 +14,7 @@ from substrate.core.errors import RequestError, SetupError, SubstrateError, Unav
 from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request
 from substrate.core.shares import Allotments
+from substrate.core.tokenizing import TokenizeRequest
 from substrate.engine import protocol
 from substrate.frontend import promises, reservations
 from substrate.frontend.call import Call
@@ -27,6 +28,7 @@ from substrate.registry.model_list import ModelList
 from substrate.registry.residency import Residency
 from substrate.registry.served import Served
 from substrate.registry.storage import Storage
+from substrate.tasks.contract import Model
 
 _STATUS_S = 0.5  # a frozen engine's is not waited for
 
@@ -93,6 +95,8 @@ class Node:
         assert served
         if self.fault:
             raise UnavailableError(self.fault)
+        if isinstance(request, TokenizeRequest):
+            return await _tokenize(served, call, request)
         if not served.resident:
             await self._bring_back(served, call)
         if (form := request.open_form) is not None:
@@ -108,7 +112,7 @@ class Node:
                 return await self.infer(call, open_ended, budget)
             if self.residency.is_squeezed(served):
                 message = f"while a model is being swapped, {error.message}; try again shortly"
-                raise UnavailableError(message, code="overloaded") from None
+                raise UnavailableError(message, code="overloaded", cause="cache") from None
             raise
 
     async def reserve(self, call: Call[Any], request: Request[Any], budget: Budget, every_ms: float) -> None:
@@ -186,11 +190,22 @@ class Node:
         if (due_ms := promises.last_moment_ms(call)) and now_ms() + wait_ms > due_ms:
             raise promises.not_resident(served.name, wait_ms, call)
         try:
-            async with promises.in_time(call, f"loading {served.name!r}"):
+            async with promises.in_time(call, f"loading {served.name!r}", "not_ready"):
                 await self.residency.load(served)
         except SetupError:
             message = f"model {served.name!r} could not be loaded again; the server's log says why"
             raise UnavailableError(message, code="model_unavailable") from None
+
+
+async def _tokenize(served: Served, call: Call[Any], request: TokenizeRequest) -> None:
+    """A tokenizer outlives its model's eviction, so nothing is loaded. No token is computed, so none is metered."""
+    if not isinstance(served.model, Model):
+        message = f"{served.name!r} is an upstream, whose tokenizer this server does not have"
+        raise RequestError(message, code="unsupported_parameter", param="model")
+    request.check_size(served.context)
+    async with promises.in_time(call, "tokenizing"):
+        call.emit(await served.model.tokenize(request))
+    call.end()
 
 
 def _learn(forecast: Forecast, call: Call[Any]) -> None:
@@ -200,7 +215,7 @@ def _learn(forecast: Forecast, call: Call[Any]) -> None:
 
 def _without_default_limit(request: Request[Any], served: Served) -> Request[Any] | None:
     """A model's default `max_tokens` refuses no prompt. One that leaves less room gets the rest of the context."""
-    limit = served.defaults.get("max_tokens")
-    if limit and isinstance(request, GenerateRequest) and (request.max_tokens, len(request.prompts)) == (limit, 1):
-        return dataclasses.replace(request, max_tokens=None)
-    return None
+    if not (isinstance(request, GenerateRequest) and request.max_tokens and len(request.prompts) == 1):
+        return None
+    yields = request.yields_to_context or request.max_tokens == served.defaults.get("max_tokens")
+    return dataclasses.replace(request, max_tokens=None) if yields else None

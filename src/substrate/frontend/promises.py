@@ -9,6 +9,7 @@ from typing import Any
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, SubstrateError, UnavailableError
+from substrate.core.traces import Cause
 from substrate.engine.scheduler.jobs import Verdict
 from substrate.frontend.call import Call
 
@@ -31,7 +32,7 @@ def _way_back_ms(call: Call[Any], budget_ms: float) -> float:
 
 
 @contextlib.asynccontextmanager
-async def in_time(call: Call[Any], activity: str) -> AsyncIterator[None]:
+async def in_time(call: Call[Any], activity: str, cause: Cause = "busy") -> AsyncIterator[None]:
     """Refuses a request if what must be done before its admission takes its whole budget."""
     if (due_ms := last_moment_ms(call)) is None:
         yield
@@ -42,12 +43,35 @@ async def in_time(call: Call[Any], activity: str) -> AsyncIterator[None]:
         async with asyncio.timeout(left_ms / 1000):
             yield
     except TimeoutError:
-        raise spent(activity, call.budget) from None
+        raise spent(activity, call.budget, cause) from None
 
 
 def refusal(verdict: Verdict, call: Call[Any]) -> SubstrateError:
     """It names the obstacle, and a budget or a pace only where a longer one would help."""
-    call.predicted_ms = verdict.predicted_ms
+    call.predicted_ms, call.estimate = verdict.predicted_ms, verdict.estimate
+    error = _worded(verdict, call)
+    error.cause = _cause_of(verdict, call.budget)
+    if isinstance(error, BudgetError):
+        error.estimate = verdict.estimate
+    return error
+
+
+def _cause_of(verdict: Verdict, budget: Budget) -> Cause:
+    if verdict.estimate and verdict.estimate.is_too_slow(budget.budget_ms, budget.token_budget_ms):
+        return "too_slow"
+    match verdict.refusal:
+        case "time" | "pace" if not verdict.is_crowded:
+            return "too_slow"
+        case "pages":
+            return "cache"
+        case "share":
+            return "share"
+        case "unmeasured" | "unready":
+            return "not_ready"
+    return "busy"
+
+
+def _worded(verdict: Verdict, call: Call[Any]) -> SubstrateError:
     budget, needed_ms = call.budget, (verdict.predicted_ms or 0) * _HEADROOM
     company = "beside the work already accepted or reserved" if verdict.is_crowded else "even with nothing in its way"
     match verdict.refusal:
@@ -85,12 +109,12 @@ def refusal(verdict: Verdict, call: Call[Any]) -> SubstrateError:
 def not_resident(name: str, wait_ms: float, call: Call[Any]) -> BudgetError:
     budget_ms = _with_way_back(call, max(now_ms() - call.arrived_ms + wait_ms, call.budget.budget_ms or 0))
     message = f"model {name!r} is not resident; its load has begun, and alone needs a budget of about {budget_ms} ms"
-    return _unmeetable(message, budget_ms)
+    return _unmeetable(message, budget_ms, "not_ready")
 
 
-def spent(activity: str, budget: Budget) -> BudgetError:
+def spent(activity: str, budget: Budget, cause: Cause = "busy") -> BudgetError:
     """What the rest would have needed is not known, so it names no budget."""
-    return _unmeetable(f"{activity} takes more than the budget of {budget.budget_ms:g} ms", None)
+    return _unmeetable(f"{activity} takes more than the budget of {budget.budget_ms:g} ms", None, cause)
 
 
 def missed(budget: Budget) -> BudgetError:
@@ -101,7 +125,7 @@ def _with_way_back(call: Call[Any], needed_ms: float) -> int:
     return math.ceil(needed_ms + _way_back_ms(call, needed_ms * 5 / 4))
 
 
-def _unmeetable(message: str, predicted_ms: float | None) -> BudgetError:
-    error = BudgetError(message, status=503, code="budget_unmeetable")
+def _unmeetable(message: str, predicted_ms: float | None, cause: Cause | None = None) -> BudgetError:
+    error = BudgetError(message, status=503, code="budget_unmeetable", cause=cause)
     error.predicted_ms = predicted_ms
     return error

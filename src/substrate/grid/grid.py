@@ -79,6 +79,7 @@ class Grid:
             url=settings.advertise or url,
             region=settings.region,
             run=secrets.token_hex(8),
+            engines=len(node.engines),
             declared={name: node.catalog.owner_of(name) or "" for name in declared},
             tenant=settings.tenant,
             has_fp8=any(x.hardware.capability >= FP8_CAPABILITY for x in node.engines if x.device.is_gpu),

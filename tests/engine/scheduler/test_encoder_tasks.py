@@ -84,8 +84,8 @@ def test_a_foreign_step_with_a_promise_is_never_thrown_away():
 
 def test_a_foreign_model_that_surprises_costs_the_others_nothing_and_is_soon_known():
     simulator = Simulator(encoders=True)
-    cost_ms = simulator._cost_ms
-    simulator._cost_ms = lambda plan: cost_ms(plan) * (30 if plan.queue.foreign else 1)
+    cost_ms = simulator.step_ms
+    simulator.step_ms = lambda plan: cost_ms(plan) * (30 if plan.queue.foreign else 1)
     odd = [tensors(at_ms, budget_ms=1500) for at_ms in range(0, 20_000, 2000)]
     texts = poisson(10, 20, prompt=0, outputs=0, queue=2, encoder_tasks=1, encoder_rows=4, budget_ms=60)
     simulator.run(odd + texts)

@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.core.errors import RequestError
+from substrate.core.errors import UNKNOWN_FIELD, RequestError
 
 MAX_VALUES = 100_000  # outside arrays, whose bytes count for nothing
 _MAX_DEPTH = 16
@@ -85,7 +85,9 @@ def numbers(value: Any, key: str) -> NDArray[Any]:
             return array.astype(_NUMERIC[array.dtype.str])
     except (LookupError, TypeError, ValueError, OverflowError):
         pass
-    raise RequestError(f"{key!r} must be an array of little-endian numbers whose bytes match its shape", param=key)
+    raise RequestError(
+        f"{key!r} must be an array of little-endian numbers whose bytes match its shape", param=key, fault=UNKNOWN_FIELD
+    )
 
 
 def text(value: Any, key: str) -> str:
@@ -102,7 +104,7 @@ def text(value: Any, key: str) -> str:
             return value if isinstance(value, str) else value.decode()
     except (LookupError, AttributeError, TypeError, UnicodeError):
         pass
-    raise RequestError(f"{key!r} must be text", param=key)
+    raise RequestError(f"{key!r} must be text", param=key, fault=UNKNOWN_FIELD)
 
 
 def _is_numeric(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""/v1/traces, /v1/report and /metrics."""
+"""/v1/traces, /v1/report, /v1/capacity and /metrics."""
 
 import time
 from typing import Annotated, get_args
@@ -8,17 +8,19 @@ from msgspec import Meta, Struct
 
 from substrate.api.http import queries
 from substrate.api.http.bodies import read_json
-from substrate.api.http.context import CALL, GATE
+from substrate.api.http.context import CALL, GATE, SITE
 from substrate.api.http.replies import json_response
 from substrate.api.rows import Group, Page, rows_of
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.clock import parse_duration, parse_time
 from substrate.core.errors import RequestError
-from substrate.core.traces import MAX_NAME_LENGTH, Fallback, Outcome
+from substrate.core.traces import MAX_NAME_LENGTH, Cause, Fallback, Outcome
 from substrate.evaluation.blocks import NAMES
+from substrate.evaluation.capacity import capacity
 from substrate.evaluation.traces import Selection
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+_FLAGS = {"true": True, "false": False}
 
 
 class FallbackReport(Struct):
@@ -42,6 +44,7 @@ class ReportRow(Group, kw_only=True):
     budgeted: int
     on_time: int
     late: int
+    unbudgeted: int
     answered: int
     refused: int
     missed: int
@@ -50,6 +53,8 @@ class ReportRow(Group, kw_only=True):
     failed: int
     unreachable: int
     fell_back: int
+    causes: dict[Cause, int]
+    busy_s: float
     latency_ms_p50: float | None
     latency_ms_p90: float | None
     latency_ms_p99: float | None
@@ -91,6 +96,13 @@ async def report(http: web.Request) -> web.Response:
     return json_response(await rows_of(ReportRow, rows))
 
 
+async def get_capacity(http: web.Request) -> web.Response:
+    gate, grid = http.app[GATE], http.app[SITE].grid
+    engines = {x.name: x.record.engines for x in grid.members} if grid else {gate.node.name: len(gate.node.engines)}
+    allotments = gate.accounts.register.allotments
+    return json_response(await capacity(gate.evaluation, *queries.since_until(http), engines, allotments))
+
+
 async def metrics(http: web.Request) -> web.Response:
     await http.app[GATE].node.refresh()
     body, content_type = http.app[GATE].evaluation.metrics.render()
@@ -99,4 +111,6 @@ async def metrics(http: web.Request) -> web.Response:
 
 def _selection(http: web.Request) -> Selection:
     place = queries.tenant_of(http), http.query.get("model"), http.query.get("node")
-    return Selection(None, *place, queries.choice(http, "outcome", get_args(Outcome)), *queries.since_until(http))
+    outcome, cause = queries.choice(http, "outcome", get_args(Outcome)), queries.choice(http, "cause", get_args(Cause))
+    on_time, fell_back = (_FLAGS.get(queries.choice(http, name, [*_FLAGS]) or "") for name in ("on_time", "fell_back"))
+    return Selection(None, *place, outcome, *queries.since_until(http), cause, on_time, fell_back)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from substrate.core.shares import SERVER_SHARE
+from substrate.core.traces import Estimate
 
 Job = TypeVar("Job")
 # The last two are an upstream's: it would make others late whatever its own budget; nothing is known of its speed.
@@ -124,6 +125,7 @@ class Verdict:
     predicted_ms: float | None = None  # about the least budget that would be taken; for a refused pace, pace
     is_crowded: bool = False  # it was weighed beside other promises or reservations, and not by itself
     stands_ms: float = 0.0  # for so long, its share's requests that are no smaller and have no more time are refused
+    estimate: Estimate | None = None  # for its trace
 
 
 @dataclass(eq=False, slots=True)

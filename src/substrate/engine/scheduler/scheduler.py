@@ -13,6 +13,7 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Generic
 
 from substrate.core.shares import SERVER_SHARE, Allotments, has_room
+from substrate.core.traces import Estimate
 from substrate.engine.scheduler import best_effort, memory
 from substrate.engine.scheduler.admission import Admission, StandingRefusal
 from substrate.engine.scheduler.agenda import BEST_EFFORT_SHARE, Agenda, Hold, PlannedSteps
@@ -203,6 +204,27 @@ class Scheduler(Generic[Job]):
         """Of a step of one short prompt, just now."""
         work = work_of([(Demand(32, 32), min(32, queue.max_rows))], queue.windows)
         return self._rates[queue].of(work) * self._slowdown.outlook(now_ms).likely
+
+    def estimate(self, now_ms: float, queue: Queue, jobs: Asked[Job]) -> Estimate:
+        """Of a request by itself, with no margin. Its jobs share their steps."""
+        outlook, input_ms, output_ms, outputs, pages = self._slowdown.outlook(now_ms), 0.0, 0.0, 1, 0
+        rates, steps_ms = self._rates[queue], []
+        for demand, promise in jobs.values():
+            tasks = [(self._rates[x.queue], x) for x in (demand.encoder_task, *demand.later) if x]
+            input_ms += sum(task.count * each.encoder_ms(task) for each, task in tasks)
+            steps_ms.append(sum(task.count * each.step_ms for each, task in tasks))
+            if demand.rows:
+                steps_ms[-1] += rates.step_ms * -(-demand.rows // queue.max_rows)
+                input_ms += rates.turn_ms(demand.rows, demand.length, 1)
+                output_ms += rates.turn_ms(1, demand.length, 1)
+            if promise:
+                outputs = max(demand.expects or promise.outputs, outputs)
+                pages += queue.pages_for(max(promise.final_length, 0)) * bool(demand.rows)
+        shared_ms = min(rates.step_ms * (queue.max_outputs > 1), max(steps_ms))
+        step_ms, input_ms = shared_ms * outlook.likely + outlook.gap_ms, input_ms + max(steps_ms) - shared_ms
+        return Estimate(
+            step_ms, input_ms * outlook.likely, output_ms * outlook.likely, outputs, pages / (queue.pages or 1)
+        )
 
     def needs_probe(self, now_ms: float) -> bool:
         """Whether it is judging by old measurements, with nothing running to renew them."""

@@ -24,6 +24,7 @@ from substrate.core import (
     requests,
     speaking,
     tensors,
+    tokenizing,
     tools,
     transcription,
     vision,
@@ -33,7 +34,7 @@ from substrate.grid.peers.calls import Frame
 from substrate.registry import admin, card
 
 _CORE = acting, backlogs, budget, embedding, errors, generation, requests, tensors, tools, transcription, vision
-_MODULES = *_CORE, classification, speaking, messages, card, admin
+_MODULES = *_CORE, classification, speaking, tokenizing, messages, card, admin
 _CLASSES = {x for each in _MODULES for x in vars(each).values() if isinstance(x, type) and dataclasses.is_dataclass(x)}
 _DEFAULTS = {each: {x.name: x.default for x in dataclasses.fields(each)} for each in (*_CLASSES, Signature)}
 # A value of one of these types is a list: the type's mark, and then what it is made from.

@@ -8,6 +8,7 @@ from substrate.accounts.records import Role
 from substrate.compiler.formats import WeightFormat
 from substrate.core.budget import Budget
 from substrate.core.requests import Request, Usage
+from substrate.core.traces import Estimate
 from substrate.registry.admin import Row
 from substrate.registry.card import Card
 
@@ -79,6 +80,7 @@ class Accepted:
     predicted_ms: float | None
     held: tuple[int, int, int]
     lightened: bool
+    estimate: Estimate | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +91,7 @@ class Output:
     queue_ms: float
     compute_ms: float
     device_ms: float
+    busy_ms: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,7 +67,7 @@ class Dispatcher:
             if forwarded:
                 forwarded.cancel()
             member = self._members.peers.get(call.node or "", me)
-            if call.delivered and not call.error and request.model in member.stock:
+            if call.delivered and call.compute_ms and not call.error and request.model in member.stock:
                 self._router.learn(request.model, call.compute_ms, member.step_ms(request.model))
 
         forwarded = None

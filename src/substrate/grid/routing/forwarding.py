@@ -144,7 +144,7 @@ class Forwarding:
         if not self._sent:
             call.hold_tokens(*accepted.held)
             call.version, self._lightened = accepted.version, accepted.lightened
-            call.predicted_ms = accepted.predicted_ms
+            call.predicted_ms, call.estimate = accepted.predicted_ms, accepted.estimate
             call.usage.input_tokens = accepted.held[2]
         elif not are_one_model(accepted.version, call.version):
             raise UnavailableError(
@@ -156,6 +156,7 @@ class Forwarding:
     def _take(self, output: Output, repeats: dict[int, deque[str]]) -> None:
         call, usage = self._call, self._call.usage
         call.queue_ms, call.compute_ms, call.device_ms = output.queue_ms, output.compute_ms, output.device_ms
+        call.busy_ms = output.busy_ms
         usage.input_tokens, usage.output_tokens = output.usage.input_tokens, output.usage.output_tokens
         usage.cached_tokens = output.usage.cached_tokens if not self._sent else usage.cached_tokens
         if not self._budget.streamed:

@@ -22,7 +22,7 @@ async def compute(node: Node, work: Work, reply: Reply) -> Output:
     call.arrived_ms -= work.spent_ms
     with node.attend(call):
         await node.infer(call, work.request, work.budget)
-        reply.say(Accepted(call.version, call.predicted_ms, call.held_tokens, call.lightened))
+        reply.say(Accepted(call.version, call.predicted_ms, call.held_tokens, call.lightened, call.estimate))
         async for some in call:
             if work.budget.streamed:
                 reply.say(_output(call, some))
@@ -46,5 +46,5 @@ async def keep_reserved(node: Node, wanted: Reserve, reply: Reply) -> None:
 
 
 def _output(call: Call[Any], events: list[Any]) -> Output:
-    times = call.first_token_ms, call.queue_ms, call.compute_ms, call.device_ms
+    times = call.first_token_ms, call.queue_ms, call.compute_ms, call.device_ms, call.busy_ms
     return Output(events, dataclasses.replace(call.usage), *times)

@@ -19,6 +19,7 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     tenant: str = ""  # that it is dedicated to
     drained: bool = False
     has_fp8: bool = False  # a GPU that serves such weights
+    engines: int = 1
 
 
 class ModelRecord(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,126 @@
+"""Is the capacity report right, and what does it cost?
+
+python -m benchmarks.capacity [--seconds 10] [--traces 1000000] [SCENARIO ...]
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import random
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import uvloop
+
+from benchmarks import servers
+from benchmarks.grid import EMBED, embed_ms, pinned_to
+from benchmarks.offers import WORDS, Pool, arrivals, embedding, offer, post, send
+from substrate.cli.output import print_table
+from substrate.core.traces import Trace
+from substrate.evaluation.blocks import pack_one
+from substrate.evaluation.traces import MIGRATIONS, add_trace
+from substrate.store.database import open_database
+from tests.support.admin import ok
+from tests.support.grids import grid_of
+from tests.support.servers import KEY, resident_bytes, serving
+
+CHAT = f"chat={servers.SMALL}"
+TIMES = 6  # a budget is so many times a usual request's time alone
+
+
+def chat(size, **fields):
+    prompt = " ".join(random.choices(WORDS, k=size))
+    return {"model": "chat", "prompt": prompt, "max_tokens": size // 3, "ignore_eos": True} | fields
+
+
+def forecast(options):
+    """One node of one thread is overloaded with requests of mixed sizes, and then two get the same."""
+
+    async def on_time(urls, timed, budget_ms):
+        async with contextlib.AsyncExitStack() as stack:
+            pools = [await stack.enter_async_context(Pool(url, 16)) for url in urls]
+            replies = await send([(at_s, pools[n % len(pools)], data) for n, (at_s, data) in enumerate(timed)])
+        return sum(reply.status == 200 and reply.ms <= budget_ms for reply in replies) / len(replies)
+
+    rows, models = [], (EMBED, CHAT, "--no-speculation")
+    with grid_of() as grid, contextlib.ExitStack() as stack:
+        with pinned_to(0):
+            one = stack.enter_context(serving(*models, "--threads", 1))
+            urls = [grid.start("a", *models).url]
+        with pinned_to(1):
+            urls.append(grid.start("b", *models).url)
+        http = stack.enter_context(one.http())
+        for path, make, size, load in (
+            *(("embeddings", embedding, 128, load) for load in (1.5, 3)),
+            *(("completions", chat, 24, load) for load in (3, 6)),
+        ):
+            alone_ms = 1000 * median(
+                http.post(f"/v1/{path}", json=make(size)).elapsed.total_seconds() for _ in range(7)
+            )
+            budget_ms, times = TIMES * alone_ms, arrivals(load * 1000 / alone_ms, options.seconds)
+            bodies = [make(random.randint(size // 2, size * 3 // 2), budget_ms=budget_ms) for _ in times]
+            timed = [(at_s, post(f"/v1/{path}", x, f"Bearer {KEY}")) for at_s, x in zip(times, bodies, strict=True)]
+            since, single = time.time(), uvloop.run(on_time([one.url], timed, budget_ms))
+            double = uvloop.run(on_time(urls, timed, budget_ms))
+            (found,) = ok(http.get("/v1/capacity", params={"since": since}))["data"]
+            replayed, predicted = (100 * each["on_time"] for each in found["with_nodes"][:2])
+            rows.append({"route": path, "requests": len(timed), "one": 100 * single, "replayed": replayed})
+            rows[-1] |= {"two": 100 * double, "predicted": predicted, "advice": found["advice"]}
+    print_table(rows)
+
+
+def cost(options):
+    """A report over a day of copies of an overloaded server's traces, beside embeddings at half of its capacity."""
+
+    def kept():
+        results = uvloop.run(offer([server.url], 500 / alone_ms, 2, 128, TIMES * alone_ms))
+        return [status == 200 and ms <= TIMES * alone_ms for status, ms in results if status != 503], len(results)
+
+    with tempfile.TemporaryDirectory() as folder:
+        with serving(EMBED) as server, server.http() as http:
+            alone_ms = median(embed_ms(http, 128)[0] for _ in range(11))
+            count = len(uvloop.run(offer([server.url], 2000 / alone_ms, 2, 128, TIMES * alone_ms)))
+            real = [Trace(**each) for each in server.traces(min(count, 1000))]
+        with contextlib.closing(open_database(Path(folder, "traces.sqlite"), MIGRATIONS)) as database:
+            database.execute("BEGIN")
+            for n in range(options.traces):
+                trace, ago_s = real[-1 - n % len(real)], 80_000 * (1 - (n - n % len(real)) / options.traces)
+                add_trace(database, n.to_bytes(16), dataclasses.replace(trace, id=f"{n:09}", time=trace.time - ago_s))
+            while pack_one(database):
+                pass
+            database.execute("COMMIT")
+        with serving(EMBED, "--data-dir", folder) as server, server.http() as http, ThreadPoolExecutor() as pool:
+            quiet, before, sizes, ended = [kept() for _ in range(3)], resident_bytes(server), [], threading.Event()
+            asking = pool.submit(http.get, "/v1/capacity")
+            asking.add_done_callback(lambda _: ended.set())
+            pool.submit(lambda: [sizes.append(resident_bytes(server)) for _ in iter(lambda: ended.wait(0.1), True)])
+            beside = [kept() for _ in iter(ended.is_set, True)]
+        reply = asking.result()
+        print(f"{ok(reply)['data'][0]['requests']:,} traces in {reply.elapsed.total_seconds():.1f} s", end=", ")
+        print(f"with {(max(sizes) - before) / 1e6:.0f} MB more: {ok(reply)['advice']}")
+        for name, runs in ("before", quiet), ("meanwhile", beside):
+            accepted = [each for some, _ in runs for each in some]
+            print(f"{name}: {sum(n for _, n in runs)} offered, {len(accepted)} accepted, {accepted.count(False)} late")
+
+
+SCENARIOS = {each.__name__: each for each in (forecast, cost)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--traces", type=int, default=10**6)
+    parser.add_argument("scenarios", nargs="*", default=[*SCENARIOS], help=", ".join(SCENARIOS))
+    options = parser.parse_args()
+    print(servers.hardware())
+    for name in options.scenarios:
+        print(f"\n{name}: {SCENARIOS[name].__doc__}")
+        SCENARIOS[name](options)
+
+
+if __name__ == "__main__":
+    main()
