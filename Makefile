@@ -67,7 +67,9 @@ $(BIN)/pip:
 triton := "tritonclient[grpc,http]>=2.75,<3"
 openpi := "openpi-client>=0.1.2,<0.2" typing_extensions
 frameworks := "langchain-openai>=1.8,<2" "litellm>=1.115,<2" "openai-agents>=0.28,<0.29" \
-	"langchain-text-splitters>=1,<2" "llama-index-core>=0.14,<1" "llama-index-embeddings-openai-like>=0.2,<1"
+	"langchain-text-splitters>=1,<2" "llama-index-core>=0.14,<1" "llama-index-embeddings-openai-like>=0.2,<1" \
+	"langchain-anthropic>=1.9,<2" "llama-index-postprocessor-cohere-rerank>=0.10,<1" "cohere>=6.1,<8" \
+	"lm-eval[api]>=0.4.13,<0.5"
 $(CLIENTS) $(FRAMEWORKS): .venv/%/installed: | $(BIN)/pip
 	$(BIN)/python -m venv $(@D)
 	$(@D)/bin/python -m pip install $($*)

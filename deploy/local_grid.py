@@ -1,6 +1,9 @@
 """Runs NATS and three nodes on this machine, until it is interrupted.
 
-Its arguments go to every node. Any NAME=SOURCE among them takes the place of the two usual models.
+usage: local_grid.py [NAME=SOURCE ...] [FLAGS]
+
+Its arguments go to every node; `substrate serve --help` lists the flags. Any NAME=SOURCE among them takes the place of
+the two usual models. The variables PORT (8000) and NATS_PORT (14222) move the ports, and the nodes' are ten apart.
 """
 
 import contextlib
@@ -65,6 +68,9 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    if {"-h", "--help"} & {*sys.argv[1:]}:
+        print(__doc__)
+        sys.exit()
     try:
         with sole_use_of(home := data_folder() / "grid"):
             main(home)

@@ -69,7 +69,7 @@ def test_a_stream_tells_proxies_not_to_buffer(http):
         {"response_format": {"type": "json_schema"}},
         {"store": True},
         {"best_of": 3},
-        {"min_tokens": 5},
+        {"min_tokens": -1},
         {"echo": True},
         {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]},
         {"model": None},

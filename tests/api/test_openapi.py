@@ -20,12 +20,19 @@ from tests.support.openapi import Checker
 from tests.support.servers import KEY, named, serving, until
 
 RESPONSE = {"model": "chat", "input": "hello", "max_output_tokens": 4}
+MESSAGE = {"model": "chat", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 60}
 REQUESTS = kinds.over_http("hello") | {"respond": ("/v1/responses", {"json": RESPONSE})}
 TOOL = {"name": "stop", "parameters": {"type": "object", "additionalProperties": False}, "strict": True}
 # These succeed only in a Grid, with real models, over a WebSocket, or never.
-OTHERWISE_SHOWN = {"change_node", "remove_node", "detect", "segment", "connect_robot", "connect_speaker"} | {
-    each.id for each in OPERATIONS.values() if {"404", "501"} & each.statuses.keys()
-}
+OTHERWISE_SHOWN = {
+    "cancel_load",
+    "change_node",
+    "remove_node",
+    "detect",
+    "segment",
+    "connect_robot",
+    "connect_speaker",
+} | {each.id for each in OPERATIONS.values() if {"404", "501"} & each.statuses.keys()}
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +86,7 @@ def test_it_offers_nothing_that_a_route_always_refuses(http):
         for path, methods in document["paths"].items()
         if any(each["name"] == "Substrate-Token-Budget-Ms" for each in methods.get("post", {}).get("parameters", ()))
     }
-    assert paced == {"/v1/chat/completions", "/v1/completions", "/v1/responses"}
+    assert paced == {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"}
     assert not re.search('"diarized_json"|"word"', json.dumps(document["components"]["schemas"]["AudioForm"]))
     assert "[DONE]" not in json.dumps(document["paths"]["/v1/responses"])
 
@@ -96,6 +103,15 @@ def test_real_replies_of_every_route_keep_to_it(server, http, check, tiny, close
     call("PUT /v1/retention", {"keep_for": "1h"})
     call("PUT /v1/admin/prices/chat", {"input": 1})
     call("PUT /v1/admin/routes/mes", {"tenant": None, "url": f"http://{closed_port}/in"})
+    call("GET /tokenizer_info")
+    call("POST /tokenize", {"prompt": "hello", "return_token_strs": True})
+    call("POST /detokenize", {"tokens": [104]})
+    call("POST /v2/rerank", REQUESTS["rerank"][1]["json"])
+    assert call("POST /v2/rerank", {"model": "absent"}).status_code == 400
+    tools = {"tools": [{"name": "f", "input_schema": TOOL["parameters"]}], "tool_choice": {"type": "tool", "name": "f"}}
+    for fields in ({}, tools, tools | {"stream": True}, {"stream": True}, {"model": "absent"}):
+        call("POST /v1/messages", MESSAGE | fields)
+    call("POST /v1/messages/count_tokens", MESSAGE)
     call("PUT /v1/admin/models/spare", {"source": str(tiny)})
     call("PATCH /v1/admin/tenants/robots", {"weight": 2})
     key = ok(call("POST /v1/admin/keys", {"tenant": "robots", "expires": "1h", "models": ["chat"]}))["id"]
@@ -123,6 +139,11 @@ def test_real_replies_of_every_route_keep_to_it(server, http, check, tiny, close
     for query in ("report?by=model,tenant,node&period=1h", "usage?by=key,node&period=day", "usage?format=csv"):
         call(f"GET /v1/{query}").raise_for_status()
     call("PATCH /v1/admin/nodes/other", {"drained": True})
+    call("PUT /v1/admin/models/absent", {"source": str(tiny / "absent")})
+    for line in ("POST {}/secret", "GET {}/refused", "DELETE {}/refused"):
+        call(line.format("/v1/admin/routes/mes"))
+    for path in ("loads/absent", "failures/absent", "tenants/robots"):
+        call(f"DELETE /v1/admin/{path}")
     for path in (f"keys/{key}", "prices/chat", "routes/mes", "models/spare", "nodes/other"):
         call(f"DELETE /v1/admin/{path}")
     for line in (f"DELETE /v1/contents/{id}", "DELETE /v1/contents", "POST /v2/repository/index"):
@@ -142,14 +163,19 @@ def good_requests(folder, document, key):
         path, options = REQUESTS[name]
         path = path.replace("words", "{name}").replace("versions/1", "versions/{version}")
         good[f"POST {path}"] = {"body": {x: y for x, y in options["json"].items() if x not in ("stop", "n", "echo")}}
+    good["POST /v1/messages"] = good["POST /v1/messages/count_tokens"] = {"body": MESSAGE}
+    good["POST /v2/rerank"] = good["POST /v1/rerank"]
+    good["POST /tokenize"] = {"body": {"model": "chat", "prompt": "hello", "messages": None}}
+    good["POST /detokenize"] = {"body": {"model": "chat", "tokens": [104]}}
     (folder / "speech.wav").write_bytes(REQUESTS["transcribe"][1]["files"]["file"][1])
     for name in ("transcribe", "translate"):
         good[f"POST {REQUESTS[name][0]}"] = {"body": {"model": "speech"}, "files": {"file": str(folder / "speech.wav")}}
     # These seldom fit the rest of a request, and those that take a value of any type are refused.
     without = ["budget_ms", "token_budget_ms", "best_of", "max_completion_tokens", "logit_bias", "noise", "outputs"]
     without += ["language", "metadata", "parameters", "dimensions", "tool_choice"]
+    without += ["min_tokens", "stop_token_ids", "guided_regex", "guided_choice", "structured_outputs"]
     schemas = document["components"]["schemas"]
-    for each in ("ChatParameters", "ResponseParameters", "EmbeddingParameters"):
+    for each in ("ChatParameters", "ResponseParameters", "MessageParameters", "EmbeddingParameters"):
         without += [name for name, x in schemas[each]["properties"].items() if not {"type", "anyOf"} & x.keys()]
     good = {label: each | {"without": without} for label, each in good.items()}
     good["PUT /v1/admin/models/{name}"] = {"without": list(schemas["ModelTerms"]["properties"])}

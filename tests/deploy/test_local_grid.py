@@ -26,3 +26,9 @@ def test_three_nodes_serve_as_one_grid_and_all_stop_with_the_script(tiny, tmp_pa
         finally:
             script.terminate()
     assert len(started) == 4 and not any(each.is_running() for each in started)
+
+
+def test_help_starts_nothing(tmp_path):
+    variables = os.environ | {"XDG_DATA_HOME": str(tmp_path)}
+    result = subprocess.run([sys.executable, SCRIPT, "--help"], env=variables, capture_output=True, timeout=60)
+    assert (result.returncode, b"usage:" in result.stdout, list(tmp_path.iterdir())) == (0, True, [])

@@ -21,10 +21,11 @@ NO_OTHER_HOST = {
 
 
 @pytest.fixture(scope="module")
-def run():
+def run(tmp_path_factory):
     models = "chat=HuggingFaceTB/SmolLM2-135M-Instruct", "embed=sentence-transformers/all-MiniLM-L6-v2"
-    with serving(*models) as server:
-        place = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": KEY}
+    with serving(*models, "rerank=cross-encoder/ms-marco-MiniLM-L6-v2") as server:
+        place = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": KEY, "SERVER_URL": server.url}
+        place["HF_HOME"] = str(tmp_path_factory.mktemp("datasets"))
 
         def run(*command, **variables):
             environment = {"PATH": os.environ["PATH"]} | NO_OTHER_HOST | place | variables
@@ -34,7 +35,7 @@ def run():
         yield run
 
 
-@pytest.mark.parametrize("framework", ["langchain", "litellm", "agents"])
+@pytest.mark.parametrize("framework", ["langchain", "litellm", "agents", "messages", "cohere", "lm_eval"])
 def test_a_python_framework_works_and_contacts_no_other_host(run, framework):
     run(VENV / "frameworks/bin/python", HERE / "on_loopback.py", HERE / f"{framework}_user.py")
 

@@ -184,9 +184,24 @@ async def test_what_was_chosen_is_sent_in_the_upstreams_spelling_and_nothing_els
 async def test_what_ollama_would_ignore_is_refused():
     async with behind_a_script(OLLAMA) as (inside, _):
         unheard = {"top_k": 0, "min_p": 0.1, "repetition_penalty": 1.1, "n": 2, "logit_bias": {1: 1}}
-        for name, value in (unheard | {"thinking_token_budget": 9}).items():
+        for name, value in (unheard | {"thinking_token_budget": 9, "min_tokens": 1}).items():
             error = (await chat(inside.http, **{name: value})).json()["error"]
             assert (error["code"], error["param"]) == ("unsupported_parameter", name)
+
+
+async def test_a_constraint_is_checked_at_an_upstream_or_refused_and_its_tokenizer_is_not_guessed():
+    async with behind_a_script() as (inside, upstream):
+        ok(await chat(inside.http, guided_regex="(word )+", stop_token_ids=[7]))
+        assert (upstream.bodies[-1]["structured_outputs"], upstream.bodies[-1]["stop_token_ids"]) == (
+            {"regex": "(word )+"},
+            [7],
+        )
+        for fields in ({"guided_regex": "(word ){4}"}, {"guided_choice": ["word ", "other"]}):
+            assert refusal(await chat(inside.http, **fields))[:2] == (500, "schema_mismatch")
+        upstream.script = LLAMA
+        for fields in ({"guided_regex": "a"}, {"min_tokens": 2}, {"stop_token_ids": [7]}):
+            assert refusal(await chat(inside.http, **fields))[:2] == (400, "unsupported_parameter")
+        assert "is an upstream" in refusal(await inside.http.post("/tokenize", json={"prompt": "a"}))[2]
 
 
 def test_tenants_do_not_find_each_others_prefixes_at_an_upstream(front):

@@ -1,5 +1,6 @@
 """The table of routes, by who may use them."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import cast
 
@@ -8,8 +9,11 @@ from aiohttp.typedefs import Handler
 
 from substrate.api.admin import accounts, nodes, routes
 from substrate.api.admin import models as model_list
+from substrate.api.admin.loads import LOADS, Loads
+from substrate.api.anthropic import routes as messages
 from substrate.api.console import files as console
 from substrate.api.http.context import GATE, SITE, inference
+from substrate.api.http.cors import ANY_ORIGIN, CORS, Cors
 from substrate.api.http.guard import ACCESS, add_headers, guard
 from substrate.api.http.queries import taking_only
 from substrate.api.open_inference import rest as tensors
@@ -20,7 +24,7 @@ from substrate.api.openai.responses import routes as responses
 from substrate.api.openapi.document import describing, name_of
 from substrate.api.openapi.operations import OPERATIONS
 from substrate.api.openpi.socket import serve_robot
-from substrate.api.rest import act, classify, health, link, rerank, retention, traces, usage, vision
+from substrate.api.rest import act, classify, health, link, rerank, retention, tokenize, traces, usage, vision
 from substrate.api.site import Site
 from substrate.api.status import page as status
 from substrate.core.requests import MAX_BODY_BYTES, ROUTES
@@ -39,8 +43,14 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         web.post(ROUTES["generate"], inference("generate", chat.create)),
         web.post("/v1/completions", inference("generate", completions.create)),
         web.post("/v1/responses", inference("generate", responses.create)),
+        web.post("/v1/messages", inference("generate", messages.create)),
+        web.post("/v1/messages/count_tokens", inference("tokenize", messages.count_tokens)),
+        web.post("/tokenize", inference("tokenize", tokenize.tokenize)),
+        web.post("/detokenize", inference("tokenize", tokenize.detokenize)),
+        web.get("/tokenizer_info", inference("tokenize", tokenize.describe), allow_head=False),
         web.post(ROUTES["embed"], inference("embed", embeddings.create)),
         web.post(ROUTES["rerank"], inference("rerank", rerank.create)),
+        web.post("/v2/rerank", inference("rerank", partial(rerank.create, as_cohere=True))),
         web.post(ROUTES["classify"], inference("classify", classify.create)),
         web.post("/classify", inference("classify", classify.create)),
         web.post(ROUTES["transcribe"], inference("transcribe", audio.transcribe)),
@@ -76,7 +86,10 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         web.delete("/v1/contents", retention.delete_contents),
         web.delete("/v1/contents/{id:.+}", retention.delete_contents),
     ],
-    access.MONITORS: [web.get("/metrics", traces.metrics)],
+    access.MONITORS: [
+        web.get("/metrics", traces.metrics),
+        web.get("/v1/capacity", taking_only(OPERATIONS["GET /v1/capacity"].query, traces.get_capacity)),
+    ],
     access.ADMIN_READS: [
         web.get("/v1/admin/models", model_list.list_models),
         web.get("/v1/admin/nodes", nodes.list_nodes),
@@ -84,17 +97,23 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
         web.get("/v1/admin/tenants", accounts.list_tenants),
         web.get("/v1/admin/prices", accounts.list_prices),
         web.get("/v1/admin/routes", routes.list_routes),
+        web.get("/v1/admin/routes/{name}/refused", routes.list_refused),
         web.get("/v1/admin/audit", accounts.list_entries),
     ],
     access.ADMIN_ACTS: [
         web.put("/v1/admin/models/{name:.+}", model_list.put_model),
         web.delete("/v1/admin/models/{name:.+}", model_list.delete_model),
+        web.delete("/v1/admin/loads/{name:.+}", model_list.cancel_load),
+        web.delete("/v1/admin/failures/{name:.+}", model_list.dismiss_failure),
         web.patch("/v1/admin/nodes/{name}", nodes.change_node),
         web.delete("/v1/admin/nodes/{name}", nodes.remove_node),
         web.post("/v1/admin/keys", accounts.add_key),
         web.patch("/v1/admin/keys/{id}", accounts.change_key),
         web.delete("/v1/admin/keys/{id}", accounts.revoke_key),
         web.patch("/v1/admin/tenants/{name:.+}", accounts.change_tenant),
+        web.delete("/v1/admin/tenants/{name:.+}", accounts.delete_tenant),
+        web.post("/v1/admin/routes/{name}/secret", routes.renew_secret),
+        web.delete("/v1/admin/routes/{name}/refused", routes.discard_refused),
         web.put("/v1/admin/routes/{name:.+}", routes.put_route),
         web.delete("/v1/admin/routes/{name:.+}", routes.delete_route),
         web.put("/v1/admin/prices/{model:.+}", accounts.put_price),
@@ -105,11 +124,13 @@ _TABLE: dict[access.Access, list[web.RouteDef]] = {
 _STRICT = access.ANY_KEY, access.OWNER_READS, access.OWNER_ACTS, access.ADMIN_READS, access.ADMIN_ACTS
 
 
-def make_app(site: Site) -> web.Application:
+def make_app(site: Site, origins: Collection[str] = (ANY_ORIGIN,)) -> web.Application:
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
     app[SITE], app[GATE], app[HEARINGS] = site, site.gate, Hearings()
+    app[LOADS] = Loads(site)
     table = _TABLE | {each: list(map(_with_only_its_query, _TABLE[each])) for each in _STRICT}
     app[ACCESS] = {route.handler: access for access, group in table.items() for route in group}
+    app[CORS] = Cors(origins, {*(x.handler for x in _TABLE[access.INFERENCE]), models.list_models, models.get_model})
     app.on_response_prepare.append(add_headers)
     app.add_routes(route for group in table.values() for route in group)
     if site.grid:

@@ -21,7 +21,20 @@ METADATA_HEADER = "substrate-metadata"
 MAX_METADATA_BYTES = 2**16
 MAX_METADATA_DEPTH = 16
 _MODERATE = 8  # times what the event loop would spell itself
-_CONTENT = "input", "messages", "prompt", "query", "documents", "image", "images", "task", "state", "noise"
+_CONTENT = (
+    "input",
+    "tokens",
+    "system",
+    "messages",
+    "prompt",
+    "query",
+    "documents",
+    "image",
+    "images",
+    "task",
+    "state",
+    "noise",
+)
 
 Refused = Annotated[Any, Meta(description="Not supported: a value that would change the answer gets a 400.")]
 

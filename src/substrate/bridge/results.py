@@ -91,4 +91,5 @@ _ANSWERS: dict[str, Callable[[Sequence[Any]], object]] = {
     "depth": lambda events: events[0],
     "act": lambda events: {"actions": events[0]},
     "infer": _outputs,
+    "tokenize": lambda events: {"count": len(events[0].tokens)},  # the tokens would spell the input
 }

@@ -58,6 +58,8 @@ class Flags:
         The oldest traces are deleted when they take more than this. By default, 1GiB.
     image_hosts
         Each HOST or HOST:PORT that images may be fetched from when a request gives their URL, with commas.
+    cors_origins
+        The origins whose web pages may call the inference routes, with commas. By default, any; with "", none.
     tls_cert
         A PEM file with the server's certificate and its chain. With it, HTTP, WebSocket and gRPC take TLS only.
     tls_key
@@ -92,6 +94,7 @@ class Flags:
     trace_age: str | None = None
     trace_size: str | None = None
     image_hosts: Names | None = None
+    cors_origins: Names | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_client_ca: str | None = None

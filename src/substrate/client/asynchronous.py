@@ -115,6 +115,28 @@ class AsyncClient:
     ) -> Any:
         return await self._ask(lambda: calls.embed(model, input, options), budget_ms, fallback, metadata)
 
+    async def tokenize(
+        self,
+        model: str,
+        input: calls.Input,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        metadata: calls.Metadata | None = None,
+    ) -> list[int] | T:
+        return await self._ask(lambda: calls.tokenize(model, input), budget_ms, fallback, metadata)
+
+    async def detokenize(
+        self,
+        model: str,
+        tokens: Iterable[int],
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T | Awaitable[T]] | None = None,
+        metadata: calls.Metadata | None = None,
+    ) -> str | T:
+        return await self._ask(lambda: calls.detokenize(model, tokens), budget_ms, fallback, metadata)
+
     async def rerank(
         self,
         model: str,

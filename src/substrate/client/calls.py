@@ -43,6 +43,9 @@ class GenerateOptions(TypedDict, total=False):
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
     ignore_eos: bool | None
+    min_tokens: int | None
+    stop_token_ids: Sequence[int] | None
+    structured_outputs: Mapping[str, Any] | None
     response_format: Mapping[str, Any] | None
     reasoning_effort: str | None
     thinking_token_budget: int | None
@@ -119,12 +122,22 @@ def generate(model: str, input: Input, options: GenerateOptions, *, stream: bool
         messages = _with_images(messages, images if isinstance(images, list | tuple) else [images], detail)
     body = _json(model=model, messages=messages, stream=stream, **fields)
     wants_json = dict(fields.get("response_format") or {}).get("type", "text") != "text"
+    wants_json |= bool(fields.get("structured_outputs"))
 
     def read(reply: Any) -> str:
         check_whole(choice := reply["choices"][0], wants_json)
         return str(choice["message"]["content"])
 
     return PreparedRequest(model, ROUTES["generate"], body, read, wants_json=wants_json)
+
+
+def tokenize(model: str, input: Input) -> PreparedRequest[list[int]]:
+    body = _json(model=model, prompt=input) if isinstance(input, str) else _json(model=model, messages=list(input))
+    return PreparedRequest(model, "/tokenize", body, lambda reply: list(reply["tokens"]))
+
+
+def detokenize(model: str, tokens: Iterable[int]) -> PreparedRequest[str]:
+    return PreparedRequest(model, "/detokenize", _json(model=model, tokens=list(tokens)), lambda x: str(x["prompt"]))
 
 
 def embed(model: str, input: str | Iterable[str], options: EmbedOptions) -> PreparedRequest[Any]:

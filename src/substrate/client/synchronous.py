@@ -110,6 +110,29 @@ class Client:
         """The vector of one text, or a list of vectors for a list of texts."""
         return self._ask(lambda: calls.embed(model, input, options), budget_ms, fallback, metadata)
 
+    def tokenize(
+        self,
+        model: str,
+        input: calls.Input,
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        metadata: calls.Metadata | None = None,
+    ) -> list[int] | T:
+        """The tokens of a plain text, or of the prompt that a list of messages makes."""
+        return self._ask(lambda: calls.tokenize(model, input), budget_ms, fallback, metadata)
+
+    def detokenize(
+        self,
+        model: str,
+        tokens: Iterable[int],
+        *,
+        budget_ms: float | None = None,
+        fallback: Callable[[], T] | None = None,
+        metadata: calls.Metadata | None = None,
+    ) -> str | T:
+        return self._ask(lambda: calls.detokenize(model, tokens), budget_ms, fallback, metadata)
+
     def rerank(
         self,
         model: str,

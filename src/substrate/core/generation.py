@@ -49,6 +49,11 @@ class Conversation:
             texts += (text for call in message.calls for text in (call.id, call.name, call.arguments))
         return sum(len(text) for text in texts if isinstance(text, str))
 
+    @property
+    def images(self) -> list[Image]:
+        contents = (message.content for message in self.messages if isinstance(message.content, tuple))
+        return [part for parts in contents for part in parts if isinstance(part, Image)]
+
     def with_images(self, change: Callable[[Image], Image]) -> "Conversation":
         def changed(message: Message) -> Message:
             if isinstance(message.content, str):
@@ -75,6 +80,15 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Constraint:
+    """All of the answer's text must match the regex, or else be one of the choices."""
+
+    param: str  # the field that gave it
+    regex: str | None = None
+    choices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class TokenScore:
     token: bytes
     logprob: float | None  # nothing predicts a prompt's first token
@@ -95,6 +109,7 @@ class Delta:
     reasoning: str | None = None  # None if the token was no part of the thinking
     calls: tuple[CallPiece, ...] = ()
     is_cut: bool = False  # the deadline ended the choice here
+    stop: str | None = None  # the stop string that ended it, if that is known
 
     @property
     def is_empty(self) -> bool:
@@ -147,6 +162,26 @@ class GenerateRequest(Request[Delta]):
     # Only an upstream needs this. It has defaults of its own for the fields of `sampling` that nobody chose.
     chosen: tuple[str, ...] = ()
     cache_salt: str = ""  # it shares cached prefixes only with its tenant's requests that have the same
+    min_tokens: int = 0  # until it has so many, no end token is drawn and no stop string counts
+    stop_tokens: tuple[int, ...] = ()
+    constraint: Constraint | None = None
+    yields_to_context: bool = False  # where the prompt leaves less room than `max_tokens`, the answer gets what is left
+
+    def __post_init__(self) -> None:
+        """Refuses fields that contradict each other."""
+        if self.min_tokens and self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is more than max_tokens, which is {self.max_tokens}", param="min_tokens")
+        if self.min_tokens and self.is_shaped:
+            message = "a schema, a regex, a choice or a forced call decides where an answer ends; leave out min_tokens"
+            raise RequestError(message, code="unsupported_parameter", param="min_tokens")
+        if self.constraint and (self.schema or self.tool_choice.names):
+            message = f"{self.constraint.param} shapes the whole answer, so it goes with neither a schema nor tools"
+            raise RequestError(message, code="unsupported_parameter", param=self.constraint.param)
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether a grammar holds from the answer's start."""
+        return bool(self.schema or self.constraint or self.tool_choice.required)
 
     @property
     def effort(self) -> str | None:
@@ -156,16 +191,16 @@ class GenerateRequest(Request[Delta]):
     def open_form(self) -> int | None:
         first = self.prompts[0]
         thinking = (first.thinking, first.effort, first.thinking_budget) if isinstance(first, Conversation) else None
-        return hash((self.schema, self.tool_choice, self.stop, thinking)) if self.max_tokens is None else None
+        form = self.schema, self.constraint, self.tool_choice, self.stop, self.stop_tokens, self.min_tokens, thinking
+        return hash(form) if self.max_tokens is None else None
 
     @property
     def must_be_whole(self) -> bool:
-        return bool(self.max_tokens is not None or self.schema or self.tool_choice.names)
+        return bool(self.max_tokens is not None or self.is_shaped or self.tool_choice.names)
 
     @property
     def images(self) -> list[Image]:
-        contents = (m.content for prompt in self.prompts if isinstance(prompt, Conversation) for m in prompt.messages)
-        return [part for parts in contents if isinstance(parts, tuple) for part in parts if isinstance(part, Image)]
+        return [image for prompt in self.prompts if isinstance(prompt, Conversation) for image in prompt.images]
 
     def with_images(self, change: Callable[[Image], Image]) -> Self:
         prompts = (

@@ -10,6 +10,7 @@ from typing import ClassVar, Generic, Literal, Self, TypeVar
 Kind = Literal[
     "generate", "embed", "rerank", "classify", "transcribe", "speak", "detect", "segment", "depth", "infer", "act"
 ]
+Work = Kind | Literal["tokenize"]  # no model is of this last kind, and any that reads text does it
 
 ROUTES: dict[Kind, str] = {
     "generate": "/v1/chat/completions",
@@ -31,6 +32,10 @@ IMAGE_TYPES = {"iVBO": "png", "/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # 
 _SLICE = 2**16  # of base64. Decoding holds the GIL, and the event loop gets it between two slices
 
 Event = TypeVar("Event")
+
+
+def does(kind: Kind, work: str) -> bool:
+    return kind == work or (work == "tokenize" and kind in ("generate", "embed", "rerank", "classify"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +77,7 @@ def from_base64(text: str) -> bytes:
 class Request(Generic[Event]):
     """Its answer is a series of `Event`s."""
 
-    kind: ClassVar[Kind]
+    kind: ClassVar[Work]
     model: str
 
     @property

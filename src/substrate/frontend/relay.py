@@ -22,6 +22,7 @@ from substrate.engine.scheduler.remote import Flight, Remote
 from substrate.frontend import promises
 from substrate.frontend.call import Call
 from substrate.tasks.generate.grammar.checks import check_unguided
+from substrate.tasks.generate.grammar.grammars import fits
 from substrate.tasks.generate.job import SHORTEST_OPEN_ANSWER
 from substrate.tasks.media.resources import in_background
 
@@ -51,6 +52,7 @@ class Relay:
         self.version, self._upstream, self._remote = version, upstream, Remote(allotments)
         self._by_call: dict[Call[Delta], _Relayed] = {}
         self._by_flight: dict[Flight, _Relayed] = {}
+        self.error: str | None = None
         self._chats = True  # or it has no chat template
         self._probing: asyncio.Task[None] | None = None
         self._probed_ms = 0.0
@@ -131,6 +133,7 @@ class Relay:
         except Exception as fault:
             error = error_for_fault("a request to an upstream failed", fault)
         relayed.task = None
+        self.error = error.message if error and error.code == "upstream_failed" else None
         self.cancel(call, error)
 
     def _take(self, relayed: _Relayed, deltas: Sequence[Delta], counts: wire.Counts | None) -> None:
@@ -189,7 +192,7 @@ class Relay:
 async def _check_endings(relayed: _Relayed, deltas: Sequence[Delta]) -> None:
     """An upstream may pass over a schema or a required call, so a choice's end waits until it is seen to fit."""
     request = relayed.request
-    if not (request.schema or request.tool_choice.names):
+    if not (request.is_shaped or request.tool_choice.names):
         return
     relayed.said += deltas
     ended = {delta.choice for delta in deltas if delta.finish_reason in ("stop", "tool_calls")}
@@ -204,6 +207,8 @@ def _check_whole(request: GenerateRequest, whole: Delta) -> None:
         raise mismatch("the upstream's answer", "it has no call, though one was required")
     if request.schema and not whole.calls:
         check_unguided("the upstream's answer", request.schema, whole.text)
+    if request.constraint and not request.echo and not fits(request.constraint, whole.text):
+        raise mismatch("the upstream's answer", f"it does not keep to {request.constraint.param}")
     for call in whole.calls:
         if call.name not in request.tool_choice.names:
             raise mismatch("the upstream's call", "it is of a tool that was not offered")

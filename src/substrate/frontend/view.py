@@ -7,7 +7,7 @@ from typing import Any
 
 from substrate.accounts.records import Key
 from substrate.core.errors import RequestError, UnavailableError
-from substrate.core.requests import ROUTES, Kind
+from substrate.core.requests import ROUTES, Kind, Work, does
 from substrate.registry.card import Card, Cards, no_such_model
 
 
@@ -38,7 +38,7 @@ class View:
     def defaults(self, name: str, kind: str) -> Mapping[str, Any]:
         """Empty for a request that will be refused, which is done later and with its trace."""
         with contextlib.suppress(UnavailableError):
-            if self.has(name) and (card := self._cards.card(name)).kind == kind:
+            if self.has(name) and does((card := self._cards.card(name)).kind, kind):
                 return card.defaults or {}
         return {}
 
@@ -53,8 +53,8 @@ class View:
         return self._key.models is None or name in self._key.models
 
 
-def check_kind(card: Card, kind: Kind) -> None:
-    if card.kind != kind:
+def check_kind(card: Card, kind: Work) -> None:
+    if not does(card.kind, kind):
         work = "take plain tensors" if kind == "infer" else kind
         message = f"model {card.name!r} cannot {work}; its route is {ROUTES[card.kind].replace('NAME', card.name)}"
         raise RequestError(message, code="wrong_kind_of_model", param="model")

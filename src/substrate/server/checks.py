@@ -75,6 +75,17 @@ def hosts(given: str | Sequence[str]) -> tuple[str, ...]:
     return listed
 
 
+def origins(given: str | Sequence[str]) -> tuple[str, ...]:
+    """As browsers send them."""
+    for origin in (listed := _items(given)):
+        scheme, _, host = origin.removesuffix("/").partition("://")
+        if origin != "*" and not (scheme and _is_host(host)):
+            raise ValueError(
+                f"it takes an origin like https://app.example.com or http://localhost:3000, not {origin!r}"
+            )
+    return tuple(origin if origin == "*" else str(URL(origin).origin()) for origin in listed)
+
+
 def devices(given: str | Sequence[str]) -> tuple[str, ...]:
     text = given if isinstance(given, str) else ",".join(given)
     names = tuple(filter(None, map(str.strip, re.split(r",(?!\s*\d)", text.lower()))))  # a core may follow a comma

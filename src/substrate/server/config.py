@@ -49,6 +49,7 @@ class Options(msgspec.Struct, frozen=True):
     trace_age: str | None = None
     trace_size: str | int | None = None
     image_hosts: list[str] | str | None = None
+    cors_origins: list[str] | str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_client_ca: str | None = None

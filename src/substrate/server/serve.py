@@ -61,7 +61,8 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
             return
         grpc_address = await _start_grpc(site, settings, host, stack)
         stack.enter_context(announced(port, settings.data_dir))
-        await stack.enter_async_context(serving_http(make_app(site), listener, tls.for_http if tls else None))
+        app = make_app(site, settings.cors_origins)
+        await stack.enter_async_context(serving_http(app, listener, tls.for_http if tls else None))
         end_starting()
         watcher.listening(f"{scheme}://{_host_and_port(host, port)}", grpc_address, admin_key, key_is_new)
 

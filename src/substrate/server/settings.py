@@ -46,6 +46,7 @@ class Settings:
     node: str
     retention: Retention
     image_hosts: tuple[str, ...]
+    cors_origins: tuple[str, ...]
     tls: Tls | None
     proxies: tuple[Network, ...]
     grid: GridSettings | None
@@ -100,6 +101,7 @@ def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Set
             size_bytes=given.option("trace_size", checks.size, checks.size("1GiB")),
         ),
         image_hosts=given.option("image_hosts", checks.hosts, ()),
+        cors_origins=given.option("cors_origins", checks.origins, ("*",)),
         tls=load_tls(given.path("tls_cert", Path), given.path("tls_key", Path), given.path("tls_client_ca", Path)),
         proxies=given.option("trusted_proxies", checks.networks, ()),
         grid=_grid(given),

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from substrate.backends.contract import Loadable
 from substrate.core.errors import SetupError
+from substrate.core.tokenizing import Tokenized, TokenizeRequest
 from substrate.ipc.parcels import Recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.sentences import read_sentences
@@ -80,3 +81,6 @@ class AdaptedModel(Model):
     async def prepare(self, request: Any, caller: Caller) -> Prepared:
         self._reading.context = self._base.context
         return await self._reading.prepare(request, caller)
+
+    async def tokenize(self, request: TokenizeRequest) -> Tokenized:
+        return await self._reading.tokenize(request)

@@ -8,7 +8,9 @@ from typing import Any, Protocol
 from substrate.backends.contract import Loadable, Program
 from substrate.backends.onnx.messages import Signature
 from substrate.compiler.plan import Plan
+from substrate.core.errors import RequestError
 from substrate.core.requests import Kind, Usage
+from substrate.core.tokenizing import Tokenized, TokenizeRequest
 from substrate.ipc.parcels import Parcel, Recipe
 
 # Turns the next outputs of a request's jobs into its events, and may count its output tokens.
@@ -57,6 +59,9 @@ class Model(ABC):
     @abstractmethod
     async def prepare(self, request: Any, caller: Caller) -> Prepared:
         """Checks a request of its own kind, and turns it into tokens and arrays."""
+
+    async def tokenize(self, request: TokenizeRequest) -> Tokenized:
+        raise RequestError(f"{request.model} reads no text", code="wrong_kind_of_model", param="model")
 
     def note_loaded(self, signatures: Sequence[Signature]) -> None:
         """An engine has loaded it. These are its ONNX programs'."""

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 from tokenizers import AddedToken, Encoding, Regex, Tokenizer, normalizers, pre_tokenizers
 
-from substrate.core.errors import SetupError
+from substrate.core.errors import RequestError, SetupError
+from substrate.core.tokenizing import Tokenized, TokenizeRequest
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.vocabularies import description_of
 from substrate.tasks.media.resources import stop_if_abandoned
@@ -107,6 +108,21 @@ def pieces_of(tokenizer: Tokenizer) -> dict[str, int]:
     """Without its added tokens, which one file of a vocabulary may have among its pieces and another apart."""
     added = tokenizer.get_added_tokens_decoder()
     return {piece: token for piece, token in tokenizer.get_vocab(False).items() if token not in added}
+
+
+def check_ids(tokens: Collection[int], vocabulary_size: int, param: str) -> None:
+    if min(tokens, default=0) < 0 or max(tokens, default=0) >= vocabulary_size:
+        raise RequestError(f"{param} has a token id outside the model's 0 to {vocabulary_size - 1}", param=param)
+
+
+def tokenized(tokenizer: Tokenizer, tokens: Sequence[int], request: TokenizeRequest) -> Tokenized:
+    pieces = tuple(tokenizer.id_to_token(token) or "" for token in tokens) if request.with_pieces else None
+    return Tokenized(tuple(tokens), pieces)
+
+
+def detokenized(tokenizer: Tokenizer, tokens: Sequence[int]) -> Tokenized:
+    check_ids(tokens, tokenizer.get_vocab_size(), "tokens")
+    return Tokenized(text=tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])
 
 
 def is_tag(spelling: str) -> bool:

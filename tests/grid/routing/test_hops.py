@@ -44,6 +44,20 @@ def test_each_kind_gives_the_same_answer_over_a_hop(grid, name):
     assert [traces[0][field] for field in same] == [traces[1][field] for field in same]
 
 
+def test_a_tokenizer_and_a_constraint_answer_over_a_hop(grid):
+    chat = {"model": "chat", "messages": [{"role": "user", "content": "hello"}], "seed": 1, "max_tokens": 9}
+    for path, body in [
+        ("/tokenize", chat | {"return_token_strs": True}),
+        ("/detokenize", {"model": "embed", "tokens": [5, 6]}),
+        ("/v1/messages/count_tokens", chat),
+        ("/v1/messages", chat | {"logit_bias": {97: 100}, "stop_sequences": ["aa"], "min_tokens": 3}),
+        ("/v1/chat/completions", chat | {"guided_choice": ["yes", "no"], "stop_token_ids": [1]}),
+    ]:
+        far, near = (grid[node].post(path, json=body) for node in ("front", "back"))
+        assert (computed_by(far), steady(far)) == ("back", steady(near))
+    assert ok(grid["front"].get("/tokenizer_info?model=chat")) == ok(grid["back"].get("/tokenizer_info?model=chat"))
+
+
 def test_grpc_and_a_robots_socket_reach_the_other_node(grid):
     async def act():
         async with aiohttp.ClientSession(grid.servers["front"].url, headers=AUTHORIZED) as session:

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from substrate.api.calls import METADATA_HEADER, attach
-from substrate.core.requests import Kind
+from substrate.core.requests import Work
 from substrate.frontend.call import Call
 from substrate.frontend.view import View
 
@@ -21,7 +21,7 @@ CALL: web.RequestKey[Call[Any]] = web.RequestKey("call")
 NOTED: web.RequestKey[tuple[str | None, dict[str, Any]]] = web.RequestKey("noted")
 
 
-def inference(kind: Kind, route: Callable[[web.Request, Call[Any]], Awaitable[web.StreamResponse]]) -> Handler:
+def inference(kind: Work, route: Callable[[web.Request, Call[Any]], Awaitable[web.StreamResponse]]) -> Handler:
     async def handler(http: web.Request) -> web.StreamResponse:
         with http.app[GATE].attend(call := http[CALL], kind):
             await http.app[GATE].floods.wait(call.key.tenant)

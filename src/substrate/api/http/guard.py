@@ -10,7 +10,8 @@ from aiohttp.typedefs import Handler
 from substrate.accounts.register import Peer
 from substrate.api.connections import Connection
 from substrate.api.http.context import CALL, GATE, NOTED, has_hung_up, subprotocols_of
-from substrate.api.http.replies import error_response
+from substrate.api.http.cors import CORS
+from substrate.api.http.replies import error_response, is_anthropic
 from substrate.api.peers import origin
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.faults import as_error
@@ -34,6 +35,8 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     access, resource = request.app[ACCESS].get(request.match_info.handler, ANY_KEY), request.match_info.route.resource
     route = f"{request.method} {resource.canonical}" if resource and request.match_info.route.method != "*" else None
     try:
+        if request.method == "OPTIONS" and (answer := await request.app[CORS].preflight(request)) is not None:
+            return answer
         gate.admit(call, access, route)
         if not access.roles:
             return await handler(request)
@@ -57,6 +60,10 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 async def add_headers(http: web.Request, response: web.StreamResponse) -> None:
     response.headers.update((http.get(CALL) or Call()).reply_headers(http.app[GATE].node.name))
+    if CALL in http:  # or its head could not be read
+        response.headers.update(http.app[CORS].headers(http))
+        if is_anthropic(http):
+            response.headers["request-id"] = http[CALL].id
 
 
 def _with_browsers_key(http: web.Request) -> Mapping[str, str]:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import msgspec
 from aiohttp import web
 
+from substrate.api.http.context import CALL
 from substrate.core.errors import (
     SCHEMA_MISMATCH,
     BudgetError,
@@ -17,6 +18,16 @@ from substrate.core.errors import (
 )
 from substrate.ipc.parcels import remote
 from substrate.ipc.turns import PIECE_BYTES, take_turn
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class Error(TypedDict):
@@ -35,6 +46,40 @@ class PlainErrorReply(TypedDict):
     """The Open Inference Protocol has room for a message alone. The header Substrate-Code has the code."""
 
     error: str
+
+
+class CohereErrorReply(TypedDict):
+    id: str
+    message: str
+    param: str | None
+    code: str
+
+
+class AnthropicErrorReply(msgspec.Struct):
+    type: Literal["error"]
+    error: Error
+    request_id: str
+
+
+def error_shape(path: str) -> type:
+    if path.startswith("/v1/messages"):
+        return AnthropicErrorReply
+    if path == "/v2/rerank":
+        return CohereErrorReply
+    return PlainErrorReply if path.startswith("/v2/") or path == "/v2" else ErrorReply
+
+
+def is_anthropic(http: web.Request) -> bool:
+    """Its clients also come to routes that it shares with OpenAI, such as /v1/models."""
+    return "anthropic-version" in http.headers or error_shape(http.path) is AnthropicErrorReply
+
+
+def anthropic_error_body(error: SubstrateError, request_id: str) -> AnthropicErrorReply:
+    body = error_body(error)["error"]
+    body["type"] = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    if error.code == "context_length_exceeded":  # agents shorten their history when they read these words
+        body["message"] = f"prompt is too long: {error.message}"
+    return AnthropicErrorReply("error", body, request_id)
 
 
 def error_body(error: SubstrateError) -> ErrorReply:
@@ -76,10 +121,15 @@ async def send_parts(
 
 
 def error_response(http: web.Request, error: SubstrateError) -> web.Response:
-    if http.path.startswith("/v2/") or http.path == "/v2":
-        headers = _advice(error) | {"Substrate-Code": error.code}
-        return json_response(PlainErrorReply(error=error.message), error.status, headers)
-    return json_response(error_body(error), error.status, _advice(error))
+    shape, headers = error_shape(http.path), _advice(error)
+    body: object = error_body(error)
+    if is_anthropic(http):
+        body = anthropic_error_body(error, http[CALL].id)
+    elif shape is CohereErrorReply:
+        body = CohereErrorReply(id=http[CALL].id, message=error.message, param=error.param, code=error.code)
+    elif shape is PlainErrorReply:
+        body, headers["Substrate-Code"] = PlainErrorReply(error=error.message), error.code
+    return json_response(body, error.status, headers)
 
 
 def _advice(error: SubstrateError) -> dict[str, str]:

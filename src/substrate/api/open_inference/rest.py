@@ -105,7 +105,7 @@ async def _infer(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body = memoryview(await read_body(http))
     length = http.headers.get(JSON_LENGTH, str(len(body)))
     if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
-        raise RequestError(f"{JSON_LENGTH} must be the length of the JSON that the body starts with")
+        raise RequestError(f"{JSON_LENGTH} must be the length of the JSON that the body starts with", param=JSON_LENGTH)
     text, binary, is_long = body[: int(length)], body[int(length) :], int(length) > protocol.SHORT_BYTES
     head = await in_worker(read_head, text, only_if=is_long)
     call.metadata |= head.metadata

@@ -18,6 +18,7 @@ from substrate.api.openai.parameters import (
     Kind,
     Mode,
     Parameters,
+    check_continuable,
     check_type,
     thinking_limit,
     to_choice,
@@ -313,9 +314,7 @@ def _check_continuable(body: ChatParameters, request: GenerateRequest) -> None:
     if body.add_generation_prompt:
         message = "an answer either continues the last message or opens a turn; leave out add_generation_prompt"
         raise RequestError(message, param="add_generation_prompt")
-    if request.schema or request.tool_choice.required:
-        message = "a schema or a forced call shapes an answer from its start, so it cannot continue a message"
-        raise RequestError(message, code="unsupported_parameter", param="continue_final_message")
+    check_continuable(request, "continue_final_message")
 
 
 def _choice_of(body: ChatParameters, offered: tuple[Tool, ...]) -> ToolChoice:

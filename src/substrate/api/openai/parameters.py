@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from substrate.api.calls import CallParameters, Refused, check_supported
 from substrate.core.errors import RequestError
-from substrate.core.generation import GenerateRequest, Prompt, Sampling
+from substrate.core.generation import Constraint, GenerateRequest, Prompt, Sampling
 from substrate.core.tools import Tool, ToolChoice
 from substrate.registry.defaults import Effort, Penalty, RepetitionPenalty, Share, Stops, Temperature, TopK
 
@@ -24,6 +24,8 @@ Mode = Literal["none", "auto", "required"]
 Kind = Annotated[str, Meta(max_length=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 TextsOrTokens = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+Regex = Annotated[str, Meta(max_length=2**14)]
+Choices = Annotated[list[Annotated[str, Meta(min_length=1, max_length=4096)]], Meta(min_length=1, max_length=4096)]
 
 # Other servers' fields that would change the answer, with the values at which they would not.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -35,8 +37,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "verbosity": ("medium",),
     "store": (False,),
     "suffix": ("",),
-    "min_tokens": (0,),
-    "stop_token_ids": ([],),
     "bad_words": ([],),
     "allowed_token_ids": (),
     "use_beam_search": (False,),
@@ -47,10 +47,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "chat_template": (),
-    "structured_outputs": (),
     "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
     "guided_grammar": (),
     "grammar": ("",),
     "json_schema": (),
@@ -106,7 +103,8 @@ def to_tools(functions: Sequence[Function]) -> tuple[Tool, ...]:
         if count > 1:
             raise RequestError(f"two tools are named {name}", param="tools")
     tools = [
-        Tool(x.name, x.description, _text(x.parameters) if x.parameters else None, bool(x.strict)) for x in functions
+        Tool(x.name, x.description, _text(x.parameters, "tools") if x.parameters else None, bool(x.strict))
+        for x in functions
     ]
     _check_size(sum(len(tool.parameters or "") for tool in tools if tool.strict), "tools")
     return tuple(tools)
@@ -128,7 +126,7 @@ def to_schema(kind: str, schema: dict[str, Any] | None, param: str) -> str | Non
         raise RequestError("a format of type json_schema needs its `schema`", param=param)
     if kind == "json_object" and schema is not None:  # llama.cpp's way
         kind = "json_schema"
-    text = {"text": None, "json_object": '{"type": "object"}'}.get(kind, _text(schema))
+    text = {"text": None, "json_object": '{"type": "object"}'}.get(kind, _text(schema, param))
     _check_size(len(text or ""), param)
     return text
 
@@ -141,11 +139,11 @@ def thinking_limit(budget: int | None) -> int | None:
     return None if budget == -1 else budget
 
 
-def _text(schema: object) -> str:
+def _text(schema: object, param: str) -> str:
     try:
         return msgspec.json.encode(schema).decode()
     except RecursionError:  # it was only just shallow enough to be read
-        raise RequestError("the schema is nested too deeply", code="invalid_schema") from None
+        raise RequestError("the schema is nested too deeply", code="invalid_schema", param=param) from None
 
 
 def _check_size(size: int, param: str) -> None:
@@ -171,6 +169,30 @@ class ResponseFormat(msgspec.Struct):
         return to_schema(self.type, self.json_schema.schema if self.json_schema else self.schema, "response_format")
 
 
+class StructuredOutputs(msgspec.Struct):
+    regex: Regex | None = None
+    choice: Choices | None = None
+    json: Refused = None
+    json_object: Refused = None
+    grammar: Refused = None
+    structural_tag: Refused = None
+
+    def to_constraints(self) -> list[Constraint]:
+        for name in ("json", "json_object", "grammar", "structural_tag"):
+            if getattr(self, name) not in (None, False):
+                message = (
+                    f"structured_outputs takes `regex` or `choice`, and not `{name}`; for JSON, use response_format"
+                )
+                raise RequestError(message, code="unsupported_parameter", param="structured_outputs")
+        return _constraints(self.regex, "structured_outputs", self.choice, "structured_outputs")
+
+
+def _constraints(regex: str | None, of_regex: str, choices: list[str] | None, of_choices: str) -> list[Constraint]:
+    _check_size(sum(map(len, choices or ())), of_choices)
+    given = Constraint(of_regex, regex), Constraint(of_choices, choices=tuple(choices or ()))
+    return [each for each in given if each.regex or each.choices]
+
+
 class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, call-arg]
     honoured: ClassVar[tuple[str, ...]] = ()  # those of the unsupported fields that one route does read
 
@@ -181,6 +203,11 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
     best_of: int | None = None
     response_format: ResponseFormat | None = None
     stop: Stops | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=64)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    guided_regex: Regex | None = None
+    guided_choice: Choices | None = None
+    structured_outputs: StructuredOutputs | None = None
     ignore_eos: bool | None = None
     cache_salt: Annotated[str, Meta(max_length=1000)] | None = None
     seed: int | None = None
@@ -198,8 +225,16 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
         return bool(self.response_format and self.response_format.type != "text")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """A model's `stop` is for text. It could only cut JSON."""
-        return CallParameters.with_defaults(self, {**defaults, "stop": None} if self.wants_json else defaults)
+        """A model's `stop` is for text. It could only cut an answer that has a shape."""
+        is_shaped = self.wants_json or self.guided_regex or self.guided_choice or self.structured_outputs
+        return CallParameters.with_defaults(self, {**defaults, "stop": None} if is_shaped else defaults)
+
+    def _constraint(self) -> Constraint | None:
+        given = _constraints(self.guided_regex, "guided_regex", self.guided_choice, "guided_choice")
+        given += self.structured_outputs.to_constraints() if self.structured_outputs else ()
+        if len({(each.regex, each.choices) for each in given}) > 1:
+            raise RequestError("an answer takes one regex or one list of choices", param=given[-1].param)
+        return next(iter(given), None)
 
     def generation(
         self, prompts: tuple[Prompt, ...], max_tokens: int | None, alternatives: int | None, echo: bool = False
@@ -225,9 +260,20 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
             schema=self.response_format.to_schema() if self.response_format else None,
             chosen=tuple(given),
             cache_salt=self.cache_salt or "",
+            min_tokens=self.min_tokens or 0,
+            stop_tokens=tuple(self.stop_token_ids or ()),
+            constraint=self._constraint(),
         )
         check_images(request, "messages")
         return request
+
+
+def check_continuable(request: GenerateRequest, param: str) -> None:
+    if request.is_shaped:
+        message = (
+            "a schema, a regex, a choice or a forced call shapes an answer from its start, so it cannot continue one"
+        )
+        raise RequestError(message, code="unsupported_parameter", param=param)
 
 
 def check_images(request: GenerateRequest, param: str) -> None:

@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from substrate.api.http.replies import ErrorReply, PlainErrorReply
+from substrate.api.http.replies import PlainErrorReply, error_shape
 from substrate.api.openapi.operations import EVENTS, JSON, OPERATIONS, Operation
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.traces import MAX_NAME_LENGTH
@@ -110,7 +110,7 @@ def _operation(operation: Operation, path: str, access: Access, schemas: _Schema
             for place, shapes in places.items()
             for name, shape in shapes.items()
         ],
-        "responses": _responses(operation, PlainErrorReply if path.startswith("/v2") else ErrorReply, access, schemas),
+        "responses": _responses(operation, error_shape(path), access, schemas),
     }
     if operation.body:
         content = {operation.body_type: {"schema": schemas.of(operation.body)}}

@@ -19,9 +19,12 @@ from substrate.api.admin.accounts import (
     PriceRow,
     TenantRow,
 )
-from substrate.api.admin.models import ModelTerms
+from substrate.api.admin.models import Listings, ModelTerms
 from substrate.api.admin.nodes import NodeRow, NodeTerms
 from substrate.api.admin.routes import DeclaredRoute, Routes
+from substrate.api.anthropic.output import MESSAGE_EVENTS, MessageReply
+from substrate.api.anthropic.parameters import CountParameters, MessageParameters
+from substrate.api.anthropic.routes import TokenCount
 from substrate.api.http.queries import MAX_PAGE
 from substrate.api.http.replies import ErrorReply, PlainErrorReply
 from substrate.api.open_inference.bodies import Body, InferReply
@@ -38,8 +41,15 @@ from substrate.api.openai.speech import SpeechDelta, SpeechDone, SpeechParameter
 from substrate.api.rest.act import ActParameters, ActReply
 from substrate.api.rest.classify import ClassifyParameters, ClassifyReply
 from substrate.api.rest.health import Health
-from substrate.api.rest.rerank import RerankParameters, RerankReply
+from substrate.api.rest.rerank import CohereParameters, CohereReply, RerankParameters, RerankReply
 from substrate.api.rest.retention import DeletedContents, Retention, RetentionTerms
+from substrate.api.rest.tokenize import (
+    DetokenizeParameters,
+    DetokenizeReply,
+    TokenizeParameters,
+    TokenizeReply,
+    TokenizerInfo,
+)
 from substrate.api.rest.traces import Accepted, FallbackReports, ReportRow
 from substrate.api.rest.usage import OwnKey, UsageRow
 from substrate.api.rest.vision import (
@@ -52,10 +62,12 @@ from substrate.api.rest.vision import (
 )
 from substrate.api.rows import Deleted, Page, Rows
 from substrate.api.status.page import Status
+from substrate.bridge.outbox import Refused
 from substrate.bridge.routes import RouteTerms
 from substrate.core.budget import MAX_BUDGET_MS
-from substrate.core.traces import Outcome, Trace
+from substrate.core.traces import Cause, Outcome, Trace
 from substrate.evaluation.blocks import NAMES
+from substrate.evaluation.capacity import Capacity
 from substrate.registry.admin import Row
 from substrate.tasks.speak.sound import ENCODINGS
 
@@ -96,7 +108,14 @@ _TIMES = {"since": _TIME, "until": _TIME}
 _TENANT = {"tenant": str}
 _OWN = {"tenant": _text("The key's own; any other is refused.")}
 _PAGE = {"limit": Annotated[int, Meta(ge=1, le=MAX_PAGE)], "after": _text("The last id of the page before.")}
-_TRACES = {**dict.fromkeys(NAMES, str), "outcome": Outcome, **_TIMES}
+_TRACES = {
+    **dict.fromkeys(NAMES, str),
+    "outcome": Outcome,
+    "cause": Cause,
+    "on_time": bool,
+    "fell_back": bool,
+    **_TIMES,
+}
 _REPORT = _TRACES | {"by": _text(f"Any of {','.join(NAMES)}.", "model,node"), "period": _text("Of one row.", "1h")}
 _USAGE = {
     **dict.fromkeys(GROUPS, str),
@@ -180,8 +199,20 @@ OPERATIONS = {
     "GET /v1/responses/{id}": _stored_response("get_response"),
     "POST /v1/responses/{id}": _stored_response("change_response"),
     "DELETE /v1/responses/{id}": _stored_response("delete_response"),
+    "POST /v1/messages": _generation(
+        "create_message", "Answer in Anthropic's form", MessageReply, MessageParameters, MESSAGE_EVENTS, named=True
+    ),
+    "POST /v1/messages/count_tokens": Operation(
+        "count_tokens", "The length of its prompt", TokenCount, CountParameters
+    ),
+    "POST /tokenize": Operation("tokenize", "The tokens of a text or of messages", TokenizeReply, TokenizeParameters),
+    "POST /detokenize": Operation("detokenize", "The text of tokens", DetokenizeReply, DetokenizeParameters),
+    "GET /tokenizer_info": Operation(
+        "get_tokenizer", "A tokenizer's special tokens and template", TokenizerInfo, query={"model": str}
+    ),
     "POST /v1/embeddings": Operation("embed", "A vector for each text", Embeddings, EmbeddingParameters),
     "POST /v1/rerank": Operation("rerank", "Order documents by relevance", RerankReply, RerankParameters),
+    "POST /v2/rerank": Operation("rerank_as_cohere", "The same, in Cohere's form", CohereReply, CohereParameters),
     "POST /v1/classify": Operation("classify", "The labels of texts or an image", ClassifyReply, ClassifyParameters),
     "POST /classify": Operation("classify_as_vllm", "The same, at vLLM's path", ClassifyReply, ClassifyParameters),
     "POST /v1/audio/transcriptions": _speech("transcribe", "The words in a recording"),
@@ -229,6 +260,9 @@ OPERATIONS = {
         "report_fallbacks", "Report that a caller did without answers", Accepted, FallbackReports
     ),
     "GET /v1/report": Operation("get_report", "Whether budgets were kept", Rows[ReportRow], query=_REPORT),
+    "GET /v1/capacity": Operation(
+        "get_capacity", "What more nodes or longer budgets would keep", Capacity, query=_TIMES
+    ),
     "GET /v1/usage": Operation(
         "get_usage", "Tokens and their cost", Rows[UsageRow], query=_USAGE, other_types=["text/csv"]
     ),
@@ -244,9 +278,11 @@ OPERATIONS = {
         "delete_content", "Delete one request's content", DeletedContents, query=_OWN
     ),
     # Administration
-    "GET /v1/admin/models": Operation("list_listings", "Every model and its source", Rows[Row]),
+    "GET /v1/admin/models": Operation("list_listings", "Every model and its source", Listings),
     "PUT /v1/admin/models/{name}": Operation("put_model", "Add or swap a model", Row, ModelTerms),
     "DELETE /v1/admin/models/{name}": Operation("delete_model", "Remove a model", Deleted),
+    "DELETE /v1/admin/loads/{name}": Operation("cancel_load", "Cancel an add or a swap", Deleted),
+    "DELETE /v1/admin/failures/{name}": Operation("dismiss_failure", "Forget a failed add or swap", Deleted),
     "GET /v1/admin/nodes": Operation("list_nodes", "The nodes", Rows[NodeRow]),
     "PATCH /v1/admin/nodes/{name}": Operation("change_node", "Change a node's given terms", NodeRow, NodeTerms),
     "DELETE /v1/admin/nodes/{name}": Operation("remove_node", "Take a node out of the Grid", Deleted),
@@ -258,12 +294,20 @@ OPERATIONS = {
     "PATCH /v1/admin/tenants/{name}": Operation(
         "change_tenant", "Change a tenant's given terms", TenantRow, TenantTerms
     ),
+    "DELETE /v1/admin/tenants/{name}": Operation("delete_tenant", "Delete a tenant, and revoke its keys", Deleted),
     "GET /v1/admin/prices": Operation("list_prices", "The prices", Rows[PriceRow]),
     "PUT /v1/admin/prices/{model}": Operation("put_price", "Set a model's price", PriceRow, NewPrice),
     "DELETE /v1/admin/prices/{model}": Operation("delete_price", "Remove a model's price", DeletedPrice),
     "GET /v1/admin/routes": Operation("list_routes", "The bridge's routes and their backlogs", Routes),
     "PUT /v1/admin/routes/{name}": Operation("put_route", "Send results somewhere", DeclaredRoute, RouteTerms),
     "DELETE /v1/admin/routes/{name}": Operation("delete_route", "Remove a route of the bridge", Deleted),
+    "POST /v1/admin/routes/{name}/secret": Operation("renew_secret", "Give a webhook a new secret", DeclaredRoute),
+    "GET /v1/admin/routes/{name}/refused": Operation(
+        "list_refused", "The results that a destination did not take", Page[Refused], query={"limit": _PAGE["limit"]}
+    ),
+    "DELETE /v1/admin/routes/{name}/refused": Operation(
+        "discard_refused", "Discard one of those, or all", Deleted, query={"id": str}
+    ),
     "GET /v1/admin/audit": Operation("list_audit", "The audit log", Page[Entry], query=_TIMES | _PAGE),
     # The server itself
     "GET /healthz": Operation("is_alive", "Whether the process works", Health),

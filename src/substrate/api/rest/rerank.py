@@ -1,4 +1,4 @@
-"""/v1/rerank"""
+"""/v1/rerank, and Cohere's /v2/rerank."""
 
 from typing import Annotated, Any
 
@@ -76,15 +76,43 @@ class RerankReply(Struct):
     usage: RerankUsage
 
 
-async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
-    body, request = await read_call(http, call, RerankParameters)
+class CohereVersion(Struct):
+    version: str
+
+
+class CohereTokens(Struct):
+    input_tokens: int
+
+
+class CohereMeta(Struct):
+    api_version: CohereVersion
+    tokens: CohereTokens
+
+
+class CohereReply(Struct):
+    id: str
+    results: list[Ranked]
+    meta: CohereMeta
+
+
+class CohereParameters(RerankParameters, kw_only=True):  # type: ignore[call-arg]
+    def to_request(self) -> RerankRequest:
+        """Cohere cuts a long document, and its clients have no field that asks for that."""
+        body = self if self.truncate is not None else msgspec.structs.replace(self, truncate=True)
+        return RerankParameters.to_request(body)
+
+
+async def create(http: web.Request, call: Call[Any], as_cohere: bool = False) -> web.StreamResponse:
+    body, request = await read_call(http, call, CohereParameters if as_cohere else RerankParameters)
     answer = await http.app[GATE].infer(call, request, call.read_budget(body.budget_ms))
     raw = bool(body.raw_scores) or body.use_activation is False
     results = [Ranked(**each) for each in await ranked(answer, body.top_n or body.top_k, raw)]
     for each in results if body.return_documents or body.return_text else ():
         each.document = Document(request.documents[each.index])
     weight = sum(len(each.document.text) for each in results if each.document) / LIGHT_BYTES
-    reply = RerankReply(body.model, results, RerankUsage(answer.usage.input_tokens))
+    reply: RerankReply | CohereReply = RerankReply(body.model, results, RerankUsage(answer.usage.input_tokens))
+    if as_cohere:
+        reply = CohereReply(call.id, results, CohereMeta(CohereVersion("2"), CohereTokens(answer.usage.input_tokens)))
     return await send_parts(http, [await spell_reply(call, weight, encode_json, reply)])
 
 

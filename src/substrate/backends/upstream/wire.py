@@ -55,6 +55,7 @@ class _Choice(msgspec.Struct):
     delta: _Content | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
+    stop_reason: Any = None  # vLLM's: the stop string, or a token
 
 
 class _Details(msgspec.Struct):
@@ -89,11 +90,14 @@ def encode(request: GenerateRequest, model: str) -> tuple[str, dict[str, Any]]:
     body |= {name: value for name, value in sampling.items() if name in request.chosen or value != unset[name]}
     body |= {"top_k": -1} if body.get("top_k") == 0 else {}  # which every server that has top_k takes for "off"
     wishes = {"stop": request.stop, "logit_bias": request.sampling.logit_bias, "ignore_eos": request.ignore_eos}
+    wishes |= {"min_tokens": request.min_tokens, "stop_token_ids": request.stop_tokens}
     body |= {name: value or None for name, value in (wishes | {"echo": request.echo}).items()}
     body |= {"max_tokens": request.max_tokens, "n": request.n if request.n > 1 else None}
     if request.schema:
         wanted = {"name": "answer", "schema": msgspec.Raw(request.schema.encode())}
         body["response_format"] = {"type": "json_schema", "json_schema": wanted}
+    if constraint := request.constraint:
+        body["structured_outputs"] = {"regex": constraint.regex} if constraint.regex else {"choice": constraint.choices}
     if isinstance(first := request.prompts[0], Conversation):
         route, body["messages"] = "chat/completions", list(map(_message, first.messages))
         if (choice := request.tool_choice).names:  # not every server takes a name, so it gets just those tools
@@ -200,6 +204,7 @@ def _delta(choice: _Choice) -> Delta | None:
         _FINISHES.get(choice.finish_reason, "stop") if choice.finish_reason else None,
         reasoning=next((x for x in (content.reasoning_content, content.reasoning) if x and isinstance(x, str)), None),
         calls=tuple(_piece(call, call.function) for call in content.tool_calls or () if call.function),
+        stop=choice.stop_reason if isinstance(choice.stop_reason, str) else None,
     )
     return None if delta.is_empty else delta
 

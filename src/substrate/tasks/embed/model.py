@@ -12,6 +12,7 @@ from substrate.compiler.limits import Limits
 from substrate.core.embedding import MANY_TEXTS, EmbedRequest, RerankRequest, Vectors
 from substrate.core.errors import RequestError
 from substrate.core.requests import Usage
+from substrate.core.tokenizing import Tokenized, TokenizeRequest
 from substrate.ipc.parcels import pack, recipe, remote
 from substrate.models.checkpoint import Remembered
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
@@ -38,6 +39,11 @@ class TextModel(Model):
             return await in_worker(_read_in_worker, *self.reader.for_workers, request)
         reading = self.reader.read(request)
         return bundled(reading) if size < _SHORT_CHARACTERS else await in_background(bundled, reading)
+
+    async def tokenize(self, request: TokenizeRequest) -> Tokenized:
+        if request.is_long:
+            return await in_worker(_tokenize_in_worker, *self.reader.for_workers, request)
+        return await in_background(self.reader.tokenize, request)
 
 
 class EmbeddingModel(TextModel):
@@ -72,6 +78,11 @@ async def _shorten(dimensions: int, normalizes: bool, outputs: list[Vectors], _:
 @remote
 def _read_in_worker(files: bytes, limits: Limits, request: EmbedRequest | RerankRequest) -> Prepared:
     return bundled(_reader(files, limits).read(request))
+
+
+@remote
+def _tokenize_in_worker(files: bytes, limits: Limits, request: TokenizeRequest) -> Tokenized:
+    return _reader(files, limits).tokenize(request)
 
 
 @functools.lru_cache(2)

@@ -6,11 +6,22 @@ from substrate.backends.contract import Span
 from substrate.compiler.limits import Limits
 from substrate.core.embedding import EmbedRequest, RerankRequest
 from substrate.core.errors import RequestError, SetupError
+from substrate.core.tokenizing import Tokenized, TokenizeRequest
 from substrate.models.checkpoint import Checkpoint, Remembered
 from substrate.models.sentences import read_sentences
 from substrate.tasks.embed.frames import Frame, TemplateFrame
 from substrate.tasks.generate.template import find_templates
-from substrate.tasks.tokenizer import Escaper, Tokens, encode_up_to, is_tag, open_tokenizer, unescaped_places
+from substrate.tasks.tokenizer import (
+    Escaper,
+    TokenizerSettings,
+    Tokens,
+    detokenized,
+    encode_up_to,
+    is_tag,
+    open_tokenizer,
+    tokenized,
+    unescaped_places,
+)
 
 _TOO_LONG = "context_length_exceeded"
 _OWN_IDS = (
@@ -28,11 +39,22 @@ class TextReader:
         added = (token.content for token in self.tokenizer.get_added_tokens_decoder().values())
         self._escaper = Escaper(self.tokenizer, [*filter(is_tag, added)] * is_asked)
         self._single, self._pair = Frame.of(self.tokenizer, 1), Frame.of(self.tokenizer, 2)
+        self._special_tokens = TokenizerSettings(checkpoint).named
         self.for_workers = checkpoint.packed(), limits
         try:
             self._frame_for(RerankRequest("", "", ()))
         except RequestError as error:
             raise SetupError(f"{checkpoint}: {error.message}") from error
+
+    def tokenize(self, request: TokenizeRequest) -> Tokenized:
+        if (given := request.prompt) is None:
+            return Tokenized(special_tokens=self._special_tokens)
+        if isinstance(given, tuple):
+            return detokenized(self.tokenizer, given)
+        if not isinstance(given, str):
+            raise RequestError(f"{request.model} reads no messages", code="wrong_kind_of_model", param="model")
+        (tokens,) = encode_up_to(self.tokenizer, [self._escaped(given)], 2**31, framed=request.framed)
+        return tokenized(self.tokenizer, tokens.ids, request)
 
     def places(self, request: EmbedRequest, text: str) -> list[tuple[int, int]]:
         """The characters of each token that `read` gives for this text. Those of the frame have none."""

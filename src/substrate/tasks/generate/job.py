@@ -73,13 +73,14 @@ class Prompts:
     scope: bytes
     form: Form | None
     images: Images | None
+    min_tokens: int = 0
 
 
 def outputs_of(prompts: Prompts, length: int) -> tuple[int, int]:
     """For a prompt of this length: the tokens that make an acceptable answer, and the most that it may have."""
     if prompts.max_tokens is not None:
         return max(prompts.max_tokens, 1), max(prompts.max_tokens, 1)
-    return min(most := max(prompts.context - length, 1), SHORTEST_OPEN_ANSWER), most
+    return min(most := max(prompts.context - length, 1), max(SHORTEST_OPEN_ANSWER, prompts.min_tokens)), most
 
 
 @remote
@@ -247,8 +248,12 @@ class Choice(Job):
 
     @property
     def _may_draft(self) -> bool:
-        """Or repeat. A penalty or a grammar makes each sample request depend on the token before."""
-        return not (self._ended or self._sampler.penalises or self._reply.is_guided)
+        """Or repeat. A penalty, a grammar or `min_tokens` makes each sample request depend on the tokens before."""
+        return not (self._ended or self._sampler.penalises or self._reply.is_guided or self._is_too_short)
+
+    @property
+    def _is_too_short(self) -> bool:
+        return len(self._sequence.tokens) - self._prompt_length < self._prompts.min_tokens
 
     @property
     def _first_sampled(self) -> int:
@@ -257,7 +262,11 @@ class Choice(Job):
 
     def _sample_request(self, row: int, position: int) -> SampleRequest:
         if position == len(self._sequence.tokens):
-            return self._reply.shape(self._sampler.request(row, position))
+            request = self._reply.shape(self._sampler.request(row, position))
+            if self._is_too_short and not self._reply.is_guided:
+                ends = (range(end, end + 1) for end in self._prompts.ends if 0 <= end < self._spelling.size)
+                return dataclasses.replace(request, banned=[*request.banned, *ends])
+            return request
         prompts = self._prompts
         return SampleRequest(
             row, prompts.sampling, given=self._sequence.tokens[position], alternatives=prompts.alternatives
@@ -293,6 +302,7 @@ class Choice(Job):
     def _append(self, token: int, sampled: SampledToken | None) -> Delta:
         tokens = self._sequence.tokens
         opens_message = self._prompts.opens_message and len(tokens) == self._prompt_length
+        may_stop = not self._is_too_short
         tokens.append(token)
         self._sampler.note(token)
         self.proposer.note(token)
@@ -310,11 +320,13 @@ class Choice(Job):
         if is_end or reply.is_whole:
             finish = "tool_calls" if reply.has_calls else "stop"
         piece = parts.text + reply.rest() if finish else parts.text
-        text, scores = self._transcript.add(piece, score, last=bool(finish or parts.calls))
+        text, scores = self._transcript.add(piece, score, last=bool(finish or parts.calls), may_stop=may_stop)
         finish = "stop" if self._transcript.stopped else finish
         self._ended = finish is not None
         held_back = 0 if finish else self._transcript.held_back + reply.held_back
-        return Delta(self._index, text, scores, finish, held_back, token, parts.reasoning, parts.calls)
+        spelled = self._spelling.spell(token).decode(errors="replace") if is_end else None
+        stop = self._transcript.stop or (spelled if spelled in self._prompts.stop else None)
+        return Delta(self._index, text, scores, finish, held_back, token, parts.reasoning, parts.calls, stop=stop)
 
     def _score(self, token: int, sampled: SampledToken | None) -> TokenScore:
         spell = self._spelling.spell

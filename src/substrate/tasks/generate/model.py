@@ -8,6 +8,7 @@ import numpy as np
 
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, Delta, GenerateRequest
+from substrate.core.tokenizing import Tokenized, TokenizeRequest
 from substrate.engine.decoder import context_of
 from substrate.ipc.parcels import pack, recipe, remote
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
@@ -34,12 +35,27 @@ class LanguageModel(Model):
         self.context = context_of(self.programs.plans[0].limits, pages)
 
     async def prepare(self, request: GenerateRequest, caller: Caller) -> Prepared:
-        if request.images:
-            raise RequestError(f"{request.model} takes text only; images need a model that sees", param="messages")
+        _refuse_images(request)
         weight, terms = weight_of(request), (request, self.width, self.context, caller.scope)
         if weight >= LONG:
             return await in_worker(_read, self.reader.for_workers, *terms)
         return _read(self.reader, *terms) if weight < SHORT else await in_background(_read, self.reader, *terms)
+
+    async def tokenize(self, request: TokenizeRequest) -> Tokenized:
+        _refuse_images(request)
+        if request.is_long:
+            return await in_worker(_tokenize, self.reader.for_workers, request)
+        return await in_background(self.reader.tokenize, request)
+
+
+def _refuse_images(request: GenerateRequest | TokenizeRequest) -> None:
+    if request.images:
+        raise RequestError(f"{request.model} takes text only; images need a model that sees", param="messages")
+
+
+@remote
+def _tokenize(reader: PortableReader, request: TokenizeRequest) -> Tokenized:
+    return reader_from(reader).tokenize(request)
 
 
 @remote
@@ -62,6 +78,7 @@ def for_engine(
     vocabulary, sampling, first = reader.vocabulary, request.sampling, request.prompts[0]
     # A control token adds no text, so a stop string that spells one has to be found as the token.
     stop_tokens = {token for stop in request.stop if (token := vocabulary.token_for(stop)) is not None}
+    stop_tokens.update(request.stop_tokens)
     echoed = zip(request.prompts, prompts, strict=True) if request.echo else ()
     return Prompts(
         tokens=[np.array(tokens, np.int32) for tokens in prompts],
@@ -74,12 +91,13 @@ def for_engine(
         ends=stop_tokens if request.ignore_eos else stop_tokens | reader.ends,
         alternatives=request.alternatives,
         echoes=[prompt if isinstance(prompt, str) else vocabulary.decode(tokens) for prompt, tokens in echoed],
-        opens_message=isinstance(first, Conversation) and not first.continue_final_message,
+        opens_message=isinstance(first, Conversation) and not (first.continue_final_message or request.constraint),
         must_be_whole=request.must_be_whole,
         resumed=request.resumed,
         scope=scope,
         form=reader.form_for(request, prompts[0], width),
         images=images,
+        min_tokens=request.min_tokens,
     )
 
 

@@ -2,20 +2,21 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest, Prompt, too_long
+from substrate.core.tokenizing import Tokenized, TokenizeRequest
 from substrate.models.checkpoint import Checkpoint, Remembered
-from substrate.tasks.generate.grammar.grammars import answer_grammar, calls_grammar
+from substrate.tasks.generate.grammar.grammars import answer_grammar, calls_grammar, constraint_grammar
 from substrate.tasks.generate.outlines import Outliner
 from substrate.tasks.generate.reply import Form
 from substrate.tasks.generate.sections import Outline
 from substrate.tasks.generate.template import ChatTemplate, find_templates
 from substrate.tasks.generate.vocabulary import Vocabulary
-from substrate.tasks.tokenizer import verbatim
+from substrate.tasks.tokenizer import check_ids, detokenized, tokenized, verbatim
 
 # A conversation up to this long is always rendered, since its template may leave much of it out.
 _RENDERED_CHARACTERS = 500_000
@@ -53,29 +54,41 @@ class PromptReader:
     def read(
         self, request: GenerateRequest, vocabulary_size: int, context: int, render: Render | None = None
     ) -> list[list[int]]:
-        _check_ids(request.sampling.logit_bias, vocabulary_size, "logit_bias")
+        check_ids(request.sampling.logit_bias, vocabulary_size, "logit_bias")
+        check_ids(request.stop_tokens, vocabulary_size, "stop_token_ids")
         prompts = []
         for prompt in request.prompts:
             param = "messages" if isinstance(prompt, Conversation) else "prompt"
             tokens = self._tokenize(prompt, render or self.template.render, request.model, context, param)
             if not tokens:
-                raise RequestError("the prompt is empty", param=param)
-            answer = 1 if request.max_tokens is None else request.max_tokens
+                raise RequestError("the prompt is empty", param=param, fault="it is empty")
+            answer = max(request.min_tokens, 1) if request.max_tokens is None else request.max_tokens
             if len(tokens) + answer > context:
                 asked = f" and asks for {answer} more" if len(tokens) <= context else ""
                 raise too_long(f"{len(tokens)} tokens{asked}", request.model, context, param)
-            _check_ids(tokens, vocabulary_size, param)
+            check_ids(tokens, vocabulary_size, param)
             prompts.append(tokens)
         return prompts
+
+    def tokenize(self, request: TokenizeRequest, render: Render | None = None) -> Tokenized:
+        """As `read` does, but whatever the context."""
+        vocabulary, given = self.vocabulary, request.prompt
+        if given is None:
+            return Tokenized(special_tokens=vocabulary.special_tokens, template=self.template.sources.get("default"))
+        if isinstance(given, tuple):
+            return detokenized(vocabulary.tokenizer, given)
+        text = verbatim(given) if isinstance(given, str) else (render or self.template.render)(given)
+        return tokenized(vocabulary.tokenizer, vocabulary.encode(text, framed=request.framed), request)
 
     def form_for(self, request: GenerateRequest, prompt: Sequence[int], width: int) -> Form | None:
         """What its answer may be made of: thinking, a text or JSON, and calls. None for a plain text."""
         chat, choice = first if isinstance(first := request.prompts[0], Conversation) else None, request.tool_choice
         dialect, outline = self.template.dialect, self._outliner.outline(request, prompt, self.ends, width)
-        if not (request.schema or choice.names or outline):
+        if not (request.is_shaped or choice.names or outline):
             return None
+        constrained = constraint_grammar(request.constraint) if request.constraint else None
         return Form(
-            answer=answer_grammar(request.schema) if request.schema else None,
+            answer=answer_grammar(request.schema) if request.schema else constrained,
             calls=calls_grammar(dialect, chat.tools, choice) if chat and choice.names else None,
             must_call=choice.required,
             openers=[each.encode() for each in dialect.openers(choice.names)] if choice.names else (),
@@ -85,6 +98,7 @@ class PromptReader:
             think_tags=frozenset(self._outliner.tags),
             outline=outline or Outline(),
             continues=bool(chat and chat.continue_final_message),
+            is_verbatim=bool(request.constraint),
         )
 
     def _tokenize(self, prompt: Prompt, render: Render, model: str, context: int, param: str) -> list[int]:
@@ -128,6 +142,8 @@ def _base_reader(files: bytes, content_in_parts: bool) -> PromptReader:
 def weight_of(request: GenerateRequest) -> int:
     """How much work it is to read, as a number of characters of plain text."""
     weight = len(request.sampling.logit_bias) + (_SCHEMA_WEIGHT * len(request.schema) + SHORT if request.schema else 0)
+    if constraint := request.constraint:
+        weight += SHORT + len(constraint.regex or "") + sum(map(len, constraint.choices))
     for prompt in request.prompts:
         if not isinstance(prompt, Conversation):
             weight += len(prompt)
@@ -138,8 +154,3 @@ def weight_of(request: GenerateRequest) -> int:
             weight += _SCHEMA_WEIGHT * sum(len(tool.parameters or "") for tool in prompt.tools)
             weight += SHORT if prompt.tools or any(m.calls or m.reasoning for m in prompt.messages) else 0
     return weight
-
-
-def _check_ids(tokens: Iterable[int], vocabulary_size: int, param: str) -> None:
-    if min(tokens, default=0) < 0 or max(tokens, default=0) >= vocabulary_size:
-        raise RequestError(f"{param} has a token id outside the model's 0 to {vocabulary_size - 1}", param=param)

@@ -31,6 +31,7 @@ class Form:
     think_tags: frozenset[int]  # which are no text, though the tokenizer says that they are
     outline: Outline
     continues: bool = False  # the prompt ends inside a message, so white space at the start is part of the answer
+    is_verbatim: bool = False  # the answer's grammar is not of JSON, and its white space counts
 
     def lexicon(self, spelling: Spelling) -> Lexicon:
         silent = spelling.controls | self.ends | self.think_tags
@@ -40,7 +41,8 @@ class Form:
     def replies(self, lexicon_for: Callable[["Form"], Lexicon]) -> Callable[[], "Reply"]:
         """Compiles its grammars, which takes a while. The result makes the reply of one choice."""
         answer, calls = (each.compile(lexicon_for(self)) if each else None for each in (self.answer, self.calls))
-        return lambda: Reply(self, Guide(answer, calls, self.calls.spare if self.calls else None, self.must_call))
+        spare, param = self.calls.spare if self.calls else None, self.answer.param if self.answer else ""
+        return lambda: Reply(self, Guide(answer, calls, spare, self.must_call, param))
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,11 +145,13 @@ class Reply(PlainReply):
             return Parts(reasoning=self._decoder.decode(self._release(len(self._held.rstrip()))))
         if token is not None and (self._form.openers or self._guide.is_live):
             piece = self._form.marks.get(token, piece)
-        self._guide.take(token, piece if self._calls_are_json or not self._calls else b"")
+        is_json = self._calls_are_json if self._calls else not self._form.is_verbatim
+        self._guide.take(token, piece if is_json else b"")
         if self._calls:
             return Parts(calls=self._calls.read(piece))
-        if self._form.answer:
+        if self._form.answer and is_json:
             self._json += piece
+        self._has_begun |= self._form.is_verbatim
         self._hold(piece)
         start, is_whole = self._find_opener()
         if is_whole and self._form.calls and self._guide.open_calls(opened := self._held[start:]):
@@ -167,7 +171,7 @@ class Reply(PlainReply):
             written = [(f"a call of {name}", text) for name, text in self._calls.whole if name in form.calls.strict]
         elif form.answer and not form.must_call:
             if is_stopped:
-                raise mismatch("the answer", "a `stop` string ended it before its JSON was whole; leave `stop` out")
+                raise mismatch("the answer", "a `stop` string ended it before it was whole; leave `stop` out")
             written = [("the answer", self._json.decode(errors="replace"))]
         for what, text in written:
             if (self._guide.names.has_repeated or not self._calls_are_json) and has_repeats(text):

@@ -8,7 +8,7 @@ from substrate.core.generation import TokenScore
 
 class Transcript:
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self.stopped = False
+        self.stop: str | None = None  # that has been found
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
@@ -21,16 +21,22 @@ class Transcript:
         """The tokens that have not been sent whole."""
         return len(self._tokens)
 
-    def add(self, piece: bytes, score: TokenScore | None, *, last: bool) -> tuple[str, tuple[TokenScore, ...]]:
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
+
+    def add(
+        self, piece: bytes, score: TokenScore | None, *, last: bool, may_stop: bool = True
+    ) -> tuple[str, tuple[TokenScore, ...]]:
         """What can be sent now. After the last piece nothing is held back, but half a character is dropped."""
         start = self._sent + len(self._held)
         text = self._held + self._decoder.decode(piece)
         unfinished = bool(self._decoder.getstate()[0])  # the piece ends inside a character
         self._tokens.append((start, self._sent + len(text) + unfinished, score))
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped, cut = True, min(found)
+        if found := [(index, stop) for stop in self._stops if may_stop and (index := text.find(stop)) >= 0]:
+            cut, self.stop = min(found)
         else:
-            cut = len(text) if last else self._first_doubt(text)
+            cut = len(text) if last or not may_stop else self._first_doubt(text)
         self._held, self._sent = text[cut:], self._sent + cut
 
         scores = []

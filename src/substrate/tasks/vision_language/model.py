@@ -1,11 +1,13 @@
 """A vision-language model in the front end. A request without images is that of a plain language model."""
 
+import functools
 import hashlib
 from dataclasses import replace
 
 from substrate.core.errors import RequestError, SetupError
 from substrate.core.generation import Conversation, GenerateRequest
 from substrate.core.requests import Image
+from substrate.core.tokenizing import Tokenized, TokenizeRequest
 from substrate.ipc.parcels import recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.contract import Caller, Prepared, Programs
@@ -66,19 +68,27 @@ class VisionLanguageModel(LanguageModel):
             await self._format.fill(image.tiles, image.picture, image.grid)
         return await in_background(prepared, prompts, [image.lease for image in images])
 
+    async def tokenize(self, request: TokenizeRequest) -> Tokenized:
+        def read() -> Tokenized:
+            return self.reader.tokenize(request, functools.partial(self._render, self._shown(request.images)))
+
+        return await (in_background(read) if request.images else super().tokenize(request))
+
+    def _shown(self, images: list[Image]) -> list[_Shown]:
+        return [_Shown(number, image, self._format) for number, image in enumerate(images, 1)]
+
+    def _render(self, images: list[_Shown], conversation: Conversation) -> str:
+        format = self._format
+        first, *others = self.reader.template.render(conversation).split(format.mark)
+        if len(others) != len(images):
+            message = f"the model's chat template shows {len(others)} of these {len(images)} images"
+            raise RequestError(f"{message}; send images in a user's message", param="messages")
+        return first + "".join(format.spell(image.grid) + text for image, text in zip(images, others, strict=True))
+
     def _lay_out(self, request: GenerateRequest, scope: bytes) -> tuple[list[_Shown], Prompts]:
-        format, context = self._format, self.context
-        images = [_Shown(number, image, format) for number, image in enumerate(request.images, 1)]
-
-        def render(conversation: Conversation) -> str:
-            first, *others = self.reader.template.render(conversation).split(format.mark)
-            if len(others) != len(images):
-                message = f"the model's chat template shows {len(others)} of these {len(images)} images"
-                raise RequestError(f"{message}; send images in a user's message", param="messages")
-            return first + "".join(format.spell(image.grid) + text for image, text in zip(images, others, strict=True))
-
+        format, context, images = self._format, self.context, self._shown(request.images)
         try:
-            (tokens,) = self.reader.read(request, self.width, context, render)
+            (tokens,) = self.reader.read(request, self.width, context, functools.partial(self._render, images))
         except RequestError as error:
             if error.code == "context_length_exceeded" and any(image.rows > image.least_rows for image in images):
                 error.message += f'. With `detail: "low"` an image takes about {images[0].least_rows}'

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import json
+import re
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from substrate.core.errors import RequestError
+from substrate.core.generation import Constraint
 from substrate.core.tools import Tool, ToolChoice
 from substrate.tasks.generate.dialects import Dialect
 from substrate.tasks.generate.grammar.checks import check_schema
@@ -15,14 +17,18 @@ from substrate.tasks.generate.grammar.guide import Grammar
 from substrate.tasks.generate.grammar.limits import MAX_PROBING_S, MAX_TEXT_LENGTH, Allowance, SchemaError
 from substrate.tasks.generate.grammar.matcher import Lexicon
 from substrate.tasks.generate.grammar.notation import JSON, Notation
+from substrate.tasks.generate.grammar.patterns import portable
 from substrate.tasks.generate.grammar.rules import grammars_for, scalar_grammar
 from substrate.tasks.generate.grammar.schemas import Schema, normalised
 from substrate.tasks.generate.grammar.shapes import Probe, Shapes, argument_types
+from substrate.tasks.generate.grammar.strings import in_lark, literal
 
 _SPACE = "SPACE: /[ \\n]{1,2}/"
 _ALONE = "start: SPACE? s0"
 _NO_PARAMETERS = '{"additionalProperties": false}'
+_END = 255  # no text in UTF-8 has this byte
 _MOST_BARE_NAMES = 32  # so that 256 tools with nothing but those still compile
+_IN_ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}  # llguidance's own take those of every script
 
 
 def answer_grammar(text: str) -> Grammar:
@@ -35,6 +41,22 @@ def answer_grammar(text: str) -> Grammar:
         with contextlib.suppress(SchemaError):
             return compiled(None)
         return compiled(_probe())
+
+
+def constraint_grammar(constraint: Constraint) -> Grammar:
+    if constraint.regex:
+        regex = re.sub(r"\\.", lambda escape: _IN_ASCII.get(escape[0], escape[0]), portable(constraint.regex))
+        terminal = f"/{in_lark(regex)}/"
+    else:
+        terminal = " | ".join(map(literal, constraint.choices))
+    with _blaming("the regex" if constraint.regex else "the choices", constraint.param):
+        text = json.dumps({"grammars": [{"lark_grammar": f"start: TEXT\nTEXT: {terminal}"}]})
+        return Grammar(_tried(text), {}, param=constraint.param)
+
+
+def fits(constraint: Constraint, text: str) -> bool:
+    """Whether a text that was written without our grammar keeps to it. Unlike `re`, this never backtracks."""
+    return constraint_grammar(constraint).compile(_bytes()).allows(*text.encode(), _END)
 
 
 def calls_grammar(dialect: Dialect, tools: Sequence[Tool], choice: ToolChoice) -> Grammar:
@@ -59,7 +81,7 @@ def calls_grammar(dialect: Dialect, tools: Sequence[Tool], choice: ToolChoice) -
         untyped = zip(tools, all_shapes, strict=True) if notation.after_value else ()
         types = {tool.name: argument_types(shapes.root) for tool, shapes in untyped}
         text = _tried(_written(frame, all_shapes, notation))
-        return Grammar(text, strict, echoes, spare, dialect.head_pattern, notation, types)
+        return Grammar(text, strict, echoes, spare, dialect.head_pattern, notation, types, "tools")
 
     with contextlib.suppress(SchemaError):
         return compiled(None, bare=False)
@@ -92,7 +114,7 @@ def _tried(text: str) -> str:
 @functools.cache
 def _bytes() -> Lexicon:
     """A grammar's faults show with single bytes for tokens too, so only the engine need index a whole vocabulary."""
-    return Lexicon([bytes([byte]) for byte in range(256)], ends=[255])
+    return Lexicon([bytes([byte]) for byte in range(256)], ends=[_END])
 
 
 def _parameters(tool: Tool, allowance: Allowance) -> Schema:

@@ -39,18 +39,24 @@ class Grammar:
     head_pattern: str = ""
     notation: Notation = JSON
     types: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
+    param: str = "response_format"  # that it was made from
 
     def compile(self, lexicon: Lexicon) -> Matcher:
         for text in filter(None, (self.text, self.spare)):
             if not (fault := (matcher := lexicon.compile(text)).fault):
                 return matcher
-        raise RequestError(f"the schema cannot be enforced with this model's tokens: {fault}", code="invalid_schema")
+        message = f"the schema cannot be enforced with this model's tokens: {fault}"
+        raise RequestError(message, code="invalid_schema", param=self.param)
 
 
 class Guide:
     """Where the model may either answer or call, both grammars are live until a token tells them apart."""
 
-    def __init__(self, answer: Matcher | None, calls: Matcher | None, spare: str | None, must_call: bool) -> None:
+    def __init__(
+        self, answer: Matcher | None, calls: Matcher | None, spare: str | None, must_call: bool, param: str = ""
+    ) -> None:
+        """`param` is the answer's."""
+        self._param = param
         self.mask: Mask | None = None
         self.pending: asyncio.Future[None] | None = None
         self.names, self._context = Names(), contextvars.copy_context()
@@ -78,7 +84,9 @@ class Guide:
             self.names.read(piece)
         if (error := next(filter(None, (each.error for each in self._live)), None)) and not self._needs_spare:
             message = f"the schema is too complex to follow, or nothing fits it: {error[:200]}"
-            raise RequestError(message, code="invalid_schema")
+            raise RequestError(
+                message, code="invalid_schema", param="tools" if self._calls and self._calls.error else self._param
+            )
 
     def open_calls(self, text: bytes) -> bool:
         """The model has written what begins a call. False if that cannot be one."""

@@ -50,6 +50,9 @@ def _whole(pattern: str) -> str | None:
         atoms[:] = atoms[:-1] if atoms[-1:] == ["$"] else [*atoms, _ANYTHING]
         if {"^", "$"} & {*atoms}:
             return None
-    regex = "|".join(f"(?:{''.join(atoms)})" for atoms in branches)
-    # A slash or a line's end would close the regex in Lark.
+    return in_lark("|".join(f"(?:{''.join(atoms)})" for atoms in branches))
+
+
+def in_lark(regex: str) -> str:
+    """A slash or a line's end would close the regex there."""
     return re.sub(r"\\?([/\n\r])|\\.", lambda found: f"\\x{ord(found[1]):02X}" if found[1] else found[0], regex)
