@@ -7,7 +7,10 @@ import time
 import openai
 import pytest
 
+from substrate.accounts.accounts import open_accounts
 from substrate.accounts.audit import DENIED
+from substrate.accounts.records import KeyTerms, Tenant, parse_expiry
+from substrate.core.errors import RequestError
 from tests.support.admin import bearer, complete, new_key, ok, refusal
 from tests.support.servers import eventually, serving, serving_here, until
 
@@ -119,9 +122,13 @@ async def test_work_that_is_not_billed_counts_against_the_rate_and_waiting_does_
         ({"expires": "2020-01-01"}, "has passed"),
         ({"expires": "20270101"}, "write it like 2027-01-31"),
         ({"expires": 90}, "write it like 2027-01-31"),
-        ({"expires": [1]}, "expires"),
+        ({"expires": [1]}, "expires must be a number or a string or null, not an array"),
+        ({"expires": "999999999d"}, "after the year 2999"),
+        ({"models": ["All"]}, "nothing is named 'All'"),
+        ({"tenant": "ad min"}, "there is a tenant 'admin'"),
+        ({"budget_ms": 0}, "budget_ms must be a number > 0"),
         ({"spend_cap": 1.5}, "spend_cap"),
-        ({"role": "root"}, "role"),
+        ({"role": "root"}, "role cannot be 'root'"),
         ({"digest": "0"}, "unknown field"),
     ],
 )
@@ -129,6 +136,29 @@ def test_bad_terms_are_refused_by_name_and_make_no_key(http, body, words):
     before = ok(http.get("/v1/admin/keys"))
     status, _, message = refusal(http.post("/v1/admin/keys", json={"tenant": "t"} | body))
     assert (status in (400, 409), words in message, ok(http.get("/v1/admin/keys"))) == (True, True, before), message
+
+
+def test_an_expiry_is_read_as_people_write_it():
+    assert parse_expiry(" Never") is None
+    assert parse_expiry("2027-01-31") == parse_expiry("2027-01-31T23:59:59Z")
+    for typed, days in {"90 days": 90, "90d": 90, "1y": 365, "2 Weeks": 14, "6 months": 180}.items():
+        assert parse_expiry(typed) == pytest.approx(time.time() + days * 86_400, abs=600)
+
+
+async def test_a_deleted_tenant_stays_so_and_alike_ones_that_were_stored_still_work(tmp_path):
+    async with open_accounts(tmp_path, "sk-admin") as accounts:
+        register, alike = accounts.register, ["a b", "a  b"]
+        await register.record_store.change(lambda: {("tenant", name): Tenant(name=name) for name in alike})
+        (_, kept), (_, gone) = [await register.add_key(name, KeyTerms()) for name in alike]
+        register.check_spelling("a  b")
+        await register.change_tenant("a  b", reserved=0.9, certificates=("robot",))
+        await register.delete_tenant("a  b")
+        await register.change_tenant("a b", reserved=0.9, certificates=("robot",))
+        with pytest.raises(RequestError, match="the admin key belongs"):
+            await register.delete_tenant("admin")
+    async with open_accounts(tmp_path, "sk-admin") as accounts:
+        assert accounts.register.tenants.keys() == {"admin", "a b"}
+        assert [bool(accounts.register.find(key).revoked) for key in (kept, gone)] == [False, True]
 
 
 def test_reservations_cannot_add_up_to_the_whole_server(http):

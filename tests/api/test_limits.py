@@ -274,7 +274,7 @@ LIMITS = [
           "invalid_request: .* 4096", otherwise="invalid_request: logit_bias has a token id outside"),
     Limit("alternatives", lambda s, n: chat(s, logprobs=True, top_logprobs=n), 20, 10**9, "invalid_request: .* 20"),
     Limit("a word of a few", lambda s, n: chat(s, reasoning_effort="low".ljust(n)), 3, 4 * MIB,
-          "invalid_request: Invalid enum value .* `reasoning_effort`"),
+          "invalid_request: reasoning_effort cannot be "),
     # Tools and schemas
     Limit("tools", with_tools, 256, 40_000, "invalid_request: .* 256"),
     Limit("tools' characters", lambda s, n: with_tools(s, 2, strict=True, parameters={"title": "a" * (n // 2 - 12)}),

@@ -173,7 +173,7 @@ def test_a_broker_gets_its_password_only_over_tls_that_is_trusted(tiny, tmp_path
         ok(declare(http, "line", f"mqtts://me:wrong@127.0.0.1:{port}", topic="t"))
         ask(http)
         error = route_when(http, "line", lambda row: row["error"])["error"]
-        assert ("Not authorized" if is_trusted else "CERTIFICATE_VERIFY_FAILED") in error
+        assert ("Not authorized" if is_trusted else "its certificate is not trusted") in error
         if is_trusted:
             ok(declare(http, "line", f"mqtts://me:p%2Fw@127.0.0.1:{port}", topic="t"))
             until(lambda: broker.taken)

@@ -125,7 +125,7 @@ def test_metadata_travels_over_grpc_a_websocket_and_both_sdks(site, taking):
         ('{"a":' + "[" * 3000 + "]" * 3000 + "}", None, "nested"),
         ("", {"a": json.loads("[" * 16 + "]" * 16)}, "nested"),
         ("", {"a": "b" * 2**16}, "64 KiB"),
-        ("", "station", "Expected `object"),
+        ("", "station", "metadata must be an object"),
     ],
     ids=range(7),
 )

@@ -1,10 +1,15 @@
 """substrate keys, tenants, prices, usage and audit"""
 
+import contextlib
 import json
+import time
 
 import pytest
 
-from tests.support.admin import bearer, complete, ok
+from substrate.cli import make_app
+from substrate.core.errors import RequestError
+from tests.support.admin import bearer, complete, ok, put
+from tests.support.destinations import Hook, declare, route_when
 from tests.support.servers import KEY, run_command, serving, until
 
 
@@ -56,3 +61,35 @@ def test_a_period_is_shown_in_utc_in_any_time_zone(server, http):
     until(lambda: ok(http.get("/v1/usage?model=tiny"))["data"])
     shown = run_command("usage", "--period", "month", SUBSTRATE_BASE_URL=server.url, SUBSTRATE_API_KEY=KEY, TZ="PST8")
     assert "-01 00:00:00" in shown.stdout
+
+
+def test_what_is_stuck_or_no_longer_wanted_is_cleared_away(server, http, tiny, request, capsys):
+    def said(line):
+        """In this process, which saves each command's start."""
+        with contextlib.suppress(SystemExit):
+            make_app()([*line.split(), "--base-url", server.url, "--api-key", KEY], exit_on_error=False)
+        return "".join(capsys.readouterr())
+
+    request.addfinalizer((hook := Hook().start()).close)
+    assert "there is no model 'caht' yet" in said("keys add brief --models caht,tiny --expires 2999-01-31")
+    assert time.localtime(ok(http.get("/v1/admin/keys?tenant=brief"))["data"][0]["expires"])[:4] == (2999, 1, 31, 23)
+
+    hook.answer = lambda _: 400
+    ok(declare(http, "erp", hook.url))
+    ok(complete(http, "tiny", {"x-request-id": "unwanted"}))
+    route_when(http, "erp", lambda row: row["error"])
+    id, *cells = said("routes refused erp").splitlines()[1].split()
+    assert "unwanted" in cells
+    said(f"routes discard erp {id}")
+    assert route_when(http, "erp", lambda row: not row["error"])["dropped"] == 1
+    assert said("routes renew erp").startswith("whsec_")
+    said("routes remove erp")
+
+    assert not put(http, "absent", tiny / "absent").is_success
+    assert "absent could not be loaded" in said("models")
+    said("models dismiss absent")
+    assert "absent" not in said("models")
+    with pytest.raises(RequestError, match="no add or swap of 'tiny' is under way"):
+        said("models cancel tiny")
+    said("tenants remove brief")
+    assert "brief" not in said("tenants")

@@ -4,11 +4,14 @@ An admin's unknown field is a mistake. A stored record's is from a later release
 """
 
 import re
+import time
+from collections.abc import Collection
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from substrate.core.budget import MAX_BUDGET_MS
+from substrate.core.clock import parse_typed_time
 from substrate.core.errors import RequestError
 from substrate.core.requests import Usage
 from substrate.core.traces import MAX_NAME_LENGTH
@@ -17,6 +20,8 @@ Role = Literal["caller", "owner", "monitor", "admin"]
 Period = Literal["total", "month", "day"]
 
 MAX_RESERVED = 0.9  # of all tenants together, so that one without a reservation can still be promised something
+_UNITS_S = {"minute": 60, "hour": 3600, "day": 86_400, "week": 7 * 86_400, "month": 30 * 86_400, "year": 365 * 86_400}
+_YEAR_3000 = 32_503_680_000
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 Names = Annotated[tuple[Name, ...], Meta(max_length=1000)]
@@ -80,3 +85,23 @@ def check_tenant_name(name: str) -> None:
     if not (re.fullmatch(r"\S(.{0,98}\S)?", name) and name.isprintable()) or name in (".", ".."):
         message = "a tenant's name is 1 to 100 printable characters, with no space at either end"
         raise RequestError(message, param="tenant")
+
+
+def check_meant_as_name(name: str | None, known: Collection[str], param: str) -> None:
+    """A name may come before its model or its tenant does, but whoever types one of these means no name."""
+    if name and name not in known and name.strip().lower() in ("*", "all", "any", "everybody", "everybody's"):
+        raise RequestError(f"{param}: nothing is named {name!r}; to mean all, give no name", param=param)
+
+
+def parse_expiry(value: str | float) -> float | None:
+    """Seconds since 1970, or None for never. A key lasts through the day that it is given."""
+    text = str(value).strip()
+    if text.lower() == "never":
+        return None
+    if length := re.fullmatch(rf"(\d{{1,9}}) *({'|'.join(_UNITS_S)}|y)s?", text.lower()):
+        seconds = time.time() + int(length[1]) * _UNITS_S.get(length[2], _UNITS_S["year"])
+    else:
+        seconds = parse_typed_time(value, ahead=True) + 86_399 * bool(re.fullmatch(r"\d{4}-\d\d-\d\d", text))
+    if seconds >= _YEAR_3000:
+        raise ValueError("that is after the year 2999; for a key that does not expire, give never")
+    return seconds

@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 import time
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,14 +105,35 @@ class Register:
         await self.record_store.change(decide)
         return self.tenants[name]
 
+    async def delete_tenant(self, name: str) -> None:
+        """Its keys are revoked with it."""
+
+        def decide() -> Records:
+            self.check_tenant(name)
+            if name == ADMIN.tenant:
+                raise RequestError("the admin key belongs to this tenant, so it stays", status=409, code="conflict")
+            keys = {("key", key.id): replace(key, revoked=time.time()) for key in self._keys_of(name)}
+            return {**keys, ("tenant", name): None}
+
+        await self.record_store.change(decide)
+
     async def set_price(self, model: str, price: Price | None) -> None:
         await self.record_store.change(lambda: {("price", model): price})
 
+    def check_tenant(self, name: str) -> None:
+        if name not in self.tenants:
+            message = f"there is no tenant {name[:200]!r}; there are: {', '.join(sorted(self.tenants)[:20])}"
+            raise RequestError(message, status=404, code="tenant_not_found", param="tenant")
+
     def check_spelling(self, name: str) -> None:
-        folded = name.casefold()
-        if alike := next((each for each in self.tenants if each.casefold() == folded and each != name), None):
-            message = f"there is a tenant {alike!r}; spell it so, or choose a name that differs by more than case"
+        folded = _as_read(name)
+        if name not in self.tenants and (alike := next((x for x in self.tenants if _as_read(x) == folded), None)):
+            ways = "case, spaces or how a letter is encoded"
+            message = f"there is a tenant {alike!r}; spell it so, or choose a name that differs by more than {ways}"
             raise RequestError(message, status=409, code="conflict", param="tenant")
+
+    def _keys_of(self, tenant: str) -> list[Key]:
+        return [key for key in self.keys.values() if key.tenant == tenant and not key.revoked]
 
     def _new_tenant(self, name: str) -> Tenant:
         check_tenant_name(name)
@@ -128,9 +150,14 @@ class Register:
             case Key() as key if not (name in self.keys and self.keys[name].revoked):
                 self.keys[name] = self._by_digest[key.digest] = key
                 self._networks[name] = list(map(parse_network, key.networks or ()))
-                self.tenants.setdefault(key.tenant, Tenant(name=key.tenant))  # its record may come later
+                if not key.revoked:
+                    self.tenants.setdefault(key.tenant, Tenant(name=key.tenant))  # its record may come later
             case Tenant() as tenant:
                 self._take_tenant(tenant)
+            case None if kind == "tenant" and name in self.tenants:
+                self._take_tenant(Tenant(name=name))  # which frees its reservation and its certificates
+                if not self._keys_of(name):
+                    del self.tenants[name]
             case Price() as price:
                 self.prices[name] = price
             case None if kind == "price":
@@ -146,6 +173,11 @@ class Register:
         self.allotments.revision += 1
         if tenant.reserved:
             self.allotments.reserved[name] = tenant.reserved
+
+
+def _as_read(name: str) -> str:
+    """The same for names that a person would take for one."""
+    return "".join(unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", name).casefold()).split())
 
 
 def _digest(secret: str) -> str:

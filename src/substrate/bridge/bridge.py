@@ -15,9 +15,9 @@ import msgspec
 
 from substrate.accounts.record_store import Records, RecordStore
 from substrate.bridge.courier import Courier
-from substrate.bridge.outbox import Outbox
+from substrate.bridge.outbox import Outbox, Refused
 from substrate.bridge.results import encode_result
-from substrate.bridge.routes import Route, RouteTerms, declared
+from substrate.bridge.routes import Route, RouteTerms, declared, renewed
 from substrate.core.backlogs import Backlog
 from substrate.core.errors import RequestError, SubstrateError, UnavailableError
 from substrate.core.faults import log
@@ -29,6 +29,14 @@ _MAX_WAITING = 10_000  # results, for a disk that is slow
 _MAX_HELD_BYTES = 64 * 2**20  # of results in memory, for a disk that is full
 _RETRY_S = 1.0
 _LAST_RESULTS_S = 5.0
+_DISCARD_S = 60.0  # an older order to discard is being read again, and was not meant for what is refused by now
+
+
+class _Discard(msgspec.Struct):
+    """It goes through the register, to reach every node of a Grid."""
+
+    id: str | None  # of a result; None is all that were refused
+    time: float
 
 
 class _Held(NamedTuple):
@@ -49,7 +57,9 @@ class Bridge:
         self._held_bytes, self._retrying = 0, set[asyncio.Task[None]]()
         self._outbox = Outbox(data_dir / "outbox.sqlite", self._is_declared)
         self.store = self._outbox.store
+        self._discarding, self._started = set[asyncio.Task[None]](), time.time()
         record_store.follow(self._take)
+        record_store.follow(self._take_discard)
 
     @property
     def backlogs(self) -> dict[str, Backlog]:
@@ -74,6 +84,18 @@ class Bridge:
 
     async def remove(self, name: str) -> None:
         await self._record_store.change(lambda: {("route", self._find(name).name): None})
+
+    async def renew_secret(self, name: str) -> Route:
+        await self._record_store.change(lambda: {("route", name): renewed(self._find(name))})
+        return self._find(name)
+
+    async def refused(self, name: str, count: int) -> list[Refused]:
+        """On this node."""
+        return await self._outbox.refused(self._find(name), count)
+
+    async def discard(self, name: str, id: str | None) -> None:
+        await self._record_store.change(lambda: {("discard", self._find(name).name): _Discard(id, time.time())})
+        await asyncio.gather(*self._discarding)
 
     def offer(self, trace: Trace, metadata: Mapping[str, Any], events: Sequence[Any]) -> None:
         if not (couriers := [each for each in self._couriers.values() if each.route.takes(trace)]):
@@ -101,7 +123,7 @@ class Bridge:
                 await asyncio.sleep(0)  # the last calls' results are on their way
                 while self.store.waiting or any(x.backlog and not x.error for x in self.backlogs.values()):  # noqa: ASYNC110
                     await asyncio.sleep(0.01)
-        tasks = *self._tasks.values(), *self._retrying
+        tasks = *self._tasks.values(), *self._retrying, *self._discarding
         await asyncio.gather(*(task for task in tasks if task.cancel()), return_exceptions=True)
         self._outbox.close()
         while self._held:
@@ -148,6 +170,13 @@ class Bridge:
             message = f"there is no route {name[:100]!r}; there are: {', '.join(sorted(self.routes)[:20]) or 'none'}"
             raise RequestError(message, status=404, code="route_not_found", param="name")
         return route
+
+    def _take_discard(self, kind: str, name: str, body: str | None) -> None:
+        if kind == "discard" and body and (route := self.routes.get(name)):
+            order = msgspec.json.decode(body, type=_Discard)
+            if order.time > max(self._started, time.time() - _DISCARD_S):
+                self._discarding.add(task := asyncio.create_task(self._couriers[route.id].discard(order.id)))
+                task.add_done_callback(self._discarding.discard)
 
     def _take(self, kind: str, name: str, body: str | None) -> None:
         if kind != "route":

@@ -16,7 +16,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.reasoncodes import ReasonCode
 from yarl import URL
 
-from substrate.bridge.destination import CONNECT_S, REPLY_S, DeliveryError
+from substrate.bridge.destination import CONNECT_S, REPLY_S, DeliveryError, why_unreached
 from substrate.bridge.outbox import Parcel
 from substrate.bridge.routes import Route
 from substrate.bridge.topics import topic_for
@@ -87,7 +87,7 @@ class _Connection:
             client.connect(url.raw_host or "", port, keepalive=int(REPLY_S))
             client.loop_start()
         except OSError as error:
-            self._tell(self.end, f"cannot connect to {url.host}:{port}: {error.strerror or error}")
+            self._tell(self.end, why_unreached(url.host, port, error))
 
     def _disconnect(self) -> None:
         """Paho closes its last sockets only when it is freed, which a cycle through its callbacks would put off."""

@@ -45,6 +45,14 @@ class Courier:
             self._quiet_until = now + _FULL_S
             log.error("the route %s is dropping results: %s", self.route.name, reason)
 
+    async def discard(self, id: str | None) -> None:
+        try:
+            await self._outbox.discard(self.route, id)
+        except UnavailableError as error:
+            log.error("the route %s could not discard what was refused: %s", self.route.name, error.message)
+        else:
+            self._note([])
+
     async def run(self) -> None:
         destination: Destination = Webhook(self.route) if self.route.secret else Broker(self.route)
         pause_s, count = 0.0, 1  # one at a time, until the destination has taken one

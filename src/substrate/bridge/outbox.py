@@ -25,6 +25,19 @@ class Parcel:
 
 
 @dataclass(frozen=True, slots=True)
+class Refused:
+    """A result that its destination did not take, without its content."""
+
+    id: str
+    time: float
+    tries: int
+    bytes: int
+    request_id: str
+    tenant: str
+    model: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Tally:
     backlog: int = 0
     bytes: int = 0
@@ -62,7 +75,8 @@ class Outbox:
             waits = dict(database.execute(query, (time.time(), route.id, count)).fetchall())
             due = [number for number, wait_s in waits.items() if not 0 < wait_s <= MAX_DELAY_S]  # or the clock was set
             query = "SELECT number, id, body FROM results WHERE number = ?"
-            return [Parcel(*database.execute(query, (x,)).fetchone()) for x in due], min(waits.values(), default=None)
+            parcels = [Parcel(*row) for number in due for row in database.execute(query, (number,))]
+            return parcels, min(waits.values(), default=None)
 
         return await self.store.read(read)
 
@@ -76,6 +90,24 @@ class Outbox:
                 "UPDATE turns SET due = ? + min(1 << min(refusals, 30), ?), refusals = refusals + 1 WHERE number = ?"
             )
             database.executemany(delay, [(time.time(), MAX_DELAY_S, each.number) for each in refused])
+
+        await self.store.apply(write)
+
+    async def refused(self, route: Route, count: int) -> list[Refused]:
+        """The oldest."""
+        names = ", ".join(f"json_extract(CAST(body AS TEXT), '$.data.{x}')" for x in ("request_id", "tenant", "model"))
+        some = "SELECT number, refusals FROM turns WHERE route = ? AND due > 0 ORDER BY number LIMIT ?"
+        query = f"SELECT id, time, refusals, length(body), {names} FROM ({some}) JOIN results USING (number)"
+        return await self.store.read(lambda x: [Refused(*row) for row in x.execute(query, (route.id, count))])
+
+    async def discard(self, route: Route, id: str | None) -> None:
+        """One that was refused, or all of those. They count as dropped."""
+
+        def write(database: sqlite3.Connection) -> None:
+            refused = "SELECT number FROM turns WHERE route = ? AND due > 0"
+            delete = f"DELETE FROM results WHERE number IN ({refused}) AND id = coalesce(?, id)"
+            count = database.execute(delete, (route.id, id)).rowcount
+            database.execute("UPDATE tallies SET dropped = dropped + ? WHERE route = ?", (count, route.id))
 
         await self.store.apply(write)
 

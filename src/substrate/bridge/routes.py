@@ -6,7 +6,7 @@ import secrets
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from yarl import URL
 
 from substrate.accounts.records import Name
@@ -64,6 +64,14 @@ def declared(name: str, terms: RouteTerms, old: Route | None) -> Route:
         _refuse(terms, "a webhook", "topic", "mqtt_version")
         fields["secret"] = _secret(terms.secret or (old.secret if old else None))
     return Route(**fields)
+
+
+def renewed(route: Route) -> Route:
+    if not route.secret:
+        raise RequestError(
+            "an MQTT route has no secret; a broker's password is in its url", status=409, code="conflict"
+        )
+    return replace(route, secret=_secret(None))
 
 
 def _parsed(text: str) -> URL:

@@ -3,11 +3,12 @@
 import base64
 import hmac
 import time
+from typing import cast
 
 import aiohttp
 from yarl import URL
 
-from substrate.bridge.destination import CONNECT_S, REPLY_S, Blame, DeliveryError
+from substrate.bridge.destination import CONNECT_S, REPLY_S, Blame, DeliveryError, why_unreached
 from substrate.bridge.outbox import Parcel
 from substrate.bridge.routes import SECRET_PREFIX, Route
 
@@ -28,14 +29,17 @@ class Webhook:
             posting = self._session.post(self._url, data=parcel.body, headers=self._head(parcel), allow_redirects=False)
             async with posting as reply:
                 status, wait = reply.status, reply.headers.get("Retry-After", "")
+        except aiohttp.ClientConnectorCertificateError as error:
+            untrusted = cast(OSError, error.certificate_error)
+            raise DeliveryError(why_unreached(error.host, error.port, untrusted), "way") from None
         except aiohttp.ClientConnectorError as error:
-            raise DeliveryError(str(error), "way") from None
+            raise DeliveryError(why_unreached(error.host, error.port, error.os_error), "way") from None
         except aiohttp.ConnectionTimeoutError:
             raise DeliveryError(f"no connection in {CONNECT_S:g} s", "way") from None
         except TimeoutError:
             raise DeliveryError(f"the webhook did not answer in {REPLY_S:g} s", "unclear") from None
-        except aiohttp.ClientError as error:
-            raise DeliveryError(f"the webhook gave no reply in HTTP ({type(error).__name__})", "unclear") from None
+        except aiohttp.ClientError:
+            raise DeliveryError("the webhook hung up, or gave no reply in HTTP", "unclear") from None
         if not 200 <= status < 300:
             reason = f"the webhook answered {status}" + "; redirects are not followed" * (300 <= status < 400)
             blame: Blame = "result" if 400 <= status < 500 and status not in _OF_THE_ROUTE else "unclear"

@@ -1,6 +1,9 @@
 """substrate keys"""
 
+import contextlib
+import time
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
@@ -8,6 +11,7 @@ from cyclopts import App, Parameter
 from substrate.accounts.records import Period, Role
 from substrate.cli.connection import Connection, path_of
 from substrate.cli.flags import WITH_COMMAS, Json, Names, Whole
+from substrate.cli.models import remark_if_absent
 from substrate.cli.output import print_page, print_result, remark
 from substrate.core.errors import RequestError
 
@@ -31,7 +35,7 @@ class Terms:
         A new key is a caller by default. An owner also decides what its tenant retains; a monitor reads every
         tenant's traces, usage and metrics.
     expires
-        A time, like 2027-01-31, or how long from now, like 90d.
+        Its last day, like 2027-01-31; a time; how long from now, like 90d; or never.
     models
         The only models that it may use, with commas.
     networks
@@ -60,7 +64,11 @@ class Terms:
     spend_period: Period | None = None
 
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        with contextlib.suppress(ValueError):  # a day ends by the clock of whoever names it
+            last = datetime.strptime(f"{(self.expires or '').strip()} 23:59:59", "%Y-%m-%d %H:%M:%S").astimezone()
+            given["expires"] = last.isoformat()
+        return given
 
 
 @app.default
@@ -89,6 +97,7 @@ def add(tenant: str, /, *, terms: Terms = Terms(), json: Json = False, connectio
     if not json:
         remark(f"{row['id']} is made for {tenant}. Its key is shown only now:")
     print_result(row, json, row["key"])
+    remark_if_absent(connection, terms.models or (), "the key")
 
 
 @app.command(name="set")
@@ -114,6 +123,9 @@ def change(
         raise RequestError("say what to change; --help lists the terms")
     row = connection.send("PATCH", _path(id), changes)
     print_result(row, json, f"{id} is changed")
+    remark_if_absent(connection, terms.models or (), "the key")
+    if row["expires"] is not None and row["expires"] <= time.time():
+        remark("its time has passed, so it does not work; --expires renews it")
 
 
 @app.command

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import tomllib
+from collections.abc import Sequence
 from concurrent.futures import wait
 from json import loads
 from pathlib import Path
@@ -32,7 +33,10 @@ app = App(name="models", help="List, add, swap and remove the models of a runnin
 @app.command(name="list")
 def list_models(*, json: Json = False, connection: Connection = Connection()) -> None:
     """List the models."""
-    print_page(connection.get(_ROUTE), json, _COLUMNS, "No models; `substrate models add NAME SOURCE` adds one.", _note)
+    page = connection.get(_ROUTE)
+    print_page(page, json, _COLUMNS, "No models; `substrate models add NAME SOURCE` adds one.", _note)
+    for each in () if json else page.get("failures", ()):
+        remark(f"{each['name']} could not be loaded from {each['source']}: {each['error']}")
 
 
 @app.command
@@ -115,6 +119,34 @@ def add(
     row = _put(connection, name, body)
     private = f", to {row['tenant']} alone" if row["tenant"] else ""
     print_result(row, json, f"{name} serves version {row['version']}{private}")
+    if tenant and all(each["name"] != tenant for each in connection.rows("/v1/admin/tenants")):
+        remark(f"there is no tenant {tenant!r} yet; the model waits for one")
+
+
+@app.command
+def cancel(name: str, /, *, json: Json = False, connection: Connection = Connection()) -> None:
+    """Cancel an add or a swap that is under way. The version that serves goes on.
+
+    Parameters
+    ----------
+    name
+        The model's name.
+    """
+    reply = connection.send("DELETE", path_of("/v1/admin/loads", name))
+    print_result(reply, json, f"the load of {name} is cancelled")
+
+
+@app.command
+def dismiss(name: str, /, *, json: Json = False, connection: Connection = Connection()) -> None:
+    """Take a failed add or swap off the list.
+
+    Parameters
+    ----------
+    name
+        The model's name.
+    """
+    reply = connection.send("DELETE", path_of("/v1/admin/failures", name))
+    print_result(reply, json, f"the failure of {name} is dismissed")
 
 
 @app.command
@@ -126,13 +158,16 @@ def remove(name: str, /, *, json: Json = False, connection: Connection = Connect
     name
         The model's name.
     """
+    is_declared = any(row["name"] == name and row.get("declared") for row in connection.rows(_ROUTE))
     reply = connection.send("DELETE", path_of(_ROUTE, name))
     print_result(reply, json, f"{name} is removed")
+    if is_declared:
+        remark("it returns at the next start, unless it is taken out of the server's command line or file")
 
 
-def remark_if_absent(connection: Connection, model: str, what: str) -> None:
-    """A price or a route may come before its model, but the name may also be misspelt."""
-    if all(row["name"] != model for row in connection.rows(_ROUTE)):
+def remark_if_absent(connection: Connection, models: Sequence[str], what: str) -> None:
+    """A key, a price or a route may come before its model, but the name may also be misspelt."""
+    for model in sorted({*models} - {row["name"] for row in connection.rows(_ROUTE)}) if models else ():
         remark(f"there is no model {model!r} yet; {what} waits for one")
 
 
@@ -151,8 +186,8 @@ def _put(connection: Connection, name: str, body: object) -> Any:
 
 
 def _note(row: Row) -> Row:
-    progress = row["progress"]
-    return {"note": f"{progress['activity']} {progress['fraction']:.0%}" if progress else row["error"] or ""}
+    progress, error = row["progress"], row["error"] or row.get("upstream_error")
+    return {"note": f"{progress['activity']} {progress['fraction']:.0%}" if progress else error or ""}
 
 
 def _fields(text: str) -> object:

@@ -46,7 +46,7 @@ def put(
     price = {"input": input, "output": output, "cached_input": cached_input}
     row = connection.send("PUT", path_of(_ROUTE, model), price)
     print_result(row, json, f"{model} costs {input} a token in, and {output} out")
-    remark_if_absent(connection, model, "the price")
+    remark_if_absent(connection, [model], "the price")
 
 
 @app.command

@@ -1,6 +1,7 @@
 """substrate routes"""
 
 from typing import Literal
+from urllib.parse import quote
 
 from cyclopts import App
 
@@ -84,7 +85,7 @@ def add(
     else:
         print_result(row, json, f"{name} delivers to {row['url']}")
     if model:
-        remark_if_absent(connection, model, "the route")
+        remark_if_absent(connection, [model], "the route")
 
 
 @app.command
@@ -98,3 +99,50 @@ def remove(name: str, /, *, json: Json = False, connection: Connection = Connect
     """
     reply = connection.send("DELETE", path_of(_ROUTE, name))
     print_result(reply, json, f"{name} is removed, with its backlog")
+
+
+@app.command
+def renew(name: str, /, *, json: Json = False, connection: Connection = Connection()) -> None:
+    """Give a webhook a new secret, and print it. Results are signed with it from now on.
+
+    Parameters
+    ----------
+    name
+        The route's name.
+    """
+    row = connection.send("POST", f"{path_of(_ROUTE, name)}/secret")
+    print_result(row, json, row["secret"])
+
+
+@app.command
+def refused(name: str, /, *, json: Json = False, connection: Connection = Connection()) -> None:
+    """List the oldest results on this node that the destination did not take.
+
+    Parameters
+    ----------
+    name
+        The route's name.
+    """
+    columns = "id", "time", "request_id", "tenant", "model", "bytes", "tries"
+    print_page(connection.get(f"{path_of(_ROUTE, name)}/refused"), json, columns, "No refused result waits here.")
+
+
+@app.command
+def discard(
+    name: str, id: str | None = None, /, *, all: bool = False, json: Json = False, connection: Connection = Connection()
+) -> None:
+    """Erase a result that the destination did not take.
+
+    Parameters
+    ----------
+    name
+        The route's name.
+    id
+        The result's id.
+    all
+        Every such result, on every node.
+    """
+    if all == bool(id):
+        raise RequestError("give either a result's id or --all; `substrate routes refused` lists them")
+    reply = connection.send("DELETE", f"{path_of(_ROUTE, name)}/refused" + (f"?id={quote(id)}" if id else ""))
+    print_result(reply, json, f"{id or 'what was refused'} no longer waits for {name}")

@@ -10,7 +10,7 @@ from substrate.cli.output import print_page, print_result
 _ROUTE = "/v1/admin/tenants"
 _COLUMNS = "name", "weight", "reserved", "certificates", "regions", "keep_for"
 
-app = App(name="tenants", help="List the tenants of a running server, and set their shares.")
+app = App(name="tenants", help="List the tenants of a running server, set their shares, and remove them.")
 
 
 @app.default
@@ -55,3 +55,16 @@ def change(
     row = connection.send("PATCH", path_of(_ROUTE, name), changes)
     shares = f"weight {row['weight']:g} and {row['reserved']:g} reserved"
     print_result(row, json, f"{name} {'is a new tenant, with' if is_new else 'has'} {shares}")
+
+
+@app.command
+def remove(name: str, /, *, json: Json = False, connection: Connection = Connection()) -> None:
+    """Delete a tenant: its keys are revoked, and the content that it retains is erased. Its usage and traces stay.
+
+    Parameters
+    ----------
+    name
+        The tenant's name.
+    """
+    reply = connection.send("DELETE", path_of(_ROUTE, name))
+    print_result(reply, json, f"{name} is deleted, and its keys are revoked")

@@ -37,6 +37,8 @@ class Row:
     defaults: dict[str, Any] | None = None
     progress: Activity | None = None
     error: str | None = None
+    upstream_error: str | None = None  # of the last request that was sent to it
+    declared: bool = False  # by a node's start, which brings it back once it has been removed
 
 
 class ModelAdmin:
@@ -55,6 +57,9 @@ class ModelAdmin:
     async def remove(self, name: str) -> None:
         await self._catalog.remove(name)
 
+    def is_changing(self, name: str) -> bool:
+        return any(each.name == name and not each.is_final for each in self._catalog.changes)
+
     def _row(self, name: str, listing: Listing) -> Row:
         catalog = self._catalog
         served, change = catalog.served.get(name), catalog.change_of(name)
@@ -69,6 +74,8 @@ class ModelAdmin:
             weights=served.weights if served else None,
             progress=Activity(change.activity, round(change.fraction, 3)) if change else None,
             error=catalog.failed[name][1] if name in catalog.failed else None,
+            upstream_error=served.upstream_error if served else None,
+            declared=catalog.is_declared(name),
         )
 
 

@@ -33,6 +33,7 @@ class Change:
     listing: Listing
     activity: str = "waiting"
     fraction: float = 0.0
+    is_final: bool = False  # it is being stored, and can no longer be cancelled
     task: asyncio.Task[Served] = field(init=False)
 
     def progress(self, activity: str, fraction: float) -> None:
@@ -43,6 +44,11 @@ def check_no_adapters(name: str, adapters: Sequence[str]) -> None:
     if adapters:
         message = f"{name} is the base of {', '.join(adapters[:20])}; remove its adapters first"
         raise RequestError(message, status=409, code="conflict")
+
+
+def load_cancelled(name: str) -> RequestError:
+    message = f"the load of {name} ended early: it was cancelled, the model was removed, or the server stopped"
+    return RequestError(message, status=409, code="conflict")
 
 
 class Catalog:
@@ -89,6 +95,9 @@ class Catalog:
     def was_added(self, name: str) -> bool:
         """While an earlier run served, and not by this one's start."""
         return name in self._stored
+
+    def is_declared(self, name: str) -> bool:
+        return name in self._list.declared
 
     def places_of(self, name: str, listing: Listing) -> Places:
         return self._list.places_of(name, listing)
@@ -156,10 +165,14 @@ class Catalog:
         self.changes.append(change)
         await asyncio.wait([change.task])
         if change.task.cancelled():
-            raise RequestError(
-                f"{name} was removed, or the server stopped, while it loaded", status=409, code="conflict"
-            )
+            raise load_cancelled(name)
         return change.task.result()
+
+    def cancel(self, name: str) -> None:
+        """Its adds and swaps. A version that serves goes on."""
+        for change in self.changes:
+            if change.name == name and not change.is_final:
+                change.task.cancel()
 
     async def remove(self, name: str) -> None:
         """Running requests finish."""
@@ -210,6 +223,7 @@ class Catalog:
                 held.enter_context(self._residency.holding(old))
             await checked.load(old)
             rebased = [await self._rebase(each, new, change, held) for each in self._adapters_of(new.name)]
+            change.is_final = True
             await asyncio.to_thread(self._list.put, new.name, new.listing, new.places)
             for each in (new, *rebased):
                 self._list_now(each)

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 from substrate.compiler.formats import WeightFormat
 from substrate.core.requests import Kind
@@ -34,6 +34,7 @@ class UpstreamModel(Destination, Protocol):
     kind: Kind
     version: str
     context: int
+    error: str | None  # of its last request
 
     async def warm(self, patience_s: float | None) -> None: ...
 
@@ -146,6 +147,10 @@ class Served:
         """How fast it ran at its engines' last report, in a measure that nodes can compare."""
         times = [each.status.step_ms.get(self.in_engines.number) for each in self.engines]
         return 1 / (sum(1 / ms for ms in times if ms) or 1)
+
+    @property
+    def upstream_error(self) -> str | None:
+        return cast(UpstreamModel, self.model).error if self.listing.is_upstream else None
 
     @property
     def is_down(self) -> bool:

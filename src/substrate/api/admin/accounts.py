@@ -16,7 +16,9 @@ from substrate.accounts.records import (
     Price,
     Tenant,
     TenantTerms,
+    check_meant_as_name,
     check_tenant_name,
+    parse_expiry,
 )
 from substrate.api.admin.models import check_model_name
 from substrate.api.decoding import changes_in
@@ -25,15 +27,14 @@ from substrate.api.http.bodies import read_json
 from substrate.api.http.context import GATE, SITE, note_for_audit
 from substrate.api.http.replies import json_response
 from substrate.api.rest.usage import OwnKey
-from substrate.api.rows import Page, Rows
+from substrate.api.rows import Deleted, Page, Rows
 from substrate.api.site import Site
-from substrate.core.clock import parse_typed_time
 from substrate.core.errors import RequestError
 from substrate.core.networks import parse_network
 
 
 class KeyChanges(KeyTerms, frozen=True, kw_only=True):
-    """Null is no limit. `expires` is seconds since 1970, a date in ISO 8601, or how long from now, like 90d."""
+    """Null is no limit. `expires` is seconds since 1970, a date in ISO 8601, a length like 90d, or never."""
 
     expires: float | str | None = None  # type: ignore[assignment]
 
@@ -62,7 +63,7 @@ async def add_key(http: web.Request) -> web.Response:
     if not isinstance(tenant := body.get("tenant"), str):
         raise RequestError("give the name of the key's tenant, as `tenant`", param="tenant")
     check_tenant_name(tenant)
-    note_for_audit(http, None, **(terms := _key_terms(body, NewKey)))
+    note_for_audit(http, None, **(terms := _key_terms(http, body, NewKey)))
     del terms["tenant"]
     if (expires := terms.get("expires")) is not None and expires <= time.time():
         raise RequestError("expires: that time has passed, so the key would never work", param="expires")
@@ -72,7 +73,7 @@ async def add_key(http: web.Request) -> web.Response:
 
 
 async def change_key(http: web.Request) -> web.Response:
-    changes = _key_terms(await read_json(http, dict[str, Any]), KeyChanges)
+    changes = _key_terms(http, await read_json(http, dict[str, Any]), KeyChanges)
     return await _change_key(http, changes, **changes)
 
 
@@ -86,11 +87,11 @@ async def _change_key(http: web.Request, noted: dict[str, Any], /, **changes: An
     return json_response(_key_row(http, await register.change_key(id, **changes)))
 
 
-def _key_terms(body: dict[str, Any], shape: type[KeyChanges]) -> dict[str, Any]:
+def _key_terms(http: web.Request, body: dict[str, Any], shape: type[KeyChanges]) -> dict[str, Any]:
     terms = changes_in(body, shape)
     try:
         if terms.get(field := "expires") is not None:
-            terms[field] = parse_typed_time(terms[field], ahead=True)
+            terms[field] = parse_expiry(terms[field])
         if terms.get(field := "networks"):
             terms[field] = tuple(str(parse_network(each)) for each in terms[field])
     except ValueError as error:
@@ -98,6 +99,8 @@ def _key_terms(body: dict[str, Any], shape: type[KeyChanges]) -> dict[str, Any]:
     for field in ("models", "networks"):
         if terms.get(field) == ():
             raise RequestError(f"an empty list of {field} would allow none; null allows all", param=field)
+    for model in terms.get("models") or ():
+        check_meant_as_name(model, http.app[GATE].dispatcher.cards.names, "models")
     return terms
 
 
@@ -127,6 +130,20 @@ async def change_tenant(http: web.Request) -> web.Response:
         raise RequestError(message, status=409, code="conflict", param="certificates")
     _check_regions(http.app[SITE], name, changes.get("regions", ()))
     return json_response(_tenant_row(await http.app[GATE].accounts.register.change_tenant(name, **changes)))
+
+
+async def delete_tenant(http: web.Request) -> web.Response:
+    site, name = http.app[SITE], http.match_info["name"]
+    (register := site.gate.accounts.register).check_tenant(name)
+    note_for_audit(http, name)
+    owned = [f"the model {row.name}" for row in site.model_admin.rows().values() if row.tenant == name]
+    owned += [f"the route {route.name}" for route in site.gate.bridge.routes.values() if route.tenant == name]
+    owned += [f"the node {x.name}" for x in site.grid.members if x.record.tenant == name] if site.grid else []
+    if owned:
+        message = f"{name} still has {', '.join(owned[:20])}; a tenant is deleted once it has no model, route or node"
+        raise RequestError(message, status=409, code="conflict")
+    await register.delete_tenant(name)
+    return json_response(Deleted(name, True))
 
 
 def _check_regions(site: Site, name: str, regions: Sequence[str]) -> None:

@@ -1,5 +1,6 @@
 """/v1/admin/routes, of the bridge."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any
@@ -8,11 +9,13 @@ from aiohttp import web
 from msgspec import UNSET, Meta, UnsetType
 from yarl import URL
 
+from substrate.accounts.records import check_meant_as_name
 from substrate.api.decoding import changes_in
+from substrate.api.http import queries
 from substrate.api.http.bodies import read_json
 from substrate.api.http.context import GATE, SITE, note_for_audit
 from substrate.api.http.replies import json_response
-from substrate.api.rows import Deleted, Rows
+from substrate.api.rows import Deleted, Page, Rows
 from substrate.bridge.routes import Ending, Route, RouteTerms
 from substrate.core.backlogs import Backlog
 from substrate.core.errors import RequestError
@@ -62,9 +65,9 @@ async def put_route(http: web.Request) -> web.Response:
     if "tenant" not in body:
         raise RequestError("give the `tenant` whose results it takes, or null for every tenant's", param="tenant")
     terms, old = RouteTerms(**changes_in(body, RouteTerms)), gate.bridge.routes.get(name)
-    if terms.tenant and terms.tenant not in (tenants := gate.accounts.register.tenants):
-        message = f"there is no tenant {terms.tenant!r}; there are: {', '.join(sorted(tenants)[:20])}"
-        raise RequestError(message, status=404, code="tenant_not_found", param="tenant")
+    if terms.tenant:
+        gate.accounts.register.check_tenant(terms.tenant)
+    check_meant_as_name(terms.model, gate.dispatcher.cards.names, "model")
     row = _row(route := await gate.bridge.put(name, terms))
     note_for_audit(http, name, **row | {"url": str(URL(route.url).origin())})  # a path may be a secret too
     shown = route.secret if route.secret and not (old and old.secret == route.secret) else UNSET
@@ -74,6 +77,27 @@ async def put_route(http: web.Request) -> web.Response:
 async def delete_route(http: web.Request) -> web.Response:
     await http.app[GATE].bridge.remove(name := http.match_info["name"])
     note_for_audit(http, name)
+    return json_response(Deleted(name, True))
+
+
+async def renew_secret(http: web.Request) -> web.Response:
+    route = await http.app[GATE].bridge.renew_secret(http.match_info["name"])
+    note_for_audit(http, route.name)
+    reply = DeclaredRoute(**_row(route), secret=route.secret or UNSET)
+    return json_response(reply, headers={"Cache-Control": "no-store"})
+
+
+async def list_refused(http: web.Request) -> web.Response:
+    limit = queries.page_size(http)
+    return json_response(Page.of(await http.app[GATE].bridge.refused(http.match_info["name"], limit + 1), limit))
+
+
+async def discard_refused(http: web.Request) -> web.Response:
+    name, id = http.match_info["name"], http.query.get("id")
+    if id is not None and not re.fullmatch(r"msg_[0-9a-f]{32}", id):
+        raise RequestError("give a result's id, which starts with msg_", param="id")
+    await http.app[GATE].bridge.discard(name, id)
+    note_for_audit(http, name, id=id)
     return json_response(Deleted(name, True))
 
 

@@ -33,6 +33,7 @@ async def get_key(http: web.Request) -> web.Response:
 
 class UsageRow(Group, kw_only=True):
     key: str | UnsetType = UNSET
+    key_name: str | UnsetType = UNSET
     requests: int
     input_tokens: int
     output_tokens: int
@@ -47,6 +48,9 @@ async def get_usage(http: web.Request) -> web.Response:
     as_csv = queries.choice(http, "format", ("json", "csv")) == "csv"
     rows = await http.app[GATE].accounts.meter.read(only, *queries.since_until(http), by, span)
     if not as_csv:
+        keys = http.app[GATE].accounts.register.keys
+        for row in rows if "key" in by else ():
+            row["key_name"] = (row["key"] in keys and keys[row["key"]].name) or UNSET
         return json_response(await rows_of(UsageRow, rows))
     columns = [*grouped_by(by, span), *FIGURES]
     return web.Response(text=await in_background(_csv, columns, rows), content_type="text/csv")

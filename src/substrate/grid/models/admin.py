@@ -24,7 +24,7 @@ from substrate.grid.peers.messages import Look, Settle, Trial, Tried
 from substrate.grid.shared.records import ModelRecord, Records
 from substrate.registry.admin import Row, row_for
 from substrate.registry.card import no_such_model
-from substrate.registry.catalog import check_no_adapters
+from substrate.registry.catalog import check_no_adapters, load_cancelled
 from substrate.registry.defaults import Defaults
 from substrate.registry.listing import Listing
 from substrate.registry.places import Places
@@ -40,12 +40,29 @@ class GridModelAdmin:
     ) -> None:
         self._record_store, self._records, self._members, self._cards = record_store, records, members, cards
         self._artifacts = artifacts
+        self._wanted: dict[str, str] = {}  # the name of each revision that this node is adding, until it is cancelled
 
     def rows(self) -> dict[str, Row]:
         return {name: self._row(name) for name in self._cards.names}
 
     async def put(self, name: str, listing: Listing, replicas: int | None, places: Places | None = None) -> Row:
         """`places` are those of a model that this node had before it joined."""
+        self._wanted[revision := secrets.token_hex(8)] = name
+        try:
+            return await self._put(name, revision, listing, replicas, places)
+        finally:
+            self._wanted.pop(revision, None)
+
+    def is_changing(self, name: str) -> bool:
+        return name in self._wanted.values() or any(x.row.progress for _, x in self._cards.holdings(name))
+
+    def cancel(self, name: str) -> None:
+        """What was asked of this node is not listed, however far its trial has come."""
+        self._wanted = {revision: other for revision, other in self._wanted.items() if other != name}
+
+    async def _put(
+        self, name: str, revision: str, listing: Listing, replicas: int | None, places: Places | None
+    ) -> Row:
         await self._record_store.change(dict)  # which says at once if NATS is down
         old, here = self._records.models.get(name), self._members.me.record.region
         listing = self._inheriting(name, listing)
@@ -58,7 +75,7 @@ class GridModelAdmin:
         regions = self._records.regions_for(listing.tenant or "", old.region if old and stays else here)
         record = ModelRecord(
             name=name,
-            revision=secrets.token_hex(8),
+            revision=revision,
             listing=listing,
             region=here if here in regions else min(regions),
             replicas=replicas or (old.replicas if old else None),
@@ -70,13 +87,19 @@ class GridModelAdmin:
         first, *others = self._nodes_for(record)
         tester = None
 
+        def check_wanted() -> None:
+            if revision not in self._wanted:
+                raise load_cancelled(name)
+
         def decide() -> Changes:
             nonlocal old
+            check_wanted()
             old = self._records.models.get(name)
             return {("model", name): record}
 
         try:
             await self._artifacts.upload(files, digests, first.record.region)
+            check_wanted()
             tester, tried = await self._try(record, [first, *others])
             record = structs.replace(record, weights=tried.weights, bytes=tried.bytes)
             await self._record_store.change(decide)
@@ -180,4 +203,6 @@ class GridModelAdmin:
             replicas=record.replicas if record else None,
             progress=next((row.progress for row in rows.values() if row.progress), None),
             error="; ".join(f"{node}: {row.error}" for node, row in rows.items() if row.error) or None,
+            upstream_error=next((row.upstream_error for row in rows.values() if row.upstream_error), None),
+            declared=any(name in node.declared for node in self._records.nodes.values()),
         )

@@ -1,6 +1,7 @@
 // Calls the server with the key, which is kept only for as long as this tab is open.
 
 const STORED = "substrate-key";
+const PATIENCE_MS = 5000;
 
 /** It sends `rejected` when the key stops working, `lost` when the server goes, and `found` when it is back. */
 export const server = new EventTarget();
@@ -14,6 +15,8 @@ export class ApiError extends Error {
     Object.assign(this, details);
   }
 }
+
+const unreachable = () => new ApiError("the server cannot be reached", { code: "unreachable" });
 
 export const storedKey = () => sessionStorage.getItem(STORED);
 export const storeKey = (key) => sessionStorage.setItem(STORED, key);
@@ -29,8 +32,23 @@ export function path(parts, ...names) {
   return String.raw({ raw: parts }, ...names.map(encodeURIComponent));
 }
 
+/** Asks who the key is. A server that takes the connection and says nothing counts as gone too. */
+export async function whoAmI() {
+  const patience = new AbortController();
+  const timer = setTimeout(() => {
+    noteLost(true);
+    patience.abort(unreachable());
+  }, PATIENCE_MS);
+  try {
+    return await (await request("GET", "/v1/key", { signal: patience.signal })).json();
+  } finally {
+    clearTimeout(timer);
+  }
+}
+
 export const get = async (route, query) => (await request("GET", route, { query })).json();
 export const list = async (route, query) => (await get(route, query)).data;
+export const namesAt = async (route) => (await list(route)).map(({ name }) => name);
 export const change = async (method, route, json) => (await request(method, route, { json })).json();
 
 export async function request(method, route, { query = {}, json, body, headers, signal, key = storedKey() } = {}) {
@@ -46,7 +64,7 @@ export async function request(method, route, { query = {}, json, body, headers, 
   });
   // A proxy answers for a server that is gone, but without the server's header.
   noteLost(!response || (response.status >= 502 && !response.headers.has("Substrate-Node")));
-  if (isLost) throw new ApiError("the server cannot be reached", { code: "unreachable" });
+  if (isLost) throw unreachable();
   const offsetS = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
   clockOffsetS = Math.abs(offsetS) > 2 ? offsetS : 0; // the header has only whole seconds
   if (response.ok) return response;

@@ -20,21 +20,36 @@ export const bytes = known((value) => {
   return `${digits(value / 1024 ** power, power ? 3 : 4)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 });
 
-export const duration = known((seconds) => {
-  const units = [[86400, "day"], [3600, "hour"], [60, "minute"]];
-  const [size, unit] = units.find(([each]) => seconds >= each) ?? [1, "second"];
-  return plural(Math.round(Math.max(seconds, 0) / size), unit);
+/** In its largest unit, and the next. */
+export const duration = known((exact) => {
+  const seconds = Math.round(Math.max(exact, 0));
+  const units = [[86400, "day"], [3600, "hour"], [60, "minute"], [1, "second"]];
+  const [[size, unit], next] = units.filter(([each]) => each <= (seconds || 1));
+  const rest = next && Math.floor((seconds % size) / next[0]);
+  return plural(Math.floor(seconds / size), unit) + (rest ? ` ${plural(rest, next[1])}` : "");
 });
 
-const dated = (options) => known((seconds) => new Date(seconds * 1000).toLocaleString(undefined, options));
+export const YEAR_3000 = 32_503_680_000;
+const dated = (options) => known((seconds) =>
+  (seconds < YEAR_3000 ? new Date(seconds * 1000).toLocaleString(undefined, options) : "after the year 2999"));
 const DAY = { month: "short", day: "numeric" };
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 
 export const clock = dated(CLOCK);
 export const day = dated(DAY);
-export const date = dated({ ...DAY, year: "numeric" });
+export const date = dated({ ...DAY, year: "numeric", ...CLOCK });
 export const moment = dated({ ...DAY, ...CLOCK, second: "2-digit" });
 
-/** The server's messages are phrases. One that starts with a field's name keeps its spelling. */
-export const sentence = (message) =>
-  message.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase()) + (/[.!?]$/.test(message) ? "" : ".");
+const PAGE_OF_COMMAND = { models: "Models", nodes: "Nodes", keys: "Keys", tenants: "Tenants", routes: "Bridge" };
+
+/**
+ * The server's messages are phrases, which send their reader to commands where the console has pages. One that starts
+ * with a field's name keeps its spelling.
+ */
+export const sentence = (message) => message
+  .replace(/`substrate (\w+)[^`]*`/g, (command, noun) =>
+    (Object.hasOwn(PAGE_OF_COMMAND, noun) ? `the ${PAGE_OF_COMMAND[noun]} page` : command))
+  .replace("; leave `tenant` out", "")
+  .replace("; see mqtt_version", "; choose another MQTT version")
+  .replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase())
+  .replace(/(?<![.!?])$/, ".");

@@ -1,7 +1,8 @@
 // Starts the console: the sign-in form or the shell, as the key comes and goes.
 
-import { forgetKey, get, server, storedKey } from "./api.js";
-import { fill } from "./dom.js";
+import { forgetKey, server, storedKey, whoAmI } from "./api.js";
+import { el, fill } from "./dom.js";
+import { failure } from "./parts/notices.js";
 import { applyTheme } from "./parts/theme_choice.js";
 import { shell } from "./shell.js";
 import { signIn } from "./sign_in.js";
@@ -28,7 +29,7 @@ function enter(me) {
   show((signal) => shell(me, () => leave(), signal));
   const { signal } = session;
   const beat = async () => {
-    const now = document.hidden || signal.aborted ? me : await get("/v1/key").catch(() => me);
+    const now = document.hidden || signal.aborted ? me : await whoAmI().catch(() => me);
     if (signal.aborted) return;
     if (now.role === me.role) setTimeout(beat, HEARTBEAT_MS);
     else enter(now);
@@ -36,7 +37,20 @@ function enter(me) {
   setTimeout(beat, HEARTBEAT_MS);
 }
 
+/** After a reload. Only the server's refusal signs the key out. */
+async function resume() {
+  try {
+    enter(await whoAmI());
+  } catch (error) {
+    if (!storedKey()) return;
+    const signOut = el("button.small", { onclick: () => leave() }, "Sign out");
+    show(() => el("main.sign-in", failure(error, "You are still signed in", el("p", "Trying again…"), signOut)));
+    const { signal } = session;
+    setTimeout(() => signal.aborted || resume(), HEARTBEAT_MS);
+  }
+}
+
 applyTheme();
 server.addEventListener("rejected", (event) => leave(event.detail));
-if (storedKey()) get("/v1/key").then(enter, leave);
+if (storedKey()) resume();
 else leave();

@@ -6,8 +6,10 @@ export function currentPlace() {
   return { page: page || "overview", query };
 }
 
+export const searchOf = (query) => String(new URLSearchParams(Object.entries(query).filter(([, value]) => value)));
+
 export function link(page, query = {}) {
-  const search = String(new URLSearchParams(Object.entries(query).filter(([, value]) => value)));
+  const search = searchOf(query);
   return `#/${page}${search && "?"}${search}`;
 }
 

@@ -2,12 +2,16 @@
 
 import { server } from "./api.js";
 import { el, fill } from "./dom.js";
+import { auditPage } from "./pages/audit.js";
 import { bridgePage } from "./pages/bridge.js";
+import { capacityPage } from "./pages/capacity.js";
 import { keysPage } from "./pages/keys.js";
 import { modelsPage } from "./pages/models.js";
 import { nodesPage } from "./pages/nodes.js";
 import { overviewPage } from "./pages/overview.js";
 import { playgroundPage } from "./pages/playground.js";
+import { pricesPage } from "./pages/prices.js";
+import { tenantsPage } from "./pages/tenants.js";
 import { tracePage } from "./pages/trace.js";
 import { tracesPage } from "./pages/traces.js";
 import { usagePage } from "./pages/usage.js";
@@ -22,12 +26,16 @@ const PAGES = new Map(Object.entries({
   overview: { title: "Overview", build: overviewPage },
   traces: { title: "Traces", build: tracesPage },
   trace: { title: "Trace", build: tracePage, under: "traces" },
+  capacity: { title: "Capacity", build: capacityPage, allows: isAdmin },
   playground: { title: "Playground", build: playgroundPage, allows: mayInfer },
   models: { title: "Models", build: modelsPage, allows: mayInfer },
   nodes: { title: "Nodes", build: nodesPage, allows: isAdmin },
+  tenants: { title: "Tenants", build: tenantsPage, allows: isAdmin },
   keys: { title: "Keys", build: keysPage },
   usage: { title: "Usage", build: usagePage },
+  prices: { title: "Prices", build: pricesPage, allows: isAdmin },
   bridge: { title: "Bridge", build: bridgePage, allows: isAdmin },
+  audit: { title: "Audit log", build: auditPage, allows: isAdmin },
 }));
 
 export const brand = () => el("div.brand", el("img", { src: "/console/mark.svg", alt: "" }), "Substrate");
@@ -52,7 +60,7 @@ export function shell(me, signOut, signal) {
 
   const on = (target, name, listener) => target.addEventListener(name, listener, { signal });
   on(window, "hashchange", () => {
-    document.querySelector("dialog")?.close();
+    document.querySelectorAll("dialog:not([closedby=none])").forEach((dialog) => dialog.close());
     show();
     main.focus({ preventScroll: true });
     scrollTo(0, 0);

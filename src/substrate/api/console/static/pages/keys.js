@@ -1,13 +1,13 @@
 // Keys: an admin makes, changes and revokes them, and any other key sees its own terms.
 
-import { change, get, list, path, serverNow } from "../api.js";
+import { change, get, list, namesAt, path, serverNow } from "../api.js";
 import { el } from "../dom.js";
 import { count, date, ms } from "../format.js";
-import { formDialog } from "../parts/dialogs.js";
-import { filter } from "../parts/filters.js";
+import { confirmDialog } from "../parts/dialogs.js";
+import { filter, nameFilters } from "../parts/filters.js";
 import { live } from "../parts/live.js";
-import { badge, card, empty, facts, heading, toast } from "../parts/notices.js";
-import { figureColumn, rowButton, table, titled } from "../parts/table.js";
+import { badge, card, empty, facts, heading } from "../parts/notices.js";
+import { checkedName, figureColumn, rowButton, table, titled } from "../parts/table.js";
 import { link } from "../place.js";
 import { isAdmin } from "../roles.js";
 import { SPEND_PERIODS, keyDialog } from "./key_dialog.js";
@@ -17,27 +17,30 @@ export function keysPage(me, query, signal) {
     const about = "Only an admin can make keys, or change their terms.";
     return [heading("Keys", about), live(signal, () => get("/v1/key"), drawOwn)];
   }
-  const load = async () =>
-    (await list("/v1/admin/keys", { tenant: query.tenant })).filter((key) => query.show !== "active" || !ending(key));
-  const region = live(signal, load, (keys) => drawAll(keys, me, region.refresh));
-  const tenant = el("div");
-  list("/v1/admin/tenants").catch(() => []).then((tenants) => {
-    const options = [["", "All tenants"], ...tenants.map(({ name }) => [name, name])];
-    tenant.replaceWith(filter("Tenant", "tenant", options, query, region.refresh));
-  });
+  async function load() {
+    const [all, models] = await Promise.all([
+      list("/v1/admin/keys", { tenant: query.tenant }), namesAt("/v1/admin/models"),
+    ]);
+    const keys = all.map((key) => ({ ...key, ending: ending(key) })); // which changes with the time alone
+    return { keys: keys.filter((key) => query.show !== "active" || !key.ending), models };
+  }
+  const region = live(signal, load, (found) => drawAll(found, me, region.refresh));
+  const tenants = async () => (await namesAt("/v1/admin/tenants")).map((tenant) => ({ tenant }));
   const make = el("button.primary", { onclick: () => keyDialog(null, region.refresh) }, "Make a key");
   return [
     heading("Keys", "Each belongs to a tenant, and has a role and limits.", make),
-    el("div.filters", tenant, filter("Show", "show", [["", "All keys"], ["active", "Active"]], query, region.refresh)),
+    el("div.filters",
+      nameFilters(signal, tenants, ["tenant"], query, region.reload),
+      filter("Show", "show", [["", "All keys"], ["active", "Active"]], query, region.reload)),
     region,
   ];
 }
 
 const ending = (key) => (key.revoked ? "Revoked" : key.expires !== null && key.expires <= serverNow() && "Expired");
 
-function limits(key) {
+function limits(key, models) {
   return [
-    key.models && `Models: ${key.models.join(", ")}`,
+    key.models && ["Models: ", key.models.map((name, index) => [index > 0 && ", ", checkedName(name, models)])],
     key.networks && `From ${key.networks.join(", ")}`,
     key.budget_ms && `Default budget ${ms(key.budget_ms)}`,
     key.requests_per_minute && `${count(key.requests_per_minute)} requests a minute`,
@@ -47,7 +50,7 @@ function limits(key) {
   ].filter(Boolean).map((each) => el("div", each));
 }
 
-const terms = (key) => (limits(key).length ? limits(key) : el("span.muted", "None"));
+const terms = (key, models) => (limits(key).length ? limits(key, models) : el("span.muted", "None"));
 
 function drawOwn(key) {
   return card("This key", el("a", { href: link("usage", { key: key.id }) }, "Its usage"), facts([
@@ -60,7 +63,7 @@ function drawOwn(key) {
   ]));
 }
 
-function drawAll(keys, me, changed) {
+function drawAll({ keys, models }, me, changed) {
   if (!keys.length) return empty("No keys here", "Make one for each team or robot, so that each has its own limits.");
   const buttons = (key) => !key.revoked && [
     rowButton("Edit", key.name ?? key.id, () => keyDialog(key, changed)),
@@ -70,24 +73,21 @@ function drawAll(keys, me, changed) {
   return el("div.card", table("Keys", [
     { name: "Key", kind: "wide", cell: named },
     { name: "Tenant", cell: (key) => [key.tenant, el("small", key.role)] },
-    { name: "State", cell: (key) => (ending(key) ? badge("quiet", ending(key)) : badge("good", "Active")) },
+    { name: "State", cell: (key) => (key.ending ? badge("quiet", key.ending) : badge("good", "Active")) },
     figureColumn("Spent", "spent", count),
-    { name: "Limits", kind: "full", cell: terms },
+    { name: "Limits", kind: "full", cell: (key) => terms(key, models) },
     { kind: "buttons", cell: buttons },
   ], keys.toReversed()));
 }
 
 function revoke(key, me, changed) {
-  formDialog({
-    title: `Revoke ${key.name ?? key.id}?`,
+  confirmDialog({
+    verb: "Revoke",
+    name: key.name ?? key.id,
     content: el("p", `This key of ${key.tenant} stops working at once, and for good. Its usage stays.`,
       key.id === me.id && el("strong", " You are signed in with it.")),
-    verb: "Revoke",
-    danger: true,
-    async act() {
-      await change("DELETE", path`/v1/admin/keys/${key.id}`);
-      toast(`Revoked ${key.name ?? key.id}.`);
-      changed();
-    },
+    act: () => change("DELETE", path`/v1/admin/keys/${key.id}`),
+    done: `Revoked ${key.name ?? key.id}.`,
+    changed,
   });
 }

@@ -19,6 +19,10 @@ const CHANGES = {
   Remove: { method: "DELETE", effect: "The Grid forgets it, and no longer waits for what it has not sent." },
 };
 
+/** None, for a server that stands alone. */
+export const regionsOfGrid = async () =>
+  [...new Set((await list("/v1/admin/nodes")).filter((node) => node.url).map((node) => node.region))];
+
 export function nodesPage(me, query, signal) {
   const region = live(signal, () => list("/v1/admin/nodes"), (nodes) => draw(nodes, region.refresh), 2000);
   return [heading("Nodes", "As the node that serves this page sees them."), region];

@@ -4,10 +4,11 @@ import { list, serverNow } from "../api.js";
 import { el } from "../dom.js";
 import { compact, count, ms, percent } from "../format.js";
 import { chart } from "../parts/chart.js";
-import { RANGES, TITLES, filter, nameFilters } from "../parts/filters.js";
+import { RANGES, TITLES, filter, sumFilters } from "../parts/filters.js";
 import { live } from "../parts/live.js";
 import { card, empty, heading, tile } from "../parts/notices.js";
-import { figureColumn, meter, table } from "../parts/table.js";
+import { CAUSES } from "../parts/outcomes.js";
+import { figureColumn, meter, table, titled } from "../parts/table.js";
 import { amend, link } from "../place.js";
 import { isAdmin, mayInfer, seesAllTenants } from "../roles.js";
 import { bridgeAlerts } from "./bridge.js";
@@ -25,13 +26,14 @@ export function overviewPage(me, query, signal) {
 
   async function load() {
     const [[periodS, length], by] = [PERIODS.get(chosen().since), query.by ?? "model"];
-    const since = (Math.floor(serverNow() / periodS) - length + 1) * periodS;
-    const report = (more) => list("/v1/report", { ...chosen(), since, ...more });
+    const [filters, first] = [chosen(), (Math.floor(serverNow() / periodS) - length) * periodS];
+    const report = (more) => list("/v1/report", { ...filters, ...more });
     const [[total], periods, groups] = await Promise.all([
       report({ by: "" }), report({ by: "", period: `${periodS}s` }), report({ by }),
     ]);
-    const times = Array.from({ length }, (_, index) => since + index * periodS);
-    return { total, periods, groups, times, by, filters: chosen() };
+    // The time begins and ends inside a period.
+    const times = Array.from({ length: length + 1 }, (_, index) => first + index * periodS);
+    return { total, periods, groups, times, by, filters };
   }
 
   function draw({ total, periods, groups, times, by, filters }) {
@@ -45,7 +47,12 @@ export function overviewPage(me, query, signal) {
     };
     const tabs = el("div.tabs", names.map((name) =>
       el("button", { "aria-pressed": String(name === by), onclick: () => choose(name) }, TITLES[name])));
-    return [tiles(total), charts(periods, times), card(`By ${by}`, tabs, breakdown(groups, by, filters))];
+    return [
+      tiles(total),
+      charts(periods, times),
+      causes(total, filters, me),
+      card(`By ${by}`, tabs, el("div.dense", breakdown(groups, by, filters))),
+    ];
   }
 
   const region = live(signal, load, draw);
@@ -53,8 +60,8 @@ export function overviewPage(me, query, signal) {
     el("div.heading",
       heading("Overview", "How well budgets were kept."),
       el("div.filters",
-        filter("Time", "since", RANGES, query, region.refresh, "1h"),
-        nameFilters("/v1/report", names, query, region.refresh))),
+        filter("Time", "since", RANGES, query, region.reload, "1h"),
+        sumFilters(signal, "/v1/report", names, query, region.reload))),
     isAdmin(me) && bridgeAlerts(signal),
     region,
   ];
@@ -62,6 +69,7 @@ export function overviewPage(me, query, signal) {
 
 const share = (part) => (part > 1 ? `${count(Number(part.toPrecision(3)))}×` : percent(part));
 const onTime = (row) => (row.budgeted ? row.on_time / row.budgeted : null);
+const otherErrors = (row) => row.failed + row.invalid + row.cancelled + row.unreachable;
 
 function tiles(total) {
   const ofAll = (number) => `${percent(number / total.offered)} of requests`;
@@ -78,21 +86,21 @@ function charts(periods, times) {
   const rows = new Map(periods.map((row) => [row.period, row]));
   const series = (name, tone, shape, read) =>
     ({ name, tone, shape, values: times.map((time) => (rows.has(time) ? read(rows.get(time)) : null)) });
-  const titled = (name, about, options) => card(name, el("small", about), chart({ name, times, ...options }));
-  const rest = (row) => Math.max(row.offered - row.on_time - row.refused - row.missed - row.late, 0);
+  const plotted = (name, about, options) => card(name, el("small", about), chart({ name, times, ...options }));
   return [
-    titled("Outcomes", "Requests in each period", {
+    plotted("Outcomes", "Requests in each period", {
       write: (value) => count(value ?? 0), mark: compact, least: 4, height: 170,
       series: [
         series("Missed or late", "bad", "bar", (row) => row.missed + row.late),
         series("Refused", "warn", "bar", (row) => row.refused),
         series("On time", "good", "bar", (row) => row.on_time),
-        series("No budget, or other", "quiet", "bar", rest),
+        series("No budget", "quiet", "bar", (row) => row.unbudgeted),
+        series("Other errors", "ink", "bar", otherErrors),
         series("Fell back", "fallback", "line", (row) => row.fell_back),
       ],
     }),
     el("div.halves",
-      titled("Latency against budget", "Whole answers, on a log scale", {
+      plotted("Latency against budget", "Whole answers, on a log scale", {
         write: ms, height: 150, log: true,
         series: [
           series("Median", "accent", "line", (row) => row.latency_ms_p50),
@@ -100,7 +108,7 @@ function charts(periods, times) {
           series("Median budget", "ink", "dashed", (row) => row.budget_ms_p50),
         ],
       }),
-      titled("Share of the budget needed", "Over 100% did not fit", {
+      plotted("Share of the budget needed", "Over 100% did not fit", {
         write: share, height: 150, log: true,
         series: [
           series("Median", "accent", "line", (row) => row.budget_used_p50),
@@ -111,24 +119,44 @@ function charts(periods, times) {
   ];
 }
 
+function causes(total, filters, me) {
+  const found = Object.entries(total.causes).filter(([, number]) => number).sort(([, a], [, b]) => b - a);
+  if (!found.length) return null;
+  const all = found.reduce((sum, [, number]) => sum + number, 0);
+  const named = ([cause]) => titled(
+    el("a", { href: link("traces", { ...filters, cause }) }, CAUSES[cause].word), CAUSES[cause].meaning);
+  const capacity = isAdmin(me)
+    && el("a", { href: link("capacity", { since: filters.since }) }, "Would more nodes help?");
+  return card("Why requests were refused, missed or late", capacity, table("Causes", [
+    { name: "Cause", kind: "wide", cell: named },
+    { name: "Requests", kind: "full", cell: ([, number]) => meter(number / all, count(number), "warn") },
+    { name: "What helps", kind: "full", cell: ([cause]) => CAUSES[cause].advice },
+  ], found));
+}
+
 function breakdown(groups, by, filters) {
-  const traces = (row, words, outcome) =>
-    row[by] === null ? words : el("a", { href: link("traces", { ...filters, [by]: row[by], outcome }) }, words);
-  const linked = (name, outcome) =>
-    ({ name, kind: "number", cell: (row) => (row[outcome] ? traces(row, count(row[outcome]), outcome) : "0") });
-  const needed = ({ budget_used_p50: median, budget_used_p99: most }) =>
-    (median === null ? "–" : meter(median, [share(median), el("span.muted", ` · ${share(most)}`)], toneOf(median)));
+  const traces = (row, words, more) =>
+    row[by] === null ? words : el("a", { href: link("traces", { ...filters, [by]: row[by], ...more }) }, words);
+  const linked = (name, key, more) =>
+    ({ name, kind: "number", cell: (row) => (row[key] ? traces(row, count(row[key]), more) : "0") });
+  const latency = (row) =>
+    [ms(row.latency_ms_p50), row.latency_ms_p99 !== null && el("small", `p99 ${ms(row.latency_ms_p99)}`)];
+  const needed = ({ budget_used_p50: median, budget_used_p99: most, budget_ms_p50: budget }) => (
+    median === null ? "–" : [
+      meter(median, share(median), toneOf(median)), el("small.unbroken", `p99 ${share(most)} · budget ${ms(budget)}`),
+    ]);
   return table(`By ${by}`, [
     { name: TITLES[by], kind: "wide", cell: (row) => el("strong", traces(row, row[by] ?? `No ${by}`)) },
     figureColumn("Requests", "offered", count),
+    figureColumn("No budget", "unbudgeted", count),
     { name: "On time", kind: "number", cell: (row) => percent(onTime(row)) },
-    linked("Refused", "refused"),
-    linked("Missed", "missed"),
-    figureColumn("Fell back", "fell_back", count),
-    figureColumn("Median", "latency_ms_p50", ms),
-    figureColumn("p99", "latency_ms_p99", ms),
-    figureColumn("Median budget", "budget_ms_p50", ms),
-    { name: "Needed: median · p99", kind: "full", cell: needed },
+    linked("Refused", "refused", { outcome: "refused" }),
+    linked("Missed", "missed", { outcome: "missed" }),
+    linked("Late", "late", { outcome: "answered", on_time: "false" }),
+    { name: "Other errors", kind: "number", cell: (row) => count(otherErrors(row)) },
+    linked("Fell back", "fell_back", { fell_back: "true" }),
+    { name: "Median latency", kind: "number", cell: latency },
+    { name: "Budget needed, median", kind: "full", cell: needed },
   ], groups.toSorted((a, b) => b.offered - a.offered));
 }
 

@@ -34,23 +34,43 @@ const KINDS = {
 };
 
 export function playgroundPage(me, query, signal) {
-  // Once there are models the list is kept, since drawing again would wipe what has been typed.
-  let models = [];
-  const load = async () => (models = models.length ? models : await list("/v1/models"));
+  // Drawing again would wipe what has been typed, so once there are models only the choice among them changes.
+  let desk;
+  async function load() {
+    const models = await list("/v1/models").catch((error) => (desk ? null : Promise.reject(error)));
+    if (models?.length && !desk) desk = deskFor(me, models, query, signal);
+    else if (models) desk?.offer(models);
+    return Boolean(desk);
+  }
   const none = () =>
     empty("No model to try", "None is served to this key.", el("a", { href: link("models") }, "Models"));
   return [
-    heading("Playground", "Real requests: each is traced and metered. What you put in is not kept by this page."),
-    live(signal, load, () => (models.length ? draw(me, models, query, signal) : none())),
+    heading("Playground", "Real requests: each is traced and metered. What you put in is gone once you sign out."),
+    live(signal, load, (hasModels) => (hasModels ? desk.content : none())),
   ];
 }
 
-function draw(me, models, query, signal) {
-  const ofKind = (kind) => models.filter((model) => model.kind === kind).sort((a, b) => a.id.localeCompare(b.id));
-  const kinds = Object.keys(KINDS).filter((kind) => ofKind(kind).length);
+function deskFor(me, first, query, signal) {
   const choice = select("model", [], null, { onchange: choose });
-  fill(choice, kinds.map((kind) => el("optgroup", { label: KINDS[kind].title },
-    ofKind(kind).map(({ id }) => el("option", { value: id, selected: id === query.model }, id)))));
+  let models = [];
+  let listed;
+
+  /** The chosen one stays, though it has been removed: a request then says so. */
+  function offer(served) {
+    const chosen = choice.value || query.model;
+    const isGone = (model) => !served.some(({ id }) => id === model.id);
+    models = [...served, ...models.filter((model) => model.id === chosen && isGone(model))];
+    const names = JSON.stringify(served.map(({ id, kind }) => [id, kind]));
+    if (names === listed) return;
+    listed = names;
+    const ofKind = (kind) => models.filter((model) => model.kind === kind).sort((a, b) => a.id.localeCompare(b.id));
+    const option = (model) =>
+      el("option", { value: model.id, selected: model.id === chosen }, model.id, isGone(model) && " (removed)");
+    fill(choice, Object.entries(KINDS).filter(([kind]) => ofKind(kind).length).map(([kind, { title }]) =>
+      el("optgroup", { label: title }, ofKind(kind).map(option))));
+  }
+
+  offer(first);
   const budget = numberInput("budget_ms", null, {
     min: 0.001, max: 86_400_000, form: "bench", placeholder: me.budget_ms ? `${me.budget_ms}, the key's` : "None",
   });
@@ -64,7 +84,7 @@ function draw(me, models, query, signal) {
     amend(query, { model: model.id });
     fill(place);
     try {
-      const form = await KINDS[model.kind].build(model, ended);
+      const form = await KINDS[model.kind].build(model, ended, me);
       if (!ended.aborted) fill(place, bench(me, KINDS[model.kind].title, form, budget, ended));
     } catch (error) {
       if (!ended.aborted) fill(place, failure(error, "This model cannot be tried now"));
@@ -75,5 +95,5 @@ function draw(me, models, query, signal) {
   const warning = isMissing && notice("warn", `This key has no model named ${query.model}`, "Another is chosen below.");
   if (warning) choice.addEventListener("change", () => warning.remove());
   choose();
-  return [warning, el("div.filters", field("Model", choice), field("Budget (ms)", budget)), place];
+  return { offer, content: [warning, el("div.filters", field("Model", choice), field("Budget (ms)", budget)), place] };
 }

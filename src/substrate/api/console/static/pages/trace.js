@@ -2,27 +2,40 @@
 
 import { get, path } from "../api.js";
 import { el } from "../dom.js";
-import { count, moment, ms } from "../format.js";
+import { count, moment, ms, sentence } from "../format.js";
+import { viewDialog } from "../parts/dialogs.js";
 import { live } from "../parts/live.js";
 import { card, empty, facts, heading } from "../parts/notices.js";
-import { outcomeBadges, outcomeOf } from "../parts/outcomes.js";
+import { CAUSES, outcomeBadges, outcomeOf } from "../parts/outcomes.js";
 import { link } from "../place.js";
 
-export function tracePage(me, { id, tenant }, signal) {
-  async function load() {
-    try {
-      return id ? await get(path`/v1/traces/${id}`, { tenant }) : null;
-    } catch (error) {
-      if (error.code !== "trace_not_found") throw error;
-      return null;
-    }
+/** `from` has the filters of the list that led here. */
+export function tracePage(me, { id, tenant, from }, signal) {
+  const back = link("traces", Object.fromEntries(new URLSearchParams(from)));
+  return [heading("Trace", el("span.mono", id), el("a", { href: back }, "← All traces")), shown(id, tenant, signal)];
+}
+
+/** It opens the trace over the page, so that the work there goes on. */
+export function traceButton(words, id, tenant) {
+  const page = () => el("a.mono", { href: link("trace", { id, tenant }) }, id);
+  const onclick = () => viewDialog("Trace", (signal) => [page(), shown(id, tenant, signal)]);
+  return el("button.small", { type: "button", onclick }, words);
+}
+
+/** Null until it has been written. */
+export async function findTrace(id, tenant) {
+  try {
+    return id ? await get(path`/v1/traces/${id}`, { tenant }) : null;
+  } catch (error) {
+    if (error.code !== "trace_not_found") throw error;
+    return null;
   }
+}
+
+function shown(id, tenant, signal) {
   const none = () => empty("No trace has this id",
     "A new one appears here within two seconds. An old one may have been deleted.");
-  return [
-    heading("Trace", el("span.mono", id), el("a", { href: link("traces") }, "← All traces")),
-    live(signal, load, (trace) => (trace ? draw(trace) : none()), 1000),
-  ];
+  return live(signal, () => findTrace(id, tenant), (trace) => (trace ? draw(trace) : none()), 1000);
 }
 
 function draw(trace) {
@@ -44,6 +57,10 @@ function draw(trace) {
       ["Output tokens", count(trace.output_tokens)],
       ["Cost", maybe(count, trace.cost)],
       ["Error", maybe(code, trace.error)],
+      ["Cause", CAUSES[trace.cause]?.word],
+      ["Parameter", maybe(code, trace.param)],
+      ["Caller's address", trace.address],
+      ["Device time", maybe(ms, trace.busy_ms)],
       ["Reason for the fallback", trace.fallback_reason],
     ])),
   ];
@@ -53,7 +70,10 @@ function story(trace) {
   const isShort = trace.outcome === "refused" && trace.budget_ms !== null && trace.predicted_ms > trace.budget_ms;
   return [
     outcomeOf(trace).meaning,
+    trace.fault && sentence(trace.fault),
+    CAUSES[trace.cause]?.meaning,
     isShort && `It had ${ms(trace.budget_ms)}, and would have needed about ${ms(trace.predicted_ms)}.`,
+    CAUSES[trace.cause]?.advice,
     trace.streamed && trace.budget_ms !== null && "A stream's budget is for its first token.",
     trace.fell_back && "The caller used its own fallback.",
   ].filter(Boolean).join(" ");

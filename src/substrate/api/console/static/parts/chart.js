@@ -16,7 +16,9 @@ export function chart({ name, times, series, write, mark = write, height = 190, 
   const stacked = (index, upTo) => bars.slice(0, upTo).reduce((sum, each) => sum + (each.values[index] ?? 0), 0);
   const highest = Math.max(least, ...times.map((_, index) => stacked(index)), ...series.flatMap((x) => x.values));
   const lowest = Math.min(highest || 1, ...series.flatMap((each) => each.values).filter(Boolean));
-  const levels = log ? powersOfTen(lowest, highest || 1) : levelsUpTo(highest);
+  const hasZero = series.some((each) => each.values.includes(0)); // a log scale then gets a floor for it
+  const levels = log ? powersOfTen(hasZero ? lowest / 10 : lowest, highest || 1) : levelsUpTo(highest);
+  const isZero = (level) => !level || (hasZero && level === levels[0]);
   const [picture, cursor, readout] = [svg("svg", { height }), svg("rect.cursor"), el("div", { role: "status" })];
   let slot = 0;
   let current = null;
@@ -48,7 +50,7 @@ export function chart({ name, times, series, write, mark = write, height = 190, 
       cursor,
       levels.map((level) => [
         svg("line.level", { x1: MARGIN.left, x2: x(times.length), y1: y(level), y2: y(level) }),
-        svg("text", { x: MARGIN.left - 8, y: y(level) + 4, "text-anchor": "end" }, level ? mark(level) : "0"),
+        svg("text", { x: MARGIN.left - 8, y: y(level) + 4, "text-anchor": "end" }, isZero(level) ? "0" : mark(level)),
       ]),
       ticks(times, slot).map(([at, words]) =>
         svg("text", { x: x(at), y: height - 5, "text-anchor": "middle" }, words)),
@@ -66,12 +68,14 @@ export function chart({ name, times, series, write, mark = write, height = 190, 
       series.map((each) => el("div", key(each), el("b", write(each.values[current]))))));
   }
 
+  const follow = (event) => point(Math.floor((event.clientX - plot.getBoundingClientRect().x - MARGIN.left) / slot));
   const plot = el("div.plot", {
     tabindex: 0,
     role: "group",
     "aria-label": `${name}. The arrow keys read each period.`,
-    onpointermove: (event) => point(Math.floor((event.clientX - plot.getBoundingClientRect().x - MARGIN.left) / slot)),
-    onpointerleave: () => point(null),
+    onpointerdown: follow,
+    onpointermove: follow,
+    onpointerleave: (event) => event.pointerType === "mouse" && point(null), // a finger leaves as its tap ends
     onblur: () => point(null),
     onkeydown(event) {
       const [last, from] = [times.length - 1, current ?? times.length];

@@ -1,9 +1,12 @@
 // The row of choices above a report or a list. Each is kept in the address.
 
 import { list } from "../api.js";
-import { fill } from "../dom.js";
-import { amend } from "../place.js";
-import { field, optionsOf, select } from "./fields.js";
+import { el } from "../dom.js";
+import { amend, link } from "../place.js";
+import { field, offer, select } from "./fields.js";
+import { poll } from "./live.js";
+
+const NAMES_EVERY_MS = 15_000;
 
 export const TITLES = { model: "Model", tenant: "Tenant", node: "Node", key: "Key" };
 
@@ -22,16 +25,25 @@ export function filter(title, name, options, query, changed, otherwise = "") {
   return field(title, select(name, [...options, ...linked], chosen, { onchange }));
 }
 
-/** One filter for each of `names`, with the values that the sums at `route` have for it. */
-export function nameFilters(route, names, query, changed) {
-  const rows = list(route, { by: names.join() }).catch(() => []); // the page's own load shows what is wrong
-  return names.map((name) => {
-    const all = ["", `All ${name}s`];
-    const made = filter(TITLES[name], name, [all], query, changed);
-    rows.then((found) => {
-      const values = [...new Set([query[name], ...found.map((row) => row[name])])].filter(Boolean).sort();
-      fill(made.querySelector("select"), optionsOf([all, ...values.map((each) => [each, each])], query[name]));
-    });
-    return made;
-  });
+/** One filter for each of `names`. `load` gives rows with the values that there are, each maybe with its `_name`. */
+export function nameFilters(signal, load, names, query, changed) {
+  const all = (name) => ["", `All ${name}s`];
+  const made = names.map((name) => filter(TITLES[name], name, [all(name)], query, changed));
+  poll(signal, load, ({ data: rows }) => rows && names.forEach((name, index) => { // the page's own load shows errors
+    const words = new Map([[query[name], query[name]], ...rows.map((row) => [row[name], nameIn(row, name)])]);
+    const options = [...words].filter(([value]) => value).sort(([, a], [, b]) => a.localeCompare(b));
+    offer(made[index].querySelector("select"), [all(name), ...options]);
+  }), NAMES_EVERY_MS);
+  return made;
 }
+
+/** The same, with the values that the sums at `route` have. */
+export const sumFilters = (signal, route, names, query, changed) =>
+  nameFilters(signal, () => list(route, { by: names.join() }), names, query, changed);
+
+const nameIn = (row, name) => (row[`${name}_name`] ? `${row[`${name}_name`]} (${row[name]})` : row[name]);
+
+/** The links under one page of a list that is read newest first. */
+export const pager = (page, filters, { data, has_more: hasMore }) => el("div.actions.end",
+  filters.after && el("a", { href: link(page, { ...filters, after: null }) }, "← Newest"),
+  hasMore && el("a", { href: link(page, { ...filters, after: data.at(-1).id }) }, "Older →"));

@@ -13,6 +13,20 @@ export const OUTCOMES = {
   unreachable: { word: "Unreachable", tone: "bad", meaning: "It never arrived. Only its caller's report tells of it." },
 };
 
+/** Why a request was refused, missed or late, and what would help. */
+export const CAUSES = {
+  too_slow: { word: "Too slow", meaning: "The model is too slow for the budget, even on an idle device.",
+    advice: "Allow more time, ask for less, or use a smaller model or a faster device." },
+  busy: { word: "Device busy", meaning: "The device was busy with other work.", advice: "More nodes would help." },
+  share: { word: "Past its share", meaning: "The tenant was past its share of the device.",
+    advice: "An admin can raise its weight or its reservation." },
+  cache: { word: "No cache", meaning: "The KV cache had no room.",
+    advice: "Give the server more memory, or ask for fewer tokens." },
+  limit: { word: "Key's limit", meaning: "The key was at one of its limits.", advice: "An admin can raise it." },
+  not_ready: { word: "Not ready", meaning: "The model was loading, or the server stopping.",
+    advice: "A model that is pinned stays in memory." },
+};
+
 const ON_TIME = { word: "On time", tone: "good", meaning: "It was answered within its budget." };
 const LATE = { word: "Late", tone: "bad", meaning: "It was answered, but after its time." };
 

@@ -25,3 +25,7 @@ export const rowButton = (verb, name, onclick) =>
 export const meter = (part, words, tone = "accent") =>
   el(`span.meter.${tone}`,
     el("span.track", el("span", { style: { width: `${Math.min(Math.max(part, 0), 1) * 100}%` } })), el("span", words));
+
+/** Of a name in a row that nothing has: a slip, or something that is yet to be added. */
+export const checkedName = (name, known) =>
+  (!known || known.includes(name) ? name : el("span.absent", `${name} (does not exist)`));

@@ -3,8 +3,12 @@
 import { request } from "../api.js";
 import { el, fill } from "../dom.js";
 import { ms, sentence } from "../format.js";
+import { findTrace, traceButton } from "../pages/trace.js";
 import { badge, card, facts, failure, notice } from "../parts/notices.js";
-import { link } from "../place.js";
+import { outcomeBadges } from "../parts/outcomes.js";
+
+const TRACE_TRIES = 10;
+const TRACE_EVERY_MS = 500;
 
 /**
  * A kind's form is `{ fields, output, verb, run }`. `run(send)` shows its answer in `output`, and may return more
@@ -22,22 +26,27 @@ export function bench(me, title, { fields, output, verb, run }, budget, signal) 
     if (running) return;
     running = new AbortController();
     const given = budget.valueAsNumber || null;
-    let headers;
+    const stopping = running.abort.bind(running);
+    let headers, isPaced;
     async function send(route, options) {
       const response = await request("POST", route, {
         ...options,
         headers: given ? { "Substrate-Budget-Ms": given } : {},
         signal: AbortSignal.any([signal, running.signal]),
       });
-      headers = response.headers;
+      [headers, isPaced] = [response.headers, options.json?.token_budget_ms];
       return response;
     }
     const timed = (more = []) => headers && timing(me, headers, given ?? me.budget_ms, more);
     setBusy(true);
     fill(receipt, el("p.waiting", "Running…"));
+    answer.scrollIntoView({ block: "nearest" }); // on a phone it is under the form
     try {
-      const more = await run(send, { budgetMs: given, tenant: me.tenant, stopped: running.signal });
-      fill(receipt, badge("good", "Answered"), timed(more));
+      const more = await run(send, { budgetMs: given, tenant: me.tenant, stopped: running.signal, stop: stopping });
+      const mayBeLate = headers && (given ?? me.budget_ms ?? isPaced);
+      const verdict = badge(mayBeLate ? "quiet" : "good", "Answered");
+      fill(receipt, verdict, timed(more));
+      if (mayBeLate) judge(verdict, headers.get("x-request-id"), me.tenant);
     } catch (error) {
       headers ??= error.headers;
       fill(receipt, running.signal.aborted ? badge("quiet", "Stopped") : explain(error), timed());
@@ -57,9 +66,24 @@ export function bench(me, title, { fields, output, verb, run }, budget, signal) 
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) event.currentTarget.requestSubmit();
   }
 
+  function onchange(event) {
+    if (event.target.type === "file" && !running) fill(receipt); // which was another file's
+  }
+
+  const answer = card("Answer", null, output, receipt);
   return el("div.bench",
-    card(title, null, el("form.stack", { id: "bench", onsubmit, onkeydown }, fields, el("div.actions", submit, stop))),
-    card("Answer", null, output, receipt));
+    card(title, null,
+      el("form.stack", { id: "bench", onsubmit, onkeydown, onchange }, fields, el("div.actions", submit, stop))),
+    answer);
+}
+
+/** An answer that came may still have been late, as a stream that lost its pace is. Only its trace tells. */
+async function judge(verdict, id, tenant) {
+  for (let tries = 0; tries < TRACE_TRIES && verdict.isConnected; tries += 1) {
+    const trace = await findTrace(id, tenant).catch(() => null);
+    if (trace) return verdict.replaceWith(outcomeBadges(trace));
+    await new Promise((resolve) => setTimeout(resolve, TRACE_EVERY_MS));
+  }
 }
 
 /** Where an answer goes, with words for while there is none. */
@@ -92,6 +116,6 @@ function timing(me, headers, budgetMs, more) {
       ...more,
       ["Node", headers.get("Substrate-Node")],
     ]),
-    el("a", { href: link("trace", { id: headers.get("x-request-id"), tenant: me.tenant }) }, "Open its trace →"),
+    traceButton("Open its trace", headers.get("x-request-id"), me.tenant),
   ];
 }

@@ -4,9 +4,13 @@ import { el, fill } from "../dom.js";
 import { field, numberInput, numberOf } from "../parts/fields.js";
 import { outputArea } from "./bench.js";
 import { events } from "./events.js";
-import { dataUrl, imageInput, shownUrl } from "./media.js";
+import { dataUrl, imageInput, shownUrl, upright } from "./media.js";
 
-export function generateForm(model, signal) {
+// By signed-in key and then by model, so that one outlives a look at another page, and not its key's sign-out.
+const CONVERSATIONS = new WeakMap();
+
+export function generateForm(model, signal, me) {
+  const kept = CONVERSATIONS.get(me) ?? CONVERSATIONS.set(me, new Map()).get(me);
   const message = el("textarea", { rows: 4, required: true, placeholder: "Why is the sky blue?", onkeydown });
   const image = imageInput();
   const room = Math.ceil((model.max_model_len ?? Infinity) / 4);
@@ -15,14 +19,17 @@ export function generateForm(model, signal) {
   const pace = numberInput("token_budget_ms", null, { min: 0.001, placeholder: "None" });
   const output = outputArea("The conversation appears here.");
   const restart = el("button.small", { type: "button", onclick: () => begin() }, "New conversation");
-  let messages, turns;
+  let { messages, turns, draft = "" } = kept.get(model.id) ?? {};
+  let stopAnswer;
 
   function begin() {
+    stopAnswer?.();
     [messages, turns] = [[], el("div.turns", { tabindex: 0, role: "log", "aria-label": "Conversation" })];
     fill(output);
   }
 
-  async function run(send) {
+  async function run(send, { stop }) {
+    stopAnswer = stop;
     const [said, [file], history, shown] = [message.value, image.files, messages, turns];
     const picture = file && { type: "image_url", image_url: { url: await dataUrl(file) } };
     const asked = { role: "user", content: picture ? [picture, { type: "text", text: said }] : said };
@@ -35,9 +42,11 @@ export function generateForm(model, signal) {
     // Only now, so that a message which was refused can be sent again as it is.
     const [answer, bubble] = [{ role: "assistant", content: "" }, el("div.turn.assistant")];
     history.push(asked, answer);
-    message.value = image.value = "";
-    shown.append(el("div.turn.user", file && el("img", { src: shownUrl(file, signal), alt: file.name }), said), bubble);
-    if (!output.contains(shown)) fill(output, shown, el("div", restart));
+    if (message.value.startsWith(said)) message.value = message.value.slice(said.length); // more may have been typed
+    if (image.files[0] === file) image.value = "";
+    const seen = file && el("img", { src: shownUrl(await upright(file), signal), alt: file.name });
+    shown.append(el("div.turn.user", seen, said), bubble);
+    if (shown === turns && !output.contains(shown)) fill(output, shown, el("div", restart));
     let usage, reason;
     for await (const event of events(response)) {
       bubble.textContent = answer.content += event.choices[0]?.delta.content ?? "";
@@ -50,7 +59,10 @@ export function generateForm(model, signal) {
     ];
   }
 
-  begin();
+  if (messages?.length) fill(output, turns, el("div", restart));
+  else begin();
+  message.value = draft;
+  signal.addEventListener("abort", () => kept.set(model.id, { messages, turns, draft: message.value }));
   const fields = [
     field("Message", message, "Enter sends it, and Shift+Enter starts a line. The budget is for the first token."),
     field("Image", image, "Optional, for a model that sees."),

@@ -2,7 +2,7 @@
 
 import { ApiError, storedKey } from "../api.js";
 import { el, fill } from "../dom.js";
-import { link } from "../place.js";
+import { traceButton } from "../pages/trace.js";
 import { explain } from "./bench.js";
 import { RATE, record } from "./microphone.js";
 
@@ -35,7 +35,7 @@ export async function listen(transcription, output, { budgetMs, tenant, stopped,
   }
 
   function settle(id, answer) {
-    fill(turnOf(id), answer, el("a", { href: link("trace", { id, tenant }) }, "Trace"));
+    fill(turnOf(id), answer, traceButton("Trace", id, tenant));
     unanswered.delete(id);
     if (stopped.aborted && !unanswered.size) resolve();
   }

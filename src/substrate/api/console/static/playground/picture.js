@@ -3,7 +3,7 @@
 import { el, fill } from "../dom.js";
 import { notice } from "../parts/notices.js";
 import { outputArea } from "./bench.js";
-import { dataUrl, imageInput, shownUrl } from "./media.js";
+import { dataUrl, imageInput, shownUrl, upright } from "./media.js";
 
 const COLOURS = ["#ffd23f", "#3ddcff", "#ff7ab8", "#7dff8a", "#ff9f45", "#b79bff", "#5cf2d0", "#ff8a80"];
 const LONGEST_SIDE = 1600; // of the masks' canvas, since a photograph may have more pixels than a canvas can
@@ -96,10 +96,12 @@ export class Picture {
     fill(this.#found, names.length ? names.map(chip) : el("p.muted", otherwise));
   }
 
-  #open() {
+  async #open() {
     this.clear();
     fill(this.output);
-    if (this.input.files.length) this.image.src = shownUrl(this.input.files[0], this.#signal);
+    const [file] = this.input.files;
+    const shown = file && await upright(file);
+    if (file && file === this.input.files[0]) this.image.src = shownUrl(shown, this.#signal);
   }
 }
 

@@ -41,8 +41,10 @@ export function transcribeForm(model, signal) {
     body.set("model", model.id);
     body.set("response_format", "verbose_json");
     if (textOf(language)) body.set("language", textOf(language));
-    body.set("file", file.files[0]);
+    const [chosen] = file.files;
+    body.set("file", chosen);
     const heard = await (await send(`/v1/audio/${task.value}`, { body })).json();
+    if (chosen !== file.files[0]) throw new Error("another recording was chosen meanwhile; send it again");
     const lines = heard.segments.map(({ start, text }) => el("p.segment", el("small", stamp(start)), el("span", text)));
     fill(output, lines.length ? lines : el("p.muted", "No speech was heard."));
     return [["Language", heard.language], ["Length", stamp(heard.duration)]];
