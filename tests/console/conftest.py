@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.console.user import PATIENCE_MS, SCREEN, opened
 from tests.support.media import CARDS, recorded, samples_of
 from tests.support.speakers import with_pause
 
-PATIENCE_MS = 60_000
+pytest.register_assert_rewrite("tests.console.cases")
 
 
 @pytest.fixture(scope="module")
@@ -36,24 +37,26 @@ def browser(tmp_path_factory):
         browser.close()
 
 
-@pytest.fixture
-def page(browser, server):
-    with browser.new_context(base_url=server.url, viewport={"width": 1280, "height": 900}) as context:
-        context.set_default_timeout(PATIENCE_MS)
-        page, urls, errors = context.new_page(), [], []
-        context.on("request", lambda request: urls.append(request.url))
-        page.on("console", lambda message: message.type == "error" and errors.append(message))
-        page.on("pageerror", lambda error: errors.append(error))
+@pytest.fixture(scope="module")
+def tab(browser, server):
+    """Tests take turns in one, and sign out of it, since loading the console costs more than most of them do."""
+    with opened(browser, server.url) as page:
         yield page
-        assert not page.locator("img[src=x], [onerror]").count()
-    # Chromium draws an audio player's own buttons from data: URLs.
-    assert [url for url in urls if not url.startswith((f"{server.url}/", f"blob:{server.url}/", "data:"))] == []
-    assert [str(error) for error in errors if not _was_asked_for(error)] == []
 
 
-def _was_asked_for(error):
-    """Chromium logs the API's refusals too, and whatever it fails to fetch while a test has put it offline."""
-    url = getattr(error, "location", {}).get("url", "")
-    return str(error).startswith("Failed to load resource") and (
-        "/v1/" in url or "/v2/" in url or "ERR_INTERNET_DISCONNECTED" in str(error)
-    )
+@pytest.fixture
+def page(tab):
+    yield tab
+    try:
+        assert not tab.locator("img[src=x], [onerror]").count()
+    finally:
+        tab.unroute_all(behavior="ignoreErrors")
+        tab.context.set_offline(False)
+        tab.set_viewport_size(SCREEN)
+        tab.evaluate("""() => {
+            document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
+            [...document.querySelectorAll("button")].find((button) => button.textContent == "Sign out")?.click();
+            localStorage.clear();
+        }""")
+    faults, tab.faults[:] = list(tab.faults), []
+    assert faults == []
