@@ -57,6 +57,7 @@ def page(tab):
             document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
             [...document.querySelectorAll("button")].find((button) => button.textContent == "Sign out")?.click();
             localStorage.clear();
+            delete document.documentElement.dataset.theme;
         }""")
     faults, tab.faults[:] = list(tab.faults), []
     assert faults == []

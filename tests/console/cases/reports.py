@@ -25,7 +25,7 @@ from tests.support.servers import until
 
 def test_a_missed_budget_is_found_among_the_traces(page, server):
     sign_in(page, at="playground", model="counter")
-    control(page, "Budget (ms)").fill("1000")
+    control(page, "Budget (ms)").fill("2000")
     control(page, "turns").fill(str(2**62 + 1))
     with page.expect_response("**/infer") as missed:
         press(page, "Run")

@@ -109,7 +109,7 @@ function charts(periods, times) {
         ],
       }),
       plotted("Share of the budget needed", "Over 100% did not fit", {
-        write: share, height: 150, log: true,
+        write: share, mark: (part) => (part > 1 ? `${compact(part)}×` : percent(part)), height: 150, log: true,
         series: [
           series("Median", "accent", "line", (row) => row.budget_used_p50),
           series("99th percentile", "pale", "line", (row) => row.budget_used_p99),

@@ -31,7 +31,10 @@ function draw(rows, me, changed) {
     row.regions.length > 0 && `Regions: ${row.regions.join(", ")}`,
     row.keep_for && `Retains content for ${duration(row.keep_for)}`,
   ].filter(Boolean).map((each) => el("div", each));
-  const keys = (row) => el("a", { href: link("keys", { tenant: row.name, show: "active" }) }, count(row.keys));
+  const keys = (row) => [
+    el("a", { href: link("keys", { tenant: row.name, show: "active" }) }, count(row.keys)),
+    row.name === BUILT_IN && el("small", "and the admin key"),
+  ];
   const buttons = (row) => [
     rowButton("Edit", row.name, () => edit(row, changed)),
     row.name !== BUILT_IN && rowButton("Delete", row.name, () => remove(row.name, me, changed)),

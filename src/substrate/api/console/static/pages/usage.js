@@ -14,7 +14,7 @@ const FIGURES = {
   requests: "Requests", input_tokens: "Input tokens", cached_tokens: "Cached tokens", output_tokens: "Output tokens",
   cost: "Cost",
 };
-const PERIODS = [["", "The whole time"], ["hour", "Each hour"], ["day", "Each day"], ["month", "Each month"]];
+const PERIODS = [["", "One sum"], ["hour", "Each hour"], ["day", "Each day"], ["month", "Each month"]];
 const PERIOD_LENGTHS = { hour: 16, day: 10, month: 7 }; // of an ISO 8601 time
 const CALENDAR = [["today", "Today (UTC)"], ["month", "This month (UTC)"], ["last-month", "Last month (UTC)"]];
 const BYTE_ORDER_MARK = "\ufeff"; // without which Excel does not read UTF-8
