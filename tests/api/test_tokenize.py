@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from substrate import Client
-from substrate.core.tokenizing import MAX_CHARACTERS
+from substrate.core.tokenizing import MAX_CHARACTERS, MAX_TOKENS
 from tests.support.admin import bearer, new_key, ok, refusal
 from tests.support.media import image_part, speckles
 from tests.support.scripted import TOOLS
@@ -49,8 +49,14 @@ def test_a_text_may_be_longer_than_the_context_but_not_than_the_limit(floor_http
     )
     assert (reply["count"], reply["max_model_len"]) == (80_000, 2048)
     assert ok(floor_http.post("/detokenize", json=reply | {"model": "chat"})) == {"prompt": "ab" * 40_000}
-    response = floor_http.post("/tokenize", json={"model": "chat", "prompt": "a" * (MAX_CHARACTERS + 1)})
-    assert refusal(response)[:2] == (400, "context_length_exceeded")
+    for prompt in ("a" * (MAX_CHARACTERS + 1), "🙂" * (MAX_TOKENS // 4 + 1)):
+        response = floor_http.post("/tokenize", json={"model": "chat", "prompt": prompt})
+        assert refusal(response)[:2] == (400, "context_length_exceeded")
+
+
+def test_a_budget_that_is_not_kept_is_a_refusal(floor_http):
+    response = floor_http.post("/tokenize", json={"model": "chat", "prompt": "a", "budget_ms": 0.001})
+    assert refusal(response)[:2] == (503, "budget_unmeetable")
 
 
 def test_with_no_model_it_is_the_keys_only_language_model_and_never_a_guess(floor_http):

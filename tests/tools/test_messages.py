@@ -124,6 +124,14 @@ def test_it_takes_what_a_coding_agent_sends(claude, site):
     assert ("plain", "plain") in [(each.id, each.display_name) for each in claude.models.list()]
 
 
+def test_a_large_body_is_read_in_a_worker_and_gives_the_same_answers(claude):
+    document = {"type": "document", "source": {"type": "content", "content": [{"type": "text", "text": "Open it."}]}}
+    fields = {"model": "plain", "system": "Be", "tools": OFFERED, "tool_choice": {"type": "none"}}
+    large = fields | block(**document) | {"extra_body": {"padding": [0] * 9000}}
+    assert claude.messages.create(max_tokens=9, **large).content[0].text == "Hi"
+    assert claude.messages.count_tokens(**large) == claude.messages.count_tokens(messages=ASKING, **fields)
+
+
 def block(**fields):
     return {"messages": [{"role": "user", "content": [fields]}]}
 

@@ -9,6 +9,7 @@ from substrate.core.generation import Conversation, Prompt
 from substrate.core.requests import Image, Request
 
 MAX_CHARACTERS = 1_000_000  # reading takes about 300 bytes for each
+MAX_TOKENS = 500_000  # about as many as a body can bring back
 _SHORT = 2**16  # characters or tokens. The list of more would hold the GIL for long
 
 
@@ -56,5 +57,8 @@ class TokenizeRequest(Request[Tokenized]):
         """A prompt need not fit the context, since callers count its tokens to learn whether it does."""
         if self.size > MAX_CHARACTERS:
             message = f"the prompt has {self.size:,} characters; up to {MAX_CHARACTERS:,} are tokenized"
-            param = "messages" if isinstance(self.prompt, Conversation) else "prompt"
-            raise RequestError(message, code="context_length_exceeded", param=param)
+            raise self.too_long(message)
+
+    def too_long(self, message: str) -> RequestError:
+        param = "messages" if isinstance(self.prompt, Conversation) else "prompt"
+        return RequestError(message, code="context_length_exceeded", param=param)

@@ -204,7 +204,10 @@ async def _tokenize(served: Served, call: Call[Any], request: TokenizeRequest) -
         raise RequestError(message, code="unsupported_parameter", param="model")
     request.check_size(served.context)
     async with promises.in_time(call, "tokenizing"):
-        call.emit(await served.model.tokenize(request))
+        answer = await served.model.tokenize(request)
+    if (due_ms := promises.last_moment_ms(call)) and now_ms() > due_ms:
+        raise promises.spent("tokenizing", call.budget)
+    call.emit(answer)
     call.end()
 
 

@@ -12,7 +12,7 @@ import msgspec
 from tokenizers import AddedToken, Encoding, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from substrate.core.errors import RequestError, SetupError
-from substrate.core.tokenizing import Tokenized, TokenizeRequest
+from substrate.core.tokenizing import MAX_TOKENS, Tokenized, TokenizeRequest
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.vocabularies import description_of
 from substrate.tasks.media.resources import stop_if_abandoned
@@ -116,6 +116,8 @@ def check_ids(tokens: Collection[int], vocabulary_size: int, param: str) -> None
 
 
 def tokenized(tokenizer: Tokenizer, tokens: Sequence[int], request: TokenizeRequest) -> Tokenized:
+    if len(tokens) > MAX_TOKENS:
+        raise request.too_long(f"the prompt has over {MAX_TOKENS:,} tokens, and no more are given")
     pieces = tuple(tokenizer.id_to_token(token) or "" for token in tokens) if request.with_pieces else None
     return Tokenized(tuple(tokens), pieces)
 

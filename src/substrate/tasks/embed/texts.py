@@ -6,7 +6,7 @@ from substrate.backends.contract import Span
 from substrate.compiler.limits import Limits
 from substrate.core.embedding import EmbedRequest, RerankRequest
 from substrate.core.errors import RequestError, SetupError
-from substrate.core.tokenizing import Tokenized, TokenizeRequest
+from substrate.core.tokenizing import MAX_TOKENS, Tokenized, TokenizeRequest
 from substrate.models.checkpoint import Checkpoint, Remembered
 from substrate.models.sentences import read_sentences
 from substrate.tasks.embed.frames import Frame, TemplateFrame
@@ -53,7 +53,7 @@ class TextReader:
             return detokenized(self.tokenizer, given)
         if not isinstance(given, str):
             raise RequestError(f"{request.model} reads no messages", code="wrong_kind_of_model", param="model")
-        (tokens,) = encode_up_to(self.tokenizer, [self._escaped(given)], 2**31, framed=request.framed)
+        (tokens,) = encode_up_to(self.tokenizer, [self._escaped(given)], MAX_TOKENS, framed=request.framed)
         return tokenized(self.tokenizer, tokens.ids, request)
 
     def places(self, request: EmbedRequest, text: str) -> list[tuple[int, int]]:

@@ -8,7 +8,7 @@ from typing import Self
 
 from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest, Prompt, too_long
-from substrate.core.tokenizing import Tokenized, TokenizeRequest
+from substrate.core.tokenizing import MAX_TOKENS, Tokenized, TokenizeRequest
 from substrate.models.checkpoint import Checkpoint, Remembered
 from substrate.tasks.generate.grammar.grammars import answer_grammar, calls_grammar, constraint_grammar
 from substrate.tasks.generate.outlines import Outliner
@@ -78,7 +78,9 @@ class PromptReader:
         if isinstance(given, tuple):
             return detokenized(vocabulary.tokenizer, given)
         text = verbatim(given) if isinstance(given, str) else (render or self.template.render)(given)
-        return tokenized(vocabulary.tokenizer, vocabulary.encode(text, framed=request.framed), request)
+        return tokenized(
+            vocabulary.tokenizer, vocabulary.encode_up_to(text, MAX_TOKENS, framed=request.framed).ids, request
+        )
 
     def form_for(self, request: GenerateRequest, prompt: Sequence[int], width: int) -> Form | None:
         """What its answer may be made of: thinking, a text or JSON, and calls. None for a plain text."""
