@@ -1,6 +1,6 @@
 """Is the capacity report right, and what does it cost?
 
-python -m benchmarks.capacity [--seconds 10] [--traces 1000000] [SCENARIO ...]
+python -m benchmarks.capacity [--turns 3] [--traces 1000000] [SCENARIO ...]
 """
 
 import argparse
@@ -29,6 +29,7 @@ from tests.support.grids import grid_of
 from tests.support.servers import KEY, resident_bytes, serving
 
 CHAT = f"chat={servers.SMALL}"
+TURN_S = 2.5
 TIMES = 6  # a budget is so many times a usual request's time alone
 
 
@@ -38,13 +39,13 @@ def chat(size, **fields):
 
 
 def forecast(options):
-    """One node of one thread is overloaded with requests of mixed sizes, and then two get the same."""
+    """One node of one thread is overloaded with requests of mixed sizes, and two get the same, in turns."""
 
     async def on_time(urls, timed, budget_ms):
         async with contextlib.AsyncExitStack() as stack:
             pools = [await stack.enter_async_context(Pool(url, 16)) for url in urls]
             replies = await send([(at_s, pools[n % len(pools)], data) for n, (at_s, data) in enumerate(timed)])
-        return sum(reply.status == 200 and reply.ms <= budget_ms for reply in replies) / len(replies)
+        return sum(reply.status == 200 and reply.ms <= budget_ms for reply in replies)
 
     rows, models = [], (EMBED, CHAT, "--no-speculation")
     with grid_of() as grid, contextlib.ExitStack() as stack:
@@ -55,21 +56,28 @@ def forecast(options):
             urls.append(grid.start("b", *models).url)
         http = stack.enter_context(one.http())
         for path, make, size, load in (
-            *(("embeddings", embedding, 128, load) for load in (1.5, 3)),
-            *(("completions", chat, 24, load) for load in (3, 6)),
+            *(("embeddings", embedding, 128, load) for load in (2, 3)),
+            *(("completions", chat, 24, load) for load in (4, 6)),
         ):
             alone_ms = 1000 * median(
                 http.post(f"/v1/{path}", json=make(size)).elapsed.total_seconds() for _ in range(7)
             )
-            budget_ms, times = TIMES * alone_ms, arrivals(load * 1000 / alone_ms, options.seconds)
-            bodies = [make(random.randint(size // 2, size * 3 // 2), budget_ms=budget_ms) for _ in times]
-            timed = [(at_s, post(f"/v1/{path}", x, f"Bearer {KEY}")) for at_s, x in zip(times, bodies, strict=True)]
-            since, single = time.time(), uvloop.run(on_time([one.url], timed, budget_ms))
-            double = uvloop.run(on_time(urls, timed, budget_ms))
+            budget_ms, since, turns = TIMES * alone_ms, time.time(), []
+            for _ in range(options.turns):
+                times = arrivals(load * 1000 / alone_ms, TURN_S)
+                bodies = [make(random.randint(size // 2, size * 3 // 2), budget_ms=budget_ms) for _ in times]
+                timed = [(at_s, post(f"/v1/{path}", x, f"Bearer {KEY}")) for at_s, x in zip(times, bodies, strict=True)]
+                turns.append(
+                    [
+                        len(timed),
+                        *map(uvloop.run, (on_time([one.url], timed, budget_ms), on_time(urls, timed, budget_ms))),
+                    ]
+                )
+            count, single, double = map(sum, zip(*turns, strict=True))
             (found,) = ok(http.get("/v1/capacity", params={"since": since}))["data"]
             replayed, predicted = (100 * each["on_time"] for each in found["with_nodes"][:2])
-            rows.append({"route": path, "requests": len(timed), "one": 100 * single, "replayed": replayed})
-            rows[-1] |= {"two": 100 * double, "predicted": predicted, "advice": found["advice"]}
+            rows.append({"route": path, "requests": count, "one": 100 * single / count, "replayed": replayed})
+            rows[-1] |= {"two": 100 * double / count, "predicted": predicted, "advice": found["advice"]}
     print_table(rows)
 
 
@@ -112,7 +120,7 @@ SCENARIOS = {each.__name__: each for each in (forecast, cost)}
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--traces", type=int, default=10**6)
     parser.add_argument("scenarios", nargs="*", default=[*SCENARIOS], help=", ".join(SCENARIOS))
     options = parser.parse_args()

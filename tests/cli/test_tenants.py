@@ -93,3 +93,5 @@ def test_what_is_stuck_or_no_longer_wanted_is_cleared_away(server, http, tiny, r
         said("models cancel tiny")
     said("tenants remove brief")
     assert "brief" not in said("tenants")
+    with pytest.raises(RequestError, match="a deleted tenant was named 'brief'"):
+        said("tenants set brief --weight 2")

@@ -74,6 +74,7 @@ def report(tmp_path, monkeypatch):
 def test_it_foresees_what_a_second_node_and_longer_budgets_give(report, monkeypatch, rate, kind, work):
     """With little work allowed, it replays windows and not the whole."""
     monkeypatch.setattr(module, "_WORK", work)
+    monkeypatch.setattr(module, "_IN_A_GRID", 1)  # these nodes pass requests on for nothing
     (row,) = report(one := served(poisson(rate, 6, **kind))).data
     assert row.on_time == pytest.approx(on_time(one), abs=1e-3)
     assert row.with_nodes[1].on_time == pytest.approx(on_time(served(poisson(rate, 6, **kind), 2)), abs=0.1)

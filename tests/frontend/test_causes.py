@@ -69,12 +69,14 @@ async def test_a_server_tells_a_busy_device_from_a_limit_and_a_hopeless_budget(t
         assert await ask("limited", {"Authorization": f"Bearer {made.json()['key']}"}) == ("refused", "limit")
         paced = {"stream": True, "token_budget_ms": 1e-4}
         assert await ask("hopeless", **paced) == ("refused", "too_slow")
+        inside.device.endless = True
+        assert await ask("alone", budget_ms=600) == ("missed", "too_slow")
         inside.device.gate.clear()
         first = asyncio.create_task(ask("first"))
         await eventually(lambda: inside.device.waiting)
-        assert (await ask("behind", budget_ms=300))[1] == "busy"
+        assert (await ask("behind", budget_ms=1000))[1] == "busy"
         inside.device.gate.set()
         assert await first == ("answered", None)
         (row,) = (await inside.http.get("/v1/report")).json()["data"]
-        assert {x: n for x, n in row["causes"].items() if n} == {"limit": 1, "too_slow": 1, "busy": 1}
+        assert {x: n for x, n in row["causes"].items() if n} == {"limit": 1, "too_slow": 2, "busy": 1}
         assert row["unbudgeted"] == 1

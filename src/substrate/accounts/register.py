@@ -38,6 +38,7 @@ class Register:
         self._by_digest = {_digest(admin_key): ADMIN}
         self._networks: dict[str, list[Network]] = {}
         self._certified: dict[str, str] = {}  # the tenant of each name on a certificate
+        self._deleted: set[str] = set()  # tenants
         self._unreadable: set[tuple[str, str]] = set()  # by kind and name
         self.record_store = record_store
         record_store.follow(self._take)
@@ -138,6 +139,11 @@ class Register:
     def _new_tenant(self, name: str) -> Tenant:
         check_tenant_name(name)
         self.check_spelling(name)
+        if name in self._deleted:
+            message = (
+                f"a deleted tenant was named {name!r}, and a new one would see its usage and traces; choose another"
+            )
+            raise RequestError(message, status=409, code="conflict", param="tenant")
         return Tenant(name=name)
 
     def _take(self, kind: str, name: str, body: str | None) -> None:
@@ -154,7 +160,8 @@ class Register:
                     self.tenants.setdefault(key.tenant, Tenant(name=key.tenant))  # its record may come later
             case Tenant() as tenant:
                 self._take_tenant(tenant)
-            case None if kind == "tenant" and name in self.tenants:
+            case None if kind == "tenant":
+                self._deleted.add(name)
                 self._take_tenant(Tenant(name=name))  # which frees its reservation and its certificates
                 if not self._keys_of(name):
                     del self.tenants[name]

@@ -34,7 +34,8 @@ class SubstrateError(Exception):
         self.message = message
         self.status = status or self.status
         self.code = code or self.code
-        self.param, self.cause, self.fault = param, cause or self.cause, fault
+        self.param = param
+        self.cause, self.fault = cause or self.cause, fault
 
 
 class RequestError(SubstrateError):

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from substrate.backends.contract import Device
 from substrate.core.clock import now_ms
@@ -35,6 +35,7 @@ class StepLoop:
         self._runners: dict[Queue, Runner] = {}
         self._requests: dict[Job, EngineRequest] = {}
         self._batches: dict[StepPlan[Job], Batch] = {}  # running or paused
+        self._running: StepPlan[Job] | None = None
         self._repeating: RepeatedBatch | None = None  # if that is what runs
         self._alarm: asyncio.TimerHandle | None = None
         self._probes: set[EngineRequest] = set()
@@ -81,6 +82,8 @@ class StepLoop:
         if request.has_ended:
             return
         request.has_ended, request.error = True, error
+        if self._running and self.running_since_ms is not None:
+            self._note_busy(self._running, request.jobs, now_ms() - self.running_since_ms)
         if request.making:
             request.making.cancel()
             request.making = None
@@ -168,9 +171,10 @@ class StepLoop:
         batch = self._batches[plan]
         busy_before_ms, self.running_since_ms = batch.step.busy_ms, started_ms
         self._repeating = repeated = batch if isinstance(batch, RepeatedBatch) else None
+        self._running = plan
         self._set_alarm()
         ended = await self._device.run(batch.step)
-        self.running_since_ms = self._repeating = None
+        self.running_since_ms = self._repeating = self._running = None
 
         if ended or repeated:
             self._commit(batch)
@@ -178,9 +182,7 @@ class StepLoop:
         requests = {self._requests[job] for job in plan.turns if job in self._requests}
         for request in requests:
             request.note_run(started_ms, stopped_ms, device_ms)
-        row_ms = (stopped_ms - started_ms) / sum(plan.turns.values())
-        for job in plan.turns.keys() & self._requests.keys():
-            self._requests[job].busy_ms += row_ms * plan.turns[job]
+        self._note_busy(plan, self._requests, stopped_ms - started_ms)
         as_planned = batch.rows == sum(plan.turns.values())
         if not (steps := repeated.steps if repeated else int(ended)):
             if repeated:
@@ -199,6 +201,10 @@ class StepLoop:
         for request in requests:
             self._report(request) if request.jobs else self.end(request)
         return stopped_ms
+
+    def _note_busy(self, plan: StepPlan[Job], jobs: Container[Job], ran_ms: float) -> None:
+        for job in filter(jobs.__contains__, plan.turns):
+            self._requests[job].busy_ms += ran_ms * plan.turns[job] / plan.work[1]
 
     def _begin(self, plan: StepPlan[Job], at_ms: float) -> bool:
         requests = {self._requests[job] for job in plan.turns}

@@ -5,11 +5,12 @@ each around a lost request that is drawn at random. What a change does to their 
 """
 
 import dataclasses
+import functools
 import math
 import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,6 +24,9 @@ from substrate.ipc.parcels import remote
 
 GOAL = 0.99
 _BUDGET_FACTORS = 1.5, 2, 4
+_MOST_SLOWDOWN = 1.6
+# A lone node's traces show nothing of what passing requests on costs. On one core, steps then took this much longer.
+_IN_A_GRID = 1.13
 _MOST_DOUBLINGS = 7  # of the nodes that are added
 _WORTHWHILE = 0.005  # of the requests: a smaller gain is no reason for a node
 _ENGINES = 4  # are simulated at most for today's; with more, only their part of the traffic is
@@ -215,17 +219,25 @@ async def _lost_times(store: Traces, period: Selection, pool: _Pool, count: int)
 
 @remote
 def forecast(pool: _Pool, allotments: Allotments) -> Forecasts:
-    def on_time(nodes: int, budget_factor: float = 1) -> dict[str, float]:
+    @functools.cache
+    def run(nodes: int, budget_factor: float, slowdown: float) -> dict[str, float]:
         engines = round(pool.engines * nodes / pool.nodes)
         simulated = max(min(engines // pool.one_in, 2 * _ENGINES), 1)
         part, ratios = simulated * pool.one_in / engines, defaultdict[str, list[float]](list)
         for window in pool.windows:
-            was_lost, would_be = replay(window, simulated, part, budget_factor, allotments)
+            was_lost, would_be = replay(window, simulated, part, budget_factor, slowdown, allotments)
             for name in +was_lost:
                 ratios[name].append(would_be[name] / was_lost[name])
         left = {name: sum(each) / len(each) if (each := ratios[name]) else 1 for name in pool.lost}
         return {x: max(1 - pool.lost[x] * left[x] / count, 0) for x, count in pool.budgeted.items() if count}
 
+    def lost_at(slowdown: float) -> float:
+        return sum(pool.budgeted[name] * (1 - share) for name, share in run(pool.nodes, 1, slowdown).items())
+
+    def on_time(nodes: int, budget_factor: float = 1) -> dict[str, float]:
+        return run(nodes, budget_factor, fitted * (_IN_A_GRID if nodes > pool.nodes == 1 else 1))
+
+    fitted = _fit_slowdown(lost_at, sum(pool.lost.values()))
     # Nodes are added in doubling steps while that helps, and then once half a step is taken back.
     by_nodes, step = {pool.nodes: on_time(pool.nodes)}, -(-pool.nodes // 8)
     for more in (step << n for n in range(_MOST_DOUBLINGS)):
@@ -243,6 +255,17 @@ def forecast(pool: _Pool, allotments: Allotments) -> Forecasts:
         )
         for name in by_nodes[pool.nodes]
     }
+
+
+def _fit_slowdown(lost_at: Callable[[float], float], lost: int) -> float:
+    """A real engine also loses time to its front end, and keeps wider margins after each stall. So the simulated ones
+    are slowed until they lose what the real ones did. Losses that no such slowdown explains had another cause."""
+    low, high = 1.0, _MOST_SLOWDOWN
+    if lost_at(low) >= 0.97 * lost or lost_at(high) < lost:
+        return low
+    for _ in range(2):
+        low, high = (middle, high) if lost_at(middle := (low + high) / 2) < lost else (low, middle)
+    return low + (high - low) * (lost - lost_at(low)) / (lost_at(high) - lost_at(low))
 
 
 def _model(name: str, sums: Counter[str], nodes: list[WithNodes], budgets: list[WithBudgets]) -> ModelCapacity:

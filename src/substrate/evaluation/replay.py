@@ -77,16 +77,18 @@ class _Model:
 
 
 class _Engine(SimulatedEngine):
-    def __init__(self, models: Sequence[_Model], allotments: Allotments, draw: random.Random) -> None:
+    def __init__(self, models: Sequence[_Model], slowdown: float, allotments: Allotments, draw: random.Random) -> None:
         super().__init__(allotments, _LOADED_MS)
         self._models, self._draw, self._noise = {each.queue: each for each in models}, draw, 0.0
-        self.on_time = set[SimulatedJob]()
+        self.on_time, self._slowdown = set[SimulatedJob](), slowdown
         self.calibrate((each.queue, probe) for each in models for probe in each.probes())
         self._noise = _NOISE
 
     def step_ms(self, plan: StepPlan[Any]) -> float:
         model = self._models[plan.queue]
-        return (model.step_ms + model.row_ms * plan.work[1]) * self._draw.lognormvariate(0, self._noise)
+        return (
+            (model.step_ms + model.row_ms * plan.work[1]) * self._slowdown * self._draw.lognormvariate(0, self._noise)
+        )
 
     def end(self, job: SimulatedJob, end: End) -> None:
         super().end(job, end)
@@ -96,13 +98,13 @@ class _Engine(SimulatedEngine):
 
 def is_replayed(trace: Trace) -> bool:
     """The others end as they did, whatever the hardware."""
-    if trace.outcome in ("invalid", "failed", "unreachable"):
+    if trace.outcome in ("invalid", "failed", "unreachable") or trace.kind == "tokenize":
         return False
     return trace.cause not in ("limit", "not_ready") and bool(trace.busy_ms or trace.outcome != "cancelled")
 
 
 def replay(
-    window: Window, engines: int, part: float, budget_factor: float, allotments: Allotments
+    window: Window, engines: int, part: float, budget_factor: float, slowdown: float, allotments: Allotments
 ) -> tuple[Counter[str], Counter[str]]:
     """By model, how many counted requests were not on time, and how many of them would not be. Only a random `part` of
     the traffic is run, so that a few engines can stand for many."""
@@ -113,7 +115,7 @@ def replay(
     models = {name: _Model.of(traces) for name, traces in weighed.items() if traces}
     latest = {name: weighed[name][0] for name in models}
     lengths = {name: [x.output_tokens for x in weighed[name] if x.outcome == "answered"] for name in models}
-    devices = [_Engine(list(models.values()), allotments, draw) for _ in range(engines)]
+    devices = [_Engine(list(models.values()), slowdown, allotments, draw) for _ in range(engines)]
     counted: list[tuple[Trace, SimulatedJob | None]] = []
     for index, trace in enumerate(window.traces):
         if draw.random() >= part:

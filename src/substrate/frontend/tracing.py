@@ -90,8 +90,9 @@ def trace_of(call: Call[Any], own_node: str, raised: BaseException | None) -> tu
 def _cause(call: Call[Any], error: Exception | None, outcome: Outcome, latency_ms: float) -> Cause | None:
     if outcome == "refused" and isinstance(error, SubstrateError):
         return error.cause or _REFUSALS[error.code]
-    # An upstream's own time is all of its `compute_ms`.
-    return None if outcome == "failed" else cause_of_delay(call.busy_ms or call.compute_ms, latency_ms)
+    is_relayed = call.has_begun and not call.estimate  # all that it did not wait here was its upstream's time
+    own_ms = latency_ms - call.queue_ms if is_relayed else call.busy_ms
+    return None if outcome == "failed" else cause_of_delay(own_ms, latency_ms)
 
 
 def _mistake(error: RequestError) -> tuple[str | None, str]:

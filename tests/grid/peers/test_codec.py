@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from substrate.core.budget import Budget
 from substrate.core.errors import BudgetError, Failure
+from substrate.core.traces import Estimate
 from substrate.grid.peers import codec
 from substrate.grid.peers.messages import Hello
 from substrate.grid.secret import Secret
@@ -45,7 +46,7 @@ def test_a_call_with_a_field_from_a_later_release_is_marked_and_those_beside_it_
 
 def test_an_error_keeps_its_class_and_fields():
     error = BudgetError("too slow", status=503, code="budget_unmeetable")
-    error.predicted_ms = 12.5
+    error.predicted_ms, error.estimate, error.cause = 12.5, Estimate(1, 2, 3, 4, 0.5), "busy"
     arrived = codec.decode(codec.encode(Failure.of(error))).as_error()
     assert (type(arrived), vars(arrived)) == (BudgetError, vars(error))
 

@@ -105,7 +105,7 @@ function remove(name, me, changed) {
     content: [
       el("p", "Its keys are revoked for good, and the content that it retains is erased.",
         name === me.tenant && el("strong", " You are signed in with one of them.")),
-      el("p", "Its usage and traces stay, and a later tenant of the same name would see them."),
+      el("p", "Its usage and traces stay, so its name cannot be used again."),
     ],
     act: () => change("DELETE", path`/v1/admin/tenants/${name}`),
     done: `Deleted ${name}.`,
