@@ -20,6 +20,8 @@ class ActRequest(Request[Actions]):
     noise: Sequence[Sequence[float]] | None = None
     robot: str | None = None
     renamed: bool = False  # the cameras go by the network's own names, so the checkpoint's renaming is not needed
+    previous: Sequence[Sequence[float]] | None = None  # the last chunk's actions, from this observation's tick on
+    delay: int = 0  # how many of those will have run when the answer comes
 
     @property
     def line(self) -> str | None:
