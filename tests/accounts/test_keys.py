@@ -161,6 +161,16 @@ async def test_a_deleted_tenant_stays_so_and_alike_ones_that_were_stored_still_w
         assert [bool(accounts.register.find(key).revoked) for key in (kept, gone)] == [False, True]
 
 
+async def test_a_node_that_hears_of_a_deletion_before_the_revocations_keeps_the_name_from_others(tmp_path):
+    async with open_accounts(tmp_path, "sk-admin") as accounts:
+        register = accounts.register
+        key, _ = await register.add_key("gone", KeyTerms())
+        await register.record_store.change(lambda: {("tenant", "gone"): None})
+        await register.change_key(key.id, revoked=time.time())
+        with pytest.raises(RequestError, match="a deleted tenant"):
+            await register.add_key("gone", KeyTerms())
+
+
 def test_reservations_cannot_add_up_to_the_whole_server(http):
     ok(http.patch("/v1/admin/tenants/first", json={"reserved": 0.6}))
     assert "have reserved 0.6 (first)" in refusal(http.patch("/v1/admin/tenants/second", json={"reserved": 0.4}))[2]

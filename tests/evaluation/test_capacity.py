@@ -58,15 +58,15 @@ def report(tmp_path, monkeypatch):
     async def here(function, arguments, _):
         return function(*arguments)
 
-    async def report(traces):
+    async def report(traces, since=None, until=None):
         for trace in traces:
             evaluation.record(trace, None)
         await evaluation.store.apply(lambda _: None)
-        return await capacity(evaluation, None, None, {}, Allotments())
+        return await capacity(evaluation, since, until, {}, Allotments())
 
     monkeypatch.setattr(module.workers, "run", here)
     evaluation = Evaluation(tmp_path, Retention(86400, 2**30), "n")
-    yield lambda traces: asyncio.run(report(traces))
+    yield lambda *arguments: asyncio.run(report(*arguments))
     asyncio.run(evaluation.close())
 
 
@@ -104,3 +104,34 @@ def test_a_few_engines_stand_for_a_large_grid(report, monkeypatch):
     assert row.with_nodes[0].nodes == 12
     assert row.with_nodes[0].on_time == pytest.approx(row.on_time, abs=0.1)
     assert row.with_nodes[-1].on_time > 0.97 > row.on_time
+
+
+def test_only_the_period_is_replayed(report):
+    hopeless = served(poisson(5, 4, **CHAT | {"budget_ms": 100}))
+    earlier = [dataclasses.replace(x, id=f"~{x.id}", time=x.time - 100) for x in served(poisson(90, 1.5, **CHAT))]
+    (row,) = report(earlier + hopeless, START - 1).data
+    assert [each.on_time for each in row.with_nodes] == [0, 0]
+    assert not report([], None, 0).data
+
+
+def lost(count, **facts):
+    facts = {"tenant": "t", "model": "m", "node": "n", "outcome": "refused", "on_time": False, "budget_ms": 99} | facts
+    return [Trace(id=f"{facts['outcome']}{facts.get('cause')}{n}", time=START + n, **facts) for n in range(count)]
+
+
+def test_it_blames_no_cause_that_explains_little_and_foresees_nothing_without_estimates(report):
+    unbudgeted = lost(30, cause="limit", on_time=None, budget_ms=None)
+    (row,) = report(lost(9, cause="busy") + lost(1, cause="too_slow") + unbudgeted).data
+    assert (row.with_nodes, row.advice) == ([], "0% were on time; these traces have no estimates to replay")
+
+
+def test_many_tenants_of_many_models_do_not_pass_the_reports_limit(report, monkeypatch):
+    monkeypatch.setattr("substrate.evaluation.report.MAX_ROWS", 3)
+    traces = [x for m in "ab" for t in "cd" for x in lost(1, model=m, tenant=t, outcome="answered", on_time=True)]
+    assert [each.requests for each in report(traces).tenants] == [2, 2]
+
+
+def test_an_output_that_costs_next_to_nothing_does_not_stretch_a_prompt(report):
+    estimate = {"step_ms": 2, "input_ms": 900, "output_ms": 1e-4, "booked_outputs": 4, "cache_part": 0}
+    (row,) = report(lost(4, cause="too_slow", budget_ms=800, **estimate)).data
+    assert [row.with_nodes[0].on_time, row.with_budgets[-1].on_time] == [0, 1]

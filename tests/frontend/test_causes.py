@@ -56,6 +56,11 @@ def test_an_invalid_request_leaves_none_of_its_words(body):
     assert trace.fault and "SECRET" not in repr(trace)
 
 
+@pytest.mark.parametrize(("given", "kept"), [("tools['SECRET'].a", "tools"), ("a SECRET", None), ("a" * 99, None)])
+def test_an_upstreams_param_is_kept_only_as_far_as_it_is_a_name(given, kept):
+    assert traced(lambda _: RequestError("no", param=given)).param == kept
+
+
 async def test_a_server_tells_a_busy_device_from_a_limit_and_a_hopeless_budget(tiny):
     async with serving_here(tiny=tiny) as inside:
 

@@ -143,6 +143,7 @@ def block(**fields):
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
         ({"tool_choice": {"type": "any"}}, "no tool"),
+        ({"output_config": {"task_budget": {"type": "tokens", "total": 9}}}, "task_budget"),
         (block(type="document", source={"type": "base64", "data": "AAAA"}), "PDF"),
         (block(type="document", source={"type": "text", "data": "a"}, citations={"enabled": True}), "citations"),
         (block(type="image", source={"type": "file", "file_id": "a"}), "an image needs"),

@@ -158,17 +158,23 @@ class Register:
                 self._networks[name] = list(map(parse_network, key.networks or ()))
                 if not key.revoked:
                     self.tenants.setdefault(key.tenant, Tenant(name=key.tenant))  # its record may come later
+                self._forget_if_deleted(key.tenant)
             case Tenant() as tenant:
+                self._deleted.discard(name)
                 self._take_tenant(tenant)
             case None if kind == "tenant":
                 self._deleted.add(name)
                 self._take_tenant(Tenant(name=name))  # which frees its reservation and its certificates
-                if not self._keys_of(name):
-                    del self.tenants[name]
+                self._forget_if_deleted(name)
             case Price() as price:
                 self.prices[name] = price
             case None if kind == "price":
                 self.prices.pop(name, None)
+
+    def _forget_if_deleted(self, name: str) -> None:
+        """A node that catches up hears of the deletion before it hears that the keys were revoked."""
+        if name in self._deleted and not self._keys_of(name):
+            self.tenants.pop(name, None)
 
     def _take_tenant(self, tenant: Tenant) -> None:
         name = tenant.name

@@ -39,6 +39,7 @@ _NO_HELP = {
     "limit": "a key's limit refuses these requests",
     "not_ready": "the model was not loaded when they came",
 }
+_OTHERWISE = "the rest failed, never arrived, or were lost outside the device"
 
 
 @dataclass(frozen=True)
@@ -117,10 +118,13 @@ async def capacity(
     store: Traces, since: float | None, until: float | None, engines: Mapping[str, int], allotments: Allotments
 ) -> Capacity:
     """By default, of the last day. `engines` has each node's number of them."""
-    until = min(time.time(), until or math.inf)
+    until = min(time.time(), math.inf if until is None else until)
     period = Selection(since=(since := until - 86400 if since is None else min(since, until)), until=until)
-    rows = await store.report(period, ["model", "tenant", "node"], None)
-    models, tenants, nodes = (_sums(rows, name) for name in ("model", "tenant", "node"))
+    rows = await store.report(period, ["model", "node"], None)  # with tenants too, a large Grid's would be too many
+    models, nodes = _sums(rows, "model"), _sums(rows, "node")
+    tenants = _sums(await store.report(period, ["tenant"], None), "tenant")
+    for row in await store.report(dataclasses.replace(period, on_time=False), ["model"], None):
+        models.get(row["model"], Counter()).update(row["causes"])  # only of requests that had a budget
     losing = [pool for pool in _pools(rows) if any(models[x]["budgeted"] > models[x]["on_time"] for x in pool[0])]
     forecasts: Forecasts = {}
     for names, holders in losing:
@@ -157,9 +161,7 @@ def _sums(rows: Sequence[Row], by: str) -> dict[str, Counter[str]]:
     sums: dict[str, Counter[str]] = defaultdict(Counter)
     for row in rows:
         if row[by] is not None:
-            sums[row[by]].update(
-                {name: row[name] for name in ("offered", "budgeted", "on_time", "busy_s")} | row["causes"]
-            )
+            sums[row[by]].update({name: row[name] for name in ("offered", "budgeted", "on_time", "busy_s")})
     return dict(sorted(sums.items()))
 
 
@@ -237,6 +239,8 @@ def forecast(pool: _Pool, allotments: Allotments) -> Forecasts:
     def on_time(nodes: int, budget_factor: float = 1) -> dict[str, float]:
         return run(nodes, budget_factor, fitted * (_IN_A_GRID if nodes > pool.nodes == 1 else 1))
 
+    if not (weighed := {x.model for window in pool.windows for x in window.traces if x.step_ms is not None}):
+        return {}
     fitted = _fit_slowdown(lost_at, sum(pool.lost.values()))
     # Nodes are added in doubling steps while that helps, and then once half a step is taken back.
     by_nodes, step = {pool.nodes: on_time(pool.nodes)}, -(-pool.nodes // 8)
@@ -254,6 +258,7 @@ def forecast(pool: _Pool, allotments: Allotments) -> Forecasts:
             [WithBudgets(factor, round(shares[name], 4)) for factor, shares in by_factor.items()],
         )
         for name in by_nodes[pool.nodes]
+        if name in weighed
     }
 
 
@@ -283,23 +288,31 @@ def _is_short(model: ModelCapacity) -> bool:
 def _advice(sums: Counter[str], nodes: Sequence[WithNodes], budgets: Sequence[WithBudgets]) -> str:
     if not sums["budgeted"]:
         return "no request had a budget, so none was late"
-    if (share := sums["on_time"] / sums["budgeted"]) >= GOAL or not nodes:
-        return f"{_percent(share)} were on time" + ", so no more nodes are needed" * (share >= GOAL)
+    if (share := sums["on_time"] / sums["budgeted"]) >= GOAL:
+        return f"{_percent(share)} were on time, so no more nodes are needed"
+    if not nodes:
+        unknown = f"{_percent(share)} were on time; these traces have no estimates to replay"
+        return f"no number of nodes helps: {why}" if (why := _why_lost(sums, share)) else unknown
     longer = next((each for each in budgets if each.on_time >= GOAL), None)
     instead = f"budgets {longer.factor:g} times as long would keep {_percent(longer.on_time)}" if longer else ""
     most = max(each.on_time for each in nodes[1:])
     enough = next(each for each in nodes[1:] if each.on_time >= (GOAL if most >= GOAL else most - _WORTHWHILE))
-    cause = max(_NO_HELP, key=sums.__getitem__)
-    why = _NO_HELP[cause] if sums[cause] else "the rest failed, never arrived, or were an upstream's"
+    why = _why_lost(sums, max(most, share))
     if nodes[0].on_time >= GOAL:
         return "these nodes should have kept 99%: look for stalls, a slow network or other programs on their machines"
     if most - max(share, nodes[0].on_time) < _WORTHWHILE:
-        return f"no number of nodes helps: {why}" + f"; {instead}" * bool(instead)
+        return f"no number of nodes helps: {why or _OTHERWISE}" + f"; {instead}" * bool(instead)
     more = enough.nodes - nodes[0].nodes
     added = f"{_NUMBERS[more] if more < len(_NUMBERS) else more} more node{'s' * (more > 1)}"
     if most >= GOAL:
         return f"{added} would keep {_percent(enough.on_time)}" + f", or {instead}" * bool(instead)
-    return f"{added} would keep {_percent(enough.on_time)}" + f"; for the rest, {why}" * bool(sums[cause])
+    return f"{added} would keep {_percent(enough.on_time)}" + f"; for the rest, {why}" * bool(why)
+
+
+def _why_lost(sums: Counter[str], kept: float) -> str | None:
+    """If causes that no node removes explain most of what is still lost."""
+    is_explained = 2 * sum(sums[cause] for cause in _NO_HELP) >= max((1 - kept) * sums["budgeted"], 1)
+    return _NO_HELP[max(_NO_HELP, key=sums.__getitem__)] if is_explained else None
 
 
 def _percent(share: float) -> str:

@@ -22,6 +22,9 @@ _WAY_MS = 4.0  # of a budget, for the front end's work before and after the engi
 _TRIES = 3  # engines that a request is offered to
 _TASK_ROWS = 32  # of a model's usual request, if it writes no tokens
 _PAGE_ROWS = 16
+_MOST_PROMPT_STEPS = (
+    16  # where an output costs next to nothing, as on a GPU, an image or a sound makes millions of rows
+)
 _LOADED_MS = -60_000.0
 
 
@@ -54,11 +57,15 @@ class _Model:
         ]
         longest = max((x.input_ms or 0) / output_ms + max(x.booked_outputs or 0, x.output_tokens) for x in weighed)
         pages = int(max(median(caches), 2 * longest) / _PAGE_ROWS) + 2 if caches else 2**31
-        return cls(Queue(256, 64, _PAGE_ROWS, pages), max(step_ms, 1e-3), output_ms, writes=True)
+        rows = max(round(max(x.input_ms or 0 for x in weighed) / output_ms / _MOST_PROMPT_STEPS), 256)
+        return cls(Queue(rows, 64, _PAGE_ROWS, pages), max(step_ms, 1e-3), output_ms, writes=True)
 
     def probes(self) -> list[Demand]:
         if self.writes:
-            return probe_demands(self.queue, self.queue.pages * _PAGE_ROWS)
+            # Rows include attention. Without a full step far into a prompt, the scheduler would guess at more.
+            rows = min(self.queue.max_rows, context := self.queue.pages * _PAGE_ROWS)
+            far = min(_MOST_PROMPT_STEPS * rows, context)
+            return [*probe_demands(self.queue, context), *(Demand(rows, end, is_whole=True) for end in (rows, far))]
         return [Demand(encoder_task=EncoderTask(self.queue, rows, 1)) for rows in (4, _TASK_ROWS, 8 * _TASK_ROWS)]
 
     def job(self, trace: Trace, like: Trace, outputs: int, start: float, budget_factor: float) -> SimulatedJob:

@@ -129,7 +129,7 @@ def read_sample(database: sqlite3.Connection, selection: Selection, sample: Samp
     query = f"""SELECT {_FIELDS} FROM traces INDEXED BY traces_by_time
         WHERE time >= ? AND time < ? AND model IN (SELECT value FROM json_each(?)) AND random() % ? = 0
         ORDER BY time {"DESC" * sample.is_back} LIMIT ?"""
-    window = (since, sample.time) if sample.is_back else (sample.time, until)
+    window = (since, min(sample.time, until)) if sample.is_back else (max(sample.time, since), until)
     rows = database.execute(query, (*window, json.dumps(sample.models), sample.one_in, sample.limit)).fetchall()
     return [_to_trace(tuple(row)) for row in rows[:: -1 if sample.is_back else 1]]
 

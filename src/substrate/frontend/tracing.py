@@ -1,5 +1,6 @@
 """How a call has ended: its outcome and the cause of that, and what is billed."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,7 @@ _REFUSALS: dict[str, Cause] = {
     "model_loading": "not_ready",
     "shutting_down": "not_ready",
 }
+_PARAMETER = re.compile(r"[\w-]{1,40}(?=[.\[]|\Z)", re.ASCII)
 _FAULTS = {
     "context_length_exceeded": "it is longer than the model takes",
     "invalid_audio": "it is no recording that can be read, or is too long",
@@ -96,8 +98,10 @@ def _cause(call: Call[Any], error: Exception | None, outcome: Outcome, latency_m
 
 
 def _mistake(error: RequestError) -> tuple[str | None, str]:
-    """The parameter and its fault. A name within a parameter, such as a camera's, may be the caller's own."""
-    param = error.param.partition(".")[0] if error.param and error.fault != UNKNOWN_FIELD else None
+    """The parameter and its fault. A name within a parameter, such as a camera's, may be the caller's own, and an
+    upstream may give any text for one."""
+    named = _PARAMETER.match(error.param or "") if error.fault != UNKNOWN_FIELD else None
+    param = named[0] if named else None
     return param, error.fault or _FAULTS.get(error.code, "its value is not allowed" if param else "it is malformed")
 
 

@@ -82,6 +82,7 @@ class OutputFormat(Struct):
 class OutputConfig(Struct):
     effort: Effort | None = None
     format: OutputFormat | None = None
+    task_budget: Refused = None
 
 
 class ContextEdit(Struct):
@@ -126,6 +127,9 @@ class MessageParameters(Parameters, kw_only=True):  # type: ignore[call-arg]
 
     def to_request(self) -> GenerateRequest:
         check_supported(self, _UNSUPPORTED)
+        if self.output_config and self.output_config.task_budget is not None:
+            message = "task_budget is not supported; leave it out"
+            raise RequestError(message, code="unsupported_parameter", param="output_config")
         for edit in (self.context_management and self.context_management.edits) or ():
             if not edit.type.startswith("clear_thinking"):  # which a model's own template sees to
                 message = f"the edit {edit.type!r} is not supported; shorten the messages yourself"
