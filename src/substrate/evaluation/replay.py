@@ -22,9 +22,7 @@ _WAY_MS = 4.0  # of a budget, for the front end's work before and after the engi
 _TRIES = 3  # engines that a request is offered to
 _TASK_ROWS = 32  # of a model's usual request, if it writes no tokens
 _PAGE_ROWS = 16
-_MOST_PROMPT_STEPS = (
-    16  # where an output costs next to nothing, as on a GPU, an image or a sound makes millions of rows
-)
+_MOST_PROMPT_STEPS = 16  # where an output costs next to nothing, an image or a sound makes millions of rows
 _LOADED_MS = -60_000.0
 
 
