@@ -7,6 +7,7 @@ BIN := .venv/bin
 SPEECH := /usr/share/pocketsphinx/test/data
 CLIENTS := .venv/triton/installed .venv/openpi/installed
 FRAMEWORKS := .venv/frameworks/installed
+LEROBOT := .venv/lerobot/installed
 NODE_CLIENT := .venv/node/installed
 # Ubuntu's package of Chromium only fetches a snap, which cannot see the tests' files.
 BROWSER := $(if $(filter ubuntu,$(shell . /etc/os-release && echo $$ID $$ID_LIKE)),.venv/chromium/installed,chromium)
@@ -31,7 +32,7 @@ test test-full: lint | $(TEST_PROGRAMS) $(BROWSER) $(SPEECH) $(CLIENTS)
 test:
 	$(PYTEST) -m "not full" $(ARGS)
 
-test-full: | $(FULL_PROGRAMS) $(FRAMEWORKS) $(NODE_CLIENT) $(BIN)/grpcurl $(BIN)/helm
+test-full: | $(FULL_PROGRAMS) $(FRAMEWORKS) $(LEROBOT) $(NODE_CLIENT) $(BIN)/grpcurl $(BIN)/helm
 	$(PYTEST) $(ARGS)
 
 lint: .venv/.test
@@ -41,7 +42,7 @@ lint: .venv/.test
 	$(BIN)/lint-imports --no-logo
 
 BENCHMARK ?= generation
-benchmark: .venv/.benchmark | $(PEER_PROGRAMS) nats-server $(SPEECH)
+benchmark: .venv/.benchmark | $(PEER_PROGRAMS) nats-server $(SPEECH) $(if $(filter robots,$(BENCHMARK)),$(LEROBOT))
 	ORT_DISABLE_TELEMETRY=1 PATH="$(CURDIR)/$(BIN):$$PATH" python -m benchmarks.$(BENCHMARK) $(ARGS)
 
 soak: .venv/.test | nats-server $(SPEECH)
@@ -49,8 +50,8 @@ soak: .venv/.test | nats-server $(SPEECH)
 
 # Python's packages. Each set has a stamp, which is renewed when the dependencies change.
 .venv/.server: EXTRAS := server
-.venv/.test: EXTRAS := server,convert,speech,test
-.venv/.benchmark: EXTRAS := server,convert,speech,test,benchmark
+.venv/.test: EXTRAS := server,convert,speech,lerobot,test
+.venv/.benchmark: EXTRAS := server,convert,speech,lerobot,test,benchmark
 .venv/.server .venv/.test .venv/.benchmark: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --editable ".[$(EXTRAS)]"
 	touch $@
@@ -110,6 +111,13 @@ $(NODE_CLIENT): | $(BIN)/pip
 	@$(call from_conda_forge,$(@D))
 	PATH="$(CURDIR)/$(@D)/bin:$$PATH" npm install --prefix $(@D)/client --no-package-lock --ignore-scripts \
 		--no-audit --no-fund openai@7 zod@4
+	touch $@
+
+# LeRobot needs Python 3.12, and PyPI's torch would bring gigabytes of CUDA.
+$(LEROBOT): PACKAGES := python=3.12 pip pytorch-cpu 'torchvision=*=cpu*' 'numpy<2.3'
+$(LEROBOT): | $(BIN)/pip
+	@$(call from_conda_forge,$(@D))
+	$(@D)/bin/python -m pip install "lerobot[smolvla,pi,remote]==0.7.0"
 	touch $@
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
