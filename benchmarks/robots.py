@@ -1,11 +1,13 @@
-"""SmolVLA beside PyTorch; its budget beside chat; and the example arm while its server is frozen, killed and restarted.
+"""A policy beside LeRobot; SmolVLA's budget beside chat; and the example arm while its server is frozen, killed and
+restarted. The checkpoints that LeRobot saves for `speed` are kept with the peers, and π0.5's takes 9 GB.
 
-python -m benchmarks.robots [--rounds 7] [speed] [chat] [tiny] [smolvla]
+python -m benchmarks.robots [speed] [chat] [tiny] [smolvla] [--policy smolvla|pi05|act] [--weights int8 bf16]
 """
 
 import argparse
 import asyncio
 import itertools
+import json
 import os
 import re
 import signal
@@ -14,30 +16,91 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from statistics import median
 
 import httpx
-import torch
+import numpy as np
 import uvloop
 
 from benchmarks import servers
-from benchmarks.encoders import figures, race
-from substrate import AsyncClient, BudgetError
+from benchmarks.peers.seeded_policies import DELAY, seeded_request
+from substrate import AsyncClient, BudgetError, Client
 from substrate.cli.output import print_table
-from tests.support.policies import CASE, OBSERVATION, make_smolvla, make_tiny_policy
-from tests.support.torch_policy import TorchPolicy
+from tests.support.policies import OBSERVATION, make_smolvla, make_tiny_policy
 
 UP_S, DOWN_S = 25, 8  # each stretch, for a chunk that is shorter than these
+LEROBOT = ".venv/lerobot/bin/python", "-m", "benchmarks.peers.lerobot_policies"
 
 
-async def speed(server, folder, rounds):
-    async with AsyncClient(api_key=servers.KEY, base_url=server.url) as client:
-        given = OBSERVATION | {"noise": CASE["noise"][0]}
-        rivals = {"PyTorch": partial(TorchPolicy(folder), **given), "Substrate": partial(client.act, "arm", **given)}
-        times, _ = await race(rivals, rounds, 1)
-    print_table([figures(times, name, "PyTorch") for name in rivals])
+def saved_by_lerobot(policy):
+    if not (folder := servers.PEERS / f"lerobot-{policy}").exists():
+        subprocess.run([*LEROBOT, "make", policy, unfinished := folder.with_suffix(".partial")], check=True)
+        unfinished.rename(folder)
+    return folder
+
+
+def lerobots_answers(folder, dtype, rounds):
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch, "answers.npz")
+        subprocess.run([*LEROBOT, "time", folder, dtype, str(rounds), str(servers.THREADS), out], check=True)
+        return dict(np.load(out))
+
+
+def rms(values):
+    return float(np.sqrt(np.mean(np.square(values))))
+
+
+def our_figures(folder, weights, rounds, expected):
+    """Guided chunks and plain ones take turns. The jump is at the first action of the new chunk that would run."""
+    config, times = json.loads((folder / "config.json").read_text()), {"plain": [], "guided": []}
+    with (
+        servers.substrate({"arm": folder}, weights) as server,
+        Client(api_key=servers.KEY, base_url=server.url) as client,
+    ):
+
+        def timed(kind, request):
+            started = time.perf_counter()
+            actions = np.array(client.act("arm", **request))
+            times[kind].append((time.perf_counter() - started) * 1000)
+            return actions
+
+        actions, later = np.array(client.act("arm", **seeded_request(config))), seeded_request(config, 1)
+        previous = expected["actions"][len(actions) // 2 :]
+        for _ in range(rounds):
+            plain = timed("plain", later)
+            if "guided" in expected:
+                guided = timed("guided", later | {"previous": previous, "delay": DELAY})
+    row = {"median_ms": median(times["plain"]), "error_%": error_of(actions, expected["actions"])}
+    if "guided" in expected:
+        row["guided_error_%"] = error_of(guided, expected["guided"])
+        row["jump_%"] = 100 * rms(guided[DELAY] - previous[DELAY]) / rms(plain[DELAY] - previous[DELAY])
+        row["guidance_time_%"] = 100 * (median(times["guided"]) / row["median_ms"] - 1)
+    return row
+
+
+def error_of(actions, expected):
+    return 100 * rms(actions - expected) / rms(expected)
+
+
+def speed(policy, rounds, formats):
+    """One side runs at a time. Errors are against LeRobot in float32, its only type for ACT on a processor."""
+    folder, is_flow = saved_by_lerobot(policy), policy != "act"
+    theirs = {dtype: lerobots_answers(folder, dtype, rounds) for dtype in ["float32", *["bfloat16"] * is_flow]}
+    expected = theirs["float32"]
+    rows = {
+        f"LeRobot {dtype}": {
+            "median_ms": 1000 * median(x["times_s"]),
+            "error_%": error_of(x["actions"], expected["actions"]),
+        }
+        for dtype, x in theirs.items()
+    }
+    fastest_ms = min(row["median_ms"] for row in rows.values())
+    for weights in formats if is_flow else [None]:
+        rows[f"Substrate {weights or 'float32'}"] = our_figures(folder, weights, rounds, expected)
+    for name, row in rows.items():
+        figures = row | {"time_ratio": row["median_ms"] / fastest_ms}
+        print(f"{policy}, {name}:", ", ".join(f"{key} {value:.2f}" for key, value in figures.items()), flush=True)
 
 
 async def beside_chat(server, count=40):
@@ -98,19 +161,21 @@ def outages(folder, rate):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["speed", "chat", "tiny", "smolvla"])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--policy", choices=["smolvla", "pi05", "act"], default="smolvla")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--weights", nargs="+", default=["int8"])
     parser.add_argument("--rate", type=float, default=10, help="of the arm with SmolVLA")
     options = parser.parse_args()
-    torch.set_num_threads(servers.THREADS)
     print(servers.hardware())
+    if "speed" in options.parts:
+        speed(options.policy, options.rounds, options.weights)
+    if options.parts == ["speed"]:
+        return
     with tempfile.TemporaryDirectory() as folder:
         large, tiny = make_smolvla(Path(folder, "large")), make_tiny_policy(Path(folder, "tiny"))
-        if {"speed", "chat"} & set(options.parts):
+        if "chat" in options.parts:
             with servers.substrate({"arm": large, "chat": servers.SMALL}) as server:
-                if "speed" in options.parts:
-                    uvloop.run(speed(server, large, options.rounds))
-                if "chat" in options.parts:
-                    uvloop.run(beside_chat(server))
+                uvloop.run(beside_chat(server))
         for name, policy, rate in (("tiny", tiny, 30), ("smolvla", large, options.rate)):
             if name in options.parts:
                 print(f"\n{name} at {rate:g} Hz", flush=True)

@@ -11,7 +11,7 @@ from substrate import AsyncClient
 from substrate.api.openpi.keys import Keys
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.act.observations import ObservationReader
+from substrate.tasks.act.flows import flow_reader
 from tests.support.policies import CASE, OBSERVATION, edit_step, make_tiny_policy
 from tests.support.programs import load_model, relative_error
 from tests.support.servers import KEY, serving_here
@@ -73,7 +73,7 @@ def test_other_normalisations_bring_their_bounds_to_one(folder, mode, low, high)
     edit_step(folder, "unnormalizer_processor", norm_map={"ACTION": mode})
     bounds = {f"action.{low}": np.arange(6.0), f"action.{high}": np.arange(6.0) * 3 + 1}
     save_file(bounds, next(folder.glob("policy_postprocessor_*.safetensors")))
-    actions = ObservationReader(Checkpoint.open(str(folder))).actions(np.float32([[-1] * 32, [1] * 32]))
+    actions = flow_reader(Checkpoint.open(str(folder))).actions(np.float32([[-1] * 32, [1] * 32]), [0] * 6)
     np.testing.assert_allclose(actions, list(bounds.values()))
 
 
@@ -132,7 +132,7 @@ async def test_a_fine_tuned_checkpoint_takes_the_inputs_of_its_data_and_not_of_i
 def test_an_openpi_robots_cameras_are_renamed_once(folder):
     swap = {"observation.images.top": "observation.images.wrist", "observation.images.wrist": "observation.images.top"}
     edit_step(folder, "rename_observations_processor", rename_map=swap)
-    reader = ObservationReader(Checkpoint.open(str(folder)))
+    reader = flow_reader(Checkpoint.open(str(folder)))
     given = {"prompt": "go", "state": [0] * 6, "top": [[[0.0] * 3]], "wrist": [[[0.0] * 3] * 2]}
     request = Keys.of({}, list(reader.cameras), reader.renames).request("arm", given, "a")
     assert [frame.bytes for frame in reader.read(request).frames] == [48, 24]

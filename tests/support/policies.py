@@ -1,4 +1,4 @@
-"""SmolVLA checkpoints in LeRobot's format, with a seeded action expert. They prove arithmetic, and have no skill.
+"""Checkpoints in LeRobot's format, with seeded weights. They prove arithmetic, and have no skill.
 
 python -m tests.support.policies tiny|smolvla FOLDER
 """
@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from benchmarks.peers.seeded_policies import seeded_weight
 from substrate.core.progress import silent
 from substrate.models.checkpoint import Checkpoint
 from tests.support.encoders import make_idefics
@@ -53,6 +54,15 @@ def make_tiny_policy(folder, **changes):
     sizes = {"vlm_model_name": "backbone", "resize_imgs_with_padding": [30, 30], "expert_width_multiplier": 0.7}
     make_smolvla(folder, **sizes | changes)
     edit_step(folder, "tokenizer_processor", tokenizer_name="backbone")
+    return folder
+
+
+def make_recorded(folder, case):
+    """As LeRobot 0.7 saved it for benchmarks/peers/lerobot_policies.py. Its `answers.npz` has what LeRobot answered."""
+    shutil.copytree(DATA / "lerobot" / case, folder, dirs_exist_ok=True)
+    listed, types = json.loads((folder / "tensors.json").read_text()), {"F32": np.float32, "BF16": ml_dtypes.bfloat16}
+    tensors = {name: seeded_weight(name, shape).astype(types[dtype]) for name, (dtype, *shape) in listed.items()}
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 

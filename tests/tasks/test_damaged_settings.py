@@ -15,7 +15,7 @@ from substrate.core.errors import RequestError, SetupError
 from substrate.core.requests import Image
 from substrate.core.transcription import TranscribeRequest
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.act.observations import ObservationReader
+from substrate.tasks.act.flows import flow_reader
 from substrate.tasks.transcribe.layout import Cut
 from substrate.tasks.transcribe.settings import SpeechReader
 from substrate.tasks.transcribe.window import Window
@@ -58,7 +58,7 @@ def test_a_policy_is_refused_or_its_inputs_and_actions_are_finite(policy, copy_o
         value = data.draw(st.sampled_from([0, -1, np.nan, np.inf, True, np.complex64(1)]))
         save_file(stored | {name: np.full(shape, value)}, statistics)
     try:
-        reader = ObservationReader(Checkpoint.open(str(folder)))
+        reader = flow_reader(Checkpoint.open(str(folder)))
     except SetupError:
         return
     cameras = dict.fromkeys(reader.cameras, Image(saved(speckles())))
@@ -68,7 +68,9 @@ def test_a_policy_is_refused_or_its_inputs_and_actions_are_finite(policy, copy_o
         assert "absurdly far" in error.message or "the policy takes" in error.message
         return
     squares = [frame.square(30, units) for frame, units in zip(observation.frames, reader.camera_units, strict=True)]
-    assert all(np.isfinite(each).all() for each in (observation.state_row, *squares, reader.actions(observation.noise)))
+    assert all(
+        np.isfinite(each).all() for each in (observation.last_row, *squares, reader.actions(observation.noise, []))
+    )
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("C64", 48), ("F32", 20)])
@@ -78,7 +80,7 @@ def test_statistics_that_are_no_plain_numbers_are_refused(policy, copy_of, dtype
     header = json.dumps({name: {"dtype": dtype, "shape": [6], "data_offsets": at} for name, at in places.items()})
     statistics.write_bytes(struct.pack("<Q", len(header)) + header.encode() + bytes(2 * size))
     with pytest.raises(SetupError, match=r"is damaged|cannot be read"):
-        ObservationReader(Checkpoint.open(str(folder)))
+        flow_reader(Checkpoint.open(str(folder)))
 
 
 def grammar_with(folder, **changes):

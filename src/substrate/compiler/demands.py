@@ -73,6 +73,8 @@ def _seen(plan: Plan, op: lower.Attend, rows: int, position: int) -> list[int]:
     memory = op.layer.memory
     if memory and op.mask in ("cross_all", "cross_filled"):
         return [memory.rows if op.mask == "cross_all" else plan.limits.max_cross_filled] * rows
+    if op.mask == "cross_and_own":
+        return [plan.limits.max_cross_filled + rows] * rows
     if op.mask not in ("earlier", "images"):
         return [min(rows, 2 * op.window - 1) if op.window else rows] * rows
     before, window = (plan.limits.max_cross_filled, 0) if memory else (0, plan.limits.windows[op.layer.table])

@@ -15,7 +15,8 @@ from substrate.graph import ops
 from substrate.graph.ops import Op, Tensor, Weight
 from substrate.models.lora import MAX_RANK
 
-CrossMask = Literal["cross_all", "cross_filled"]  # all of the cross-attention keys, or those that are filled
+# All of the cross-attention keys; those that are filled; or those and all of the sequence's own.
+CrossMask = Literal["cross_all", "cross_filled", "cross_and_own"]
 # The `row_stride` of a tensor that has one row for each sample request.
 PER_SAMPLE = -1
 # Of a `Routing` in kernels/experts.h: its head, and each of its entries.
@@ -236,10 +237,11 @@ def lower(graph: ops.Graph, bits: int, float8: bool = False) -> Lowered:
             case ops.DeltaRule():
                 op = Recur(**vars(op), first_head=recurrent_heads)
                 recurrent_heads += op.heads
-            case ops.CrossAttention(memory, scale):
+            case ops.CrossAttention(memory, scale, causal):
                 (queries, *own), layer = inputs, _layer_of(memory)
                 of_memory: CrossMask = "cross_filled" if memory.partly_filled else "cross_all"
-                op = Attend(layer, tensor.width // memory.width, scale, "earlier" if own else of_memory)
+                with_own: ops.AttentionMask | CrossMask = "earlier" if causal else "cross_and_own"
+                op = Attend(layer, tensor.width // memory.width, scale, with_own if own else of_memory)
                 inputs = (queries, *_write(layer, *own)) if own else inputs
             case ops.StoreCrossKV(memory):
                 inputs = _write(_layer_of(memory), *inputs)

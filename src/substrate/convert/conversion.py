@@ -15,7 +15,9 @@ from substrate.core.progress import Progress
 from substrate.models.checkpoint import Checkpoint
 from substrate.store.cache import cached, content_digest
 
-Part = Literal["detector", "image encoder", "mask decoder", "image classifier", "object detector", "depth estimator"]
+Part = Literal[
+    "detector", "image encoder", "mask decoder", "image classifier", "object detector", "depth estimator", "policy"
+]
 InputSize = tuple[int, int, bool]  # a width and a height, and whether every image has them
 
 # Raise it whenever the same checkpoint would become another graph.

@@ -153,9 +153,10 @@ def _apply(op: ops.Op, inputs: list[Floats], read: Read, given: Given) -> Any:
         case ops.StoreCrossKV(memory), [keys, values]:
             given.memories[memory] = keys, values
             return keys
-        case ops.CrossAttention(memory, scale), [queries, *own]:
+        case ops.CrossAttention(memory, scale, causal), [queries, *own]:
             keys, values = (np.vstack([left, *own[i : i + 1]]) for i, left in enumerate(given.memories[memory]))
-            return _attend(queries * scale, keys, values, memory.head_size, len(given.memories[memory][0]))
+            shared = len(given.memories[memory][0] if causal else keys)
+            return _attend(queries * scale, keys, values, memory.head_size, shared)
         case ops.Window(size, averaged=True), [x]:
             return x.reshape(-1, size, x.shape[1]).mean(axis=1)
         case ops.Window(size, stride, before), [x]:

@@ -273,10 +273,12 @@ def store_cross_kv(keys: Tensor, values: Tensor, memory: CrossKV) -> Tensor:
     return keys.then(ops.StoreCrossKV(memory), values)
 
 
-def cross_attend(queries: Tensor, memory: CrossKV, own: tuple[Tensor, Tensor] | None = None) -> Tensor:
-    """The decoder's half: every query attends to all of the memory, and to those of its `own` keys and values that
-    are not later. A partly filled memory has room for them."""
-    return queries.then(ops.CrossAttention(memory, memory.head_size**-0.5), *own or ())
+def cross_attend(
+    queries: Tensor, memory: CrossKV, own: tuple[Tensor, Tensor] | None = None, causal: bool = True
+) -> Tensor:
+    """The decoder's half: every query attends to all of the memory, and to its `own` keys and values: if it is
+    `causal`, to those that are not later. A partly filled memory has room for them."""
+    return queries.then(ops.CrossAttention(memory, memory.head_size**-0.5, causal), *own or ())
 
 
 def window(x: Tensor, size: int, stride: int = 1, before: int = 0) -> Tensor:

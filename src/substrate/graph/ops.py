@@ -313,6 +313,7 @@ class StoreCrossKV(Op):
 class CrossAttention(Op):
     memory: CrossKV
     scale: float
+    causal: bool = True  # among the rows' own keys
 
 
 @dataclass(frozen=True)

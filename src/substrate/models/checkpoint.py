@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
+from urllib.parse import quote
 
 import msgspec
 
@@ -21,6 +22,10 @@ T = TypeVar("T")
 
 ADAPTER_CONFIG = "adapter_config.json"
 INDEX = "model.safetensors.index.json"
+POLICY_STEPS = "policy_preprocessor.json"
+_TOKENIZER = "tokenizer"  # the folder in which LeRobot saves a policy's
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+_POLICY_TOKENIZER = [f"{_TOKENIZER}/{name}" for name in _TOKENIZER_FILES]
 _MISTRALS_COPY = "consolidated.safetensors"  # all the weights once more, under the names of Mistral's own library
 # Of a file that is read whole. Gemma's tokenizer has 33 MB, and the index of a large mixture of experts under 10.
 _MAX_MIB, _MAX_TOKENIZER_MIB = 32, 256
@@ -32,9 +37,7 @@ _SMALL_FILES = [
     ADAPTER_CONFIG,
     "generation_config.json",
     "hf_quant_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
+    *_TOKENIZER_FILES,
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
@@ -44,7 +47,7 @@ _SMALL_FILES = [
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     *(f"{folder}/config.json" for folder in ("1_Pooling", "1_LogitScore", *DENSE_FOLDERS)),
-    "policy_preprocessor.json",
+    POLICY_STEPS,
     "policy_postprocessor.json",
     INDEX,
 ]
@@ -79,6 +82,8 @@ class Checkpoint:
         reads_text = checkpoint.has("tokenizer_config.json") or checkpoint.has("special_tokens_map.json")
         if reads_text and not checkpoint.has("tokenizer.json"):
             hub.snapshot(pinned, _VOCABULARIES, progress, newest)
+        if checkpoint.has(POLICY_STEPS) and f'"{_TOKENIZER}"' in checkpoint.read_text(POLICY_STEPS):
+            hub.snapshot(pinned, _POLICY_TOKENIZER, progress, newest)
         return checkpoint
 
     def __str__(self) -> str:
@@ -89,10 +94,12 @@ class Checkpoint:
         """What another process opens to read the same."""
         return self.folder
 
-    def named_by_config(self, source: str) -> "Checkpoint":
-        """Another checkpoint that this one builds on. It may lie in this one's folder."""
-        place = str(self.folder / source) if source and self.has(source) else source
-        return Checkpoint.open(place, newest=self.newest)
+    def named_by_config(self, source: str, newest: bool = True) -> "Checkpoint":
+        """Another checkpoint that this one builds on. It may lie in this one's folder, as it does in a copy."""
+        inside = next((name for name in (folder_for_named(source), source) if source and self.has(name)), None)
+        if source == _TOKENIZER and not inside:
+            raise SetupError(f"{self}: its folder {_TOKENIZER} is missing; copy all that LeRobot saved")
+        return Checkpoint.open(str(self.folder / inside) if inside else source, newest=self.newest and newest)
 
     def has(self, name: str) -> bool:
         return os.path.exists(self.folder / name)  # noqa: PTH110  (Path's raises for a name that is too long)
@@ -177,6 +184,15 @@ class Checkpoint:
         paths += (path for path in self.folder.glob("*.safetensors") if path.name != _MISTRALS_COPY)
         return {str(path.relative_to(self.folder)): path for path in paths if path.is_file()}
 
+    def settings_files(self) -> dict[str, Path]:
+        """Its config and its tokenizer."""
+        names = "config.json", *_TOKENIZER_FILES, *_VOCABULARIES * (not self.has("tokenizer.json"))
+        return {name: self.folder / name for name in names if (self.folder / name).is_file()}
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """For a model whose config lacks its sizes. It downloads the weights if it has to."""
+        return {name: tensor.shape for name, tensor in self.stored_tensors(self.weight_files(silent)).items()}
+
     def weight_files(self, progress: Progress) -> list[Path]:
         """Downloads them if it has to."""
         names = sorted(set(self._weight_map().values())) if self._is_indexed() else ["model.safetensors"]
@@ -217,7 +233,9 @@ class Checkpoint:
         return self.has(INDEX) and (not self.has(whole) or whole in self._weight_map().values())
 
     def _small_files(self) -> list[str]:
-        return _SMALL_FILES + _VOCABULARIES * (not self.has("tokenizer.json"))
+        return (
+            _SMALL_FILES + _POLICY_TOKENIZER * self.has(POLICY_STEPS) + _VOCABULARIES * (not self.has("tokenizer.json"))
+        )
 
     def _dense_files(self) -> list[str]:
         return [f"{folder}/model.safetensors" for folder in DENSE_FOLDERS if self.has(f"{folder}/config.json")]
@@ -231,7 +249,7 @@ class Checkpoint:
         return path
 
     def _small_file(self, name: str) -> Path:
-        most_mib = _MAX_TOKENIZER_MIB if name == "tokenizer.json" else _MAX_MIB
+        most_mib = _MAX_TOKENIZER_MIB if Path(name).name == "tokenizer.json" else _MAX_MIB
         if (path := self._file(name)).stat().st_size > most_mib * 2**20:
             raise SetupError(f"{self}: {name} is larger than the limit of {most_mib} MiB")
         return path
@@ -250,6 +268,11 @@ class Checkpoint:
         if not isinstance(shards, dict) or not all(isinstance(n, str) and n == Path(n).name for n in shards.values()):
             raise SetupError(f"{self}: the weight_map of {INDEX} must name files in the same folder")
         return shards
+
+
+def folder_for_named(source: str) -> str:
+    """Where a copy or a bundle has another checkpoint that the model's config names."""
+    return f"named-{quote(source, safe='', errors='replace')}"
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from substrate.core.progress import Progress, begin_building
 from substrate.core.references import Reference
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.gguf.checkpoint import parts_at
+from substrate.models.policies import named_files
 from substrate.models.sources import file_of
 from substrate.models.voices import config_beside
 from substrate.registry.blueprints.vision import ready_files
@@ -54,7 +55,7 @@ class Places(NamedTuple):
 def files_at(pinned: str) -> tuple[dict[str, Path], str]:
     """Those that a model may read, by their names; and the name of the one that is its source, if that is no folder."""
     if not (file := file_of(pinned)):
-        files = (checkpoint := Checkpoint.open(pinned)).files()
+        files = (checkpoint := Checkpoint.open(pinned)).files() | named_files(checkpoint)
         if ready := checkpoint.ready_onnx():
             files = {x: path for x, path in files.items() if ".safetensors" not in x} | ready_files(checkpoint, ready)
         return files, ""

@@ -216,7 +216,7 @@ INLINE void prefetch_first_block(const Step *step, Layer layer, const Queries *s
         for (int k = keys.first; k < keys.end; k += PAGE_ROWS) __builtin_prefetch(keys.pages[k / PAGE_ROWS] + i);
 }
 
-enum { MASK_ALL, MASK_EARLIER, MASK_SEGMENTS, MASK_IMAGES, MASK_CROSS_ALL, MASK_CROSS_FILLED };
+enum { MASK_ALL, MASK_EARLIER, MASK_SEGMENTS, MASK_IMAGES, MASK_CROSS_ALL, MASK_CROSS_FILLED, MASK_CROSS_AND_OWN };
 
 /* How many positions a row attends to. */
 INLINE int seen_from(Place place, Layer layer, int mask) {
@@ -226,6 +226,7 @@ INLINE int seen_from(Place place, Layer layer, int mask) {
     case MASK_SEGMENTS: return MAX(place.position + 1, MIN(place.span->second_segment, place.length));
     case MASK_CROSS_ALL: return layer.cross_rows;
     case MASK_CROSS_FILLED: return place.span->cross_filled;
+    case MASK_CROSS_AND_OWN: return place.span->cross_filled + place.length;
     default: return layer.window ? MIN(place.position + layer.window, place.length) : place.length;
     }
 }

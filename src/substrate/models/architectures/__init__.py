@@ -21,7 +21,7 @@ def build_network(checkpoint: Checkpoint) -> Network:
     model_type = config.get("model_type") or config.get("type")
     known = sorted(module.name for module in pkgutil.iter_modules(__path__))
     if (name := str(model_type).replace("-", "_")) not in known:
-        these = f"{', '.join(known)}, sam2, and those that classify images, detect objects or estimate depth"
+        these = f"{', '.join(known)}, act, sam2, and those that classify images, detect objects or estimate depth"
         raise SetupError(
             f"{checkpoint}: architecture {model_type!r} is not supported; these are: {these}. {OTHER_WAYS}"
         )

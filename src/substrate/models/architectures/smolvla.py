@@ -26,42 +26,28 @@ from substrate.graph.layers import (
 from substrate.graph.ops import CrossKV, Graph, Tensor, Weight
 from substrate.models.architectures import idefics3, llama
 from substrate.models.checkpoint import Checkpoint
-from substrate.models.config import Positive, Size
+from substrate.models.config import Size
 from substrate.models.network import Network
+from substrate.models.policies import SMOLVLM, Count, FlowConfig
 
 _BACKBONE, _EXPERT = "model.vlm_with_expert.vlm.model", "model.vlm_with_expert.lm_expert"
 _ROTARY_BASE = 10_000  # whatever the backbone's config says
 
-Count = Annotated[int, msgspec.Meta(ge=1, le=512)]
 
-
-class Feature(msgspec.Struct, frozen=True):
-    type: str
-    shape: tuple[Size, ...]
-
-
-class Config(msgspec.Struct, frozen=True):
-    input_features: dict[str, Feature]
-    output_features: dict[str, Feature]
-    vlm_model_name: str = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-    chunk_size: Count = 50
+class Config(FlowConfig, frozen=True):
+    vlm_model_name: str = SMOLVLM
     num_steps: Count = 10
-    max_state_dim: Count = 32
-    max_action_dim: Count = 32
-    tokenizer_max_length: Count = 48
     resize_imgs_with_padding: tuple[Size, Size] = (512, 512)
     num_vlm_layers: int = 16
     num_expert_layers: int = -1
     attention_mode: Literal["cross_attn", "self_attn"] = "cross_attn"
     self_attn_every_n_layers: int = 2
     expert_width_multiplier: Annotated[float, msgspec.Meta(gt=0, le=16)] = 0.75
-    min_period: Positive = 4e-3
-    max_period: Positive = 4.0
-    n_obs_steps: Literal[1] = 1  # no history of observations is kept
+    rtc_training_max_delay: Literal[0] = 0
+    use_cache: Literal[True] = True
     add_image_special_tokens: Literal[False] = False
     adapt_to_pi_aloha: Literal[False] = False
     use_delta_joint_actions_aloha: Literal[False] = False
-    use_peft: Literal[False] = False
 
 
 class SmolVla:
@@ -71,15 +57,10 @@ class SmolVla:
         self.config, self.backbone_files = config, checkpoint.named_by_config(config.vlm_model_name)
         self.backbone = backbone = self.backbone_files.read_as("config.json", idefics3.Config)
         self.text, vision = backbone.text_config, backbone.vision_config
-        self.cameras = [name for name, feature in config.input_features.items() if feature.type == "VISUAL"]
-        self.state_size = _size_of(config.input_features, "observation.state", config.max_state_dim)
-        self.action_size = _size_of(config.output_features, "action", config.max_action_dim)
-        if not 1 <= len(self.cameras) <= 16:
-            raise ValueError("input_features must have 1 to 16 cameras")
         if config.resize_imgs_with_padding != (vision.image_size,) * 2:
             raise ValueError(f"resize_imgs_with_padding must be the backbone's image size, {vision.image_size}")
         self.image_rows = (vision.image_size // vision.patch_size // backbone.scale_factor) ** 2
-        self.prefix_rows = len(self.cameras) * self.image_rows + config.tokenizer_max_length + 1
+        self.prefix_rows = len(config.cameras) * self.image_rows + config.tokenizer_max_length + 1
         self.expert_width = int(self.text.hidden_size * config.expert_width_multiplier)
         self.layers = min(self.text.num_hidden_layers, config.num_vlm_layers if config.num_vlm_layers > 0 else 2**31)
         self.stride, rest = divmod(
@@ -161,9 +142,3 @@ def build(config: Config, checkpoint: Checkpoint) -> Network:
     norms = (f"{_BACKBONE}.text_model.layers.{index}.input_layernorm.weight" for index in range(policy.layers))
     others = policy.state_matrix, policy.state_bias, *(Weight(name, (policy.text.hidden_size,)) for name in norms)
     return Network("act", policy.expert(), vision, policy.prefix(), others)
-
-
-def _size_of(given: dict[str, Feature], name: str, most: int) -> int:
-    if name not in given or len(given[name].shape) != 1 or given[name].shape[0] > most:
-        raise ValueError(f"its features must have {name}, as a vector of at most {most} values")
-    return given[name].shape[0]

@@ -22,7 +22,7 @@ from substrate.tasks.tensors.model import TensorModel
 _PROCESS_BYTES = 80 * 2**20  # Python, NumPy and ONNX Runtime
 # What a program computes with before it borrows: enough for DETR-R50 and SAM 2.1 tiny, and for a small customer's file.
 OWN_MIB = {"detector": 620, "image encoder": 1100, "mask decoder": 440, "model": 20}
-OWN_MIB |= {"image classifier": 100, "object detector": 400, "depth estimator": 400, "voice": 300}
+OWN_MIB |= {"image classifier": 100, "object detector": 400, "depth estimator": 400, "voice": 300, "policy": 300}
 
 
 class BorrowingFootprint(Footprint):

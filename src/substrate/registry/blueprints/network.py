@@ -16,8 +16,8 @@ from substrate.models.tensors import Tensors
 from substrate.registry.blueprints.contract import Blueprint, Footprint, Sites
 from substrate.registry.defaults import sampling_of
 from substrate.store.cache import content_digest
-from substrate.tasks.act.model import Policy
-from substrate.tasks.act.observations import ObservationReader
+from substrate.tasks.act.flows import flow_reader
+from substrate.tasks.act.model import FlowPolicy
 from substrate.tasks.classify.images import CompiledImageClassifier, PatchReader
 from substrate.tasks.classify.scores import Scorer
 from substrate.tasks.classify.texts import TextClassifier
@@ -112,7 +112,7 @@ class NetworkBlueprint(Blueprint):
             case "classify":
                 return partial(TextClassifier, self._texts, Scorer(checkpoint))
             case "act":
-                return partial(Policy, ObservationReader(checkpoint))
+                return partial(FlowPolicy, flow_reader(checkpoint))
             case "transcribe":
                 from substrate.tasks.transcribe.model import SpeechModel  # only speech needs PyAV
 

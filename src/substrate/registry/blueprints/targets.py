@@ -13,6 +13,7 @@ from substrate.core.errors import SetupError
 from substrate.ipc.parcels import Recipe, recipe
 from substrate.models import picks
 from substrate.models.checkpoint import ADAPTER_CONFIG, Checkpoint
+from substrate.registry.blueprints.act import ActBlueprint
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.contract import Blueprint
 from substrate.registry.blueprints.foreign import ConvertedBlueprint, SegmenterBlueprint
@@ -60,6 +61,8 @@ def _read_foreign(checkpoint: Checkpoint, threads: int, image_size: int | None) 
             raise SetupError(f"{checkpoint} has no config.json; name one of its files: {', '.join(files[:20])}")
     if (config := checkpoint.read_json("config.json")).get("model_type") in ("sam2", "sam2_video"):
         return SegmenterBlueprint(checkpoint, threads)
+    if config.get("type") == "act":
+        return ActBlueprint(checkpoint, threads)
     if not (kind := picks.vision_kind(config)):
         return None
     if name := checkpoint.ready_onnx():

@@ -8,7 +8,6 @@ import ctypes
 import hashlib
 from dataclasses import astuple
 from pathlib import Path
-from urllib.parse import quote
 
 import msgspec
 
@@ -25,6 +24,7 @@ from substrate.registry.blueprints.voice import VoiceBlueprint
 NAME = "bundle.json"
 FORMAT = 2
 VOICE = "voice"
+SHAPES = "shapes.json"  # of a checkpoint's tensors, if its sizes are taken from them
 CALLS_VERSION = 1  # rises when a field of the kernels' or the pool's structures changes its meaning
 _FIRST_LIMITS = 12  # those that 0.1.0 had
 
@@ -89,8 +89,3 @@ def is_callable(manifest: Manifest, blueprint: Bundleable) -> bool:
 def member_of(path: Path) -> Member:
     with path.open("rb") as file:
         return Member(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
-
-
-def folder_for_named(source: str) -> str:
-    """Where another checkpoint lies that the model's config names."""
-    return f"named-{quote(source, safe='')}"

@@ -11,7 +11,7 @@ from substrate.compiler import first_release
 from substrate.compiler.build import usable_instruction_sets
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress, silent
-from substrate.models.checkpoint import Checkpoint
+from substrate.models.checkpoint import Checkpoint, folder_for_named
 from substrate.registry.blueprints.compiled import CompiledBlueprint
 from substrate.registry.blueprints.contract import Blueprint, Built, Footprint, Sites
 from substrate.registry.blueprints.targets import Target, read_checkpoint
@@ -28,8 +28,11 @@ _DAMAGE = KeyError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile  # wh
 
 
 class _Bundled(Checkpoint):
-    def named_by_config(self, source: str) -> Checkpoint:
-        return _Bundled(self.source, self.folder / manifest.folder_for_named(source))
+    def named_by_config(self, source: str, newest: bool = True) -> Checkpoint:
+        return _Bundled(self.source, self.folder / folder_for_named(source))
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.read_as(manifest.SHAPES, dict[str, tuple[int, ...]])
 
 
 class FirstBundled(_Bundled):

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
 from substrate.core.progress import Progress
-from substrate.models.checkpoint import Checkpoint
+from substrate.models.checkpoint import Checkpoint, folder_for_named
 from substrate.models.sources import file_of, open_checkpoint, pin, reference_in
 from substrate.models.stored import Stored
 from substrate.models.tensors import Tensors
@@ -24,6 +24,7 @@ from substrate.registry.blueprints.vision import ReadyBlueprint
 from substrate.registry.blueprints.voice import VoiceBlueprint
 from substrate.registry.bundles import manifest
 from substrate.registry.bundles.manifest import Manifest, Processor
+from substrate.store.cache import cached
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,15 @@ class _Watched(Checkpoint):
     def of(plain: Checkpoint, prefix: str, seen: dict[str, Path]) -> "_Watched":
         return _Watched(plain.source, plain.folder, plain.pinned, plain=plain, prefix=prefix, seen=seen)
 
-    def named_by_config(self, source: str) -> Checkpoint:
-        return _Watched.of(
-            super().named_by_config(source), f"{self.prefix}/{manifest.folder_for_named(source)}", self.seen
-        )
+    def named_by_config(self, source: str, newest: bool = True) -> Checkpoint:
+        named = super().named_by_config(source, newest)
+        return _Watched.of(named, f"{self.prefix}/{folder_for_named(source)}", self.seen)
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = self.plain.tensor_shapes()
+        text = msgspec.json.encode(shapes)
+        self.seen[f"{self.prefix}/{manifest.SHAPES}"] = cached("shapes", [text.decode()], lambda x: x.write_bytes(text))
+        return shapes
 
     def holds(self, tensor: str) -> bool:
         """Whoever serves the bundle could not tell, and must build the same graphs."""

@@ -1,4 +1,4 @@
-"""From a camera's image, as a file or as an array, to the square that the policy sees."""
+"""From a camera's image, as a file or as an array, to the pixels that the policy sees."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -35,17 +35,38 @@ class Frame:
         self.bulky = isinstance(self._source, Picture) and self._source.bulky
         self.bytes = len(self._source.file) if isinstance(self._source, Picture) else self._source.nbytes
 
-    def square(self, side: int, units: Units) -> NDArray[np.float32]:
-        """Resized to fit, bilinearly and without antialiasing; with black above and to the left; from -1 to 1."""
-        pixels = np.asarray(self._source.decode()) if isinstance(self._source, Picture) else self._source
-        if pixels.dtype != np.uint8 and not 0 <= pixels.min() <= pixels.max() <= 1:
-            raise self._refusal("is in floats, which must lie from 0 to 1")
+    def check_size(self, height: int, width: int) -> None:
+        own = self._source.size if isinstance(self._source, Picture) else self._source.shape[1::-1]
+        if own != (width, height):
+            raise self._refusal(f"is {own[0]} × {own[1]}, and the policy was trained on {width} × {height}")
+
+    def planes(self, units: Units) -> NDArray[np.float32]:
+        """Normalised, as [3, height, width]."""
+        pixels = self._pixels()
+        levels = 255 if pixels.dtype == np.uint8 else 1
+        planes = np.array(pixels.transpose(2, 0, 1), np.float32, order="C")
+        planes -= np.reshape(units.middle * levels, (-1, 1, 1)).astype(np.float32)
+        planes /= np.reshape(units.spread * levels, (-1, 1, 1)).astype(np.float32)
+        return planes
+
+    def square(self, side: int, units: Units, is_centred: bool = False) -> NDArray[np.float32]:
+        """Resized to fit, bilinearly and without antialiasing; with black around it, or else above and to the left;
+        from -1 to 1."""
+        pixels = self._pixels()
         ratio = max(pixels.shape[1] / side, pixels.shape[0] / side)
         height, width = (max(int(size / ratio), 1) for size in pixels.shape[:2])
         resized = _stretched(_stretched(pixels, 0, height), 1, width) / (255 if pixels.dtype == np.uint8 else 1)
         square = np.full((side, side, 3), -1, np.float32)
-        square[side - height :, side - width :] += (resized - np.float32(units.centre)) * np.float32(2 / units.spread)
+        top, left = ((side - size) // (1 + is_centred) for size in (height, width))
+        lit = (resized - np.float32(units.middle)) * np.float32(2 / units.spread)
+        square[top : top + height, left : left + width] += lit
         return square
+
+    def _pixels(self) -> NDArray[Any]:
+        pixels = np.asarray(self._source.decode()) if isinstance(self._source, Picture) else self._source
+        if pixels.dtype != np.uint8 and not 0 <= pixels.min() <= pixels.max() <= 1:
+            raise self._refusal("is in floats, which must lie from 0 to 1")
+        return pixels
 
     def _array(self, tensor: Tensor) -> NDArray[Any]:
         shape, datatype = tensor.spec.shape, tensor.spec.datatype
@@ -67,8 +88,13 @@ class Frame:
 
 
 @remote
-def square_of(frame: Frame, side: int, units: Units) -> NDArray[np.float32]:
-    return frame.square(side, units)
+def square_of(frame: Frame, units: Units, side: int, is_centred: bool) -> NDArray[np.float32]:
+    return frame.square(side, units, is_centred)
+
+
+@remote
+def planes_of(frame: Frame, units: Units) -> NDArray[np.float32]:
+    return frame.planes(units)
 
 
 def _stretched(pixels: NDArray[Any], axis: int, size: int) -> NDArray[np.float32]:

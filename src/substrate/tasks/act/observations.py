@@ -1,92 +1,65 @@
-"""Checks an observation against the checkpoint, and turns it into the network's rows. Nothing is ever guessed."""
+"""Checks an observation against the checkpoint, and gives actions the robot's units. Nothing is ever guessed."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from substrate.core.acting import Actions, ActRequest
-from substrate.core.errors import RequestError, SubstrateError
-from substrate.models.architectures.smolvla import Config, SmolVla
-from substrate.models.checkpoint import Checkpoint
-from substrate.models.tensors import Tensors
+from substrate.core.errors import RequestError, SetupError, SubstrateError
+from substrate.models.policies import ACTION, ENVIRONMENT, STATE, PolicyConfig
 from substrate.tasks.act.cameras import Frame, short_name
-from substrate.tasks.act.job import Floats
 from substrate.tasks.act.processing import Processing
-from substrate.tasks.media.patches import Patches
-from substrate.tasks.tokenizer import Escaper, open_tokenizer
 
-_MAX_TASK_CHARACTERS = 20_000
-_LARGEST = 1e12  # of a normalised value: the squares of many such stay finite in float32
-
-
-@dataclass(frozen=True, slots=True)
-class Observation:
-    frames: list[Frame]  # in the checkpoint's order
-    tokens: list[int]  # of the whole prefix
-    state_row: Floats
-    noise: Floats
+Floats = NDArray[np.float32]
+LARGEST = 1e12  # of a normalised value: the squares of many such stay finite in float32
+_STILL = 1e-7  # the spread of a joint that never moved in the training data
 
 
 class ObservationReader:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.policy = policy = SmolVla(checkpoint.read_as("config.json", Config), checkpoint)
-        self._processing = processing = Processing(checkpoint)
-        cameras = processing.trained_cameras(policy.cameras)
-        self.state_size = min(processing.trained_state_size() or policy.state_size, policy.config.max_state_dim)
-        self.patches, self.cameras = Patches(policy.backbone), list(map(short_name, cameras))
+    """What all policies do alike. A request's state is the robot's, and then the environment's if there is one."""
+
+    def __init__(
+        self, config: PolicyConfig, processing: Processing, cameras: list[str], states: Mapping[str, int]
+    ) -> None:
+        self.cameras, self.state_size = list(map(short_name, cameras)), sum(states.values())
+        self.action_size, self.chunk_size = config.size_of(ACTION), config.chunk_size
         self.renames = {short_name(old): short_name(new) for old, new in processing.renames.items()}
         self.camera_units = [processing.units(camera, 3) for camera in cameras]
-        self._state = processing.units("observation.state", self.state_size)
-        self._action = processing.units("action", policy.action_size)
-        own = processing.tokenizer_name not in (None, policy.config.vlm_model_name)
-        self._tokenizer = open_tokenizer(
-            checkpoint.named_by_config(processing.tokenizer_name or "") if own else policy.backbone_files
-        )
-        self._escaper = Escaper(self._tokenizer, [self._tokenizer.id_to_token(policy.backbone.image_token_id) or ""])
-        self.max_tokens = min(processing.max_tokens or 2**31, policy.config.tokenizer_max_length)
-        tensors = Tensors(checkpoint, weights := [policy.state_matrix, policy.state_bias])
-        # The graph scales every row of the prefix, and the state's must not be.
-        self._state_matrix, self._state_bias = (tensors.read(x) / math.sqrt(policy.text.hidden_size) for x in weights)
+        self._states = [(processing.units(name, size), size) for name, size in states.items()]
+        self._action = processing.units(ACTION, self.action_size)
+        self._relative = np.flatnonzero(processing.relative_joints(self.action_size))
+        if self._relative.max(initial=-1) >= states.get(STATE, 0):
+            raise SetupError(f"{processing.owner}: its actions are relative to a state that has fewer values")
         # Other statistics give other actions, so they are part of the model's version.
-        units = (x for each in (self._state, self._action, *self.camera_units) for x in (each.centre, each.spread))
-        self.digest = b"".join(np.float64(x).tobytes() for x in units)
+        units = *(each for each, _ in self._states), self._action, *self.camera_units
+        self.digest = b"".join(np.float64(x).tobytes() for each in units for x in (each.middle, each.spread))
+        self.interface: dict[str, Any] = {
+            "policy_type": processing.policy_type,
+            "cameras": self.cameras,
+            "camera_shapes": {short_name(name): list(config.input_features[name].shape[1:]) for name in cameras},
+            "state_size": self.state_size,
+            "environment_state_size": states.get(ENVIRONMENT, 0),
+            "action_size": self.action_size,
+            "chunk_size": config.chunk_size,
+            "n_action_steps": min(config.n_action_steps, config.chunk_size),
+            "needs_task": False,
+            "real_time_chunking": False,
+            "temporal_ensemble_coeff": None,
+        }
 
-    def read(self, request: ActRequest) -> Observation:
-        policy, mark = self.policy, self.policy.backbone.image_token_id
-        tokens = [*[mark] * (len(self.cameras) * policy.image_rows), *self._tokens_of(request.task), mark]
-        return Observation(self._frames_of(request), tokens, self._state_row(request.state), self._noise_of(request))
-
-    def times(self) -> Floats:
-        """The embedding of each step's time, which runs from 1 towards 0."""
-        config, half = self.policy.config, self.policy.expert_width // 2
-        times = np.float32(1 - np.arange(config.num_steps) / config.num_steps)
-        turns = np.outer(times, 2 * np.pi / np.geomspace(config.min_period, config.max_period, half))
-        return np.hstack([np.sin(turns), np.cos(turns)], dtype=np.float32)
-
-    def actions(self, normalised: Floats) -> Actions:
-        actions = normalised[:, : self.policy.action_size] * self._action.spread + self._action.centre
+    def actions(self, normalised: Floats, state: Sequence[float]) -> Actions:
+        actions = self._action.restored(normalised[:, : self.action_size]) + self._origin(state)
         if not np.abs(actions).max() <= np.finfo(np.float32).max:
             raise SubstrateError("the policy's actions are not finite; its weights or statistics may be damaged")
         chunk: Actions = actions.astype(np.float32).tolist()
         return chunk
 
-    def _tokens_of(self, task: str) -> list[int]:
-        if not task.strip():
-            raise RequestError("the task is empty; say what the robot should do", param="task")
-        task += "\n" if self._processing.ends_with_newline and not task.endswith("\n") else ""
-        tokens = self._tokenizer.encode(self._escaper.text(task[:_MAX_TASK_CHARACTERS])).ids
-        if len(tokens) > self.max_tokens or len(task) > _MAX_TASK_CHARACTERS:
-            message = f"the task has at least {len(tokens)} tokens, and the policy takes {self.max_tokens}"
-            raise RequestError(message, code="context_length_exceeded", param="task")
-        if max(tokens, default=0) >= self.policy.text.vocab_size:
-            raise RequestError("the task has a word that the tokenizer knows and the policy does not", param="task")
-        return list(tokens)
-
-    def _frames_of(self, request: ActRequest) -> list[Frame]:
+    def frames(self, request: ActRequest) -> list[Frame]:
+        """In the checkpoint's order."""
         names = [name if request.renamed else self.renames.get(name, name) for name in map(short_name, request.cameras)]
-        known = f"the policy's cameras are {', '.join(self.cameras)}"
+        known = f"the policy's cameras are {', '.join(self.cameras) or 'none'}"
         for name in self.cameras:
             if (count := names.count(name)) != 1:
                 fault = "is given twice" if count else "is missing"
@@ -96,23 +69,42 @@ class ObservationReader:
         given = dict(zip(names, request.cameras.values(), strict=True))
         return [Frame(name, given[name]) for name in self.cameras]
 
-    def _state_row(self, state: Sequence[float]) -> Floats:
-        if len(state) != (size := self.state_size):
-            raise RequestError(f"the state has {len(state)} values, and the policy takes {size}", param="state")
+    def states(self, state: Sequence[float]) -> list[Floats]:
+        """Normalised."""
+        if len(state) != self.state_size:
+            own = self.interface["environment_state_size"]
+            takes = f"{self.state_size}" + f", of which the last {own} are the environment's" * bool(own)
+            raise RequestError(f"the state has {len(state)} values, and the policy takes {takes}", param="state")
+        values, parts = iter(state), []
         with np.errstate(all="ignore"):
-            normalised = (np.array(state, np.float64) - self._state.centre) / self._state.spread
-        if not (usable := np.abs(normalised) < _LARGEST).all():
+            for units, size in self._states:
+                parts.append(units.normalised(np.fromiter(values, np.float64, size)))
+        if not (usable := np.abs(np.concatenate([[], *parts])) < LARGEST).all():
             message = f"value {usable.argmin()} of the state is not finite, or is absurdly far from the training data"
             raise RequestError(message, param="state")
-        return np.asarray(self._state_matrix[:, :size] @ normalised + self._state_bias, np.float32)
+        return parts
 
-    def _noise_of(self, request: ActRequest) -> Floats:
-        rows, size = self.policy.config.chunk_size, self.policy.config.max_action_dim
-        if request.noise is None:
-            return np.random.default_rng(request.seed and request.seed % 2**64).standard_normal(
-                (rows, size), np.float32
-            )
-        fits = len(request.noise) == rows and all(len(row) == size for row in request.noise)
-        if not (fits and np.abs(request.noise).max() < _LARGEST):
-            raise RequestError(f"noise must be {rows} lists of {size} finite numbers", param="noise")
-        return np.array(request.noise, np.float32)
+    def previous(self, request: ActRequest) -> Floats:
+        """The actions that the chunk continues, as the network would have given them."""
+        rows = [] if request.previous is None else request.previous
+        if len(rows) and not self.interface["real_time_chunking"]:
+            raise RequestError("this policy has no real-time chunking, so leave out previous", param="previous")
+        if len(rows) > self.chunk_size or any(len(row) != self.action_size for row in rows):
+            message = f"previous must be up to {self.chunk_size} actions of {self.action_size} numbers each"
+            raise RequestError(message, param="previous")
+        if not 0 <= request.delay <= len(rows):
+            raise RequestError(f"delay must be from 0 to the {len(rows)} actions of previous", param="delay")
+        given = np.array(rows, np.float64).reshape(-1, self.action_size)
+        with np.errstate(all="ignore"):  # a still joint's rounding error would grow large enough to move the others
+            normalised = self._action.normalised(given - self._origin(request.state))
+            normalised = np.where(np.abs(self._action.spread) < _STILL, np.float32(self._action.level), normalised)
+        if not (np.isfinite(given) & (np.abs(normalised) < LARGEST)).all():
+            message = "previous has a value that is not finite, or is absurdly far from the training data"
+            raise RequestError(message, param="previous")
+        return normalised
+
+    def _origin(self, state: Sequence[float]) -> NDArray[np.float64]:
+        """What the network's actions are counted from."""
+        origin = np.zeros(self.action_size)
+        origin[self._relative] = [state[joint] for joint in self._relative]
+        return origin

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.models.architectures.idefics3 import Config
+from substrate.models.architectures.idefics3 import VisionConfig
 
 
 def in_squares(pixels: NDArray[Any], patch: int, square: int) -> NDArray[Any]:
@@ -21,11 +21,11 @@ def places_in_squares(columns: int, rows: int, square: int) -> list[int]:
 
 
 class Patches:
-    """Of SmolVLM's tiles."""
+    """Of SigLIP's square images. A `square` of patches becomes one row."""
 
-    def __init__(self, config: Config) -> None:
-        self.side, self.patch = config.vision_config.image_size, config.vision_config.patch_size
-        self.square, squares = config.scale_factor, self.side // self.patch // config.scale_factor
+    def __init__(self, config: VisionConfig, square: int) -> None:
+        self.side, self.patch = config.image_size, config.patch_size
+        self.square, squares = square, self.side // self.patch // square
         self.blocks = squares**2  # each of which becomes one row of the language model's
         self.places = places_in_squares(squares, squares, self.square)
 

@@ -40,7 +40,7 @@ class Tiling(ImageFormat):
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.read_as("config.json", Config)
         self._settings = checkpoint.read_preprocessor("image_processor", _Settings)
-        self._patches = patches = Patches(config)
+        self._patches = patches = Patches(config.vision_config, config.scale_factor)
         self._side, self.places = patches.side, patches.places
         if self._settings.max_image_size.longest_edge != self._side:
             raise SetupError(f"{checkpoint}: the processor's max_image_size is not the encoder's image_size")

@@ -100,6 +100,8 @@ def seen_from(
         seen = tl.zeros_like(row) + CROSS_ROWS
     elif MASK == "cross_filled":
         seen = tl.zeros_like(row) + tl.load(span + CROSS_FILLED)
+    elif MASK == "cross_and_own":
+        seen = tl.zeros_like(row) + tl.load(span + CROSS_FILLED) + length_of(span, ROW_STRIDE)
     else:
         tl.static_assert(MASK == "all")
         seen = tl.zeros_like(row) + length_of(span, ROW_STRIDE)
