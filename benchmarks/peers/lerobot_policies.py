@@ -34,7 +34,7 @@ CASES = Path(__file__).resolve().parents[2] / "tests" / "data" / "lerobot"
 JOINTS = ["pan", "lift", "elbow", "flex", "roll", "gripper"]
 STAND_IN = "stand-in"  # PaliGemma's own tokenizer is behind a licence
 FULL_SIZE = {
-    "smolvla": {"vlm_model_name": "HuggingFaceTB/SmolVLM-256M-Instruct", "load_vlm_weights": True},
+    "smolvla": {"load_vlm_weights": True},  # those of SmolVLM2-500M, as in the base model
     "pi05": {"text_tokenizer_name": STAND_IN, "dtype": torch.bfloat16},
     "act": {"pretrained_backbone_weights": None},
 }
@@ -193,6 +193,7 @@ def measure(folder, dtype, rounds, threads, out):
 
 
 if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # so the paths given must be absolute
         stand_in_tokenizer().save_pretrained(STAND_IN)
         {"record": record, "make": make, "time": measure}[sys.argv[1]](*sys.argv[2:])

@@ -74,17 +74,19 @@ async def check_idefics(device, folder, weights, instruction_set):
     assert relative_error(await output_of(device, decoder, spans), expected) < TOLERANCE[weights]
 
 
-async def check_policy(device, folder, weights, instruction_set):
+async def check_policy(device, folder, weights, instruction_set, mark=259):
     """With the shortest prefix and the longest, whose actions reach the end of the memory."""
     expert, prefix = (load_program(folder, weights, instruction_set, 0, index) for index in (0, 2))
     random, spans, expected = np.random.default_rng(0), [], []
+    chunk, width = expert.limits.context, prefix.limits.features[1]
     for length in (2, prefix.limits.context):
-        tokens, rows = [*random_tokens(length - 1), 259], random.standard_normal((length, 78), np.float32)
-        memory, noisy = prefix.new_cross_kv(), random.standard_normal((50, expert.limits.features[1]), np.float32)
+        tokens = [*(token % prefix.limits.tokens for token in random_tokens(length - 1)), mark]
+        rows = random.standard_normal((length, width), np.float32)
+        memory, noisy = prefix.new_cross_kv(), random.standard_normal((chunk, expert.limits.features[1]), np.float32)
         await output_of(device, prefix, [Span(tokens, features=rows, cross_kv=memory, second_segment=length - 1)])
-        spans.append(Span([0] * 50, features=noisy, cross_kv=memory, cross_filled=length))
+        spans.append(Span([0] * chunk, features=noisy, cross_kv=memory, cross_filled=length))
         reference(folder, seen := Given(tokens, rows, length - 1), index=2)
-        expected.append(reference(folder, Given([0] * 50, noisy, memories=seen.memories)))
+        expected.append(reference(folder, Given([0] * chunk, noisy, memories=seen.memories)))
     assert relative_error(await output_of(device, expert, spans), np.vstack(expected)) < TOLERANCE[weights]
     for cross_filled in (0, prefix.limits.context + 1):
         with pytest.raises(ValueError, match="length of cross-attention"):

@@ -32,6 +32,7 @@ from substrate.registry.blueprints.sources import Source
 from tests.support.architectures import save_model
 from tests.support.checkpoints import make_checkpoint
 from tests.support.families import FULL, SLIDING, save_family
+from tests.support.policies import make_recorded
 from tests.support.rot import reported, rot
 from tests.support.shapes import LLAMAS
 
@@ -107,6 +108,7 @@ def every_entry(tmp_path, tiny, bert, reranker, whisper, idefics, policy):
     formats[save_family(tmp_path / "broad", "qwen3_5", num_hidden_layers=1, hidden_size=2048)] = "fp8"
     formats[save_family(tmp_path / "sinks", "gpt_oss")] = "bf16"
     formats[save_family(tmp_path / "gemma", "gemma4", True, num_hidden_layers=2, layer_types=[SLIDING, FULL])] = "bf16"
+    formats[make_recorded(tmp_path / "pi05", "pi05")] = "bf16"
     ends = slice(1), slice(-1, None)
     return [x for end in ends for folder, weights in formats.items() for x in entries_of(folder, weights, end)]
 

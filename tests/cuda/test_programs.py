@@ -17,12 +17,13 @@ from substrate.graph.evaluate import Given, evaluate
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.lora import Lora
 from substrate.registry.blueprints.sources import Source
-from tests.compiler.encoder_checks import CHECKS
+from tests.compiler.encoder_checks import CHECKS, check_policy
 from tests.cuda.rounded import TOLERANCE, evaluation_of, matrices_in
 from tests.support.adapters import load_adapter, make_adapter
 from tests.support.architectures import SETTINGS, SHORT_LENGTH, save_model
 from tests.support.checkpoints import ODD_SHAPES, make_checkpoint
 from tests.support.encoders import make_bert
+from tests.support.policies import make_recorded
 from tests.support.programs import (
     GREEDY,
     OUT_OF_RANGE,
@@ -182,6 +183,11 @@ async def test_an_expert_may_have_more_rows_than_a_tile(tmp_path, device, weight
 @pytest.mark.parametrize("name", [pytest.param(name, marks=FULL if name == "bert" else ()) for name in CHECKS])
 async def test_encoders_give_the_reference_output(request, bert, whisper, idefics, policy, device, name):
     await CHECKS[name](device, request.getfixturevalue(name), "bf16", "cuda")
+
+
+@FULL
+async def test_the_actions_of_pi05_all_see_each_other(device, tmp_path):
+    await check_policy(device, make_recorded(tmp_path, "pi05"), "bf16", "cuda", mark=0)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,10 @@
 
 import functools
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -23,6 +26,7 @@ from substrate.registry.places import keep
 from substrate.tasks.act.chunking import Guidance
 from substrate.tasks.act.flows import flow_reader
 from substrate.tasks.act.one_pass import ActReader
+from tests.support.hub import running_hub
 from tests.support.policies import edit_step, make_recorded
 from tests.support.programs import load_model, relative_error
 from tests.support.servers import KEY, serving_here
@@ -89,6 +93,30 @@ def test_a_copy_keeps_its_tokenizer_and_a_backbone_that_lay_elsewhere(saved, tmp
     shutil.rmtree(folder)
     for place in (copy, keep(copy, tmp_path / "again", silent)):
         assert flow_reader(Checkpoint.open(place)).read(request).tokens == expected
+
+
+FILES_FOR_A_GRID = """
+import shutil, sys
+from pathlib import Path
+from substrate.grid.models.artifacts import files_for
+from substrate.registry.listing import Listing
+from substrate.registry.places import Places
+for name, path in files_for(listing := Listing("org/policy"), Places.of(listing))[0].items():
+    (copy := Path(sys.argv[1], name)).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(path, copy)
+"""
+
+
+def test_other_nodes_get_all_that_a_policy_on_the_hub_reads(saved, tmp_path):
+    folder = edited(saved("smolvla"), tmp_path / "policy", vlm_model_name="org/backbone")
+    with running_hub(tmp_path / "hf") as hub:  # which the library must be told of before it is imported
+        hub.push("org/backbone", (folder / "backbone").rename(tmp_path / "backbone"))
+        hub.push("org/policy", folder)
+        command = [sys.executable, "-c", FILES_FOR_A_GRID, tmp_path / "sent"]
+        subprocess.run(command, env=os.environ | hub.variables, check=True)
+    assert (tmp_path / "sent" / "named-org%2Fbackbone" / "config.json").exists()
+    request = request_to(folder)
+    assert reader_of(tmp_path / "sent").read(request).tokens == reader_of(saved("smolvla")).read(request).tokens
 
 
 def request_to(folder, **changes):

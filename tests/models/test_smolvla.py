@@ -39,7 +39,7 @@ async def actions_of(folder, weights="bf16", **changes):
     "variant",
     [
         {},
-        {"attention_mode": "self_attn", "num_vlm_layers": 3, "num_steps": 3},
+        pytest.param({"attention_mode": "self_attn", "num_vlm_layers": 3, "num_steps": 3}, marks=pytest.mark.full),
         pytest.param({"num_expert_layers": 2, "self_attn_every_n_layers": -1}, marks=pytest.mark.full),
     ],
 )

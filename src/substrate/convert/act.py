@@ -64,7 +64,7 @@ class ActGraph:
         from onnx import TensorProto, helper, numpy_helper  # only the process that builds needs it
 
         config = self._config
-        shapes = {name: (1, 1, size) for name, size in config.states.items()}
+        shapes: dict[str, tuple[int, ...]] = {name: (1, 1, size) for name, size in config.states.items()}
         shapes |= {name: (1, *config.input_features[name].shape) for name in config.cameras}
         graph = helper.make_graph(
             [helper.make_node(op, inputs, [output], **settings) for op, inputs, output, settings in self._nodes],
@@ -89,7 +89,8 @@ class ActGraph:
         for camera in config.cameras:
             flat = self._node("Reshape", self._resnet(camera), self._constant(np.array([1, width, -1])))
             rows.append(self._node("Transpose", flat, perm=[0, 2, 1]))
-            places.append(_grid_positions(*(-(-n // 32) for n in config.input_features[camera].shape[1:]), width))
+            down, across = (-(-pixels // 32) for pixels in config.input_features[camera].shape[1:])
+            places.append(_grid_positions(down, across, width))
         x, positions = self._node("Concat", *rows, axis=1), self._constant(np.vstack(places)[None])
         for layer in self._layers("encoder", config.n_encoder_layers):
             x = self._attend(x, f"{layer}.self_attn", f"{layer}.norm1", positions)

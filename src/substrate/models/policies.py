@@ -97,7 +97,7 @@ def named_files(checkpoint: Checkpoint) -> dict[str, Path]:
     sources = [step.config.tokenizer_name for step in checkpoint.read_as(POLICY_STEPS, _NamingSteps).steps]
     if (config := checkpoint.read_json("config.json")).get("type") == "smolvla":
         sources.append(str(config.get("vlm_model_name", SMOLVLM)))
-    files = {}
+    files: dict[str, Path] = {}
     for source in filter(None, sources):
         named = checkpoint.named_by_config(source, newest=False)
         is_inside = named.folder == checkpoint.folder / source and not source.startswith("/") and ".." not in source

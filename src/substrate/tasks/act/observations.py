@@ -106,5 +106,5 @@ class ObservationReader:
     def _origin(self, state: Sequence[float]) -> NDArray[np.float64]:
         """What the network's actions are counted from."""
         origin = np.zeros(self.action_size)
-        origin[self._relative] = [state[joint] for joint in self._relative]
+        origin[self._relative] = np.array(state)[self._relative]
         return origin

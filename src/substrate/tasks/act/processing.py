@@ -16,14 +16,14 @@ _BEFORE, _AFTER = POLICY_STEPS, "policy_postprocessor.json"
 _HARMLESS = {"device_processor", "to_batch_processor"}
 _HARMLESS |= {f"to_batch_processor_{part}" for part in ("action", "observation", "complementary_data")}
 _RELATIVE, _ABSOLUTE = "relative_actions_processor", "absolute_actions_processor"
-# The steps that each type of policy may have, in the order in which they are applied.
-_FIRST = "rename_observations_processor", _RELATIVE
-_KNOWN_BEFORE = {
-    "smolvla": (*_FIRST, "smolvla_new_line_processor", "tokenizer_processor", "normalizer_processor"),
-    "pi05": (*_FIRST, "normalizer_processor", "pi05_prepare_state_tokenizer_processor_step", "tokenizer_processor"),
-    "act": (*_FIRST, "normalizer_processor"),
+# The steps that each type of policy may have. Those of one tuple must come in its order.
+_OF_THE_STATE = "rename_observations_processor", _RELATIVE, "normalizer_processor"
+_KNOWN_BEFORE: dict[str, list[tuple[str, ...]]] = {
+    "smolvla": [_OF_THE_STATE, ("smolvla_new_line_processor", "tokenizer_processor")],
+    "pi05": [(*_OF_THE_STATE, "pi05_prepare_state_tokenizer_processor_step", "tokenizer_processor")],
+    "act": [_OF_THE_STATE],
 }
-_KNOWN_AFTER = "unnormalizer_processor", _ABSOLUTE
+_KNOWN_AFTER: list[tuple[str, ...]] = [("unnormalizer_processor", _ABSOLUTE)]
 # The two statistics that each mode brings to -1 and 1; or, for the first, that are the centre and the spread.
 _STATISTICS = {
     "MEAN_STD": ("mean", "std"),
@@ -138,16 +138,16 @@ class Processing:
     def _settings(self, step: str) -> _Settings:
         return self._steps[step].config if self.has(step) else _Settings()
 
-    def _read(self, file: str, known: tuple[str, ...]) -> dict[str, _Known]:
+    def _read(self, file: str, known: list[tuple[str, ...]]) -> dict[str, _Known]:
         if not self._checkpoint.has(file):
             advice = "LeRobot's migrate_policy_normalization makes it for an older checkpoint"
             raise SetupError(f"{self._checkpoint}: {file}, with its normalisation statistics, is missing; {advice}")
         steps: dict[str, _Known] = {}
         for step in self._checkpoint.read_as(file, _Pipeline).steps:
             name = step.registry_name or step.by_class or ""
-            if name not in _HARMLESS and name not in known:
+            if name not in _HARMLESS and not any(name in order for order in known):
                 raise SetupError(f"{self._checkpoint}: {file}: the step {name!r} is not supported there")
-            known = known[known.index(name) + 1 :] if name in known else known
+            known = [order[order.index(name) + 1 :] if name in order else order for order in known]
             try:
                 steps[name] = _Known(msgspec.convert(step.config, _Settings), step.state_file)
             except msgspec.ValidationError as error:
