@@ -13,10 +13,11 @@ import numpy as np
 from substrate import Client, ControlLoop
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("--rate", type=float, default=30, help="ticks a second")
+parser.add_argument("--rate", type=float, help="ticks a second; by default 30, or fewer if the server is too slow")
 parser.add_argument("--seconds", type=float, default=60)
 options = parser.parse_args()
 
+TASK = "pick up the red cube"
 MAX_SPEED = 90  # degrees a second. The robot keeps its own limits, whoever gives the action.
 joints = np.zeros(6)
 
@@ -28,15 +29,33 @@ def camera(joint):
     return frame
 
 
-with Client() as client, ControlLoop(client, "arm", rate_hz=options.rate, fallback=lambda: 0.95 * joints) as loop:
-    ticks, served, late, was_served, started = int(options.seconds * options.rate), 0, 0, None, time.monotonic()
-    for tick in range(ticks):
-        time.sleep(max(started + tick / options.rate - time.monotonic(), 0))
-        target = loop.tick(task="pick up the red cube", state=joints, images={"top": camera(0), "wrist": camera(4)})
-        joints += np.clip(target - joints, -MAX_SPEED / options.rate, MAX_SPEED / options.rate)
+def cameras():
+    return {"top": camera(0), "wrist": camera(4)}
 
-        served += loop.served
-        late += time.monotonic() > started + (tick + 1) / options.rate
-        if was_served != (was_served := loop.served):
-            print(f"{tick / options.rate:.2f} s: following {'the service' if loop.served else 'its own fallback'}")
+
+def rate_for(client):
+    """One at which a chunk lasts four times its latency. A real robot must keep the rate of its training data."""
+    started = time.monotonic()
+    chunk = client.act("arm", TASK, joints, cameras(), budget_ms=30_000, fallback=list)
+    return min(len(chunk) / (4 * (time.monotonic() - started)), 30) or 30
+
+
+with Client() as client:
+    rate = options.rate or rate_for(client)
+    print(f"{rate:.3g} ticks a second")
+    with ControlLoop(client, "arm", rate_hz=rate, fallback=lambda: 0.95 * joints) as loop:
+        ticks, served, late, said, started = int(options.seconds * rate), 0, 0, (None, 0), time.monotonic()
+        for tick in range(ticks):
+            time.sleep(max(started + tick / rate - time.monotonic(), 0))
+            target = loop.tick(task=TASK, state=joints, images=cameras())
+            joints += np.clip(target - joints, -MAX_SPEED / rate, MAX_SPEED / rate)
+
+            served += loop.served
+            late += time.monotonic() > started + (tick + 1) / rate
+            if loop.served != said[0] or (loop.reason and tick - said[1] > 3 * rate):
+                said = loop.served, tick
+                print(
+                    f"{tick / rate:.2f} s: following",
+                    f"its own fallback: {loop.reason}" if loop.reason else "the service",
+                )
 print(f"{ticks} ticks, {served} served, {late} late")

@@ -17,6 +17,7 @@ from PIL import Image
 
 from substrate import AsyncClient, Client, RequestError
 from substrate.api.openpi import messages
+from substrate.grid.peers import codec
 from substrate.tasks.act.cameras import Frame
 from substrate.tasks.media.resources import Lease
 from tests.support.media import saved
@@ -115,6 +116,7 @@ def test_files_arrays_long_names_and_grpc_give_the_same_actions(cell, http):
         ({"state": [0] * 5 + [None]}, "state"),
         ({"state": [1e300] * 6}, "state"),
         ({"task": " "}, "task"),
+        ({"delay": -1}, "delay"),
         ({"task": "go on " * 50}, "task"),
         ({"seed": None, "noise": [[0] * 6] * 50}, "noise"),
         ({"seed": None, "noise": [[1e300] * 32] * 50}, "noise"),
@@ -154,11 +156,12 @@ async def test_the_newest_observation_replaces_a_waiting_one_of_its_robot_and_ne
     async with serving_here(arm=policy) as inside:
         inside.device.gate.clear()
         calls = []
-        for id, robot, jobs in [("running", "a", 1), ("other", "b", 2), ("waiting", "a", 3)]:
+        for id, robot, jobs in [("running", "a", 1), ("other", "b", 2), ("waiting", "a", 2)]:
             calls.append(asyncio.create_task(act(inside.http, {"x-request-id": id}, robot=robot)))
             await eventually(lambda jobs=jobs: inside.job_count == jobs and inside.device.waiting)
+        await eventually(lambda: inside.node.request_count == 3)
         assert (await act(inside.http, robot="a", state=[])).status_code == 400
-        assert inside.job_count == 3
+        assert inside.node.request_count == 3
         calls.append(asyncio.create_task(act(inside.http, robot="a")))
         assert (await calls[2]).json()["error"]["code"] == "superseded"
         inside.device.gate.set()
@@ -272,11 +275,36 @@ async def test_observations_that_come_faster_than_they_are_decoded_still_get_act
     async with serving_here(arm=policy) as inside:
         monkeypatch.setattr(Frame, "square", slowly)
         calls, images = [], IMAGES | {"wrist": {"shape": [1, 1, 3], "data": "AAAA"}}
-        for count in (1, 2, 3):
+        for count in (1, 2, 2):
             calls.append(asyncio.create_task(act(inside.http, robot="a", images=images)))
-            await eventually(lambda count=count: len(decoding) == count)
-        statuses = []
-        for done, call in zip(decoding, calls, strict=True):
-            done.set()
-            statuses.append((await call).status_code)
-    assert statuses == [200, 409, 200]
+            await eventually(lambda count=count: decoding and inside.node.request_count >= count)
+        await calls[1]
+        for number, call in enumerate(calls[::2]):
+            await eventually(lambda number=number: len(decoding) > number)
+            decoding[number].set()
+            await call
+    assert ([call.result().status_code for call in calls], len(decoding)) == ([200, 409, 200], 2)
+
+
+async def test_previous_and_delay_reach_the_policy_on_every_protocol(policy, monkeypatch):
+    async with serving_here(arm=policy) as inside, aiohttp.ClientSession(headers=AUTHORIZED) as session:
+        asked, result, previous = [], inside.gate.result, np.arange(60.0).reshape(10, 6)
+        monkeypatch.setattr(inside.gate, "result", lambda *given: asked.append(given[1]) or result(*given))
+        async with AsyncClient(api_key=KEY, base_url=str(inside.http.base_url)) as client:
+            chunk = await client.act("arm", **OBSERVATION, previous=previous, delay=3)
+        assert (chunk.real_time_chunking, chunk.n_action_steps) == (True, 50)
+        socket = await session.ws_connect(f"{inside.http.base_url}/v1/openpi/arm?previous=left")
+        await socket.receive_bytes()
+        await socket.send_bytes(messages.encode(FRAME | {"left": previous, "delay": 3}))
+        await socket.receive_bytes()
+        await socket.send_bytes(messages.encode(FRAME | {"left": previous, "delay": 0.5}))
+        assert "whole number" in await socket.receive_str()
+        fields = {"images": [{"camera": name, "data": file} for name, file in FILES.items()], "delay": 3}
+
+        def over_grpc():
+            with connected(inside) as channel:
+                channel.call(OURS, "Act", **BODY | fields, previous=[{"values": row} for row in previous.tolist()])
+
+        await asyncio.to_thread(over_grpc)
+        assert [(each.previous, each.delay) for each in asked] == [(previous.tolist(), 3)] * 3
+        assert codec.decode(codec.encode(asked[2])) == asked[2]  # as it goes to another node

@@ -151,7 +151,7 @@ def test_the_server_reads_its_configuration_and_a_change_restarts_it(objects, tm
     models = {"llama-3.3": {"source": "acme/llama", "pinned": True, "idle": None}, "007": {"source": "a/b", "idle": 90}}
     changed = render(config={"threads": 4, "memory": 8_000_000_000, "image_hosts": ["cam"], "models": models})
     (path := tmp_path / "site.toml").write_text(changed["ConfigMap", "grid"]["data"]["site.toml"])
-    options, listings = read_config(path)
+    options, listings, _ = read_config(path)
     assert (options.threads, options.memory, options.image_hosts) == (4, 8_000_000_000, ["cam"])
     assert (listings["llama-3.3"].source, listings["llama-3.3"].pinned, listings["007"].idle) == (
         "acme/llama",

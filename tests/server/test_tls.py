@@ -3,7 +3,6 @@
 import contextlib
 import json
 import ssl
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -15,6 +14,7 @@ from substrate import Client, RequestError, UnavailableError
 from substrate.core.errors import SetupError
 from substrate.server.tls import load_tls
 from tests.support.admin import bearer, new_key, ok, refusal
+from tests.support.certificates import make_certificates
 from tests.support.rpc import OURS, Channel, connected, keyed
 from tests.support.servers import AUTHORIZED, KEY, run_command, serving
 from tests.support.stalls import check_that_time_counts_from_arrival
@@ -22,14 +22,7 @@ from tests.support.stalls import check_that_time_counts_from_arrival
 
 @pytest.fixture(scope="module")
 def pems(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pems")
-    for name in ("ca", "forged", "server", "robot", "visitor"):
-        command = ["openssl", "req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
-        command += ["-keyout", f"{name}.key", "-out", f"{name}.pem", "-subj", f"/CN={name.replace('forged', 'robot')}"]
-        command += ["-CA", "ca.pem", "-CAkey", "ca.key"] * (name not in ("ca", "forged"))
-        command += ["-addext", "subjectAltName=IP:127.0.0.1"] * (name == "server")
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return folder
+    return make_certificates(tmp_path_factory.mktemp("pems"))
 
 
 @pytest.fixture(scope="module")

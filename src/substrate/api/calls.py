@@ -34,6 +34,7 @@ _CONTENT = (
     "task",
     "state",
     "noise",
+    "previous",
 )
 
 Refused = Annotated[Any, Meta(description="Not supported: a value that would change the answer gets a 400.")]

@@ -335,7 +335,7 @@ class AsyncClient:
     async def act(
         self,
         model: str,
-        task: str,
+        task: str | None,
         state: Iterable[float],
         images: Mapping[str, Media],
         *,

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 from substrate.client.media import Media, audio_file, camera_image, image_url
 from substrate.client.vision import DepthMap, Mask
 from substrate.client.wire import SoundReader, check_whole
-from substrate.core.acting import Actions
+from substrate.core.acting import PLAYBACK, Actions
 from substrate.core.classification import Classification, Entity, ScoredLabel
 from substrate.core.errors import RequestError
 from substrate.core.requests import ROUTES
@@ -94,6 +94,17 @@ class ActOptions(TypedDict, total=False):
     seed: int | None
     noise: Iterable[Iterable[float]] | None
     robot: str | None
+    previous: Iterable[Iterable[float]] | None
+    delay: int
+
+
+class Chunk(list[list[float]]):
+    """Actions, with how their policy means them to be run. A server of 0.1.0 does not say that."""
+
+    n_action_steps: int | None = None
+    real_time_chunking = False
+    max_delay = 0
+    temporal_ensemble_coeff: float | None = None
 
 
 class Ranked(NamedTuple):
@@ -258,16 +269,22 @@ def depth(model: str, image: Media, camera: str | None) -> PreparedRequest[Depth
 
 
 def act(
-    model: str, task: str, state: Iterable[float], images: Mapping[str, Media], options: ActOptions
+    model: str, task: str | None, state: Iterable[float], images: Mapping[str, Media], options: ActOptions
 ) -> PreparedRequest[Actions]:
     _check_keywords(options, ActOptions.__optional_keys__)
     if not all(map(math.isfinite, values := _plain(state))):
         raise RequestError("the state has a value that is not finite", param="state")
     cameras = {camera: camera_image(image, f"images.{camera}") for camera, image in images.items()}
-    body = _json(model=model, task=task, state=values, images=cameras, **{k: _plain(v) for k, v in options.items()})
-    return PreparedRequest(
-        model, ROUTES["act"], body, lambda reply: [list(map(float, action)) for action in reply["actions"]]
+    body = _json(
+        model=model, task=task or "", state=values, images=cameras, **{k: _plain(v) for k, v in options.items()}
     )
+
+    def read(reply: Any) -> Actions:
+        chunk = Chunk(list(map(float, action)) for action in reply["actions"])
+        vars(chunk).update({name: reply[name] for name in PLAYBACK if reply.get(name) is not None})
+        return chunk
+
+    return PreparedRequest(model, ROUTES["act"], body, read)
 
 
 def metadata_header(metadata: Metadata | None) -> dict[str, str]:

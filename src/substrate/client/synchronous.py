@@ -332,7 +332,7 @@ class Client:
     def act(
         self,
         model: str,
-        task: str,
+        task: str | None,
         state: Iterable[float],
         images: Mapping[str, Media],
         *,

@@ -9,6 +9,10 @@ from substrate.core.tensors import Tensor
 
 Actions = list[list[float]]  # for each step of the chunk, in the robot's units
 
+MAX_DELAY = 2**31 - 1
+# What each reply repeats of its policy's interface.
+PLAYBACK = "n_action_steps", "real_time_chunking", "max_delay", "temporal_ensemble_coeff"
+
 
 @dataclass(frozen=True)
 class ActRequest(Request[Actions]):

@@ -1,4 +1,5 @@
-"""The newest frame of a camera wins, and those that it replaces are never decoded.
+"""The newest frame of a camera wins, and those that it replaces are never decoded. A robot counts as one camera,
+and its observation as a frame.
 
 A camera has one current frame, which is being decoded or is in an engine, and one next frame, which waits as it came.
 The next is decoded when the current has ended. If no step has begun on the current, the engine ends it early.

@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import functools
-import itertools
 import math
 from collections import deque
 from dataclasses import dataclass
@@ -59,7 +58,6 @@ class Engines:
 
     def __init__(self, allotments: Allotments) -> None:
         self.allotments = allotments
-        self.lines: dict[_Submission, tuple[str, str, str]] = {}  # oldest first: each one's tenant, model and robot
         self.cameras = Cameras()
         self._standing: dict[tuple[str, str], _StandingRefusal] = {}  # by tenant and model
 
@@ -69,8 +67,6 @@ class Engines:
             raise promises.refusal(standing.verdict, call)
         submission = _Submission(self, call, request)
         call.on_leaving.append(submission.leave)
-        if request.line and request.kind == "act":
-            self.lines[submission] = call.key.tenant, request.model, request.line
         while True:
             try:
                 async with promises.in_time(call, "reading the input"):
@@ -78,7 +74,6 @@ class Engines:
                     await submission.take_turn()  # if it had nothing to foresee
                 call.usage.input_tokens = prepared.input_tokens
                 call.hold_tokens(*prepared.tokens_to_write)
-                self.replace_older(submission, spare_one=False)
                 return await submission.offer(prepared, is_trial=False)
             except BudgetError as error:
                 if error.code == BudgetError.code or not (lighter := request.lighter()):
@@ -91,20 +86,6 @@ class Engines:
         if verdict and verdict.stands_ms and call.body_bytes and request.kind in _TEXT_KINDS and not request.images:
             standing = _StandingRefusal(verdict, now_ms() + verdict.stands_ms, call.budget, _size_of(call, request))
             self._standing[call.key.tenant, request.model] = standing
-
-    def replace_older(self, newest: "_Submission", spare_one: bool) -> None:
-        """A robot does not wait behind its own stale observations: a request replaces those before it in its line.
-
-        Until the newest has been decoded, one that is being read is spared. Or, with observations that come faster
-        than they are decoded, none would ever run."""
-        if not (line := self.lines.get(newest)) or not newest.is_waiting:
-            return
-        older = itertools.takewhile(lambda each: each is not newest, self.lines)
-        waiting = [each for each in older if self.lines[each] == line and each.is_waiting]
-        spared = next((each for each in waiting if spare_one and not each.is_submitted), None)
-        for each in waiting:
-            if each is not spared:
-                each.supersede()
 
 
 class _Submission:
@@ -127,9 +108,7 @@ class _Submission:
         self._unfinished: deque[protocol.Progress] = deque()
         self.arrived_ms, self._model_name = call.arrived_ms, request.model
         self._is_live = request.is_live
-        self._camera_key = (
-            (request.model, call.key.tenant, request.line) if request.line and request.kind != "act" else None
-        )
+        self._camera_key = (request.model, call.key.tenant, request.line) if request.line else None
 
     @property
     def scope(self) -> bytes:
@@ -143,7 +122,6 @@ class _Submission:
 
     async def foresee(self, sketch: Prepared) -> None:
         self._call.usage.input_tokens = sketch.input_tokens
-        self._engines.replace_older(self, spare_one=True)
         if self._camera_key:
             await self.take_turn(sketch)
         else:
@@ -216,7 +194,6 @@ class _Submission:
 
     def leave(self) -> None:
         self._stop(None)
-        self._engines.lines.pop(self, None)
         self._leave_camera()
         if self._finishing:
             self._finishing.cancel()

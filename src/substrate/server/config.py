@@ -1,4 +1,5 @@
-"""Reads the configuration file, whose keys are the flags of `substrate serve`, and a table of models."""
+"""Reads the configuration file, whose keys are the flags of `substrate serve`, and tables of models and
+of LeRobot's deployments."""
 
 import difflib
 import json
@@ -9,6 +10,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
+from substrate.api.lerobot.deployment import Deployment
 from substrate.compiler.formats import WeightFormat
 from substrate.core.errors import SetupError
 from substrate.registry.defaults import Defaults
@@ -61,13 +63,14 @@ class Options(msgspec.Struct, frozen=True):
     grid_ca: str | None = None
 
 
-def read_config(path: Path) -> tuple[Options, dict[str, Listing]]:
+def read_config(path: Path) -> tuple[Options, dict[str, Listing], dict[str, Deployment]]:
     table = _read_toml(path)
     try:
         if not isinstance(models := table.pop("models", {}), dict):
             raise SetupError("models: write each model as a table, [models.NAME]")
+        deployments = _deployments(table.pop("lerobot", {}))
         options = _convert(table, Options, "")
-        return options, {name: _listing(name, given, path.parent) for name, given in models.items()}
+        return options, {name: _listing(name, given, path.parent) for name, given in models.items()}, deployments
     except SetupError as error:
         raise SetupError(f"{path}: {error.message}") from None
 
@@ -142,6 +145,12 @@ def _listing(name: str, given: object, folder: Path) -> Listing:
         raise SetupError(f"{key}.{error.param}: {error.message.removeprefix(f'{error.param}: ')}") from None
 
 
+def _deployments(tables: object) -> dict[str, Deployment]:
+    if not (isinstance(tables, dict) and all(isinstance(each, dict) for each in tables.values())):
+        raise SetupError("lerobot: write each deployment as a table, [lerobot.NAME]")
+    return {name: _convert(table, Deployment, f"lerobot.{name}.") for name, table in tables.items()}
+
+
 def _convert(table: dict[str, Any], shape: type[S], prefix: str) -> S:
     """Key by key, so that an error can name its own. A key may have dashes, as its flag does."""
     fields, values = {field.name: field for field in msgspec.structs.fields(shape)}, dict[str, Any]()
@@ -158,7 +167,7 @@ def _convert(table: dict[str, Any], shape: type[S], prefix: str) -> S:
         try:
             values[name] = msgspec.convert(value, fields[name].type, strict=False)
         except msgspec.ValidationError as error:
-            fault = str(error) if shape is Defaults else f"it takes {_wanted(fields[name].type, value)}"
+            fault = str(error) if shape in (Defaults, Deployment) else f"it takes {_wanted(fields[name].type, value)}"
             raise SetupError(f"{prefix}{key}: {fault}") from None
     for name, field in fields.items():
         if field.required and name not in values:
@@ -180,5 +189,5 @@ def _advice(name: str, value: object, known: list[str], prefix: str) -> str:
     wraps_options = isinstance(value, dict) and value.keys() & Options.__struct_fields__  # as in [server]
     if name in Options.__struct_fields__ or wraps_options:
         return "the server's own keys go at the top of the file, before the first table"
-    close = difflib.get_close_matches(name[:100].lower(), known if prefix else [*known, "models"], 1)
+    close = difflib.get_close_matches(name[:100].lower(), known if prefix else [*known, "models", "lerobot"], 1)
     return f"did you mean {close[0]}?" if close else f"there are: {', '.join(known)}"

@@ -60,6 +60,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         if grid and not await _unless_stopped(asyncio.create_task(grid.join()), stop):
             return
         grpc_address = await _start_grpc(site, settings, host, stack)
+        await _start_lerobot(site, settings, stack)
         stack.enter_context(announced(port, settings.data_dir))
         app = make_app(site, settings.cors_origins)
         await stack.enter_async_context(serving_http(app, listener, tls.for_http if tls else None))
@@ -111,6 +112,14 @@ async def _start_grpc(site: Site, settings: Settings, host: str, stack: contextl
     await server.start()
     stack.push_async_callback(server.stop, 2)
     return _host_and_port(host, port)
+
+
+async def _start_lerobot(site: Site, settings: Settings, stack: contextlib.AsyncExitStack) -> None:
+    for name, deployment in settings.lerobot.items():
+        from substrate.api.lerobot.transport import serving_lerobot  # it needs the extra, which `settle` has found
+
+        pems = settings.tls.pems if settings.tls else None
+        await stack.enter_async_context(serving_lerobot(site.gate, name, deployment, pems))
 
 
 def _host_and_port(host: str, port: int) -> str:

@@ -1,5 +1,6 @@
 """What `substrate serve` is told, checked once."""
 
+import functools
 import os
 import socket
 import ssl
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from substrate.api.lerobot.deployment import Deployment
 from substrate.backends.cpu.abi import MAX_THREADS
 from substrate.compiler.formats import WeightFormat
 from substrate.core.clock import parse_duration
@@ -50,6 +52,7 @@ class Settings:
     tls: Tls | None
     proxies: tuple[Network, ...]
     grid: GridSettings | None
+    lerobot: dict[str, Deployment]
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,13 @@ class _Given:
 
 
 def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Settings:
-    written, declared = read_config(config) if config else (Options(), {})
+    written, declared, deployments = read_config(config) if config else (Options(), {}, {})
     given, named = _Given(flags, written, config), parse_models(arguments)
     for name in named.keys() & declared.keys():  # another source must not make a private model public
         named[name] = msgspec.structs.replace(named[name], tenant=declared[name].tenant)
+    tls = load_tls(given.path("tls_cert", Path), given.path("tls_key", Path), given.path("tls_client_ca", Path))
+    for name, deployment in deployments.items():
+        _checked(f"{config}: lerobot.{name}", functools.partial(deployment.check, name), bool(tls and tls.pems[2]))
     return Settings(
         models=declared | named,
         origins={name: f"{config}: {key_of_model(name)}" for name in declared if name not in named},
@@ -102,9 +108,10 @@ def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Set
         ),
         image_hosts=given.option("image_hosts", checks.hosts, ()),
         cors_origins=given.option("cors_origins", checks.origins, ("*",)),
-        tls=load_tls(given.path("tls_cert", Path), given.path("tls_key", Path), given.path("tls_client_ca", Path)),
+        tls=tls,
         proxies=given.option("trusted_proxies", checks.networks, ()),
         grid=_grid(given),
+        lerobot=deployments,
     )
 
 

@@ -15,6 +15,7 @@ from substrate.core.errors import SetupError
 class Tls:
     for_http: ssl.SSLContext
     for_grpc: Any
+    pems: tuple[bytes, bytes, bytes | None]  # the chain, its key, and the callers' authority
 
 
 def load_tls(certificate: Path | None, key: Path | None, client_ca: Path | None) -> Tls | None:
@@ -39,7 +40,8 @@ def load_tls(certificate: Path | None, key: Path | None, client_ca: Path | None)
             context.verify_mode = ssl.CERT_OPTIONAL
     except ssl.SSLError as error:
         raise SetupError(f"{files} ({(error.reason or 'bad PEM').lower().replace('_', ' ')})") from None
-    return Tls(context, grpc.ssl_server_credentials([(secret, chain)], authority, require_client_auth=bool(authority)))
+    for_grpc = grpc.ssl_server_credentials([(secret, chain)], authority, require_client_auth=bool(authority))
+    return Tls(context, for_grpc, (chain, secret, authority))
 
 
 def _read(path: Path, flag: str, holds: bytes) -> bytes:

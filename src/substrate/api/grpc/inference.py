@@ -248,6 +248,7 @@ def _translated(kind: str, message: Any, fields: dict[str, Any]) -> tuple[Any, R
     elif kind == "act":
         fields["images"] = {each.camera: {"shape": list(each.shape), "data": each.data} for each in message.images}
         fields["noise"] = [list(each.values) for each in message.noise] or None
+        fields["previous"] = [list(each.values) for each in message.previous] or None
         if len(fields["images"]) < len(message.images):
             raise RequestError("a camera is given twice", param="images")
     shape, empty = _SHAPES[kind]
@@ -280,7 +281,7 @@ _SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {
     "detect": (DetectParameters, {}),
     "segment": (SegmentParameters, {}),
     "depth": (DepthParameters, {}),
-    "act": (ActParameters, {"task": "", "state": []}),
+    "act": (ActParameters, {"state": []}),
 }
 METHODS = {
     "ListModels": Method(_list_models),

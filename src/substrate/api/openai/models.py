@@ -25,6 +25,15 @@ class Model(Struct, tag_field="object", tag="model"):
     state_size: int | UnsetType = UNSET
     action_size: int | UnsetType = UNSET
     chunk_size: int | UnsetType = UNSET
+    environment_state_size: int | UnsetType = UNSET
+    policy_type: str | UnsetType = UNSET
+    camera_shapes: dict[str, list[int]] | UnsetType = UNSET
+    needs_task: bool | UnsetType = UNSET
+    n_action_steps: int | UnsetType = UNSET
+    real_time_chunking: bool | UnsetType = UNSET
+    execution_horizon: int | UnsetType = UNSET
+    max_delay: int | UnsetType = UNSET
+    temporal_ensemble_coeff: float | UnsetType | None = UNSET
     type: Literal["model"] | UnsetType = UNSET
     display_name: str | UnsetType = UNSET
     created_at: datetime | UnsetType = UNSET

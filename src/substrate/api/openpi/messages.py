@@ -57,13 +57,16 @@ class _Reader:
         return range(count)
 
 
-def decode(data: bytes, most_values: int = MAX_VALUES) -> dict[str, Any]:
-    """The observation's values, with the keys of nested maps joined by slashes."""
+def unpack(data: bytes, most_values: int) -> object:
     try:
-        observation = _Reader(data, most_values).whole()
+        return _Reader(data, most_values).whole()
     except (ValueError, OverflowError, msgpack.UnpackException):
         raise RequestError("the frame is not msgpack") from None
-    if not isinstance(observation, dict):
+
+
+def decode(data: bytes, most_values: int = MAX_VALUES) -> dict[str, Any]:
+    """The observation's values, with the keys of nested maps joined by slashes."""
+    if not isinstance(observation := unpack(data, most_values), dict):
         raise RequestError("an observation must be a map")
     return dict(_flattened(observation, ""))
 

@@ -35,7 +35,8 @@ class _Robot:
         assert policy.interface
         self._budget_ms = _budget_ms(query.pop("budget_ms", None))
         http[CALL].read_budget(self._budget_ms)  # a wrong one is refused while that can still be a status
-        self._keys = Keys.of(query, policy.interface["cameras"], policy.renames or {})
+        needs_task = policy.interface.get("needs_task", True)
+        self._keys = Keys.of(query, policy.interface["cameras"], policy.renames or {}, needs_task)
         self._name = f"openpi {secrets.token_hex(8)}"
         self._headers = {name: http.headers[name] for name in _FOR_EACH_FRAME if name in http.headers}
         self._peer = http[CALL].peer

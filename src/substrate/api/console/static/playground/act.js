@@ -6,6 +6,7 @@ import { outputArea } from "./bench.js";
 import { dataUrl, imageInput } from "./media.js";
 
 export function actForm(model) {
+  const needsTask = model.needs_task ?? true;
   const task = textInput("task", null, { required: true, placeholder: "pick up the red cube" });
   const state = textInput("state", Array(model.state_size).fill(0).join(", "), { required: true });
   const seed = numberInput("seed", null, { step: 1, placeholder: "Random" });
@@ -28,7 +29,7 @@ export function actForm(model) {
   }
 
   const fields = [
-    field("Task", task),
+    needsTask ? field("Task", task) : [],
     field("State", state, `${model.state_size} numbers, in the robot's units.`),
     cameras.map(([name, input]) => field(`Camera ${name.replace("observation.images.", "")}`, input)),
     field("Seed", seed),

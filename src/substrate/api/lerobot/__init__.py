@@ -1,0 +1,1 @@
+"""LeRobot's remote inference protocol over Zenoh, for its own robot client."""
