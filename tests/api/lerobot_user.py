@@ -20,7 +20,8 @@ OPTIONS = [
 
 
 def run(options):
-    patient = {"max_observation_age_s": 60, "action_starvation_grace_s": 30, "refill_seconds": 4}
+    waits = "max_observation_age_s", "action_starvation_grace_s", "action_timeout_s", "startup_timeout_s"
+    patient = dict.fromkeys(waits, 60) | {"refill_seconds": 4, "zenoh_config_path": sys.argv[2]}
     config = RemoteInferenceConfig(endpoint=sys.argv[1], deployment="cell", semantics="degrees", **patient, **options)
     client = RemoteClient.connect(config)
     state, action = (

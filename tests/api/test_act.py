@@ -21,7 +21,7 @@ from substrate.grid.peers import codec
 from substrate.tasks.act.cameras import Frame
 from substrate.tasks.media.resources import Lease
 from tests.support.media import saved
-from tests.support.policies import CASE, DATA, OBSERVATION
+from tests.support.policies import CASE, DATA, OBSERVATION, make_recorded
 from tests.support.programs import relative_error
 from tests.support.rpc import OURS, connected
 from tests.support.servers import AUTHORIZED, KEY, eventually, serving, serving_here
@@ -284,6 +284,25 @@ async def test_observations_that_come_faster_than_they_are_decoded_still_get_act
             decoding[number].set()
             await call
     assert ([call.result().status_code for call in calls], len(decoding)) == ([200, 409, 200], 2)
+
+
+async def test_a_policy_that_takes_no_task_needs_none_on_any_protocol(tmp_path):
+    folder = make_recorded(tmp_path, "act-blind")
+    async with serving_here(arm=folder) as inside, aiohttp.ClientSession(headers=AUTHORIZED) as session:
+        fields = {"model": "arm", "state": [0.5] * 10}
+        expected = (await inside.http.post("/v1/act", json=fields | {"images": {}})).json()["actions"]
+        async with AsyncClient(api_key=KEY, base_url=str(inside.http.base_url)) as client:
+            assert await client.act("arm", None, fields["state"], {}) == expected
+        socket = await session.ws_connect(f"{inside.http.base_url}/v1/openpi/arm")
+        await socket.receive_bytes()
+        await socket.send_bytes(msgpack.packb(fields))
+        assert await socket.receive_bytes() == messages.encode({"actions": np.array(expected, np.float32)})
+
+        def over_grpc():
+            with connected(inside) as channel:
+                return [list(each.values) for each in channel.call(OURS, "Act", **fields).actions]
+
+        assert await asyncio.to_thread(over_grpc) == expected
 
 
 async def test_previous_and_delay_reach_the_policy_on_every_protocol(policy, monkeypatch):

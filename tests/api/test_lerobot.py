@@ -208,9 +208,12 @@ async def test_limits_budgets_and_a_table_that_does_not_fit_are_told_in_the_prot
         assert "action_names has 5 names" in (await robot.describe())["body"]["message"]
 
 
-async def test_newer_observations_resets_and_absence_end_older_work(site, monkeypatch):
+@pytest.mark.parametrize("mode", ["peer", "client"])
+async def test_newer_observations_resets_and_absence_end_older_work(site, monkeypatch, mode):
+    monkeypatch.setattr(sessions, "ABSENCE_S", 3600)
     async with site as site:
-        robot, inside = await site.robot(await site.deploy(budget_ms=60_000)), site.inside
+        robot, inside = await site.connect(await site.deploy(budget_ms=60_000), mode), site.inside
+        await robot.open()
         inside.device.gate.clear()
         running = robot.send()
         await eventually(lambda: inside.device.waiting)
@@ -231,7 +234,7 @@ async def test_newer_observations_resets_and_absence_end_older_work(site, monkey
 
         monkeypatch.setattr(sessions, "ABSENCE_S", 0)
         robot.token.undeclare()
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(20):
             while (await robot.control("status")).get("code") != "stale":  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
 
@@ -322,10 +325,13 @@ def test_the_contract_follows_the_kind_of_policy():
 
 @pytest.mark.full
 def test_lerobots_own_client_runs_four_simulated_robots_on_one_model(policy, tmp_path):
-    config = write_config(tmp_path, listen=(endpoint := f"tcp/{free_address()}"), fps=10)
+    config = write_config(tmp_path, listen=(endpoint := f"tcp/{free_address()}"), fps=10, budget_ms=60_000)
+    waits = dict.fromkeys(("wait_before_drop", "max_wait_before_drop_fragments"), 60_000_000)  # on a busy machine
+    link = {"tx": {"queue": {"congestion_control": {"drop": waits}}}}
+    (zenoh_config := tmp_path / "zenoh.json5").write_text(json.dumps({"transport": {"link": link}}))
     with serving(f"arm={policy}", "--config", config, ARM_KEY=KEY) as server:
         command = [Path(__file__).parents[2] / ".venv/lerobot/bin/python", Path(__file__).with_name("lerobot_user.py")]
-        result = subprocess.run([*command, endpoint], capture_output=True, text=True)
+        result = subprocess.run([*command, endpoint, zenoh_config], capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         assert sum(bool(trace["on_time"]) for trace in server.traces(8)) >= 8
         server.stop()
