@@ -37,8 +37,8 @@ class Allowance:
         self.held = 0  # the most that its running requests may cost
         self._requests, self._tokens, self._spent, self._tell = _Bucket(), _Bucket(), spent, tell
 
-    def add(self, now_ms: float, key: Key, requests: int, tokens: int) -> None:
-        """What another node has let it use."""
+    def add(self, now_ms: float, key: Key, requests: int, tokens: int) -> tuple[float, float]:
+        """What another node has let it use. Returns the requests and tokens that now count against it."""
         for bucket, more, limit in (
             (self._requests, requests, key.requests_per_minute),
             (self._tokens, tokens, key.tokens_per_minute),
@@ -46,6 +46,11 @@ class Allowance:
             if limit:
                 bucket.wait_s(now_ms, 0, limit)
                 bucket.level = max(bucket.level + more, 0)
+        return self._requests.level, self._tokens.level
+
+    def set(self, now_ms: float, requests: float, tokens: float) -> None:
+        """What counts against it in the whole Grid."""
+        self._requests, self._tokens = _Bucket(max(requests, 0), now_ms), _Bucket(max(tokens, 0), now_ms)
 
     def count_request(self, now_ms: float, key: Key) -> float:
         """If its rate has no room for it, returns the seconds until it has."""

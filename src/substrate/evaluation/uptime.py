@@ -4,7 +4,7 @@ so a server that is dead, frozen or unplugged needs no witness."""
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,9 @@ class Uptime:
         self.days: dict[str, dict[int, int]] = defaultdict(dict)  # by region and day: a bit for each minute
         self.store = Store(data_dir / "uptime.sqlite", _SCHEMA, lambda _: IDLE_S)
         self._pending = self.store.pending[self.name]
+        # In a large Grid one node tells of each minute. The others do so a minute later, and only if it has not.
+        self.speaks_first: Callable[[], bool] = lambda: True
+        self._untold: tuple[str, int, int] | None = None  # a region, a day and a minute of it
         self._remember(self.store.load(lambda database: database.execute("SELECT * FROM days").fetchall()))
 
     def note_up(self, region: str, minute: int) -> None:
@@ -36,9 +39,12 @@ class Uptime:
 
         def write(database: sqlite3.Connection) -> None:
             _join(database, *row)
-            note_unsent(database, self.name, json.dumps([region, day]))
+            for each in days:
+                note_unsent(database, self.name, json.dumps(each))
 
-        day, bit = divmod(minute, DAY_MINUTES)
+        (day, bit), days = divmod(minute, DAY_MINUTES), [self._untold[:2]] if self._untold else []
+        self._untold = None if self.speaks_first() or self.days[region].get(day, 0) >> bit & 1 else (region, day, bit)
+        days += [(region, day)] * self.speaks_first()
         self._remember([row := (region, day, (1 << bit).to_bytes(DAY_MINUTES // 8, "little"))])
         self.store.put(write, self._pending)
 
@@ -52,6 +58,10 @@ class Uptime:
             set_cursor(database, self.name, cursor)
 
         self._remember(rows)
+        if (untold := self._untold) and any(
+            x[:2] == untold[:2] and x[2][untold[2] // 8] >> untold[2] % 8 & 1 for x in rows
+        ):
+            self._untold = None
         await self.store.apply(write)
 
     def close(self) -> None:

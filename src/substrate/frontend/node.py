@@ -139,17 +139,20 @@ class Node:
         """Why a load balancer should send nothing here."""
         if self._draining:
             return "the server is shutting down"
-        is_loading = self.catalog.expected or not any(engine.is_up for engine in self.engines)
+        is_loading = self.catalog.expected or (self.engines and not any(engine.is_up for engine in self.engines))
         return self.fault or ("the server is loading its models" if is_loading else None)
 
     @property
     def free_bytes(self) -> int:
+        if not self.engines:
+            return 0
         budget = self.residency.budget_of()
         return budget.memory - budget.needed(budget.resident, fairly=True)
 
     async def refresh(self) -> None:
         """Renews each engine's `status`."""
-        await asyncio.wait([engine.refresh() for engine in self.engines], timeout=_STATUS_S)
+        if self.engines:
+            await asyncio.wait([engine.refresh() for engine in self.engines], timeout=_STATUS_S)
 
     async def probe(self) -> bool:
         """Whether a resident model runs a step, the quickest being tried first. It loads none, and is no use of one."""

@@ -28,6 +28,8 @@ class Prober:
         metrics.watch_each("error_budget_left_seconds", "The downtime that the objective still allows.", "region", left)
 
     async def run(self) -> None:
+        if not self._node.engines:  # that a front end answers does not show that its region does
+            return
         if not self._uptime.days[self._region]:  # so that a new site has something to show
             await self._probe(int(time.time() // MINUTE_S), MINUTE_S / 2)
         while True:

@@ -37,6 +37,7 @@ class GridContents:
             )
             raise UnavailableError(message, code="node_lost")
         for member in self._members:
+            await member.reach()
             with member.call(Export(tenant, since, until)) as replies:
                 while page := await replies.next():
                     yield page

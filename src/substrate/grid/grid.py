@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import ssl
-from collections.abc import AsyncIterator, Coroutine, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from substrate.grid.contents import GridContents
 from substrate.grid.models.admin import GridModelAdmin
 from substrate.grid.models.artifacts import Artifacts
 from substrate.grid.models.cards import GridCards
+from substrate.grid.models.placement import Placement
 from substrate.grid.models.reconciler import Reconciler
 from substrate.grid.peers import codec, messages
 from substrate.grid.peers.calls import Callee, Caller, Reply, Send
@@ -32,11 +33,13 @@ from substrate.grid.peers.enrolment import Enrolment
 from substrate.grid.peers.heartbeat import Heartbeat
 from substrate.grid.peers.link import Link
 from substrate.grid.peers.members import Members
+from substrate.grid.peers.notices import Notices
+from substrate.grid.rates import Rates
 from substrate.grid.routing.dispatcher import Dispatcher
 from substrate.grid.routing.hosting import compute, keep_reserved
-from substrate.grid.shared.bus import Bus
+from substrate.grid.shared.bus import Bus, topic_for
 from substrate.grid.shared.feed import Feed
-from substrate.grid.shared.record_store import UNCHANGED, SharedRecordStore
+from substrate.grid.shared.record_store import UNCHANGED, Line, SharedRecordStore
 from substrate.grid.shared.records import NodeRecord, Records, decode_model
 from substrate.grid.shared.stream import Stream
 from substrate.registry.listing import Listing
@@ -91,7 +94,8 @@ class Grid:
         self._records = records = Records(accounts.register)
         self.members = members = Members(own, records, bus, accounts)
         artifacts = Artifacts(bus, data_dir / GRID_COPIES, own.region)
-        self._reconciler = reconciler = Reconciler(node, declared, members, records, artifacts)
+        placement = Placement(members, records)
+        self._reconciler = reconciler = Reconciler(node, declared, members, records, artifacts, placement)
         self.cards = GridCards(members, records)
         self.dispatcher = Dispatcher(node, members, self.cards)
         self.model_admin = GridModelAdmin(record_store, records, members, self.cards, artifacts)
@@ -101,13 +105,15 @@ class Grid:
         self._feeds = [Feed(evaluation.shared, Stream(bus, "traces", **limits), compacts=False)]
         changing = accounts.meter, accounts.audit, uptime
         self._feeds += [Feed(each, Stream(bus, each.name), compacts=True) for each in changing]
-        self._heartbeat = Heartbeat(node, members, self._feeds, reconciler.stock, bridge)
+        self._heartbeat = Heartbeat(node, members, self._feeds, reconciler.stock, placement.replicas, bridge)
+        self._notices, self._rates = Notices(bus, members), Rates(bus, members, accounts)
         self._tasks: set[asyncio.Task[None]] = set()
         self._links: set[Link] = set()  # that other nodes have made
         self._has_joined = False
 
-        accounts.on_use = self._heartbeat.note_use
-        record_store.announce = lambda last, lines: members.ask_all(messages.Changed(last, lines), patience_s=1)
+        accounts.on_use = lambda *use: (self._rates if members.is_large else self._heartbeat).note_use(*use)
+        uptime.speaks_first = lambda: not members.is_large or members.keeper_of(own.region, own.region) is members.me
+        record_store.announce = self._announce
         self._callee = self._callee_for(lambda frame: caller.receive(frame))
         members.me.caller = caller = Caller(self._callee.receive, members.me.note_load)
         watch = evaluation.metrics.watch
@@ -116,15 +122,15 @@ class Grid:
 
     async def join(self) -> None:
         """A node that has been in the Grid before starts without NATS too."""
-        self._spawn(self.bus.run(self.members.hear), self._record_store.run(), self.members.run(self._settings.tls))
+        self._spawn(self.bus.run(), self._record_store.run(), self.members.run(self._settings.tls))
         loop, has_a_copy = asyncio.get_running_loop(), self._record_store.has_a_copy
         limit = loop.time() + (_REJOIN_S if has_a_copy else FIRST_JOIN_S)
         while True:
             try:
                 await self._record_store.carry_over()
                 await self._enrolment.check_name()
-                for feed in self._feeds:
-                    await feed.stream.open()
+                for stream in self._notices.stream, *(feed.stream for feed in self._feeds):
+                    await stream.open()
                 await self._enrolment.enrol()
                 break
             except UnavailableError as error:
@@ -137,10 +143,13 @@ class Grid:
                 log.warning("%s; this node starts on what it knew", reason)
                 break
         self._has_joined = True
-        self._spawn(self._heartbeat.run(self.bus), self._reconciler.run(), self._keep_up())
+        self._spawn(self._heartbeat.run(self.bus), self._reconciler.run(), self._keep_up(), self._rates.run())
+        self._spawn(self._notices.keep_reading(), self._notices.keep_posting())
         for feed in self._feeds:
             self._spawn(feed.keep_reading(), feed.keep_sending())
-        await asyncio.gather(*(peer.tried.wait() for peer in self.members.peers.values()))
+        if self.bus.is_up:
+            await self._notices.catch_up()
+        await self.members.try_followed()
 
     @contextlib.asynccontextmanager
     async def loading(self) -> AsyncIterator[None]:
@@ -201,6 +210,13 @@ class Grid:
             return {**owed, ("node", name): None}
 
         await self._record_store.change(decide)
+        with contextlib.suppress(UnavailableError):
+            await self._notices.stream.purge(topic_for(name))
+
+    async def _announce(self, last: int, lines: Sequence[Line]) -> None:
+        """That this node has joined can wait for the stream, or each start would make a link to every node."""
+        is_own = all(line[:2] == ("node", self._own.name) for line in lines)
+        await self.members.ask_all(messages.Changed(last, lines), 1, self.members.linked if is_own else None)
 
     def _find(self, name: str) -> NodeRecord:
         if not (record := self._records.nodes.get(name)):
@@ -231,7 +247,7 @@ class Grid:
                 await self._reconciler.settle(name)
                 self._heartbeat.renew()
             case messages.Look(names):
-                await asyncio.gather(*(peer.greet() for x in {*names} if (peer := self.members.peers.get(x))))
+                await self.members.look(names)
             case messages.Export():
                 await self.contents.send_own(message, reply)
             case messages.Backlogs():
@@ -245,7 +261,7 @@ class Grid:
     async def _tell_of(self, state: messages.State) -> None:
         self._heartbeat.state = state
         self._heartbeat.renew()
-        await self.members.ask_all(messages.Look([self._own.name]), patience_s=1)
+        await self.members.ask_all(messages.Look([self._own.name]), 1, self.members.linked)
 
     def _check_declarations(self) -> None:
         """Two models under one name would give callers now one's answers and now the other's."""

@@ -89,6 +89,8 @@ def origins(given: str | Sequence[str]) -> tuple[str, ...]:
 def devices(given: str | Sequence[str]) -> tuple[str, ...]:
     text = given if isinstance(given, str) else ",".join(given)
     names = tuple(filter(None, map(str.strip, re.split(r",(?!\s*\d)", text.lower()))))  # a core may follow a comma
+    if names == ("none",):
+        return names
     usable = os.sched_getaffinity(0)
     free = set(usable)
     for name in names:
@@ -100,7 +102,9 @@ def devices(given: str | Sequence[str]) -> tuple[str, ...]:
         elif name == "cuda":
             continue
         else:
-            raise ValueError(f"it takes auto, cpu, cuda or a group of cores like cpu:0-7, and not {name[:40]!r}")
+            raise ValueError(
+                f"it takes auto, cpu, cuda or a group of cores like cpu:0-7, or none by itself, and not {name[:40]!r}"
+            )
         if cores - free:
             raise ValueError(f"core {min(cores - free)} is in two devices")
         free -= cores

@@ -70,7 +70,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
         stack.push_async_callback(node.aclose)
         loading = asyncio.create_task(_load(site, watcher))
         if await _unless_stopped(loading, stop):
-            devices = " and ".join(each.hardware.name for each in node.engines)
+            devices = " and ".join(each.hardware.name for each in node.engines) or "no device"
             watcher.ready({name: served.model.kind for name, served in node.catalog.served.items()}, devices)
             probing = asyncio.create_task(site.prober.run())
             collecting = asyncio.create_task(garbage.collect_when_quiet(lambda: node.request_count))

@@ -87,7 +87,7 @@ def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Set
     tls = load_tls(given.path("tls_cert", Path), given.path("tls_key", Path), given.path("tls_client_ca", Path))
     for name, deployment in deployments.items():
         _checked(f"{config}: lerobot.{name}", functools.partial(deployment.check, name), bool(tls and tls.pems[2]))
-    return Settings(
+    settings = Settings(
         models=declared | named,
         origins={name: f"{config}: {key_of_model(name)}" for name in declared if name not in named},
         host=given.option("host", str.strip, "127.0.0.1"),
@@ -113,6 +113,9 @@ def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Set
         grid=_grid(given),
         lerobot=deployments,
     )
+    if not settings.devices and (settings.models or not settings.grid):
+        raise SetupError("--device none makes a front end for a Grid, so it needs --grid, and takes no model")
+    return settings
 
 
 def parse_models(arguments: Sequence[str]) -> dict[str, Listing]:

@@ -36,9 +36,9 @@ def test_models_go_where_there_is_most_room():
     assert placed == {"large": ["a"], "small": ["b"]}
 
 
-def test_demand_adds_replicas_and_a_pin_always_counts():
+def test_a_pin_always_counts_as_a_replica():
     holders = [Holder("a", 9), Holder("b", 5), Holder("c", 1, pins={"m"})]
-    placed = [place([Wish("m", 1, 1, "abc", demand=busy)], holders)["m"] for busy in (0.5, 0.9, 1.9)]
+    placed = [place([Wish("m", count, 1, "abc")], holders)["m"] for count in (1, 2, 3)]
     assert placed == [["c"], ["c", "a"], ["c", "a", "b"]]
 
 

@@ -40,7 +40,8 @@ class NodeRow(msgspec.Struct):
 
 
 async def list_nodes(http: web.Request) -> web.Response:
-    site = http.app[SITE]
+    if (site := http.app[SITE]).grid:
+        await site.grid.members.survey()
     rows = list(map(_row, site.grid.members)) if site.grid else [_row_alone(site.gate)]
     return json_response(Rows(sorted(rows, key=lambda row: (row.region, row.name))))
 
@@ -82,7 +83,7 @@ def _row(member: Member) -> NodeRow:
         requests=beat.requests * healthy,
         has_unsent=beat.is_behind,
         bridge_backlog=beat.backlog,
-        round_trip_ms=round(member.round_trip_ms, 2) if healthy else None,
+        round_trip_ms=round(member.round_trip_ms, 2) if member.is_linked else None,
         error=None if healthy else getattr(member, "trouble", None),
     )
 

@@ -98,7 +98,9 @@ async def report(http: web.Request) -> web.Response:
 
 async def get_capacity(http: web.Request) -> web.Response:
     gate, grid = http.app[GATE], http.app[SITE].grid
-    engines = {x.name: x.record.engines for x in grid.members} if grid else {gate.node.name: len(gate.node.engines)}
+    engines = (
+        {x.name: x.record.engines or 1 for x in grid.members} if grid else {gate.node.name: len(gate.node.engines)}
+    )
     allotments = gate.accounts.register.allotments
     return json_response(await capacity(gate.evaluation, *queries.since_until(http), engines, allotments))
 

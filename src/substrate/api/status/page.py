@@ -62,8 +62,8 @@ def _report(site: Site, now_s: int) -> Status:
 
 def _regions(site: Site) -> dict[str, bool]:
     """Those that have nodes, and whether one of these is ready just now."""
-    regions = {site.region: site.prober.was_answered and not site.gate.dispatcher.unready}
+    regions = {site.region: bool(site.node.engines) and site.prober.was_answered and not site.gate.dispatcher.unready}
     for peer in site.grid.members.peers.values() if site.grid else ():
-        is_ready = peer.healthy and peer.beat.state == "ready" and not peer.record.drained
+        is_ready = peer.healthy and peer.beat.state == "ready" and not peer.record.drained and peer.record.engines > 0
         regions[peer.record.region] = regions.get(peer.record.region, False) or is_ready
     return regions

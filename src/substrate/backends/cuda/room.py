@@ -63,4 +63,6 @@ class CrossKVBuffers:
         try:
             return CrossKVBuffer(self._spare.pop() if self._spare else allocate(self._gpu, self._size), self._spare)
         except torch.OutOfMemoryError:
-            raise UnavailableError("the GPU has no room for another sequence just now", code="overloaded", cause="cache") from None
+            raise UnavailableError(
+                "the GPU has no room for another sequence just now", code="overloaded", cause="cache"
+            ) from None

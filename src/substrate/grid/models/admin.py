@@ -178,7 +178,7 @@ class GridModelAdmin:
         """On return, every healthy node routes to the new version alone."""
         before = [member.name for member, _ in self._cards.holdings(name)]
         await self._members.ask_all(Settle(name))
-        await self._members.me.ask(Look([each.name for each in self._members]))
+        await self._members.look(self._members.peers, at_all=True)
         await self._members.ask_all(Look([*before, *(member.name for member, _ in self._cards.holdings(name))]))
         await self._release(old.files.values() if old else ())
 

@@ -48,7 +48,7 @@ class GridCards:
         return self._holdings.get(name, [])
 
     def regions(self, name: str, tenant: str) -> list[list[Member]]:
-        """The nodes for a request, by region. One that is on its way out gets only what no other could take."""
+        """The followed nodes for a request, by region. One that is leaving gets only what no other could take."""
         self._catch_up()
         if (found := self._regions.get((name, tenant))) is None:
             if len(self._regions) > _MAX_REMEMBERED:
@@ -78,7 +78,7 @@ class GridCards:
         regions, spare = defaultdict(list), []
         for member, holding in sorted(self.holdings(name), key=lambda pair: pair[0].name):
             node, state = member.record, member.beat.state
-            if not (holding.card and self._may_serve(member, tenant)):
+            if not (holding.card and member.is_linked and self._may_serve(member, tenant)):
                 continue
             is_outdated = listed and (holding.failed == listed.revision or (listed.needs_fp8 and not node.has_fp8))
             if node.drained or state == "leaving" or is_outdated:

@@ -37,10 +37,16 @@ class _Failure(NamedTuple):
 
 class Reconciler:
     def __init__(
-        self, node: Node, declared: Mapping[str, Listing], members: Members, records: Records, artifacts: Artifacts
+        self,
+        node: Node,
+        declared: Mapping[str, Listing],
+        members: Members,
+        records: Records,
+        artifacts: Artifacts,
+        placement: Placement,
     ) -> None:
         self._node, self._catalog, self._members, self._records = node, node.catalog, members, records
-        self._artifacts, self._declared, self._placement = artifacts, declared, Placement(members, records)
+        self._artifacts, self._declared, self._placement = artifacts, declared, placement
         self._held: dict[str, ModelRecord] = {}
         self._loading: dict[str, tuple[ModelRecord, Activity]] = {}
         self._failed: dict[str, _Failure] = {}
@@ -86,6 +92,8 @@ class Reconciler:
                     await self._artifacts.fetch(record, self._members.regions, silent)
                     self._catalog.expect(name, self._own_listing(record))
                     self._held[name] = record
+            if not self._node.engines:
+                self._catalog.expect(name, None)
         return brought
 
     async def begin(self) -> None:
@@ -220,7 +228,9 @@ class Reconciler:
         if not self._trials:
             wanted = [self._artifacts.source_of(each) for each in listed if self._records.may_hold(me, each)]
             self._artifacts.prune([*wanted, *(each.listing.source for each in self._node.residency.known)])
-        shared = msgspec.structs.replace(me, tenant="", has_fp8=True)  # the bucket is for all nodes of the region
+        shared = msgspec.structs.replace(
+            me, tenant="", has_fp8=True, engines=1
+        )  # the bucket is for all nodes of the region
         barred = [x for x in listed if not self._records.may_hold(shared, x) and self._is_served(x)]
         needed = {digest for each in listed if each not in barred for digest in each.files.values()}
         await self._artifacts.delete({digest for x in barred for digest in x.files.values()} - needed, [me.region])

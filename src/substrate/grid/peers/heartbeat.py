@@ -1,15 +1,15 @@
-"""What this node tells the others of itself, five times a second."""
+"""What this node tells those that follow it, five times a second."""
 
 import asyncio
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from substrate.bridge.bridge import Bridge
 from substrate.frontend.node import Node
 from substrate.grid.peers import codec
-from substrate.grid.peers.member import BEAT_MS
-from substrate.grid.peers.members import Members
+from substrate.grid.peers.member import BEAT_MS, lasting
+from substrate.grid.peers.members import Members, beats_of
 from substrate.grid.peers.messages import Beat, State, Stock
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.feed import Feed
@@ -20,11 +20,17 @@ _BUSY_RISE_MS, _BUSY_FALL_MS = 5000, 60_000  # so a model gains a replica quickl
 
 class Heartbeat:
     def __init__(
-        self, node: Node, members: Members, feeds: Sequence[Feed], stock: Callable[[], Stock], bridge: Bridge
+        self,
+        node: Node,
+        members: Members,
+        feeds: Sequence[Feed],
+        stock: Callable[[], Stock],
+        replicas: Callable[[], Mapping[str, int]],
+        bridge: Bridge,
     ) -> None:
         self.state: State = "loading"
         self._node, self._members, self._feeds, self._stock = node, members, feeds, stock
-        self._bridge = bridge
+        self._replicas, self._bridge = replicas, bridge
         self._using: dict[str, list[int]] = defaultdict(lambda: [0, 0])
         self._used: deque[list[tuple[int, str, int, int]]] = deque(maxlen=_USED_BEATS)
         self._lately: dict[str, float] = {}
@@ -35,19 +41,19 @@ class Heartbeat:
         self._using[key][1] += tokens
 
     async def run(self, bus: Bus) -> None:
+        topic = beats_of(self._members.me.name)
         while True:
             for engine in self._node.engines:
                 engine.refresh()  # for the next beat, since a frozen engine must not hold this one up
             self._sample()
             self.renew()
-            await bus.beat(codec.encode(self._members.me.beat))
+            await bus.tell(topic, codec.encode(self._members.me.beat))
             await asyncio.sleep(BEAT_MS / 1000)
 
     def renew(self) -> None:
         node, me = self._node, self._members.me
         state, stock = "faulty" if node.fault else self.state, self._stock()
-        restocked = stock != me.stock
-        has_changed = restocked or state != me.beat.state
+        restocked, before = stock != me.stock, lasting(me.beat)
         number, me.stock = me.beat.number + 1, stock
         self._used.append([(number, key, requests, tokens) for key, (requests, tokens) in self._using.items()])
         self._using.clear()
@@ -63,9 +69,10 @@ class Heartbeat:
             backlog=self._bridge.waiting,
             step_ms={name: each.step_ms for name, each in node.catalog.served.items() if not each.base},
             busy=self._busy,
+            replicas=self._replicas(),
             used=[each for beat in self._used for each in beat],
         )
-        if has_changed:
+        if restocked or lasting(me.beat) != before:
             self._members.note_change()
 
     def _sample(self) -> None:

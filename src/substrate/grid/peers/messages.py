@@ -28,6 +28,7 @@ class Beat:
     backlog: int = 0  # results that wait for the bridge
     step_ms: Mapping[str, float] = field(default_factory=dict)  # by model, but for adapters
     busy: Mapping[str, float] = field(default_factory=dict)  # the part of its recent time that each had requests
+    replicas: Mapping[str, int] = field(default_factory=dict)  # that demand calls for, of the models that it reckons
     used: Sequence[tuple[int, str, int, int]] = ()  # in its last few beats: the beat, a key, requests and tokens
 
 
@@ -43,6 +44,28 @@ class Holding:
 
 
 Stock = Mapping[str, Holding]  # all that one node holds, by name
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """What all nodes know of one, though they do not follow it. It is stored in NATS."""
+
+    beat: Beat
+    stock: Stock
+    is_lost: bool = False  # then it is the word of a node that watches it
+
+
+@dataclass(frozen=True, slots=True)
+class Used:
+    """To the node that tallies these keys, which answers with their Levels."""
+
+    node: str
+    keys: Sequence[tuple[str, int, int]]  # a key, requests and tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Levels:
+    keys: Sequence[tuple[str, float, float]]  # likewise, but all that still counts against its rates
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import random
@@ -62,6 +63,9 @@ class Dispatcher:
 
         def note_accepted(member: Member) -> None:
             self._router.note_sent(gist, member)
+            if member is not me:
+                self._members.widths.note(pool := (request.model, member.record.region, member.record.tenant), 1)
+                call.on_leaving.append(functools.partial(self._members.widths.note, pool, -1))
 
         def leave() -> None:
             if forwarded:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import hashlib
 import ssl
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TypeVar
@@ -10,6 +12,7 @@ from urllib.parse import urlsplit
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.js import JetStreamContext
 from nats.js.errors import APIError
 
@@ -20,7 +23,6 @@ from substrate.grid.secret import Secret
 T = TypeVar("T")
 
 PATIENCE_S = 3.0
-_BEATS = "substrate.beats"
 _NOT_A_CLUSTER = 10074
 _ADVICE: dict[int | None, str] = {
     10005: "; a cluster needs three servers, each with room for --trace-size and the models",
@@ -28,11 +30,17 @@ _ADVICE: dict[int | None, str] = {
 }
 
 
+def topic_for(name: str) -> str:
+    """A name may have what a subject may not."""
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
+
+
 class Bus:
     def __init__(self, urls: Sequence[str], tls: ssl.SSLContext, secret: Secret) -> None:
         self.secret, self._urls, self._tls, self._client = secret, urls, tls, Client()
         self._places = ", ".join(urlsplit(url).netloc.rpartition("@")[2] for url in urls)  # without passwords
-        self._trouble, self._closed = "no answer", asyncio.Event()
+        self._trouble, self._stirred = "no answer", asyncio.Event()
+        self._listeners: dict[str, Callable[[bytes], None]] = {}  # by subject
 
     @property
     def is_up(self) -> bool:
@@ -69,27 +77,44 @@ class Bus:
                 raise
         return await create(1)
 
-    async def beat(self, data: bytes) -> None:
+    async def tell(self, topic: str, data: bytes) -> None:
+        """Whoever listens just now hears it, unless NATS is down."""
+        subject = f"substrate.{topic}"
         with contextlib.suppress(UnavailableError), self.reaching():
-            await asyncio.wait_for(self.client.publish(_BEATS, self.secret.sign(_BEATS, data)), 0.1)
+            async with asyncio.timeout(0.1):
+                await self.client.publish(subject, self.secret.sign(subject, data))
 
-    async def run(self, hear: Callable[[bytes], None]) -> None:
-        async def on_beat(message: Msg) -> None:
-            if data := self.secret.verified(_BEATS, message.data):
-                hear(data)
+    def listen(self, topic: str, hear: Callable[[bytes], None] | None) -> None:
+        """To other nodes, from now on; with None, no longer."""
+        self._listeners.pop(subject := f"substrate.{topic}", None)
+        self._listeners |= {subject: hear} if hear else {}
+        self._stirred.set()
 
+    async def run(self) -> None:
         while True:  # the client gives up when, for one, its password is refused
             self._client = client = Client()
-            self._closed.clear()
             try:
                 with contextlib.suppress(nats.errors.Error, OSError):
                     await self._connect(client)
-                    await client.subscribe(_BEATS, cb=on_beat)
-                    await self._closed.wait()
+                    await self._keep_subscribed(client)
             finally:
                 with contextlib.suppress(Exception):  # one that never connected cannot be closed
                     await asyncio.wait_for(client.close(), 1)
             await asyncio.sleep(1)
+
+    async def _keep_subscribed(self, client: Client) -> None:
+        async def take(subject: str, message: Msg) -> None:
+            if (hear := self._listeners.get(subject)) and (data := self.secret.verified(message.subject, message.data)):
+                hear(data)
+
+        subscriptions: dict[str, Subscription] = {}
+        while not client.is_closed:
+            self._stirred.clear()
+            for subject in subscriptions.keys() - self._listeners.keys():
+                await subscriptions.pop(subject).unsubscribe()
+            for subject in self._listeners.keys() - subscriptions.keys():
+                subscriptions[subject] = await client.subscribe(subject, cb=functools.partial(take, subject))
+            await self._stirred.wait()
 
     async def _connect(self, client: Client) -> None:
         async def on_error(error: Exception) -> None:
@@ -103,7 +128,7 @@ class Bus:
             log.info("NATS is back")
 
         async def on_close() -> None:
-            self._closed.set()
+            self._stirred.set()
 
         await client.connect(
             list(self._urls),

@@ -62,7 +62,7 @@ class Records:
         self.removed: set[str] = set()  # names of models
         self.unreadable_models: set[str] = set()  # as a later release has listed them
         self.erasures: dict[str, Erasure] = {}
-        self.on_change: Callable[[str], None] = lambda kind: None
+        self.on_change: Callable[[str, str], None] = lambda kind, name: None
         self._register = register
         register.record_store.follow(self._take)
 
@@ -72,7 +72,7 @@ class Records:
     def may_hold(self, node: NodeRecord, model: ModelRecord) -> bool:
         if model.listing.is_upstream and node.region != model.region:  # or it would carry requests out of a region
             return False
-        if model.needs_fp8 and not node.has_fp8:
+        if not node.engines or (model.needs_fp8 and not node.has_fp8):
             return False
         if not (tenant := model.listing.tenant):
             return True
@@ -96,4 +96,4 @@ class Records:
                 self.erasures[name] = msgspec.json.decode(body, type=Erasure)
             case "erasure", None:
                 self.erasures.pop(name, None)
-        self.on_change(kind)
+        self.on_change(kind, name)

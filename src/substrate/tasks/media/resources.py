@@ -59,7 +59,9 @@ class Lease:
     def grow(self, size: int) -> None:
         with self._lock:
             if size and not has_room(self._held_by[self._share], Lease.held, size, MAX_HELD_BYTES):
-                raise UnavailableError("too many large inputs are waiting; try again shortly", code="overloaded", cause="share")
+                raise UnavailableError(
+                    "too many large inputs are waiting; try again shortly", code="overloaded", cause="share"
+                )
             self._add(size)
         if size and Lease.on_growth:
             Lease.on_growth()
