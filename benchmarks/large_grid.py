@@ -1,6 +1,6 @@
-"""Measures what a node's work costs, and then simulates large Grids with the real router and scheduler.
+"""Does a node's work grow with the Grid? What would a large one need? Both with traces in ClickHouse.
 
-python -m benchmarks.large_grid [--rate 120000]
+python -m benchmarks.large_grid [--members 8 64 256] [--rate 120000] [SCENARIO ...]
 """
 
 import argparse
@@ -8,41 +8,113 @@ import asyncio
 import contextlib
 import gc
 import itertools
+import logging
 import math
+import multiprocessing
+import os
 import random
 import re
-import ssl
+import resource
 import time
-import zlib
+from pathlib import Path
 from statistics import median, stdev
 
-import msgspec
 import psutil
 import uvloop
+from tests.support.clickhouse import clickhouse
 
 from benchmarks import servers
 from benchmarks.grid import EMBED
-from benchmarks.offers import embedding, offer
+from benchmarks.offers import Pool, arrivals, embedding, offer, post, send
 from substrate.cli.output import print_table
-from substrate.core.traces import Trace
-from substrate.grid.peers import codec
 from substrate.grid.peers.member import BEAT_MS
-from substrate.grid.peers.messages import Beat
-from substrate.grid.secret import Secret
-from substrate.grid.shared.bus import Bus
-from substrate.grid.shared.stream import Stream
+from tests.support.admin import new_key, ok
 from tests.support.grid_simulator import Costs, GridSimulator, on_time
 from tests.support.grids import grid_of
-from tests.support.servers import KEY, until
+from tests.support.members import start_member
+from tests.support.servers import family_of, until
 
 TOKENS, BUDGET_MS, REGIONS = 16, 100, 12
-BEATS, TRACES = 20_000, 200_000
+OWN_RATE, STRETCH_S = 100, 8  # of the node that is measured
+OTHERS_EVERY_S = 10  # each of the others has a request so often, since all share this machine
 
 
-def loop_ms(server):
-    """The processor time of its event loop."""
-    thread = psutil.Process(server.process.pid).threads()[0]
-    return (thread.user_time + thread.system_time) * 1000
+def python_ms(server):
+    """The processor time of all its processes and threads, but for the threads that compute."""
+
+    def computes(process, thread):
+        return Path(f"/proc/{process.pid}/task/{thread.id}/comm").read_text().strip() == "substrate-pool"
+
+    pool = (x.user_time + x.system_time for each in family_of(server) for x in each.threads() if computes(each, x))
+    return 1000 * (sum(sum(each.cpu_times()[:2]) for each in family_of(server)) - sum(pool))
+
+
+def host_members(names, nats_url, folder, store_url, key):
+    """Runs in a process of its own."""
+
+    async def live(name):
+        async with starting:
+            member = await start_member(name, nats_url, folder, trace_store=store_url)
+        if name == "m0":
+            await member.add_model("embed", 10**6)
+        while True:
+            await asyncio.sleep(random.expovariate(1 / OTHERS_EVERY_S))
+            await member.embed("embed", key)
+
+    async def main():
+        await asyncio.gather(*map(live, names))
+
+    os.nice(5)
+    logging.disable()
+    gc.disable()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    starting = asyncio.Semaphore(2)
+    uvloop.run(main())
+
+
+def growth(options):
+    """A real front end passes 100 requests a second, of a key with limits, to members with stand-ins for devices."""
+
+    async def load(rate):
+        body = embedding(TOKENS, encoding_format="base64")
+        async with Pool(front.url, 4) as pool:
+            timed = [(at_s, pool, post("/v1/embeddings", body, f"Bearer {key}")) for at_s in arrivals(rate, STRETCH_S)]
+            return await send(timed)
+
+    def stretch(rate):
+        before, started = (python_ms(front), grid.nats.messages(address)), time.perf_counter()
+        replies = uvloop.run(load(rate)) if rate else time.sleep(STRETCH_S) or []
+        span_s, spent = time.perf_counter() - started, (python_ms(front), grid.nats.messages(address))
+        return *((x - y) / span_s for x, y in zip(spent, before, strict=True)), sum(x.status != 200 for x in replies)
+
+    def holders():
+        time.sleep(2)
+        return sum(row["state"] == "ready" and "embed" in row["models"] for row in grid.nodes("front").values())
+
+    rows, hosts, spawn = [], [], multiprocessing.get_context("spawn")
+    with clickhouse() as store, grid_of() as grid, contextlib.ExitStack() as stack:
+        front, address = grid.start("front", "--device", "none", "--trace-store", store.url), None
+        stack.callback(lambda: [each.kill() for each in hosts])
+        key = ok(new_key(grid["front"], "t", requests_per_minute=10**6, spend_cap=10**12))["key"]
+        (address,) = (
+            x.laddr for x in psutil.Process(front.process.pid).net_connections() if x.raddr[1:] == (grid.nats.ports[0],)
+        )
+        for fewer, count in itertools.pairwise([1, *options.members]):
+            names = [f"m{n}" for n in range(fewer - 1, count - 1)]
+            for some in filter(None, (names[::2], names[1::2])):
+                hosts.append(
+                    spawn.Process(target=host_members, args=(some, grid.nats.url, grid.folder, store.url, key))
+                )
+                hosts[-1].start()
+            until(lambda count=count: holders() == count - 1)
+            time.sleep(3)
+            (idle_ms, idle_messages, _), (busy_ms, messages, failed) = stretch(0), stretch(OWN_RATE)
+            rows.append({"members": count, "idle_ms_per_s": idle_ms, "idle_messages_per_s": idle_messages})
+            rows[-1] |= {"ms_per_s": busy_ms, "messages_per_s": messages, "failed": failed}
+            print(rows[-1], flush=True)
+        for each in hosts:
+            each.kill()
+    print_table(rows)
 
 
 def device_ms(http, texts):
@@ -50,61 +122,32 @@ def device_ms(http, texts):
     return float(re.search(r"compute;dur=([\d.]+)", reply.headers["Server-Timing"])[1])
 
 
-def per_request_ms(entry, *nodes):
-    before = list(map(loop_ms, nodes))
-    count = len(uvloop.run(offer([entry.url], 200, 15, TOKENS, BUDGET_MS)))
-    return [(loop_ms(node) - ms) / count for node, ms in zip(nodes, before, strict=True)]
-
-
-@contextlib.asynccontextmanager
-async def bus_to(nats):
-    """This process stands in for the other nodes of a large Grid."""
-    running = asyncio.create_task((bus := Bus([nats.url], ssl.create_default_context(), Secret(KEY))).run(len))
-    while not bus.is_up:  # noqa: ASYNC110
-        await asyncio.sleep(0.01)
-    yield bus
-    await bus.client.flush()
-    running.cancel()
-
-
-async def send_beats(nats):
-    beat = codec.encode(Beat(name="far", run="0" * 16, number=1, state="ready", step_ms={"e": 1.0}, busy={"e": 0.5}))
-    async with bus_to(nats) as bus:
-        for _ in range(BEATS // 4):
-            for _ in range(4):
-                await bus.beat(beat)
-            await asyncio.sleep(0.001)
-
-
-async def send_traces(nats):
-    async with bus_to(nats) as bus:
-        for _ in range(TRACES // 50):
-            fields = {"tenant": "t", "model": "embed", "outcome": "answered", "budget_ms": 100, "latency_ms": 9.5}
-            rows = [
-                (random.randbytes(16), Trace(id=f"req_{random.randbytes(16).hex()}", time=time.time(), **fields))
-                for _ in range(50)
-            ]
-            await Stream(bus, "traces").publish("far.0", zlib.compress(msgspec.msgpack.encode(rows), 1))
-    return rows[-1][1].id
+def spent_ms(nodes, work):
+    """By each node, for each second of the work; and how many results it has for each."""
+    before, started, count = list(map(python_ms, nodes)), time.perf_counter(), len(work() or ())
+    span_s = time.perf_counter() - started
+    return [(python_ms(node) - ms) / span_s for node, ms in zip(nodes, before, strict=True)], count / span_s
 
 
 def measure():
-    """With a core for the device and one for the loop. Returns Costs' times, a beat's and a trace's."""
-    with grid_of(front=[], back=[EMBED]) as grid:
-        front, back = grid.servers["front"], grid.servers["back"]
-        ones, eights = zip(*([device_ms(grid["back"], texts) for texts in (1, 8)] for _ in range(300)), strict=True)
+    """With a core for the device and one for the rest. Returns the times of Costs."""
+
+    def per_request_ms(entry, *nodes):
+        spent, rate = spent_ms(nodes, lambda: uvloop.run(offer([entry.url], 200, STRETCH_S, TOKENS, BUDGET_MS)))
+        return [(ms - idle[node.url]) / rate for node, ms in zip(nodes, spent, strict=True)]
+
+    with clickhouse() as store, grid_of(back=[EMBED, "--trace-store", store.url]) as grid:
+        back, flags = grid.servers["back"], ("--device", "none", "--trace-store", store.url)
+        ones, eights = zip(*([device_ms(grid["back"], texts) for texts in (1, 8)] for _ in range(200)), strict=True)
         row_ms = (median(eights) - median(ones)) / (7 * TOKENS)
         step = max(median(ones) - row_ms * TOKENS, 0.01), row_ms, stdev(map(math.log, ones))
+        grid.start_all(front=flags)
+        nodes = (front := grid.servers["front"]), back
+        idle = dict(zip((front.url, back.url), spent_ms(nodes, lambda: time.sleep(STRETCH_S))[0], strict=True))
         request = *per_request_ms(back, back), *per_request_ms(front, front, back)
-        grid.stop("back")
-        before = loop_ms(front)
-        uvloop.run(send_beats(grid.nats))
-        beat_ms = (loop_ms(front) - before) / BEATS
-        with grid.frozen("front"):
-            last = uvloop.run(send_traces(grid.nats))
-        started = time.perf_counter()
-        until(lambda: time.sleep(0.2) or grid["front"].get("/v1/traces?limit=1").json()["data"][0]["id"] == last)
-        return *step, *request, beat_ms, (time.perf_counter() - started) * 1000 / TRACES
+        grid.start_all(**{f"more{n}": flags for n in range(5)})
+        (with_more_ms,), _ = spent_ms([back], lambda: time.sleep(STRETCH_S))
+        return *step, *request, idle[back.url], max(with_more_ms - idle[back.url], 0) / 5
 
 
 def simulate(costs, regions, nodes, rate, seconds, failing_at_ms=None):
@@ -117,14 +160,16 @@ def simulate(costs, regions, nodes, rate, seconds, failing_at_ms=None):
 
 def one_region(costs, rate):
     """Adds nodes until 99% of the requests are on time."""
-    rows, nodes = [], math.ceil(rate / 1000 * max(costs.step_ms + costs.row_ms * TOKENS, 2 * costs.whole_ms))
+    rows, nodes = [], math.ceil(rate / 1000 * max(costs.step_ms + costs.row_ms * TOKENS, 1.5 * costs.whole_ms))
     while not rows or (rows[-1]["on_time_percent"] < 99 and len(rows) < 8):
-        simulator, outcomes = simulate(costs, 1, nodes, rate, 1)
+        simulator, outcomes = simulate(costs, 1, nodes, rate, 0.6)
         spent = [sum(getattr(x, name) for x in simulator.regions[0]) / nodes / 10 for name in ("device_ms", "loop_ms")]
         rows.append({"nodes": nodes, "on_time_percent": 100 * on_time(outcomes), "missed": outcomes["missed"]})
         rows[-1] |= {"device_percent": spent[0], "loop_percent": spent[1]}
         nodes = math.ceil(nodes * 1.12)
     print_table(rows)
+    beats = sum(len(views) for node in simulator.nodes.values() for views in node.views) * 1000 / BEAT_MS
+    print(f"NATS would deliver {beats:,.0f} heartbeats a second", flush=True)
     return rows[-1]["nodes"]
 
 
@@ -132,7 +177,7 @@ def regions(costs, rate, nodes):
     """The same requests over twelve regions, each of which has a fifth more than its part of the nodes."""
     each = math.ceil(nodes / REGIONS * 1.2)
     print(f"{REGIONS} regions of {each} nodes and {rate / REGIONS:,.0f} requests a second; one fails at 0.5 s")
-    simulator, _ = simulate(costs, REGIONS, each, rate / REGIONS, 3, failing_at_ms=500)
+    simulator, _ = simulate(costs, REGIONS, each, rate / REGIONS, 2.5, failing_at_ms=500)
     names = dict.fromkeys(itertools.chain(*simulator.outcomes.values()))
     print_table(
         [
@@ -142,20 +187,27 @@ def regions(costs, rate, nodes):
     )
 
 
+def region(options):
+    """Measures what a node's work costs, and then simulates large Grids with the real router and scheduler."""
+    costs = Costs(TOKENS, *(figures := options.costs or measure()))
+    print(f"{costs}\n--costs {' '.join(f'{each:.3g}' for each in figures)}", flush=True)
+    regions(costs, options.rate, one_region(costs, options.rate))
+
+
+SCENARIOS = {each.__name__: each for each in (growth, region)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--members", type=int, nargs="+", default=[8, 64, 256])
     parser.add_argument("--rate", type=int, default=120_000, help="requests a second")
     parser.add_argument("--costs", type=float, nargs=8, help="as an earlier run printed them, in place of measuring")
+    parser.add_argument("scenarios", nargs="*", default=[*SCENARIOS], help=", ".join(SCENARIOS))
     options = parser.parse_args()
     print(servers.hardware())
-    *own, beat_ms, trace_ms = figures = options.costs or measure()
-    costs, rate = Costs(TOKENS, *own), options.rate
-    print(f"{costs}\n--costs {' '.join(f'{each:.3g}' for each in figures)}", flush=True)
-    nodes = one_region(costs, rate)
-    print(f"NATS would deliver {nodes * (nodes - 1) * 1000 / BEAT_MS:,.0f} heartbeats a second")
-    print(f"heartbeats would take {100 * (nodes - 1) * beat_ms / BEAT_MS:.0f}% of each event loop")
-    print(f"each node would need {rate * trace_ms / 1000:.1f} s for every second's traces", flush=True)
-    regions(costs, rate, nodes)
+    for name in options.scenarios:
+        print(f"\n{name}: {SCENARIOS[name].__doc__}")
+        SCENARIOS[name](options)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Real routers and real schedulers, one of each for every node, on a virtual clock. A seed replays a run exactly.
 
-Every request is one embedding with a budget. A node has a device and an event loop, each of which does one thing at a
-time. The simulator plays the parts of `grid/trip.py` and `engine/loop.py`. It leaves out the time that hearing
-heartbeats and copying traces take.
+Every request is one embedding with a budget. A node has a device, and a core for all its Python, each of which does one
+thing at a time. It follows the nodes that a real one would. The simulator plays the parts of
+`grid/routing/forwarding.py` and `engine/loop.py`.
 """
 
 import heapq
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from substrate.core.shares import Allotments
 from substrate.engine.scheduler.jobs import Demand, EncoderTask, Promise, Queue
 from substrate.engine.scheduler.scheduler import Scheduler
+from substrate.grid.peers.following import Known, Widths, choose
 from substrate.grid.peers.member import BEAT_MS, LOST_TICKS, TICK_MS
 from substrate.grid.routing.router import Gist, Router
 
@@ -30,9 +31,11 @@ class Costs:
     step_ms: float  # the device's, for each step
     row_ms: float
     noise: float  # the standard deviation of the logarithm of a step's time
-    whole_ms: float  # the event loop's, for a request that it takes in and computes
+    whole_ms: float  # the Python core's, for a request that it takes in and computes
     entry_ms: float  # for one that it passes on
     visit_ms: float  # for one that it computes for another node
+    idle_ms: float = 0  # for each second, whatever the load
+    follow_ms: float = 0  # and for each node that it follows
 
 
 @dataclass(eq=False, slots=True)
@@ -40,6 +43,7 @@ class Request:
     at_ms: float
     entry: "Node"
     route: object = None
+    passed_to: "Node | None" = None
     outcome: str | None = None
 
 
@@ -88,13 +92,41 @@ class Node:
             self.scheduler.finished(now_ms, {"probe": None})
         self.scheduler.calibrate(self.queue)
         self.scheduler.take_freed()
+        self.widths, self.views, self._views = Widths(), [], {}
+        self.known = Known(name, [(self.pool, False)])
         self.beat()
+
+    @property
+    def pool(self):
+        return GIST.model, str(self.region), ""
+
+    def follow(self):
+        """Keeps the nodes in its views by region, the nearest first."""
+        grid, count = self.grid, len(self.grid.regions)
+        others = [each.known for each in grid.nodes.values() if each is not self]
+        names, _ = choose(self.name, str(self.region), others, self.widths.by_pool)
+        apart = [min((x - self.region) % count, (self.region - x) % count) for x in range(count)]
+        by_region = {region: [] for region in sorted(range(count), key=apart.__getitem__)}
+        for node in map(grid.nodes.get, sorted({self.name, *(x for x in names if grid.nodes[x].known.is_up)})):
+            round_trip_ms = (node is not self) * (LOCAL_MS + NEIGHBOUR_MS * apart[node.region])
+            by_region[node.region].append(self._views.setdefault(node, View(node, round_trip_ms)))
+        self.views, self.me = list(filter(None, by_region.values())), self._views[self]
+
+    def note_under_way(self, node, more):
+        before = self.widths.by_pool.get(node.pool)
+        self.widths.note(node.pool, more)
+        if self.widths.by_pool.get(node.pool) != before:
+            self.grid.after(TICK_MS, self.follow)
 
     def beat(self):
         now_ms = self.grid.now_ms
         if not self.is_dead:
             self.beat_at_ms, self.beat_requests = now_ms, len(self.jobs)
             self.beat_step_ms = self.scheduler.step_ms(now_ms, self.queue)
+            costs, followed = self.grid.costs, sum(map(len, self.views))
+            for _ in range(followed):  # their heartbeats come at any time
+                piece_ms = (costs.idle_ms / followed + costs.follow_ms) * BEAT_MS / 1000
+                self.grid.after(BEAT_MS * self.grid.draw.random(), self.loop, piece_ms, int)
             self.grid.at(now_ms + BEAT_MS * (1 if now_ms else self.grid.draw.random()), self.beat)
 
     def loop(self, cost_ms, action, *arguments):
@@ -117,6 +149,9 @@ class Node:
                 )
         else:
             self.jobs.add(job)
+            if request.entry is not self:
+                request.entry.note_under_way(self, 1)
+                request.passed_to = self
             grid.at(due_ms, self._expire, job)
         self._stir()
 
@@ -175,13 +210,9 @@ class GridSimulator:
         self.outcomes = defaultdict(Counter)  # by the half second that they arrived in
         self._events, self._order, self._moved = [], itertools.count(), {}
         self.regions = [[Node(self, region, f"{region}.{n}") for n in range(nodes)] for region in range(regions)]
-        for entry in itertools.chain(*self.regions):
-            apart = [min((x - entry.region) % regions, (entry.region - x) % regions) for x in range(regions)]
-            entry.views = [
-                [View(node, (node is not entry) * (LOCAL_MS + NEIGHBOUR_MS * apart[x])) for node in self.regions[x]]
-                for x in sorted(range(regions), key=apart.__getitem__)
-            ]
-            entry.me = next(view for view in entry.views[0] if view.node is entry)
+        self.nodes = {node.name: node for node in itertools.chain(*self.regions)}
+        for entry in self.nodes.values():
+            entry.follow()
             entry.router = Router(entry.me, self.draw)
 
     def at(self, time_ms, action, *arguments):
@@ -194,8 +225,10 @@ class GridSimulator:
         """It falls silent. The others notice as real nodes do, and its callers move to the next region."""
 
         def notice():
-            for entry in itertools.chain(*self.regions):
-                entry.views = [views for views in entry.views if views[0].node.region != region]
+            for node in self.regions[region]:
+                node.known = Known(node.name, is_up=False, is_given_up=True)
+            for entry in self.nodes.values():
+                entry.follow()
 
         for node in self.regions[region]:
             node.is_dead = True
@@ -251,6 +284,8 @@ class GridSimulator:
     def _end(self, request, outcome):
         if not request.outcome:
             request.outcome = outcome
+            if request.passed_to:
+                request.entry.note_under_way(request.passed_to, -1)
             self.outcomes[math.floor(request.at_ms / 500) / 2][outcome] += 1
 
 

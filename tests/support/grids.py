@@ -51,6 +51,11 @@ class Nats:
         (account,) = self._ask(next(iter(self._processes)), "jsz?streams=true")["account_details"]
         return {each["name"]: each for each in account["stream_detail"]}
 
+    def messages(self, address):
+        """That the client at this address has sent and been sent."""
+        clients = self._ask(0, "connz?limit=10000")["connections"]
+        return sum(each["in_msgs"] + each["out_msgs"] for each in clients if each["port"] == address[1])
+
     def leader_of(self, stream):
         return int(until(lambda: self.streams()[stream]["cluster"].get("leader")))
 

@@ -111,7 +111,7 @@ async def start_member(name, nats_url, folder, is_front=False, **options):
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     given = Options(data_dir=str(folder / name), node=name, grid=nats_url, device="none", **options)
-    with mock.patch.object(wiring, "Node", Node if is_front else StandInNode):
+    with mock.patch.object(wiring, "Node", Node if is_front else StandInNode):  # nothing in here waits
         site = await stack.enter_async_context(wiring.assemble(settle([], given, None), KEY, url))
     await site.grid.join()
     await stack.enter_async_context(serving_http(make_app(site), listener, shutdown_s=0.1))

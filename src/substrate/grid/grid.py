@@ -101,7 +101,7 @@ class Grid:
         self.model_admin = GridModelAdmin(record_store, records, members, self.cards, artifacts)
         self._enrolment = Enrolment(own, record_store, records, members, artifacts)
         self.contents = GridContents(accounts.contents, record_store, records, members)
-        limits = {"max_age": min(retention.age_s, 10**9), "max_bytes": retention.size_bytes}
+        limits: dict[str, Any] = {"max_age": min(retention.age_s, 10**9), "max_bytes": retention.size_bytes}
         self._feeds = [Feed(evaluation.shared, Stream(bus, "traces", **limits), compacts=False)]
         changing = accounts.meter, accounts.audit, uptime
         self._feeds += [Feed(each, Stream(bus, each.name), compacts=True) for each in changing]

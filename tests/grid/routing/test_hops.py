@@ -21,7 +21,7 @@ VARYING = {"id", "created", "created_at", "prompt_tokens_details", "cached_token
 
 @pytest.fixture(scope="module")
 def grid(every_kind):
-    with grid_of(front=[], back=named(every_kind)) as grid:
+    with grid_of(front=["--device", "none"], back=named(every_kind)) as grid:
         yield grid
 
 

@@ -2,7 +2,7 @@
 
 from tests.support.grid_simulator import Costs, GridSimulator, on_time
 
-COSTS = Costs(rows=32, step_ms=1, row_ms=0.15, noise=0.1, whole_ms=1, entry_ms=0.7, visit_ms=0.9)
+COSTS = Costs(rows=32, step_ms=1, row_ms=0.15, noise=0.1, whole_ms=1, entry_ms=0.7, visit_ms=0.9, follow_ms=1)
 
 
 def test_a_region_keeps_budgets_at_a_load_at_which_a_node_alone_cannot():

@@ -44,7 +44,7 @@ class SharedRecordStore(RecordStore):
         super().__init__(store)
         self.announce: Callable[[int, Sequence[Line]], Awaitable[object]] | None = None
         self.may_have_unsent = True
-        self._bus, self._stream = bus, Stream(bus, self.name, max_msgs_per_subject=1)
+        self._bus, self._stream = bus, Stream(bus, self.name, check_s=1, max_msgs_per_subject=1)
         self._id, self._cursor, self._moved = "", 0, asyncio.Event()
         self._stamp: int = store.read_now(lambda x: x.execute("SELECT max(stamp) FROM register").fetchone()[0]) or 0
 

@@ -18,7 +18,6 @@ from substrate.grid.shared.bus import PATIENCE_S, Bus
 
 FORMAT = 1
 _BATCH = 64
-_PULL = json.dumps({"batch": _BATCH, "expires": 10**9}).encode()
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 _RETRY_S = 0.25
 _ELECTION_S = 15.0  # NATS has a new leader well before
@@ -31,7 +30,9 @@ class OvertakenError(Exception):
 
 
 class Stream:
-    def __init__(self, bus: Bus, name: str, **limits: Any) -> None:
+    def __init__(self, bus: Bus, name: str, check_s: int = 5, **limits: Any) -> None:
+        """A reader that hears nothing for `check_s` makes sure that NATS still knows it."""
+        self._check_s = check_s
         self._bus, self._limits, self._name, self._prefix = bus, limits, f"substrate_{name}", f"substrate.{name}."
 
     async def open(self) -> tuple[str, int]:
@@ -99,13 +100,14 @@ class Stream:
 
     async def _pull(self, consumer: str) -> AsyncGenerator[tuple[list[Message], int]]:
         client, delivered = self._bus.client, 0
+        pull = json.dumps({"batch": _BATCH, "expires": self._check_s * 10**9}).encode()
         replies = await client.subscribe(inbox := client.new_inbox())
         try:
             while True:
-                await client.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self._name}.{consumer}", _PULL, inbox)
+                await client.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self._name}.{consumer}", pull, inbox)
                 messages, last = list[Message](), 0
                 for _ in range(_BATCH):
-                    if not (reply := await replies.next_msg(2)).reply:  # the pull has run out
+                    if not (reply := await replies.next_msg(self._check_s + 1)).reply:  # the pull has run out
                         state = (await self._bus.jetstream.consumer_info(self._name, consumer)).delivered
                         if not state or state.consumer_seq != delivered:
                             raise TimeoutError
