@@ -114,7 +114,7 @@ $(NODE_CLIENT): | $(BIN)/pip
 	touch $@
 
 # LeRobot needs Python 3.12, and PyPI's torch would bring gigabytes of CUDA.
-$(LEROBOT): PACKAGES := python=3.12 pip pytorch-cpu 'torchvision=*=cpu*' 'numpy<2.3'
+$(LEROBOT): PACKAGES := python=3.12 pip 'pytorch-cpu<2.16' 'torchvision=*=cpu*' 'numpy<2.3'
 $(LEROBOT): | $(BIN)/pip
 	@$(call from_conda_forge,$(@D))
 	$(@D)/bin/python -m pip install "lerobot[smolvla,pi,remote]==0.7.0"
