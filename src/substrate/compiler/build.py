@@ -58,7 +58,8 @@ def build_library(source: str, instruction_set: str = "portable", progress: Prog
     target, machine = INSTRUCTION_SETS[instruction_set], os.uname().machine
     if target.machine not in (None, machine):
         raise SetupError(f"{instruction_set} is for {target.machine}, and this machine is {machine}; compile it on one")
-    (compiler, identity), flags = _compiler(), [*FLAGS, *target.flags]
+    compiler, identity = _compiler()
+    flags = [*FLAGS, *target.flags, *shlex.split(os.environ.get("CC_FLAGS", ""))]
 
     def run_compiler(code: str, folder: str) -> None:
         Path(folder, "program.c").write_text(code)

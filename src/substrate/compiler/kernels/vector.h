@@ -10,7 +10,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #endif
 #define SHARED static __attribute__((noinline, unused)) /* one copy serves all of a program's kernels */
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
