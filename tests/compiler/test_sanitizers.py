@@ -36,8 +36,11 @@ def run_sanitized(*arguments, module="sanitized_run"):
     [
         ("ragged", "int8", BEST),
         ("wide heads", "bf16", BEST),
-        ("four share", "int4", BEST),
-        *(("ragged", "int5", other) for other in usable_instruction_sets()[1:] or [BEST]),
+        pytest.param("four share", "int4", BEST, marks=pytest.mark.full),
+        *(
+            pytest.param("ragged", "int5", other, marks=[pytest.mark.full] * (other != "avx2"))
+            for other in usable_instruction_sets()[1:] or [BEST]
+        ),
     ],
 )
 def test_generated_code_is_clean(tmp_path, shape, weights, instruction_set):

@@ -163,7 +163,7 @@ async def test_each_architecture_gives_the_reference_logits(tmp_path, device, mo
 
 
 @FULL
-@pytest.mark.parametrize("weights", ["int8", "int4", "fp8"])
+@pytest.mark.parametrize("weights", ["int8", *(pytest.param(x, marks=FULL) for x in ("int4", "fp8"))])
 @pytest.mark.parametrize("shape", ODD_SHAPES)
 async def test_odd_shapes_give_the_reference_logits(tmp_path, device, shape, weights):
     await check_alone_and_batched(device, make_checkpoint(tmp_path, **ODD_SHAPES[shape]), weights)
