@@ -100,12 +100,13 @@ def test_a_chunk_continues_the_last_where_the_policy_takes_that(bench, max_delay
     assert [each[3] for each in bench.asked] == [{}, continuation if delay else {}]
 
 
-def test_a_swap_for_a_policy_that_takes_no_previous_chunk_is_no_mistake(bench):
+@pytest.mark.parametrize("param", ["previous", "delay"])
+def test_a_swap_for_a_policy_that_cannot_continue_the_chunk_is_no_mistake(bench, param):
     bench.playback = {"real_time_chunking": True}
     bench.ticks(1)
     bench.reply()
     bench.ticks(4)
-    bench.reply(RequestError("this policy takes none", param="previous"))
+    bench.reply(RequestError("this policy takes less", param=param))
     bench.ticks(3)
     assert [bool(each[3]) for each in bench.asked] == [False, True, False]
 

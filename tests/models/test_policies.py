@@ -67,8 +67,9 @@ async def check_answers(source, folder, weights):
 @pytest.mark.parametrize(
     ("case", "weights"),
     [
-        *[(case, weights) for case in ("smolvla", "pi05") for weights in ("bf16", "int8")],
-        *[(case, "bf16") for case in ("pi05-relative", "pi05-trained")],
+        ("smolvla", "int8"),
+        *[(case, "bf16") for case in ("pi05", "pi05-relative", "pi05-trained")],  # which share their programs
+        *[pytest.param(*each, marks=pytest.mark.full) for each in (("smolvla", "bf16"), ("pi05", "int8"))],
         *[(case, None) for case in ("act", "act-blind")],
     ],
 )
@@ -76,7 +77,7 @@ async def test_actions_are_those_of_lerobot(saved, case, weights):
     await check_answers(saved(case), saved(case), weights)
 
 
-@pytest.mark.parametrize(("case", "weights"), [("pi05", "int8"), ("act-blind", None)])
+@pytest.mark.parametrize(("case", "weights"), [("pi05", "bf16"), ("act-blind", None)])
 async def test_a_bundle_needs_nothing_of_its_checkpoint(saved, tmp_path, case, weights):
     folder = shutil.copytree(saved(case), tmp_path / "policy")
     write_bundle(str(folder), weights, usable_instruction_sets()[0], bundle := tmp_path / "policy.bundle", silent)
@@ -203,6 +204,7 @@ def with_steps(change):
         (lambda f: edit_step(f, "tokenizer_processor", task_key="subtask"), "task_key"),
         (lambda f: edit_step(f, "device_processor", float_dtype="half"), "float_dtype"),
         (lambda f: edit_step(f, "relative_actions_processor", enabled=True), "absolute_actions_processor"),
+        (lambda f: edit_step(f, "normalizer_processor", norm_map={"VISUAL": "MEAN_STD"}), "IDENTITY for VISUAL"),
         (lambda f: shutil.rmtree(f / "tokenizer"), "folder tokenizer is missing"),
     ],
 )

@@ -151,8 +151,8 @@ class ControlLoop(Generic[T]):
                 self._model, task, state, images, budget_ms=budget_ms, fallback=fallback, **options
             )
         except Exception as mistake:
-            if options and isinstance(mistake, RequestError) and mistake.param == "previous":
-                self._answers[-1].chunk.real_time_chunking = False  # the model was swapped for one that takes none
+            if options and isinstance(mistake, RequestError) and mistake.param in ("previous", "delay"):
+                self._answers[-1].chunk.real_time_chunking = False  # the model was swapped for one that takes less
             else:
                 self._mistake = mistake
         if actions:

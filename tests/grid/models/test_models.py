@@ -5,8 +5,11 @@ import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
+from benchmarks.peers.seeded_policies import DELAY, seeded_request
+from substrate import Client
 from substrate.grid.models.reconciler import SPARE_MS
 from tests.support import graphs
 from tests.support.adapters import make_adapter
@@ -14,7 +17,8 @@ from tests.support.admin import bearer, complete, new_key, ok, put, refusal, sco
 from tests.support.gguf_files import write_gguf
 from tests.support.grids import computed_by, grid_of
 from tests.support.load import load_on
-from tests.support.programs import cache_with_programs
+from tests.support.policies import make_recorded
+from tests.support.programs import cache_with_programs, relative_error
 from tests.support.servers import KEY, run_command, until
 
 
@@ -143,6 +147,25 @@ def test_an_onnx_file_and_an_upstream_are_served_at_every_node(grid, server, tmp
     assert all(grid[node].get("/v2/models/echo/ready").is_success for node in "abc")
     assert len(ok(put(grid["a"], "far", f"{server.url}/v1", upstream_model="tiny", upstream_key=KEY))["nodes"]) == 1
     assert len({computed_by(complete(grid[node], "far", logprobs=None)) for node in "abc"}) == 1
+
+
+def test_a_policy_reaches_other_nodes_whole_and_continues_a_chunk_that_is_forwarded_and_retained(grid, tmp_path):
+    """As LeRobot 0.7 saved it, but with its backbone elsewhere."""
+    folder = make_recorded(tmp_path / "policy", "smolvla")
+    config, expected = json.loads((folder / "config.json").read_text()), dict(np.load(folder / "answers.npz"))
+    config["vlm_model_name"] = str((folder / "backbone").rename(tmp_path / "backbone"))
+    (folder / "config.json").write_text(json.dumps(config))
+    (holder,) = ok(put(grid["a"], "arm", folder, weights="int8", replicas=1))["nodes"]
+    shutil.rmtree(tmp_path)
+    entry, key = min({*"abc"} - {holder}), ok(new_key(grid["a"], "robots", role="owner"))["key"]
+    ok(grid[entry].put("/v1/retention", json={"keep_for": "1h"}, headers=bearer(key)))
+    previous = expected["actions"][config["chunk_size"] // 2 :].tolist()
+    with Client(api_key=key, base_url=grid.servers[entry].url) as client:
+        chunk = client.act("arm", **seeded_request(config, 1), previous=previous, delay=DELAY)
+    assert relative_error(chunk, expected["guided"]) < 0.03
+    assert (chunk.real_time_chunking, chunk.n_action_steps) == (True, config["n_action_steps"])
+    kept = json.loads(until(lambda: grid[entry].get("/v1/contents", headers=bearer(key)).text))
+    assert (kept["request"]["previous"], kept["request"]["delay"], kept["answer"]) == (previous, DELAY, [chunk])
 
 
 def test_a_split_gguf_file_reaches_every_node_as_a_model_and_as_a_draft(grid, tiny, tmp_path):

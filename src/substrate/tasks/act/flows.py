@@ -133,6 +133,8 @@ class _Pi05Reader(FlowReader):
             policy.vision, 1, policy.vocabulary, pi05.IMAGE_TOKEN, policy.expert_width, config.num_inference_steps
         )
         super().__init__(config, processing, checkpoint.named_by_config(processing.tokenizer_name), sizes)
+        if any(np.ndim(each.spread) for each in self.camera_units):  # LeRobot would clip the images that it resizes
+            raise SetupError(f"{checkpoint}: the norm_map of its normalizer_processor must have IDENTITY for VISUAL")
         self._no_row = np.zeros(policy.width, np.float32)
 
     def _after_images(self, task: str, state: Floats) -> tuple[list[int], Floats]:
