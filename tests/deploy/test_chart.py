@@ -59,6 +59,8 @@ def started(objects, name, index):
         match each:
             case {"valueFrom": {"fieldRef": {"fieldPath": key}} | {"secretKeyRef": {"key": key}}}:
                 variables[each["name"]] = given[key]
+            case {"valueFrom": {"resourceFieldRef": {"resource": "requests.memory"}}}:
+                variables[each["name"]] = container(objects, name)["resources"]["requests"]["memory"] + "B"
             case _:
                 variables[each["name"]] = filled(each["value"])
     return [filled(argument) for argument in container(objects, name)["args"]], variables
@@ -145,6 +147,14 @@ def test_the_autoscaler_owns_the_count_and_reads_the_metric_that_the_manual_defi
     (rule,) = yaml.safe_load(re.search(r"```yaml\n(rules:.*?)```", manual, re.DOTALL)[1])["rules"]["custom"]
     assert rule["name"]["as"] == scaler["metrics"][0]["pods"]["metric"]["name"]
     assert selected(scaled, scaled["PodMonitor", "grid"]["spec"]["selector"]["matchLabels"]) == ["grid"]
+
+
+def test_the_alerts_find_the_nodes_job_and_nats_collects_garbage_below_its_limit():
+    objects = render(**EVERYTHING)
+    job = pod(objects)["metadata"]["labels"][objects["PodMonitor", "grid"]["spec"]["jobLabel"]]
+    assert f'up{{job="{job}"}}' in (CHART.parents[1] / "monitoring/alerts.yml").read_text()
+    limit = container(objects, "grid-nats")["resources"]["limits"]["memory"]
+    assert (started(objects, "grid-nats", 0)[1]["GOMEMLIMIT"], limit) == ("800MiB", "1Gi")
 
 
 def test_the_server_reads_its_configuration_and_a_change_restarts_it(objects, tmp_path):

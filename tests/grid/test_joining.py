@@ -95,9 +95,18 @@ def test_a_mistaken_option_is_named(options, said):
 
 def test_nodes_reach_nats_and_each_other_over_tls(pems, tiny):  # noqa: F811
     certificate, key = pems / "server.pem", pems / "server.key"
-    flags = "--tls-cert", certificate, "--tls-key", key, "--grid-ca", pems / "ca.pem"
-    with grid_of(nats_flags=["--tls", "--tlscert", certificate, "--tlskey", key, "--auth", "token"]) as grid:
-        grid.nats.url = grid.nats.url.replace("nats://", "tls://token@")
+    flags = (
+        "--tls-cert",
+        certificate,
+        "--tls-key",
+        key,
+        "--grid-ca",
+        pems / "ca.pem",
+        "--tls-client-ca",
+        pems / "ca.pem",
+    )
+    with grid_of(nats_flags=["--tls", "--tlscert", certificate, "--tlskey", key, "--auth", "t@k/n"]) as grid:
+        grid.nats.url = grid.nats.url.replace("nats://", "tls://t%40k%2Fn@")
         with (
             serving(*grid.arguments("back", f"tiny={tiny}", *flags)),
             serving(*grid.arguments("front", *flags)) as front,

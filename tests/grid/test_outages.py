@@ -4,10 +4,12 @@ import shutil
 
 import pytest
 
+from substrate.grid.secret import Key
+from substrate.grid.shared.stream import stream_name
 from tests.support.admin import bearer, complete, new_key, ok, put, refusal, rows
 from tests.support.grids import computed_by, grid_of
 from tests.support.load import load_on
-from tests.support.servers import until
+from tests.support.servers import KEY, until
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,7 @@ def metered(http):
 def test_traces_and_usage_match_the_callers_count_after_the_leader_and_then_all_are_killed(grid, tiny):
     with load_on(*(server.url for server in grid.servers.values())) as load:
         load.wait_for(30)
-        grid.nats.kill(grid.nats.leader_of("substrate_traces"))
+        grid.nats.kill(grid.nats.leader_of(stream_name(Key(KEY), "traces")))
         load.wait_for(30)
         grid.servers["back"].trace(complete(grid["front"], "tiny", bearer(until(lambda: key_if_possible(grid)))))
         grid.nats.kill()

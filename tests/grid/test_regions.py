@@ -4,11 +4,20 @@ import pytest
 
 from tests.support.admin import bearer, complete, new_key, ok, put, refusal
 from tests.support.grids import computed_by, grid_of
+from tests.support.hub import running_hub
 from tests.support.servers import KEY, run_command, until
 
 
 @pytest.fixture(scope="module")
-def grid(tiny):
+def hub(tmp_path_factory):
+    with running_hub(tmp_path_factory.mktemp("hf")) as hub, pytest.MonkeyPatch.context() as patch:
+        for name, value in hub.variables.items():
+            patch.setenv(name, value)
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def grid(tiny, hub):
     nodes = {name: [f"tiny={tiny}", "--region", name] for name in ("eu", "us")}
     with grid_of(**nodes, gate=["--region", "eu"]) as grid:
         yield grid
@@ -58,7 +67,7 @@ def open_stream(http, body, key):
 
 def test_private_weights_follow_their_tenants_regions(grid, reciter):
     def has_weights(region):
-        stored = grid.nats.streams()[f"OBJ_substrate_models_{region}"]["state"]["bytes"] > 100_000
+        stored = grid.nats.bucket_bytes(region) > 100_000
         return stored, any(
             list(grid.folder.glob(f"{x}/models/*")) for x in {"eu": ("eu", "gate"), "us": ("us",)}[region]
         )
@@ -71,6 +80,13 @@ def test_private_weights_follow_their_tenants_regions(grid, reciter):
     assert computed_by(complete(grid["us"], "own", key)) != "us"  # which waits for the move
     until(lambda: grid.models("us")["own"]["nodes"] == ["eu", "gate"])
     until(lambda: (has_weights("us"), has_weights("eu")) == ((False, False), (True, True)))
+
+
+def test_a_node_outside_a_tenants_regions_does_not_download_its_weights(grid, hub, tiny):
+    hub.push("org/own", tiny)
+    tenant(grid, "remote", "us")
+    status, _, message = refusal(put(grid["eu"], "fetched", "org/own", tenant="remote"))
+    assert (status, "ask one that is" in message, hub.fetched) == (409, True, [])
 
 
 def test_a_model_that_nobody_has_asked_for_is_still_known_while_it_moves(grid, reciter):

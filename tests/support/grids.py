@@ -12,8 +12,10 @@ from pathlib import Path
 
 import httpx
 
+from substrate.grid.models.bucket import bucket_name
+from substrate.grid.secret import Key
 from tests.support.admin import ok, rows
-from tests.support.servers import serving, until
+from tests.support.servers import KEY, serving, until
 
 NATS = shutil.which("nats-server") or "/usr/sbin/nats-server"
 
@@ -50,6 +52,17 @@ class Nats:
     def streams(self):
         (account,) = self._ask(next(iter(self._processes)), "jsz?streams=true")["account_details"]
         return {each["name"]: each for each in account["stream_detail"]}
+
+    def bucket_bytes(self, region):
+        return self.streams()[f"OBJ_{bucket_name(Key(KEY), region)}"]["state"]["bytes"]
+
+    def stored(self):
+        """The names and the bytes of all its files."""
+        found = []
+        for path in self.folder.rglob("*"):
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                found += [bytes(path.relative_to(self.folder)), path.read_bytes()]
+        return b"\0".join(found)
 
     def messages(self, address):
         """That the client at this address has sent and been sent."""

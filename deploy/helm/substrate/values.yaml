@@ -3,7 +3,8 @@ image: ""
 imagePullSecrets: []
 
 # A Secret that you make. Each of its keys becomes a variable of the nodes. It needs SUBSTRATE_ADMIN_KEY, and either
-# NATS_PASSWORD (letters and digits) or, with nats.enabled false, SUBSTRATE_GRID.
+# NATS_PASSWORD (letters and digits) or, with nats.enabled false, SUBSTRATE_GRID. It may have SUBSTRATE_TRACE_STORE,
+# SUBSTRATE_GRID_SECRET and, while the secret is being changed, SUBSTRATE_GRID_OLD_SECRET.
 secret: substrate
 
 replicas: 2
@@ -56,7 +57,8 @@ nats:
   enabled: true
   image: nats:2.10-alpine
   resources:
-    requests: {cpu: 250m, memory: 1Gi}
+    # The request is its GOMEMLIMIT, so keep that a fifth under the limit.
+    requests: {cpu: 250m, memory: 800Mi}
     limits: {memory: 1Gi}
   # For each of the three servers. They hold the files of every model that is added.
   storage:

@@ -1,15 +1,19 @@
 """substrate nodes"""
 
+import asyncio
+import os
+import ssl
 import time
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
-from cyclopts import App
+from cyclopts import App, Parameter
 
 from substrate.cli.connection import Connection, path_of
 from substrate.cli.flags import Json
 from substrate.cli.output import Row, print_page, print_result, remark
-from substrate.core.errors import UnavailableError
+from substrate.core.errors import SetupError, UnavailableError
 
 _ROUTE = "/v1/admin/nodes"
 _COLUMNS = "name", "region", "state", "drained", "tenant", "requests", "url", "models"
@@ -102,6 +106,34 @@ def _irreplaceable_models(drained: Row, others: Iterable[Row]) -> set[str]:
 def _can_replace(node: Row, drained: Row) -> bool:
     takes_work = node["healthy"] and not node["drained"]
     return takes_work and node["region"] == drained["region"] and node["tenant"] in (None, drained["tenant"])
+
+
+@app.command
+def upgrade(*, grid: Annotated[str, Parameter(env_var="SUBSTRATE_GRID")], grid_ca: Path | None = None) -> None:
+    """Encrypt what a stopped Grid of Substrate 0.1.0 has in NATS. It needs the secret that the nodes are given.
+
+    Parameters
+    ----------
+    grid
+        The addresses of NATS.
+    grid_ca
+        The authorities of its certificates.
+    """
+    from substrate.grid.secret import secrets_given
+    from substrate.grid.upgrade import upgrade
+    from substrate.server import checks
+
+    if (
+        not (admin_key := os.environ.get("SUBSTRATE_ADMIN_KEY", "").strip())
+        and "SUBSTRATE_GRID_SECRET" not in os.environ
+    ):
+        raise SetupError("set SUBSTRATE_ADMIN_KEY, or SUBSTRATE_GRID_SECRET, as the nodes have it")
+    try:
+        urls, tls = checks.nats_urls(grid), checks.authorities(grid_ca) if grid_ca else ssl.create_default_context()
+    except ValueError as error:
+        raise SetupError(f"--grid or --grid-ca: {error}") from None
+    has_changed = asyncio.run(upgrade(urls, tls, *secrets_given(admin_key)))
+    print("the Grid is upgraded; start its nodes" if has_changed else "this NATS holds no Grid that needs an upgrade")
 
 
 def _change(connection: Connection, name: str, **changes: object) -> Any:

@@ -35,6 +35,7 @@ from substrate.grid.peers.link import Link
 from substrate.grid.peers.members import Members
 from substrate.grid.peers.notices import Notices
 from substrate.grid.rates import Rates
+from substrate.grid.rotation import Rotation
 from substrate.grid.routing.dispatcher import Dispatcher
 from substrate.grid.routing.hosting import compute, keep_reserved
 from substrate.grid.shared.bus import Bus, topic_for
@@ -83,6 +84,7 @@ class Grid:
             region=settings.region,
             run=secrets.token_hex(8),
             engines=len(node.engines),
+            keys=bus.keyring.ids,
             declared={name: node.catalog.owner_of(name) or "" for name in declared},
             tenant=settings.tenant,
             has_fp8=any(x.hardware.capability >= FP8_CAPABILITY for x in node.engines if x.device.is_gpu),
@@ -107,6 +109,7 @@ class Grid:
         self._feeds += [Feed(each, Stream(bus, each.name), compacts=True) for each in changing]
         self._heartbeat = Heartbeat(node, members, self._feeds, reconciler.stock, placement.replicas, bridge)
         self._notices, self._rates = Notices(bus, members), Rates(bus, members, accounts)
+        self._rotation = Rotation(bus, record_store, records, members)
         self._tasks: set[asyncio.Task[None]] = set()
         self._links: set[Link] = set()  # that other nodes have made
         self._has_joined = False
@@ -144,7 +147,7 @@ class Grid:
                 break
         self._has_joined = True
         self._spawn(self._heartbeat.run(self.bus), self._reconciler.run(), self._keep_up(), self._rates.run())
-        self._spawn(self._notices.keep_reading(), self._notices.keep_posting())
+        self._spawn(self._notices.keep_reading(), self._notices.keep_posting(), self._rotation.run())
         for feed in self._feeds:
             self._spawn(feed.keep_reading(), feed.keep_sending())
         if self.bus.is_up:

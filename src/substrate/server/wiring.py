@@ -15,7 +15,7 @@ from substrate.evaluation.uptime import Uptime
 from substrate.frontend.gate import Gate
 from substrate.frontend.node import Node
 from substrate.grid.grid import Grid
-from substrate.grid.secret import Secret
+from substrate.grid.secret import Keyring, secrets_given
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.record_store import SharedRecordStore
 from substrate.registry.devices import Devices
@@ -38,7 +38,7 @@ async def assemble(
         await asyncio.gather(*(each.started() for each in engines if each.device.is_gpu))
         devices = Devices(engines, settings.memory, settings.weights)
         joining, grid = settings.grid, None
-        bus = joining and Bus(joining.urls, joining.tls, Secret(admin_key))
+        bus = joining and Bus(joining.urls, joining.tls, Keyring(*secrets_given(admin_key)))
         evaluation = Evaluation(settings.data_dir, settings.retention, settings.node)
         stack.push_async_callback(evaluation.close)
         metrics = evaluation.metrics

@@ -23,9 +23,6 @@ from tests.support import graphs
 from tests.support.admin import bearer, new_key, ok, put
 from tests.support.grids import grid_of
 
-STREAMS = "register", "traces", "usage", "audit", "uptime"
-BUCKET = "substrate_models_default"
-
 
 def vocabulary():
     """Each class that travels, with its fields' defaults. A field that is always sent has none."""
@@ -39,18 +36,18 @@ def vocabulary():
 
 
 async def held_by(url):
+    """Each stream's description and messages, of buckets too."""
     client, streams = await nats.connect(url), {}
-    jetstream = client.jetstream()
-    for name in STREAMS:
-        info, messages = await jetstream.stream_info(f"substrate_{name}"), []
-        reader = await jetstream.subscribe(f"substrate.{name}.>")
-        for _ in range(info.state.messages):
-            messages.append([(message := await reader.next_msg()).subject, message.data.hex()])
-        streams[name] = {"description": info.config.description, "messages": messages}
-    bucket = await jetstream.object_store(BUCKET)
-    objects = {each.name: (await bucket.get(each.name)).data.hex() for each in await bucket.list()}
+    for info in await (jetstream := client.jetstream()).streams_info():
+        reader = await jetstream.subscribe(">", stream=info.config.name)
+        messages = [await reader.next_msg() for _ in range(info.state.messages)]
+        streams[info.config.name] = {
+            "description": info.config.description,
+            "subjects": info.config.subjects,
+            "messages": [[each.subject, each.data.hex()] for each in messages],
+        }
     await client.close()
-    return {"streams": streams, "objects": objects}
+    return {"streams": streams}
 
 
 def record_nats():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 
 import msgspec
 import pytest
@@ -9,6 +10,8 @@ import pytest
 from substrate.core.errors import UnavailableError
 from substrate.core.progress import silent
 from substrate.grid.models import artifacts
+from substrate.grid.models.bucket import CHUNK_BYTES, Bucket
+from substrate.grid.peers.messages import Trial
 from substrate.registry.listing import Listing
 from substrate.server.config import Options
 from substrate.server.settings import settle
@@ -54,11 +57,11 @@ async def test_the_files_of_a_model_that_a_later_release_has_listed_are_not_take
             later = msgspec.structs.replace(site.grid._records.models["m"], weights="int3")
             await site.gate.accounts.register.record_store.change(lambda: {("model", "m"): later})
         async with joined(grid) as site:
-            bucket = await site.grid.bus.jetstream.object_store("substrate_models_default")
-            before = len(await bucket.list(ignore_deletes=True))
+            bucket = await Bucket.open(site.grid.bus, site.grid.bus.keyring.current, "default")
+            before = len(await bucket.files())
             await asyncio.sleep(2)  # in which it tidies
             assert not site.model_admin.rows()
-            assert len(await bucket.list(ignore_deletes=True)) == before > 0
+            assert len(await bucket.files()) == before > 0
             assert list(grid.folder.glob("a/models/*"))
 
 
@@ -66,16 +69,49 @@ async def test_files_that_no_model_names_leave_the_object_store(tiny, monkeypatc
     with grid_of() as grid:
         async with joined(grid) as site:
             await site.model_admin.put("m", Listing(str(tiny)), None)
-            bucket = await site.grid.bus.jetstream.object_store("substrate_models_default")
-            needed = {each.name for each in await bucket.list()}
-            await bucket.put("left", b"weights")
+            bucket = await Bucket.open(site.grid.bus, site.grid.bus.keyring.current, "default")
+            needed = set(await bucket.files())
+            await bucket.put("left", iter([b"weights"]))
             for age_s, left in ((0.1, {"left"}), (0, set())):
                 monkeypatch.setattr(artifacts, "ABANDONED_S", age_s)
                 own = artifacts.Artifacts(site.grid.bus, grid.folder, "default")
                 await asyncio.sleep(age_s)
                 monkeypatch.setattr(artifacts, "ABANDONED_S", age_s * 9999)
                 await own.sweep(needed)
-                assert {each.name for each in await bucket.list(ignore_deletes=True)} == needed | left
+                assert (await bucket.files()).keys() == needed | left
+
+
+async def test_the_chunks_of_an_upload_that_was_cut_short_are_deleted_once_they_stop_coming(tiny, monkeypatch):
+    def chunks():
+        yield from [bytes(CHUNK_BYTES)] * 3
+        loop.call_soon_threadsafe(upload.cancel)
+        yield from itertools.repeat(bytes(CHUNK_BYTES))
+
+    with grid_of() as grid:
+        async with joined(grid) as site:
+            bucket, loop = (
+                await Bucket.open(site.grid.bus, site.grid.bus.keyring.current, "default"),
+                asyncio.get_running_loop(),
+            )
+            await bucket.put("whole", iter([b"weights"]))
+            await asyncio.wait([upload := asyncio.create_task(bucket.put("cut", chunks()))])
+            monkeypatch.setattr(artifacts, "ABANDONED_S", 0)
+            own = artifacts.Artifacts(site.grid.bus, grid.folder, "default")
+            for is_left in True, False:
+                await own.sweep({"whole"})
+                assert (grid.nats.bucket_bytes("default") > CHUNK_BYTES) == is_left
+            async with bucket.get("whole") as kept:
+                assert await asyncio.to_thread(list, kept) == [b"weights"]
+
+
+async def test_a_node_refuses_a_trial_of_weights_that_may_not_be_in_its_region(tiny):
+    with grid_of() as grid:
+        async with joined(grid) as site:
+            await site.model_admin.put("m", Listing(str(tiny)), None)
+            listing, record = Listing(str(tiny), tenant="vendor"), site.grid._records.models["m"]
+            foreign = msgspec.structs.replace(record, name="own", listing=listing, region="elsewhere")
+            with pytest.raises(UnavailableError, match="may not hold own"):
+                await site.grid.members.me.ask(Trial(msgspec.json.encode(foreign)))
 
 
 async def test_a_fetched_file_that_is_damaged_during_an_eviction_is_fetched_again(tmp_path, caplog):

@@ -44,7 +44,7 @@ def run(grid, line):
 
 
 def objects_mb(grid):
-    return grid.nats.streams()["OBJ_substrate_models_default"]["state"]["bytes"] / 1e6
+    return grid.nats.bucket_bytes("default") / 1e6
 
 
 def test_a_model_its_draft_and_its_adapter_reach_other_nodes_and_are_placed_again_after_a_loss(grid, tiny, tmp_path):

@@ -7,7 +7,6 @@ from substrate.core.errors import BudgetError, Failure
 from substrate.core.traces import Estimate
 from substrate.grid.peers import codec
 from substrate.grid.peers.messages import Hello
-from substrate.grid.secret import Secret
 
 texts = st.text(st.characters(codec=None))  # lone surrogates too, which JSON can carry
 plain = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts | st.binary()
@@ -49,15 +48,3 @@ def test_an_error_keeps_its_class_and_fields():
     error.predicted_ms, error.estimate, error.cause = 12.5, Estimate(1, 2, 3, 4, 0.5), "busy"
     arrived = codec.decode(codec.encode(Failure.of(error))).as_error()
     assert (type(arrived), vars(arrived)) == (BudgetError, vars(error))
-
-
-def test_a_signature_holds_for_one_secret_subject_and_content():
-    signed = Secret("k").sign("s", b"data")
-    assert Secret("k").verified("s", signed) == b"data"
-    assert not any(
-        (
-            Secret("other").verified("s", signed),
-            Secret("k").verified("t", signed),
-            Secret("k").verified("s", signed + b"!"),
-        )
-    )

@@ -8,7 +8,7 @@ import httpx
 import msgpack
 import pytest
 
-from substrate.grid.peers.link import ROUTE
+from substrate.grid.peers.link import KEY_ID, ROUTE
 from tests.api import test_secrecy as secrecy
 from tests.support import kinds
 from tests.support.admin import bearer, complete, new_key, ok, refusal
@@ -146,7 +146,7 @@ async def test_a_caller_that_leaves_has_used_what_the_other_node_computed(grid):
 
 async def test_the_link_takes_no_key_in_place_of_a_nodes_proof(grid):
     async with aiohttp.ClientSession(grid.servers["back"].url) as session:
-        for headers in ({}, AUTHORIZED, {"Substrate-Nonce": "1", "Substrate-Proof": "0" * 64}):
+        for headers in ({}, AUTHORIZED, {KEY_ID: "0" * 12}):
             with pytest.raises(aiohttp.WSServerHandshakeError, match="401"):
                 await session.ws_connect(ROUTE, headers=headers)
     until(lambda: ROUTE in grid["front"].get("/v1/admin/audit").text)

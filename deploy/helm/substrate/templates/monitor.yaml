@@ -5,6 +5,7 @@ metadata:
   name: {{ quote .Release.Name }}
   labels: {{ toJson .Values.podMonitor.labels }}
 spec:
+  jobLabel: app.kubernetes.io/name # the alerts look for the job `substrate`
   selector:
     matchLabels: {{- include "substrate.labels" (list . "node") | nindent 6 }}
   podMetricsEndpoints:

@@ -47,6 +47,7 @@ spec:
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             {{- include "substrate.secret" (list . "NATS_PASSWORD") | nindent 12 }}
+            - {name: GOMEMLIMIT, valueFrom: {resourceFieldRef: {resource: requests.memory}}}
             - {name: SERVER_NAME, value: '"$(POD_NAME)"'}
             - {name: PASSWORD, value: '"$(NATS_PASSWORD)"'}
             - name: ROUTES

@@ -1,5 +1,7 @@
 """/v1/grid/link, where another node calls this one."""
 
+import asyncio
+
 from aiohttp import web
 
 from substrate.accounts.audit import DENIED
@@ -8,23 +10,33 @@ from substrate.api.http.context import CALL, GATE, SITE
 from substrate.api.http.replies import error_body, json_response
 from substrate.core.errors import RequestError
 from substrate.grid.peers import link
+from substrate.grid.peers.tunnel import HANDSHAKE_S, MAX_MESSAGE_BYTES, Tunnel
 
 _HEARTBEAT_S = 20  # the caller's own checks are far quicker; this frees what a caller that is gone had asked for
 
 
 async def attend(http: web.Request) -> web.StreamResponse:
-    gate, grid = http.app[GATE], http.app[SITE].grid
-    assert grid and isinstance(http.protocol, Connection)
-    own = grid.members.me.record
-    if not (proof := link.proof_in_return(grid.bus.secret, own.name, own.run, http.headers)):
+    def deny() -> RequestError:
         error = RequestError("this route is for the Grid's nodes", status=401, code="invalid_api_key")
-        if "Upgrade" in http.headers:  # or it is a node that asks what to prove
-            gate.accounts.audit.add_denial(http[CALL].audit_entry(DENIED, error, f"GET {link.ROUTE}"))
-            gate.accounts.stir()
-        return json_response(error_body(error), 401, {link.CHALLENGE: own.run})
-    http.protocol.vouch()
-    socket = web.WebSocketResponse(max_msg_size=0, compress=False, heartbeat=_HEARTBEAT_S, timeout=0.1)
+        gate.accounts.audit.add_denial(http[CALL].audit_entry(DENIED, error, f"GET {link.ROUTE}"))
+        gate.accounts.stir()
+        return error
+
+    gate, grid, connection = http.app[GATE], http.app[SITE].grid, http.protocol
+    assert grid and isinstance(connection, Connection)
+    if not (key := grid.bus.keyring.find(http.headers.get(link.KEY_ID, ""))):
+        return json_response(error_body(deny()), 401)
+    socket = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES, compress=False, heartbeat=_HEARTBEAT_S, timeout=0.1)
     await socket.prepare(http)
-    await socket.send_str(proof)
-    await grid.attend(link.Link(socket))
+    tunnel = Tunnel(socket, key, grid.members.me.name)
+    try:
+        async with asyncio.timeout(HANDSHAKE_S):
+            await tunnel.shake_hands()
+    except (ConnectionError, TimeoutError):  # as when a node no longer needs the link
+        return socket
+    except OSError:
+        deny()
+        return socket
+    connection.vouch()
+    await grid.attend(link.Link(tunnel))
     return socket

@@ -66,13 +66,15 @@ class GridModelAdmin:
         await self._record_store.change(dict)  # which says at once if NATS is down
         old, here = self._records.models.get(name), self._members.me.record.region
         listing = self._inheriting(name, listing)
+        stays = listing.tenant or listing.is_upstream  # in the region that it was first added in
+        regions = self._records.regions_for(listing.tenant or "", old.region if old and stays else here)
         try:
-            files, main, drafts_main, commit = await in_thread(lambda: files_for(listing, places or Places.of(listing)))
+            files, main, drafts_main, commit = await in_thread(
+                lambda: files_for(listing, places or Places.of(listing), bool(places) or here in regions)
+            )
             digests = await in_thread(lambda: {file: content_digest(path) for file, path in files.items()})
         except OSError as error:
             raise SetupError(f"cannot read {listing.source}: {error.strerror}") from error
-        stays = listing.tenant or listing.is_upstream  # in the region that it was first added in
-        regions = self._records.regions_for(listing.tenant or "", old.region if old and stays else here)
         record = ModelRecord(
             name=name,
             revision=revision,

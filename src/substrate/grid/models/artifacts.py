@@ -1,20 +1,21 @@
 """Models' files: in the object store, which has a bucket for each region, and on the nodes that hold them."""
 
-import asyncio
 import contextlib
+import itertools
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 from nats.js.errors import NotFoundError
-from nats.js.object_store import ObjectStore
 
-from substrate.core.errors import UnavailableError
+from substrate.core.errors import RequestError, UnavailableError
 from substrate.core.faults import log
 from substrate.core.progress import Progress, silent
 from substrate.core.threads import in_thread
+from substrate.grid.models.bucket import CHUNK_BYTES, Bucket
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.records import ModelRecord
 from substrate.models.checkpoint import Checkpoint
@@ -28,12 +29,14 @@ from substrate.registry.listing import Listing
 from substrate.registry.places import Places, delete_copies, files_at, name_for
 from substrate.store.cache import has_digest
 
-_STALL_S = 15
+_CHUNKS_AT_ONCE = 32
 _DRAFT = "draft"  # the folder, among a model's files, of its draft's
 ABANDONED_S = 3600.0
 
 
-def files_for(listing: Listing, places: Places) -> tuple[dict[str, Path], str, str, str | None]:
+def files_for(
+    listing: Listing, places: Places, may_download: bool = True
+) -> tuple[dict[str, Path], str, str, str | None]:
     """A listing's files; the names of those that are its source and its draft, unless they are folders; and its commit.
 
     Nodes then need no way to Hugging Face.
@@ -41,15 +44,18 @@ def files_for(listing: Listing, places: Places) -> tuple[dict[str, Path], str, s
     if listing.is_upstream:
         return {}, "", "", None
     pinned = Places(pin(places.source), None)
-    (files, main), drafts_main = _downloaded(pinned.source, bool(listing.base)), ""
+    (files, main), drafts_main = _downloaded(pinned.source, bool(listing.base), may_download), ""
     if places.draft:
         with blaming_the_draft():
-            drafts, drafts_main = _downloaded(pin(places.draft), is_adapter=False)
+            drafts, drafts_main = _downloaded(pin(places.draft), False, may_download)
         files |= {f"{_DRAFT}/{name}": path for name, path in drafts.items()}
     return files, main, drafts_main, pinned.commit
 
 
-def _downloaded(pinned: str, is_adapter: bool) -> tuple[dict[str, Path], str]:
+def _downloaded(pinned: str, is_adapter: bool, may_download: bool) -> tuple[dict[str, Path], str]:
+    if not may_download and Places(pinned, None).commit:
+        message = "this node would download the weights, and is in none of their tenant's regions; ask one that is"
+        raise RequestError(message, status=409, code="conflict")
     if file_of(pinned):
         return files_at(pinned)
     if (checkpoint := Checkpoint.open(pinned)).pinned and is_adapter:
@@ -67,6 +73,7 @@ class Artifacts:
     def __init__(self, bus: Bus, folder: Path, region: str) -> None:
         self._bus, self._folder, self._region = bus, folder.absolute(), region
         self._next_sweep_s = time.monotonic() + ABANDONED_S / 4
+        self._loose: set[tuple[str, int]] = set()  # at the last sweep
 
     def source_of(self, record: ModelRecord) -> str:
         return str(self._folder_of(record) / record.main) if not record.listing.is_upstream else record.listing.source
@@ -77,24 +84,22 @@ class Artifacts:
         file = f"{_DRAFT}/{record.drafts_main or Path(record.listing.draft).name}"
         return str(self._folder_of(record) / (file if file in record.files else _DRAFT))
 
-    async def open_bucket(self) -> ObjectStore:
+    async def open_bucket(self) -> Bucket:
         """Only a region's own nodes make its bucket, since NATS puts a new stream in the cluster that was asked."""
         with self._bus.reaching():
-            jetstream, name = self._bus.jetstream, _bucket(self._region)
-            try:
-                return await jetstream.object_store(name)
-            except NotFoundError:
-                return await self._bus.replicated(lambda count: jetstream.create_object_store(name, replicas=count))
+            return await Bucket.open(self._bus, self._bus.keyring.current, self._region)
 
     async def upload(self, files: Mapping[str, Path], digests: Mapping[str, str], region: str) -> None:
         with self._bus.reaching():
-            bucket = await (self.open_bucket() if region == self._region else self._bucket_of(region))
             for name, path in files.items():
-                if await _size_in(bucket, digests[name]) is None:
+                if not (buckets := await self._buckets_of(region)) and region != self._region:
+                    raise UnavailableError(f"the region {region} has no bucket yet", code="grid_unavailable")
+                if all(size is None for size in [await each.size_of(digests[name]) for each in buckets]):
                     if not await in_thread(partial(has_digest, path, digests[name])):  # or every node would get it
                         raise UnavailableError(f"{name} does not match its checksum", code="model_unavailable")
+                    bucket = buckets[0] if buckets else await self.open_bucket()
                     with path.open("rb") as file:
-                        await bucket.put(digests[name], file)
+                        await bucket.put(digests[name], iter(partial(file.read, CHUNK_BYTES), b""))
 
     async def replenish(self, record: ModelRecord) -> None:
         """Gives this region's bucket what it lacks, so that the region can repair itself when others are lost."""
@@ -127,9 +132,8 @@ class Artifacts:
     async def delete(self, digests: Collection[str], regions: Iterable[str]) -> None:
         for region in regions if digests else ():
             with contextlib.suppress(UnavailableError), self._bus.reaching():
-                bucket = await self._bucket_of(region)
-                for digest in digests:
-                    if await _size_in(bucket, digest) is not None:
+                for bucket in await self._buckets_of(region):
+                    for digest in digests:
                         await bucket.delete(digest)
 
     async def sweep(self, needed: Collection[str]) -> None:
@@ -138,10 +142,13 @@ class Artifacts:
             return
         self._next_sweep_s, limit = time.monotonic() + ABANDONED_S / 4, time.time() - ABANDONED_S
         with self._bus.reaching(), contextlib.suppress(NotFoundError):
-            bucket = await self._bucket_of(self._region)
-            for name in {each.name for each in await bucket.list(ignore_deletes=True)} - {*needed}:
-                if datetime.fromisoformat((await bucket.get_info(name)).mtime or "").timestamp() < limit:
-                    await bucket.delete(name)
+            bucket = await self.open_bucket()
+            for digest, info in (await bucket.files()).items():
+                if digest not in needed and datetime.fromisoformat(info.mtime or "").timestamp() < limit:
+                    await bucket.delete(digest)
+            before, self._loose = self._loose, await bucket.loose_chunks()
+            for subject, _ in before & self._loose:
+                await self._bus.jetstream.purge_stream(bucket.stream, subject=subject)
 
     def prune(self, sources: Collection[str]) -> None:
         delete_copies(self._folder, sources)
@@ -149,23 +156,19 @@ class Artifacts:
     async def _download(self, digest: str, regions: list[str], path: Path, progress: Progress) -> None:
         for region in dict.fromkeys(regions):
             with self._bus.reaching(), contextlib.suppress(NotFoundError):
-                bucket = await self._bucket_of(region)
-                if (size := await _size_in(bucket, digest)) is None:
-                    continue
-                with path.open("wb") as file:
-                    getting, written = asyncio.create_task(bucket.get(digest, file)), -1
-                    try:
-                        while not getting.done() and written < (written := file.tell()):
-                            progress("fetching", written / max(size, 1))
-                            await asyncio.wait([getting], timeout=_STALL_S)
-                        await asyncio.wait_for(getting, 0.1)
-                    finally:
-                        getting.cancel()
-                return
+                for bucket in await self._buckets_of(region):
+                    if (size := await bucket.size_of(digest)) is None:
+                        continue
+                    with path.open("wb") as file:
+                        async with bucket.get(digest) as chunks:
+                            while await in_thread(partial(_write_some, chunks, file)):
+                                progress("fetching", file.tell() / size)
+                    return
         raise UnavailableError(f"{path.stem} is not in the object store", code="grid_unavailable")
 
-    async def _bucket_of(self, region: str) -> ObjectStore:
-        return await self._bus.jetstream.object_store(_bucket(region))
+    async def _buckets_of(self, region: str) -> list[Bucket]:
+        """It has two while the secret is being changed, and the new one comes first."""
+        return [found for key in self._bus.keyring.keys if (found := await Bucket.find(self._bus, key, region))]
 
     def _folder_of(self, record: ModelRecord) -> Path:
         return self._folder / name_for(record.files)
@@ -179,12 +182,5 @@ async def _delete_damaged(files: Mapping[str, Path], digests: Mapping[str, str])
     return damaged
 
 
-def _bucket(region: str) -> str:
-    return f"substrate_models_{region}"
-
-
-async def _size_in(bucket: ObjectStore, digest: str) -> int | None:
-    try:
-        return (await bucket.get_info(digest)).size or 0
-    except NotFoundError:
-        return None
+def _write_some(chunks: Iterator[bytes], file: BinaryIO) -> int:
+    return sum(map(file.write, itertools.islice(chunks, _CHUNKS_AT_ONCE)))

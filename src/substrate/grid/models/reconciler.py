@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from substrate.core.clock import now_ms
-from substrate.core.errors import SetupError, SubstrateError
+from substrate.core.errors import SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault, log
-from substrate.core.progress import silent
+from substrate.core.progress import Progress, silent
 from substrate.frontend.node import Node
 from substrate.grid.models.artifacts import Artifacts
 from substrate.grid.models.placement import Placement
@@ -89,7 +89,7 @@ class Reconciler:
             if record and name in self._declared and self._records.may_hold(self._members.me.record, record):
                 log.warning("%s: what `substrate models add` gave the Grid replaces this node's declaration", name)
                 with contextlib.suppress(SubstrateError):  # it is tried again with the rest of the list
-                    await self._artifacts.fetch(record, self._members.regions, silent)
+                    await self._fetch(record, silent)
                     self._catalog.expect(name, self._own_listing(record))
                     self._held[name] = record
             if not self._node.engines:
@@ -186,7 +186,19 @@ class Reconciler:
 
     async def _fetch_again(self, name: str) -> None:
         if record := self._held.get(name):
-            await self._artifacts.fetch(record, [record.region, *self._members.regions], silent)
+            await self._fetch(record, silent)
+
+    async def _fetch(self, record: ModelRecord, progress: Progress) -> None:
+        """Its tenant's regions may have changed since this node was chosen, or may while its files come."""
+
+        def check(activity: str, fraction: float) -> None:
+            if not self._records.may_hold(me.record, record):
+                raise UnavailableError(f"the node {me.name} may not hold {record.name}", code="model_unavailable")
+            progress(activity, fraction)
+
+        me = self._members.me
+        check("fetching", 0)
+        await self._artifacts.fetch(record, [record.region, *self._members.regions], check)
 
     def _drop(self, name: str) -> None:
         async def drop() -> None:
@@ -205,7 +217,7 @@ class Reconciler:
         name, listing = record.name, self._own_listing(record)
         try:
             progress("fetching", 0)
-            await self._artifacts.fetch(record, [record.region, *self._members.regions], progress)
+            await self._fetch(record, progress)
             await self._catalog.put(name, listing)
             self._held[name] = record
             self._failed.pop(name, None)
@@ -237,7 +249,8 @@ class Reconciler:
         with contextlib.suppress(SubstrateError, OSError):
             await self._artifacts.sweep({digest for each in listed for digest in each.files.values()})
             for record in list(self._held.values()):
-                if (current := self._records.models.get(record.name)) and current.revision == record.revision:
+                current = self._records.models.get(record.name)
+                if current and current.revision == record.revision and self._records.may_hold(shared, current):
                     await self._artifacts.replenish(record)
 
     def _is_served(self, record: ModelRecord) -> bool:

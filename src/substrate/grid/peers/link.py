@@ -1,36 +1,32 @@
-"""The WebSocket from one node to another: how each proves itself, and how frames share it."""
+"""The connection from one node to another: how it is made, and how frames share it."""
 
 import asyncio
 import contextlib
-import secrets
 import socket
+import ssl
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 
 import aiohttp
-from aiohttp import web
 
 from substrate.core.errors import UnavailableError
 from substrate.grid.peers import codec
 from substrate.grid.peers.calls import Frame
-from substrate.grid.secret import Secret
+from substrate.grid.peers.tunnel import HANDSHAKE_S, MAX_MESSAGE_BYTES, Tunnel
+from substrate.grid.secret import Key
 
 ROUTE = "/v1/grid/link"
-CHALLENGE = "Substrate-Run"
-_NONCE, _PROOF = "Substrate-Nonce", "Substrate-Proof"
-_PROTOCOL = "1"
+KEY_ID = "Substrate-Grid-Key"
 _PIECE_BYTES = 2**16
 _WHOLE, _PIECE, _LAST_PIECE = b"w", b"p", b"l"
-
-Socket = aiohttp.ClientWebSocketResponse | web.WebSocketResponse
 
 
 class Link:
     """A large frame goes in pieces, and other calls' frames go between them. So an image delays no token or ping."""
 
-    def __init__(self, ws: Socket) -> None:
+    def __init__(self, tunnel: Tunnel) -> None:
         self.heard = 0  # counts what comes
-        self._ws, self._filled, self._ending = ws, asyncio.Event(), False
+        self._tunnel, self._filled, self._ending = tunnel, asyncio.Event(), False
         self._small: list[bytes] = []
         self._large: deque[tuple[int, memoryview]] = deque()
 
@@ -48,14 +44,14 @@ class Link:
 
     async def run(self, receive: Callable[[Frame], None], decode: Callable[[bytes], list[Frame]]) -> None:
         """Until it is closed, or cancelled."""
-        if own := self._ws.get_extra_info("socket"):  # or the kernel would queue megabytes ahead of a small frame
+        if own := self._tunnel.socket.get_extra_info("socket"):  # or megabytes would queue ahead of a small frame
             with contextlib.suppress(OSError):  # it has closed already, as the first receive finds
                 own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * _PIECE_BYTES)
         writing, pieces = asyncio.create_task(self._write()), []
         try:
-            while (message := await self._ws.receive()).type == aiohttp.WSMsgType.BINARY:
+            while message := await self._tunnel.receive():
                 self.heard += 1
-                kind, data = message.data[:1], message.data[1:]
+                kind, data = message[:1], message[1:]
                 if kind == _WHOLE:
                     deque(map(receive, decode(data)), 0)
                 else:
@@ -68,17 +64,17 @@ class Link:
             writing.cancel()
 
     async def _write(self) -> None:
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
             while await self._filled.wait():
                 self._filled.clear()
                 if self._small:
-                    await self._ws.send_bytes(self._take_small())
+                    await self._tunnel.send(self._take_small())
                 if self._large:
-                    await self._ws.send_bytes(self._take_piece())
+                    await self._tunnel.send(self._take_piece())
                     self._filled.set()
                     await asyncio.sleep(0)
                 elif self._ending and not self._small:
-                    await self._ws.close()
+                    await self._tunnel.socket.close()
 
     def _take_small(self) -> bytes:
         frames, self._small = self._small, []
@@ -92,24 +88,20 @@ class Link:
 
 
 @contextlib.asynccontextmanager
-async def dial(session: aiohttp.ClientSession, secret: Secret, name: str, url: str) -> AsyncIterator[Link]:
-    """A proof names the run of the node that it is for, so whoever takes that node's port later learns nothing."""
-    async with asyncio.timeout(3):
-        async with session.get(url + ROUTE, allow_redirects=False) as challenge:
-            words = _PROTOCOL, name, challenge.headers.get(CHALLENGE, ""), secrets.token_hex(16)
-        headers = {_NONCE: words[-1], _PROOF: secret.proof("caller", *words)}
-        ws = await session.ws_connect(url + ROUTE, headers=headers, max_msg_size=0)
+async def dial(session: aiohttp.ClientSession, key: Key, own_name: str, name: str, url: str) -> AsyncIterator[Link]:
+    """Nothing is sent before the other end has shown that it is the node of that name."""
     try:
-        if not secret.is_proof(str((await ws.receive(3)).data), "callee", *words):
-            raise UnavailableError("it does not know the Grid's secret")
-        yield Link(ws)
+        async with asyncio.timeout(HANDSHAKE_S):
+            ws = await session.ws_connect(url + ROUTE, headers={KEY_ID: key.id}, max_msg_size=MAX_MESSAGE_BYTES)
+    except aiohttp.WSServerHandshakeError as error:
+        if error.status == 401:
+            raise UnavailableError("it has another secret, or runs Substrate 0.1.0") from None
+        raise
+    try:
+        async with asyncio.timeout(HANDSHAKE_S):
+            await (tunnel := Tunnel(ws, key, own_name, name)).shake_hands()
+        yield Link(tunnel)
     finally:
         with contextlib.suppress(TimeoutError):  # a frozen node would not say goodbye
             async with asyncio.timeout(0.05):
                 await ws.close()
-
-
-def proof_in_return(secret: Secret, name: str, run: str, headers: Mapping[str, str]) -> str | None:
-    """None unless the caller has proved itself."""
-    words = _PROTOCOL, name, run, headers.get(_NONCE, "")
-    return secret.proof("callee", *words) if secret.is_proof(headers.get(_PROOF, ""), "caller", *words) else None

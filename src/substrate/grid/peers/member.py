@@ -17,7 +17,7 @@ from substrate.grid.peers import codec
 from substrate.grid.peers.calls import Caller, LostError, Replies
 from substrate.grid.peers.link import Link, dial
 from substrate.grid.peers.messages import Beat, Hello, Notice, Stock
-from substrate.grid.secret import Secret
+from substrate.grid.secret import Keyring
 from substrate.grid.shared.records import NodeRecord
 
 BEAT_MS = 200
@@ -153,11 +153,11 @@ class Peer(Member):
             if stock is not None:
                 self._on_change()
 
-    async def run(self, session: aiohttp.ClientSession, secret: Secret) -> None:
+    async def run(self, session: aiohttp.ClientSession, keyring: Keyring, own_name: str) -> None:
         """Keeps a link to it, until this is cancelled."""
         self._is_running = True
         try:
-            await self._keep_dialling(session, secret)
+            await self._keep_dialling(session, keyring, own_name)
         finally:
             self._is_running, was_healthy = False, self.healthy
             self.tried.set()
@@ -179,12 +179,12 @@ class Peer(Member):
                 log.warning("the node %s is lost: %s", self.name, self.trouble)
             self._on_change()
 
-    async def _keep_dialling(self, session: aiohttp.ClientSession, secret: Secret) -> None:
+    async def _keep_dialling(self, session: aiohttp.ClientSession, keyring: Keyring, own_name: str) -> None:
         warned_run = ""
         while True:
             was_heard = self._stirred.is_set()
             try:
-                async with dial(session, secret, self.name, self.record.url) as link:
+                async with dial(session, keyring.current, own_name, self.name, self.record.url) as link:
                     await self._keep(link)
             except (aiohttp.ClientError, OSError, SubstrateError) as error:
                 reason = "nothing listens there" if getattr(error, "errno", 0) == errno.ECONNREFUSED else str(error)

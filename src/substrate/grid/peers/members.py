@@ -162,7 +162,7 @@ class Members:
 
         if peer not in self._tasks and self._session:
             self._bus.listen(beats_of(peer.name), self._hear)
-            self._tasks[peer] = asyncio.create_task(peer.run(self._session, self._bus.secret))
+            self._tasks[peer] = asyncio.create_task(peer.run(self._session, self._bus.keyring, self.me.name))
             self._tasks[peer].add_done_callback(note_end)
 
     def _stop(self, peer: Peer) -> None:

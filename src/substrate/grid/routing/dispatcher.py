@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import itertools
@@ -85,7 +84,7 @@ class Dispatcher:
                 if error.code not in ELSEWHERE or not (first := next(nodes, None)):
                     raise
                 refusal = without_frames(error)
-        forwarding = Forwarding(call, self._to_forward(request), route, is_coming, note_accepted)
+        forwarding = Forwarding(call, request, route, is_coming, note_accepted)
         forwarded = asyncio.create_task(forwarding.run(itertools.chain([first] if first else [], nodes), refusal))
 
     async def reserve(self, call: Call[Any], request: Request[Any], budget: Budget, every_ms: float) -> None:
@@ -123,12 +122,6 @@ class Dispatcher:
     def _reserved_for(self, call: Call[Any]) -> Member | None:
         regions = self.cards.regions(call.model or "", call.key.tenant) if call.reserved_at else ()
         return next((each for nodes in regions for each in nodes if each.name == call.reserved_at), None)
-
-    def _to_forward(self, request: Request[Any]) -> Request[Any]:
-        """Without what only an upstream needs, since a node that is not upgraded yet refuses an unknown field."""
-        if isinstance(request, GenerateRequest) and self.cards.card(request.model).context:  # an upstream has none
-            return dataclasses.replace(request, chosen=())
-        return request
 
 
 async def _end_with(reservation: Call[Any] | Replies, call: Call[Any]) -> None:

@@ -6,8 +6,8 @@ import functools
 import hashlib
 import ssl
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import TypeVar
-from urllib.parse import urlsplit
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
 
 import nats.errors
 from nats.aio.client import Client
@@ -18,7 +18,7 @@ from nats.js.errors import APIError
 
 from substrate.core.errors import UnavailableError
 from substrate.core.faults import log
-from substrate.grid.secret import Secret
+from substrate.grid.secret import Key, Keyring
 
 T = TypeVar("T")
 
@@ -36,11 +36,11 @@ def topic_for(name: str) -> str:
 
 
 class Bus:
-    def __init__(self, urls: Sequence[str], tls: ssl.SSLContext, secret: Secret) -> None:
-        self.secret, self._urls, self._tls, self._client = secret, urls, tls, Client()
+    def __init__(self, urls: Sequence[str], tls: ssl.SSLContext, keyring: Keyring) -> None:
+        self.keyring, self._urls, self._tls, self._client = keyring, urls, tls, Client()
         self._places = ", ".join(urlsplit(url).netloc.rpartition("@")[2] for url in urls)  # without passwords
         self._trouble, self._stirred = "no answer", asyncio.Event()
-        self._listeners: dict[str, Callable[[bytes], None]] = {}  # by subject
+        self._listeners: dict[str, tuple[Key, Callable[[bytes], None]]] = {}  # by subject
 
     @property
     def is_up(self) -> bool:
@@ -79,15 +79,16 @@ class Bus:
 
     async def tell(self, topic: str, data: bytes) -> None:
         """Whoever listens just now hears it, unless NATS is down."""
-        subject = f"substrate.{topic}"
+        subject = _subject(key := self.keyring.current, topic)
         with contextlib.suppress(UnavailableError), self.reaching():
             async with asyncio.timeout(0.1):
-                await self.client.publish(subject, self.secret.sign(subject, data))
+                await self.client.publish(subject, key.encrypt(subject, data))
 
     def listen(self, topic: str, hear: Callable[[bytes], None] | None) -> None:
         """To other nodes, from now on; with None, no longer."""
-        self._listeners.pop(subject := f"substrate.{topic}", None)
-        self._listeners |= {subject: hear} if hear else {}
+        for key in self.keyring.keys:
+            self._listeners.pop(subject := _subject(key, topic), None)
+            self._listeners |= {subject: (key, hear)} if hear else {}
         self._stirred.set()
 
     async def run(self) -> None:
@@ -104,7 +105,8 @@ class Bus:
 
     async def _keep_subscribed(self, client: Client) -> None:
         async def take(subject: str, message: Msg) -> None:
-            if (hear := self._listeners.get(subject)) and (data := self.secret.verified(message.subject, message.data)):
+            key, hear = self._listeners.get(subject, (None, None))
+            if hear and key and key in self.keyring.keys and (data := key.decrypt(message.subject, message.data)):
                 hear(data)
 
         subscriptions: dict[str, Subscription] = {}
@@ -142,7 +144,23 @@ class Bus:
             ping_interval=1,
             max_outstanding_pings=3,
             no_echo=True,
+            **_credentials(self._urls),
         )
 
     def _unavailable(self, reason: str) -> UnavailableError:
         return UnavailableError(f"NATS at {self._places} cannot be used: {reason}", code="grid_unavailable")
+
+
+def _subject(key: Key, topic: str) -> str:
+    kind, _, name = topic.partition(".")
+    return f"substrate.{key.id}.{kind}.{name if name == '*' else key.conceal(name)}"
+
+
+def _credentials(urls: Sequence[str]) -> dict[str, Any]:
+    """Of a cluster, whose servers share them. NATS's client would send them as the URL spells them."""
+    match list({(url.username, url.password) for url in map(urlsplit, urls) if url.username}):
+        case [(str(user), str(password))]:
+            return {"user": unquote(user), "password": unquote(password)}
+        case [(str(token), None)]:
+            return {"token": unquote(token)}
+    return {}

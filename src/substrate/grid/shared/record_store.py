@@ -12,7 +12,9 @@ import msgspec
 
 from substrate.accounts.record_store import Records, RecordStore, encode_record, put_record
 from substrate.core.errors import UnavailableError
+from substrate.grid.secret import Key
 from substrate.grid.shared.bus import PATIENCE_S, Bus
+from substrate.grid.shared.records import KeyInUse
 from substrate.grid.shared.stream import Message, OvertakenError, Stream
 from substrate.store.sharing import has_joined, join_stream, set_cursor
 from substrate.store.store import Store
@@ -47,6 +49,7 @@ class SharedRecordStore(RecordStore):
         self._bus, self._stream = bus, Stream(bus, self.name, check_s=1, max_msgs_per_subject=1)
         self._id, self._cursor, self._moved = "", 0, asyncio.Event()
         self._stamp: int = store.read_now(lambda x: x.execute("SELECT max(stamp) FROM register").fetchone()[0]) or 0
+        self.follow(self._note_key)
 
     @property
     def has_a_copy(self) -> bool:
@@ -73,13 +76,15 @@ class SharedRecordStore(RecordStore):
         for kind, name, body, _ in lines:
             if kind == "key" and body and msgspec.json.decode(body).get("revoked"):
                 self._tell(kind, name, body)
-        await self._reach(self._id, last)
+        await self._reach(self._bus.keyring.current, self._id, last)
 
     async def _write(self, decide: Callable[[], Sequence[Line]]) -> Sequence[Line]:
         async with self._changing:
             while True:
                 with _adding(UNCHANGED):
-                    await self._reach(*await self._stream.open())
+                    await self._reach(key := self._bus.keyring.current, *await self._stream.open())
+                if key is not self._bus.keyring.current:
+                    continue
                 lines, last = decide(), self._cursor
                 with contextlib.suppress(OvertakenError), _adding("the change may or may not have been made"):
                     for line in lines:
@@ -90,16 +95,22 @@ class SharedRecordStore(RecordStore):
         if lines and self.announce:
             await self.announce(last, lines)
         with _adding("the change is made, and this node will have it soon"):
-            await self._reach(self._id, last)
+            await self._reach(key, self._id, last)
         return lines
 
-    async def _reach(self, id: str, last: int) -> None:
+    async def _reach(self, key: Key, id: str, last: int) -> None:
+        """The record that turns the Grid from that key is the last of its stream."""
         with self._bus.reaching():
             async with asyncio.timeout(PATIENCE_S) as patience:
-                while self._id != id or self._cursor < last:
+                while key is self._bus.keyring.current and (self._id != id or self._cursor < last):
                     self._moved.clear()
                     await self._moved.wait()
                     patience.reschedule(asyncio.get_running_loop().time() + PATIENCE_S)
+
+    def _note_key(self, kind: str, _: str, body: str | None) -> None:
+        keyring = self._bus.keyring
+        if kind == "secret" and body and msgspec.json.decode(body, type=KeyInUse).id == keyring.newest.id:
+            keyring.current = keyring.newest
 
     async def _follow(self) -> None:
         id, last = await self._stream.open()

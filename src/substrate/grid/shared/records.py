@@ -20,6 +20,11 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     drained: bool = False
     has_fp8: bool = False  # a GPU that serves such weights
     engines: int = 1
+    keys: tuple[str, ...] = ()  # the ids of those that its secrets yield
+
+
+class KeyInUse(Struct, frozen=True):
+    id: str
 
 
 class ModelRecord(Struct, frozen=True, kw_only=True):
