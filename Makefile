@@ -7,11 +7,12 @@ BIN := .venv/bin
 SPEECH := /usr/share/pocketsphinx/test/data
 CLIENTS := .venv/triton/installed .venv/openpi/installed
 FRAMEWORKS := .venv/frameworks/installed
+CHDB := .venv/chdb/installed
 LEROBOT := .venv/lerobot/installed
 NODE_CLIENT := .venv/node/installed
 # Ubuntu's package of Chromium only fetches a snap, which cannot see the tests' files.
 BROWSER := $(if $(filter ubuntu,$(shell . /etc/os-release && echo $$ID $$ID_LIKE)),.venv/chromium/installed,chromium)
-TEST_PROGRAMS := nats-server mosquitto promtool qemu-aarch64 openssl gcc espeak-ng
+TEST_PROGRAMS := nats-server clickhouse-server mosquitto promtool qemu-aarch64 openssl gcc espeak-ng
 FULL_PROGRAMS := bird ip strace systemd-analyze git
 PEER_PROGRAMS := cmake g++
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -32,7 +33,7 @@ test test-full: lint | $(TEST_PROGRAMS) $(BROWSER) $(SPEECH) $(CLIENTS)
 test:
 	$(PYTEST) -m "not full" $(ARGS)
 
-test-full: | $(FULL_PROGRAMS) $(FRAMEWORKS) $(LEROBOT) $(NODE_CLIENT) $(BIN)/grpcurl $(BIN)/helm
+test-full: | $(FULL_PROGRAMS) $(FRAMEWORKS) $(CHDB) $(LEROBOT) $(NODE_CLIENT) $(BIN)/grpcurl $(BIN)/helm
 	$(PYTEST) $(ARGS)
 
 lint: .venv/.test
@@ -42,7 +43,7 @@ lint: .venv/.test
 	$(BIN)/lint-imports --no-logo
 
 BENCHMARK ?= generation
-benchmark: .venv/.benchmark | $(PEER_PROGRAMS) nats-server $(SPEECH) $(if $(filter robots,$(BENCHMARK)),$(LEROBOT))
+benchmark: .venv/.benchmark | $(PEER_PROGRAMS) nats-server clickhouse-server $(SPEECH) $(if $(filter robots,$(BENCHMARK)),$(LEROBOT))
 	ORT_DISABLE_TELEMETRY=1 PATH="$(CURDIR)/$(BIN):$$PATH" python -m benchmarks.$(BENCHMARK) $(ARGS)
 
 soak: .venv/.test | nats-server $(SPEECH)
@@ -71,7 +72,8 @@ frameworks := "langchain-openai>=1.8,<2" "litellm>=1.115,<2" "openai-agents>=0.2
 	"langchain-text-splitters>=1,<2" "llama-index-core>=0.14,<1" "llama-index-embeddings-openai-like>=0.2,<1" \
 	"langchain-anthropic>=1.9,<2" "llama-index-postprocessor-cohere-rerank>=0.10,<1" "cohere>=6.1,<8" \
 	"lm-eval[api]>=0.4.13,<0.5"
-$(CLIENTS) $(FRAMEWORKS): .venv/%/installed: | $(BIN)/pip
+chdb := "chdb>=4.6,<5"
+$(CLIENTS) $(FRAMEWORKS) $(CHDB): .venv/%/installed: | $(BIN)/pip
 	$(BIN)/python -m venv $(@D)
 	$(@D)/bin/python -m pip install $($*)
 	touch $@
@@ -89,7 +91,7 @@ qemu-aarch64: PACKAGES := qemu-user
 bird: PACKAGES := bird2
 ip: PACKAGES := iproute2
 systemd-analyze: PACKAGES := systemd
-nats-server mosquitto bird: SERVICE = $@
+nats-server clickhouse-server mosquitto bird: SERVICE = $@
 promtool: SERVICE := prometheus
 chromium $(TEST_PROGRAMS) $(FULL_PROGRAMS) $(PEER_PROGRAMS):
 	@PATH="$$PATH:/usr/sbin"; command -v $@ >/dev/null || $(from_debian)

@@ -64,6 +64,15 @@ class ClickHouse:
         return reply.text.strip()
 
 
+class Chdb(ClickHouse):
+    """The current engine, behind as much of ClickHouse's HTTP interface as the server uses."""
+
+    def command(self):
+        super().command()
+        here = Path(__file__).parent
+        return [here.parents[1] / ".venv/chdb/bin/python", "-P", here / "chdb_server.py", str(self.port)]
+
+
 @contextlib.contextmanager
 def clickhouse(kind=ClickHouse):
     with tempfile.TemporaryDirectory() as folder:

@@ -12,10 +12,12 @@ from substrate.accounts.limits import Allowance
 from substrate.accounts.meter import Meter
 from substrate.accounts.record_store import RecordStore
 from substrate.accounts.register import Register
+from substrate.accounts.usage_store import UsageStore
 from substrate.core.clock import now_ms
 from substrate.core.faults import log
 from substrate.store.database import read_sql
 from substrate.store.sharing import SHARING_1
+from substrate.store.shipping import Shipper
 from substrate.store.store import Schema, Store
 
 _SCHEMA = Schema("accounts", [SHARING_1 + read_sql(__package__, "accounts_1")], durable=True)
@@ -25,10 +27,15 @@ _FLUSH_S = 0.04  # with the time of a commit, what a killed process can lose of 
 class Accounts:
     def __init__(self, register: Register, meter: Meter, audit: Audit, contents: Contents) -> None:
         self.register, self.meter, self.audit, self.contents = register, meter, audit, contents
+        self.usage: Meter | UsageStore = meter  # which answers questions about it
         self.stores = meter.store, contents.store
         self.on_use: Callable[[str, int, int], None] = lambda *_: None  # hears what a key takes of its rate limits
         self.allowances = defaultdict[str, Allowance](lambda: Allowance(meter.spent, self._note_use))  # by key
         self._stirred = asyncio.Event()
+
+    def ship_usage(self, shipper: Shipper) -> None:
+        self.usage = UsageStore(shipper.clickhouse, self.meter)
+        shipper.tables.insert(0, self.usage)  # a backlog of traces must not hold up the caps
 
     def note_use_elsewhere(self, id: str, requests: int, tokens: int) -> None:
         if key := self.register.keys.get(id):

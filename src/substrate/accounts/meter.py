@@ -41,21 +41,34 @@ class Meter:
     row_type: Any = _Row
 
     def __init__(self, store: Store) -> None:
-        self.store, self._run = store, secrets.token_hex(8)
+        self.store, self.run = store, secrets.token_hex(8)
         self.unstored = Buffer[_Row](store, store.pending[self.name], _summed, _write)
-        query, periods = "SELECT * FROM spending WHERE period IN (?, ?, ?)", tuple(_periods(_hour()).values())
+        query, periods = "SELECT * FROM spending WHERE period IN (?, ?, ?)", tuple(periods_of(this_hour()).values())
         rows = store.load(lambda database: database.execute(query, periods).fetchall())
         self._spent = Counter({(period, key): cost for period, key, cost in rows})
+        self.spent_in_run = Counter[tuple[str, str]]()  # by period and key, as is the next
+        self.spent_elsewhere = Counter[tuple[str, str]]()  # that a trace store has, and this file has no rows of
 
     def spent(self, key: Key) -> int:
         """In its current period."""
-        return self._spent[_periods(_hour())[key.spend_period], key.id]
+        place = periods_of(this_hour())[key.spend_period], key.id
+        return self._spent[place] + self.spent_elsewhere[place]
+
+    def note_other_runs(self, period: str, key: str, cost: int) -> int | None:
+        """What all other runs have charged a key, here too. Returns the part of it that was elsewhere, if that rose."""
+        elsewhere = cost + self.spent_in_run[period, key] - self._spent[period, key]
+        if elsewhere <= self.spent_elsewhere[period, key]:
+            return None
+        self.spent_elsewhere[period, key] = elsewhere
+        return elsewhere
 
     def add(self, key: Key, model: str, node: str, usage: Usage, cost: int) -> None:
         figures = 1, usage.input_tokens, usage.output_tokens, usage.cached_tokens, cost
-        place = key.tenant, model, (hour := _hour()), key.id, node, self._run
+        place = key.tenant, model, (hour := this_hour()), key.id, node, self.run
         self.unstored.add(place, (place, figures))
         self._spend(hour, key.id, cost)
+        for period in periods_of(hour).values() if cost else ():
+            self.spent_in_run[period, key.id] += cost
 
     async def read(
         self, only: Mapping[str, str], since: float | None, until: float | None, by: Sequence[str], span: Span | None
@@ -72,10 +85,7 @@ class Meter:
             f"SELECT {', '.join(columns)} FROM usage WHERE {' AND '.join(tests) or 'TRUE'} "
             f"GROUP BY {order} ORDER BY {order} LIMIT {MAX_ROWS + 1}"
         )
-        rows = await self.store.read(lambda database: list(map(dict, database.execute(query, values))))
-        if len(rows) > MAX_ROWS:
-            raise RequestError(f"the usage has over {MAX_ROWS} rows; choose a longer period or a later `since`")
-        return rows
+        return checked(await self.store.read(lambda database: list(map(dict, database.execute(query, values)))))
 
     def rows(self, database: sqlite3.Connection, keys: Sequence[str]) -> list[Any]:
         return [(place, tuple(database.execute(_AT_PLACE, place).fetchone())) for place in map(json.loads, keys)]
@@ -95,12 +105,18 @@ class Meter:
             self._spend(hour, key, cost)
 
     def _spend(self, hour: int, key: str, cost: int) -> None:
-        for period in _periods(hour).values() if cost else ():
+        for period in periods_of(hour).values() if cost else ():
             self._spent[period, key] += cost
 
 
 def grouped_by(by: Sequence[str], span: Span | None) -> list[str]:
     return [name for name in GROUPS if name in by] + ["period"] * bool(span)
+
+
+def checked(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if len(rows) > MAX_ROWS:
+        raise RequestError(f"the usage has over {MAX_ROWS} rows; choose a longer period or a later `since`")
+    return rows
 
 
 def _summed(one: _Row, other: _Row) -> _Row:
@@ -115,14 +131,14 @@ def _write(database: sqlite3.Connection, row: _Row) -> None:
 def _add(database: sqlite3.Connection, place: _Place, figures: _Figures) -> None:
     database.execute(_ADD_USAGE, (*place, *figures))
     if cost := figures[-1]:
-        database.executemany(_ADD_SPENDING, [(period, place[3], cost) for period in _periods(place[2]).values()])
+        database.executemany(_ADD_SPENDING, [(period, place[3], cost) for period in periods_of(place[2]).values()])
 
 
-def _hour() -> int:
+def this_hour() -> int:
     return int(time.time()) // _HOUR_S * _HOUR_S
 
 
 @functools.lru_cache(4)
-def _periods(hour: int) -> dict[Period, str]:
+def periods_of(hour: int) -> dict[Period, str]:
     day = time.strftime("%Y-%m-%d", time.gmtime(hour))
     return {"total": "total", "month": day[:7], "day": day}

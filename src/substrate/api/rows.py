@@ -6,6 +6,8 @@ from typing import Any, Generic, Self, TypeVar
 
 from msgspec import UNSET, Struct, UnsetType
 
+from substrate.store.shipping import Missing
+
 T = TypeVar("T")
 
 
@@ -22,6 +24,16 @@ class Page(Rows[T]):
         return cls(list(rows[:limit]), len(rows) > limit)
 
 
+class Records(Rows[T]):
+    """Sums of traces or usage. `missing` is there only if they may lack some nodes' records."""
+
+    missing: list[Missing] | UnsetType = UNSET
+
+
+class RecordsPage(Page[T]):
+    missing: list[Missing] | UnsetType = UNSET
+
+
 class Deleted(Struct):
     name: str
     deleted: bool
@@ -36,6 +48,6 @@ class Group(Struct):
     period: float | UnsetType | None = UNSET
 
 
-async def rows_of(shape: Callable[..., T], rows: Sequence[Mapping[str, Any]]) -> Rows[T]:
+async def rows_of(shape: Callable[..., T], rows: Sequence[Mapping[str, Any]], missing: list[Missing]) -> Records[T]:
     """In a thread, since there may be some hundred thousand."""
-    return Rows(await asyncio.to_thread(lambda: [shape(**row) for row in rows]))
+    return Records(await asyncio.to_thread(lambda: [shape(**row) for row in rows]), missing or UNSET)

@@ -18,7 +18,7 @@ from substrate.core.errors import SetupError, UnavailableError
 _ROUTE = "/v1/admin/nodes"
 _COLUMNS = "name", "region", "state", "drained", "tenant", "requests", "url", "models"
 # A node's figures come with its heartbeats, so one look may be out of date.
-_CALM_LOOKS, _LOOK_EVERY_S = 3, 0.3
+_CALM_LOOKS, _PATIENT_LOOKS, _LOOK_EVERY_S = 3, 20, 0.3
 
 app = App(name="nodes", help="List the nodes of a Grid, and drain, dedicate or remove one.")
 
@@ -27,7 +27,10 @@ app = App(name="nodes", help="List the nodes of a Grid, and drain, dedicate or r
 @app.command(name="list")
 def list_nodes(*, json: Json = False, connection: Connection = Connection()) -> None:
     """List the nodes, as the one that is asked sees them."""
-    print_page(connection.get(_ROUTE), json, _COLUMNS, cells=lambda row: {"models": row["error"] or row["models"]})
+    page = connection.get(_ROUTE)
+    print_page(page, json, _COLUMNS, cells=lambda row: {"models": row["error"] or row["models"]})
+    if advice := page.get("advice"):
+        remark(advice)
 
 
 @app.command
@@ -40,6 +43,7 @@ def drain(name: str, /, *, json: Json = False, connection: Connection = Connecti
         The node's name.
     """
     row, calm = _change(connection, name, drained=True), 0
+    unsent_looks = 0
     while calm < _CALM_LOOKS and row["healthy"]:
         time.sleep(_LOOK_EVERY_S)
         nodes = {each["name"]: each for each in connection.rows(_ROUTE)}
@@ -47,6 +51,8 @@ def drain(name: str, /, *, json: Json = False, connection: Connection = Connecti
         alone = _irreplaceable_models(row, nodes.values())
         moving_models = alone & {each["name"] for each in connection.rows("/v1/admin/models") if each["progress"]}
         sending = row["has_unsent"] or row["bridge_backlog"] < before["bridge_backlog"]
+        if (unsent_looks := unsent_looks + 1 if row["has_unsent"] else 0) == _PATIENT_LOOKS:
+            remark(f"waiting for {name} to send its records to NATS or the trace store; its log says why it has not")
         calm = 0 if moving_models or sending or (row["requests"] and not alone) else calm + 1
     left = f", but for {', '.join(sorted(alone))}, which no other node of its region serves" if calm and alone else ""
     print_result(row, json, f"{name} is drained{left}")

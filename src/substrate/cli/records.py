@@ -7,7 +7,7 @@ from dataclasses import asdict
 from substrate.accounts.meter import FIGURES, GROUPS, Span
 from substrate.cli.connection import Connection, path_of
 from substrate.cli.flags import After, Json, Names, PageSize, Selection, Since, Until
-from substrate.cli.output import Row, print_page, print_result, print_table
+from substrate.cli.output import Row, print_page, print_result, print_table, remark
 from substrate.core.errors import RequestError
 from substrate.core.traces import Cause, Outcome
 
@@ -49,6 +49,7 @@ def traces(
     else:
         page = connection.get("/v1/traces", limit=limit, after=after, outcome=outcome, cause=cause, **asdict(selection))
         print_page(page, json, _TRACE_COLUMNS, _NONE, _why)
+        _say_what_is_missing(page)
 
 
 def report(
@@ -70,6 +71,7 @@ def report(
     """
     page = connection.get("/v1/report", by=None if by is None else ",".join(by), period=period, **asdict(selection))
     print_page(page, json, [name for name in _REPORT_COLUMNS if period or name != "period"], _NONE, _causes)
+    _say_what_is_missing(page)
 
 
 def capacity(
@@ -77,6 +79,7 @@ def capacity(
 ) -> None:
     """Show where the devices' time went in the last day, and what more nodes or longer budgets would have kept."""
     found = connection.get("/v1/capacity", since=since, until=until)
+    _say_what_is_missing(found)
     if json or not found["data"]:
         return print_result(found, json, _NONE)
     nodes = [row | {"busy": f"{row['busy']:.1%}"} for row in found["nodes"]]
@@ -114,9 +117,12 @@ def usage(
         raise RequestError("give --csv or --json, not both")
     query = {"by": None if by is None else ",".join(by), "period": period, "key": key} | asdict(selection)
     if csv:
+        page = connection.get("/v1/usage", until="1970-01-02")  # no rows, but what is missing
         sys.stdout.buffer.write(connection.get_bytes("/v1/usage", format="csv", **query))
     else:
-        print_page(connection.get("/v1/usage", **query), json, ["period", *GROUPS, *FIGURES], "No usage matches.")
+        page = connection.get("/v1/usage", **query)
+        print_page(page, json, ["period", *GROUPS, *FIGURES], "No usage matches.")
+    _say_what_is_missing(page)
 
 
 def audit(
@@ -131,6 +137,11 @@ def audit(
     """List the newest admin actions and failed authentications."""
     page = connection.get("/v1/admin/audit", limit=limit, after=after, since=since, until=until)
     print_page(page, json, _AUDIT_COLUMNS, "No entries match.")
+
+
+def _say_what_is_missing(reply: Row) -> None:
+    for each in reply.get("missing", ()):
+        remark(f"This may be incomplete: {each['message']}.")
 
 
 def _why(trace: Row) -> Row:

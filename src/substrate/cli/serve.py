@@ -57,6 +57,9 @@ class Flags:
         Traces older than this are deleted. By default, 30d.
     trace_size
         The oldest traces are deleted when they take more than this. By default, 1GiB.
+    trace_store
+        ClickHouse's URL, like http://USER:PASSWORD@HOST:8123/DATABASE, to keep traces and usage there. By default,
+        SUBSTRATE_TRACE_STORE.
     image_hosts
         Each HOST or HOST:PORT that images may be fetched from when a request gives their URL, with commas.
     cors_origins
@@ -94,6 +97,7 @@ class Flags:
     node: str | None = None
     trace_age: str | None = None
     trace_size: str | None = None
+    trace_store: str | None = None
     image_hosts: Names | None = None
     cors_origins: Names | None = None
     tls_cert: str | None = None

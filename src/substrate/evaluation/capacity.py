@@ -21,6 +21,7 @@ from substrate.evaluation.report import Row
 from substrate.evaluation.traces import Sample, Selection
 from substrate.ipc import workers
 from substrate.ipc.parcels import remote
+from substrate.store.shipping import Missing
 
 GOAL = 0.99
 _BUDGET_FACTORS = 1.5, 2, 4
@@ -89,6 +90,7 @@ class Capacity:
     tenants: list[TenantUse]
     nodes: list[NodeUse]
     advice: str
+    missing: list[Missing] = dataclasses.field(default_factory=list)
 
 
 class Traces(Protocol):

@@ -17,6 +17,8 @@ _VALUE_BITS = 40  # for a time in hundredths of a millisecond
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 Row = dict[str, Any]
+Columns = dict[str, list[Any]]
+Percentiles = dict[int, list[float | None]]  # of each group, by percent
 
 
 def report(database: sqlite3.Connection, selection: Selection, by: Sequence[str], period_s: float | None) -> list[Row]:
@@ -30,15 +32,22 @@ def report(database: sqlite3.Connection, selection: Selection, by: Sequence[str]
     for name in names:
         keys = keys * _MIXER + traces[name]
     ordered = np.sort(keys)  # several times as fast as np.unique
-    if len(distinct := np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])) > MAX_ROWS:
-        raise RequestError(f"the report has over {MAX_ROWS} rows; choose a longer period or a later `since`")
+    check_size(len(distinct := np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])))
     groups = np.searchsorted(distinct, keys)
     (examples := np.empty(len(distinct), np.int64))[groups] = np.arange(len(groups))
 
     columns: dict[str, list[Any]] = {"period": [period_s and each * period_s for each in periods[examples].tolist()]}
     columns |= _names(database, traces["number"][examples].tolist(), names)
-    heads = list(columns)
-    columns |= _figures(traces, groups, len(distinct))
+    return sorted_rows(columns, _figures(traces, groups, len(distinct)))
+
+
+def check_size(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise RequestError(f"the report has over {MAX_ROWS} rows; choose a longer period or a later `since`")
+
+
+def sorted_rows(heads: Columns, figures: Columns) -> list[Row]:
+    columns = heads | figures
     rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     return sorted(rows, key=lambda row: [(row[name] is not None, row[name]) for name in heads])
 
@@ -68,18 +77,30 @@ def _names(database: sqlite3.Connection, numbers: list[int], names: list[str]) -
     return {name: [row[NAMES.index(name)] for row in rows] for name in names}
 
 
-def _figures(traces: dict[str, NDArray[Any]], groups: NDArray[np.intp], count: int) -> dict[str, list[Any]]:
+def _figures(traces: dict[str, NDArray[Any]], groups: NDArray[np.intp], count: int) -> Columns:
+    ways = (traces["outcome"] * 3 + traces["on_time"] + 1) * 2 + traces["fell_back"]
+    return counts_of(groups, ways, traces["cause"], None, np.bincount(groups, traces["busy_ms"], count)) | times_of(
+        _percentiles(traces["latency_ms"], groups, count, (50, 90, 99)),
+        _percentiles(traces["needed_ms"], groups, count, (99,)),
+        _percentiles(traces["budget_ms"], groups, count, (50,)),
+        _percentiles(traces["needed_ms"] / traces["budget_ms"].clip(0.001), groups, count, (50, 99)),
+    )
+
+
+def counts_of(
+    groups: NDArray[Any], ways: NDArray[Any], causes: NDArray[Any], weights: NDArray[Any] | None, busy_ms: NDArray[Any]
+) -> Columns:
+    """`busy_ms` is by group. The others are by trace, or by as many like traces as `weights` says."""
+
+    def by_group(codes: NDArray[Any], width: int) -> NDArray[np.int64]:
+        return np.bincount(groups * width + codes, weights, len(busy_ms) * width).astype(np.int64).reshape(-1, width)
+
     def tally(chosen: NDArray[np.bool] | slice) -> list[int]:
         return list(counts[:, chosen].sum(axis=1).tolist())
 
-    # One pass counts each combination of the three, by group.
-    shape = len(OUTCOMES), 3, 2
-    outcome, on_time, fell_back = np.indices(shape).reshape(3, -1) - np.array([[0], [1], [0]])
-    ways = (traces["outcome"] * 3 + traces["on_time"] + 1) * 2 + traces["fell_back"]
-    counts = np.bincount(groups * len(outcome) + ways, minlength=count * len(outcome)).reshape(count, len(outcome))
-    causes = np.bincount(groups * len(CAUSES) + traces["cause"], minlength=count * len(CAUSES))
-    latency = _percentiles(traces["latency_ms"], groups, count, (50, 90, 99))
-    used = _percentiles(traces["needed_ms"] / traces["budget_ms"].clip(0.001), groups, count, (50, 99))
+    # A way is a combination of these three.
+    outcome, on_time, fell_back = np.indices((len(OUTCOMES), 3, 2)).reshape(3, -1) - np.array([[0], [1], [0]])
+    counts = by_group(ways, len(outcome))
     return {
         "offered": tally(slice(None)),
         "budgeted": tally(on_time >= 0),
@@ -88,18 +109,21 @@ def _figures(traces: dict[str, NDArray[Any]], groups: NDArray[np.intp], count: i
         "unbudgeted": tally((outcome == OUTCOMES.index("answered")) & (on_time < 0)),
         **{name: tally(outcome == index) for index, name in enumerate(OUTCOMES)},
         "fell_back": tally(fell_back == 1),
-        "causes": [dict(zip(CAUSES[1:], row, strict=True)) for row in causes.reshape(-1, len(CAUSES))[:, 1:].tolist()],
-        "busy_s": (np.bincount(groups, traces["busy_ms"], count) / 1000).round(3).tolist(),
+        "causes": [dict(zip(CAUSES[1:], row, strict=True)) for row in by_group(causes, len(CAUSES))[:, 1:].tolist()],
+        "busy_s": (busy_ms / 1000).round(3).tolist(),
+    }
+
+
+def times_of(latency: Percentiles, needed: Percentiles, budget: Percentiles, used: Percentiles) -> Columns:
+    return {
         **{f"latency_ms_p{percent}": values for percent, values in latency.items()},
-        "budget_ms_for_99": _percentiles(traces["needed_ms"], groups, count, (99,))[99],
-        "budget_ms_p50": _percentiles(traces["budget_ms"], groups, count, (50,))[50],
+        "budget_ms_for_99": needed[99],
+        "budget_ms_p50": budget[50],
         **{f"budget_used_p{percent}": values for percent, values in used.items()},
     }
 
 
-def _percentiles(
-    ms: NDArray[np.float64], groups: NDArray[np.intp], count: int, percents: Sequence[int]
-) -> dict[int, list[float | None]]:
+def _percentiles(ms: NDArray[np.float64], groups: NDArray[np.intp], count: int, percents: Sequence[int]) -> Percentiles:
     """By nearest rank. With its group in the high bits of each value, one sort ranks every group."""
     known, most = ~np.isnan(ms), 2**_VALUE_BITS - 1
     ranked = groups[known] << _VALUE_BITS | np.rint(ms[known] * 100).clip(0, most).astype(np.int64)

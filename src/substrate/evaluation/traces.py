@@ -21,7 +21,7 @@ _ADD = f"{_INSERT} NOTHING"
 _values_of = operator.attrgetter(*_COLUMNS)
 _FLAGS = ("streamed", "on_time", "fell_back")
 
-MIGRATIONS = [SHARING_1 + read_sql(__package__, "traces_1"), read_sql(__package__, "traces_2")]
+MIGRATIONS = [SHARING_1 + read_sql(__package__, "traces_1"), *(read_sql(__package__, f"traces_{n}") for n in (2, 3))]
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ def add_trace(database: sqlite3.Connection, record: bytes, trace: Trace) -> None
             case (known, _) if known == record:
                 return
             case (_, earlier) if earlier.outcome == "unreachable":
-                _put(database, record, _fallen_back(trace, earlier))
+                _put(database, record, fallen_back(trace, earlier))
             case _:
-                _put(database, record, dataclasses.replace(trace, id=_with_suffix(trace.id, record)))
+                _put(database, record, dataclasses.replace(trace, id=with_suffix(trace.id, record)))
     note_unsent(database, "traces", record)
 
 
-def add_fallback(database: sqlite3.Connection, record: bytes, tenant: str, report: Fallback) -> None:
+def stand_in(tenant: str, report: Fallback) -> Trace:
     """Without a request of that id, the report stands in for it, as one that never arrived."""
     told = Trace(
         id=report.id,
@@ -79,28 +79,35 @@ def add_fallback(database: sqlite3.Connection, record: bytes, tenant: str, repor
         outcome="unreachable",
         fallback_reason=report.reason,
     )
+    return fallen_back(told, told)
+
+
+def add_fallback(database: sqlite3.Connection, record: bytes, tenant: str, report: Fallback) -> None:
+    told = stand_in(tenant, report)
     record, trace = _find(database, tenant, report.id) or (record, told)
-    if not trace.fell_back:
-        _put(database, record, _fallen_back(trace, told))
+    if trace is told or not trace.fell_back:
+        _put(database, record, fallen_back(trace, told))
         note_unsent(database, "traces", record)
 
 
-def merge_trace(database: sqlite3.Connection, record: bytes, trace: Trace) -> None:
-    """Another node's. Of two requests with one id the earlier keeps it, so all nodes end alike in any order."""
+def merge_trace(database: sqlite3.Connection, record: bytes, trace: Trace, is_own: bool = False) -> None:
+    """Of two requests with one id the earlier keeps it, so all nodes end alike in any order."""
+    if is_own:
+        note_unsent(database, "traces", record)
     known, held = find_record(database, record) or _find(database, trace.tenant, trace.id) or (None, None)
     if not (known and held):
         _put(database, record, trace)
     elif known == record or trace.outcome == "unreachable":
         if trace.fell_back and not held.fell_back:
-            _put(database, known, _fallen_back(held, trace))
+            _put(database, known, fallen_back(held, trace))
             note_unsent(database, "traces", known)
     elif held.outcome == "unreachable":
-        _put(database, record, _fallen_back(trace, held))
+        _put(database, record, fallen_back(trace, held))
         note_unsent(database, "traces", record)
     elif (held.time, known) < (trace.time, record):
-        _put(database, record, dataclasses.replace(trace, id=_with_suffix(trace.id, record)))
+        _put(database, record, dataclasses.replace(trace, id=with_suffix(trace.id, record)))
     else:
-        database.execute("UPDATE traces SET id = ? WHERE record = ?", (_with_suffix(held.id, known), known))
+        database.execute("UPDATE traces SET id = ? WHERE record = ?", (with_suffix(held.id, known), known))
         _put(database, record, trace)
 
 
@@ -109,13 +116,22 @@ def find_record(database: sqlite3.Connection, record: bytes) -> tuple[bytes, Tra
     return (record, _to_trace(row)) if row else None
 
 
+def read_numbered(database: sqlite3.Connection, after: int, limit: int) -> list[tuple[int, bytes, Trace]]:
+    query = f"SELECT number, record, {_FIELDS} FROM traces WHERE number > ? ORDER BY number LIMIT ?"
+    return [(row[0], row[1], _to_trace(row[2:])) for row in database.execute(query, (after, limit))]
+
+
+def no_such_after() -> RequestError:
+    return RequestError("`after` names no trace; it may have been deleted since", param="after")
+
+
 def read_traces(database: sqlite3.Connection, selection: Selection, after: str | None, limit: int) -> list[Trace]:
     """Newest first."""
     before = math.inf if selection.until is None else selection.until, ""
     if after is not None:
         query = f"SELECT time, id FROM {_matching(named := Selection(after, selection.tenant))}"
         if not (last := database.execute(query, vars(named)).fetchone()):
-            raise RequestError("`after` names no trace; it may have been deleted since", param="after")
+            raise no_such_after()
         before = min(before, tuple(last))
     in_window = "time BETWEEN :since AND :time AND (time, id) < (:time, :before)"
     query = f"SELECT {_FIELDS} FROM {_matching(selection)} AND {in_window} ORDER BY time DESC, id DESC LIMIT :limit"
@@ -139,14 +155,18 @@ def prune(database: sqlite3.Connection, retention: Retention, now: float) -> boo
 
     For room, the oldest of the tenant that has most go, so that a flood erases nobody else's.
     """
-    pages, free, size = (
-        database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
-    )
     delete = "DELETE FROM traces WHERE number IN (SELECT number FROM traces WHERE {} ORDER BY time LIMIT 200)"
     if database.execute(delete.format("time < ?"), (now - retention.age_s,)).rowcount == 200:
         return True
     largest = "tenant = (SELECT tenant FROM tenants ORDER BY traces DESC LIMIT 1)"
-    return (pages - free) * size > retention.size_bytes and database.execute(delete.format(largest)).rowcount > 0
+    return used_bytes(database) > retention.size_bytes and database.execute(delete.format(largest)).rowcount > 0
+
+
+def used_bytes(database: sqlite3.Connection) -> int:
+    pages, free, size = (
+        database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
+    )
+    return int((pages - free) * size)
 
 
 def _matching(selection: Selection) -> str:
@@ -162,7 +182,7 @@ def _matching(selection: Selection) -> str:
     return f"traces INDEXED BY traces_by_time WHERE {tests}"
 
 
-def _fallen_back(trace: Trace, told: Trace) -> Trace:
+def fallen_back(trace: Trace, told: Trace) -> Trace:
     """The caller knows best: it had no answer in time, though a server that was frozen never saw the time pass."""
     was_read = trace.version or trace.budget_ms  # before its caller hung up
     if trace.outcome == "cancelled" and not was_read:
@@ -179,8 +199,13 @@ def _fallen_back(trace: Trace, told: Trace) -> Trace:
     )
 
 
-def _with_suffix(id: str, record: bytes) -> str:
+def with_suffix(id: str, record: bytes) -> str:
     return f"{id}~{record.hex()[:12]}"
+
+
+def without_suffix(record: bytes, trace: Trace) -> Trace:
+    id = trace.id.removesuffix(with_suffix("", record))
+    return trace if id == trace.id else dataclasses.replace(trace, id=id)
 
 
 def _find(database: sqlite3.Connection, tenant: str, id: str) -> tuple[bytes, Trace] | None:

@@ -45,12 +45,14 @@ from substrate.grid.shared.records import NodeRecord, Records, decode_model
 from substrate.grid.shared.stream import Stream
 from substrate.registry.listing import Listing
 from substrate.store.backup import GRID_COPIES
+from substrate.store.shipping import Sender, Shipper
 
 DEFAULT_REGION = "default"
 FIRST_JOIN_S = 15.0  # for NATS, which may be starting too
 _REJOIN_S = 3.0
 _GRACE_S = 2.0  # for load balancers to notice that a node is leaving
 _LAST_RECORDS_S = 5.0
+_MOST_COPIED_PER_S = 1000  # about a third of what a node can
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Grid:
             declared={name: node.catalog.owner_of(name) or "" for name in declared},
             tenant=settings.tenant,
             has_fp8=any(x.hardware.capability >= FP8_CAPABILITY for x in node.engines if x.device.is_gpu),
+            has_trace_store=bool(evaluation.shipper),
         )
         record_store, retention = accounts.register.record_store, evaluation.retention
         assert isinstance(record_store, SharedRecordStore)
@@ -104,10 +107,16 @@ class Grid:
         self._enrolment = Enrolment(own, record_store, records, members, artifacts)
         self.contents = GridContents(accounts.contents, record_store, records, members)
         limits: dict[str, Any] = {"max_age": min(retention.age_s, 10**9), "max_bytes": retention.size_bytes}
-        self._feeds = [Feed(evaluation.shared, Stream(bus, "traces", **limits), compacts=False)]
-        changing = accounts.meter, accounts.audit, uptime
-        self._feeds += [Feed(each, Stream(bus, each.name), compacts=True) for each in changing]
-        self._heartbeat = Heartbeat(node, members, self._feeds, reconciler.stock, placement.replicas, bridge)
+        self._feeds = [Feed(each, Stream(bus, each.name), compacts=True) for each in (accounts.audit, uptime)]
+        if shipper := evaluation.shipper:
+            shipper.node_count, shipper.is_draining = lambda: len(members.peers) + 1, lambda: members.me.record.drained
+        else:
+            self._feeds.append(Feed(evaluation.shared, Stream(bus, "traces", **limits), compacts=False))
+            self._feeds.append(Feed(accounts.meter, Stream(bus, accounts.meter.name), compacts=True))
+        evaluation.senders = lambda: [Sender(x.name, x.healthy, x.record.has_trace_store) for x in members]
+        self._evaluation, self._was_advised = evaluation, False
+        senders: list[Feed | Shipper] = [*self._feeds, *filter(None, [shipper])]
+        self._heartbeat = Heartbeat(node, members, senders, reconciler.stock, placement.replicas, bridge)
         self._notices, self._rates = Notices(bus, members), Rates(bus, members, accounts)
         self._rotation = Rotation(bus, record_store, records, members)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -122,6 +131,16 @@ class Grid:
         watch = evaluation.metrics.watch
         watch("grid_nats_up", "Whether this node is connected to NATS.", lambda: bus.is_up)
         watch("grid_nodes_healthy", "Nodes that this one can reach, and itself.", lambda: len(members.healthy))
+        watch("grid_needs_trace_store", "Whether the Grid has outgrown copying its traces.", lambda: bool(self.advice))
+
+    @property
+    def advice(self) -> str | None:
+        """For a Grid that is outgrowing every node's keeping of every trace."""
+        nodes, rate = len(self.members.peers) + 1, self._evaluation.shared.copied_per_s
+        if self._evaluation.shipper or not (self.members.is_large or rate > _MOST_COPIED_PER_S):
+            return None
+        load = f"This Grid has {nodes} nodes, and {self._own.name} copies {rate:.0f} traces a second from the others"
+        return f"{load}. That work grows with the Grid; give every node --trace-store."
 
     async def join(self) -> None:
         """A node that has been in the Grid before starts without NATS too."""
@@ -280,6 +299,9 @@ class Grid:
     async def _keep_up(self) -> None:
         """With what could not be done while NATS was down, or has to be done again because NATS lost it."""
         while True:
+            if not self._was_advised and (advice := self.advice):
+                log.warning("%s", advice)
+                self._was_advised = True
             await self.contents.delete_owed()
             with contextlib.suppress(SubstrateError):
                 if self._record_store.may_have_unsent:

@@ -50,6 +50,7 @@ class Options(msgspec.Struct, frozen=True):
     node: str | None = None
     trace_age: str | None = None
     trace_size: str | int | None = None
+    trace_store: str | None = None
     image_hosts: list[str] | str | None = None
     cors_origins: list[str] | str | None = None
     tls_cert: str | None = None

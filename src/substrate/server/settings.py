@@ -27,6 +27,7 @@ from substrate.server import checks
 from substrate.server.arguments import split_model
 from substrate.server.config import Options, key_of_model, read_config
 from substrate.server.tls import Tls, load_tls
+from substrate.store.clickhouse import Address, parse_address
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -47,6 +48,7 @@ class Settings:
     cache_bytes: int
     node: str
     retention: Retention
+    trace_store: Address | None
     image_hosts: tuple[str, ...]
     cors_origins: tuple[str, ...]
     tls: Tls | None
@@ -106,6 +108,7 @@ def settle(arguments: Sequence[str], flags: Options, config: Path | None) -> Set
             age_s=given.option("trace_age", parse_duration, parse_duration("30d")),
             size_bytes=given.option("trace_size", checks.size, checks.size("1GiB")),
         ),
+        trace_store=_trace_store(given),
         image_hosts=given.option("image_hosts", checks.hosts, ()),
         cors_origins=given.option("cors_origins", checks.origins, ("*",)),
         tls=tls,
@@ -149,6 +152,13 @@ def _devices(names: Sequence[str], threads: int | None) -> tuple[DeviceSpec, ...
     if not groups and {"auto", "cpu"} & {*names}:
         devices.append(DeviceSpec("cpu", min(threads, MAX_THREADS)))
     return (*devices, *[DeviceSpec("cuda", min(threads, MAX_THREADS))] * ("cuda" in names))
+
+
+def _trace_store(given: _Given) -> Address | None:
+    address = given.option("trace_store", parse_address, None)
+    if not address and (variable := os.environ.get("SUBSTRATE_TRACE_STORE")):
+        return _checked("SUBSTRATE_TRACE_STORE", parse_address, variable)
+    return address
 
 
 def _grid(given: _Given) -> GridSettings | None:

@@ -39,13 +39,16 @@ async def assemble(
         devices = Devices(engines, settings.memory, settings.weights)
         joining, grid = settings.grid, None
         bus = joining and Bus(joining.urls, joining.tls, Keyring(*secrets_given(admin_key)))
-        evaluation = Evaluation(settings.data_dir, settings.retention, settings.node)
+        evaluation = Evaluation(settings.data_dir, settings.retention, settings.node, settings.trace_store)
         stack.push_async_callback(evaluation.close)
         metrics = evaluation.metrics
         record_store = functools.partial(SharedRecordStore, bus) if bus else RecordStore
         accounts = await stack.enter_async_context(
             open_accounts(settings.data_dir, admin_key, open_records=record_store)
         )
+        if evaluation.shipper:
+            accounts.ship_usage(evaluation.shipper)
+            await stack.enter_async_context(evaluation.shipper.running())
         model_list = (FrozenModelList if joining else ModelList)(settings.data_dir, settings.models, settings.origins)
         allotments = accounts.register.allotments
         node = Node(settings.node, devices, model_list, allotments, settings.data_dir, settings.cache_bytes)

@@ -51,6 +51,11 @@ class PendingCount:
             self.waiting -= count
             self.lost += 0 if was_stored else count
 
+    def note_lost(self, count: int) -> None:
+        """They had been stored."""
+        with self._lock:
+            self.lost += count
+
 
 _Listener = Future[Any] | PendingCount | None  # hears how a change has ended
 

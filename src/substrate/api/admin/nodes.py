@@ -39,11 +39,16 @@ class NodeRow(msgspec.Struct):
     error: str | None
 
 
+class Nodes(Rows[NodeRow]):
+    advice: str | msgspec.UnsetType = msgspec.UNSET
+
+
 async def list_nodes(http: web.Request) -> web.Response:
     if (site := http.app[SITE]).grid:
         await site.grid.members.survey()
     rows = list(map(_row, site.grid.members)) if site.grid else [_row_alone(site.gate)]
-    return json_response(Rows(sorted(rows, key=lambda row: (row.region, row.name))))
+    advice = site.grid.advice if site.grid else None
+    return json_response(Nodes(sorted(rows, key=lambda row: (row.region, row.name)), advice or msgspec.UNSET))
 
 
 async def change_node(http: web.Request) -> web.Response:
@@ -100,7 +105,7 @@ def _row_alone(gate: Gate) -> NodeRow:
         tenant=None,
         drained=False,
         requests=node.request_count,
-        has_unsent=False,
+        has_unsent=bool((shipper := gate.evaluation.shipper) and shipper.is_behind),
         bridge_backlog=gate.bridge.waiting,
         round_trip_ms=0.0,
         error=node.fault,

@@ -20,7 +20,7 @@ from substrate.api.admin.accounts import (
     TenantRow,
 )
 from substrate.api.admin.models import Listings, ModelTerms
-from substrate.api.admin.nodes import NodeRow, NodeTerms
+from substrate.api.admin.nodes import NodeRow, Nodes, NodeTerms
 from substrate.api.admin.routes import DeclaredRoute, Routes
 from substrate.api.anthropic.output import MESSAGE_EVENTS, MessageReply
 from substrate.api.anthropic.parameters import CountParameters, MessageParameters
@@ -60,7 +60,7 @@ from substrate.api.rest.vision import (
     SegmentParameters,
     SegmentReply,
 )
-from substrate.api.rows import Deleted, Page, Rows
+from substrate.api.rows import Deleted, Page, Records, RecordsPage, Rows
 from substrate.api.status.page import Status
 from substrate.bridge.outbox import Refused
 from substrate.bridge.routes import RouteTerms
@@ -254,17 +254,17 @@ OPERATIONS = {
     "POST /v2/models/{name}/{extension}": _extension("generate", "POST /v2/models/{name}/generate"),
     # A tenant's records
     "GET /v1/key": Operation("get_own_key", "The key that asks", OwnKey),
-    "GET /v1/traces": Operation("list_traces", "Traces, newest first", Page[Trace], query=_TRACES | _PAGE),
+    "GET /v1/traces": Operation("list_traces", "Traces, newest first", RecordsPage[Trace], query=_TRACES | _PAGE),
     "GET /v1/traces/{id}": Operation("get_trace", "One trace", Trace, query=_TENANT),
     "POST /v1/traces/fallbacks": Operation(
         "report_fallbacks", "Report that a caller did without answers", Accepted, FallbackReports
     ),
-    "GET /v1/report": Operation("get_report", "Whether budgets were kept", Rows[ReportRow], query=_REPORT),
+    "GET /v1/report": Operation("get_report", "Whether budgets were kept", Records[ReportRow], query=_REPORT),
     "GET /v1/capacity": Operation(
         "get_capacity", "What more nodes or longer budgets would keep", Capacity, query=_TIMES
     ),
     "GET /v1/usage": Operation(
-        "get_usage", "Tokens and their cost", Rows[UsageRow], query=_USAGE, other_types=["text/csv"]
+        "get_usage", "Tokens and their cost", Records[UsageRow], query=_USAGE, other_types=["text/csv"]
     ),
     "GET /v1/retention": Operation("get_retention", "For how long content is kept", Retention, query=_OWN),
     "PUT /v1/retention": Operation(
@@ -283,7 +283,7 @@ OPERATIONS = {
     "DELETE /v1/admin/models/{name}": Operation("delete_model", "Remove a model", Deleted),
     "DELETE /v1/admin/loads/{name}": Operation("cancel_load", "Cancel an add or a swap", Deleted),
     "DELETE /v1/admin/failures/{name}": Operation("dismiss_failure", "Forget a failed add or swap", Deleted),
-    "GET /v1/admin/nodes": Operation("list_nodes", "The nodes", Rows[NodeRow]),
+    "GET /v1/admin/nodes": Operation("list_nodes", "The nodes", Nodes),
     "PATCH /v1/admin/nodes/{name}": Operation("change_node", "Change a node's given terms", NodeRow, NodeTerms),
     "DELETE /v1/admin/nodes/{name}": Operation("remove_node", "Take a node out of the Grid", Deleted),
     "GET /v1/admin/keys": Operation("list_keys", "The keys", Rows[KeyRow], query=_TENANT),

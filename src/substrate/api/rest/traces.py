@@ -1,16 +1,18 @@
 """/v1/traces, /v1/report, /v1/capacity and /metrics."""
 
+import dataclasses
+import functools
 import time
 from typing import Annotated, get_args
 
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct
 
 from substrate.api.http import queries
 from substrate.api.http.bodies import read_json
 from substrate.api.http.context import CALL, GATE, SITE
 from substrate.api.http.replies import json_response
-from substrate.api.rows import Group, Page, rows_of
+from substrate.api.rows import Group, RecordsPage, rows_of
 from substrate.core.budget import MAX_BUDGET_MS
 from substrate.core.clock import parse_duration, parse_time
 from substrate.core.errors import RequestError
@@ -65,35 +67,48 @@ class ReportRow(Group, kw_only=True):
 
 
 async def list_traces(http: web.Request) -> web.Response:
-    limit = queries.page_size(http)
-    traces = await http.app[GATE].evaluation.traces(_selection(http), http.query.get("after"), limit + 1)
-    return json_response(Page.of(traces, limit))
+    evaluation, limit, selection = http.app[GATE].evaluation, queries.page_size(http), _selection(http)
+    missing = await evaluation.missing()  # first, or what arrives meanwhile would be in neither
+    page = RecordsPage.of(await evaluation.traces(selection, http.query.get("after"), limit + 1), limit)
+    page.missing = missing or UNSET
+    return json_response(page)
 
 
 async def get_trace(http: web.Request) -> web.Response:
     selection = Selection(http.match_info["id"], queries.tenant_of(http))
     if traces := await http.app[GATE].evaluation.traces(selection, None, 1):
         return json_response(traces[0])
-    raise RequestError("there is no trace with this id", status=404, code="trace_not_found", param="id")
+    lacks = [each.message for each in await http.app[GATE].evaluation.missing()][:3]
+    raise RequestError(
+        "; ".join(["there is no trace with this id", *lacks]), status=404, code="trace_not_found", param="id"
+    )
 
 
 async def report_fallbacks(http: web.Request) -> web.Response:
     """Answers only once they are stored, so a caller may forget what has been acknowledged."""
     now, fallbacks = time.time(), []
+    key, models = http[CALL].key, http.app[GATE].models_for(http[CALL])
+
+    @functools.cache
+    def usable(name: str | None) -> str | None:
+        """Any other name could be any text, and would be a row of everybody's report."""
+        return name if name and models.has(name) and (key.models is None or name in key.models) else None
+
     for each in (await read_json(http, FallbackReports)).data:
         try:
             when = now if each.time is None else min(parse_time(each.time), now)  # a robot's clock may be ahead
         except ValueError as error:
             raise RequestError(str(error), param="time") from None
-        fallbacks.append(Fallback(each.id, when, each.model, each.budget_ms, each.reason or "unknown"))
-    await http.app[GATE].evaluation.add_fallbacks(http[CALL].key.tenant, fallbacks)
+        fallbacks.append(Fallback(each.id, when, usable(each.model), each.budget_ms, each.reason or "unknown"))
+    await http.app[GATE].evaluation.add_fallbacks(key.tenant, fallbacks)
     return json_response(Accepted(len(fallbacks)))
 
 
 async def report(http: web.Request) -> web.Response:
     by, period_s = queries.groups(http, NAMES, ["model"]), queries.query(http, "period", parse_duration)
-    rows = await http.app[GATE].evaluation.report(_selection(http), by, period_s)
-    return json_response(await rows_of(ReportRow, rows))
+    evaluation, selection = http.app[GATE].evaluation, _selection(http)
+    missing = await evaluation.missing()
+    return json_response(await rows_of(ReportRow, await evaluation.report(selection, by, period_s), missing))
 
 
 async def get_capacity(http: web.Request) -> web.Response:
@@ -101,8 +116,10 @@ async def get_capacity(http: web.Request) -> web.Response:
     engines = (
         {x.name: x.record.engines or 1 for x in grid.members} if grid else {gate.node.name: len(gate.node.engines)}
     )
-    allotments = gate.accounts.register.allotments
-    return json_response(await capacity(gate.evaluation, *queries.since_until(http), engines, allotments))
+    allotments, times = gate.accounts.register.allotments, queries.since_until(http)
+    missing = await gate.evaluation.missing()
+    found = await capacity(gate.evaluation, *times, engines, allotments)
+    return json_response(dataclasses.replace(found, missing=missing))
 
 
 async def metrics(http: web.Request) -> web.Response:

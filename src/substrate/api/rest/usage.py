@@ -46,14 +46,17 @@ async def get_usage(http: web.Request) -> web.Response:
     only = {name: value for name, value in given.items() if value is not None}
     by, span = queries.groups(http, GROUPS, ["tenant", "model"]), queries.choice(http, "period", get_args(Span))
     as_csv = queries.choice(http, "format", ("json", "csv")) == "csv"
-    rows = await http.app[GATE].accounts.meter.read(only, *queries.since_until(http), by, span)
+    times = queries.since_until(http)
+    missing = await http.app[GATE].evaluation.missing()
+    rows = await http.app[GATE].accounts.usage.read(only, *times, by, span)
     if not as_csv:
         keys = http.app[GATE].accounts.register.keys
         for row in rows if "key" in by else ():
             row["key_name"] = (row["key"] in keys and keys[row["key"]].name) or UNSET
-        return json_response(await rows_of(UsageRow, rows))
+        return json_response(await rows_of(UsageRow, rows, missing))
     columns = [*grouped_by(by, span), *FIGURES]
-    return web.Response(text=await in_background(_csv, columns, rows), content_type="text/csv")
+    headers = {"Substrate-Missing": str(len(missing))} if missing else {}
+    return web.Response(text=await in_background(_csv, columns, rows), content_type="text/csv", headers=headers)
 
 
 def _csv(columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> str:

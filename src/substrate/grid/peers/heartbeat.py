@@ -13,6 +13,7 @@ from substrate.grid.peers.members import Members, beats_of
 from substrate.grid.peers.messages import Beat, State, Stock
 from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.feed import Feed
+from substrate.store.shipping import Shipper
 
 _USED_BEATS = 4  # a key's use is repeated in so many, since a node may not hear them all
 _BUSY_RISE_MS, _BUSY_FALL_MS = 5000, 60_000  # so a model gains a replica quickly, and loses it slowly
@@ -23,7 +24,7 @@ class Heartbeat:
         self,
         node: Node,
         members: Members,
-        feeds: Sequence[Feed],
+        feeds: Sequence[Feed | Shipper],
         stock: Callable[[], Stock],
         replicas: Callable[[], Mapping[str, int]],
         bridge: Bridge,

@@ -24,7 +24,7 @@ class Beat:
     stock: int = 0  # the number of its Stock, which rises when that changes
     requests: int = 0  # accepted, and not yet answered
     free_bytes: int = 0
-    is_behind: bool = False  # it has records that NATS has not
+    is_behind: bool = False  # it has records that NATS or the trace store has not
     backlog: int = 0  # results that wait for the bridge
     step_ms: Mapping[str, float] = field(default_factory=dict)  # by model, but for adapters
     busy: Mapping[str, float] = field(default_factory=dict)  # the part of its recent time that each had requests

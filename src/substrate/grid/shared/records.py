@@ -20,6 +20,7 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     drained: bool = False
     has_fp8: bool = False  # a GPU that serves such weights
     engines: int = 1
+    has_trace_store: bool = False
     keys: tuple[str, ...] = ()  # the ids of those that its secrets yield
 
 

@@ -2,8 +2,12 @@
 
 const STORED = "substrate-key";
 const PATIENCE_MS = 5000;
+const RECORDS = new Set(["/v1/traces", "/v1/report", "/v1/capacity", "/v1/usage"]);
 
-/** It sends `rejected` when the key stops working, `lost` when the server goes, and `found` when it is back. */
+/**
+ * It sends `rejected` when the key stops working, `lost` when the server goes, and `found` when it is back. With each
+ * answer from traces or usage it sends `missing`, with the nodes whose records that may lack.
+ */
 export const server = new EventTarget();
 
 let isLost = false;
@@ -46,7 +50,12 @@ export async function whoAmI() {
   }
 }
 
-export const get = async (route, query) => (await request("GET", route, { query })).json();
+export async function get(route, query) {
+  const reply = await (await request("GET", route, { query })).json();
+  if (RECORDS.has(route)) server.dispatchEvent(new CustomEvent("missing", { detail: reply.missing ?? [] }));
+  return reply;
+}
+
 export const list = async (route, query) => (await get(route, query)).data;
 export const namesAt = async (route) => (await list(route)).map(({ name }) => name);
 export const change = async (method, route, json) => (await request(method, route, { json })).json();

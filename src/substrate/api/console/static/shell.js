@@ -21,6 +21,8 @@ import { themeChoice } from "./parts/theme_choice.js";
 import { currentPlace, link } from "./place.js";
 import { isAdmin, mayInfer } from "./roles.js";
 
+const MOST_GAPS = 5;
+
 // `build` takes the key, the hash's query, and a signal that ends when the page is left.
 const PAGES = new Map(Object.entries({
   overview: { title: "Overview", build: overviewPage },
@@ -46,9 +48,20 @@ export function shell(me, signOut, signal) {
   const links = new Map(listed.map(([name, page]) => [name, el("a", { href: link(name) }, icon(name), page.title)]));
   const main = el("main", { tabindex: -1 });
   const banner = el("div.banner");
+  const gaps = el("div.gaps");
+  let shownGaps = "";
   let visit = new AbortController();
 
+  function showGaps(missing) {
+    const lines = missing.slice(0, MOST_GAPS).map(({ message }) => `${message}.`);
+    if (missing.length > MOST_GAPS) lines.push(`And ${missing.length - MOST_GAPS} more nodes.`);
+    if (shownGaps === String(lines)) return;
+    shownGaps = String(lines);
+    fill(gaps, lines.length > 0 && notice("warn", "Some records may be missing", lines.map((line) => el("p", line))));
+  }
+
   function show() {
+    showGaps([]);
     visit.abort();
     visit = new AbortController();
     const { page: name, query } = currentPlace();
@@ -67,6 +80,7 @@ export function shell(me, signOut, signal) {
   });
   on(server, "lost", () =>
     fill(banner, notice("bad", "The server cannot be reached", "What is shown may be out of date. Trying again…")));
+  on(server, "missing", ({ detail }) => showGaps(detail));
   on(server, "found", () => fill(banner));
   signal.addEventListener("abort", () => visit.abort());
   show();
@@ -79,7 +93,7 @@ export function shell(me, signOut, signal) {
       el("div.who",
         el("div.identity", el("strong", { title: me.tenant }, me.tenant), el("small", `${me.role} key`)),
         el("div.actions", themeChoice(), el("button.small", { onclick: signOut }, "Sign out")))),
-    el("div.content", banner, main),
+    el("div.content", banner, gaps, main),
     el("div.toasts", { role: "status" }));
 }
 

@@ -1,11 +1,11 @@
 // The nodes, as the one that serves this page sees them.
 
-import { change, list, path } from "../api.js";
+import { change, get, list, path } from "../api.js";
 import { el } from "../dom.js";
 import { count, ms, sentence } from "../format.js";
 import { formDialog } from "../parts/dialogs.js";
 import { live } from "../parts/live.js";
-import { badge, chips, heading, toast } from "../parts/notices.js";
+import { badge, chips, heading, notice, toast } from "../parts/notices.js";
 import { figureColumn, rowButton, table, titled } from "../parts/table.js";
 import { link } from "../place.js";
 
@@ -24,17 +24,18 @@ export const regionsOfGrid = async () =>
   [...new Set((await list("/v1/admin/nodes")).filter((node) => node.url).map((node) => node.region))];
 
 export function nodesPage(me, query, signal) {
-  const region = live(signal, () => list("/v1/admin/nodes"), (nodes) => draw(nodes, region.refresh), 2000);
+  const region = live(signal, () => get("/v1/admin/nodes"), (reply) => draw(reply, region.refresh), 2000);
   return [heading("Nodes", "As the node that serves this page sees them."), region];
 }
 
-function draw(nodes, changed) {
+function draw({ data: nodes, advice }, changed) {
   const isGrid = nodes.some((node) => node.url);
   const named = (node) => titled(el("a", { href: link("overview", { node: node.name }) }, node.name), node.url);
   const button = (verb, node) => rowButton(verb, node.name, () => confirm(verb, node.name, changed));
   const buttons = (node) =>
     [button(node.drained ? "Resume" : "Drain", node), node.state === "lost" && button("Remove", node)];
   return [
+    advice && notice("warn", "This Grid needs a trace store", el("p", advice)),
     el("div.card", table("Nodes", [
       { name: "Node", kind: "wide", cell: named },
       { name: "State", cell: state },

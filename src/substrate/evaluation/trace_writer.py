@@ -1,0 +1,272 @@
+"""Puts spooled traces into ClickHouse so that each counts once, though a report reads them in one plain scan.
+
+A batch that was not acknowledged is declared void, and sent again under a new number. So it does not matter how much
+of it arrived, or whether it still will.
+
+Traces that may meet another row of their id are settled: fallback reports, their requests, and copies that other nodes
+may have sent too. The rows of the id are read, the version that should count is added, and all others are superseded.
+That is repeated until nothing changes, and all nodes choose alike, so any number of them may do it at once.
+"""
+
+import asyncio
+import functools
+import math
+import secrets
+import sqlite3
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from substrate.core.faults import log
+from substrate.evaluation import spool
+from substrate.evaluation.blocks import CAUSES, OUTCOMES, digest
+from substrate.evaluation.spool import Body, Spool, to_trace, values_of
+from substrate.evaluation.trace_reader import NOT_VOID, UNREACHABLE, decode_body, hash_id, oldest_kept
+from substrate.evaluation.traces import Retention, fallen_back
+from substrate.store.clickhouse import ClickHouse, TraceStoreError, among
+from substrate.store.database import read_sql
+from substrate.store.sharing import join_stream
+from substrate.store.store import Store
+
+BATCH = 20_000
+_DAY_S = 86_400
+_INSERT_SPAN_S = 50 * _DAY_S  # an insert may touch a hundred partitions
+_VERSIONS = 64  # of an id's rows are read, since a caller may give all its requests one id
+_EXPIRE_EVERY_S = 3600.0
+_MOST = 2**32 - 2  # hundredths of a millisecond, so nearly 12 hours
+_HEAD = struct.Struct("<4Qd3QBBbB2IQIf")
+_OUTCOMES, _CAUSES = ({name: index for index, name in enumerate(each)} for each in (OUTCOMES, CAUSES))
+_digest = functools.lru_cache(2**14)(digest)
+
+_Id = tuple[int, int]  # the hashes of an id and of its tenant
+_Own = tuple[int, Body]  # a record's number, and its trace
+
+
+class _Version(NamedTuple):
+    time: float
+    record: int
+    is_stand_in: bool  # for a request that is known only from a fallback report
+    fell_back: bool
+    row_id: int  # 0 while it is not in the store
+    body: Body = None
+
+
+class TraceWriter:
+    schema = read_sql(__package__, "clickhouse_traces")
+
+    def __init__(self, clickhouse: ClickHouse, store: Store, spooled: Spool, retention: Retention) -> None:
+        self._clickhouse, self._store, self._spool, self._retention = clickhouse, store, spooled, retention
+        self._names: set[str | None] = set()  # that the store has
+        self._batch = self._row_id = 0
+        self._expired_at = -math.inf
+        # Up to this row of the spool, the store may have copies: from other nodes, or from before a backup's restore.
+        self._copies_until = store.load(spool.last_number)
+
+    async def join(self, store_id: str) -> None:
+        self._names = {None}
+        await self._store.apply(lambda x: join_stream(x, spool.STREAM, store_id, 2**62, "SELECT 0 WHERE FALSE"))
+
+    async def ship(self) -> float | None:
+        def take_earlier(database: sqlite3.Connection) -> int:
+            spool.spool_earlier(database, BATCH // 4)
+            return spool.last_number(database)
+
+        await self._spool.flush()
+        if await self._store.read(spool.earliest_unspooled) is not None:
+            self._copies_until = await self._store.apply(take_earlier)
+        last = await self._store.read(spool.last_number)
+        while rows := await self._store.read(lambda database: spool.read_spool(database, last, BATCH)):
+            await self._send(rows)
+        if time.monotonic() - self._expired_at > _EXPIRE_EVERY_S:
+            self._expired_at = time.monotonic()
+            await self.expire()
+        return await self._store.read(spool.earliest_unspooled)
+
+    async def expire(self) -> None:
+        """Drops the days that are wholly past the age. Readers pass over the rest of what is too old."""
+        query = """SELECT DISTINCT table, toUInt32(partition) AS whole_day FROM system.parts
+            WHERE database = currentDatabase() AND active AND table IN ('traces', 'ids', 'reported', 'superseded')"""
+        try:
+            for table, day in await self._clickhouse.rows(f"{query} ORDER BY table DESC"):
+                if (day + 1) * _DAY_S <= oldest_kept(self._retention):
+                    await self._clickhouse.run(f"ALTER TABLE {table} DROP PARTITION {day}")
+        except TraceStoreError as error:
+            log.warning("the trace store keeps traces that are past --trace-age: %s", error.reason)
+
+    async def _send(self, rows: Mapping[int, bytes]) -> None:
+        def begin(database: sqlite3.Connection) -> None:
+            database.execute("DELETE FROM doubtful_batch")
+            database.execute("INSERT INTO doubtful_batch VALUES (?)", (batch,))
+
+        def end(database: sqlite3.Connection) -> None:
+            database.execute("DELETE FROM doubtful_batch")
+            database.execute("DELETE FROM spool WHERE number <= ?", (max(rows),))
+
+        # Through the writing thread, so that it comes after the `end` of a round that was cancelled.
+        doubtful, is_waiting = await self._store.apply(functools.partial(_doubts, first=min(rows)))
+        if not is_waiting:
+            return
+        await self._clickhouse.insert("void_batches", [{"batch": each} for each in doubtful])
+        self._batch = self._row_id = batch = secrets.randbits(62) + 1
+        await self._store.apply(begin)
+        plain, unsettled = await asyncio.to_thread(self._sort_out, rows)
+        await self._insert(plain)
+        for each in await self._reported(plain):
+            unsettled.setdefault(each, [])
+        while unsettled:
+            unsettled = {each: unsettled[each] for each in await self._settle(unsettled)}
+        await self._store.apply(end)
+
+    def _sort_out(self, rows: Mapping[int, bytes]) -> tuple[list[_Own], dict[_Id, list[_Own]]]:
+        plain, unsettled, oldest = [], defaultdict(list), oldest_kept(self._retention)
+        for number, packed in rows.items():
+            may_be_copies = number <= self._copies_until
+            for record, body in spool.unpack(packed):
+                if body.time < oldest:
+                    continue
+                if may_be_copies or body.fell_back:
+                    unsettled[hash_id(body.id), _digest(body.tenant)].append((int.from_bytes(record[:8]), body))
+                else:
+                    plain.append((int.from_bytes(record[:8]), body))
+        return plain, unsettled
+
+    async def _insert(self, traces: Sequence[_Own]) -> None:
+        first, self._row_id = self._row_id, self._row_id + len(traces)
+        spans, names = await asyncio.to_thread(_encode, traces, self._batch, first)
+        await self._clickhouse.insert("names", [{"digest": _digest(x), "name": x} for x in names - self._names])
+        self._names |= names
+        for rows in spans:
+            await self._clickhouse.insert_binary("traces", rows)
+
+    async def _reported(self, traces: Sequence[_Own]) -> set[_Id]:
+        """It is asked after they are in the store, so of a request and its report, at least one finds the other."""
+        if not traces:
+            return set()
+        test = await asyncio.to_thread(among, "id_hash", (hash_id(body.id) for _, body in traces))
+        rows = await self._clickhouse.rows(f"SELECT DISTINCT id_hash, tenant FROM reported WHERE {test}")
+        tenants = {_digest(body.tenant) for _, body in traces} if rows else ()
+        return {(id_hash, tenant) for id_hash, tenant in rows if tenant in tenants}
+
+    async def _settle(self, own: Mapping[_Id, Sequence[_Own]]) -> set[_Id]:
+        """Returns the ids of which it changed something."""
+        stored = await self._versions(own)
+        every = [version for versions in stored.values() for version in versions]
+        seconds, row_ids = among("whole_s", (int(x.time) for x in every)), among("row_id", (x.row_id for x in every))
+        query = f"SELECT row_id FROM superseded WHERE {seconds} AND {row_ids}"
+        dead = {row_id for (row_id,) in await self._clickhouse.rows(query)}
+        additions, superseded, changed = await asyncio.to_thread(_decide, own, stored, dead)
+        sources = [x for pair in additions for x in pair if x and x.row_id]
+        times, row_ids = among("time", (x.time for x in sources)), among("row_id", (x.row_id for x in sources))
+        rows = await self._clickhouse.rows(f"SELECT row_id, hex(body) FROM traces WHERE {times} AND {row_ids}")
+        bodies, added = {row_id: decode_body(body) for row_id, body in rows}, []
+        if lacking := {x.row_id for x in sources} - bodies.keys():  # their day is being dropped, or a part was lost
+            log.warning("%d traces are in the trace store's index, but not in its table", len(lacking))
+        for version, told in additions:
+            body = version.body or bodies.get(version.row_id)
+            if body and told and (report := told.body or bodies.get(told.row_id)):
+                body = Body(*values_of(fallen_back(to_trace(body), to_trace(report))))
+            added += [(version.record, body)] * bool(body)
+        await self._insert(added)
+        await self._clickhouse.insert("superseded", [{"whole_s": int(x.time), "row_id": x.row_id} for x in superseded])
+        return set() if lacking else changed
+
+    async def _versions(self, own: Mapping[_Id, Sequence[_Own]]) -> dict[_Id, set[_Version]]:
+        """Those that are superseded too, since the row that took their place may have become void."""
+        query = f"""SELECT id_hash, tenant, time, record, outcome = {UNREACHABLE}, fell_back, row_id FROM ids
+            WHERE {among("id_hash", (x for x, _ in own))} AND {among("tenant", (x for _, x in own))}
+            AND time >= {oldest_kept(self._retention)} AND {NOT_VOID}"""
+        first = f"ORDER BY fell_back DESC, time, record LIMIT {_VERSIONS} BY id_hash, tenant"
+        rows = await self._clickhouse.rows(f"{query} {first}")
+        if records := [record for traces in own.values() for record, body in traces if body.outcome != "unreachable"]:
+            rows += await self._clickhouse.rows(f"{query} AND {among('record', records)}")
+        versions = defaultdict(set)
+        for id_hash, tenant, *rest in rows:
+            versions[id_hash, tenant].add(_Version(*rest))
+        return versions
+
+
+def _doubts(database: sqlite3.Connection, first: int) -> tuple[list[int], bool]:
+    """The batch in doubt, if any, and whether the spool still has this row."""
+    batches = [batch for (batch,) in database.execute("SELECT batch FROM doubtful_batch")]
+    return batches, bool(database.execute("SELECT 1 FROM spool WHERE number = ?", (first,)).fetchone())
+
+
+def _decide(
+    own: Mapping[_Id, Sequence[_Own]], stored: Mapping[_Id, set[_Version]], dead: set[int]
+) -> tuple[list[tuple[_Version, _Version | None]], list[_Version], set[_Id]]:
+    """The versions to add, each with the report that it takes in; the rows to supersede; and the ids of both."""
+    additions, superseded, changed = [], [], set()
+    for id, traces in own.items():
+        known = sorted(stored.get(id, ()))
+        new = [_Version(x.time, record, x.outcome == "unreachable", x.fell_back, 0, x) for record, x in traces]
+        live: dict[tuple[int, bool], _Version] = {}
+        for version in reversed(known):  # of equal rows, the one with the lowest id stays
+            if version.row_id not in dead:
+                live[version.record, version.fell_back] = version
+        kept = set()
+        for version, told in _wanted(known + new):
+            if found := live.get((version.record, bool(version.fell_back or told))):
+                kept.add(found.row_id)
+            else:
+                additions.append((version, told))
+                changed.add(id)
+        if spare := [x for x in known if x.row_id not in dead and x.row_id not in kept]:
+            superseded += spare
+            changed.add(id)
+    return additions, superseded, changed
+
+
+def _wanted(versions: Sequence[_Version]) -> list[tuple[_Version, _Version | None]]:
+    """Each request once, and the earliest with the first report. Without any request, that report stands in."""
+    told = next((x for x in versions if x.is_stand_in), None)
+    by_record = {x.record: x for x in sorted(versions, key=lambda x: x.fell_back) if not x.is_stand_in}
+    if not (requests := sorted(by_record.values())):
+        return [(told, None)] if told else []
+    told = None if any(x.fell_back for x in requests) else told
+    return [(x, None if index else told) for index, x in enumerate(requests)]
+
+
+def _encode(traces: Iterable[_Own], batch: int, first_row_id: int) -> tuple[list[bytes], set[str | None]]:
+    """Inserts in RowBinary, and the names that they have digests of."""
+    spans: dict[float, list[bytes]] = defaultdict(list)
+    places: dict[tuple[Any, ...], tuple[int, ...]] = {}
+    pack, encode = _HEAD.pack, msgspec.msgpack.Encoder().encode
+    for row_id, (record, x) in enumerate(traces, first_row_id):
+        if not (digests := places.get(place := (x.model, x.tenant, x.node))):
+            digests = places[place] = tuple(map(_digest, place))
+        id, body, budget, needed = x.id.encode(), encode(x), x.budget_ms, _needed_ms(x)
+        head = pack(
+            batch, row_id, record, hash_id(x.id), x.time, *digests,
+            _OUTCOMES[x.outcome], _CAUSES[x.cause], -1 if x.on_time is None else x.on_time, x.fell_back,
+            _hundredths(x.latency_ms) if x.outcome == "answered" else 0, _hundredths(needed),
+            0 if budget is None else round(budget * 100) + 1,
+            0 if needed is None or budget is None else _hundredths(needed / max(budget, 0.001)), x.busy_ms or 0,
+        )  # fmt: skip
+        spans[x.time // _INSERT_SPAN_S] += head, _varint(len(id)), id, _varint(len(body)), body
+    return [b"".join(parts) for parts in spans.values()], {name for place in places for name in place}
+
+
+def _needed_ms(trace: Body) -> Any:
+    """As in block.sql."""
+    if trace.outcome == "answered":
+        return trace.first_token_ms if trace.streamed else trace.latency_ms
+    if trace.outcome == "refused" and trace.budget_ms is not None:
+        return trace.predicted_ms
+    if trace.outcome == "missed" and None not in (trace.budget_ms, trace.latency_ms):
+        return max(trace.budget_ms, trace.latency_ms, trace.predicted_ms or 0)
+    return None
+
+
+def _hundredths(ms: float | None) -> int:
+    if ms is None:
+        return 0
+    return 1 + (round(scaled) if 0 <= (scaled := ms * 100) <= _MOST else _MOST * (scaled > 0))
+
+
+@functools.cache
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
