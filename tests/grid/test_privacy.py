@@ -16,6 +16,7 @@ from tests.support.grids import computed_by, free_ports, grid_of
 from tests.support.servers import KEY
 
 MARKER = "31415926535897932384626433832795"  # as weights, digits are small numbers
+NODE = "a-node-of-ours"  # which its replies over HTTP name
 
 
 @contextlib.contextmanager
@@ -58,7 +59,7 @@ def test_a_marker_in_prompts_weights_secrets_and_names_is_in_no_capture_and_no_f
     signing, links, to_nats = base64.b64encode(MARKER.encode()).decode(), [], []
     with grid_of() as grid, contextlib.ExitStack() as relays:
         grid.nats.url = f"nats://127.0.0.1:{relays.enter_context(relay_to(grid.nats.ports[0], to_nats))}"
-        nodes = {"front": ["--device", "none"], MARKER: []}
+        nodes = {"front": ["--device", "none"], NODE: []}
         for name, port in zip(nodes, free_ports(2), strict=True):
             grid._ports[name] = port
             nodes[name] += [
@@ -74,8 +75,8 @@ def test_a_marker_in_prompts_weights_secrets_and_names_is_in_no_capture_and_no_f
         route = {"tenant": "admin", "url": f"{server.url}/unused", "secret": f"whsec_{signing}"}
         ok(front.put("/v1/admin/routes/r", json=route))
         answer = complete(front, MARKER, key, prompt=MARKER)
-        assert computed_by(answer) == MARKER
-        grid.servers[MARKER].trace(answer)
+        assert computed_by(answer) == NODE
+        grid.servers[NODE].trace(answer)
         seen = {"links": b"".join(links), "to NATS": b"".join(to_nats), "in NATS": grid.nats.stored()}
     assert (len(seen["links"]) > 5000, len(seen["to NATS"]) > 2 * len(data), len(seen["in NATS"]) > len(data)) == (
         1,
@@ -83,6 +84,7 @@ def test_a_marker_in_prompts_weights_secrets_and_names_is_in_no_capture_and_no_f
         1,
     )
     digest = hashlib.sha256(data).hexdigest().encode()
-    texts = [each.encode() for each in (MARKER, signing, topic_for(MARKER), KEY)]
+    texts = [each.encode() for each in (MARKER, signing, topic_for(NODE), KEY)]
     texts += [digest, base64.urlsafe_b64encode(digest), base64.urlsafe_b64encode(hashlib.sha256(data).digest())]
     assert not [(place, text) for place in seen for text in texts if is_in(text, seen[place])]
+    assert [place for place in seen if is_in(NODE.encode(), seen[place])] == ["links"]
