@@ -17,6 +17,7 @@ from substrate.core.traces import Trace
 from substrate.evaluation.blocks import digest
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.traces import Retention, Selection
+from substrate.server.garbage import set_aside_what_is_loaded
 from substrate.store.clickhouse import parse_address
 from tests.support.clickhouse import clickhouse
 
@@ -62,24 +63,35 @@ async def measure(store, folder, count, stored):
     def since(before):
         return [now - then for now, then in zip(spent_s(), before, strict=True)]
 
+    async def record(traces):
+        for start in range(0, len(traces), 10_000):
+            for trace in traces[start : start + 10_000]:
+                node.record(trace, None)
+            while waiting.waiting > 20_000 * (start + 10_000 < len(traces)):  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+
     node = Evaluation(folder, Retention(30 * 86_400, 2**33), "n", parse_address(store.url))
     server, traces, waiting = psutil.Process(store.process.pid), made_up(count), node.store.pending["traces"]
     await node.shipper.ship()
+    set_aside_what_is_loaded()  # as a server does
+
     began = spent_s()
-    for start in range(0, count, 20_000):
-        for trace in traces[start : start + 20_000]:
-            node.record(trace, None)
-        while waiting.waiting > 20_000 * (start + 20_000 < count):  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
+    await record(traces[: (few := count // 3)])
     _, stored_s, record_s, _ = since(began)
     await node.shipper.ship()
-    wall_s, node_s, _, server_s = since(began)
-    assert sum(row["offered"] for row in await node.report(Selection(), [], None)) == count
+    _, node_s, _, server_s = since(began)
     stages = {"record, with metrics": record_s, "to disk": stored_s - record_s, "from disk": node_s - stored_s}
     for name, seconds in (stages | {"in ClickHouse": server_s}).items():
-        print(f"{name:22}{seconds / count * 1e6:6.1f} µs of processor time a trace")
-    print(f"the whole path, a stage at a time: {count / wall_s:,.0f} traces a second")
-    print(f"by processor time: {count / node_s:,.0f} on the node's core, {count / server_s:,.0f} on ClickHouse's")
+        print(f"{name:22}{seconds / few * 1e6:6.1f} µs of processor time a trace")
+
+    began, recording = spent_s(), asyncio.create_task(record(traces[few:]))
+    while not recording.done():
+        await node.shipper.ship()
+    await node.shipper.ship()
+    wall, in_node, _, in_server = ((count - few) / seconds for seconds in since(began))
+    print(f"the whole path, all stages at once: {wall:,.0f} traces a second")
+    print(f"by processor time: {in_node:,.0f} on a core of the node's, {in_server:,.0f} on one of ClickHouse's")
+    assert sum(row["offered"] for row in await node.report(Selection(), [], None)) == count
 
     await node.shipper.clickhouse.insert("names", [{"digest": digest(x), "name": x} for x in NODES])
     fill(store, stored - count)

@@ -143,7 +143,6 @@ async def test_a_trace_counts_once_though_it_is_sent_twice_or_by_two_nodes(serve
             await earlier.shared.merge([(bytes([n]) * 16, trace) for n, trace in enumerate(traces[:200])], 0)
             await earlier.close()
         a, b = start("a"), start("b")
-        await a.shipper.clickhouse.create([])
         await asyncio.gather(ship(a), ship(b))
         assert await offered(a) == 200
 
@@ -209,7 +208,8 @@ async def test_what_waited_for_a_store_is_kept_when_the_flag_is_dropped(tmp_path
     node = Evaluation(tmp_path, retention, "a", parse_address("http://127.0.0.1"))  # which is never called
     node.record(trace := seeded(1)[0], None)
     await node.close()
-    assert await (node := Evaluation(tmp_path, retention, "a")).traces(Selection(), None, 5) == [trace]
+    node = Evaluation(tmp_path, retention, "a")
+    assert await node.traces(Selection(), None, 5) == [trace]
     await node.close()
 
 

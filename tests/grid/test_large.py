@@ -60,6 +60,9 @@ async def test_a_large_grid_routes_places_limits_and_notices_losses(tmp_path, mo
         rows = (await http.get("/v1/admin/nodes")).json()["data"]
         assert [(x["state"], "m" in x["models"]) for x in rows] == [("ready", False)] + [("ready", True)] * 9
 
+        assert "--trace-store" in (await http.get("/v1/admin/nodes")).json()["advice"]
+        assert "substrate_grid_needs_trace_store 1.0" in (await http.get("/metrics")).text
+
         # A key is known at once at nodes that are not followed, and its rate holds over them all.
         key = (await http.post("/v1/admin/keys", json={"tenant": "t", "requests_per_minute": 3})).json()
         far, other, *_ = [x for x in others if x.name not in front.members.followed]

@@ -1,4 +1,4 @@
-"""Serves chdb on loopback as ClickHouse's HTTP interface does. It runs in chdb's own environment, in an empty folder."""
+"""Serves chdb on loopback as ClickHouse's HTTP interface does. It runs in chdb's own environment."""
 
 import sys
 import threading

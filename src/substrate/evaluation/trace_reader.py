@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from substrate.core.traces import Trace
 from substrate.evaluation import report
@@ -22,7 +23,8 @@ from substrate.store.database import read_sql
 
 NOT_VOID = "batch NOT IN (SELECT batch FROM void_batches)"
 UNREACHABLE = OUTCOMES.index("unreachable")
-_REPORT = read_sql(__package__, "clickhouse_report")
+_COUNTS, _PERCENTILES = read_sql(__package__, "clickhouse_counts"), read_sql(__package__, "clickhouse_percentiles")
+_FINE = 2 * 10**9  # hundredths of a millisecond: five and a half hours
 _NEVER_S = 2.0**32 - 1
 _FIRST_OF_ID = f"ORDER BY outcome = {UNREACHABLE}, time, record LIMIT 1 BY id_hash, tenant"
 _decoder = msgspec.msgpack.Decoder(Body)
@@ -32,6 +34,17 @@ _Found = tuple[int, Trace]  # a record's number, and its trace with the id that 
 
 def hash_id(id: str) -> int:
     return xxhash.xxh3_64_intdigest(id.encode(errors="surrogatepass"))
+
+
+def to_codes(ms: NDArray[np.float64]) -> NDArray[np.uint32]:
+    """In order, and in 32 bits, which rank fastest: 0 for NaN, then hundredths, and past _FINE whole units."""
+    hundredths = np.rint(ms * 100).clip(0)
+    codes = np.minimum(hundredths, _FINE) + np.floor((hundredths - _FINE).clip(0) / 100) + 1
+    return np.nan_to_num(codes.clip(0, 2**32 - 1)).astype(np.uint32)
+
+
+def _from_code(code: int) -> float | None:
+    return (min(code - 1, _FINE) + max(code - 1 - _FINE, 0) * 100) / 100 if code else None
 
 
 def decode_body(in_hex: str) -> Body:
@@ -67,21 +80,26 @@ class TraceReader:
     async def report(self, selection: Selection, by: Sequence[str], period_s: float | None) -> list[report.Row]:
         names = [name for name in NAMES if name in by]
         groups = ["period"] * bool(period_s) + names
-        query = _REPORT.format(
-            groups="".join(f"{name}, " for name in groups),
-            columns=f"floor(time / {period_s!r}) AS period, " * bool(period_s) + "".join(f"{x}, " for x in names),
-            group_by=f"GROUP BY {', '.join(groups)}" * bool(groups),
-            tests=self._tests(selection),
-            per_outcome=3 * 2 * len(CAUSES),
-            per_timing=2 * len(CAUSES),
-            causes=len(CAUSES),
-            limit=report.MAX_ROWS + 1,
+        parts = {
+            "groups": "".join(f"{name}, " for name in groups),
+            "columns": f"floor(time / {period_s!r}) AS period, " * bool(period_s) + "".join(f"{x}, " for x in names),
+            "group_by": f"GROUP BY {', '.join(groups)}" * bool(groups),
+            "tests": self._tests(selection),
+            "per_outcome": 3 * 2 * len(CAUSES),
+            "per_timing": 2 * len(CAUSES),
+            "causes": len(CAUSES),
+            "limit": report.MAX_ROWS + 1,
+        }
+        # One query for both would copy every value once more. A batch that arrives meanwhile may be in only one.
+        counts, times = await asyncio.gather(
+            *(self._clickhouse.rows(x.format(**parts)) for x in (_COUNTS, _PERCENTILES))
         )
-        rows = [row for row in await self._clickhouse.rows(query) if row[len(groups)]]
-        report.check_size(len(rows))
+        report.check_size(len(counts))
+        ranked = {tuple(row[: len(groups)]): row[len(groups) :] for row in times}
+        rows = [row + ranked.get(tuple(row[: len(groups)]), [[]] * 4) for row in counts if row[len(groups)]]
         digests = (row[groups.index(name)] for name in names for row in rows)
         known = await self._clickhouse.rows(f"SELECT digest, name FROM names WHERE {among('digest', digests)}")
-        return await asyncio.to_thread(_report_rows, rows, groups, period_s, {each: name for each, name in known})
+        return await asyncio.to_thread(_report_rows, rows, groups, period_s, dict(map(tuple, known)))
 
     def _tests(self, selection: Selection) -> str:
         window = _within(selection, oldest_kept(self._retention), _NEVER_S)
@@ -163,7 +181,7 @@ def _report_rows(
     way, cause = np.divmod(np.concatenate(ways), len(CAUSES))
 
     def percentiles(values: Sequence[Sequence[int]], *percents: int) -> report.Percentiles:
-        return {p: [(x[at] - 1) / 100 if x and x[at] else None for x in values] for at, p in enumerate(percents)}
+        return {p: [_from_code(x[at]) if x else None for x in values] for at, p in enumerate(percents)}
 
     figures = report.counts_of(places, way, cause, np.concatenate(traces), np.array(busy_ms, float))
     figures |= report.times_of(

@@ -11,23 +11,26 @@ That is repeated until nothing changes, and all nodes choose alike, so any numbe
 import asyncio
 import functools
 import math
+import operator
 import secrets
 import sqlite3
-import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from substrate.core.faults import log
 from substrate.evaluation import spool
-from substrate.evaluation.blocks import CAUSES, OUTCOMES, digest
+from substrate.evaluation.blocks import CAUSES, NAMES, OUTCOMES, digest
 from substrate.evaluation.spool import Body, Spool, to_trace, values_of
-from substrate.evaluation.trace_reader import NOT_VOID, UNREACHABLE, decode_body, hash_id, oldest_kept
+from substrate.evaluation.trace_reader import NOT_VOID, UNREACHABLE, decode_body, hash_id, oldest_kept, to_codes
 from substrate.evaluation.traces import Retention, fallen_back
-from substrate.store.clickhouse import ClickHouse, TraceStoreError, among
+from substrate.store.clickhouse import ClickHouse, TraceStoreError, among, native_block
 from substrate.store.database import read_sql
 from substrate.store.sharing import join_stream
 from substrate.store.store import Store
@@ -37,8 +40,6 @@ _DAY_S = 86_400
 _INSERT_SPAN_S = 50 * _DAY_S  # an insert may touch a hundred partitions
 _VERSIONS = 64  # of an id's rows are read, since a caller may give all its requests one id
 _EXPIRE_EVERY_S = 3600.0
-_MOST = 2**32 - 2  # hundredths of a millisecond, so nearly 12 hours
-_HEAD = struct.Struct("<4Qd3QBBbB2IQIf")
 _OUTCOMES, _CAUSES = ({name: index for index, name in enumerate(each)} for each in (OUTCOMES, CAUSES))
 _digest = functools.lru_cache(2**14)(digest)
 
@@ -146,7 +147,7 @@ class TraceWriter:
         """It is asked after they are in the store, so of a request and its report, at least one finds the other."""
         if not traces:
             return set()
-        test = await asyncio.to_thread(among, "id_hash", (hash_id(body.id) for _, body in traces))
+        test = await asyncio.to_thread(among, "id_hash", (xxh3_64_intdigest(body.id.encode()) for _, body in traces))
         rows = await self._clickhouse.rows(f"SELECT DISTINCT id_hash, tenant FROM reported WHERE {test}")
         tenants = {_digest(body.tenant) for _, body in traces} if rows else ()
         return {(id_hash, tenant) for id_hash, tenant in rows if tenant in tenants}
@@ -230,43 +231,51 @@ def _wanted(versions: Sequence[_Version]) -> list[tuple[_Version, _Version | Non
     return [(x, None if index else told) for index, x in enumerate(requests)]
 
 
-def _encode(traces: Iterable[_Own], batch: int, first_row_id: int) -> tuple[list[bytes], set[str | None]]:
-    """Inserts in RowBinary, and the names that they have digests of."""
-    spans: dict[float, list[bytes]] = defaultdict(list)
-    places: dict[tuple[Any, ...], tuple[int, ...]] = {}
-    pack, encode = _HEAD.pack, msgspec.msgpack.Encoder().encode
-    for row_id, (record, x) in enumerate(traces, first_row_id):
-        if not (digests := places.get(place := (x.model, x.tenant, x.node))):
-            digests = places[place] = tuple(map(_digest, place))
-        id, body, budget, needed = x.id.encode(), encode(x), x.budget_ms, _needed_ms(x)
-        head = pack(
-            batch, row_id, record, hash_id(x.id), x.time, *digests,
-            _OUTCOMES[x.outcome], _CAUSES[x.cause], -1 if x.on_time is None else x.on_time, x.fell_back,
-            _hundredths(x.latency_ms) if x.outcome == "answered" else 0, _hundredths(needed),
-            0 if budget is None else round(budget * 100) + 1,
-            0 if needed is None or budget is None else _hundredths(needed / max(budget, 0.001)), x.busy_ms or 0,
-        )  # fmt: skip
-        spans[x.time // _INSERT_SPAN_S] += head, _varint(len(id)), id, _varint(len(body)), body
-    return [b"".join(parts) for parts in spans.values()], {name for place in places for name in place}
+def _encode(traces: Sequence[_Own], batch: int, first_row_id: int) -> tuple[list[bytes], set[str | None]]:
+    """The inserts, and the names that they have digests of. By column, which takes half the time of doing it by row."""
+    if not traces:
+        return [], set()
+    bodies = [body for _, body in traces]
+
+    def floats(name: str) -> NDArray[np.float64]:
+        return np.array(list(map(operator.attrgetter(name), bodies)), np.float64)  # None becomes NaN
+
+    def coded(name: str, code: Callable[[Any], int], dtype: str) -> NDArray[Any]:
+        return np.fromiter(map(code, map(operator.attrgetter(name), bodies)), dtype)
+
+    digests, outcome = _Digests(), coded("outcome", _OUTCOMES.__getitem__, "u1")
+    answered, refused, missed = (outcome == _OUTCOMES[name] for name in ("answered", "refused", "missed"))
+    latency, budget, predicted = floats("latency_ms"), floats("budget_ms"), floats("predicted_ms")
+    needs = [  # as in block.sql
+        np.where(floats("streamed"), floats("first_token_ms"), latency),
+        np.where(np.isnan(budget), np.nan, predicted),
+        np.maximum(np.maximum(budget, latency), np.nan_to_num(predicted)),
+    ]
+    needed, ids = np.select([answered, refused, missed], needs, np.nan), [body.id.encode() for body in bodies]
+    columns: dict[str, NDArray[Any]] = {
+        "batch": np.full(len(traces), batch, "u8"),
+        "row_id": np.arange(len(traces), dtype="u8") + np.uint64(first_row_id),
+        "record": np.array([record for record, _ in traces], "u8"),
+        "id_hash": np.fromiter(map(xxh3_64_intdigest, ids), "u8"),
+        "time": floats("time"),
+        **{name: coded(name, digests.__getitem__, "u8") for name in NAMES},
+        "outcome": outcome,
+        "cause": coded("cause", _CAUSES.__getitem__, "u1"),
+        "on_time": np.nan_to_num(floats("on_time"), nan=-1).astype("i1"),
+        "fell_back": coded("fell_back", bool, "u1"),
+        "latency": to_codes(np.where(answered, latency, np.nan)),
+        "needed": to_codes(needed),
+        "budget": to_codes(budget),
+        "used": to_codes(needed / budget.clip(0.001)),
+        "busy_ms": np.nan_to_num(floats("busy_ms")).astype("f4"),
+        "id": np.array(ids, object),
+        "body": np.array(list(map(msgspec.msgpack.Encoder().encode, bodies)), object),
+    }
+    spans = columns["time"] // _INSERT_SPAN_S
+    blocks = [native_block({name: x[spans == span] for name, x in columns.items()}) for span in np.unique(spans)]
+    return blocks, set(digests)
 
 
-def _needed_ms(trace: Body) -> Any:
-    """As in block.sql."""
-    if trace.outcome == "answered":
-        return trace.first_token_ms if trace.streamed else trace.latency_ms
-    if trace.outcome == "refused" and trace.budget_ms is not None:
-        return trace.predicted_ms
-    if trace.outcome == "missed" and None not in (trace.budget_ms, trace.latency_ms):
-        return max(trace.budget_ms, trace.latency_ms, trace.predicted_ms or 0)
-    return None
-
-
-def _hundredths(ms: float | None) -> int:
-    if ms is None:
-        return 0
-    return 1 + (round(scaled) if 0 <= (scaled := ms * 100) <= _MOST else _MOST * (scaled > 0))
-
-
-@functools.cache
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+class _Digests(dict[str | None, int]):
+    def __missing__(self, name: str | None) -> int:
+        return self.setdefault(name, digest(name))

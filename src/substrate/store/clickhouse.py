@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import functools
+import io
 import re
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import aiohttp
 import msgspec
+from numpy.typing import NDArray
 
 from substrate.core.errors import UnavailableError
 from substrate.core.shares import SHARE
@@ -70,6 +73,26 @@ def among(column: str, numbers: Iterable[float]) -> str:
     return f"{column} IN ({listed})" if listed else "0"
 
 
+def native_block(columns: Mapping[str, NDArray[Any]]) -> bytes:
+    """For `insert_binary`. A column of objects has bytes, and is of the type String."""
+
+    def strings(values: Iterable[bytes]) -> list[bytes]:
+        return [part for value in values for part in (_varint(len(value)), value)]
+
+    parts = [_varint(len(columns)), _varint(len(next(iter(columns.values()))))]
+    for name, values in columns.items():
+        if kind := {"u": "UInt", "i": "Int", "f": "Float"}.get(values.dtype.kind):
+            parts += [*strings([name.encode(), f"{kind}{8 * values.itemsize}".encode()]), values.tobytes()]
+        else:
+            parts += strings([name.encode(), b"String", *values.tolist()])
+    return b"".join(parts)
+
+
+@functools.cache
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
 class ClickHouse:
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -100,18 +123,19 @@ class ClickHouse:
             raise TraceStoreError("its reply is not ClickHouse's") from None
 
     async def insert(self, table: str, rows: Sequence[Mapping[str, object]]) -> None:
-        if rows:
-            await self._post(msgspec.json.Encoder().encode_lines(rows), query=f"INSERT INTO {table} FORMAT JSONEachRow")
+        if rows:  # 18.16 gives a column its default only if the list leaves it out
+            query = f"INSERT INTO {table} ({', '.join(rows[0])}) FORMAT JSONEachRow"
+            await self._post(msgspec.json.Encoder().encode_lines(rows), query=query)
 
     async def insert_binary(self, table: str, rows: bytes) -> None:
-        await self._post(rows, query=f"INSERT INTO {table} FORMAT RowBinary")
+        await self._post(rows, query=f"INSERT INTO {table} FORMAT Native")
 
     async def close(self) -> None:
         await self._session.close()
 
     async def _post(self, body: str | bytes, **parameters: str) -> bytes:
         query: dict[str, Any] = _SETTINGS | {"database": self.address.database} | parameters
-        data = aiohttp.BytesPayload(body.encode() if isinstance(body, str) else body)
+        data = io.BytesIO(body.encode() if isinstance(body, str) else body)  # which is written a piece at a time
         try:
             async with self._session.post(self.address.url, params=query, data=data, allow_redirects=False) as response:
                 reply = await response.read()

@@ -41,7 +41,7 @@ def test_counts_match_the_clients_after_clickhouse_and_a_node_are_killed():
             grid.kill("b")
             store.start()
             until(lambda: not has_unsent("a") and [x["node"] for x in report("a")[1]] == ["b"])
-            said = run_command("usage", "--csv", "--url", grid.servers["a"].url, SUBSTRATE_API_KEY=KEY)
+            said = run_command("usage", "--csv", "--base-url", grid.servers["a"].url, SUBSTRATE_API_KEY=KEY)
             assert "b has sent nothing to this trace store since" in said.stderr
 
             grid.restart("b")

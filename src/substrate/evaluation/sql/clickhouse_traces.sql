@@ -12,9 +12,9 @@ CREATE TABLE IF NOT EXISTS traces (
     cause UInt8,
     on_time Int8,
     fell_back UInt8,
-    latency UInt32,  -- these four are hundredths plus one, or 0 for none
+    latency UInt32,  -- these four as `to_codes` gives them
     needed UInt32,
-    budget UInt64,
+    budget UInt32,
     used UInt32,
     busy_ms Float32,
     id String,
