@@ -22,6 +22,7 @@ from substrate.server.settings import settle
 from substrate.store.clickhouse import TraceStoreError, parse_address
 from substrate.store.shipping import Sender
 from tests.support.clickhouse import Chdb, ClickHouse, clickhouse
+from tests.support.servers import eventually
 
 HOSTILE = "a'\\\"); DROP TABLE traces; -- {x}\n✓"
 NOW, DAY = time.time(), 86_400
@@ -221,3 +222,14 @@ def test_a_wrong_url_is_refused_without_its_password(url, monkeypatch):
     with pytest.raises(SetupError, match="SUBSTRATE_TRACE_STORE") as raised:
         settle([], Options(), None)
     assert "secret" not in str(raised.value)
+
+
+async def test_traces_that_wait_past_the_size_limit_are_counted_as_lost(server, tmp_path):
+    async with nodes_of(server, tmp_path) as start:
+        node = start("a", size=2**20)
+        for trace in seeded(200) * 50:
+            node.record(trace, None)
+        pending = node.store.pending["traces"]
+        await eventually(lambda: pending.lost)
+        await ship(node)
+        assert 0 < await offered(node) == 10_000 - pending.lost

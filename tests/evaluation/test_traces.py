@@ -1,6 +1,7 @@
 """The table and the report, without a server."""
 
 import contextlib
+import dataclasses
 import math
 import sqlite3
 from collections import Counter
@@ -53,7 +54,7 @@ def test_a_request_and_its_report_merge_in_any_order_however_often_they_come(ord
             add_fallback(database, b"2", "t", Fallback("a", 99, "m", 50, "late"))
     merged = "missed" if outcome == "cancelled" else outcome
     expected = trace("a", merged, budget_ms=50, node="n", on_time=False, fell_back=True, fallback_reason="late")
-    assert everything(database) == [expected]
+    assert everything(database) == [dataclasses.replace(expected, cause=None if outcome == "refused" else "busy")]
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from("ab"), st.booleans()), max_size=7), st.randoms())
@@ -149,7 +150,7 @@ def test_a_caller_that_hung_up_before_its_request_was_read_has_missed_its_budget
     if report_first:
         add_trace(database, b"1", trace("a", "cancelled"))
     fields = {"model": "m", "budget_ms": 4, "on_time": False, "fell_back": True, "fallback_reason": "late"}
-    assert everything(database) == [trace("a", "missed", **fields)]
+    assert everything(database) == [trace("a", "missed", cause="busy", **fields)]
 
 
 TYPED = st.one_of(

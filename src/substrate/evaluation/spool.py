@@ -91,10 +91,10 @@ def last_number(database: sqlite3.Connection) -> int:
     return int(database.execute("SELECT coalesce(max(number), 0) FROM spool").fetchone()[0])
 
 
-def read_spool(database: sqlite3.Connection, last: int, enough: int) -> dict[int, bytes]:
-    """The oldest rows up to the number `last`, until they hold `enough` traces."""
-    rows, query = {}, "SELECT number, count, packed FROM spool WHERE number <= ? ORDER BY number"
-    for number, count, packed in database.execute(query, (last,)):
+def read_spool(database: sqlite3.Connection, after: int, last: int, enough: int) -> dict[int, bytes]:
+    """The rows past the number `after` and up to `last`, until they hold `enough` traces."""
+    rows, query = {}, "SELECT number, count, packed FROM spool WHERE number > ? AND number <= ? ORDER BY number"
+    for number, count, packed in database.execute(query, (after, last)):
         rows[number] = packed
         if (enough := enough - count) <= 0:
             break

@@ -40,7 +40,7 @@ def to_codes(ms: NDArray[np.float64]) -> NDArray[np.uint32]:
     """In order, and in 32 bits, which rank fastest: 0 for NaN, then hundredths, and past _FINE whole units."""
     hundredths = np.rint(ms * 100).clip(0)
     codes = np.minimum(hundredths, _FINE) + np.floor((hundredths - _FINE).clip(0) / 100) + 1
-    return np.nan_to_num(codes.clip(0, 2**32 - 1)).astype(np.uint32)
+    return np.asarray(np.nan_to_num(codes.clip(0, 2**32 - 1)), np.uint32)
 
 
 def _from_code(code: int) -> float | None:

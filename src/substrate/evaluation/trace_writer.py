@@ -35,7 +35,7 @@ from substrate.store.database import read_sql
 from substrate.store.sharing import join_stream
 from substrate.store.store import Store
 
-BATCH = 20_000
+BATCH = 10_000
 _DAY_S = 86_400
 _INSERT_SPAN_S = 50 * _DAY_S  # an insert may touch a hundred partitions
 _VERSIONS = 64  # of an id's rows are read, since a caller may give all its requests one id
@@ -44,7 +44,7 @@ _OUTCOMES, _CAUSES = ({name: index for index, name in enumerate(each)} for each 
 _digest = functools.lru_cache(2**14)(digest)
 
 _Id = tuple[int, int]  # the hashes of an id and of its tenant
-_Own = tuple[int, Body]  # a record's number, and its trace
+_Own = tuple[bytes, Body]  # a record, and its trace
 
 
 class _Version(NamedTuple):
@@ -54,6 +54,21 @@ class _Version(NamedTuple):
     fell_back: bool
     row_id: int  # 0 while it is not in the store
     body: Body = None
+
+
+class _Encoded(NamedTuple):
+    size: int
+    blocks: list[bytes]  # an insert each
+    names: set[str | None]  # that they have digests of
+    has_their_id: str  # a test in SQL
+
+
+class _Batch(NamedTuple):
+    id: int
+    first: int  # of its rows in the spool
+    last: int
+    plain: _Encoded
+    unsettled: dict[_Id, list[_Own]]
 
 
 class TraceWriter:
@@ -73,15 +88,22 @@ class TraceWriter:
 
     async def ship(self) -> float | None:
         def take_earlier(database: sqlite3.Connection) -> int:
-            spool.spool_earlier(database, BATCH // 4)
+            spool.spool_earlier(database, BATCH // 2)
             return spool.last_number(database)
 
         await self._spool.flush()
         if await self._store.read(spool.earliest_unspooled) is not None:
             self._copies_until = await self._store.apply(take_earlier)
         last = await self._store.read(spool.last_number)
-        while rows := await self._store.read(lambda database: spool.read_spool(database, last, BATCH)):
-            await self._send(rows)
+        batch = await self._store.read(functools.partial(self._prepare, after=0, last=last))
+        while batch:  # the next is made ready while ClickHouse takes this one
+            prepare = functools.partial(self._prepare, after=batch.last, last=last)
+            following = asyncio.create_task(self._store.read(prepare))
+            try:
+                await self._send(batch)
+                batch = await following
+            finally:
+                following.cancel()
         if time.monotonic() - self._expired_at > _EXPIRE_EVERY_S:
             self._expired_at = time.monotonic()
             await self.expire()
@@ -98,59 +120,58 @@ class TraceWriter:
         except TraceStoreError as error:
             log.warning("the trace store keeps traces that are past --trace-age: %s", error.reason)
 
-    async def _send(self, rows: Mapping[int, bytes]) -> None:
+    async def _send(self, batch: _Batch) -> None:
         def begin(database: sqlite3.Connection) -> None:
             database.execute("DELETE FROM doubtful_batch")
-            database.execute("INSERT INTO doubtful_batch VALUES (?)", (batch,))
+            database.execute("INSERT INTO doubtful_batch VALUES (?)", (batch.id,))
 
         def end(database: sqlite3.Connection) -> None:
             database.execute("DELETE FROM doubtful_batch")
-            database.execute("DELETE FROM spool WHERE number <= ?", (max(rows),))
+            database.execute("DELETE FROM spool WHERE number <= ?", (batch.last,))
 
         # Through the writing thread, so that it comes after the `end` of a round that was cancelled.
-        doubtful, is_waiting = await self._store.apply(functools.partial(_doubts, first=min(rows)))
+        doubtful, is_waiting = await self._store.apply(functools.partial(_doubts, first=batch.first))
         if not is_waiting:
             return
         await self._clickhouse.insert("void_batches", [{"batch": each} for each in doubtful])
-        self._batch = self._row_id = batch = secrets.randbits(62) + 1
+        self._batch = self._row_id = batch.id
         await self._store.apply(begin)
-        plain, unsettled = await asyncio.to_thread(self._sort_out, rows)
-        await self._insert(plain)
-        for each in await self._reported(plain):
+        await self._insert(batch.plain)
+        unsettled = batch.unsettled
+        for each in await self._reported(batch.plain):
             unsettled.setdefault(each, [])
         while unsettled:
             unsettled = {each: unsettled[each] for each in await self._settle(unsettled)}
         await self._store.apply(end)
 
-    def _sort_out(self, rows: Mapping[int, bytes]) -> tuple[list[_Own], dict[_Id, list[_Own]]]:
-        plain, unsettled, oldest = [], defaultdict(list), oldest_kept(self._retention)
+    def _prepare(self, database: sqlite3.Connection, after: int, last: int) -> _Batch | None:
+        if not (rows := spool.read_spool(database, after, last, BATCH)):
+            return None
+        plain, unsettled, oldest = list[_Own](), defaultdict(list), oldest_kept(self._retention)
         for number, packed in rows.items():
-            may_be_copies = number <= self._copies_until
-            for record, body in spool.unpack(packed):
-                if body.time < oldest:
-                    continue
-                if may_be_copies or body.fell_back:
-                    unsettled[hash_id(body.id), _digest(body.tenant)].append((int.from_bytes(record[:8]), body))
-                else:
-                    plain.append((int.from_bytes(record[:8]), body))
-        return plain, unsettled
+            traces, may_be_copies = spool.unpack(packed), number <= self._copies_until
+            if not may_be_copies:
+                plain += [each for each in traces if each[1].time >= oldest and not each[1].fell_back]
+            for record, body in traces:
+                if (may_be_copies or body.fell_back) and body.time >= oldest:
+                    unsettled[hash_id(body.id), _digest(body.tenant)].append((record, body))
+        id = secrets.randbits(62) + 1
+        return _Batch(id, min(rows), max(rows), _encode(plain, id, id), unsettled)
 
-    async def _insert(self, traces: Sequence[_Own]) -> None:
-        first, self._row_id = self._row_id, self._row_id + len(traces)
-        spans, names = await asyncio.to_thread(_encode, traces, self._batch, first)
-        await self._clickhouse.insert("names", [{"digest": _digest(x), "name": x} for x in names - self._names])
-        self._names |= names
-        for rows in spans:
-            await self._clickhouse.insert_binary("traces", rows)
+    async def _insert(self, traces: _Encoded) -> None:
+        self._row_id += traces.size
+        await self._clickhouse.insert("names", [{"digest": _digest(x), "name": x} for x in traces.names - self._names])
+        self._names |= traces.names
+        for block in traces.blocks:
+            await self._clickhouse.insert_binary("traces", block)
 
-    async def _reported(self, traces: Sequence[_Own]) -> set[_Id]:
+    async def _reported(self, traces: _Encoded) -> set[_Id]:
         """It is asked after they are in the store, so of a request and its report, at least one finds the other."""
-        if not traces:
+        if not traces.size:
             return set()
-        test = await asyncio.to_thread(among, "id_hash", (xxh3_64_intdigest(body.id.encode()) for _, body in traces))
-        rows = await self._clickhouse.rows(f"SELECT DISTINCT id_hash, tenant FROM reported WHERE {test}")
-        tenants = {_digest(body.tenant) for _, body in traces} if rows else ()
-        return {(id_hash, tenant) for id_hash, tenant in rows if tenant in tenants}
+        rows = await self._clickhouse.rows(f"SELECT DISTINCT id_hash, tenant FROM reported WHERE {traces.has_their_id}")
+        digests = set(map(_digest, traces.names))
+        return {(id_hash, tenant) for id_hash, tenant in rows if tenant in digests}
 
     async def _settle(self, own: Mapping[_Id, Sequence[_Own]]) -> set[_Id]:
         """Returns the ids of which it changed something."""
@@ -170,8 +191,8 @@ class TraceWriter:
             body = version.body or bodies.get(version.row_id)
             if body and told and (report := told.body or bodies.get(told.row_id)):
                 body = Body(*values_of(fallen_back(to_trace(body), to_trace(report))))
-            added += [(version.record, body)] * bool(body)
-        await self._insert(added)
+            added += [(version.record.to_bytes(8), body)] * bool(body)
+        await self._insert(await asyncio.to_thread(_encode, added, self._batch, self._row_id))
         await self._clickhouse.insert("superseded", [{"whole_s": int(x.time), "row_id": x.row_id} for x in superseded])
         return set() if lacking else changed
 
@@ -182,12 +203,18 @@ class TraceWriter:
             AND time >= {oldest_kept(self._retention)} AND {NOT_VOID}"""
         first = f"ORDER BY fell_back DESC, time, record LIMIT {_VERSIONS} BY id_hash, tenant"
         rows = await self._clickhouse.rows(f"{query} {first}")
-        if records := [record for traces in own.values() for record, body in traces if body.outcome != "unreachable"]:
+        if records := [
+            _number(record) for traces in own.values() for record, body in traces if body.outcome != "unreachable"
+        ]:
             rows += await self._clickhouse.rows(f"{query} AND {among('record', records)}")
         versions = defaultdict(set)
         for id_hash, tenant, *rest in rows:
             versions[id_hash, tenant].add(_Version(*rest))
         return versions
+
+
+def _number(record: bytes) -> int:
+    return int.from_bytes(record[:8])
 
 
 def _doubts(database: sqlite3.Connection, first: int) -> tuple[list[int], bool]:
@@ -203,7 +230,7 @@ def _decide(
     additions, superseded, changed = [], [], set()
     for id, traces in own.items():
         known = sorted(stored.get(id, ()))
-        new = [_Version(x.time, record, x.outcome == "unreachable", x.fell_back, 0, x) for record, x in traces]
+        new = [_Version(x.time, _number(record), x.outcome == "unreachable", x.fell_back, 0, x) for record, x in traces]
         live: dict[tuple[int, bool], _Version] = {}
         for version in reversed(known):  # of equal rows, the one with the lowest id stays
             if version.row_id not in dead:
@@ -231,14 +258,14 @@ def _wanted(versions: Sequence[_Version]) -> list[tuple[_Version, _Version | Non
     return [(x, None if index else told) for index, x in enumerate(requests)]
 
 
-def _encode(traces: Sequence[_Own], batch: int, first_row_id: int) -> tuple[list[bytes], set[str | None]]:
-    """The inserts, and the names that they have digests of. By column, which takes half the time of doing it by row."""
+def _encode(traces: Sequence[_Own], batch: int, first_row_id: int) -> _Encoded:
+    """By column, which takes half the time of doing it by row."""
     if not traces:
-        return [], set()
+        return _Encoded(0, [], set(), "0")
     bodies = [body for _, body in traces]
 
     def floats(name: str) -> NDArray[np.float64]:
-        return np.array(list(map(operator.attrgetter(name), bodies)), np.float64)  # None becomes NaN
+        return np.fromiter(map(operator.attrgetter(name), bodies), np.float64, len(bodies))  # None becomes NaN
 
     def coded(name: str, code: Callable[[Any], int], dtype: str) -> NDArray[Any]:
         return np.fromiter(map(code, map(operator.attrgetter(name), bodies)), dtype)
@@ -255,7 +282,7 @@ def _encode(traces: Sequence[_Own], batch: int, first_row_id: int) -> tuple[list
     columns: dict[str, NDArray[Any]] = {
         "batch": np.full(len(traces), batch, "u8"),
         "row_id": np.arange(len(traces), dtype="u8") + np.uint64(first_row_id),
-        "record": np.array([record for record, _ in traces], "u8"),
+        "record": np.array([record for record, _ in traces], "S8").view(">u8").astype("u8"),
         "id_hash": np.fromiter(map(xxh3_64_intdigest, ids), "u8"),
         "time": floats("time"),
         **{name: coded(name, digests.__getitem__, "u8") for name in NAMES},
@@ -273,7 +300,7 @@ def _encode(traces: Sequence[_Own], batch: int, first_row_id: int) -> tuple[list
     }
     spans = columns["time"] // _INSERT_SPAN_S
     blocks = [native_block({name: x[spans == span] for name, x in columns.items()}) for span in np.unique(spans)]
-    return blocks, set(digests)
+    return _Encoded(len(traces), blocks, set(digests), among("id_hash", columns["id_hash"].tolist()))
 
 
 class _Digests(dict[str | None, int]):

@@ -69,15 +69,17 @@ def text(value: str) -> str:
 
 
 def among(column: str, numbers: Iterable[float]) -> str:
-    listed = ",".join(map(repr, set(numbers)))
+    listed = msgspec.json.encode(list(set(numbers)))[1:-1].decode()
     return f"{column} IN ({listed})" if listed else "0"
 
 
 def native_block(columns: Mapping[str, NDArray[Any]]) -> bytes:
     """For `insert_binary`. A column of objects has bytes, and is of the type String."""
 
-    def strings(values: Iterable[bytes]) -> list[bytes]:
-        return [part for value in values for part in (_varint(len(value)), value)]
+    def strings(values: Sequence[bytes]) -> list[bytes]:
+        both = [b""] * (2 * len(values))
+        both[::2], both[1::2] = map(_varint, map(len, values)), values
+        return both
 
     parts = [_varint(len(columns)), _varint(len(next(iter(columns.values()))))]
     for name, values in columns.items():

@@ -169,3 +169,12 @@ def test_capacity_is_asked_for_once_and_ends_in_the_servers_advice(page, server,
         page.clock.fast_forward(120_000)
         control(page, "Time").select_option("15m")
     assert next_one.value.url.endswith("since=15m")
+
+
+def test_a_report_that_lacks_a_nodes_records_says_so(page):
+    missing = [{"node": "b", "reason": "unsent", "since": 1, "message": "b has unsent records"}]
+    page.route("**/v1/traces?*", lambda route: route.fulfill(json={"data": [], "has_more": False, "missing": missing}))
+    sign_in(page, at="traces")
+    expect(page.locator(".gaps")).to_contain_text("b has unsent records.")
+    page.get_by_role("link", name="Keys").click()
+    expect(page.locator(".gaps")).to_be_empty()
