@@ -35,7 +35,7 @@ from substrate.store.database import read_sql
 from substrate.store.sharing import join_stream
 from substrate.store.store import Store
 
-BATCH = 10_000
+BATCH = 20_000
 _DAY_S = 86_400
 _INSERT_SPAN_S = 50 * _DAY_S  # an insert may touch a hundred partitions
 _VERSIONS = 64  # of an id's rows are read, since a caller may give all its requests one id
@@ -88,7 +88,7 @@ class TraceWriter:
 
     async def ship(self) -> float | None:
         def take_earlier(database: sqlite3.Connection) -> int:
-            spool.spool_earlier(database, BATCH // 2)
+            spool.spool_earlier(database, BATCH // 4)
             return spool.last_number(database)
 
         await self._spool.flush()
