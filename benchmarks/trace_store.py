@@ -1,6 +1,6 @@
 """How fast do traces get from `record`, through a node's disk, into ClickHouse? And a report over ten million?
 
-python -m benchmarks.trace_store [--traces 300000] [--stored 10000000]
+python -m benchmarks.trace_store [--traces 450000] [--stored 10000000]
 """
 
 import argparse
@@ -108,7 +108,7 @@ async def measure(store, folder, count, stored):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--traces", type=int, default=300_000)
+    parser.add_argument("--traces", type=int, default=450_000)
     parser.add_argument("--stored", type=int, default=10_000_000)
     given = parser.parse_args()
     with clickhouse() as store, tempfile.TemporaryDirectory() as folder:
