@@ -21,21 +21,23 @@ from statistics import median, stdev
 
 import psutil
 import uvloop
-from tests.support.clickhouse import clickhouse
 
 from benchmarks import servers
 from benchmarks.grid import EMBED
 from benchmarks.offers import Pool, arrivals, embedding, offer, post, send
 from substrate.cli.output import print_table
 from substrate.grid.peers.member import BEAT_MS
+from substrate.grid.peers.members import Members
+from substrate.grid.peers.notices import Notices
 from tests.support.admin import new_key, ok
+from tests.support.clickhouse import clickhouse
 from tests.support.grid_simulator import Costs, GridSimulator, on_time
 from tests.support.grids import grid_of
 from tests.support.members import start_member
 from tests.support.servers import family_of, until
 
 TOKENS, BUDGET_MS, REGIONS = 16, 100, 12
-OWN_RATE, STRETCH_S = 100, 8  # of the node that is measured
+OWN_RATE, STRETCH_S = 100, 6  # of the node that is measured
 OTHERS_EVERY_S = 10  # each of the others has a request so often, since all share this machine
 
 
@@ -50,7 +52,8 @@ def python_ms(server):
 
 
 def host_members(names, nats_url, folder, store_url, key):
-    """Runs in a process of its own."""
+    """Runs in a process of its own. These members say all that real ones do, and answer calls. But they follow nobody
+    and read no notices, since 256 that did would need three cores."""
 
     async def live(name):
         async with starting:
@@ -64,11 +67,13 @@ def host_members(names, nats_url, folder, store_url, key):
     async def main():
         await asyncio.gather(*map(live, names))
 
+    Notices.keep_reading = Notices.catch_up = lambda _: asyncio.sleep(0)
+    Members._choose = lambda _: None
     os.nice(5)
     logging.disable()
     gc.disable()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    starting = asyncio.Semaphore(2)
+    starting = asyncio.Semaphore(1)
     uvloop.run(main())
 
 
@@ -88,7 +93,7 @@ def growth(options):
         return *((x - y) / span_s for x, y in zip(spent, before, strict=True)), sum(x.status != 200 for x in replies)
 
     def holders():
-        time.sleep(2)
+        time.sleep(3)
         return sum(row["state"] == "ready" and "embed" in row["models"] for row in grid.nodes("front").values())
 
     rows, hosts, spawn = [], [], multiprocessing.get_context("spawn")

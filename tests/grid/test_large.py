@@ -35,6 +35,17 @@ def test_a_node_that_is_down_or_leaving_makes_way_for_the_next():
     assert down > followed() and lost == down - {last} == followed(**{last: Known(last, [(POOL, True)])})
 
 
+def test_a_lasting_load_widens_a_pool_for_a_minute_and_a_stall_does_not():
+    def after(ticks, more):
+        widths.note(POOL, more)
+        for _ in range(ticks):
+            widths.tick()
+        return widths.by_pool.get(POOL, 0)
+
+    widths = following.Widths()
+    assert [after(1, 10), after(700, -10), after(30, 40), after(590, -40), after(30, 0)] == [4, 0, 64, 64, 0]
+
+
 async def test_a_large_grid_routes_places_limits_and_notices_losses(tmp_path, monkeypatch):
     async def ask(member, count, model="m", **key):
         return Counter(await asyncio.gather(*(member.embed(model, **key) for _ in range(count))))

@@ -112,11 +112,12 @@ class Node:
             by_region[node.region].append(self._views.setdefault(node, View(node, round_trip_ms)))
         self.views, self.me = list(filter(None, by_region.values())), self._views[self]
 
-    def note_under_way(self, node, more):
-        before = self.widths.by_pool.get(node.pool)
-        self.widths.note(node.pool, more)
-        if self.widths.by_pool.get(node.pool) != before:
-            self.grid.after(TICK_MS, self.follow)
+    def tick(self):
+        before = dict(self.widths.by_pool)
+        self.widths.tick()
+        if self.widths.by_pool != before:
+            self.follow()
+        self.grid.after(TICK_MS, self.tick)
 
     def beat(self):
         now_ms = self.grid.now_ms
@@ -150,7 +151,7 @@ class Node:
         else:
             self.jobs.add(job)
             if request.entry is not self:
-                request.entry.note_under_way(self, 1)
+                request.entry.widths.note(self.pool, 1)
                 request.passed_to = self
             grid.at(due_ms, self._expire, job)
         self._stir()
@@ -213,6 +214,7 @@ class GridSimulator:
         self.nodes = {node.name: node for node in itertools.chain(*self.regions)}
         for entry in self.nodes.values():
             entry.follow()
+            self.after(TICK_MS * self.draw.random(), entry.tick)
             entry.router = Router(entry.me, self.draw)
 
     def at(self, time_ms, action, *arguments):
@@ -285,7 +287,7 @@ class GridSimulator:
         if not request.outcome:
             request.outcome = outcome
             if request.passed_to:
-                request.entry.note_under_way(request.passed_to, -1)
+                request.entry.widths.note(request.passed_to.pool, -1)
             self.outcomes[math.floor(request.at_ms / 500) / 2][outcome] += 1
 
 

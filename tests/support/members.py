@@ -12,7 +12,7 @@ import httpx
 from substrate.api.app import make_app
 from substrate.api.connections import serving_http
 from substrate.core.budget import Budget
-from substrate.core.embedding import EmbedRequest
+from substrate.core.embedding import EmbedRequest, Vectors
 from substrate.core.errors import BudgetError, SubstrateError
 from substrate.frontend.access import INFERENCE
 from substrate.frontend.call import Call
@@ -67,7 +67,7 @@ class StandInNode(Node):
     async def infer(self, call, request, budget):
         def answer():
             self.request_count, served.holders = self.request_count - 1, served.holders - 1
-            call.emit([bytes(4 * 384)])
+            call.emit(Vectors(bytes(4 * 384), 384))
             call.end()
 
         if self.request_count >= self.seats or not (served := self.catalog.served.get(request.model)):

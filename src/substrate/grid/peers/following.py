@@ -13,12 +13,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from substrate.core.clock import now_ms
-
 NEIGHBOURS = 7  # are followed whatever they hold, so in a Grid of up to eight all follow all
 NEAR, FAR = 6, 2  # of a model's nodes in the node's own region, and in each other pool
 _WATCHED = 2
-_WIDE_MS = 60_000  # after a node last had so many requests under way, it goes on following more
+_SMOOTHING = 0.15  # of each tick's count of requests under way, so that a moment's stall makes no links
+_WIDE_TICKS = 600  # after a node last needed so many, it goes on following them
 
 Pool = tuple[str, str, str]  # a model, a region, and the tenant that its nodes are dedicated to
 T = TypeVar("T")
@@ -79,17 +78,21 @@ class Widths:
 
     def __init__(self) -> None:
         self.by_pool: dict[Pool, int] = {}
-        self._under_way, self._needed_ms = Counter[Pool](), dict[Pool, float]()
+        self._under_way = Counter[Pool]()  # its requests that were accepted there
+        self._lately, self._idle_ticks = dict[Pool, float](), Counter[Pool]()
+
+    def tick(self) -> None:
+        self._under_way = +self._under_way
+        for pool in self._under_way.keys() | self._lately.keys():
+            lately = self._lately.get(pool, 0)
+            self._lately[pool] = lately = lately + (self._under_way[pool] - lately) * _SMOOTHING
+            wanted = 1 << int(lately * 1.5).bit_length()  # a power of two, so that it seldom changes
+            self._idle_ticks[pool] = 0 if wanted >= self.by_pool.get(pool, 1) else self._idle_ticks[pool] + 1
+            if wanted > FAR and self._idle_ticks[pool] in (0, _WIDE_TICKS):
+                self.by_pool[pool], self._idle_ticks[pool] = wanted, 0
+            elif self._idle_ticks[pool] >= _WIDE_TICKS or (pool not in self.by_pool and lately < 0.01):
+                self.by_pool.pop(pool, None)
+                del self._lately[pool], self._idle_ticks[pool]
 
     def note(self, pool: Pool, more: int) -> None:
-        """Of requests that were accepted there, or with -1 that have ended."""
         self._under_way[pool] += more
-        wanted = 1 << (self._under_way[pool] * 3 // 2 - 1).bit_length()  # a power of two, so that it seldom changes
-        if wanted > FAR and wanted >= self.by_pool.get(pool, 0):
-            self.by_pool[pool], self._needed_ms[pool] = wanted, now_ms()
-
-    def shrink(self) -> None:
-        for pool in [pool for pool, at_ms in self._needed_ms.items() if now_ms() - at_ms > _WIDE_MS]:
-            self.by_pool[pool], self._needed_ms[pool] = self.by_pool[pool] // 2, now_ms()
-            if self.by_pool[pool] <= FAR:
-                del self.by_pool[pool], self._needed_ms[pool]

@@ -127,7 +127,7 @@ class Members:
             try:
                 self._note_record("node")
                 while True:
-                    self.widths.shrink()
+                    self.widths.tick()
                     self._choose()
                     for peer in list(self._tasks):
                         peer.tick() if peer.name in self.followed or peer.is_in_use else self._stop(peer)
