@@ -38,6 +38,7 @@ from tests.support.servers import family_of, until
 
 TOKENS, BUDGET_MS, REGIONS = 16, 100, 12
 OWN_RATE, STRETCH_S = 100, 6  # of the node that is measured
+HOSTED = 32  # members in a process
 OTHERS_EVERY_S = 10  # each of the others has a request so often, since all share this machine
 
 
@@ -51,21 +52,21 @@ def python_ms(server):
     return 1000 * (sum(sum(each.cpu_times()[:2]) for each in family_of(server)) - sum(pool))
 
 
-def host_members(names, nats_url, folder, store_url, key):
+def host_members(names, nats_url, folder, store_url, key, has_joined):
     """Runs in a process of its own. These members say all that real ones do, and answer calls. But they follow nobody
     and read no notices, since 256 that did would need three cores."""
 
-    async def live(name):
-        async with starting:
-            member = await start_member(name, nats_url, folder, trace_store=store_url)
-        if name == "m0":
-            await member.add_model("embed", 10**6)
+    async def live(member):
         while True:
             await asyncio.sleep(random.expovariate(1 / OTHERS_EVERY_S))
             await member.embed("embed", key)
 
     async def main():
-        await asyncio.gather(*map(live, names))
+        members = [await start_member(name, nats_url, folder, trace_store=store_url) for name in names]
+        if names[0] == "m0":
+            await members[0].add_model("embed", 10**6)
+        has_joined.set()
+        await asyncio.gather(*map(live, members))
 
     Notices.keep_reading = Notices.catch_up = lambda _: asyncio.sleep(0)
     Members._choose = lambda _: None
@@ -73,7 +74,6 @@ def host_members(names, nats_url, folder, store_url, key):
     logging.disable()
     gc.disable()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    starting = asyncio.Semaphore(1)
     uvloop.run(main())
 
 
@@ -92,6 +92,12 @@ def growth(options):
         span_s, spent = time.perf_counter() - started, (python_ms(front), grid.nats.messages(address))
         return *((x - y) / span_s for x, y in zip(spent, before, strict=True)), sum(x.status != 200 for x in replies)
 
+    def start_host(names):
+        arguments = names, grid.nats.url, grid.folder, store.url, key, (has_joined := spawn.Event())
+        hosts.append(host := spawn.Process(target=host_members, args=arguments))
+        host.start()
+        return host, has_joined
+
     def holders():
         time.sleep(3)
         return sum(row["state"] == "ready" and "embed" in row["models"] for row in grid.nodes("front").values())
@@ -106,11 +112,18 @@ def growth(options):
         )
         for fewer, count in itertools.pairwise([1, *options.members]):
             names = [f"m{n}" for n in range(fewer - 1, count - 1)]
-            for some in filter(None, (names[::2], names[1::2])):
-                hosts.append(
-                    spawn.Process(target=host_members, args=(some, grid.nats.url, grid.folder, store.url, key))
-                )
-                hosts[-1].start()
+            with grid.frozen("front"):  # and each host too, once its members have joined: that takes both cores
+                for each in hosts:
+                    psutil.Process(each.pid).suspend()
+                for start in range(0, len(names), 2 * HOSTED):
+                    groups = [names[start : start + 2 * HOSTED][half::2] for half in (0, 1)]
+                    started = list(map(start_host, filter(None, groups)))
+                    assert all(has_joined.wait(120) for _, has_joined in started)
+                    for host, _ in started:
+                        psutil.Process(host.pid).suspend()
+                for each in hosts:
+                    psutil.Process(each.pid).resume()
+                time.sleep(2)
             until(lambda count=count: holders() == count - 1)
             time.sleep(3)
             (idle_ms, idle_messages, _), (busy_ms, messages, failed) = stretch(0), stretch(OWN_RATE)
