@@ -98,7 +98,7 @@ class Peer(Member):
 
     async def reach(self) -> None:
         self._needed_ms = now_ms()
-        if self.healthy and not self.caller:
+        while self.healthy and not self.caller:  # again, if a link that was being closed has ended meanwhile
             self._start(self)
             await self.tried.wait()
 
@@ -159,12 +159,14 @@ class Peer(Member):
         try:
             await self._keep_dialling(session, keyring, own_name)
         finally:
-            self._is_running, was_healthy = False, self.healthy
+            self._is_running = False
             self.tried.set()
             self.tried = asyncio.Event()
-            if self.notice:
-                self._believe(self.notice)
-            if self.healthy != was_healthy:
+            if notice := self.notice:
+                self._believe(notice)
+                if notice.beat.run == self.beat.run:  # one that came while it was linked may say more than the link did
+                    self.stock = notice.stock if notice.beat.stock > self._stock_number else self.stock
+                    self.beat = max(self.beat, notice.beat, key=_number)
                 self._on_change()
 
     def _believe(self, notice: Notice) -> None:
@@ -195,7 +197,9 @@ class Peer(Member):
             except Exception as fault:
                 log_fault(f"the link to {self.name} failed", fault)
             self._note_loss()
-            self.tried.set()
+            if not self.tried.is_set():  # until now it has filled a place among those that are followed
+                self.tried.set()
+                self._on_change()
             self._stirred.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(1):
@@ -215,6 +219,8 @@ class Peer(Member):
             reading.cancel()
             self._link = self.caller = None
             self._has_greeted = False
+            if self.healthy:  # it was this node that hung up, so a call must wait for the next link
+                self.tried.clear()
             self._on_change()
             caller.close(self.name)
 

@@ -159,6 +159,8 @@ class Members:
             del self._tasks[peer]
             self._bus.listen(beats_of(peer.name), None)
             self._chosen_for = None  # it may have been wanted again while it ended
+            if peer.is_in_use:
+                self._start(peer)
 
         if peer not in self._tasks and self._session:
             self._bus.listen(beats_of(peer.name), self._hear)

@@ -58,6 +58,7 @@ class Notices:
 
     async def _post_changes(self) -> None:
         members, me = self._members, self._members.me
+        self._posted = None  # the last try may have failed
         while True:
             if self._stock_number != me.beat.stock:
                 # A load's progress changes all the time, and only a node that follows this one sees it.
@@ -69,8 +70,8 @@ class Notices:
                 }
                 self._stock_number = me.beat.stock
             if self._posted != (news := (lasting(me.beat), self._stock)):
+                self._posted = news  # first, since word of its loss may come before NATS's receipt
                 await self._post(Notice(replace(me.beat, requests=0, used=()), self._stock))
-                self._posted = news
             for peer in filter(None, map(members.peers.get, list(members.watched))):
                 is_silent = now_ms() - peer.heard_ms > LOST_TICKS * TICK_MS and peer.tried.is_set()
                 if is_silent and not peer.healthy and peer.notice and not peer.notice.is_lost:
