@@ -87,6 +87,8 @@ def growth(options):
             return await send(timed)
 
     def stretch(rate):
+        sockets = psutil.Process(front.process.pid).net_connections()
+        (address,) = (each.laddr for each in sockets if each.raddr[1:] == (grid.nats.ports[0],))
         before, started = (python_ms(front), grid.nats.messages(address)), time.perf_counter()
         replies = uvloop.run(load(rate)) if rate else time.sleep(STRETCH_S) or []
         span_s, spent = time.perf_counter() - started, (python_ms(front), grid.nats.messages(address))
@@ -104,12 +106,9 @@ def growth(options):
 
     rows, hosts, spawn = [], [], multiprocessing.get_context("spawn")
     with clickhouse() as store, grid_of() as grid, contextlib.ExitStack() as stack:
-        front, address = grid.start("front", "--device", "none", "--trace-store", store.url), None
+        front = grid.start("front", "--device", "none", "--trace-store", store.url)
         stack.callback(lambda: [each.kill() for each in hosts])
         key = ok(new_key(grid["front"], "t", requests_per_minute=10**6, spend_cap=10**12))["key"]
-        (address,) = (
-            x.laddr for x in psutil.Process(front.process.pid).net_connections() if x.raddr[1:] == (grid.nats.ports[0],)
-        )
         for fewer, count in itertools.pairwise([1, *options.members]):
             names = [f"m{n}" for n in range(fewer - 1, count - 1)]
             with grid.frozen("front"):  # and each host too, once its members have joined: that takes both cores

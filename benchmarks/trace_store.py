@@ -106,7 +106,7 @@ async def measure(store, folder, count, stored):
     await node.close()
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--traces", type=int, default=450_000)
     parser.add_argument("--stored", type=int, default=10_000_000)
@@ -114,3 +114,7 @@ if __name__ == "__main__":
     with clickhouse() as store, tempfile.TemporaryDirectory() as folder:
         print(f"ClickHouse {store.ask('SELECT version()')}")
         uvloop.run(measure(store, Path(folder), given.traces, given.stored))
+
+
+if __name__ == "__main__":
+    main()

@@ -82,6 +82,8 @@ class Stream:
         jetstream = self._bus.jetstream
         config = (await jetstream.stream_info(other)).config
         limits = {name: getattr(config, name) for name in ("max_age", "max_bytes", "max_msgs_per_subject")}
+        if limits["max_bytes"] == -1:  # an earlier try may have lifted it, and been cut short
+            limits["max_bytes"] = self._limits.get("max_bytes", -1)
         await jetstream.update_stream(dataclasses.replace(config, max_bytes=-1))  # NATS may not have room for both
         await self._find_or_create(limits)
         async for each in stored(self._bus, other):
