@@ -141,7 +141,7 @@ def test_a_caller_decides_nothing_and_a_monitor_only_reads(server, http):
     assert http.put("/v1/retention", json={"keep_for": "1h"}, headers=caller).status_code == 403
     reached = {(method, path) for method, path, response in walk(http, monitor) if response.status_code != 403}
     assert {method for method, _ in reached} == {"GET", "HEAD"}
-    assert {path for _, path in reached} - OPEN_PATHS == {"/metrics", "/v1/report", "/v1/usage"} | {
+    assert {path for _, path in reached} - OPEN_PATHS == {"/metrics", "/v1/capacity", "/v1/report", "/v1/usage"} | {
         "/openapi.json",
         "/v1/key",
         "/v1/traces",

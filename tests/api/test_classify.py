@@ -52,6 +52,7 @@ def raw(array):
     return {"shape": array.shape, "data": base64.b64encode(array.tobytes()).decode()}
 
 
+@pytest.mark.full
 def test_the_hint_at_the_start_is_a_request_that_is_answered(server):
     command = server.wait_for(r"Try:\n  (curl .*)\n")[1]
     reply = subprocess.check_output(["bash", "-c", command], env=os.environ | {"SUBSTRATE_ADMIN_KEY": KEY})

@@ -32,8 +32,21 @@ def spoiled(body):
     yield from (body | {MARKER: MARKER}, body | {"budget_ms": 0.001})
 
 
+def every_post():
+    talk = {"model": "chat", "system": MARKER, "messages": [{"role": "user", "content": MARKER}]}
+    bodies = {
+        "/v1/messages": talk | {"max_tokens": 4, "stop_sequences": [MARKER]},
+        "/v1/messages/count_tokens": talk,
+        "/v2/rerank": {"model": "rerank", "query": MARKER, "documents": [MARKER, "more"]},
+        "/tokenize": {"model": "chat", "prompt": MARKER},
+        "/detokenize": {"model": "chat", "tokens": [5, 6]},
+    }
+    return kinds.over_http(MARKER) | {path: (path, {"json": body}) for path, body in bodies.items()}
+
+
 def send_over_http(http):
-    for name, (path, options) in kinds.over_http(MARKER).items():
+    http.get("/tokenizer_info", params={"model": MARKER, MARKER: MARKER})
+    for name, (path, options) in every_post().items():
         assert http.post(path, **options).is_success == (name not in ("detect", "segment"))
         for body in spoiled(options["json"]) if "json" in options else ():
             assert http.post(path, json=body).status_code != 500
@@ -86,7 +99,7 @@ def send_what_is_no_protocol(server):
 
 
 def test_the_marker_is_in_no_file_log_metric_or_trace(every_kind, tmp_path):
-    assert len(_TABLE[INFERENCE]) == len({path for path, _ in kinds.over_http("").values()})
+    assert len(_TABLE[INFERENCE]) == len({"/tokenizer_info", *(path for path, _ in every_post().values())})
     folders = {name: str(tmp_path) for name in ("TMPDIR", "HOME", "XDG_DATA_HOME", "XDG_STATE_HOME")}
     with serving(*named(every_kind), "--data-dir", tmp_path / "data", **folders) as server:
         with server.http() as admin, server.http() as http:

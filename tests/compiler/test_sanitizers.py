@@ -35,7 +35,7 @@ def run_sanitized(*arguments, module="sanitized_run"):
     ("shape", "weights", "instruction_set"),
     [
         ("ragged", "int8", BEST),
-        ("wide heads", "bf16", BEST),
+        pytest.param("wide heads", "bf16", BEST, marks=pytest.mark.full),
         pytest.param("four share", "int4", BEST, marks=pytest.mark.full),
         *(
             pytest.param("ragged", "int5", other, marks=[pytest.mark.full] * (other != "avx2"))
@@ -75,7 +75,7 @@ def test_recurrent_states_shared_keys_and_sinks_are_clean(tmp_path, family):
     ("name", "weights"),
     [
         ("bert", "int8"),
-        ("whisper", "int8"),
+        pytest.param("whisper", "int8", marks=pytest.mark.full),
         ("idefics", "bf16"),
         pytest.param("policy", "int8", marks=pytest.mark.full),
     ],

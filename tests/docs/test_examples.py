@@ -36,6 +36,7 @@ HEAVY = {"docs/vision.md", "docs/grpc.md", "docs/models.md"}  # a conversion, gr
 HEAVY |= {"docs/residency.md", "docs/robots.md"}  # many loads
 HEAVY |= {"docs/realtime.md"}  # a real model of its own
 HEAVY |= {"docs/guides/retrieval.md"}  # the frameworks
+HEAVY |= {"docs/sdk.md", "docs/guides/robots.md", "docs/operation.md", "docs/adapters.md"}  # many servers or models
 HEAVY |= {"docs/sources.md"}  # a compilation for each format
 PRINTS = {
     "README.md": ["error: ", "budget", "No time."],

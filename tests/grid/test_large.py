@@ -77,7 +77,9 @@ async def test_a_large_grid_routes_places_limits_and_notices_losses(tmp_path, mo
         # A key is known at once at nodes that are not followed, and its rate holds over them all.
         key = (await http.post("/v1/admin/keys", json={"tenant": "t", "requests_per_minute": 3})).json()
         far, other, *_ = [x for x in others if x.name not in front.members.followed]
-        assert "rate_limit_exceeded" not in await ask(far, 3, key=key["key"]) + await ask(other, 1, key=key["key"])
+        assert "rate_limit_exceeded" not in await ask(far, 3, key=key["key"])
+        await eventually(lambda: any(key["id"] in x.grid._rates._tallies for x in nodes))
+        assert "rate_limit_exceeded" not in await ask(other, 1, key=key["key"])
         await eventually(lambda: other.site.gate.accounts.allowances[key["id"]]._requests.level > 3)
         assert await other.embed("m", key["key"]) == "rate_limit_exceeded"
 

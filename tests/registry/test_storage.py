@@ -37,6 +37,7 @@ def copies(data):
     return list((data / "sources").iterdir())
 
 
+@pytest.mark.full
 async def test_an_added_model_is_served_whatever_becomes_of_its_path(tiny, tmp_path):
     folder, data, names = make_checkpoint(tmp_path / "model", seed=3), tmp_path / "data", ["m", "a", "g"]
     adapter = make_adapter(tmp_path / "adapter", folder, base_model_name_or_path=str(folder))

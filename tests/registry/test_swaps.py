@@ -157,6 +157,7 @@ async def test_an_onnx_file_is_swapped_and_its_old_process_ends(tmp_path):
         await eventually(lambda: old.returncode is not None)
 
 
+@pytest.mark.full
 def test_the_list_survives_a_restart(tiny, newer, reciter, tmp_path):
     @contextlib.contextmanager
     def started(source):

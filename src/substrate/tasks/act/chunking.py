@@ -8,10 +8,12 @@ first actions as finished.
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from substrate.core.errors import RequestError
 from substrate.models.policies import FlowConfig, RtcConfig
-from substrate.tasks.act.observations import Floats
+
+Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)

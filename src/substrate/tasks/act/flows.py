@@ -15,8 +15,8 @@ from substrate.models.checkpoint import Checkpoint
 from substrate.models.policies import STATE, FlowConfig
 from substrate.models.tensors import Tensors
 from substrate.tasks.act.cameras import Frame
-from substrate.tasks.act.chunking import Guidance
-from substrate.tasks.act.observations import LARGEST, Floats, ObservationReader
+from substrate.tasks.act.chunking import Floats, Guidance
+from substrate.tasks.act.observations import LARGEST, ObservationReader
 from substrate.tasks.act.processing import Processing
 from substrate.tasks.media.patches import Patches
 from substrate.tasks.tokenizer import Escaper, open_tokenizer

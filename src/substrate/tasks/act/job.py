@@ -12,8 +12,7 @@ from substrate.engine.encoder import Encoder
 from substrate.engine.request import EngineRequest
 from substrate.engine.scheduler.jobs import Demand
 from substrate.ipc.parcels import Recipe, remote
-from substrate.tasks.act.chunking import Guidance
-from substrate.tasks.act.observations import Floats
+from substrate.tasks.act.chunking import Floats, Guidance
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,9 +8,10 @@ from substrate.core.requests import Usage
 from substrate.core.versions import version_with
 from substrate.ipc.parcels import pack, recipe
 from substrate.tasks.act.cameras import Frame, square_of
+from substrate.tasks.act.chunking import Floats
 from substrate.tasks.act.flows import FlowReader
 from substrate.tasks.act.job import Actor, Observed
-from substrate.tasks.act.observations import Floats, ObservationReader
+from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.act.processing import Units
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
 from substrate.tasks.media.resources import Lease, in_background, in_worker

@@ -10,9 +10,9 @@ from substrate.core.acting import Actions, ActRequest
 from substrate.core.errors import RequestError, SetupError, SubstrateError
 from substrate.models.policies import ACTION, ENVIRONMENT, STATE, PolicyConfig
 from substrate.tasks.act.cameras import Frame, short_name
+from substrate.tasks.act.chunking import Floats
 from substrate.tasks.act.processing import Processing
 
-Floats = NDArray[np.float32]
 LARGEST = 1e12  # of a normalised value: the squares of many such stay finite in float32
 _STILL = 1e-7  # the spread of a joint that never moved in the training data
 

@@ -15,8 +15,9 @@ from substrate.engine.request import EngineRequest
 from substrate.ipc.parcels import Recipe, pack, recipe, remote
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.act.cameras import Frame, planes_of
+from substrate.tasks.act.chunking import Floats
 from substrate.tasks.act.model import Policy, from_frames
-from substrate.tasks.act.observations import Floats, ObservationReader
+from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.act.processing import Processing
 from substrate.tasks.contract import Caller, Prepared, pixel_tokens
 from substrate.tasks.media.resources import Lease, in_background
