@@ -191,8 +191,8 @@ def one_region(costs, rate):
 
 
 def regions(costs, rate, nodes):
-    """The same requests over twelve regions, each of which has a fifth more than its part of the nodes."""
-    each = math.ceil(nodes / REGIONS * 1.2)
+    """The same requests over twelve regions, each with room for half of a neighbour's, and a fifth more."""
+    each = math.ceil(nodes / REGIONS * 1.5 * 1.2)
     print(f"{REGIONS} regions of {each} nodes and {rate / REGIONS:,.0f} requests a second; one fails at 0.5 s")
     simulator, _ = simulate(costs, REGIONS, each, rate / REGIONS, 2.5, failing_at_ms=500)
     names = dict.fromkeys(itertools.chain(*simulator.outcomes.values()))

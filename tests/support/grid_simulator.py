@@ -224,7 +224,7 @@ class GridSimulator:
         self.at(self.now_ms + wait_ms, action, *arguments)
 
     def fail(self, region):
-        """It falls silent. The others notice as real nodes do, and its callers move to the next region."""
+        """It falls silent. The others notice as real nodes do, and its callers move to the two beside it."""
 
         def notice():
             for node in self.regions[region]:
@@ -235,7 +235,7 @@ class GridSimulator:
         for node in self.regions[region]:
             node.is_dead = True
         self.after((LOST_TICKS + 1) * TICK_MS, notice)
-        self.after(MOVE_MS, self._moved.update, {region: (region + 1) % len(self.regions)})
+        self.after(MOVE_MS, self._moved.update, {region: [(region + x) % len(self.regions) for x in (1, -1)]})
 
     def run(self, rate, seconds):
         """`rate` is each region's. Returns the outcomes of all requests."""
@@ -271,7 +271,8 @@ class GridSimulator:
         return min(max((costs.whole_ms + costs.entry_ms - costs.visit_ms) / 2, 0), costs.whole_ms, costs.entry_ms)
 
     def _arrive(self, region, rate, until_ms):
-        request = Request(self.now_ms, self.draw.choice(self.regions[self._moved.get(region, region)]))
+        entered = self.draw.choice(self._moved[region]) if region in self._moved else region
+        request = Request(self.now_ms, self.draw.choice(self.regions[entered]))
         request.entry.loop(self._taking_in_ms, self._set_out, request)
         self.after(self.budget_ms, self._end, request, "unreachable" if request.entry.is_dead else "missed")
         if (next_ms := self.now_ms + self.draw.expovariate(rate / 1000)) < until_ms:

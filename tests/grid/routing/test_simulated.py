@@ -18,7 +18,7 @@ def test_an_overloaded_region_refuses_and_does_not_miss():
 def test_the_others_take_over_from_a_region_that_fails():
     grid = GridSimulator(COSTS, 4, 4, 80)
     grid.at(500, grid.fail, 1)
-    grid.run(4 * 115, 2.5)
+    grid.run(4 * 130, 2.5)
     before, during, after = (grid.outcomes[start] for start in (0, 0.5, 2))
     assert on_time(during) < 0.8 < 0.97 < min(on_time(before), on_time(after))
     assert after["on time elsewhere"] > 10 + before["on time elsewhere"]

@@ -80,9 +80,12 @@ async def serve_robot(http: web.Request) -> web.WebSocketResponse:
     await socket.send_bytes(messages.encode(robot.metadata))
     replies: asyncio.Queue[asyncio.Task[bytes | str]] = asyncio.Queue(_MAX_UNANSWERED)
     tasks: set[asyncio.Task[object]] = {asyncio.create_task(_send_in_order(robot, socket, replies))}
+    arrived_ms = 0.0
     try:
         async for frame in socket:
-            arrived_ms = connection.take_frame()  # pings come here too, or the next frame would count from one
+            # Pings come here too, or the next frame would count from one. Frames of one packet have one stamp, and the
+            # last of them must still be the newest.
+            arrived_ms = max(connection.take_frame(), arrived_ms + 1e-3)
             if frame.type == WSMsgType.PING:
                 await socket.pong(frame.data)
             elif frame.type in (WSMsgType.BINARY, WSMsgType.TEXT):
