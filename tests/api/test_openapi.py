@@ -23,6 +23,7 @@ RESPONSE = {"model": "chat", "input": "hello", "max_output_tokens": 4}
 MESSAGE = {"model": "chat", "messages": [{"role": "user", "content": "hello"}], "max_tokens": 60}
 REQUESTS = kinds.over_http("hello") | {"respond": ("/v1/responses", {"json": RESPONSE})}
 TOOL = {"name": "stop", "parameters": {"type": "object", "additionalProperties": False}, "strict": True}
+LABELS = {"classify": "ClassifyParameters", "classify as vllm": "ClassifyParameters", "depth": "DepthParameters"}
 # These succeed only in a Grid, with real models, over a WebSocket, or never.
 OTHERWISE_SHOWN = {
     "cancel_load",
@@ -159,7 +160,7 @@ def test_real_replies_of_every_route_keep_to_it(server, http, check, tiny, close
 def good_requests(folder, document, key):
     """By operation: what makes a drawn request one that can be answered."""
     good = {}
-    for name in ("chat", "complete", "respond", "embed", "rerank", "act", "infer", "infer a version"):
+    for name in ("chat", "complete", "respond", "embed", "rerank", "act", "infer", "infer a version", *LABELS):
         path, options = REQUESTS[name]
         path = path.replace("words", "{name}").replace("versions/1", "versions/{version}")
         good[f"POST {path}"] = {"body": {x: y for x, y in options["json"].items() if x not in ("stop", "n", "echo")}}
@@ -178,6 +179,8 @@ def good_requests(folder, document, key):
     for each in ("ChatParameters", "ResponseParameters", "MessageParameters", "EmbeddingParameters"):
         without += [name for name, x in schemas[each]["properties"].items() if not {"type", "anyOf"} & x.keys()]
     good = {label: each | {"without": without} for label, each in good.items()}
+    for name, schema in LABELS.items():
+        good[f"POST {REQUESTS[name][0]}"]["without"] = list(schemas[schema]["properties"])
     good["PUT /v1/admin/models/{name}"] = {"without": list(schemas["ModelTerms"]["properties"])}
     good["PUT /v1/admin/models/{name}"]["body"] = {"source": ""}
     good["PUT /v1/admin/routes/{name}"] = {"body": {"tenant": None}, "without": ["secret", "topic", "mqtt_version"]}
@@ -221,4 +224,5 @@ def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(models, bert,
     replies = {tuple(line.split(" ", 1)) for line in (tmp_path / "log").read_text().splitlines()}
     assert not [label for status, label in replies if status == "500"]
     unanswered = {each.id for label, each in OPERATIONS.items() if ("200", label) not in replies}
-    assert unanswered <= OTHERWISE_SHOWN | {"delete_content", "get_openapi"}  # it leaves out its own source
+    need_a_past = {"delete_content", "discard_refused", "dismiss_failure"}
+    assert unanswered <= OTHERWISE_SHOWN | need_a_past | {"get_openapi"}  # it leaves out its own source
