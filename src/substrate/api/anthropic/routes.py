@@ -10,9 +10,8 @@ from substrate.api.anthropic.output import Output
 from substrate.api.anthropic.parameters import CountParameters, MessageParameters
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
-from substrate.api.http.events import send_events
 from substrate.api.http.replies import anthropic_error_body, json_response
-from substrate.core.errors import RequestError
+from substrate.api.outputs import fill_output
 from substrate.frontend.call import Call
 
 # Of the fields that a model may find fault with.
@@ -27,18 +26,9 @@ async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body, request = await read_call(http, call, MessageParameters)
     output = Output(request, call.usage, shows_thinking=not (body.thinking and body.thinking.display == "omitted"))
     budget = call.read_budget(body.budget_ms, token_budget_ms=body.token_budget_ms, streamed=bool(body.stream))
-    try:
-        answer = await http.app[GATE].infer(call, request, budget)
-        if body.stream:
-            failure = functools.partial(anthropic_error_body, request_id=call.id)
-            return await send_events(http, answer, output.add, output.end, failure, named=True)
-        async for deltas in answer:
-            for delta in deltas:
-                list(output.add(delta))
-    except RequestError as error:
-        error.param = _OWN_NAMES.get(error.param or "", error.param)
-        raise
-    return json_response(output.message)
+    failure = functools.partial(anthropic_error_body, request_id=call.id)
+    stream = await fill_output(http, call, request, budget, output.add, output.end, failure, _OWN_NAMES)
+    return json_response(output.message) if stream is None else stream
 
 
 async def count_tokens(http: web.Request, call: Call[Any]) -> web.StreamResponse:

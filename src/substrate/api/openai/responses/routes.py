@@ -8,11 +8,10 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from substrate.api.http.bodies import read_call
-from substrate.api.http.context import GATE
-from substrate.api.http.events import send_events
 from substrate.api.http.replies import json_response
 from substrate.api.openai.responses.output import Output, Response, ResponseText
 from substrate.api.openai.responses.parameters import Reasoning, ResponseParameters, TextFormat
+from substrate.api.outputs import fill_output
 from substrate.core.errors import RequestError
 from substrate.core.generation import GenerateRequest
 from substrate.frontend.call import Call
@@ -24,17 +23,8 @@ async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body, request = await read_call(http, call, ResponseParameters)
     output = Output(_head(body, request), call.usage, body.places)
     budget = call.read_budget(body.budget_ms, token_budget_ms=body.token_budget_ms, streamed=bool(body.stream))
-    try:
-        answer = await http.app[GATE].infer(call, request, budget)
-        if body.stream:
-            return await send_events(http, answer, output.add, output.end, output.fail, named=True)
-        async for deltas in answer:
-            for delta in deltas:
-                list(output.add(delta))
-    except RequestError as error:
-        error.param = _OWN_NAMES.get(error.param or "", error.param)
-        raise
-    return json_response(output.response)
+    stream = await fill_output(http, call, request, budget, output.add, output.end, output.fail, _OWN_NAMES)
+    return json_response(output.response) if stream is None else stream
 
 
 async def refuse_stored(http: web.Request) -> web.Response:
