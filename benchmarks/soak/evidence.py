@@ -4,75 +4,83 @@ import base64
 import contextlib
 import subprocess
 import time
+from collections import defaultdict
+from pathlib import Path
 
 import httpx
 import psutil
 
-from benchmarks.soak.ledger import Books, Rest, Trace
+from benchmarks.soak.ledger import Books, Process, Rest, Trace
+from benchmarks.soak.stage import PATIENCE_S
 from substrate.backends.onnx.memory import IDLE_S
 from tests.support.admin import ok
 
-_LONGEST_PROBE_S = 20  # a refusal may set one off, and SAM's is a whole image
-_CATCHING_UP_S = 60
+_LINKS = {"worker": 1, "schema checker": 2}  # the front end's descriptors for each, which come and go with it
+
+
+def patiently(is_so):
+    limit = time.monotonic() + PATIENCE_S
+    while not is_so() and time.monotonic() < limit:
+        time.sleep(0.2)
 
 
 def rest_of(stage, node):
     """The least of a few looks, since a node probes itself, tidies and answers the soak's own questions at rest too."""
-    looks, process = [], psutil.Process(stage.grid.servers[node].process.pid)
-    limit = time.monotonic() + _LONGEST_PROBE_S
-    while stage.metrics(node)["jobs"] and time.monotonic() < limit:
-        time.sleep(0.2)
-    port, until = httpx.URL(stage.grid.servers[node].url).port, time.monotonic() + IDLE_S + 0.5
-    while len(looks) < 5 or time.monotonic() < until:  # by then an ONNX child has given back what it computed with
-        time.sleep(0.2)
+
+    def lacking():
+        rows = stage.grid.models(node)
+        return sorted(x for x in stage.models_of(node) if node not in rows[x]["nodes"] or rows[x]["progress"])
+
+    patiently(lambda: not (lacking() or stage.metrics(node)["jobs"]))
+    work, sizes, until = [], defaultdict(list), time.monotonic() + IDLE_S + 0.5
+    while len(work) < 5 or time.monotonic() < until:  # by then an ONNX child has given back what it computed with
+        time.sleep(0.3)
         metrics = stage.metrics(node)
-        with contextlib.suppress(psutil.NoSuchProcess):  # a child that was on its way out
-            family = [process, *process.children(recursive=True)]
-            sizes = [(x.memory_info().rss - x.memory_info().shared, x.num_fds(), x.num_threads()) for x in family]
-            memory, descriptors, threads = map(sum, zip(*sizes, strict=True))
-            own = psutil.Process().net_connections()  # the soak's admin clients keep a varying number open
-            kept_open = sum(x.status == "ESTABLISHED" and x.raddr.port == port for x in own)
-            looks.append(
-                (
-                    memory,
-                    descriptors - kept_open,
-                    threads,
-                    len(family) - 1,
-                    metrics["jobs"],
-                    metrics["cache_pages_held"],
-                )
-            )
-    return Rest(node, process.pid, *map(min, zip(*looks, strict=True)))
+        work.append((metrics["jobs"], metrics["cache_pages_held"]))
+        for process, size in _sizes(stage, node):
+            sizes[process].append(size)
+    lasting = [Process(*process, *_least(looks)) for process, looks in sizes.items() if len(looks) == len(work)]
+    return Rest(node, lasting, *_least(work), lacking())
 
 
-def files_holding(text, paths):
-    """As it is, or in base64 at any of its three alignments."""
-    plain = text.encode()
-    needles = [plain, *(base64.b64encode(plain[skip:][: (len(plain) - skip) // 3 * 3]) for skip in range(3))]
+def shared_files(process):
+    """Its files in memory. Python keeps a descriptor of each that it maps."""
+    found = []
+    with contextlib.suppress(OSError):  # it has ended
+        for path in Path(f"/proc/{process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                found += [path] * str(path.readlink()).startswith(("/memfd:", "/dev/shm/"))
+    return found
+
+
+def files_holding(texts, paths):
+    """Any of them: as it is, or in base64 at any of its three alignments."""
+    needles = [text.encode() for text in texts]
+    needles += [base64.b64encode(x[skip:][: (len(x) - skip) // 3 * 3]) for x in needles for skip in range(3)]
     found = set()
     for path in paths:
-        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError, ProcessLookupError):
             data = path.read_bytes()
-            found |= {str(path) for needle in needles if needle in data}
+            found |= {path for needle in needles if needle in data}
     return found
 
 
 def books_of(grid):
     """By node, once they have had time to tell each other."""
 
-    def sums(node):
-        return meter(node), ok(grid[node].get("/v1/report", params={"by": "node"}))["data"]
-
     def meter(node):
         rows = ok(grid[node].get("/v1/usage", params={"by": "key,model"}))["data"]
         return {(x["key"], x["model"]): (x["requests"], x["input_tokens"], x["output_tokens"]) for x in rows}
 
-    limit = time.monotonic() + _CATCHING_UP_S
-    while time.monotonic() < limit:
+    def sums(node):
+        return meter(node), [row["offered"] for row in ok(grid[node].get("/v1/report", params={"by": "node"}))["data"]]
+
+    def agree():
         time.sleep(2)
-        first, *others = ((usage, [row["offered"] for row in rows]) for usage, rows in map(sums, grid.servers))
-        if all(each == first for each in others):
-            break
+        first, *others = map(sums, grid.servers)
+        return all(each == first for each in others)
+
+    patiently(agree)
     return {node: Books(list(map(_trace, grid.traces(node))), meter(node)) for node in grid.servers}
 
 
@@ -82,12 +90,28 @@ def stop(grid):
     for node in list(grid.servers):
         (process := grid.servers.pop(node).process).terminate()
         try:
-            exits[node] = process.wait(60)
+            exits[node] = process.wait(PATIENCE_S)
         except subprocess.TimeoutExpired:
             exits[node] = None
     return exits
 
 
+def _sizes(stage, node):
+    family, port = stage.processes(node), httpx.URL(stage.grid.servers[node].url).port
+    own = psutil.Process().net_connections()  # the soak's admin clients keep a varying number open
+    links = sum(x.status == "ESTABLISHED" and x.raddr.port == port for x in own)
+    links += sum(_LINKS.get(role, 0) for role in family.values())
+    for process, role in family.items():
+        with contextlib.suppress(psutil.Error, FileNotFoundError):  # a child on its way out, or a file
+            memory, shared = process.memory_info(), sum(path.stat().st_size for path in shared_files(process))
+            descriptors = 0 if role == "stray" else process.num_fds() - links * (role == "front end")
+            yield (process.pid, role), (memory.rss - memory.shared, shared, descriptors, process.num_threads())
+
+
+def _least(looks):
+    return map(min, zip(*looks, strict=True))
+
+
 def _trace(row):
     billed = None if row["cost"] is None else (row["input_tokens"], row["output_tokens"])
-    return Trace(row["id"], row["key"], row["time"], row["version"], row["outcome"], billed)
+    return Trace(row["id"], row["key"], row["time"], row["node"], row["version"], row["outcome"], billed, row["error"])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Tokens = tuple[int, int]  # input and output
+ROBOTS = "openpi", "lerobot"  # a case of these protocols, which have no ids for requests, is named for it
 
 
 @dataclass(slots=True, kw_only=True)
@@ -20,6 +21,7 @@ class Call:
     budget_ms: float | None = None
     is_reference: bool = False  # it was sent alone, before any fault
     due_error: str | None = None  # the code that bad input must get
+    is_request: bool = True  # a live speaker makes none before its turn has ended
     # "left": the client hung up, or fell back. "broken": the connection was lost.
     ending: Literal["answered", "error", "left", "broken", "hung"] = "answered"
     error: str | None = None  # its code
@@ -32,9 +34,11 @@ class Trace:
     id: str
     key: str | None
     time: float
+    node: str | None  # that computed
     version: str | None
     outcome: str
     billed: Tokens | None
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,17 @@ class Kill:
     node: str
     began: float
     ended: float  # when it was ready again
-    orphans: int = 0  # its child processes that were still running then
+    orphans: int = 0  # its child processes that ran on
+
+
+@dataclass(frozen=True)
+class ChildKill:
+    node: str
+    role: str
+    began: float
+    ended: float  # when a request that needs such a process had been made again
+    serves: bool = True  # that one was answered
+    orphans: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,37 +76,61 @@ class FullDisk:
     dropped_traces: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Swap:
     model: str
+    source: int  # which of the model's two
+    node: str  # that was asked
+    began: float
+    ended: float = 0.0
+    error: str | None = None  # its code, or "broken" or "hung" as for a call
+    reason: str | None = None  # the error's message; or if it is done, why some node lacks the new version
+    version: str | None = None
+    nodes: list[str] = field(default_factory=list)  # that hold the model
+
+
+@dataclass(frozen=True)
+class Report:
+    """Of capacity."""
+
     began: float
     ended: float
+    requests: int  # that it counts
     error: str | None = None
 
 
 @dataclass(frozen=True)
-class Rest:
-    """One node's process, with its children, while no request runs and no client is connected."""
-
-    node: str
+class Process:
     pid: int
+    role: str
     memory: int  # bytes that no file backs
+    shared: int  # bytes of the files in memory that it has open
     descriptors: int
     threads: int
-    children: int
-    jobs: int
-    pages: int
+
+
+@dataclass(frozen=True)
+class Rest:
+    """One node, while no request runs and no client is connected. Its first is from before the load."""
+
+    node: str
+    processes: list[Process]
+    jobs: int = 0
+    pages: int = 0
+    lacking: list[str] = field(default_factory=list)  # models that it should hold
 
 
 @dataclass
 class Ledger:
     calls: list[Call] = field(default_factory=list)
     kills: list[Kill] = field(default_factory=list)
+    child_kills: list[ChildKill] = field(default_factory=list)
     full_disks: list[FullDisk] = field(default_factory=list)
     swaps: list[Swap] = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
     rests: list[Rest] = field(default_factory=list)
     books: dict[str, Books] = field(default_factory=dict)  # by node
     logs: dict[str, str] = field(default_factory=dict)  # by node, over all of its starts
     exits: dict[str, int | None] = field(default_factory=dict)  # by node: its status after SIGTERM; None if it ran on
     deaths: list[str] = field(default_factory=list)  # nodes that ended unasked
-    exposed: set[str] = field(default_factory=set)  # files that held a prompt
+    exposed: set[str] = field(default_factory=set)  # places that held a prompt

@@ -9,25 +9,25 @@ import time
 import aiohttp
 import grpc
 
-from benchmarks.soak.ledger import Call
+from benchmarks.soak.ledger import ROBOTS, Call
 from benchmarks.soak.protocols import Line, RefusalError
-from benchmarks.soak.stage import NODES
+from benchmarks.soak.stage import FRONT, NODES, PATIENCE_S
 from substrate import AsyncClient
 from tests.support import rpc
 from tests.support.admin import new_key, ok
 
-PATIENCE_S = 120  # twice what a request waits for a lost model
 _TENANTS = "north", "south", "west"
 _ROBOTS = "robots"
 _BUDGETS_MS = None, None, None, 3, 30, 300, 30_000
 _LEAVING = 0.1  # of calls
 _MOST_OPEN = 32  # so that on a slow machine the rate falls, and no queue grows until it looks like a hang
+_BURST_EVERY_S, _BURST_COPIES = 10, 16
 
 
 class Load:
     def __init__(self, stage, ledger, cases, draw):
         self.down = set()  # nodes that get no calls
-        self._grid, self._ledger, self._draw = stage.grid, ledger, draw
+        self._stage, self._grid, self._ledger, self._draw = stage, stage.grid, ledger, draw
         self._light = [case for case in cases if not case.is_heavy]
         self._heavy = itertools.cycle([case for case in cases if case.is_heavy])
         self._numbers, self._keys, self._robots_turn = itertools.count(), {}, asyncio.Lock()
@@ -47,22 +47,26 @@ class Load:
             self._channels, self._sdks = {}, {}
             yield
 
+    def any_node(self):
+        return self._draw.choice([each for each in NODES if each not in self.down])
+
     async def take_references(self, cases):
         """A light case goes to every node, which warms them all."""
         for case in cases:
             for node in NODES[: 1 if case.is_heavy else None]:
-                await self._call(case, node, is_reference=True)
+                await self.call(case, node, is_plain=True, is_reference=True)
 
     async def run(self, rate, stop):
         """Calls come at random moments. Returns when all have ended."""
         room, loop = asyncio.Semaphore(_MOST_OPEN), asyncio.get_running_loop()
         async with asyncio.TaskGroup() as calls:
             calls.create_task(self._run_heavy(stop))
+            calls.create_task(self._run_bursts(stop))
             due = loop.time()
             while not stop.is_set():
                 for case in self._draw.sample(self._light, len(self._light)):
                     await room.acquire()
-                    calls.create_task(self._call(case)).add_done_callback(lambda _: room.release())
+                    calls.create_task(self.call(case)).add_done_callback(lambda _: room.release())
                     due = max(due, loop.time() - 1) + self._draw.expovariate(rate)
                     await asyncio.sleep(due - loop.time())
 
@@ -70,18 +74,25 @@ class Load:
         """One at a time, and for a third of the time, or the real models would leave no processor for the rest."""
         while not stop.is_set() and (case := next(self._heavy, None)):
             began = time.monotonic()
-            await self._call(case)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), 2 * (time.monotonic() - began))
+            await self.call(case)
+            await pause(stop, 2 * (time.monotonic() - began))
 
-    async def _call(self, case, node=None, is_reference=False):
-        draw, is_robot = self._draw, case.name.startswith("openpi")
+    async def _run_bursts(self, stop):
+        """At one instant and one node: many frames of one camera, and many copies of two other cases."""
+        cameras = [case for case in self._light if "camera" in case.name]
+        while not stop.is_set():
+            cases, node = [self._draw.choice(cameras), *self._draw.sample(self._light, 2)], self.any_node()
+            await asyncio.gather(*(self.call(case, node) for case in cases * _BURST_COPIES))
+            await pause(stop, self._draw.expovariate(1 / _BURST_EVERY_S))
+
+    async def call(self, case, node=None, is_plain=False, is_reference=False):
+        """One that `is_plain` has no budget, and waits for its answer."""
+        draw, is_robot, is_plain = self._draw, case.name.startswith(ROBOTS), is_plain or case.due_error
         async with self._robots_turn if is_robot else contextlib.nullcontext():
-            node = node or draw.choice([each for each in NODES if each not in self.down])
-            key, is_plain = (
-                self._keys[node, _ROBOTS if is_robot else draw.choice(_TENANTS)],
-                is_reference or case.due_error,
-            )
+            node = node if node and node not in self.down else self.any_node()
+            key = self._keys[node, _ROBOTS if is_robot else draw.choice(_TENANTS)]
+            if case.name.startswith("lerobot"):  # its deployment has the key
+                node, key = FRONT, self._stage.lerobot_key
             call = Call(
                 id=f"soak-{next(self._numbers)}",
                 case=case.name,
@@ -104,6 +115,7 @@ class Load:
                 call.ending = "broken"
             call.ended, call.answer = time.time(), sys.intern(call.answer)
             self._ledger.calls.append(call)
+            return call
 
     def _line(self, call, secret, leaves):
         server = self._grid.servers[call.node]
@@ -113,4 +125,10 @@ class Load:
         if not (sdk := self._sdks.get(secret)):
             sdk = self._sdks[secret] = AsyncClient(api_key=secret, base_url=server.url)
             self._clients.push_async_callback(sdk.close)
-        return Line(call, leaves, self._draw, secret, server.url, self._http, channel, self._methods, sdk)
+        ways = server.url, self._http, channel, self._methods, sdk, self._stage.lerobot_address
+        return Line(call, leaves, self._draw, secret, *ways)
+
+
+async def pause(stop, seconds):
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(stop.wait(), seconds)

@@ -4,10 +4,13 @@ One that `leaves` hangs up early, but only once the node is known to have the re
 """
 
 import asyncio
+import base64
 import contextlib
 import contextvars
 import functools
+import hashlib
 import json
+import queue
 import random
 import re
 from dataclasses import dataclass
@@ -18,14 +21,18 @@ import grpc
 import httpx
 import msgpack
 import numpy as np
+import zenoh
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message_factory import GetMessageClass
 
 from benchmarks.soak.ledger import Call
+from benchmarks.soak.stage import PATIENCE_S
 from substrate import AsyncClient, SubstrateError
+from tests.support.speakers import settings
 
 # These differ between two answers to one request. Usage is counted apart.
 _VOLATILE = {"id", "created", "created_at", "completed_at", "usage"}
+_LEROBOT_CODES = {"timeout": "budget_exceeded", "busy": "model_unavailable"}
 _SDK_CALL = contextvars.ContextVar("call")
 
 
@@ -46,6 +53,7 @@ class Line:
     channel: grpc.aio.Channel
     methods: dict  # gRPC's descriptors, by name
     sdk: AsyncClient
+    lerobot_address: str
 
     @property
     def headers(self):
@@ -80,10 +88,9 @@ async def events(line, path, body, content_type="application/json"):
             if error := (event := json.loads(row[6:])).get("error"):
                 raise RefusalError(error["code"])
             if usage := event.get("response", event).get("usage"):
-                names = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
-                line.call.tokens = tuple(usage[f"{name}_tokens"] for name in names)
-            choice = (event.get("choices") or [{}])[0]
-            if not line.take(event.get("delta") or choice.get("text") or choice.get("delta", {}).get("content") or ""):
+                read = usage.get("prompt_tokens", usage.get("input_tokens")) + usage.get("cache_read_input_tokens", 0)
+                line.call.tokens = read, usage.get("completion_tokens", usage.get("output_tokens"))
+            if not line.take(_piece(event)):
                 response.close()
                 return
 
@@ -98,7 +105,7 @@ async def rpc(line, name, fields):
     try:
         if method.server_streaming:
             async for response in running:
-                if not line.take(response.text):
+                if not line.take(response.samples.hex() if name == "Speak" else response.text):
                     return
         else:
             line.call.answer = _spelled(MessageToDict(await running))
@@ -118,13 +125,13 @@ async def sdk(line, name, *arguments, **options):
     _SDK_CALL.set(line.call)
     options |= {"budget_ms": line.call.budget_ms, "fallback": fall_back} if line.call.budget_ms else {}
     try:
-        if name == "stream":
-            async with contextlib.aclosing(line.sdk.stream(*arguments, **options)) as pieces:
+        if name.endswith("stream"):
+            async with contextlib.aclosing(getattr(line.sdk, name)(*arguments, **options)) as pieces:
                 async for piece in pieces:
-                    if not line.take(piece):
+                    if not line.take(piece.hex() if isinstance(piece, bytes) else piece):
                         return
         elif (result := await getattr(line.sdk, name)(*arguments, **options)) != "" or line.call.ending != "left":
-            line.call.answer = repr(result)
+            line.call.answer = _short(repr((result, getattr(result, "depth", None))))  # which its `repr` leaves out
     except SubstrateError as error:
         is_lost = error.code == "unreachable" or "broke off" in error.message
         raise (ConnectionError() if is_lost else RefusalError(error.code)) from error
@@ -157,10 +164,73 @@ async def openpi(line, frame):
         raise RefusalError(reply.data.partition(":")[0])
     elif reply.type == aiohttp.WSMsgType.BINARY:
         actions = msgpack.unpackb(reply.data)["actions"]
-        finite = np.isfinite(np.frombuffer(actions[b"data"], actions[b"dtype"])).sum()
-        line.call.answer = f"{finite} numbers in {actions[b'shape']}"
+        line.call.answer = _numbers(actions[b"data"], actions[b"dtype"], actions[b"shape"])
     else:
         raise ConnectionError
+
+
+async def lerobot(line, observation):
+    """A session with one observation. This protocol takes no seed either, and its deployment has the budget."""
+    line.call.is_request, line.call.budget_ms = False, 1000 * PATIENCE_S / 2
+    try:
+        actions = (await asyncio.to_thread(_lerobot_session, line, observation))["canonical_actions"]
+    except zenoh.ZError as error:
+        raise ConnectionError from error
+    line.call.answer = _numbers(actions["data"], actions["dtype"], actions["shape"])
+
+
+async def realtime(line, pieces, prompt):
+    """A connection with one turn, which the pause in its audio ends."""
+    call, words = line.call, {"transcription": {"prompt": prompt}, "format": {"type": "audio/pcm", "rate": 16000}}
+    call.is_request, leaves_at = False, line.leaves and line.draw.choice(("updated", "committed"))
+    async with line.http.ws_connect(f"{line.url}/v1/realtime?intent=transcription", headers=line.headers) as socket:
+        await socket.send_json({"type": "session.update", "session": settings(**words) | {"model": "speech"}})
+        async for message in socket:
+            if error := (event := message.json()).get("error"):
+                raise RefusalError(error["code"])
+            if (kind := event["type"].rpartition(".")[2]) == "committed":
+                call.id, call.is_request = event["item_id"], True
+            if kind == leaves_at:
+                call.ending = "left"
+                return
+            for piece in pieces if kind == "updated" else ():
+                await socket.send_json({"type": "input_audio_buffer.append", "audio": piece})
+            if kind == "completed":
+                call.answer, usage = event["transcript"], event["usage"]
+                call.tokens = usage["input_tokens"], usage["output_tokens"]
+                return
+    raise ConnectionError
+
+
+def _lerobot_session(line, observation):
+    def envelope(kind, body):
+        return msgpack.packb({"version": 1, "message_type": kind, "request_id": "r", "body": body} | ids)
+
+    def body_of(sample):
+        if (reply := msgpack.unpackb(sample.payload.to_bytes()))["message_type"] == "error":
+            raise RefusalError(_LEROBOT_CODES.get(code := reply["body"]["code"], code))
+        ids.update({name: reply[name] for name in ids})
+        return reply["body"]
+
+    def ask(kind, **body):
+        return body_of(link.get(f"{place}/{kind}", payload=envelope(kind, body), timeout=PATIENCE_S).recv().ok)
+
+    config = {"mode": "client", "connect": {"endpoints": [line.lerobot_address]}}
+    config |= {"scouting": {"multicast": {"enabled": False}}, "transport": {"shared_memory": {"enabled": False}}}
+    ids, place = {"instance_id": "", "session_id": "", "generation": 0}, "lerobot/inference/v1/deployments/cell"
+    with zenoh.open(zenoh.Config.from_json5(json.dumps(config))) as link:
+        told = ask("describe")
+        place += f"/instances/{ids['instance_id']}"
+        terms = {name: told["capabilities"][name] for name in ("features", "action_feature", "action_interval")}
+        ask("open", **terms, semantics=told["semantics"], mode="rtc_guided", encoding="raw")
+        place += f"/sessions/{ids['session_id']}"
+        with link.liveliness().declare_token(f"{place}/alive"):
+            heard = queue.SimpleQueue()
+            link.declare_subscriber(f"{place}/act", zenoh.handlers.Callback(heard.put, indirect=False))
+            ask("control", operation="reset")
+            line.call.is_request, observation = True, observation | {"artifact_identity": told["artifact_identity"]}
+            link.put(f"{place}/obs", envelope("observation", observation))
+            return body_of(heard.get(timeout=2 * PATIENCE_S))
 
 
 async def _post_and_leave(line, path, body, headers):
@@ -189,7 +259,20 @@ async def _post_and_leave(line, path, body, headers):
 
 async def _check(response):
     if response.status != 200:
-        raise RefusalError(response.headers.get("substrate-code") or (await response.json())["error"]["code"])
+        reply = await response.json()
+        raise RefusalError(response.headers.get("substrate-code") or reply.get("error", reply)["code"])
+
+
+def _piece(event):
+    """The text or the sound in an event of any API."""
+    choice = (event.get("choices") or [event])[0]
+    if isinstance(delta := choice.get("delta", choice.get("text") if "index" in choice else ""), dict):
+        delta = delta.get("content") or delta.get("text")
+    return delta or base64.b64decode(event.get("audio", "")).hex()
+
+
+def _numbers(data, dtype, shape):
+    return f"{np.isfinite(np.frombuffer(data, dtype)).sum()} numbers in {shape}"
 
 
 def _tokens(headers):
@@ -202,4 +285,8 @@ def _spelled(reply):
             return {name: lasting(each) for name, each in value.items() if name not in _VOLATILE}
         return list(map(lasting, value)) if isinstance(value, list) else value
 
-    return json.dumps(lasting(reply), sort_keys=True)
+    return _short(json.dumps(lasting(reply), sort_keys=True))
+
+
+def _short(answer):
+    return f"{answer[:80]} {hashlib.sha256(answer.encode()).hexdigest()}"

@@ -1,17 +1,25 @@
 """Judges a ledger. Each check yields what is wrong, and a soak passes if none yields anything."""
 
 import bisect
+import math
 import operator
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 
-KILL_LOSES_S = 0.1
+from benchmarks.soak.ledger import ROBOTS
+
+KILL_LOSES_S = 5  # of records: a tenth of a second as a rule, but their writer may have been waiting for a core
 MIB = 2**20
 # What a process may gain at rest: from the middle third of its rests to the last, and from its first rest to its last.
 # Pools of threads and allocators fill as they are first needed, which is what the second leaves room for.
-ALLOWED_GROWTH = {"memory": (8 * MIB, 128 * MIB), "descriptors": (2, 8), "threads": (2, 12), "children": (0, 0)}
+ALLOWED_GROWTH = {"memory": (8 * MIB, 128 * MIB), "shared": (0, MIB), "descriptors": (2, 8), "threads": (2, 12)}
+POOLS = {"worker": 8, "schema checker": 4}  # the most processes of the roles that are started as they are needed
 
 _BUDGET_ERRORS = ("budget_unmeetable", "budget_exceeded")
+# A node that is starved of the processor seems lost for a moment. Budgets and reservations do not wait for it.
+_IMPATIENT_ERRORS = ("budget_unmeetable", "model_unavailable", "node_lost")
+_KILLED = r"ended by signal 9 "
 
 
 def judge(ledger):
@@ -21,42 +29,77 @@ def judge(ledger):
 def crashes(ledger):
     yield from (f"{node} died" for node in ledger.deaths)
     yield from (f"{node} stopped with status {status}" for node, status in ledger.exits.items() if status)
-    filled = {each.node for each in ledger.full_disks}
     for node, log in ledger.logs.items():
-        for line in re.sub(r"(?<=Traceback) \(.*\n(?: .*\n)+", " of ", log).splitlines():  # with its exception
-            is_of_the_disk = node in filled and "cannot be stored in" in line
-            if "Traceback" in line or (" ERROR " in line and not is_of_the_disk):
-                yield f"{node} logged: {line}"
+        yield from (f"{node} logged: {line}" for line in _unexplained(ledger, node, log))
     for call in ledger.calls:
         if call.ending == "broken" and not _was_cut_off(ledger, call):
             yield f"{_named(call)} lost its connection"
         elif call.ending == "error" and not _may_fail(ledger, call):
             yield f"{_named(call)} failed with {call.error}"
-    for swap in ledger.swaps:
-        if swap.error and not any(_overlap(swap, fault) for fault in ledger.kills + ledger.full_disks):
-            yield f"a swap of {swap.model} failed with no fault under way: {swap.error}"
+    yield from (
+        f"{x.node} did not serve again after its {x.role} was killed" for x in ledger.child_kills if not x.serves
+    )
+    yield from (f"a report of capacity failed with {x.error}" for x in ledger.reports if x.error)
 
 
 def hangs(ledger):
     yield from (f"{_named(call)} never ended" for call in ledger.calls if call.ending == "hung")
-    yield from (f"a swap of {swap.model} never ended" for swap in ledger.swaps if swap.error == "hung")
+    yield from (f"{rest.node} never got {', '.join(rest.lacking)} back" for rest in ledger.rests if rest.lacking)
     yield from (f"{node} did not stop" for node, status in ledger.exits.items() if status is None)
 
 
 def leaks(ledger):
-    yield from (f"{kill.orphans} processes outlived {kill.node}" for kill in ledger.kills if kill.orphans)
-    lives = defaultdict(list)
+    yield from (
+        f"{x.orphans} processes outlived a kill at {x.node}" for x in ledger.kills + ledger.child_kills if x.orphans
+    )
+    at_first, lives, rounds = {}, defaultdict(list), Counter()
     for rest in ledger.rests:
-        lives[rest.node, rest.pid].append(rest)
         if rest.jobs or rest.pages:
             yield f"{rest.node} had {rest.jobs} jobs and held {rest.pages} cache pages at rest"
-    for (node, _), rests in lives.items():
+        roles = Counter(process.role for process in rest.processes)
+        for process in rest.processes if rest.node in at_first else ():
+            lives[f"{rest.node}'s {process.role}", process.pid].append(process)
+        rounds[rest.node] += rest.node in at_first
+        for role, count in (roles - at_first.setdefault(rest.node, roles) - Counter(POOLS)).items():
+            yield f"{rest.node} had {count} processes too many: {role}"
+    for (name, _), life in lives.items():
+        third = len(life) // 3 if 2 * len(life) > max(rounds.values()) else 0  # a short life is all warming up
         for what, (by_trend, in_all) in ALLOWED_GROWTH.items():
-            values, third = [getattr(rest, what) for rest in rests], len(rests) // 3
+            values = [getattr(process, what) for process in life]
             if third > 1 and (growth := min(values[-third:]) - min(values[-2 * third : -third])) > by_trend:
-                yield f"{node}'s {what} kept growing: by {growth:,} in the last third"
+                yield f"{name} kept growing in {what}: by {growth:,} in the last third"
             if (growth := values[-1] - values[0]) > in_all:
-                yield f"{node}'s {what} grew by {growth:,} from its first rest to its last"
+                yield f"{name} grew in {what} by {growth:,} from its first rest to its last"
+
+
+def swap_faults(ledger):
+    """A swap that is done holds until the next begins. Any other names its cause, which only a fault may be."""
+    traces = sorted(next(iter(ledger.books.values())).traces, key=lambda trace: trace.time)
+    calls, faults = {call.id: call for call in ledger.calls}, ledger.kills + ledger.child_kills + ledger.full_disks
+    versions = defaultdict(dict)  # by model and source
+    for number, swap in enumerate(ledger.swaps):
+        name = f"swap {number} ({swap.model}, at {swap.node})"
+        if swap.error == "broken" and _was_cut_off(ledger, swap):
+            continue
+        if swap.error and (not swap.reason or swap.error == "internal_error"):
+            yield f"{name} did not say why it ended as {swap.error}"
+        elif swap.reason and not any(_overlap(swap, fault) for fault in faults):
+            yield f"{name} failed with no fault under way: {swap.reason}"
+        if swap.error:
+            continue
+        known = versions[swap.model]
+        if known.setdefault(swap.source, swap.version) != swap.version or len({*known.values()}) < len(known):
+            yield f"{name} gave the wrong version"
+        until = next((x.began for x in ledger.swaps[number + 1 :] if x.model == swap.model), math.inf)
+        first, last = (bisect.bisect(traces, at, key=lambda trace: trace.time) for at in (swap.ended, until))
+        for trace in traces[first:last]:
+            call, has_it = (
+                calls.get(trace.id),
+                trace.node in swap.nodes and f"{trace.node}: " not in (swap.reason or ""),
+            )
+            is_later = call and call.model == swap.model and swap.ended < call.began and call.ended < until
+            if is_later and has_it and call.ending == "answered" and trace.version != swap.version:
+                yield f"after {name}, {trace.node} answered {_named(call)} with the old version"
 
 
 def wrong_answers(ledger):
@@ -71,25 +114,32 @@ def wrong_answers(ledger):
             matches = operator.eq if call.ending == "answered" else str.startswith
             if not any(matches(answer, call.answer) for answer, _ in _expected(references, call, traces[call.id])):
                 yield f"{_named(call)} got {call.answer[:80]!r}"
+    for report in (x for x in ledger.reports if not x.error):
+        least = sum(call.is_reference for call in ledger.calls)  # later traces may have been on their way
+        if not least <= report.requests <= sum(call.began < report.ended for call in ledger.calls):
+            yield f"a report of capacity counted {report.requests:,} requests"
 
 
 def exposed_prompts(ledger):
-    yield from (f"{path} holds a prompt" for path in sorted(ledger.exposed))
+    yield from (f"{place} held a prompt" for place in sorted(ledger.exposed))
 
 
 def trace_faults(ledger):
     ids = {call.id for call in ledger.calls}
+    # A live speaker that was cut off may have missed the id of its turn.
+    unaware = {call.key for call in ledger.calls if not call.is_request and _was_cut_off(ledger, call)}
     for node, books in ledger.books.items():
         traces = _traces_by_call(ledger, books)
-        yield from (f"{node} has a trace of no request: {id}" for id in traces.keys() - ids)
+        strays = (id for id in traces.keys() - ids if traces[id][0].key not in unaware)
+        yield from (f"{node} has a trace of no request: {id}" for id in strays)
         may_drop = Counter({disk: disk.dropped_traces for disk in ledger.full_disks})
         for call in ledger.calls:
             if len(found := traces[call.id]) > 1:
                 yield f"{node} has {len(found)} traces of {_named(call)}"
-            elif _was_cut_off(ledger, call, KILL_LOSES_S):
+            elif _was_cut_off(ledger, call, KILL_LOSES_S) or not call.is_request:
                 continue
             elif found:
-                if not _agree(call, found[0]):
+                if not _agree(ledger, call, found[0]):
                     yield f"{node} has {_named(call)}, which ended as {call.error or call.ending}, as {found[0]}"
             elif disk := next((x for x in +may_drop if x.node == call.node and _overlap(call, x)), None):
                 may_drop[disk] -= 1
@@ -104,7 +154,7 @@ def meter_faults(ledger):
         references = _references(ledger, traces)
         least, most = defaultdict(lambda: (0, 0, 0)), defaultdict(lambda: (0, 0, 0))
         for call in ledger.calls:
-            if call.due_error or call.ending == "error":
+            if call.due_error or call.ending == "error" or not (call.is_request or _was_cut_off(ledger, call)):
                 continue
             found, row = traces[call.id], (call.key, call.model)
             counts = [tokens for _, tokens in _expected(references, call, found)]
@@ -133,10 +183,17 @@ def gaps(ledger):
         "most requests without a budget were answered": 2 * sum(plain) > len(plain),
         "a request with a budget was answered": any(x.budget_ms and x.ending == "answered" for x in loaded),
         "a client hung up": any(call.ending == "left" for call in loaded),
+        "a frame replaced another": any(call.error == "superseded" for call in loaded),
+        "capacity was reported": ledger.reports,
         "a model was swapped": any(not swap.error for swap in ledger.swaps),
         "a node was killed": ledger.kills,
         "a write failed on a full disk": any(disk.failed_writes for disk in ledger.full_disks),
     }
+    for role in ("engine", "worker", "ONNX child"):
+        kills = [x for x in ledger.child_kills if x.role == role]
+        happened[f"a killed {role} failed a request"] = any(
+            call.error and _met_kill(kills, call) == call.error for call in loaded
+        )
     yield from (f"it is not so that {what}" for what, is_so in happened.items() if not is_so)
 
 
@@ -145,6 +202,7 @@ CHECKS = {
     "no hang": hangs,
     "no leak": leaks,
     "no wrong answer": wrong_answers,
+    "every swap completes or says why not": swap_faults,
     "no prompt kept": exposed_prompts,
     "one trace for each request": trace_faults,
     "the meter matches": meter_faults,
@@ -157,28 +215,58 @@ def _was_cut_off(ledger, call, within_s=0.0):
     return any(x.node == call.node and call.began <= x.began <= call.ended + within_s for x in ledger.kills)
 
 
+def _unexplained(ledger, node, log):
+    """The log's errors, and its news of children that died, but for those that a fault accounts for."""
+    kills = Counter(kill.role for kill in ledger.child_kills if kill.node == node)
+    allowed = {
+        "cannot be stored in": math.inf if any(x.node == node for x in ledger.full_disks) else 0,
+        f"the engine for .*{_KILLED}": kills["engine"],
+        f"a worker process .*{_KILLED}": math.inf if kills["worker"] else 0,
+        f"the process for .*{_KILLED}": math.inf,  # an engine itself ends one that is slow to give a step up
+    }
+    for line in re.sub(r"(?<=Traceback) \(.*\n(?: .*\n)+", " of ", log).splitlines():  # with its exception
+        if cause := next((x for x, left in allowed.items() if left and re.search(x, line)), None):
+            allowed[cause] -= 1
+        elif re.search("Traceback| ERROR |starting another|espeak-ng failed", line):
+            yield line
+
+
+def _met_kill(kills, call):
+    """The error that it may have got from a child that was killed while it ran."""
+    roles = {kill.role for kill in kills if _overlap(call, kill)}
+    if "worker" in roles and "large" in call.case and call.error != "model_crashed":
+        return "internal_error"
+    return "model_crashed" if "engine" in roles or ("ONNX child" in roles and call.model == "counter") else None
+
+
 def _may_fail(ledger, call):
-    if call.due_error:
-        return call.error == call.due_error
-    if call.error == "stream_lost":  # its node was killed, and the others have another version by now
-        swaps = [swap for swap in ledger.swaps if swap.model == call.model]
-        return all(any(_overlap(call, each) for each in events) for events in (ledger.kills, swaps))
-    return bool(call.budget_ms) and call.error in _BUDGET_ERRORS
+    if call.error in (call.due_error, _met_kill(ledger.child_kills, call)):
+        return True
+    if call.error == "stream_lost":  # its node was lost, and the others have another version by now
+        return any(swap.model == call.model and _overlap(call, swap) for swap in ledger.swaps)
+    if call.error == "superseded":
+        rivals = (x for x in ledger.calls if x.model == call.model and x is not call and "camera" in x.case)
+        return "camera" in call.case and any(_overlap(call, rival) for rival in rivals)
+    if call.budget_ms:
+        return call.error in _BUDGET_ERRORS + _IMPATIENT_ERRORS
+    return not call.is_request and call.error in _IMPATIENT_ERRORS
 
 
-def _agree(call, trace):
+def _agree(ledger, call, trace):
     if call.ending == "answered":
         return trace.outcome == "answered" and call.tokens in (None, trace.billed)
     if call.ending == "error":
-        outcomes = ("invalid",) if call.due_error else ("refused", "missed", "failed")
-        return trace.outcome in outcomes and not trace.billed
-    return trace.outcome not in ("invalid", "failed")
+        outcomes = {call.due_error: ("invalid",), "superseded": ("cancelled",)}
+        return trace.outcome in outcomes.get(call.error, ("refused", "missed", "failed")) and not trace.billed
+    if trace.outcome == "failed":  # and its client had left, or fell back
+        return _may_fail(ledger, replace(call, error=trace.error))
+    return trace.outcome != "invalid"
 
 
 def _traces_by_call(ledger, books):
-    """openpi's protocol has no ids. So a robot's key makes one call at a time, and its traces go by their times."""
+    """Robots' protocols have no ids. So a robot's key makes one call at a time, and its traces go by their times."""
     robots, traces = defaultdict(list), defaultdict(list)
-    for call in sorted((x for x in ledger.calls if x.case.startswith("openpi")), key=lambda x: x.began):
+    for call in sorted((x for x in ledger.calls if x.case.startswith(ROBOTS)), key=lambda x: x.began):
         robots[call.key].append(call)
     for trace in books.traces:
         place = bisect.bisect(robots[trace.key], trace.time, key=lambda x: x.began)

@@ -1,19 +1,28 @@
 import base64
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
-from benchmarks.soak.evidence import files_holding
+from benchmarks.soak.evidence import files_holding, shared_files
 
 
 def test_a_prompt_is_found_as_it_is_and_in_base64(tmp_path):
     contents = [b"\0 a secret word \0", *(base64.b64encode(b"x" * n + b"a secret word, and more") for n in range(3))]
     for number, content in enumerate([*contents, b"a secret"]):
         (tmp_path / str(number)).write_bytes(content)
-    found = files_holding("a secret word", [tmp_path, tmp_path / "gone", *tmp_path.iterdir()])
-    assert found == {str(tmp_path / name) for name in "0123"}
+    found = files_holding(["absent", "a secret word"], [tmp_path, tmp_path / "gone", *tmp_path.iterdir()])
+    assert found == {tmp_path / name for name in "0123"}
+
+
+def test_a_prompt_is_found_in_shared_memory_for_as_long_as_that_is_open():
+    with os.fdopen(os.memfd_create("parcel"), "wb", 0) as file:
+        file.write(b"a shared secret")
+        assert len(files_holding(["shared secret"], shared_files(psutil.Process()))) == 1
+    assert not files_holding(["shared secret"], shared_files(psutil.Process()))
 
 
 @pytest.mark.full
