@@ -3,7 +3,7 @@
 python -m benchmarks.accuracy [MODEL ...]
 """
 
-import argparse
+import contextlib
 import subprocess
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import transformers
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 from substrate.backends.cpu.device import CpuDevice
 from tests.support.programs import load_program, log_softmax, logits_of
 
@@ -57,12 +58,13 @@ async def compare(device, model):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("models", nargs="*", default=[servers.LARGE])
-    models, device = parser.parse_args().models, CpuDevice(servers.THREADS)
+    models = parser.parse_args().models
     print("| model | Substrate | KL | size | llama.cpp | KL | size |\n|---|---|---|---|---|---|---|")
-    for model in models:
-        uvloop.run(compare(device, model))
+    with contextlib.closing(CpuDevice(servers.THREADS)) as device:
+        for model in models:
+            uvloop.run(compare(device, model))
 
 
 if __name__ == "__main__":

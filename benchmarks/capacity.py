@@ -3,7 +3,6 @@
 python -m benchmarks.capacity [--turns 3] [--traces 1000000] [SCENARIO ...]
 """
 
-import argparse
 import contextlib
 import dataclasses
 import random
@@ -11,25 +10,22 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import median
 
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import announced, parser_for
 from benchmarks.grid import EMBED, embed_ms, pinned_to
 from benchmarks.offers import WORDS, Pool, arrivals, embedding, offer, post, send
 from substrate.cli.output import print_table
 from substrate.core.traces import Trace
-from substrate.evaluation.blocks import pack_one
-from substrate.evaluation.traces import MIGRATIONS, add_trace
-from substrate.store.database import open_database
 from tests.support.admin import ok
 from tests.support.grids import grid_of
 from tests.support.servers import KEY, resident_bytes, serving
 
 CHAT = f"chat={servers.SMALL}"
-TURN_S = 2.5
+TURN_S, OFFER_S = 2.5, 2
 TIMES = 6  # a budget is so many times a usual request's time alone
 
 
@@ -75,7 +71,8 @@ def forecast(options):
                 )
             count, single, double = map(sum, zip(*turns, strict=True))
             (found,) = ok(http.get("/v1/capacity", params={"since": since}))["data"]
-            replayed, predicted = (100 * each["on_time"] for each in found["with_nodes"][:2])
+            shares = [each["on_time"] for each in found["with_nodes"]] or [1, 1]  # it forecasts only after a loss
+            replayed, predicted = 100 * shares[0], 100 * shares[1]
             rows.append({"route": path, "requests": count, "one": 100 * single / count, "replayed": replayed})
             rows[-1] |= {"two": 100 * double / count, "predicted": predicted, "advice": found["advice"]}
     print_table(rows)
@@ -85,22 +82,19 @@ def cost(options):
     """A report over a day of copies of an overloaded server's traces, beside embeddings at half of its capacity."""
 
     def kept():
-        results = uvloop.run(offer([server.url], 500 / alone_ms, 2, 128, TIMES * alone_ms))
+        results = uvloop.run(offer([server.url], 500 / alone_ms, OFFER_S, 128, TIMES * alone_ms))
         return [status == 200 and ms <= TIMES * alone_ms for status, ms in results if status != 503], len(results)
+
+    def copy(n):
+        trace, ago_s = real[-1 - n % len(real)], 80_000 * (1 - (n - n % len(real)) / options.traces)
+        return dataclasses.replace(trace, id=f"{n:09}", time=trace.time - ago_s)
 
     with tempfile.TemporaryDirectory() as folder:
         with serving(EMBED) as server, server.http() as http:
             alone_ms = median(embed_ms(http, 128)[0] for _ in range(11))
-            count = len(uvloop.run(offer([server.url], 2000 / alone_ms, 2, 128, TIMES * alone_ms)))
+            count = len(uvloop.run(offer([server.url], 2000 / alone_ms, OFFER_S, 128, TIMES * alone_ms)))
             real = [Trace(**each) for each in server.traces(min(count, 1000))]
-        with contextlib.closing(open_database(Path(folder, "traces.sqlite"), MIGRATIONS)) as database:
-            database.execute("BEGIN")
-            for n in range(options.traces):
-                trace, ago_s = real[-1 - n % len(real)], 80_000 * (1 - (n - n % len(real)) / options.traces)
-                add_trace(database, n.to_bytes(16), dataclasses.replace(trace, id=f"{n:09}", time=trace.time - ago_s))
-            while pack_one(database):
-                pass
-            database.execute("COMMIT")
+        servers.store_traces(folder, map(copy, range(options.traces)))
         with serving(EMBED, "--data-dir", folder) as server, server.http() as http, ThreadPoolExecutor() as pool:
             quiet, before, sizes, ended = [kept() for _ in range(3)], resident_bytes(server), [], threading.Event()
             asking = pool.submit(http.get, "/v1/capacity")
@@ -109,25 +103,22 @@ def cost(options):
             beside = [kept() for _ in iter(ended.is_set, True)]
         reply = asking.result()
         print(f"{ok(reply)['data'][0]['requests']:,} traces in {reply.elapsed.total_seconds():.1f} s", end=", ")
-        print(f"with {(max(sizes) - before) / 1e6:.0f} MB more: {ok(reply)['advice']}")
+        print(f"with {(max(sizes, default=before) - before) / 1e6:.0f} MB more: {ok(reply)['advice']}")
         for name, runs in ("before", quiet), ("meanwhile", beside):
             accepted = [each for some, _ in runs for each in some]
             print(f"{name}: {sum(n for _, n in runs)} offered, {len(accepted)} accepted, {accepted.count(False)} late")
 
 
-SCENARIOS = {each.__name__: each for each in (forecast, cost)}
+SCENARIOS = forecast, cost
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, SCENARIOS)
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--traces", type=int, default=10**6)
-    parser.add_argument("scenarios", nargs="*", default=[*SCENARIOS], help=", ".join(SCENARIOS))
     options = parser.parse_args()
-    print(servers.hardware())
-    for name in options.scenarios:
-        print(f"\n{name}: {SCENARIOS[name].__doc__}")
-        SCENARIOS[name](options)
+    for scenario in announced(options.scenarios):
+        scenario(options)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ python -m benchmarks.chart
 import re
 from pathlib import Path
 
+from benchmarks.command import parser_for
+
 DOCS = Path(__file__).parents[1] / "docs"
 CHART = DOCS / "pictures" / "speed.svg"
 _ROW = re.compile(r"^\| `(int\d)` \| ([^|]+) \|[^|]+\|[^|]+\|[^|]+\| ([\d.]+)× \|", re.MULTILINE)
@@ -41,5 +43,10 @@ def draw(page):
     )
 
 
-if __name__ == "__main__":
+def main():
+    parser_for(__doc__).parse_args()
     CHART.write_text(draw((DOCS / "performance.md").read_text()))
+
+
+if __name__ == "__main__":
+    main()

@@ -28,7 +28,9 @@ from tests.support.admin import bearer, new_key, ok
 ADMIN = f"Bearer {servers.KEY}"
 TIMES = 6  # a chat's budget, over its time alone
 ROBOT_MS, ROBOT_RATE = 30, 40  # the budget and the rate of ordinary embeddings
-FREEZE_S = 5
+HOPELESS_TOKENS = 4000  # of an answer that no short budget allows
+FREEZE_S, STORM_S = 5, 3  # how long a server is stopped; and how long bursts or a flood go on
+PAUSE_S = 1  # between a disturbance's start or end, and what is measured next
 
 
 def chat(server, budget_ms=None, key=ADMIN, max_tokens=8):
@@ -96,7 +98,7 @@ async def embedding_bursts(server, seconds):
         times = {"at once": await together_ms(pool, embed, 50), "in turn": 50 * await together_ms(pool, embed, 1, 99)}
         rows = []
         for label, ms in times.items():
-            await asyncio.sleep(1)
+            await asyncio.sleep(PAUSE_S)
             replies = await each_period(pool, partial(embed, 2 * ms), 50, seconds)
             rows.append({"twice_the_time": label} | score(replies, 2 * ms))
     print_table(rows)
@@ -146,27 +148,27 @@ async def recovery(server, seconds):
             for process in processes:
                 process.send_signal(signal.SIGCONT)
         resumed_s = time.perf_counter()
-        await asyncio.wait([busy], timeout=0.9)
+        await asyncio.wait([busy], timeout=0.9 * PAUSE_S)
         return resumed_s, busy
 
     async def ended(disturbance):
-        return max(reply.due_s for reply in await disturbance), asyncio.sleep(0)
+        return max((x.due_s for x in await disturbance), default=time.perf_counter()), asyncio.sleep(0)
 
     async with Pool(server.url, 100) as pool:
         budget_ms = TIMES * await together_ms(pool, partial(chat, server))
         most, burst_ms = await capacity(pool, partial(chat, server)), 2 * await together_ms(pool, embed, 50)
         disturbances = {
             "nothing": lambda: ended(each_period(pool, embed, 1, 1)),
-            "bursts of embeddings": lambda: ended(each_period(pool, partial(embed, burst_ms), 50, 3)),
-            "bursts of chats": lambda: ended(each_period(pool, partial(chat, server, budget_ms), 100, 3)),
-            "a flood": lambda: ended(poisson(pool, partial(chat, server, budget_ms), 20 * most, 3)),
+            "bursts of embeddings": lambda: ended(each_period(pool, partial(embed, burst_ms), 50, STORM_S)),
+            "bursts of chats": lambda: ended(each_period(pool, partial(chat, server, budget_ms), 100, STORM_S)),
+            "a flood": lambda: ended(poisson(pool, partial(chat, server, budget_ms), 20 * most, STORM_S)),
             "a frozen server": lambda: freeze(server.family),
             "a frozen front end": lambda: freeze(server.family[:1]),
         }
         rows, length_s = [], seconds / 8
         for label, disturb in disturbances.items():
             ended_s, rest = await disturb()
-            await asyncio.sleep(ended_s + 1 - time.perf_counter())
+            await asyncio.sleep(ended_s + PAUSE_S - time.perf_counter())
             chats, embeddings = await asyncio.gather(
                 send([(at_s, pool, chat(server, budget_ms)) for at_s in (0, *arrivals(most / 5, length_s))]),
                 poisson(pool, partial(embed, ROBOT_MS), ROBOT_RATE / 2, length_s),
@@ -236,13 +238,13 @@ async def neighbours(server, seconds):
             kinds |= {"chats": (10 * chats, 3 * chat_ms), "embeddings": (10 * await capacity(pool, embed), ROBOT_MS)}
             for kind, terms in kinds.items():
                 ready = manager.Event()
-                noise = terms and process.submit(be_noisy, server, loud, kind, *terms, seconds + 1, ready)
+                noise = terms and process.submit(be_noisy, server, loud, kind, *terms, seconds + PAUSE_S, ready)
                 while noise and not (ready.wait(0.1) or noise.done()):
                     pass
-                await asyncio.sleep(1)
+                await asyncio.sleep(PAUSE_S)
                 replies = await poisson(pool, partial(embed, ROBOT_MS, robots), ROBOT_RATE, seconds)
                 statuses = await asyncio.wrap_future(noise) if noise else {}
-                await asyncio.sleep(1)
+                await asyncio.sleep(PAUSE_S)
                 theirs = {"its_statuses": [f"{status}:{count}" for status, count in sorted(statuses.items())]}
                 rows.append({"neighbour": kind} | score(replies, ROBOT_MS) | honesty(http, replies) | theirs)
         reserve(http, 0)
@@ -278,7 +280,7 @@ async def costs(server, seconds):
         chats, embeddings = await capacity(pool, partial(chat, server)), await capacity(pool, embed, 300)
         answers = [chat(server, max_tokens=200) for _ in range(int(length_s) or 1)]
         words = [embed(tokens=3) for _ in range(int(200 * length_s))]
-        hopeless = partial(chat, server, chat_ms, max_tokens=4000)
+        hopeless = partial(chat, server, chat_ms, max_tokens=HOPELESS_TOKENS)
         rows = [
             await row("a token of an unstreamed answer", in_turn(pool, answers), 200, 200),
             await row("a lone one-word embedding", in_turn(pool, words), 200),

@@ -1,10 +1,10 @@
 """Embeddings beside ONNX Runtime, and Whisper beside faster-whisper. The rivals take turns within each round.
 
-python -m benchmarks.encoders [--rounds 9]
+python -m benchmarks.encoders [--rounds 9] [embeddings] [speech]
 """
 
-import argparse
 import asyncio
+import contextlib
 import inspect
 import time
 from functools import partial
@@ -14,6 +14,7 @@ import numpy as np
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import announced, parser_for
 from benchmarks.peers import runtimes
 from substrate import AsyncClient
 from substrate.backends.cpu.device import CpuDevice
@@ -25,6 +26,7 @@ from tests.support.media import READINGS
 from tests.support.programs import load_model, output_of
 
 WORDS = ["the", "robot", "moves", "a", "heavy", "box", "from", "bay", "three", "to", "dock", "near", "door", "and"]
+SETTLE_S = 0.3  # until the last rival's threads have stopped spinning
 
 
 def texts(count, tokens):
@@ -37,7 +39,7 @@ async def race(rivals, rounds, repeats):
     times, results = {name: [] for name in rivals}, {}
     for _ in range(rounds):
         for name, run in rivals.items():
-            await asyncio.sleep(0.3)  # until the last one's threads have stopped spinning
+            await asyncio.sleep(SETTLE_S)
             samples = []
             for _ in range(repeats + 1):
                 started = time.perf_counter()
@@ -70,22 +72,21 @@ def program_embedder(device):
 
 
 async def embeddings(client, rounds):
-    rows, rivals = (
-        [],
-        {
+    rows = []
+    with contextlib.closing(CpuDevice(servers.THREADS)) as device:
+        rivals = {
             "ONNX Runtime float32": runtimes.onnx_embedder(servers.THREADS),
             "ONNX Runtime int8": runtimes.onnx_embedder(servers.THREADS, "model_quantized.onnx"),
-            "Substrate's program": program_embedder(CpuDevice(servers.THREADS)),
+            "Substrate's program": program_embedder(device),
             "Substrate by the API": partial(client.embed, "embed"),
-        },
-    )
-    for count, tokens, repeats in ((1, 16, 30), (1, 128, 10), (32, 64, 1)):
-        given = {name: partial(run, texts(count, tokens)) for name, run in rivals.items()}
-        times, vectors = await race(given, rounds, repeats)
-        for name in rivals:
-            cosine = (np.array(vectors[name]) * vectors["ONNX Runtime float32"]).sum(axis=1).min()
-            row = figures(times, name, "ONNX Runtime int8")
-            rows.append({"texts": f"{count} of {tokens} tokens"} | row | {"least_cosine": f"{cosine:.4f}"})
+        }
+        for count, tokens, repeats in ((1, 16, 30), (1, 128, 10), (32, 64, 1)):
+            given = {name: partial(run, texts(count, tokens)) for name, run in rivals.items()}
+            times, vectors = await race(given, rounds, repeats)
+            for name in rivals:
+                cosine = (np.array(vectors[name]) * vectors["ONNX Runtime float32"]).sum(axis=1).min()
+                row = figures(times, name, "ONNX Runtime int8")
+                rows.append({"texts": f"{count} of {tokens} tokens"} | row | {"least_cosine": f"{cosine:.4f}"})
     print_table(rows)
 
 
@@ -103,19 +104,21 @@ async def speech(client, rounds):
     print_table(rows)
 
 
-async def compare(server, rounds):
+SCENARIOS = embeddings, speech
+
+
+async def compare(server, options):
     async with AsyncClient(api_key=servers.KEY, base_url=server.url) as client:
-        await embeddings(client, rounds)
-        await speech(client, rounds)
+        for scenario in announced(options.scenarios):
+            await scenario(client, options.rounds)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__, SCENARIOS)
     parser.add_argument("--rounds", type=int, default=9)
-    rounds = parser.parse_args().rounds
-    print(servers.hardware())
+    options = parser.parse_args()
     with servers.substrate({name: servers.MODELS[name] for name in ("embed", "speech")}) as server:
-        uvloop.run(compare(server, rounds))
+        uvloop.run(compare(server, options))
 
 
 if __name__ == "__main__":

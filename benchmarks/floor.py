@@ -6,7 +6,6 @@ Each best-effort kind has one caller, who asks again as soon as it is answered. 
 embeddings take turns. A refused embedding counts as late.
 """
 
-import argparse
 import asyncio
 import contextlib
 import gc
@@ -20,10 +19,11 @@ import aiohttp
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import announced, parser_for
 from substrate.cli.bench.summary import percentile
 from substrate.cli.output import print_table
 from substrate.registry.blueprints.sources import Source
-from tests.support.media import READINGS, image_part, label, showing
+from tests.support.media import READINGS, image_part, label, saved, showing
 
 RATE, BUDGET_MS = 20, 30
 BEST_EFFORT = ("chat", "speech", "see")
@@ -33,7 +33,8 @@ QUERY = "where is the pallet of blue boxes that came in on dock three today"
 class Callers:
     def __init__(self, session, processes):
         self._session, self._processes, self._wav = session, processes, READINGS[1].read_bytes()
-        self._labels = iter([image_part(label(10000 + n), "low") for n in range(300)])  # none is met in a cache
+        file = saved(label())  # bytes after its end make each a file of its own, which no cache has met
+        self._labels = (image_part(b"%s%d" % (file, n), "low") for n in itertools.count())
 
     async def _post(self, model, route, **body):
         async with self._session.post(f"{self._processes[model].url}/v1/{route}", **body) as response:
@@ -65,7 +66,16 @@ async def embed_after(session, url, after_s):
     async with session.post(f"{url}/v1/embeddings", json=body) as response:
         await response.read()
     elapsed_ms = (time.perf_counter() - started) * 1000
+    servers.check_understood(response.status)
     return elapsed_ms if response.ok else None if elapsed_ms < BUDGET_MS else elapsed_ms
+
+
+def punctuality(latencies):
+    """Of what `embed_after` returned."""
+    answered = [ms for ms in latencies if ms is not None]
+    on_time = 100 * sum(ms <= BUDGET_MS for ms in answered) / len(latencies)
+    row = {"offered": len(latencies), "refused": len(latencies) - len(answered), "on_time_percent": f"{on_time:.2f}"}
+    return row | {f"p{p}_ms": percentile(answered, p) for p in (50, 99)}
 
 
 async def keep_asking(ask, spans):
@@ -98,10 +108,7 @@ async def measure(processes, seconds, rounds):
                 await asyncio.sleep(0.1)
             for task in tasks:
                 task.cancel()
-    answered = [ms for ms in latencies if ms is not None]
-    on_time = 100 * sum(ms <= BUDGET_MS for ms in answered) / len(latencies)
-    row = {"offered": len(latencies), "refused": len(latencies) - len(answered), "on_time_percent": on_time}
-    print_table([row | {f"p{p}_ms": percentile(answered, p) for p in (50, 99)}])
+    print_table([punctuality(latencies)])
     rates = {
         name: [60 * done_in(spans[name], stretches[loaded]) / (seconds * rounds) for loaded in (False, True)]
         for name in BEST_EFFORT
@@ -131,18 +138,13 @@ def peers():
 
 
 def main():
-    sides = {"substrate": substrate, "peers": peers}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("sides", nargs="*", default=list(sides))
+    parser = parser_for(__doc__, (substrate, peers))
     parser.add_argument("--seconds", type=int, default=30, help="of each stretch")
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
-    print(servers.hardware())
-    for name in options.sides:
-        print(f"\n{name}")
-        with sides[name]() as processes:
+    for side in announced(options.scenarios):
+        with side() as processes:
             uvloop.run(measure(processes, options.seconds, options.rounds))
-        sys.stdout.flush()
 
 
 if __name__ == "__main__":

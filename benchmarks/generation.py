@@ -1,12 +1,12 @@
 """Text generation beside llama-server and OpenVINO GenAI, which both read one GGUF file.
 
-    python -m benchmarks.generation [--rounds 3] [--weights int8] [MODEL ...]
+    python -m benchmarks.generation [--rounds 3] [--weights int8] [MODEL ...] [--peers llama-server OpenVINO]
 
 The two servers are called through their API, and OpenVINO in this process. The three take turns, and each ratio is the
 median over the rounds, to the peer that is faster at that work, because a shared machine's speed drifts.
 """
 
-import argparse
+import contextlib
 import time
 from functools import partial
 from statistics import median
@@ -15,6 +15,7 @@ import numpy as np
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 from benchmarks.peers import runtimes
 from benchmarks.servers import PEER_FORMATS
 from substrate.backends.cpu.ceilings import Ceilings
@@ -24,6 +25,7 @@ from substrate.compiler.build import best_instruction_set
 from substrate.compiler.formats import PAGE_ROWS, round_up
 from substrate.registry.blueprints.sources import Source
 
+PEERS = "llama-server", "OpenVINO"
 # name: streams, requests, prompt tokens, answer tokens, and the figure that counts
 SCENARIOS = {
     "decode, 1 stream": (1, 1, 16, 128, "stream_tokens_per_s"),
@@ -72,18 +74,22 @@ def race(sides, scenario, rounds, plan):
     return rates, shares
 
 
-def compare(model, weights, rounds, only):
-    (plan,), quantisation = Source(model, weights).read().plans, PEER_FORMATS[weights]
-    openvino = runtimes.openvino_generator(servers.llama_weights(model, quantisation), servers.THREADS)
+def compare(model, options):
+    (plan,), quantisation = Source(model, weights := options.weights).read().plans, PEER_FORMATS[weights]
+    sides = dict.fromkeys(["Substrate", *options.peers])
+    if "OpenVINO" in sides:
+        openvino = runtimes.openvino_generator(servers.llama_weights(model, quantisation), servers.THREADS)
+        sides["OpenVINO"] = partial(measure_in_process, openvino)
     with servers.substrate(model, weights) as ours:
-        for name, scenario in [each for each in SCENARIOS.items() if only in each[0]]:
-            # llama-server gets just the slots and context that the scenario needs, which is its fastest setting.
-            context = round_up(scenario[2] + scenario[3] + 1, 1024)
-            with servers.llama_server(model, quantisation, scenario[0], context) as llama:
-                sides = {"Substrate": partial(measure, ours), "llama-server": partial(measure, llama)}
-                rates, shares = race(
-                    sides | {"OpenVINO": partial(measure_in_process, openvino)}, scenario, rounds, plan
-                )
+        sides["Substrate"] = partial(measure, ours)
+        for name, scenario in [each for each in SCENARIOS.items() if options.only in each[0]]:
+            with contextlib.ExitStack() as stack:
+                if "llama-server" in sides:
+                    # It gets just the slots and context that the scenario needs, which is its fastest setting.
+                    context = round_up(scenario[2] + scenario[3] + 1, 1024)
+                    llama = stack.enter_context(servers.llama_server(model, quantisation, scenario[0], context))
+                    sides["llama-server"] = partial(measure, llama)
+                rates, shares = race(sides, scenario, options.rounds, plan)
             own, *peers = rates.values()
             ratios = np.divide(own, max(peers, key=median))
             cells = [
@@ -97,18 +103,18 @@ def compare(model, weights, rounds, only):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("models", nargs="*", default=[servers.LARGE])
     parser.add_argument("--weights", choices=PEER_FORMATS, default="int8")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="the work whose name has this in it")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     options = parser.parse_args()
+    columns = "weights", "work", "Substrate", *options.peers, "ratio", "range", "of memory"
     for model in options.models:
         print(f"\n{model}; {servers.hardware()}; against {PEER_FORMATS[options.weights]}; tokens a second\n")
-        print(
-            "| weights | work | Substrate | llama-server | OpenVINO | ratio | range | of memory |\n" + "|---" * 8 + "|"
-        )
-        compare(model, options.weights, options.rounds, options.only)
+        print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+        compare(model, options)
 
 
 if __name__ == "__main__":

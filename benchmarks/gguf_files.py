@@ -6,7 +6,6 @@ KL and decoding are measured as in `accuracy` and `generation`. Memory is the pe
 together, from a start with an empty cache until it is ready; a page that several of them share counts once.
 """
 
-import argparse
 import contextlib
 import os
 import tempfile
@@ -20,6 +19,7 @@ import psutil
 import uvloop
 
 from benchmarks import accuracy, generation, servers
+from benchmarks.command import parser_for
 from substrate.backends.cpu.device import CpuDevice
 from substrate.registry.blueprints.sources import Source
 from tests.support.programs import load_program, logits_of
@@ -72,7 +72,7 @@ def compare(model, quantisation, rounds, tokens, expected):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("quantisations", nargs="*", default=QUANTISATIONS)
     parser.add_argument("--model", default=servers.LARGE)
     parser.add_argument("--rounds", type=int, default=3)

@@ -3,9 +3,7 @@
 python -m benchmarks.grid [--rounds 5] [SCENARIO ...]
 """
 
-import argparse
 import contextlib
-import gc
 import os
 import random
 import re
@@ -16,6 +14,7 @@ import psutil
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import announced, parser_for
 from benchmarks.offers import embedding, offer
 from substrate.cli.bench.summary import percentile
 from substrate.cli.output import print_table
@@ -74,8 +73,9 @@ def scale(rounds):
         shares = [100 * (sum(x.cpu_times()[:2]) - y) / span_s for x, y in zip(others, before, strict=True)]
         return sum(status == 200 and ms <= budget_ms for status, ms in results) / span_s, *shares
 
+    earlier = set((client := psutil.Process()).children())
     with grid_of() as grid, contextlib.ExitStack() as stack:
-        others = psutil.Process(), *psutil.Process().children()  # this client, and NATS
+        others = client, *set(client.children()) - earlier  # which is NATS
         with pinned_to(0):
             one = stack.enter_context(serving(EMBED, "--threads", 1))
             urls = [grid.start("a", EMBED).url]
@@ -145,19 +145,15 @@ def revocation(rounds):
     print_table([{"revocations": len(times), "median_ms": median(times), "slowest_ms": max(times)}])
 
 
-SCENARIOS = {each.__name__: each for each in (hop, scale, losses, revocation)}
+SCENARIOS = hop, scale, losses, revocation
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("scenarios", nargs="*", default=list(SCENARIOS), help=", ".join(SCENARIOS))
+    parser = parser_for(__doc__, SCENARIOS)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    print(servers.hardware())
-    gc.freeze()
-    for name in options.scenarios:
-        print(f"\n{name}", flush=True)
-        SCENARIOS[name](options.rounds)
+    for scenario in announced(options.scenarios):
+        scenario(options.rounds)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ about 20 GB each. The servers take turns, and each ratio is the median over the 
 capacity, as in benchmarks.deadlines, and the step on many threads is predicted as in benchmarks.large_model.
 """
 
-import argparse
 from functools import partial
 from statistics import median
 
@@ -15,6 +14,7 @@ import numpy as np
 import uvloop
 
 from benchmarks import deadlines, servers
+from benchmarks.command import parser_for
 from benchmarks.generation import measure, race
 from benchmarks.large_model import print_predictions
 from substrate.cli.output import print_table
@@ -87,7 +87,7 @@ def compare(folder, rounds, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("shapes", nargs="*", default=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=60)

@@ -3,7 +3,6 @@
 python -m benchmarks.large_grid [--members 8 64 256] [--rate 120000] [SCENARIO ...]
 """
 
-import argparse
 import asyncio
 import contextlib
 import gc
@@ -22,7 +21,7 @@ from statistics import median, stdev
 import psutil
 import uvloop
 
-from benchmarks import servers
+from benchmarks.command import announced, parser_for
 from benchmarks.grid import EMBED
 from benchmarks.offers import Pool, arrivals, embedding, offer, post, send
 from substrate.cli.output import print_table
@@ -38,6 +37,7 @@ from tests.support.servers import family_of, until
 
 TOKENS, BUDGET_MS, REGIONS = 16, 100, 12
 OWN_RATE, STRETCH_S = 100, 6  # of the node that is measured
+SETTLE_S = 3  # for news of members to spread
 HOSTED = 32  # members in a process
 OTHERS_EVERY_S = 10  # each of the others has a request so often, since all share this machine
 
@@ -101,7 +101,7 @@ def growth(options):
         return host, has_joined
 
     def holders():
-        time.sleep(3)
+        time.sleep(SETTLE_S)
         return sum(row["state"] == "ready" and "embed" in row["models"] for row in grid.nodes("front").values())
 
     rows, hosts, spawn = [], [], multiprocessing.get_context("spawn")
@@ -122,9 +122,9 @@ def growth(options):
                         psutil.Process(host.pid).suspend()
                 for each in hosts:
                     psutil.Process(each.pid).resume()
-                time.sleep(2)
+                time.sleep(SETTLE_S)
             until(lambda count=count: holders() == count - 1)
-            time.sleep(3)
+            time.sleep(SETTLE_S)
             (idle_ms, idle_messages, _), (busy_ms, messages, failed) = stretch(0), stretch(OWN_RATE)
             rows.append({"members": count, "idle_ms_per_s": idle_ms, "idle_messages_per_s": idle_messages})
             rows[-1] |= {"ms_per_s": busy_ms, "messages_per_s": messages, "failed": failed}
@@ -151,12 +151,12 @@ def measure():
 
     def per_request_ms(entry, *nodes):
         spent, rate = spent_ms(nodes, lambda: uvloop.run(offer([entry.url], 200, STRETCH_S, TOKENS, BUDGET_MS)))
-        return [(ms - idle[node.url]) / rate for node, ms in zip(nodes, spent, strict=True)]
+        return [max(ms - idle[node.url], 0) / rate for node, ms in zip(nodes, spent, strict=True)]
 
     with clickhouse() as store, grid_of(back=[EMBED, "--trace-store", store.url]) as grid:
         back, flags = grid.servers["back"], ("--device", "none", "--trace-store", store.url)
         ones, eights = zip(*([device_ms(grid["back"], texts) for texts in (1, 8)] for _ in range(200)), strict=True)
-        row_ms = (median(eights) - median(ones)) / (7 * TOKENS)
+        row_ms = max(median(eights) - median(ones), 0) / (7 * TOKENS)
         step = max(median(ones) - row_ms * TOKENS, 0.01), row_ms, stdev(map(math.log, ones))
         grid.start_all(front=flags)
         nodes = (front := grid.servers["front"]), back
@@ -211,20 +211,17 @@ def region(options):
     regions(costs, options.rate, one_region(costs, options.rate))
 
 
-SCENARIOS = {each.__name__: each for each in (growth, region)}
+SCENARIOS = growth, region
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__, SCENARIOS)
     parser.add_argument("--members", type=int, nargs="+", default=[8, 64, 256])
     parser.add_argument("--rate", type=int, default=120_000, help="requests a second")
     parser.add_argument("--costs", type=float, nargs=8, help="as an earlier run printed them, in place of measuring")
-    parser.add_argument("scenarios", nargs="*", default=[*SCENARIOS], help=", ".join(SCENARIOS))
     options = parser.parse_args()
-    print(servers.hardware())
-    for name in options.scenarios:
-        print(f"\n{name}: {SCENARIOS[name].__doc__}")
-        SCENARIOS[name](options)
+    for scenario in announced(options.scenarios):
+        scenario(options)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,9 @@ The checkpoint takes 16 GB of disk, and its packed weights 9 GB more. A folder t
 Decoding and a bare read of memory take turns, and the share is the median over the rounds.
 """
 
-import argparse
 import contextlib
 import json
 import math
-import os
 import tempfile
 import threading
 import time
@@ -25,6 +23,7 @@ import uvloop
 from safetensors.numpy import save_file
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 from benchmarks.generation import measure
 from substrate.backends.cpu.ceilings import Ceilings
 from substrate.backends.cpu.profile import profile_program
@@ -35,6 +34,7 @@ from substrate.compiler.lower import Lookup
 from substrate.compiler.plan import packed_bytes
 from substrate.models.architectures import build_network
 from substrate.models.checkpoint import INDEX, Checkpoint
+from substrate.registry.blueprints import builder
 from substrate.registry.blueprints.sources import Source
 from tests.support.shapes import LLAMAS, write_all_but_weights
 
@@ -68,7 +68,7 @@ def write_checkpoint(folder, config):
 
 
 class Watch(threading.Thread):
-    """Follows this process's descendants: the server, and the one in which that compiles and packs."""
+    """Follows this process's descendants: the server's, and among them the one that compiles and packs."""
 
     def __init__(self):
         super().__init__(daemon=True)
@@ -82,7 +82,7 @@ class Watch(threading.Thread):
                 family = psutil.Process().children(recursive=True)
                 resident = sum(each.memory_info().rss for each in family)
                 self.peak_bytes = max(self.peak_bytes, resident)
-                if any(each.ppid() != os.getpid() for each in family):
+                if any(builder.__name__ in each.cmdline() for each in family):
                     self.building_peak_bytes = max(self.building_peak_bytes, resident)
                     self.building_s += time.monotonic() - last
             last = time.monotonic()
@@ -130,7 +130,7 @@ def run(folder, weights, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--folder", type=Path, help="of the checkpoint; by default a temporary one")
     parser.add_argument("--weights", choices=sorted(BITS.keys() - {"fp8"}), default="int8")
     parser.add_argument("--rounds", type=int, default=5)

@@ -5,7 +5,6 @@
 No prompt repeats. The servers take turns of ten requests.
 """
 
-import argparse
 import asyncio
 import re
 import time
@@ -13,6 +12,7 @@ import time
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 from substrate.cli.bench.load import open_session, stream_one
 from substrate.cli.bench.summary import percentile
 
@@ -57,7 +57,7 @@ async def compare(name, ours, peer, requests):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("models", nargs="*", default=[servers.SMALL, servers.MEDIUM])
     parser.add_argument("--requests", type=int, default=300)
     options = parser.parse_args()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import httpx
 
+from benchmarks.servers import check_understood
 from tests.support.servers import KEY
 
 WORDS = "the red pallet of boxes came in on dock three and went to line two by truck".split()  # noqa: SIM905
@@ -131,7 +132,10 @@ async def send(timed):
         if (wait_s := started_s + at_s - time.perf_counter()) > 0:
             await asyncio.sleep(wait_s)
         futures.append(pool.ask(request, started_s + at_s))
-    return [await future for future in futures]
+    replies = [await future for future in futures]
+    for reply in replies:
+        check_understood(reply.status)
+    return replies
 
 
 async def offer(urls, rate, seconds, tokens, budget_ms):

@@ -3,7 +3,6 @@
 python -m benchmarks.perception [--rounds 11] [--seconds 60]
 """
 
-import argparse
 import asyncio
 import gc
 import io
@@ -23,18 +22,19 @@ import uvloop
 from PIL import Image
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 from benchmarks.encoders import figures, race
-from benchmarks.floor import BUDGET_MS, RATE, embed_after
+from benchmarks.floor import RATE, embed_after, punctuality
 from substrate import AsyncClient
-from substrate.cli.bench.summary import percentile
 from substrate.cli.output import print_table
 from substrate.registry.blueprints.sources import Source
 from tests.support.media import saved
-from tests.support.vision import DETR, SAM, TorchDetector, TorchSegmenter, photograph
+from tests.support.vision import DETR, RESNET, SAM, TorchDetector, TorchSegmenter, photograph
 
 BARE = "ONNX Runtime, bare"
 PHOTO = photograph("motorcycle_left.png")
 FILE = saved(PHOTO, "JPEG", quality=92)
+SAM_SIZE = 1024, 1024
 BOX = [110, 70, 690, 450]
 STATISTICS = {"means": np.float32([0.485, 0.456, 0.406]), "deviations": np.float32([0.229, 0.224, 0.225])}
 
@@ -60,7 +60,7 @@ def detection(client):
 
 def segmentation(client):
     (encode, decode), theirs = map(bare, Source(SAM).read().build().files.values()), TorchSegmenter(SAM)
-    given, prompt = pixels((1024, 1024)), {"points": np.float32([BOX]).reshape(1, 2, 2), "labels": np.int32([[2, 3]])}
+    given, prompt = pixels(SAM_SIZE), {"points": np.float32([BOX]).reshape(1, 2, 2), "labels": np.int32([[2, 3]])}
     return {
         BARE: lambda: decode(dict(zip(("fine", "middle", "coarse"), encode(given), strict=True)) | prompt),
         "PyTorch": lambda: theirs.look_at(Image.open(io.BytesIO(FILE))).masks([BOX]),
@@ -88,7 +88,7 @@ def classification(session, path):
 
 
 def export_resnet(path):
-    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    model = transformers.ResNetForImageClassification.from_pretrained(RESNET)
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     torch.onnx.export(model, (torch.zeros(2, 3, 224, 224),), path, input_names=["image"], dynamic_shapes=shapes)
 
@@ -110,11 +110,7 @@ async def embeddings_beside_segmentation(client, session, seconds):
     )
     for caller in callers:
         caller.cancel()
-    answered = [ms for ms in latencies if ms is not None]
-    on_time = 100 * sum(ms <= BUDGET_MS for ms in answered) / len(latencies)
-    row = {"offered": len(latencies), "refused": len(latencies) - len(answered), "on_time_percent": f"{on_time:.2f}"}
-    row |= {f"p{p}_ms": percentile(answered, p) for p in (50, 99)}
-    print_table([row | {"segmentations_a_minute": 60 * segmented / (time.monotonic() - started)}])
+    print_table([punctuality(latencies) | {"segmentations_a_minute": 60 * segmented / (time.monotonic() - started)}])
 
 
 async def compare(server, resnet, rounds, seconds):
@@ -136,7 +132,7 @@ async def compare(server, resnet, rounds, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--seconds", type=int, default=60, help="of the embeddings")
     options = parser.parse_args()

@@ -5,7 +5,6 @@ python -m benchmarks.realtime [--model openai/whisper-base] [--budget-ms 1500,30
 A delay counts from the end of the recording's speech, as the detector finds it, so it includes the pause.
 """
 
-import argparse
 import asyncio
 import contextlib
 import itertools
@@ -19,12 +18,14 @@ import openai
 from websockets.exceptions import InvalidStatus
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 from substrate.cli.output import print_table
-from substrate.tasks.transcribe.turns import Detection
+from substrate.tasks.transcribe.turns import VadSettings
 from tests.support.media import CARDS, READINGS, samples_of
 from tests.support.speakers import encoded, pieces, with_pause
 
-PIECE_S, PAUSE_MS, CHATS = 0.02, Detection().silence_duration_ms, 4
+PIECE_S, PAUSE_MS, CHATS = 0.02, VadSettings().silence_duration_ms, 4
+MOST_SPEAKERS = 100
 RECORDINGS = [path for pair in zip(READINGS, CARDS, strict=True) for path in pair]
 
 
@@ -91,7 +92,7 @@ async def crowd(stock, budget_ms, seconds):
     async with contextlib.AsyncExitStack() as stack:
         speakers = []
         with contextlib.suppress(InvalidStatus):
-            while len(speakers) < 100:
+            while len(speakers) < MOST_SPEAKERS:
                 opening = stock.realtime.connect(model="speech", extra_query={"budget_ms": str(budget_ms)})
                 speakers.append(await stack.enter_async_context(opening))
         talks, tokens, began_s = [monologue(seconds, seed) for seed in range(len(speakers))], 0, time.monotonic()
@@ -118,7 +119,7 @@ async def measure(server, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--model", default="openai/whisper-base")
     parser.add_argument("--budget-ms", default="1500,3000")
     parser.add_argument("--seconds", type=float, default=45)

@@ -4,7 +4,6 @@ restarted. The checkpoints that LeRobot saves for `speed` are kept with the peer
 python -m benchmarks.robots [speed] [chat] [tiny] [smolvla] [--policy smolvla|pi05|act] [--weights int8 bf16]
 """
 
-import argparse
 import asyncio
 import itertools
 import json
@@ -24,12 +23,16 @@ import numpy as np
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import announced, parser_for
 from benchmarks.peers.seeded_policies import DELAY, seeded_request
 from substrate import AsyncClient, BudgetError, Client
+from substrate.cli.bench.summary import percentile
 from substrate.cli.output import print_table
 from tests.support.policies import OBSERVATION, make_smolvla, make_tiny_policy
 
 UP_S, DOWN_S = 25, 8  # each stretch, for a chunk that is shorter than these
+RESTART_S = 15  # that the arm allows for the server's second start
+ARM = Path(__file__).parents[1] / "examples" / "arm.py"
 LEROBOT = ".venv/lerobot/bin/python", "-m", "benchmarks.peers.lerobot_policies"
 
 
@@ -83,8 +86,9 @@ def error_of(actions, expected):
     return 100 * rms(actions - expected) / rms(expected)
 
 
-def speed(policy, rounds, formats):
+def speed(options):
     """One side runs at a time. Errors are against LeRobot in float32, its only type for ACT on a processor."""
+    policy, rounds = options.policy, options.rounds
     folder, is_flow = saved_by_lerobot(policy), policy != "act"
     theirs = {dtype: lerobots_answers(folder, dtype, rounds) for dtype in ["float32", *["bfloat16"] * is_flow]}
     expected = theirs["float32"]
@@ -96,7 +100,7 @@ def speed(policy, rounds, formats):
         for dtype, x in theirs.items()
     }
     fastest_ms = min(row["median_ms"] for row in rows.values())
-    for weights in formats if is_flow else [None]:
+    for weights in options.weights if is_flow else [None]:
         rows[f"Substrate {weights or 'float32'}"] = our_figures(folder, weights, rounds, expected)
     for name, row in rows.items():
         figures = row | {"time_ratio": row["median_ms"] / fastest_ms}
@@ -124,17 +128,17 @@ async def beside_chat(server, count=40):
                 times.append(await timed(budget_ms=3 * alone_ms))
             except BudgetError as error:
                 outcomes[error.code] += 1
-        for chat in chats:
-            chat.cancel()
+        for task in chats:
+            task.cancel()
     row = {"alone_ms": alone_ms, "budget_ms": 3 * alone_ms, "offered": count, "on_time": len(times)}
-    print_table([row | {"median_ms": median(times), "worst_ms": max(times)} | outcomes])
+    print_table([row | {"median_ms": percentile(times, 50), "worst_ms": max(times, default=None)} | outcomes])
 
 
 def outages(folder, rate):
     """The server counts as up from its readiness or its thaw, so the wait for the first chunk counts against it."""
     with tempfile.TemporaryDirectory() as data, servers.substrate({"arm": folder}, data=data) as first:
-        port, seconds = int(first.url.rpartition(":")[2]), 3 * UP_S + 2 * DOWN_S + 15
-        command = [sys.executable, "-u", "examples/arm.py", "--rate", str(rate), "--seconds", str(seconds)]
+        port, seconds = int(first.url.rpartition(":")[2]), 3 * UP_S + 2 * DOWN_S + RESTART_S
+        command = [sys.executable, "-u", ARM, "--rate", str(rate), "--seconds", str(seconds)]
         environment = os.environ | {"SUBSTRATE_BASE_URL": first.url, "SUBSTRATE_API_KEY": servers.KEY}
         with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as arm:
             lines, started, moments = [arm.stdout.readline()], time.monotonic(), [0.0]
@@ -158,28 +162,39 @@ def outages(folder, rate):
     print("fallbacks in the traces:", dict(Counter(each["fallback_reason"] for each in traces if each["fell_back"])))
 
 
+def chat(_):
+    """SmolVLA has a budget of three times its time alone, beside eight chats."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        servers.substrate({"arm": make_smolvla(Path(folder)), "chat": servers.SMALL}) as server,
+    ):
+        uvloop.run(beside_chat(server))
+
+
+def tiny(_):
+    """The arm at 30 Hz, with a tiny policy."""
+    with tempfile.TemporaryDirectory() as folder:
+        outages(make_tiny_policy(Path(folder)), 30)
+
+
+def smolvla(options):
+    """The arm at --rate, with SmolVLA."""
+    with tempfile.TemporaryDirectory() as folder:
+        outages(make_smolvla(Path(folder)), options.rate)
+
+
+SCENARIOS = speed, chat, tiny, smolvla
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["speed", "chat", "tiny", "smolvla"])
+    parser = parser_for(__doc__, SCENARIOS)
     parser.add_argument("--policy", choices=["smolvla", "pi05", "act"], default="smolvla")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--weights", nargs="+", default=["int8"])
     parser.add_argument("--rate", type=float, default=10, help="of the arm with SmolVLA")
     options = parser.parse_args()
-    print(servers.hardware())
-    if "speed" in options.parts:
-        speed(options.policy, options.rounds, options.weights)
-    if options.parts == ["speed"]:
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        large, tiny = make_smolvla(Path(folder, "large")), make_tiny_policy(Path(folder, "tiny"))
-        if "chat" in options.parts:
-            with servers.substrate({"arm": large, "chat": servers.SMALL}) as server:
-                uvloop.run(beside_chat(server))
-        for name, policy, rate in (("tiny", tiny, 30), ("smolvla", large, options.rate)):
-            if name in options.parts:
-                print(f"\n{name} at {rate:g} Hz", flush=True)
-                outages(policy, rate)
+    for scenario in announced(options.scenarios):
+        scenario(options)
 
 
 if __name__ == "__main__":

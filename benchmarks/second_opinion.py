@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.accuracy import llama_logits
+from benchmarks.command import parser_for
 from tests.support.architectures import their_logits
 from tests.support.converted_families import save_converted_families, their_float_model
 from tests.support.programs import random_tokens, reference_logits, relative_error, typical_error
@@ -21,6 +22,7 @@ MOST_ERROR, MOST_MXFP4_ERROR = 0.005, 0.04
 
 
 def main():
+    parser_for(__doc__).parse_args()
     wrong = []
     print("| checkpoint | Substrate from transformers | llama.cpp from Substrate | in nine rows of ten |")
     print("|---|---|---|---|")

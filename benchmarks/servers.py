@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import re
 import socket
 import subprocess
@@ -17,6 +18,9 @@ import psutil
 from substrate.cli.bench.load import Workload
 from substrate.core.folders import cache_folder
 from substrate.core.machine import usable_threads
+from substrate.evaluation.blocks import pack_one
+from substrate.evaluation.traces import MIGRATIONS, add_trace
+from substrate.store.database import open_database
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -70,6 +74,24 @@ def substrate(models, weights="int8", data=None, port=0, speculates=False):
         flags.append("--speculation" if speculates else "--no-speculation")
         with running([sys.executable, "-m", "substrate", "serve", *served, *flags], "/readyz", port) as server:
             yield server
+
+
+def store_traces(data, traces):
+    """Into the data folder of a server that is yet to start."""
+    draw = random.Random(0)
+    with contextlib.closing(open_database(Path(data, "traces.sqlite"), MIGRATIONS)) as database:
+        database.execute("PRAGMA cache_size = -500000")  # in KiB, so that all of it is written once
+        database.execute("BEGIN")
+        for trace in traces:
+            add_trace(database, draw.randbytes(16), trace)
+        while pack_one(database):
+            pass
+        database.execute("COMMIT")
+
+
+def check_understood(status):
+    """A request that the server cannot read must not count as a refusal or a miss."""
+    assert status not in (400, 401, 403, 404), f"the server answered {status} to one of the benchmark's requests"
 
 
 def llama_weights(model, quantisation):

@@ -5,9 +5,7 @@
 Budgets, requests and capacity are those of benchmarks.deadlines.
 """
 
-import argparse
 import asyncio
-import gc
 import json
 import os
 import shutil
@@ -16,6 +14,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import httpx
 import uvloop
@@ -23,6 +22,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from benchmarks import servers
+from benchmarks.command import announced, parser_for
 from benchmarks.deadlines import alone_ms, capacity, measure, row
 from substrate.cli.bench.load import closed_loop
 from substrate.cli.bench.poisson import open_loop
@@ -31,8 +31,11 @@ from substrate.cli.output import print_table
 from substrate.core.progress import silent
 from substrate.models.checkpoint import Checkpoint
 from tests.support.adapters import make_adapter
+from tests.support.programs import cache_with_programs
 
 HEADERS = {"Authorization": f"Bearer {servers.KEY}"}
+ADAPTERS, FRESH_VERSIONS = 100, 5  # each version has four swaps: in, out, in and out
+ROW_S, OFFER_S, PAUSE_S = 30, 3, 1  # of a table's row; of one run of offers in it; and for a server to come to rest
 
 
 async def put(server, name, source, **fields):
@@ -57,13 +60,13 @@ async def adapters(folder, rounds):
 
     with servers.substrate(servers.SMALL) as server:
         before_mb, seconds = resident_mb(server), []
-        for index in range(100):
+        for index in range(ADAPTERS):
             make_adapter(source := folder / "adapter", servers.SMALL, seed=index, rank=16, strength=0.1)
             seconds.append(await put(server, f"a{index}", source, base="chat", pinned=True))
-        each_mb, rates = (resident_mb(server) - before_mb) / 100, {}
+        each_mb, rates = (resident_mb(server) - before_mb) / ADAPTERS, {}
         print(f"an adapter is added in {median(seconds):.2f} s, and takes {each_mb:.1f} MB")
         for turn in range(rounds):
-            own = [f"a{(16 * turn + index) % 100}" for index in range(16)]
+            own = [f"a{(16 * turn + index) % ADAPTERS}" for index in range(16)]
             mixes = [("the base", ["chat"] * 16), ("one adapter", own[:1] * 16), ("16 adapters", own)]
             for label, names in mixes[:: 1 if turn % 2 else -1]:
                 rates.setdefault(label, []).append(await tokens_per_s(names))
@@ -94,7 +97,7 @@ async def swaps(folder, _):
     async def offer(going):
         offers = []
         while going():
-            offers += await open_loop(mix, most / 2, 3)
+            offers += await open_loop(mix, most / 2, OFFER_S)
         return offers
 
     async def stream():
@@ -103,24 +106,24 @@ async def swaps(folder, _):
             await asyncio.sleep(0.5)
 
     async def swap():
-        for index in range(20):
-            seconds["fresh" if index % 4 == 0 else "cached"].append(await put(server, "chat", order[index]))
-            await asyncio.sleep(1)
+        for index, source in enumerate(order):
+            seconds["fresh" if index % 4 == 0 else "cached"].append(await put(server, "chat", source))
+            await asyncio.sleep(PAUSE_S)
 
     async def calm(seconds):
         end = time.monotonic() + seconds
         return await offer(lambda: time.monotonic() < end)
 
-    versions = [retrained(folder / str(number), number) for number in range(1, 6)]
+    versions = [retrained(folder / str(number), number) for number in range(1, FRESH_VERSIONS + 1)]
     order = [source for each in versions for source in (each, servers.SMALL, each, servers.SMALL)]
     seconds, finished = {"fresh": [], "cached": []}, []
     with servers.substrate(servers.SMALL) as server:
         before_mb, (mix, most) = resident_mb(server), await measure(server)
-        phases, swapping = {"before": await calm(30)}, asyncio.create_task(swap())
+        phases, swapping = {"before": await calm(ROW_S)}, asyncio.create_task(swap())
         offers, *_ = await asyncio.gather(offer(lambda: not swapping.done()), stream(), swapping)
-        phases |= {"during": offers, "after": await calm(30)}
+        phases |= {"during": offers, "after": await calm(ROW_S)}
         await put(server, "chat", servers.SMALL)  # which empties the cache of prefixes, as it was at the start
-        await asyncio.sleep(1)
+        await asyncio.sleep(PAUSE_S)
         after_mb = resident_mb(server)
         async with httpx.AsyncClient(base_url=server.url, headers=HEADERS) as http:
             (report,) = (await http.get("/v1/report")).json()["data"]
@@ -135,33 +138,30 @@ async def swaps(folder, _):
 async def upstream(_, rounds):
     """The same offers to llama-server itself, and to a Substrate in front of it."""
     with servers.llama_server(servers.SMALL) as llama, servers.substrate({}) as front:
-        await put(front, "chat", llama.url)
+        await put(front, "chat", llama.url, upstream_key=servers.KEY)
         direct, relayed = llama.workload(24, 8), front.workload(24, 8)
         added = [await alone_ms(relayed) - await alone_ms(direct) for _ in range(rounds)]
         budget_ms, most, rows = 6 * await alone_ms(direct), await capacity(direct), []
         for load in (0.5, 2, 5):
             for name, workload in {"llama-server": direct, "behind Substrate": relayed}.items():
-                rows.append(await row({"load": load, "server": name}, [(workload, budget_ms)], load * most, 30))
-                await asyncio.sleep(3)
+                rows.append(await row({"load": load, "server": name}, [(workload, budget_ms)], load * most, ROW_S))
+                await asyncio.sleep(3 * PAUSE_S)
     print_table(rows)
     print(f"a request alone takes {median(added):.1f} ms longer through Substrate")
 
 
-SCENARIOS = {each.__name__: each for each in (adapters, swaps, upstream)}
+SCENARIOS = adapters, swaps, upstream
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("scenarios", nargs="*", default=list(SCENARIOS), help=", ".join(SCENARIOS))
+    parser = parser_for(__doc__, SCENARIOS)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    print(servers.hardware())
-    gc.freeze()
-    for name in options.scenarios:
+    for scenario in announced(options.scenarios):
         with tempfile.TemporaryDirectory() as folder:
-            os.environ |= {"HF_HOME": constants.HF_HOME, "XDG_CACHE_HOME": f"{folder}/cache"}  # nothing is compiled yet
-            print(f"\n{name}", flush=True)
-            uvloop.run(SCENARIOS[name](Path(folder), options.rounds))
+            cache = cache_with_programs(Path(folder, "cache"))  # so that no run finds the last one's versions built
+            with mock.patch.dict(os.environ, HF_HOME=constants.HF_HOME, XDG_CACHE_HOME=cache):
+                uvloop.run(scenario(Path(folder), options.rounds))
 
 
 if __name__ == "__main__":

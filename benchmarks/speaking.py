@@ -1,6 +1,5 @@
 """Time to the first sound, against Piper's own package; and whether playback stalls while chat fills the processor."""
 
-import argparse
 import contextlib
 import http.client
 import json
@@ -14,6 +13,7 @@ from statistics import median
 import httpx
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 from substrate.models.sources import file_of, pin
 
 VOICE = "rhasspy/piper-voices:en_US-ljspeech-medium"
@@ -117,7 +117,7 @@ def beside_chat(server, connection, budget_ms, seconds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("voice", nargs="?", default=VOICE)
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--budget-ms", type=float, default=1000)

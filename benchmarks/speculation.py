@@ -5,7 +5,6 @@
 The servers take turns at each request. Times are of whole requests, whose prompts are in the cache.
 """
 
-import argparse
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from statistics import median
 import httpx
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 
 PROSE = (Path(__file__).parents[1] / "tests" / "data" / "prose.txt").read_text()
 PASSAGES = [paragraph for paragraph in PROSE.split("\n\n") if len(paragraph) > 400][:3]
@@ -81,7 +81,7 @@ def client_of(model, speculates):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("models", nargs="*", default=[servers.SMALL, servers.MEDIUM])
     parser.add_argument("--draft", default=servers.SMALL, help="for every model but itself")
     parser.add_argument("--rounds", type=int, default=5)

@@ -5,7 +5,6 @@
 Each round asks for every schema both ways, by turns. The time includes compiling the schema.
 """
 
-import argparse
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import httpx
 import jsonschema
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 from tests.support.schemas import CASES, asking, check
 
 
@@ -58,7 +58,7 @@ def compare(http, streams, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("model", nargs="?", default=servers.SMALL)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 20])

@@ -5,9 +5,7 @@
 Requests and capacity are those of benchmarks.deadlines, on SmolLM2-135M.
 """
 
-import argparse
 import asyncio
-import contextlib
 import gc
 import multiprocessing
 import os
@@ -16,26 +14,24 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 
 import httpx
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import announced, parser_for
 from benchmarks.deadlines import measure
 from benchmarks.offers import Pool, arrivals, post
 from substrate.cli.bench.poisson import open_loop
 from substrate.cli.bench.summary import score
 from substrate.cli.output import print_table
 from substrate.core.traces import Trace
-from substrate.evaluation.blocks import pack_one
-from substrate.evaluation.traces import MIGRATIONS, add_trace
-from substrate.store.database import open_database
 from tests.support.admin import bearer, new_key, ok
 
 RESERVED = 0.5
 TIMES = 6  # a budget, over a request's time alone
+LEAD_S, DRAIN_S = 3, 12  # how long a flood runs before the other tenant begins; and the rest after it
 KEYS, TENANTS, TRACES = 10_000, 1000, 1_000_000
 READS = [
     "/v1/report",
@@ -71,7 +67,9 @@ def send_flood(workload, budgets_ms, rate, seconds):
                 replies.append(pool.ask(each))
             return [reply.result().status for reply in replies if reply.done()]  # it hangs up on the rest
 
-    return uvloop.run(run())
+    for status in (statuses := uvloop.run(run())):
+        servers.check_understood(status)
+    return statuses
 
 
 async def flood(seconds):
@@ -88,32 +86,26 @@ async def flood(seconds):
                 kinds.get(label, [budget_ms / 2, 60_000, None]),
                 0.8 * RESERVED * 1000 * TIMES / budget_ms,
             )
-            length_s = 0 if label == "no flood" else seconds + 3
+            length_s = 0 if label == "no flood" else seconds + LEAD_S
             statuses = processes.submit(send_flood, replace(workload, headers=loud), budgets_ms, 10 * most, length_s)
-            await asyncio.sleep(3)
+            await asyncio.sleep(LEAD_S)
             figures = score(
                 await open_loop([(replace(workload, headers=robots), budget_ms)], rate, seconds), 0, seconds
             )
             shown = {name: figures[name] for name in ("offered", "refused", "missed", "on_time_percent")}
-            answered = (await asyncio.wrap_future(statuses)).count(200) / (seconds + 3)
+            answered = (await asyncio.wrap_future(statuses)).count(200) / (seconds + LEAD_S)
             rows.append({"flood": label, "capacity": most, "budget_ms": budget_ms} | shown | {"flood_per_s": answered})
-            await asyncio.sleep(12)
+            await asyncio.sleep(DRAIN_S)
     print_table(rows)
 
 
-def store_traces(data):
+def made_up_traces():
     draw, now = random.Random(0), time.time()
-    with contextlib.closing(open_database(data / "traces.sqlite", MIGRATIONS)) as database:
-        database.execute("PRAGMA cache_size = -500000")
-        database.execute("BEGIN")
-        for left in range(TRACES, 0, -1):
-            outcome, ms = draw.choices(["answered", "refused", "missed"], [90, 9, 1])[0], draw.randrange(50_000) / 100
-            names = {"id": f"req_{draw.randbytes(16).hex()}", "tenant": f"t{draw.randrange(TENANTS)}", "node": "n"}
-            times = {"time": now - 2 * left, "budget_ms": 500, "latency_ms": ms, "on_time": outcome == "answered"}
-            add_trace(database, draw.randbytes(16), Trace(**names, **times, model=f"m{left % 5}", outcome=outcome))
-        while pack_one(database):
-            pass
-        database.execute("COMMIT")
+    for left in range(TRACES, 0, -1):
+        outcome, ms = draw.choices(["answered", "refused", "missed"], [90, 9, 1])[0], draw.randrange(50_000) / 100
+        names = {"id": f"req_{draw.randbytes(16).hex()}", "tenant": f"t{draw.randrange(TENANTS)}", "node": "n"}
+        times = {"time": now - 2 * left, "budget_ms": 500, "latency_ms": ms, "on_time": outcome == "answered"}
+        yield Trace(**names, **times, model=f"m{left % 5}", outcome=outcome)
 
 
 async def scale(_):
@@ -125,7 +117,7 @@ async def scale(_):
 
     models = {"embed": servers.MODELS["embed"]}
     with tempfile.TemporaryDirectory() as data:
-        store_traces(Path(data))
+        servers.store_traces(data, made_up_traces())
         with servers.substrate(models, data=data) as large, servers.substrate(models) as small:
             many, one = admin_of(large), admin_of(small)
             keys, key = [bearer(new_key(many, f"t{n % TENANTS}")) for n in range(KEYS)], bearer(new_key(one, "t"))
@@ -139,21 +131,17 @@ async def scale(_):
     print_table([{"route": path, "slowest_of_5_ms": max(each).total_seconds() * 1000} for path, each in reads.items()])
 
 
-SCENARIOS = {each.__name__: each for each in (flood, scale)}
+SCENARIOS = flood, scale
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("scenarios", nargs="*", default=list(SCENARIOS), help=", ".join(SCENARIOS))
+    parser = parser_for(__doc__, SCENARIOS)
     parser.add_argument("--seconds", type=float, default=60, help="for each flood")
     parser.add_argument("--threads", type=int, default=servers.THREADS, help="of the servers")
     options = parser.parse_args()
     servers.THREADS = options.threads
-    print(servers.hardware())
-    gc.freeze()
-    for name in options.scenarios:
-        print(f"\n{name}", flush=True)
-        uvloop.run(SCENARIOS[name](options.seconds))
+    for scenario in announced(options.scenarios):
+        uvloop.run(scenario(options.seconds))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ ONNX Runtime gets PyTorch's export of transformers' model, with no padding. The 
 of each model, once it has answered its longest text.
 """
 
-import argparse
 from functools import partial
 
 import numpy as np
@@ -14,6 +13,7 @@ import onnxruntime
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 from benchmarks.encoders import figures, race, texts
 from substrate import Client
 from substrate.backends.contract import Span
@@ -39,6 +39,7 @@ def exported(name):
         source, model_class = MODELS[name]
         model = getattr(transformers, model_class).from_pretrained(source, dtype=torch.float32)
         open_axes = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)]
+        path.parent.mkdir(parents=True, exist_ok=True)
         torch.onnx.export(model, (torch.full((2, 200), 1000),), path, input_names=["ids"], dynamic_shapes=open_axes)
     return path
 
@@ -74,7 +75,7 @@ def memory(name):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()

@@ -3,7 +3,6 @@
 python -m benchmarks.trace_store [--traces 450000] [--stored 10000000]
 """
 
-import argparse
 import asyncio
 import random
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
+from benchmarks.command import parser_for
 from substrate.core.traces import Trace
 from substrate.evaluation.blocks import digest
 from substrate.evaluation.evaluation import Evaluation
@@ -107,7 +107,7 @@ async def measure(store, folder, count, stored):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--traces", type=int, default=450_000)
     parser.add_argument("--stored", type=int, default=10_000_000)
     given = parser.parse_args()

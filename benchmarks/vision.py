@@ -5,7 +5,6 @@ python -m benchmarks.vision [--rounds 7] [--seconds 15] [--image-size 480]
 The first run also converts three checkpoints, which takes some minutes.
 """
 
-import argparse
 import asyncio
 import contextlib
 import time
@@ -18,6 +17,7 @@ import onnxruntime
 import uvloop
 
 from benchmarks import servers
+from benchmarks.command import parser_for
 from benchmarks.encoders import figures, race
 from substrate import AsyncClient, SubstrateError
 from substrate.backends.contract import Span
@@ -46,7 +46,9 @@ async def bare(source):
     checkpoint, picture, options = Checkpoint.open(source), Picture(JPEG, "", ""), onnxruntime.SessionOptions()
     processor, options.intra_op_num_threads = read_processor(checkpoint), servers.THREADS
     values = await pixel_values(picture, processor, framing_of(picture, processor))
-    session = onnxruntime.InferenceSession(convert(checkpoint, "image classifier", silent, (224, 224, True)), options)
+    _, height, width = values.shape
+    file = convert(checkpoint, "image classifier", silent, (width, height, True))
+    session = onnxruntime.InferenceSession(file, options)
     return partial(session.run, None, {"pixel_values": values[None]}), values
 
 
@@ -55,7 +57,8 @@ async def vit_in_process(rounds):
     (theirs, values), reader = await bare(VIT), PatchReader(Checkpoint.open(VIT))
 
     def ours():
-        return output_of(device, in_engine.runners[0].program, [Span([0] * 197, features=reader.rows(values))])
+        rows = reader.rows(values)
+        return output_of(device, in_engine.runners[0].program, [Span([0] * len(rows), features=rows)])
 
     with contextlib.closing(CpuDevice(servers.THREADS)) as device:
         times, _ = await race({BARE: theirs, "Substrate's program": ours}, rounds, 5)
@@ -132,9 +135,9 @@ async def through_the_server(server, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=int, default=15, help="of each run of the camera")
+    parser.add_argument("--seconds", type=float, default=15, help="of each run of the camera")
     parser.add_argument("--image-size", type=int, default=480, help="the detector's")
     options = parser.parse_args()
     print(servers.hardware())
