@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from substrate.api.app import make_app
-from substrate.api.peers import origin
-from substrate.core.networks import parse_address, parse_network
+from substrate.core.networks import origin, parse_address, parse_network
 from tests.support import kinds
 from tests.support.adapters import make_adapter
 from tests.support.admin import bearer, cached_tokens, complete, new_key, ok, put, refusal

@@ -18,7 +18,7 @@ from PIL import Image
 from substrate import AsyncClient, Client, RequestError
 from substrate.api.openpi import messages
 from substrate.grid.peers import codec
-from substrate.tasks.act.cameras import Frame
+from substrate.tasks.act.cameras import CameraImage
 from substrate.tasks.media.resources import Lease
 from tests.support.media import saved
 from tests.support.policies import CASE, DATA, OBSERVATION, make_recorded
@@ -264,7 +264,7 @@ async def test_a_wrong_frame_is_told_why_and_leaves_the_socket_open(cell):
 
 
 async def test_observations_that_come_faster_than_they_are_decoded_still_get_actions(policy, monkeypatch):
-    decoding, square = [], Frame.square
+    decoding, square = [], CameraImage.square
 
     def slowly(frame, *arguments):
         if frame.bytes == len(FILES["top"]):
@@ -273,7 +273,7 @@ async def test_observations_that_come_faster_than_they_are_decoded_still_get_act
         return square(frame, *arguments)
 
     async with serving_here(arm=policy) as inside:
-        monkeypatch.setattr(Frame, "square", slowly)
+        monkeypatch.setattr(CameraImage, "square", slowly)
         calls, images = [], IMAGES | {"wrist": {"shape": [1, 1, 3], "data": "AAAA"}}
         for count in (1, 2, 2):
             calls.append(asyncio.create_task(act(inside.http, robot="a", images=images)))

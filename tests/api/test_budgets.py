@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from substrate import AsyncClient
-from substrate.engine.scheduler.costs import Outlook
+from substrate.engine.scheduler.slowdown import Outlook
 from substrate.frontend.engines import _Submission
 from tests.support.admin import bearer, new_key, ok, refusal
 from tests.support.checkpoints import RECITAL

@@ -79,7 +79,7 @@ def test_a_request_that_waited_for_a_frozen_server_is_traced_from_its_arrival(se
 )
 async def test_a_stall_in_the_handshake_counts_once(monkeypatch, waited_ms, came_ms, expected_ms):
     monkeypatch.setattr(connections, "now_ms", lambda: 1000)
-    connection = connections.Connection(web.Server(None), connections._Crowd())
+    connection = connections.Connection(web.Server(None), connections._OpenConnections())
     connection.stamps.waited_ms, connection.stamps.arrived_ms = waited_ms, came_ms
     connection.connection_made(mock.Mock(get_extra_info=lambda *_: None))
     connection.data_received(f"{HEAD}\r\n".encode())

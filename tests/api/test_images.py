@@ -76,7 +76,7 @@ async def test_choices_and_callers_that_outgrow_the_cache_get_the_same_answers(i
 async def test_a_budget_too_short_for_more_means_one_tile_unless_high_was_asked_for(idefics, monkeypatch):
     async with serving_here(see=idefics) as inside:
         monkeypatch.setattr(Rates, "encoder_ms", lambda *_: 100_000)
-        monkeypatch.setattr("substrate.engine.scheduler.costs.Slowdown.learn", lambda *_: None)
+        monkeypatch.setattr("substrate.engine.scheduler.slowdown.Slowdown.learn", lambda *_: None)
         for seed, (budget_ms, tokens) in enumerate([(400_000, LOW_TOKENS), (4_000_000, HIGH_TOKENS)]):
             response = await ask(inside.http, image_part(speckles(seed=seed)), budget_ms=budget_ms)
             assert response.json()["usage"]["prompt_tokens"] == tokens + 2

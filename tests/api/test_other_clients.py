@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from substrate.api.decoding import checked, decode_json
 from substrate.api.open_inference.bodies import Body
-from substrate.api.openai.chat import ChatMessage, with_call_ids
+from substrate.api.openai.messages import ChatMessage, with_call_ids
 from substrate.core.errors import RequestError
 from substrate.core.generation import Message
 from tests.support.admin import ok

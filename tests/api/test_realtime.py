@@ -11,7 +11,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from substrate.api.openai.realtime import socket, speaker, transcriber
-from substrate.api.openai.realtime.partials import Agreement
+from substrate.api.openai.realtime.partials import LocalAgreement
 from substrate.tasks.transcribe import turns
 from tests.support.admin import new_key, ok, put
 from tests.support.destinations import SECRET, Hook
@@ -204,11 +204,11 @@ def test_silence_is_not_kept_and_a_turn_is_cut_at_its_limit(monkeypatch):
 
 
 def test_words_are_sent_once_two_hearings_agree_and_never_again():
-    deltas = Agreement()
+    deltas = LocalAgreement()
     hearings = ["He was.", "He was not an", "He was not in ill", "He is, not an ill disposed", "He was not an ill-"]
     assert [deltas.add(text) for text in hearings] == ["", "He", " was not", "", " an"]
     assert deltas.finish("Well, he was not an ill-disposed man.") == " ill-disposed man."
-    assert [(deltas := Agreement()).add("今天天气"), deltas.add("今天天气很好")] == ["", "今天天"]
+    assert [(deltas := LocalAgreement()).add("今天天气"), deltas.add("今天天气很好")] == ["", "今天天"]
 
 
 @contextlib.asynccontextmanager

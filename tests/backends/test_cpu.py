@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.backends.contract import Feed, SampleRequest, Span
+from substrate.backends.contract import TokenFeed, SampleRequest, Span
 from substrate.backends.cpu.device import CpuDevice
 from substrate.backends.cpu.prediction import HANDOVER_NS, phase_ns
 from substrate.core.generation import Sampling
@@ -68,7 +68,7 @@ async def test_a_repeated_step_gives_the_bits_of_single_steps_in_company_and_whe
 async def repeated(device, program, position=0, pages=1, **how):
     """The tokens of a run that would take 40 steps, if nothing ended it."""
     span = Span([65], position, range(position // 16 + pages), [SampleRequest(0, Sampling(), 0.5)])
-    step = program.prepare_repeated([span], [Feed([i * 0.37 % 1 for i in range(39)], **how)])
+    step = program.prepare_repeated([span], [TokenFeed([i * 0.37 % 1 for i in range(39)], **how)])
     assert await device.run(step)
     return [step.sampled(index)[0].token for index in range(step.steps)]
 
@@ -92,7 +92,7 @@ async def test_a_run_ends_at_logits_that_are_not_finite(tiny, device):
 async def test_a_watched_run_says_when_a_step_is_whole_and_no_other_does(tiny, device):
     program, spans, heard = load_program(tiny), [Span([65], 2000, range(128), [SampleRequest(0, GREEDY)])] * 40, []
     for is_watched in (False, *[True] * 200):
-        step = program.prepare_repeated(spans, [Feed([0] * 15, is_watched=is_watched)] * 40)
+        step = program.prepare_repeated(spans, [TokenFeed([0] * 15, is_watched=is_watched)] * 40)
         step.on_progress = lambda step=step: heard.append((step.is_watched, step.steps))
         await device.run(step)
         if any(steps < 16 for _, steps in heard):
@@ -101,7 +101,7 @@ async def test_a_watched_run_says_when_a_step_is_whole_and_no_other_does(tiny, d
 
 
 async def test_a_run_that_is_stopped_ends_with_a_whole_step(tiny, device):
-    step = load_program(tiny).prepare_repeated([Span([65], 0, [0], [SampleRequest(0, GREEDY)])], [Feed([0] * 9)])
+    step = load_program(tiny).prepare_repeated([Span([65], 0, [0], [SampleRequest(0, GREEDY)])], [TokenFeed([0] * 9)])
     step.stop()
     assert await device.run(step) and step.steps == 1
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from substrate.bridge.routes import SECRET_PREFIX, Route, RouteTerms, declared
-from substrate.bridge.topics import check_template, topic_for
+from substrate.bridge.topics import check_template, fill_topic
 from substrate.core.errors import RequestError
 
 
@@ -85,7 +85,7 @@ def test_a_template_is_refused_or_makes_a_topic_that_mqtt_allows_with_the_levels
         except RequestError as error:
             assert error.param == "topic"
             return
-        topic = topic_for(template, result_with(value))
+        topic = fill_topic(template, result_with(value))
         assert re.fullmatch(r"[^$+#][^+#]*", topic) and topic.isprintable()
         assert topic.count("/") == re.sub(r"{.*?}", "", template).count("/")
 
@@ -95,6 +95,6 @@ def test_a_template_is_refused_or_makes_a_topic_that_mqtt_allows_with_the_levels
 def test_the_longest_topic_fits_mqtt():
     fields = "{metadata.a}" * 16
     check_template(template := fields + "🙂" * (1000 - len(fields)))
-    assert 40_000 < len(topic_for(template, result_with("\U0010ffff" * 10_000)).encode()) <= 65_535
+    assert 40_000 < len(fill_topic(template, result_with("\U0010ffff" * 10_000)).encode()) <= 65_535
     with pytest.raises(RequestError, match="up to 16"):
         check_template(fields + "{model}")

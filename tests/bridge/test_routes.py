@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.bridge.topics import topic_for
+from substrate.bridge.topics import fill_topic
 from tests.support.admin import complete, ok, refusal, rows
 from tests.support.destinations import SECRET, declare, files_with, route_when
 from tests.support.servers import KEY, run_command, until
@@ -85,7 +85,7 @@ def test_the_commands_add_list_and_remove_and_removing_erases_the_backlog(site, 
 @given(st.text(max_size=200), st.one_of(st.none(), st.integers(), st.lists(st.text("+/#", max_size=3), max_size=3)))
 def test_a_callers_text_is_one_level_of_a_topic_and_can_be_read_back(text, other):
     facts = {"tenant": text, "model": None, "kind": "act", "outcome": "missed", "metadata": {"a": text, "b": other}}
-    topic = topic_for("{tenant}/{metadata.a}/{metadata.b}/{model}/{outcome}", json.dumps({"data": facts}).encode())
+    topic = fill_topic("{tenant}/{metadata.a}/{metadata.b}/{model}/{outcome}", json.dumps({"data": facts}).encode())
     assert topic.isprintable() and not {*topic} & {*"+#$"}
     tenant, a, b, *rest = map(unquote, topic.split("/"))
     assert (tenant, a, rest) == (text or "_", text or "_", ["_", "missed"])

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from substrate.backends.contract import Feed, SampleRequest, Span
+from substrate.backends.contract import TokenFeed, SampleRequest, Span
 from substrate.core.generation import Sampling
 from tests.support.programs import log_softmax, visible
 
@@ -55,7 +55,7 @@ class RandomSteps:
         spans = [self._span(1, pages, 0) for _ in range(self.random.choice([1, 1, 2, 5]))]
         spans = [replace(span, features=None, requests=[self._request(0)]) for span in spans]
         feeds = [
-            Feed(self.noise.random(20).tolist(), range(self.random.choice([0, 9])), span.tokens * 3, match)
+            TokenFeed(self.noise.random(20).tolist(), range(self.random.choice([0, 9])), span.tokens * 3, match)
             for span in spans
             for match in [self.random.choice([0, 2, 3, 30])]
         ]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from substrate.backends.contract import Feed, SampleRequest, Span
+from substrate.backends.contract import TokenFeed, SampleRequest, Span
 from substrate.backends.cuda import resident
 from substrate.compiler.cuda.formats import code_of, row_bytes
 from substrate.compiler.lower import Matrix
@@ -135,7 +135,7 @@ async def test_repeats_sample_what_single_steps_do(tiny, device):
         ]
 
     async def repeated(spans, **first):
-        feeds = [Feed(uniforms[0][1:6], **first), Feed(uniforms[1][1:])]
+        feeds = [TokenFeed(uniforms[0][1:6], **first), TokenFeed(uniforms[1][1:])]
         await device.run(step := program.prepare_repeated(spans, feeds))
         return [[each.token for each in step.sampled(index)] for index in range(step.steps)]
 

@@ -103,7 +103,7 @@ async def test_a_limit_on_thinking_is_exact_while_the_head_drafts_past_it(hybrid
     (folder / "tokenizer.json").write_text(described)
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}<think>")
     letter = Tokenizer.from_str(described).decode([0])
-    monkeypatch.setattr(drafter, "_SURE_QUOTE", 2)  # or prompt lookup would take over
+    monkeypatch.setattr(drafter, "_SURE_LOOKUP", 2)  # or prompt lookup would take over
     body = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "logit_bias": {0: 100}}
     async with serving_here(tiny=Listing(str(folder), weights="bf16")) as inside:
         decoder, steps = inside.model().decoder, []

@@ -67,7 +67,7 @@ def test_a_large_value_is_written_and_read_in_many_pieces(value):
 
 
 def test_what_is_in_shared_memory_already_is_not_copied():
-    (spool := pieces.Spool(0)).write(data := os.urandom(2**20))
+    (spool := pieces.SpillBuffer(0)).write(data := os.urandom(2**20))
     written = turns.at_once(pieces.write([spool.content()[5:], np.arange(6.0).reshape(2, 3)]))
     assert len(written.files[0].content) < 200
     view, array = turns.at_once(pieces.read(written))
@@ -84,7 +84,7 @@ def test_the_janitor_outlives_a_failed_chore_and_frees_what_was_viewed_from_a_cy
             catch_up()
 
     pieces.start_janitor()(lambda: 1 / 0)
-    (spool := pieces.Spool(0)).write(b"x" * 100_000)
+    (spool := pieces.SpillBuffer(0)).write(b"x" * 100_000)
     inode = (file := Path(f"/proc/self/fd/{spool.parcel().content}")).stat().st_ino
     cycle = [spool.content(), Slow()]
     cycle.append(cycle)

@@ -10,8 +10,8 @@ from huggingface_hub import hf_hub_download
 
 from substrate.core.generation import Conversation, Message
 from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.generate.detokenizer import Detokenizer
 from substrate.tasks.generate.prompts import PromptReader
-from substrate.tasks.generate.transcript import Transcript
 from substrate.tasks.tokenizer import Escaper, encode_up_to, open_tokenizer
 from tests.real.conftest import MODELS
 from tests.support.conversations import PLACES, conversation, tokens_by_transformers, tokens_of
@@ -83,7 +83,7 @@ def test_a_stream_spells_what_transformers_decodes(model):
     word = reference.encode("a", add_special_tokens=False)
     spelling = reader.vocabulary.spelling(max(len(reference), *reference.added_tokens_decoder) + 1)
     for tokens in [*(reference.encode(x, add_special_tokens=False) for x in texts), *([x, *word, x] for x in added)]:
-        transcript = Transcript(())
+        transcript = Detokenizer(())
         pieces = (spelling.output(token, first=not index) for index, token in enumerate(tokens))
         said = "".join(transcript.add(piece, None, last=False)[0] for piece in pieces)
         assert said == reference.decode(tokens, skip_special_tokens=True)

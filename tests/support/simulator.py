@@ -160,7 +160,7 @@ class Simulator(SimulatedEngine):
         self.best_effort_ms += ran_ms * share
         for job, rows in plan.turns.items():
             self.spent_ms[job.share] += ran_ms * rows / plan.work[1]
-        assert has_ended or self.scheduler.tick(self.now_ms)
+        assert has_ended or self.scheduler.should_pause(self.now_ms)
         self.pauses += not has_ended
 
     def can_pause(self, plan):

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageCms, ImageFile
 from substrate.core.errors import RequestError
 from substrate.core.requests import Image as Given
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.act.cameras import Frame
+from substrate.tasks.act.cameras import CameraImage
 from substrate.tasks.act.processing import Units
 from substrate.tasks.media.colours import with_code_points
 from substrate.tasks.media.pictures import Picture
@@ -128,7 +128,7 @@ def test_a_picture_of_any_shape_gives_the_tiles_that_were_spelled_and_a_whole_sq
     tiles = tiling.cut(image, grid := tiling.grid(image.size, split))
     assert len(tiles) * tiling.rows == tiling.spell(grid).count(MARK)
     assert all(tile.size == tiling.bytes_of(len(tiling.places)) and tile.min() == 255 for tile in tiles)
-    square = Frame("top", Given(saved(image, "BMP"))).square(30, Units())
+    square = CameraImage("top", Given(saved(image, "BMP"))).square(30, Units())
     assert square[-1, -1].tolist() == [1, 1, 1] and np.isin(square, (-1, 1)).all()
 
 

@@ -44,7 +44,7 @@ def test_each_token_is_placed_in_the_callers_own_text(bert, seed):
     pieces = "a", "é", "🙂", " ", "<s>", "</s>", "<", BREAK, "^", "`"
     text = "".join(np.random.default_rng(seed).choice(pieces, 10 + 40 * seed))
     request, reader = EmbedRequest("", (text,), truncate_to=2**31), reader_of(bert)
-    (span,), places = reader.read(request), reader.places(request, text)
+    (span,), places = reader.read(request), reader.offsets(request, text)
     expected = [(at, at + 1) for at, character in enumerate(text) for _ in character.encode()]
     assert places == [(0, 0), *expected[: len(span.tokens) - 2], (0, 0)]
 

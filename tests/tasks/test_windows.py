@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from substrate.core.errors import RequestError
 from substrate.core.transcription import TranscribeRequest
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.transcribe.job import Forecast
+from substrate.tasks.transcribe.job import WorkForecast
 from substrate.tasks.transcribe.languages import LanguageChoice, code_of
 from substrate.tasks.transcribe.layout import Cut
 from substrate.tasks.transcribe.settings import SpeechReader
@@ -207,7 +207,7 @@ def test_the_language_changes_on_good_evidence_only():
 
 
 def test_the_forecast_settles_above_most_recordings():
-    forecast, counts = Forecast(3000), [40, 90, 60, 120, 80, 100, 70, 110, 50, 130] * 30
+    forecast, counts = WorkForecast(3000), [40, 90, 60, 120, 80, 100, 70, 110, 50, 130] * 30
     covered = []
     for tokens in counts:
         covered.append(tokens <= forecast.tokens(1000))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from substrate.accounts.audit import Audit, prune_denials
+from substrate.accounts.audit import Audit, Entry, prune_denials
 from substrate.accounts.contents import Contents
 from substrate.accounts.limits import Allowance
 from substrate.accounts.meter import Meter
@@ -31,7 +31,7 @@ class Accounts:
         self.stores = meter.store, contents.store
         self.on_use: Callable[[str, int, int], None] = lambda *_: None  # hears what a key takes of its rate limits
         self.allowances = defaultdict[str, Allowance](lambda: Allowance(meter.spent, self._note_use))  # by key
-        self._stirred = asyncio.Event()
+        self._has_news = asyncio.Event()
 
     def ship_usage(self, shipper: Shipper) -> None:
         self.usage = UsageStore(shipper.clickhouse, self.meter)
@@ -44,9 +44,13 @@ class Accounts:
     def _note_use(self, id: str, requests: int, tokens: int) -> None:
         self.on_use(id, requests, tokens)
 
-    def stir(self) -> None:
+    def note_denial(self, entry: Entry) -> None:
+        self.audit.add_denial(entry)
+        self.store_soon()
+
+    def store_soon(self) -> None:
         """There may be something to store. The task sleeps until then, so that an idle server does."""
-        self._stirred.set()
+        self._has_news.set()
 
     async def flush(self) -> None:
         """What a failing disk does not take goes on waiting."""
@@ -56,13 +60,13 @@ class Accounts:
     async def keep_storing(self, closing: asyncio.Event) -> None:
         is_last = False
         while not is_last:
-            await self._stirred.wait()
+            await self._has_news.wait()
             await asyncio.sleep(_FLUSH_S)
-            self._stirred.clear()
+            self._has_news.clear()
             is_last = closing.is_set()
             await self.flush()
             if self.meter.unstored or self.audit.unstored_denials:
-                self.stir()
+                self.store_soon()
 
 
 @contextlib.asynccontextmanager
@@ -81,7 +85,7 @@ async def open_accounts(
             yield accounts
         finally:
             closing.set()
-            accounts.stir()
+            accounts.store_soon()
             await task
             if accounts.meter.unstored:
                 log.error("the usage of %d requests could not be stored", store.pending[Meter.name].waiting)

@@ -21,7 +21,7 @@ GROUPS = ("tenant", "model", "key", "node")
 FIGURES = ("requests", "input_tokens", "output_tokens", "cached_tokens", "cost")
 MAX_ROWS = 200_000
 
-Span = Literal["hour", "day", "month"]
+Interval = Literal["hour", "day", "month"]
 _Place = tuple[str, str, int, str, str, str]  # tenant, model, hour, key, node and run
 _Figures = tuple[int, ...]
 _Row = tuple[_Place, _Figures]
@@ -71,7 +71,12 @@ class Meter:
             self.spent_in_run[period, key.id] += cost
 
     async def read(
-        self, only: Mapping[str, str], since: float | None, until: float | None, by: Sequence[str], span: Span | None
+        self,
+        only: Mapping[str, str],
+        since: float | None,
+        until: float | None,
+        by: Sequence[str],
+        span: Interval | None,
     ) -> list[dict[str, Any]]:
         """An hour counts whole if any of it lies between `since` and `until`."""
         values = {**only, "since": since and since - _HOUR_S, "until": until}
@@ -109,7 +114,7 @@ class Meter:
             self._spent[period, key] += cost
 
 
-def grouped_by(by: Sequence[str], span: Span | None) -> list[str]:
+def grouped_by(by: Sequence[str], span: Interval | None) -> list[str]:
     return [name for name in GROUPS if name in by] + ["period"] * bool(span)
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from substrate.core.budget import MAX_BUDGET_MS
-from substrate.core.clock import parse_typed_time
+from substrate.core.clock import YEAR_3000, parse_typed_time
 from substrate.core.errors import RequestError
 from substrate.core.requests import Usage
 from substrate.core.traces import MAX_NAME_LENGTH
@@ -21,7 +21,6 @@ Period = Literal["total", "month", "day"]
 
 MAX_RESERVED = 0.9  # of all tenants together, so that one without a reservation can still be promised something
 _UNITS_S = {"minute": 60, "hour": 3600, "day": 86_400, "week": 7 * 86_400, "month": 30 * 86_400, "year": 365 * 86_400}
-_YEAR_3000 = 32_503_680_000
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 Names = Annotated[tuple[Name, ...], Meta(max_length=1000)]
@@ -102,6 +101,6 @@ def parse_expiry(value: str | float) -> float | None:
         seconds = time.time() + int(length[1]) * _UNITS_S.get(length[2], _UNITS_S["year"])
     else:
         seconds = parse_typed_time(value, ahead=True) + 86_399 * bool(re.fullmatch(r"\d{4}-\d\d-\d\d", text))
-    if seconds >= _YEAR_3000:
+    if seconds >= YEAR_3000:
         raise ValueError("that is after the year 2999; for a key that does not expire, give never")
     return seconds

@@ -8,7 +8,17 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from substrate.accounts.meter import FIGURES, GROUPS, MAX_ROWS, Meter, Span, checked, grouped_by, periods_of, this_hour
+from substrate.accounts.meter import (
+    FIGURES,
+    GROUPS,
+    MAX_ROWS,
+    Interval,
+    Meter,
+    checked,
+    grouped_by,
+    periods_of,
+    this_hour,
+)
 from substrate.store.clickhouse import ClickHouse, text
 from substrate.store.database import read_sql
 from substrate.store.sharing import forget_unsent, join_stream, oldest_unsent
@@ -47,7 +57,12 @@ class UsageStore:
         return None
 
     async def read(
-        self, only: Mapping[str, str], since: float | None, until: float | None, by: Sequence[str], span: Span | None
+        self,
+        only: Mapping[str, str],
+        since: float | None,
+        until: float | None,
+        by: Sequence[str],
+        span: Interval | None,
     ) -> list[dict[str, Any]]:
         tests = [f"{name} = {text(only[name])}" for name in GROUPS if name in only]
         tests += [] if since is None else [f"hour > {_seconds(math.floor(since) - 3600)}"]

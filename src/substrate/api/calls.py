@@ -78,11 +78,17 @@ async def read_request(
     return await in_worker(read, sent, form, defaults, context, only_if=heavy)
 
 
-async def spell_reply(call: Call[Any], weight: float, spell: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+async def encode_reply(call: Call[Any], weight: float, encode: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """The event loop spells a reply of a `weight` up to 1. No promise covers a worker's start, or a wait for one."""
     if call.budget.budget_ms and 1 < weight <= _MODERATE:
-        return await in_background(spell, *arguments)
-    return await in_worker(spell, *arguments, only_if=weight > 1)
+        return await in_background(encode, *arguments)
+    return await in_worker(encode, *arguments, only_if=weight > 1)
+
+
+def inherited_headers(handshake: Call[Any], *others: str) -> dict[str, str]:
+    """The headers of a WebSocket's handshake that apply to each request on it: its key, metadata and budget."""
+    names = "authorization", "x-api-key", METADATA_HEADER, "substrate-budget-ms", *others
+    return {name: handshake.headers[name] for name in names if name in handshake.headers}
 
 
 def attach(call: Call[Any], given: dict[str, Any] | str | bytes | None) -> None:

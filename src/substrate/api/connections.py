@@ -32,16 +32,16 @@ _SILENT.disabled = True
 
 
 @dataclass
-class _Crowd:
+class _OpenConnections:
     """To make room, the oldest that has never shown a key goes, or else the one that has been idle for longest."""
 
     count: int = 0
-    strangers: dict["Connection", None] = field(default_factory=dict)
+    unauthenticated: dict["Connection", None] = field(default_factory=dict)
     idle: dict["Connection", None] = field(default_factory=dict)
 
 
 class Connection(web.RequestHandler):
-    def __init__(self, server: web.Server, crowd: _Crowd) -> None:
+    def __init__(self, server: web.Server, pool: _OpenConnections) -> None:
         loop = asyncio.get_running_loop()
         super().__init__(
             server, loop=loop, keepalive_timeout=IDLE_S, read_bufsize=_READ_BYTES, access_log=_SILENT, logger=_SILENT
@@ -50,19 +50,19 @@ class Connection(web.RequestHandler):
         self._arrivals_ms: deque[float] = deque()  # of the requests whose heads are whole, until they begin
         self._head_ms: float | None = None  # the arrival of one whose head is not, or of a WebSocket's next frame
         self._last_body: StreamReader | None = None
-        self.peer, self._crowd, self._received, self._resting = Peer(), crowd, 0, False
+        self.peer, self._pool, self._received, self._resting = Peer(), pool, 0, False
         self._timer: asyncio.TimerHandle | None = None
         self._counted: asyncio.Transport | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._made_ms, self._handshake_waited_ms = now_ms(), self.stamps.waited_ms
-        self.peer, self._counted, crowd = _peer_of(transport), transport, self._crowd
-        crowd.count += 1
-        spare = next(iter(crowd.strangers or crowd.idle), self)
-        crowd.strangers[self] = None
+        self.peer, self._counted, pool = _peer_of(transport), transport, self._pool
+        pool.count += 1
+        spare = next(iter(pool.unauthenticated or pool.idle), self)
+        pool.unauthenticated[self] = None
         self._after_patience(self._drop)
-        if crowd.count > MAX_CONNECTIONS:
+        if pool.count > MAX_CONNECTIONS:
             spare._drop()
 
     def connection_lost(self, error: BaseException | None) -> None:
@@ -101,17 +101,20 @@ class Connection(web.RequestHandler):
         arrived_ms, self._head_ms = self._head_ms or self.stamps.arrived_ms, None
         return arrived_ms
 
-    def vouch(self) -> None:
-        """That request has a good key."""
-        self._crowd.strangers.pop(self, None)
-        self._crowd.idle.pop(self, None)
+    def note_authenticated(self) -> None:
+        """The current request has a valid key, so this connection is not closed to make room for another."""
+        self._unlist()
+
+    def _unlist(self) -> None:
+        self._pool.unauthenticated.pop(self, None)
+        self._pool.idle.pop(self, None)
 
     async def finish_response(self, *arguments: Any) -> Any:
         result = await super().finish_response(*arguments)
         self._resting = True
         self._stop_timer()
-        if self._counted and self not in self._crowd.strangers:
-            self._crowd.idle[self] = None
+        if self._counted and self not in self._pool.unauthenticated:
+            self._pool.idle[self] = None
         return result
 
     def _watch(self, body: StreamReader, received: int) -> None:
@@ -139,8 +142,8 @@ class Connection(web.RequestHandler):
 
     def _leave(self) -> None:
         self._stop_timer()
-        self.vouch()
-        self._crowd.count -= self._counted is not None
+        self._unlist()
+        self._pool.count -= self._counted is not None
         self._counted = None
 
 
@@ -148,7 +151,7 @@ class Connection(web.RequestHandler):
 async def serving_http(
     app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None = None, shutdown_s: float = 2
 ) -> AsyncIterator[None]:
-    runner, crowd = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=shutdown_s), _Crowd()
+    runner, pool = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=shutdown_s), _OpenConnections()
     await runner.setup()
     try:
         server = runner.server
@@ -158,7 +161,7 @@ async def serving_http(
         buffer = memoryview(bytearray(_READ_BYTES))
 
         def connect() -> asyncio.BaseProtocol:
-            stamps = (connection := Connection(server, crowd)).stamps
+            stamps = (connection := Connection(server, pool)).stamps
             return StampedTls(connection, stamps, tls, PATIENCE_S) if tls else StampedPlain(connection, stamps, buffer)
 
         accepting = await asyncio.get_running_loop().create_server(connect, sock=listener, backlog=socket.SOMAXCONN)

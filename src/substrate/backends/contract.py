@@ -70,7 +70,7 @@ class SampledToken:
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
+class TokenFeed:
     """Lets a span of one row and one sample request go on without Python, each sampled token becoming its next row."""
 
     uniforms: Sequence[float]  # the random number of each further step
@@ -148,7 +148,7 @@ class Program(Loadable, Protocol):
 
     def prepare(self, spans: Sequence[Span]) -> Step: ...
 
-    def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> RepeatedStep:
+    def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[TokenFeed]) -> RepeatedStep:
         """Only if it `can_repeat`. Each span has its feed."""
 
     def discard(self, page: int) -> None:

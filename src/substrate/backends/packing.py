@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from substrate.backends.contract import Feed, Recurrence, SampledToken, SampleRequest, Span
+from substrate.backends.contract import TokenFeed, Recurrence, SampledToken, SampleRequest, Span
 from substrate.compiler import layout
 from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.limits import Limits
@@ -86,7 +86,7 @@ def pack_step(
     return block
 
 
-def repeats_of(spans: Sequence[Span], feeds: Sequence[Feed]) -> int:
+def repeats_of(spans: Sequence[Span], feeds: Sequence[TokenFeed]) -> int:
     """How many further steps all of the feeds allow."""
     if len(feeds) != len(spans) or any(len(span.tokens) != 1 or len(span.requests) != 1 for span in spans):
         raise ValueError("a repeated step has one row, one sample request and one feed for each span")

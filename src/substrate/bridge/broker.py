@@ -17,9 +17,9 @@ from paho.mqtt.reasoncodes import ReasonCode
 from yarl import URL
 
 from substrate.bridge.destination import CONNECT_S, REPLY_S, DeliveryError, why_unreached
-from substrate.bridge.outbox import Parcel
+from substrate.bridge.outbox import Delivery
 from substrate.bridge.routes import Route
-from substrate.bridge.topics import topic_for
+from substrate.bridge.topics import fill_topic
 
 _OTHER_VERSION = 132
 
@@ -29,10 +29,10 @@ class Broker:
         self._route, self._thread = route, ThreadPoolExecutor(1, "mqtt")  # its own, which a dead host may hold up
         self._connection: _Connection | None = None
 
-    async def send(self, parcel: Parcel) -> None:
+    async def send(self, delivery: Delivery) -> None:
         if not self._connection or self._connection.has_ended:
             self._connection = _Connection(self._route, self._thread)
-        await self._connection.publish(topic_for(self._route.topic or "", parcel.body), parcel.body)
+        await self._connection.publish(fill_topic(self._route.topic or "", delivery.body), delivery.body)
 
     async def close(self) -> None:
         if self._connection:
@@ -67,7 +67,9 @@ class _Connection:
                         return
         except TimeoutError:
             self.end("the broker does not answer")
-        raise DeliveryError(refusal or self._reason, ("unclear" if self.has_ended else "result") if was_sent else "way")
+        raise DeliveryError(
+            refusal or self._reason, ("unclear" if self.has_ended else "result") if was_sent else "connection"
+        )
 
     def end(self, reason: str) -> None:
         if not self.has_ended:

@@ -6,7 +6,7 @@ import time
 
 from substrate.bridge.broker import Broker
 from substrate.bridge.destination import Blame, DeliveryError, Destination
-from substrate.bridge.outbox import Outbox, Parcel
+from substrate.bridge.outbox import Delivery, Outbox
 from substrate.bridge.routes import Route
 from substrate.bridge.webhook import Webhook
 from substrate.core.backlogs import Backlog
@@ -15,13 +15,13 @@ from substrate.core.faults import log, log_fault, without_frames
 
 _AT_ONCE = 8
 _FIRST_PAUSE_S, _MAX_RETRY_AFTER_S = 0.25, 300.0
-_MAX_PAUSE_S: dict[Blame, float] = {"way": 10.0, "unclear": 1.0, "result": 0.05}
+_MAX_PAUSE_S: dict[Blame, float] = {"connection": 10.0, "unclear": 1.0, "result": 0.05}
 _FULL_S = 60.0  # for so long after a result was dropped, the outbox is shown as full, and the log does not repeat it
 
 
 class Courier:
     def __init__(self, route: Route, outbox: Outbox) -> None:
-        self.route, self._outbox, self._stirred = route, outbox, asyncio.Event()
+        self.route, self._outbox, self._has_news = route, outbox, asyncio.Event()
         self.held = 0  # results that wait in memory for room on the disk
         self._error: str | None = None
         self._failures = self._unstored = 0
@@ -35,7 +35,7 @@ class Courier:
         return Backlog(tally.backlog + self.held, tally.bytes, tally.oldest, *counts, is_full, error)
 
     def note_added(self) -> None:
-        self._stirred.set()
+        self._has_news.set()
 
     def note_dropped(self, reason: str, was_counted: bool) -> None:
         """`was_counted` by the outbox itself."""
@@ -68,25 +68,29 @@ class Courier:
 
     async def _deliver_some(self, destination: Destination, count: int) -> list[DeliveryError]:
         try:
-            parcels = await self._due(count)
-            errors = await asyncio.gather(*(_try(destination, parcel) for parcel in parcels))
-            delivered = [parcel for parcel, error in zip(parcels, errors, strict=True) if not error]
-            refused = [parcel for parcel, error in zip(parcels, errors, strict=True) if error and error.blame != "way"]
+            deliveries = await self._due(count)
+            errors = await asyncio.gather(*(_try(destination, delivery) for delivery in deliveries))
+            delivered = [delivery for delivery, error in zip(deliveries, errors, strict=True) if not error]
+            refused = [
+                delivery
+                for delivery, error in zip(deliveries, errors, strict=True)
+                if error and error.blame != "connection"
+            ]
             if delivered or refused:
                 await self._outbox.settle(self.route, delivered, refused)
         except UnavailableError as error:
-            return [DeliveryError(error.message, "way")]
+            return [DeliveryError(error.message, "connection")]
         return list(filter(None, errors))
 
-    async def _due(self, count: int) -> list[Parcel]:
+    async def _due(self, count: int) -> list[Delivery]:
         while True:
-            self._stirred.clear()
-            parcels, wait_s = await self._outbox.next(self.route, count)
-            if parcels:
-                return parcels
+            self._has_news.clear()
+            deliveries, wait_s = await self._outbox.next(self.route, count)
+            if deliveries:
+                return deliveries
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(wait_s):
-                    await self._stirred.wait()
+                    await self._has_news.wait()
 
     def _note(self, errors: list[DeliveryError]) -> None:
         self._failures += len(errors)
@@ -99,9 +103,9 @@ class Courier:
             self._error = None
 
 
-async def _try(destination: Destination, parcel: Parcel) -> DeliveryError | None:
+async def _try(destination: Destination, delivery: Delivery) -> DeliveryError | None:
     try:
-        await destination.send(parcel)
+        await destination.send(delivery)
     except DeliveryError as error:
         return without_frames(error)
     except Exception as fault:

@@ -5,14 +5,14 @@ import socket
 import ssl
 from typing import Literal, Protocol
 
-from substrate.bridge.outbox import Parcel
+from substrate.bridge.outbox import Delivery
 
 CONNECT_S = 5.0
 REPLY_S = 30.0
 
 
 # Whose fault a failure is: the destination was not reached; it failed, maybe on this result; it refused this result.
-Blame = Literal["way", "unclear", "result"]
+Blame = Literal["connection", "unclear", "result"]
 
 
 class DeliveryError(Exception):
@@ -38,7 +38,7 @@ def why_unreached(host: str | None, port: int | None, error: OSError) -> str:
 
 
 class Destination(Protocol):
-    async def send(self, parcel: Parcel) -> None:
+    async def send(self, delivery: Delivery) -> None:
         """Returns once the destination has said that it has it. Several may run at once."""
 
     async def close(self) -> None: ...

@@ -18,7 +18,7 @@ _TALLIES = """SELECT *, (SELECT time FROM results WHERE route = tallies.route OR
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class Delivery:
     number: int
     id: str
     body: bytes
@@ -67,20 +67,20 @@ class Outbox:
 
         return self.store.submit(write)
 
-    async def next(self, route: Route, count: int) -> tuple[list[Parcel], float | None]:
+    async def next(self, route: Route, count: int) -> tuple[list[Delivery], float | None]:
         """Those that are due, the oldest first; or else the seconds until one is."""
 
-        def read(database: sqlite3.Connection) -> tuple[list[Parcel], float | None]:
+        def read(database: sqlite3.Connection) -> tuple[list[Delivery], float | None]:
             query = "SELECT number, due - ? FROM turns WHERE route = ? ORDER BY due, number LIMIT ?"
             waits = dict(database.execute(query, (time.time(), route.id, count)).fetchall())
             due = [number for number, wait_s in waits.items() if not 0 < wait_s <= MAX_DELAY_S]  # or the clock was set
             query = "SELECT number, id, body FROM results WHERE number = ?"
-            parcels = [Parcel(*row) for number in due for row in database.execute(query, (number,))]
-            return parcels, min(waits.values(), default=None)
+            deliveries = [Delivery(*row) for number in due for row in database.execute(query, (number,))]
+            return deliveries, min(waits.values(), default=None)
 
         return await self.store.read(read)
 
-    async def settle(self, route: Route, delivered: Sequence[Parcel], refused: Sequence[Parcel]) -> None:
+    async def settle(self, route: Route, delivered: Sequence[Delivery], refused: Sequence[Delivery]) -> None:
         """One that is refused steps aside for a while, in case the fault is its own."""
 
         def write(database: sqlite3.Connection) -> None:

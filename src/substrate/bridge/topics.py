@@ -38,7 +38,7 @@ def check_template(template: str | None) -> None:
         raise RequestError(message, param="topic")
 
 
-def topic_for(template: str, body: bytes) -> str:
+def fill_topic(template: str, body: bytes) -> str:
     def value(field: re.Match[str]) -> str:
         name, _, key = field[1].partition(".")
         return _level(facts.metadata.get(key) if key else getattr(facts, name))

@@ -9,7 +9,7 @@ import aiohttp
 from yarl import URL
 
 from substrate.bridge.destination import CONNECT_S, REPLY_S, Blame, DeliveryError, why_unreached
-from substrate.bridge.outbox import Parcel
+from substrate.bridge.outbox import Delivery
 from substrate.bridge.routes import SECRET_PREFIX, Route
 
 _OF_THE_ROUTE = 401, 403, 404, 405, 408, 410, 429
@@ -23,19 +23,21 @@ class Webhook:
         timeout = aiohttp.ClientTimeout(total=REPLY_S, connect=CONNECT_S)
         self._session = aiohttp.ClientSession(headers=headers, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar())
 
-    async def send(self, parcel: Parcel) -> None:
+    async def send(self, delivery: Delivery) -> None:
         try:
             # A redirect would take results to a place that no admin has declared.
-            posting = self._session.post(self._url, data=parcel.body, headers=self._head(parcel), allow_redirects=False)
+            posting = self._session.post(
+                self._url, data=delivery.body, headers=self._head(delivery), allow_redirects=False
+            )
             async with posting as reply:
                 status, wait = reply.status, reply.headers.get("Retry-After", "")
         except aiohttp.ClientConnectorCertificateError as error:
             untrusted = cast(OSError, error.certificate_error)
-            raise DeliveryError(why_unreached(error.host, error.port, untrusted), "way") from None
+            raise DeliveryError(why_unreached(error.host, error.port, untrusted), "connection") from None
         except aiohttp.ClientConnectorError as error:
-            raise DeliveryError(why_unreached(error.host, error.port, error.os_error), "way") from None
+            raise DeliveryError(why_unreached(error.host, error.port, error.os_error), "connection") from None
         except aiohttp.ConnectionTimeoutError:
-            raise DeliveryError(f"no connection in {CONNECT_S:g} s", "way") from None
+            raise DeliveryError(f"no connection in {CONNECT_S:g} s", "connection") from None
         except TimeoutError:
             raise DeliveryError(f"the webhook did not answer in {REPLY_S:g} s", "unclear") from None
         except aiohttp.ClientError:
@@ -48,12 +50,12 @@ class Webhook:
     async def close(self) -> None:
         await self._session.close()
 
-    def _head(self, parcel: Parcel) -> dict[str, str]:
-        signed = hmac.new(self._key, f"{parcel.id}.{(now := int(time.time()))}.".encode(), "sha256")
-        signed.update(parcel.body)
+    def _head(self, delivery: Delivery) -> dict[str, str]:
+        signed = hmac.new(self._key, f"{delivery.id}.{(now := int(time.time()))}.".encode(), "sha256")
+        signed.update(delivery.body)
         return {
             "Content-Type": "application/json",
-            "webhook-id": parcel.id,
+            "webhook-id": delivery.id,
             "webhook-timestamp": str(now),
             "webhook-signature": f"v1,{base64.b64encode(signed.digest()).decode()}",
         }

@@ -4,7 +4,7 @@ import json as json_module
 import sys
 from dataclasses import asdict
 
-from substrate.accounts.meter import FIGURES, GROUPS, Span
+from substrate.accounts.meter import FIGURES, GROUPS, Interval
 from substrate.cli.connection import Connection, path_of
 from substrate.cli.flags import After, Json, Names, PageSize, Selection, Since, Until
 from substrate.cli.output import Row, print_page, print_result, print_table, remark
@@ -93,7 +93,7 @@ def capacity(
 def usage(
     *,
     by: Names | None = None,
-    period: Span | None = None,
+    period: Interval | None = None,
     key: str | None = None,
     selection: Selection = Selection(),
     csv: bool = False,

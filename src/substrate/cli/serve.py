@@ -117,6 +117,7 @@ _EXAMPLES: dict[Kind, dict[str, object]] = {
     "embed": {"input": _QUESTION},
     "rerank": {"query": _QUESTION, "documents": ["It is nine o'clock.", "It lifts pallets."]},
     "classify": {"input": "The belt in hall 2 is stuck again."},
+    "speak": {"input": "The belt in hall 2 is running again."},
 }
 
 
@@ -156,7 +157,8 @@ def _example(name: str, kind: Kind) -> str:
         return f"""-d @<(printf '%s, "image": "%s"}}' {shlex.quote(start)} "$(base64 -w0 photo.jpg)")"""
     if kind == "transcribe":
         return shlex.join(["--form-string", f"model={name}", "-F", "file=@speech.wav"])
-    return shlex.join(["-d", json.dumps({"model": name} | _EXAMPLES[kind])]) if kind in _EXAMPLES else ""
+    output = ["-o", "speech.mp3"] if kind == "speak" else []
+    return shlex.join(["-d", json.dumps({"model": name} | _EXAMPLES[kind]), *output]) if kind in _EXAMPLES else ""
 
 
 def serve(*models: str, config: File | None = None, flags: Flags = Flags(), show_key: bool = False) -> None:

@@ -246,7 +246,7 @@ def detect(model: str, image: Media, threshold: float | None, camera: str | None
     def read(reply: Any) -> list[Detection]:
         return [Detection(each["label"], each["score"], tuple(each["box"])) for each in reply["objects"]]
 
-    body = _json(model=model, image=_frame(image, camera), threshold=threshold, camera=camera)
+    body = _json(model=model, image=camera_image(image, "image"), threshold=threshold, camera=camera)
     return PreparedRequest(model, ROUTES["detect"], body, read)
 
 
@@ -256,7 +256,7 @@ def segment(model: str, image: Media, options: SegmentOptions) -> PreparedReques
 
     _check_keywords(options, SegmentOptions.__optional_keys__)
     fields = {name: _plain(value) for name, value in options.items()}
-    body = _json(model=model, image=_frame(image, options.get("camera")), **fields)
+    body = _json(model=model, image=camera_image(image, "image"), **fields)
     return PreparedRequest(model, ROUTES["segment"], body, read)
 
 
@@ -297,11 +297,6 @@ def metadata_header(metadata: Metadata | None) -> dict[str, str]:
     if len(text) > _MAX_HEADER_BYTES:
         raise RequestError(f"metadata is {len(text)} bytes of JSON; the limit is {_MAX_HEADER_BYTES}", param="metadata")
     return {"Substrate-Metadata": text}
-
-
-def _frame(image: Media, camera: str | None) -> object:
-    """Without a camera, an array goes as a file, since a server of 0.1.0 takes nothing else on these routes."""
-    return camera_image(image, "image") if camera else image_url(image, "image")
 
 
 def _plain(value: Any) -> Any:

@@ -17,6 +17,8 @@ PLAYBACK = "n_action_steps", "real_time_chunking", "max_delay", "temporal_ensemb
 @dataclass(frozen=True)
 class ActRequest(Request[Actions]):
     kind = "act"
+    images_param = "images"
+
     task: str
     state: Sequence[float]
     cameras: Mapping[str, Image | Tensor]
@@ -28,7 +30,7 @@ class ActRequest(Request[Actions]):
     delay: int = 0  # how many of those will have run when the answer comes
 
     @property
-    def line(self) -> str | None:
+    def camera_or_robot(self) -> str | None:
         return self.robot
 
     @property

@@ -47,7 +47,7 @@ class ClassifyRequest(Request[list[Classification]]):
     camera: str | None = None
 
     @property
-    def line(self) -> str | None:
+    def camera_or_robot(self) -> str | None:
         return self.camera
 
     @property

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _NAMED = {"minute": "1m", "hour": "1h", "day": "1d", "week": "1w"}
-_YEAR_2001, _YEAR_3000 = 10**9, 32_503_680_000
+_YEAR_2001, YEAR_3000 = 10**9, 32_503_680_000
 
 
 def now_ms() -> float:
@@ -28,7 +28,7 @@ def parse_seconds(given: str | float) -> float:
     """From a number of them, or a length of time."""
     if isinstance(given, str):
         return parse_duration(f"{given}s" if given.isdecimal() else given)
-    if not 0 < given < _YEAR_3000:
+    if not 0 < given < YEAR_3000:
         raise ValueError('it must be seconds above 0 and under a thousand years, or a length of time like "15m"')
     return given
 
@@ -54,7 +54,7 @@ def parse_typed_time(value: str | float, ahead: bool = False) -> float:
 
 
 def _from_number(text: str) -> float:
-    if not 0 <= float(text) < _YEAR_3000:  # NaN, or milliseconds
+    if not 0 <= float(text) < YEAR_3000:  # NaN, or milliseconds
         raise ValueError
     return float(text)
 

@@ -87,6 +87,10 @@ def superseded() -> SubstrateError:
     )
 
 
+# An error of a class that another module defines crosses to another process as the nearest of these.
+_KINDS = {x.__name__: x for x in (SubstrateError, RequestError, UnavailableError, LimitError, BudgetError, SetupError)}
+
+
 @dataclass(frozen=True, slots=True)
 class Failure:
     """An error on its way to another process or node."""
@@ -105,13 +109,12 @@ class Failure:
     def of(error: SubstrateError) -> "Failure":
         predicted_ms, estimate = getattr(error, "predicted_ms", None), getattr(error, "estimate", None)
         message = error.message.encode(errors="backslashreplace").decode()  # a path may be any bytes
-        said = type(error).__name__, message, error.status, error.code, error.param
+        kind = next(each.__name__ for each in type(error).__mro__ if each in _KINDS.values())
+        said = kind, message, error.status, error.code, error.param
         return Failure(*said, predicted_ms, error.cause, error.fault, estimate)
 
     def as_error(self) -> SubstrateError:
-        kinds = {kind.__name__: kind for kind in SubstrateError.__subclasses__()}
-        kind = kinds.get(self.kind, SubstrateError)
-        error = kind(
+        error = _KINDS.get(self.kind, SubstrateError)(
             self.message, status=self.status, code=self.code, param=self.param, cause=self.cause, fault=self.fault
         )
         if isinstance(error, BudgetError):

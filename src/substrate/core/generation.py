@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from substrate.core.errors import RequestError
 from substrate.core.requests import MAX_TOKEN_CHARACTERS, Image, Request
@@ -148,6 +148,8 @@ class GenerateRequest(Request[Delta]):
     """Asks for `n` choices for each prompt. Choices are numbered prompt by prompt."""
 
     kind = "generate"
+    images_param = "messages"
+
     prompts: tuple[Prompt, ...]
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
@@ -188,7 +190,7 @@ class GenerateRequest(Request[Delta]):
         return first.effort if isinstance(first := self.prompts[0], Conversation) else None
 
     @property
-    def open_form(self) -> int | None:
+    def forecast_key(self) -> int | None:
         first = self.prompts[0]
         thinking = (first.thinking, first.effort, first.thinking_budget) if isinstance(first, Conversation) else None
         form = self.schema, self.constraint, self.tool_choice, self.stop, self.stop_tokens, self.min_tokens, thinking
@@ -197,6 +199,10 @@ class GenerateRequest(Request[Delta]):
     @property
     def must_be_whole(self) -> bool:
         return bool(self.max_tokens is not None or self.is_shaped or self.tool_choice.names)
+
+    @property
+    def prefix_salt(self) -> str:
+        return self.cache_salt
 
     @property
     def images(self) -> list[Image]:
@@ -208,6 +214,9 @@ class GenerateRequest(Request[Delta]):
         )
         return replace(self, prompts=tuple(prompts))
 
+    def output_tokens(self, forecast: int) -> int:
+        return self.n * (forecast if self.max_tokens is None else self.max_tokens)
+
     def check_size(self, context: int) -> None:
         for prompt in self.prompts if context else ():
             size = prompt.characters if isinstance(prompt, Conversation) else len(prompt)
@@ -216,6 +225,11 @@ class GenerateRequest(Request[Delta]):
                 raise too_long(f"{size} tokens", self.model, context, param)
             if (at_least := size // MAX_TOKEN_CHARACTERS) > context:
                 raise too_long(f"at least {at_least} tokens", self.model, context, param)
+
+    def without_soft_limit(self, defaults: Mapping[str, Any]) -> Self | None:
+        """A model's default `max_tokens` refuses no prompt. If it does not fit, the answer gets the room left."""
+        is_soft = self.yields_to_context or self.max_tokens == defaults.get("max_tokens")
+        return replace(self, max_tokens=None) if is_soft and self.max_tokens and len(self.prompts) == 1 else None
 
     def lighter(self) -> Self | None:
         if self.resumed or all(image.detail != "auto" for image in self.images):

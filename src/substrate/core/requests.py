@@ -3,9 +3,9 @@
 import base64
 import contextlib
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 Kind = Literal[
     "generate", "embed", "rerank", "classify", "transcribe", "speak", "detect", "segment", "depth", "infer", "act"
@@ -26,6 +26,7 @@ ROUTES: dict[Kind, str] = {
     "act": "/v1/act",
 }
 
+TEXT_KINDS: tuple[Kind, ...] = "generate", "embed", "rerank", "classify"  # whose models may have a tokenizer
 MAX_BODY_BYTES = 64 * 2**20
 MAX_TOKEN_CHARACTERS = 1024  # no vocabulary has a longer token
 IMAGE_TYPES = {"iVBO": "png", "/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # by how their base64 begins
@@ -35,7 +36,7 @@ Event = TypeVar("Event")
 
 
 def does(kind: Kind, work: str) -> bool:
-    return kind == work or (work == "tokenize" and kind in ("generate", "embed", "rerank", "classify"))
+    return kind == work or (work == "tokenize" and kind in TEXT_KINDS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,20 +79,22 @@ class Request(Generic[Event]):
     """Its answer is a series of `Event`s."""
 
     kind: ClassVar[Work]
+    images_param: ClassVar[str] = "image"  # the field that an error about one of its images names
+
     model: str
 
     @property
-    def line(self) -> str | None:
+    def camera_or_robot(self) -> str | None:
         """A newer request in the same line replaces this one, if no step has begun on it."""
         return None
 
     @property
     def is_live(self) -> bool:
         """Whether the world moves on while it is computed, so that even without a budget it should not wait long."""
-        return bool(self.line)
+        return bool(self.camera_or_robot)
 
     @property
-    def open_form(self) -> int | None:
+    def forecast_key(self) -> int | None:
         """If it sets no limit on its answer's length: a hash that requests with similar answers have in common."""
         return None
 
@@ -101,11 +104,20 @@ class Request(Generic[Event]):
         return True
 
     @property
+    def prefix_salt(self) -> str:
+        """The request shares cached prefixes only with those of its tenant that have the same salt."""
+        return ""
+
+    @property
     def images(self) -> list[Image]:
         return []
 
     def with_images(self, change: Callable[[Image], Image]) -> Self:
         return self
+
+    def output_tokens(self, forecast: int) -> int:
+        """The tokens that it asks to have generated. `forecast` stands in for a limit that it does not set."""
+        return 0
 
     def bytes_of(self, event: Event) -> int:
         """What keeping one takes, if that is far more than the request does."""
@@ -113,6 +125,10 @@ class Request(Generic[Event]):
 
     def check_size(self, context: int) -> None:
         """Refuses, by lengths alone, a text that can never fit a model with so many positions. 0 is any number."""
+
+    def without_soft_limit(self, defaults: Mapping[str, Any]) -> Self | None:
+        """The request to try next if its limit on the answer's length does not fit the context, and may give way."""
+        return None
 
     def lighter(self) -> Self | None:
         """What the caller would take instead, if this cannot be done within its budget."""

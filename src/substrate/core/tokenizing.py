@@ -29,6 +29,8 @@ class TokenizeRequest(Request[Tokenized]):
     """A text or a conversation gets its tokens, and tokens their text. No prompt gets the tokenizer's settings."""
 
     kind = "tokenize"
+    images_param = "messages"
+
     prompt: Prompt | None = None
     framed: bool = False  # adds what the tokenizer puts around a text, such as BOS
     with_pieces: bool = False

@@ -45,7 +45,7 @@ class _ImageRequest(Request[Event]):
     camera: str | None = field(default=None, kw_only=True)
 
     @property
-    def line(self) -> str | None:
+    def camera_or_robot(self) -> str | None:
         return self.camera
 
     @property

@@ -21,7 +21,7 @@ class Job(Protocol):
     adapter: Loadable | None = None
 
     def demand(self) -> Demand | None:
-        """None once it has ended."""
+        """What it wants of the device next, or None once it has ended."""
 
     @property
     def outputs(self) -> tuple[int, int]:
@@ -30,7 +30,7 @@ class Job(Protocol):
 
     @property
     def pace_ms(self) -> float | None:
-        """Of a stream that is played as it comes: about how long each later output lasts."""
+        """For a stream that is played as it comes, about how long each later output lasts."""
         return None
 
     @property
@@ -39,11 +39,12 @@ class Job(Protocol):
         return None
 
     def use_cache(self) -> None:
-        """Takes hold of what a cache has for it already, so that admission does not count on computing that."""
+        """Takes over what a cache already has for it, so that admission does not plan to compute that."""
         return
 
     def cut_short(self) -> bool:
-        """At the deadline: ends the answer where it stands, if its caller can use that. It is a miss all the same."""
+        """Called at the deadline. If the caller can use the answer as it stands, this ends it there and returns True.
+        It counts as a miss all the same."""
         return False
 
     def release(self) -> None:
@@ -56,15 +57,18 @@ def adapted(span: Span, job: Job) -> Span:
 
 
 class Batch(Protocol):
+    """One step, with the jobs whose rows are in it."""
+
     @property
     def step(self) -> Step | GuestStep: ...
 
     @property
     def rows(self) -> int:
-        """Fewer than were planned, if some were found in a cache or the step's time is for another reason unusual."""
+        """The rows that it computes. If they differ from the plan, as after a hit in a cache, no costs are learned from
+        it."""
 
     def commit(self) -> dict[Job, SubstrateError]:
-        """Takes the ended step's results into its jobs, which have not moved on till now. Returns those that failed."""
+        """Gives the ended step's results to its jobs, which move on only now. Returns the jobs that failed."""
 
 
 class Runner(Protocol):
@@ -75,12 +79,12 @@ class Runner(Protocol):
 
     @property
     def pages_held(self) -> int:
-        """Of its cache, by jobs. With no request under way, any is a leak."""
+        """How many pages of its cache jobs hold. With no request under way, anything but 0 is a leak."""
         return 0
 
     @property
     def is_down(self) -> bool:
-        """Its program has a process of its own, which is being started again."""
+        """Whether its program runs in a process of its own, which is being started again."""
         return False
 
     def allow(self, pages: int) -> None:
@@ -88,29 +92,32 @@ class Runner(Protocol):
         return
 
     def batch(self, turns: Sequence[tuple[Any, int]]) -> Batch:
-        """One step, with at most so many rows of each of its own kind of job."""
+        """Makes one step. `turns` has jobs of the runner's own kind, each with the most rows that it may have."""
 
     def repeat(self, jobs: Sequence[Any], repeats: int) -> "RepeatedBatch":
-        """One step with a row of each job, and up to so many more. It is asked only of jobs that offer repeats."""
+        """Makes a step with one row of each job, which the device may repeat. All of the jobs must have offered
+        repeats."""
         raise TypeError("its jobs offer no repeats")
 
     def probes(self) -> Sequence[Job]:
-        """Jobs that answer nobody. Each is one step, and their shapes differ enough to tell what each part costs."""
+        """Jobs that only measure its costs. Each is one step, and their shapes differ enough to tell the costs
+        apart."""
 
     def probe(self) -> Job:
-        """A short one, to see how fast the device is just now."""
+        """A short job that measures how fast the device is just now."""
 
 
 class EngineModel(ABC):
-    """The engine's half of a model. The other half prepares its `Inputs`, and finishes what its jobs emit."""
+    """The engine's half of a model. The front end's half prepares its `Inputs`, and finishes what its jobs emit."""
 
     Inputs: ClassVar[type]
     runners: Sequence[Runner]  # its jobs belong to the first, and run their encoder tasks on any
-    signatures: Sequence[object] = ()  # of its ONNX programs, which only loading them shows
+    signatures: Sequence[object] = ()  # the inputs and outputs of its ONNX programs, known once they are loaded
 
     @abstractmethod
     def jobs(self, inputs: Any, request: EngineRequest) -> list[Any] | Awaitable[list[Any]]:
-        """With none, the answer is already whole. If making them takes long, it is done in a thread."""
+        """Makes a request's jobs, in a thread if that takes long. An empty list means that the answer is
+        already whole."""
 
     def load(self) -> None:
         for runner in self.runners:

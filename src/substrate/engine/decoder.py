@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import Feed, Program, RepeatedStep, SampledToken, SampleRequest, Span, Step
+from substrate.backends.contract import TokenFeed, Program, RepeatedStep, SampledToken, SampleRequest, Span, Step
 from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.limits import Limits
 from substrate.core.errors import SubstrateError
@@ -22,16 +22,18 @@ from substrate.engine.sequence import Marks, Sequence
 from substrate.engine.states import STATES_HELD
 
 _NOT_FINITE = "the model's logits are not finite; its weights may be damaged"
-_FAR, _FAR_ON_A_LADDER = 2048, 32_768  # a GPU reads fewer positions too quickly for their time to show
+# The length of a probe's long context. A GPU reads the shorter one too quickly for its time to show.
+_FAR, _FAR_WITH_BUCKETS = 2048, 32_768
 
 
 class DecoderJob(Job, Protocol):
+                                       """x"""
     def span(self, rows: int) -> Span: ...
 
     def commit(self, span: Span, sampled: Items[SampledToken]) -> None:
         """A token for each sample request; but those of its draft tokens, the rows past its demand, may end early."""
 
-    def see(self, span: Span, hidden: NDArray[np.float32]) -> None:
+    def commit_hidden(self, span: Span, hidden: NDArray[np.float32]) -> None:
         """Just before `commit`, if the program has a second output."""
         return
 
@@ -39,7 +41,7 @@ class DecoderJob(Job, Protocol):
 class RepeatingJob(DecoderJob, Protocol):
     """One whose demand offers repeats."""
 
-    def feed(self, repeats: int) -> Feed:
+    def feed(self, repeats: int) -> TokenFeed:
         """Also takes the pages for those rows, which its next span then lists."""
 
     def follow(self, sampled: Items[SampledToken]) -> bool:
@@ -62,7 +64,7 @@ class DecoderBatch:
             own = list(islice(sampled, len(span.requests)))
             try:
                 if hidden is not None:
-                    job.see(span, hidden[row : (row := row + len(span.tokens))])
+                    job.commit_hidden(span, hidden[row : (row := row + len(span.tokens))])
                 job.commit(span, _finite(own, span, job))
             except SubstrateError as error:
                 failures[job] = without_frames(error)
@@ -126,7 +128,7 @@ def probe_demands(queue: Queue, context: int) -> list[Demand]:
     if edges := [rows for rows in queue.bucket_edges if rows <= context]:
         # Each of the others has as many rows as some edge, so the difference is what its outputs or positions cost.
         many, outputs = (max(rows for rows in edges if rows <= most) for most in (128, queue.max_outputs))
-        far = _FAR_ON_A_LADDER if queue.buckets else _FAR
+        far = _FAR_WITH_BUCKETS if queue.buckets else _FAR
         shapes = [(1, 1, False), (1, far, False), (many, far, False), (outputs, outputs, True)]
         shapes += [(rows, rows, False) for rows in edges[1:]]
     most_rows = {False: min(context, queue.max_rows), True: min(context, queue.max_outputs)}

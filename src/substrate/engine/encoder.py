@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,19 +35,23 @@ class EncoderBatch:
 
     def commit(self) -> dict[Job, SubstrateError]:
         output, failures = self.step.output(), dict[Job, SubstrateError]()
-        # A sequence gives one row, or else a number in proportion to its own.
+        # A pooled sequence gives one row. Any other gives rows in proportion to its length.
         is_pooled, all_rows, given = len(output) == sum(map(len, self.spans.values())), self.rows, len(output)
         for job, spans in self.spans.items():
             count = len(spans) if is_pooled else sum(len(span.tokens) for span in spans) * given // all_rows
             own, output = output[:count], output[count:]
             try:
-                if not np.isfinite(own).all():
-                    raise SubstrateError("the model's output is not finite; its weights may be damaged")
+                check_finite(own)
                 if spans:
                     job.commit_encoded(own)
             except SubstrateError as error:
                 failures[job] = without_frames(error)
         return failures
+
+
+def check_finite(output: NDArray[Any]) -> None:
+    if not np.isfinite(output).all():
+        raise SubstrateError("the model's output is not finite; its weights may be damaged")
 
 
 class Encoder(Runner):
@@ -61,7 +65,7 @@ class Encoder(Runner):
             self.queue.joined_rows = 2 * MAX_ROWS
 
     def encoder_task(self, lengths: Sequence[int], count: int = 1) -> EncoderTask:
-        """`count` steps, each of sequences with these lengths."""
+        """A task of `count` steps, each of which has sequences of these lengths."""
         return EncoderTask(self.queue, sum(lengths), sum(n * n for n in lengths) / sum(lengths), count)
 
     def batch(self, turns: Sequence[tuple[EncoderJob, int]]) -> EncoderBatch:
@@ -70,8 +74,9 @@ class Encoder(Runner):
 
     def probes(self) -> list["_Probe"]:
         context, edges = self.program.limits.context, self.queue.bucket_edges
-        if self.program.limits.takes_any_size:  # the largest takes seconds, and follows from these
-            sizes = {self._a_part(share) for share in (64, 16, 4)} | {rows for rows in edges if rows <= context}
+        # The largest image takes seconds, so its cost is inferred from smaller ones.
+        if self.program.limits.takes_any_size:
+            sizes = {self._part_of_context(divisor) for divisor in (64, 16, 4)} | {rows for rows in edges if rows <= context}
             return [_Probe(self, [round_up(rows, self.program.limits.row_stride)]) for rows in sorted(sizes)]
         if self.program.limits.features:  # media come in one size
             counts = sorted({1, *(rows // context for rows in edges if rows >= context)})
@@ -79,18 +84,19 @@ class Encoder(Runner):
         if not edges:
             shapes = [(4, 1), (16, 1), (16, 16), (384, 1), *[(_LONG_PROBE, 1)] * (context > _LONG_PROBE)]
             return [_Probe(self, [min(n, context)] * count) for n, count in shapes]
-        # The last has as many rows as the one before, so the difference is what attention costs.
+        # The last probe has as many rows as the one before, in longer sequences. So the difference between their times
+        # is what attention costs.
         shapes = [*((rows, min(64, context)) for rows in edges), (edges[-1], context)]
         return [_Probe(self, [min(n, rows - start) for start in range(0, rows, n)]) for rows, n in shapes]
 
     def probe(self) -> "_Probe":
         limits = self.program.limits
         if limits.takes_any_size:
-            return _Probe(self, [self._a_part(64)])
+            return _Probe(self, [self._part_of_context(64)])
         return _Probe(self, [limits.context if limits.features else min(16, limits.context)])
 
-    def _a_part(self, share: int) -> int:
-        return round_up(-(-self.program.limits.context // share), self.program.limits.row_stride)
+    def _part_of_context(self, divisor: int) -> int:
+        return round_up(-(-self.program.limits.context // divisor), self.program.limits.row_stride)
 
 
 class _Probe(Job):

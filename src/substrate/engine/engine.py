@@ -21,11 +21,12 @@ from substrate.engine.scheduler.jobs import Verdict
 from substrate.ipc.channel import Channel
 from substrate.ipc.parcels import NOTHING, Recipe, pack, unpack
 
-# News that nobody waits for, such as an acceptance or the first tokens of a whole answer, waits so long for more.
-# Each report wakes the front end, which costs as much as several tokens do.
+# News that nobody waits for, such as an acceptance or the first tokens of an unstreamed answer, is held back this long
+# to gather more. Each report wakes the front end, which costs as much as several tokens do.
 _GATHERING_S = 0.05
-_LEAST_MAKING_S = 0.01  # so that the refusal of a tiny budget can mostly say what would do
-_LARGE_BYTES = 2**20  # copying more would keep the device waiting
+# Jobs get at least this long to be made, so that refusing a tiny budget can name one that would do.
+_LEAST_MAKING_S = 0.01
+_LARGE_BYTES = 2**20  # larger outputs are copied in a thread, since the device would have to wait
 
 
 class Engine:
@@ -37,8 +38,9 @@ class Engine:
         )
         self.steps = StepLoop(device, self._allotments, self._note_news)
         self.models: dict[int, EngineModel] = {}
-        self._loadables: dict[int, Loadable] = {}  # those, and the adapters
+        self._loadables: dict[int, Loadable] = {}  # the models and the adapters
         self._requests: dict[int, EngineRequest] = {}
+        # The requests that have news, in order: those to report at once, and those that may wait for more.
         self._urgent: dict[EngineRequest, None] = {}
         self._gathering: dict[EngineRequest, None] = {}
         self._gathered: asyncio.TimerHandle | None = None
@@ -46,7 +48,7 @@ class Engine:
         self._channel.send(protocol.Done(0, pack(hardware), None))
 
     async def run(self) -> None:
-        """Until the front end has gone. A fault of the step loop is raised."""
+        """Runs until the front end has gone. A fault of the step loop is raised."""
         try:
             async with asyncio.TaskGroup() as group:
                 stepping = group.create_task(self.steps.run())
@@ -97,7 +99,7 @@ class Engine:
                 self._spawn(self._admit_later(request, request.making))
         except Exception as fault:
             self.steps.end(request, as_error(fault))
-        terms.inputs = NOTHING
+        terms.inputs = NOTHING  # frees the parcel, since the request keeps its terms to the end
 
     async def _admit_later(self, request: EngineRequest, making: Awaitable[Sequence[Job]]) -> None:
         due_ms = request.terms.due_ms
@@ -112,8 +114,9 @@ class Engine:
 
     def _admit(self, request: EngineRequest, jobs: Sequence[Job]) -> None:
         terms = request.terms
-        for job in jobs if terms.adapter else ():
-            job.adapter = self._loadables[terms.adapter or 0]
+        if terms.adapter:
+            for job in jobs:
+                job.adapter = self._loadables[terms.adapter]
         if (verdict := self.steps.submit(self.models[terms.model].runners[0], jobs, request)).refusal:
             self._refuse(request, verdict)
 
@@ -135,8 +138,10 @@ class Engine:
 
     def _report(self, requests: dict[EngineRequest, None]) -> None:
         for request in requests:
-            if not (self._requests.pop if request.has_ended else self._requests.get)(request.terms.number, None):
+            if request.terms.number not in self._requests:
                 continue
+            if request.has_ended:
+                del self._requests[request.terms.number]
             if request.has_ended and request.output_bytes > _LARGE_BYTES:
                 self._spawn(self._report_from_a_thread(request))
             else:
@@ -164,12 +169,13 @@ class Engine:
                 for runner in self.models[command.model].runners:
                     await self.steps.add(runner)
             case protocol.Probe():
-                self.steps.stop_spare_probes()
+                self.steps.stop_probes()
                 runner = self.models[command.model].runners[0]
                 await self.steps.probe(runner, runner.probe())
             case protocol.Unload():
                 await self._unload(command)
-                if command.forget:  # ctypes keeps a library in a cycle, and Python seldom walks everything here
+                # Ctypes keeps a library in a reference cycle, and a full collection is rare in an engine.
+                if command.forget:
                     gc.collect()
                 await in_thread(trim_heap)
             case protocol.Report():
@@ -189,7 +195,7 @@ class Engine:
         return loaded.signatures
 
     async def _unload(self, command: protocol.Unload) -> None:
-        self.steps.stop_spare_probes()
+        self.steps.stop_probes()
         if not (loaded := self._loadables.get(command.model)):
             return
         for runner in loaded.runners if isinstance(loaded, EngineModel) else ():
@@ -202,13 +208,13 @@ class Engine:
         await in_thread(loaded.unload)
 
     def _status(self) -> protocol.Status:
-        since_ms, models = self.steps.running_since_ms, self.models
+        models = self.models
         return protocol.Status(
             jobs=self.steps.job_count,
             pages_held=sum(runner.pages_held for model in models.values() for runner in model.runners),
             step_ms={number: self.steps.step_ms(model.runners[0]) for number, model in models.items()},
             down=[number for number, model in models.items() if any(runner.is_down for runner in model.runners)],
-            running_ms=0 if since_ms is None else now_ms() - since_ms,
+            running_ms=self.steps.running_ms,
         )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

@@ -20,30 +20,43 @@ from substrate.engine.contract import Batch, Job, Runner
 from substrate.engine.decoder import RepeatedBatch
 from substrate.engine.request import EngineRequest
 from substrate.engine.scheduler.jobs import Queue, StepPlan, Verdict
-from substrate.engine.scheduler.scheduler import Scheduler
+from substrate.engine.scheduler.scheduler import Asked, Scheduler
 
-_CALIBRATION_ROUNDS = 3  # the first touches cold memory, and the median leaves it out
+_CALIBRATION_ROUNDS = 3  # the first round touches cold memory, and the median leaves it out
+_SLOW_PROBE_MS = 5000  # cold memory hardly shows in a step this long, so it is not worth running again
 _LONGEST_ALARM_S = 3600
+
+
+@dataclasses.dataclass(slots=True)
+class _Run:
+    """What is on the device just now."""
+
+    plan: StepPlan[Job]
+    started_ms: float
+    repeated: RepeatedBatch | None
 
 
 class StepLoop:
     def __init__(self, device: Device, allotments: Allotments, report: Callable[[EngineRequest], None]) -> None:
         """`report` is called with each request that has news."""
-        self.running_since_ms: float | None = None
         self._device, self._report, self._loop = device, report, asyncio.get_running_loop()
         self._scheduler: Scheduler[Job] = Scheduler(allotments)
         self._runners: dict[Queue, Runner] = {}
         self._requests: dict[Job, EngineRequest] = {}
         self._batches: dict[StepPlan[Job], Batch] = {}  # running or paused
-        self._running: StepPlan[Job] | None = None
-        self._repeating: RepeatedBatch | None = None  # if that is what runs
+        self._running: _Run | None = None
         self._alarm: asyncio.TimerHandle | None = None
-        self._probes: set[EngineRequest] = set()
+        self._probes: set[EngineRequest] = set()  # all that are under way, except those of a calibration
         self._wake = asyncio.Event()
 
     @property
     def job_count(self) -> int:
         return len(self._requests)
+
+    @property
+    def running_ms(self) -> float:
+        """How long the device has been on its present run, or 0 if it is idle."""
+        return now_ms() - self._running.started_ms if self._running else 0.0
 
     def submit(self, runner: Runner, jobs: Sequence[Job], request: EngineRequest) -> Verdict:
         """Accepts all of a request's jobs, or none."""
@@ -53,21 +66,19 @@ class StepLoop:
                 job.use_cache()
             if demand := job.demand():
                 asked[job] = demand, request.promise_for(job, demand)
-        weigh = self._scheduler.foresee if terms.is_trial else self._scheduler.admit
-        if terms.every_ms:
-            weigh = functools.partial(self._scheduler.reserve, holder=request, every_ms=terms.every_ms)
-        elif terms.is_live and not terms.is_trial:
-            weigh = functools.partial(self._scheduler.admit, is_live=True)
-        verdict = weigh(now, runner.queue, asked, terms.tenant) if asked else Verdict()
+        verdict = self._weigh(now, runner.queue, asked, request) if asked else Verdict()
         request.was_accepted, request.predicted_ms = not verdict.refusal, verdict.predicted_ms
         request.estimate = self._scheduler.estimate(now, runner.queue, asked) if asked else None
         if verdict.refusal or terms.is_trial or terms.every_ms or not asked:
             for job in jobs:
                 job.release()
-            if not verdict.refusal:
-                self._report(request) if terms.every_ms else self.end(request)
-            elif self._scheduler.needs_probe(now):
-                self._begin_probe(runner, runner.probe())
+            if verdict.refusal:
+                if self._scheduler.needs_probe(now):
+                    self._begin_probe(runner, runner.probe())
+            elif terms.every_ms:  # a reservation stays open until it is cancelled
+                self._report(request)
+            else:
+                self.end(request)
             return dataclasses.replace(verdict, estimate=request.estimate)
         request.jobs, request.waiting_since_ms = set(asked), now
         self._requests |= dict.fromkeys(asked, request)
@@ -78,12 +89,12 @@ class StepLoop:
         return verdict
 
     def end(self, request: EngineRequest, error: SubstrateError | None = None) -> None:
-        """Stops any work that is left."""
+        """Ends a request, and stops any of its work that is left."""
         if request.has_ended:
             return
         request.has_ended, request.error = True, error
-        if self._running and self.running_since_ms is not None:
-            self._note_busy(self._running, request.jobs, now_ms() - self.running_since_ms)
+        if self._running:
+            self._note_busy(self._running.plan, request.jobs, self.running_ms)
         if request.making:
             request.making.cancel()
             request.making = None
@@ -108,8 +119,8 @@ class StepLoop:
         self._reconsider()
 
     def catch_up(self) -> None:
-        """Commits the whole steps of a run that goes on."""
-        if batch := self._repeating:
+        """Commits the steps that a repeated run has finished so far, while the run goes on."""
+        if self._running and (batch := self._running.repeated):
             self._commit(batch)
             for job in batch.jobs:
                 if (request := self._requests.get(job)) and request.terms.streamed:
@@ -132,8 +143,10 @@ class StepLoop:
     async def add(self, runner: Runner) -> None:
         """Warms its program and measures its costs, in best-effort steps."""
         self._runners[runner.queue] = runner
-        for job in (job for _ in range(_CALIBRATION_ROUNDS) for job in runner.probes()):
-            await self.probe(runner, job, is_spare=False)
+        for _ in range(_CALIBRATION_ROUNDS):
+            times_ms = [await self.probe(runner, job, is_calibration=True) for job in runner.probes()]
+            if all(ms > _SLOW_PROBE_MS for ms in times_ms):
+                break
         self._scheduler.calibrate(runner.queue)
 
     def remove(self, runner: Runner) -> None:
@@ -143,38 +156,48 @@ class StepLoop:
     def step_ms(self, runner: Runner) -> float:
         return self._scheduler.step_ms(now_ms(), runner.queue)
 
-    async def probe(self, runner: Runner, job: Job, is_spare: bool = True) -> None:
-        request = self._begin_probe(runner, job, is_spare)
+    async def probe(self, runner: Runner, job: Job, is_calibration: bool = False) -> float:
+        """Runs a job that answers nobody, and returns its milliseconds on the device."""
+        request = self._begin_probe(runner, job, is_calibration)
         if not request.has_ended:
             request.ended = self._loop.create_future()
             await request.ended
         with contextlib.suppress(RequestError):  # a customer's model may refuse made-up inputs
             if request.error:
                 raise request.error
+        return request.device_ms
 
-    def stop_spare_probes(self) -> None:
-        """They are the only jobs that nothing holds a model for, so they must end before any model is unloaded."""
+    def stop_probes(self) -> None:
+        """Nothing keeps a probe's model loaded, so all probes must end before any model is unloaded."""
         for request in list(self._probes):
             self.end(request)
 
-    def _begin_probe(self, runner: Runner, job: Job, is_spare: bool = True) -> EngineRequest:
+    def _weigh(self, now: float, queue: Queue, asked: Asked[Job], request: EngineRequest) -> Verdict:
+        terms = request.terms
+        if terms.every_ms:
+            return self._scheduler.reserve(now, queue, asked, terms.tenant, request, terms.every_ms)
+        if terms.is_trial:
+            return self._scheduler.foresee(now, queue, asked, terms.tenant)
+        return self._scheduler.admit(now, queue, asked, terms.tenant, terms.is_live)
+
+    def _begin_probe(self, runner: Runner, job: Job, is_calibration: bool = False) -> EngineRequest:
         if self.submit(runner, [job], request := EngineRequest()).refusal:
             self.end(request, SubstrateError("the queue is full"))
-        elif is_spare and not request.has_ended:
+        elif not (is_calibration or request.has_ended):
             self._probes.add(request)
         return request
 
     async def _run_step(self, plan: StepPlan[Job], started_ms: float) -> float:
-        """Returns when it stopped, which is also when the next one starts."""
+        """Runs a step until it ends or is paused. Returns the time at which it stopped, which is when the next one
+        starts."""
         if plan not in self._batches and not self._begin(plan, started_ms):
             return started_ms
         batch = self._batches[plan]
-        busy_before_ms, self.running_since_ms = batch.step.busy_ms, started_ms
-        self._repeating = repeated = batch if isinstance(batch, RepeatedBatch) else None
-        self._running = plan
+        busy_before_ms, repeated = batch.step.busy_ms, batch if isinstance(batch, RepeatedBatch) else None
+        self._running = _Run(plan, started_ms, repeated)
         self._set_alarm()
         ended = await self._device.run(batch.step)
-        self.running_since_ms = self._repeating = self._running = None
+        self._running = None
 
         if ended or repeated:
             self._commit(batch)
@@ -189,7 +212,7 @@ class StepLoop:
                 repeated.step.stop()
             self._scheduler.paused(stopped_ms, as_planned, device_ms)
             return stopped_ms
-        self._batches.pop(plan).step.free()  # of a run that was paused, this drops the step that it was in
+        self._batches.pop(plan).step.free()  # if a repeated run was paused, this drops its unfinished step
         demands = {job: job.demand() for job in plan.turns if job in self._requests}
         self._scheduler.finished(stopped_ms, demands, as_planned and ended, device_ms, steps)
         for job, demand in demands.items():
@@ -199,14 +222,19 @@ class StepLoop:
                 self._scheduler.hold(job, True)
                 pending.add_done_callback(functools.partial(self.review_holds, self._requests[job]))
         for request in requests:
-            self._report(request) if request.jobs else self.end(request)
+            if request.jobs:
+                self._report(request)
+            else:
+                self.end(request)
         return stopped_ms
 
     def _note_busy(self, plan: StepPlan[Job], jobs: Container[Job], ran_ms: float) -> None:
+        """Charges each of these jobs its part of a run's time, by its rows."""
         for job in filter(jobs.__contains__, plan.turns):
             self._requests[job].busy_ms += ran_ms * plan.turns[job] / plan.work[1]
 
     def _begin(self, plan: StepPlan[Job], at_ms: float) -> bool:
+        """Has the plan's runner make its step. Returns False if that failed."""
         requests = {self._requests[job] for job in plan.turns}
         try:
             runner = self._runners[plan.queue]
@@ -233,7 +261,7 @@ class StepLoop:
                 self.end(self._requests[job], error)
 
     def _expire(self, request: EngineRequest) -> None:
-        """A stream that has begun is never dropped."""
+        """Ends a request at its deadline, unless it is a stream that has begun."""
         if not (request.terms.streamed and request.has_output):
             self.catch_up()
             acceptable = all(job.cut_short() for job in request.jobs)
@@ -247,11 +275,11 @@ class StepLoop:
             job.release()
 
     def _reconsider(self) -> None:
-        """What the device should do next may have changed."""
+        """Wakes the loop or interrupts the device, since what it should do next may have changed."""
         self._wake.set()
-        if self._repeating and self._scheduler.should_stop_repeating:
-            self._repeating.step.stop()
-        if self._scheduler.tick(now_ms()):
+        if self._running and self._running.repeated and self._scheduler.should_stop_repeating:
+            self._running.repeated.step.stop()
+        if self._scheduler.should_pause(now_ms()):
             self._device.pause()
         else:
             self._set_alarm()

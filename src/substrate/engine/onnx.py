@@ -17,9 +17,10 @@ from substrate.core.errors import SubstrateError
 from substrate.core.faults import without_frames
 from substrate.core.tensors import DATATYPES, Tensor, TensorSpec
 from substrate.engine.contract import Job, Runner
+from substrate.engine.encoder import check_finite
 from substrate.engine.scheduler.jobs import Demand, EncoderTask, Queue
 
-_PROBE_EVERY_MS = 10_000  # at most, since one is as long as a whole request
+_PROBE_EVERY_MS = 10_000  # the least time between two probes, since each is as long as a whole request
 
 
 class OnnxJob(Job, Protocol):
@@ -44,7 +45,7 @@ class OnnxBatch:
 
     @property
     def rows(self) -> int:
-        """None count if its time should not be learned from."""
+        """0 if the step failed or was delayed, so that no costs are learned from its time."""
         result = self.step.result
         usual = not (self.step.delayed or isinstance(result, SubstrateError) or any(feed.error for feed in result))
         return sum(rows for _, rows in self.turns) if usual else 0
@@ -87,11 +88,11 @@ class OnnxRunner(Runner):
         return OnnxBatch(self, self.program.prepare([job.feed() for job, _ in turns]), turns)
 
     def note_done(self, job: OnnxJob) -> None:
-        """A refusal has this shape measured again. The refused one itself might be of any cost."""
+        """Remembers the job's shapes for the probe that follows a refusal. That cannot take the shapes of the refused
+        request, which might be of any cost."""
         if (demand := job.demand()) and (encoder_task := demand.encoder_task):
-            self._latest = Example(
-                [tensor.spec for tensor in job.feed().tensors], round(encoder_task.rows * encoder_task.keys)
-            )
+            inputs = [tensor.spec for tensor in job.feed().tensors]
+            self._latest = Example(inputs, round(encoder_task.rows * encoder_task.keys))
 
     def probes(self) -> list[Job]:
         return [_Probe(self, example) for example in self._examples]
@@ -108,8 +109,8 @@ class OnnxRunner(Runner):
 
 def finite_arrays(outputs: Sequence[Tensor]) -> list[NDArray[Any]]:
     arrays = list(map(as_array, outputs))
-    if not all(np.isfinite(array).all() for array in arrays):
-        raise SubstrateError("the model's output is not finite; its weights may be damaged")
+    for array in arrays:
+        check_finite(array)
     return arrays
 
 
@@ -122,14 +123,10 @@ class _Probe(Job):
         return self._demand
 
     def feed(self) -> Feed:
-        return Feed(
-            [
-                as_tensor(
-                    spec.name, np.full(spec.shape, "1" if spec.datatype == "BYTES" else 1, DATATYPES[spec.datatype])
-                )
-                for spec in self._inputs
-            ]
-        )
+        def ones(spec: TensorSpec) -> NDArray[Any]:
+            return np.full(spec.shape, "1" if spec.datatype == "BYTES" else 1, DATATYPES[spec.datatype])
+
+        return Feed([as_tensor(spec.name, ones(spec)) for spec in self._inputs])
 
     def take(self, outputs: Sequence[Tensor]) -> None:
         self._demand = None

@@ -16,7 +16,7 @@ def page_key(previous_key: bytes, tokens: Sequence[int]) -> bytes:
 class Pages:
     def __init__(self, count: int, discard: Callable[[int], None] = lambda page: None) -> None:
         self._allowed, self._discard = count, discard
-        self._blank = list(reversed(range(count)))  # these take no memory, so they are the last to be used
+        self._blank = list(reversed(range(count)))  # pages that take no memory yet, and so are used last
         self._free: list[int] = []
         self._holders = [0] * count
         self._by_key: dict[bytes, int] = {}
@@ -33,7 +33,7 @@ class Pages:
         self._trim()
 
     def take(self) -> int:
-        """The scheduler never promises more pages than there are."""
+        """Returns a page to write. There always is one, since the scheduler never gives out more than exist."""
         # Without a limit, old prefixes would in time make the whole cache resident.
         full = len(self._idle) > self._allowed // 4 or (not self._free and self._resident >= self._allowed)
         page = self._forget_oldest() if self._idle and full else (self._free or self._blank).pop()
@@ -44,13 +44,13 @@ class Pages:
         return key in self._by_key
 
     def share(self, key: bytes) -> int:
-        """The published page with this key, held once more."""
+        """Returns the published page with this key, which has one more holder now."""
         self._holders[page := self._by_key[key]] += 1
         self._idle.pop(page, None)
         return page
 
     def publish(self, page: int, key: bytes) -> None:
-        """The page is full, and will not be written again."""
+        """Offers a page to other sequences. It must be full, and is not written again."""
         if key not in self._by_key:
             self._by_key[key], self._keys[page] = page, key
 

@@ -22,8 +22,10 @@ T = TypeVar("T")
 
 # No step of a model that fits a machine takes this long, unless the device hangs.
 STALL_S = 120.0
-_LOOKS = 8  # in that time. They are counted, so that a machine that was frozen as a whole does not seem to hang.
-_STABLE_MS, _MOST_DELAY_S = 10_000, 30  # an engine that dies sooner waits ever longer for its next start
+# The engine is checked this often in that time. Checks are counted, and not seconds, so that a machine which was frozen
+# as a whole does not seem to hang.
+_CHECKS = 8
+_STABLE_MS, _MOST_DELAY_S = 10_000, 30  # after each shorter life, an engine waits longer for its next start
 
 
 class Child(Protocol):
@@ -49,10 +51,12 @@ class Listener(Protocol):
     def hear(self, message: Any) -> None: ...
 
     def fail(self, error: SubstrateError) -> None:
-        """The engine has died, or what it said could not be taken in."""
+        """Called if the engine has died, or if `hear` raised an error."""
 
 
-class _Awaited:
+class _Reply:
+    """Waits for the one `Done` that answers a command."""
+
     def __init__(self) -> None:
         self.done: asyncio.Future[protocol.Done | SubstrateError] = asyncio.get_running_loop().create_future()
 
@@ -77,26 +81,26 @@ class EngineProcess:
         self.hardware, self.status = protocol.Hardware(device.name), protocol.Status()
         self.listeners: dict[int, Listener] = {}  # of the exchanges that are open
         self.on_death: Callable[[EngineProcess], None] = lambda _: None
-        self.run = 0  # counts its ends, with each of which it forgets all its models
+        self.run = 0  # goes up whenever the engine ends, and so loses all of its models
         self._numbers, self._revision = itertools.count(1), -1
         self._asking: asyncio.Task[None] | None = None
         self._watch: asyncio.TimerHandle | None = None
-        self._quiet_looks, self._delay_s = 0, 0.0
+        self._quiet_checks, self._delay_s = 0, 0.0
         self._start()
-        self._become(self._greet())
+        self._set_starting(self._greet())
 
     @property
     def is_up(self) -> bool:
         return 0 not in self.listeners and not self._channel.is_closed
 
     async def started(self) -> None:
-        """Raises why it could not start."""
+        """Waits until the engine is up, or raises the reason why it could not start."""
         await asyncio.shield(self._starting)
 
     def open(self, listener: Listener) -> int:
-        """The number of a new exchange, which lasts until it is taken out of `listeners`."""
+        """Opens an exchange, and returns its number. It lasts until it is taken out of `listeners`."""
         self.listeners[number := next(self._numbers)] = listener
-        self._watch = self._watch or asyncio.get_running_loop().call_later(STALL_S / _LOOKS, self._look)
+        self._watch = self._watch or asyncio.get_running_loop().call_later(STALL_S / _CHECKS, self._check_for_stall)
         return number
 
     def send(self, message: protocol.ToEngine) -> None:
@@ -108,17 +112,17 @@ class EngineProcess:
             self.send(protocol.Allot(0, pack(allotments)))
 
     def poll(self) -> None:
-        """Takes in what it has said, without waiting for the event loop to notice."""
+        """Handles the messages that have come, without waiting for the event loop to notice them."""
         while self._channel.poll():
             pass
 
     def ask(self, command: Callable[[int], protocol.Command], expected: type[T]) -> asyncio.Task[T]:
         """The command leaves at once, so it keeps its place among the other messages."""
-        number = self.open(awaited := _Awaited())
+        number = self.open(reply := _Reply())
         if self._channel.is_closed:
-            awaited.fail(crashed())
+            reply.fail(crashed())
         self.send(command(number))
-        task = asyncio.create_task(awaited.result(expected))
+        task = asyncio.create_task(reply.result(expected))
         task.add_done_callback(lambda _: (self.listeners.pop(number, None), task.cancelled() or task.exception()))
         return task
 
@@ -128,8 +132,8 @@ class EngineProcess:
         async def ask() -> None:
             with contextlib.suppress(SubstrateError):
                 self.status = await self.ask(protocol.Report, protocol.Status)
-                if self.status.running_ms < STALL_S * 1000 / _LOOKS:
-                    self._quiet_looks = 0
+                if self.status.running_ms < STALL_S * 1000 / _CHECKS:
+                    self._quiet_checks = 0
 
         if not self._asking or self._asking.done():
             self._asking = asyncio.create_task(ask())
@@ -145,12 +149,13 @@ class EngineProcess:
         self._channel: Channel[protocol.ToEngine, protocol.FromEngine] = Channel(
             end, protocol.FromEngine, self._receive, self._restart
         )
-        self.listeners[0] = self._greeting = _Awaited()
-        self._started_ms, self._revision, self._quiet_looks = now_ms(), -1, 0
+        self.listeners[0] = self._greeting = _Reply()
+        self._started_ms, self._revision, self._quiet_checks = now_ms(), -1, 0
 
-    def _become(self, starting: Coroutine[Any, Any, None]) -> None:
+    def _set_starting(self, starting: Coroutine[Any, Any, None]) -> None:
         self._starting = asyncio.create_task(starting)
-        self._starting.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody may wait
+        # Marks an error as seen, since there may be nobody who waits.
+        self._starting.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def _replace(self) -> None:
         """Linux may take seconds to free an engine's memory, and until then there may be no room for another."""
@@ -185,18 +190,18 @@ class EngineProcess:
                 self.send(protocol.Cancel(message.number))
                 listener.fail(as_error(fault))
 
-    def _look(self) -> None:
-        self._watch, self._quiet_looks = None, self._quiet_looks + 1 if self.listeners else 0
-        if self._quiet_looks > _LOOKS:
+    def _check_for_stall(self) -> None:
+        self._watch, self._quiet_checks = None, self._quiet_checks + 1 if self.listeners else 0
+        if self._quiet_checks > _CHECKS:
             log.error("the engine for %s has not ended a step for %g s", self.device.name, STALL_S)
             self._restart()
         elif self.listeners:
-            self._watch = asyncio.get_running_loop().call_later(STALL_S / _LOOKS, self._look)
+            self._watch = asyncio.get_running_loop().call_later(STALL_S / _CHECKS, self._check_for_stall)
             self.refresh()
 
     def _restart(self) -> None:
         self._stop(crashed())
-        self._become(self._replace())
+        self._set_starting(self._replace())
         self.on_death(self)
 
     def _stop(self, error: SubstrateError) -> None:

@@ -27,18 +27,18 @@ class Submit(_Message):
     due_ms: float | None  # when its answer, or a stream's first token, must leave the engine
     pace_ms: float | None
     streamed: bool
-    expected_outputs: int  # a high forecast, if it sets no limit
+    expected_outputs: int  # a high forecast of its outputs, if it sets no limit
     is_trial: bool  # it only asks whether it would be accepted, and ends there
-    every_ms: float | None = None  # it is not run, but reserves time for one like it so often, until it is cancelled
+    every_ms: float | None = None  # it is not run, but reserves time for one like it this often, until it is cancelled
     is_live: bool = False  # it is for a camera, a robot or a listener
 
 
 class Cancel(_Message):
-    superseded: bool = False  # then it goes on if a step has begun on it, and otherwise ends with that error
+    superseded: bool = False  # a newer request replaces it, so it ends with that error, unless it has begun
 
 
 class Hold(_Message):
-    """Its caller reads too slowly, or has caught up."""
+    """Holds a request back while its caller reads too slowly, or lets it go on."""
 
     is_held: bool
 
@@ -50,6 +50,8 @@ class Allow(_Message):
 
 
 class Allot(_Message):
+    """The tenants' weights and reservations."""
+
     allotments: Parcel  # Allotments
 
 
@@ -99,7 +101,7 @@ class Probe(_Message):
 
 class Unload(_Message):
     model: int
-    forget: bool  # or it keeps all but its memory, and so comes back without being measured again
+    forget: bool  # if not, it gives back only its memory, and returns without being measured again
 
 
 class Report(_Message):
@@ -116,7 +118,7 @@ class Status(msgspec.Struct):
     pages_held: int = 0
     step_ms: dict[int, float] = {}  # by model: how fast it runs just now, in a measure that nodes can compare
     down: list[int] = []  # models whose own process is being started again
-    running_ms: float = 0.0  # that the step under way has taken so far
+    running_ms: float = 0.0  # how long the step that is under way has run
 
 
 class Hardware(msgspec.Struct):
@@ -124,7 +126,7 @@ class Hardware(msgspec.Struct):
 
     name: str
     capability: int = 0  # of a GPU
-    free_bytes: int = 0  # likewise
+    free_bytes: int = 0  # of a GPU's memory
 
 
 Command = Load | Warm | Probe | Unload | Report

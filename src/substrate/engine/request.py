@@ -18,7 +18,7 @@ _PROBE = Submit(0, 0, None, NOTHING, SERVER_SHARE, 0, None, None, False, 0, Fals
 
 
 class EngineRequest:
-    """Without `terms` it is the engine's own, which nobody is told of."""
+    """Without `terms` it is one of the engine's own probes, which is reported to nobody."""
 
     error: SubstrateError | None = None
     was_accepted = has_begun = has_output = has_ended = is_held = False
@@ -26,13 +26,13 @@ class EngineRequest:
     predicted_ms: float | None = None
     estimate: Estimate | None = None
     queue_ms = compute_ms = device_ms = busy_ms = waiting_since_ms = 0.0
-    making: asyncio.Future[Any] | None = None  # its jobs, if that takes a thread
+    making: asyncio.Future[Any] | None = None  # the making of its jobs, if that is done in a thread
     deadline: asyncio.TimerHandle | None = None
     ended: asyncio.Future[None] | None = None  # for the engine itself to wait on
 
     def __init__(self, terms: Submit = _PROBE, speculates: bool = False) -> None:
         self.terms, self.speculates = terms, speculates
-        self.jobs: set[Job] = set()  # that have not ended
+        self.jobs: set[Job] = set()  # those that have not ended
         self.usage = Usage()
         self.outputs: list[Any] = []
 
@@ -41,7 +41,8 @@ class EngineRequest:
         return self.terms.due_ms is not None or bool(self.terms.pace_ms)
 
     def emit(self, output: object, size: int = 0) -> None:
-        """It leaves with the next report, and must not change till then. A large one says its `size` in bytes."""
+        """Adds an output to the next report. It must not change until then. For a large one, give its `size` in
+        bytes."""
         self.outputs.append(output)
         self.has_output, self.output_bytes = True, self.output_bytes + size
 

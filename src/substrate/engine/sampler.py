@@ -10,12 +10,12 @@ from substrate.core.generation import Sampling
 
 class Sampler:
     def __init__(self, sampling: Sampling, seed: str, prompt: Iterable[int], alternatives: int | None) -> None:
-        self._sampling, self._stream, self._alternatives = sampling, seed, alternatives
-        self._repeats = sampling.repetition_penalty != 1
-        self.penalises = bool(self._repeats or sampling.presence_penalty or sampling.frequency_penalty)
+        self._sampling, self._seed, self._alternatives = sampling, seed, alternatives
+        self._penalises_repeats = sampling.repetition_penalty != 1
+        self.penalises = bool(self._penalises_repeats or sampling.presence_penalty or sampling.frequency_penalty)
         self._counts: Counter[int] = Counter()
         self._biases = {token: (token, False, bias) for token, bias in sampling.logit_bias.items()}
-        if self._repeats:  # as in transformers, this penalty covers the prompt; OpenAI's two do not
+        if self._penalises_repeats:  # as in transformers, this penalty covers the prompt; OpenAI's two do not
             self._biases |= {token: (token, True, sampling.logit_bias.get(token, 0.0)) for token in prompt}
 
     def request(self, row: int, position: int) -> SampleRequest:
@@ -26,11 +26,11 @@ class Sampler:
         """The random number depends on seed, choice and position alone, so batching and recomputing change nothing."""
         if not self._sampling.temperature:
             return 0.0
-        return int.from_bytes(hashlib.blake2b(f"{self._stream} {position}".encode(), digest_size=3).digest()) / 2**24
+        return int.from_bytes(hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=3).digest()) / 2**24
 
     def note(self, token: int) -> None:
         if self.penalises:
             sampling = self._sampling
             self._counts[token] += 1
             penalty = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
-            self._biases[token] = token, self._repeats, sampling.logit_bias.get(token, 0.0) - penalty
+            self._biases[token] = token, self._penalises_repeats, sampling.logit_bias.get(token, 0.0) - penalty

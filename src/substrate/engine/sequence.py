@@ -8,7 +8,8 @@ from substrate.compiler.formats import MAX_REPLAYED
 from substrate.engine.pages import Pages, page_key
 from substrate.engine.states import States
 
-# What the rows depend on besides their tokens, such as an image, by the position from which they do.
+# Hashes of what rows depend on besides their tokens, such as an image. Each is under the first position that it
+# affects.
 Marks = Mapping[int, bytes]
 
 _GONE = -1  # in the place of a page that has left its table's window
@@ -26,15 +27,16 @@ class Sequence:
         longrope_threshold: int = 0,
         state_pages: int = 0,
     ) -> None:
-        """`tokens` becomes its own, and grows. The last three are its program's limits."""
+        """It keeps `tokens` itself, and that list grows. Only sequences of one `scope` share pages. The last three
+        arguments are its program's limits."""
         self.tokens = tokens
         self.computed = 0
-        self.pages: list[int] = []  # one of each table, and so again for every `page_rows` positions
+        self.pages: list[int] = []  # for every `page_rows` positions, one page of each table
         self._pool, self._page_rows, self._marks = pool, page_rows, marks or {}
         self._windows, self._longrope_threshold = windows, longrope_threshold
         self._keys = [scope]  # the key before the first page, and then each page's
         self._began_again = False
-        hash_before = partial(_hash_before, self._keys, self._marks, page_rows)  # with no reference to the sequence
+        hash_before = partial(_hash_before, self._keys, self._marks, page_rows)  # a method would make a reference cycle
         self._states = (
             States(pool, state_pages, len(self.tokens), partial(hash_before, self.tokens)) if state_pages else None
         )
@@ -63,18 +65,20 @@ class Sequence:
                 self.pages.append(self._pool.take() if index >= self._first_seen(window, self.computed) else _GONE)
 
     def recurrence(self, known: int, takes_snapshots: bool = True) -> Recurrence | None:
-        """For its next span, whose first `known` rows are its own tokens."""
+        """Plans the recurrent states of its next span. The first `known` rows are its tokens, and the rest are draft
+        tokens."""
         return self._states.plan(self.computed, known, takes_snapshots) if self._states else None
 
     def rows_to_spare(self, least: int = 0) -> int:
-        """After its last token's: those that need no further page, or `least` if that is more, as far as they stay on
-        this side of the longrope threshold."""
+        """How many rows may follow that of its last token. Those are the rest of its page, or `least` if that is more,
+        but they never cross the longrope threshold."""
         spare, short = max(-len(self.tokens) % self._page_rows, least), self._longrope_threshold - len(self.tokens)
         spare = min(spare, MAX_REPLAYED) if self._states else spare
         return min(spare, short) if short >= 0 else spare
 
     def advance(self, rows: int, publish: bool = True) -> None:
-        """Only now do pages leave a window, so a step that is dropped can be made again."""
+        """Commits `rows` computed rows. Only now do pages leave a window, so a step that is dropped can be made
+        again."""
         before, tables = self.computed, len(self._windows)
         self.computed += rows
         for index in range(before // self._page_rows, self.computed // self._page_rows) if publish else ():
@@ -99,8 +103,9 @@ class Sequence:
         return max(position + 1 - window, 0) // self._page_rows if window else 0
 
     def _cached_until(self, start: int, limit: int) -> int:
-        """The last index of a page from whose first row it could go on. What lies before a window may be missing."""
-        ends, missing = list[int](), dict[int, int]()  # by window, the last page that is
+        """The index of the last page at which the sequence could go on from the cache. Pages that lie before a window
+        may be missing."""
+        ends, missing = list[int](), dict[int, int]()  # for each window, the last page that the cache lacks
         for index in range(start, limit):
             for table, window in enumerate(self._windows):
                 if not self._pool.has(self._key(index, table)):
@@ -132,7 +137,8 @@ class Sequence:
 
 
 def _hash_before(hashes: list[bytes], marks: Marks, page_rows: int, tokens: list[int], position: int) -> bytes:
-    """Of all before a page's end. `hashes` has the one before the first page, and then those that are known."""
+    """The hash of everything before `position`, which is at a page's end. `hashes` begins with the hash before the
+    first page, and remembers each page's as it is computed."""
     for page in range(len(hashes) - 1, position // page_rows):
         start, end = page * page_rows, (page + 1) * page_rows
         own = (mark for place, mark in marks.items() if start <= place < end)

@@ -22,7 +22,7 @@ End = Literal["answered", "missed", "cancelled"]
 
 @dataclass(eq=False, kw_only=True)
 class SimulatedJob:
-    """Encoder tasks, then a prompt, then outputs. Each part may be empty."""
+    """A job that has encoder tasks, then a prompt, and then outputs. Each part may be empty."""
 
     at_ms: float
     prompt: int = 0
@@ -30,7 +30,7 @@ class SimulatedJob:
     booked_outputs: int = 0  # if its promise covers more than it will give
     budget_ms: float | None = None  # for the whole answer, or a stream's first output
     pace_ms: float | None = None
-    streamed: bool = False  # as is any job with a pace
+    streamed: bool = False  # a job with a pace always counts as streamed
     encoder_task: EncoderTask | None = None
     share: str = SERVER_SHARE
     is_live: bool = False
@@ -106,7 +106,7 @@ class SimulatedEngine(ABC):
             next(self._life)
 
     def run_out(self) -> None:
-        """Until nothing is left to do."""
+        """Runs until nothing is left to do."""
         while next(self._life):
             pass
 
@@ -130,7 +130,7 @@ class SimulatedEngine(ABC):
         job.ended_ms = self.now_ms
 
     def begin_run(self, plan: StepPlan[Any]) -> None:
-        """The engine's own time before a run would pass here."""
+        """A subclass may let the engine's own time pass here."""
         if plan not in self.left_ms:
             self.left_ms[plan] = self.step_ms(plan)
 
@@ -141,7 +141,7 @@ class SimulatedEngine(ABC):
         return plan.queue.can_pause
 
     def slowdown(self) -> float:
-        """Of the running step, until the next event."""
+        """How slow the device is from now until the next event."""
         return 1
 
     def commit(self, plan: StepPlan[Any], job: SimulatedJob) -> None:
@@ -175,7 +175,7 @@ class SimulatedEngine(ABC):
             steps += 1
             if steps > plan.repeats or scheduler.should_stop_repeating:
                 break
-            if not self.can_pause(plan) and scheduler.tick(self.now_ms):
+            if not self.can_pause(plan) and scheduler.should_pause(self.now_ms):
                 break
             self.left_ms[plan] = self.step_ms(plan)
         self.end_run(plan, self.now_ms - started_ms, has_ended)

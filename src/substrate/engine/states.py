@@ -1,7 +1,8 @@
-"""A sequence's recurrent state, which lies in pages of the cache, and the snapshots of it that serve as a prefix.
+"""A sequence's recurrent state, which lies in pages of the cache, and the snapshots of it that serve as a prefix cache.
 
-Keys and values can be shared up to any page. A state is only of use at the very position where it was taken, and has
-tens of megabytes. So a few are kept: at intervals, near the prompt's end, and where it parts from an earlier one.
+Keys and values can be shared up to any page. A state is of use only at the very position where it was taken, and has
+tens of megabytes. So only a few snapshots are kept: at intervals, near the prompt's end, and where the prompt begins to
+differ from an earlier one.
 """
 
 from collections.abc import Callable
@@ -10,38 +11,40 @@ from substrate.backends.contract import Recurrence
 from substrate.compiler.formats import PAGE_ROWS
 from substrate.engine.pages import Pages
 
-STATES_HELD = 4  # at most, by one sequence: the old, the new, the step's snapshot, and that of its prompt's end
+STATES_HELD = 4  # at most, by one sequence: the old state, the new, the step's snapshot and the prompt end's
 _INTERVAL = 256
 _LEAST_GAIN = 32  # rows that a snapshot must save
-_PASSING_KEPT = 2  # of those that are taken at intervals
+_PERIODIC_KEPT = 2  # how many of the snapshots that are taken at intervals stay in the cache
 
 
 class States:
     def __init__(self, pool: Pages, size: int, prompt_length: int, key_at: Callable[[int], bytes]) -> None:
         """A state has `size` pages. `key_at` gives the hash of all before a position, which is at a page's end."""
         self._pool, self._size, self._key_at = pool, size, key_at
-        # A template spells a turn's opening otherwise once the turn is past, so the last tokens do not come again.
+        # A chat template renders the opening of a turn differently once that turn is past. So the prompt's last tokens
+        # will not be in the next prompt, and the snapshot is taken a page before them.
         self._prompt_end = (prompt_length - PAGE_ROWS) // PAGE_ROWS * PAGE_ROWS
-        self.parting = 0  # the end of the keys and values that the cache has for this prompt
+        self.shared_until = 0  # the end of the keys and values that the cache has for this prompt
         self._old, self._new, self._snapshot = list[int](), list[int](), list[int]()
-        self._kept: list[int] = []  # at the prompt's end; a long answer's snapshots would push it out of the cache
+        self._kept: list[int] = []  # the snapshot at the prompt's end, held so that later ones cannot push it out
         self._position = self._last_snapshot = 0
         self._is_shared = False  # the old state is a snapshot, and must not be written
-        # The new state's position, a snapshot's, and whether that lasts.
+        # The positions of the step's new state and of its snapshot, and whether that snapshot is to last.
         self._planned: tuple[int, int, bool] | None = None
-        self._passing: list[int] = []
+        self._periodic: list[int] = []
 
     def has_snapshot(self, position: int) -> bool:
         return all(map(self._pool.has, self._keys(position, 1))) and all(map(self._pool.has, self._keys(position)))
 
     def begin_at(self, position: int) -> None:
-        """From the snapshot there."""
+        """Goes on from the snapshot at this position."""
         shared = list(map(self._pool.share, self._keys(position)))
         self.release()
         self._old, self._is_shared, self._position, self._last_snapshot = shared, True, position, position
 
     def plan(self, start: int, known: int, takes_snapshots: bool) -> Recurrence:
-        """For a span whose first `known` rows are true tokens. Earlier draft tokens that were right are replayed."""
+        """Plans a span whose first `known` rows are no draft tokens. Earlier draft tokens that were right are
+        replayed."""
         replayed, end = start - self._position if self._old else 0, start + known
         if not known:
             self._planned = None
@@ -66,11 +69,11 @@ class States:
             for page, key in zip(self._snapshot, self._keys(snapshot), strict=True):
                 self._pool.publish(page, key)
             self._last_snapshot = snapshot
-            self._passing += [] if lasts else [snapshot]
+            self._periodic += [] if lasts else [snapshot]
         self._let_go(self._snapshot, snapshot)
         self._snapshot = []
-        if len(self._passing) > _PASSING_KEPT:
-            self._pool.forget(self._keys(self._passing.pop(0)))
+        if len(self._periodic) > _PERIODIC_KEPT:
+            self._pool.forget(self._keys(self._periodic.pop(0)))
 
     def release(self) -> None:
         self._pool.release([*self._kept, *self._old, *self._new, *self._snapshot])
@@ -84,9 +87,10 @@ class States:
         self._pool.release(snapshot)
 
     def _snapshot_in(self, start: int, end: int) -> tuple[int, bool]:
-        """Its position or 0, and whether it is to last. A step takes one, which is never an interval from its end."""
+        """Chooses a step's one snapshot. Returns its position or 0, and whether it is to last. It is always less than
+        an interval before the step's end."""
         first, last = max(start, self._last_snapshot + _LEAST_GAIN), end // PAGE_ROWS * PAGE_ROWS
-        marked = [position for position in (self.parting, self._prompt_end) if first <= position <= end]
+        marked = [position for position in (self.shared_until, self._prompt_end) if first <= position <= end]
         due = max(self._last_snapshot + _INTERVAL, -(-start // PAGE_ROWS) * PAGE_ROWS)
         wanted = [*marked, *[due, last] * (due <= end)]
         return min((x for x in wanted if x > end - _INTERVAL), default=last * bool(wanted)), bool(marked)

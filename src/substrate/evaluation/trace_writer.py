@@ -29,7 +29,7 @@ from substrate.evaluation import spool
 from substrate.evaluation.blocks import CAUSES, NAMES, OUTCOMES, digest
 from substrate.evaluation.spool import Body, Spool, to_trace, values_of
 from substrate.evaluation.trace_reader import NOT_VOID, UNREACHABLE, decode_body, hash_id, oldest_kept, to_codes
-from substrate.evaluation.traces import Retention, fallen_back
+from substrate.evaluation.traces import Retention, with_fallback
 from substrate.store.clickhouse import ClickHouse, TraceStoreError, among, native_block
 from substrate.store.database import read_sql
 from substrate.store.sharing import join_stream
@@ -190,7 +190,7 @@ class TraceWriter:
         for version, told in additions:
             body = version.body or bodies.get(version.row_id)
             if body and told and (report := told.body or bodies.get(told.row_id)):
-                body = Body(*values_of(fallen_back(to_trace(body), to_trace(report))))
+                body = Body(*values_of(with_fallback(to_trace(body), to_trace(report))))
             added += [(version.record.to_bytes(8), body)] * bool(body)
         await self._insert(await asyncio.to_thread(_encode, added, self._batch, self._row_id))
         await self._clickhouse.insert("superseded", [{"whole_s": int(x.time), "row_id": x.row_id} for x in superseded])

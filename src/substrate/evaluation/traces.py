@@ -62,7 +62,7 @@ def add_trace(database: sqlite3.Connection, record: bytes, trace: Trace) -> None
             case (known, _) if known == record:
                 return
             case (_, earlier) if earlier.outcome == "unreachable":
-                _put(database, record, fallen_back(trace, earlier))
+                _put(database, record, with_fallback(trace, earlier))
             case _:
                 _put(database, record, dataclasses.replace(trace, id=with_suffix(trace.id, record)))
     note_unsent(database, "traces", record)
@@ -79,14 +79,14 @@ def stand_in(tenant: str, report: Fallback) -> Trace:
         outcome="unreachable",
         fallback_reason=report.reason,
     )
-    return fallen_back(told, told)
+    return with_fallback(told, told)
 
 
 def add_fallback(database: sqlite3.Connection, record: bytes, tenant: str, report: Fallback) -> None:
     told = stand_in(tenant, report)
     record, trace = _find(database, tenant, report.id) or (record, told)
     if trace is told or not trace.fell_back:
-        _put(database, record, fallen_back(trace, told))
+        _put(database, record, with_fallback(trace, told))
         note_unsent(database, "traces", record)
 
 
@@ -99,10 +99,10 @@ def merge_trace(database: sqlite3.Connection, record: bytes, trace: Trace, is_ow
         _put(database, record, trace)
     elif known == record or trace.outcome == "unreachable":
         if trace.fell_back and not held.fell_back:
-            _put(database, known, fallen_back(held, trace))
+            _put(database, known, with_fallback(held, trace))
             note_unsent(database, "traces", known)
     elif held.outcome == "unreachable":
-        _put(database, record, fallen_back(trace, held))
+        _put(database, record, with_fallback(trace, held))
         note_unsent(database, "traces", record)
     elif (held.time, known) < (trace.time, record):
         _put(database, record, dataclasses.replace(trace, id=with_suffix(trace.id, record)))
@@ -182,7 +182,7 @@ def _matching(selection: Selection) -> str:
     return f"traces INDEXED BY traces_by_time WHERE {tests}"
 
 
-def fallen_back(trace: Trace, told: Trace) -> Trace:
+def with_fallback(trace: Trace, told: Trace) -> Trace:
     """The caller knows best: it had no answer in time, though a server that was frozen never saw the time pass."""
     was_read = trace.version or trace.budget_ms  # before its caller hung up
     if trace.outcome == "cancelled" and not was_read:

@@ -14,6 +14,7 @@ from substrate.accounts.register import Peer
 from substrate.core.budget import OUTCOME_HEADER, Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, RequestError, SubstrateError
+from substrate.core.generation import Delta
 from substrate.core.requests import Event, Request, Usage
 from substrate.core.shares import SERVER_SHARE
 from substrate.core.traces import MAX_NAME_LENGTH, Estimate
@@ -28,6 +29,7 @@ if TYPE_CHECKING:  # workers import this module, and should not load the whole s
 MAX_BACKLOG = 512
 
 _REQUEST_ID = re.compile(f"[ -~]{{1,{MAX_NAME_LENGTH}}}")
+_NO_DELTA = Delta(0, "")  # any other kind of event is of one choice, and is neither held back nor cut
 _FREE_BYTES = 2**16  # so that a tenant's uploads never shut out its small requests
 
 
@@ -59,10 +61,12 @@ class Call(Generic[Event]):
     error: SubstrateError | None = None
     has_begun = False  # some of it has been computed, or may have been
     has_ended = False
+    alone_since_ms: float | None = None  # when this node took it up, if no other call has been in flight since
     was_cut = False  # by its deadline, and sent as far as it had come
     fell_behind = False
     delivered = False
     sent_tokens: int | None = None  # of a stream: the output tokens that have been written to its caller
+    partial_usage: Usage | None = None  # of a partial result that its caller has had, which an answer replaces
     kept: list[Event] | None = None  # every event, for a tenant's retained content or for the bridge
     on_caught_up: Callable[[], None] | None = None
 
@@ -75,7 +79,7 @@ class Call(Generic[Event]):
     busy_ms = 0.0  # and this request's, by its rows
 
     _held = Held()
-    _spelled_tokens = _taken_tokens = 0
+    _emitted_tokens = _taken_tokens = 0
     _lease: Lease | None = None
     _reader: asyncio.Future[None] | None = None
 
@@ -159,12 +163,12 @@ class Call(Generic[Event]):
         """With those before it, it holds the output tokens that `usage` has by now, but for any that it holds back."""
         if self.has_ended:
             return
-        choice = getattr(event, "choice", 0)
-        self._held_back[choice] = getattr(event, "held_back", 0)
-        self._spelled_tokens = self.usage.output_tokens - sum(self._held_back.values())
+        delta = event if isinstance(event, Delta) else _NO_DELTA
+        choice, self._held_back[delta.choice] = delta.choice, delta.held_back
+        self._emitted_tokens = self.usage.output_tokens - sum(self._held_back.values())
         elapsed_ms = now_ms() - self.arrived_ms
         self.first_token_ms = self.first_token_ms or elapsed_ms
-        self.was_cut |= getattr(event, "is_cut", False)
+        self.was_cut |= delta.is_cut
         budget, index = self.budget, self._emitted.get(choice, 0)
         self._emitted[choice] = index + 1
         if budget.streamed and (budget.token_budget_ms if index else budget.budget_ms):
@@ -190,7 +194,7 @@ class Call(Generic[Event]):
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
         events, self._events = self._events, []
-        self._taken_tokens, self.delivered = self._spelled_tokens, self.has_ended and not self.budget.streamed
+        self._taken_tokens, self.delivered = self._emitted_tokens, self.has_ended and not self.budget.streamed
         if self.kept is not None:
             self.kept += events
             if size := self.request and sum(map(self.request.bytes_of, events)):

@@ -12,8 +12,7 @@ from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, SubstrateError, UnavailableError, superseded
 from substrate.core.faults import as_error
-from substrate.core.generation import GenerateRequest
-from substrate.core.requests import Request, Usage
+from substrate.core.requests import TEXT_KINDS, Request, Usage
 from substrate.core.shares import Allotments
 from substrate.engine import protocol
 from substrate.engine.process import EngineProcess, crashed
@@ -24,7 +23,6 @@ from substrate.frontend.cameras import Camera, Cameras
 from substrate.ipc.parcels import unpack
 from substrate.tasks.contract import Finish, Model, Prepared
 
-_TEXT_KINDS = "generate", "embed", "rerank", "classify"
 _HOPELESS_WAIT_MS = 100  # a request whose budget is spent waits so long for a refusal that says what would do
 _ALIKE = 0.95  # requests that one program makes differ by this much in their bytes and in what is left of their budgets
 
@@ -48,9 +46,7 @@ class _StandingRefusal:
 
 def _size_of(call: Call[Any], request: Request[Any]) -> tuple[int, int]:
     """What is known of its work before it is read: the bytes that it came in, and the tokens that it asks for."""
-    if not isinstance(request, GenerateRequest):
-        return call.body_bytes, 0
-    return call.body_bytes, request.n * (call.expected_outputs if request.max_tokens is None else request.max_tokens)
+    return call.body_bytes, request.output_tokens(call.expected_outputs)
 
 
 class Engines:
@@ -83,7 +79,7 @@ class Engines:
 
     def _note_refusal(self, call: Call[Any], request: Request[Any], verdict: Verdict | None) -> None:
         """The bytes of a file say little of its work, and those of a request from another node are not known."""
-        if verdict and verdict.stands_ms and call.body_bytes and request.kind in _TEXT_KINDS and not request.images:
+        if verdict and verdict.stands_ms and call.body_bytes and request.kind in TEXT_KINDS and not request.images:
             standing = _StandingRefusal(verdict, now_ms() + verdict.stands_ms, call.budget, _size_of(call, request))
             self._standing[call.key.tenant, request.model] = standing
 
@@ -107,14 +103,13 @@ class _Submission:
         self._engines, self._call, self._served = engines, call, call.served
         self._unfinished: deque[protocol.Progress] = deque()
         self.arrived_ms, self._model_name = call.arrived_ms, request.model
-        self._is_live = request.is_live
-        self._camera_key = (request.model, call.key.tenant, request.line) if request.line else None
+        self._is_live, self._salt, camera = request.is_live, request.prefix_salt, request.camera_or_robot
+        self._camera_key = (request.model, call.key.tenant, camera) if camera else None
 
     @property
     def scope(self) -> bytes:
         """Or the time to a first token would tell of another tenant's prompts."""
-        call = self._call
-        return repr((call.key.tenant, getattr(call.request, "cache_salt", ""), self.model.version)).encode()
+        return repr((self._call.key.tenant, self._salt, self.model.version)).encode()
 
     @property
     def is_waiting(self) -> bool:

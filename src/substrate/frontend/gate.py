@@ -81,8 +81,7 @@ class Gate:
             try:
                 self._check_key(call, access)
             except RequestError as error:
-                self.accounts.audit.add_denial(call.audit_entry(DENIED, error, route))
-                self.accounts.stir()
+                self.accounts.note_denial(call.audit_entry(DENIED, error, route))
                 raise
             SHARE.set(call.key.tenant)
         if call.headers.get("x-request-id", "") not in ("", call.id):
@@ -166,10 +165,10 @@ class Gate:
         trace, billed = trace_of(call, self.node.name, raised)
         if trace.outcome == "refused":
             self.floods.note_refusal(trace.tenant)
-        call.settle(call.usage if billed or call.has_begun else Usage())  # or hanging up would be free
+        call.settle(call.usage if call.has_begun else billed or Usage())  # or hanging up would be free
         if billed:
             self.accounts.meter.add(call.key, call.model or "", trace.node or "", billed, trace.cost or 0)
-            self.accounts.stir()
+            self.accounts.store_soon()
         # It was asked for when the request came, and still is.
         if billed and is_retained and self.accounts.register.keep_content_s(trace.tenant):
             self._contents.add(trace, call.request, call.kept or ())

@@ -30,7 +30,7 @@ class Fetcher:
         try:
             return await self._with_files(request, call)
         except RequestError as error:
-            error.param = {"generate": "messages", "act": "images"}.get(request.kind, "image")
+            error.param = request.images_param
             raise
 
     async def _with_files(self, request: Request[Event], call: Call[Any]) -> Request[Event]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SetupError, SubstrateError, UnavailableError
-from substrate.core.generation import GenerateRequest
 from substrate.core.requests import Request
 from substrate.core.shares import Allotments
 from substrate.core.tokenizing import TokenizeRequest
@@ -55,12 +53,17 @@ class Node:
         self.request_count = 0  # that hold one of its models
         self._allotments, self._reserving = allotments, set[Call[Any]]()
         self._in_flight = 0
+        self._only_call: Call[Any] | None = None  # while no other has been in flight beside it
         self._idle = asyncio.Event()
         self._draining = False
 
     @contextlib.contextmanager
     def attend(self, call: Call[Any]) -> Iterator[None]:
         """Encloses all that is done for a call, its parsing too. Leaving stops the work."""
+        if self._only_call:
+            self._only_call.alone_since_ms = self._only_call = None
+        elif not self._in_flight:
+            self._only_call, call.alone_since_ms = call, now_ms()
         self._in_flight += 1
         try:
             yield
@@ -70,7 +73,7 @@ class Node:
             if call.served:
                 self.residency.release(call.served)
                 self.request_count -= 1
-            call.served = call.on_caught_up = None
+            call.served = call.on_caught_up = self._only_call = None
             self._in_flight -= 1
             self._idle.set()
 
@@ -99,8 +102,8 @@ class Node:
             return await _tokenize(served, call, request)
         if not served.resident:
             await self._bring_back(served, call)
-        if (form := request.open_form) is not None:
-            forecast = served.forecasts.find(call.key.tenant, form)
+        if (forecast_key := request.forecast_key) is not None:
+            forecast = served.forecasts.find(call.key.tenant, forecast_key)
             call.expected_outputs = forecast.tokens(now_ms())
             call.on_leaving.append(functools.partial(_learn, forecast, call))
         try:
@@ -108,7 +111,7 @@ class Node:
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise
-            if open_ended := _without_default_limit(request, served):
+            if open_ended := request.without_soft_limit(served.defaults):
                 return await self.infer(call, open_ended, budget)
             if self.residency.is_squeezed(served):
                 message = f"while a model is being swapped, {error.message}; try again shortly"
@@ -209,7 +212,7 @@ async def _tokenize(served: Served, call: Call[Any], request: TokenizeRequest) -
     async with promises.in_time(call, "tokenizing"):
         answer = await served.model.tokenize(request)
     if (due_ms := promises.last_moment_ms(call)) and now_ms() > due_ms:
-        raise promises.spent("tokenizing", call.budget)
+        raise promises.spent("tokenizing", call.budget, promises.cause_of_spending(call))
     call.emit(answer)
     call.end()
 
@@ -217,11 +220,3 @@ async def _tokenize(served: Served, call: Call[Any], request: TokenizeRequest) -
 def _learn(forecast: Forecast, call: Call[Any]) -> None:
     if call.longest_choice and (call.missed or (call.delivered and not call.error)):
         forecast.learn(call.longest_choice, is_whole=not call.missed)
-
-
-def _without_default_limit(request: Request[Any], served: Served) -> Request[Any] | None:
-    """A model's default `max_tokens` refuses no prompt. One that leaves less room gets the rest of the context."""
-    if not (isinstance(request, GenerateRequest) and request.max_tokens and len(request.prompts) == 1):
-        return None
-    yields = request.yields_to_context or request.max_tokens == served.defaults.get("max_tokens")
-    return dataclasses.replace(request, max_tokens=None) if yields else None

@@ -9,7 +9,7 @@ from typing import Any
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, SubstrateError, UnavailableError
-from substrate.core.traces import Cause
+from substrate.core.traces import Cause, cause_of_delay
 from substrate.engine.scheduler.jobs import Verdict
 from substrate.frontend.call import Call
 
@@ -32,18 +32,24 @@ def _way_back_ms(call: Call[Any], budget_ms: float) -> float:
 
 
 @contextlib.asynccontextmanager
-async def in_time(call: Call[Any], activity: str, cause: Cause = "busy") -> AsyncIterator[None]:
+async def in_time(call: Call[Any], activity: str, cause: Cause | None = None) -> AsyncIterator[None]:
     """Refuses a request if what must be done before its admission takes its whole budget."""
     if (due_ms := last_moment_ms(call)) is None:
         yield
         return
     if (left_ms := max(due_ms, call.arrived_ms + LEAST_WAIT_MS) - now_ms()) <= 0:
-        raise spent("waiting to be read", call.budget)
+        raise spent("waiting to be read", call.budget, cause_of_spending(call))
     try:
         async with asyncio.timeout(left_ms / 1000):
             yield
     except TimeoutError:
-        raise spent(activity, call.budget, cause) from None
+        raise spent(activity, call.budget, cause or cause_of_spending(call)) from None
+
+
+def cause_of_spending(call: Call[Any]) -> Cause:
+    """Why a budget ran out before admission. If the call had the node to itself, more nodes would not have helped."""
+    now = now_ms()
+    return cause_of_delay(call.alone_since_ms and now - call.alone_since_ms, now - call.arrived_ms)
 
 
 def refusal(verdict: Verdict, call: Call[Any]) -> SubstrateError:

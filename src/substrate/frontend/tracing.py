@@ -68,7 +68,7 @@ def trace_of(call: Call[Any], own_node: str, raised: BaseException | None) -> tu
         compute_ms=_rounded(call.compute_ms),
         first_token_ms=_rounded(call.first_token_ms),
         latency_ms=_rounded(latency_ms),
-        input_tokens=call.usage.input_tokens,
+        input_tokens=(billed or call.usage).input_tokens,
         output_tokens=(billed or call.usage).output_tokens,
         outcome=outcome,
         error=code or (BudgetError.code if call.was_cut else None),
@@ -125,6 +125,8 @@ def _outcome(call: Call[Any], error: Exception | None, latency_ms: float) -> Out
 
 
 def _billed(call: Call[Any], outcome: Outcome, code: str | None) -> Usage | None:
+    if call.partial_usage and outcome not in ("answered", "failed"):  # or a hopeless budget would make those words free
+        return call.partial_usage
     # A caller can bring each of these about at will, once it has all but the end of a stream.
     if (outcome in ("cancelled", "invalid") or code == SCHEMA_MISMATCH) and call.sent_tokens is not None:
         return replace(call.usage, output_tokens=call.sent_tokens)

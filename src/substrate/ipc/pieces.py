@@ -72,7 +72,7 @@ def view_of(parcel: Parcel) -> memoryview:
     return memoryview(shared)
 
 
-class Spool:
+class SpillBuffer:
     """Gathers bytes: up to `private_bytes` in this process's memory, and if more come, all in shared memory."""
 
     def __init__(self, private_bytes: int) -> None:
@@ -102,7 +102,7 @@ class Spool:
             _chores.put(self._file.clear)
 
 
-class Written(msgspec.Struct):
+class Serialized(msgspec.Struct):
     files: list[Parcel]  # the value's own, and then those that it points into
     table_at: int  # its own file ends with a table of where each piece of its steps starts and ends
     size: int  # of all that it holds
@@ -112,14 +112,14 @@ class _Numbers(list[Any]):
     """A part of a long list."""
 
 
-def write(value: object) -> Generator[None, None, Written]:
-    spool, others, pieces, steps = Spool(INLINE_BYTES), list[Parcel](), list[tuple[int, int]](), list[object]()
+def write(value: object) -> Generator[None, None, Serialized]:
+    buffer, others, pieces, steps = SpillBuffer(INLINE_BYTES), list[Parcel](), list[tuple[int, int]](), list[object]()
     work = lent = 0
 
     def add_steps() -> None:
-        start = spool.size
-        spool.write(msgspec.msgpack.encode(steps))
-        pieces.append((start, spool.size))
+        start = buffer.size
+        buffer.write(msgspec.msgpack.encode(steps))
+        pieces.append((start, buffer.size))
         steps.clear()
 
     def lend(parcel: Parcel) -> int:
@@ -132,15 +132,15 @@ def write(value: object) -> Generator[None, None, Written]:
         if isinstance(data, memoryview) and isinstance(data.obj, _Shared) and len(data) > INLINE_BYTES:
             start, lent = _address(data) - _address(data.obj), lent + len(data)
             return [lend(data.obj.parcel), start, start + len(data)]
-        spool.write(bytes(-spool.size % ALIGNMENT))
-        start = spool.size
+        buffer.write(bytes(-buffer.size % ALIGNMENT))
+        start = buffer.size
         for at in range(0, len(data), PIECE_BYTES):
             if at:
                 yield
             part = data[at : at + PIECE_BYTES]
-            spool.write(part.encode(errors=_AS_IS) if isinstance(part, str) else part)
+            buffer.write(part.encode(errors=_AS_IS) if isinstance(part, str) else part)
         work += _ITEM_BYTES + min(len(data), PIECE_BYTES)
-        return [0, start, spool.size]
+        return [0, start, buffer.size]
 
     open_ones: list[tuple[Iterator[Any], object]] = [(iter([value]), None)]  # each container's items, and its step
     while open_ones:
@@ -178,12 +178,12 @@ def write(value: object) -> Generator[None, None, Written]:
             work += _ITEM_BYTES
     steps.pop()
     add_steps()
-    table_at = spool.size
-    spool.write(msgspec.msgpack.encode(pieces))
-    return Written([spool.parcel(), *others], table_at, spool.size + lent)
+    table_at = buffer.size
+    buffer.write(msgspec.msgpack.encode(pieces))
+    return Serialized([buffer.parcel(), *others], table_at, buffer.size + lent)
 
 
-def read(written: Written) -> Generator[None, None, Any]:
+def read(written: Serialized) -> Generator[None, None, Any]:
     files, stack = [view_of(each) for each in written.files], list[Any]()
     written.files.clear()  # which leaves their freeing to the janitor
     for number, (start, end) in enumerate(msgspec.msgpack.decode(files[0][written.table_at :])):

@@ -37,13 +37,13 @@ _VARIABLES = {"TOKENIZERS_PARALLELISM": "false", "MALLOC_MMAP_THRESHOLD_": str(2
 _COPIES = 3  # of its arguments, that a worker is taken to hold while it works
 
 
-class _Call(msgspec.Struct):
+class _Invocation(msgspec.Struct):
     function: str
-    arguments: pieces.Written
+    arguments: pieces.Serialized
 
 
 class _Outcome(msgspec.Struct):
-    result: pieces.Written | None = None
+    result: pieces.Serialized | None = None
     failure: Failure | None = None
     fault: str = ""  # for the log: where it was raised, and not its message, which could quote a prompt
 
@@ -55,14 +55,16 @@ class _Worker:
         self._timer: asyncio.TimerHandle | None = None
         self.was_ended = False
 
-    async def ask(self, call: _Call) -> _Outcome:
+    async def ask(self, call: _Invocation) -> _Outcome:
         came: asyncio.Future[_Outcome | None] = asyncio.get_running_loop().create_future()
 
         def settle(outcome: _Outcome | None = None) -> None:
             if not came.done():
                 came.set_result(outcome)
 
-        with contextlib.closing(Channel[_Call, _Outcome](self._socket.dup(), _Outcome, settle, settle)) as channel:
+        with contextlib.closing(
+            Channel[_Invocation, _Outcome](self._socket.dup(), _Outcome, settle, settle)
+        ) as channel:
             channel.send(call)
             if outcome := await came:
                 return outcome
@@ -99,7 +101,7 @@ _places = weakref.WeakValueDictionary[tuple[object, str | None], asyncio.Semapho
 
 async def run(function: Callable[..., Any], arguments: tuple[object, ...], hold_bytes: Callable[[int], None]) -> Any:
     """`function` is `remote`. `hold_bytes` is told of the memory that the call takes, and may refuse it."""
-    call = _Call(f"{function.__module__}:{function.__name__}", await in_turns(pieces.write(arguments)))
+    call = _Invocation(f"{function.__module__}:{function.__name__}", await in_turns(pieces.write(arguments)))
     hold_bytes(_COPIES * call.arguments.size)
     taken: list[_Worker] = []
     asking = asyncio.create_task(_ask_in_turn(call, taken))
@@ -120,7 +122,7 @@ async def run(function: Callable[..., Any], arguments: tuple[object, ...], hold_
     return await in_turns(pieces.read(outcome.result))
 
 
-async def _ask_in_turn(call: _Call, taken: list[_Worker]) -> _Outcome:
+async def _ask_in_turn(call: _Invocation, taken: list[_Worker]) -> _Outcome:
     """A tenant's calls wait for each other first, so few of them are ever ahead of another tenant's."""
     loop = asyncio.get_running_loop()
     async with (
@@ -145,7 +147,7 @@ async def _ask_in_turn(call: _Call, taken: list[_Worker]) -> _Outcome:
         return outcome
 
 
-def _make(call: _Call) -> _Outcome:
+def _make(call: _Invocation) -> _Outcome:
     try:
         try:
             result = find_remote(call.function)[0](*at_once(pieces.read(call.arguments)))
@@ -161,8 +163,10 @@ def _make(call: _Call) -> _Outcome:
 
 
 async def _serve() -> None:
-    calls = asyncio.Queue[_Call | None]()
-    channel: Channel[_Outcome, _Call] = Channel(join_parent(), _Call, calls.put_nowait, lambda: calls.put_nowait(None))
+    calls = asyncio.Queue[_Invocation | None]()
+    channel: Channel[_Outcome, _Invocation] = Channel(
+        join_parent(), _Invocation, calls.put_nowait, lambda: calls.put_nowait(None)
+    )
     while call := await calls.get():
         channel.send(_make(call))  # if this fails, the process ends, so its caller does not wait for ever
 

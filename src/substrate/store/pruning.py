@@ -30,7 +30,7 @@ class _Claimed(msgspec.Struct):
 
 
 @dataclass
-class Entry:
+class CacheEntry:
     paths: list[Path] = field(default_factory=list)
     bytes: int = 0
     used: float = 0.0
@@ -65,12 +65,12 @@ def building() -> contextlib.AbstractContextManager[None]:
     return working_in(cache_folder() / "entries")
 
 
-def list_entries() -> dict[str, Entry]:
+def list_entries() -> dict[str, CacheEntry]:
     """By KIND/KEY. An entry is all the files whose names begin with its key."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, CacheEntry] = {}
     for path in cache_folder().glob("*/*"):
         if path.parent.name != _CLAIMS:
-            entry = entries.setdefault(_entry_of(path), Entry())
+            entry = entries.setdefault(_entry_of(path), CacheEntry())
             entry.paths.append(path)
             for each in (path, *path.rglob("*")) if path.is_dir() else (path,):
                 with contextlib.suppress(FileNotFoundError):  # it is being built
@@ -92,7 +92,7 @@ def is_private_copy(entry: str) -> bool:
     return entry.startswith(f"{_PRIVATE_COPIES}/")
 
 
-def unneeded(entries: Mapping[str, Entry]) -> list[Entry]:
+def unneeded(entries: Mapping[str, CacheEntry]) -> list[CacheEntry]:
     """Least recently used first."""
     needed = {entry for each in list_needs().values() for entry in each}
     spare = (entry for name, entry in entries.items() if name not in needed and not is_private_copy(name))

@@ -11,7 +11,7 @@ from substrate.core.vision import DepthMap, DepthRequest
 from substrate.tasks.media.interpolation import interpolate
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.resources import in_background
-from substrate.tasks.vision.model import OnnxImageModel, Seen, misshapen
+from substrate.tasks.vision.model import ImageOutputs, OnnxImageModel, misshapen
 
 MAX_PIXELS = 2**24  # whose map takes 64 MiB
 
@@ -27,11 +27,11 @@ class DepthEstimator(OnnxImageModel):
             raise RequestError(message, code="invalid_image", param="image")
         return picture
 
-    async def read(self, request: DepthRequest, seen: Seen, usage: Usage) -> DepthMap:
-        (depth,) = seen.outputs
+    async def read(self, request: DepthRequest, result: ImageOutputs, usage: Usage) -> DepthMap:
+        (depth,) = result.outputs
         if depth.ndim < 2 or math.prod(depth.shape[:-2]) != 1 or not depth.size:
-            raise misshapen(seen, "[1, height, width]")
-        return await in_background(_resized, depth.reshape(depth.shape[-2:]), *seen.size)
+            raise misshapen(result, "[1, height, width]")
+        return await in_background(_resized, depth.reshape(depth.shape[-2:]), *result.size)
 
 
 def _resized(depth: NDArray[Any], width: int, height: int) -> DepthMap:

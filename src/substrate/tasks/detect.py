@@ -14,7 +14,7 @@ from substrate.core.vision import Detection, DetectRequest
 from substrate.ipc.parcels import Recipe
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.processors import ImageProcessor, Side
-from substrate.tasks.vision.model import OnnxImageModel, Seen, misshapen
+from substrate.tasks.vision.model import ImageOutputs, OnnxImageModel, misshapen
 from substrate.tasks.vision.signatures import takes_bytes
 
 # Their last class is "nothing", and a softmax makes the classes compete. Other detectors score each class apart.
@@ -55,14 +55,14 @@ class Detector(OnnxImageModel):
         super().__init__(processor, version, programs)
         self._config = config
 
-    async def read(self, request: DetectRequest, seen: Seen, usage: Usage) -> list[Detection]:
-        logits, boxes = (array[0] if array.ndim == 3 else array for array in seen.outputs)
+    async def read(self, request: DetectRequest, result: ImageOutputs, usage: Usage) -> list[Detection]:
+        logits, boxes = (array[0] if array.ndim == 3 else array for array in result.outputs)
         if logits.ndim != 2 or logits.size < 2 or boxes.shape != (len(logits), 4):
-            raise misshapen(seen, "[1, queries, classes] and [1, queries, 4]")
+            raise misshapen(result, "[1, queries, classes] and [1, queries, 4]")
         scores, queries, labels = self._best(logits.astype(np.float32), request.threshold)
-        centres, sizes, framing = boxes[queries, :2].astype(float), boxes[queries, 2:].astype(float), seen.framing
+        centres, sizes, framing = boxes[queries, :2].astype(float), boxes[queries, 2:].astype(float), result.framing
         in_input = np.hstack([centres - sizes / 2, centres + sizes / 2]) * (framing.size * 2)
-        corners = ((in_input - framing.corner * 2) / (framing.resized * 2)).clip(0, 1) * (seen.size * 2)
+        corners = ((in_input - framing.corner * 2) / (framing.resized * 2)).clip(0, 1) * (result.size * 2)
         usage.output_tokens = len(scores)
         return [
             Detection(self._config.id2label.get(str(label), f"LABEL_{label}"), round(score, 6), tuple(box))

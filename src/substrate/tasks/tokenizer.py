@@ -151,17 +151,18 @@ def verbatim(text: str) -> str:
     return text.replace(BREAK, BREAK[0] + BREAK + BREAK[1:])
 
 
-def unescaped_places(escaped: str, places: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+def unescaped_offsets(escaped: str, offsets: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     """From characters of an escaped text to those of the caller's own."""
     marks = [
-        found.start() for found in re.finditer(re.escape(BREAK), escaped[: places[-1][1] + len(BREAK) if places else 0])
+        found.start()
+        for found in re.finditer(re.escape(BREAK), escaped[: offsets[-1][1] + len(BREAK) if offsets else 0])
     ]
 
     def moved(index: int) -> int:
         before = bisect.bisect_left(marks, index)
         return index - len(BREAK) * (before - 1) - min(index - marks[before - 1], len(BREAK)) if before else index
 
-    return [(moved(start), moved(end)) for start, end in places]
+    return [(moved(start), moved(end)) for start, end in offsets]
 
 
 class Escaper:
@@ -198,7 +199,7 @@ class Escaper:
 class Tokens:
     ids: list[int]
     whole: bool  # or else the text has more than these, which are more than were asked for
-    places: Sequence[tuple[int, int]] = ()  # if they were asked for: each token's characters, in the escaped text
+    offsets: Sequence[tuple[int, int]] = ()  # if they were asked for: each token's characters, in the escaped text
 
 
 def encode_up_to(
@@ -208,7 +209,7 @@ def encode_up_to(
     *,
     from_end: bool = False,
     framed: bool = False,
-    placed: bool = False,
+    with_offsets: bool = False,
 ) -> Iterator[Tokens]:
     """Each text's tokens. Of a text with far more than `most`, only its beginning or its end is read."""
     enough = most + _UNSETTLED_TOKENS
@@ -222,7 +223,9 @@ def encode_up_to(
             stop_if_abandoned()
             # Of the library's calls, only those for a batch let go of the GIL.
             return list(
-                (tokenizer.encode_batch if placed else tokenizer.encode_batch_fast)(parts, add_special_tokens=framed)
+                (tokenizer.encode_batch if with_offsets else tokenizer.encode_batch_fast)(
+                    parts, add_special_tokens=framed
+                )
             )
 
     def read_on(text: str, read: Encoding) -> Tokens:
@@ -235,7 +238,7 @@ def encode_up_to(
             read, target = encode(part(text, 0, end))[0], 2 * target
         settled = slice(_UNSETTLED_TOKENS, None) if from_end else slice(-_UNSETTLED_TOKENS)
         kept = slice(None) if end >= len(text) else settled
-        return Tokens(read.ids[kept], end >= len(text), read.offsets[kept] if placed else ())
+        return Tokens(read.ids[kept], end >= len(text), read.offsets[kept] if with_offsets else ())
 
     for batch in _batches(texts, step):
         yield from map(read_on, batch, encode(*(part(text, 0, step) for text in batch)))

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from substrate.api.openai.chat import Label, with_call_ids
-from substrate.api.openai.parameters import Kind
+from substrate.api.openai.messages import Label, with_call_ids
+from substrate.api.openai.parameters import TypeName
 from substrate.core.errors import RequestError
 from substrate.core.generation import Message, join_content
 from substrate.core.requests import Image
@@ -19,15 +19,15 @@ _BILLING = "x-anthropic-billing-header:"
 
 
 class Source(Struct):
-    type: Kind
-    media_type: Kind | None = None
+    type: TypeName
+    media_type: TypeName | None = None
     data: str | None = None
     url: str | None = None
     content: "str | list[Block] | None" = None
 
 
 class Block(Struct):
-    type: Kind
+    type: TypeName
     text: str | None = None
     thinking: str | None = None
     source: Source | str | None = None

@@ -11,8 +11,8 @@ from substrate.api.calls import Refused, check_supported
 from substrate.api.openai.parameters import (
     MAX_TOOLS,
     Function,
-    Kind,
     Parameters,
+    TypeName,
     check_continuable,
     check_images,
     check_type,
@@ -40,7 +40,7 @@ Name = Annotated[str, Meta(max_length=128)]
 
 class MessageTool(Struct):
     name: Name = ""
-    type: Kind | None = None
+    type: TypeName | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     input_examples: list[dict[str, Any]] | None = None
@@ -71,7 +71,7 @@ class MessageToolChoice(Struct):
 class Thinking(Struct):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: ThinkingBudget | None = None
-    display: Kind | None = None
+    display: TypeName | None = None
 
 
 class OutputFormat(Struct):
@@ -86,7 +86,7 @@ class OutputConfig(Struct):
 
 
 class ContextEdit(Struct):
-    type: Kind
+    type: TypeName
 
 
 class ContextManagement(Struct):

@@ -25,7 +25,7 @@ class TokenCount(Struct):
 async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body, request = await read_call(http, call, MessageParameters)
     output = Output(request, call.usage, shows_thinking=not (body.thinking and body.thinking.display == "omitted"))
-    budget = call.read_budget(body.budget_ms, token_budget_ms=body.token_budget_ms, streamed=bool(body.stream))
+    budget = body.budget_of(call)
     failure = functools.partial(anthropic_error_body, request_id=call.id)
     stream = await fill_output(http, call, request, budget, output.add, output.end, failure, _OWN_NAMES)
     return json_response(output.message) if stream is None else stream

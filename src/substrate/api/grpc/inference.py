@@ -1,17 +1,18 @@
 """substrate.v1.Inference. Its messages are checked by the types that check bodies over HTTP."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from substrate.api.calls import CallParameters, check_supported, checked_metadata, read_request, spell_reply
+from substrate.api.calls import CallParameters, check_supported, checked_metadata, encode_reply, read_request
 from substrate.api.decoding import checked
 from substrate.api.grpc.messages import Heavy, class_named, fields_of, opened
 from substrate.api.grpc.methods import Method, Rpc
 from substrate.api.openai.audio import AudioParameters
-from substrate.api.openai.embeddings import EmbeddingParameters, spelled
+from substrate.api.openai.embeddings import EmbeddingParameters, encode_vectors
 from substrate.api.openai.parameters import Parameters, thinking_limit, wants_thinking
 from substrate.api.openai.speech import SpeechParameters
 from substrate.api.rest import classify
@@ -29,6 +30,8 @@ from substrate.core.vision import Box, DepthMap, Mask
 from substrate.frontend.call import Call
 from substrate.ipc.parcels import remote
 from substrate.registry.defaults import Effort, ThinkingBudget
+
+_Read = tuple[Any, Request[Any]]  # checked parameters, and the request that they make
 
 _SIDES = "left", "top", "right", "bottom"
 _SLOWER = 2  # protobuf builds a message of labels more slowly than their JSON is written
@@ -100,7 +103,7 @@ def _generated(deltas: Sequence[Delta], rpc: Rpc) -> dict[str, object]:
 async def _embed(rpc: Rpc, message: Any) -> object:
     body, request = await _read(rpc, message)
     answer = await rpc.gate.infer(rpc.call, request, rpc.budget(body.budget_ms))
-    parts = await spelled(answer, len(request.inputs), _embedded)
+    parts = await encode_vectors(answer, len(request.inputs), _embedded)
     return b"".join([*parts, rpc.response_class(usage=_usage(rpc)).SerializeToString()])
 
 
@@ -120,7 +123,7 @@ async def _rerank(rpc: Rpc, message: Any) -> object:
 async def _classify(rpc: Rpc, message: Any) -> object:
     body, request = await _read(rpc, message)
     results = await classify.classified(await rpc.gate.infer(rpc.call, request, rpc.budget(body.budget_ms)))
-    return await spell_reply(rpc.call, _SLOWER * classify.weight_of(results), _classified, results, rpc.call.usage)
+    return await encode_reply(rpc.call, _SLOWER * classify.weight_of(results), _classified, results, rpc.call.usage)
 
 
 @remote
@@ -181,7 +184,7 @@ async def _detect(rpc: Rpc, message: Any) -> object:
 async def _segment(rpc: Rpc, message: Any) -> object:
     body, request = await _read(rpc, message)
     masks = await rpc.gate.result(rpc.call, request, rpc.budget(body.budget_ms))
-    return await spell_reply(rpc.call, weight_of(masks), _segmented, masks, rpc.call.usage)
+    return await encode_reply(rpc.call, weight_of(masks), _segmented, masks, rpc.call.usage)
 
 
 @remote
@@ -196,7 +199,7 @@ def _segmented(masks: list[Mask], usage: Usage) -> bytes:
 async def _depth(rpc: Rpc, message: Any) -> object:
     body, request = await _read(rpc, message)
     found = await rpc.gate.result(rpc.call, request, rpc.budget(body.budget_ms))
-    return await spell_reply(rpc.call, weight_of(found), _depth_response, found, rpc.call.usage)
+    return await encode_reply(rpc.call, weight_of(found), _depth_response, found, rpc.call.usage)
 
 
 @remote
@@ -224,37 +227,53 @@ def _skim_message(message: Any) -> tuple[str | None, dict[str, Any]]:
 
 
 @remote
-def _read_message(given: Any, kind: str, defaults: dict[str, Any], context: int) -> tuple[Any, Request[Any]]:
+def _read_message(given: Any, kind: str, defaults: dict[str, Any], context: int) -> _Read:
     fields = defaults | fields_of(message := opened(given))
     fields.pop("metadata", None)
-    body, request = _translated(kind, message, fields)
+    body, request = _READERS[kind](message, fields)
     if isinstance(given, Heavy):
         request.check_size(context)
     return body.without_content() if isinstance(body, CallParameters) else body, request
 
 
-def _translated(kind: str, message: Any, fields: dict[str, Any]) -> tuple[Any, Request[Any]]:
-    body: Any
-    if kind == "transcribe":
-        body = checked(fields, AudioParameters)
-        options = message.translate, body.language, body.prompt, body.temperature
-        times = message.timestamps or message.word_times, message.word_times
-        return body, TranscribeRequest(body.model, _file(fields, "audio"), *options, *times)
-    if kind == "segment" and not message.whole_scene:
+def _read_plain(shape: Any, _: Any, fields: dict[str, Any], /, **if_empty: object) -> _Read:
+    """`if_empty` has the required fields that protobuf leaves out when they are empty."""
+    return (body := checked(if_empty | fields, shape)), body.to_request()
+
+
+def _read_with_image(shape: Any, message: Any, fields: dict[str, Any]) -> _Read:
+    fields["image"] = {"shape": fields.pop("shape", []), "data": _file(fields, "image")}
+    return _read_plain(shape, message, fields)
+
+
+def _read_classify(message: Any, fields: dict[str, Any]) -> _Read:
+    read = _read_with_image if message.shape or "image" in fields else _read_plain
+    return read(classify.ClassifyParameters, message, fields)
+
+
+def _read_transcribe(message: Any, fields: dict[str, Any]) -> _Read:
+    body = checked(fields, AudioParameters)
+    options = message.translate, body.language, body.prompt, body.temperature
+    times = message.timestamps or message.word_times, message.word_times
+    return body, TranscribeRequest(body.model, _file(fields, "audio"), *options, *times)
+
+
+def _read_segment(message: Any, fields: dict[str, Any]) -> _Read:
+    if not message.whole_scene:
         fields["points"] = [[[p.x, p.y, int(not p.outside)] for p in each.points] for each in message.objects]
         fields["boxes"] = [[getattr(box, side) for side in _SIDES] for box in message.boxes]
-    elif kind == "segment" and (message.objects or message.boxes):
+    elif message.objects or message.boxes:
         raise RequestError("a whole scene takes no objects or boxes", param="whole_scene")
-    elif kind == "act":
-        fields["images"] = {each.camera: {"shape": list(each.shape), "data": each.data} for each in message.images}
-        fields["noise"] = [list(each.values) for each in message.noise] or None
-        fields["previous"] = [list(each.values) for each in message.previous] or None
-        if len(fields["images"]) < len(message.images):
-            raise RequestError("a camera is given twice", param="images")
-    shape, empty = _SHAPES[kind]
-    if kind in ("detect", "segment", "depth") or (kind == "classify" and (message.shape or "image" in fields)):
-        fields["image"] = {"shape": fields.pop("shape", []), "data": _file(fields, "image")}
-    return (body := checked(empty | fields, shape)), body.to_request()
+    return _read_with_image(SegmentParameters, message, fields)
+
+
+def _read_act(message: Any, fields: dict[str, Any]) -> _Read:
+    fields["images"] = {each.camera: {"shape": list(each.shape), "data": each.data} for each in message.images}
+    fields["noise"] = [list(each.values) for each in message.noise] or None
+    fields["previous"] = [list(each.values) for each in message.previous] or None
+    if len(fields["images"]) < len(message.images):
+        raise RequestError("a camera is given twice", param="images")
+    return _read_plain(ActParameters, message, fields, state=[])
 
 
 def _file(fields: dict[str, Any], name: str) -> bytes:
@@ -271,18 +290,20 @@ def _usage(rpc: Rpc) -> object:
     return rpc.call.usage.counts()
 
 
-# With each are the fields that it needs, and that protobuf leaves out if they are empty.
-_SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {
-    "generate": (_GenerateParameters, {}),
-    "embed": (EmbeddingParameters, {}),
-    "rerank": (RerankParameters, {"query": "", "documents": []}),
-    "classify": (classify.ClassifyParameters, {}),
-    "speak": (SpeechParameters, {"input": ""}),
-    "detect": (DetectParameters, {}),
-    "segment": (SegmentParameters, {}),
-    "depth": (DepthParameters, {}),
-    "act": (ActParameters, {"state": []}),
+# For each kind of work, what turns a message and its fields into checked parameters and a request.
+_READERS: dict[str, Callable[[Any, dict[str, Any]], _Read]] = {
+    "generate": partial(_read_plain, _GenerateParameters),
+    "embed": partial(_read_plain, EmbeddingParameters),
+    "rerank": partial(_read_plain, RerankParameters, query="", documents=[]),
+    "classify": _read_classify,
+    "transcribe": _read_transcribe,
+    "speak": partial(_read_plain, SpeechParameters, input=""),
+    "detect": partial(_read_with_image, DetectParameters),
+    "segment": _read_segment,
+    "depth": partial(_read_with_image, DepthParameters),
+    "act": _read_act,
 }
+
 METHODS = {
     "ListModels": Method(_list_models),
     "Generate": Method(_generate, "generate"),

@@ -15,12 +15,11 @@ from substrate.accounts.register import Peer
 from substrate.api.arrival import LoopLag
 from substrate.api.calls import METADATA_HEADER, attach
 from substrate.api.grpc.messages import parse, parse_light
-from substrate.api.peers import origin
 from substrate.core.budget import MAX_BUDGET_MS, Budget
 from substrate.core.clock import now_ms
 from substrate.core.errors import BudgetError, LimitError, RequestError, SubstrateError
 from substrate.core.faults import as_error
-from substrate.core.networks import Network, parse_address
+from substrate.core.networks import Network, origin, parse_address
 from substrate.core.requests import Kind
 from substrate.frontend.access import CALLERS, Access
 from substrate.frontend.call import Call

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from substrate.api.calls import attach, spell_reply
+from substrate.api.calls import attach, encode_reply
 from substrate.api.decoding import LIGHT_BYTES, MAX_VALUES, checked
 from substrate.api.grpc.messages import Heavy, class_named, opened
 from substrate.api.grpc.methods import Method, Rpc
@@ -72,7 +72,7 @@ async def _infer(rpc: Rpc, message: Any) -> object:
     outputs = await rpc.gate.result(rpc.call, TensorRequest(name, inputs, head.outputs), budget)
     size = sum(len(tensor.data) for tensor in outputs) + len(head.id)
     weight = size / (LIGHT_BYTES if head.wants_raw else protocol.SHORT_BYTES)
-    return await spell_reply(rpc.call, weight, _respond, name, head.id, head.wants_raw, outputs)
+    return await encode_reply(rpc.call, weight, _respond, name, head.id, head.wants_raw, outputs)
 
 
 @remote

@@ -14,7 +14,7 @@ from substrate.core.requests import MAX_BODY_BYTES, Image, Request
 from substrate.frontend.call import Call
 from substrate.frontend.promises import in_time
 from substrate.ipc.parcels import remote
-from substrate.ipc.pieces import Spool
+from substrate.ipc.pieces import SpillBuffer
 from substrate.ipc.turns import PIECE_BYTES, take_turn
 from substrate.tasks.media.resources import in_worker
 
@@ -87,7 +87,7 @@ async def read_body(http: web.Request) -> bytes | memoryview:
         if content.is_eof() and content.total_bytes == size <= PIECE_BYTES:  # all of it came with its head
             call.hold_bytes(size)
             return content.read_nowait()
-        body = Spool(LIGHT_BYTES if size <= LIGHT_BYTES else 0)
+        body = SpillBuffer(LIGHT_BYTES if size <= LIGHT_BYTES else 0)
         while size <= MAX_BODY_BYTES and (chunk := await content.readany()):
             call.hold_bytes(len(chunk))
             body.write(chunk)

@@ -13,7 +13,8 @@ from substrate.core.faults import as_error
 from substrate.core.requests import Event
 from substrate.frontend.call import Call
 
-_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # headers that ask a proxy not to hold a stream
+DONE = b"data: [DONE]\n\n"
 
 
 async def send_events(
@@ -25,9 +26,9 @@ async def send_events(
     named: bool = False,
 ) -> web.StreamResponse:
     """If they are `named`, each goes by the `type` in its body, and no [DONE] follows them."""
-    encode, done = (_encode_named, b"") if named else (_encode, b"data: [DONE]\n\n")
+    encode, done = (_encode_named, b"") if named else (encode_events, DONE)
     events: list[Event] | None = await anext(answer)  # until then, an error can still be a status
-    response = web.StreamResponse(headers=_HEADERS)
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"} | UNBUFFERED)
     await response.prepare(http)
     try:
         while events:
@@ -48,9 +49,9 @@ async def send_events(
     return response
 
 
-def _encode(bodies: Iterable[Any]) -> bytes:
+def encode_events(bodies: Iterable[Any]) -> bytes:
     return b"".join(b"data: %b\n\n" % msgspec.json.encode(body) for body in bodies)
 
 
 def _encode_named(bodies: Iterable[Any]) -> bytes:
-    return b"".join(b"event: %b\n%b" % (body.type.encode(), _encode([body])) for body in bodies)
+    return b"".join(b"event: %b\n%b" % (body.type.encode(), encode_events([body])) for body in bodies)

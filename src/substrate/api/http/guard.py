@@ -12,9 +12,9 @@ from substrate.api.connections import Connection
 from substrate.api.http.context import CALL, GATE, NOTED, has_hung_up, subprotocols_of
 from substrate.api.http.cors import CORS
 from substrate.api.http.replies import error_response, is_anthropic
-from substrate.api.peers import origin
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.faults import as_error
+from substrate.core.networks import origin
 from substrate.frontend.access import ANY_KEY, Access
 from substrate.frontend.call import Call
 
@@ -40,7 +40,7 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         gate.admit(call, access, route)
         if not access.roles:
             return await handler(request)
-        connection.vouch()
+        connection.note_authenticated()
         if access.traced:  # which counts it as open
             return await handler(request)
         with gate.keeping_open(call):

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from substrate.api.calls import spell_reply
+from substrate.api.calls import encode_reply
 from substrate.api.http.bodies import read_body
 from substrate.api.http.context import GATE, inference, models_for
 from substrate.api.http.replies import json_response, send_parts
@@ -118,8 +118,8 @@ async def _infer(http: web.Request, call: Call[Any]) -> web.StreamResponse:
 
     raw = [tensor.data for tensor in outputs if head.wants_binary(tensor.spec.name)]
     entries = [(x.spec, len(x.data)) if head.wants_binary(x.spec.name) else x for x in outputs]
-    spelled = 4 * sum(len(each.data) for each in entries if isinstance(each, Tensor)) + len(head.id or "")
-    text = await spell_reply(call, spelled / protocol.SHORT_BYTES, write_outputs, name, head.id, entries)
+    json_bytes = 4 * sum(len(each.data) for each in entries if isinstance(each, Tensor)) + len(head.id or "")
+    text = await encode_reply(call, json_bytes / protocol.SHORT_BYTES, write_outputs, name, head.id, entries)
     call.hold_bytes(len(text))
     headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(text))} if raw else None
     return await send_parts(http, [text, *raw], headers)

@@ -4,7 +4,7 @@ import html
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
@@ -17,6 +17,7 @@ from substrate.api.http.events import send_events
 from substrate.api.http.forms import read_form
 from substrate.api.http.replies import json_response
 from substrate.core.errors import RequestError
+from substrate.core.requests import Usage
 from substrate.core.transcription import Heard, Segment, TranscribeRequest
 from substrate.frontend.call import Call
 from substrate.tasks.transcribe.languages import NAMES
@@ -83,6 +84,10 @@ class TokenUsage(Struct, tag="tokens"):
     input_tokens: int
     output_tokens: int
     total_tokens: int
+
+    @classmethod
+    def of(cls, usage: Usage) -> Self:
+        return cls(usage.input_tokens, usage.output_tokens, usage.input_tokens + usage.output_tokens)
 
 
 class TranscriptDone(Struct, tag="transcript.text.done"):
@@ -154,8 +159,7 @@ async def _stream(http: web.Request, answer: Call[Heard]) -> web.StreamResponse:
         return [TranscriptDelta(piece.text)] if piece.text else []
 
     def done() -> list[object]:
-        heard, said = answer.usage.input_tokens, answer.usage.output_tokens
-        return [TranscriptDone("".join(texts), TokenUsage(heard, said, heard + said))]
+        return [TranscriptDone("".join(texts), TokenUsage.of(answer.usage))]
 
     return await send_events(http, answer, deltas, done)
 

@@ -80,23 +80,27 @@ class Embeddings(msgspec.Struct, tag_field="object", tag="list"):
 async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body, request = await read_call(http, call, EmbeddingParameters)
     answer = await http.app[GATE].infer(call, request, call.read_budget(body.budget_ms))
-    parts = await spelled(answer, len(request.inputs), _as_base64 if body.encoding_format == "base64" else _as_floats)
+    parts = await encode_vectors(
+        answer, len(request.inputs), _as_base64 if body.encoding_format == "base64" else _as_floats
+    )
     tokens = answer.usage.input_tokens
     before, _, after = msgspec.json.encode(Embeddings(body.model, [], EmbeddingUsage(tokens, tokens))).rpartition(b"[")
     return await send_parts(http, [before, b"[", parts[0][1:], *parts[1:], after])
 
 
-async def spelled(answer: Call[Vectors], count: int, spell: Callable[[Vectors, int], memoryview]) -> list[memoryview]:
-    """The vectors are spelled as they come, while the next are computed. `spell` is also told the first one's index."""
-    parts, first, unspelled, is_many = list[memoryview](), 0, bytearray(), count > MANY_TEXTS
+async def encode_vectors(
+    answer: Call[Vectors], count: int, encode: Callable[[Vectors, int], memoryview]
+) -> list[memoryview]:
+    """The vectors are spelled as they come, while the next are computed. `encode` is also told the first one's index."""
+    parts, first, waiting, is_many = list[memoryview](), 0, bytearray(), count > MANY_TEXTS
     rows = MANY_TEXTS if is_many else _ROWS_IN_A_TURN
     async for events in answer:
-        unspelled += b"".join(vectors.values for vectors in events)
-        while 0 < (size := 4 * events[0].width * min(rows, count - first)) <= len(unspelled):
+        waiting += b"".join(vectors.values for vectors in events)
+        while 0 < (size := 4 * events[0].width * min(rows, count - first)) <= len(waiting):
             if parts:
                 await take_turn()
-            some, unspelled[:size] = Vectors(bytes(unspelled[:size]), events[0].width), b""
-            parts.append(await in_worker(spell, some, first, only_if=is_many))
+            some, waiting[:size] = Vectors(bytes(waiting[:size]), events[0].width), b""
+            parts.append(await in_worker(encode, some, first, only_if=is_many))
             answer.hold_bytes(len(parts[-1]))
             first += rows
     return parts

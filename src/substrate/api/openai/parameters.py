@@ -10,9 +10,11 @@ import msgspec
 from msgspec import Meta
 
 from substrate.api.calls import CallParameters, Refused, check_supported
+from substrate.core.budget import Budget
 from substrate.core.errors import RequestError
 from substrate.core.generation import Constraint, GenerateRequest, Prompt, Sampling
 from substrate.core.tools import Tool, ToolChoice
+from substrate.frontend.call import Call
 from substrate.registry.defaults import Effort, Penalty, RepetitionPenalty, Share, Stops, Temperature, TopK
 
 MAX_CHOICES = 128
@@ -21,7 +23,7 @@ MAX_TOOLS = 256
 MAX_SCHEMA_BYTES = 2**20  # of the answer's, and of all strict tools' together
 
 Mode = Literal["none", "auto", "required"]
-Kind = Annotated[str, Meta(max_length=100)]
+TypeName = Annotated[str, Meta(max_length=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 TextsOrTokens = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
 Regex = Annotated[str, Meta(max_length=2**14)]
@@ -228,6 +230,9 @@ class Parameters(Unsupported, kw_only=True):  # type: ignore[misc, valid-type, c
         """A model's `stop` is for text. It could only cut an answer that has a shape."""
         is_shaped = self.wants_json or self.guided_regex or self.guided_choice or self.structured_outputs
         return CallParameters.with_defaults(self, {**defaults, "stop": None} if is_shaped else defaults)
+
+    def budget_of(self, call: Call[Any]) -> Budget:
+        return call.read_budget(self.budget_ms, token_budget_ms=self.token_budget_ms, streamed=bool(self.stream))
 
     def _constraint(self) -> Constraint | None:
         given = _constraints(self.guided_regex, "guided_regex", self.guided_choice, "guided_choice")

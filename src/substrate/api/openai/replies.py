@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from aiohttp import web
 from msgspec import UNSET, Struct, UnsetType
 
-from substrate.api.calls import spell_reply
+from substrate.api.calls import encode_reply
 from substrate.api.http.context import GATE
 from substrate.api.http.events import send_events
 from substrate.api.http.replies import encode_json, send_parts
@@ -57,13 +57,13 @@ async def reply(
     http: web.Request, call: Call[Any], body: Parameters, request: GenerateRequest, shape: Shape
 ) -> web.StreamResponse:
     head = f"{shape.id_prefix}-{secrets.token_hex(12)}", int(time.time()), request.model
-    budget = call.read_budget(body.budget_ms, token_budget_ms=body.token_budget_ms, streamed=bool(body.stream))
+    budget = body.budget_of(call)
     answer = await http.app[GATE].infer(call, request, budget)
     if not body.stream:
         deltas = [delta async for some in answer for delta in some]
         tokens = len(deltas) + request.echo * request.n * answer.usage.input_tokens
         weight = tokens * (1 + (request.alternatives or 0)) / _FEW_ENTRIES
-        return await send_parts(http, [await spell_reply(call, weight, _whole, shape, head, deltas, answer.usage)])
+        return await send_parts(http, [await encode_reply(call, weight, _whole, shape, head, deltas, answer.usage)])
     with_usage, reasoning_tokens = bool(body.stream_options and body.stream_options.include_usage), 0
 
     def chunks(delta: Delta) -> list[object]:

@@ -4,13 +4,13 @@ import base64
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
-import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
 from substrate.api.calls import CallParameters, Refused, check_supported
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE, has_hung_up
+from substrate.api.http.events import DONE, UNBUFFERED, encode_events
 from substrate.api.http.replies import error_body
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError
@@ -21,7 +21,6 @@ from substrate.registry.defaults import Speed, VoiceName
 from substrate.tasks.media.resources import in_background
 from substrate.tasks.speak.sound import ENCODINGS, Format, SoundWriter
 
-_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _PIECES_AT_ONCE = 8  # for each trip to a thread
 
 
@@ -67,22 +66,24 @@ async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     parts = _encoded(await http.app[GATE].infer(call, request, budget), format)
     part: bytes | None = await anext(parts)  # until then, an error can still be a status
     media_type = "text/event-stream" if as_events else ENCODINGS[format].media_type
-    await (response := web.StreamResponse(headers=_HEADERS | {"Content-Type": media_type})).prepare(http)
+    await (response := web.StreamResponse(headers=UNBUFFERED | {"Content-Type": media_type})).prepare(http)
     try:
         while part is not None:
             if has_hung_up(http):
                 raise ConnectionError
             call.note_sent()
             if part:
-                await response.write(_event(SpeechDelta(base64.b64encode(part).decode())) if as_events else part)
+                await response.write(
+                    encode_events([SpeechDelta(base64.b64encode(part).decode())]) if as_events else part
+                )
             part = await anext(parts, None)
         read, said = call.usage.input_tokens, call.usage.output_tokens
-        ending = _event(SpeechDone(SpeechUsage(read, said, read + said))) + b"data: [DONE]\n\n"
+        ending = encode_events([SpeechDone(SpeechUsage(read, said, read + said))]) + DONE
     except ConnectionError:  # nobody is left to be told
         raise
     except Exception as fault:
         call.error = as_error(fault)
-        ending = _event(error_body(call.error))
+        ending = encode_events([error_body(call.error)])
         if not as_events and http.transport:  # a file has no room for an error, and must not look whole
             http.transport.close()
             return response
@@ -102,7 +103,3 @@ async def _encoded(answer: Call[Spoken], format: Format) -> AsyncIterator[bytes]
             pieces, count = pieces[count:], _PIECES_AT_ONCE
         asked_ms = now_ms()
     yield await in_background(writer.end)
-
-
-def _event(body: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body)

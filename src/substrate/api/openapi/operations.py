@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from substrate.accounts.audit import Entry
-from substrate.accounts.meter import GROUPS, Span
+from substrate.accounts.meter import GROUPS, Interval
 from substrate.accounts.records import TenantTerms
 from substrate.api.admin.accounts import (
     DeletedPrice,
@@ -121,7 +121,7 @@ _USAGE = {
     **dict.fromkeys(GROUPS, str),
     **_TIMES,
     "by": _text(f"Any of {','.join(GROUPS)}.", "tenant,key"),
-    "period": Span,
+    "period": Interval,
     "format": Literal["json", "csv"],
 }
 _PACE = Annotated[float, Meta(gt=0, le=MAX_BUDGET_MS, description="The pace of a stream; without one, a 400.")]

@@ -72,10 +72,10 @@ def decode(data: bytes, most_values: int = MAX_VALUES) -> dict[str, Any]:
 
 
 def encode(reply: dict[str, Any]) -> bytes:
-    def spelled(array: NDArray[Any]) -> object:
+    def as_map(array: NDArray[Any]) -> object:
         return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
 
-    return bytes(msgpack.packb(reply, default=spelled))
+    return bytes(msgpack.packb(reply, default=as_map))
 
 
 def numbers(value: Any, key: str) -> NDArray[Any]:

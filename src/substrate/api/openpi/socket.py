@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from aiohttp import WSCloseCode, WSMessage, WSMsgType, web
 
-from substrate.api.calls import METADATA_HEADER, attach
+from substrate.api.calls import METADATA_HEADER, attach, inherited_headers
 from substrate.api.connections import Connection
 from substrate.api.decoding import LIGHT_BYTES, LIGHT_VALUES
 from substrate.api.http.context import CALL, GATE, models_for
@@ -21,7 +21,6 @@ from substrate.frontend.access import INFERENCE
 from substrate.frontend.call import Call
 from substrate.tasks.media.resources import in_worker
 
-_FOR_EACH_FRAME = "authorization", METADATA_HEADER, "substrate-budget-ms"  # of the handshake's headers
 _MAX_UNANSWERED = 256  # past that, the robot's frames wait in its socket
 _HEARTBEAT_S = 60  # a robot that is silent for so long is pinged, and dropped if it does not answer in half of that
 
@@ -38,7 +37,7 @@ class _Robot:
         needs_task = policy.interface.get("needs_task", True)
         self._keys = Keys.of(query, policy.interface["cameras"], policy.renames or {}, needs_task)
         self._name = f"openpi {secrets.token_hex(8)}"
-        self._headers = {name: http.headers[name] for name in _FOR_EACH_FRAME if name in http.headers}
+        self._headers = inherited_headers(http[CALL])
         self._peer = http[CALL].peer
         self.shut_out = False
         self.metadata = {"model": self._model, "version": policy.version} | dict(policy.interface)

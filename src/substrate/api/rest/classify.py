@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from substrate.api.calls import Refused, check_supported, spell_reply
+from substrate.api.calls import Refused, check_supported, encode_reply
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
 from substrate.api.http.replies import encode_json, send_parts
@@ -89,7 +89,7 @@ async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     ]
     read, written = call.usage.input_tokens, call.usage.output_tokens
     reply = ClassifyReply(call.id, int(call.time), body.model, rows, ClassifyUsage(read, written, read + written))
-    return await send_parts(http, [await spell_reply(call, weight_of(results), encode_json, reply)])
+    return await send_parts(http, [await encode_reply(call, weight_of(results), encode_json, reply)])
 
 
 async def classified(answer: Call[list[Classification]]) -> list[Classification]:

@@ -18,8 +18,7 @@ _HEARTBEAT_S = 20  # the caller's own checks are far quicker; this frees what a 
 async def attend(http: web.Request) -> web.StreamResponse:
     def deny() -> RequestError:
         error = RequestError("this route is for the Grid's nodes", status=401, code="invalid_api_key")
-        gate.accounts.audit.add_denial(http[CALL].audit_entry(DENIED, error, f"GET {link.ROUTE}"))
-        gate.accounts.stir()
+        gate.accounts.note_denial(http[CALL].audit_entry(DENIED, error, f"GET {link.ROUTE}"))
         return error
 
     gate, grid, connection = http.app[GATE], http.app[SITE].grid, http.protocol
@@ -37,6 +36,6 @@ async def attend(http: web.Request) -> web.StreamResponse:
     except OSError:
         deny()
         return socket
-    connection.vouch()
+    connection.note_authenticated()
     await grid.attend(link.Link(tunnel))
     return socket

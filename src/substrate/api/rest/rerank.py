@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from substrate.api.calls import Refused, check_supported, spell_reply
+from substrate.api.calls import Refused, check_supported, encode_reply
 from substrate.api.decoding import LIGHT_BYTES
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
@@ -113,7 +113,7 @@ async def create(http: web.Request, call: Call[Any], as_cohere: bool = False) ->
     reply: RerankReply | CohereReply = RerankReply(body.model, results, RerankUsage(answer.usage.input_tokens))
     if as_cohere:
         reply = CohereReply(call.id, results, CohereMeta(CohereVersion("2"), CohereTokens(answer.usage.input_tokens)))
-    return await send_parts(http, [await spell_reply(call, weight, encode_json, reply)])
+    return await send_parts(http, [await encode_reply(call, weight, encode_json, reply)])
 
 
 async def ranked(answer: Call[Vectors], top_n: int | None, raw: bool = False) -> list[dict[str, Any]]:

@@ -7,11 +7,12 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from substrate.api.calls import CallParameters, Refused, check_supported, spell_reply
+from substrate.api.calls import CallParameters, Refused, check_supported, encode_reply
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE, models_for
 from substrate.api.http.replies import encode_json, json_response, send_parts
-from substrate.api.openai.chat import ChatMessage, ChatParameters, ChatTool, TemplateOptions
+from substrate.api.openai.chat import ChatParameters, ChatTool, TemplateOptions
+from substrate.api.openai.messages import ChatMessage
 from substrate.api.openai.parameters import MAX_TOOLS
 from substrate.core.errors import RequestError
 from substrate.core.tokenizing import Tokenized, TokenizeRequest
@@ -84,7 +85,7 @@ async def tokenize(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     reply = TokenizeReply(
         len(answer.tokens), models_for(http).find(call.model or "").context, answer.tokens, answer.pieces
     )
-    return await send_parts(http, [await spell_reply(call, reply.count / _FEW_TOKENS, encode_json, reply)])
+    return await send_parts(http, [await encode_reply(call, reply.count / _FEW_TOKENS, encode_json, reply)])
 
 
 async def detokenize(http: web.Request, call: Call[Any]) -> web.StreamResponse:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from aiohttp import web
 from msgspec import UNSET, UnsetType
 
-from substrate.accounts.meter import FIGURES, GROUPS, Span, grouped_by
+from substrate.accounts.meter import FIGURES, GROUPS, Interval, grouped_by
 from substrate.accounts.records import KeyTerms
 from substrate.api.http import queries
 from substrate.api.http.context import CALL, GATE
@@ -44,7 +44,7 @@ class UsageRow(Group, kw_only=True):
 async def get_usage(http: web.Request) -> web.Response:
     given = {name: http.query.get(name) for name in GROUPS} | {"tenant": queries.tenant_of(http)}
     only = {name: value for name, value in given.items() if value is not None}
-    by, span = queries.groups(http, GROUPS, ["tenant", "model"]), queries.choice(http, "period", get_args(Span))
+    by, span = queries.groups(http, GROUPS, ["tenant", "model"]), queries.choice(http, "period", get_args(Interval))
     as_csv = queries.choice(http, "format", ("json", "csv")) == "csv"
     times = queries.since_until(http)
     missing = await http.app[GATE].evaluation.missing()

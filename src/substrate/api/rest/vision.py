@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from substrate.api.calls import CallParameters, Refused, check_supported, spell_reply
+from substrate.api.calls import CallParameters, Refused, check_supported, encode_reply
 from substrate.api.http.bodies import read_call
 from substrate.api.http.context import GATE
 from substrate.api.http.replies import encode_json, json_response, send_parts
@@ -141,14 +141,14 @@ async def segment(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body, request = await read_call(http, call, SegmentParameters)
     masks = await http.app[GATE].result(call, request, call.read_budget(body.budget_ms))
     reply = SegmentReply(body.model, masks, call.usage)
-    return await send_parts(http, [await spell_reply(call, weight_of(masks), encode_json, reply)])
+    return await send_parts(http, [await encode_reply(call, weight_of(masks), encode_json, reply)])
 
 
 async def depth(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body, request = await read_call(http, call, DepthParameters)
     found = await http.app[GATE].result(call, request, call.read_budget(body.budget_ms))
     reply = DepthReply(body.model, found.size, found.depth, call.usage)
-    return await send_parts(http, [await spell_reply(call, weight_of(found), encode_json, reply)])
+    return await send_parts(http, [await encode_reply(call, weight_of(found), encode_json, reply)])
 
 
 def weight_of(found: list[Mask] | DepthMap) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import Feed, SampledToken, Span
+from substrate.backends.contract import TokenFeed, SampledToken, Span
 from substrate.backends.cpu import abi
 from substrate.backends.cpu.libraries import build_pool, open_library
 from substrate.backends.cpu.memory import Buffer, LocalFile, MappedFile, give_back
@@ -88,7 +88,7 @@ class CpuProgram:
     def prepare(self, spans: Sequence[Span]) -> "CpuStep":
         return CpuStep(self, spans)
 
-    def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> "RepeatedCpuStep":
+    def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[TokenFeed]) -> "RepeatedCpuStep":
         return RepeatedCpuStep(self, spans, feeds)
 
     def _new_cache(self) -> Buffer:
@@ -165,7 +165,7 @@ class CpuStep:
 class RepeatedCpuStep(CpuStep):
     """See compiler/kernels/repeat.h."""
 
-    def __init__(self, program: CpuProgram, spans: Sequence[Span], feeds: Sequence[Feed]) -> None:
+    def __init__(self, program: CpuProgram, spans: Sequence[Span], feeds: Sequence[TokenFeed]) -> None:
         repeats = repeats_of(spans, feeds)
         super().__init__(program, spans, 1 + repeats)
         self.on_progress: Callable[[], None] = lambda: None

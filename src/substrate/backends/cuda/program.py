@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from substrate.backends.contract import Feed, Span
+from substrate.backends.contract import TokenFeed, Span
 from substrate.backends.cpu.memory import MappedFile
 from substrate.backends.cuda.checks import check_step
 from substrate.backends.cuda.gpu import Gpu
@@ -75,7 +75,7 @@ class CudaProgram:
         assert self._resident
         return CudaStep(self._resident, spans, self._pack(spans))
 
-    def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[Feed]) -> RepeatedCudaStep:
+    def prepare_repeated(self, spans: Sequence[Span], feeds: Sequence[TokenFeed]) -> RepeatedCudaStep:
         assert self._resident
         asked, tables = repeats_of(spans, feeds), len(self.limits.windows)
         spare = (min(len(span.pages) // tables * PAGE_ROWS, self.limits.context) - span.position - 1 for span in spans)

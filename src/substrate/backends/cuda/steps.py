@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import Feed, SampledToken, Span
+from substrate.backends.contract import TokenFeed, SampledToken, Span
 from substrate.backends.cuda.resident import Resident
 from substrate.backends.packing import SAMPLED_BYTES, read_sampled
 from substrate.compiler import layout
@@ -65,7 +65,7 @@ class RepeatedCudaStep(CudaStep):
     """It follows the rules of compiler/kernels/repeat.h. Each step is sent before the event loop hears of the last."""
 
     def __init__(
-        self, resident: Resident, spans: Sequence[Span], words: bytearray, feeds: Sequence[Feed], repeats: int
+        self, resident: Resident, spans: Sequence[Span], words: bytearray, feeds: Sequence[TokenFeed], repeats: int
     ) -> None:
         super().__init__(resident, spans, words)
         self._feeds, self._repeats, self._is_watched = feeds, repeats, any(feed.is_watched for feed in feeds)
@@ -102,7 +102,7 @@ class RepeatedCudaStep(CudaStep):
                 tell()
 
 
-def _goes_on(feed: Feed, history: bytearray, token: int) -> bool:
+def _goes_on(feed: TokenFeed, history: bytearray, token: int) -> bool:
     if token < 0 or token in feed.ends:
         return False
     if not feed.match:

@@ -1,4 +1,4 @@
-"""Whether a request's jobs can be promised: beside those that have been, and within what their share may take."""
+"""Decides whether a request's jobs can be promised, beside the promises already made and within their share's part."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,21 +6,22 @@ from dataclasses import dataclass
 from typing import Generic
 
 from substrate.core.shares import has_room
-from substrate.engine.scheduler.agenda import NEAR_JOBS, NEAR_MS, Agenda, Hold
+from substrate.engine.scheduler.agenda import NEAR_JOBS, NEAR_MS, Agenda, HeldTime
 from substrate.engine.scheduler.jobs import Job, JobState, StepPlan, Verdict
 from substrate.engine.scheduler.planner import Planner
 from substrate.engine.scheduler.shares import Need, Shares
 
-MAX_PROMISED = 256  # of one share; an agenda of more would take milliseconds of every step
-_LONGEST_STAND_MS = 30.0
+MAX_PROMISED = 256  # jobs of one share; laying out an agenda of more would add milliseconds to every step
+_LONGEST_STAND_MS = 30.0  # that a refusal stands for similar requests
 _SHARE_STAND_MS = 5.0  # a share that is ahead of the others loses little by waiting so long
-# Weighing a request takes time for each promise that stands. Beside many, the device has work enough to go on with.
+# Weighing a request takes time for each job that is promised. With many jobs the device has enough work anyway, so a
+# refusal stands longer.
 _MANY_JOBS, _STAND_MS_PER_JOB = 16, 0.2
 
 
 @dataclass(slots=True)
 class StandingRefusal:
-    """It answers for the like requests that follow it, so that they need not be weighed."""
+    """A refusal that also answers the similar requests which follow it, so that they need not be weighed."""
 
     verdict: Verdict
     until_ms: float
@@ -35,7 +36,8 @@ class StandingRefusal:
             return None
         budget_ms, stands_ms = promise.due_ms - promise.arrived_ms, _SHARE_STAND_MS
         if verdict.refusal == "time":
-            # A request that came just now would lack this much. The device may do twice the work that was planned.
+            # A request that arrived just now would be short by this much time. The refusal stands for half of that,
+            # since the device may work twice as fast as was planned.
             lacks_ms = (verdict.predicted_ms or 0) - budget_ms - (now_ms - promise.arrived_ms)
             stands_ms = max(lacks_ms / 2, jobs * _STAND_MS_PER_JOB if jobs >= _MANY_JOBS and lacks_ms > 0 else 0)
         until_ms = now_ms + min(stands_ms, _LONGEST_STAND_MS)
@@ -61,17 +63,20 @@ def _size_of(entries: list[JobState[Job]]) -> tuple[int, int]:
 
 @dataclass(slots=True)
 class Admission(Generic[Job]):
+    """The weighing of one request, against the scheduler's state at that moment."""
+
     planner: Planner[Job]
     shares: Shares
     promised: list[JobState[Job]]
-    wait_ms: float  # before anything can start
+    wait_ms: float  # how long it is until any promised step can start
     running: StepPlan[Job] | None
     can_pause: bool
     idle: bool
     last: Agenda[Job] | None  # the agenda of the last acceptance, if nothing has changed since
-    reserved: Sequence[Hold]  # for callers that will send more
+    reserved: Sequence[HeldTime]  # the time that is kept for callers who will send more requests
 
     def weigh(self, newcomers: list[JobState[Job]]) -> tuple[Verdict, Agenda[Job] | None]:
+        """Also returns the agenda that the verdict rests on, if one was laid out."""
         now_ms, share, shares = self.planner.now_ms, newcomers[0].share, self.shares
         own = [entry for entry in self.promised if entry.share == share]
         if not shares.has_company(now_ms, share):
@@ -95,8 +100,9 @@ class Admission(Generic[Job]):
     def _fit_fairly(
         self, newcomers: list[JobState[Job]], own: int, budget_ms: float, alone: Agenda[Job]
     ) -> tuple[Verdict, Agenda[Job]]:
+        """Like `_fit`, but it leaves other shares their part. `alone` is the newcomers' agenda on an empty device."""
         now_ms, share, queue, shares = self.planner.now_ms, newcomers[0].share, newcomers[0].queue, self.shares
-        if not self.idle and shares.is_ahead(now_ms, share, 0, budget_ms):  # without the cost of an agenda
+        if not self.idle and shares.is_ahead(now_ms, share, 0, budget_ms):  # a first check, which needs no agenda
             return Verdict("share", alone.length_ms), alone
         pages: dict[str, int] = defaultdict(int)
         for entry in self.promised + newcomers if newcomers[0].promised_pages else ():
@@ -109,8 +115,9 @@ class Admission(Generic[Job]):
         return verdict, agenda
 
     def _fit(
-        self, newcomers: list[JobState[Job]], own: int, holds: Sequence[Hold], pages_held: int
+        self, newcomers: list[JobState[Job]], own: int, holds: Sequence[HeldTime], pages_held: int
     ) -> tuple[Verdict, Agenda[Job]]:
+        """Checks the limits on jobs and pages, and then the deadlines. Their share has `own` promises already."""
         planner, promised, running, queue = self.planner, self.promised, self.running, newcomers[0].queue
         holds = [*holds, *self.reserved]
         # Checked first, because these limits are also what keeps an agenda quick to lay out.

@@ -29,7 +29,8 @@ BEST_EFFORT_SHARE = 0.05  # of the device's time, which promises never book
 # A stream's cost grows with its length. Its pace is booked at the length that it has this many outputs on.
 _PACE_HORIZON = 256
 
-# A job is far back if so many are due before it, and it has so long. Its outputs are booked in small batches.
+# A job is far back if this many are due before it, and it has more than this long. Its outputs are booked as if they
+# came in batches of `_FAR_BATCH`.
 NEAR_JOBS, NEAR_MS = 24, 1000
 _FAR_BATCH = 8
 
@@ -39,24 +40,25 @@ class Caution:
     """How pessimistic an agenda is about the device."""
 
     slowdown: float
-    stall_ms: float = 0.0  # kept clear before each deadline,
-    margin: float = 0.0  # with this share of its budget
+    stall_ms: float = 0.0  # the time that is kept clear before each deadline
+    margin: float = 0.0  # the part of each budget that is kept clear as well
     keeps_steps_short: bool = False  # a prompt is piggybacked only on steps of up to two usual chunks of rows
     keeps_paces: bool = True
 
     def guard_ms(self, budget_ms: float) -> float:
-        """At most a quarter of the budget: under a stall that long, refusing every short budget would help nobody."""
+        """The time to keep clear before a deadline. It is at most a quarter of the budget, since refusing every short
+        budget after a long stall would help nobody."""
         return min(self.stall_ms + self.margin * budget_ms, budget_ms / 4)
 
     def budget_leaving(self, usable_ms: float) -> float:
-        """The least budget that has so much time outside its guard."""
+        """The least budget that leaves `usable_ms` outside its guard."""
         return min((usable_ms + self.stall_ms) / (1 - self.margin), usable_ms * 4 / 3)
 
 
 @dataclass(frozen=True, slots=True)
-class Hold:
-    """Time that is kept for a share, as far as it has not booked it: a part of every span, and room for a burst of
-    requests that would be due in `budget_ms`."""
+class HeldTime:
+    """Time that is kept for a share, as far as the share has not booked it. That is a `part` of any period, and room
+    for a burst of requests that would take `burst_ms` and be due in `budget_ms`."""
 
     share: str
     part: float
@@ -64,7 +66,8 @@ class Hold:
     budget_ms: float = 0.0
 
     def within(self, usable_ms: float, usable_by_budget_ms: float) -> float:
-        """Of a burst that is due later, only what could not be done afterwards."""
+        """How much of the next `usable_ms` is held. A burst that is due after them holds only the part that could not
+        be done later."""
         beyond_ms = usable_ms - usable_by_budget_ms
         burst_ms = min(self.burst_ms, usable_by_budget_ms) + beyond_ms * (self.part if beyond_ms > 0 else 1)
         return max(self.part * usable_ms, burst_ms)
@@ -72,7 +75,8 @@ class Hold:
 
 @dataclass(slots=True)
 class PlannedSteps(Generic[Job]):
-    """`count` steps alike; or the rest of `plan`, which nobody can join. Times are at a slowdown of 1."""
+    """`count` identical steps, or the rest of the begun step `plan`, which no job can join. Times are at a slowdown of
+    1."""
 
     queue: Queue
     count: int
@@ -96,7 +100,7 @@ class Pacing(Generic[Job]):
         self.load_of: dict[str, float] = defaultdict(float)  # by share
         self._rates, self._gap_ms = rates, gap_ms
         self._offset_ms = 0.0
-        self._queues: dict[Queue, tuple[int, float]] = {}  # streams, and steps a millisecond
+        self._queues: dict[Queue, tuple[int, float]] = {}  # each queue's streams, and their steps per millisecond
 
     def add(self, entry: JobState[Job], since_ms: float) -> None:
         if not entry.promise or not (pace_ms := entry.promise.pace_ms):
@@ -111,7 +115,7 @@ class Pacing(Generic[Job]):
         self._offset_ms += load * since_ms
 
     def _join_steps(self, entry: JobState[Job], pace_ms: float, final_length: int) -> float:
-        """Returns the load that a row in each of them adds."""
+        """Gives a stream a row in the steps of its queue's paced streams. Returns the load that this adds."""
         rates, (streams, before) = self._rates[entry.queue], self._queues.get(entry.queue, (0, 0.0))
         steps = before + 1 / pace_ms if streams % entry.queue.max_outputs == 0 else max(before, 1 / pace_ms)
         self._queues[entry.queue] = streams + 1, steps
@@ -130,11 +134,11 @@ class Agenda(Generic[Job]):
         caution: Caution,
         gap_ms: float,
         spent_ms: Mapping[StepPlan[Job], float],
-        holds: Sequence[Hold],
+        holds: Sequence[HeldTime],
         sheltered: Collection[str],
     ) -> None:
         self.steps: list[PlannedSteps[Job]] = []  # in the order in which they would run
-        self.slack_ms: dict[JobState[Job], float] = {}  # each job's when it was placed
+        self.slack_ms: dict[JobState[Job], float] = {}  # each job's slack when it was placed
         self.late: list[JobState[Job]] = []  # the jobs whose slack is negative
         self.far_back: list[JobState[Job]] = []  # those that are booked by an estimate, and so are in no step
         self.last_due_ms = -math.inf
@@ -145,11 +149,11 @@ class Agenda(Generic[Job]):
         self._gap_ms, self._scale = gap_ms / caution.slowdown, caution.slowdown / (1 - BEST_EFFORT_SHARE)
         self.pacing: Pacing[Job] = Pacing(rates, self._gap_ms)
         self._longest: dict[Queue, int] = defaultdict(int)  # the most steps of a job that is far back
-        self._sheltered_steps = 0  # the first so many take no job that has time to wait
+        self._sheltered_steps = 0  # this many steps at the front take no job that has time to wait
         self._delay_ms = 0.0
 
     def delay_until(self, start_ms: float) -> None:
-        """Supposes that nothing has been done since it was laid out, so that more jobs can safely be added."""
+        """Supposes that none of the agenda is done before `start_ms`, so that more jobs can safely be added later."""
         self._delay_ms = (start_ms - self.now_ms) / self._scale
 
     def add(self, due_ms: float, entry: JobState[Job]) -> None:
@@ -203,7 +207,8 @@ class Agenda(Generic[Job]):
             if planned.plan is plan:
                 return index
         whole_ms = self._rates[plan.queue].of(plan.work)
-        # A pause would drop a repeat that has begun. Without pauses, one may have begun just now.
+        # A repeat counts in full. If the queue can pause, a pause would drop the repeat that is under way. If it
+        # cannot, one may have begun just now.
         starts_afresh = self._repeated(plan) if plan.queue.can_pause else plan.repeats
         spent_ms = 0 if starts_afresh else self._spent_ms[plan]
         rest_ms = max(whole_ms - spent_ms / self.caution.slowdown, whole_ms / 10) + self._gap_ms
@@ -243,7 +248,7 @@ class Agenda(Generic[Job]):
         return room[::-1]
 
     def _place(self, entry: JobState[Job], start: int) -> int:
-        """Its rows join no steps before `start`. Returns the index of the steps that it ends with."""
+        """Places all of a job's work, with its rows in no step before `start`. Returns the index of its last steps."""
         demand, index = entry.demand, self.add_rest_of(entry.plan) if entry.plan else -1
         for plan in self._spent_ms:
             if plan.queue.foreign and plan.queue in demand.encoder_queues:  # no step can overtake a begun one there
@@ -261,9 +266,10 @@ class Agenda(Generic[Job]):
         return index
 
     def _estimate(self, entry: JobState[Job]) -> int:
-        """Its own rows, a part of each step that others as long can share, and the whole of any further step."""
+        """Books a job that is far back as one block of time. That covers its own rows, a part of each step that it can
+        share with jobs as long as itself, and the whole of any further step."""
         demand, queue, rates, index = entry.demand, entry.queue, self._rates[entry.queue], len(self.steps) - 1
-        for encoder_task in filter(None, (demand.encoder_task, *demand.later)):
+        for encoder_task in demand.encoder_tasks:
             index = self._book(encoder_task, encoder_task.count, index)
         if (steps := entry.due_length - demand.length) <= 0 or not demand.rows:
             return index
@@ -281,12 +287,10 @@ class Agenda(Generic[Job]):
         return len(self.steps) - 1
 
     def _place_turn(self, entry: JobState[Job], encoder_task: EncoderTask) -> int:
+        """Piggybacks an encoder task on the first step that has room for it, or else gives it a new step."""
         queue, rates = encoder_task.queue, self._rates[encoder_task.queue]
-        room, most_rows, longest_ms = (
-            self._room(),
-            min(queue.max_rows, queue.joined_rows) - encoder_task.rows,
-            rates.longest_ms(),
-        )
+        room, longest_ms = self._room(), rates.longest_ms()
+        most_rows = min(queue.max_rows, queue.joined_rows) - encoder_task.rows
         for index, planned in enumerate(self.steps):
             if planned.queue is queue and not planned.plan and planned.rows <= most_rows:
                 added_ms = rates.encoder_ms(encoder_task, planned.rows)
@@ -311,7 +315,7 @@ class Agenda(Generic[Job]):
         return len(self.steps) - 1
 
     def _place_rows(self, entry: JobState[Job], position: int, index: int) -> int:
-        """In the steps from `index` on."""
+        """Places a job's rows from `position` on, in the steps from `index` on. Returns the index of its last steps."""
         queue, steps = entry.queue, self.steps
         room, used_ms = self._room() if position < entry.due_length - 1 else [], 0.0
         while position < entry.due_length - 1:
@@ -344,7 +348,7 @@ class Agenda(Generic[Job]):
         is_limited = planned.rows and self.caution.keeps_steps_short
         most_rows = min(queue.max_rows, 2 * rates.usual_chunk) if is_limited else queue.max_rows
         rows = min(demand.length - position, most_rows - planned.rows, free_outputs if demand.dense else most_rows)
-        if (least := demand.least(position)) > 1:  # these cannot be spread over shorter steps
+        if (least := demand.least(position)) > 1:  # these rows must be in one step, however long that makes it
             rows = least if least <= queue.max_rows - planned.rows else 0
         else:
             room_ms = min(room_ms, rates.longest_ms(position) + self._gap_ms - planned.step_ms)
@@ -366,8 +370,9 @@ class Agenda(Generic[Job]):
 def fit_rows(
     rates: Rates, entry: JobState[Job], position: int, rows: int, beside: int, room_ms: float
 ) -> tuple[int, int, float]:
-    """Up to `rows` of a job's rows from `position` on, cut to add at most `room_ms` to a step of `beside` rows: the
-    rows, their outputs and their time. A cut fills a bucket if it can, since rows cost least there.
+    """Takes up to `rows` of a job's rows from `position` on, so that they add at most `room_ms` to a step that has
+    `beside` rows. Returns the rows, their outputs and their time. A cut fills a bucket if it can, since rows cost least
+    there.
 
     Every chunk counts as an output, since a hit in the prefix cache may move it to the job's last row.
     """

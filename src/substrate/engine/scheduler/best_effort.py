@@ -12,8 +12,8 @@ TURN_MS = 25.0
 _LIVE_WEIGHT = 7  # so a camera's frame takes a seventh longer beside chat, and not twice as long
 
 
-class Turns:
-    """Queues share best-effort time by weight, however long their steps are. One that was idle has saved none up."""
+class QueueTurns:
+    """Shares best-effort time among queues by weight, however long their steps are. An idle queue saves up no time."""
 
     def __init__(self) -> None:
         self._served_ms: dict[Queue, float] = {}
@@ -36,9 +36,12 @@ class Turns:
 def fill(
     step: PlannedSteps[Job], ready: Sequence[JobState[Job]], rates: Rates, room_ms: float = math.inf
 ) -> dict[Job, int]:
-    """The step's turns, with as many more as fit. Jobs that are one row from an output go first.
+    """Returns each job's rows in the step, after adding as many ready jobs as fit. Jobs that are one row from an output
+    go first.
 
-    Where steps cannot pause, no job passes one that has no room. It would use up the time that the other is saving."""
+    Where steps cannot pause, no job overtakes one that does not fit. It would use up the time that the other is saving
+    for its own step.
+    """
     if any(entry.demand.encoder_task for entry in ready):
         return _fill_with_encoder_tasks(step, ready, rates, room_ms)
     queue, turns, rows, outputs = step.queue, dict(step.turns), step.rows, step.queue.max_outputs - step.outputs

@@ -8,12 +8,13 @@ import math
 from collections import deque
 from statistics import median_low
 
-from substrate.engine.scheduler.costs import Rates, Work, read_off
+from substrate.engine.scheduler.costs import Rates, Work, interpolate
 from substrate.engine.scheduler.jobs import EncoderTask, Queue
 
 _BANDS_PER_DOUBLING = 4
-_SAMPLES = 5  # of each band
-# A small step's time is mostly fixed, so it says little of a far larger one. That gets a try, and is then known.
+_SAMPLES = 5  # that are kept for each band of sizes
+# A small step's time is mostly fixed, so it says little of a far larger step. That is estimated at no more than this
+# many times as long, so that it gets a try and is measured.
 _FARTHEST_ESTIMATE = 16
 
 
@@ -40,7 +41,7 @@ class Curve(Rates):
         return self._at(encoder_task.rows * encoder_task.keys) - self.step_ms
 
     def calibrate(self) -> None:
-        """Every step has counted already."""
+        """There is nothing to fit, since each step went into the curve as it ended."""
 
     def learn(self, work: Work, cost_ms: float) -> None:
         band = round(_BANDS_PER_DOUBLING * math.log2(_size_of(work)))
@@ -50,12 +51,12 @@ class Curve(Rates):
         )
 
     def learn_unfinished(self, work: Work, spent_ms: float) -> None:
-        """Or a size that is always cut off by its deadline would always be accepted."""
+        """Without this, a size that is always cut off by its deadline would always be accepted."""
         if spent_ms > self.of(work):
             self.learn(work, spent_ms)
 
     def _at(self, size: float) -> float:
-        return read_off(self._points, size, _FARTHEST_ESTIMATE) if self._points else 1.0
+        return interpolate(self._points, size, _FARTHEST_ESTIMATE) if self._points else 1.0
 
 
 class RatesByQueue(dict[Queue, Rates]):

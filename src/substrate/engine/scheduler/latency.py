@@ -9,13 +9,15 @@ from collections import deque
 from dataclasses import dataclass
 from statistics import fmean
 
-LONG_PROMPT = 200  # tokens; from here on, the wait at an idle server is mostly the prompt's
+from substrate.engine.scheduler.costs import interpolate
+
+LONG_PROMPT = 200  # tokens; from this length on, an idle server's wait is mostly the time that the prompt takes
 
 _BANDS_PER_DOUBLING = 2
-_SAMPLES = 24  # of each band
+_SAMPLES = 24  # that are kept for each band of loads
 _RECENT_MS = 10_000  # older samples count only while a band has fewer than _LEAST_SAMPLES newer ones
 _LEAST_SAMPLES = 3
-_FORGOTTEN_MS = 60_000  # or a load that was once slow would be refused for ever, and never measured again
+_FORGOTTEN_MS = 60_000  # without this, a load that was once slow would be refused for ever and never measured again
 _QUANTILE = 0.9
 _MARGIN = 1.15
 
@@ -63,16 +65,12 @@ class _ByLoad:
         self.bands.setdefault(band, deque(maxlen=_SAMPLES)).append((now_ms, max(load, 1), ms))
 
     def at(self, now_ms: float, load: float) -> float:
-        """Level below the least load seen, straight between two, and above the greatest as if nothing were batched."""
+        """A high estimate of the time at this load. Above the greatest load seen, it assumes that nothing is
+        batched."""
         if not self.bands:
             return 0.0
         fresh = (x for band, x in self.bands.items() if band == min(self.bands) or now_ms - x[-1][0] < _FORGOTTEN_MS)
-        points = sorted(_point(now_ms, samples) for samples in fresh)
-        index = bisect.bisect(points, (load, 0.0))
-        if index == len(points):
-            return points[-1][1] * load / points[-1][0]
-        (low, low_ms), (high, high_ms) = points[max(index - 1, 0)], points[index]
-        return low_ms + (high_ms - low_ms) * (load - low) / (high - low) if index else high_ms
+        return interpolate(sorted(_point(now_ms, samples) for samples in fresh), load)
 
 
 def _point(now_ms: float, samples: deque[tuple[float, float, float]]) -> tuple[float, float]:

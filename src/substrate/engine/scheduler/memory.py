@@ -8,7 +8,8 @@ from substrate.engine.scheduler.jobs import Job, JobState, Queue
 
 
 def in_fair_order(queue: Queue, entries: list[JobState[Job]], allotments: Allotments) -> list[JobState[Job]]:
-    """By the pages that a job's own share wants before it, beyond its reservation and over its weight; then by age."""
+    """Orders jobs by the pages that their own share wants for its older jobs, less the share's reservation and divided
+    by its weight. Ties go to the older job."""
     if all(entry.share == entries[0].share for entry in entries):
         return entries
     wanted, places = Counter[str](), {}
@@ -22,8 +23,12 @@ def in_fair_order(queue: Queue, entries: list[JobState[Job]], allotments: Allotm
 def give_pages(
     queue: Queue, entries: Collection[JobState[Job]], evict: Callable[[JobState[Job]], None]
 ) -> list[JobState[Job]]:
-    """Gives jobs the pages for their next rows, promised jobs first and then in order, at the cost of the last.
-    Returns the jobs without a deadline that can run. The first of them is never evicted by another, so all end."""
+    """Gives jobs the pages for their next rows: promised jobs first, and then the others in order. When pages run out,
+    the last jobs are evicted.
+
+    Returns the jobs without a deadline that can run. No other such job ever evicts the first of them, so every job ends
+    at some time.
+    """
     if not any(entry.demand.length for entry in entries):  # an encoder has no pages
         return [x for x in entries if x.due_ms is None and not (x.held or x.cancelled or x.plan)][: queue.max_outputs]
     # What was accepted when the queue had more pages may still use them.
@@ -49,13 +54,14 @@ def give_pages(
             if entry.due_ms is None:
                 ready.append(entry)
         elif not entry.pages:
-            break  # nobody later starts before it
+            break  # no younger job may start before this one
     return ready
 
 
 def give_pages_ahead(members: list[JobState[Job]], repeats: int, everyone: Iterable[JobState[Job]]) -> int:
-    """Gives a step's jobs the pages for its repeats, and returns how many it may have. Unless half of the queue's pages
-    stay free, and each promise within its own, those end where the first job's page does."""
+    """Gives a step's jobs the pages for its repeats, and returns how many repeats it may have. They get further pages
+    only if half of the queue's pages stay free, and no promise exceeds its own. Otherwise the repeats end as soon as
+    some job's page is full."""
     queue = members[0].queue
     in_pages = min(-entry.demand.length % queue.page_rows for entry in members)
     if repeats <= in_pages:

@@ -4,33 +4,36 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-from substrate.engine.scheduler.agenda import Agenda, Caution, Hold
-from substrate.engine.scheduler.costs import Outlook, Rates
+from substrate.engine.scheduler.agenda import Agenda, Caution, HeldTime
+from substrate.engine.scheduler.costs import Rates
+from substrate.engine.scheduler.slowdown import Outlook
 from substrate.engine.scheduler.jobs import Job, JobState, Queue, StepPlan, Verdict
 
-_MARGIN = 0.04  # of a budget, for the caller's side of the connection
+_MARGIN = 0.04  # the part of a budget that is kept for the caller's side of the connection
 _LUCK = 0.85  # a job has a fair chance if it would be on time with the device this much faster than likely
 
 
 @dataclass(slots=True)
 class Planner(Generic[Job]):
-    """The device as it is at one moment."""
+    """Lays out agendas for the device as it is at one moment."""
 
     now_ms: float
     rates: Mapping[Queue, Rates]
     outlook: Outlook
-    spent_ms: Mapping[StepPlan[Job], float]  # on each step that has begun
-    sheltered: Collection[str] = ()  # shares on whose steps no job is piggybacked that has time to wait
+    spent_ms: Mapping[StepPlan[Job], float]  # the time that each begun step has had so far
+    # Shares inside their reservation: no job that has time to wait is piggybacked on their steps.
+    sheltered: Collection[str] = ()
 
     def weigh(
         self,
         promised: list[JobState[Job]],
         newcomers: list[JobState[Job]],
-        holds: Sequence[Hold],
+        holds: Sequence[HeldTime],
         wait_ms: float = 0,
         first: StepPlan[Job] | None = None,
     ) -> tuple[Verdict, Agenda[Job]]:
-        """Whether the newcomers fit, if nothing starts for `wait_ms`, and the step `first` ends before any other."""
+        """Decides whether the newcomers fit, supposing that nothing starts for `wait_ms`, and that the step `first`
+        ends before any other."""
         caution = Caution(self.outlook.high, self.outlook.stall_ms, _MARGIN)
         agenda = self._lay_out(promised + newcomers, caution, holds, wait_ms, first)
         return self._judge(agenda, newcomers, is_crowded=bool(promised or holds or first)), agenda
@@ -52,7 +55,7 @@ class Planner(Generic[Job]):
         assert promise
         if promise.pace_ms and agenda.pace_load > 1:
             return Verdict("pace", promise.pace_ms * agenda.pace_load, is_crowded)
-        if promise.due_ms is None:  # a pace alone: other streams are safe if the rates fit
+        if promise.due_ms is None:  # it asks only for a pace, so the other streams are safe if all the paces fit
             budget_ms, harmed = 0.0, [entry for entry in agenda.late if not entry.pacing]
         else:  # a job that is due before the newcomers is never delayed by them, so it may be at risk already
             budget_ms = promise.due_ms - promise.arrived_ms
@@ -66,7 +69,8 @@ class Planner(Generic[Job]):
         )
 
     def choose(self, promised: list[JobState[Job]]) -> tuple[Agenda[Job], list[JobState[Job]]]:
-        """The most cautious agenda that keeps every deadline; or one that keeps what it can, and the jobs left out."""
+        """Returns the most cautious agenda that keeps every deadline. If none does, it returns one that keeps as many
+        as it can, together with the jobs that it leaves out."""
         likely, high, stall_ms = self.outlook.likely, self.outlook.high, self.outlook.stall_ms
         agenda = self._lay_out(promised, Caution(high * 1.5, stall_ms * 2, _MARGIN * 2, keeps_steps_short=True))
         if not agenda.late:
@@ -90,7 +94,8 @@ class Planner(Generic[Job]):
             lost += late[: 1 + len(lost) // 2]  # more each time, so that few agendas are laid out if many are late
 
     def _only_the_first_is_at_risk(self, agenda: Agenda[Job]) -> bool:
-        """Nothing is piggybacked on a late job's steps, so this agenda is its best hope, if it has a fair chance."""
+        """Whether only the most urgent job is late, and still has a fair chance. Nothing is piggybacked on a late job's
+        steps, so a less cautious agenda would not help it."""
         first, slack_ms = next(iter(agenda.slack_ms.items()))
         left_ms = self._deadline(first) - self.now_ms
         likely_ms = (left_ms - slack_ms) * self.outlook.likely / agenda.caution.slowdown
@@ -100,7 +105,7 @@ class Planner(Generic[Job]):
         self,
         promised: list[JobState[Job]],
         caution: Caution,
-        holds: Sequence[Hold] = (),
+        holds: Sequence[HeldTime] = (),
         wait_ms: float = 0,
         first: StepPlan[Job] | None = None,
     ) -> Agenda[Job]:

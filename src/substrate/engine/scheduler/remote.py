@@ -1,8 +1,10 @@
-"""The scheduler of an upstream. That cannot be paused or told what is urgent, so all that is decided is what to send.
+"""The scheduler of an upstream. An upstream cannot be paused or told what is urgent, so this decides only what to send.
 
-A request with a promise is sent if it is predicted to be on time at the load that it makes, and so is every promise
-that was. One without waits until it would break none. What the upstream can take is unknown, so a reservation is no
-fraction of it: others leave the load at which the reserving share's latest request would be on time again.
+A request with a promise is sent if, at the load that it makes, both it and every promise that is on time now are
+predicted to be on time. A request without one waits until it would break no promise.
+
+The upstream's capacity is unknown, so a reservation cannot be a fraction of it. Instead, other shares must keep the
+load so low that the reserving share's latest request would be on time if it came again.
 """
 
 import dataclasses
@@ -15,7 +17,7 @@ from substrate.engine.scheduler.latency import Latency, Speed
 from substrate.engine.scheduler.scheduler import MAX_BEST_EFFORT
 
 _REMEMBERED_MS = 10_000  # for so long, room is left for a reserving share's next request
-_BURST = 2  # of such requests
+_BURST = 2  # room is left for this many such requests at once
 
 
 @dataclass(eq=False, slots=True)
@@ -29,15 +31,15 @@ class Flight:
     outputs: float = 0  # of each choice, so far
     sent_ms: float = 0.0
     first_ms: float | None = None
-    peak_load: int = 0  # until its first token
-    area_at_first: float = 0.0
-    teaches: bool = True
+    peak_load: int = 0  # the highest load before its first token
+    area_at_first: float = 0.0  # `Remote._area` at its first token
+    teaches: bool = True  # whether the upstream's speed is learned from it
 
 
 class Remote:
     def __init__(self, allotments: Allotments) -> None:
         self.latency, self._allotments = Latency(), allotments
-        self._latest: dict[str, Flight] = {}  # as each reserving share's last promise was when it came
+        self._latest: dict[str, Flight] = {}  # each reserving share's latest promised request, as it arrived
         self._flying: dict[Flight, None] = {}
         self._waiting: dict[Flight, None] = {}
         self._load = 0
@@ -48,7 +50,8 @@ class Remote:
         return not self._flying
 
     def admit(self, now_ms: float, flight: Flight) -> Verdict:
-        """One with a promise is to be sent at once. Another is sent when `take_sendable` returns it."""
+        """If a request with a promise is accepted, the caller sends it at once. Any other waits until `take_sendable`
+        returns it."""
         if not (promise := flight.promise):
             shares = [each.share for each in (*self._waiting, *self._flying)]
             if not has_room(shares.count(flight.share), len(shares), 1, MAX_BEST_EFFORT):
@@ -76,7 +79,8 @@ class Remote:
         return Verdict(None, predicted_ms)
 
     def take_sendable(self, now_ms: float) -> list[Flight]:
-        """The oldest of the share that has least in flight for its weight, again and again."""
+        """Returns the waiting requests to send now. Each is the oldest of the share that has least in flight for its
+        weight."""
         sendable, flying = [], Counter(each.share for each in self._flying) if self._waiting else Counter()
         while self._waiting:
             flight = min(self._waiting, key=lambda each: flying[each.share] / self._allotments.weight(each.share))
@@ -97,7 +101,8 @@ class Remote:
                 self.latency.learn_first(now_ms, flight.peak_load, flight.prompt_tokens, now_ms - flight.sent_ms)
 
     def end(self, now_ms: float, flight: Flight) -> None:
-        """One that was given up teaches too, or a load at which nothing finishes would always be accepted."""
+        """A request that was given up is learned from too, or a load at which nothing finishes would always be
+        accepted."""
         self._waiting.pop(flight, None)
         if self._flying.pop(flight, True):
             return
@@ -122,7 +127,7 @@ class Remote:
         return any(_on_time(each, now_ms, now) and not _on_time(each, now_ms, then) for each in promised)
 
     def _would_crowd_out(self, now_ms: float, flight: Flight) -> bool:
-        """Every share may have one request in flight."""
+        """Whether sending it would leave a reserving share no room. Every share may have one request in flight."""
         self._latest = {share: x for share, x in self._latest.items() if now_ms - x.sent_ms < _REMEMBERED_MS}
         others = [latest for share, latest in self._latest.items() if share != flight.share]
         if not others or all(each.share != flight.share for each in self._flying):

@@ -11,14 +11,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from substrate.engine.scheduler.agenda import Hold
+from substrate.engine.scheduler.agenda import HeldTime
 from substrate.engine.scheduler.jobs import Job, JobState, Queue, Refusal
 from substrate.engine.scheduler.shares import Shares
 
-_MOST = 0.9  # of the device, with tenants' own reservations
-_COLLISIONS = 0.05  # of requests may find too much before them, if all were as slow as admission plans for
-_LIKE = 1.5  # a request with more than so many times the typical rows is not what the reservation is for
-_HOLDER = "\0"  # no tenant's name, so a tenant's other work does not use up what is held
+_MOST = 0.9  # of the device may be reserved, including the tenants' own reservations
+_COLLISIONS = 0.05  # the part of requests that may find too much work ahead, if all were as slow as admission plans for
+_LIKE = 1.5  # a reservation does not cover a request with more than this many times its typical rows
+_HOLDER = "\0"  # the share that this time is held for; it is no tenant's, so their other work cannot use it up
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Reservation:
     share: str
     queue: Queue
     work_ms: float  # of one request, at a slowdown of 1
-    planned_ms: float  # and as admission counts it
+    planned_ms: float  # of one request, as admission counts it
     budget_ms: float
     every_ms: float
     rows: int  # of one request
@@ -49,7 +49,7 @@ class Reservations:
         self._made: dict[Hashable, Reservation] = {}
 
     def add(self, now_ms: float, holder: Hashable, new: Reservation) -> Refusal | None:
-        """A share's first need not be within its part, or small parts would shut everybody out."""
+        """A share's first reservation may exceed its part, or small parts would shut everybody out."""
         loads, reserved = defaultdict[str, float](float), self._shares.allotments.reserved
         for each in (*self._made.values(), new):
             loads[each.share] += each.load
@@ -66,10 +66,13 @@ class Reservations:
     def remove(self, holder: Hashable) -> None:
         self._made.pop(holder, None)
 
-    def holds(self, now_ms: float, newcomer: JobState[Job], promised: Sequence[JobState[Job]]) -> list[Hold]:
-        """The time that a new promise must leave, unless a reservation is for it. Each is for one promise at a time.
+    def holds(self, now_ms: float, newcomer: JobState[Job], promised: Sequence[JobState[Job]]) -> list[HeldTime]:
+        """The time that a new promise must leave for reservations. It need leave none if its own share has a
+        reservation for it, and each reservation covers one promise at a time.
 
-        Against other shares, a share's reservations hold no more than its part, however many it made while alone."""
+        Against other shares, a share's reservations hold no more than its part, however many it made while it was
+        alone.
+        """
         share, queue, made, shares = newcomer.share, newcomer.queue, self._made.values(), self._shares
         if not made:
             return []
@@ -87,4 +90,4 @@ class Reservations:
             part += max(min(use, shares.part_of(now_ms, other, {share, *uses})) - reserved.get(other, 0), 0)
         room = _MOST - sum(each for other, each in reserved.items() if other != share)
         urgent = max(heeded, key=lambda each: each.work_ms / each.budget_ms)
-        return [Hold(_HOLDER, max(min(part, room), 0), urgent.work_ms, urgent.budget_ms)]
+        return [HeldTime(_HOLDER, max(min(part, room), 0), urgent.work_ms, urgent.budget_ms)]

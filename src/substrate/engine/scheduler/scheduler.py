@@ -16,8 +16,9 @@ from substrate.core.shares import SERVER_SHARE, Allotments, has_room
 from substrate.core.traces import Estimate
 from substrate.engine.scheduler import best_effort, memory
 from substrate.engine.scheduler.admission import Admission, StandingRefusal
-from substrate.engine.scheduler.agenda import BEST_EFFORT_SHARE, Agenda, Hold, PlannedSteps
-from substrate.engine.scheduler.costs import Slowdown, work_of
+from substrate.engine.scheduler.agenda import BEST_EFFORT_SHARE, Agenda, HeldTime, PlannedSteps
+from substrate.engine.scheduler.costs import estimate_alone, work_of
+from substrate.engine.scheduler.slowdown import Slowdown
 from substrate.engine.scheduler.curves import RatesByQueue
 from substrate.engine.scheduler.jobs import Demand, Job, JobState, Promise, Queue, StepPlan, Verdict
 from substrate.engine.scheduler.planner import Planner
@@ -25,21 +26,22 @@ from substrate.engine.scheduler.reservations import Reservation, Reservations
 from substrate.engine.scheduler.shares import Shares
 from substrate.engine.scheduler.speculation import plan_step
 
-MAX_BEST_EFFORT = 1024  # of one share
-_MAX_PAUSED = 8  # of one queue, since each holds its scratch
+MAX_BEST_EFFORT = 1024  # jobs of one share
+_MAX_PAUSED = 8  # steps of one queue, since each holds its scratch memory
 
 _LEAST_SLICE_MS = 2.0  # best-effort work is not started for less
-_LEAD_MS = 60.0  # a paced stream gets this far ahead before it lets best-effort work lead
+_LEAD_MS = 60.0  # a paced stream must be this far ahead before best-effort work may go first
 _FRESH_MS = 20.0  # an agenda's view of the device's speed holds for this long
-_SURGE_JOBS, _SURGE_MS = 4, 150.0  # so many promises, none older than this or half of a budget, begin a surge
-_FROZEN_MS = 100.0  # a run that ends this much later than expected was not running all the while
+# This many promises that are younger than this, and than half a budget, begin a surge.
+_SURGE_JOBS, _SURGE_MS = 4, 150.0
+_FROZEN_MS = 100.0  # if a run ends this much later than expected, the machine was frozen meanwhile
 
 Asked = Mapping[Job, tuple[Demand, Promise | None]]
 
 
 class Scheduler(Generic[Job]):
     def __init__(self, allotments: Allotments) -> None:
-        self.pause_at_ms = math.inf  # when `tick` will next ask for a pause
+        self.pause_at_ms = math.inf  # when `should_pause` becomes true
         self.should_stop_repeating = False  # the running plan should end with the step that it is in
         self._entries: dict[Job, JobState[Job]] = {}  # oldest first
         self._rates = RatesByQueue()
@@ -47,14 +49,15 @@ class Scheduler(Generic[Job]):
         self._running: StepPlan[Job] | None = None
         self._started_ms = 0.0
         self._paused: list[StepPlan[Job]] = []
-        self._turns = best_effort.Turns()
+        self._turns = best_effort.QueueTurns()
         self._shares = Shares(allotments)
         self._reservations = Reservations(self._shares)
         self._rows_served = 0
-        self._owed_ms = 0.0  # to best-effort work
+        self._owed_ms = 0.0  # the time that is owed to best-effort work
         self._freed_jobs: list[Job] = []
         self._abandoned: list[StepPlan[Job]] = []
-        # These two spare admission the laying out of an agenda. They hold until a run starts or stops, or a job leaves.
+        # These two save admission from laying out an agenda. They are valid until a run starts or stops, or a job
+        # leaves.
         self._agenda: Agenda[Job] | None = None  # of the last acceptance
         self._refused: dict[tuple[str, Queue], StandingRefusal] = {}
 
@@ -67,7 +70,7 @@ class Scheduler(Generic[Job]):
             return standing.at(now_ms)
         verdict, pause_at_ms, in_the_way = self._consider(now_ms, entries)
         if verdict.refusal:
-            self._agenda = None  # they may have been added to it
+            self._agenda = None  # the refused jobs may have been added to it
             standing = StandingRefusal.of(now_ms, entries, verdict, len(self._entries))
             if not standing or self.needs_probe(now_ms):
                 return verdict
@@ -92,7 +95,7 @@ class Scheduler(Generic[Job]):
         entries = self._entries_for(queue, jobs, share)
         promise, outlook = entries[0].promise, self._planner(now_ms).outlook
         assert promise and promise.due_ms is not None
-        others = [Hold(other, part) for other, part in self._shares.allotments.reserved.items() if other != share]
+        others = [HeldTime(other, part) for other, part in self._shares.allotments.reserved.items() if other != share]
         verdict, alone = Planner[Job](now_ms, self._rates, outlook, {}).weigh([], entries, others)
         if verdict.refusal:
             return verdict
@@ -104,6 +107,7 @@ class Scheduler(Generic[Job]):
         self._reservations.remove(holder)
 
     def cancel(self, job: Job) -> None:
+        """The job is freed at once, or when the step that it is in has stopped."""
         entry = self._entries[job]
         entry.cancelled, entry.promise, entry.due_ms = True, None, None
         self.should_stop_repeating |= entry.plan is self._running
@@ -119,6 +123,8 @@ class Scheduler(Generic[Job]):
         self._entries[job].held, self._agenda = held, None
 
     def next_step(self, now_ms: float) -> StepPlan[Job] | None:
+        """Chooses the step to run now, which may be a paused one. The caller reports back with `paused` or
+        `finished`."""
         if not self._entries:
             self._owed_ms = 0.0
             self._shares.whose_turn(set())
@@ -144,8 +150,7 @@ class Scheduler(Generic[Job]):
         steps = first.count if len(plan.turns) == len(first.turns) else 1
         return self._start(now_ms, self._repeat(plan, agenda, agenda.spare_ms / 4, steps))
 
-    def tick(self, now_ms: float) -> bool:
-        """Whether the running step should pause now."""
+    def should_pause(self, now_ms: float) -> bool:
         return self._running is not None and now_ms >= self.pause_at_ms
 
     def paused(self, now_ms: float, as_planned: bool = True, device_ms: float | None = None) -> None:
@@ -167,8 +172,9 @@ class Scheduler(Generic[Job]):
         device_ms: float | None = None,
         steps: int = 1,
     ) -> None:
-        """The plan ran `steps` whole times. `demands` says what each of its jobs wants next; None if it has ended. A
-        run that found rows in a cache, or was paused in a repeat, was not `as_planned`, and teaches nothing."""
+        """The running plan has done `steps` whole steps. `demands` has what each of its jobs wants next, or None for a
+        job that has ended. A run is not `as_planned` if it found rows in a cache or was paused in a repeat, and then no
+        costs are learned from it."""
         plan = self._stop(now_ms, device_ms)
         rates, likely = self._rates[plan.queue], self._slowdown.outlook(now_ms).likely
         if as_planned and plan.was_timed_well and plan.spent_ms > 0:
@@ -196,35 +202,17 @@ class Scheduler(Generic[Job]):
         queue.task_rows = self._rates[queue].task_rows()
 
     def forget(self, queue: Queue) -> None:
-        """No job will come for it again."""
+        """Drops what was learned of a queue that will get no more jobs."""
         self._rates.pop(queue, None)
         self._turns.forget(queue)
 
     def step_ms(self, now_ms: float, queue: Queue) -> float:
-        """Of a step of one short prompt, just now."""
+        """The time that a step of one short prompt would take just now."""
         work = work_of([(Demand(32, 32), min(32, queue.max_rows))], queue.windows)
         return self._rates[queue].of(work) * self._slowdown.outlook(now_ms).likely
 
     def estimate(self, now_ms: float, queue: Queue, jobs: Asked[Job]) -> Estimate:
-        """Of a request by itself, with no margin. Its jobs share their steps."""
-        outlook, input_ms, output_ms, outputs, pages = self._slowdown.outlook(now_ms), 0.0, 0.0, 1, 0
-        rates, steps_ms = self._rates[queue], []
-        for demand, promise in jobs.values():
-            tasks = [(self._rates[x.queue], x) for x in (demand.encoder_task, *demand.later) if x]
-            input_ms += sum(task.count * each.encoder_ms(task) for each, task in tasks)
-            steps_ms.append(sum(task.count * each.step_ms for each, task in tasks))
-            if demand.rows:
-                steps_ms[-1] += rates.step_ms * -(-demand.rows // queue.max_rows)
-                input_ms += rates.turn_ms(demand.rows, demand.length, 1)
-                output_ms += rates.turn_ms(1, demand.length, 1)
-            if promise:
-                outputs = max(demand.expects or promise.outputs, outputs)
-                pages += queue.pages_for(max(promise.final_length, 0)) * bool(demand.rows)
-        shared_ms = min(rates.step_ms * (queue.max_outputs > 1), max(steps_ms))
-        step_ms, input_ms = shared_ms * outlook.likely + outlook.gap_ms, input_ms + max(steps_ms) - shared_ms
-        return Estimate(
-            step_ms, input_ms * outlook.likely, output_ms * outlook.likely, outputs, pages / (queue.pages or 1)
-        )
+        return estimate_alone(queue, jobs.values(), self._rates, self._slowdown.outlook(now_ms))
 
     def needs_probe(self, now_ms: float) -> bool:
         """Whether it is judging by old measurements, with nothing running to renew them."""
@@ -239,7 +227,8 @@ class Scheduler(Generic[Job]):
         return entries
 
     def _consider(self, now_ms: float, newcomers: list[JobState[Job]]) -> tuple[Verdict, float, list[StepPlan[Job]]]:
-        """A best-effort step in a foreign queue is waited for if there is time. If not, it must be thrown away."""
+        """Weighs the newcomers, and also returns the steps to drop for them. They wait for a best-effort step in a
+        foreign queue if they have the time. If not, that step must be dropped, since nothing can overtake it."""
         verdict, pause_at_ms = self._weigh(now_ms, newcomers)
         if verdict.refusal != "time":
             return verdict, pause_at_ms, []
@@ -254,7 +243,7 @@ class Scheduler(Generic[Job]):
     def _weigh(
         self, now_ms: float, newcomers: list[JobState[Job]], without: Collection[StepPlan[Job]] = ()
     ) -> tuple[Verdict, float]:
-        """The verdict, and when the running step should pause for them."""
+        """Returns the verdict, and when the running step should pause for the newcomers."""
         if not newcomers[0].promise:
             waiting = [entry.share for entry in self._entries.values() if not entry.promise]
             fits = has_room(waiting.count(newcomers[0].share), len(waiting), len(newcomers), MAX_BEST_EFFORT)
@@ -285,8 +274,8 @@ class Scheduler(Generic[Job]):
         return queue.can_pause and [plan.queue for plan in self._paused].count(queue) < _MAX_PAUSED
 
     def _surge_slowdown(self, now_ms: float, newcomer: JobState[Job], promised: list[JobState[Job]]) -> float:
-        """The least slowdown to plan for if all the promises came just now, or else 0. A queue whose steps cannot pause
-        is a GPU's, which loses nothing to a busy front end."""
+        """The least slowdown to plan for if all the promises came just now, or else 0. A queue that cannot pause is on
+        a GPU, which a busy front end does not slow down."""
         if len(promised) < _SURGE_JOBS or newcomer.due_ms is None or not newcomer.queue.can_pause:
             return 0.0
         arrivals_ms = [entry.promise.arrived_ms for entry in promised[: _SURGE_JOBS + 2] if entry.promise]
@@ -294,8 +283,8 @@ class Scheduler(Generic[Job]):
         return self._slowdown.in_surge(arrivals_ms) if is_surge else 0.0
 
     def _repeat(self, plan: StepPlan[Job], agenda: Agenda[Job], free_ms: float, steps: int = 1) -> StepPlan[Job]:
-        """Lets a step of decoding run the `steps` times that the agenda has it, or as often as fits in `free_ms`.
-        While any other job waits, the choice is made afresh after a turn."""
+        """Lets the device repeat a step of decoding: the `steps` times that the agenda has it, or as often as fits in
+        `free_ms`. While any other job waits, the run lasts at most one turn."""
         members = self._members(plan)
         most = members[0].demand.repeats and min(x.demand.repeats * (x.demand.rows == 1) for x in members)
         if most and members[0].queue is plan.queue and plan.work[1] == len(members) and plan not in self._paused:
@@ -358,7 +347,8 @@ class Scheduler(Generic[Job]):
     def _in_slice(
         self, queue: Queue, ready: dict[Queue, list[JobState[Job]]], agenda: Agenda[Job], slice_ms: float
     ) -> StepPlan[Job] | None:
-        """A best-effort step that is paused when the slice is over, or else ends by then; if there is one."""
+        """Plans a best-effort step for a slice of time, if any rows fit. Where steps can pause, it is paused when the
+        slice is over. Elsewhere it is cut so that it ends by then."""
         rates, limit_ms = self._rates[queue], slice_ms / agenda.caution.slowdown
         room_ms = math.inf if queue.can_pause else limit_ms - agenda.empty_step_ms(queue)
         turns = best_effort.fill(PlannedSteps(queue, 1, 0), ready[queue], rates, room_ms)
@@ -367,9 +357,12 @@ class Scheduler(Generic[Job]):
     def _with_piggybacked(
         self, step: PlannedSteps[Job], ready: list[JobState[Job]], agenda: Agenda[Job], slice_ms: float
     ) -> StepPlan[Job]:
-        """Slack that best-effort jobs use is lost to the promises still to come, so they get little of it.
+        """Plans a promised step, with best-effort jobs piggybacked on it. They get little of the slack, since promises
+        that are still to come would lose it.
 
-        A ladder has far more cheap rows than an agenda has time to lay out, so there the far promises fill them too."""
+        With buckets, a step has far more cheap rows than an agenda has time to lay out. So there the promises that are
+        far back are piggybacked too.
+        """
         if step.queue.buckets:
             ready = ready + [entry for entry in agenda.far_back if entry.next_queue is step.queue]
         rates, slowdown, spare_ms = self._rates[step.queue], agenda.caution.slowdown, agenda.spare_ms
@@ -386,7 +379,7 @@ class Scheduler(Generic[Job]):
         spare_ms = agenda.spare_ms
         if all(entry.pacing for entry in agenda.slack_ms) and min(spare_ms, soonest.due_ms - now_ms) > _LEAD_MS:
             return spare_ms - _LEAD_MS / 2
-        if self._shares.is_ahead(now_ms, soonest.share):  # its promises wait as long as they safely can
+        if self._shares.is_ahead(now_ms, soonest.share):  # the share's promises wait as long as they safely can
             last_ms = max(entry.due_ms or 0 for entry in agenda.slack_ms) - now_ms
             if spare_ms > _LEAD_MS + last_ms * max(sum(self._shares.allotments.reserved.values()), 0.25):
                 return spare_ms - _LEAD_MS if queue and not queue.can_pause else best_effort.TURN_MS
@@ -416,12 +409,13 @@ class Scheduler(Generic[Job]):
     def _start(self, now_ms: float, plan: StepPlan[Job], slice_ms: float = math.inf) -> StepPlan[Job]:
         if plan in self._paused:
             self._paused.remove(plan)
-        plan.slivers += slice_ms < best_effort.TURN_MS / 2
+        plan.short_runs += slice_ms < best_effort.TURN_MS / 2
         self._running, self._started_ms, self.pause_at_ms = plan, now_ms, now_ms + slice_ms
         self.should_stop_repeating, self._agenda, self._refused = False, None, {}
         return plan
 
     def _stop(self, now_ms: float, device_ms: float | None) -> StepPlan[Job]:
+        """Ends the present run, and charges its time to shares and queues."""
         plan, ran_ms = self._running, now_ms - self._started_ms
         assert plan
         self._running, self.pause_at_ms, self._agenda, self._refused = None, math.inf, None, {}
@@ -438,7 +432,7 @@ class Scheduler(Generic[Job]):
             on_promises_ms[entry.share] += 0 if entry.due_ms is None else ms
         self._shares.charge(now_ms, spent_ms, on_promises_ms)
         best_effort_ms = max(ran_ms - sum(on_promises_ms.values()), 0)
-        # Whatever ran for longer than this did so while no other queue waited.
+        # A run was longer than this only if no other queue was waiting, so it is charged no more.
         turn_ms = 2 * best_effort.TURN_MS + (0 if plan.queue.can_pause else rates.of(plan.work))
         for queue in {plan.queue, entry.next_queue}:  # a draft is also part of the turn of the queue that it drafts for
             self._turns.charge(queue, min(best_effort_ms, turn_ms), entry.is_live)

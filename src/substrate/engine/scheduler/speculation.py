@@ -11,16 +11,17 @@ from typing import Generic
 from substrate.engine.scheduler.costs import Rates, work_of
 from substrate.engine.scheduler.jobs import Draft, Job, JobState, Queue, StepPlan
 
-# How much better that rate must be, since both the chances and the costs are estimates.
+# A draft token must promise this many times the step's rate, since both its chance and its cost are estimates.
 _MARGIN = 1.2
 
 
 def plan_step(
     queue: Queue, turns: Mapping[JobState[Job], int], rates: Mapping[Queue, Rates], limit_ms: float
 ) -> StepPlan[Job]:
-    """The step with the draft tokens that pay; or, if that pays too, a step to draft more of them first."""
+    """Returns the step, with the draft tokens that are worth their time. If it is worth running the draft model for
+    more of them first, it returns that step instead."""
     if any(entry.demand.draft_chances or entry.demand.draft for entry in turns):
-        step = _Step(queue, dict(turns), rates[queue], limit_ms)
+        step = _SpeculativeStep(queue, dict(turns), rates[queue], limit_ms)
         step.take_draft_tokens()
         if drafting := step.draft(rates):
             return drafting
@@ -29,7 +30,7 @@ def plan_step(
     return StepPlan(queue, {entry.job: rows for entry, rows in turns.items()}, work)
 
 
-class _Step(Generic[Job]):
+class _SpeculativeStep(Generic[Job]):
     def __init__(self, queue: Queue, turns: dict[JobState[Job], int], rates: Rates, limit_ms: float) -> None:
         self.turns, self._rates = turns, rates
         self._streams = [entry for entry in turns if entry.demand.rows == 1]
@@ -52,7 +53,7 @@ class _Step(Generic[Job]):
                 self._outputs, self._ms = self._outputs + chance, self._ms + ms
 
     def draft(self, rates: Mapping[Queue, Rates]) -> StepPlan[Job] | None:
-        """Prompts do not wait for drafts."""
+        """Returns a step of the draft model, if one is worth its time. A step that has a prompt never waits for one."""
         if len(self._streams) < len(self.turns):
             return None
         drafts: dict[JobState[Job], tuple[Draft, int]] = {}
@@ -78,7 +79,7 @@ class _Step(Generic[Job]):
         return StepPlan(queue, {entry.job: taken for entry, (_, taken) in drafts.items()}, work)
 
     def _row_ms(self, entry: JobState[Job], after: int) -> float:
-        """Of a further row of a stream, `after` so many others have been added."""
+        """The time of one more row of a stream, once `after` other rows have been added."""
         rates, length, beside = self._rates, entry.demand.length, self._rows + after - 1
         return rates.turn_ms(2, length, 2, beside) - rates.turn_ms(1, length, 1, beside)
 

@@ -135,7 +135,8 @@ async def _end_with(reservation: Call[Any] | Replies, call: Call[Any]) -> None:
 def _gist_of(tenant: str, request: Request[Any]) -> Gist:
     scope = f"{tenant}\0{request.model}"
     if not isinstance(request, GenerateRequest):
-        line = request.line and hashlib.sha256(f"{scope}\0{request.line}".encode(errors="replace")).digest()
+        sender = request.camera_or_robot
+        line = sender and hashlib.sha256(f"{scope}\0{sender}".encode(errors="replace")).digest()
         return Gist(request.model, line=line or None)
     if isinstance(prompt := request.prompts[0], Conversation):
         parts = (x for m in prompt.messages for x in ((m.content,) if isinstance(m.content, str) else m.content))

@@ -20,7 +20,7 @@ def short_name(name: str) -> str:
 
 
 @dataclass(repr=False)
-class Frame:
+class CameraImage:
     """Making one checks all that can be checked without decoding."""
 
     _camera: str
@@ -88,12 +88,12 @@ class Frame:
 
 
 @remote
-def square_of(frame: Frame, units: Units, side: int, is_centred: bool) -> NDArray[np.float32]:
+def square_of(frame: CameraImage, units: Units, side: int, is_centred: bool) -> NDArray[np.float32]:
     return frame.square(side, units, is_centred)
 
 
 @remote
-def planes_of(frame: Frame, units: Units) -> NDArray[np.float32]:
+def planes_of(frame: CameraImage, units: Units) -> NDArray[np.float32]:
     return frame.planes(units)
 
 

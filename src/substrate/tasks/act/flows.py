@@ -14,7 +14,7 @@ from substrate.models.architectures.idefics3 import VisionConfig
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.policies import STATE, FlowConfig
 from substrate.models.tensors import Tensors
-from substrate.tasks.act.cameras import Frame
+from substrate.tasks.act.cameras import CameraImage
 from substrate.tasks.act.chunking import Floats, Guidance
 from substrate.tasks.act.observations import LARGEST, ObservationReader
 from substrate.tasks.act.processing import Processing
@@ -27,7 +27,7 @@ _BINS = np.linspace(-1, 1, 256, endpoint=False)  # of a value in π0.5's prompt
 
 @dataclass(frozen=True, slots=True)
 class Observation:
-    frames: list[Frame]
+    frames: list[CameraImage]
     tokens: list[int]  # of the whole prefix
     last_row: Floats  # for the last token, if that is the mark of a row that comes with the sequence
     noise: Floats

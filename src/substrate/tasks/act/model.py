@@ -7,7 +7,7 @@ from substrate.core.acting import Actions, ActRequest
 from substrate.core.requests import Usage
 from substrate.core.versions import version_with
 from substrate.ipc.parcels import pack, recipe
-from substrate.tasks.act.cameras import Frame, square_of
+from substrate.tasks.act.cameras import CameraImage, square_of
 from substrate.tasks.act.chunking import Floats
 from substrate.tasks.act.flows import FlowReader
 from substrate.tasks.act.job import Actor, Observed
@@ -62,7 +62,7 @@ class FlowPolicy(Policy):
 async def from_frames(
     prepared: Callable[[list[Floats]], Prepared],
     read: Callable[..., Floats],
-    frames: Sequence[Frame],
+    frames: Sequence[CameraImage],
     units: Sequence[Units],
     caller: Caller,
     *how: object,

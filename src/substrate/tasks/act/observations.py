@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from substrate.core.acting import Actions, ActRequest
 from substrate.core.errors import RequestError, SetupError, SubstrateError
 from substrate.models.policies import ACTION, ENVIRONMENT, STATE, PolicyConfig
-from substrate.tasks.act.cameras import Frame, short_name
+from substrate.tasks.act.cameras import CameraImage, short_name
 from substrate.tasks.act.chunking import Floats
 from substrate.tasks.act.processing import Processing
 
@@ -56,7 +56,7 @@ class ObservationReader:
         chunk: Actions = actions.astype(np.float32).tolist()
         return chunk
 
-    def frames(self, request: ActRequest) -> list[Frame]:
+    def frames(self, request: ActRequest) -> list[CameraImage]:
         """In the checkpoint's order."""
         names = [name if request.renamed else self.renames.get(name, name) for name in map(short_name, request.cameras)]
         known = f"the policy's cameras are {', '.join(self.cameras) or 'none'}"
@@ -67,7 +67,7 @@ class ObservationReader:
         if unknown := set(names).difference(self.cameras):
             raise RequestError(f"there is no camera {min(unknown)[:200]!r}; {known}", param="images")
         given = dict(zip(names, request.cameras.values(), strict=True))
-        return [Frame(name, given[name]) for name in self.cameras]
+        return [CameraImage(name, given[name]) for name in self.cameras]
 
     def states(self, state: Sequence[float]) -> list[Floats]:
         """Normalised."""

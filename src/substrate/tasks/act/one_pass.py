@@ -14,14 +14,14 @@ from substrate.engine.onnx import Example, OnnxRunner, finite_arrays
 from substrate.engine.request import EngineRequest
 from substrate.ipc.parcels import Recipe, pack, recipe, remote
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.act.cameras import Frame, planes_of
+from substrate.tasks.act.cameras import CameraImage, planes_of
 from substrate.tasks.act.chunking import Floats
 from substrate.tasks.act.model import Policy, from_frames
 from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.act.processing import Processing
 from substrate.tasks.contract import Caller, Prepared, pixel_tokens
 from substrate.tasks.media.resources import Lease, in_background
-from substrate.tasks.tensors.job import Inference, Tensors
+from substrate.tasks.tensors.job import Inference, OnnxInputs
 
 
 class ActReader(ObservationReader):
@@ -31,7 +31,7 @@ class ActReader(ObservationReader):
         self.shapes = [config.input_features[name].shape[1:] for name in config.cameras]
         self.interface["temporal_ensemble_coeff"] = config.temporal_ensemble_coeff
 
-    def read(self, request: ActRequest) -> tuple[list[Floats], list[Frame]]:
+    def read(self, request: ActRequest) -> tuple[list[Floats], list[CameraImage]]:
         if request.noise is not None:
             raise RequestError("this policy starts from no noise, so leave it out", param="noise")
         frames, states = self.frames(request), self.states(request.state)
@@ -60,7 +60,7 @@ class ActPolicy(Policy):
 
         def prepared(images: list[Floats]) -> Prepared:
             named = zip([*reader.config.states, *reader.config.cameras], [*states, *images], strict=False)
-            inputs = Tensors(as_carried(as_tensor(name, values[None]) for name, values in named), 1)
+            inputs = OnnxInputs(as_carried(as_tensor(name, values[None]) for name, values in named), 1)
             return Prepared(pack(inputs), tokens, finish=finish, lease=lease)
 
         await caller.foresee(prepared([]))
@@ -69,12 +69,12 @@ class ActPolicy(Policy):
 
 @remote
 class OnePass(EngineModel):
-    Inputs = Tensors
+    Inputs = OnnxInputs
 
     def __init__(self, programs: Recipe[Sequence[OnnxProgram]]) -> None:
         (program,) = programs.make()
         self._runner = OnnxRunner(program, [Example(program.signature.inputs, 1)])
         self.runners = (self._runner,)
 
-    def jobs(self, inputs: Tensors, request: EngineRequest) -> list[Inference]:
+    def jobs(self, inputs: OnnxInputs, request: EngineRequest) -> list[Inference]:
         return [Inference(inputs, self._runner, request)]

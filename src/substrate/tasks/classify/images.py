@@ -21,8 +21,8 @@ from substrate.tasks.media.patches import in_squares
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.pixels import framing_of, pixel_values
 from substrate.tasks.media.resources import Lease, in_background
-from substrate.tasks.vision.job import PatchEncoder, Patches
-from substrate.tasks.vision.model import OnnxImageModel, Seen, misshapen, open_picture
+from substrate.tasks.vision.job import PatchEncoder, PatchRows
+from substrate.tasks.vision.model import ImageOutputs, OnnxImageModel, misshapen, open_picture
 from substrate.tasks.vision.signatures import outputs_for
 
 
@@ -46,10 +46,10 @@ class OnnxImageClassifier(OnnxImageModel):
     async def open(self, request: ClassifyRequest) -> Picture:
         return await _picture_in(request)
 
-    async def read(self, request: ClassifyRequest, seen: Seen, usage: Usage) -> list[Classification]:
-        if seen.outputs[0].size != len(self._scorer.labels):
-            raise misshapen(seen, f"[1, {len(self._scorer.labels)}]")
-        return await self._scorer.classify(seen.outputs[0].reshape(1, -1), request.top_k)
+    async def read(self, request: ClassifyRequest, result: ImageOutputs, usage: Usage) -> list[Classification]:
+        if result.outputs[0].size != len(self._scorer.labels):
+            raise misshapen(result, f"[1, {len(self._scorer.labels)}]")
+        return await self._scorer.classify(result.outputs[0].reshape(1, -1), request.top_k)
 
 
 class PatchReader:
@@ -86,7 +86,7 @@ class CompiledImageClassifier(Model):
             yield await self._scorer.classify(np.frombuffer(outputs[0].values, "<f4")[None], request.top_k)
 
         def prepared(rows: NDArray[np.float32]) -> Prepared:
-            return Prepared(pack(Patches(rows)), pixel_tokens(*framing.size), finish=finish, lease=lease)
+            return Prepared(pack(PatchRows(rows)), pixel_tokens(*framing.size), finish=finish, lease=lease)
 
         await caller.foresee(prepared(np.zeros((0, 0), np.float32)))
         values = await pixel_values(picture, processor, framing)

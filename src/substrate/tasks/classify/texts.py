@@ -58,8 +58,8 @@ class TextClassifier(TextModel):
         scores, results = self._scorer.scores(logits), []
         rows = deque(zip(scores.argmax(axis=1).tolist(), scores.max(axis=1).tolist(), strict=True))
         while rows:
-            places = self.reader.places(request, text := texts.popleft())
-            own = [(place, rows.popleft()) for place in places]
-            tokens = [Labelled(*place, self._scorer.labels[best], score) for place, (best, score) in own]
+            offsets = self.reader.offsets(request, text := texts.popleft())
+            own = [(offset, rows.popleft()) for offset in offsets]
+            tokens = [Labelled(*offset, self._scorer.labels[best], score) for offset, (best, score) in own]
             results.append(Classification(None, [], [], self.width, entities_in(text, tokens)))
         return results

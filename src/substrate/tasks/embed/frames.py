@@ -16,12 +16,12 @@ from substrate.tasks.tokenizer import BREAK, Escaper
 _QUERY, _DOCUMENT = (f"{BREAK}{BREAK}{role}{BREAK}{BREAK}" for role in ("query", "document"))
 
 
-class Frame:
+class TokenFrame:
     def __init__(self, parts: list[list[int]], second_segment_from_end: int | None = None) -> None:
         self.parts, self.length, self._second_segment_from_end = parts, sum(map(len, parts)), second_segment_from_end
 
     @staticmethod
-    def of(tokenizer: Tokenizer, texts: int) -> "Frame":
+    def of(tokenizer: Tokenizer, texts: int) -> "TokenFrame":
         sample = tokenizer.encode("a", "a" if texts == 2 else None)
         parts: list[list[int]] = [[] for _ in range(texts + 1)]
         part = 0
@@ -30,7 +30,9 @@ class Frame:
                 parts[part].append(token)
             else:
                 part = text + 1
-        return Frame(parts, sample.type_ids.count(1) - sample.sequence_ids.count(1) if 1 in sample.type_ids else None)
+        return TokenFrame(
+            parts, sample.type_ids.count(1) - sample.sequence_ids.count(1) if 1 in sample.type_ids else None
+        )
 
     def inside(self, tokens: Sequence[int]) -> list[int] | None:
         """One text's own tokens, or None if these lack the frame."""
@@ -46,7 +48,7 @@ class Frame:
         return Span(tokens, second_segment=len(tokens) - second)
 
 
-class TemplateFrame(Frame):
+class TemplateFrame(TokenFrame):
     """For a language model that is asked whether a document is relevant. Its chat template words the question."""
 
     def __init__(self, tokenizer: Tokenizer, escaper: Escaper, template: str, instruction: str, limit: int) -> None:

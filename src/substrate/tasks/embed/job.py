@@ -36,7 +36,7 @@ class Texts:
         return replace(self, bundle_ends=ends)
 
 
-class Encoding(Job):
+class TextEncoding(Job):
     """Each bundle is an encoder task."""
 
     def __init__(self, texts: Texts, encoder: Encoder, request: EngineRequest) -> None:
@@ -81,5 +81,5 @@ class TextEncoder(EngineModel):
         self._encoder = Encoder(*programs.make())
         self.runners = (self._encoder,)
 
-    def jobs(self, inputs: Texts, request: EngineRequest) -> list[Encoding]:
-        return [Encoding(inputs.in_bundles_of(self._encoder.queue.task_rows), self._encoder, request)]
+    def jobs(self, inputs: Texts, request: EngineRequest) -> list[TextEncoding]:
+        return [TextEncoding(inputs.in_bundles_of(self._encoder.queue.task_rows), self._encoder, request)]

@@ -9,7 +9,7 @@ from substrate.core.errors import RequestError, SetupError
 from substrate.core.tokenizing import MAX_TOKENS, Tokenized, TokenizeRequest
 from substrate.models.checkpoint import Checkpoint, Remembered
 from substrate.models.sentences import read_sentences
-from substrate.tasks.embed.frames import Frame, TemplateFrame
+from substrate.tasks.embed.frames import TemplateFrame, TokenFrame
 from substrate.tasks.generate.template import find_templates
 from substrate.tasks.tokenizer import (
     Escaper,
@@ -20,7 +20,7 @@ from substrate.tasks.tokenizer import (
     is_tag,
     open_tokenizer,
     tokenized,
-    unescaped_places,
+    unescaped_offsets,
 )
 
 _TOO_LONG = "context_length_exceeded"
@@ -38,7 +38,7 @@ class TextReader:
         self._template = find_templates(checkpoint).get("default", "") if is_asked else None
         added = (token.content for token in self.tokenizer.get_added_tokens_decoder().values())
         self._escaper = Escaper(self.tokenizer, [*filter(is_tag, added)] * is_asked)
-        self._single, self._pair = Frame.of(self.tokenizer, 1), Frame.of(self.tokenizer, 2)
+        self._single, self._pair = TokenFrame.of(self.tokenizer, 1), TokenFrame.of(self.tokenizer, 2)
         self._special_tokens = TokenizerSettings(checkpoint).named
         self.for_workers = checkpoint.packed(), limits
         try:
@@ -56,12 +56,12 @@ class TextReader:
         (tokens,) = encode_up_to(self.tokenizer, [self._escaped(given)], MAX_TOKENS, framed=request.framed)
         return tokenized(self.tokenizer, tokens.ids, request)
 
-    def places(self, request: EmbedRequest, text: str) -> list[tuple[int, int]]:
+    def offsets(self, request: EmbedRequest, text: str) -> list[tuple[int, int]]:
         """The characters of each token that `read` gives for this text. Those of the frame have none."""
         room, escaped = self._room(request, self._single), self._escaped(text)
-        (tokens,) = encode_up_to(self.tokenizer, [escaped], room, placed=True)
+        (tokens,) = encode_up_to(self.tokenizer, [escaped], room, with_offsets=True)
         opening, closing = ([(0, 0)] * len(part) for part in self._single.parts)
-        return [*opening, *unescaped_places(escaped, tokens.places[:room]), *closing]
+        return [*opening, *unescaped_offsets(escaped, tokens.offsets[:room]), *closing]
 
     def read(self, request: EmbedRequest | RerankRequest) -> Iterator[Span]:
         request.check_size(self._limits.context)
@@ -86,7 +86,7 @@ class TextReader:
             span = frame.around(kept, _cut(document.ids, room - len(kept), keep_end))
             yield self._checked(span, index, "documents")
 
-    def _frame_for(self, request: RerankRequest) -> Frame:
+    def _frame_for(self, request: RerankRequest) -> TokenFrame:
         if self._template is not None:
             instruction = request.instruction or self.sentences.prefix
             return TemplateFrame(self.tokenizer, self._escaper, self._template, instruction, self._limit(request))
@@ -112,7 +112,7 @@ class TextReader:
     def _escaped(self, text: str) -> str:
         return self._escaper.text(text.lower() if self.sentences.lower_case else text)
 
-    def _room(self, request: EmbedRequest | RerankRequest, frame: Frame) -> int:
+    def _room(self, request: EmbedRequest | RerankRequest, frame: TokenFrame) -> int:
         if (limit := self._limit(request)) <= frame.length:
             raise RequestError(f"{limit} tokens leave no room for text", param="truncate_prompt_tokens")
         return limit - frame.length
@@ -139,7 +139,7 @@ class TextReader:
         return Tokens(text, whole=True)
 
     def _check_length(
-        self, request: EmbedRequest | RerankRequest, frame: Frame, texts: list[Tokens], what: str, param: str
+        self, request: EmbedRequest | RerankRequest, frame: TokenFrame, texts: list[Tokens], what: str, param: str
     ) -> None:
         length = frame.length + sum(len(text.ids) for text in texts)
         if length > self._limits.context and not request.truncate_to:

@@ -24,7 +24,7 @@ from substrate.tasks.generate.proposers import Odds, PromptLookup, Proposer
 # How often a draft is right, by the fifth that the draft model's own probability for it lies in; and then in all.
 _DRAFT_ODDS = 0.25, 0.45, 0.6, 0.75, 0.95, 0.7
 _IN_ALL = len(_DRAFT_ODDS) - 1
-_SURE_QUOTE = 0.6  # which is free, and so goes before a draft
+_SURE_LOOKUP = 0.6  # which is free, and so goes before a draft
 _LEAST_HORIZON = 64
 _HIDDEN_ROWS = 256  # the latest, that wait for a head to read them; each is tens of kilobytes
 
@@ -104,7 +104,7 @@ class Drafting(Proposer, DecoderJob):
         self._most, self._kinds = 0, []
         if self._has_failed or not self._drafter.claim(self, len(sequence.tokens) + most):
             sequence.release()
-        elif not lookup.chances or lookup.chances[0] < _SURE_QUOTE:
+        elif not lookup.chances or lookup.chances[0] < _SURE_LOOKUP:
             self.draft_tokens, self.chances, self._most = [], (), most
             if not sequence.computed:
                 sequence.skip_cached(len(sequence.tokens) - 1)
@@ -175,7 +175,7 @@ class HeadDrafting(Drafting):
         span, waiting = super().span(rows), [row for _, row in self._waiting]
         return replace(span, features=self._last if self.draft_tokens else np.stack(waiting[: len(span.tokens)]))
 
-    def see(self, span: Span, hidden: NDArray[np.float32]) -> None:
+    def commit_hidden(self, span: Span, hidden: NDArray[np.float32]) -> None:
         self._last = hidden[-1:].copy()
         for _ in range(0 if self.draft_tokens else len(span.tokens)):
             self._waiting.popleft()

@@ -10,7 +10,7 @@ from collections.abc import Sequence as Items
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import Feed, Program, SampledToken, SampleRequest, Span
+from substrate.backends.contract import Program, SampledToken, SampleRequest, Span, TokenFeed
 from substrate.core.errors import UnavailableError
 from substrate.core.generation import Delta, FinishReason, Sampling, TokenScore
 from substrate.engine.contract import EngineModel, Job
@@ -19,12 +19,12 @@ from substrate.engine.request import EngineRequest
 from substrate.engine.sampler import Sampler
 from substrate.engine.scheduler.jobs import Demand
 from substrate.ipc.parcels import Recipe, remote
+from substrate.tasks.generate.detokenizer import Detokenizer
 from substrate.tasks.generate.drafter import Drafter, Drafting
 from substrate.tasks.generate.grammar.matcher import Lexicon
 from substrate.tasks.generate.proposers import MAX_DRAFT_TOKENS, PromptLookup, Proposer
 from substrate.tasks.generate.reply import Form, PlainReply
 from substrate.tasks.generate.spelling import Spelling
-from substrate.tasks.generate.transcript import Transcript
 from substrate.tasks.media.resources import in_background
 
 # Without `max_tokens`, a budget and a key's limits must cover at least this many tokens.
@@ -140,7 +140,7 @@ class Choice(Job):
         self._is_watched = bool(request.terms.streamed or prompts.stop or (prompts.form and prompts.form.calls))
         self._repeats = 0
         self._hidden: NDArray[np.float32] | None = None  # of the step that is being committed
-        self._transcript, self._ended = Transcript(prompts.stop), False
+        self._detokenizer, self._ended = Detokenizer(prompts.stop), False
         # To echo a prompt with its log-probabilities, each of its rows scores the token that follows.
         self._scoring = bool(prompts.echoes) and prompts.alternatives is not None
         self._prompt_scores = [self._score(tokens[0], None)] if self._scoring else []
@@ -175,7 +175,7 @@ class Choice(Job):
         has_enough = len(self._sequence.tokens) - self._prompt_length >= self.outputs[0]
         if has_enough and not (self._ended or self._prompts.must_be_whole):
             self._ended = True
-            text, scores = self._transcript.add(self._reply.rest(), None, last=True)
+            text, scores = self._detokenizer.add(self._reply.rest(), None, last=True)
             self._emit(Delta(self._index, text, scores, "length", is_cut=True))
         return self._ended
 
@@ -196,7 +196,7 @@ class Choice(Job):
         recurrence = sequence.recurrence(end - start)
         return Span(sequence.tokens[start:end] + drafted, start, sequence.pages, requests, recurrence=recurrence)
 
-    def see(self, span: Span, hidden: NDArray[np.float32]) -> None:
+    def commit_hidden(self, span: Span, hidden: NDArray[np.float32]) -> None:
         self._hidden = hidden
 
     def commit(self, span: Span, sampled: Items[SampledToken]) -> None:
@@ -220,11 +220,11 @@ class Choice(Job):
             self._hidden = None
         self._look_ahead()
 
-    def feed(self, repeats: int) -> Feed:
+    def feed(self, repeats: int) -> TokenFeed:
         self._sequence.make_room(1 + repeats)
         tokens, match = self._sequence.tokens, self.proposer.match
         uniforms = [self._sampler.uniform(len(tokens) + 1 + repeat) for repeat in range(repeats)]
-        return Feed(uniforms, self._prompts.ends, tokens if match else (), match, self._is_watched)
+        return TokenFeed(uniforms, self._prompts.ends, tokens if match else (), match, self._is_watched)
 
     def follow(self, sampled: Items[SampledToken]) -> bool:
         for each in sampled:
@@ -278,7 +278,7 @@ class Choice(Job):
 
     def _send(self, delta: Delta) -> None:
         if delta.finish_reason in ("stop", "tool_calls"):
-            self._reply.check_whole(self._transcript.stopped)
+            self._reply.check_whole(self._detokenizer.stopped)
         self._emit(delta)
 
     def _echo(self) -> None:
@@ -320,12 +320,12 @@ class Choice(Job):
         if is_end or reply.is_whole:
             finish = "tool_calls" if reply.has_calls else "stop"
         piece = parts.text + reply.rest() if finish else parts.text
-        text, scores = self._transcript.add(piece, score, last=bool(finish or parts.calls), may_stop=may_stop)
-        finish = "stop" if self._transcript.stopped else finish
+        text, scores = self._detokenizer.add(piece, score, last=bool(finish or parts.calls), may_stop=may_stop)
+        finish = "stop" if self._detokenizer.stopped else finish
         self._ended = finish is not None
-        held_back = 0 if finish else self._transcript.held_back + reply.held_back
+        held_back = 0 if finish else self._detokenizer.held_back + reply.held_back
         spelled = self._spelling.spell(token).decode(errors="replace") if is_end else None
-        stop = self._transcript.stop or (spelled if spelled in self._prompts.stop else None)
+        stop = self._detokenizer.stop or (spelled if spelled in self._prompts.stop else None)
         return Delta(self._index, text, scores, finish, held_back, token, parts.reasoning, parts.calls, stop=stop)
 
     def _score(self, token: int, sampled: SampledToken | None) -> TokenScore:

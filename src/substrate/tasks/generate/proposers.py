@@ -18,7 +18,7 @@ _PRIOR_TRIES = 4
 _WORTH_A_STOP = 0.4  # a draft with a lesser chance saves less than the device gains by running ahead
 
 # How often a text goes on as it did where its last 1, 2, 3... tokens stood before.
-_QUOTE_ODDS = 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85
+_LOOKUP_ODDS = 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85
 
 
 class Odds:
@@ -72,17 +72,17 @@ class PromptLookup(Proposer):
         super().__init__()
         self._text = "".join(map(chr, tokens))  # a character for each token, since Python searches strings fast
         self._matched = self._source = 0  # the last `_matched` tokens also stand just before `_source`
-        self._odds = Odds(_QUOTE_ODDS)
+        self._odds = Odds(_LOOKUP_ODDS)
 
     def note(self, token: int) -> None:
         self._text = text = self._text + chr(token)
         if self._matched:
             self._odds.learn(self._matched - 1, hit := text[self._source] == text[-1])
-            if hit and self._matched == len(_QUOTE_ODDS):
+            if hit and self._matched == len(_LOOKUP_ODDS):
                 self._source += 1
                 return
         self._matched = 0
-        while self._matched < len(_QUOTE_ODDS) and (found := text.rfind(text[-self._matched - 1 :], 0, -1)) >= 0:
+        while self._matched < len(_LOOKUP_ODDS) and (found := text.rfind(text[-self._matched - 1 :], 0, -1)) >= 0:
             self._matched += 1
             self._source = found + self._matched
 
@@ -90,14 +90,14 @@ class PromptLookup(Proposer):
     def match(self) -> int:
         if self.chances:  # a good draft has been passed over, and so would the next be
             return 0
-        return next((kind + 1 for kind in range(len(_QUOTE_ODDS)) if self._odds.of(kind) >= _WORTH_A_STOP), 0)
+        return next((kind + 1 for kind in range(len(_LOOKUP_ODDS)) if self._odds.of(kind) >= _WORTH_A_STOP), 0)
 
     def renew(self, most: int, could_repeat: bool = False) -> None:
         chances, chance = [], 1.0
         is_worthwhile = self._matched and not (could_repeat and self._odds.of(self._matched - 1) < _WORTH_A_STOP)
-        quoted = self._text[self._source : self._source + most] if is_worthwhile else ""
-        for matched in range(self._matched, self._matched + len(quoted)):
-            if (chance := chance * self._odds.of(min(matched, len(_QUOTE_ODDS)) - 1)) < _LEAST_CHANCE:
+        found = self._text[self._source : self._source + most] if is_worthwhile else ""
+        for matched in range(self._matched, self._matched + len(found)):
+            if (chance := chance * self._odds.of(min(matched, len(_LOOKUP_ODDS)) - 1)) < _LEAST_CHANCE:
                 break
             chances.append(chance)
-        self.draft_tokens, self.chances = list(map(ord, quoted[: len(chances)])), tuple(chances)
+        self.draft_tokens, self.chances = list(map(ord, found[: len(chances)])), tuple(chances)

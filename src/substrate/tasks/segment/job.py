@@ -13,13 +13,13 @@ from substrate.engine.request import EngineRequest
 from substrate.engine.scheduler.jobs import Demand
 from substrate.ipc.parcels import Recipe, remote
 from substrate.tasks.segment import masks
-from substrate.tasks.segment.prompts import PROMPTS_PER_STEP, Prompts
+from substrate.tasks.segment.prompts import PROMPTS_PER_STEP, PromptBatch
 
 
 @dataclass(frozen=True, slots=True)
 class Scene:
     pixels: Carried
-    steps: list[Prompts]
+    steps: list[PromptBatch]
     is_whole: bool  # every mask in it is wanted, and not one for each prompt
 
 

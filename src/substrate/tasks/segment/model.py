@@ -10,12 +10,12 @@ from substrate.core.requests import Usage
 from substrate.core.vision import Mask, SegmentRequest
 from substrate.ipc.parcels import Recipe, pack, recipe
 from substrate.tasks.contract import Caller, Model, Prepared, pixel_tokens
-from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.pixels import PixelSettings
 from substrate.tasks.media.resources import Lease, in_background
 from substrate.tasks.segment import masks
 from substrate.tasks.segment.job import Found, MaskMaker, Scene
 from substrate.tasks.segment.prompts import read_prompts
+from substrate.tasks.vision.model import open_picture
 
 MAX_SIDE = 32_768  # enlarging a mask takes some kilobytes for each column
 
@@ -32,7 +32,7 @@ class Segmenter(Model):
         self._side, self._feature_bytes = encoder.inputs[0].shape[1], 4 * sum(x.count for x in decoder.inputs[:-2])
 
     async def prepare(self, request: SegmentRequest, caller: Caller) -> Prepared:
-        picture = await in_background(Picture, request.image.source, "the image", "image")
+        picture = await open_picture(request.image)
         if max(size := picture.size) > MAX_SIDE:
             message = f"the image has a side of {max(size):,} pixels; the limit for masks is {MAX_SIDE:,}"
             raise RequestError(message, code="invalid_image", param="image")

@@ -17,7 +17,7 @@ _Point = tuple[float, float, int]
 
 
 @dataclass(frozen=True, slots=True)
-class Prompts:
+class PromptBatch:
     """Those of one step, which all have the same number of points."""
 
     inputs: list[Tensor]
@@ -25,7 +25,7 @@ class Prompts:
     ambiguous: bool
 
 
-def read_prompts(request: SegmentRequest, width: int, height: int, side: int) -> list[Prompts]:
+def read_prompts(request: SegmentRequest, width: int, height: int, side: int) -> list[PromptBatch]:
     steps = []
     for _, alike in itertools.groupby(_points_of(request, width, height), len):
         prompts = np.array(list(alike))
@@ -33,7 +33,7 @@ def read_prompts(request: SegmentRequest, width: int, height: int, side: int) ->
             some = prompts[first : first + PROMPTS_PER_STEP]
             points = (some[..., :2] * [side / width, side / height]).astype(np.float32)
             inputs = [as_tensor("points", points), as_tensor("labels", some[..., 2].astype(np.int32))]
-            steps.append(Prompts(inputs, len(some), ambiguous=some.shape[1] == 1))
+            steps.append(PromptBatch(inputs, len(some), ambiguous=some.shape[1] == 1))
     return steps
 
 

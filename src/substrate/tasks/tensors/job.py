@@ -20,7 +20,7 @@ _MAX_BATCH_ROWS = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Tensors:
+class OnnxInputs:
     inputs: Carried
     size: int  # as in an `Example`
     rows: int = 1
@@ -28,7 +28,7 @@ class Tensors:
 
 
 class Inference(Job):
-    def __init__(self, tensors: Tensors, runner: OnnxRunner, request: EngineRequest) -> None:
+    def __init__(self, tensors: OnnxInputs, runner: OnnxRunner, request: EngineRequest) -> None:
         self._feed, self._request = Feed(from_carried(tensors.inputs), tensors.outputs), request
         self._demand: Demand | None = Demand(encoder_task=runner.encoder_task(tensors.size, tensors.rows))
 
@@ -45,7 +45,7 @@ class Inference(Job):
 
 @remote
 class OnnxModel(EngineModel):
-    Inputs = Tensors
+    Inputs = OnnxInputs
 
     def __init__(self, programs: Recipe[Sequence[OnnxProgram]], batch: bool, examples: list[Example]) -> None:
         """With no `examples`, it is measured on inputs that it was seen to run on."""
@@ -59,7 +59,7 @@ class OnnxModel(EngineModel):
         self._runner = OnnxRunner(program, examples, max_rows)
         self.runners = (self._runner,)
 
-    def jobs(self, inputs: Tensors, request: EngineRequest) -> list[Inference]:
+    def jobs(self, inputs: OnnxInputs, request: EngineRequest) -> list[Inference]:
         return [Inference(inputs, self._runner, request)]
 
 

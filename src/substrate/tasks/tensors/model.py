@@ -15,7 +15,7 @@ from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec,
 from substrate.ipc.parcels import Recipe, pack, recipe, remote
 from substrate.tasks.contract import Caller, Model, Prepared
 from substrate.tasks.media.resources import Lease, in_background, in_worker
-from substrate.tasks.tensors.job import OnnxModel, Tensors, example_of
+from substrate.tasks.tensors.job import OnnxInputs, OnnxModel, example_of
 
 MAX_STRINGS = 500_000
 _MANY_STRINGS = 20_000  # checking so many holds the GIL for 10 ms
@@ -45,7 +45,7 @@ class TensorModel(Model):
         if self.signature.batches:
             rows = next(x.shape[0] for x in specs if x.name == self.signature.inputs[0].name)
         lease = Lease(size := sum(len(tensor.data) for tensor in request.inputs))
-        tensors = Tensors(as_carried(request.inputs), example_of(specs).size, rows, request.outputs)
+        tensors = OnnxInputs(as_carried(request.inputs), example_of(specs).size, rows, request.outputs)
         inputs = pack(tensors) if size < _SMALL_BYTES else await in_background(pack, tensors)
         return Prepared(inputs, _tokens(request.inputs), finish=_finish, lease=lease)
 

@@ -15,7 +15,7 @@ _LOOP_TIMES, _LONGEST_PHRASE = 4, 24  # how often a phrase comes in a loop at le
 
 
 @dataclass(frozen=True, slots=True)
-class Grammar:
+class WhisperGrammar:
     spelling: Spelling
     start: int
     end: int

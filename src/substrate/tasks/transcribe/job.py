@@ -23,7 +23,7 @@ from substrate.engine.request import EngineRequest
 from substrate.engine.sampler import Sampler
 from substrate.engine.scheduler.jobs import Demand, EncoderTask, Queue
 from substrate.ipc.parcels import Recipe, remote
-from substrate.tasks.transcribe.grammar import Grammar
+from substrate.tasks.transcribe.grammar import WhisperGrammar
 from substrate.tasks.transcribe.languages import LanguageChoice
 from substrate.tasks.transcribe.layout import Cut, Layout
 from substrate.tasks.transcribe.spectrogram import FRAMES_PER_S, HOP, SAMPLE_RATE, Floats, as_window
@@ -59,12 +59,12 @@ class Speech:
 
 
 @dataclass(frozen=True, slots=True)
-class Written:
+class Transcribed:
     heard: Heard
     alignment: Alignment | None = None
 
 
-class Forecast:
+class WorkForecast:
     """How much work a recording will be, which is known only afterwards. Admission needs a high estimate beforehand.
 
     It follows a quantile of about 0.95 of the tokens that a second of this model's recordings has given.
@@ -92,7 +92,7 @@ class Forecast:
 class Whisper(EngineModel):
     Inputs = Speech
 
-    def __init__(self, programs: Recipe[Sequence[Program]], grammar: Grammar) -> None:
+    def __init__(self, programs: Recipe[Sequence[Program]], grammar: WhisperGrammar) -> None:
         program, encoder = programs.make()
         limits = program.limits
         # To the scheduler a page is a whole sequence, since what a job holds is mostly its window's keys and values.
@@ -100,7 +100,7 @@ class Whisper(EngineModel):
         whole = -(-limits.context // program.page_rows)
         seats = min(program.cache_pages // whole, limits.max_samples // 2)
         self.decoder = Decoder(program, Queue(limits.max_rows, seats, page_rows=2 * limits.context, pages=seats), whole)
-        self.encoder, self.grammar, self.forecast = Encoder(encoder), grammar, Forecast(encoder.limits.context)
+        self.encoder, self.grammar, self.forecast = Encoder(encoder), grammar, WorkForecast(encoder.limits.context)
         self.runners = self.decoder, self.encoder
 
     def jobs(self, inputs: Speech, request: EngineRequest) -> list["Transcription"]:
@@ -170,7 +170,7 @@ class Transcription(Job):
         requests = self._sample_requests(end - start - 1) if end == len(sequence.tokens) else []
         return Span(sequence.tokens[start:end], start, sequence.pages, requests, cross_kv=self._cross_kv)
 
-    def see(self, span: Span, hidden: Floats) -> None:
+    def commit_hidden(self, span: Span, hidden: Floats) -> None:
         if self._speech.word_times:
             self._queries.update(enumerate(hidden, span.position))
 
@@ -243,7 +243,7 @@ class Transcription(Job):
         ):
             if text := piece.text if self._languages.prevailing else piece.text.lstrip():
                 self._languages.note(self._language, text)
-                self._request.emit(Written(Heard(text, piece.segments)))
+                self._request.emit(Transcribed(Heard(text, piece.segments)))
                 self._segments += piece.segments
         if window.skipped_echo:
             self._is_prompted = False
@@ -264,7 +264,7 @@ class Transcription(Job):
             queries = np.stack([self._queries[position] for position in range(end - len(said), end - 1)])
             language = "en" if self._speech.translate else self._language
             alignment = Alignment(self._keys, queries, said, segments, self._cut.frames, language)
-            self._request.emit(Written(Heard(), alignment), self._keys.nbytes)
+            self._request.emit(Transcribed(Heard(), alignment), self._keys.nbytes)
 
     def _move_on(self, seek: int) -> None:
         self._reach = min(self._reach, self._window_frames)
@@ -283,7 +283,7 @@ class Transcription(Job):
         else:
             duration_s = self._speech.samples / SAMPLE_RATE
             self._request.emit(
-                Written(Heard(language=self._given or self._languages.prevailing, duration_s=duration_s))
+                Transcribed(Heard(language=self._given or self._languages.prevailing, duration_s=duration_s))
             )
 
     def _restart(self, stage: Literal["encode", "peek", "write", "ended"], tokens: list[int]) -> None:

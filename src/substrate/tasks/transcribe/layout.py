@@ -141,15 +141,15 @@ class Layout:
         return (first + int(self.decibels[first : among.stop // _BLOCK].argmin())) * _BLOCK + _BLOCK // 2
 
 
-def _rising(decibels: Floats, stretch: int) -> NDArray[np.bool_]:
-    """The blocks in which some band stands out from the usual level of the `stretch` of blocks that they are in."""
+def _rising(decibels: Floats, span: int) -> NDArray[np.bool_]:
+    """The blocks in which some band stands out from the usual level of the `span` of blocks that they are in."""
     rising = np.zeros(len(decibels), bool)
-    for start in range(0, len(decibels), stretch):
-        first = max(min(start, len(decibels) - stretch), 0)
-        levels = decibels[first : first + stretch]
+    for start in range(0, len(decibels), span):
+        first = max(min(start, len(decibels) - span), 0)
+        levels = decibels[first : first + span]
         levels = np.maximum(levels, max(levels.max() - _RANGE_DB, _QUIETEST_DB))
         usual = np.sort(levels, axis=0)[len(levels) // 5]
-        rising[start : start + stretch] = (levels[start - first :] - usual).max(axis=1) >= _LEAST_RISE_DB
+        rising[start : start + span] = (levels[start - first :] - usual).max(axis=1) >= _LEAST_RISE_DB
     return rising
 
 

@@ -13,7 +13,7 @@ from substrate.tasks.contract import Caller, Model, Prepared, Programs
 from substrate.tasks.media.recordings import Recording
 from substrate.tasks.media.resources import Lease, in_background, in_worker, stop_if_abandoned
 from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK
-from substrate.tasks.transcribe.job import Sound, Speech, Whisper, Written
+from substrate.tasks.transcribe.job import Sound, Speech, Transcribed, Whisper
 from substrate.tasks.transcribe.layout import Layout
 from substrate.tasks.transcribe.settings import SpeechReader
 from substrate.tasks.transcribe.spectrogram import HOP, SAMPLE_RATE, Floats, Spectrogram, mel_filters
@@ -26,7 +26,7 @@ _LARGE_BYTES, _LONG_S = 2**23, 120
 
 class SpeechModel(Model):
     kind = "transcribe"
-    Output = Written
+    Output = Transcribed
 
     def __init__(self, reader: SpeechReader, version: str, programs: Programs) -> None:
         decoder, encoder = (plan.limits for plan in programs.plans)
@@ -57,7 +57,7 @@ class SpeechModel(Model):
         prepared = await (in_worker if is_long else in_background)(_listen, *terms)
         return replace(prepared, finish=self._finish, lease=lease)
 
-    async def _finish(self, outputs: list[Written], _: Usage) -> AsyncIterator[Heard]:
+    async def _finish(self, outputs: list[Transcribed], _: Usage) -> AsyncIterator[Heard]:
         for each in outputs:
             words = each.alignment and timed_words(
                 each.alignment, self._reader.grammar.spelling, self._reader.head_size

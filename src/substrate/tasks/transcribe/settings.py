@@ -10,7 +10,7 @@ from substrate.core.transcription import TranscribeRequest
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.config import Token
 from substrate.tasks.generate.vocabulary import Vocabulary
-from substrate.tasks.transcribe.grammar import Grammar, each_of
+from substrate.tasks.transcribe.grammar import WhisperGrammar, each_of
 from substrate.tasks.transcribe.languages import code_of
 
 
@@ -51,7 +51,7 @@ class SpeechReader:
         if end in (settings.suppress_tokens or ()):
             raise SetupError(f"{checkpoint}: generation_config.json suppresses the token that ends a text")
         gaps = (range(after + 1, before) for after, before in itertools.pairwise([-1, *sorted(languages), size]))
-        self.grammar = Grammar(
+        self.grammar = WhisperGrammar(
             spelling=self.vocabulary.spelling(size),
             start=start,
             end=end,

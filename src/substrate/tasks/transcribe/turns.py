@@ -21,7 +21,7 @@ _LONGEST_ONSET = SAMPLE_RATE  # of doubtful sound that is kept before a voice is
 
 
 @dataclass(frozen=True, slots=True)
-class Detection:
+class VadSettings:
     threshold: float = 0.5
     prefix_padding_ms: int = 300
     silence_duration_ms: int = 500
@@ -46,7 +46,7 @@ def as_wav(pcm: bytes | bytearray) -> bytes:
     return file.getvalue()
 
 
-class Decoder:
+class PcmDecoder:
     """From one channel without a container, in pieces of any size, to 16-bit samples at 16 kHz."""
 
     def __init__(self, codec: Codec, rate: int) -> None:
@@ -77,7 +77,7 @@ class TurnBuffer:
     """Holds the turn that has not ended. Between turns that is only the padding, unless `detection` is None."""
 
     def __init__(self) -> None:
-        self.detection: Detection | None = Detection()
+        self.detection: VadSettings | None = VadSettings()
         self.is_started = False
         self.voiced_until = 0
         self._detector, self._pcm = VoiceDetector(), bytearray()
@@ -113,7 +113,7 @@ class TurnBuffer:
         return ended
 
     def _judge(self, chance: float) -> Started | Ended | None:
-        detection, now = self.detection or Detection(), self._judged
+        detection, now = self.detection or VadSettings(), self._judged
         if chance > detection.threshold:
             self._voiced, self._pause, self.voiced_until = self._voiced + 1, None, now
             self._onset = now - CHUNK if self._onset is None else self._onset

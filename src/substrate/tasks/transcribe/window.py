@@ -7,8 +7,8 @@ from difflib import SequenceMatcher
 from statistics import fmean
 
 from substrate.core.transcription import Heard, Segment
-from substrate.tasks.generate.transcript import Transcript
-from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK, Grammar, loop_in
+from substrate.tasks.generate.detokenizer import Detokenizer
+from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK, WhisperGrammar, loop_in
 from substrate.tasks.transcribe.layout import Cut
 from substrate.tasks.transcribe.spectrogram import FRAMES_PER_S
 
@@ -41,7 +41,7 @@ class _Unfinished:
     text: str = ""
     tokens: list[int] = field(default_factory=list)
     logprob: float = 0.0
-    transcript: Transcript = field(default_factory=lambda: Transcript(()))
+    detokenizer: Detokenizer = field(default_factory=lambda: Detokenizer(()))
 
 
 class Window:
@@ -53,7 +53,7 @@ class Window:
 
     def __init__(
         self,
-        grammar: Grammar,
+        grammar: WhisperGrammar,
         cut: Cut,
         timestamps: bool,
         no_speech: float,
@@ -127,7 +127,7 @@ class Window:
     def _write(self, token: int, logprob: float) -> None:
         segment = self._open
         assert segment
-        text, _ = segment.transcript.add(self._grammar.spelling.spell(token), None, last=False)
+        text, _ = segment.detokenizer.add(self._grammar.spelling.spell(token), None, last=False)
         segment.text, segment.logprob = segment.text + text, segment.logprob + logprob
         segment.tokens.append(token)
         if not self.timestamps:

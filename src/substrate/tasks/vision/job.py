@@ -15,13 +15,13 @@ from substrate.engine.onnx import Example, OnnxRunner
 from substrate.engine.request import EngineRequest
 from substrate.engine.scheduler.jobs import Demand
 from substrate.ipc.parcels import Recipe, remote
-from substrate.tasks.tensors.job import Inference, Tensors
+from substrate.tasks.tensors.job import Inference, OnnxInputs
 from substrate.tasks.vision.signatures import check_size, inputs_for, outputs_for
 
 
 @remote
 class OnnxImageEncoder(EngineModel):
-    Inputs = Tensors
+    Inputs = OnnxInputs
 
     def __init__(
         self, programs: Recipe[Sequence[OnnxProgram]], usual: tuple[int, int], is_fixed: bool, outputs: tuple[str, ...]
@@ -33,17 +33,17 @@ class OnnxImageEncoder(EngineModel):
         self._runner = OnnxRunner(program, [Example(inputs_for(signature, *usual), usual[0] * usual[1])])
         self.runners, self.signatures = (self._runner,), (signature,)
 
-    def jobs(self, inputs: Tensors, request: EngineRequest) -> list[Inference]:
+    def jobs(self, inputs: OnnxInputs, request: EngineRequest) -> list[Inference]:
         return [Inference(inputs, self._runner, request)]
 
 
 @dataclass(frozen=True, slots=True)
-class Patches:
+class PatchRows:
     rows: NDArray[np.float32]
 
 
 class _Encoding(Job):
-    def __init__(self, patches: Patches, encoder: Encoder, request: EngineRequest) -> None:
+    def __init__(self, patches: PatchRows, encoder: Encoder, request: EngineRequest) -> None:
         self._rows, self._request = patches.rows, request
         self._demand: Demand | None = Demand(encoder_task=encoder.encoder_task([encoder.program.limits.context]))
 
@@ -60,11 +60,11 @@ class _Encoding(Job):
 
 @remote
 class PatchEncoder(EngineModel):
-    Inputs = Patches
+    Inputs = PatchRows
 
     def __init__(self, programs: Recipe[Sequence[Program]]) -> None:
         self._encoder = Encoder(programs.make()[0])
         self.runners = (self._encoder,)
 
-    def jobs(self, inputs: Patches, request: EngineRequest) -> list[_Encoding]:
+    def jobs(self, inputs: PatchRows, request: EngineRequest) -> list[_Encoding]:
         return [_Encoding(inputs, self._encoder, request)]

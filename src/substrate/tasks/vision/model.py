@@ -23,7 +23,7 @@ from substrate.tasks.contract import Caller, Model, Prepared, pixel_tokens
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.pixels import byte_inputs, framing_of, pixel_values
 from substrate.tasks.media.resources import Lease, in_background
-from substrate.tasks.tensors.job import Tensors
+from substrate.tasks.tensors.job import OnnxInputs
 from substrate.tasks.vision.job import OnnxImageEncoder
 from substrate.tasks.vision.signatures import inputs_for, outputs_for, takes_bytes
 
@@ -32,7 +32,7 @@ _SMALL_VALUES = 2**18  # copying these takes less time than handing them to a th
 
 
 @dataclass(frozen=True, slots=True)
-class Seen:
+class ImageOutputs:
     """What a model made of an image."""
 
     outputs: list[NDArray[Any]]
@@ -60,10 +60,10 @@ class OnnxImageModel(Model):
         lease = Lease(2 * len(picture.file) + 12 * pixels + self.answer_bytes * math.prod(size))
 
         async def finish(carried: list[Carried], usage: Usage) -> AsyncIterator[Any]:
-            yield await self.read(request, Seen(finite_arrays(from_carried(*carried)), size, framing), usage)
+            yield await self.read(request, ImageOutputs(finite_arrays(from_carried(*carried)), size, framing), usage)
 
         def prepared(tensors: Sequence[Tensor]) -> Prepared:
-            inputs = pack(Tensors(as_carried(tensors), pixels, outputs=outputs))
+            inputs = pack(OnnxInputs(as_carried(tensors), pixels, outputs=outputs))
             return Prepared(inputs, pixel_tokens(*framing.size), finish=finish, lease=lease)
 
         await caller.foresee(prepared([]))
@@ -74,7 +74,7 @@ class OnnxImageModel(Model):
         return await open_picture(request.image)
 
     @abstractmethod
-    async def read(self, request: Any, seen: Seen, usage: Usage) -> Any:
+    async def read(self, request: Any, result: ImageOutputs, usage: Usage) -> Any:
         """The request's one event."""
 
     async def _inputs(self, picture: Picture, framing: Framing) -> list[Tensor]:
@@ -92,6 +92,6 @@ async def open_picture(image: Image) -> Picture:
     return await in_background(Picture, image.source, "the image", "image")
 
 
-def misshapen(seen: Seen, wanted: str) -> SubstrateError:
-    shapes = " and ".join(str(list(array.shape)) for array in seen.outputs)
+def misshapen(result: ImageOutputs, wanted: str) -> SubstrateError:
+    shapes = " and ".join(str(list(array.shape)) for array in result.outputs)
     return SubstrateError(f"the model's ONNX file gave {shapes}, and its config implies {wanted}")

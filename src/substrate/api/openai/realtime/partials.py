@@ -12,7 +12,7 @@ _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chin
 _WORD = re.compile(rf"\s*(?:[{_UNSPACED}]|[^\s{_UNSPACED}]+)")
 
 
-class Agreement:
+class LocalAgreement:
     """One turn's deltas. A word is sent once two hearings in a row have it, and is never taken back."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from substrate.api.calls import checked_metadata
 from substrate.api.decoding import checked
 from substrate.core.errors import RequestError
 from substrate.core.transcription import TranscribeRequest
-from substrate.tasks.transcribe.turns import Codec, Detection
+from substrate.tasks.transcribe.turns import Codec, VadSettings
 
 S = TypeVar("S", bound=Struct)
 
@@ -73,7 +73,7 @@ class Session:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     format: str = "audio/pcm"
     rate: int = 24000
-    detection: Detection | None = field(default_factory=Detection)
+    detection: VadSettings | None = field(default_factory=VadSettings)
 
     def updated(self, given: Mapping[str, Any]) -> "Session":
         """What is left out stays as it is."""
@@ -99,9 +99,9 @@ class Session:
                 raise _unsupported(f"{path}.turn_detection.type", "semantic_vad is not supported; use server_vad")
             vad = _part(parts.turn_detection, _Detection, f"{path}.turn_detection")
             named = {
-                x.name: value for x in dataclasses.fields(Detection) if (value := getattr(vad, x.name)) is not None
+                x.name: value for x in dataclasses.fields(VadSettings) if (value := getattr(vad, x.name)) is not None
             }
-            changes["detection"] = dataclasses.replace(self.detection or Detection(), **named)
+            changes["detection"] = dataclasses.replace(self.detection or VadSettings(), **named)
         elif "turn_detection" in audio:
             changes["detection"] = None
         return dataclasses.replace(self, **changes)

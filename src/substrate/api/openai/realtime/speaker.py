@@ -20,7 +20,7 @@ from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.faults import as_error
 from substrate.ipc.turns import take_turn
 from substrate.tasks.media.resources import in_background
-from substrate.tasks.transcribe.turns import PER_MS, Decoder, Ended, Started, TurnBuffer
+from substrate.tasks.transcribe.turns import PER_MS, Ended, PcmDecoder, Started, TurnBuffer
 
 MAX_EVENT_BYTES = 2**22  # a minute of PCM at 24 kHz
 MAX_WAITING_TURNS = 4  # past that, audio waits in its socket
@@ -60,7 +60,7 @@ class Speaker:
     def __init__(self, session: Session, transcriber: Transcriber, hearings: Hearings, send: Send) -> None:
         self.session, self._transcriber, self._hearings, self._send = session, transcriber, hearings, send
         self.heard_ms = now_ms()  # when audio last came
-        self._decoder, self._buffer = Decoder(CODECS[session.format], session.rate), TurnBuffer()
+        self._decoder, self._buffer = PcmDecoder(CODECS[session.format], session.rate), TurnBuffer()
         self._turn = Turn()
         self._previous_id: str | None = None
         self._waiting = deque[_Committed]()  # the first is being transcribed
@@ -140,7 +140,7 @@ class Speaker:
                 raise
             before, self.session = self.session, session
         if (session.format, session.rate) != (before.format, before.rate):
-            self._decoder = Decoder(CODECS[session.format], session.rate)
+            self._decoder = PcmDecoder(CODECS[session.format], session.rate)
         self._buffer.detection = session.detection
         await self._send("session.updated", session=session.told())
 
@@ -188,19 +188,11 @@ class Speaker:
         place = {"item_id": turn.id, "content_index": 0}
         try:
             with self._transcriber.attending(session, turn, committed.ended_ms) as call:
-                try:
-                    with self._hearings.final(session.model or ""):
-                        text = await self._transcriber.final(call, session, committed.audio)
-                except asyncio.CancelledError:  # its caller has left, with the words that it has had
-                    if turn.unmetered:
-                        call.usage, call.sent_tokens = turn.unmetered, turn.unmetered.output_tokens
-                    raise
-                finally:
-                    turn.unmetered = None
+                with self._hearings.final(session.model or ""):
+                    text = await self._transcriber.final(call, session, committed.audio)
                 if rest := turn.deltas.finish(text):
                     await self._send(f"{_TRANSCRIPTION}.delta", **place, delta=rest)
-                heard, said = call.usage.input_tokens, call.usage.output_tokens
-                usage = TokenUsage(heard, said, heard + said)
+                usage = TokenUsage.of(call.usage)
                 await self._send(f"{_TRANSCRIPTION}.completed", **place, transcript=text, usage=usage)
         except Exception as fault:
             await self._send(f"{_TRANSCRIPTION}.failed", **place, **error_body(as_error(fault)))

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from substrate.api.calls import METADATA_HEADER, attach
-from substrate.api.openai.realtime.partials import Agreement
+from substrate.api.calls import METADATA_HEADER, attach, inherited_headers
+from substrate.api.openai.realtime.partials import LocalAgreement
 from substrate.api.openai.realtime.session import Session
 from substrate.core.budget import Budget
 from substrate.core.clock import now_ms
@@ -23,20 +23,19 @@ from substrate.tasks.transcribe.turns import as_wav
 # Time is reserved for a turn of this length, that often. Whisper takes a whole window however short a turn is.
 TYPICAL_TURN_S = 5
 _TYPICAL_TURN = as_wav(bytes(2 * SAMPLE_RATE * TYPICAL_TURN_S))
-_FOR_EACH_TURN = "authorization", METADATA_HEADER, "substrate-budget-ms", "traceparent"  # of the handshake's headers
 
 
 @dataclass(slots=True)
 class Turn:
     id: str = field(default_factory=lambda: f"item_{secrets.token_hex(16)}")  # its trace's too
-    deltas: Agreement = field(default_factory=Agreement)
+    deltas: LocalAgreement = field(default_factory=LocalAgreement)
     unmetered: Usage | None = None  # of the last partial hearing that gave words
 
 
 class Transcriber:
     def __init__(self, gate: Gate, handshake: Call[Any]) -> None:
         self._gate, self._peer, self._key = gate, handshake.peer, handshake.key
-        self._headers = {name: handshake.headers[name] for name in _FOR_EACH_TURN if name in handshake.headers}
+        self._headers = inherited_headers(handshake, "traceparent")
         self._held = contextlib.ExitStack()
         self._reservation: Call[Any] | None = None
         self._terms: tuple[TranscribeRequest, Budget] | None = None
@@ -84,7 +83,7 @@ class Transcriber:
         """Encloses a turn's one call that is traced and metered."""
         call = self._call({"x-request-id": turn.id}, ended_ms)
         with self._gate.attend(call, "transcribe"):
-            call.model = session.model
+            call.model, call.partial_usage, turn.unmetered = session.model, turn.unmetered, None
             attach(call, self._headers.get(METADATA_HEADER))
             call.metadata |= session.metadata
             yield call
@@ -101,12 +100,10 @@ class Transcriber:
 
     def abandon(self, session: Session, turn: Turn) -> None:
         """A turn that got words and will get no final is a cancelled stream, or never committing would be free."""
-        if usage := turn.unmetered:
-            turn.unmetered = None
+        if turn.unmetered:
             with contextlib.suppress(SubstrateError), self.attending(session, turn) as call:
                 call.rate_wait_s = 0  # it has had its words
                 call.open(self._gate.dispatcher.cards, self._request(session, b""), Budget(streamed=True))
-                call.usage, call.sent_tokens = usage, usage.output_tokens
 
     async def _hear(self, call: Call[Heard], session: Session, audio: bytes, budget: Budget) -> str:
         call.reserved_at = self._reservation.reserved_at if self._reservation else None

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from substrate.api.openai.chat import Detail, ImageUrl, Label, Part, Thought, with_call_ids
-from substrate.api.openai.parameters import Kind
+from substrate.api.openai.messages import Detail, ImageUrl, Label, Part, Thought, with_call_ids
+from substrate.api.openai.parameters import TypeName
 from substrate.core.errors import RequestError
 from substrate.core.generation import Content, Message, join_content
 from substrate.core.requests import Image
@@ -18,7 +18,7 @@ _THOUGHTS = "thinking", "reasoning", "reasoning_text", "redacted_thinking"  # th
 
 
 class ItemPart(msgspec.Struct):
-    type: Kind
+    type: TypeName
     text: str | None = None
     image_url: str | None = None
     detail: Detail | None = None
@@ -29,7 +29,7 @@ class ItemPart(msgspec.Struct):
 
 
 class Item(msgspec.Struct):
-    type: Kind | None = None
+    type: TypeName | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[ItemPart] | None = None
     call_id: Label | None = None

@@ -11,9 +11,9 @@ from substrate.api.openai.chat import TemplateOptions
 from substrate.api.openai.parameters import (
     MAX_TOOLS,
     Function,
-    Kind,
     Mode,
     Parameters,
+    TypeName,
     check_images,
     check_type,
     thinking_limit,
@@ -38,7 +38,7 @@ _STORED = {
 
 
 class ResponseFunction(Function, kw_only=True):
-    type: Kind
+    type: TypeName
 
 
 class ResponseTool(ResponseFunction, kw_only=True):
@@ -60,7 +60,7 @@ class ResponseTool(ResponseFunction, kw_only=True):
 
 
 class ResponseToolChoice(msgspec.Struct, omit_defaults=True):
-    type: Kind
+    type: TypeName
     name: Annotated[str, Meta(max_length=128)] = ""
     namespace: Annotated[str, Meta(max_length=128)] | None = None
     mode: Mode | None = None

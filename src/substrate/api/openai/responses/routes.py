@@ -22,7 +22,7 @@ _OWN_NAMES = {"messages": "input", "response_format": "text"}  # of the fields t
 async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     body, request = await read_call(http, call, ResponseParameters)
     output = Output(_head(body, request), call.usage, body.places)
-    budget = call.read_budget(body.budget_ms, token_budget_ms=body.token_budget_ms, streamed=bool(body.stream))
+    budget = body.budget_of(call)
     stream = await fill_output(http, call, request, budget, output.add, output.end, output.fail, _OWN_NAMES)
     return json_response(output.response) if stream is None else stream
 

@@ -20,7 +20,7 @@ from substrate.core.generation import Delta, join_deltas
 from substrate.core.requests import Usage
 from substrate.tasks.contract import Finish
 from substrate.tasks.generate.grammar import checker
-from substrate.tasks.generate.grammar.limits import Allowance, SchemaError
+from substrate.tasks.generate.grammar.limits import SchemaCounts, SchemaError
 from substrate.tasks.generate.grammar.schemas import normalised
 from substrate.tasks.generate.reply import Form
 from substrate.tasks.media.resources import in_background
@@ -68,7 +68,7 @@ def check_unguided(what: str, schema: str, text: str) -> None:
     """Of a text that no grammar of ours has shaped, against a schema as its caller wrote it."""
     try:
         json.loads(text)
-        schema = json.dumps(normalised(schema, Allowance(), lenient=True))
+        schema = json.dumps(normalised(schema, SchemaCounts(), lenient=True))
     except (ValueError, RecursionError):
         raise mismatch(what, "it is not JSON") from None
     except SchemaError as error:

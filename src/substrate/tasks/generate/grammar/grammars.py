@@ -14,7 +14,7 @@ from substrate.core.tools import Tool, ToolChoice
 from substrate.tasks.generate.dialects import Dialect
 from substrate.tasks.generate.grammar.checks import check_schema
 from substrate.tasks.generate.grammar.guide import Grammar
-from substrate.tasks.generate.grammar.limits import MAX_PROBING_S, MAX_TEXT_LENGTH, Allowance, SchemaError
+from substrate.tasks.generate.grammar.limits import MAX_PROBING_S, MAX_TEXT_LENGTH, SchemaCounts, SchemaError
 from substrate.tasks.generate.grammar.matcher import Lexicon
 from substrate.tasks.generate.grammar.notation import JSON, Notation
 from substrate.tasks.generate.grammar.patterns import portable
@@ -33,11 +33,11 @@ _IN_ASCII = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}  # llguidance's own take tho
 
 def answer_grammar(text: str) -> Grammar:
     def compiled(probe: Probe | None) -> Grammar:
-        shapes = Shapes(schema, False, replace(allowance), probe)
+        shapes = Shapes(schema, False, replace(counts), probe)
         return Grammar(_tried(_written(_ALONE, [shapes], JSON)), {"": _to_check(schema, shapes.is_exact)})
 
     with _blaming("the schema", "response_format"):
-        schema = normalised(text, allowance := Allowance(), lenient=False)
+        schema = normalised(text, counts := SchemaCounts(), lenient=False)
         with contextlib.suppress(SchemaError):
             return compiled(None)
         return compiled(_probe())
@@ -67,17 +67,17 @@ def calls_grammar(dialect: Dialect, tools: Sequence[Tool], choice: ToolChoice) -
     echoes = {tool.name: tuple(dialect.echoes(tool)) for tool in lenient}
 
     def compiled(probe: Probe | None, bare: bool) -> Grammar:
-        allowance, strict, exact = Allowance(), dict[str, str | None](), []
+        counts, strict, exact = SchemaCounts(), dict[str, str | None](), []
         for tool in tools[: len(tools) - len(lenient)]:
             with _blaming(f"the parameters of {tool.name}", "tools"):
-                schema = _parameters(tool, allowance)
-                exact.append(shapes := Shapes(schema, False, allowance, probe))
+                schema = _parameters(tool, counts)
+                exact.append(shapes := Shapes(schema, False, counts, probe))
                 # Without JSON's quotes and escapes, a grammar cannot tell every value from a string that spells it.
                 strict[tool.name] = _to_check(schema, shapes.is_exact and notation == JSON)
         all_shapes, spare = [*exact, *map(_bare, lenient)], None
         if lenient and not bare:
             spare = _written(frame, all_shapes, notation)
-            all_shapes = [*exact, *(_lenient(tool, echoes[tool.name], allowance, probe) for tool in lenient)]
+            all_shapes = [*exact, *(_lenient(tool, echoes[tool.name], counts, probe) for tool in lenient)]
         untyped = zip(tools, all_shapes, strict=True) if notation.after_value else ()
         types = {tool.name: argument_types(shapes.root) for tool, shapes in untyped}
         text = _tried(_written(frame, all_shapes, notation))
@@ -117,21 +117,21 @@ def _bytes() -> Lexicon:
     return Lexicon([bytes([byte]) for byte in range(256)], ends=[_END])
 
 
-def _parameters(tool: Tool, allowance: Allowance) -> Schema:
-    schema = normalised(tool.parameters or _NO_PARAMETERS, allowance, lenient=not tool.strict)
+def _parameters(tool: Tool, counts: SchemaCounts) -> Schema:
+    schema = normalised(tool.parameters or _NO_PARAMETERS, counts, lenient=not tool.strict)
     # This is how libraries describe a function that takes nothing.
     if schema["$defs"]["0"] in ({"properties": {}}, {"type": ["object"], "properties": {}}):
         schema["additionalProperties"] = False
     return schema | {"type": ["object"]}
 
 
-def _lenient(tool: Tool, echoes: Collection[str], allowance: Allowance, probe: Probe | None) -> Shapes:
+def _lenient(tool: Tool, echoes: Collection[str], counts: SchemaCounts, probe: Probe | None) -> Shapes:
     """One that is past a limit leaves the room that it would have taken to those after it."""
-    values, members = allowance.values, allowance.members
+    values, members = counts.values, counts.members
     try:
-        shapes = Shapes(_parameters(tool, allowance), True, allowance, probe)
+        shapes = Shapes(_parameters(tool, counts), True, counts, probe)
     except SchemaError:
-        allowance.values, allowance.members = values, members
+        counts.values, counts.members = values, members
         return _bare(tool)
     shapes.end_at(echoes)
     return shapes
@@ -141,7 +141,7 @@ def _bare(tool: Tool) -> Shapes:
     """Any object that has the required arguments."""
     names = json.loads(tool.parameters or "{}").get("required")
     names = [x for x in names if isinstance(x, str) and len(x) <= MAX_TEXT_LENGTH] if isinstance(names, list) else []
-    return Shapes({"type": ["object"], "required": names[:_MOST_BARE_NAMES]}, True, Allowance(), None)
+    return Shapes({"type": ["object"], "required": names[:_MOST_BARE_NAMES]}, True, SchemaCounts(), None)
 
 
 def _to_check(schema: Schema, is_exact: bool) -> str | None:

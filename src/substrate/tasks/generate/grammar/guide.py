@@ -18,7 +18,7 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError
 from substrate.core.shares import SHARE
 from substrate.tasks.generate.grammar.matcher import Lexicon, Mask, Matcher
-from substrate.tasks.generate.grammar.names import Names
+from substrate.tasks.generate.grammar.names import NameTracker
 from substrate.tasks.generate.grammar.notation import JSON, Notation
 from substrate.tasks.media.resources import in_background
 
@@ -59,7 +59,7 @@ class Guide:
         self._param = param
         self.mask: Mask | None = None
         self.pending: asyncio.Future[None] | None = None
-        self.names, self._context = Names(), contextvars.copy_context()
+        self.names, self._context = NameTracker(), contextvars.copy_context()
         self._calls, self._spare = calls and calls.copy(), spare
         self._taken: list[int] = []
         self._live = [answer.copy()] if answer and not must_call else []

@@ -19,7 +19,7 @@ class SchemaError(Exception):
 
 
 @dataclass
-class Allowance:
+class SchemaCounts:
     """A reference may point anywhere, so this counts without regard to where in a schema a thing stands."""
 
     values: int = 0

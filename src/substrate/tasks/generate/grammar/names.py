@@ -9,7 +9,7 @@ from substrate.tasks.generate.grammar.matcher import Mask
 _IN_STRING = re.compile(rb'["\\]')
 
 
-class Names:
+class NameTracker:
     """Reads JSON as it is written."""
 
     def __init__(self) -> None:
@@ -59,5 +59,5 @@ class Names:
 
 
 def has_repeats(text: str) -> bool:
-    (names := Names()).read(text.encode())
+    (names := NameTracker()).read(text.encode())
     return names.has_repeated

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote, urljoin
 
-from substrate.tasks.generate.grammar.limits import MAX_DEPTH, Allowance, SchemaError
+from substrate.tasks.generate.grammar.limits import MAX_DEPTH, SchemaCounts, SchemaError
 from substrate.tasks.generate.grammar.patterns import CHECKED_FORMATS, FORMAT_PATTERNS, portable
 
 Schema = dict[str, Any]
@@ -38,10 +38,10 @@ _REFERENCES = "$ref", "$dynamicRef", "$recursiveRef"
 _WRONG = object()
 
 
-def normalised(text: str, allowance: Allowance, lenient: bool) -> Schema:
+def normalised(text: str, counts: SchemaCounts, lenient: bool) -> Schema:
     """A keyword that makes no sense is an error, unless this is `lenient`. Then it is left out."""
     try:
-        allowance.take(document := json.loads(text))
+        counts.take(document := json.loads(text))
     except RecursionError:
         raise SchemaError(f"it is nested over {MAX_DEPTH} deep") from None
     return _Rewriter(document, lenient).rewrite()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from substrate.tasks.generate.grammar.limits import MAX_EXACT, Allowance, SchemaError
+from substrate.tasks.generate.grammar.limits import MAX_EXACT, SchemaCounts, SchemaError
 from substrate.tasks.generate.grammar.patterns import SHAPED_FORMATS, regular_parts
 from substrate.tasks.generate.grammar.schemas import BOUNDS, TYPES, Schema, target_of, types_of
 
@@ -82,9 +82,9 @@ class Shapes:
     invent them for ever. Its required ones keep their order, so that a reason can come before a verdict.
     """
 
-    def __init__(self, schema: Schema, lenient: bool, allowance: Allowance, probe: Probe | None) -> None:
+    def __init__(self, schema: Schema, lenient: bool, counts: SchemaCounts, probe: Probe | None) -> None:
         self.is_exact, self._contradiction = True, "its keywords contradict each other, or it nests without end"
-        self._schema, self._lenient, self._allowance, self._probe = schema, lenient, allowance, probe
+        self._schema, self._lenient, self._counts, self._probe = schema, lenient, counts, probe
         self._known: dict[tuple[int, ...], Value] = {}
         self._found: list[tuple[Value, list[Schema], list[list[Any]]]] = []
         self.root = self._value([schema])
@@ -93,7 +93,7 @@ class Shapes:
                 value.shapes = [self._value([branch], parts, choices[1:]) for branch in choices[0]]
             else:
                 value.shapes = self._shapes(parts)
-            allowance.work(len(value.shapes) * (1 + len(parts)))
+            counts.work(len(value.shapes) * (1 + len(parts)))
         self._find_the_possible()
 
     def end_at(self, echoes: Collection[str]) -> None:
@@ -113,7 +113,7 @@ class Shapes:
     ) -> tuple[list[Schema], list[list[Any]]] | None:
         parts, choices, seen, waiting = [*parts], [*choices], set(map(id, parts)), [*schemas][::-1]
         while waiting:
-            self._allowance.work(1)
+            self._counts.work(1)
             if (schema := waiting.pop()) is False:
                 return None
             if schema is True or id(schema) in seen:
@@ -140,7 +140,7 @@ class Shapes:
         return shapes + ([self._object(parts)] if "object" in types else [])
 
     def _constants(self, enums: list[list[Any]], parts: list[Schema], scalars: list[str]) -> list[Shape]:
-        self._allowance.work(sum(map(len, enums)) // 10)
+        self._counts.work(sum(map(len, enums)) // 10)
         others = [set(map(_spelled, each)) for each in enums[1:]]
         values = [value for value in enums[0] if all(_spelled(value) in each for each in others)]
         rest = [{name: x for name, x in part.items() if name != "enum"} for part in parts]
@@ -175,7 +175,7 @@ class Shapes:
         if name == "format":
             return [{name: SHAPED_FORMATS[value]}] if value in SHAPED_FORMATS else []
         if name == "pattern":
-            self._allowance.work(len(value) // 20)
+            self._counts.work(len(value) // 20)
             self.is_exact &= (patterns := regular_parts(value)) == [value]
             return [{name: each} for each in patterns]
         if name in BOUNDS and MAX_EXACT < value * (1 if name.endswith("aximum") else -1) <= 2**63:
@@ -208,7 +208,7 @@ class Shapes:
             allowed = dict.fromkeys(each for each in allowed if isinstance(each, str))
             names |= allowed
         self.is_exact &= not naming
-        self._allowance.work(len(names))
+        self._counts.work(len(names))
 
         def schemas_of(name: str | None) -> list[Any]:
             """Whether a listed name matches a pattern is left to the check."""
@@ -242,7 +242,7 @@ class Shapes:
     def _enumerated(self, schemas: list[Any]) -> Any:
         """The values of an enum to which all that fits them belongs, if there is one."""
         enums = _all(merged[0], "enum") if (merged := self._merged(schemas)) else [[]]
-        self._allowance.work(len(enums[0]) // 10 if enums else 0)
+        self._counts.work(len(enums[0]) // 10 if enums else 0)
         return list({_spelled(each): each for each in enums[0]}.values()) if enums else None
 
     def _find_the_possible(self) -> None:
@@ -254,7 +254,7 @@ class Shapes:
             left = [value for value in doubtful if not value.is_possible]
             if len(left) == len(doubtful):
                 break
-            self._allowance.work(len(doubtful := left))
+            self._counts.work(len(doubtful := left))
         if not self.root.is_possible:
             raise SchemaError(f"nothing fits it: {self._contradiction}")
 

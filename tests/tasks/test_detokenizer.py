@@ -2,13 +2,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from substrate.core.generation import TokenScore
-from substrate.tasks.generate.transcript import Transcript
+from substrate.tasks.generate.detokenizer import Detokenizer
 
 LETTERS = "ab🙂漢"
 
 
 def transcribe(pieces, stops):
-    transcript, texts, scores = Transcript(tuple(stops)), [], []
+    transcript, texts, scores = Detokenizer(tuple(stops)), [], []
     for index, piece in enumerate(pieces):
         text, released = transcript.add(piece, TokenScore(piece, 0), last=index == len(pieces) - 1)
         texts.append(text)
@@ -39,7 +39,7 @@ def test_half_a_character_at_the_end_is_dropped():
 
 
 def test_a_token_is_held_back_until_all_of_it_has_been_sent():
-    transcript, held = Transcript(("abc",)), []
+    transcript, held = Detokenizer(("abc",)), []
     for piece in (b"", b"xa", b"b", b"a", b"\xf0\x9f", b"\x99\x82"):
         transcript.add(piece, None, last=False)
         held.append(transcript.held_back)

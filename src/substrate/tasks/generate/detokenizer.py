@@ -6,7 +6,7 @@ from collections import deque
 from substrate.core.generation import TokenScore
 
 
-class Transcript:
+class Detokenizer:
     def __init__(self, stops: tuple[str, ...]) -> None:
         self.stop: str | None = None  # that has been found
         self._stops = stops
