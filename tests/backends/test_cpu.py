@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.backends.contract import TokenFeed, SampleRequest, Span
+from substrate.backends.contract import SampleRequest, Span, TokenFeed
 from substrate.backends.cpu.device import CpuDevice
 from substrate.backends.cpu.prediction import HANDOVER_NS, phase_ns
 from substrate.core.generation import Sampling

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from substrate.backends.contract import TokenFeed, SampleRequest, Span
+from substrate.backends.contract import SampleRequest, Span, TokenFeed
 from substrate.core.generation import Sampling
 from tests.support.programs import log_softmax, visible
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from substrate.backends.contract import TokenFeed, SampleRequest, Span
+from substrate.backends.contract import SampleRequest, Span, TokenFeed
 from substrate.backends.cuda import resident
 from substrate.compiler.cuda.formats import code_of, row_bytes
 from substrate.compiler.lower import Matrix

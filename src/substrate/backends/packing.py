@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from substrate.backends.contract import TokenFeed, Recurrence, SampledToken, SampleRequest, Span
+from substrate.backends.contract import Recurrence, SampledToken, SampleRequest, Span, TokenFeed
 from substrate.compiler import layout
 from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.limits import Limits

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import TokenFeed, Program, RepeatedStep, SampledToken, SampleRequest, Span, Step
+from substrate.backends.contract import Program, RepeatedStep, SampledToken, SampleRequest, Span, Step, TokenFeed
 from substrate.compiler.formats import PAGE_ROWS
 from substrate.compiler.limits import Limits
 from substrate.core.errors import SubstrateError
@@ -27,7 +27,6 @@ _FAR, _FAR_WITH_BUCKETS = 2048, 32_768
 
 
 class DecoderJob(Job, Protocol):
-                                       """x"""
     def span(self, rows: int) -> Span: ...
 
     def commit(self, span: Span, sampled: Items[SampledToken]) -> None:

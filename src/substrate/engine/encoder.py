@@ -76,7 +76,9 @@ class Encoder(Runner):
         context, edges = self.program.limits.context, self.queue.bucket_edges
         # The largest image takes seconds, so its cost is inferred from smaller ones.
         if self.program.limits.takes_any_size:
-            sizes = {self._part_of_context(divisor) for divisor in (64, 16, 4)} | {rows for rows in edges if rows <= context}
+            sizes = {self._part_of_context(divisor) for divisor in (64, 16, 4)} | {
+                rows for rows in edges if rows <= context
+            }
             return [_Probe(self, [round_up(rows, self.program.limits.row_stride)]) for rows in sorted(sizes)]
         if self.program.limits.features:  # media come in one size
             counts = sorted({1, *(rows // context for rows in edges if rows >= context)})

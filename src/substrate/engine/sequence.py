@@ -116,7 +116,7 @@ class Sequence:
                 ends.append(index + 1)
         if not self._states or not ends:
             return max(ends, default=start)
-        self._states.parting = ends[-1] * self._page_rows
+        self._states.shared_until = ends[-1] * self._page_rows
         return next((end for end in reversed(ends) if self._states.has_snapshot(end * self._page_rows)), start)
 
     def _slide(self, before: int) -> None:

@@ -61,7 +61,8 @@ class Node:
     def attend(self, call: Call[Any]) -> Iterator[None]:
         """Encloses all that is done for a call, its parsing too. Leaving stops the work."""
         if self._only_call:
-            self._only_call.alone_since_ms = self._only_call = None
+            self._only_call.alone_since_ms = None
+            self._only_call = None
         elif not self._in_flight:
             self._only_call, call.alone_since_ms = call, now_ms()
         self._in_flight += 1

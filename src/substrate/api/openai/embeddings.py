@@ -91,7 +91,7 @@ async def create(http: web.Request, call: Call[Any]) -> web.StreamResponse:
 async def encode_vectors(
     answer: Call[Vectors], count: int, encode: Callable[[Vectors, int], memoryview]
 ) -> list[memoryview]:
-    """The vectors are spelled as they come, while the next are computed. `encode` is also told the first one's index."""
+    """Vectors are encoded as they come, while the next are computed. `encode` is also told the first one's index."""
     parts, first, waiting, is_many = list[memoryview](), 0, bytearray(), count > MANY_TEXTS
     rows = MANY_TEXTS if is_many else _ROWS_IN_A_TURN
     async for events in answer:

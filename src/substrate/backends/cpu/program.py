@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import TokenFeed, SampledToken, Span
+from substrate.backends.contract import SampledToken, Span, TokenFeed
 from substrate.backends.cpu import abi
 from substrate.backends.cpu.libraries import build_pool, open_library
 from substrate.backends.cpu.memory import Buffer, LocalFile, MappedFile, give_back

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from substrate.backends.contract import TokenFeed, Span
+from substrate.backends.contract import Span, TokenFeed
 from substrate.backends.cpu.memory import MappedFile
 from substrate.backends.cuda.checks import check_step
 from substrate.backends.cuda.gpu import Gpu

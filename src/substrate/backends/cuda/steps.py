@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from substrate.backends.contract import TokenFeed, SampledToken, Span
+from substrate.backends.contract import SampledToken, Span, TokenFeed
 from substrate.backends.cuda.resident import Resident
 from substrate.backends.packing import SAMPLED_BYTES, read_sampled
 from substrate.compiler import layout

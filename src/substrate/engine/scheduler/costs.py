@@ -12,9 +12,7 @@ import bisect
 import itertools
 import math
 import operator
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import median
 
 from substrate.core.traces import Estimate

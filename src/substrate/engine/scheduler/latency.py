@@ -3,7 +3,6 @@
 The load is the number of sequences that we have in flight there. Other callers' load is seen only as slowness.
 """
 
-import bisect
 import math
 from collections import deque
 from dataclasses import dataclass

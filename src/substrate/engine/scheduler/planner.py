@@ -6,8 +6,8 @@ from typing import Generic
 
 from substrate.engine.scheduler.agenda import Agenda, Caution, HeldTime
 from substrate.engine.scheduler.costs import Rates
-from substrate.engine.scheduler.slowdown import Outlook
 from substrate.engine.scheduler.jobs import Job, JobState, Queue, StepPlan, Verdict
+from substrate.engine.scheduler.slowdown import Outlook
 
 _MARGIN = 0.04  # the part of a budget that is kept for the caller's side of the connection
 _LUCK = 0.85  # a job has a fair chance if it would be on time with the device this much faster than likely

@@ -18,12 +18,12 @@ from substrate.engine.scheduler import best_effort, memory
 from substrate.engine.scheduler.admission import Admission, StandingRefusal
 from substrate.engine.scheduler.agenda import BEST_EFFORT_SHARE, Agenda, HeldTime, PlannedSteps
 from substrate.engine.scheduler.costs import estimate_alone, work_of
-from substrate.engine.scheduler.slowdown import Slowdown
 from substrate.engine.scheduler.curves import RatesByQueue
 from substrate.engine.scheduler.jobs import Demand, Job, JobState, Promise, Queue, StepPlan, Verdict
 from substrate.engine.scheduler.planner import Planner
 from substrate.engine.scheduler.reservations import Reservation, Reservations
 from substrate.engine.scheduler.shares import Shares
+from substrate.engine.scheduler.slowdown import Slowdown
 from substrate.engine.scheduler.speculation import plan_step
 
 MAX_BEST_EFFORT = 1024  # jobs of one share
