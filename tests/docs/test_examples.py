@@ -32,23 +32,23 @@ NOT_FOLLOWED = {
     "docs/guides/extending.md": "test_extending.py runs them",
     "docs/guides/new-work.md": "test_new_work.py runs them",
 }
-HEAVY = {"docs/vision.md", "docs/grpc.md", "docs/models.md"}  # a conversion, grpcurl, and four real models
-HEAVY |= {"docs/residency.md", "docs/robots.md"}  # many loads
-HEAVY |= {"docs/realtime.md"}  # a real model of its own
-HEAVY |= {"docs/guides/retrieval.md"}  # the frameworks
-HEAVY |= {"docs/sdk.md", "docs/guides/robots.md", "docs/operation.md", "docs/adapters.md"}  # many servers or models
-HEAVY |= {"docs/sources.md"}  # a compilation for each format
+HEAVY = {"docs/vision.md", "docs/api.md", "docs/embeddings.md"}  # conversions, grpcurl, and the frameworks
+HEAVY |= {"docs/serving.md", "docs/models.md", "docs/robots.md", "docs/sdk.md"}  # many loads
 PRINTS = {
     "README.md": ["error: ", "budget", "No time."],
-    "docs/guides/callers.md": ['"id":"embed"', "No story: ", "budget_ms_for_99", "budget_unmeetable but possible in"],
-    "docs/guides/robots.md": ['"wrist"', "50 actions in"],
-    "docs/guides/retrieval.md": ["LangChain found", "LlamaIndex found", "The best is: The forklift is rated"],
-    "docs/guides/operators.md": ["embed", "office"],
-    "docs/models.md": ["relevance_score", "NEGATIVE", "PER Zoë"],
-    "docs/realtime.md": ["young man"],
+    "docs/guides/callers.md": ['"id":"embed"', "No story: ", "budget_unmeetable but possible in"],
+    "docs/guides/operators.md": ["office"],
+    "docs/chat.md": ["line=3 severity="],
+    "docs/embeddings.md": [
+        "The best is: The forklift is rated",
+        "NEGATIVE",
+        "PER Zoë",
+        "LangChain found",
+        "LlamaIndex found",
+    ],
+    "docs/monitoring.md": ["req_0123"],
+    "docs/robots.md": ['"wrist"', "50 actions in"],
     "docs/speech.md": ["young man", "bytes to play"],
-    "docs/tools.md": ["line=3 severity="],
-    "docs/traces.md": ["req_0123"],
 }
 
 
@@ -80,9 +80,8 @@ def running_real(real, request):
 
 
 @pytest.fixture
-def with_media(real):
-    label().save("label.jpg")
-    (real.folder / "speech.wav").symlink_to(READINGS[1])
+def with_recording(reader):
+    (reader.folder / "speech.wav").symlink_to(READINGS[1])
 
 
 @pytest.fixture
@@ -115,9 +114,10 @@ def with_manual(reader):
 
 
 @pytest.fixture
-def with_photo(reader):
+def with_photo(reader, idefics):
     from tests.support.vision import photograph
 
+    reader.stand_ins["HuggingFaceTB/SmolVLM-256M-Instruct"] = idefics
     photograph("coffee.png").save("photo.jpg")
 
 
@@ -142,7 +142,7 @@ def with_network(reader):
 
 @pytest.fixture
 def with_adapters(reader, tiny):
-    for place in ("night-shift", "adapters/night-shift", "their-lora"):
+    for place in ("night-shift", "their-lora"):
         make_adapter(reader.folder / place, tiny)
 
 
@@ -162,10 +162,10 @@ def with_trace(running):
 
 
 @pytest.fixture
-def with_upstream(reader, server, idefics):
+def with_upstream(reader, server):
     reader.own_addresses.add(address := server.url.removeprefix("http://"))
     reader.stand_ins |= {"10.0.0.7:8000": address, "meta-llama/Llama-3.3-70B-Instruct": "tiny"}
-    reader.stand_ins |= {"KEY=...": f"KEY={KEY}", "HuggingFaceTB/SmolVLM-256M-Instruct": idefics}
+    reader.stand_ins |= {"KEY=...": f"KEY={KEY}"}
 
 
 @pytest.fixture
@@ -198,26 +198,21 @@ def with_certificates(reader, monkeypatch):
 GIVEN = {
     "README.md": [real],
     "docs/guides/callers.md": [running_real],
-    "docs/guides/robots.md": [with_robot],
     "docs/guides/operators.md": [],
-    "docs/guides/retrieval.md": [with_manual],
-    "docs/adapters.md": [with_adapters],
     "docs/bridge.md": [with_destinations],
+    "docs/chat.md": [running_real],
+    "docs/embeddings.md": [with_manual],
     "docs/grid.md": [with_cloud],
-    "docs/models.md": [with_media],
+    "docs/models.md": [with_gguf],
+    "docs/monitoring.md": [with_trace],
     "docs/onnx.md": [with_network],
-    "docs/operation.md": [with_adapters, with_upstream],
-    "docs/realtime.md": [with_media],
-    "docs/responses.md": [running_real],
+    "docs/operation.md": [],
     "docs/robots.md": [with_robot],
     "docs/sdk.md": [with_sdk_inputs],
     "docs/security.md": [with_certificates],
-    "docs/sources.md": [with_gguf],
-    "docs/speech.md": [with_media, with_voice],
+    "docs/serving.md": [with_adapters, with_upstream],
+    "docs/speech.md": [with_recording, with_voice],
     "docs/tenants.md": [with_adapters, with_key],
-    "docs/tools.md": [running_real],
-    "docs/traces.md": [with_trace],
-    "docs/upstreams.md": [running, with_upstream],
     "docs/vision.md": [with_photo],
 }
 
