@@ -176,15 +176,10 @@ def test_the_sdk_falls_back_but_not_for_a_mistake(client):
             client.classify("things", image)
 
 
-def test_an_array_goes_raw_wherever_the_first_release_need_not_understand_it():
-    def image_in(call):
-        return msgspec.json.decode(call.body)["image"]
-
-    new = calls.depth("m", PIXELS, None), calls.classify("m", None, {"image": PIXELS})
-    new += calls.detect("m", PIXELS, None, "dock"), calls.segment("m", PIXELS, {"camera": "dock"})
-    assert [image_in(call) for call in new] == [raw(PIXELS) | {"shape": [56, 70, 3]}] * 4
-    for call in calls.detect("m", PIXELS, None, None), calls.segment("m", PIXELS, {}):
-        assert image_in(call).startswith("data:image/")
+def test_the_sdk_sends_an_array_as_raw_pixels():
+    made = calls.depth("m", PIXELS, None), calls.classify("m", None, {"image": PIXELS})
+    made += calls.detect("m", PIXELS, None, None), calls.segment("m", PIXELS, {})
+    assert [msgspec.json.decode(call.body)["image"] for call in made] == [raw(PIXELS) | {"shape": [56, 70, 3]}] * 4
 
 
 def test_grpc_answers_as_http_does(server, client):

@@ -147,11 +147,11 @@ def test_the_config_of_a_hybrid_or_a_model_with_experts(share, tmp_path, family)
     )
 
 
-LEVELS = {"resample": 2, "rescale_factor": 0.5, "do_normalize": False, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+LEVELS = {"resample": 2, "rescale_factor": 0.5, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 SIGHTS = {
     "qwen3_vl": {"size": {"shortest_edge": 4096, "longest_edge": 99_999}, "min_pixels": None, "max_pixels": None},
-    "gemma3": {"do_pan_and_scan": None},
-    "gemma4": {"max_soft_tokens": 70},
+    "gemma3": {"do_pan_and_scan": None, "do_normalize": True},
+    "gemma4": {"max_soft_tokens": 70, "do_normalize": False},
 }
 
 

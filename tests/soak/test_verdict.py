@@ -38,6 +38,8 @@ class Soak:
         self.add(2, "v2", is_reference=True)
         for at in range(10, 20):
             self.add(at, budget_ms=50 if at % 2 else None)
+        for at in range(25, 29):
+            self.add(at)
         self.add(20, ending="left", answer="o", tokens=None, outcome="cancelled", billed=(5, 2))
         self.add(3, case="camera", is_reference=True).add(21, case="camera")
         self.fail(21, "superseded", case="camera", outcome="cancelled")
@@ -122,7 +124,7 @@ DOCTORED = {
     "a server's error": (lambda x: x.fail(30, "internal_error", outcome="failed"), {CRASH}),
     "a budget's error without one": (lambda x: x.fail(30, "budget_unmeetable"), {CRASH}),
     "a stream lost with no swap": (lambda x: x.fail(KILLED_AT, "stream_lost", outcome="failed"), {CRASH}),
-    "bad input with another error": (lambda x: x.fail(30, "other", due_error="bad", outcome="invalid"), {CRASH}),
+    "bad input with another error": (lambda x: x.fail(30, "other", due_error="bad"), {CRASH}),
     "a crashed model with no kill": (lambda x: x.fail(30, "model_crashed", outcome="failed"), {CRASH}),
     "another model than the killed child's": (lambda x: x.fail(311, "model_crashed", outcome="failed"), {CRASH}),
     "a small request failed by a worker": (lambda x: x.fail(301, "internal_error", outcome="failed"), {CRASH}),

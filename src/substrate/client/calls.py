@@ -99,7 +99,7 @@ class ActOptions(TypedDict, total=False):
 
 
 class Chunk(list[list[float]]):
-    """Actions, with how their policy means them to be run. A server of 0.1.0 does not say that."""
+    """Actions, with how their policy means them to be run."""
 
     n_action_steps: int | None = None
     real_time_chunking = False

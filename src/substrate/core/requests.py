@@ -85,7 +85,7 @@ class Request(Generic[Event]):
 
     @property
     def camera_or_robot(self) -> str | None:
-        """A newer request in the same line replaces this one, if no step has begun on it."""
+        """A newer request from the same one replaces this one, if no step has begun on it."""
         return None
 
     @property

@@ -66,10 +66,10 @@ def test_tenants_share_no_prefix():
 
 
 @given(st.binary(min_size=1, max_size=8), st.lists(st.integers(0, 99), min_size=1, max_size=40))
-def test_every_entry_sends_a_robots_line_to_one_node(line, loads):
+def test_every_entry_sends_a_robots_requests_to_one_node(robot, loads):
     nodes = [Node(str(n), load) for n, load in enumerate(loads)]
     routers = [Router(me, random.Random(me.name)) for me in nodes]
-    assert len({next(router.route(Gist("m", line=line), [nodes])) for router in routers}) == 1
+    assert len({next(router.route(Gist("m", sender=robot), [nodes])) for router in routers}) == 1
 
 
 def test_entries_with_the_same_old_news_do_not_all_pick_one_node():

@@ -136,8 +136,8 @@ def _gist_of(tenant: str, request: Request[Any]) -> Gist:
     scope = f"{tenant}\0{request.model}"
     if not isinstance(request, GenerateRequest):
         sender = request.camera_or_robot
-        line = sender and hashlib.sha256(f"{scope}\0{sender}".encode(errors="replace")).digest()
-        return Gist(request.model, line=line or None)
+        digest = sender and hashlib.sha256(f"{scope}\0{sender}".encode(errors="replace")).digest()
+        return Gist(request.model, sender=digest or None)
     if isinstance(prompt := request.prompts[0], Conversation):
         parts = (x for m in prompt.messages for x in ((m.content,) if isinstance(m.content, str) else m.content))
         prompt = "\0".join(x if isinstance(x, str) else repr(x.source[-1000:]) for x in parts)

@@ -40,7 +40,7 @@ class Gist:
 
     model: str
     prefixes: Sequence[bytes] = ()  # shortest first
-    line: bytes | None = None  # requests of one line belong on one node, where the newer replaces the older
+    sender: bytes | None = None  # a camera or a robot: its requests go to one node, where the newer replaces the older
 
 
 def prefixes_of(scope: str, text: str) -> list[bytes]:
@@ -98,11 +98,11 @@ class Router(Generic[C]):
         for prefix in reversed(gist.prefixes):
             if (node := self._sent_to.get(prefix)) and node in nodes:
                 return node
-        digest = gist.line or next(iter(gist.prefixes), None)
+        digest = gist.sender or next(iter(gist.prefixes), None)
         return nodes[int.from_bytes(digest) % len(nodes)] if digest else None
 
     def _predict_ms(self, gist: Gist, node: C, is_home: bool) -> float:
-        if is_home and gist.line:
+        if is_home and gist.sender:
             return 0
         alone_ms = self._steps.get(gist.model, 10) * node.step_ms(gist.model)
         work_ms = node.load_ms(gist.model) + (node.requests + 1) * alone_ms * (_CACHED if is_home else 1)

@@ -98,6 +98,8 @@ def check_architecture(architecture: object) -> str:
 def settings_of(header: Header, architecture: str, rope_factors: Mapping[str, list[float]]) -> dict[str, Any]:
     """The contents of each file, by its name."""
     keys = keys_under(f"{architecture}.", header.metadata, _Keys)
+    if not 0 <= keys.nextn_predict_layers < keys.block_count:
+        raise GgufError(f"its nextn_predict_layers is {keys.nextn_predict_layers}, of {keys.block_count} layers")
     if "token_embd.weight" not in header.tensors:
         raise GgufError("it has no token_embd.weight, so it holds no model")
     config = {

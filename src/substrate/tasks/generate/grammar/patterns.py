@@ -35,8 +35,9 @@ CHECKED_FORMATS = (
     *("uri-reference", "iri-reference", "uri-template", "json-pointer", "relative-json-pointer", "regex"),
 )
 
-# An escape, a class, the opening of a group that looks around, or one character.
-_PIECE = re.compile(r"\\k<\w+>|\\.|\[\^\]|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]|\(\?<?[=!]|.", re.DOTALL)
+# An escape, a class, the opening of a group that looks around, or one character. A class that never closes takes all
+# the rest, or each further bracket would be read to the end again.
+_PIECE = re.compile(r"\\k<\w+>|\\.|\[\^\]|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
 _IN_CLASS = re.compile(r"(\\[dDsSwW])-|-(\\[dDsSwW])|\\.|\[:\w+:\]|\[", re.DOTALL)
 _RESPELLED = {"[^]": r"[\s\S]", r"\A": "^", r"\Z": "$", r"\z": "$"}
 _LOOKS = "(?=", "(?!", "(?<=", "(?<!"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from substrate.tasks.generate.grammar.schemas import Schema
 
 _ANYTHING = "(?s:.*)"
-_ATOM = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_ATOM = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*+\]?|.", re.DOTALL)
 
 
 def literal(text: str) -> str:
