@@ -79,7 +79,7 @@ class Watch(threading.Thread):
         last = time.monotonic()
         while not self.ended.wait(0.5):
             with contextlib.suppress(psutil.Error):
-                family = psutil.Process().children(recursive=True)
+                family = [x for x in psutil.Process().children(recursive=True) if x.status() != psutil.STATUS_ZOMBIE]
                 resident = sum(each.memory_info().rss for each in family)
                 self.peak_bytes = max(self.peak_bytes, resident)
                 if any(builder.__name__ in each.cmdline() for each in family):

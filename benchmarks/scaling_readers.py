@@ -135,7 +135,7 @@ def entities(size):
     def find(text):
         request, labels = EmbedRequest("m", (text,), 2**31), itertools.cycle(["B-X", "I-X", "O"])
         list(reader.read(request))
-        assert entities_in(text, [Labelled(*place, next(labels), 0.5) for place in reader.places(request, text)])
+        assert entities_in(text, [Labelled(*place, next(labels), 0.5) for place in reader.offsets(request, text)])
 
     reader, text, accents = text_reader(), prose(size)[:size], "a" + "\u0301" * (size // 2)
     return {
@@ -201,7 +201,7 @@ def gguf_vocabulary(size):
 
 
 def gguf_tensors(size):
-    cost = cost_of_gguf(size, {"tokens": BYTES}, lambda found: found.find_version())
+    cost = cost_of_gguf(size, {"tokens": BYTES, "model": "gpt2", "pre": "qwen2"}, lambda found: found.find_version())
     return {"layers of a GGUF file, with 64 experts": (cost, size)}
 
 

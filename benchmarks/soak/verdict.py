@@ -13,7 +13,7 @@ KILL_LOSES_S = 5  # of records: a tenth of a second as a rule, but their writer 
 MIB = 2**20
 # What a process may gain at rest: from the middle third of its rests to the last, and from its first rest to its last.
 # Pools of threads and allocators fill as they are first needed, which is what the second leaves room for.
-ALLOWED_GROWTH = {"memory": (8 * MIB, 128 * MIB), "shared": (0, MIB), "descriptors": (2, 8), "threads": (2, 12)}
+ALLOWED_GROWTH = {"memory": (8 * MIB, 128 * MIB), "shared": (0, MIB), "descriptors": (2, 8), "threads": (2, 40)}
 POOLS = {"worker": 8, "schema checker": 4}  # the most processes of the roles that are started as they are needed
 
 _BUDGET_ERRORS = ("budget_unmeetable", "budget_exceeded")

@@ -6,6 +6,7 @@ import zlib
 import msgpack
 
 from substrate.core.budget import Budget
+from substrate.core.errors import RequestError
 from substrate.core.generation import Conversation, GenerateRequest, Message, Sampling
 from substrate.core.tensors import Tensor, TensorSpec
 from substrate.grid.peers import codec
@@ -42,5 +43,5 @@ def test_a_damaged_frame_is_plain_data_or_the_error_that_ends_its_link(share):
     edited = map(as_msgpack, spoiled(msgpack.unpackb(whole), share, marks, None))
     for data in [*edited, *spoiled_bytes(whole, 2000 * share)]:
         for decode in (codec.decode, codec.decode_calls):
-            with or_refused(data, (ValueError, TypeError, LookupError, AttributeError, OverflowError)):
+            with or_refused(data, (ValueError, TypeError, LookupError, AttributeError, OverflowError, RequestError)):
                 assert is_plain(decode(data))

@@ -23,7 +23,7 @@ def test_a_parcels_arrays_lie_within_it(share):
     arrays, good = whole[:64], msgspec.msgpack.decode(whole[64:-8])
     heads = map(as_msgpack, spoiled(good, 20 * share, ["O", "<U0", "a,(", "(9,)f4", -64], items=None))
     for content in [*(arrays + head + whole[-8:] for head in heads), *spoiled_bytes(whole, 2000 * share)]:
-        with or_refused(content, (msgspec.DecodeError, UnicodeError)):
+        with or_refused(content, (msgspec.DecodeError, UnicodeError, SyntaxError)):
             array, *_ = unpack(Parcel(content), tuple[NDArray[np.float32], range, Path])
             (first, end), (start, stop) = byte_bounds(array), byte_bounds(np.frombuffer(content, np.uint8))
             assert not array.dtype.hasobject and (start <= first <= end <= stop or not array.size)

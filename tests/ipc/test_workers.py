@@ -28,6 +28,7 @@ from substrate.core.shares import SHARE
 from substrate.ipc import pieces, turns, workers
 from substrate.tasks.media import resources
 from substrate.tasks.media.resources import in_worker
+from tests.support.cycles import leaving_no_cycles
 from tests.support.servers import eventually
 
 TEXTS = st.text(st.characters(exclude_categories=()))
@@ -114,6 +115,11 @@ async def spelled(value):
 async def test_a_value_of_more_pieces_than_a_message_could_list_travels(monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_BYTES", 1)
     assert await spelled(value := ["abcdefgh"] * 10_000) == value
+
+
+async def test_a_call_leaves_no_cycle_that_would_keep_its_files():
+    with leaving_no_cycles():
+        assert await spelled(value := "a prompt" * 10_000) == value
 
 
 async def frozen_worker():

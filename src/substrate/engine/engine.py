@@ -111,6 +111,8 @@ class Engine:
             self._refuse(request, Verdict("unready"))
         except Exception as fault:
             self.steps.end(request, as_error(fault))
+        finally:
+            request.making = None  # whose jobs hold the request, so its prompt would wait for a collection
 
     def _admit(self, request: EngineRequest, jobs: Sequence[Job]) -> None:
         terms = request.terms

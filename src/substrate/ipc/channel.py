@@ -12,12 +12,14 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from substrate.core.children import child_environment
+from substrate.core.faults import log_fault
 from substrate.ipc.parcels import Parcel
 
 Sent = TypeVar("Sent")
@@ -32,14 +34,15 @@ class Channel(Generic[Sent, Received]):
     def __init__(
         self, end: socket.socket, expected: Any, receive: Callable[[Received], None], on_closed: Callable[[], None]
     ) -> None:
-        """`expected` is the type of what comes. `on_closed` is called once, if the other end closes first."""
+        """`expected` is the type of what comes. `on_closed` is called once, if the other end closes or fails first."""
         self._end, self._receive, self._on_closed = end, receive, on_closed
         self._loop = asyncio.get_running_loop()
-        self._encoder = msgspec.msgpack.Encoder(enc_hook=self._encode_parcel)
-        self._decoder = msgspec.msgpack.Decoder(list[expected], dec_hook=self._decode_parcel)
         self._unsent: deque[tuple[bytes, list[Parcel]]] = deque()  # each message, with its parcels that are files
         self._attached: list[Parcel] = []
         self._arrived: deque[Parcel] = deque()
+        # Methods as hooks would make a cycle, in which a closed channel would keep its last message's files.
+        self._encoder = msgspec.msgpack.Encoder(enc_hook=partial(_encode_parcel, self._attached))
+        self._decoder = msgspec.msgpack.Decoder(list[expected], dec_hook=partial(_decode_parcel, self._arrived))
         self._is_flushing = self.is_closed = False
         end.setblocking(False)
         self._loop.add_reader(end.fileno(), self.poll)
@@ -48,11 +51,12 @@ class Channel(Generic[Sent, Received]):
         """Anything that may be large must be in a parcel."""
         if self.is_closed:
             return
-        self._attached = []
-        if len(data := self._encoder.encode(message)) > _PACKET_BYTES // 2:
-            raise ValueError("a message is too large")
-        self._unsent.append((data, self._attached))
-        self._attached = []
+        try:
+            if len(data := self._encoder.encode(message)) > _PACKET_BYTES // 2:
+                raise ValueError("a message is too large")
+            self._unsent.append((data, self._attached.copy()))
+        finally:
+            self._attached.clear()
         if not self._is_flushing:
             self._is_flushing = True
             self._loop.call_soon(self.flush)
@@ -91,12 +95,11 @@ class Channel(Generic[Sent, Received]):
             return False
         except ConnectionError:
             packet, files = b"", []
-        if not packet:
+        if not packet or (messages := self._decode(packet, files)) is None:
             self.close()
             self._on_closed()
             return False
-        self._arrived = deque(map(Parcel, files))
-        for message in self._decoder.decode(packet):
+        for message in messages:
             self._receive(message)
         return True
 
@@ -108,20 +111,34 @@ class Channel(Generic[Sent, Received]):
             self._loop.remove_writer(self._end.fileno())
             self._end.close()
 
+    def _decode(self, packet: bytes, files: list[int]) -> list[Received] | None:
+        """Whoever waits for a message that cannot be read would wait for ever, so that ends the channel for both."""
+        self._arrived.extend(map(Parcel, files))
+        try:
+            return self._decoder.decode(packet)
+        except (msgspec.DecodeError, UnicodeError) as fault:
+            log_fault("another process sent what is no message", fault)
+            self._end.shutdown(socket.SHUT_RDWR)
+            return None
+        finally:
+            self._arrived.clear()
+
     def _flush_again(self) -> None:
         self._loop.remove_writer(self._end.fileno())
         self.flush()
 
-    def _encode_parcel(self, parcel: Parcel) -> bytes | int:
-        if isinstance(parcel.content, bytes):
-            return parcel.content
-        self._attached.append(parcel)
-        return 0  # the next of the packet's files
 
-    def _decode_parcel(self, _: type, content: bytes | int) -> Parcel:
-        if isinstance(content, bytes):
-            return Parcel(content)
-        return self._arrived.popleft() if self._arrived else Parcel(b"")  # Linux drops files that we have no room for
+def _encode_parcel(attached: list[Parcel], parcel: Parcel) -> bytes | int:
+    if isinstance(parcel.content, bytes):
+        return parcel.content
+    attached.append(parcel)
+    return 0  # the next of the packet's files
+
+
+def _decode_parcel(arrived: deque[Parcel], _: type, content: bytes | int) -> Parcel:
+    if isinstance(content, bytes):
+        return Parcel(content)
+    return arrived.popleft() if arrived else Parcel(b"")  # Linux drops files that we have no room for
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:

@@ -66,6 +66,8 @@ def unpack(parcel: Parcel, expected: type[T]) -> T:
         dtype, shape, offset = item
         if np.dtype(dtype).hasobject:
             raise TypeError("an array of objects cannot travel")
+        if offset < 0:  # NumPy checks only where it ends
+            raise ValueError("an array begins before its parcel")
         return np.ndarray(shape, dtype, data, offset)
 
     head = data[int.from_bytes(data[-_OFFSET_BYTES:]) : -_OFFSET_BYTES]

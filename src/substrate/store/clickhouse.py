@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 import aiohttp
 import msgspec
 from numpy.typing import NDArray
+from yarl import URL
 
 from substrate.core.errors import UnavailableError
 from substrate.core.shares import SHARE
@@ -36,6 +37,10 @@ class Address:
     authorization: str = field(repr=False)
 
 
+class _Reply(msgspec.Struct):
+    data: list[list[Any]]
+
+
 class TraceStoreError(UnavailableError):
     """Callers get the message. The `reason` may name hosts and users, so it is only for the log."""
 
@@ -52,12 +57,13 @@ def parse_address(url: str) -> Address:
         is_plain = parts.port != 0 and not (parts.query or parts.fragment or re.search(r"\s|@", parts.path))
         if not (is_plain and parts.scheme in ("http", "https") and parts.hostname):
             raise ValueError
+        host = parts.netloc.rpartition("@")[2].removesuffix(":")
+        (URL(f"//{host}").raw_host or "").encode("idna")  # either raises for a name that cannot be looked up
     except ValueError:
         example = "http://USER:PASSWORD@10.0.0.9:8123/substrate"
         raise ValueError(f"it takes ClickHouse's URL, like {example}; percent-encode a password's / ? # @") from None
     if not re.fullmatch(r"[\w-]{1,100}", database := parts.path.strip("/") or "substrate", re.ASCII):
         raise ValueError("a database's name is letters, digits, - and _")
-    host = parts.netloc.rpartition("@")[2].removesuffix(":")
     port = "" if parts.port else ":8443" if parts.scheme == "https" else ":8123"
     login = f"{unquote(parts.username or 'default')}:{unquote(parts.password or '')}".encode(errors="surrogateescape")
     return Address(f"{parts.scheme}://{host}{port}/", database, f"Basic {base64.b64encode(login).decode()}")
@@ -120,8 +126,8 @@ class ClickHouse:
         async with self._turns.setdefault(SHARE.get(), asyncio.Semaphore(_QUERIES_AT_ONCE)):
             reply = await self._post(f"{query} FORMAT JSONCompact")
         try:
-            return list(msgspec.json.decode(reply)["data"])
-        except (msgspec.DecodeError, KeyError, TypeError):
+            return msgspec.json.decode(reply, type=_Reply).data
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
             raise TraceStoreError("its reply is not ClickHouse's") from None
 
     async def insert(self, table: str, rows: Sequence[Mapping[str, object]]) -> None:

@@ -112,7 +112,10 @@ class Dispatcher:
                 if error.code not in ELSEWHERE:
                     raise
                 refusal = without_frames(error)
-        raise refusal
+        try:
+            raise refusal
+        finally:
+            del refusal  # or it would be in a cycle with this frame
 
     def is_reserved(self, call: Call[Any]) -> bool:
         if call.has_ended or not self._reserved_for(call):

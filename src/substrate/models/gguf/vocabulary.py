@@ -198,8 +198,11 @@ class Vocabulary:
 
     def _unigram(self) -> dict[str, Any]:
         keys, table = self._keys, bytes(byte % 256 for byte in self._keys.precompiled_charsmap)
-        if table and int.from_bytes(table[:4], "little") + 4 > len(table):
+        trie_bytes = int.from_bytes(table[:4], "little")
+        if table and trie_bytes + 4 > len(table):
             raise GgufError("its vocabulary is damaged: precompiled_charsmap is cut short")
+        if table and (not trie_bytes or trie_bytes % 1024):
+            raise GgufError("its vocabulary is damaged: the trie in precompiled_charsmap is not in whole blocks")
         spaces = {
             "type": "Metaspace",
             "replacement": _SPACE,
