@@ -73,3 +73,10 @@ def test_a_template_with_no_place_for_the_document_is_refused(tmp_path):
 def test_only_a_language_model_takes_an_instruction(bert):
     with pytest.raises(RequestError, match="takes no instruction"):
         next(reader_of(bert).read(RerankRequest("", "q", ("d",), instruction="Judge.")))
+
+
+def test_a_run_of_accents_is_passed_once():
+    """Once for each would take hours."""
+    text = "a" + "\u0301" * 300_000
+    (found,) = entities_in(text, [Labelled(at, at + 1, "B-X", 0.5) for at in range(len(text))])
+    assert (found.start, found.end) == (0, len(text))

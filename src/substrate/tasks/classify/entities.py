@@ -49,10 +49,11 @@ def _words(text: str, tokens: Sequence[Labelled]) -> Iterator[Labelled]:
         if not piece.strip():
             continue
         start, end = end - len(piece.lstrip()), token.start + len(piece.rstrip())
+        end = max(end, word.end) if word and start < word.end else end  # or each accent would pass all the rest again
         while end < len(text) and unicodedata.category(text[end])[0] == "M":  # an accent that the tokenizer dropped
             end += 1
         if word and (start < word.end or (start == word.end and all(map(_is_in_a_word, text[start - 1 : start + 1])))):
-            word = Labelled(word.start, max(end, word.end), word.label, word.score)
+            word = Labelled(word.start, end, word.label, word.score)
             continue
         if word:
             yield word
