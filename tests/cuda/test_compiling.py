@@ -35,6 +35,7 @@ from tests.support.families import FULL, SLIDING, save_family
 from tests.support.policies import make_recorded
 from tests.support.rot import reported, rot
 from tests.support.shapes import LLAMAS
+from tests.support.text_encoders import make_encoder
 
 WRITTEN = {
     (module.__name__, name)
@@ -109,6 +110,7 @@ def every_entry(tmp_path, tiny, bert, reranker, whisper, idefics, policy):
     formats[save_family(tmp_path / "sinks", "gpt_oss")] = "bf16"
     formats[save_family(tmp_path / "gemma", "gemma4", True, num_hidden_layers=2, layer_types=[SLIDING, FULL])] = "bf16"
     formats[make_recorded(tmp_path / "pi05", "pi05")] = "bf16"
+    formats |= {make_encoder(tmp_path / name, name, num_attention_heads=2): "bf16" for name in ("MPNet", "ModernBert")}
     ends = slice(1), slice(-1, None)
     return [x for end in ends for folder, weights in formats.items() for x in entries_of(folder, weights, end)]
 
