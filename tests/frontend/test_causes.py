@@ -7,7 +7,8 @@ import pytest
 from substrate.api.decoding import decode_json
 from substrate.api.rest.retention import RetentionTerms
 from substrate.core.budget import Budget
-from substrate.core.errors import BudgetError, Failure, RequestError
+from substrate.core.errors import BudgetError, Failure, RequestError, SubstrateError
+from substrate.core.requests import Usage
 from substrate.core.traces import Estimate
 from substrate.engine.scheduler.jobs import Verdict
 from substrate.frontend import promises
@@ -46,6 +47,21 @@ def test_a_miss_is_too_slow_only_if_it_had_the_device_to_itself():
     arrived = {"arrived_ms": Call().arrived_ms - 10_000}
     causes = [traced(lambda _: BudgetError("late"), busy_ms=ms, **arrived).cause for ms in (9900, 2000)]
     assert causes == ["too_slow", "busy"]
+
+
+def test_a_budget_spent_before_admission_is_too_slow_only_if_no_other_call_was_in_flight():
+    arrived_ms = Call().arrived_ms - 10_000
+    causes = [
+        traced(lambda call: promises.spent("reading", call.budget, promises.cause_of_spending(call)), **facts).cause
+        for facts in ({"arrived_ms": arrived_ms, "alone_since_ms": x} for x in (arrived_ms, arrived_ms + 8000, None))
+    ]
+    assert causes == ["too_slow", "busy", "busy"]
+
+
+def test_partial_words_are_billed_unless_the_server_fails():
+    errors = BudgetError("late"), BudgetError("no", code="budget_unmeetable"), SubstrateError("a fault")
+    vars(call := Call()).update(budget=Budget(100), partial_usage=(words := Usage(50, 3)))
+    assert [trace_of(call, "n", error)[1] for error in errors] == [words, words, None]
 
 
 @pytest.mark.parametrize("body", [b'{"SECRET": 1}', b'{"SECRET": NaN}', b'{"keep_content": ["SECRET"]}', b"SECRET"])
