@@ -11,9 +11,9 @@ from benchmarks.soak.ledger import ROBOTS
 
 KILL_LOSES_S = 5  # of records: a tenth of a second as a rule, but their writer may have been waiting for a core
 MIB = 2**20
-# What a process may gain at rest: from the middle third of its rests to the last, and from its first rest to its last.
-# Pools of threads and allocators fill as they are first needed, which is what the second leaves room for.
-ALLOWED_GROWTH = {"memory": (8 * MIB, 128 * MIB), "shared": (0, MIB), "descriptors": (2, 8), "threads": (2, 40)}
+# What a process may gain at rest: in each of the last two quarters of its rests, and from its first rest to its last.
+# Threads and buffers' pages are added in steps, at each new peak of the load, which is what the second leaves room for.
+ALLOWED_GROWTH = {"memory": (4 * MIB, 128 * MIB), "shared": (0, MIB), "descriptors": (1, 8), "threads": (1, 40)}
 POOLS = {"worker": 8, "schema checker": 4}  # the most processes of the roles that are started as they are needed
 
 _BUDGET_ERRORS = ("budget_unmeetable", "budget_exceeded")
@@ -63,11 +63,13 @@ def leaks(ledger):
         for role, count in (roles - at_first.setdefault(rest.node, roles) - Counter(POOLS)).items():
             yield f"{rest.node} had {count} processes too many: {role}"
     for (name, _), life in lives.items():
-        third = len(life) // 3 if 2 * len(life) > max(rounds.values()) else 0  # a short life is all warming up
+        quarter = len(life) // 4 if 2 * len(life) > max(rounds.values()) else 0  # a short life is all warming up
         for what, (by_trend, in_all) in ALLOWED_GROWTH.items():
             values = [getattr(process, what) for process in life]
-            if third > 1 and (growth := min(values[-third:]) - min(values[-2 * third : -third])) > by_trend:
-                yield f"{name} kept growing in {what}: by {growth:,} in the last third"
+            if quarter > 1:
+                second, third, fourth = (min(values[-n * quarter :][:quarter]) for n in (3, 2, 1))
+                if (growth := min(third - second, fourth - third)) > by_trend:
+                    yield f"{name} kept growing in {what}: by {growth:,} or more in each quarter"
             if (growth := values[-1] - values[0]) > in_all:
                 yield f"{name} grew in {what} by {growth:,} from its first rest to its last"
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -139,12 +140,26 @@ async def test_an_error_comes_back_and_a_fault_is_logged_without_its_words(caplo
     assert resource.prlimit(pid, resource.RLIMIT_CORE) == (0, 0)
 
 
-async def test_a_tenant_waits_only_for_its_own_calls_and_a_death_fails_only_one(monkeypatch):
+async def test_a_tenant_waits_only_for_its_own_calls_and_a_death_at_rest_fails_none(monkeypatch):
     monkeypatch.setattr(workers, "EACH_TENANT", 1)
     process = await frozen_worker()
     first, second = (as_tenant("loud", spelled(number)) for number in (1, 2))
     assert await as_tenant("quiet", spelled(3)) == 3
     assert not (first.done() or second.done())
+    process.kill()
+    assert (await first, await second) == (1, 2)
+    (process := workers._idle[-1].process).kill()
+    process.wait()
+    assert await spelled(4) == 4
+
+
+async def test_a_worker_that_dies_at_work_fails_only_its_own_call(monkeypatch):
+    monkeypatch.setattr(workers, "EACH_TENANT", 1)
+    await spelled(0)
+    process = psutil.Process(workers._idle[-1].process.pid)
+    resident = process.memory_info().rss
+    first, second = (as_tenant("a", spelled(value)) for value in ([[0.1] * 10**6] * 30, 2))
+    await eventually(lambda: process.memory_info().rss > resident + 2**22)
     process.kill()
     with pytest.raises(SubstrateError, match="has ended"):
         await first

@@ -44,6 +44,7 @@ class Channel(Generic[Sent, Received]):
         self._encoder = msgspec.msgpack.Encoder(enc_hook=partial(_encode_parcel, self._attached))
         self._decoder = msgspec.msgpack.Decoder(list[expected], dec_hook=partial(_decode_parcel, self._arrived))
         self._is_flushing = self.is_closed = False
+        self.was_unheard = False  # the other end closed before it had read all that was sent
         end.setblocking(False)
         self._loop.add_reader(end.fileno(), self.poll)
 
@@ -80,6 +81,7 @@ class Channel(Generic[Sent, Received]):
                 return
             except ConnectionError:  # reading finds that out too, after all that the other end has said
                 self._unsent.clear()
+                self.was_unheard = True
                 break
             for _ in messages:
                 self._unsent.popleft()
@@ -94,7 +96,7 @@ class Channel(Generic[Sent, Received]):
         except BlockingIOError:
             return False
         except ConnectionError:
-            packet, files = b"", []
+            packet, files, self.was_unheard = b"", [], True
         if not packet or (messages := self._decode(packet, files)) is None:
             self.close()
             self._on_closed()

@@ -53,9 +53,10 @@ class _Worker:
         self.process, self._socket = start_child(__name__, variables=_VARIABLES)
         os.setpriority(os.PRIO_PROCESS, self.process.pid, os.nice(0) + _NICENESS)  # its imports too
         self._timer: asyncio.TimerHandle | None = None
-        self.was_ended = False
+        self.was_ended = self._has_answered = False
 
-    async def ask(self, call: _Invocation) -> _Outcome:
+    async def ask(self, call: _Invocation) -> _Outcome | None:
+        """None if it died while it was idle, which may show only now."""
         came: asyncio.Future[_Outcome | None] = asyncio.get_running_loop().create_future()
 
         def settle(outcome: _Outcome | None = None) -> None:
@@ -67,7 +68,11 @@ class _Worker:
         ) as channel:
             channel.send(call)
             if outcome := await came:
+                self._has_answered = True
                 return outcome
+        if self._has_answered and channel.was_unheard and not self.was_ended:
+            self.end()
+            return None
         status = await asyncio.to_thread(self.process.wait)
         if not self.was_ended:
             log.error("a worker process %s in %s", describe_end(status), call.function)
@@ -129,22 +134,28 @@ async def _ask_in_turn(call: _Invocation, taken: list[_Worker]) -> _Outcome:
         _places.setdefault((loop, SHARE.get()), asyncio.Semaphore(EACH_TENANT)),
         _places.setdefault((loop, None), asyncio.Semaphore(MAX_BUSY)),
     ):
-        while _idle and _idle[-1].process.poll() is not None:
-            _idle[-1].end()
-        taken.append(worker := _idle.pop() if _idle else _Worker())
-        worker.spare()
         try:
-            outcome = await worker.ask(call)
-        except BaseException:
-            worker.end()
-            raise
+            while not (outcome := await _ask_a_worker(call, taken)):
+                pass
+            return outcome
         finally:
-            taken.clear()
             pieces.start_janitor()(call.arguments.files.clear)
-        if not worker.was_ended:
-            _idle.append(worker)
-            worker.end_in(IDLE_S)
-        return outcome
+
+
+async def _ask_a_worker(call: _Invocation, taken: list[_Worker]) -> _Outcome | None:
+    taken.append(worker := _idle.pop() if _idle else _Worker())
+    worker.spare()
+    try:
+        outcome = await worker.ask(call)
+    except BaseException:
+        worker.end()
+        raise
+    finally:
+        taken.clear()
+    if not worker.was_ended:
+        _idle.append(worker)
+        worker.end_in(IDLE_S)
+    return outcome
 
 
 def _make(call: _Invocation) -> _Outcome:
