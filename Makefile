@@ -15,7 +15,8 @@ BROWSER := $(if $(filter ubuntu,$(shell . /etc/os-release && echo $$ID $$ID_LIKE
 TEST_PROGRAMS := nats-server clickhouse-server mosquitto promtool qemu-aarch64 openssl gcc espeak-ng
 FULL_PROGRAMS := bird ip strace systemd-analyze git
 PEER_PROGRAMS := cmake g++
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# One more than two cores, since tests often wait for a server.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 
 # The installs wait for the network and the disk, so they go side by side.
 MAKEFLAGS += --jobs=3

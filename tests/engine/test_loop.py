@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+from dataclasses import replace
 
 import openai
 import pytest
@@ -11,7 +12,8 @@ import pytest
 from substrate.accounts.register import ADMIN
 from substrate.backends.cpu.program import CpuProgram
 from substrate.core.budget import Budget
-from substrate.core.generation import GenerateRequest, Sampling
+from substrate.core.errors import BudgetError
+from substrate.core.generation import Conversation, GenerateRequest, Message, Sampling
 from substrate.engine import process
 from substrate.frontend import call as calls
 from substrate.frontend.call import Call
@@ -31,17 +33,49 @@ def request(seed, prompt_length=40, max_tokens=40, **sampling):
 
 
 @contextlib.asynccontextmanager
-async def answering(node, request, streamed=False):
+async def answering(node, request, streamed=False, budget_ms=None):
     call = Call()
     call.key = ADMIN
     with node.attend(call):
-        await node.infer(call, request, Budget(streamed=streamed))
+        await node.infer(call, request, Budget(budget_ms, streamed=streamed))
         yield call
 
 
 async def scores(node, request):
     async with answering(node, request) as answer:
         return [score async for deltas in answer for delta in deltas for score in delta.scores]
+
+
+async def test_a_stream_that_is_resumed_is_checked_whole_against_its_schema(tiny):
+    """As at another node of a Grid. No grammar enforces `not`."""
+    fields = {"a": {"enum": [1, 2]}, "b": {"type": "boolean"}}
+    schema = {"properties": fields, "required": [*fields], "additionalProperties": False, "not": {"required": ["c"]}}
+    asked = GenerateRequest("tiny", (Conversation((Message("user", "a"),)),), Sampling(seed=1), 200)
+    asked = replace(asked, schema=json.dumps(schema | {"type": "object"}))
+    async with serving_here(tiny=tiny) as inside:
+
+        async def tokens(resumed):
+            async with answering(inside.node, replace(asked, resumed=resumed), streamed=True) as answer:
+                return tuple([delta.token async for deltas in answer for delta in deltas])
+
+        whole = await tokens(())
+        assert await tokens((whole[:5],)) == whole[5:] != ()
+
+
+async def test_a_step_that_ends_just_after_a_deadline_adds_no_token_to_the_miss(tiny, monkeypatch):
+    async with serving_here(tiny=tiny) as inside:
+        engine = inside.engine
+        commit = engine.steps._commit
+
+        def expire_and_commit(batch):
+            for each in list(engine.steps._requests.values()):
+                engine.steps._expire(each)
+            commit(batch)
+
+        monkeypatch.setattr(engine.steps, "_commit", expire_and_commit)
+        async with answering(inside.node, request(0), streamed=True, budget_ms=60_000) as answer:
+            with pytest.raises(BudgetError):
+                await anext(answer)
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"top_p": 0.9, "repetition_penalty": 1.3}])

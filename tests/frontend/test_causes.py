@@ -7,7 +7,7 @@ import pytest
 from substrate.api.decoding import decode_json
 from substrate.api.rest.retention import RetentionTerms
 from substrate.core.budget import Budget
-from substrate.core.errors import BudgetError, Failure, RequestError, SubstrateError
+from substrate.core.errors import BudgetError, Failure, RequestError, SubstrateError, superseded
 from substrate.core.requests import Usage
 from substrate.core.traces import Estimate
 from substrate.engine.scheduler.jobs import Verdict
@@ -56,6 +56,11 @@ def test_a_budget_spent_before_admission_is_too_slow_only_if_no_other_call_was_i
         for facts in ({"arrived_ms": arrived_ms, "alone_since_ms": x} for x in (arrived_ms, arrived_ms + 8000, None))
     ]
     assert causes == ["too_slow", "busy", "busy"]
+
+
+def test_a_frame_that_was_both_replaced_and_refused_is_traced_as_its_caller_was_told():
+    (call := Call()).end(superseded())
+    assert trace_of(call, "n", promises.refusal(Verdict("queue"), call))[0].outcome == "refused"
 
 
 def test_partial_words_are_billed_unless_the_server_fails():

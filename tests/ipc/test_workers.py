@@ -27,6 +27,7 @@ from substrate.core.generation import Conversation, GenerateRequest, Message
 from substrate.core.requests import Image
 from substrate.core.shares import SHARE
 from substrate.ipc import pieces, turns, workers
+from substrate.ipc.channel import Channel, socket_pair
 from substrate.tasks.media import resources
 from substrate.tasks.media.resources import in_worker
 from tests.support.cycles import leaving_no_cycles
@@ -151,6 +152,13 @@ async def test_a_tenant_waits_only_for_its_own_calls_and_a_death_at_rest_fails_n
     (process := workers._idle[-1].process).kill()
     process.wait()
     assert await spelled(4) == 4
+
+
+async def test_a_channel_that_ends_before_it_has_written_was_unheard():
+    ours, theirs = socket_pair()
+    theirs.close()
+    (channel := Channel(ours, int, print, print)).send(1)
+    assert not channel.poll() and channel.was_unheard
 
 
 async def test_a_worker_that_dies_at_work_fails_only_its_own_call(monkeypatch):

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.full
 
 NAMES = ["accounts", "contents", "models", "outbox", "traces", "uptime"]
 HARMS = {
-    "has format 2, from a newer Substrate": lambda data: data[:60] + (2).to_bytes(4) + data[64:],
+    "has format 99, from a newer Substrate": lambda data: data[:60] + (99).to_bytes(4) + data[64:],
     "is damaged": lambda data: data[:-4096] + b"\xff" * 4096,
 }
 

@@ -87,5 +87,5 @@ def check_ending(form, reply, parts):
         return [each async for each in check([Delta(0, text.decode(), (), "stop", calls=tuple(calls))], Usage())]
 
     reply.check_whole(is_stopped=False)
-    if check := Endings.for_form(form):
+    if check := Endings.for_form(form, ()):
         asyncio.run(finish())

@@ -43,6 +43,8 @@ class EngineRequest:
     def emit(self, output: object, size: int = 0) -> None:
         """Adds an output to the next report. It must not change until then. For a large one, give its `size` in
         bytes."""
+        if self.has_ended:  # its step was still running, and its last report may not have left yet
+            return
         self.outputs.append(output)
         self.has_output, self.output_bytes = True, self.output_bytes + size
 

@@ -46,7 +46,8 @@ _FAULTS = {
 def trace_of(call: Call[Any], own_node: str, raised: BaseException | None) -> tuple[Trace, Usage | None]:
     """And what is to be metered, if anything is."""
     budget, latency_ms = call.budget, now_ms() - call.arrived_ms
-    error = call.error or (raised if isinstance(raised, Exception) else None)
+    other = raised if isinstance(raised, Exception) else None
+    error = raised if isinstance(raised, SubstrateError) else call.error or other  # the one that its caller was told
     outcome = _outcome(call, error, latency_ms)
     code = getattr(error, "code", SubstrateError.code) if error else None
     billed, on_time = _billed(call, outcome, code), _on_time(call, outcome, latency_ms)

@@ -98,6 +98,7 @@ class Channel(Generic[Sent, Received]):
         except ConnectionError:
             packet, files, self.was_unheard = b"", [], True
         if not packet or (messages := self._decode(packet, files)) is None:
+            self.was_unheard |= bool(self._unsent)
             self.close()
             self._on_closed()
             return False

@@ -296,8 +296,11 @@ class Choice(Job):
         """Leaves it as if it had sampled them itself: with their penalties, and any part of a stop string held back."""
         if self._prompts.max_tokens is None and self._prompt_length + len(tokens) >= self._final_length:
             raise UnavailableError("this node's memory allows too short a context to go on with the answer")
+        is_checked = self._prompts.form and self._prompts.form.checked_schemas
         for token in tokens:
-            self._append(token, None)
+            delta = self._append(token, None)
+            if is_checked:  # in the front end, which needs the whole answer for that
+                self._emit(delta)
 
     def _append(self, token: int, sampled: SampledToken | None) -> Delta:
         tokens = self._sequence.tokens

@@ -104,5 +104,5 @@ def for_engine(
 def prepared(prompts: Prompts, lease: object = None) -> Prepared:
     outputs = [outputs_of(prompts, len(tokens)) for tokens in prompts.tokens]
     to_write = prompts.n * sum(needed for needed, _ in outputs), prompts.n * sum(most for _, most in outputs)
-    finish = Endings.for_form(prompts.form)
+    finish = Endings.for_form(prompts.form, prompts.resumed)
     return Prepared(pack(prompts), sum(map(len, prompts.tokens)), to_write, finish, lease)

@@ -33,6 +33,12 @@ class Form:
     continues: bool = False  # the prompt ends inside a message, so white space at the start is part of the answer
     is_verbatim: bool = False  # the answer's grammar is not of JSON, and its white space counts
 
+    @property
+    def checked_schemas(self) -> dict[str, str]:
+        """Those that no grammar enforces in full, by their tool's name. The answer's has none."""
+        grammars = filter(None, (self.answer, self.calls))
+        return {name: schema for grammar in grammars for name, schema in grammar.strict.items() if schema}
+
     def lexicon(self, spelling: Spelling) -> Lexicon:
         silent = spelling.controls | self.ends | self.think_tags
         pieces = [self.marks.get(x) or (None if x in silent else spelling.spell(x)) for x in range(spelling.size)]

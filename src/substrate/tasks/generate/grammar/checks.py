@@ -11,7 +11,7 @@ import queue
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from substrate.core.children import child_environment
@@ -42,19 +42,20 @@ class Endings:
     """Holds back the last delta of each choice until it is checked. So no wrong answer looks whole."""
 
     _schemas: dict[str, str]
+    _resumed: list[int]  # for each choice, how many of its deltas the caller has had from another node
 
     def __post_init__(self) -> None:
         self._said = defaultdict[int, list[Delta]](list)
 
     @staticmethod
-    def for_form(form: Form | None) -> Finish | None:
-        grammars = filter(None, (form.answer, form.calls) if form else ())
-        schemas = {name: schema for grammar in grammars for name, schema in grammar.strict.items() if schema}
-        return Endings(schemas) if schemas else None
+    def for_form(form: Form | None, resumed: Sequence[Sequence[int]]) -> Finish | None:
+        return Endings(form.checked_schemas, list(map(len, resumed))) if form and form.checked_schemas else None
 
     async def __call__(self, deltas: list[Delta], _: Usage) -> AsyncIterator[Delta]:
         for delta in deltas:
             self._said[delta.choice].append(delta)
+            if self._resumed and len(self._said[delta.choice]) <= self._resumed[delta.choice]:
+                continue
             if delta.finish_reason in ("stop", "tool_calls"):
                 (whole,) = join_deltas(self._said.pop(delta.choice))
                 calls = [(f"a call of {call.name}", call.name or "", call.arguments) for call in whole.calls]
