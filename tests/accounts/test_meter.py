@@ -6,6 +6,7 @@ import io
 import json
 import random
 import socket
+import time
 from collections import Counter
 
 import aiohttp
@@ -96,6 +97,7 @@ def test_over_many_requests_and_a_restart_the_meter_equals_the_replies(every_kin
                 ok(http.put(f"/v1/admin/prices/{model}", json=PRICE))
             had += asyncio.run(send_mixed(server.url, keys, count // 2, run))
             server.stop()
+    time.sleep(1)  # so that the traces are old enough to be deleted at the start, and not a minute later
     with serving(*arguments) as server, server.http() as http:
         until(lambda: not ok(http.get("/v1/traces"))["data"])
         rows = {row["tenant"]: row for row in usage(http, by="tenant")}
