@@ -48,7 +48,7 @@ def test_a_key_is_made_changed_and_revoked(page, http):
     for _ in range(2):  # a browser lets a page ignore only the first
         page.keyboard.press("Escape")
     press(dialog, "Done")
-    expect(dialog).to_have_count(0)
+    expect(page.locator("dialog")).to_have_count(0)  # a closed one has lost its role a moment before it is removed
     assert secret not in page.content()
     ok(complete(http, "chat", headers))
 
