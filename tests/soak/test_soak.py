@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from benchmarks.soak.evidence import files_holding, shared_files
+from substrate.core.memory_files import new_memory_file
 
 
 def test_a_prompt_is_found_as_it_is_and_in_base64(tmp_path):
@@ -19,7 +20,7 @@ def test_a_prompt_is_found_as_it_is_and_in_base64(tmp_path):
 
 
 def test_a_prompt_is_found_in_shared_memory_for_as_long_as_that_is_open():
-    with os.fdopen(os.memfd_create("parcel"), "wb", 0) as file:
+    with os.fdopen(new_memory_file("parcel"), "wb", 0) as file:
         file.write(b"a shared secret")
         assert len(files_holding(["shared secret"], shared_files(psutil.Process()))) == 1
     assert not files_holding(["shared secret"], shared_files(psutil.Process()))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import certifi
 
+from substrate.core.memory_files import new_memory_file
+
 _DEBIANS = "/etc/ssl/certs/ca-certificates.crt"
 
 
@@ -24,7 +26,7 @@ def keep_public_authorities() -> None:
     public = next(path for path in usual if path.is_file()).resolve()
     if all(path.resolve() == public for path in own):
         return
-    both = os.memfd_create("authorities")
+    both = new_memory_file("authorities")
     os.write(both, public.read_bytes())
     for path in own:
         try:

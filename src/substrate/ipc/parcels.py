@@ -18,6 +18,8 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import msgspec
 import numpy as np
 
+from substrate.core.memory_files import new_memory_file
+
 T = TypeVar("T")
 Made = TypeVar("Made", covariant=True)
 P = ParamSpec("P")
@@ -48,7 +50,7 @@ def pack(value: object) -> Parcel:
     """The copying of large arrays lets go of the GIL, so a thread can do it without holding up the event loop."""
     if sum(map(len, parts := _parts_of(value))) < INLINE_BYTES:
         return Parcel(b"".join(parts))
-    parcel = Parcel(descriptor := os.memfd_create("substrate-parcel"))
+    parcel = Parcel(descriptor := new_memory_file("substrate-parcel"))
     with open(descriptor, "wb", closefd=False) as file:
         file.writelines(parts)
     return parcel

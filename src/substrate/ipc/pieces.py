@@ -22,6 +22,7 @@ import msgspec
 import numpy as np
 
 from substrate.core.faults import log_fault
+from substrate.core.memory_files import new_memory_file
 from substrate.ipc.parcels import ALIGNMENT, INLINE_BYTES, Parcel, bytes_of
 from substrate.ipc.turns import PIECE_BYTES
 
@@ -86,7 +87,7 @@ class SpillBuffer:
             return
         if not self._file:
             start_janitor()
-            self._file.append(Parcel(os.memfd_create("substrate-spool")))
+            self._file.append(Parcel(new_memory_file("substrate-spool")))
             data, self._private = self._private.getvalue() + data, io.BytesIO()
         while data := data[os.write(int(self._file[0].content), data) :]:
             pass

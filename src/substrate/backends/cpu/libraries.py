@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 from substrate.compiler.build import build_library
 from substrate.core.errors import SetupError
+from substrate.core.memory_files import new_memory_file
 from substrate.core.progress import Progress, silent
 
 POOL_SOURCE = Path(__file__).with_name("pool.c")
@@ -22,7 +23,7 @@ def open_library(path: Path) -> ctypes.CDLL:
 
     Its functions all return at once, so they keep the GIL: taking it back could cost milliseconds.
     """
-    copy = os.fdopen(os.memfd_create(path.name), "wb")
+    copy = os.fdopen(new_memory_file(path.name), "wb")
     try:
         copy.write(path.read_bytes())
         copy.flush()

@@ -18,6 +18,7 @@ from substrate.grid.secret import Key
 ROUTE = "/v1/grid/link"
 KEY_ID = "Substrate-Grid-Key"
 _PIECE_BYTES = 2**16
+_TCP_NOTSENT_LOWAT = 25  # conda's Python has no name for it
 _WHOLE, _PIECE, _LAST_PIECE = b"w", b"p", b"l"
 
 
@@ -46,7 +47,7 @@ class Link:
         """Until it is closed, or cancelled."""
         if own := self._tunnel.socket.get_extra_info("socket"):  # or megabytes would queue ahead of a small frame
             with contextlib.suppress(OSError):  # it has closed already, as the first receive finds
-                own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 2 * _PIECE_BYTES)
+                own.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 2 * _PIECE_BYTES)
         writing, pieces = asyncio.create_task(self._write()), []
         try:
             while message := await self._tunnel.receive():

@@ -15,6 +15,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from substrate.core.memory_files import new_memory_file
 from substrate.grid.secret import Key
 
 HANDSHAKE_S = 3
@@ -93,7 +94,7 @@ def _context(key: Key, name: str, is_server: bool) -> ssl.SSLContext:
         context.num_tickets = 0
     context.load_verify_locations(cadata=certify(issuer, signer, x509.BasicConstraints(True, 0)).decode())
     names = x509.SubjectAlternativeName([x509.DNSName(_host(key, name))])
-    with contextlib.closing(os.fdopen(os.memfd_create("certificate"), "wb", 0)) as file:  # `ssl` takes only a path
+    with contextlib.closing(os.fdopen(new_memory_file("certificate"), "wb", 0)) as file:  # `ssl` takes only a path
         file.write(certify(x509.Name.from_rfc4514_string("CN=node"), own, names))
         file.write(own.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
