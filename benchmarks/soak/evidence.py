@@ -4,7 +4,7 @@ import base64
 import contextlib
 import subprocess
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import httpx
@@ -51,6 +51,13 @@ def shared_files(process):
             with contextlib.suppress(OSError):
                 found += [path] * str(path.readlink()).startswith(("/memfd:", "/dev/shm/"))
     return found
+
+
+def threads_outside_pools(process):
+    """A pool fills as the load reaches new peaks. Threads past the size that its name gives do count."""
+    names = Counter(path.read_text().strip() for path in Path(f"/proc/{process.pid}/task").glob("*/comm"))
+    sizes = Counter({name: int(size) for name in names if (size := name.rpartition("/")[2]).isdigit()})
+    return (names - sizes).total()
 
 
 def files_holding(texts, paths):
@@ -102,10 +109,10 @@ def _sizes(stage, node):
     links = sum(x.status == "ESTABLISHED" and x.raddr.port == port for x in own)
     links += sum(_LINKS.get(role, 0) for role in family.values())
     for process, role in family.items():
-        with contextlib.suppress(psutil.Error, FileNotFoundError):  # a child on its way out, or a file
+        with contextlib.suppress(psutil.Error, FileNotFoundError, ProcessLookupError):  # it, a thread or a file ends
             memory, shared = process.memory_info(), sum(path.stat().st_size for path in shared_files(process))
             descriptors = 0 if role == "stray" else process.num_fds() - links * (role == "front end")
-            yield (process.pid, role), (memory.rss - memory.shared, shared, descriptors, process.num_threads())
+            yield (process.pid, role), (memory.rss - memory.shared, shared, descriptors, threads_outside_pools(process))
 
 
 def _least(looks):

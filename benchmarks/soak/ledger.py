@@ -106,7 +106,7 @@ class Process:
     memory: int  # bytes that no file backs
     shared: int  # bytes of the files in memory that it has open
     descriptors: int
-    threads: int
+    threads: int  # but for those of pools
 
 
 @dataclass(frozen=True)

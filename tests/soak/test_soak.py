@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.soak.evidence import files_holding, shared_files
+from benchmarks.soak.evidence import files_holding, shared_files, threads_outside_pools
 from substrate.core.memory_files import new_memory_file
 
 
@@ -24,6 +24,30 @@ def test_a_prompt_is_found_in_shared_memory_for_as_long_as_that_is_open():
         file.write(b"a shared secret")
         assert len(files_holding(["shared secret"], shared_files(psutil.Process()))) == 1
     assert not files_holding(["shared secret"], shared_files(psutil.Process()))
+
+
+def test_a_pools_threads_count_only_past_its_size():
+    script = """
+import threading, time
+from substrate.core.threads import thread_pool
+def leak():
+    threading.Thread(target=time.sleep, args=[60]).start()
+pool, all_busy = thread_pool(3, "a name that is too long"), threading.Barrier(3)
+print(list(pool.map(lambda _: all_busy.wait(), range(3))), flush=True)
+input()
+print(pool.submit(leak).result(), flush=True)
+input()
+"""
+    with subprocess.Popen([sys.executable, "-c", script], 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        try:
+            child.stdout.readline()
+            process = psutil.Process(child.pid)
+            assert (process.num_threads(), threads_outside_pools(process)) == (4, 1)
+            child.stdin.write(b"\n")
+            child.stdout.readline()
+            assert (process.num_threads(), threads_outside_pools(process)) == (5, 2)
+        finally:
+            child.kill()
 
 
 @pytest.mark.full

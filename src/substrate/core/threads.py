@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import ctypes
 import os
 import threading
 import weakref
@@ -13,6 +14,18 @@ from typing import TypeVar
 from substrate.core.shares import SHARE
 
 T = TypeVar("T")
+
+_SET_NAME = 15
+
+
+def thread_pool(size: int, name: str, niceness: int = 0) -> ThreadPoolExecutor:
+    """Its threads are started as they are needed, and stay. `top -H` shows each as NAME/SIZE, in 15 bytes."""
+
+    def begin() -> None:
+        ctypes.CDLL(None).prctl(_SET_NAME, f"{name[:12]}/{size}".encode())
+        os.nice(niceness)
+
+    return ThreadPoolExecutor(size, name, initializer=begin)
 
 
 class TenantSemaphore:
@@ -40,7 +53,7 @@ class FairThreads:
     """A share gets `count` threads, and as many again are there for the others."""
 
     def __init__(self, count: int, name: str, niceness: int = 0) -> None:
-        self._pool = ThreadPoolExecutor(2 * count, name, initializer=os.nice, initargs=(niceness,))
+        self._pool = thread_pool(2 * count, name, niceness)
         self._semaphore = TenantSemaphore(count)
 
     async def run(self, function: Callable[..., T], *arguments: object) -> T:

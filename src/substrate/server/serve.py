@@ -19,8 +19,10 @@ from substrate.core.admin_key import announced, ensure_admin_key
 from substrate.core.errors import SetupError
 from substrate.core.faults import log
 from substrate.core.locks import end_starting, sole_use_of
+from substrate.core.machine import usable_threads
 from substrate.core.progress import Progress
 from substrate.core.requests import Kind
+from substrate.core.threads import thread_pool
 from substrate.server import garbage
 from substrate.server.settings import Settings
 from substrate.server.wiring import assemble
@@ -44,6 +46,7 @@ async def serve(settings: Settings, watcher: Watcher) -> None:
     """Returns after SIGTERM or SIGINT, once the running requests have finished."""
     sys.setswitchinterval(0.0005)  # the longest that a thread with the GIL keeps the event loop waiting
     _set_limits()
+    asyncio.get_running_loop().set_default_executor(thread_pool(min(usable_threads() + 4, 32), "errands"))
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

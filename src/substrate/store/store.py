@@ -84,7 +84,7 @@ class Store:
             self._fail(error)
         except sqlite3.DatabaseError as error:
             raise damaged(path, error) from error
-        self._readers = FairThreads(2, f"{path.stem}-reader")  # its own, so that no prompt waits behind a report
+        self._readers = FairThreads(2, path.stem)  # its own, so that no prompt waits behind a report
         self._thread = threading.Thread(target=self._run, name=path.stem, daemon=True)
         self._thread.start()
 

@@ -18,7 +18,7 @@ Arguments = TypeVarTuple("Arguments")
 MAX_HELD_BYTES = 2 * 2**30  # by one tenant
 
 # As nice as the threads that run the models. Any less, and a photograph would keep one of those from its core.
-_THREADS = FairThreads(8, "substrate-media", niceness=5)
+_THREADS = FairThreads(8, "media", niceness=5)
 _ABANDONED = ContextVar[threading.Event]("abandoned")
 
 
