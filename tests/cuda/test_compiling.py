@@ -29,6 +29,7 @@ from substrate.compiler.cuda.kernels import (
 from substrate.compiler.cuda.tiles import shared_bytes
 from substrate.compiler.formats import BITS
 from substrate.registry.blueprints.sources import Source
+from tests.cuda.hazards import code_of, hazards_in, products_from_registers
 from tests.support.architectures import save_model
 from tests.support.checkpoints import make_checkpoint
 from tests.support.families import FULL, SLIDING, save_family
@@ -145,6 +146,29 @@ def test_published_shapes_decode_with_no_spills_and_stream_their_weights(tmp_pat
             products.append("cp.async.cg" in kernel.asm["ptx"])  # which copies 16 bytes at a time, past the registers
     assert products
     assert all(products) or capability == 86
+
+
+@pytest.mark.parametrize(
+    ("weights", "buckets"),
+    [("int8", slice(-1, None)), *(pytest.param(x, slice(None), marks=pytest.mark.full) for x in ("int8", "int4"))],
+)
+def test_no_register_is_written_while_a_product_reads_it(tmp_path, weights, buckets):
+    """The interpreter cannot show this, and on a GPU it gives wrong sums only now and then."""
+    entries = entries_of(published(tmp_path, "llama", layers=2), weights, buckets)
+    wanted = [each for each, need in entries.items() if need == "prompts" or (not need and "silu" in each[0].src)]
+    codes = [code_of(compile_entry(*each, 90), tmp_path) for each in (wanted[:2] if buckets.start else entries)]
+    assert sum(bool(products_from_registers(code)) for code in codes) >= 2
+    assert [hazard for code in codes for hazard in hazards_in(code)] == []
+
+
+def test_a_register_that_is_written_too_soon_is_found():
+    product, write = "HGMMA.64x128x16.F32.BF16 R24, R152, gdesc[UR8], R24, gsb0", "LOP3.LUT R155, R12, 0x7f, R9, 0xea"
+
+    def loop(pending):
+        return [".L_x_1:", write, product, f"WARPGROUP.DEPBAR.LE gsb0, {pending:#x}", "@P0 BRA `(.L_x_1)", "EXIT"]
+
+    assert list(hazards_in(loop(1))) == [(product, write)]
+    assert list(hazards_in(loop(0))) == []
 
 
 @pytest.mark.full

@@ -81,7 +81,7 @@ def test_rounding_leaves_no_more_error_than_its_format_must(tiny, gpu, weights):
 
 @pytest.mark.parametrize(
     ("weights", "rival"),
-    [pytest.param(*x, marks=() if x == ("int4", 0) else FULL) for x in product(TOLERANCE, range(3))],
+    [pytest.param(*x, marks=() if x == ("int4", 0) else FULL) for x in product(TOLERANCE, range(4))],
 )
 async def test_every_tiling_of_split_products_gives_the_reference_logits(tmp_path, device, monkeypatch, weights, rival):
     def choose(gpu, script, *_):
@@ -93,7 +93,7 @@ async def test_every_tiling_of_split_products_gives_the_reference_logits(tmp_pat
 
     monkeypatch.setattr(resident, "tune", choose)
     program = load_on_the_gpu(folder := make_checkpoint(tmp_path, **WIDE), weights)
-    lengths = (2, 12, 100, 600) if torch.cuda.is_available() else (2, 12)
+    lengths = (2, 12, 20, 40, 100, 200, 600) if torch.cuda.is_available() else (2, 12)
     tokens, position = random_tokens(sum(lengths)), 0
     expected = reference_for(program, folder)(tokens)
     for length in lengths:

@@ -90,7 +90,7 @@ class _Kernel:
             given = [x for x in arguments if torch.is_tensor(x)]
             _reachable["ends"] = _ends_of(given, _reachable["spans"])
             _reachable["constant"] = _ends_of(given[:1])
-            arguments = [*map(interpreter._implicit_cvt, arguments[:-1]), tl.constexpr(True)]
+            arguments = [*map(interpreter._implicit_cvt, arguments[:-1]), tl.constexpr(InterpretedGpu.capability)]
             interpreter.interpreter_builder.set_grid_dim(*grid)
             places = list(np.ndindex(grid))
             for index in np.random.default_rng(0).permutation(len(places)):  # no order is promised
@@ -157,6 +157,8 @@ def _store(builder, pointers, values, mask, *rest):
 
 def _assembly(builder, text, constraints, values, kinds, *_):
     """What each piece means. Only a GPU runs the text itself."""
+    if not values:  # it only waits
+        return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(np.zeros(1, np.int32), tl.int32))
     words, *scales = (x.data for x in values)
     codes = words >> int(re.search(r"codes, \$1, (\d+)", text)[1])
     if scales:

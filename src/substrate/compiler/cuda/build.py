@@ -71,12 +71,12 @@ def ingredients_of(script: Script, capability: int) -> list[str]:
 def compile_entry(function: Any, entry: EntryPoint, capability: int) -> Any:
     """With as many of its stages as shared memory holds."""
     use_our_cache()
-    signature, overlaps = dict(zip(function.arg_names, (*entry.types, "constexpr"), strict=True)), capability >= 90
+    signature = dict(zip(function.arg_names, (*entry.types, "constexpr"), strict=True))
     aligned = {(index,): [["tt.divisibility", 16]] for index in entry.aligned}
-    source = ASTSource(function, signature, {"OVERLAPS": overlaps}, aligned)
+    source = ASTSource(function, signature, {"SM": capability}, aligned)
     target, room = GPUTarget("cuda", capability, 32), shared_bytes(capability)
     # Unless it is told of all the registers that there are, ptxas may spill a few so that more programs fit.
-    options = {"num_warps": entry.warps, "maxnreg": min(2048 // entry.warps, 255), "launch_pdl": overlaps}
+    options = {"num_warps": entry.warps, "maxnreg": min(2048 // entry.warps, 255), "launch_pdl": capability >= 90}
     try:
         for stages in range(max(min(entry.stages, room // entry.stage_bytes), 1), 0, -1):
             kernel = triton.compile(source, target, options | {"num_stages": stages})

@@ -33,7 +33,7 @@ from substrate.compiler.cuda.kernels import adapter, attention, experts, matmul,
 from substrate.compiler.cuda.kernels import splits
 from substrate.compiler.cuda.kernels.step import count_rows, position_of, sampled_row, span_of
 '''
-_WAIT, _RELEASE = "overlap.wait(OVERLAPS)", "overlap.release(OVERLAPS)"
+_WAIT, _RELEASE = "overlap.wait(SM)", "overlap.release(SM)"
 LEAST_POSITIONS = 256  # that are worth a split of their own
 _MERGED_VALUES = 4096  # of partial results, that registers hold at once
 
@@ -118,8 +118,9 @@ class KernelWriter:
         weights = f"tl.where(({which})[:, None] == 0, {first}, {second[0]})" if second else first
         if self._kernel.routes:
             weights += f" + expert.to(tl.int64) * {packed_bytes(matrix)}"
-        how = f"{_sizes(matrix)}, {self._tile.turn}, {self._tile.splits}"
-        product = f"matmul.matmul({name_of(x)} + own_rows * {stride_of(x)}, {weights}, {outputs}, split, {how})"
+        how = f"{_sizes(matrix)}, {self._tile.turn}, {self._tile.splits}, SM"
+        inputs = f"{name_of(x)} + own_rows * {stride_of(x)}, slots < held"
+        product = f"matmul.matmul({inputs}, {weights}, {outputs}, split, {how})"
         if matrix.is_float8:
             product += f" * tl.load({self._scales(x)} + own_rows)[None, :]"
         for index, tensor in enumerate(group):
@@ -166,6 +167,7 @@ class KernelWriter:
         else:
             how = f"{tensor.row_stride}, {limits.decodes}, {tile.splits}, {mask}, {window}, {LEAST_POSITIONS}"
             finding += [
+                f"down, across = attention.last_rows_first(down, across, {tile.down}, {tensor.width // tile.columns})",
                 f"row = down * {tile.rows} + slot // {sharing}",
                 f"row, is_real = tl.minimum(row, count - 1), (slot < {tile.rows * sharing}) & (row < count)",
                 f"spans, seen, shares = attention.find_prompts(step, row, is_real, {how})",

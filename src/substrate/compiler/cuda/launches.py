@@ -92,7 +92,7 @@ class Script:
         for (kernel, tile), start, end in zip(tiles.items(), [0, *ends], ends, strict=False):
             call = self._call(kernel, tile, floats, names, start)
             lines += [f"if (part >= {start}) & (part < {end}):", f"    {call}"] if len(tiles) > 1 else [call]
-        name = self._function("launch", list(names.values()), [*lines, "overlap.finish(OVERLAPS)"])
+        name = self._function("launch", list(names.values()), [*lines, "overlap.finish(SM)"])
         types = tuple(type_of(operand, self.plan.limits) for operand in names)
         aligned = tuple(i for i, x in enumerate(names) if isinstance(x, Place) or not isinstance(x, Index))
         warps, stages = max(x.warps for x in shapes), max(x.stages for x in shapes)
@@ -104,10 +104,10 @@ class Script:
         own = {x: str(x) for x in _BUFFERS}
         lines = KernelWriter(self.plan, kernel, tile, floats, lambda operand: _named(own, operand)).lines()
         name = self._function(kernel.description, ["down", "across", *own.values()], lines)
-        return f"{name}(down, part - {start}, {', '.join(_named(outer, operand) for operand in own)}, OVERLAPS)"
+        return f"{name}(down, part - {start}, {', '.join(_named(outer, operand) for operand in own)}, SM)"
 
     def _function(self, stem: str, arguments: list[str], lines: list[str]) -> str:
-        text = "\n    ".join([f"({', '.join(arguments)}, OVERLAPS: tl.constexpr):", *lines])
+        text = "\n    ".join([f"({', '.join(arguments)}, SM: tl.constexpr):", *lines])
         return self._functions.setdefault(text, f"{stem}_{len(self._functions)}")
 
 

@@ -1,6 +1,6 @@
 """How a kernel's output is cut among the GPU's programs.
 
-A product has a few candidates, and backends/cuda/tuning.py times them. They are the best of some hundreds on an H200.
+A product has a few candidates, and backends/cuda/tuning.py times them. They are the best of some hundreds on an H100.
 """
 
 import math
@@ -25,6 +25,7 @@ _LEAST_PROGRAMS = 128
 _ROW_VALUES = 2048  # in the tile of a kernel that has no product
 _TILE_VALUES = 2**15  # of a product: the sums that eight warps have registers for
 _STAGE_BYTES = 48 * 1024  # so that three stages fit in an A100's shared memory
+_ATTENTION_STAGES = 5  # pages' numbers take half of them, and with fewer no keys are loaded ahead
 _SAMPLED_LANES = 4096
 _STATE_VALUES = 2**14  # of a recurrent head's matrix, that eight warps keep in registers
 _SMALL_WEIGHTS = 2**21  # a launch that reads fewer is too short for its tiles to matter
@@ -114,20 +115,26 @@ def tiles_for(kernels: Sequence[Kernel], style: Style, rows: int) -> list[list[T
         return [[_product_tile(kernel, style, cut, tall, min(rows, rows // tall + experts)) for kernel in kernels]]
     weights = [matrix.weight for kernel in kernels for matrix in _matrices_of(kernel)]
     is_small = sum(weight.shape[0] * weight.inputs for weight in weights) < _SMALL_WEIGHTS
-    return [_product_tiles(kernels, cut, rows) for cut in _cuts(rows)[: 1 if is_small else None]]
+    candidates = [_product_tiles(kernels, cut, rows) for cut in _cuts(rows)]
+    if rows > 16:  # the first serves wherever none is timed
+        candidates.sort(key=lambda shapes: shapes[0].splits)
+    return candidates[: 1 if is_small else None]
 
 
 def _cuts(rows: int) -> list[_Cut]:
-    most = _PROGRAMS
+    """Adding up the splits of a tall tile is slow, so from 32 rows on they aim at one program a multiprocessor."""
+    two, one = _PROGRAMS, _PROGRAMS // 2
     if rows <= 8:
-        return [_Cut(128, 4, 256, 3, most), _Cut(64, 4, 256, 4, most), _Cut(64, 4, 128, 3, 2 * most)]
-    if rows <= 64:  # with 32 columns Triton does without Hopper's own instructions, which are slow for 16 rows
-        last = _Cut(32, 2, 256, 4, most) if rows <= 16 else _Cut(128, 8, 128, 4, 2 * most)
-        return [_Cut(128, 8, 128, 4, most), _Cut(64, 4, 128, 4, most), last]
+        return [_Cut(128, 4, 256, 3, two), _Cut(64, 4, 256, 4, two), _Cut(64, 4, 128, 3, 2 * two)]
+    if rows <= 16:
+        return [_Cut(128, 8, 128, 4, two), _Cut(64, 4, 128, 4, two), _Cut(128, 8, 256, 4, one)]
+    if rows <= 64:
+        last = _Cut(64, 4, 128, 4, two) if rows <= 32 else _Cut(128, 8, 128, 5, one, 32)
+        return [_Cut(128, 8, 128, 4, one), _Cut(64, 4, 128, 6, one), last]
+    square, narrow = _Cut(128, 8, 64, 6, one), _Cut(64, 4, 128, 4, one)
     if rows <= 128:
-        return [_Cut(128, 4, 64, 4, most // 2), _Cut(64, 4, 128, 4, most // 2), _Cut(128, 8, 128, 4, most // 2)]
-    narrow = [_Cut(64, 4, 128, 4, most // 2)] if rows <= 512 else []
-    return [_Cut(128, 8, 64, 4, most // 2, 256), _Cut(128, 4, 64, 3, most // 2), *narrow]
+        return [square, _Cut(128, 8, 128, 5, one, 64), narrow, replace(narrow, most_rows=64)]
+    return [_Cut(128, 8, 64, 4, one, 256), square, *[narrow] * (rows <= 512)]
 
 
 def _product_tiles(kernels: Sequence[Kernel], cut: _Cut, rows: int) -> list[TileShape]:
@@ -195,20 +202,8 @@ def _attention_tile(kernel: Kernel, style: Style, rows: int) -> TileShape:
     slots = lanes_for(tall * sharing, 1)
     warps, floats = 8 if slots * lanes > 8192 else 4, round_up(slots * (lanes + 1), 16)
     splits = max(min(splits, _PARTIAL_FLOATS // (down * heads * floats)), 1)
-    return TileShape(
-        style,
-        down,
-        tall,
-        sharing * size,
-        lanes,
-        warps,
-        5 if slots < 64 else 3,
-        2 * keys * lanes,
-        keys,
-        splits,
-        floats,
-        slots,
-    )
+    loop = _ATTENTION_STAGES, 2 * keys * lanes, keys
+    return TileShape(style, down, tall, sharing * size, lanes, warps, *loop, splits, floats, slots)
 
 
 def _grain_of(kernel: Kernel) -> int:

@@ -43,7 +43,7 @@ def shrink(
             rank, a, _b = patch_of(adapter, site)
             for first in range(0, rank, RANKS):
                 columns, matrix = first + tl.arange(0, RANKS), a.to(tl.pointer_type(tl.uint8))
-                shrunk = matmul(x + row * STRIDE, matrix, columns, 0, MAX_RANK, INPUTS, "bf16", DEPTH, 1)
+                shrunk = matmul(x + row * STRIDE, has_it, matrix, columns, 0, MAX_RANK, INPUTS, "bf16", DEPTH, 1, 0)
                 tl.store(out + row[None, :] * MAX_RANK + columns[:, None], shrunk.to(tl.bfloat16), has_it[None, :])
 
 

@@ -163,6 +163,15 @@ def find_stream(
 
 
 @triton.jit
+def last_rows_first(
+    down: tl.tensor, across: tl.tensor, DOWN: tl.constexpr, HEADS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A program's tile. Those that see most begin first, for every head, or the launch would wait for a late one."""
+    number = across * DOWN + down
+    return DOWN - 1 - number // HEADS, number % HEADS
+
+
+@triton.jit
 def find_prompts(
     step: tl.tensor,
     row: tl.tensor,
@@ -208,15 +217,19 @@ def attend_to_span(
     """Adds one split of the positions from `start` to `end` to the running softmax, whose peak is a power of 2."""
     mixed, peak, total = state
     lane, blocks = tl.arange(0, queries.shape[1])[None, :], tl.cdiv(end - start, KEYS)
+    IS_STREAM: tl.constexpr = len(seen.shape) == 0
+    if not IS_STREAM:  # every slot sees the positions between these, so most blocks need no mask
+        all_from, all_until = tl.max(earliest), tl.min(seen)
     for block in range(split * blocks // splits, (split + 1) * blocks // splits):
         position = start + block * KEYS + tl.arange(0, KEYS)
         keys = keys_at(*layer, span, tl.minimum(position, end - 1)[:, None], head, PAGE, TABLES, PADDED) + lane
-        scores = tl.dot(queries, tl.trans(tl.load(keys, lane < SIZE, 0))) * (SCALE * _LOG2_E)
+        scores = tl.dot(queries, tl.trans(tl.load(keys, lane < SIZE, 0)))
         if biases is not None:
-            scores += biases_at(biases, position) * _LOG2_E
-        scores = tl.where((position[None, :] >= earliest) & (position[None, :] < seen), scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None])
-        weights, fade = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
+            scores += biases_at(biases, position) / SCALE
+        if IS_STREAM or (start + block * KEYS < all_from) | (start + (block + 1) * KEYS > all_until):
+            scores = tl.where((position[None, :] >= earliest) & (position[None, :] < seen), scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1)[:, None] * (SCALE * _LOG2_E))
+        weights, fade = tl.exp2(scores * (SCALE * _LOG2_E) - new_peak), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * fade + tl.sum(weights, 1)[:, None]
         mixed = tl.dot(weights.to(tl.bfloat16), tl.load(keys + PAGE_ROWS * PADDED, lane < SIZE, 0), mixed * fade)
     return mixed, peak, total

@@ -43,6 +43,14 @@ _BYTES = tl.constexpr(tuple(_OF_INT8.replace("SHIFT", str(shift)) for shift in (
 
 
 @triton.jit
+def wait_for_products(SM: tl.constexpr) -> None:
+    """Hopper's tensor cores read a product's weights from registers in the background, and Triton would let the next
+    turn unpack its own over them, which spoils tall tiles: https://github.com/triton-lang/triton/issues/9433."""
+    if SM == 90:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def levels_at(words: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
     """Of the codes at one of the four places in each word."""
     given = [words, scales.to(tl.int16), (scales >> 16).to(tl.int16)]
@@ -77,6 +85,7 @@ def unpack_int8(codes: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def matmul(
     x: tl.tensor,
+    is_real: tl.tensor,
     matrix: tl.tensor,
     columns: tl.tensor,
     split: tl.tensor,
@@ -85,9 +94,10 @@ def matmul(
     CODE: tl.constexpr,
     TURN: tl.constexpr,
     SPLITS: tl.constexpr,
+    SM: tl.constexpr,
 ) -> tl.tensor:
     """One split's sums, as [columns, rows]. `x` points at the start of each row, and a turn takes `TURN` inputs.
-    Each column may have a `matrix` of its own."""
+    Each column may have a `matrix` of its own. Only real rows are read, since many loads of one place queue up."""
     FILLED: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH * DEPTH
     BITS: tl.constexpr = 16 if CODE == "bf16" else 4 if CODE == "int4" else 8
     output = tl.minimum(columns, OUTPUTS - 1)[:, None]
@@ -99,10 +109,12 @@ def matmul(
     # The grid has no third axis, but ptxas cannot know that. It would take seconds to unroll a loop of known length.
     for turn in range(tl.program_id(2) + split * (FILLED // TURN) // SPLITS, (split + 1) * (FILLED // TURN) // SPLITS):
         index = turn * TURN + tl.arange(0, TURN)
-        if INPUTS == FILLED:
-            inputs = tl.load(x[None, :] + index[:, None])
-        else:
-            inputs = tl.load(x[None, :] + index[:, None], index[:, None] < INPUTS, 0.0)
+        inside = is_real[None, :]
+        if INPUTS < FILLED:
+            inside &= index[:, None] < INPUTS
+        inputs = tl.load(x[None, :] + index[:, None], inside, 0.0)
+        if CODE == "int4" or CODE == "int8":
+            wait_for_products(SM)  # no load moves ahead of it, and so no unpacking does
         if CODE == "int4":
             weights = unpack_int4(codes + turn * (TURN // 2), scales + turn * (TURN // GROUP) * OUTPUTS, OUTPUTS, TURN)
         elif CODE == "int8":

@@ -2,7 +2,7 @@
 
 A small step is hundreds of launches of a few microseconds, and memory would be idle between every two. So a program
 starts early, and finds its tile. Until it has called `wait` it reads only the step, which no kernel writes, and it
-writes nothing.
+writes nothing. `SM` is the compute capability, times ten.
 """
 
 import triton
@@ -11,21 +11,21 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def wait(OVERLAPS: tl.constexpr) -> None:
+def wait(SM: tl.constexpr) -> None:
     """For the end of the launch ahead."""
-    if OVERLAPS:
+    if SM >= 90:
         gdc_wait()
 
 
 @triton.jit
-def release(OVERLAPS: tl.constexpr) -> None:
+def release(SM: tl.constexpr) -> None:
     """The next launch may begin once every program of this one has said so, or has ended."""
-    if OVERLAPS:
+    if SM >= 90:
         gdc_launch_dependents()
 
 
 @triton.jit
-def finish(OVERLAPS: tl.constexpr) -> None:
+def finish(SM: tl.constexpr) -> None:
     """Even a launch with nothing to do must wait, since the next one waits only for it."""
     if tl.program_id(0) + tl.program_id(1) == 0:
-        wait(OVERLAPS)
+        wait(SM)
