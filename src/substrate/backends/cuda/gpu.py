@@ -66,7 +66,7 @@ class Gpu:
         return self._kernels.setdefault(kernel.hash, kernel)
 
     def capture(self, launches: Sequence[Action]) -> Action:
-        """While `loading`."""
+        """While `loading`. It is also run once, since a graph's first replay has to take it to the GPU."""
         graph = torch.cuda.CUDAGraph()
         with self._capturing, contextlib.ExitStack() as afterwards:
             if gc.isenabled():  # it could free an old graph or pinned memory in this thread, which spoils a capture
@@ -76,6 +76,7 @@ class Gpu:
             afterwards.callback(graph.capture_end)
             for launch in launches:
                 launch()
+        graph.replay()
         return graph.replay
 
     def pinned(self, size: int) -> torch.Tensor:

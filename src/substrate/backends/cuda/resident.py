@@ -47,6 +47,7 @@ class Resident:
         self._kernels: dict[EntryPoint, Any] = {}
         self._arguments: dict[Operand, object] = {}  # a graph holds only their addresses
         choices = tune(gpu, script, self._bind, self._fill)
+        self._buffers["step"].zero_()  # a step of no rows
         self._graphs = {
             bucket: self._capture(launches, choices.get(bucket, {})) for bucket, launches in script.buckets.items()
         }
