@@ -4,6 +4,7 @@
 
 checks  Every architecture and format against the NumPy evaluation. The other parts' models are compiled meanwhile.
 1B      The time to a first token, with prompts of 128 tokens and answers of 16 that arrive at random, at each rate.
+        Then whether such requests keep a budget, beside a caller that sends one prompt of 4,000 tokens after another.
 8B      In each format: one stream, as a share of the rate at which the GPU reads its memory; 64 streams; and a prompt.
 70B     That it serves in int4. PyTorch's bfloat16 does not fit the GPU, so it has no baseline.
 
@@ -13,7 +14,9 @@ Ours go through the API, on seeded weights of three Llamas' shapes. Each part is
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
+import math
 import os
 import random
 import signal
@@ -41,10 +44,11 @@ from tests.support.shapes import LLAMAS, write_all_but_weights
 
 ROOT = Path(__file__).parents[1]
 FORMATS = {"1B": ["bf16"], "8B": ["bf16", "int8", "fp8", "int4"], "70B": ["int4"]}
-LIMITS_S = {"checks": 200, "1B": 60, "8B": 140, "70B": 70}  # a part also has the time that those before it left over
+LIMITS_S = {"checks": 270, "1B": 55, "8B": 95, "70B": 50}  # a part also has the time that those before it left over
 CHECKS = ["tests/cuda/test_programs.py", "tests/cuda/test_sampling.py", "tests/cuda/test_families.py"]
 SHORT_PROMPT, LONG_PROMPT, FAR_PROMPT, SHORT_ANSWER, LONG_ANSWER, STREAMS = 128, 2048, 4000, 16, 128, 64
 MEDIAN_MS, P99_MS = 11, 15  # the aims for a first token
+BUDGET_MS = 200
 READ_BYTES = 2**32
 SERVER = [sys.executable, "-m", "benchmarks.seeded_server"]
 
@@ -75,11 +79,27 @@ def serving(folder, weights):
         yield lambda *lengths: Tokens(server.url, {"Authorization": f"Bearer {servers.KEY}"}, "chat", *lengths)
 
 
-async def open_loop(workload, rate, seconds):
-    """Each request's time to its first token, from when it was due."""
+async def first_token_s(session, workload):
+    return (await stream_one(session, workload)).first_token_s
+
+
+async def answer_s(session, workload):
+    """With a budget. None if it is refused, and infinite if it is accepted and fails."""
+    started, body = time.perf_counter(), workload.body() | {"budget_ms": BUDGET_MS}
+    async with session.post(f"{workload.url}/v1/completions", json=body) as response:
+        servers.check_understood(response.status)
+        reply = await response.json()
+    if response.ok:
+        return time.perf_counter() - started
+    return None if reply["error"]["code"] == "budget_unmeetable" else math.inf
+
+
+async def open_loop(workload, rate, seconds, ask=first_token_s):
+    """What `ask` gives for each request: a time, which here counts from when the request was due, or None."""
 
     async def request(due):
-        return time.perf_counter() - due + (await stream_one(session, workload)).first_token_s
+        late_s = time.perf_counter() - due
+        return (took_s := await ask(session, workload)) and late_s + took_s
 
     offsets, requests = np.sort(np.random.default_rng(0).uniform(0, seconds, max(round(rate * seconds), 1))), []
     async with open_session(workload) as session:
@@ -88,6 +108,16 @@ async def open_loop(workload, rate, seconds):
             await asyncio.sleep(due - time.perf_counter())
             requests.append(asyncio.create_task(request(due)))
         return await asyncio.gather(*requests)
+
+
+async def beside_prompts(workload, long, rate, seconds):
+    """The times of requests with a budget, and how many long prompts were answered meanwhile."""
+    asking, answered = asyncio.create_task(open_loop(workload, rate, seconds, answer_s)), 0
+    async with open_session(long) as session:
+        while not asking.done():
+            await stream_one(session, long)
+            answered += 1
+    return asking.result(), answered
 
 
 def token_ms(workload):
@@ -129,7 +159,15 @@ def first_tokens(folder, options):
             if p50 > MEDIAN_MS or p99 >= P99_MS:
                 break
             held = rate
-    print(f"1B bf16: {MEDIAN_MS} and {P99_MS} ms hold " + (f"up to {held:g} a second" if held else "at no rate tried"))
+        where = f"up to {held:g} a second" if held else "at no rate tried"
+        print(f"1B bf16: {MEDIAN_MS} and {P99_MS} ms hold {where}")
+        loads = workload(SHORT_PROMPT, SHORT_ANSWER), workload(FAR_PROMPT, 1)
+        for rate in options.budget_rates:
+            times_s, prompts = asyncio.run(beside_prompts(*loads, rate, options.seconds))
+            accepted = [each for each in times_s if each]
+            on_time = sum(each <= BUDGET_MS / 1000 for each in accepted)
+            counts = f"{len(accepted)} of {len(times_s)} accepted, {on_time} on time; {prompts} long prompts beside"
+            print(f"1B bf16, {rate:g} requests a second with {BUDGET_MS} ms each: {counts}")
 
 
 def each_format(folder, options):
@@ -220,7 +258,7 @@ def run_parts(parts, folder, flags):
         write_all_but_weights(folder / shape, LLAMAS[shape])
     commands = [compiling(folder / shape, weights) for shape in shapes for weights in formats_of(shape)]
     if "checks" in parts:
-        workers = ["--numprocesses", str(max(usable_threads() - len(commands), 1))]
+        workers = ["--numprocesses", str(usable_threads()), "--dist", "worksteal"]
         commands.append([sys.executable, "-m", "pytest", "-q", "--tb=short", *workers, *CHECKS])
     with contextlib.ExitStack() as stack:
         for wait in [stack.enter_context(started(command)) for command in commands]:
@@ -236,8 +274,9 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(LIMITS_S), help="by default, all four")
     parser.add_argument("--report", type=Path, default=Path("gpu-report.txt"))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=5, help="at each rate")
+    parser.add_argument("--seconds", type=float, default=4, help="at each rate")
     parser.add_argument("--rates", type=float, nargs="+", default=[50, 100, 200, 400])
+    parser.add_argument("--budget-rates", type=float, nargs="+", default=[200, 800])
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(LIMITS_S):
@@ -247,11 +286,10 @@ def main():
     except SetupError as error:
         sys.exit(f"error: {error.message}")
     if options.measure:
+        gc.freeze()  # or a collection of all that PyTorch imports would count as the server's time
         return PARTS[options.measure.name](options.measure, options)
-    flags, failures = (
-        [f"--rounds={options.rounds}", f"--seconds={options.seconds}", "--rates", *map(str, options.rates)],
-        0,
-    )
+    flags, failures = [f"--rounds={options.rounds}", f"--seconds={options.seconds}"], 0
+    flags += map(str, ["--rates", *options.rates, "--budget-rates", *options.budget_rates])
     with tempfile.TemporaryDirectory() as folder, options.report.open("w", buffering=1) as report:
         for has_passed, said in itertools.chain([(True, head)], run_parts(options.parts, Path(folder), flags)):
             failures += not has_passed

@@ -2,7 +2,6 @@
 
 import collections
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 import pytest
@@ -44,6 +43,9 @@ FULL = pytest.mark.full
 # Wide enough that products are split and have rivals, and with a context that attention splits.
 WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 2}
 WIDE |= {"num_hidden_layers": 1, "head_dim": 128}
+# The rows of a step, and how many candidates its bucket has. The interpreter is too slow for many rows.
+CANDIDATES = {2: 3, 12: 3} | ({20: 3, 40: 3, 100: 4, 200: 3, 600: 2} if torch.cuda.is_available() else {})
+TILINGS = [(x, rows, rival) for x in TOLERANCE for rows, count in CANDIDATES.items() for rival in range(count)]
 
 
 def reference_for(program, folder):
@@ -80,10 +82,10 @@ def test_rounding_leaves_no_more_error_than_its_format_must(tiny, gpu, weights):
 
 
 @pytest.mark.parametrize(
-    ("weights", "rival"),
-    [pytest.param(*x, marks=() if x == ("int4", 0) else FULL) for x in product(TOLERANCE, range(4))],
+    ("weights", "rows", "rival"),
+    [pytest.param(*x, marks=() if x[::2] == ("int4", 0) else FULL) for x in TILINGS],
 )
-async def test_every_tiling_of_split_products_gives_the_reference_logits(tmp_path, device, monkeypatch, weights, rival):
+async def test_every_tiling_gives_the_reference_logits(tmp_path, device, monkeypatch, weights, rows, rival):
     def choose(gpu, script, *_):
         assert all(script.rivals.values())
         return {
@@ -93,14 +95,10 @@ async def test_every_tiling_of_split_products_gives_the_reference_logits(tmp_pat
 
     monkeypatch.setattr(resident, "tune", choose)
     program = load_on_the_gpu(folder := make_checkpoint(tmp_path, **WIDE), weights)
-    lengths = (2, 12, 20, 40, 100, 200, 600) if torch.cuda.is_available() else (2, 12)
-    tokens, position = random_tokens(sum(lengths)), 0
-    expected = reference_for(program, folder)(tokens)
-    for length in lengths:
-        rows = range(0, length, length // 16 + 1)
-        span = Span(tokens[position:][:length], position, range(128), [SampleRequest(row, GREEDY) for row in rows])
-        assert relative_error(await output_of(device, program, [span]), expected[position:][rows]) < TOLERANCE[weights]
-        position += length
+    tokens, scored = random_tokens(rows), range(rows - 1, -1, -1 - rows // 16)[::-1]
+    span = Span(tokens, 0, range(128), [SampleRequest(row, GREEDY) for row in scored])
+    expected = reference_for(program, folder)(tokens)[scored]
+    assert relative_error(await output_of(device, program, [span]), expected) < TOLERANCE[weights]
 
 
 @pytest.mark.parametrize("window", [pytest.param(None, id="whole"), pytest.param(530, marks=FULL)])

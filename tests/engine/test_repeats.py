@@ -9,7 +9,9 @@ import pytest
 from substrate.backends.cpu.program import RepeatedCpuStep
 from substrate.core.errors import SubstrateError
 from substrate.core.generation import join_deltas
+from substrate.engine.decoder import Decoder
 from substrate.engine.protocol import Hardware
+from substrate.engine.request import EngineRequest
 from tests.engine.test_loop import ENDLESS, answering, request, scores
 from tests.support.adapters import make_adapter
 from tests.support.admin import ok, put
@@ -159,3 +161,21 @@ async def test_logits_that_are_not_finite_in_a_run_fail_its_request(tiny):
         with pytest.raises(SubstrateError, match="not finite"):
             await scores(inside.node, request(0))
         await eventually(lambda: not inside.pages_held())
+
+
+async def test_only_a_streams_first_token_is_reported_before_the_next_step_is_made(tiny, monkeypatch):
+    events, batch, take_progress = [], Decoder.batch, EngineRequest.take_progress
+
+    def note_batch(*arguments):
+        events.append("step")
+        return batch(*arguments)
+
+    def note_report(own):
+        events.extend(["token"] * len(own.outputs))
+        return take_progress(own)
+
+    async with serving_here(tiny=tiny, speculates=False, repeats=False) as inside:
+        monkeypatch.setattr(Decoder, "batch", note_batch)
+        monkeypatch.setattr(EngineRequest, "take_progress", note_report)
+        await answer_to(inside.node, request(0, 5, 3), True)
+    assert events == ["step", "token", "step", "step", "token", "token"]

@@ -12,7 +12,8 @@ from substrate.compiler.limits import Limits
 from substrate.core.generation import Sampling
 
 
-@dataclass(frozen=True, slots=True)
+# A step makes these for each stream while the device waits. They are not frozen, since those are slower to make.
+@dataclass(slots=True)
 class SampleRequest:
     """Asks for the token that follows one row of a span."""
 
@@ -39,7 +40,7 @@ class Recurrence:
     snapshot_rows: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
     """Consecutive rows of one sequence, from `position` on. A decoder's `pages` must reach to the last of them:
     one for each table of its cache, and so again for every `page_rows` positions.
@@ -62,7 +63,7 @@ class Span:
     coordinates: NDArray[np.int32] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SampledToken:
     token: int  # -1 if the logits were not finite
     logprob: float = 0.0

@@ -129,7 +129,10 @@ class Engine:
     def _note_news(self, request: EngineRequest) -> None:
         if self._requests.get(request.terms.number) is not request:
             return
-        if request.has_ended or request.terms.every_ms or (request.terms.streamed and request.outputs):
+        streams = request.terms.streamed and request.outputs
+        if streams and not (request.has_sent_output or request.has_ended):  # a first token, which is worth a delay
+            self._report({request: self._gathering.pop(request, None)})
+        elif streams or request.has_ended or request.terms.every_ms:
             if not self._urgent:
                 self._loop.call_soon(self._report, self._urgent)
             self._urgent[request] = self._gathering.pop(request, None)

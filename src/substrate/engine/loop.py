@@ -1,8 +1,8 @@
 """Feeds the device: asks the scheduler for a step, runs it, commits it, and asks again.
 
-It is a task of the engine's event loop. The next step is started before anything is reported of the last, so the
-reporting happens while the device works. A step of decoding may be repeated by the device itself. Its tokens are then
-committed when the run ends, or one by one while it goes on if somebody waits for them.
+It is a task of the engine's event loop. The next step is started before the last is reported, but for a stream's first
+token, so the reporting happens while the device works. A step of decoding may be repeated by the device itself. Its
+tokens are then committed when the run ends, or one by one while it goes on if somebody waits for them.
 """
 
 import asyncio

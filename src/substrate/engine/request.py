@@ -21,7 +21,7 @@ class EngineRequest:
     """Without `terms` it is one of the engine's own probes, which is reported to nobody."""
 
     error: SubstrateError | None = None
-    was_accepted = has_begun = has_output = has_ended = is_held = False
+    was_accepted = has_begun = has_output = has_sent_output = has_ended = is_held = False
     output_bytes = 0
     predicted_ms: float | None = None
     estimate: Estimate | None = None
@@ -64,6 +64,7 @@ class EngineRequest:
 
     def take_progress(self) -> Progress:
         outputs, self.outputs = self.outputs, []
+        self.has_sent_output = self.has_output
         return Progress(
             self.terms.number,
             self.was_accepted,

@@ -61,7 +61,7 @@ class EncoderTask:
     count: int = 1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a step makes one for each job while the device waits, and a frozen one is slower to make
 class Demand:
     """What a job can do now: an encoder task, and then rows in its own queue, the last of which gives an output.
 
