@@ -97,7 +97,6 @@ class StepLoop:
             self._note_busy(self._running.plan, request.jobs, self.running_ms)
         if request.making:
             request.making.cancel()
-            request.making = None
         if request.deadline:
             request.deadline.cancel()
         if request.ended and not request.ended.done():
