@@ -45,6 +45,16 @@ def test_they_are_not_if_the_scheduler_counts_on_pauses():
     assert total["missed"] > total["answered"] / 10
 
 
+@pytest.mark.parametrize("job_ms", [0.03, 0.1])
+def test_a_flood_is_accepted_as_far_as_the_engines_own_time_allows(job_ms):
+    """With a hundred jobs in a step of a small model, Python takes longer than the GPU."""
+    flood = poisson(1200, 1.5, prompt=128, outputs=16, budget_ms=200, runs_ahead=True)
+    Simulator(noise=0.02, pages=32_768, gpu=GPU_1B, host=Host(gap_ms=12 * job_ms, job_ms=job_ms)).run(flood)
+    outcomes = Counter(request.outcome for request in flood)
+    assert outcomes["refused"] > 300 and not outcomes["missed"]
+    assert outcomes["answered"] > 0.4 * 1500 / (16 * job_ms + 128 * GPU_1B.full_ms / 2048)
+
+
 @settings(max_examples=25)
 @given(any_requests(3000, runs_ahead=st.booleans()), st.sampled_from([PADDED_8B, GPU_70B]))
 def test_no_accepted_job_is_pushed_late_by_a_later_one(requests, gpu):

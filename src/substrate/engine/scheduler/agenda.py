@@ -23,6 +23,7 @@ from typing import Generic
 
 from substrate.engine.scheduler.costs import Rates
 from substrate.engine.scheduler.jobs import EncoderTask, Job, JobState, Queue, StepPlan
+from substrate.engine.scheduler.slowdown import Outlook
 
 BEST_EFFORT_SHARE = 0.05  # of the device's time, which promises never book
 
@@ -91,14 +92,18 @@ class PlannedSteps(Generic[Job]):
         self.turns[job] = rows
         self.rows, self.outputs, self.step_ms = self.rows + rows, self.outputs + outputs, self.step_ms + added_ms
 
+    def without_jobs_ms(self, job_ms: float) -> float:
+        """The engine's time for its jobs does not count against the longest step, or streams would starve prompts."""
+        return self.step_ms - job_ms * len(self.turns)
+
 
 class Pacing(Generic[Job]):
     """The device time that paced streams need, beyond each one's next output. A queue's streams share their steps."""
 
-    def __init__(self, rates: Mapping[Queue, Rates], gap_ms: float) -> None:
+    def __init__(self, rates: Mapping[Queue, Rates], gap_ms: float, job_ms: float) -> None:
         self.load = 0.0
         self.load_of: dict[str, float] = defaultdict(float)  # by share
-        self._rates, self._gap_ms = rates, gap_ms
+        self._rates, self._gap_ms, self._job_ms = rates, gap_ms, job_ms
         self._offset_ms = 0.0
         self._queues: dict[Queue, tuple[int, float]] = {}  # each queue's streams, and their steps per millisecond
 
@@ -107,7 +112,7 @@ class Pacing(Generic[Job]):
             return
         if task := entry.demand.each_output:
             rates = self._rates[task.queue]
-            load = (rates.encoder_ms(task) + rates.step_ms + self._gap_ms) / pace_ms
+            load = (rates.encoder_ms(task) + rates.step_ms + self._gap_ms + self._job_ms) / pace_ms
         else:
             load = self._join_steps(entry, pace_ms, entry.promise.final_length)
         self.load += load
@@ -120,7 +125,8 @@ class Pacing(Generic[Job]):
         steps = before + 1 / pace_ms if streams % entry.queue.max_outputs == 0 else max(before, 1 / pace_ms)
         self._queues[entry.queue] = streams + 1, steps
         length = min(entry.demand.length + _PACE_HORIZON, final_length)
-        return rates.turn_ms(1, length, 1) / pace_ms + (rates.step_ms + self._gap_ms) * (steps - before)
+        own_ms = rates.turn_ms(1, length, 1) + self._job_ms
+        return own_ms / pace_ms + (rates.step_ms + self._gap_ms) * (steps - before)
 
     def until(self, time_ms: float) -> float:
         return self.load * time_ms - self._offset_ms
@@ -132,7 +138,7 @@ class Agenda(Generic[Job]):
         now_ms: float,
         rates: Mapping[Queue, Rates],
         caution: Caution,
-        gap_ms: float,
+        outlook: Outlook,
         spent_ms: Mapping[StepPlan[Job], float],
         holds: Sequence[HeldTime],
         sheltered: Collection[str],
@@ -146,8 +152,9 @@ class Agenda(Generic[Job]):
         self.booked_ms: dict[str, float] = defaultdict(float)  # what each share's jobs add to that
         self.caution, self.holds, self._sheltered = caution, holds, sheltered
         self.now_ms, self._rates, self._spent_ms = now_ms, rates, spent_ms
-        self._gap_ms, self._scale = gap_ms / caution.slowdown, caution.slowdown / (1 - BEST_EFFORT_SHARE)
-        self.pacing: Pacing[Job] = Pacing(rates, self._gap_ms)
+        self._gap_ms, self._scale = outlook.gap_ms / caution.slowdown, caution.slowdown / (1 - BEST_EFFORT_SHARE)
+        self.job_ms = outlook.job_ms / outlook.likely  # the engine's time for a job in a step, with the same caution
+        self.pacing: Pacing[Job] = Pacing(rates, self._gap_ms, self.job_ms)
         self._longest: dict[Queue, int] = defaultdict(int)  # the most steps of a job that is far back
         self._sheltered_steps = 0  # this many steps at the front take no job that has time to wait
         self._delay_ms = 0.0
@@ -281,7 +288,7 @@ class Agenda(Generic[Job]):
         cuts = 2 * cost_ms / rates.longest_ms()  # a step that is cut to a bucket may be only half as long as it could
         weight_reads += max(demand.rows / queue.max_rows, (outputs - 1) / queue.max_outputs, cuts)
         cost_ms += weight_reads * self.empty_step_ms(queue)
-        cost_ms += (steps - 1) * rates.turn_ms(1, demand.length + steps / 2, 1)
+        cost_ms += (steps - 1) * rates.turn_ms(1, demand.length + steps / 2, 1) + steps * self.job_ms
         self.steps.append(PlannedSteps(queue, 1, cost_ms, rows=queue.max_rows))
         self.work_ms += cost_ms
         return len(self.steps) - 1
@@ -293,13 +300,13 @@ class Agenda(Generic[Job]):
         most_rows = min(queue.max_rows, queue.joined_rows) - encoder_task.rows
         for index, planned in enumerate(self.steps):
             if planned.queue is queue and not planned.plan and planned.rows <= most_rows:
-                added_ms = rates.encoder_ms(encoder_task, planned.rows)
-                if added_ms <= room[index] and planned.step_ms + added_ms <= longest_ms:
+                added_ms = rates.encoder_ms(encoder_task, planned.rows) + self.job_ms
+                if added_ms <= room[index] and planned.without_jobs_ms(self.job_ms) + added_ms <= longest_ms:
                     planned.add(entry.job, encoder_task.rows, 1, added_ms)
                     self.work_ms += added_ms
                     return index
         self.steps.append(PlannedSteps(queue, 1, self.empty_step_ms(queue)))
-        self.steps[-1].add(entry.job, encoder_task.rows, 1, rates.encoder_ms(encoder_task))
+        self.steps[-1].add(entry.job, encoder_task.rows, 1, rates.encoder_ms(encoder_task) + self.job_ms)
         self.work_ms += self.steps[-1].step_ms
         return len(self.steps) - 1
 
@@ -308,10 +315,9 @@ class Agenda(Generic[Job]):
         if not count:
             return last
         queue, rates = encoder_task.queue, self._rates[encoder_task.queue]
-        self.steps.append(
-            PlannedSteps(queue, count, self.empty_step_ms(queue) + rates.encoder_ms(encoder_task), rows=queue.max_rows)
-        )
-        self.work_ms += count * self.steps[-1].step_ms
+        step_ms = self.empty_step_ms(queue) + rates.encoder_ms(encoder_task) + self.job_ms
+        self.steps.append(PlannedSteps(queue, count, step_ms, rows=queue.max_rows))
+        self.work_ms += count * step_ms
         return len(self.steps) - 1
 
     def _place_rows(self, entry: JobState[Job], position: int, index: int) -> int:
@@ -343,7 +349,7 @@ class Agenda(Generic[Job]):
             return 0, 0, 0, 0
         if position >= demand.length - 1:  # one row a step from here on
             count = min(planned.count, entry.due_length - 1 - position)
-            added_ms = rates.turn_ms(1, position + (count + 1) / 2, 1, planned.rows)
+            added_ms = rates.turn_ms(1, position + (count + 1) / 2, 1, planned.rows) + self.job_ms
             return int(min(count, room_ms / added_ms)), 1, 1, added_ms
         is_limited = planned.rows and self.caution.keeps_steps_short
         most_rows = min(queue.max_rows, 2 * rates.usual_chunk) if is_limited else queue.max_rows
@@ -351,8 +357,8 @@ class Agenda(Generic[Job]):
         if (least := demand.least(position)) > 1:  # these rows must be in one step, however long that makes it
             rows = least if least <= queue.max_rows - planned.rows else 0
         else:
-            room_ms = min(room_ms, rates.longest_ms(position) + self._gap_ms - planned.step_ms)
-        fitted = fit_rows(rates, entry, position, rows, planned.rows, room_ms)
+            room_ms = min(room_ms, rates.longest_ms(position) + self._gap_ms - planned.without_jobs_ms(self.job_ms))
+        fitted = fit_rows(rates, entry, position, rows, planned.rows, room_ms, self.job_ms)
         return (1, *fitted) if fitted[0] else (0, 0, 0, 0)
 
     def _shorten(self, index: int, count: int, room: list[float]) -> None:
@@ -368,7 +374,7 @@ class Agenda(Generic[Job]):
 
 
 def fit_rows(
-    rates: Rates, entry: JobState[Job], position: int, rows: int, beside: int, room_ms: float
+    rates: Rates, entry: JobState[Job], position: int, rows: int, beside: int, room_ms: float, job_ms: float
 ) -> tuple[int, int, float]:
     """Takes up to `rows` of a job's rows from `position` on, so that they add at most `room_ms` to a step that has
     `beside` rows. Returns the rows, their outputs and their time. A cut fills a bucket if it can, since rows cost least
@@ -378,7 +384,7 @@ def fit_rows(
     """
     while (rows := entry.demand.cut(position, rows) if entry.demand.uncut else rows) > 0:
         outputs = rows if entry.demand.dense else int(position + rows == entry.demand.length)
-        if (added_ms := rates.turn_ms(rows, position + rows, outputs, beside)) <= room_ms:
+        if (added_ms := rates.turn_ms(rows, position + rows, outputs, beside) + job_ms) <= room_ms:
             return rows, max(outputs, 1), added_ms
         rows = rates.rows_to_bucket(beside, rows - 1) or min(rows - 1, int(rows * room_ms / added_ms))
     return 0, 0, 0.0

@@ -1,6 +1,5 @@
 """Chooses the queue and the rows of jobs that have no deadline. The choice is made afresh for every step."""
 
-import math
 from collections.abc import Collection, Sequence
 
 from substrate.engine.scheduler.agenda import PlannedSteps, fit_rows
@@ -34,16 +33,16 @@ class QueueTurns:
 
 
 def fill(
-    step: PlannedSteps[Job], ready: Sequence[JobState[Job]], rates: Rates, room_ms: float = math.inf
+    step: PlannedSteps[Job], ready: Sequence[JobState[Job]], rates: Rates, room_ms: float, job_ms: float
 ) -> dict[Job, int]:
     """Returns each job's rows in the step, after adding as many ready jobs as fit. Jobs that are one row from an output
-    go first.
+    go first. Each also takes `job_ms` of the engine's time.
 
     Where steps cannot pause, no job overtakes one that does not fit. It would use up the time that the other is saving
     for its own step.
     """
     if any(entry.demand.encoder_task for entry in ready):
-        return _fill_with_encoder_tasks(step, ready, rates, room_ms)
+        return _fill_with_encoder_tasks(step, ready, rates, room_ms, job_ms)
     queue, turns, rows, outputs = step.queue, dict(step.turns), step.rows, step.queue.max_outputs - step.outputs
     streams = [entry for entry in ready if entry.demand.rows == 1]
     prompts = sorted((entry for entry in ready if entry.demand.rows > 1), key=lambda entry: entry.rank)
@@ -53,12 +52,12 @@ def fill(
         if prompts and entry is prompts[0]:  # streams do not count against the longest step, or prompts could starve
             most_rows = rows + rates.chunk_rows(rows) if turns or streams else most_rows
             whole_room_ms = room_ms
-            room_ms = min(room_ms, rates.longest_ms(position) - max(step.step_ms, rates.step_ms))
+            room_ms = min(room_ms, rates.longest_ms(position) - max(step.without_jobs_ms(job_ms), rates.step_ms))
         wanted = min(demand.rows, most_rows - rows, outputs if demand.dense else most_rows) if outputs else 0
         its_room_ms = room_ms
         if outputs and demand.uncut and 1 < (least := demand.least(position)) <= queue.max_rows - rows:
             wanted, its_room_ms = max(wanted, least), whole_room_ms if entry is prompts[0] else room_ms
-        taken, given, added_ms = fit_rows(rates, entry, position, wanted, rows, its_room_ms)
+        taken, given, added_ms = fit_rows(rates, entry, position, wanted, rows, its_room_ms, job_ms)
         if taken and (taken == wanted or not demand.is_whole):
             turns[entry.job] = taken
             rows, outputs, room_ms = rows + taken, outputs - given, room_ms - added_ms
@@ -68,15 +67,15 @@ def fill(
 
 
 def _fill_with_encoder_tasks(
-    step: PlannedSteps[Job], ready: Sequence[JobState[Job]], rates: Rates, room_ms: float
+    step: PlannedSteps[Job], ready: Sequence[JobState[Job]], rates: Rates, room_ms: float, job_ms: float
 ) -> dict[Job, int]:
     turns, rows = dict(step.turns), step.rows
-    to_longest_ms = rates.longest_ms() - max(step.step_ms, rates.step_ms)
+    to_longest_ms = rates.longest_ms() - max(step.without_jobs_ms(job_ms), rates.step_ms)
     for entry in sorted(ready, key=lambda entry: entry.rank):
         if (
             (encoder_task := entry.demand.encoder_task)
             and rows + encoder_task.rows <= step.queue.max_rows
-            and (ms := rates.encoder_ms(encoder_task, rows)) <= room_ms
+            and (ms := rates.encoder_ms(encoder_task, rows) + job_ms) <= room_ms
             and (not turns or (ms <= to_longest_ms and rows + encoder_task.rows <= step.queue.joined_rows))
         ):
             turns[entry.job] = encoder_task.rows

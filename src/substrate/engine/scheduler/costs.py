@@ -185,7 +185,8 @@ def estimate_alone(
             outputs = max(demand.expects or promise.outputs, outputs)
             pages += queue.pages_for(max(promise.final_length, 0)) * bool(demand.rows)
     shared_ms = min(rates.step_ms * (queue.max_outputs > 1), max(steps_ms))
-    step_ms, input_ms = shared_ms * outlook.likely + outlook.gap_ms, input_ms + max(steps_ms) - shared_ms
+    step_ms = shared_ms * outlook.likely + outlook.gap_ms + outlook.job_ms
+    input_ms += max(steps_ms) - shared_ms
     return Estimate(step_ms, input_ms * outlook.likely, output_ms * outlook.likely, outputs, pages / (queue.pages or 1))
 
 

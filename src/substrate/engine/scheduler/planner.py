@@ -1,5 +1,6 @@
 """The two questions that agendas answer: can this be promised, and how cautious can the next step afford to be?"""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic
@@ -72,7 +73,8 @@ class Planner(Generic[Job]):
         """Returns the most cautious agenda that keeps every deadline. If none does, it returns one that keeps as many
         as it can, together with the jobs that it leaves out."""
         likely, high, stall_ms = self.outlook.likely, self.outlook.high, self.outlook.stall_ms
-        agenda = self._lay_out(promised, Caution(high * 1.5, stall_ms * 2, _MARGIN * 2, keeps_steps_short=True))
+        most_cautious = Caution(high * 1.5, stall_ms * 2, _MARGIN * 2, keeps_steps_short=True)
+        agenda = self._lay_out(promised, most_cautious, until_late=1)
         if not agenda.late:
             return agenda, []
         for caution in (
@@ -80,7 +82,7 @@ class Planner(Generic[Job]):
             Caution((high + likely) / 2, stall_ms / 2, _MARGIN / 2),
             Caution(likely),
         ):
-            agenda = self._lay_out(promised, caution)
+            agenda = self._lay_out(promised, caution, until_late=2)
             if not agenda.late or self._only_the_first_is_at_risk(agenda):
                 return agenda, []
 
@@ -88,10 +90,11 @@ class Planner(Generic[Job]):
         last_hope = Caution(likely, keeps_steps_short=True, keeps_paces=not any(entry.pacing for entry in agenda.late))
         lost: list[JobState[Job]] = []
         while True:
-            agenda = self._lay_out([entry for entry in promised if entry not in lost], last_hope)
+            more = 1 + len(lost) // 2  # more each time, so that few agendas are laid out if many are late
+            agenda = self._lay_out([entry for entry in promised if entry not in lost], last_hope, until_late=more)
             if not (late := [entry for entry in agenda.late if not entry.pacing]):
                 return agenda, lost
-            lost += late[: 1 + len(lost) // 2]  # more each time, so that few agendas are laid out if many are late
+            lost += late[:more]
 
     def _only_the_first_is_at_risk(self, agenda: Agenda[Job]) -> bool:
         """Whether only the most urgent job is late, and still has a fair chance. Nothing is piggybacked on a late job's
@@ -108,9 +111,12 @@ class Planner(Generic[Job]):
         holds: Sequence[HeldTime] = (),
         wait_ms: float = 0,
         first: StepPlan[Job] | None = None,
+        until_late: float = math.inf,
     ) -> Agenda[Job]:
-        start_ms, gap_ms, due = self.now_ms + wait_ms, self.outlook.gap_ms, {}
-        agenda = Agenda(start_ms, self.rates, caution, gap_ms, self.spent_ms, holds, self.sheltered)
+        """It is left unfinished once so many jobs are late, unless some have a pace. When time is short, the device
+        would otherwise wait for several whole agendas that come to nothing."""
+        start_ms, due = self.now_ms + wait_ms, {}
+        agenda = Agenda(start_ms, self.rates, caution, self.outlook, self.spent_ms, holds, self.sheltered)
         if first:
             agenda.add_rest_of(first)
         for entry in promised:
@@ -118,8 +124,11 @@ class Planner(Generic[Job]):
                 agenda.pacing.add(entry, 0)
             else:
                 due[entry] = self._deadline(entry) if entry.pacing else entry.due_ms
+        has_paces = any(entry.pacing for entry in due)
         for entry in sorted(due, key=due.__getitem__):
             agenda.add(due[entry], entry)
+            if len(agenda.late) >= until_late and not has_paces:
+                break
         return agenda
 
     def _deadline(self, entry: JobState[Job]) -> float:

@@ -351,7 +351,7 @@ class Scheduler(Generic[Job]):
         slice is over. Elsewhere it is cut so that it ends by then."""
         rates, limit_ms = self._rates[queue], slice_ms / agenda.caution.slowdown
         room_ms = math.inf if queue.can_pause else limit_ms - agenda.empty_step_ms(queue)
-        turns = best_effort.fill(PlannedSteps(queue, 1, 0), ready[queue], rates, room_ms)
+        turns = best_effort.fill(PlannedSteps(queue, 1, 0), ready[queue], rates, room_ms, agenda.job_ms)
         return self._plan(queue, turns, limit_ms) if turns else None
 
     def _with_piggybacked(
@@ -363,11 +363,11 @@ class Scheduler(Generic[Job]):
         With buckets, a step has far more cheap rows than an agenda has time to lay out. So there the promises that are
         far back are piggybacked too.
         """
-        if step.queue.buckets:
-            ready = ready + [entry for entry in agenda.far_back if entry.next_queue is step.queue]
+        far_back = [entry for entry in agenda.far_back if entry.next_queue is step.queue] if step.queue.buckets else []
         rates, slowdown, spare_ms = self._rates[step.queue], agenda.caution.slowdown, agenda.spare_ms
-        room_ms = max(min(spare_ms / 4 / slowdown, rates.step_ms), min(slice_ms, spare_ms) / slowdown)
-        turns = best_effort.fill(step, ready, rates, room_ms) if ready else step.turns
+        ready, most_ms = ready + far_back, rates.step_ms + len(far_back) * agenda.job_ms
+        room_ms = max(min(spare_ms / 4 / slowdown, most_ms), min(slice_ms, spare_ms) / slowdown)
+        turns = best_effort.fill(step, ready, rates, room_ms, agenda.job_ms) if ready else step.turns
         return self._plan(step.queue, turns, step.step_ms + room_ms)
 
     def _slice_ms(self, now_ms: float, agenda: Agenda[Job], queue: Queue | None) -> float:
@@ -421,7 +421,7 @@ class Scheduler(Generic[Job]):
         self._running, self.pause_at_ms, self._agenda, self._refused = None, math.inf, None, {}
         plan.spent_ms += ran_ms if device_ms is None else device_ms
         if device_ms is not None:
-            self._slowdown.learn_gap(ran_ms - device_ms)
+            self._slowdown.learn_gap(ran_ms - device_ms, len(plan.turns))
         if (rates := self._rates[plan.queue]).gauges_device and ran_ms > _FROZEN_MS:  # no share is charged for a freeze
             expected_ms = rates.of(plan.work) * (1 + plan.repeats) * self._slowdown.outlook(now_ms).high
             ran_ms = min(ran_ms, _FROZEN_MS + 2 * expected_ms)

@@ -21,6 +21,10 @@ _UNNOTICED_MS = 50  # a busy engine may take this long to notice that a step has
 _REFUSAL_MS = 0.5  # what one refusal takes from a device whose cores the front end shares, as measured on two cores
 _BURST_TAKES, _FLOOD_TAKES = 0.11, 0.42  # the part of such a device that a burst takes, and a flood
 _GAPS = 32  # how many of the latest gaps between steps are remembered
+# A gap's fixed part takes as long as so many jobs add to it. Both are Python, so that holds on any machine, and the
+# gaps of an idle engine tell what a full step's will be.
+_GAP_IN_JOBS = 12
+_PRESSED = 1.5  # a job takes this much more of the engine's time when that is short, for more agendas and refusals
 
 
 @dataclass(slots=True)
@@ -29,6 +33,7 @@ class Outlook:
     high: float  # the slowdown to plan for
     stall_ms: float  # the longest that a recent step ran past even that
     gap_ms: float = 0.0  # how long the device waits for the engine's Python before each run
+    job_ms: float = 0.0  # and how much longer for each job in it
 
 
 class Slowdown:
@@ -43,8 +48,8 @@ class Slowdown:
         # The high estimate over the likely one. It moves so that `_QUANTILE` of the steps stay within it.
         self._spread = _SPREAD_LIMITS[0]
         self._was_outlier = False
-        self._gaps: deque[float] = deque(maxlen=_GAPS)
-        self._least_gap_ms = self._gap_ms = 0.0
+        self._gaps: deque[tuple[float, int]] = deque(maxlen=_GAPS)  # each with the number of its step's jobs
+        self._least_gap_ms = self._gap_ms = self._least_job_ms = self._job_ms = 0.0
 
     def outlook(self, now_ms: float, running_ms: float = 0, predicted_ms: float = 0) -> Outlook:
         """A running step that is overdue counts at once, as if it had ended now."""
@@ -57,7 +62,8 @@ class Slowdown:
         real, predicted = real + self._usual * weight, predicted + weight
         likely = max(real / predicted, (real + running_ms - _UNNOTICED_MS) / (predicted + predicted_ms))
         high = (likely + max(self._peak - likely, 0) * peaks) * self._spread
-        return Outlook(likely, high, self._stall_ms * peaks, max(self._gap_ms * recent, self._least_gap_ms))
+        gap_ms, job_ms = max(self._gap_ms * recent, self._least_gap_ms), max(self._job_ms * recent, self._least_job_ms)
+        return Outlook(likely, high, self._stall_ms * peaks, gap_ms, job_ms * _PRESSED)
 
     def in_surge(self, arrivals_ms: Sequence[float]) -> float:
         """The least slowdown to plan for while requests that came just now are being accepted one after another.
@@ -68,9 +74,12 @@ class Slowdown:
         taken = _BURST_TAKES if apart_ms < _REFUSAL_MS else min(_REFUSAL_MS / apart_ms, _FLOOD_TAKES)
         return self._calm * _SPREAD_LIMITS[0] / (1 - taken)
 
-    def learn_gap(self, gap_ms: float) -> None:
-        self._gaps.append(max(gap_ms, 0))
-        gaps = sorted(self._gaps)
+    def learn_gap(self, gap_ms: float, jobs: int) -> None:
+        """A job's part is judged by the quicker gaps. What the others add, such as a wait for a core, is no job's."""
+        self._gaps.append((max(gap_ms, 0), jobs))
+        parts = sorted([ms / (count + _GAP_IN_JOBS) for ms, count in self._gaps])
+        self._least_job_ms, self._job_ms = parts[0], parts[len(parts) // 4]
+        gaps = sorted([max(ms - count * self._job_ms, 0) for ms, count in self._gaps])
         self._least_gap_ms, self._gap_ms = gaps[0], gaps[(len(gaps) - 1) // 2]
 
     def learn_unfinished(self, now_ms: float, spent_ms: float, predicted_ms: float) -> None:
