@@ -8,9 +8,10 @@ import weakref
 
 import pytest
 
+from substrate.registry.catalog import Catalog
 from substrate.server import garbage
 from substrate.tasks.media.resources import Lease
-from tests.support.servers import eventually
+from tests.support.servers import eventually, serving_here
 
 # In a process of its own, since it changes the allocator. It prints how many MiB stayed resident.
 AFTER_WORK = """
@@ -38,6 +39,21 @@ print((psutil.Process().memory_info().rss - before) // 2**20)
 class Loop:
     def __init__(self):
         self.itself = self
+
+
+async def test_the_pause_after_loading_comes_before_the_server_is_ready(tiny, monkeypatch):
+    events, start = [], Catalog.start
+
+    async def watched(catalog, progress_of):
+        starting = asyncio.create_task(start(catalog, progress_of, lambda: events.append("paused")))
+        while catalog.expected and not starting.done():  # noqa: ASYNC110 - it must see the very first moment
+            await asyncio.sleep(0)
+        events.append("ready")
+        await starting
+
+    monkeypatch.setattr(Catalog, "start", watched)
+    async with serving_here(tiny=tiny):
+        assert events == ["paused", "ready"]
 
 
 async def test_a_cycle_is_collected_once_the_server_is_quiet(monkeypatch):

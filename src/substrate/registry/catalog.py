@@ -118,9 +118,11 @@ class Catalog:
             raise UnavailableError(message, code="model_unavailable")
         raise no_such_model(name, self.listings)
 
-    async def start(self, progress_of: Callable[[str], Progress]) -> None:
+    async def start(self, progress_of: Callable[[str], Progress], on_loaded: Callable[[], None] = lambda: None) -> None:
+        """`on_loaded` is called before anybody can learn that the last model is ready."""
         async with self.storage.loading():
             await self._load_expected(progress_of)
+            on_loaded()
             self._list.note_start({name: (each.listing, each.places) for name, each in self.served.items()})
             self._loader.starting, self.storage.has_started = False, True
             self._warn_of_short_contexts()

@@ -94,8 +94,7 @@ async def _drain(site: Site) -> None:
 async def _load(site: Site, watcher: Watcher) -> None:
     await asyncio.gather(*(each.started() for each in site.node.engines))
     async with site.node.catalog.storage.loading(), site.grid.loading() if site.grid else contextlib.nullcontext():
-        await site.node.catalog.start(watcher.progress)
-    garbage.set_aside_what_is_loaded()
+        await site.node.catalog.start(watcher.progress, garbage.set_aside_what_is_loaded)
 
 
 async def _start_grpc(site: Site, settings: Settings, host: str, stack: contextlib.AsyncExitStack) -> str:
