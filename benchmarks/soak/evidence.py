@@ -24,6 +24,24 @@ def patiently(is_so):
         time.sleep(0.2)
 
 
+class Restless:
+    """A node's ONNX children that have not yet been idle long enough to give back what they computed with."""
+
+    def __init__(self, stage, node):
+        children = (process for process, role in stage.processes(node).items() if role == "ONNX child")
+        self._worked, self._limit = dict.fromkeys(children, (None, 0.0)), time.monotonic() + PATIENCE_S
+
+    def remain(self):
+        now, before, self._worked = time.monotonic(), self._worked, {}
+        for process, (cpu_s, since) in before.items():
+            with contextlib.suppress(psutil.Error):
+                if (spent_s := sum(process.cpu_times()[:2])) != cpu_s:
+                    self._worked[process] = spent_s, now
+                elif now - since < IDLE_S + 0.5:
+                    self._worked[process] = cpu_s, since
+        return bool(self._worked) and now < self._limit
+
+
 def rest_of(stage, node):
     """The least of a few looks, since a node probes itself, tidies and answers the soak's own questions at rest too."""
 
@@ -32,8 +50,8 @@ def rest_of(stage, node):
         return sorted(x for x in stage.models_of(node) if node not in rows[x]["nodes"] or rows[x]["progress"])
 
     patiently(lambda: not (lacking() or stage.metrics(node)["jobs"]))
-    work, sizes, until = [], defaultdict(list), time.monotonic() + IDLE_S + 0.5
-    while len(work) < 5 or time.monotonic() < until:  # by then an ONNX child has given back what it computed with
+    work, sizes, restless = [], defaultdict(list), Restless(stage, node)
+    while restless.remain() or len(work) < 5:
         time.sleep(0.3)
         metrics = stage.metrics(node)
         work.append((metrics["jobs"], metrics["cache_pages_held"]))
