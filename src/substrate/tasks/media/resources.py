@@ -7,6 +7,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import ClassVar, TypeVar, TypeVarTuple
 
+# NumPy imports these at their first use. A thread that wants one while another imports it can get a RecursionError.
+import numpy.fft
+import numpy.ma
+import numpy.random  # noqa: F401
+
 from substrate.core.errors import UnavailableError
 from substrate.core.shares import SHARE, has_room
 from substrate.core.threads import FairThreads
