@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,15 @@ async def test_a_step_paused_again_and_again_for_others_gives_the_same_bits(tiny
                 paused_in.add(step.run.phase)
                 np.testing.assert_array_equal(await logits_of(device, program, TOKENS[:3]), expected[:3])
             np.testing.assert_array_equal(step.output(), expected[255:])
+
+
+def test_the_scratch_of_many_steps_at_once_is_given_back(tiny):
+    program = load_program(tiny)
+    steps = [program.prepare([Span([1], 0, [page])]) for page in range(8)]
+    spaces = [weakref.ref(step._space) for step in steps]
+    while steps:
+        steps.pop().free()
+    assert sum(bool(space()) for space in spaces) == 2
 
 
 async def test_a_repeated_step_gives_the_bits_of_single_steps_in_company_and_when_paused(tiny, tmp_path, device):

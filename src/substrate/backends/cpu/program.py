@@ -22,6 +22,7 @@ from substrate.core.machine import has_several_numa_nodes
 from substrate.ipc.parcels import remote
 
 _KEPT_ROWS = 2048
+_KEPT_WORKSPACES = 2  # for a step, and for one that it has paused
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,8 +158,9 @@ class CpuStep:
         return rows.reshape(count, round_up(width, BLOCK))[:, :width].copy()
 
     def free(self) -> None:
-        """What a rare long text has touched of its workspace goes back to the system."""
-        if self._step.row_count <= _KEPT_ROWS or self._program.limits.features:
+        """What a rare long text has touched goes back to the system, and so does what a rare pile of pauses took."""
+        is_usual = self._step.row_count <= _KEPT_ROWS or self._program.limits.features
+        if is_usual and len(self._spare) < _KEPT_WORKSPACES:
             self._spare.append(self._space)
 
 
