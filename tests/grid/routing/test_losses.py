@@ -40,13 +40,9 @@ def frozen(grid, name):
 
 
 def test_a_conversation_returns_to_its_cached_prefix_from_any_node(grid):
-    """A tiny model's prefix saves so little that one stall of its node may rightly outweigh it."""
-    strays = []
-    for topic in "abcdefghijkl":
+    for topic in "abcdef":
         first, second = (complete(grid["front"], "tiny", prompt=topic * length) for length in (600, 700))
-        strays += [topic] * (computed_by(second) != computed_by(first))
-        assert (cached_tokens(second) > 500) == (topic not in strays)
-    assert len(strays) <= 1
+        assert (computed_by(second), cached_tokens(second) > 500) == (computed_by(first), True)
 
 
 @pytest.mark.parametrize("fault", [frozen, killed])
