@@ -4,14 +4,14 @@ import bisect
 import contextlib
 import re
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from tokenizers import AddedToken, Encoding, Regex, Tokenizer, normalizers, pre_tokenizers
 
-from substrate.core.errors import RequestError, SetupError
+from substrate.core.errors import RequestError, SetupError, SubstrateError
 from substrate.core.tokenizing import MAX_TOKENS, Tokenized, TokenizeRequest
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.vocabularies import description_of
@@ -90,18 +90,34 @@ def open_tokenizer(checkpoint: Checkpoint, tags_are_structure: bool = False) -> 
     In a chat model, added tokens such as <think> may be structure though they are not flagged as special.
     """
     description, settings = description_of(checkpoint), TokenizerSettings(checkpoint)
-    try:
+    with _on_failure(lambda error: SetupError(f"{checkpoint}: tokenizer.json is damaged: {error}")):
         tokenizer: Tokenizer = Tokenizer.from_str(description)
         if not tokenizer.get_vocab_size():
             raise ValueError("it has no tokens")
         settings.add_to(tokenizer)
         added = tokenizer.get_added_tokens_decoder().values()
         _match_only_verbatim(tokenizer, [x for x in added if x.special or (tags_are_structure and is_tag(x.content))])
-    except Exception as error:  # the library raises nothing narrower
-        raise SetupError(f"{checkpoint}: tokenizer.json is damaged: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode("a", "a")  # the library checks a frame and a decoder only when it uses them
+        tokenizer.decode_batch([tokenizer.encode("a").ids, []])
     return tokenizer
+
+
+@contextlib.contextmanager
+def _on_failure(instead: Callable[[BaseException], SubstrateError]) -> Iterator[None]:
+    """The library raises a bare Exception, or panics. A panic is no Exception, and its class cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Exception) or type(error).__name__ == "PanicException":
+            raise instead(error) from None
+        raise
+
+
+def _damaged(_: BaseException) -> SubstrateError:
+    """What the library said may quote the text."""
+    return SubstrateError("the model's tokenizer fails on this text, so its file is damaged")
 
 
 def pieces_of(tokenizer: Tokenizer) -> dict[str, int]:
@@ -202,6 +218,12 @@ class Tokens:
     offsets: Sequence[tuple[int, int]] = ()  # if they were asked for: each token's characters, in the escaped text
 
 
+def encode_whole(tokenizer: Tokenizer, text: str, *, framed: bool) -> list[int]:
+    """For a text whose length has been checked."""
+    with _on_failure(_damaged):
+        return list(tokenizer.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
+
+
 def encode_up_to(
     tokenizer: Tokenizer,
     texts: Iterable[str],
@@ -222,11 +244,9 @@ def encode_up_to(
         with _ONE_LONG_TEXT if max(map(len, parts)) > _CHARACTERS_AT_A_TIME else contextlib.nullcontext():
             stop_if_abandoned()
             # Of the library's calls, only those for a batch let go of the GIL.
-            return list(
-                (tokenizer.encode_batch if with_offsets else tokenizer.encode_batch_fast)(
-                    parts, add_special_tokens=framed
-                )
-            )
+            encode_batch = tokenizer.encode_batch if with_offsets else tokenizer.encode_batch_fast
+            with _on_failure(_damaged):
+                return list(encode_batch(parts, add_special_tokens=framed))
 
     def read_on(text: str, read: Encoding) -> Tokens:
         """Tokens counted part by part tell how far to read. Only those of one unbroken reading are exact."""

@@ -19,7 +19,7 @@ from substrate.tasks.act.chunking import Floats, Guidance
 from substrate.tasks.act.observations import LARGEST, ObservationReader
 from substrate.tasks.act.processing import Processing
 from substrate.tasks.media.patches import Patches
-from substrate.tasks.tokenizer import Escaper, open_tokenizer
+from substrate.tasks.tokenizer import Escaper, encode_whole, open_tokenizer
 
 _MAX_TASK_CHARACTERS = 20_000
 _BINS = np.linspace(-1, 1, 256, endpoint=False)  # of a value in π0.5's prompt
@@ -80,13 +80,13 @@ class FlowReader(ObservationReader, ABC):
         """The rest of the prefix's tokens, and its `last_row`."""
 
     def _tokens_of(self, prompt: str) -> list[int]:
-        tokens = self._tokenizer.encode(self._escaper.text(prompt[:_MAX_TASK_CHARACTERS])).ids
+        tokens = encode_whole(self._tokenizer, self._escaper.text(prompt[:_MAX_TASK_CHARACTERS]), framed=True)
         if len(tokens) > self.max_tokens or len(prompt) > _MAX_TASK_CHARACTERS:
             message = f"the task has at least {len(tokens)} tokens, and the policy takes {self.max_tokens}"
             raise RequestError(message, code="context_length_exceeded", param="task")
         if max(tokens, default=0) >= self._sizes.vocabulary or self._sizes.mark in tokens:
             raise RequestError("the task has a word that the tokenizer knows and the policy does not", param="task")
-        return list(tokens)
+        return tokens
 
     def _noise_of(self, request: ActRequest) -> Floats:
         rows, size = self._config.chunk_size, self._config.max_action_dim

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from substrate.backends.contract import Span
 from substrate.core.errors import RequestError
 from substrate.tasks.generate.template import FUEL
-from substrate.tasks.tokenizer import BREAK, Escaper
+from substrate.tasks.tokenizer import BREAK, Escaper, encode_whole
 
 # No escaped text has two marks in a row.
 _QUERY, _DOCUMENT = (f"{BREAK}{BREAK}{role}{BREAK}{BREAK}" for role in ("query", "document"))
@@ -79,5 +79,4 @@ class TemplateFrame(TokenFrame):
         return Span(array("i", tokens)) if len(tokens) <= self._limit else super().around(*texts)
 
     def _encode(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        return encode_whole(self._tokenizer, text, framed=False)
