@@ -10,8 +10,12 @@ import pytest
 from substrate.api.http import bodies
 from substrate.api.openai import embeddings
 from substrate.ipc import workers
+from substrate.models.checkpoint import Checkpoint
+from substrate.tasks.generate.template import find_templates
 from tests.support import kinds
 from tests.support.admin import ok, refusal
+from tests.support.families import seeded_family
+from tests.support.media import image_part, speckles
 from tests.support.rpc import Channel
 from tests.support.servers import serving_here
 
@@ -83,6 +87,26 @@ async def test_what_can_never_fit_is_refused_by_the_worker_that_decodes_it(tiny,
             response = await inside.http.post(path, json=body)
             assert (refusal(response)[1], calls[-1]) == ("context_length_exceeded", bodies._read_json)
             assert (await inside.trace(response.headers["x-request-id"]))["model"] == body["model"]
+
+
+async def test_a_template_that_takes_long_is_rendered_in_a_worker_with_images_too(tmp_path, calls):
+    folder = shutil.copytree(seeded_family("gemma4_small", True), tmp_path / "model")
+    template = find_templates(Checkpoint.open(str(folder)))["default"]
+    idling = "{% for a in range(2000) %}{% for b in range(2000) %}{% endfor %}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(idling + template)
+    async with serving_here(quick=seeded_family("gemma4_small", True), slow=folder) as inside:
+
+        async def answer(path, **body):
+            response = await inside.http.post(path, json=body)
+            return VARYING.sub("", response.raise_for_status().text).replace(body["model"], "")
+
+        for content in ("a", "a" * 1000, [image_part(speckles(90, 60))]):
+            messages = [{"role": "user", "content": content}]
+            for path, fields in (("/tokenize", {}), ("/v1/chat/completions", SEEDED | {"max_tokens": 3})):
+                expected = await answer(path, model="quick", messages=messages, **fields)
+                assert not calls
+                assert (await answer(path, model="slow", messages=messages, **fields), len(calls)) == (expected, 1)
+                calls.clear()
 
 
 async def test_a_moderate_reply_with_a_budget_waits_for_no_worker(tiny, calls, monkeypatch):

@@ -58,7 +58,7 @@ def test_templates_render_as_in_transformers(folder):
     ("template", "message"),
     [
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "fuel"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "takes too long"),
         ("{{ raise_exception.__globals__['time'].time() }}", "refuses"),
         ("{{ strftime_now(1) }}", "refuses"),
         (None, "no chat template"),

@@ -26,6 +26,7 @@ from substrate.core.requests import Image
 from substrate.core.tools import Tool, ToolCall, ToolChoice
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.prompts import PromptReader, reader_from
+from substrate.tasks.generate.template import OutOfFuelError
 from tests.support.conversations import PLACES, conversation, tokens_of
 from tests.support.released_configs import released_config
 from tests.support.released_tokenizers import released_template, released_tokenizer
@@ -381,3 +382,16 @@ def test_the_tool_use_template_is_for_conversations_with_tools(made, tmp_path, p
         assert ("<tools>" in expected) == bool(ours)
         for each in (reader, reader_from(reader.for_workers)):
             assert each.template.render(Conversation(messages, ours)) == expected
+
+
+@pytest.mark.parametrize("name", ["gemma", "harmony"])
+@pytest.mark.parametrize("rounds", [999, pytest.param(4999, marks=pytest.mark.full)])
+def test_a_worker_renders_an_agents_long_conversation(made, name, rounds):
+    messages = [Message("user", "Ping until it answers.")]
+    for id in map(str, range(rounds)):
+        messages.append(Message("assistant", "", calls=(ToolCall(id, "ping", '{"host": "a"}'),)))
+        messages.append(Message("tool", "silence", call_id=id))
+    reader, chat = made(name).reader, Conversation(tuple(messages), TOOLS)
+    with pytest.raises(OutOfFuelError):
+        reader.template.render(chat)
+    assert reader_from(reader.for_workers).template.render(chat).count("silence") == rounds

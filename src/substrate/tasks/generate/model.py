@@ -1,5 +1,6 @@
 """A language model in the front end, which turns a request into tokens and the terms on which they are continued."""
 
+import contextlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from substrate.tasks.contract import Caller, Model, Prepared, Programs
 from substrate.tasks.generate.grammar.checks import Endings
 from substrate.tasks.generate.job import Generator, Images, Prompts, outputs_of
 from substrate.tasks.generate.prompts import LONG, SHORT, PortableReader, PromptReader, reader_from, weight_of
+from substrate.tasks.generate.template import OutOfFuelError
 from substrate.tasks.media.resources import in_background, in_worker
 
 
@@ -37,15 +39,19 @@ class LanguageModel(Model):
     async def prepare(self, request: GenerateRequest, caller: Caller) -> Prepared:
         _refuse_images(request)
         weight, terms = weight_of(request), (request, self.width, self.context, caller.scope)
-        if weight >= LONG:
-            return await in_worker(_read, self.reader.for_workers, *terms)
-        return _read(self.reader, *terms) if weight < SHORT else await in_background(_read, self.reader, *terms)
+        with contextlib.suppress(OutOfFuelError):
+            if weight < SHORT:
+                return _read(self.reader, *terms)
+            if weight < LONG:
+                return await in_background(_read, self.reader, *terms)
+        return await in_worker(_read, self.reader.for_workers, *terms)
 
     async def tokenize(self, request: TokenizeRequest) -> Tokenized:
         _refuse_images(request)
-        if request.is_long:
-            return await in_worker(_tokenize, self.reader.for_workers, request)
-        return await in_background(self.reader.tokenize, request)
+        with contextlib.suppress(OutOfFuelError):
+            if not request.is_long:
+                return await in_background(self.reader.tokenize, request)
+        return await in_worker(_tokenize, self.reader.for_workers, request)
 
 
 def _refuse_images(request: GenerateRequest | TokenizeRequest) -> None:

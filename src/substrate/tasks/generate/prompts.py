@@ -14,7 +14,7 @@ from substrate.tasks.generate.grammar.grammars import answer_grammar, calls_gram
 from substrate.tasks.generate.outlines import Outliner
 from substrate.tasks.generate.reply import Form
 from substrate.tasks.generate.sections import Outline
-from substrate.tasks.generate.template import ChatTemplate, find_templates
+from substrate.tasks.generate.template import WORKERS_FUEL, ChatTemplate, find_templates
 from substrate.tasks.generate.vocabulary import Vocabulary
 from substrate.tasks.tokenizer import check_ids, detokenized, tokenized, verbatim
 
@@ -133,7 +133,9 @@ class PortableReader:
 def reader_from(portable: PortableReader) -> PromptReader:
     base = _base_reader(portable.files, portable.content_in_parts)
     vocabulary = base.vocabulary.with_names(dict(portable.special_tokens), set(portable.ends))
-    return base.with_template(dict(portable.templates), vocabulary, portable.owner)
+    reader = base.with_template(dict(portable.templates), vocabulary, portable.owner)
+    reader.template.set_fuel(WORKERS_FUEL)
+    return reader
 
 
 @functools.lru_cache(2)

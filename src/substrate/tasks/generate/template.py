@@ -18,8 +18,9 @@ from substrate.tasks.generate.histories import described
 from substrate.tasks.generate.vocabulary import Vocabulary
 from substrate.tasks.tokenizer import BREAK, Escaper
 
-# Instructions for one rendering: thousands of messages fit, and a template that never ends is stopped in a second.
-FUEL = 10_000_000
+# Instructions for one rendering. The interpreter keeps the GIL, so the front end gives it about 10 ms, and a worker
+# about 10 s. Gemma 4's and gpt-oss's templates look over all the messages for each one, and need that for 10,000.
+FUEL, WORKERS_FUEL = 1_000_000, 1_200_000_000
 # These are structure even where the template does not write them: a dialect or the model itself does.
 _USUAL_TAGS = "<think></think><tool_call></tool_call><tool_response></tool_response>"
 _NAMES = "default", "tool_use"  # of the templates that a checkpoint may have
@@ -28,6 +29,10 @@ _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 # Some servers leave the thinking at the start of an answer's text. The prompt may have opened it, or a limit cut it.
 _INLINE_THINKING = re.compile(r"(\s*<think>)(.*?)(</think>|\Z)|()(.*?\n)(</think>)(?=\n|\Z)", re.DOTALL)
+
+
+class OutOfFuelError(RequestError):
+    """In the front end it means that a worker must render the conversation. From a worker it reaches the caller."""
 
 
 class ChatTemplate:
@@ -55,6 +60,9 @@ class ChatTemplate:
         except minijinja.TemplateError as error:
             raise SetupError(f"{owner}: its chat template is damaged: {error.message}") from error
 
+    def set_fuel(self, fuel: int) -> None:
+        self._environment.fuel = fuel
+
     def render(self, conversation: Conversation) -> str:
         """The prompt, in which the caller's texts are escaped: only the template's own control tokens will be found."""
         if self._name_for(bool(conversation.tools)) not in self.sources:
@@ -65,6 +73,9 @@ class ChatTemplate:
         except RecursionError:
             _refuse("a tool or a call is nested too deeply")
         except minijinja.TemplateError as error:
+            if error.kind == "OutOfFuel":
+                message = "the model's chat template takes too long over these messages; send fewer"
+                raise OutOfFuelError(message, param="messages") from None
             _refuse(error.message)
         except (TypeError, ValueError) as error:  # it misused one of the functions above
             _refuse(str(error))
