@@ -67,6 +67,19 @@ async def test_a_notice_that_comes_just_before_a_link_is_closed_holds(monkeypatc
         assert (peer.stock, peer.beat.state) == (stock, "leaving")
 
 
+async def test_a_beat_that_a_reply_overtook_does_not_make_an_idle_node_look_busy(monkeypatch):
+    monkeypatch.setattr("substrate.grid.peers.member.now_ms", clock := mock.Mock(return_value=0))
+    async with two_members(monkeypatch) as members:
+        members.read(Notice(BEAT, {}))
+        await (peer := members.peers["far"]).reach()
+        peer.caller.receive([0, 0, True, None])
+        peer.hear(replace(BEAT, number=2, requests=1))
+        assert peer.requests == 0
+        clock.return_value = 300
+        peer.hear(replace(BEAT, number=3, requests=2))
+        assert peer.requests == 2
+
+
 async def test_a_node_without_a_notice_gives_up_its_place_once_it_has_been_tried(monkeypatch):
     async with two_members(monkeypatch) as members:
         monkeypatch.setattr("substrate.grid.peers.member.dial", mock.Mock(side_effect=TimeoutError))

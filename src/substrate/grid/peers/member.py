@@ -36,6 +36,7 @@ class Member:
         self.caller: Caller | None = None
         self.stock: Stock = {}
         self.healthy, self.round_trip_ms, self.requests = False, 0.0, 0
+        self._replied_ms = -math.inf
 
     @property
     def is_linked(self) -> bool:
@@ -51,7 +52,7 @@ class Member:
         return 0.0 if (holding := self.stock[model]).row.resident else holding.load_ms
 
     def note_load(self, requests: int) -> None:
-        self.requests = requests
+        self.requests, self._replied_ms = requests, now_ms()
 
     def call(self, message: object) -> Replies:
         if not self.caller:
@@ -235,7 +236,9 @@ class Peer(Member):
         for number, key, requests, tokens in beat.used:
             if beat.run != before.run or number > before.number:
                 self._on_use(key, requests, tokens)
-        self.beat, self.requests = beat, beat.requests
+        self.beat = beat
+        if now_ms() - self._replied_ms > BEAT_MS:  # a reply comes by the link, and may have overtaken this beat
+            self.requests = beat.requests
         if self.caller and beat.stock != self._stock_number:
             self._greet_soon()
         if lasting(beat) != lasting(before):
