@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC = ctypes.PyDLL(None, use_errno=True)  # which keeps the GIL, or the event loop would wait to get it back
 _CLOSE_ON_EXEC = 1
 
 

@@ -295,18 +295,18 @@ class Agenda(Generic[Job]):
 
     def _place_turn(self, entry: JobState[Job], encoder_task: EncoderTask) -> int:
         """Piggybacks an encoder task on the first step that has room for it, or else gives it a new step."""
-        queue, rates = encoder_task.queue, self._rates[encoder_task.queue]
-        room, longest_ms = self._room(), rates.longest_ms()
+        queue = encoder_task.queue
+        room, longest_ms = self._room(), self._rates[queue].longest_ms()
         most_rows = min(queue.max_rows, queue.joined_rows) - encoder_task.rows
         for index, planned in enumerate(self.steps):
             if planned.queue is queue and not planned.plan and planned.rows <= most_rows:
-                added_ms = rates.encoder_ms(encoder_task, planned.rows) + self.job_ms
+                added_ms = self._turn_ms(encoder_task, planned.rows)
                 if added_ms <= room[index] and planned.without_jobs_ms(self.job_ms) + added_ms <= longest_ms:
                     planned.add(entry.job, encoder_task.rows, 1, added_ms)
                     self.work_ms += added_ms
                     return index
         self.steps.append(PlannedSteps(queue, 1, self.empty_step_ms(queue)))
-        self.steps[-1].add(entry.job, encoder_task.rows, 1, rates.encoder_ms(encoder_task) + self.job_ms)
+        self.steps[-1].add(entry.job, encoder_task.rows, 1, self._turn_ms(encoder_task))
         self.work_ms += self.steps[-1].step_ms
         return len(self.steps) - 1
 
@@ -314,11 +314,14 @@ class Agenda(Generic[Job]):
         """Adds steps at the end that count as full, so that nothing is piggybacked on them."""
         if not count:
             return last
-        queue, rates = encoder_task.queue, self._rates[encoder_task.queue]
-        step_ms = self.empty_step_ms(queue) + rates.encoder_ms(encoder_task) + self.job_ms
+        step_ms = self.empty_step_ms(queue := encoder_task.queue) + self._turn_ms(encoder_task)
         self.steps.append(PlannedSteps(queue, count, step_ms, rows=queue.max_rows))
         self.work_ms += count * step_ms
         return len(self.steps) - 1
+
+    def _turn_ms(self, encoder_task: EncoderTask, beside: int = 0) -> float:
+        """What it adds to a step, on the device and in the engine."""
+        return self._rates[encoder_task.queue].encoder_ms(encoder_task, beside) + self.job_ms
 
     def _place_rows(self, entry: JobState[Job], position: int, index: int) -> int:
         """Places a job's rows from `position` on, in the steps from `index` on. Returns the index of its last steps."""
