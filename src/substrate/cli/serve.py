@@ -43,7 +43,7 @@ class Flags:
         is for GPUs of compute capability 8.9 or more.
     device
         What runs the models; give it again for each further engine. `cpu` and `auto` are the processor, with an engine
-        for each NUMA node; `cpu:0-7` is a group of cores; `cuda` is an NVIDIA GPU, on which no server has run yet.
+        for each NUMA node; `cpu:0-7` is a group of cores; `cuda` is an NVIDIA GPU.
         With `none`, a node of a Grid holds no model, and only passes requests on.
     speculation
         Whether steps may check guesses at a stream's next tokens, which changes no answer. By default they may.
