@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag substrate:0.1.0 .
+# From the repository's root: docker build --file deploy/Dockerfile --tag substrate:0.2.0 .
 FROM python:3.11-slim-bookworm AS build
 # Detection and segmentation need "server,convert". Voices need "server,speech", which brings code under the GPL.
 ARG EXTRAS=server
