@@ -19,7 +19,7 @@ from substrate import AsyncClient, Client, RequestError
 from substrate.api.openpi import messages
 from substrate.grid.peers import codec
 from substrate.tasks.act.cameras import CameraImage
-from substrate.tasks.media.resources import Lease
+from substrate.tasks.resources import Lease
 from tests.support.media import saved
 from tests.support.policies import CASE, DATA, OBSERVATION, make_recorded
 from tests.support.programs import relative_error

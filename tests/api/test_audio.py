@@ -10,7 +10,7 @@ import pytest
 from substrate.api.http import forms
 from substrate.api.openai.audio import srt, vtt
 from substrate.core.transcription import Segment
-from substrate.tasks.media import resources
+from substrate.tasks import resources
 from tests.support.media import bursts, noise, recorded, saved, speckles
 from tests.support.servers import eventually, serving_here
 

@@ -14,7 +14,7 @@ from aiohttp import web
 from substrate.api import arrival, connections
 from substrate.api.http import events
 from substrate.frontend import gate
-from substrate.tasks.media import resources
+from substrate.tasks import resources
 from tests.support.admin import bearer, complete, new_key, ok, refusal
 from tests.support.rpc import KEYED, OURS
 from tests.support.servers import KEY, eventually, serving_here

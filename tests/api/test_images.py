@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from substrate.engine.scheduler.costs import Rates
-from substrate.tasks.media.resources import Lease
+from substrate.tasks.resources import Lease
 from tests.support.encoders import TILE_ROWS
 from tests.support.media import image_part, saved, showing, speckles
 from tests.support.servers import eventually, serving_here
@@ -140,5 +140,6 @@ async def test_an_image_is_fetched_only_from_a_listed_host(idefics, monkeypatch)
         assert (await ask(inside.http, image_part(f"http://{listed}/hang"), budget_ms=200)).status_code == 503
         monkeypatch.setattr("substrate.frontend.images.MAX_BODY_BYTES", 1000)
         assert "larger than" in (await ask(inside.http, image_part(f"http://{listed}/photo"))).text
-        monkeypatch.setattr("substrate.tasks.media.resources.MAX_HELD_BYTES", 100)
+        monkeypatch.setattr("substrate.frontend.call._FREE_BYTES", 1000)  # more than the body has
+        monkeypatch.setattr("substrate.tasks.resources.MAX_HELD_BYTES", 100)
         assert (await ask(inside.http, image_part(f"http://{listed}/photo"))).json()["error"]["code"] == "overloaded"

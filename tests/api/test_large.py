@@ -109,6 +109,14 @@ async def test_a_template_that_takes_long_is_rendered_in_a_worker_with_images_to
                 calls.clear()
 
 
+async def test_a_query_counts_once_for_each_document_that_it_is_read_with(every_kind, calls):
+    async with serving_here(rerank=every_kind["rerank"]) as inside:
+        for documents, in_worker in ((2, 0), (30, 1)):
+            body = {"model": "rerank", "query": "a" + " " * 9000, "documents": ["b"] * documents, "truncate": True}
+            assert len(ok(await inside.http.post("/v1/rerank", json=body))["results"]) == documents
+            assert len(calls) == in_worker
+
+
 async def test_a_moderate_reply_with_a_budget_waits_for_no_worker(tiny, calls, monkeypatch):
     monkeypatch.setattr("substrate.api.openai.replies._FEW_ENTRIES", 2)
     async with serving_here(chat=tiny) as inside:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from substrate.api.decoding import decode_json
 from substrate.api.open_inference.bodies import Body, read_inputs
+from substrate.core.errors import RequestError
 from tests.support.graphs import infer, values
 from tests.support.rpc import TENSORS, connected
 from tests.support.servers import KEY
@@ -117,6 +118,16 @@ def test_nested_json_is_read_in_row_major_order(rows, columns, indent):
     entry = {"name": "x", "datatype": "INT32", "shape": array.shape, "data": array.tolist()}
     (tensor,) = read_inputs(decode_json(json.dumps({"inputs": [entry]}, indent=indent).encode(), Body).inputs, b"")
     assert tensor.data == array.tobytes()
+
+
+def test_nested_json_may_be_flattened_in_part_but_not_transposed():
+    def read(*nesting):
+        entry = {"name": "x", "datatype": "INT32", "shape": [1, 2, 3], "data": np.arange(6).reshape(nesting).tolist()}
+        return bytes(read_inputs(decode_json(json.dumps({"inputs": [entry]}).encode(), Body).inputs, b"")[0].data)
+
+    assert read(1, 2, 3) == read(2, 3) == read(1, 6) == read(6, 1) == read(6)
+    with pytest.raises(RequestError, match=r"rows of 2 values, and the shape \[1, 2, 3\]"):
+        read(1, 3, 2)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,16 @@
 """What other servers' clients send: their histories, half-written answers, and their JSON."""
 
+import base64
 import json
-from typing import Any
+import random
+from typing import Any, Literal
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from substrate.api.decoding import checked, decode_json
+from substrate.api.decoding import checked, decode_json, is_heavy
 from substrate.api.open_inference.bodies import Body
 from substrate.api.openai.messages import ChatMessage, with_call_ids
 from substrate.core.errors import RequestError
@@ -112,6 +114,18 @@ def test_a_whole_float_is_an_integer_and_nothing_else_is_loosened(read):
         with pytest.raises(RequestError) as raised:
             read(text)
         assert raised.value.param == param
+
+
+@given(st.lists(st.sampled_from(["\\", '"', ",2.0]", ":1e1,", "é"])).map("".join))
+def test_what_looks_like_a_whole_float_in_a_string_is_left_alone(text):
+    shape = tuple[Literal[text], int, Literal[text]]
+    assert decode_json(json.dumps([text, 6.0, text]).encode(), shape) == (text, 6, text)
+
+
+async def test_a_body_of_escapes_is_heavy_and_a_frame_with_escaped_slashes_is_not():
+    frame = base64.b64encode(random.Random(0).randbytes(3_000_000)).replace(b"/", rb"\/")
+    assert not await is_heavy(b'"%b"' % frame)
+    assert await is_heavy(json.dumps("\\" * 100_000).encode())
 
 
 def test_a_tensors_shape_may_have_them_too():

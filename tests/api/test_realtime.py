@@ -140,7 +140,8 @@ def test_a_wrong_event_gets_an_error_and_changes_nothing(floor):
             connection.send_raw(json.dumps(event | {"event_id": "mine"}))
             error = connection.recv().error
             assert (error.code, error.param, error.event_id) == (code, param, "mine")
-        for text, code in ("{", "invalid_request"), ("[]", "invalid_request"), (" " * 5_000_000, "request_too_large"):
+        large = dict.fromkeys([" " * 5_000_000, json.dumps("\\" * 100_000)], "request_too_large")
+        for text, code in ({"{": "invalid_request", "[]": "invalid_request"} | large).items():
             connection.send_raw(text)
             assert connection.recv().error.code == code
         say(connection, TURN)

@@ -28,8 +28,8 @@ from substrate.core.requests import Image
 from substrate.core.shares import SHARE
 from substrate.ipc import pieces, turns, workers
 from substrate.ipc.channel import Channel, socket_pair
-from substrate.tasks.media import resources
-from substrate.tasks.media.resources import in_worker
+from substrate.tasks import resources
+from substrate.tasks.resources import in_worker
 from tests.support.cycles import leaving_no_cycles
 from tests.support.servers import eventually
 

@@ -10,7 +10,7 @@ import pytest
 
 from substrate.registry.catalog import Catalog
 from substrate.server import garbage
-from substrate.tasks.media.resources import Lease
+from substrate.tasks.resources import Lease
 from tests.support.servers import eventually, serving_here
 
 # In a process of its own, since it changes the allocator. It prints how many MiB stayed resident.

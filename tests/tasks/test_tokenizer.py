@@ -17,7 +17,7 @@ from substrate.core.tools import Tool, ToolCall
 from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.prompts import PromptReader
 from substrate.tasks.generate.vocabulary import Vocabulary
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 from substrate.tasks.tokenizer import BREAK, Escaper, encode_up_to, open_tokenizer
 from tests.support.checkpoints import BOS, END_OF_TURN, byte_tokenizer
 from tests.support.conversations import PLACES, conversation, tokens_by_transformers, tokens_of

@@ -12,7 +12,7 @@ from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.requests import Request
 from substrate.frontend.call import Call
 from substrate.frontend.view import View
-from substrate.tasks.media.resources import in_background, in_worker
+from substrate.tasks.resources import in_background, in_worker
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -54,7 +54,7 @@ class CallParameters(msgspec.Struct, kw_only=True):
         raise NotImplementedError
 
     def without_content(self) -> Self:
-        """Its request has that, and it should not come back from a worker twice."""
+        """Drops the bulky fields. Its request holds them already, and a worker would send them back twice."""
         return msgspec.structs.replace(self, **{name: None for name in _CONTENT if hasattr(self, name)})
 
 
@@ -70,19 +70,19 @@ async def read_request(
 ) -> T:
     """`skim` finds the model and the metadata in what was `sent`. `read` also gets its `form`, and that model's
     defaults and context, which is 0 for a request that will be refused later, with its trace."""
-    call.model, metadata = await in_worker(skim, sent, only_if=heavy)
+    call.model, metadata = await in_worker(skim, sent, offload=heavy)
     call.metadata |= metadata
     defaults, context = dict(models.defaults(call.model or "", call.kind)), 0
     with contextlib.suppress(SubstrateError):
         context = models.find(call.model or "").context if heavy else 0
-    return await in_worker(read, sent, form, defaults, context, only_if=heavy)
+    return await in_worker(read, sent, form, defaults, context, offload=heavy)
 
 
 async def encode_reply(call: Call[Any], weight: float, encode: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """The event loop spells a reply of a `weight` up to 1. No promise covers a worker's start, or a wait for one."""
     if call.budget.budget_ms and 1 < weight <= _MODERATE:
         return await in_background(encode, *arguments)
-    return await in_worker(encode, *arguments, only_if=weight > 1)
+    return await in_worker(encode, *arguments, offload=weight > 1)
 
 
 def inherited_headers(handshake: Call[Any], *others: str) -> dict[str, str]:

@@ -16,6 +16,7 @@ MAX_VALUES = 500_000  # each may take a hundred bytes of memory, however short i
 # The event loop decodes a body within these itself, in a few milliseconds. So a camera frame, or a long conversation
 # with its tools, never waits for a worker to start.
 LIGHT_BYTES, LIGHT_VALUES = 2**22, 8192
+_LIGHT_ESCAPES = 2**17  # twice as many as base64 of that size has, if its slashes are escaped
 _WEIGHTS = {b"{": 4, b"[": 4, b",": 1}
 _SLICE_BYTES = 2**17
 _QUOTED = 150  # characters at either end of a long message
@@ -63,7 +64,7 @@ def changes_in(given: Mapping[str, object], shape: type[msgspec.Struct]) -> dict
 
 async def is_heavy(body: bytes | memoryview) -> bool:
     """Whether decoding it would hold up the event loop. Only a large body is ever a memoryview."""
-    if isinstance(body, memoryview):
+    if isinstance(body, memoryview) or (b"\\" in body and body.count(b"\\") > _LIGHT_ESCAPES):
         return True
     for number, (count, quotes) in enumerate(count_marks(body, _WEIGHTS) if len(body) > LIGHT_VALUES else ()):
         if max(count, quotes / 4) > LIGHT_VALUES:
@@ -135,9 +136,17 @@ def _decode(body: bytes, shape: type[T]) -> T:
     except msgspec.ValidationError as error:
         if not _wanted_integer(error):
             raise
-    plain = _FLOAT.sub(lambda x: x[1] + b"%d" % float(x[2]) if float(x[2]).is_integer() else x[0], body, MAX_VALUES)
-    msgspec.json.decode(plain, type=shape)
+    msgspec.json.decode(_with_plain_integers(body), type=shape)
     return msgspec.json.decode(body, type=shape, strict=False)
+
+
+def _with_plain_integers(json: bytes) -> bytes:
+    """Strings are set aside first. A table in one may have more numbers than the event loop has time for."""
+    pieces = json.replace(b"\\\\", rb"\u005c").replace(b'\\"', rb"\u0022").split(b'"')
+    outside = b'"'.join(pieces[::2])
+    plain = _FLOAT.sub(lambda x: x[1] + b"%d" % float(x[2]) if float(x[2]).is_integer() else x[0], outside, MAX_VALUES)
+    pieces[::2] = plain.split(b'"')
+    return b'"'.join(pieces)
 
 
 def _wanted_integer(error: msgspec.ValidationError) -> bool:

@@ -32,5 +32,5 @@ class TextParameters(CallParameters, kw_only=True):
     def truncate_to(self) -> int | None:
         if self.truncate_prompt_tokens and self.truncate_prompt_tokens > 0:
             return self.truncate_prompt_tokens
-        truncate = self.truncate if self.truncation is None else self.truncation  # the first may be the model's default
+        truncate = self.truncate if self.truncation is None else self.truncation  # the alias wins over a default
         return 2**31 if truncate or self.truncate_prompt_tokens else None

@@ -20,7 +20,7 @@ from substrate.core.shares import SERVER_SHARE
 from substrate.core.traces import MAX_NAME_LENGTH, Estimate
 from substrate.frontend.view import View, check_kind
 from substrate.registry.card import Cards
-from substrate.tasks.media.resources import Lease
+from substrate.tasks.resources import Lease
 
 if TYPE_CHECKING:  # workers import this module, and should not load the whole server with it
     from substrate.registry.served import Served

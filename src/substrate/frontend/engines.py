@@ -67,7 +67,7 @@ class Engines:
             try:
                 async with promises.in_time(call, "reading the input"):
                     prepared = await submission.model.prepare(request, submission)
-                    await submission.take_turn()  # if it had nothing to foresee
+                    await submission.wait_for_camera()  # unless `foresee` has
                 call.usage.input_tokens = prepared.input_tokens
                 call.hold_tokens(*prepared.tokens_to_write)
                 return await submission.offer(prepared, is_trial=False)
@@ -108,7 +108,7 @@ class _Submission:
 
     @property
     def scope(self) -> bytes:
-        """Or the time to a first token would tell of another tenant's prompts."""
+        """It names the tenant, so that the time to a first token cannot reveal another tenant's prompts."""
         return repr((self._call.key.tenant, self._salt, self.model.version)).encode()
 
     @property
@@ -118,11 +118,11 @@ class _Submission:
     async def foresee(self, sketch: Prepared) -> None:
         self._call.usage.input_tokens = sketch.input_tokens
         if self._camera_key:
-            await self.take_turn(sketch)
+            await self.wait_for_camera(sketch)
         else:
             await self.offer(sketch, is_trial=True)
 
-    async def take_turn(self, sketch: Prepared | None = None) -> None:
+    async def wait_for_camera(self, sketch: Prepared | None = None) -> None:
         """A camera's frame waits here, unless it has done so. With a budget, it is first refused if it must be."""
         if not self._camera_key or self._camera:
             return

@@ -13,7 +13,6 @@ from substrate.core.errors import RequestError
 from substrate.core.requests import MAX_BODY_BYTES, Event, Image, Request
 from substrate.frontend.call import Call
 from substrate.frontend.promises import in_time
-from substrate.tasks.media.resources import Lease
 
 _PATIENCE_S = 30
 _SCHEME = re.compile(r"\s{0,10}(?!data:)[a-z][a-z\d+.-]{0,30}:", re.IGNORECASE)  # base64 has no colon
@@ -40,10 +39,10 @@ class Fetcher:
             if isinstance(image.source, str) and _SCHEME.match(image.source)
         }
         files: dict[Image, Image] = {}
-        room, lease = MAX_BODY_BYTES, Lease()
+        room = MAX_BODY_BYTES
         async with in_time(call, "fetching the images", "too_slow"):
             for image, url in urls.items():
-                files[image] = dataclasses.replace(image, source=(file := await self._fetch(url, room, lease)))
+                files[image] = dataclasses.replace(image, source=(file := await self._fetch(url, room, call)))
                 room -= len(file)
         return request.with_images(lambda image: files.get(image, image)) if files else request
 
@@ -63,7 +62,7 @@ class Fetcher:
             "or have the operator list its host with --image-hosts"
         )
 
-    async def _fetch(self, url: URL, room: int, lease: Lease) -> bytes:
+    async def _fetch(self, url: URL, room: int, call: Call[Any]) -> bytes:
         # Without cookies, since one caller's fetch must leave nothing for another's.
         self._session = self._session or aiohttp.ClientSession(cookie_jar=aiohttp.DummyCookieJar())
         file = bytearray()
@@ -73,7 +72,7 @@ class Fetcher:
                 if response.status != 200:
                     raise _refusal(f"{url.host} answered {response.status} for an image; redirects are not followed")
                 async for data in response.content.iter_any():
-                    lease.grow(len(data))
+                    call.hold_bytes(len(data))
                     file += data
                     if len(file) > room:
                         raise _refusal(f"the images at these URLs are larger than {MAX_BODY_BYTES // 2**20} MiB")

@@ -24,7 +24,7 @@ from substrate.frontend.call import Call
 from substrate.tasks.generate.grammar.checks import check_unguided
 from substrate.tasks.generate.grammar.grammars import fits
 from substrate.tasks.generate.job import SHORTEST_OPEN_ANSWER
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 
 _PROBE_EVERY_MS = 1000  # at most
 _PROBE_PATIENCE_S = 10

@@ -8,7 +8,7 @@ import gc
 from collections.abc import Callable
 
 from substrate.backends.cpu.memory import keep_large_blocks_off_the_heap, trim_heap
-from substrate.tasks.media.resources import Lease
+from substrate.tasks.resources import Lease
 
 EVERY_S = 60.0
 FEW_REQUESTS = 64  # walking a full queue takes 0.1 s

@@ -10,7 +10,7 @@ from substrate.core.requests import Usage
 from substrate.core.vision import DepthMap, DepthRequest
 from substrate.tasks.media.interpolation import interpolate
 from substrate.tasks.media.pictures import Picture
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 from substrate.tasks.vision.model import ImageOutputs, OnnxImageModel, misshapen
 
 MAX_PIXELS = 2**24  # whose map takes 64 MiB

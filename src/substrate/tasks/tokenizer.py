@@ -15,7 +15,7 @@ from substrate.core.errors import RequestError, SetupError, SubstrateError
 from substrate.core.tokenizing import MAX_TOKENS, Tokenized, TokenizeRequest
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.vocabularies import description_of
-from substrate.tasks.media.resources import stop_if_abandoned
+from substrate.tasks.resources import stop_if_abandoned
 
 # The library finds added tokens first, and normalises what is between them. So this mark, which our normaliser deletes,
 # keeps a spelling from being found and leaves no trace. It has no case and needs no quoting, so templates pass it on.

@@ -15,7 +15,7 @@ from substrate.core.errors import RequestError
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, join_strings, split_strings
 from substrate.frontend.access import OPEN
 from substrate.ipc.parcels import remote
-from substrate.tasks.media.resources import in_worker
+from substrate.tasks.resources import in_worker
 
 SERVICE = "inference.GRPCInferenceService"
 
@@ -61,14 +61,14 @@ class _Head(msgspec.Struct):
 
 
 async def _infer(rpc: Rpc, message: Any) -> object:
-    name, head = await in_worker(_read_head, message, only_if=(is_heavy := isinstance(message, Heavy)))
+    name, head = await in_worker(_read_head, message, offload=(is_heavy := isinstance(message, Heavy)))
     rpc.call.model = name
     protocol.check_version(name, head.version)
     attach(rpc.call, head.parameters[0].metadata)
     protocol.check_parameters(head.parameters)
     budget = rpc.budget(head.parameters[0].tightest_budget_ms)
     rpc.gate.dispatcher.check(rpc.call, TensorRequest(name, ()), budget)
-    inputs = await in_worker(_read_inputs, message, only_if=is_heavy)
+    inputs = await in_worker(_read_inputs, message, offload=is_heavy)
     outputs = await rpc.gate.result(rpc.call, TensorRequest(name, inputs, head.outputs), budget)
     size = sum(len(tensor.data) for tensor in outputs) + len(head.id)
     weight = size / (LIGHT_BYTES if head.wants_raw else protocol.SHORT_BYTES)

@@ -16,7 +16,7 @@ from substrate.frontend.promises import in_time
 from substrate.ipc.parcels import remote
 from substrate.ipc.pieces import SpillBuffer
 from substrate.ipc.turns import PIECE_BYTES, take_turn
-from substrate.tasks.media.resources import in_worker
+from substrate.tasks.resources import in_worker
 
 T = TypeVar("T")
 C = TypeVar("C", bound=CallParameters)

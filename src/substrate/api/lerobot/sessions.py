@@ -16,7 +16,7 @@ from substrate.core.faults import as_error
 from substrate.frontend.access import CALLERS, INFERENCE, Access
 from substrate.frontend.call import Call
 from substrate.frontend.gate import Gate
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 
 MAX_SESSIONS = 256
 ABSENCE_S = 10.0  # a session ends when its robot's liveliness token has been away so long

@@ -1,5 +1,7 @@
 """The bodies of an inference over REST: JSON, which the bytes of some tensors may follow."""
 
+import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, cast
 
@@ -146,7 +148,16 @@ def _from_json(spec: TensorSpec, text: bytes) -> memoryview:
         spec.datatype.startswith("FP") and text.count(b'"') == 2 * sum(map(text.count, _NOT_FINITE))
     ):
         raise bad_input(spec, f"holds a value that is no {spec.datatype}")
+    _check_nesting(spec, text)
     return pack_numbers(spec, _numbers(text, {"B": bool, "F": float}.get(spec.datatype[0], int)))
+
+
+def _check_nesting(spec: TensorSpec, text: bytes) -> None:
+    """A transposed array has the right count, so only its rows give it away. They may be flattened in part."""
+    if text.count(b"[", 0, end := text.find(b"]")) > 1:
+        length = text.count(b",", 0, end) + 1
+        if length not in (1, *itertools.accumulate(reversed(spec.shape), operator.mul)):
+            raise bad_input(spec, f"has rows of {length:,} values, and the shape {list(spec.shape[:8])}")
 
 
 def _strings(spec: TensorSpec, text: bytes) -> Iterator[bytes]:

@@ -14,7 +14,7 @@ from substrate.api.open_inference.bodies import read_head, read_tensors, write_o
 from substrate.core.errors import RequestError
 from substrate.core.tensors import Tensor, TensorRequest
 from substrate.frontend.call import Call
-from substrate.tasks.media.resources import in_worker
+from substrate.tasks.resources import in_worker
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 # A model's name may hold slashes, so the longer paths come first.
@@ -107,12 +107,12 @@ async def _infer(http: web.Request, call: Call[Any]) -> web.StreamResponse:
     if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
         raise RequestError(f"{JSON_LENGTH} must be the length of the JSON that the body starts with", param=JSON_LENGTH)
     text, binary, is_long = body[: int(length)], body[int(length) :], int(length) > protocol.SHORT_BYTES
-    head = await in_worker(read_head, text, only_if=is_long)
+    head = await in_worker(read_head, text, offload=is_long)
     call.metadata |= head.metadata
     protocol.check_parameters(head.parameters)
     budget = call.read_budget(*head.budgets_ms)
     http.app[GATE].dispatcher.check(call, TensorRequest(name, ()), budget)
-    inputs = await in_worker(read_tensors, text, binary, only_if=is_long)
+    inputs = await in_worker(read_tensors, text, binary, offload=is_long)
     del body, text, binary
     outputs = await http.app[GATE].result(call, TensorRequest(name, inputs, tuple(head.outputs)), budget)
 

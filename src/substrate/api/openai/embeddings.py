@@ -20,7 +20,7 @@ from substrate.frontend.call import Call
 from substrate.ipc.parcels import remote
 from substrate.ipc.turns import take_turn
 from substrate.registry.defaults import PromptName
-from substrate.tasks.media.resources import in_worker
+from substrate.tasks.resources import in_worker
 
 _ROWS_IN_A_TURN = 16
 _UNSUPPORTED: dict[str, tuple[object, ...]] = UNSUPPORTED | {
@@ -54,7 +54,7 @@ class EmbeddingParameters(Unsupported, kw_only=True):  # type: ignore[misc, vali
         if len(inputs := texts_or_tokens(self.input, "input")) > MAX_TEXTS:
             raise RequestError(f"input has {len(inputs)} texts; the limit is {MAX_TEXTS}", param="input")
         normalized = next((x for x in (self.normalize, self.normalized, self.use_activation) if x is not None), None)
-        dimensions = self.output_dimension or self.dimensions  # the second may be the model's default, as below
+        dimensions = self.output_dimension or self.dimensions  # the alias wins, over a model's default too
         prompt = ("query" if "query" in self.input_type else "document") if self.input_type else self.prompt_name
         return EmbedRequest(self.model, inputs, self.truncate_to, dimensions, self.keep_end, normalized, prompt)
 
@@ -100,7 +100,7 @@ async def encode_vectors(
             if parts:
                 await take_turn()
             some, waiting[:size] = Vectors(bytes(waiting[:size]), events[0].width), b""
-            parts.append(await in_worker(encode, some, first, only_if=is_many))
+            parts.append(await in_worker(encode, some, first, offload=is_many))
             answer.hold_bytes(len(parts[-1]))
             first += rows
     return parts

@@ -18,7 +18,7 @@ from substrate.core.faults import as_error
 from substrate.core.speaking import MAX_CHARACTERS, SpeakRequest, Spoken
 from substrate.frontend.call import Call
 from substrate.registry.defaults import Speed, VoiceName
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 from substrate.tasks.speak.sound import ENCODINGS, Format, SoundWriter
 
 _PIECES_AT_ONCE = 8  # for each trip to a thread

@@ -19,7 +19,7 @@ from substrate.core.faults import as_error
 from substrate.core.requests import MAX_BODY_BYTES
 from substrate.frontend.access import INFERENCE
 from substrate.frontend.call import Call
-from substrate.tasks.media.resources import in_worker
+from substrate.tasks.resources import in_worker
 
 _MAX_UNANSWERED = 256  # past that, the robot's frames wait in its socket
 _HEARTBEAT_S = 60  # a robot that is silent for so long is pinged, and dropped if it does not answer in half of that

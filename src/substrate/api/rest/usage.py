@@ -15,7 +15,7 @@ from substrate.api.http import queries
 from substrate.api.http.context import CALL, GATE
 from substrate.api.http.replies import json_response
 from substrate.api.rows import Group, rows_of
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 
 
 class OwnKey(KeyTerms, frozen=True, kw_only=True):

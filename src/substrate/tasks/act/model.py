@@ -14,7 +14,7 @@ from substrate.tasks.act.job import Actor, Observed
 from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.act.processing import Units
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
-from substrate.tasks.media.resources import Lease, in_background, in_worker
+from substrate.tasks.resources import Lease, in_background, in_worker
 
 
 class Policy(Model):

@@ -20,7 +20,7 @@ from substrate.tasks.act.model import Policy, from_frames
 from substrate.tasks.act.observations import ObservationReader
 from substrate.tasks.act.processing import Processing
 from substrate.tasks.contract import Caller, Prepared, pixel_tokens
-from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.resources import Lease, in_background
 from substrate.tasks.tensors.job import Inference, OnnxInputs
 
 

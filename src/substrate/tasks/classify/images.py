@@ -20,7 +20,7 @@ from substrate.tasks.contract import Caller, Model, Prepared, Programs, pixel_to
 from substrate.tasks.media.patches import in_squares
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.pixels import framing_of, pixel_values
-from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.resources import Lease, in_background
 from substrate.tasks.vision.job import PatchEncoder, PatchRows
 from substrate.tasks.vision.model import ImageOutputs, OnnxImageModel, misshapen, open_picture
 from substrate.tasks.vision.signatures import outputs_for

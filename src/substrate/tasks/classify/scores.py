@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from substrate.core.classification import Classification, ScoredLabel
 from substrate.models.checkpoint import Checkpoint
 from substrate.models.labels import Head
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 
 _DIGITS = 8
 _FEW_SCORES = 2000  # the event loop reads so many itself

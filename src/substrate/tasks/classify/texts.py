@@ -16,7 +16,7 @@ from substrate.tasks.classify.scores import Scorer
 from substrate.tasks.contract import Caller, Prepared, Programs
 from substrate.tasks.embed.model import TextModel
 from substrate.tasks.embed.texts import TextReader
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 
 _MAX_SCORES = 2**20  # in one answer
 

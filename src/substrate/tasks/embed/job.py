@@ -22,7 +22,7 @@ class Texts:
     lengths: list[int]
     second_segments: list[int]  # where the second text of each pair begins
     bundle_ends: list[int]  # the texts go through the encoder in bundles, each of which ends before one of these
-    pairs: int  # of a row and a key, in all
+    attention_pairs: int  # of a row and a key: the sum of the lengths' squares
 
     def in_bundles_of(self, most_rows: int) -> "Texts":
         """With neighbouring bundles joined, as far as they then have at most so many rows."""
@@ -42,7 +42,7 @@ class TextEncoding(Job):
     def __init__(self, texts: Texts, encoder: Encoder, request: EngineRequest) -> None:
         self._texts, self._encoder, self._request = texts, encoder, request
         self._bundle = self._text = self._row = 0  # the first of each that is still to do
-        self._pairs = float(texts.pairs)
+        self._attention_pairs = float(texts.attention_pairs)
         self._demand = self._next_demand()
 
     def demand(self) -> Demand | None:
@@ -68,8 +68,9 @@ class TextEncoding(Job):
         if (count := len(texts.bundle_ends) - self._bundle - 1) < 0:
             return None
         task = self._encoder.encoder_task(texts.lengths[self._text : texts.bundle_ends[self._bundle]])
-        self._pairs, rows = self._pairs - task.rows * task.keys, len(texts.tokens) - self._row - task.rows
-        later = (EncoderTask(task.queue, rows // count, self._pairs / rows, count),) if count else ()
+        self._attention_pairs -= task.rows * task.keys
+        rows = len(texts.tokens) - self._row - task.rows
+        later = (EncoderTask(task.queue, rows // count, self._attention_pairs / rows, count),) if count else ()
         return Demand(encoder_task=task, later=later)
 
 

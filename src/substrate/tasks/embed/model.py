@@ -18,7 +18,7 @@ from substrate.models.checkpoint import Remembered
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
 from substrate.tasks.embed.job import TextEncoder, Texts
 from substrate.tasks.embed.texts import TextReader
-from substrate.tasks.media.resources import in_background, in_worker, stop_if_abandoned
+from substrate.tasks.resources import in_background, in_worker, stop_if_abandoned
 
 # A processor's products are as fast with this many rows as they get, and the rest of a step is left for other callers'
 # texts. An engine whose steps are larger joins bundles.
@@ -34,8 +34,9 @@ class TextModel(Model):
         self.reader, self.version, self.in_engine = reader, version, recipe(TextEncoder, programs.recipe)
         self.context, self.width = programs.plans[0].limits.context, programs.plans[0].width
 
-    async def read(self, request: EmbedRequest | RerankRequest, texts: Sequence[Sized]) -> Prepared:
-        if len(texts) > MANY_TEXTS or (size := sum(map(len, texts)) + 20 * len(texts)) > _LONG_CHARACTERS:
+    async def read(self, request: EmbedRequest | RerankRequest, texts: Sequence[Sized], beside: int = 0) -> Prepared:
+        """`beside` counts the characters that are read with each text."""
+        if len(texts) > MANY_TEXTS or (size := sum(map(len, texts)) + (20 + beside) * len(texts)) > _LONG_CHARACTERS:
             return await in_worker(_read_in_worker, *self.reader.for_workers, request)
         reading = self.reader.read(request)
         return bundled(reading) if size < _SHORT_CHARACTERS else await in_background(bundled, reading)
@@ -65,7 +66,7 @@ class Reranker(TextModel):
     kind = "rerank"
 
     async def prepare(self, request: RerankRequest, caller: Caller) -> Prepared:
-        return await self.read(request, (request.query, *request.documents))
+        return await self.read(request, request.documents, len(request.query) + len(request.instruction or ""))
 
 
 async def _shorten(dimensions: int, normalizes: bool, outputs: list[Vectors], _: Usage) -> AsyncIterator[Vectors]:

@@ -25,7 +25,7 @@ from substrate.tasks.generate.grammar.matcher import Lexicon
 from substrate.tasks.generate.proposers import MAX_DRAFT_TOKENS, PromptLookup, Proposer
 from substrate.tasks.generate.reply import Form, PlainReply
 from substrate.tasks.generate.spelling import Spelling
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 
 # Without `max_tokens`, a budget and a key's limits must cover at least this many tokens.
 SHORTEST_OPEN_ANSWER = 16

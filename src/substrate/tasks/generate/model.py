@@ -17,7 +17,7 @@ from substrate.tasks.generate.grammar.checks import Endings
 from substrate.tasks.generate.job import Generator, Images, Prompts, outputs_of
 from substrate.tasks.generate.prompts import LONG, SHORT, PortableReader, PromptReader, reader_from, weight_of
 from substrate.tasks.generate.template import OutOfFuelError
-from substrate.tasks.media.resources import in_background, in_worker
+from substrate.tasks.resources import in_background, in_worker
 
 
 class LanguageModel(Model):

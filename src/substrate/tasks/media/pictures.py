@@ -23,7 +23,7 @@ from substrate.core.requests import from_base64
 from substrate.ipc.parcels import remote
 from substrate.tasks.media.colours import UnsupportedImageError, in_srgb
 from substrate.tasks.media.heif import Heic, is_heic
-from substrate.tasks.media.resources import in_background, in_worker
+from substrate.tasks.resources import in_background, in_worker
 
 MAX_PIXELS = 80_000_000
 _BULKY_PIXELS = 13_000_000  # more than a phone's photograph. Decoding takes 8 bytes for each, so a worker does it

@@ -15,7 +15,7 @@ from substrate.ipc.parcels import remote
 from substrate.models.processors import MAX_SIDE, Framing, ImageProcessor
 from substrate.tasks.media.interpolation import interpolate
 from substrate.tasks.media.pictures import Picture
-from substrate.tasks.media.resources import in_background, in_worker
+from substrate.tasks.resources import in_background, in_worker
 
 Deviation = Annotated[float, msgspec.Meta(gt=0)]
 

@@ -11,7 +11,7 @@ from substrate.core.vision import Mask, SegmentRequest
 from substrate.ipc.parcels import Recipe, pack, recipe
 from substrate.tasks.contract import Caller, Model, Prepared, pixel_tokens
 from substrate.tasks.media.pixels import PixelSettings
-from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.resources import Lease, in_background
 from substrate.tasks.segment import masks
 from substrate.tasks.segment.job import Found, MaskMaker, Scene
 from substrate.tasks.segment.prompts import read_prompts

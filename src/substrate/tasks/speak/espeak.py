@@ -16,13 +16,13 @@ import msgspec
 from substrate.core.children import child_environment, describe_end
 from substrate.core.errors import SetupError, UnavailableError
 from substrate.core.faults import log
-from substrate.tasks.media.resources import stop_if_abandoned
+from substrate.tasks.resources import stop_if_abandoned
 
 _PATIENCE_S = 10.0  # the longest text takes tens of milliseconds
 _MAX_ANSWER_BYTES = 2**23
 _LONG_CLAUSE = 600  # characters of IPA; its buffers hold about twice as many
-# Where a text may be halved, best first: after a sentence, a clause, a word or any character, if more follows.
 _DOTTED = re.compile(r"((?:\w\.){19}\w)\.(?=\w)")  # a much longer abbreviation crashes it
+# Where a text may be halved, best first: after a sentence, a clause, a word or any character, if more follows.
 _BREAKS = [re.compile(f"{end}(?=.)", re.DOTALL) for end in (r"[.!?]\s", r"[,;:]\s", r"\s", ".")]
 _UNSPOKEN = "Cc", "Cs", "Co"  # control characters, which espeak-ng obeys; surrogates; private use
 

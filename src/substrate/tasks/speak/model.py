@@ -13,7 +13,7 @@ from substrate.core.speaking import MAX_CHARACTERS, MAX_SPEED, MIN_SPEED, SpeakR
 from substrate.ipc.parcels import Recipe, pack, recipe
 from substrate.models.voices import VoiceConfig
 from substrate.tasks.contract import Caller, Model, Prepared
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 from substrate.tasks.speak.job import Script, Synthesizer
 from substrate.tasks.speak.phonemes import Phonemizer
 from substrate.tasks.speak.sound import at_speed

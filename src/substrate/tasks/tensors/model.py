@@ -14,7 +14,7 @@ from substrate.core.requests import Usage
 from substrate.core.tensors import DATATYPES, Tensor, TensorRequest, TensorSpec, split_strings
 from substrate.ipc.parcels import Recipe, pack, recipe, remote
 from substrate.tasks.contract import Caller, Model, Prepared
-from substrate.tasks.media.resources import Lease, in_background, in_worker
+from substrate.tasks.resources import Lease, in_background, in_worker
 from substrate.tasks.tensors.job import OnnxInputs, OnnxModel, example_of
 
 MAX_STRINGS = 500_000

@@ -11,7 +11,7 @@ from substrate.core.transcription import Heard, TranscribeRequest
 from substrate.ipc.parcels import pack, recipe, remote
 from substrate.tasks.contract import Caller, Model, Prepared, Programs
 from substrate.tasks.media.recordings import Recording
-from substrate.tasks.media.resources import Lease, in_background, in_worker, stop_if_abandoned
+from substrate.tasks.resources import Lease, in_background, in_worker, stop_if_abandoned
 from substrate.tasks.transcribe.grammar import FRAMES_PER_TICK
 from substrate.tasks.transcribe.job import Sound, Speech, Transcribed, Whisper
 from substrate.tasks.transcribe.layout import Layout

@@ -22,7 +22,7 @@ from substrate.models.processors import Framing, ImageProcessor
 from substrate.tasks.contract import Caller, Model, Prepared, pixel_tokens
 from substrate.tasks.media.pictures import Picture
 from substrate.tasks.media.pixels import byte_inputs, framing_of, pixel_values
-from substrate.tasks.media.resources import Lease, in_background
+from substrate.tasks.resources import Lease, in_background
 from substrate.tasks.tensors.job import OnnxInputs
 from substrate.tasks.vision.job import OnnxImageEncoder
 from substrate.tasks.vision.signatures import inputs_for, outputs_for, takes_bytes

@@ -22,7 +22,7 @@ from substrate.models.config import Token
 from substrate.tasks.generate.job import ImageTile
 from substrate.tasks.media.patches import in_squares, places_in_squares
 from substrate.tasks.media.pictures import Picture
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 
 Size = tuple[int, int]  # width and height; or columns and rows
 Coordinates = NDArray[np.int32]  # as a span has them

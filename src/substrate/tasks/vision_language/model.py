@@ -19,7 +19,7 @@ from substrate.tasks.generate.model import LanguageModel, for_engine, prepared
 from substrate.tasks.generate.prompts import PortableReader, PromptReader, Render, reader_from
 from substrate.tasks.generate.template import OutOfFuelError
 from substrate.tasks.media.pictures import Picture
-from substrate.tasks.media.resources import Lease, in_background, in_worker
+from substrate.tasks.resources import Lease, in_background, in_worker
 from substrate.tasks.vision_language.formats import Gemma3Format, Gemma4Format, ImageFormat, QwenFormat
 from substrate.tasks.vision_language.job import VisionGenerator
 from substrate.tasks.vision_language.tiling import MARK, Tiling

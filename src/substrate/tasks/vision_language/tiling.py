@@ -15,7 +15,7 @@ from substrate.models.checkpoint import Checkpoint
 from substrate.tasks.generate.job import ImageTile
 from substrate.tasks.media.patches import Patches
 from substrate.tasks.media.pictures import Picture
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 from substrate.tasks.vision_language.formats import ImageFormat, Size
 
 MARK = "<image>"  # in a rendered conversation, an image; once spelled out, one row of a tile

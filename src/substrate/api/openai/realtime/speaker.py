@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from substrate.api.decoding import decode_json
+from substrate.api.decoding import decode_json, is_heavy
 from substrate.api.http.replies import error_body
 from substrate.api.openai.audio import TokenUsage
 from substrate.api.openai.realtime.partials import Hearings
@@ -19,7 +19,7 @@ from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SubstrateError
 from substrate.core.faults import as_error
 from substrate.ipc.turns import take_turn
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 from substrate.tasks.transcribe.turns import PER_MS, Ended, PcmDecoder, Started, TurnBuffer
 
 MAX_EVENT_BYTES = 2**22  # a minute of PCM at 24 kHz
@@ -67,7 +67,7 @@ class Speaker:
         self._changed, self._settling = asyncio.Condition(), asyncio.Lock()
         self._partial: asyncio.Task[None] | None = None
         self._partial_until, self._rests_until_ms = 0, 0.0  # in the audio, and on the clock
-        self._was_answered = True  # its last turn; or partial words would stand in, unbilled, for finals that fail
+        self._was_answered = True  # its last turn. After a failure no partial words are sent, since they are not billed
 
     async def take(self, data: bytes, arrived_ms: float) -> None:
         event_id = None
@@ -75,6 +75,8 @@ class Speaker:
             if len(data) > MAX_EVENT_BYTES:
                 message = f"an event may have {MAX_EVENT_BYTES // 2**20} MiB; append the audio in smaller pieces"
                 raise RequestError(message, code="request_too_large")
+            if await is_heavy(data):
+                raise RequestError("the event has far more values or escapes than any needs", code="request_too_large")
             event = decode_json(data, _Envelope)
             event_id = event.event_id and event.event_id[:512]
             await self._obey(event.type, data, arrived_ms)

@@ -23,7 +23,7 @@ from substrate.tasks.generate.grammar import checker
 from substrate.tasks.generate.grammar.limits import SchemaCounts, SchemaError
 from substrate.tasks.generate.grammar.schemas import normalised
 from substrate.tasks.generate.reply import Form
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 
 _idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue(4)
 

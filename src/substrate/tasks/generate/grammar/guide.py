@@ -20,7 +20,7 @@ from substrate.core.shares import SHARE
 from substrate.tasks.generate.grammar.matcher import Lexicon, Mask, Matcher
 from substrate.tasks.generate.grammar.names import NameTracker
 from substrate.tasks.generate.grammar.notation import JSON, Notation
-from substrate.tasks.media.resources import in_background
+from substrate.tasks.resources import in_background
 
 LOOP_PART = 0.2
 _BURST_MS = 6.0

@@ -37,9 +37,9 @@ async def in_background(function: Callable[..., T], *arguments: object) -> T:
         _ABANDONED.reset(before)
 
 
-async def in_worker(function: Callable[[*Arguments], T], *arguments: *Arguments, only_if: bool = True) -> T:
-    """For work that would hold the GIL for long. `function` is `remote`. What is short is done here and now."""
-    result: T = await workers.run(function, arguments, Lease().grow) if only_if else function(*arguments)
+async def in_worker(function: Callable[[*Arguments], T], *arguments: *Arguments, offload: bool = True) -> T:
+    """For work that would hold the GIL for long. `function` is `remote`. Without `offload` it runs right here."""
+    result: T = await workers.run(function, arguments, Lease().grow) if offload else function(*arguments)
     return result
 
 
