@@ -46,6 +46,7 @@ def test_a_url_is_refused_without_its_password_or_makes_a_route_that_is_stored_a
     @settings(max_examples=examples)
     @given(URLS)
     @example("mqtt://xn--a")
+    @example("http://me:hunter2@bücher.invalid%2F")
     @example("http://me:[hunter2]@")
     def check(url):
         terms = RouteTerms(tenant=None, url=url, topic="a" if url.startswith("mqtt") else None)

@@ -12,6 +12,7 @@ from yarl import URL
 from substrate.accounts.records import Name
 from substrate.bridge.topics import check_template
 from substrate.core.errors import RequestError
+from substrate.core.hosts import check_host
 from substrate.core.traces import Trace
 
 Ending = Literal["answered", "refused", "missed", "cancelled", "invalid", "failed"]  # all that a server sees
@@ -77,9 +78,8 @@ def renewed(route: Route) -> Route:
 def _parsed(text: str) -> URL:
     """An error never quotes it, since it may hold a password."""
     try:
-        url = URL(text)
-        has_host = url.host and (url.raw_host or "").encode("idna")  # either raises for what IDNA cannot spell
-        is_plain = has_host and url.port != 0 and not re.search(r"[\s#]", text)
+        check_host(url := URL(text))
+        is_plain = url.port != 0 and not re.search(r"[\s#]", text)
     except (ValueError, IndexError):  # yarl raises the second for brackets before a missing host
         is_plain = False
     if not is_plain or url.scheme not in ("http", "https", "mqtt", "mqtts"):

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from yarl import URL
 
 from substrate.core.errors import UnavailableError
+from substrate.core.hosts import check_host
 from substrate.core.shares import SHARE
 
 PATIENCE_S = 60.0
@@ -58,7 +59,7 @@ def parse_address(url: str) -> Address:
         if not (is_plain and parts.scheme in ("http", "https") and parts.hostname):
             raise ValueError
         host = parts.netloc.rpartition("@")[2].removesuffix(":")
-        (URL(f"//{host}").raw_host or "").encode("idna")  # either raises for a name that cannot be looked up
+        check_host(URL(f"//{host}"))
     except ValueError:
         example = "http://USER:PASSWORD@10.0.0.9:8123/substrate"
         raise ValueError(f"it takes ClickHouse's URL, like {example}; percent-encode a password's / ? # @") from None
