@@ -37,7 +37,8 @@ async def run_random_steps(folder, weights, instruction_set=None, rounds=1, rows
         made = (make_adapter(Path(place, str(rank)), folder, rank=rank) for rank in ranks)
         adapters = [load_adapter(each, folder, weights) for each in made]
         for index, graph in enumerate(network.graphs):
-            compiled = compile_program(plan_program(graph, BITS[weights]), tensors, [0, 1], instruction_set)
+            plan = plan_program(graph, BITS[weights])
+            compiled = compile_program(plan, tensors, [0, int(plan.limits.tokens > 1)], instruction_set)
             steps = RandomSteps(device, program := CpuProgram(compiled.executable, PAGES), seed, adapters, rows)
             if weights == "bf16" and len(network.graphs) == 1:
                 await _check_against_the_graph(device, program, graph, tensors, noise)

@@ -10,6 +10,7 @@ from tests.real.conftest import MODELS
 from tests.support import graphs, kinds
 from tests.support.rpc import connected
 from tests.support.servers import named, serving
+from tests.support.voices import REAL_VOICE
 
 SEEING = {"detect": "facebook/detr-resnet-50", "segment": "facebook/sam2.1-hiera-tiny"}
 
@@ -27,7 +28,7 @@ def serve_everything(arguments):
 @pytest.mark.timeout(1800)  # by itself it downloads, compiles and converts them all
 def test_with_its_models_cached_the_server_attempts_no_outside_connection(policy, classifier, depth_model, tmp_path):
     tiny = {"arm": policy, "classify": classifier, "depth": depth_model, "words": graphs.saved(tmp_path, kinds.WORDS)}
-    arguments = named(MODELS | SEEING | tiny)
+    arguments = named(MODELS | SEEING | {"voice": REAL_VOICE} | tiny)
     serve_everything(arguments)
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     watched = [
