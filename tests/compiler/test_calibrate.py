@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +8,7 @@ from tokenizers import Tokenizer, models
 
 from substrate.compiler.calibrate import factors_for, sample_for
 from substrate.registry.blueprints.sources import Source
+from substrate.tasks.tokenizer import encode_whole
 from tests.support.checkpoints import BOS, make_checkpoint
 from tests.support.programs import load_program, logits_of, random_tokens, reference_logits, relative_error
 
@@ -49,4 +52,5 @@ def test_the_sample_keeps_its_opening_token_and_fits_the_model(tmp_path):
 
 def test_a_tokenizer_that_cannot_spell_the_text_gets_a_sample_too(tiny):
     letters = Tokenizer(models.Unigram([(letter, -1.0) for letter in "abc "]))
-    assert len(set(sample_for(letters, Source(str(tiny)).read().plans[0].limits))) == 256
+    encode = functools.partial(encode_whole, letters, framed=True)
+    assert len(set(sample_for(encode, Source(str(tiny)).read().plans[0].limits))) == 256

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from substrate.core.errors import SetupError, SubstrateError
 from substrate.models.checkpoint import Checkpoint
-from substrate.tasks.tokenizer import encode_up_to, encode_whole, open_tokenizer
+from substrate.tasks.tokenizer import encode_up_to, encode_whole, framed_sample, open_tokenizer
 from tests.support.spoiling import or_refused, spoiled
 
 
@@ -46,6 +46,7 @@ def test_a_spoiled_tokenizer_is_refused_or_can_be_used(tmp_path, good):
             for text in "ab a<s> \0é漢🙂", " ", "":
                 with contextlib.suppress(SubstrateError):
                     tokenizer.decode(encode_whole(tokenizer, text, framed=True))
+            framed_sample(tokenizer, is_pair=True)
 
 
 def test_damage_that_only_one_text_meets_fails_that_text(tmp_path):

@@ -6,16 +6,16 @@ by a factor, and its weights are divided by it. The product is unchanged, and it
 large as each other in every channel.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from importlib.resources import files
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from substrate.compiler.limits import Limits
 from substrate.compiler.lower import Smoothing
 from substrate.compiler.quantize import Floats
+from substrate.core.errors import SubstrateError
 from substrate.core.progress import Progress
 from substrate.graph import ops
 from substrate.graph.evaluate import Given, value_of
@@ -29,13 +29,13 @@ _FLOOR = 0.25  # of the median channel's squares, added to all: one that is quie
 _STEPS = 4  # between two powers of two. Machines differ in a sum's last bits, and must find the same factors.
 
 
-def sample_for(tokenizer: Tokenizer, limits: Limits) -> list[int]:
+def sample_for(encode: Callable[[str], list[int]], limits: Limits) -> list[int]:
     """Model-written prose, code and figures. It keeps the tokens that open and close a text, which are special to a
     model."""
     text = (files(__package__) / "calibration.txt").read_text(encoding="utf-8")
     try:
-        ids = tokenizer.encode(text).ids
-    except Exception:  # the library raises nothing narrower, for a small alphabet with no token for the unknown
+        ids = encode(text)
+    except SubstrateError:  # as with a small alphabet that has no token for the unknown
         ids = list(range(_TOKENS))
     *tokens, last = [token for token in ids if token < limits.tokens] or [0]
     return [*tokens[: min(_TOKENS, limits.context) - 1], last]

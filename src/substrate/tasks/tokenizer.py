@@ -99,9 +99,15 @@ def open_tokenizer(checkpoint: Checkpoint, tags_are_structure: bool = False) -> 
         _match_only_verbatim(tokenizer, [x for x in added if x.special or (tags_are_structure and is_tag(x.content))])
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        tokenizer.encode("a", "a")  # the library checks a frame and a decoder only when it uses them
-        tokenizer.decode_batch([tokenizer.encode("a").ids, []])
+        tokenizer.decode_batch([tokenizer.encode("a").ids, []])  # the library checks its parts only when it uses them
     return tokenizer
+
+
+def framed_sample(tokenizer: Tokenizer, is_pair: bool) -> Encoding:
+    """Shows what is put around one text, or a pair."""
+    with _on_failure(lambda error: SetupError(f"tokenizer.json's post_processor is damaged: {error}")):
+        sample: Encoding = tokenizer.encode("a", "a" if is_pair else None)
+    return sample
 
 
 @contextlib.contextmanager
@@ -117,7 +123,7 @@ def _on_failure(instead: Callable[[BaseException], SubstrateError]) -> Iterator[
 
 def _damaged(_: BaseException) -> SubstrateError:
     """What the library said may quote the text."""
-    return SubstrateError("the model's tokenizer fails on this text, so its file is damaged")
+    return SubstrateError("the model's tokenizer cannot spell this text, or its file is damaged")
 
 
 def pieces_of(tokenizer: Tokenizer) -> dict[str, int]:

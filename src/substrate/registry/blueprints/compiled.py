@@ -17,6 +17,7 @@ from substrate.models.tensors import Tensors
 from substrate.registry.blueprints.contract import Built, Footprint
 from substrate.registry.blueprints.network import NetworkBlueprint
 from substrate.tasks.contract import Model, Programs
+from substrate.tasks.tokenizer import encode_whole
 
 # A processor cannot keep more than this busy, so a larger cache would only collect old prefixes.
 _USEFUL_CACHE_TOKENS = 65_536
@@ -45,7 +46,8 @@ class CompiledBlueprint(NetworkBlueprint):
         """The tokens that it is calibrated on, if it is."""
         if not plan.smoothings:
             return []
-        return sample_for((self._prompts.vocabulary if self.kind == "generate" else self._texts).tokenizer, plan.limits)
+        tokenizer = (self._prompts.vocabulary if self.kind == "generate" else self._texts).tokenizer
+        return sample_for(lambda text: encode_whole(tokenizer, text, framed=True), plan.limits)
 
     def compile(self, progress: Progress = silent) -> list[Compiled]:
         tensors = Tensors(self.checkpoint, self.network.weights, progress)

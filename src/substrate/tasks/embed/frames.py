@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from substrate.backends.contract import Span
 from substrate.core.errors import RequestError
 from substrate.tasks.generate.template import FUEL
-from substrate.tasks.tokenizer import BREAK, Escaper, encode_whole
+from substrate.tasks.tokenizer import BREAK, Escaper, encode_whole, framed_sample
 
 # No escaped text has two marks in a row.
 _QUERY, _DOCUMENT = (f"{BREAK}{BREAK}{role}{BREAK}{BREAK}" for role in ("query", "document"))
@@ -22,7 +22,7 @@ class TokenFrame:
 
     @staticmethod
     def of(tokenizer: Tokenizer, texts: int) -> "TokenFrame":
-        sample = tokenizer.encode("a", "a" if texts == 2 else None)
+        sample = framed_sample(tokenizer, texts == 2)
         parts: list[list[int]] = [[] for _ in range(texts + 1)]
         part = 0
         for token, text in zip(sample.ids, sample.sequence_ids, strict=True):
