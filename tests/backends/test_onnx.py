@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,11 @@ import onnx
 import psutil
 import pytest
 
-from substrate.backends.onnx.files import Copy, digest_of
-from substrate.backends.onnx.memory import OUT_OF_MEMORY
+from substrate.backends.arrays import as_tensor
+from substrate.backends.onnx.files import Copy, OnnxFile, digest_of
+from substrate.backends.onnx.memory import OUT_OF_MEMORY, Allowance, Pool
+from substrate.backends.onnx.messages import Feed
+from substrate.backends.onnx.program import OnnxProgram
 from substrate.backends.onnx.session import reason_of
 from substrate.core.errors import SetupError
 from substrate.registry.blueprints.contract import Footprint
@@ -345,6 +349,26 @@ async def test_a_long_operator_that_was_given_up_ends_with_its_process_and_fails
         assert (await inside.trace("long"))["outcome"] == "cancelled"
         assert values(await infer(inside.http, "square", shape=np.array([8, 8]))) == [8]
         assert process_of(path) != process
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+async def test_the_input_of_a_step_that_was_given_up_is_not_kept_until_the_next(tmp_path, is_read):
+    text = "(float[n] x) => (float y) { s = Constant<value = int64[2] {4000, 4000}>() a = ReduceMax<keepdims = 0>(x)"
+    path = graphs.saved(tmp_path, text + " e = Expand(a, s) m = MatMul(e, e) y = ReduceMax<keepdims = 0>(m) }")
+    program = OnnxProgram(OnnxFile.at(path), 1, Allowance(2**30, Pool(0)), examine=False)
+    child, array = program._keeper.state[0], np.ones(2**24, np.float32)
+    step, kept = program.prepare([Feed([as_tensor("x", array)])]), weakref.ref(array)
+    del array
+    running = asyncio.create_task(step.run())
+    for is_sending in (True, False) if is_read else (True,):
+        while child.is_being_sent_to != is_sending:  # noqa: ASYNC110, since it must not miss a turn of the loop
+            await asyncio.sleep(0)
+    step.pause()
+    assert not await running and kept() is not None
+    step.free()
+    await eventually(lambda: kept() is None)
+    assert child.crashed != is_read
+    program.unload()
 
 
 async def test_a_step_that_cannot_be_sent_fails_alone(tmp_path, monkeypatch):

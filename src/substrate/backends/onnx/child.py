@@ -16,7 +16,7 @@ from substrate.backends.onnx.files import OnnxFile, fill_copy
 from substrate.backends.onnx.memory import HEAP_SETTINGS, Allowance, Heap
 from substrate.core.children import child_environment, describe_end
 from substrate.core.errors import SetupError
-from substrate.core.faults import log
+from substrate.core.faults import log, without_frames
 
 _BUFFER_BYTES = 2**20  # an image goes in one piece, which takes too little time to hold up the event loop
 _MOST_DELAY_S = 30  # between tries at a file that no longer loads
@@ -63,16 +63,22 @@ class Child:
     def borrowed(self) -> int:
         return 0 if self.crashed else max(self.heap.held - self.allowance.own, 0)
 
+    @property
+    def is_being_sent_to(self) -> bool:
+        return self._sending.locked()
+
     async def exchange(self, feeds: messages.Message) -> messages.Message:
         """Raises ConnectionError if it dies or talks nonsense. Locks keep an exchange behind one given up."""
         try:
             async with self._sending:
                 await messages.send_async(self._link, feeds)
+            count, feeds = len(feeds), ()  # a step that is given up is not answered until the next one comes
             async with self._receiving:
                 answer = await messages.receive_async(self._link)
-            if len(answer) != len(feeds):
+            if len(answer) != count:
                 raise ConnectionError
-        except OSError:
+        except OSError as error:
+            without_frames(error)
             self.crashed = True
             self.process.kill()
             raise ConnectionError from None

@@ -89,7 +89,7 @@ class OnnxStep(GuestStep):
     def free(self) -> None:
         if self._running and self._was_stopped:
             asyncio.get_running_loop().call_later(IDLE_S, _reclaim, *self._running[:2])
-        self.result = ()
+        self.result = self._feeds = ()
 
     def error_for(self, reason: str) -> SubstrateError:
         """For a feed that the model could not run on."""
@@ -153,12 +153,12 @@ class OnnxStep(GuestStep):
 
 
 def _reclaim(child: Child, earlier: int) -> None:
-    """A stopped process gives no memory back, and it stays stopped if no step has come since this one."""
+    """A stopped process gives no memory back and reads no inputs, and stays so if no step has come since this one."""
     if child.asked > earlier + 1:
         return
     if child.answered == child.asked:
         child.process.send_signal(signal.SIGCONT)
-    elif child.borrowed:
+    elif child.borrowed or child.is_being_sent_to:
         child.crashed = True
         child.process.kill()
 
