@@ -55,8 +55,8 @@ def rest_of(stage, node):
         time.sleep(0.3)
         metrics = stage.metrics(node)
         work.append((metrics["jobs"], metrics["cache_pages_held"]))
-        for process, size in _sizes(stage, node):
-            sizes[process].append(size)
+        for (pid, role), size in _sizes(stage, node):
+            sizes[pid, role].append((*size, metrics["heap_bytes"] * (role == "front end")))
     lasting = [Process(*process, *_least(looks)) for process, looks in sizes.items() if len(looks) == len(work)]
     return Rest(node, lasting, *_least(work), lacking())
 

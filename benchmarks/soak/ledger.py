@@ -107,6 +107,7 @@ class Process:
     shared: int  # bytes of the files in memory that it has open
     descriptors: int
     threads: int  # but for those of pools
+    heap: int = 0  # bytes that a front end says it has allocated and not freed
 
 
 @dataclass(frozen=True)

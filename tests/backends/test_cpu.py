@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from substrate.backends.contract import SampleRequest, Span, TokenFeed
 from substrate.backends.cpu.device import CpuDevice
+from substrate.backends.cpu.memory import heap_bytes
 from substrate.backends.cpu.prediction import HANDOVER_NS, phase_ns
 from substrate.core.generation import Sampling
 from tests.compiler.random_steps import PAGES, RandomSteps
@@ -147,3 +148,11 @@ async def test_with_several_numa_nodes_a_loaded_program_reads_a_copy_of_its_own(
 def test_a_predicted_phase_lies_between_the_bounds_of_any_schedule_without_idling(tiles_ns, threads):
     even_ns = sum(tiles_ns) / threads
     assert max(even_ns, *tiles_ns) <= phase_ns(tiles_ns, threads) - HANDOVER_NS <= even_ns + max(tiles_ns)
+
+
+def test_the_heaps_bytes_count_large_blocks_and_small_objects_while_they_live():
+    before = heap_bytes()
+    block, objects = bytearray(2**25), [object() for _ in range(2**17)]
+    assert heap_bytes() - before > len(block) + 32 * len(objects)
+    del block, objects
+    assert heap_bytes() - before < 2**22

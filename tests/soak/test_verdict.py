@@ -72,9 +72,10 @@ class Soak:
         self.ledger = replace(self.ledger, **fields)
         return self
 
-    def resting(self, what, values):
-        """The engine's sizes, after a first rest that does not count."""
-        return self.with_(rests=[Rest("a", [FRONT_END, replace(ENGINE, **{what: x})]) for x in (0, *values)])
+    def resting(self, what, values, process=ENGINE):
+        """Its sizes, after a first rest that does not count."""
+        other = FRONT_END if process is ENGINE else ENGINE
+        return self.with_(rests=[Rest("a", [other, replace(process, **{what: x})]) for x in (0, *values)])
 
     def adding(self, role, count):
         children = [replace(ENGINE, pid=10 + n, role=role) for n in range(count)]
@@ -150,6 +151,8 @@ DOCTORED = {
     "a model that stays away": (lambda x: x.with_(rests=[Rest("a", [], lacking=["m"])]), {HANG}),
     "a node that does not stop": (lambda x: x.with_(exits={"a": None}), {HANG}),
     "memory that creeps": (lambda x: x.resting("memory", [(100 + 3 * n) * MIB for n in range(9)]), {LEAK}),
+    "a heap that creeps": (lambda x: x.resting("heap", [(50 + 1.5 * n) * MIB for n in range(9)], FRONT_END), {LEAK}),
+    "a front end's memory that jumps": (lambda x: x.resting("memory", [100 * MIB, 300 * MIB], FRONT_END), {LEAK}),
     "memory that jumps": (lambda x: x.resting("memory", [100 * MIB, 300 * MIB]), {LEAK}),
     "a descriptor a round": (lambda x: x.resting("descriptors", range(50, 59)), {LEAK}),
     "a thread a round": (lambda x: x.resting("threads", range(30, 39)), {LEAK}),

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from substrate.accounts.accounts import open_accounts
 from substrate.accounts.record_store import RecordStore
 from substrate.api.site import Site
+from substrate.backends.cpu.memory import heap_bytes
 from substrate.bridge.bridge import Bridge, watch_bridge
 from substrate.engine.process import DeviceSpec, EngineProcess, Started
 from substrate.evaluation.evaluation import Evaluation
@@ -57,6 +58,7 @@ async def assemble(
             "cache_pages_held", "Pages of KV caches that jobs hold.", lambda: sum(x.status.pages_held for x in engines)
         )
         metrics.watch("engine_restarts", "How often an engine has died or hung.", lambda: sum(x.run for x in engines))
+        metrics.watch("heap_bytes", "What the front end has allocated and not freed.", heap_bytes)
         uptime = stack.enter_context(contextlib.closing(Uptime(settings.data_dir)))
         stack.push_async_callback((bridge := Bridge(settings.data_dir, accounts.register.record_store)).close)
         watch_bridge(metrics, bridge)

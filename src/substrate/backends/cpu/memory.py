@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,14 @@ from substrate.store.cache import checksum_of_mapping, map_file
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGE_BLOCK = 4 * 2**20  # above a step's temporary arrays, and where NumPy starts to ask for huge pages
+_OBJECT_BYTES = 64  # about what one of Python's small objects takes, which it keeps outside glibc's heap
+
+
+class _HeapInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
 
 
 class Buffer:
@@ -97,3 +106,12 @@ def trim_heap() -> None:
     """glibc keeps what Python has freed, until it is asked."""
     if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)
+
+
+def heap_bytes() -> int:
+    """What is allocated and not freed, if glibc is 2.33 or newer. Resident memory is more, and drifts by tens of
+    megabytes, since each thread's heap keeps some of what was freed."""
+    if not (read := getattr(_LIBC, "mallinfo2", None)):
+        return 0
+    read.restype = _HeapInfo
+    return int((info := read()).uordblks + info.hblkhd) + _OBJECT_BYTES * sys.getallocatedblocks()
