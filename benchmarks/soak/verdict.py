@@ -14,8 +14,7 @@ MIB = 2**20
 # What a process may gain at rest: in each of the last two quarters of its rests, and from its first rest to its last.
 # Threads and buffers' pages are added in steps, at each new peak of the load, which is what the second leaves room for.
 ALLOWED_GROWTH = {"memory": (4 * MIB, 128 * MIB), "shared": (0, MIB), "descriptors": (1, 8), "threads": (1, 12)}
-# A front end's many threads keep up to 4 MiB of freed memory each, so its trend is judged by what it has in use.
-FRONT_ENDS_GROWTH = ALLOWED_GROWTH | {"memory": (math.inf, 128 * MIB), "heap": (2 * MIB, 32 * MIB)}
+ALLOWED_GROWTH["heap"] = 2 * MIB, 32 * MIB  # which only a front end reports
 POOLS = {"worker": 8, "schema checker": 4}  # the most processes of the roles that are started as they are needed
 
 _BUDGET_ERRORS = ("budget_unmeetable", "budget_exceeded")
@@ -66,7 +65,7 @@ def leaks(ledger):
             yield f"{rest.node} had {count} processes too many: {role}"
     for (name, _), life in lives.items():
         quarter = len(life) // 4 if 2 * len(life) > max(rounds.values()) else 0  # a short life is all warming up
-        for what, (by_trend, in_all) in (FRONT_ENDS_GROWTH if life[0].role == "front end" else ALLOWED_GROWTH).items():
+        for what, (by_trend, in_all) in ALLOWED_GROWTH.items():
             values = [getattr(process, what) for process in life]
             if quarter > 1:
                 second, third, fourth = (min(values[-n * quarter :][:quarter]) for n in (3, 2, 1))

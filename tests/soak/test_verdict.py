@@ -152,6 +152,10 @@ DOCTORED = {
     "a node that does not stop": (lambda x: x.with_(exits={"a": None}), {HANG}),
     "memory that creeps": (lambda x: x.resting("memory", [(100 + 3 * n) * MIB for n in range(9)]), {LEAK}),
     "a heap that creeps": (lambda x: x.resting("heap", [(50 + 1.5 * n) * MIB for n in range(9)], FRONT_END), {LEAK}),
+    "a front end's memory that creeps": (
+        lambda x: x.resting("memory", [(100 + 3 * n) * MIB for n in range(9)], FRONT_END),
+        {LEAK},
+    ),
     "a front end's memory that jumps": (lambda x: x.resting("memory", [100 * MIB, 300 * MIB], FRONT_END), {LEAK}),
     "memory that jumps": (lambda x: x.resting("memory", [100 * MIB, 300 * MIB]), {LEAK}),
     "a descriptor a round": (lambda x: x.resting("descriptors", range(50, 59)), {LEAK}),
