@@ -119,6 +119,8 @@ def add(
     row = _put(connection, name, body)
     private = f", to {row['tenant']} alone" if row["tenant"] else ""
     print_result(row, json, f"{name} serves version {row['version']}{private}")
+    if row["error"]:
+        remark(row["error"])
     if tenant and all(each["name"] != tenant for each in connection.rows("/v1/admin/tenants")):
         remark(f"there is no tenant {tenant!r} yet; the model waits for one")
 

@@ -266,6 +266,8 @@ class Grid:
                 finally:
                     self._heartbeat.renew()
             case messages.Settle(name):
+                with contextlib.suppress(UnavailableError):  # the caller sees which revision it holds
+                    await self._record_store.catch_up()
                 await self._reconciler.settle(name)
                 self._heartbeat.renew()
             case messages.Look(names):

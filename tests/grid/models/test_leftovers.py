@@ -1,8 +1,9 @@
-"""An add that is cut short leaves nothing behind. The node runs inside the test, which so can cut it."""
+"""An add that is cut short leaves nothing behind, or says what. The node runs inside the test, which so can cut it."""
 
 import asyncio
 import contextlib
 import itertools
+from unittest import mock
 
 import msgspec
 import pytest
@@ -11,7 +12,7 @@ from substrate.core.errors import UnavailableError
 from substrate.core.progress import silent
 from substrate.grid.models import artifacts
 from substrate.grid.models.bucket import CHUNK_BYTES, Bucket
-from substrate.grid.peers.messages import Trial
+from substrate.grid.peers.messages import Trial, Tried
 from substrate.registry.listing import Listing
 from substrate.server.config import Options
 from substrate.server.settings import settle
@@ -126,3 +127,14 @@ async def test_a_fetched_file_that_is_damaged_during_an_eviction_is_fetched_agai
             with (residency := site.node.residency).holding(served):
                 await residency.load(served)
                 assert (fetched.read_bytes(), reported(caplog)) == (source.read_bytes(), [str(fetched)])
+
+
+async def test_a_swap_names_a_node_that_it_did_not_reach(tiny, reciter, monkeypatch):
+    with grid_of() as grid:
+        async with joined(grid, f"m={tiny}") as site:
+            admin, reconciler = site.grid.model_admin, site.grid._reconciler
+            assert (await admin.put("m", Listing(str(tiny)), None)).error is None
+            monkeypatch.setattr(reconciler, "try_out", mock.AsyncMock(return_value=Tried(None, 1)))
+            monkeypatch.setattr(reconciler, "_reconcile", lambda: False)
+            row = await admin.put("m", Listing(str(reciter)), None)
+            assert row.error == f"{site.node.name}: it still has the old version, and will catch up"

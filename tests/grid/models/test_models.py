@@ -1,9 +1,11 @@
 """Models that are added at one node, and placed by the Grid."""
 
+import contextlib
 import json
 import shutil
+import sqlite3
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -89,6 +91,26 @@ def test_a_swap_and_a_removal_hold_at_every_node_when_they_return(grid, tiny, re
     assert {complete(grid[node], "tiny").status_code for node in "abc"} == {404}
     assert objects_mb(grid) < 0.1
     until(lambda: not list(grid.folder.glob("*/models/*")))
+
+
+@pytest.mark.parametrize("slow", ["a", "c"])
+def test_a_swap_waits_for_a_node_whose_register_is_behind(grid, tmp_path, slow):
+    """At least one of the two has not had the new version on trial."""
+    old, new = (graphs.saved(tmp_path, graphs.AFFINE.replace("{1, 2,", f"{{{x}, 2,")) for x in (5, 7))
+    ok(put(grid["b"], "affine", old, replicas=3))
+    with (
+        contextlib.closing(sqlite3.connect(grid.folder / slow / "accounts.sqlite")) as disk,
+        ThreadPoolExecutor() as pool,
+    ):
+        disk.execute("BEGIN IMMEDIATE")
+        swapping = pool.submit(put, grid["b"], "affine", new)
+        wait([swapping], timeout=4)  # a commit fails after 5 s, and the change is then taken into memory
+        disk.rollback()
+        row = ok(swapping.result())
+    assert (row["nodes"], row["error"]) == ([*"abc"], None)
+    for node in "abc":
+        answer = graphs.infer(grid[node], "affine", x=np.ones((1, 3), np.float32))
+        assert grid.servers[node].trace(answer)["version"] == row["version"]
 
 
 @pytest.mark.full
