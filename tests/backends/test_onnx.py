@@ -19,7 +19,7 @@ from substrate.backends.onnx.program import OnnxProgram
 from substrate.backends.onnx.session import reason_of
 from substrate.core.errors import SetupError
 from substrate.registry.blueprints.contract import Footprint
-from substrate.registry.blueprints.foreign import BorrowingFootprint, OnnxBlueprint
+from substrate.registry.blueprints.foreign import OWN_MIB, BorrowingFootprint, OnnxBlueprint
 from substrate.registry.listing import Listing
 from substrate.registry.memory import SERVER_BYTES, MemoryBudget
 from substrate.registry.model_list import ModelList
@@ -246,6 +246,7 @@ def test_an_error_that_had_no_memory_to_be_written_in_is_put_down_to_memory():
 
 
 async def test_models_share_one_pool_and_a_step_that_was_given_up_leaves_it(tmp_path):
+    """The device is kept from all else, so that nothing but the end of its process can free the pool."""
     path, other = graphs.saved(tmp_path, FILLER), graphs.saved(tmp_path, FILLER + " ")
     async with serving_here(memory=2**30, one=path, other=other) as inside:
         before = mib_of(process := process_of(path))
@@ -253,9 +254,23 @@ async def test_models_share_one_pool_and_a_step_that_was_given_up_leaves_it(tmp_
         await eventually(lambda: mib_of(process) > before + 240)
         assert values(await fill(inside, "other", 100)) == [1]
         assert (await fill(inside, "other", 500)).headers["Substrate-Code"] == "overloaded"
+        inside.device.gate.clear()
         holding.cancel()
         await eventually(lambda: process_of(path) not in (None, process))
+        inside.device.gate.set()
         assert values(await fill(inside, "other", 500)) == [1]
+
+
+async def test_an_idle_engine_ends_a_step_that_was_given_up_and_its_memory_comes_back(tmp_path, monkeypatch):
+    monkeypatch.setitem(OWN_MIB, "model", 400)  # so that it borrows nothing
+    async with serving_here(filler=(path := graphs.saved(tmp_path, FILLER))) as inside:
+        before = mib_of(process := process_of(path))
+        holding = asyncio.create_task(fill(inside, "filler", 250, FOR_EVER))
+        await eventually(lambda: mib_of(process) > before + 240)
+        holding.cancel()
+        await eventually(lambda: mib_of(process) < before + 20 and not inside.job_count)
+        assert process_of(path) == process
+        assert values(await fill(inside, "filler", 1)) == [1]
 
 
 def test_the_pool_gets_the_part_of_one_more_cache():

@@ -106,6 +106,10 @@ class Runner(Protocol):
     def probe(self) -> Job:
         """A short job that measures how fast the device is just now."""
 
+    def sweep(self) -> Job | None:
+        """A job that clears away what a step that was given up has left in its program, if that has left anything."""
+        return None
+
 
 class EngineModel(ABC):
     """The engine's half of a model. The front end's half prepares its `Inputs`, and finishes what its jobs emit."""

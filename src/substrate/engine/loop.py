@@ -47,6 +47,7 @@ class StepLoop:
         self._running: _Run | None = None
         self._alarm: asyncio.TimerHandle | None = None
         self._probes: set[EngineRequest] = set()  # all that are under way, except those of a calibration
+        self._unswept: set[Queue] = set()  # in which a step was given up
         self._wake = asyncio.Event()
 
     @property
@@ -134,6 +135,9 @@ class StepLoop:
             self._free()
             if plan:
                 stopped_ms = await self._run_step(plan, stopped_ms)
+            elif self._unswept:
+                if (runner := self._runners.get(self._unswept.pop())) and (job := runner.sweep()):
+                    self._begin_probe(runner, job)
             else:
                 self._wake.clear()
                 await self._wake.wait()
@@ -270,6 +274,7 @@ class StepLoop:
         jobs, abandoned = self._scheduler.take_freed()
         for plan in abandoned:
             self._batches.pop(plan).step.free()
+            self._unswept.add(plan.queue)
         for job in jobs:
             job.release()
 

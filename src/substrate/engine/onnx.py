@@ -106,6 +106,10 @@ class OnnxRunner(Runner):
     def usual_probe(self) -> Job:
         return _Probe(self, self._latest)
 
+    def sweep(self) -> Job | None:
+        """Any step ends the one before it, and one without inputs computes nothing itself."""
+        return _Probe(self, Example((), 1)) if self.program.has_unanswered else None
+
 
 def finite_arrays(outputs: Sequence[Tensor]) -> list[NDArray[Any]]:
     arrays = list(map(as_array, outputs))

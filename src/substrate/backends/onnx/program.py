@@ -1,7 +1,8 @@
 """An ONNX file as a program. Its step runs while its process does: SIGSTOP pauses it, within any operator.
 
-A step that is given up stays paused, and so takes no time, until the next one takes its place. It then ends with the
-operator that it is in; or with its process, if that takes long, or if it holds borrowed memory and no other comes.
+A step that is given up stays paused, and so takes no time, until the next one takes its place; an idle engine sends an
+empty one for that. It then ends with the operator that it is in; or with its process, if that takes long, or if it
+holds borrowed memory and no other comes.
 """
 
 import asyncio
@@ -40,6 +41,10 @@ class OnnxProgram:
     @property
     def is_down(self) -> bool:
         return isinstance(self._keeper.state[0], str)
+
+    @property
+    def has_unanswered(self) -> bool:
+        return isinstance(child := self._keeper.state[0], Child) and not child.crashed and child.answered < child.asked
 
     def prepare(self, feeds: Message) -> "OnnxStep":
         return OnnxStep(self._keeper, feeds)
@@ -108,6 +113,8 @@ class OnnxStep(GuestStep):
         child, news = self._keeper.state
         if isinstance(child, str):
             self.result = _down("the model's process cannot be started; the server's log says why")
+        elif child.crashed and not any(feed.tensors for feed in self._feeds):
+            self.result = _down("the model's process is restarting")
         elif child.crashed:
             self.delayed = True
             await asyncio.wait([asyncio.wrap_future(news), self._paused], return_when=asyncio.FIRST_COMPLETED)
