@@ -55,9 +55,13 @@ def rest_of(stage, node):
         time.sleep(0.3)
         metrics = stage.metrics(node)
         work.append((metrics["jobs"], metrics["cache_pages_held"]))
-        for (pid, role), size in _sizes(stage, node):
-            sizes[pid, role].append((*size, metrics["heap_bytes"] * (role == "front end")))
-    lasting = [Process(*process, *_least(looks)) for process, looks in sizes.items() if len(looks) == len(work)]
+        for process, role, size in _sizes(stage, node):
+            sizes[process, role].append((*size, metrics["heap_bytes"] * (role == "front end")))
+    lasting = [
+        Process(process.pid, role, *_least(looks), started=process.create_time())
+        for (process, role), looks in sizes.items()
+        if len(looks) == len(work)
+    ]
     return Rest(node, lasting, *_least(work), lacking())
 
 
@@ -130,7 +134,7 @@ def _sizes(stage, node):
         with contextlib.suppress(psutil.Error, FileNotFoundError, ProcessLookupError):  # it, a thread or a file ends
             memory, shared = process.memory_info(), sum(path.stat().st_size for path in shared_files(process))
             descriptors = 0 if role == "stray" else process.num_fds() - links * (role == "front end")
-            yield (process.pid, role), (memory.rss - memory.shared, shared, descriptors, threads_outside_pools(process))
+            yield process, role, (memory.rss - memory.shared, shared, descriptors, threads_outside_pools(process))
 
 
 def _least(looks):

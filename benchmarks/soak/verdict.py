@@ -59,11 +59,11 @@ def leaks(ledger):
             yield f"{rest.node} had {rest.jobs} jobs and held {rest.pages} cache pages at rest"
         roles = Counter(process.role for process in rest.processes)
         for process in rest.processes if rest.node in at_first else ():
-            lives[f"{rest.node}'s {process.role}", process.pid].append(process)
+            lives[f"{rest.node}'s {process.role}", process.pid, process.started].append(process)
         rounds[rest.node] += rest.node in at_first
         for role, count in (roles - at_first.setdefault(rest.node, roles) - Counter(POOLS)).items():
             yield f"{rest.node} had {count} processes too many: {role}"
-    for (name, _), life in lives.items():
+    for (name, *_), life in lives.items():
         quarter = len(life) // 4 if 2 * len(life) > max(rounds.values()) else 0  # a short life is all warming up
         for what, (by_trend, in_all) in ALLOWED_GROWTH.items():
             values = [getattr(process, what) for process in life]

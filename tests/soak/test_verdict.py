@@ -106,6 +106,9 @@ SOUND = {
     "kept from its last moments": lambda x: x.add(KILLED_AT - 0.59, node="b"),
     "a trace that the full disk is said to have dropped": lambda x: x.dropping(1).add(205, **UNTRACED),
     "memory that has settled": lambda x: x.resting("memory", [n * MIB for n in (100, 130, 140, 150, 150, 170, 151)]),
+    "a larger process that got another's id": lambda x: x.with_(
+        rests=[Rest("a", [replace(ENGINE, memory=200 * n * MIB, started=n)]) for n in range(3)]
+    ),
     "memory that takes one late step": lambda x: x.resting("memory", [100 * MIB] * 7 + [120 * MIB] * 5),
     "a swap that fails on a full disk": lambda x: x.swap(205, error="storage_failed", reason="full"),
     "a swap whose node is killed": lambda x: x.swap(KILLED_AT - 0.5, node="b", error="broken"),
