@@ -12,6 +12,7 @@ from substrate.accounts.records import check_tenant_name
 from substrate.compiler.formats import WeightFormat
 from substrate.core.clock import parse_seconds
 from substrate.core.errors import RequestError, SetupError
+from substrate.core.hosts import check_host
 from substrate.core.references import is_address, without_address
 from substrate.registry.defaults import Defaults
 
@@ -90,8 +91,8 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
 
     def _check_upstream(self) -> None:
         try:
-            url = URL(self.source)
-            plain = url.host and not (url.user or url.password or url.query or re.search(r"\s", self.source))
+            check_host(url := URL(self.source))
+            plain = not (url.user or url.password or url.query or re.search(r"\s", self.source))
         except (ValueError, IndexError):  # yarl raises the second for brackets before a missing host
             plain = False
         if not plain:

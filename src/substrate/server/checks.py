@@ -13,6 +13,7 @@ from substrate.accounts.records import check_tenant_name
 from substrate.api.admin.models import check_model_name
 from substrate.backends.cpu.abi import MAX_THREADS
 from substrate.core.errors import RequestError
+from substrate.core.hosts import check_host
 from substrate.core.machine import parse_cores, spell_cores
 from substrate.core.networks import Network, parse_network
 from substrate.core.sizes import parse_size
@@ -152,9 +153,10 @@ def _items(given: str | Sequence[str]) -> tuple[str, ...]:
 
 def _is_host(text: str) -> bool:
     try:
-        return bool(re.fullmatch(r"[\w.:\[\]-]+", text, re.ASCII) and URL(f"//{text}").host)
-    except ValueError:
+        check_host(URL(f"//{text}"))
+    except (ValueError, IndexError):
         return False
+    return bool(re.fullmatch(r"[\w.:\[\]-]+", text, re.ASCII))
 
 
 def _is_address(url: str, schemes: Sequence[str]) -> bool:
