@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from substrate.backends.contract import SampleRequest, Span, TokenFeed
 from substrate.backends.cpu.device import CpuDevice
-from substrate.backends.cpu.memory import heap_bytes
 from substrate.backends.cpu.prediction import HANDOVER_NS, phase_ns
 from substrate.core.generation import Sampling
+from substrate.core.heap import heap_bytes
 from tests.compiler.random_steps import PAGES, RandomSteps
 from tests.support.adapters import load_adapter, make_adapter
 from tests.support.programs import GREEDY, OUT_OF_RANGE, load_program, logits_of, random_tokens, scored_span

@@ -15,12 +15,19 @@ from tests.support.servers import eventually, serving_here
 
 # In a process of its own, since it changes the allocator. It prints how many MiB stayed resident.
 AFTER_WORK = """
-import asyncio, concurrent.futures, contextlib, sys, psutil
+import asyncio, concurrent.futures, contextlib, sys, threading, psutil
+from substrate.core.threads import thread_pool
 from substrate.server import garbage
 
 def pictures_in_a_thread():
     for _ in range(3):
         concurrent.futures.ThreadPoolExecutor().submit(lambda: len(b"x" * 30 * 2**20)).result()
+
+def frames_in_every_thread_of_a_pool():
+    pool, together = thread_pool(8, "media"), threading.Barrier(8)
+    list(pool.map(lambda _: together.wait(), range(8)))
+    list(pool.map(lambda _: (b"x" * 3 * 2**20, together.wait())[1], range(8)))
+    return pool
 
 def bodies_between_what_stays():
     pairs = [(b"x" * size, b"y" * 1000) for size in [100_000] * 500]
@@ -86,6 +93,8 @@ async def test_the_heap_is_trimmed_once_after_large_inputs_have_gone(monkeypatch
     assert trims == [0]
 
 
-@pytest.mark.parametrize("work", ["pictures_in_a_thread", "bodies_between_what_stays"])
+@pytest.mark.parametrize(
+    "work", ["pictures_in_a_thread", "frames_in_every_thread_of_a_pool", "bodies_between_what_stays"]
+)
 def test_memory_that_requests_have_freed_goes_back(work):
     assert int(subprocess.check_output([sys.executable, "-c", AFTER_WORK, work])) < 12

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from substrate.core.heap import anchor_this_thread
 from substrate.core.shares import SHARE
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ def thread_pool(size: int, name: str, niceness: int = 0) -> ThreadPoolExecutor:
     def begin() -> None:
         ctypes.CDLL(None).prctl(_SET_NAME, f"{name[:12]}/{size}".encode())
         os.nice(niceness)
+        anchor_this_thread()
 
     return ThreadPoolExecutor(size, name, initializer=begin)
 

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any
 
 from substrate.backends.contract import Device, Loadable
-from substrate.backends.cpu.memory import trim_heap
 from substrate.core.clock import now_ms
 from substrate.core.errors import Failure, superseded
 from substrate.core.faults import as_error
+from substrate.core.heap import trim_heap
 from substrate.core.shares import SHARE, Allotments
 from substrate.core.threads import in_thread
 from substrate.engine import protocol

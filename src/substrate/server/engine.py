@@ -11,9 +11,9 @@ import uvloop
 
 from substrate.backends.contract import Device
 from substrate.backends.cpu.device import CpuDevice
-from substrate.backends.cpu.memory import keep_large_blocks_off_the_heap
 from substrate.core.errors import Failure, SetupError
 from substrate.core.faults import log_fault, log_to_standard_error
+from substrate.core.heap import keep_large_blocks_off_the_heap
 from substrate.core.machine import one_for_each_core, parse_cores
 from substrate.engine import protocol
 from substrate.engine.engine import Engine

@@ -7,7 +7,7 @@ import asyncio
 import gc
 from collections.abc import Callable
 
-from substrate.backends.cpu.memory import keep_large_blocks_off_the_heap, trim_heap
+from substrate.core.heap import keep_large_blocks_off_the_heap, trim_heap
 from substrate.tasks.resources import Lease
 
 EVERY_S = 60.0

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Callable
 from substrate.accounts.accounts import open_accounts
 from substrate.accounts.record_store import RecordStore
 from substrate.api.site import Site
-from substrate.backends.cpu.memory import heap_bytes
 from substrate.bridge.bridge import Bridge, watch_bridge
+from substrate.core.heap import heap_bytes
 from substrate.engine.process import DeviceSpec, EngineProcess, Started
 from substrate.evaluation.evaluation import Evaluation
 from substrate.evaluation.uptime import Uptime

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from substrate.core.errors import SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault, log, log_fault
+from substrate.core.heap import anchor_this_thread
 from substrate.core.threads import FairThreads
 from substrate.store.database import damaged, open_database, open_for_reading
 
@@ -147,6 +148,7 @@ class Store:
             self._changed.set()
 
     def _run(self) -> None:
+        anchor_this_thread()
         while not self._closing:
             if not self._waiting:
                 self._changed.wait(self._tidy_in_s)

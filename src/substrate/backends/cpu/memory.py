@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import mmap
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +11,6 @@ from substrate.core.errors import SetupError
 from substrate.store.cache import checksum_of_mapping, map_file
 
 _LIBC = ctypes.CDLL(None)
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGE_BLOCK = 4 * 2**20  # above a step's temporary arrays, and where NumPy starts to ask for huge pages
-_OBJECT_BYTES = 64  # about what one of Python's small objects takes, which it keeps outside glibc's heap
-
-
-class _HeapInfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
-    )
 
 
 class Buffer:
@@ -92,26 +81,3 @@ def give_back(address: int, size: int) -> None:
     skipped = -address % mmap.PAGESIZE
     whole = max(size - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
     _LIBC.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(whole), mmap.MADV_DONTNEED)
-
-
-def keep_large_blocks_off_the_heap() -> None:
-    """Left alone, glibc raises both limits with each large block that is freed. Then every thread that has decoded a
-    picture keeps up to 64 MiB, which not even `trim_heap` gives back."""
-    if set_option := getattr(_LIBC, "mallopt", None):
-        set_option(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
-        set_option(_M_TRIM_THRESHOLD, _LARGE_BLOCK)
-
-
-def trim_heap() -> None:
-    """glibc keeps what Python has freed, until it is asked."""
-    if trim := getattr(_LIBC, "malloc_trim", None):
-        trim(0)
-
-
-def heap_bytes() -> int:
-    """What is allocated and not freed, if glibc is 2.33 or newer. Resident memory is more, and drifts by tens of
-    megabytes, since each thread's heap keeps some of what was freed."""
-    if not (read := getattr(_LIBC, "mallinfo2", None)):
-        return 0
-    read.restype = _HeapInfo
-    return int((info := read()).uordblks + info.hblkhd) + _OBJECT_BYTES * sys.getallocatedblocks()
