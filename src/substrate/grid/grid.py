@@ -40,7 +40,7 @@ from substrate.grid.routing.dispatcher import Dispatcher
 from substrate.grid.routing.hosting import compute, keep_reserved
 from substrate.grid.shared.bus import Bus, topic_for
 from substrate.grid.shared.feed import Feed
-from substrate.grid.shared.record_store import UNCHANGED, Line, SharedRecordStore
+from substrate.grid.shared.record_store import CATCH_UP_S, UNCHANGED, Line, SharedRecordStore
 from substrate.grid.shared.records import NodeRecord, Records, decode_model
 from substrate.grid.shared.stream import Stream
 from substrate.registry.listing import Listing
@@ -236,9 +236,13 @@ class Grid:
             await self._notices.stream.purge(topic_for(name))
 
     async def _announce(self, last: int, lines: Sequence[Line]) -> None:
-        """That this node has joined can wait for the stream, or each start would make a link to every node."""
+        """That this node has joined can wait for the stream, or each start would make a link to every node.
+
+        A node that has turned to a new secret reads another stream, in which it would wait for `last` in vain.
+        """
         is_own = all(line[:2] == ("node", self._own.name) for line in lines)
-        await self.members.ask_all(messages.Changed(last, lines), 1, self.members.linked if is_own else None)
+        patience_s = 1 if is_own or any(line[0] == "secret" for line in lines) else CATCH_UP_S
+        await self.members.ask_all(messages.Changed(last, lines), patience_s, self.members.linked if is_own else None)
 
     def _find(self, name: str) -> NodeRecord:
         if not (record := self._records.nodes.get(name)):
@@ -266,8 +270,7 @@ class Grid:
                 finally:
                     self._heartbeat.renew()
             case messages.Settle(name):
-                with contextlib.suppress(UnavailableError):  # the caller sees which revision it holds
-                    await self._record_store.catch_up()
+                await self._record_store.catch_up()  # it may have seemed lost when the change was announced
                 await self._reconciler.settle(name)
                 self._heartbeat.renew()
             case messages.Look(names):

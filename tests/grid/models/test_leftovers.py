@@ -137,4 +137,4 @@ async def test_a_swap_names_a_node_that_it_did_not_reach(tiny, reciter, monkeypa
             monkeypatch.setattr(reconciler, "try_out", mock.AsyncMock(return_value=Tried(None, 1)))
             monkeypatch.setattr(reconciler, "_reconcile", lambda: False)
             row = await admin.put("m", Listing(str(reciter)), None)
-            assert row.error == f"{site.node.name}: it still has the old version, and will catch up"
+            assert row.error == f"{site.node.name}: it does not have this version yet"

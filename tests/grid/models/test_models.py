@@ -93,20 +93,31 @@ def test_a_swap_and_a_removal_hold_at_every_node_when_they_return(grid, tiny, re
     until(lambda: not list(grid.folder.glob("*/models/*")))
 
 
+def while_stalled(grid, node, change):
+    """Its disk takes no commit for 4 s. After 5 s one would fail, and the change be taken into memory."""
+    with (
+        contextlib.closing(sqlite3.connect(grid.folder / node / "accounts.sqlite")) as disk,
+        ThreadPoolExecutor() as pool,
+    ):
+        disk.execute("BEGIN IMMEDIATE")
+        wait([changing := pool.submit(change)], timeout=4)
+        disk.rollback()
+        return changing.result()
+
+
+def test_a_change_holds_at_a_node_whose_register_was_behind_when_it_is_answered(grid):
+    def use_a_new_key():
+        return grid["c"].get("/v1/models", headers=bearer(new_key(grid["a"], "late")))
+
+    assert while_stalled(grid, "c", use_a_new_key).status_code == 200
+
+
 @pytest.mark.parametrize("slow", ["a", "c"])
 def test_a_swap_waits_for_a_node_whose_register_is_behind(grid, tmp_path, slow):
     """At least one of the two has not had the new version on trial."""
     old, new = (graphs.saved(tmp_path, graphs.AFFINE.replace("{1, 2,", f"{{{x}, 2,")) for x in (5, 7))
     ok(put(grid["b"], "affine", old, replicas=3))
-    with (
-        contextlib.closing(sqlite3.connect(grid.folder / slow / "accounts.sqlite")) as disk,
-        ThreadPoolExecutor() as pool,
-    ):
-        disk.execute("BEGIN IMMEDIATE")
-        swapping = pool.submit(put, grid["b"], "affine", new)
-        wait([swapping], timeout=4)  # a commit fails after 5 s, and the change is then taken into memory
-        disk.rollback()
-        row = ok(swapping.result())
+    row = ok(while_stalled(grid, slow, lambda: put(grid["b"], "affine", new)))
     assert (row["nodes"], row["error"]) == ([*"abc"], None)
     for node in "abc":
         answer = graphs.infer(grid[node], "affine", x=np.ones((1, 3), np.float32))

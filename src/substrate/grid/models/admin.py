@@ -112,8 +112,8 @@ class GridModelAdmin:
             await self._release(digests.values())
             raise
         await self._settle(name, old)
-        row, behind = self._row(name), self._behind(name)
-        reasons = [row.error, *(f"{node}: it still has the old version, and will catch up" for node in behind)]
+        row, behind = self._row(name), self._behind(record)
+        reasons = [row.error, *(f"{node}: it does not have this version yet" for node in behind)]
         return replace(row, error="; ".join(filter(None, reasons)) or None)
 
     async def remove(self, name: str) -> None:
@@ -179,18 +179,19 @@ class GridModelAdmin:
         return first, tried
 
     async def _settle(self, name: str, old: ModelRecord | None) -> None:
-        """On return, every node that could be reached routes to the new version alone."""
+        """On return, each node that could has made the change, and all have seen what the holders hold."""
         before = [member.name for member, _ in self._cards.holdings(name)]
         await self._members.ask_all(Settle(name))
         await self._members.look(self._members.peers, at_all=True)
         await self._members.ask_all(Look([*before, *(member.name for member, _ in self._cards.holdings(name))]))
         await self._release(old.files.values() if old else ())
 
-    def _behind(self, name: str) -> list[str]:
-        """The nodes that missed the change, and have no error of their own to show for it."""
-        revision = listed.revision if (listed := self._records.models.get(name)) else None
-        held = ((member, x) for member, x in self._cards.holdings(name) if member.healthy and x.card)
-        return [member.name for member, x in held if x.revision != revision and not x.row.error]
+    def _behind(self, record: ModelRecord) -> list[str]:
+        """The nodes that serve another revision, and have no error of their own to show for it."""
+        if not (listed := self._records.models.get(record.name)) or listed.revision != record.revision:
+            return []  # a later change has replaced it
+        held = ((member, x) for member, x in self._cards.holdings(record.name) if member.healthy and x.card)
+        return [member.name for member, x in held if x.revision != record.revision and not x.row.error]
 
     async def _release(self, digests: Collection[str]) -> None:
         needed = {digest for record in self._records.models.values() for digest in record.files.values()}

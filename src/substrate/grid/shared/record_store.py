@@ -21,7 +21,7 @@ from substrate.store.store import Store
 
 Line = tuple[str, str, str | None, int]  # a record's kind, name, JSON and stamp
 UNCHANGED = "nothing was changed"
-_CATCH_UP_S = 30.0  # a busy disk may take many seconds over one commit
+CATCH_UP_S = 15.0  # that a writer waits for another node, whose busy disk may take seconds over one commit
 
 _UNSENT = """SELECT kind, name, body, stamp FROM unsent JOIN register
     ON kind = substr(key, 1, instr(key, ' ') - 1) AND name = substr(key, instr(key, ' ') + 1)
@@ -77,11 +77,21 @@ class SharedRecordStore(RecordStore):
         for kind, name, body, _ in lines:
             if kind == "key" and body and msgspec.json.decode(body).get("revoked"):
                 self._tell(kind, name, body)
-        await self._reach(self._bus.keyring.current, self._id, last)
+        await self._try_to_reach(self._bus.keyring.current, self._id, last)
 
     async def catch_up(self) -> None:
-        """With all that the stream has now. A writer waits only a moment for the other nodes."""
-        await self._reach(self._bus.keyring.current, *await self._stream.open(), _CATCH_UP_S)
+        """With all that the stream has now, as far as NATS lets it."""
+        key = None
+        with contextlib.suppress(UnavailableError):
+            while key is not self._bus.keyring.current:
+                await self._try_to_reach(key := self._bus.keyring.current, *await self._stream.open())
+
+    async def _try_to_reach(self, key: Key, id: str, last: int) -> None:
+        until_s = time.monotonic() + CATCH_UP_S
+        while self._bus.is_up and time.monotonic() < until_s:
+            with contextlib.suppress(UnavailableError):
+                await self._reach(key, id, last)
+                return
 
     async def _write(self, decide: Callable[[], Sequence[Line]]) -> Sequence[Line]:
         async with self._changing:
@@ -103,14 +113,14 @@ class SharedRecordStore(RecordStore):
             await self._reach(key, self._id, last)
         return lines
 
-    async def _reach(self, key: Key, id: str, last: int, patience_s: float = PATIENCE_S) -> None:
+    async def _reach(self, key: Key, id: str, last: int) -> None:
         """The record that turns the Grid from that key is the last of its stream."""
         with self._bus.reaching():
-            async with asyncio.timeout(patience_s) as patience:
+            async with asyncio.timeout(PATIENCE_S) as patience:
                 while key is self._bus.keyring.current and (self._id != id or self._cursor < last):
                     self._moved.clear()
                     await self._moved.wait()
-                    patience.reschedule(asyncio.get_running_loop().time() + patience_s)
+                    patience.reschedule(asyncio.get_running_loop().time() + PATIENCE_S)
 
     def _note_key(self, kind: str, _: str, body: str | None) -> None:
         keyring = self._bus.keyring
