@@ -14,7 +14,7 @@ import pytest
 from substrate.backends.arrays import as_tensor
 from substrate.backends.onnx.files import Copy, OnnxFile, digest_of
 from substrate.backends.onnx.memory import OUT_OF_MEMORY, Allowance, Pool
-from substrate.backends.onnx.messages import Feed
+from substrate.backends.onnx.messages import SWEEP, Feed
 from substrate.backends.onnx.program import OnnxProgram
 from substrate.backends.onnx.session import reason_of
 from substrate.core.errors import SetupError
@@ -120,7 +120,7 @@ async def test_a_step_pauses_for_other_models_and_stops_when_its_caller_leaves(t
 
         call.cancel()
         assert (await inside.trace("endless"))["outcome"] == "cancelled"
-        await eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        await eventually(lambda: not inside.job_count and process.status() == psutil.STATUS_SLEEPING)
         assert values(await infer(inside.http, "counter", turns=np.array(5))) == [5]
         assert process_of(path) == process
 
@@ -383,6 +383,22 @@ async def test_the_input_of_a_step_that_was_given_up_is_not_kept_until_the_next(
     step.free()
     await eventually(lambda: kept() is None)
     assert child.crashed != is_read
+    program.unload()
+
+
+async def test_a_sweep_runs_nothing_and_does_not_keep_borrowed_memory_from_being_reclaimed(tmp_path):
+    text = "() => (float y) { s = Constant<value = int64[2] {12000, 12000}>() r = RandomUniform<shape = [1]>()"
+    path = graphs.saved(tmp_path, text + " e = Expand(r, s) m = MatMul(e, e) y = ReduceMax<keepdims = 0>(m) }")
+    program = OnnxProgram(OnnxFile.at(path), 1, Allowance(0, Pool(2**31)), examine=False)
+    child, sweep = program._keeper.state[0], program.prepare([SWEEP])
+    assert await sweep.run() and sweep.result == [Feed([], (), SWEEP.error)]
+    for step in (given_up := program.prepare([Feed()])), program.prepare([SWEEP]):
+        asked, running = child.asked, asyncio.create_task(step.run())
+        await eventually(lambda: child.asked > asked and child.borrowed > 2**29)  # noqa: B023
+        step.pause()
+        assert not await running
+    given_up.free()
+    await eventually(lambda: child.crashed)
     program.unload()
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from substrate.backends.arrays import as_array, as_tensor
 from substrate.backends.onnx.memory import POOL_PAGE_BYTES
-from substrate.backends.onnx.messages import Feed
+from substrate.backends.onnx.messages import SWEEP, Feed
 from substrate.backends.onnx.program import OnnxProgram, OnnxStep
 from substrate.core.clock import now_ms
 from substrate.core.errors import SubstrateError
@@ -107,8 +107,7 @@ class OnnxRunner(Runner):
         return _Probe(self, self._latest)
 
     def sweep(self) -> Job | None:
-        """Any step ends the one before it, and one without inputs computes nothing itself."""
-        return _Probe(self, Example((), 1)) if self.program.has_unanswered else None
+        return _Sweep(self, Example((), 1)) if self.program.has_unanswered else None
 
 
 def finite_arrays(outputs: Sequence[Tensor]) -> list[NDArray[Any]]:
@@ -134,3 +133,8 @@ class _Probe(Job):
 
     def take(self, outputs: Sequence[Tensor]) -> None:
         self._demand = None
+
+
+class _Sweep(_Probe):
+    def feed(self) -> Feed:
+        return SWEEP

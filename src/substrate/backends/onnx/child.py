@@ -52,6 +52,7 @@ class Child:
         self.allowance = allowance
         self._sending, self._receiving = asyncio.Lock(), asyncio.Lock()
         self.asked = self.answered = 0  # steps
+        self.newest = -1  # the number of steps before the last one that was no sweep
         self.wasted_ms = 0.0  # on a step that was given up, since its last answer
 
     @property

@@ -34,6 +34,7 @@ class Feed:
     error: str | None = None
 
 
+SWEEP = Feed(error="it only ends the step before it")  # which the child sends back as it came
 Message = Sequence[Feed]
 _Header = list[tuple[list[tuple[TensorSpec, int]], tuple[str, ...], str | None]]
 

@@ -1,8 +1,8 @@
 """An ONNX file as a program. Its step runs while its process does: SIGSTOP pauses it, within any operator.
 
-A step that is given up stays paused, and so takes no time, until the next one takes its place; an idle engine sends an
-empty one for that. It then ends with the operator that it is in; or with its process, if that takes long, or if it
-holds borrowed memory and no other comes.
+A step that is given up stays paused, and so takes no time, until the next one takes its place; an idle engine sends a
+sweep for that. It then ends with the operator that it is in; or with its process, if that takes long, or if it holds
+borrowed memory and no request's step comes.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from substrate.backends.contract import GuestStep
 from substrate.backends.onnx.child import Child, Keeper
 from substrate.backends.onnx.files import OnnxFile
 from substrate.backends.onnx.memory import IDLE_S, OUT_OF_MEMORY, Allowance, Pool
-from substrate.backends.onnx.messages import Message, Signature
+from substrate.backends.onnx.messages import SWEEP, Message, Signature
 from substrate.core.clock import now_ms
 from substrate.core.errors import RequestError, SetupError, SubstrateError, UnavailableError
 from substrate.core.faults import error_for_fault
@@ -75,7 +75,7 @@ class OnnxStep(GuestStep):
         self.delayed = False  # by a restart or an earlier step, so that its time says nothing of its own
         self._keeper, self._feeds = keeper, feeds
         self._running: tuple[Child, int, asyncio.Task[None]] | None = None  # with the number of steps before it
-        self._was_stopped = False
+        self._is_sweep, self._was_stopped = all(feed is SWEEP for feed in feeds), False
         self._lent = 0  # bytes of the pool that others held when it last ran
 
     async def run(self) -> bool:
@@ -113,7 +113,7 @@ class OnnxStep(GuestStep):
         child, news = self._keeper.state
         if isinstance(child, str):
             self.result = _down("the model's process cannot be started; the server's log says why")
-        elif child.crashed and not any(feed.tensors for feed in self._feeds):
+        elif child.crashed and self._is_sweep:
             self.result = _down("the model's process is restarting")
         elif child.crashed:
             self.delayed = True
@@ -121,6 +121,7 @@ class OnnxStep(GuestStep):
         else:
             self.delayed |= child.answered < child.asked
             self._running = child, child.asked, asyncio.create_task(self._exchange(child, child.asked))
+            child.newest = child.newest if self._is_sweep else child.asked
             child.asked += 1
 
     async def _go_on(self, child: Child, earlier: int, exchange: asyncio.Task[None]) -> None:
@@ -161,7 +162,7 @@ class OnnxStep(GuestStep):
 
 def _reclaim(child: Child, earlier: int) -> None:
     """A stopped process gives no memory back and reads no inputs, and stays so if no step has come since this one."""
-    if child.asked > earlier + 1:
+    if child.newest > earlier:
         return
     if child.answered == child.asked:
         child.process.send_signal(signal.SIGCONT)

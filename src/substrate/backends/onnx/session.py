@@ -66,7 +66,7 @@ class Session:
 
     def _answer_alone(self, feed: Feed, options: onnxruntime.RunOptions) -> Feed:
         try:
-            return _feed(self._run(_arrays(feed), feed.outputs, options))
+            return feed if feed.error else _feed(self._run(_arrays(feed), feed.outputs, options))
         except Exception as error:  # ONNX Runtime's have no other common base
             return Feed(error=reason_of(error))
 
