@@ -55,11 +55,11 @@ def rest_of(stage, node):
         time.sleep(0.3)
         metrics = stage.metrics(node)
         work.append((metrics["jobs"], metrics["cache_pages_held"]))
-        for process, role, size in _sizes(stage, node):
-            sizes[process, role].append((*size, metrics["heap_bytes"] * (role == "front end")))
+        for (pid, started, role), size in _sizes(stage, node):
+            sizes[pid, started, role].append((*size, metrics["heap_bytes"] * (role == "front end")))
     lasting = [
-        Process(process.pid, role, *_least(looks), started=process.create_time())
-        for (process, role), looks in sizes.items()
+        Process(pid, role, *_least(looks), started=started)
+        for (pid, started, role), looks in sizes.items()
         if len(looks) == len(work)
     ]
     return Rest(node, lasting, *_least(work), lacking())
@@ -134,7 +134,9 @@ def _sizes(stage, node):
         with contextlib.suppress(psutil.Error, FileNotFoundError, ProcessLookupError):  # it, a thread or a file ends
             memory, shared = process.memory_info(), sum(path.stat().st_size for path in shared_files(process))
             descriptors = 0 if role == "stray" else process.num_fds() - links * (role == "front end")
-            yield process, role, (memory.rss - memory.shared, shared, descriptors, threads_outside_pools(process))
+            started = int(Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[19])
+            size = memory.rss - memory.shared, shared, descriptors, threads_outside_pools(process)
+            yield (process.pid, started, role), size
 
 
 def _least(looks):

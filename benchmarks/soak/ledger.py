@@ -108,7 +108,7 @@ class Process:
     descriptors: int
     threads: int  # but for those of pools
     heap: int = 0  # bytes that a front end says it has allocated and not freed
-    started: float = 0.0  # Linux gives a process's id to another within minutes
+    started: int = 0  # in ticks since boot, since Linux gives a process's id to another within minutes
 
 
 @dataclass(frozen=True)
