@@ -77,11 +77,17 @@ def test_addresses_are_read_as_people_type_them(typed):
     assert settle([], Options(grid=typed), None).grid.urls == ("nats://h:4222", "nats://i:4222")
 
 
+def test_an_address_may_be_of_ipv6():
+    assert settle([], Options(grid="nats://[::1]"), None).grid.urls == ("nats://[::1]:4222",)
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [
         ({"grid": "http://h:4222"}, "--grid: it takes the addresses of NATS"),
         ({"grid": "nats://h:port"}, "--grid: it takes the addresses of NATS"),
+        ({"grid": "nats://a..b"}, "--grid: it takes the addresses of NATS"),
+        ({"grid": "h", "advertise": "http://a%b:8000"}, "--advertise: it takes the URL"),
         ({"region": "eu"}, "--region: it is for a node of a Grid"),
         ({"grid": "h", "region": "eu west"}, "--region: it takes letters"),
         ({"grid": "h", "advertise": "10.0.0.7:8000"}, "--advertise: it takes the URL"),

@@ -162,7 +162,8 @@ def _is_host(text: str) -> bool:
 def _is_address(url: str, schemes: Sequence[str]) -> bool:
     try:
         parts = urlsplit(url)
+        check_host(URL.build(host=parts.hostname or ""))
         plain = parts.path in ("", "/") and not (parts.query or parts.fragment or re.search(r"\s", url))
-        return bool(parts.scheme in schemes and parts.hostname and parts.port != 0 and plain)
+        return bool(parts.scheme in schemes and parts.port != 0 and plain)
     except ValueError:
         return False
