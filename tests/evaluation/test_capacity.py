@@ -106,6 +106,16 @@ def test_a_few_engines_stand_for_a_large_grid(report, monkeypatch):
     assert row.with_nodes[-1].on_time > 0.97 > row.on_time
 
 
+def test_windows_are_spread_over_a_short_burst_and_a_report_comes_out_the_same_twice(report, monkeypatch):
+    windows, replay = [], module.replay
+    monkeypatch.setattr(module, "_WORK", 1600)
+    monkeypatch.setattr(module, "replay", lambda window, *more: windows.append(window) or replay(window, *more))
+    first = report(served(poisson(450, 10, **EMBEDDING), 8), *(day := (START - 80_000, START + 3000))).data
+    ends = [window.traces[-1].time - START for window in windows]
+    assert max(ends) - min(ends) > 3
+    assert report([], *day).data == first
+
+
 def test_only_the_period_is_replayed(report):
     hopeless = served(poisson(5, 4, **CHAT | {"budget_ms": 100}))
     earlier = [dataclasses.replace(x, id=f"~{x.id}", time=x.time - 100) for x in served(poisson(90, 1.5, **CHAT))]

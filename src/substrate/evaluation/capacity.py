@@ -6,6 +6,7 @@ each around a lost request that is drawn at random. What a change does to their 
 
 import dataclasses
 import functools
+import itertools
 import math
 import random
 import time
@@ -31,7 +32,7 @@ _IN_A_GRID = 1.13
 _MOST_DOUBLINGS = 7  # of the nodes that are added
 _WORTHWHILE = 0.005  # of the requests: a smaller gain is no reason for a node
 _ENGINES = 4  # are simulated at most for today's; with more, only their part of the traffic is
-_SLICES = 2000  # of the period, among which lost requests are looked for
+_SLICES, _LEAST_SLICE_S = 2000, 0.1  # of the period, among which lost requests are looked for
 # Replaying takes about a millisecond for each request and for each few of its tokens, so this bounds a report's time.
 _WORK, _TOKENS_AS_ONE, _LEAST_WINDOW = 3000, 24, 200
 _NUMBERS = "no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"
@@ -204,20 +205,24 @@ async def _windows(store: Traces, period: Selection, pool: _Pool, requests: floa
 
 async def _lost_times(store: Traces, period: Selection, pool: _Pool, count: int) -> list[float]:
     """Of lost requests that are drawn at random, from each model in turn, the one that lost most first."""
-    assert period.since is not None and period.until is not None
     names, draw, times = [x for x, lost in Counter(pool.lost).most_common(count) if lost], random.Random(0), []
-    lost = dataclasses.replace(period, on_time=False)
-    slice_s = max((period.until - period.since) / _SLICES, 0.1)
-    slices = {name: await store.report(dataclasses.replace(lost, model=name), [], slice_s) for name in names}
-    for index in range(count):
-        rows = slices[name := names[index % len(names)]]
-        for row in draw.choices(rows, [row["offered"] for row in rows]) if rows else ():
-            # The last loss before a random moment of the slice, or else the slice's last.
-            for part in draw.random(), 1:
-                span = dataclasses.replace(lost, model=name, since=row["period"], until=row["period"] + part * slice_s)
-                if found := await store.traces(span, None, 1):
-                    times.append(found[0].time)
-                    break
+    slices: dict[Selection, list[Row]] = {}
+
+    async def a_slice_of(lost: Selection) -> Selection:
+        """Each is as likely as it has losses."""
+        assert lost.since is not None and lost.until is not None
+        slice_s = max((lost.until - lost.since) / _SLICES, _LEAST_SLICE_S)
+        if lost not in slices:
+            slices[lost] = await store.report(lost, [], slice_s)
+        if not (rows := slices[lost]):
+            return lost
+        start = draw.choices(rows, [row["offered"] for row in rows])[0]["period"]
+        return dataclasses.replace(lost, since=max(start, lost.since), until=min(start + slice_s, lost.until))
+
+    for name in itertools.islice(itertools.cycle(names), count):
+        # Twice, since a whole burst fits into one of a day's slices.
+        span = await a_slice_of(await a_slice_of(dataclasses.replace(period, on_time=False, model=name)))
+        times += [trace.time for trace in await store.traces(span, None, 1)]
     return times
 
 

@@ -20,6 +20,8 @@ _PUT = f"{_INSERT} UPDATE SET {', '.join(f'{name} = excluded.{name}' for name in
 _ADD = f"{_INSERT} NOTHING"
 _values_of = operator.attrgetter(*_COLUMNS)
 _FLAGS = ("streamed", "on_time", "fell_back")
+# A hash of a row's number. Every nth row would make arrivals look smoother than they were.
+_SHUFFLED = "(number * 48271 % 2147483647) * (number * 16807 % 2147483629) % 2147483587"
 
 MIGRATIONS = [SHARING_1 + read_sql(__package__, "traces_1"), *(read_sql(__package__, f"traces_{n}") for n in (2, 3))]
 
@@ -143,7 +145,7 @@ def read_sample(database: sqlite3.Connection, selection: Selection, sample: Samp
     """Oldest first, and within the selection's times."""
     since, until = selection.since or 0, math.inf if selection.until is None else selection.until
     query = f"""SELECT {_FIELDS} FROM traces INDEXED BY traces_by_time
-        WHERE time >= ? AND time < ? AND model IN (SELECT value FROM json_each(?)) AND random() % ? = 0
+        WHERE time >= ? AND time < ? AND model IN (SELECT value FROM json_each(?)) AND {_SHUFFLED} % ? = 0
         ORDER BY time {"DESC" * sample.is_back} LIMIT ?"""
     window = (since, min(sample.time, until)) if sample.is_back else (max(sample.time, since), until)
     rows = database.execute(query, (*window, json.dumps(sample.models), sample.one_in, sample.limit)).fetchall()
