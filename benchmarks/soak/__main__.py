@@ -77,6 +77,7 @@ async def rest(stage, ledger, title):
             sum(getattr(x, what) for x in each.processes) for what in ("memory", "shared", "descriptors", "threads")
         )
         memory, shared, descriptors, threads = sums
+        memory += sum(x.buffers_filled for x in each.processes)
         sizes = f"{memory // MIB} MiB, {shared // MIB} shared, {descriptors} descriptors, {threads} threads"
         print(f"  {each.node:6} {len(each.processes):2} processes, {sizes}", flush=True)
 

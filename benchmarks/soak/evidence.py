@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import re
 import subprocess
 import time
 from collections import Counter, defaultdict
@@ -16,6 +17,7 @@ from substrate.backends.onnx.memory import IDLE_S
 from tests.support.admin import ok
 
 _LINKS = {"worker": 1, "schema checker": 2}  # the front end's descriptors for each, which come and go with it
+_MAPPING = re.compile(r"([^\n]*)\nSize: +(\d+).*?\nAnonymous: +(\d+).*?\nVmFlags: ([^\n]*)\n", re.DOTALL)
 
 
 def patiently(is_so):
@@ -73,6 +75,16 @@ def shared_files(process):
             with contextlib.suppress(OSError):
                 found += [path] * str(path.readlink()).startswith(("/memfd:", "/dev/shm/"))
     return found
+
+
+def buffers_of(process):
+    """The bytes that NumPy's arrays of 4 MiB or more have mapped, and those of them that are resident. It asks for huge
+    pages for these, and for nothing else."""
+    mapped = resident = 0
+    for head, size, anonymous, flags in _MAPPING.findall(Path(f"/proc/{process.pid}/smaps").read_text()):
+        if "hg" in flags.split() and "/" not in head:
+            mapped, resident = mapped + 1024 * int(size), resident + 1024 * int(anonymous)
+    return mapped, resident
 
 
 def threads_outside_pools(process):
@@ -135,8 +147,9 @@ def _sizes(stage, node):
             memory, shared = process.memory_info(), sum(path.stat().st_size for path in shared_files(process))
             descriptors = 0 if role == "stray" else process.num_fds() - links * (role == "front end")
             started = int(Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[19])
-            size = memory.rss - memory.shared, shared, descriptors, threads_outside_pools(process)
-            yield (process.pid, started, role), size
+            mapped, resident = buffers_of(process) if role == "engine" else (0, 0)
+            size = memory.rss - memory.shared - resident, shared, descriptors, threads_outside_pools(process)
+            yield (process.pid, started, role), (*size, mapped, resident)
 
 
 def _least(looks):

@@ -103,10 +103,14 @@ class Report:
 class Process:
     pid: int
     role: str
-    memory: int  # bytes that no file backs
+    memory: int  # resident bytes that no file backs, but for those of an engine's buffers
     shared: int  # bytes of the files in memory that it has open
     descriptors: int
     threads: int  # but for those of pools
+    # An engine's caches and workspaces are mapped whole, within --memory, and fill as bursts reach new peaks. So one
+    # that leaks shows in what is mapped, and a page that leaks in a rest's `pages`.
+    buffers: int = 0
+    buffers_filled: int = 0
     heap: int = 0  # bytes that a front end says it has allocated and not freed
     started: int = 0  # in ticks since boot, since Linux gives a process's id to another within minutes
 

@@ -14,6 +14,7 @@ MIB = 2**20
 # What a process may gain at rest: in each of the last two quarters of its rests, and from its first rest to its last.
 # Threads and buffers' pages are added in steps, at each new peak of the load, which is what the second leaves room for.
 ALLOWED_GROWTH = {"memory": (4 * MIB, 128 * MIB), "shared": (0, MIB), "descriptors": (1, 8), "threads": (1, 12)}
+ALLOWED_GROWTH["buffers"] = ALLOWED_GROWTH["memory"]
 ALLOWED_GROWTH["heap"] = 2 * MIB, 32 * MIB  # which only a front end reports
 POOLS = {"worker": 8, "schema checker": 4}  # the most processes of the roles that are started as they are needed
 

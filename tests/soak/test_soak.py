@@ -1,4 +1,5 @@
 import base64
+import gc
 import os
 import subprocess
 import sys
@@ -7,7 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.soak.evidence import files_holding, shared_files, threads_outside_pools
+from benchmarks.soak.evidence import buffers_of, files_holding, shared_files, threads_outside_pools
+from substrate.backends.cpu.memory import Buffer
 from substrate.core.memory_files import new_memory_file
 
 
@@ -56,3 +58,11 @@ def test_a_short_soak_passes():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "passed  the meter matches" in done.stdout
+
+
+def test_a_large_buffer_counts_whole_once_it_is_mapped_however_little_is_filled():
+    gc.collect()
+    mapped, filled = buffers_of(process := psutil.Process())
+    (buffer := Buffer(2**28)).bytes[: 2**24] = 1
+    now = buffers_of(process)
+    assert (now[0] - mapped, now[1] - filled) == pytest.approx((len(buffer.bytes), 2**24), abs=2**22)

@@ -154,6 +154,7 @@ DOCTORED = {
     "a model that stays away": (lambda x: x.with_(rests=[Rest("a", [], lacking=["m"])]), {HANG}),
     "a node that does not stop": (lambda x: x.with_(exits={"a": None}), {HANG}),
     "memory that creeps": (lambda x: x.resting("memory", [(100 + 3 * n) * MIB for n in range(9)]), {LEAK}),
+    "a buffer a round": (lambda x: x.resting("buffers", [(500 + 4 * n) * MIB for n in range(9)]), {LEAK}),
     "a heap that creeps": (lambda x: x.resting("heap", [(50 + 1.5 * n) * MIB for n in range(9)], FRONT_END), {LEAK}),
     "a front end's memory that creeps": (
         lambda x: x.resting("memory", [(100 + 3 * n) * MIB for n in range(9)], FRONT_END),
