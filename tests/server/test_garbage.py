@@ -1,17 +1,24 @@
 """Cycles and free memory do not pile up, and are not walked while many requests wait."""
 
 import asyncio
+import contextlib
 import gc
+import io
 import subprocess
 import sys
+import tracemalloc
 import weakref
 
+import grpc
 import pytest
+from PIL import Image
 
+from substrate.api.grpc.messages import class_named
 from substrate.registry.catalog import Catalog
 from substrate.server import garbage
 from substrate.tasks.resources import Lease
-from tests.support.servers import eventually, serving_here
+from tests.support.servers import KEY, eventually, serving_here
+from tests.support.vision_models import make_vit
 
 # In a process of its own, since it changes the allocator. It prints how many MiB stayed resident.
 AFTER_WORK = """
@@ -98,3 +105,23 @@ async def test_the_heap_is_trimmed_once_after_large_inputs_have_gone(monkeypatch
 )
 def test_memory_that_requests_have_freed_goes_back(work):
     assert int(subprocess.check_output([sys.executable, "-c", AFTER_WORK, work])) < 12
+
+
+@pytest.mark.parametrize(("model", "budget_ms"), [("label", None), ("label", 1), ("missing", None)])
+async def test_a_grpc_calls_message_goes_without_a_collection(tmp_path, model, budget_ms):
+    """It is answered, refused or invalid."""
+    Image.new("RGB", (32, 32)).save(picture := io.BytesIO(), "PNG")
+    fields = {"model": model, "image": picture.getvalue() + bytes(2**23), "budget_ms": budget_ms}
+    message = class_named("substrate.v1.ClassifyRequest")(**fields).SerializeToString()
+    async with serving_here(label=make_vit(tmp_path)) as inside, grpc.aio.insecure_channel(inside.grpc_address) as link:
+        gc.disable()
+        tracemalloc.start()
+        try:
+            with pytest.raises(grpc.RpcError) if budget_ms or model == "missing" else contextlib.nullcontext():
+                await link.unary_unary("/substrate.v1.Inference/Classify")(
+                    message, metadata=[("authorization", f"Bearer {KEY}")]
+                )
+            await eventually(lambda: tracemalloc.get_traced_memory()[0] < 2**22)
+        finally:
+            tracemalloc.stop()
+            gc.enable()

@@ -146,10 +146,11 @@ def behaviour(gate: Gate, lag: LoopLag, answer: Callable[[Rpc, AsyncIterator[byt
     return behave
 
 
-async def _read(rpc: Rpc, messages: AsyncIterator[bytes], access: Access) -> bytes:
+async def _read(rpc: Rpc, messages: Any, access: Access) -> bytes:
+    """Left open, gRPC's generator would keep the message in a cycle until the next full collection."""
     try:
-        async with asyncio.timeout(MESSAGE_S):
-            data = await anext(aiter(messages))
+        async with asyncio.timeout(MESSAGE_S), contextlib.aclosing(aiter(messages)) as stream:
+            data: bytes = await anext(stream)
     except TimeoutError:
         raise RequestError(f"the message has not come in {MESSAGE_S:g} s", status=408, code="request_timeout") from None
     except StopAsyncIteration:
