@@ -197,6 +197,8 @@ class Grid:
     async def close(self) -> None:
         if self._heartbeat.state == "loading":
             await self._enrolment.withdraw()
+        else:
+            await self._heartbeat.send(self.bus)  # with its keys' last use
         await self._accounts.flush()
         try:
             async with asyncio.timeout(_LAST_RECORDS_S):

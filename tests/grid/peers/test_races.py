@@ -1,4 +1,4 @@
-"""What comes at a bad moment in a large Grid: while a notice is posted, or a link is closed."""
+"""What comes at a bad moment in a Grid: while a notice is posted, or a link is closed."""
 
 import asyncio
 import contextlib
@@ -7,8 +7,12 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from substrate.grid.peers import codec
+from substrate.grid.peers.heartbeat import Heartbeat
+from substrate.grid.peers.member import Member, Peer
 from substrate.grid.peers.members import Members
 from substrate.grid.peers.messages import Beat, Notice
 from substrate.grid.peers.notices import Notices
@@ -102,3 +106,39 @@ async def test_a_node_that_is_called_lost_while_it_posts_says_again_that_it_live
         async with asyncio.timeout(5):
             assert await posted.get() == await posted.get()
         posting.cancel()
+
+
+@given(st.lists(st.sampled_from(["use", "renew", "send", "lose", "post", "read", "stale"]), max_size=30))
+@example(["use", "renew", "post", "read"])
+@example(["use", *["renew"] * 5])
+@example(["use", "send", "stale", "send"])
+def test_a_keys_use_counts_once_whatever_comes_between_two_heartbeats(events):
+    """A notice has no use, and may be of the last run of its node. No two beats in a row are lost."""
+    record, counted, notices, is_lost = NodeRecord(name="far", url="", region="r", run="1"), [], [], [False]
+    peer = Peer(record, mock.Mock(), lambda *use: counted.append(use), mock.Mock())
+    node = mock.MagicMock(fault=None, request_count=0, free_bytes=0)
+    members = mock.Mock(me=(far := Member(record)))
+    heartbeat = Heartbeat(node, members, [], dict, dict, mock.Mock(waiting=0))
+
+    async def tell(_, data):
+        if not is_lost[-1]:
+            peer.hear(codec.decode(data))
+
+    async def play():
+        for number, event in enumerate([*events, "send"]):
+            if event == "use":
+                heartbeat.note_use(str(number), 1, 7)
+            elif event == "renew":
+                heartbeat.renew()
+            elif event == "post":
+                notices.append(Notice(replace(far.beat, used=()), {}))
+            elif event == "read" and notices:
+                peer.read(notices.pop(0))
+            elif event == "stale":
+                peer.read(Notice(replace(BEAT, run="0", number=999), {}))
+            elif event in ("send", "lose"):
+                is_lost.append(event == "lose" and not is_lost[-1])
+                await heartbeat.send(mock.Mock(tell=tell))
+
+    asyncio.run(play())
+    assert counted == [(str(number), 1, 7) for number, event in enumerate(events) if event == "use"]

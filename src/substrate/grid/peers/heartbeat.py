@@ -15,7 +15,7 @@ from substrate.grid.shared.bus import Bus
 from substrate.grid.shared.feed import Feed
 from substrate.store.shipping import Shipper
 
-_USED_BEATS = 4  # a key's use is repeated in so many, since a node may not hear them all
+_USED_BEATS = 4  # a key's use is repeated in so many that are sent, since a node may not hear them all
 _BUSY_RISE_MS, _BUSY_FALL_MS = 5000, 60_000  # so a model gains a replica quickly, and loses it slowly
 
 
@@ -33,7 +33,7 @@ class Heartbeat:
         self._node, self._members, self._feeds, self._stock = node, members, feeds, stock
         self._replicas, self._bridge = replicas, bridge
         self._using: dict[str, list[int]] = defaultdict(lambda: [0, 0])
-        self._used: deque[list[tuple[int, str, int, int]]] = deque(maxlen=_USED_BEATS)
+        self._used: deque[list[tuple[int, str, int, int]]] = deque([[]], maxlen=_USED_BEATS)
         self._lately: dict[str, float] = {}
         self._busy: dict[str, float] = {}
 
@@ -42,21 +42,24 @@ class Heartbeat:
         self._using[key][1] += tokens
 
     async def run(self, bus: Bus) -> None:
-        topic = beats_of(self._members.me.name)
         while True:
             for engine in self._node.engines:
                 engine.refresh()  # for the next beat, since a frozen engine must not hold this one up
             self._sample()
-            self.renew()
-            await bus.tell(topic, codec.encode(self._members.me.beat))
+            await self.send(bus)
             await asyncio.sleep(BEAT_MS / 1000)
+
+    async def send(self, bus: Bus) -> None:
+        self.renew()
+        self._used.append([])
+        await bus.tell(beats_of(self._members.me.name), codec.encode(self._members.me.beat))
 
     def renew(self) -> None:
         node, me = self._node, self._members.me
         state, stock = "faulty" if node.fault else self.state, self._stock()
         restocked, before = stock != me.stock, lasting(me.beat)
         number, me.stock = me.beat.number + 1, stock
-        self._used.append([(number, key, requests, tokens) for key, (requests, tokens) in self._using.items()])
+        self._used[-1] += [(number, key, requests, tokens) for key, (requests, tokens) in self._using.items()]
         self._using.clear()
         me.beat = Beat(
             name=me.name,

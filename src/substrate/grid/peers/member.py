@@ -87,6 +87,7 @@ class Peer(Member):
         self._greeting: asyncio.Task[None] | None = None
         self._is_running = self._has_greeted = False
         self._silence = self._heard = 0
+        self._counted_run, self._counted_number = "", 0
         self._stock_number, self._timed_ms, self._linked_ms, self._needed_ms = -1, 0.0, 0.0, -math.inf
 
     @property
@@ -230,12 +231,10 @@ class Peer(Member):
             self._greeting = asyncio.create_task(self.greet())
 
     def _take(self, beat: Beat) -> None:
+        self._count_use(beat)
         before = self.beat
         if beat.run == before.run and beat.number <= before.number:
             return
-        for number, key, requests, tokens in beat.used:
-            if beat.run != before.run or number > before.number:
-                self._on_use(key, requests, tokens)
         self.beat = beat
         if now_ms() - self._replied_ms > BEAT_MS:  # a reply comes by the link, and may have overtaken this beat
             self.requests = beat.requests
@@ -243,6 +242,14 @@ class Peer(Member):
             self._greet_soon()
         if lasting(beat) != lasting(before):
             self._on_change()
+
+    def _count_use(self, beat: Beat) -> None:
+        """`self.beat` cannot say what is counted: it may be from a notice, which has a number but no use."""
+        counted = self._counted_number if beat.run == self._counted_run else 0
+        for number, key, requests, tokens in beat.used:
+            if number > counted:
+                self._on_use(key, requests, tokens)
+        self._counted_run, self._counted_number = beat.run, max(counted, beat.number)
 
 
 def lasting(beat: Beat) -> object:
