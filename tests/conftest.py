@@ -8,10 +8,10 @@ import pytest
 
 # Downloads stay where the user has them; all that Substrate writes goes to a folder of this run's own.
 os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
-if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers inherit it, and so compile each program once
-    _HOME = tempfile.TemporaryDirectory(prefix="substrate-tests-")
-    for _kind in ("CACHE", "DATA", "STATE"):
-        os.environ[f"XDG_{_kind}_HOME"] = f"{_HOME.name}/{_kind.lower()}"
+# Workers share only the cache, to compile each program once. With one state, a command would wait for others' servers.
+_HOME = tempfile.TemporaryDirectory(prefix="substrate-tests-")
+for _kind in ("DATA", "STATE") if "PYTEST_XDIST_WORKER" in os.environ else ("CACHE", "DATA", "STATE"):
+    os.environ[f"XDG_{_kind}_HOME"] = f"{_HOME.name}/{_kind.lower()}"
 # Where this is set, each of some hundreds of servers and commands would compile all of the source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 for _name in [name for name in os.environ if name.startswith(("SUBSTRATE_", "OTEL_"))]:
