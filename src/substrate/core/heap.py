@@ -17,6 +17,7 @@ _OBJECT_BYTES = 64  # about what one of Python's small objects takes, which it k
 
 _anchors: list[int] = []  # a block in each lasting thread's arena, where it stays whichever thread resizes it
 _trimming = threading.Lock()
+_kept_bytes = 128 * 1024  # of an arena's free end; glibc's own limit at first
 
 
 class _HeapInfo(ctypes.Structure):
@@ -29,9 +30,15 @@ class _HeapInfo(ctypes.Structure):
 def keep_large_blocks_off_the_heap() -> None:
     """Left alone, glibc raises both limits with each large block that is freed. Then every thread that has decoded a
     picture keeps up to 64 MiB."""
+    set_heap_limits(_LARGE_BLOCK, _LARGE_BLOCK)
+
+
+def set_heap_limits(mapped_apart_bytes: int, kept_bytes: int) -> None:
+    """The size from which a block gets a mapping of its own, and how much of an arena's free end stays; -1 for all."""
+    global _kept_bytes
     if set_option := getattr(_LIBC, "mallopt", None):
-        set_option(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
-        set_option(_M_TRIM_THRESHOLD, _LARGE_BLOCK)
+        set_option(_M_MMAP_THRESHOLD, mapped_apart_bytes)
+        set_option(_M_TRIM_THRESHOLD, _kept_bytes := kept_bytes)
 
 
 def anchor_this_thread() -> None:
@@ -47,7 +54,7 @@ def trim_heap() -> None:
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 0)
         for place, anchor in enumerate(_anchors):
             _anchors[place] = _LIBC.realloc(_LIBC.realloc(anchor, _SWOLLEN_BYTES), _ANCHOR_BYTES)
-        keep_large_blocks_off_the_heap()
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, _kept_bytes)
     _LIBC.malloc_trim(0)
 
 

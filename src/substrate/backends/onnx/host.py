@@ -15,6 +15,7 @@ import msgspec
 
 from substrate.backends.onnx import messages
 from substrate.backends.onnx.memory import IDLE_S, Heap
+from substrate.core.heap import trim_heap
 
 _NICENESS = 5  # that of the compiled programs' threads
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -48,13 +49,13 @@ def main(descriptor: str, path: str, threads: str, examine: str, own_bytes: str,
     except Exception as error:
         link.sendall(msgspec.json.encode(reason_of(error)) + b"\n")
         return
-    heap.give_back()
+    trim_heap()
     link.sendall(msgspec.json.encode((signature, heap)) + b"\n")
     while True:
         try:
             step = waiting.get(timeout=IDLE_S)
         except queue.Empty:
-            heap.give_back()
+            trim_heap()
             step = waiting.get()
         answer = session.answer(*step)
         del step

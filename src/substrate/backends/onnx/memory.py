@@ -5,11 +5,12 @@ so it may borrow all that the others do not hold just then. Linux refuses it mor
 """
 
 import contextlib
-import ctypes
 import mmap
 import resource
 from dataclasses import dataclass
 from pathlib import Path
+
+from substrate.core.heap import set_heap_limits, trim_heap
 
 OUT_OF_MEMORY = "it needs more memory than --memory leaves"
 POOL_PAGE_BYTES = 2**20  # a node deals out its memory in pages
@@ -21,7 +22,6 @@ HEAP_SETTINGS = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in _
 
 _MOST_KEPT = 256 * 2**20  # of what it has borrowed, from one step to the next
 _MAPPED_APART_BYTES = 32 * 2**20  # a block this large gets a mapping of its own, so it leaves no hole in the heap
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
@@ -47,10 +47,9 @@ class Heap:
 
     @classmethod
     def after_loading(cls, pid: int) -> "Heap":
-        """For the child itself. From here on, glibc holds the smaller blocks that are freed until `give_back`."""
-        (libc := ctypes.CDLL(None)).malloc_trim(0)
-        libc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_APART_BYTES)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        """For the child itself. From here on, glibc holds the smaller blocks that are freed until `trim_heap`."""
+        trim_heap()
+        set_heap_limits(_MAPPED_APART_BYTES, kept_bytes=-1)
         return cls(pid, *_sizes(pid))
 
     @property
@@ -65,14 +64,11 @@ class Heap:
             soft = self.mapped + size if hard == resource.RLIM_INFINITY else min(self.mapped + size, hard)
             resource.prlimit(self.pid, resource.RLIMIT_DATA, (soft, hard))
 
-    def give_back(self) -> None:
-        ctypes.CDLL(None).malloc_trim(0)
-
     def give_back_if_large(self, own: int) -> None:
         """What ordinary steps need is kept for the next, but most of the pool stays free for other models."""
         borrowable = resource.getrlimit(resource.RLIMIT_DATA)[0] - self.mapped - own
         if self.held > own + min(borrowable // 4, _MOST_KEPT):
-            self.give_back()
+            trim_heap()
 
 
 def _sizes(pid: int) -> tuple[int, int]:
