@@ -12,10 +12,14 @@ from pathlib import Path
 
 import httpx
 
+from substrate.core.progress import silent
 from substrate.grid.models.bucket import bucket_name
 from substrate.grid.secret import Key
+from substrate.server.config import Options
+from substrate.server.settings import settle
+from substrate.server.wiring import assemble
 from tests.support.admin import ok, rows
-from tests.support.servers import KEY, serving, until
+from tests.support.servers import KEY, EnginesHere, serving, until
 
 NATS = shutil.which("nats-server") or "/usr/sbin/nats-server"
 
@@ -162,6 +166,17 @@ def grid_of(nats_servers=1, nats_flags=(), **nodes):
         for text in logs:
             assert " ERROR " not in text, text
             assert "Traceback" not in text, text
+
+
+@contextlib.asynccontextmanager
+async def joined(grid, *models):
+    """A further node, inside the test."""
+    settings = settle(models, Options(data_dir=str(grid.folder / "inside"), grid=grid.nats.url), None)
+    async with assemble(settings, KEY, launch=EnginesHere()) as site, contextlib.aclosing(site.node):
+        await site.grid.join()
+        async with site.grid.loading():
+            await site.node.catalog.start(lambda _: silent)
+        yield site
 
 
 def computed_by(response):

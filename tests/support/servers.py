@@ -263,11 +263,19 @@ async def serving_here(
         grpc_port = (grpc_server := make_server(site.gate)).add_insecure_port("127.0.0.1:0")
         await grpc_server.start()
         stack.push_async_callback(grpc_server.stop, 0)
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        await stack.enter_async_context(serving_http(make_app(site), listener, shutdown_s=0.1))
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        http = await stack.enter_async_context(httpx.AsyncClient(base_url=url, headers=AUTHORIZED, timeout=120))
+        http = await stack.enter_async_context(http_to(site))
         yield Inside(site, engines, http, f"127.0.0.1:{grpc_port}")
+
+
+@contextlib.asynccontextmanager
+async def http_to(site):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        async with (
+            serving_http(make_app(site), listener, shutdown_s=0.1),
+            httpx.AsyncClient(base_url=url, headers=AUTHORIZED, timeout=120) as http,
+        ):
+            yield http
 
 
 def until(find):

@@ -1,7 +1,6 @@
 """An add that is cut short leaves nothing behind, or says what. The node runs inside the test, which so can cut it."""
 
 import asyncio
-import contextlib
 import itertools
 from unittest import mock
 
@@ -9,28 +8,14 @@ import msgspec
 import pytest
 
 from substrate.core.errors import UnavailableError
-from substrate.core.progress import silent
 from substrate.grid.models import artifacts
 from substrate.grid.models.bucket import CHUNK_BYTES, Bucket
 from substrate.grid.peers.messages import Trial, Tried
 from substrate.registry.listing import Listing
-from substrate.server.config import Options
-from substrate.server.settings import settle
-from substrate.server.wiring import assemble
 from tests.support import graphs
-from tests.support.grids import grid_of
+from tests.support.grids import grid_of, joined
 from tests.support.rot import reported, rot
-from tests.support.servers import KEY, EnginesHere, eventually
-
-
-@contextlib.asynccontextmanager
-async def joined(grid, *models):
-    settings = settle(models, Options(data_dir=str(grid.folder / "a"), grid=grid.nats.url), None)
-    async with assemble(settings, KEY, launch=EnginesHere()) as site, contextlib.aclosing(site.node):
-        await site.grid.join()
-        async with site.grid.loading():
-            await site.node.catalog.start(lambda _: silent)
-        yield site
+from tests.support.servers import eventually
 
 
 async def test_a_swap_that_cannot_be_listed_gives_way_to_the_model_that_the_node_was_started_with(tiny, reciter):
@@ -63,7 +48,7 @@ async def test_the_files_of_a_model_that_a_later_release_has_listed_are_not_take
             await asyncio.sleep(2)  # in which it tidies
             assert not site.model_admin.rows()
             assert len(await bucket.files()) == before > 0
-            assert list(grid.folder.glob("a/models/*"))
+            assert list(grid.folder.glob("inside/models/*"))
 
 
 async def test_files_that_no_model_names_leave_the_object_store(tiny, monkeypatch):

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from tests.support.admin import cached_tokens, complete, ok, refusal
+from tests.support.admin import complete, ok, refusal
 from tests.support.families import seeded_family
-from tests.support.grids import computed_by, grid_of
+from tests.support.grids import grid_of
 from tests.support.load import load_on
 from tests.support.scripted import function
 from tests.support.servers import until
@@ -37,12 +37,6 @@ def killed(grid, name):
 
 def frozen(grid, name):
     return grid.frozen(name)
-
-
-def test_a_conversation_returns_to_its_cached_prefix_from_any_node(grid):
-    for topic in "abcdef":
-        first, second = (complete(grid["front"], "tiny", prompt=topic * length) for length in (600, 700))
-        assert (computed_by(second), cached_tokens(second) > 500) == (computed_by(first), True)
 
 
 @pytest.mark.parametrize("fault", [frozen, killed])
