@@ -1,5 +1,7 @@
 import json
 
+from substrate.cli import make_app
+from substrate.cli.connection import Connection
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import make_checkpoint
 from tests.support.servers import KEY, run_command, serving
@@ -25,3 +27,11 @@ def test_add_list_and_remove(tmp_path, monkeypatch):
         assert models("remove", "night").stdout == "night is removed\n"
         (left,) = json.loads(models("list", "--json").stdout)["data"]
         assert (left["name"], left["idle"]) == ("acme/chat", 900)
+
+
+def test_a_swap_tells_of_a_node_that_it_did_not_reach(monkeypatch, capsys):
+    row = {"name": "m", "version": "2", "tenant": None, "error": "dock-2: it does not have this version yet"}
+    monkeypatch.setattr(Connection, "send", lambda *_: row)
+    monkeypatch.setattr(Connection, "rows", lambda *_: [])
+    make_app()(["models", "add", "m", "acme/m"], result_action="return_value", exit_on_error=False)
+    assert capsys.readouterr() == ("m serves version 2\n", f"{row['error']}\n")
