@@ -1,6 +1,9 @@
 """Grids for tests: real NATS servers, and nodes in processes of their own."""
 
 import contextlib
+import itertools
+import os
+import random
 import shutil
 import signal
 import socket
@@ -22,11 +25,19 @@ from tests.support.admin import ok, rows
 from tests.support.servers import KEY, EnginesHere, serving, until
 
 NATS = shutil.which("nats-server") or "/usr/sbin/nats-server"
+# Each worker has ports of its own, below those that Linux hands out, so that none is taken before its server binds it.
+_FIRST_PORT = 10_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw-1")[2:]) + 1)
+_PORTS = itertools.cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    return list(itertools.islice(filter(_is_free, _PORTS), count))
+
+
+def _is_free(port):
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 class Nats:
