@@ -102,7 +102,7 @@ class StandIn:
         return httpx.AsyncClient(base_url=self.url, headers=AUTHORIZED, timeout=60)
 
     async def stop(self):
-        """Without a word to the others."""
+        """Without saying first that it is leaving."""
         await self._stack.aclose()
 
 

@@ -197,8 +197,9 @@ class Grid:
     async def close(self) -> None:
         if self._heartbeat.state == "loading":
             await self._enrolment.withdraw()
-        else:
-            await self._heartbeat.send(self.bus)  # with its keys' last use
+        else:  # the others have yet to hear of its keys' last use
+            await self._heartbeat.send(self.bus)
+            await self._rates.flush()
         await self._accounts.flush()
         try:
             async with asyncio.timeout(_LAST_RECORDS_S):

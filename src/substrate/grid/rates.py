@@ -38,11 +38,18 @@ class Rates:
 
     async def run(self) -> None:
         while True:
-            node, message = await self._outbox.get()
-            if node == self._members.me.name:
-                self._take(message)
-            else:
-                await self._bus.tell(_topic(node), codec.encode(message))
+            await self._send(*await self._outbox.get())
+
+    async def flush(self) -> None:
+        self._report()
+        while not self._outbox.empty():
+            await self._send(*self._outbox.get_nowait())
+
+    async def _send(self, node: str, message: Used | Levels) -> None:
+        if node == self._members.me.name:
+            self._take(message)
+        else:
+            await self._bus.tell(_topic(node), codec.encode(message))
 
     def _report(self) -> None:
         by_node = defaultdict(list)

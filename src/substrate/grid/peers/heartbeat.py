@@ -56,7 +56,7 @@ class Heartbeat:
 
     def renew(self) -> None:
         node, me = self._node, self._members.me
-        state, stock = "faulty" if node.fault else self.state, self._stock()
+        state, stock = "faulty" if node.fault and self.state != "leaving" else self.state, self._stock()
         restocked, before = stock != me.stock, lasting(me.beat)
         number, me.stock = me.beat.number + 1, stock
         self._used[-1] += [(number, key, requests, tokens) for key, (requests, tokens) in self._using.items()]

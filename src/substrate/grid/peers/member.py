@@ -86,8 +86,8 @@ class Peer(Member):
         self._reading: asyncio.Task[None] | None = None
         self._greeting: asyncio.Task[None] | None = None
         self._is_running = self._has_greeted = False
-        self._silence = self._heard = 0
-        self._counted_run, self._counted_number = "", 0
+        self._silence = self._heard = self._beatless = 0
+        self._counted: dict[str, int] = {}  # by run: the last beat whose use is counted
         self._stock_number, self._timed_ms, self._linked_ms, self._needed_ms = -1, 0.0, 0.0, -math.inf
 
     @property
@@ -128,11 +128,12 @@ class Peer(Member):
         if not (self._link and self._reading):
             return
         self._silence, self._heard = (self._silence + 1) * (self._link.heard == self._heard), self._link.heard
+        self._beatless += 1  # without NATS, a link that is never silent brings no beat unasked
         every_ms = min(max(self._timed_ms - self._linked_ms, _ROUND_TRIP_EVERY_MS[0]), _ROUND_TRIP_EVERY_MS[1])
         if self._silence >= LOST_TICKS + self.round_trip_ms / TICK_MS:
             self.trouble = "it has fallen silent"
             self._reading.cancel()
-        elif self._silence >= _ASK_TICKS - 1 or now_ms() - self._timed_ms > every_ms:
+        elif self._silence >= _ASK_TICKS - 1 or self._beatless >= _ASK_TICKS or now_ms() - self._timed_ms > every_ms:
             self._greet_soon()
 
     async def greet(self) -> None:
@@ -231,6 +232,7 @@ class Peer(Member):
             self._greeting = asyncio.create_task(self.greet())
 
     def _take(self, beat: Beat) -> None:
+        self._beatless = 0
         self._count_use(beat)
         before = self.beat
         if beat.run == before.run and beat.number <= before.number:
@@ -245,11 +247,11 @@ class Peer(Member):
 
     def _count_use(self, beat: Beat) -> None:
         """`self.beat` cannot say what is counted: it may be from a notice, which has a number but no use."""
-        counted = self._counted_number if beat.run == self._counted_run else 0
+        counted = self._counted.get(beat.run, 0)
         for number, key, requests, tokens in beat.used:
             if number > counted:
                 self._on_use(key, requests, tokens)
-        self._counted_run, self._counted_number = beat.run, max(counted, beat.number)
+        self._counted[beat.run] = max(counted, beat.number)
 
 
 def lasting(beat: Beat) -> object:
