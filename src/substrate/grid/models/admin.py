@@ -187,11 +187,12 @@ class GridModelAdmin:
         await self._release(old.files.values() if old else ())
 
     def _behind(self, record: ModelRecord) -> list[str]:
-        """The nodes that serve another revision, and have no error of their own to show for it."""
+        """The nodes that could run it but serve another revision, and have no error of their own to show for that."""
         if not (listed := self._records.models.get(record.name)) or listed.revision != record.revision:
             return []  # a later change has replaced it
         held = ((member, x) for member, x in self._cards.holdings(record.name) if member.healthy and x.card)
-        return [member.name for member, x in held if x.revision != record.revision and not x.row.error]
+        others = (member for member, x in held if x.revision != record.revision and not x.row.error)
+        return [member.name for member in others if record.runs_on(member.record)]
 
     async def _release(self, digests: Collection[str]) -> None:
         needed = {digest for record in self._records.models.values() for digest in record.files.values()}

@@ -80,7 +80,7 @@ class GridCards:
             node, state = member.record, member.beat.state
             if not (holding.card and member.is_linked and self._may_serve(member, tenant)):
                 continue
-            is_outdated = listed and (holding.failed == listed.revision or (listed.needs_fp8 and not node.has_fp8))
+            is_outdated = listed and (holding.failed == listed.revision or not listed.runs_on(node))
             if node.drained or state == "leaving" or is_outdated:
                 spare.append(member)
             else:

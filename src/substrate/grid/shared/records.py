@@ -45,6 +45,9 @@ class ModelRecord(Struct, frozen=True, kw_only=True):
     def needs_fp8(self) -> bool:
         return (self.weights or self.listing.weights) == "fp8"
 
+    def runs_on(self, node: NodeRecord) -> bool:
+        return node.has_fp8 or not self.needs_fp8
+
 
 def decode_model(body: str | bytes) -> ModelRecord:
     """An admin's listing may have no unknown key, but one that a later release has stored may."""
@@ -78,7 +81,7 @@ class Records:
     def may_hold(self, node: NodeRecord, model: ModelRecord) -> bool:
         if model.listing.is_upstream and node.region != model.region:  # or it would carry requests out of a region
             return False
-        if not node.engines or (model.needs_fp8 and not node.has_fp8):
+        if not node.engines or not model.runs_on(node):
             return False
         if not (tenant := model.listing.tenant):
             return True
