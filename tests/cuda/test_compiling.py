@@ -2,12 +2,15 @@
 
 import ast
 import functools
+import gc
 import itertools
 import json
 import math
 import re
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import triton
@@ -99,6 +102,23 @@ def reached_from(function):
     return found
 
 
+def test_threads_parse_kernels_side_by_side():
+    """A collection in the middle of a parse lets another thread in."""
+
+    def parse(depth):
+        return parse(depth - 1) if depth else rows.pool.parse().body[0].name
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lambda *_: time.sleep(0.001))
+    gc.set_threshold(50, 10**6, 10**6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(parse, range(40))) == {"pool"}
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
+
+
 @pytest.fixture
 def every_entry(tmp_path, tiny, bert, reranker, whisper, idefics, policy):
     """Of the least bucket and the largest."""
@@ -127,6 +147,7 @@ def test_every_hand_written_function_compiles_for_sm_90(every_entry):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1800)  # it compiles them one by one, beside other tests
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_of_every_kind_of_model_compiles(every_entry, capability):
     entries = [(function, entry) for function, entry in every_entry if capability > 80 or "*fp8e4nv" not in entry.types]

@@ -2,6 +2,7 @@
 
 import inspect
 import runpy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,16 @@ from substrate.core.progress import Progress, silent
 from substrate.store.cache import cached
 
 _KERNELS = Path(__file__).with_name("kernels")
+_parse, _parsing = triton.JITFunction.parse, threading.Lock()
+
+
+def _parse_alone(function: Any) -> Any:
+    """Before Python 3.11.8, `ast.parse` may fail when two threads are in it, and Debian 12 has 3.11.2."""
+    with _parsing:
+        return _parse(function)
+
+
+triton.JITFunction.parse = _parse_alone
 
 
 def use_our_cache() -> None:
