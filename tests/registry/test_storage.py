@@ -2,10 +2,12 @@
 
 import asyncio
 import concurrent.futures
+import itertools
 import json
 import shutil
 import threading
 import zipfile
+from pathlib import Path
 
 import httpx
 import pytest
@@ -13,10 +15,12 @@ import pytest
 from substrate.core.errors import SetupError
 from substrate.core.locks import working_in
 from substrate.core.progress import silent
+from substrate.registry import places
 from substrate.registry.blueprints.sources import Source
 from substrate.registry.places import keep
 from substrate.store import pruning
 from substrate.store.backup import back_up, restore
+from substrate.store.cache import identity_of
 from tests.support import graphs
 from tests.support.adapters import make_adapter
 from tests.support.admin import bearer, complete, new_key, ok, put, refusal, rows, scores
@@ -223,3 +227,19 @@ async def test_a_bad_backup_or_place_is_refused_and_nothing_is_lost(tiny, tmp_pa
         with pytest.raises(SetupError, match=words):
             restore(backup, empty, silent)
         assert [path.name for path in empty.iterdir()] == ["node.lock"]
+
+
+@pytest.mark.parametrize("look", [1, 2])
+def test_an_add_does_not_delete_the_copy_that_another_has_made_since_it_looked(tiny, tmp_path, monkeypatch, look):
+    def identities(copy):
+        return sorted(map(identity_of, Path(copy).iterdir()))
+
+    def look_and_be_overtaken(folder):
+        found = is_whole(folder)
+        if next(looks) == look:
+            theirs.extend(identities(places.keep(str(tiny), tmp_path, silent)))
+        return found
+
+    is_whole, looks, theirs = places._is_whole, itertools.count(1), []
+    monkeypatch.setattr(places, "_is_whole", look_and_be_overtaken)
+    assert identities(places.keep(str(tiny), tmp_path, silent)) == theirs

@@ -115,13 +115,14 @@ def _copy(place: str, files: Mapping[str, Path], folder: Path, progress: Progres
             (copy := Path(unfinished, "copy", name)).parent.mkdir(parents=True, exist_ok=True)
             with shutil.copyfile(path, copy).open("rb") as file:
                 os.fsync(file.fileno())
-        if not _is_whole(folder):  # another add of the same files may have been quicker
+        # Another add of the same files may put its copy there at any moment, so only one that was found is deleted.
+        if folder.exists() and not _is_whole(folder):
             shutil.rmtree(folder, ignore_errors=True)
-            try:
-                Path(unfinished, "copy").rename(folder)
-            except OSError:
-                if not folder.exists():
-                    raise
+        try:
+            Path(unfinished, "copy").rename(folder)
+        except OSError:
+            if not folder.exists():
+                raise
     progress("copying to the data folder", 1)
     if not _is_whole(folder):
         raise SetupError(f"{place} changed while it was being read; add it once it is whole")
