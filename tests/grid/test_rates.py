@@ -1,4 +1,4 @@
-"""A key's use at one node reaches the others, however that node ends and whatever its links carry."""
+"""A key's use at one node counts at the others, whichever node stops and whatever the links carry."""
 
 import asyncio
 import contextlib
@@ -49,6 +49,28 @@ async def test_a_node_that_stops_tells_of_its_last_use(tmp_path, monkeypatch, ne
         await eventually(lambda: has_counted(keeper, key))
         if not keeper.members.is_large:
             assert keeper.members.peers[entry.name].beat.state == "leaving"
+
+
+async def test_a_key_gets_no_new_allowance_when_the_node_that_tallies_it_is_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(following, "NEIGHBOURS", 1)
+    async with three_members(tmp_path) as (_, nodes, key):
+        named, id = {each.name: each for each in nodes}, key["id"]
+        keeper = named.pop(nodes[0].members.keeper_of(id).name)
+        entry, other = named.values()
+
+        def level_at(node):
+            return node.site.gate.accounts.allowances[id]._requests.level
+
+        for _ in range(5):
+            entry.grid._rates.note_use(id, 1, 0)
+        await eventually(lambda: level_at(entry) > 3)
+        await keeper.stop()
+        await eventually(lambda: not any(each.members.peers[keeper.name].healthy for each in (entry, other)))
+        entry.grid._rates.note_use(id, 1, 0)
+        await eventually(lambda: has_counted(named[entry.members.keeper_of(id).name], key))
+        assert await other.embed("m", key["key"]) != "rate_limit_exceeded"  # its first, which it lets pass unchecked
+        await eventually(lambda: level_at(other) > 4)
+        assert level_at(other) <= 7
 
 
 async def test_without_nats_use_reaches_a_node_whose_link_is_never_silent(tmp_path, monkeypatch):

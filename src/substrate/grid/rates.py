@@ -2,6 +2,7 @@
 
 One node tallies each key. The others tell it what they have let the key use, and it answers with the sum. They do so
 once that is a 600th of a minute's allowance, so a key costs its node about ten messages a second, however many use it.
+When a key passes to another node, they also tell that one the sum that they knew.
 """
 
 import asyncio
@@ -24,6 +25,7 @@ class Rates:
         self._bus, self._members, self._accounts = bus, members, accounts
         self._untold: dict[str, list[int]] = defaultdict(lambda: [0, 0])  # by key: requests and tokens
         self._due, self._tallies = set[str](), defaultdict[str, Allowance](Allowance)
+        self._told: dict[str, str] = {}  # by key: the run of the node that was last told of it
         self._outbox = asyncio.Queue[tuple[str, Used | Levels]]()
         bus.listen(_topic(members.me.name), lambda data: self._take(codec.decode(data)))
 
@@ -52,19 +54,26 @@ class Rates:
             await self._bus.tell(_topic(node), codec.encode(message))
 
     def _report(self) -> None:
-        by_node = defaultdict(list)
+        used, known, keys = defaultdict(list), defaultdict(list), self._accounts.register.keys
         while self._due:
             requests, tokens = self._untold[id := self._due.pop()]
-            by_node[self._members.keeper_of(id).name].append((id, requests, tokens))
-            self._untold[id] = [0, 0]
-        for node, keys in by_node.items():
-            self._outbox.put_nowait((node, Used(self._members.me.name, keys)))
+            keeper = self._members.keeper_of(id).record
+            used[keeper.name].append((id, requests, tokens))
+            if id in keys and self._told.get(id) != keeper.run:
+                known[keeper.name].append((id, *self._accounts.allowances[id].add(now_ms(), keys[id], 0, 0)))
+            self._untold[id], self._told[id] = [0, 0], keeper.run
+        for node in used:
+            self._outbox.put_nowait((node, Used(self._members.me.name, used[node], known[node])))
 
     def _take(self, message: Used | Levels) -> None:
         keys, now = self._accounts.register.keys, now_ms()
         if isinstance(message, Used):
-            sums = [(id, *self._tallies[id].add(now, keys[id], *used)) for id, *used in message.keys if id in keys]
-            self._outbox.put_nowait((message.node, Levels(sums)))
+            sums = {id: self._tallies[id].add(now, keys[id], *used) for id, *used in message.keys if id in keys}
+            for id, requests, tokens in message.known:
+                if id in sums:
+                    sums[id] = max(sums[id][0], requests), max(sums[id][1], tokens)
+                    self._tallies[id].set(now, *sums[id])
+            self._outbox.put_nowait((message.node, Levels([(id, *each) for id, each in sums.items()])))
             return
         for id, requests, tokens in message.keys:
             self._accounts.allowances[id].set(now, requests + self._untold[id][0], tokens + self._untold[id][1])

@@ -61,6 +61,7 @@ class Used:
 
     node: str
     keys: Sequence[tuple[str, int, int]]  # a key, requests and tokens
+    known: Sequence[tuple[str, float, float]] = ()  # the sender's Levels, of those that it tells this node of first
 
 
 @dataclass(frozen=True, slots=True)
