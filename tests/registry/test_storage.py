@@ -229,17 +229,24 @@ async def test_a_bad_backup_or_place_is_refused_and_nothing_is_lost(tiny, tmp_pa
         assert [path.name for path in empty.iterdir()] == ["node.lock"]
 
 
+@pytest.mark.parametrize("is_damaged", [False, True])
 @pytest.mark.parametrize("look", [1, 2])
-def test_an_add_does_not_delete_the_copy_that_another_has_made_since_it_looked(tiny, tmp_path, monkeypatch, look):
-    def identities(copy):
-        return sorted(map(identity_of, Path(copy).iterdir()))
+def test_an_add_does_not_delete_the_copy_that_another_has_made_since_it_looked(
+    tiny, tmp_path, monkeypatch, look, is_damaged
+):
+    def add():
+        return sorted(map(identity_of, Path(keep(str(tiny), tmp_path / "sources", silent)).iterdir()))
 
     def look_and_be_overtaken(folder):
         found = is_whole(folder)
         if next(looks) == look:
-            theirs.extend(identities(places.keep(str(tiny), tmp_path, silent)))
+            theirs.append(pool.submit(add))
+            concurrent.futures.wait(theirs, timeout=1)  # it may have to wait for this one
         return found
 
+    if is_damaged:
+        Path(keep(str(tiny), tmp_path / "sources", silent), "config.json").write_text("damaged")
     is_whole, looks, theirs = places._is_whole, itertools.count(1), []
     monkeypatch.setattr(places, "_is_whole", look_and_be_overtaken)
-    assert identities(places.keep(str(tiny), tmp_path, silent)) == theirs
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert add() == theirs[0].result()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+from filelock import FileLock
 
 from substrate.backends.onnx.files import files_of
 from substrate.core.errors import SetupError
@@ -115,21 +116,20 @@ def _copy(place: str, files: Mapping[str, Path], folder: Path, progress: Progres
             (copy := Path(unfinished, "copy", name)).parent.mkdir(parents=True, exist_ok=True)
             with shutil.copyfile(path, copy).open("rb") as file:
                 os.fsync(file.fileno())
-        # Another add of the same files may put its copy there at any moment, so only one that was found is deleted.
-        if folder.exists() and not _is_whole(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-        try:
-            Path(unfinished, "copy").rename(folder)
-        except OSError:
-            if not folder.exists():
-                raise
+        with FileLock(folder.parent.with_name("copying.lock"), mode=0o600):  # another add may have the same files
+            if not _is_whole(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                Path(unfinished, "copy").rename(folder)
     progress("copying to the data folder", 1)
     if not _is_whole(folder):
         raise SetupError(f"{place} changed while it was being read; add it once it is whole")
 
 
 def _is_whole(folder: Path) -> bool:
-    return _name_of({str(x.relative_to(folder)): x for x in folder.rglob("*") if x.is_file()}) == folder.name
+    try:
+        return _name_of({str(x.relative_to(folder)): x for x in folder.rglob("*") if x.is_file()}) == folder.name
+    except FileNotFoundError:  # another add is replacing it
+        return False
 
 
 def _name_of(files: Mapping[str, Path]) -> str:
