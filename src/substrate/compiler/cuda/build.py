@@ -21,7 +21,7 @@ from substrate.core.progress import Progress, silent
 from substrate.store.cache import cached
 
 _KERNELS = Path(__file__).with_name("kernels")
-_parse, _parsing = triton.JITFunction.parse, threading.Lock()
+_parse, _parsing = triton.runtime.jit.JITCallable.parse, threading.Lock()
 
 
 def _parse_alone(function: Any) -> Any:
@@ -30,7 +30,7 @@ def _parse_alone(function: Any) -> Any:
         return _parse(function)
 
 
-triton.JITFunction.parse = _parse_alone
+triton.runtime.jit.JITCallable.parse = _parse_alone
 
 
 def use_our_cache() -> None:
